@@ -1,0 +1,139 @@
+"""The benchmark set: where each model comes from, how it is exported, and its inputs."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+Feeds = dict[str, np.ndarray]
+MINILM = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the benchmark: a model file and the inputs it is timed on."""
+
+    name: str
+    model: str
+    feeds: Callable[[], Feeds]
+
+
+def tokens(length: int, batch: int = 1, *, types: bool = True, mask: bool = True) -> Feeds:
+    ids = np.random.default_rng(0).integers(1000, 30000, (batch, length))
+    feeds = {"input_ids": ids}
+    if mask:
+        feeds["attention_mask"] = np.ones_like(ids)
+    if types:
+        feeds["token_type_ids"] = np.zeros_like(ids)
+    return feeds
+
+
+def noise(name: str, *shape: int) -> Feeds:
+    return {name: np.random.default_rng(0).standard_normal(shape, dtype=np.float32)}
+
+
+ROWS = [
+    Row("minilm-16", "minilm", lambda: tokens(16)),
+    Row("minilm-128", "minilm", lambda: tokens(128)),
+    Row("bert", "bert", lambda: tokens(128)),
+    Row("gpt2", "gpt2", lambda: tokens(64, types=False)),
+    Row("vit", "vit", lambda: noise("pixel_values", 1, 3, 224, 224)),
+    Row("resnet50", "resnet50", lambda: noise("pixel_values", 1, 3, 224, 224)),
+    Row("whisper", "whisper", lambda: noise("input_features", 1, 80, 3000)),
+    Row("siglip", "siglip", lambda: noise("pixel_values", 1, 3, 384, 384)),
+]
+
+
+def _network(model: str) -> Any:
+    import torch
+    import transformers as hf
+
+    if model == "bert":
+        return hf.BertModel.from_pretrained("google-bert/bert-base-uncased")
+    if model == "gpt2":
+        return hf.GPT2Model.from_pretrained("openai-community/gpt2", use_cache=False)
+    if model == "vit":
+        return hf.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    if model == "resnet50":
+        return hf.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    if model == "whisper":
+        return hf.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    # So400m/14's sizes with seeded weights: one layer does not justify a 3.5 GB download.
+    torch.manual_seed(0)
+    config = hf.SiglipVisionConfig(
+        hidden_size=1152,
+        intermediate_size=4304,
+        num_attention_heads=16,
+        num_hidden_layers=1,
+        image_size=384,
+        patch_size=14,
+    )
+    config.vision_use_head = False
+    return hf.SiglipVisionModel(config)
+
+
+def _export(row: Row, exporter: str, path: Path) -> None:
+    import torch
+
+    feeds = {name: torch.from_numpy(array) for name, array in row.feeds().items()}
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.network = _network(row.model).float()
+
+        def forward(self, *inputs: Any) -> Any:
+            return self.network(**dict(zip(feeds, inputs, strict=True)), return_dict=True)[0]
+
+    # Text models keep batch and length symbolic, as they are deployed.
+    text = "input_ids" in feeds
+    axes = {name: {0: "batch", 1: "length"} for name in feeds} if text else None
+    options: dict[str, Any] = {"dynamo": False, "opset_version": 17, "dynamic_axes": axes}
+    example = tuple(feeds.values())
+    if exporter == "dynamo":
+        options = {"dynamo": True, "verbose": False}
+        if axes:
+            options["dynamic_shapes"] = (tuple(axes.values()),)
+            example = tuple(tensor.repeat(2, 1) for tensor in example)  # a size of 1 is frozen
+    with torch.no_grad():
+        torch.onnx.export(
+            FirstOutput().eval(),
+            example,
+            str(path),
+            input_names=list(feeds),
+            output_names=["output"],
+            **options,
+        )
+
+
+def model_path(row: Row, exporter: str = "torchscript") -> Path:
+    """The row's ONNX file, downloaded or exported on first use."""
+    if row.model == "minilm":
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(*MINILM))
+    root = Path(platformdirs.user_cache_dir("kernweave-benchmarks"))
+    folder = root / f"{row.model}-{exporter}"
+    if not folder.exists():
+        root.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(dir=root))
+        try:
+            _export(row, exporter, staging / "model.onnx")
+            os.replace(staging, folder)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+    return folder / "model.onnx"
+
+
+if __name__ == "__main__":
+    # Run as a child of the benchmark, so that PyTorch never lives in the process that times.
+    print(model_path(next(row for row in ROWS if row.name == sys.argv[1]), sys.argv[2]))

@@ -1,0 +1,216 @@
+"""Element-wise operators, activations and reductions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from kernweave.frontends.onnx.reader import dtype_of
+from kernweave.frontends.onnx.site import Converter, Site, axis_in, in_float32
+from kernweave.ir.builder import Builder, scalar_of
+from kernweave.ir.graph import FLOAT64, INT64, Node
+from kernweave.ir.ops import check
+from kernweave.symbolic import product
+
+
+def _primitive(op: str) -> Converter:
+    return lambda s: s.b.apply(op, *s.operands)
+
+
+def _chain(op: str) -> Callable[[Site], Node]:
+    return lambda s: functools.reduce(functools.partial(s.b.apply, op), s.operands)
+
+
+def is_nan(b: Builder, x: Node) -> Node:
+    return b.apply("not", b.apply("eq", x, x))
+
+
+def _is_inf(s: Site) -> Node:
+    signs = [sign for sign, side in ((1, "positive"), (-1, "negative")) if s.attr(f"detect_{side}", 1)]
+    found = [s.b.apply("eq", s[0], sign * math.inf) for sign in signs]
+    return functools.reduce(functools.partial(s.b.apply, "or"), found or [s.b.apply("lt", s[0], s[0])])
+
+
+def _power(s: Site) -> Node:
+    b, x, exponent = s.b, s[0], s[1]
+    if scalar_of(exponent) in (2, 3, 4) and exponent.size == 1:
+        x = b.broadcast(x, b.joint_shape(x.shape, exponent.shape))
+        square = b.apply("mul", x, x)
+        others = {3.0: x, 4.0: square}.get(scalar_of(exponent) or 0)
+        return b.apply("mul", square, others) if others else square
+    exact = x.dtype == exponent.dtype or "f" not in (x.dtype.kind, exponent.dtype.kind)
+    common = x.dtype if exact else FLOAT64
+    return b.cast(b.apply("pow", b.cast(x, common), b.cast(exponent, common)), x.dtype)
+
+
+def _modulo(s: Site) -> Node:
+    b, divisor = s.b, s[1]
+    rest = b.apply("rem", s[0], divisor)
+    if s.attr("fmod", 0) or rest.dtype.kind == "u":
+        return rest
+    opposed = b.apply("xor", b.apply("lt", rest, 0), b.apply("lt", divisor, 0))
+    wraps = b.apply("and", opposed, b.apply("not", b.apply("eq", rest, 0)))
+    return b.apply("select", wraps, b.apply("add", rest, divisor), rest)
+
+
+def _cast(s: Site) -> Node:
+    for narrow_float_option in ("saturate", "round_mode"):
+        s.attr(narrow_float_option, None)
+    return s.b.cast(s[0], s[1].dtype if s.optional(1) else dtype_of(s.attr("to")))
+
+
+def _clip(s: Site) -> Node:
+    x = s[0]
+    for op, limit in (("max", s.optional(1)), ("min", s.optional(2))):
+        if limit is not None:
+            x = s.b.apply(op, x, s.b.reshape(limit, ()))
+    return x
+
+
+def _sign(s: Site) -> Node:
+    b, x = s.b, s[0]
+    rest = x if x.dtype.kind == "u" else b.apply("select", b.apply("lt", x, 0), -1, x)
+    return b.apply("select", b.apply("lt", 0, x), 1, rest)
+
+
+def _sigmoid(b: Builder, x: Node) -> Node:
+    return b.apply("div", 1, b.apply("add", b.apply("exp", b.apply("neg", x)), 1))
+
+
+def _hard_sigmoid(b: Builder, x: Node, alpha: float, beta: float) -> Node:
+    return b.apply("min", b.apply("max", b.apply("add", b.apply("mul", x, alpha), beta), 0), 1)
+
+
+def _leaky(b: Builder, x: Node, slope: Node | float) -> Node:
+    return b.apply("select", b.apply("lt", x, 0), b.apply("mul", x, slope), x)
+
+
+def _elu(b: Builder, x: Node, alpha: float) -> Node:
+    below = b.apply("mul", b.apply("sub", b.apply("exp", x), 1), alpha)
+    return b.apply("select", b.apply("lt", x, 0), below, x)
+
+
+def _softplus(b: Builder, x: Node) -> Node:
+    """max(x, 0) + log1p(exp(-|x|)), which neither overflows nor loses small results."""
+    small = b.apply("exp", b.apply("neg", b.apply("abs", x)))
+    log1p = b.apply("log", b.apply("add", small, 1))
+    series = b.apply("mul", small, b.apply("add", b.apply("mul", small, -0.5), 1))
+    tail = b.apply("select", b.apply("lt", small, 2e-3 if x.dtype != FLOAT64 else 1e-5), series, log1p)
+    return b.apply("add", b.apply("max", x, 0), tail)
+
+
+def _gelu(s: Site) -> Node:
+    b, x, form = s.b, s[0], s.attr("approximate", "none")
+    check(form in ("none", "tanh"), f"{form!r} is not an approximation")
+    if form == "tanh":
+        root = math.sqrt(2 / math.pi)
+        slope = b.apply("add", b.apply("mul", b.apply("mul", x, x), 0.044715 * root), root)
+        curve = b.apply("tanh", b.apply("mul", x, slope))
+    else:
+        curve = b.apply("erf", b.apply("mul", x, math.sqrt(0.5)))
+    return b.apply("mul", b.apply("mul", x, 0.5), b.apply("add", curve, 1))
+
+
+def mean(b: Builder, x: Node, axes: Sequence[int]) -> Node:
+    count = b.cast(b.sizes(product(x.shape[axis] for axis in axes)), x.dtype)
+    return b.apply("div", b.reduce("sum", x, axes), count)
+
+
+def _log_sum_exp(b: Builder, x: Node, axes: Sequence[int]) -> Node:
+    peak = b.reduce("max", x, axes)
+    peak = b.apply("select", b.apply("lt", b.apply("abs", peak), math.inf), peak, 0)
+    summed = b.reduce("sum", b.apply("exp", b.apply("sub", x, peak)), axes)
+    return b.apply("add", b.apply("log", summed), peak)
+
+
+def _sum_of_squares(b: Builder, x: Node, axes: Sequence[int]) -> Node:
+    return b.reduce("sum", b.apply("mul", x, x), axes)
+
+
+def _kept(s: Site, reduced: Node, axes: Sequence[int]) -> Node:
+    if s.attr("keepdims", 1):
+        return reduced
+    return s.b.reshape(reduced, [n for axis, n in enumerate(reduced.shape) if axis not in axes])
+
+
+def _reduction(compute: Callable[[Builder, Node, Sequence[int]], Node]) -> Converter:
+    def convert(s: Site) -> Node:
+        axes = sorted({axis_in(axis, s[0].rank) for axis in s.integers(1, "axes") or []})
+        if not s.attr("noop_with_empty_axes", 0) and not axes:
+            axes = list(range(s[0].rank))
+        return _kept(s, compute(s.b, s[0], axes), axes)
+
+    return convert
+
+
+def _plain_reduction(kind: str) -> Converter:
+    return _reduction(lambda b, x, axes: b.reduce(kind, x, axes))
+
+
+def _arg_extreme(kind: str) -> Converter:
+    def convert(s: Site) -> Node:
+        b, x = s.b, s[0]
+        axis, last = axis_in(s.attr("axis", 0), x.rank), s.attr("select_last_index", 0)
+        b.require(x.shape[axis], ">=", 1, "an empty axis has no extreme")
+        hit = b.apply("or", b.apply("eq", x, b.reduce(kind, x, [axis])), is_nan(b, x))
+        miss = b.constant(-1 if last else 2**63 - 1, INT64)
+        places = b.apply("select", hit, b.iota(x.shape, axis), miss)
+        return _kept(s, b.reduce("max" if last else "min", places, [axis]), [axis])
+
+    return convert
+
+
+_SAME_NAME = "Add Sub Mul Div Neg Abs Sqrt Exp Log Erf Tanh Sin Cos Floor Ceil Round And Or Xor Not"
+_COMPUTED: dict[str, Converter] = {
+    **{name: _primitive(name.lower()) for name in _SAME_NAME.split()},
+    **{f"Bitwise{name}": _primitive(name.lower()) for name in ("And", "Or", "Xor", "Not")},
+    "Equal": _primitive("eq"),
+    "Less": _primitive("lt"),
+    "LessOrEqual": _primitive("le"),
+    "Greater": lambda s: s.b.apply("lt", s[1], s[0]),
+    "GreaterOrEqual": lambda s: s.b.apply("le", s[1], s[0]),
+    "Max": _chain("max"),
+    "Min": _chain("min"),
+    "Sum": _chain("add"),
+    "Mean": lambda s: s.b.apply("div", _chain("add")(s), len(s.inputs)),
+    "Pow": _power,
+    "Mod": _modulo,
+    "Reciprocal": lambda s: s.b.apply("div", 1, s[0]),
+    "IsNaN": lambda s: is_nan(s.b, s[0]),
+    "IsInf": _is_inf,
+    "Sign": _sign,
+    "Clip": _clip,
+    "Relu": lambda s: s.b.apply("max", s[0], 0),
+    "LeakyRelu": lambda s: _leaky(s.b, s[0], s.attr("alpha", 0.01)),
+    "PRelu": lambda s: _leaky(s.b, s[0], s[1]),
+    "Elu": lambda s: _elu(s.b, s[0], s.attr("alpha", 1.0)),
+    "Selu": lambda s: s.b.apply(
+        "mul", _elu(s.b, s[0], s.attr("alpha", 1.6732632)), s.attr("gamma", 1.050701)
+    ),
+    "Sigmoid": lambda s: _sigmoid(s.b, s[0]),
+    "Swish": lambda s: s.b.apply(
+        "mul", s[0], _sigmoid(s.b, s.b.apply("mul", s[0], s.attr("alpha", 1.0)))
+    ),
+    "HardSigmoid": lambda s: _hard_sigmoid(s.b, s[0], s.attr("alpha", 0.2), s.attr("beta", 0.5)),
+    "HardSwish": lambda s: s.b.apply("mul", s[0], _hard_sigmoid(s.b, s[0], 1 / 6, 0.5)),
+    "Softplus": lambda s: _softplus(s.b, s[0]),
+    "Softsign": lambda s: s.b.apply("div", s[0], s.b.apply("add", s.b.apply("abs", s[0]), 1)),
+    "Mish": lambda s: s.b.apply("mul", s[0], s.b.apply("tanh", _softplus(s.b, s[0]))),
+    "Gelu": _gelu,
+    **{f"Reduce{kind}": _plain_reduction(kind.lower()) for kind in ("Sum", "Prod", "Max", "Min")},
+    "ReduceMean": _reduction(mean),
+    "ReduceSumSquare": _reduction(_sum_of_squares),
+    "ReduceL1": _reduction(lambda b, x, axes: b.reduce("sum", b.apply("abs", x), axes)),
+    "ReduceL2": _reduction(lambda b, x, axes: b.apply("sqrt", _sum_of_squares(b, x, axes))),
+    "ReduceLogSum": _reduction(lambda b, x, axes: b.apply("log", b.reduce("sum", x, axes))),
+    "ReduceLogSumExp": _reduction(_log_sum_exp),
+    "ArgMax": _arg_extreme("max"),
+    "ArgMin": _arg_extreme("min"),
+}
+CONVERTERS: dict[str, Converter] = {
+    **{name: in_float32(converter) for name, converter in _COMPUTED.items()},
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Where": _primitive("select"),
+}

@@ -1,0 +1,75 @@
+"""The Attention operator, decomposed. The attention pass finds it again like any exporter's."""
+
+from __future__ import annotations
+
+import math
+
+from kernweave.errors import UnsupportedError
+from kernweave.frontends.onnx.normalisation import softmax
+from kernweave.frontends.onnx.products import matmul
+from kernweave.frontends.onnx.site import Converter, Site, in_float32
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import BOOL, Node
+from kernweave.symbolic import Dim, minimum
+
+
+def _split_heads(b: Builder, x: Node, heads: int) -> Node:
+    if x.rank == 4:
+        return x
+    return b.transpose(b.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), [0, 2, 1, 3])
+
+
+def _repeat_heads(b: Builder, x: Node, heads: Dim) -> Node:
+    batch, own, *rest = x.shape
+    repeated = b.broadcast(b.reshape(x, (batch, own, 1, *rest)), (batch, own, heads // own, *rest))
+    return b.reshape(repeated, (batch, heads, *rest))
+
+
+def _bias(s: Site, queries: Dim, keys: Dim, past: Dim) -> Node | None:
+    b, bias = s.b, s.optional(3)
+    zero, hidden = b.constant(0, s[0].dtype), b.constant(-math.inf, s[0].dtype)
+    if bias is not None:
+        bias = b.apply("select", bias, zero, hidden) if bias.dtype == BOOL else b.cast(bias, zero.dtype)
+        if s.opset >= 24:  # a mask may stop short of the keys
+            none = (0,) * bias.rank
+            short = keys - minimum(bias.shape[-1], keys)
+            bias = b.emit("pad", bias, hidden, before=none, after=(*none[1:], short))
+    if s.attr("is_causal", 0):
+        ahead = b.apply("sub", b.iota((queries, keys), 1), b.iota((queries, keys), 0))
+        causal = b.apply("select", b.apply("le", ahead, b.sizes(past)), zero, hidden)
+        bias = causal if bias is None else b.apply("add", bias, causal)
+    return bias
+
+
+def _attention(s: Site) -> list[Node]:
+    b = s.b
+    if s.optional(6) or s.wants(3):
+        raise UnsupportedError("nonpad_kv_seqlen or qk_matmul_output")
+    s.attr("qk_matmul_output_mode", None)
+    s.attr("softmax_precision", None)  # the softmax is never narrower than float32
+    q = _split_heads(b, s[0], s.attr("q_num_heads", 0))
+    k, v = (_split_heads(b, s[i], s.attr("kv_num_heads", 0)) for i in (1, 2))
+    past = s[4].shape[2] if s.optional(4) else 0
+    if s.optional(4):
+        k, v = b.concat([s[4], k], 2), b.concat([s[5], v], 2)
+    heads, depth = q.shape[1], q.shape[3]
+    if not isinstance(depth, int):
+        raise UnsupportedError("a head size that is not constant")
+    scores = matmul(b, q, b.swap_last(_repeat_heads(b, k, heads)))
+    scores = b.apply("mul", scores, s.attr("scale", 1 / math.sqrt(depth)))
+    if cap := s.attr("softcap", 0.0):
+        scores = b.apply("mul", b.apply("tanh", b.apply("div", scores, cap)), cap)
+    bias = _bias(s, q.shape[2], k.shape[2], past)
+    if bias is not None:
+        scores = b.apply("add", scores, b.broadcast(bias, scores.shape))
+    y = matmul(b, softmax(b, scores, [3]), _repeat_heads(b, v, heads))
+    if bias is not None:
+        # A row that may see nothing gives zeros, where a plain softmax gives NaN.
+        blind = b.apply("eq", b.reduce("max", bias, [bias.rank - 1]), -math.inf)
+        y = b.apply("select", blind, 0, y)
+    if s[0].rank == 3:
+        y = b.reshape(b.transpose(y, [0, 2, 1, 3]), (y.shape[0], y.shape[2], heads * y.shape[3]))
+    return [y, k, v]
+
+
+CONVERTERS: dict[str, Converter] = {"Attention": in_float32(_attention)}

@@ -1,0 +1,130 @@
+"""The symbols for a model's input sizes.
+
+Files often give one name to axes that are free to differ. So each open axis starts with its own
+symbol, and axes are merged only once the operators have been seen to tie them together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+import onnx
+
+from kernweave.errors import ModelError, UnsupportedError
+from kernweave.frontends.onnx.reader import dtype_of
+from kernweave.ir.graph import DType
+from kernweave.signature import Requirement
+from kernweave.symbolic import Dim, Shape, Symbol, as_atom, substitute, symbols_of
+
+
+class InputShapes:
+    def __init__(self, graph: onnx.GraphProto, overrides: Mapping[str, Any]) -> None:
+        self.refused: list[tuple[str, str]] = []
+        self._inputs: dict[str, tuple[DType, Shape]] = {}
+        self._declared_name: dict[Symbol, str] = {}  # in order of appearance
+        self._overrides = overrides
+        self._unused = set(overrides)
+        stored = {tensor.name for tensor in graph.initializer}
+        for info in graph.input:
+            if info.name not in stored:
+                try:
+                    self._inputs[info.name] = self._describe(info)
+                except UnsupportedError as error:
+                    self.refused.append((f"an input with {error}", info.name))
+                except ModelError as error:
+                    raise ModelError(f"input {info.name!r}: {error}") from None
+        if self._unused and not self.refused:
+            raise ModelError(
+                f"shapes names {sorted(self._unused)}, but the inputs are {list(self._inputs)} "
+                f"and the open sizes are {sorted(set(self._declared_name.values()))}"
+            )
+
+    def _describe(self, info: onnx.ValueInfoProto) -> tuple[DType, Shape]:
+        if not info.type.HasField("tensor_type"):
+            raise UnsupportedError("a type that is not a tensor")
+        tensor = info.type.tensor_type
+        dims: list[Any] = [
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+            for d in tensor.shape.dim
+        ]
+        if info.name in self._overrides:
+            self._unused.discard(info.name)
+            dims = _overridden(dims if tensor.HasField("shape") else None, self._overrides[info.name])
+        elif not tensor.HasField("shape"):
+            raise ModelError("it declares no rank; give its shape with shapes= or --shape")
+        shape = tuple(self._size(d, f"{info.name}_{axis}") for axis, d in enumerate(dims))
+        return dtype_of(tensor.elem_type), shape
+
+    def _size(self, declared: int | str | None, fallback: str) -> Dim:
+        if isinstance(declared, int):
+            return declared
+        if declared in self._overrides and isinstance(self._overrides[declared], Integral):
+            self._unused.discard(declared)
+            return _overridden([None], [self._overrides[declared]])[0]  # type: ignore[no-any-return]
+        # Brackets and a leading "$" are kept for the symbols that the compiler makes.
+        name = (declared or fallback).replace("[", "(").replace("]", ")").lstrip("$")
+        symbol, copies = Symbol(name), 1
+        while symbol in self._declared_name:
+            copies += 1
+            symbol = Symbol(f"{name}_{copies}")
+        self._declared_name[symbol] = name
+        return symbol.expr
+
+    def declared(self) -> Iterator[tuple[str, DType, Shape]]:
+        return ((name, dtype, shape) for name, (dtype, shape) in self._inputs.items())
+
+    def _replace(self, symbol: Symbol, size: Dim) -> None:
+        del self._declared_name[symbol]
+        for name, (dtype, shape) in self._inputs.items():
+            self._inputs[name] = dtype, tuple(substitute(d, {symbol: size}) for d in shape)
+
+    def _merge_namesakes(self, symbols: list[Symbol]) -> bool:
+        first: dict[str, Symbol] = {}
+        merged = False
+        for symbol in [s for s in self._declared_name if s in symbols]:
+            keeper = first.setdefault(self._declared_name[symbol], symbol)
+            if keeper != symbol:
+                self._replace(symbol, keeper.expr)
+                merged = True
+        return merged
+
+    def trust_names(self) -> bool:
+        """Merge all axes that share a name. Returns whether any did."""
+        return self._merge_namesakes(list(self._declared_name))
+
+    def learn(self, requirements: Iterable[Requirement]) -> bool:
+        """Merge the axes that the model ties together. Returns whether any were."""
+        changed = False
+        for rule in requirements:
+            used = list(symbols_of(rule.left - rule.right))
+            if rule.relation != "==" or not all(s in self._declared_name for s in used):
+                continue
+            plain = [s for s in self._declared_name if s in map(as_atom, (rule.left, rule.right))]
+            other = rule.right if plain and plain[-1].expr == rule.left else rule.left
+            if len(plain) == 2 or (plain and isinstance(other, int)):
+                self._replace(plain[-1], other)
+                changed = True
+            else:
+                changed |= self._merge_namesakes(used)
+        return changed
+
+
+def _overridden(declared: list[Any] | None, given: Any) -> list[Any]:
+    """The user's sizes: a number fixes an axis, a name opens it, None keeps it as declared."""
+    valid = isinstance(given, list | tuple) and all(
+        size is None or isinstance(size, str) or (isinstance(size, Integral) and int(size) >= 0)
+        for size in given
+    )
+    if not valid:
+        raise ModelError(f"{given!r} is not a shape; give sizes, names or None, as in (1, 'n')")
+    sizes = [int(size) if isinstance(size, Integral) else size for size in given]
+    if declared is None:
+        return sizes
+    pairs = list(zip(declared, sizes, strict=False))
+    if len(declared) != len(sizes) or any(
+        isinstance(old, int) and isinstance(new, int) and old != new for old, new in pairs
+    ):
+        raise ModelError(f"the shape {sizes} does not fit the declared {declared}")
+    return [old if new is None else new for old, new in pairs]

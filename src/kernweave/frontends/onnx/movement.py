@@ -1,0 +1,264 @@
+"""Operators that make, describe or rearrange tensors."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kernweave.errors import UnsupportedError
+from kernweave.frontends.onnx.site import Converter, Site, axis_in
+from kernweave.ir.builder import Builder, scalar_of
+from kernweave.ir.graph import FLOAT32, INT64, Node
+from kernweave.ir.interpreter import static_value
+from kernweave.ir.ops import check
+from kernweave.signature import LARGEST_SIZE
+from kernweave.symbolic import (
+    Dim,
+    at_least,
+    ceil_div,
+    clamp,
+    is_nonnegative,
+    maximum,
+    minimum,
+    product,
+    symbols_of,
+    total,
+)
+
+
+def _constant(s: Site) -> Node:
+    for name, dtype in (("float", FLOAT32), ("floats", FLOAT32), ("int", INT64), ("ints", INT64)):
+        if (value := s.attr(f"value_{name}", None)) is not None:
+            return s.b.constant(value, dtype)
+    if (tensor := s.attr("value", None)) is None:
+        raise UnsupportedError("a sparse or string value")
+    return s.file.constant(s.b, tensor)
+
+
+def _extents(s: Site, position: int) -> list[Dim]:
+    sizes = s.sizes(position)
+    for size in sizes:
+        s.b.require(size, ">=", 0, "a size cannot be negative")
+    return sizes
+
+
+def _constant_of_shape(s: Site) -> Node:
+    tensor = s.attr("value", None)
+    fill = s.b.constant(0, FLOAT32) if tensor is None else s.file.constant(s.b, tensor)
+    return s.b.broadcast(s.b.reshape(fill, ()), _extents(s, 0))
+
+
+def _range(s: Site) -> Node:
+    b = s.b
+    s.attr("stash_type", None)
+    if s[0].dtype.kind == "f":
+        if not all(x.static for x in s.operands) or s[0].dtype.itemsize < 4:
+            raise UnsupportedError("floating-point limits that are narrow or not constant")
+        first, last, delta = (static_value(x).item() for x in s.operands)
+        check(delta != 0 and np.isfinite([first, last, delta]).all(), "the range has no end")
+        count: Dim = max(int(np.ceil((last - first) / delta)), 0)
+    else:
+        (start,), (limit,), (step,) = s.sizes(0), s.sizes(1), s.sizes(2)
+        b.require(maximum(step, -step), ">=", 1, "the step cannot be zero")
+        for symbol in symbols_of(start) | symbols_of(limit) | symbols_of(step):
+            if symbol.signed:
+                b.require(LARGEST_SIZE - 1, ">=", maximum(symbol.expr, -symbol.expr), "too large")
+        span = (limit - start) * (2 * at_least(step, 0) - 1)
+        count = ceil_div(maximum(span, 0), maximum(step, -step))
+    steps = b.apply("mul", b.cast(b.iota((count,), 0), s[0].dtype), b.reshape(s[2], ()))
+    return steps if scalar_of(s[0]) == 0 else b.apply("add", steps, b.reshape(s[0], ()))
+
+
+def _reshape(s: Site) -> Node:
+    x, sizes = s[0], s.sizes(1)
+    if not s.attr("allowzero", 0):
+        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    check(sizes.count(-1) <= 1, "only one size can be -1")
+    for size in sizes:
+        if any(symbol.signed for symbol in symbols_of(size)):
+            raise UnsupportedError("a shape that arrives as an input")
+        if size != -1:
+            s.b.require(size, ">=", 0, "a size cannot be negative")
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = x.size // product(size for size in sizes if size != -1)
+    return s.b.reshape(x, sizes)
+
+
+def _flatten(s: Site) -> Node:
+    x, axis = s[0], s.attr("axis", 1)
+    check(abs(axis) <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
+    return s.b.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
+
+
+def _squeeze(s: Site) -> Node:
+    x, axes = s[0], s.integers(1, "axes")
+    if not axes:
+        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+        for size in x.shape:
+            if not isinstance(size, int):
+                distance = maximum(size - 1, 1 - size)
+                s.b.require(distance, ">=", 1, "with no axes given, a size of 1 changes the rank")
+    axes = [axis_in(axis, x.rank) for axis in axes]
+    for axis in axes:
+        s.b.require(x.shape[axis], "==", 1, f"cannot squeeze axis {axis}")
+    return s.b.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def _unsqueeze(s: Site) -> Node:
+    axes, shape = s.integers(1, "axes") or [], list(s[0].shape)
+    for axis in sorted([axis_in(axis, len(shape) + len(axes)) for axis in axes]):
+        shape.insert(axis, 1)
+    return s.b.reshape(s[0], shape)
+
+
+def _slice_axis(b: Builder, x: Node, axis: int, start: Dim, end: Dim, step: int) -> Node:
+    check(step != 0, "a step cannot be zero")
+    size = x.shape[axis]
+
+    def place(bound: Dim, low: Dim, high: Dim) -> Dim:
+        if isinstance(bound, int) and abs(bound) >= LARGEST_SIZE:
+            return high if bound > 0 else minimum(low, high)
+        return clamp(bound + size * at_least(-1, bound), low, high)
+
+    step = max(-LARGEST_SIZE, min(step, LARGEST_SIZE))
+    if step > 0:
+        first = place(start, 0, size)
+        span = place(end, 0, size) - first
+    else:
+        first = place(start, 0, size - 1)
+        span = first - place(end, -1, size - 1)
+    count = ceil_div(maximum(span, 0), abs(step))
+    # Where the plain start gives the same elements, it makes for simpler addresses.
+    return b.narrow(x, axis, start if step > 0 and is_nonnegative(start) else first, count, step)
+
+
+def _slice(s: Site) -> Node:
+    x, starts = s[0], s.sizes(1)
+    axes = s.integers(3) or range(len(starts))
+    steps = s.integers(4) or [1] * len(starts)
+    for axis, start, end, step in zip(axes, starts, s.sizes(2), steps, strict=True):
+        x = _slice_axis(s.b, x, axis_in(axis, x.rank), start, end, step)
+    return x
+
+
+def _split(s: Site) -> list[Node]:
+    x, axis = s[0], axis_in(s.attr("axis", 0), s[0].rank)
+    parts, size = s.attr("num_outputs", len(s.outputs)), x.shape[axis]
+    sizes = s.sizes(1) if s.optional(1) else s.attr("split", None)
+    if sizes is None:
+        share = ceil_div(size, parts)
+        sizes = [share] * (parts - 1) + [size - share * (parts - 1)]
+    for part in sizes:
+        s.b.require(part, ">=", 0, "a part cannot be negative")
+    s.b.require(total(sizes), "==", size, "the parts must add up to the axis")
+    return [s.b.narrow(x, axis, total(sizes[:i]), part) for i, part in enumerate(sizes)]
+
+
+def _tile(s: Site) -> Node:
+    b, pairs = s.b, list(zip(_extents(s, 1), s[0].shape, strict=True))
+    spaced = b.reshape(s[0], [n for _, size in pairs for n in (1, size)])
+    repeated = b.broadcast(spaced, [n for pair in pairs for n in pair])
+    return b.reshape(repeated, [times * size for times, size in pairs])
+
+
+def _mirrored_places(b: Builder, mode: str, size: Dim, low: Dim, high: Dim) -> Node:
+    """For each position of a padded axis, the position that it copies."""
+    b.require(size, ">=", minimum(low + high, 1), "an empty axis has nothing to repeat")
+    places = b.apply("sub", b.iota((low + size + high,), 0), b.sizes(low))
+    if mode == "edge":
+        return b.apply("min", b.apply("max", places, 0), b.sizes(size - 1))
+    if mode == "wrap":
+        return b.apply("rem", b.apply("add", places, b.sizes(low * size)), b.sizes(size))
+    phase = b.apply("rem", b.apply("abs", places), b.sizes(2 * size - 2))
+    return b.apply("min", phase, b.apply("sub", b.sizes(2 * size - 2), phase))
+
+
+def _pad(s: Site) -> Node:
+    b, x, mode, pads = s.b, s[0], s.attr("mode", "constant"), s.sizes(1)
+    check(mode in ("constant", "edge", "reflect", "wrap"), f"{mode!r} is not a mode")
+    axes = [axis_in(axis, x.rank) for axis in s.integers(3) or range(x.rank)]
+    check(len(pads) == 2 * len(axes), f"{len(axes)} axes need {2 * len(axes)} pads")
+    before: list[Dim] = [0] * x.rank
+    after = before.copy()
+    for axis, low, high in zip(axes, pads, pads[len(axes) :], strict=False):
+        left = x.shape[axis] + minimum(low, 0) + minimum(high, 0)
+        b.require(left, ">=", 0, "negative pads remove more than the axis has")
+        x = b.narrow(x, axis, maximum(-low, 0), left)
+        before[axis], after[axis] = maximum(low, 0), maximum(high, 0)
+        if mode != "constant" and (before[axis], after[axis]) != (0, 0):
+            places = _mirrored_places(b, mode, left, before[axis], after[axis])
+            x = b.emit("gather", x, places, axis=axis)
+    if mode != "constant":
+        return x
+    fill = b.reshape(s.optional(2) or b.constant(0, x.dtype), ())
+    return b.emit("pad", x, fill, before=tuple(before), after=tuple(after))
+
+
+def _gather(s: Site) -> Node:
+    b, x, indices = s.b, s[0], s[1]
+    axis = axis_in(s.attr("axis", 0), x.rank)
+    index, size = scalar_of(indices), x.shape[axis]
+    if not isinstance(index, int) or indices.size != 1:
+        return b.emit("gather", x, indices, axis=axis)
+    b.require(size, ">=", max(index + 1, -index), f"index {index} is out of range")
+    picked = b.narrow(x, axis, index if index >= 0 else size + index, 1)
+    return b.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _gather_elements(s: Site) -> Node:
+    b, x, indices = s.b, s[0], s[1]
+    axis = axis_in(s.attr("axis", 0), x.rank)
+    check(x.rank == indices.rank, f"data {x} and indices {indices} must have one rank")
+    places = [indices if a == axis else b.iota(indices.shape, a) for a in range(x.rank)]
+    return b.emit("gather", x, *places, axis=0)
+
+
+def _gather_nd(s: Site) -> Node:
+    b, x, indices = s.b, s[0], s[1]
+    *outer, depth = indices.shape
+    if not isinstance(depth, int):
+        raise UnsupportedError("index tuples of a run-time length")
+    places = [b.iota(tuple(outer), axis) for axis in range(s.attr("batch_dims", 0))]
+    places += [b.reshape(b.narrow(indices, len(outer), i, 1), outer) for i in range(depth)]
+    return b.emit("gather", x, *places, axis=0)
+
+
+def _triangle(s: Site) -> Node:
+    b, x = s.b, s[0]
+    offset = b.apply("sub", b.iota(x.shape[-2:], 1), b.iota(x.shape[-2:], 0))
+    diagonal = b.reshape(s.optional(1) or b.constant(0, INT64), ())
+    keep = b.apply("le", *((diagonal, offset) if s.attr("upper", 1) else (offset, diagonal)))
+    return b.apply("select", keep, x, b.constant(0, x.dtype))
+
+
+def _dropout(s: Site) -> list[Node]:
+    s.attr("ratio", None)
+    s.attr("seed", None)
+    if s.optional(2) and scalar_of(s[2]) != 0:
+        raise UnsupportedError("training mode")
+    return [s[0], s.b.broadcast(s.b.constant(True), s[0].shape)]
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Range": _range,
+    "Identity": lambda s: s[0],
+    "Dropout": _dropout,
+    "Shape": lambda s: s.b.sizes(s[0].shape[s.attr("start", 0) : s.attr("end", None)]),
+    "Size": lambda s: s.b.sizes(s[0].size),
+    "Reshape": _reshape,
+    "Flatten": _flatten,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+    "Transpose": lambda s: s.b.transpose(s[0], s.attr("perm", range(s[0].rank)[::-1])),
+    "Expand": lambda s: s.b.broadcast(s[0], s.b.joint_shape(s[0].shape, tuple(_extents(s, 1)))),
+    "Concat": lambda s: s.b.concat(s.operands, axis_in(s.attr("axis"), s[0].rank)),
+    "Slice": _slice,
+    "Split": _split,
+    "Tile": _tile,
+    "Pad": _pad,
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "Trilu": _triangle,
+}

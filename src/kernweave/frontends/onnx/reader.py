@@ -1,0 +1,112 @@
+"""Parsing an ONNX file, and reading its tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from kernweave.errors import ModelError, UnsupportedError
+from kernweave.frontends.sources import Source
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import DType, Node
+
+_TYPE_NAMES = "FLOAT DOUBLE FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
+_DTYPES = {
+    code: np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    for code in (getattr(onnx.TensorProto, name) for name in _TYPE_NAMES.split())
+}
+
+
+def dtype_of(code: int) -> DType:
+    if code in _DTYPES:
+        return _DTYPES[code]
+    if code and code in onnx.TensorProto.DataType.values():
+        raise UnsupportedError(f"element type {onnx.TensorProto.DataType.Name(code)}")
+    raise ModelError(f"{code} is not an element type")
+
+
+class OnnxFile:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._companions: dict[str, Path] = {}
+        content = source.read()
+        try:
+            self.proto = onnx.ModelProto.FromString(content)
+        except DecodeError:
+            self.proto = onnx.ModelProto()
+        if not self.proto.graph.output:
+            raise ModelError(f"{source.label}: {_what_it_is(content)}")
+        if self.proto.functions:
+            try:
+                self.proto = onnx.inliner.inline_local_functions(self.proto)
+            except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+                raise ModelError(f"{source.label}: cannot inline its functions: {error}") from None
+
+    def _tensors(self) -> Iterator[onnx.TensorProto]:
+        yield from self.proto.graph.initializer
+        for node in self.proto.graph.node:
+            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+
+    def contents(self) -> list[bytes | Path]:
+        """Everything that decides what the model computes."""
+        external = (t for t in self._tensors() if t.data_location == onnx.TensorProto.EXTERNAL)
+        try:
+            return [self.source.content, *dict.fromkeys(self._extent(t)[0] for t in external)]
+        except ModelError as error:
+            raise ModelError(f"{self.source.label}: {error}") from None
+
+    def _extent(self, tensor: onnx.TensorProto) -> tuple[Path, int, int | None]:
+        """An external tensor's file, offset and declared length."""
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        location = fields.get("location", "")
+        try:
+            if location not in self._companions:
+                self._companions[location] = self.source.companion(location)
+            path = self._companions[location]
+            if not path.is_file():
+                raise ModelError(f"its data file {str(path)!r} is missing")
+            length = int(fields["length"]) if "length" in fields else None
+            return path, int(fields.get("offset", 0)), length
+        except (ModelError, ValueError, OSError) as error:
+            raise ModelError(f"tensor {tensor.name!r}: {error}") from None
+
+    def constant(self, builder: Builder, tensor: onnx.TensorProto) -> Node:
+        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+        if any(size < 0 for size in shape):
+            raise ModelError(f"tensor {tensor.name!r} has the negative shape {list(shape)}")
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return builder.weight(lambda: _inline(tensor), dtype, shape)
+        path, offset, length = self._extent(tensor)
+        needed, present = math.prod(shape) * dtype.itemsize, path.stat().st_size
+        if length not in (None, needed) or not 0 <= offset <= present - needed:
+            raise ModelError(
+                f"tensor {tensor.name!r} needs {needed} bytes at offset {offset} of {str(path)!r}, "
+                f"which has {present}" + (f" and declares {length} for it" if length else "")
+            )
+        return builder.weight(
+            lambda: np.fromfile(path, dtype, math.prod(shape), offset=offset), dtype, shape
+        )
+
+
+def _inline(tensor: onnx.TensorProto) -> np.ndarray:
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"tensor {tensor.name!r} does not hold its shape: {error}") from None
+
+
+def _what_it_is(content: bytes) -> str:
+    start = content[:64].lstrip().lower()
+    if not content:
+        return "the file is empty"
+    if start.startswith(b"version https://git-lfs"):
+        return "this is a Git LFS pointer, not the model; fetch it with `git lfs pull`"
+    if start.startswith((b"<!doctype", b"<html")):
+        return "this is an HTML page, not a model; download the raw file"
+    return "not an ONNX model with outputs, or a truncated one"

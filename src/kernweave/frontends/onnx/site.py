@@ -1,0 +1,108 @@
+"""One ONNX node, as its converter sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import onnx
+
+from kernweave.errors import ModelError, UnsupportedError
+from kernweave.frontends.onnx.reader import OnnxFile
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import FLOAT16, FLOAT32, Node, ancestors
+from kernweave.ir.ops import check
+from kernweave.ir.size_folding import LIMIT, known_sizes
+from kernweave.signature import ValueSymbol
+from kernweave.symbolic import Dim, Symbol
+
+_REQUIRED: Any = object()
+
+
+class Site:
+    def __init__(
+        self, b: Builder, file: OnnxFile, node: onnx.NodeProto, opset: int, inputs: list[Node | None]
+    ) -> None:
+        self.b, self.file, self.opset, self.inputs = b, file, opset, inputs
+        self.outputs = list(node.output)
+        self._attributes = {a.name: a for a in node.attribute}
+        self.unread = set(self._attributes)  # one left here would have been silently ignored
+
+    def attr(self, name: str, default: Any = _REQUIRED) -> Any:
+        self.unread.discard(name)
+        if name not in self._attributes:
+            check(default is not _REQUIRED, f"the attribute {name!r} is missing")
+            return default
+        value = onnx.helper.get_attribute_value(self._attributes[name])
+        return value.decode() if isinstance(value, bytes) else value
+
+    def optional(self, position: int) -> Node | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def __getitem__(self, position: int) -> Node:
+        node = self.optional(position)
+        if node is None:
+            raise ModelError(f"input {position} is missing")
+        return node
+
+    @property
+    def operands(self) -> list[Node]:
+        return [self[position] for position in range(max(len(self.inputs), 1))]
+
+    def sizes(self, position: int) -> list[Dim]:
+        """An input that decides a shape, as expressions over the symbols."""
+        values = known_sizes(self[position])
+        if values is None:
+            values = known_sizes(self._with_inputs_as_symbols(self[position]))
+        if values is None:
+            raise UnsupportedError(f"a shape computed from tensor data (input {position})")
+        return list(values.flat)
+
+    def _with_inputs_as_symbols(self, root: Node) -> Node:
+        """The same computation, reading small integer inputs as sizes given with the call."""
+        new: dict[Node, Node] = {}
+        for node in ancestors([root]):
+            if node.op != "input":
+                new[node] = self.b.emit(node.op, *(new[x] for x in node.inputs), **node.attrs)
+                continue
+            if node.dtype.kind != "i" or not isinstance(node.size, int) or node.size > LIMIT:
+                return root
+            name = node.attrs["name"]
+            symbols = [ValueSymbol(f"{name}[{i}]", name, i) for i in range(node.size)]
+            self.b.value_symbols.update((symbol.name, symbol) for symbol in symbols)
+            values = [Symbol(symbol.name, signed=True).expr for symbol in symbols]
+            new[node] = self.b.reshape(self.b.sizes(values, node.dtype), node.shape)
+        return new[root]
+
+    def integers(self, position: int, attribute: str = "") -> list[int] | None:
+        """Constant integers from an input, or from the attribute that older opsets use."""
+        values = self.sizes(position) if self.optional(position) else self.attr(attribute, None)
+        if values is not None and not all(isinstance(value, int) for value in values):
+            raise UnsupportedError(f"input {position} that is not a constant")
+        return values
+
+    def wants(self, position: int) -> bool:
+        return position < len(self.outputs) and bool(self.outputs[position])
+
+
+Converter: TypeAlias = Callable[[Site], Node | Sequence[Node]]
+
+
+def axis_in(axis: int, rank: int) -> int:
+    check(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def in_float32(converter: Converter) -> Converter:
+    """Compute a float16 node in float32, and round only its results."""
+
+    def convert(site: Site) -> Node | Sequence[Node]:
+        if site[0].dtype != FLOAT16:
+            return converter(site)
+        b = site.b
+        site.inputs = [b.cast(x, FLOAT32) if x and x.dtype == FLOAT16 else x for x in site.inputs]
+        result = converter(site)
+        results = [result] if isinstance(result, Node) else result
+        return [b.cast(x, FLOAT16) if x.dtype == FLOAT32 else x for x in results]
+
+    return convert

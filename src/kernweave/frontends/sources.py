@@ -1,0 +1,76 @@
+"""Where a model comes from: a path, a hub address, bytes or a message in memory."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernweave.errors import ModelError
+
+HUB = "hf://"
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str  # how errors name it
+    content: bytes | Path
+    hub_address: str | None = None
+
+    def read(self, limit: int = -1) -> bytes:
+        if isinstance(self.content, bytes):
+            return self.content if limit < 0 else self.content[:limit]
+        try:
+            with self.content.open("rb") as file:
+                return file.read(limit)
+        except OSError as error:
+            raise ModelError(f"{self.label}: {error.strerror}") from None
+
+    def companion(self, location: str) -> Path:
+        """A file that the model names, which has to lie in the model's own folder."""
+        if isinstance(self.content, bytes):
+            raise ModelError(f"{location!r} cannot be found from memory; pass the model's path")
+        if Path(location).is_absolute() or ".." in Path(location).parts or "\0" in location:
+            raise ModelError(f"{location!r} is outside the model's folder")
+        if self.hub_address:
+            return _download(f"{self.hub_address.rpartition('/')[0]}/{location}")
+        path = self.content.parent / location
+        real = Path(os.path.realpath(path))
+        homes = [self.content.parent.resolve(), self.content.resolve().parent]
+        # A hub cache keeps each file as a link into its blobs folder.
+        homes += [p.parent / "blobs" for p in homes[0].parents if p.name == "snapshots"]
+        if not any(real.is_relative_to(home) for home in homes):
+            raise ModelError(f"{location!r} is a link that leads outside the model's folder")
+        return path
+
+
+def _download(address: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    parts = address.removeprefix(HUB).split("/", 2)
+    if len(parts) != 3 or not all(parts):
+        raise ModelError(f"{address}: a hub address is hf://owner/repo/file")
+    repository, _, revision = parts[1].partition("@")
+    try:
+        return Path(hf_hub_download(f"{parts[0]}/{repository}", parts[2], revision=revision or None))
+    except Exception as error:  # the client's errors share no base class with its transport's
+        reason = " ".join(str(error).split())
+        raise ModelError(f"{address}: cannot download it: {reason}") from None
+
+
+def locate(source: Any) -> Source:
+    if isinstance(source, Source):
+        return source
+    if isinstance(source, str) and source.startswith(HUB):
+        return Source(source, _download(source), source)
+    if isinstance(source, str | os.PathLike):
+        return Source(os.fsdecode(source), Path(os.fsdecode(source)))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return Source("the model", bytes(source))
+    if type(source).__name__ == "ModelProto":
+        return Source("the model", source.SerializeToString(deterministic=True))
+    raise ModelError(
+        "a model is a path, an hf:// address, bytes or an onnx.ModelProto, "
+        f"not {type(source).__name__}"
+    )

@@ -1,0 +1,1 @@
+"""The graph IR: nodes, their meaning, and the builder that keeps graphs canonical."""

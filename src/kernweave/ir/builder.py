@@ -1,0 +1,257 @@
+"""The one way to make nodes.
+
+Each new node is type-checked, simplified, folded if it is a small constant, and shared with an
+equal one. So every frontend and every pass yields a canonical graph without a clean-up step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernweave.errors import InputError, ModelError
+from kernweave.ir.elementwise import ELEMENTWISE
+from kernweave.ir.graph import INT64, DType, Graph, Node, Weight
+from kernweave.ir.indexing import base_of
+from kernweave.ir.interpreter import static_value
+from kernweave.ir.ops import OPS, check
+from kernweave.ir.size_folding import fold_sizes, has_symbols
+from kernweave.signature import Requirement, ValueSymbol
+from kernweave.symbolic import Dim, Shape, is_nonnegative, product, terms_of
+
+# Larger constant expressions stay unevaluated until their weights are written.
+EAGER_ELEMENTS = 1 << 13
+
+
+def scalar_of(node: Node) -> float | None:
+    """The value of a constant whose elements are all one number."""
+    base = base_of(node)
+    if base.op == "constant" and base.size == 1:
+        value: float = static_value(base).item()
+        return value
+    return None
+
+
+def unbroadcast(node: Node) -> Node:
+    return node.inputs[0] if node.op == "broadcast" else node
+
+
+def _complexity(size: Dim) -> int:
+    return sum(len(atom.key) for atoms, _ in terms_of(size) for atom in atoms)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.sources: tuple[str, ...] = ()  # stamped on each new node
+        self.inputs: dict[str, Node] = {}
+        self.requirements: dict[tuple[Dim, str], Requirement] = {}
+        self.value_symbols: dict[str, ValueSymbol] = {}
+        self._nodes: dict[Any, Node] = {}
+
+    def graph(self, outputs: dict[str, Node]) -> Graph:
+        requirements = tuple(self.requirements.values())
+        return Graph(self.inputs, outputs, requirements, tuple(self.value_symbols.values()))
+
+    def emit(self, op: str, *inputs: Node, **attrs: Any) -> Node:
+        key = (op, inputs, tuple(sorted(attrs.items())))
+        if key not in self._nodes:
+            dtype, shape = OPS[op].rule(*inputs, **attrs)
+            static = op not in ("input", "sizes", "copy") and all(x.static for x in inputs)
+            static = static and not has_symbols((shape, *attrs.values()))
+            node = Node(op, inputs, attrs, dtype, shape, self.sources, static)
+            self._nodes[key] = self._simplified(node) or self._folded(node) or node
+        return self._nodes[key]
+
+    def _folded(self, node: Node) -> Node | None:
+        if not node.static:
+            sizes = None if node.op == "copy" else fold_sizes(node)
+            return None if sizes is None else self.sizes(sizes, node.dtype)
+        small = isinstance(node.size, int) and node.size <= EAGER_ELEMENTS
+        expands = node.op == "broadcast" and node.size != 0
+        if node.op == "constant" or expands or not small:
+            return None
+        try:
+            return self.constant(static_value(node))
+        except InputError as error:
+            raise ModelError(str(error).rpartition(": ")[2]) from None
+
+    def _simplified(self, node: Node) -> Node | None:
+        """Rewrites that change no value, NaN and the sign of zero included."""
+        if not node.inputs:
+            return None
+        op, x = node.op, node.inputs[0]
+        if op in ("reshape", "broadcast", "pad") and node.shape == x.shape:
+            return x
+        if op in ("reshape", "broadcast") and x.op == op:
+            return self.emit(op, x.inputs[0], shape=node.shape)
+        if op == "transpose":
+            return self._simplified_transpose(x, node.attrs["perm"], node.shape)
+        if op == "slice" and node.shape == x.shape and set(node.attrs["steps"]) <= {1}:
+            return x
+        if op in ("reshape", "slice") and x.op == "broadcast" and x.inputs[0].size == 1:
+            return self.broadcast(self.reshape(x.inputs[0], ()), node.shape)
+        if op == "concat" and len(node.inputs) == 1:
+            return x
+        if op == "reduce" and node.shape == x.shape:
+            return x
+        if op == "cast" and node.dtype == x.dtype:
+            return x
+        if op == "select" and scalar_of(x) is not None:
+            return node.inputs[1 if scalar_of(x) else 2]
+        if op in ("mul", "div", "pow") and scalar_of(node.inputs[1]) == 1:
+            return x
+        if op in ("add", "mul") and x.static and not node.inputs[1].static:
+            return self.emit(op, node.inputs[1], x)
+        if op in ELEMENTWISE and op != "copy":
+            # Work on the small operands, and broadcast the result.
+            small = [unbroadcast(operand) for operand in node.inputs]
+            joint = tuple(
+                size if any(operand.shape[axis] != 1 for operand in small) else 1
+                for axis, size in enumerate(node.shape)
+            )
+            if joint != node.shape:
+                inner = self.emit(op, *(self.broadcast(s, joint) for s in small), **node.attrs)
+                return self.broadcast(inner, node.shape)
+        return None
+
+    def _simplified_transpose(self, x: Node, perm: tuple[int, ...], shape: Shape) -> Node | None:
+        if x.op == "transpose":
+            return self.transpose(x.inputs[0], [x.attrs["perm"][axis] for axis in perm])
+        moved = [axis for axis in perm if x.shape[axis] != 1]
+        if moved == sorted(moved):
+            return self.reshape(x, shape)
+        if x.op == "broadcast":
+            return self.broadcast(self.transpose(x.inputs[0], perm), shape)
+        return None
+
+    def require(self, left: Dim, relation: str, right: Dim, reason: str) -> None:
+        """Insist on `left == right` or `left >= right`: now if that is decidable, else per call."""
+        gap = left - right
+        if gap == 0 or (relation == ">=" and is_nonnegative(gap)):
+            return
+        impossible = is_nonnegative(-gap - 1) or (relation == "==" and is_nonnegative(gap - 1))
+        check(not impossible, f"{reason}: needs {left} {relation} {right}")
+        reason = f"{', '.join(self.sources)}: {reason}"
+        self.requirements.setdefault((gap, relation), Requirement(left, relation, right, reason))
+
+    def agree(self, sizes: Sequence[Dim], reason: str) -> Dim:
+        """The simplest of several sizes that are required to be equal."""
+        simplest = min(sizes, key=_complexity)
+        for size in sizes:
+            self.require(size, "==", simplest, reason)
+        return simplest
+
+    def input(self, name: str, dtype: DType, shape: Shape) -> Node:
+        self.inputs[name] = self.emit("input", name=name, dtype=dtype, shape=shape)
+        return self.inputs[name]
+
+    def constant(self, value: Any, dtype: DType | None = None) -> Node:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtype)
+        return self.weight(lambda: array, array.dtype, array.shape)
+
+    def weight(self, load: Callable[[], np.ndarray], dtype: DType, shape: tuple[int, ...]) -> Node:
+        small = np.prod(shape, dtype=object) <= EAGER_ELEMENTS
+        data = load().tobytes() if small else Weight(load)
+        return self.emit("constant", data=data, dtype=dtype, shape=shape)
+
+    def sizes(self, values: Any, dtype: DType = INT64) -> Node:
+        """A tensor of expressions over the symbols."""
+        array = np.array(values, object)
+        flat = tuple(array.flat)
+        if not has_symbols(flat):
+            return self.constant(array.astype(np.int64).astype(dtype))
+        return self.emit("sizes", values=flat, dtype=dtype, shape=array.shape)
+
+    def iota(self, shape: Shape, axis: int) -> Node:
+        """Each element's own index along `axis`."""
+        line = self.emit("iota", length=shape[axis])
+        line = self.reshape(line, [n if a == axis else 1 for a, n in enumerate(shape)])
+        return self.broadcast(line, shape)
+
+    def reshape(self, x: Node, shape: Sequence[Dim]) -> Node:
+        reason = f"cannot reshape {list(x.shape)} to {list(shape)}"
+        self.require(x.size, "==", product(shape), reason)
+        return self.emit("reshape", x, shape=tuple(shape))
+
+    def transpose(self, x: Node, perm: Sequence[int]) -> Node:
+        return self.emit("transpose", x, perm=tuple(perm))
+
+    def swap_last(self, x: Node) -> Node:
+        return self.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+    def narrow(self, x: Node, axis: int, start: Dim, size: Dim, step: int = 1) -> Node:
+        """`size` elements along one axis. The caller sees to it that they exist."""
+
+        def along(value: Any, others: Sequence[Any]) -> tuple[Any, ...]:
+            return (*others[:axis], value, *others[axis + 1 :])
+
+        starts, steps = along(start, [0] * x.rank), along(step, [1] * x.rank)
+        return self.emit("slice", x, starts=starts, steps=steps, shape=along(size, x.shape))
+
+    def conform(self, x: Node, shape: Sequence[Dim]) -> Node:
+        """`x` under another spelling of its shape, which `agree` has required to be equal."""
+        return self.emit("slice", x, starts=(0,) * x.rank, steps=(1,) * x.rank, shape=tuple(shape))
+
+    def joint_shape(self, *shapes: Shape) -> Shape:
+        """NumPy's broadcasting. A symbolic size never stretches: it has to match."""
+        rank = max(map(len, shapes))
+        columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+        reason = f"cannot broadcast {' with '.join(str(list(shape)) for shape in shapes)}"
+        return tuple(self.agree([n for n in sizes if n != 1] or [1], reason) for sizes in columns)
+
+    def broadcast(self, x: Node, shape: Sequence[Dim]) -> Node:
+        if x.shape == tuple(shape):
+            return x
+        reason = f"cannot broadcast {list(x.shape)} to {list(shape)}"
+        check(x.rank <= len(shape), reason)
+        x = self.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
+        for have, want in zip(x.shape, shape, strict=True):
+            if have != 1:
+                self.require(have, "==", want, reason)
+        x = self.conform(x, [1 if a == 1 else b for a, b in zip(x.shape, shape, strict=True)])
+        return self.emit("broadcast", x, shape=tuple(shape))
+
+    def apply(self, op: str, *operands: Node | float) -> Node:
+        """An element-wise op with broadcasting. Numbers take the dtype of the tensors."""
+        dtype = next(x for x in reversed(operands) if isinstance(x, Node)).dtype
+        nodes = [x if isinstance(x, Node) else self.constant(x, dtype) for x in operands]
+        shape = self.joint_shape(*(x.shape for x in nodes))
+        return self.emit(op, *(self.broadcast(x, shape) for x in nodes))
+
+    def cast(self, x: Node, dtype: DType) -> Node:
+        return self.emit("cast", x, to=dtype)
+
+    def reduce(self, kind: str, x: Node, axes: Sequence[int]) -> Node:
+        """Reduced axes stay, with size 1."""
+        return self.emit("reduce", x, kind=kind, axes=tuple(sorted(set(axes))))
+
+    def concat(self, parts: Sequence[Node], axis: int) -> Node:
+        reason = f"cannot join {list(parts)} on axis {axis}"
+        check(len({(x.rank, x.dtype) for x in parts}) == 1, reason)
+        columns = enumerate(zip(*(x.shape for x in parts), strict=True))
+        shape = [0 if a == axis else self.agree(sizes, reason) for a, sizes in columns]
+        kept = [x for x in parts if x.shape[axis] != 0] or parts[:1]
+        kept = [self.conform(x, (*shape[:axis], x.shape[axis], *shape[axis + 1 :])) for x in kept]
+        return self.emit("concat", *kept, axis=axis)
+
+
+def rewrite(graph: Graph, rule: Callable[[Builder, Node, dict[Node, Node]], Node | None]) -> Graph:
+    """Build the graph again, offering each node to `rule`.
+
+    The rule gets the old node and the new counterparts of all older nodes. It returns a
+    replacement, or None to keep the node.
+    """
+    builder = Builder()
+    builder.requirements = {(r.left - r.right, r.relation): r for r in graph.requirements}
+    builder.value_symbols = {symbol.name: symbol for symbol in graph.value_symbols}
+    new = {x: builder.input(name, x.dtype, x.shape) for name, x in graph.inputs.items()}
+    for node in graph.nodes:
+        if node not in new:
+            builder.sources = node.sources
+            result = rule(builder, node, new)
+            new[node] = result or builder.emit(node.op, *(new[x] for x in node.inputs), **node.attrs)
+            assert (new[node].dtype, new[node].shape) == (node.dtype, node.shape), node
+    return builder.graph({name: new[node] for name, node in graph.outputs.items()})

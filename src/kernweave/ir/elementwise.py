@@ -1,0 +1,83 @@
+"""The element-wise primitives: which dtypes each takes, and what it means."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    arity: int
+    kinds: str  # NumPy's letters for the dtypes it accepts
+    reference: Callable[..., np.ndarray]
+    compares: bool = False
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Integers round toward zero, and give 0 for a zero divisor."""
+    return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+
+
+def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.dtype.kind == "f":
+        return np.asarray(np.power(a, b))
+    # A negative power of an integer truncates to zero, except for 1 and -1.
+    return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.where(b < 0, b & 1, b)))
+
+
+def _erf(a: np.ndarray) -> np.ndarray:
+    return np.fromiter(map(math.erf, a.ravel().tolist()), np.float64, a.size).reshape(a.shape)
+
+
+ELEMENTWISE = {
+    "add": Elementwise(2, "fiu", np.add),
+    "sub": Elementwise(2, "fiu", np.subtract),
+    "mul": Elementwise(2, "fiu", np.multiply),
+    "div": Elementwise(2, "fiu", _divide),
+    "rem": Elementwise(2, "fiu", np.fmod),
+    "pow": Elementwise(2, "fiu", _power),
+    "max": Elementwise(2, "fiub", np.maximum),
+    "min": Elementwise(2, "fiub", np.minimum),
+    "neg": Elementwise(1, "fi", np.negative),
+    "abs": Elementwise(1, "fiu", np.abs),
+    "sqrt": Elementwise(1, "f", np.sqrt),
+    "exp": Elementwise(1, "f", np.exp),
+    "log": Elementwise(1, "f", np.log),
+    "erf": Elementwise(1, "f", _erf),
+    "tanh": Elementwise(1, "f", np.tanh),
+    "sin": Elementwise(1, "f", np.sin),
+    "cos": Elementwise(1, "f", np.cos),
+    "floor": Elementwise(1, "f", np.floor),
+    "ceil": Elementwise(1, "f", np.ceil),
+    "round": Elementwise(1, "f", np.rint),
+    "and": Elementwise(2, "iub", np.bitwise_and),
+    "or": Elementwise(2, "iub", np.bitwise_or),
+    "xor": Elementwise(2, "iub", np.bitwise_xor),
+    "not": Elementwise(1, "iub", np.invert),
+    "eq": Elementwise(2, "fiub", np.equal, compares=True),
+    "lt": Elementwise(2, "fiu", np.less, compares=True),
+    "le": Elementwise(2, "fiu", np.less_equal, compares=True),
+    "select": Elementwise(3, "fiub", np.where),
+    # The interpreter converts every result to its node's dtype, which is all these two do.
+    "cast": Elementwise(1, "fiub", np.asarray),
+    "copy": Elementwise(1, "fiub", np.asarray),  # a value that must exist in memory
+}
+
+# Each reduction's element-wise step.
+REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+
+def identity_of(reduction: str, dtype: np.dtype[np.generic]) -> float:
+    """The result of reducing nothing."""
+    if reduction in ("sum", "prod"):
+        return int(reduction == "prod")
+    if dtype.kind == "f":
+        return -math.inf if reduction == "max" else math.inf
+    if dtype.kind == "b":
+        return reduction == "min"
+    limits = np.iinfo(dtype.name)
+    return int(limits.min if reduction == "max" else limits.max)

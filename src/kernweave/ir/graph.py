@@ -1,0 +1,98 @@
+"""Nodes and graphs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from kernweave.signature import Port, Requirement, Signature, ValueSymbol
+from kernweave.symbolic import Dim, Shape, product
+
+DType: TypeAlias = np.dtype[Any]
+BOOL, INT64, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int64", "f2", "f4", "f8"))
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A large constant, read only when it is needed so that a model is never held whole."""
+
+    load: Callable[[], np.ndarray]
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One operation and the single tensor that it yields."""
+
+    op: str
+    inputs: tuple[Node, ...]
+    attrs: dict[str, Any]
+    dtype: DType
+    shape: Shape
+    sources: tuple[str, ...]  # the model's own nodes, for errors and profiles
+    static: bool  # computable while compiling
+    serial: int = field(default_factory=lambda: next(_serials))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.op}:{self.dtype}{list(self.shape)}"
+
+
+def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The roots and all they depend on, producers first. Inputs of a `stop` node are left out."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        node = pending.pop()
+        if stop is None or not stop(node):
+            fresh = set(node.inputs) - seen
+            seen |= fresh
+            pending += fresh
+    return sorted(seen, key=lambda node: node.serial)
+
+
+@dataclass
+class Graph:
+    """Whatever the outputs depend on. Dead code has no place to live."""
+
+    inputs: dict[str, Node]
+    outputs: dict[str, Node]
+    requirements: tuple[Requirement, ...] = ()
+    value_symbols: tuple[ValueSymbol, ...] = ()
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return ancestors(self.outputs.values())
+
+    @cached_property
+    def users(self) -> dict[Node, list[Node | None]]:
+        """Each use of each node; None stands for a use as an output."""
+        users: dict[Node, list[Node | None]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in node.inputs:
+                users[operand].append(node)
+        for node in self.outputs.values():
+            users[node].append(None)
+        return users
+
+    @property
+    def signature(self) -> Signature:
+        def ports(nodes: dict[str, Node]) -> tuple[Port, ...]:
+            return tuple(Port(name, node.dtype, node.shape) for name, node in nodes.items())
+
+        return Signature(
+            ports(self.inputs), ports(self.outputs), self.requirements, self.value_symbols
+        )

@@ -1,0 +1,76 @@
+"""Views as index maps: which element of its operand a view's element is."""
+
+from __future__ import annotations
+
+from kernweave.ir.graph import Node
+from kernweave.ir.ops import VIEWS
+from kernweave.symbolic import Shape, Symbol, product, ravel, unravel
+
+
+def index_symbols(shape: Shape, prefix: str = "i") -> list[Symbol]:
+    return [Symbol(f"{prefix}{axis}", extent=size) for axis, size in enumerate(shape)]
+
+
+def generic_index(shape: Shape) -> Shape:
+    """An index that stands for any element of the shape."""
+    return tuple(0 if symbol.extent == 1 else symbol.expr for symbol in index_symbols(shape))
+
+
+def reshape_index(index: Shape, old: Shape, new: Shape) -> Shape:
+    """The same element under another shape. Axes that keep their size keep their index."""
+    result: Shape = ()
+    while old and new:
+        # The shortest runs of leading axes that hold equally many elements.
+        runs = ((i, j) for i in range(1, len(old) + 1) for j in range(1, len(new) + 1))
+        i, j = next(
+            ((i, j) for i, j in runs if product(old[:i]) == product(new[:j])), (len(old), len(new))
+        )
+        result += unravel(ravel(index[:i], old[:i]), new[:j])
+        index, old, new = index[i:], old[i:], new[j:]
+    return result + (0,) * len(new)
+
+
+def operand_index(view: Node, index: Shape) -> Shape:
+    shape = view.inputs[0].shape
+    if view.op == "reshape":
+        return reshape_index(index, view.shape, shape)
+    if view.op == "transpose":
+        return tuple(index[view.attrs["perm"].index(axis)] for axis in range(view.rank))
+    if view.op == "broadcast":
+        return tuple(0 if size == 1 else i for i, size in zip(index, shape, strict=True))
+    axes = zip(view.attrs["starts"], view.attrs["steps"], index, strict=True)
+    return tuple(start + step * i for start, step, i in axes)
+
+
+def view_chain(node: Node) -> tuple[Node, list[Node]]:
+    """The tensor that `node` is a view of, and the views between, outermost first."""
+    views = []
+    while node.op in VIEWS:
+        views.append(node)
+        node = node.inputs[0]
+    return node, views
+
+
+def base_of(node: Node) -> Node:
+    return view_chain(node)[0]
+
+
+def resolve(node: Node, index: Shape) -> tuple[Node, Shape]:
+    """Follow an element through any views, to the tensor that holds it."""
+    base, views = view_chain(node)
+    for view in views:
+        index = operand_index(view, index)
+    return base, index
+
+
+def follow_forward(node: Node, base_index: Shape) -> Shape | None:
+    """Where an element of the base appears in the view `node`, if in exactly one place."""
+    index = base_index
+    for view in reversed(view_chain(node)[1]):
+        if view.op == "reshape":
+            index = reshape_index(index, view.inputs[0].shape, view.shape)
+        elif view.op == "transpose":
+            index = tuple(index[axis] for axis in view.attrs["perm"])
+        else:
+            return None
+    return index

@@ -1,0 +1,41 @@
+"""The verifier and the printer."""
+
+from __future__ import annotations
+
+from kernweave.errors import ModelError
+from kernweave.ir.graph import Graph
+from kernweave.ir.ops import OPS
+from kernweave.symbolic import symbols_of
+
+
+def verify_graph(graph: Graph) -> None:
+    """Raise AssertionError if a pass has left the graph malformed."""
+    known = set(graph.signature.symbols)
+    for node in graph.nodes:
+        try:
+            typed = OPS[node.op].rule(*node.inputs, **node.attrs)
+        except ModelError as error:
+            raise AssertionError(f"{node}: {error}") from None
+        if typed != (node.dtype, node.shape):
+            raise AssertionError(f"{node} should be {typed}")
+        if any(operand.serial >= node.serial for operand in node.inputs):
+            raise AssertionError(f"{node} is older than one of its operands")
+        if node.op == "input" and graph.inputs.get(node.attrs["name"]) is not node:
+            raise AssertionError(f"{node} is not among the graph's inputs")
+        unbound = {symbol.name for size in node.shape for symbol in symbols_of(size)} - known
+        if unbound:
+            raise AssertionError(f"{node} uses {sorted(unbound)}, which no input defines")
+
+
+def format_graph(graph: Graph) -> str:
+    """One line a node, in order of execution."""
+    names = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
+    lines = [f"require {r.left} {r.relation} {r.right}" for r in graph.requirements]
+    for node in graph.nodes:
+        shown = [names[operand] for operand in node.inputs]
+        shown += [f"{k}={v}" for k, v in node.attrs.items() if k not in ("data", "dtype", "shape")]
+        origin = f"  # {', '.join(node.sources)}" if node.sources else ""
+        typed = f"{node.dtype}{list(node.shape)}"
+        lines.append(f"{names[node]}: {typed} = {node.op}({', '.join(shown)}){origin}")
+    lines += [f"output {name} = {names[node]}" for name, node in graph.outputs.items()]
+    return "\n".join(lines)

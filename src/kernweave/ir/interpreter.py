@@ -1,0 +1,76 @@
+"""The NumPy interpreter: it folds constants, and is the oracle for passes and kernels."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kernweave.errors import InputError
+from kernweave.ir.graph import Graph, Node, ancestors
+from kernweave.ir.ops import OPS, IndexOutOfRange, Window
+from kernweave.symbolic import Expr, evaluate
+
+
+def _concrete(value: Any, sizes: Mapping[str, int]) -> Any:
+    if isinstance(value, Expr):
+        return evaluate(value, sizes.__getitem__)
+    if isinstance(value, tuple):
+        return tuple(_concrete(item, sizes) for item in value)
+    if isinstance(value, Window):
+        return replace(
+            value, before=_concrete(value.before, sizes), after=_concrete(value.after, sizes)
+        )
+    return value
+
+
+def _apply(
+    node: Node, operands: list[np.ndarray], sizes: Mapping[str, int], feeds: Mapping[str, Any]
+) -> np.ndarray:
+    attrs = {name: _concrete(value, sizes) for name, value in node.attrs.items()}
+    if node.op == "input":
+        attrs["feed"] = feeds[attrs["name"]]
+    shape = _concrete(node.shape, sizes)
+    try:
+        with np.errstate(all="ignore"):
+            result = np.asarray(OPS[node.op].meaning(shape, *operands, **attrs))
+            result = result.astype(node.dtype, copy=False)
+    except IndexOutOfRange as error:
+        index, size = error.args
+        raise InputError.out_of_range(", ".join(node.sources), index, size) from None
+    assert result.shape == shape, f"{node} gave shape {result.shape}"
+    return result
+
+
+def evaluate_nodes(
+    roots: Sequence[Node],
+    sizes: Mapping[str, int] | None = None,
+    feeds: Mapping[str, Any] | None = None,
+) -> list[np.ndarray]:
+    """The roots' values. Intermediates are dropped after their last use."""
+    nodes = ancestors(roots)
+    uses = Counter([*roots, *(operand for node in nodes for operand in node.inputs)])
+    values: dict[Node, np.ndarray] = {}
+    for node in nodes:
+        values[node] = _apply(node, [values[x] for x in node.inputs], sizes or {}, feeds or {})
+        for operand in node.inputs:
+            uses[operand] -= 1
+            if not uses[operand]:
+                del values[operand]
+    return [values[root] for root in roots]
+
+
+def static_value(node: Node) -> np.ndarray:
+    assert node.static
+    return evaluate_nodes([node])[0]
+
+
+def interpret(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    signature = graph.signature
+    arrays = signature.arrays(feeds)
+    checked = dict(zip(graph.inputs, arrays, strict=True))
+    values = evaluate_nodes(list(graph.outputs.values()), signature.bind(arrays), checked)
+    return dict(zip(graph.outputs, values, strict=True))

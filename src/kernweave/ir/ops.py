@@ -1,0 +1,271 @@
+"""Every primitive's type rule and, next to it, its meaning in NumPy.
+
+A rule takes the input nodes and the attributes, and returns a dtype and a shape. A meaning takes
+the result's shape, the input arrays and the attributes, all with sizes made concrete.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from kernweave.errors import ModelError
+from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS, identity_of
+from kernweave.ir.graph import BOOL, FLOAT32, INT64, DType, Node, Weight
+from kernweave.symbolic import Dim, Shape, product, total
+
+Typed: TypeAlias = tuple[DType, Shape]
+Sizes: TypeAlias = tuple[int, ...]
+Array: TypeAlias = np.ndarray
+
+VIEWS = frozenset(["reshape", "transpose", "slice", "broadcast"])
+STRUCTURED = frozenset(["matmul", "conv", "pool", "attention"])
+
+
+class IndexOutOfRange(Exception):
+    """Raised by `gather` with the index and the size of its axis."""
+
+
+@dataclass(frozen=True)
+class Op:
+    rule: Callable[..., Typed]
+    meaning: Callable[..., Array]
+
+
+def check(condition: bool, message: str) -> None:
+    if not condition:
+        raise ModelError(message)
+
+
+def _declared(*, dtype: DType, shape: Shape, **_: Any) -> Typed:
+    return dtype, shape
+
+
+def _constant(out: Sizes, *, data: bytes | Weight, dtype: DType, shape: Shape) -> Array:
+    flat = data.load() if isinstance(data, Weight) else np.frombuffer(data, dtype)
+    return flat.reshape(out)
+
+
+def _elementwise(name: str) -> Op:
+    info = ELEMENTWISE[name]
+
+    def rule(*inputs: Node, to: DType | None = None, output: str | None = None) -> Typed:
+        check(len(inputs) == info.arity, f"takes {info.arity} operands, not {len(inputs)}")
+        values = inputs[1:] if name == "select" else inputs
+        check(name != "select" or inputs[0].dtype == BOOL, "the condition must be bool")
+        dtype = values[0].dtype
+        found = " and ".join(str(x.dtype) for x in values)
+        check(all(x.dtype == dtype for x in values), f"operands must share a dtype, not {found}")
+        check(dtype.kind in info.kinds, f"{name} is not defined for {dtype}")
+        check(all(x.shape == inputs[0].shape for x in inputs), f"shapes differ: {inputs}")
+        return (BOOL if info.compares else dtype if to is None else to), inputs[0].shape
+
+    return Op(rule, lambda out, *arrays, **_: info.reference(*arrays))
+
+
+def _reshape_rule(x: Node, *, shape: Shape) -> Typed:
+    if isinstance(x.size, int) and isinstance(product(shape), int):
+        check(x.size == product(shape), f"cannot reshape {list(x.shape)} to {list(shape)}")
+    return x.dtype, shape
+
+
+def _transpose_rule(x: Node, *, perm: Sizes) -> Typed:
+    check(sorted(perm) == list(range(x.rank)), f"{list(perm)} does not permute {x.rank} axes")
+    return x.dtype, tuple(x.shape[axis] for axis in perm)
+
+
+def _broadcast_rule(x: Node, *, shape: Shape) -> Typed:
+    fits = x.rank == len(shape) and all(a in (1, b) for a, b in zip(x.shape, shape, strict=True))
+    check(fits, f"cannot broadcast {list(x.shape)} to {list(shape)}")
+    return x.dtype, shape
+
+
+def _slice_rule(x: Node, *, starts: Shape, steps: Sizes, shape: Shape) -> Typed:
+    check(x.rank == len(starts) == len(steps) == len(shape), "a slice names every axis")
+    return x.dtype, shape
+
+
+def _slice(out: Sizes, x: Array, *, starts: Sizes, steps: Sizes, shape: Sizes) -> Array:
+    x = x[(*(slice(start, None, step) for start, step in zip(starts, steps, strict=True)), ...)]
+    return x[(*(slice(size) for size in out), ...)]
+
+
+def _pad_rule(x: Node, fill: Node, *, before: Shape, after: Shape) -> Typed:
+    check(fill.dtype == x.dtype and fill.rank == 0, f"the fill must be one {x.dtype} value")
+    return x.dtype, tuple(map(total, zip(before, x.shape, after, strict=True)))
+
+
+def _pad(out: Sizes, x: Array, fill: Array, *, before: Sizes, after: Sizes) -> Array:
+    result = np.full(out, fill, x.dtype)
+    result[tuple(slice(b, b + n) for b, n in zip(before, x.shape, strict=True))] = x
+    return result
+
+
+def _with(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def _concat_rule(*parts: Node, axis: int) -> Typed:
+    kinds = {(x.dtype, _with(x.shape, axis)) for x in parts}
+    check(len(kinds) == 1, f"cannot join {list(parts)} on axis {axis}")
+    return parts[0].dtype, _with(parts[0].shape, axis, total(x.shape[axis] for x in parts))
+
+
+def _gather_rule(x: Node, *indices: Node, axis: int) -> Typed:
+    """Several index tensors of one shape pick from as many neighbouring axes, from `axis` on."""
+    check(all(i.dtype.kind == "i" for i in indices), "indices must be signed integers")
+    check(len({i.shape for i in indices}) == 1, "index tensors must share a shape")
+    check(axis + len(indices) <= x.rank, f"{len(indices)} indices are too many for {x}")
+    return x.dtype, (*x.shape[:axis], *indices[0].shape, *x.shape[axis + len(indices) :])
+
+
+def _gather(out: Sizes, x: Array, *indices: Array, axis: int) -> Array:
+    for index, size in zip(indices, x.shape[axis:], strict=False):
+        wrong = index[(index < -size) | (index >= size)]
+        if wrong.size:
+            raise IndexOutOfRange(int(wrong.flat[0]), size)
+    return np.asarray(x[(*[slice(None)] * axis, *indices)])
+
+
+def _reduce_rule(x: Node, *, kind: str, axes: Sizes) -> Typed:
+    check(x.dtype.kind in ELEMENTWISE[REDUCTIONS[kind]].kinds, f"cannot {kind} {x.dtype}")
+    return x.dtype, tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+
+
+def _wide(x: Array) -> Array:
+    """Sums are taken in float64, so that the oracle is better than what it judges."""
+    return x.astype(np.float64) if x.dtype.kind == "f" else x
+
+
+def _reduce(out: Sizes, x: Array, *, kind: str, axes: Sizes) -> Array:
+    initial = identity_of(kind, x.dtype)
+    return np.asarray(getattr(np, kind)(_wide(x), axis=axes, keepdims=True, initial=initial))
+
+
+def _matmul_rule(a: Node, b: Node) -> Typed:
+    """`b` is one matrix for all the rows of `a`, or has the same batch axes."""
+    check(a.dtype == b.dtype == FLOAT32, "matmul is a float32 primitive")
+    batched = b.rank == 2 or a.shape[:-2] == b.shape[:-2]
+    check(batched and a.shape[-1] == b.shape[-2], f"cannot multiply {a} by {b}")
+    return a.dtype, (*a.shape[:-1], b.shape[-1])
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a convolution or pool slides over the spatial axes of a channels-last tensor."""
+
+    sizes: Sizes
+    strides: Sizes
+    dilations: Sizes
+    before: Shape
+    after: Shape
+
+    @property
+    def taps(self) -> list[Sizes]:
+        return list(itertools.product(*map(range, self.sizes)))
+
+    def spare(self, spatial: Shape) -> Shape:
+        """How far the window can move along each padded axis."""
+        axes = zip(spatial, self.before, self.after, self.sizes, self.dilations, strict=True)
+        return tuple(n + low + high - (k - 1) * d - 1 for n, low, high, k, d in axes)
+
+    def output(self, spatial: Shape) -> Shape:
+        return tuple(n // s + 1 for n, s in zip(self.spare(spatial), self.strides, strict=True))
+
+
+def _shifted(out: Sizes, x: Array, window: Any, fill: float) -> Iterator[Array]:
+    """What each tap of the window sees, at every output position."""
+    margins = [(0, 0), *zip(window.before, window.after, strict=True), (0, 0)]
+    padded = np.pad(_wide(x), margins, constant_values=fill)
+    for tap in window.taps:
+        starts = (0, *(t * d for t, d in zip(tap, window.dilations, strict=True)), 0)
+        shape = (*out[:-1], x.shape[-1])
+        yield _slice(shape, padded, starts=starts, steps=(1, *window.strides, 1), shape=shape)
+
+
+def _conv_rule(x: Node, w: Node, *, window: Window, groups: int) -> Typed:
+    """`x` is [batch, spatial..., channels]; `w` is [taps * channels of a group, filters]."""
+    check(x.dtype == w.dtype == FLOAT32, "convolution is a float32 primitive")
+    fits = w.rank == 2 and w.shape[0] * groups == product(window.sizes) * x.shape[-1]
+    check(fits and w.shape[1] % groups == 0, f"{w} does not fit {x} in {groups} groups")
+    return x.dtype, (x.shape[0], *window.output(x.shape[1:-1]), w.shape[1])
+
+
+def _conv(out: Sizes, x: Array, w: Array, *, window: Window, groups: int) -> Array:
+    depth, filters, pixels = x.shape[-1] // groups, out[-1] // groups, int(np.prod(out[:-1]))
+    weights = _wide(w).reshape(len(window.taps), depth, groups, filters)
+    result = np.zeros((groups, pixels, filters))
+    for seen, weight in zip(_shifted(out, x, window, 0), weights, strict=True):
+        result += seen.reshape(pixels, groups, depth).swapaxes(0, 1) @ weight.swapaxes(0, 1)
+    return result.swapaxes(0, 1).reshape(out)
+
+
+def _pool_rule(x: Node, *, kind: str, window: Window) -> Typed:
+    check(x.dtype == FLOAT32, "pooling is a float32 primitive")
+    return x.dtype, (x.shape[0], *window.output(x.shape[1:-1]), x.shape[-1])
+
+
+def _pool(out: Sizes, x: Array, *, kind: str, window: Window) -> Array:
+    step = ELEMENTWISE[REDUCTIONS[kind]].reference
+    return functools.reduce(step, _shifted(out, x, window, identity_of(kind, x.dtype)))
+
+
+def _attention_rule(q: Node, k: Node, v: Node, *extras: Node, steps: Any, **_: Any) -> Typed:
+    """softmax(steps(scale * q @ k.T)) @ v.
+
+    A step is an element-wise op and the place of the scores among its operands. Its other
+    operands are the next `extras`, each laid out [..., keys, queries]. With `zero_nan`, a row
+    whose softmax is NaN gives zeros.
+    """
+    fits = k.shape[:-1] == v.shape[:-1] and _with(q.shape, q.rank - 2) == _with(k.shape, q.rank - 2)
+    check(fits and q.dtype == FLOAT32, f"queries {q}, keys {k} and values {v} do not fit")
+    check(all(x.shape == (*k.shape[:-1], q.shape[-2]) for x in extras), "a mask does not fit")
+    check(len(extras) == sum(ELEMENTWISE[op].arity - 1 for op, _ in steps), "steps lack operands")
+    return q.dtype, (*q.shape[:-1], v.shape[-1])
+
+
+def apply_steps(steps: Any, scores: Any, extras: list[Any], apply: Callable[..., Any]) -> Any:
+    """Run an attention's score steps, with `apply(op, *operands)` doing the arithmetic."""
+    remaining = iter(extras)
+    for op, place in steps:
+        operands = [scores if i == place else next(remaining) for i in range(ELEMENTWISE[op].arity)]
+        scores = apply(op, *operands)
+    return scores
+
+
+def _attention(
+    out: Sizes, q: Array, k: Array, v: Array, *extras: Array, scale: float, steps: Any, zero_nan: bool
+) -> Array:
+    scores = (_wide(k) @ _wide(q).swapaxes(-1, -2) * scale).astype(q.dtype)
+    scores = apply_steps(steps, scores, list(extras), lambda op, *x: ELEMENTWISE[op].reference(*x))
+    weights = np.exp(_wide(scores) - scores.max(-2, keepdims=True, initial=-np.inf))
+    weights /= weights.sum(-2, keepdims=True)
+    if zero_nan:
+        weights[np.isnan(weights)] = 0
+    return np.asarray(weights.swapaxes(-1, -2) @ v)
+
+
+OPS: dict[str, Op] = {
+    **{name: _elementwise(name) for name in ELEMENTWISE},
+    "input": Op(_declared, lambda out, *, feed, **_: feed),
+    "constant": Op(_declared, _constant),
+    "sizes": Op(_declared, lambda out, *, values, **_: np.array(values, INT64).reshape(out)),
+    "iota": Op(lambda *, length: (INT64, (length,)), lambda out, *, length: np.arange(length)),
+    "reshape": Op(_reshape_rule, lambda out, x, **_: x.reshape(out)),
+    "transpose": Op(_transpose_rule, lambda out, x, *, perm: x.transpose(perm)),
+    "broadcast": Op(_broadcast_rule, lambda out, x, **_: np.broadcast_to(x, out)),
+    "slice": Op(_slice_rule, _slice),
+    "pad": Op(_pad_rule, _pad),
+    "concat": Op(_concat_rule, lambda out, *parts, axis: np.concatenate(parts, axis)),
+    "gather": Op(_gather_rule, _gather),
+    "reduce": Op(_reduce_rule, _reduce),
+    "matmul": Op(_matmul_rule, lambda out, a, b: _wide(a) @ _wide(b)),
+    "conv": Op(_conv_rule, _conv),
+    "pool": Op(_pool_rule, _pool),
+    "attention": Op(_attention_rule, _attention),
+}

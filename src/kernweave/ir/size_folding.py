@@ -1,0 +1,97 @@
+"""Shape arithmetic: small integer tensors whose elements are expressions over the symbols."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kernweave.ir.graph import Node
+from kernweave.ir.interpreter import static_value
+from kernweave.ir.ops import OPS, VIEWS, IndexOutOfRange
+from kernweave.symbolic import Dim, at_least, is_nonnegative, maximum, minimum
+
+LIMIT = 64  # elements; a longer tensor is data, not a shape
+
+
+class _NotASize(Exception):
+    pass
+
+
+def _divide(a: Dim, b: Dim) -> Dim:
+    if b == 0 or not is_nonnegative(b):
+        raise _NotASize
+    return maximum(a, 0) // b - maximum(-a, 0) // b  # toward zero
+
+
+_RULES: dict[str, Callable[..., Dim]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": _divide,
+    "rem": lambda a, b: a - b * _divide(a, b),
+    "neg": operator.neg,
+    "abs": lambda a: maximum(a, -a),
+    "max": maximum,
+    "min": minimum,
+    "le": lambda a, b: at_least(b, a),
+    "lt": lambda a, b: at_least(b, a + 1),
+    "eq": lambda a, b: at_least(a, b) * at_least(b, a),
+    "select": lambda condition, a, b: condition * a + (1 - condition) * b,
+}
+_LOGIC: dict[str, Callable[..., Dim]] = {
+    "and": operator.mul,
+    "or": maximum,
+    "xor": lambda a, b: a + b - 2 * a * b,
+    "not": lambda a: 1 - a,
+}
+
+
+def _is_small(node: Node) -> bool:
+    wide = node.dtype.kind == "b" or (node.dtype.kind == "i" and node.dtype.itemsize >= 4)
+    return wide and all(isinstance(n, int) for n in node.shape) and int(node.size) <= LIMIT  # type: ignore[arg-type]
+
+
+def known_sizes(node: Node) -> np.ndarray | None:
+    """The node's elements as an array of `Dim` objects, where the symbols determine them."""
+    if node.static and node.dtype.kind in "iub":
+        return static_value(node).astype(np.int64).astype(object)
+    if node.op == "sizes":
+        return np.array(node.attrs["values"], object).reshape(node.attrs["shape"])
+    return None
+
+
+def fold_sizes(node: Node) -> np.ndarray | None:
+    """The elements of an op on known sizes, or None where it must be left to run time."""
+    if not _is_small(node) or not any(x.op == "sizes" for x in node.inputs):
+        return None
+    if not all(_is_small(x) and (x.static or x.op == "sizes") for x in node.inputs):
+        return None
+    operands: list[Any] = [known_sizes(x) for x in node.inputs]
+    rule = _RULES.get(node.op) or (_LOGIC.get(node.op) if node.dtype.kind == "b" else None)
+    if node.op == "cast":
+        rule = (lambda a: 1 - _RULES["eq"](a, 0)) if node.dtype.kind == "b" else (lambda a: a)
+    try:
+        if rule is not None:
+            return np.array(np.frompyfunc(rule, len(operands), 1)(*operands), object)
+        if node.op == "gather" and all(index.static for index in node.inputs[1:]):
+            operands[1:] = map(static_value, node.inputs[1:])
+        elif node.op == "reduce" and node.size == 1:
+            step = {"sum": operator.add, "prod": operator.mul}.get(node.attrs["kind"])
+            value = functools.reduce(step or _RULES[node.attrs["kind"]], operands[0].flat)
+            return np.full(operands[0].ndim * [1], value, object)
+        elif node.op not in VIEWS | {"concat"} or has_symbols(tuple(node.attrs.values())):
+            return None
+        return np.array(OPS[node.op].meaning(node.shape, *operands, **node.attrs), object)
+    except (_NotASize, IndexOutOfRange):
+        return None
+
+
+def has_symbols(value: Any) -> bool:
+    """Whether a shape or an attribute is known only at run time."""
+    if isinstance(value, tuple):
+        return any(map(has_symbols, value))
+    return bool(getattr(value, "symbols", None))

@@ -1,0 +1,171 @@
+"""What a model takes and returns, and the conditions that its sizes must meet."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kernweave import symbolic
+from kernweave.errors import InputError
+from kernweave.symbolic import Dim, Shape
+
+# Input values used as sizes are clamped to this, so that "to the end" bounds cannot overflow.
+LARGEST_SIZE = 1 << 48
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output. A size is an integer, or text over the inputs' symbols."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input or output, with its sizes as expressions."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+
+    def spec(self) -> TensorSpec:
+        shape = tuple(size if isinstance(size, int) else str(size) for size in self.shape)
+        return TensorSpec(self.name, self.dtype, shape)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """`left == right` or `left >= right`, which only the real sizes can settle."""
+
+    left: Dim
+    relation: str
+    right: Dim
+    reason: str
+
+
+@dataclass(frozen=True)
+class ValueSymbol:
+    """A symbol that stands for one element of an integer input."""
+
+    name: str
+    input: str
+    position: int
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    requirements: tuple[Requirement, ...]
+    value_symbols: tuple[ValueSymbol, ...]
+
+    @property
+    def symbols(self) -> list[str]:
+        """Every symbol, in the order that native code receives them."""
+        sizes = (str(d) for port in self.inputs for d in port.shape if not isinstance(d, int))
+        return [*dict.fromkeys(sizes), *(symbol.name for symbol in self.value_symbols)]
+
+    def arrays(self, feeds: Mapping[str, Any]) -> list[np.ndarray]:
+        """The feeds in input order, checked by name and dtype, each dense and aligned."""
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"inputs must be a mapping of name to array, not {type(feeds)}")
+        names = [port.name for port in self.inputs]
+        problems = [f"missing input {name!r}" for name in names if name not in feeds]
+        problems += [f"unknown input {name!r}" for name in feeds if name not in names]
+        if problems:
+            raise InputError(f"{', '.join(problems)}; the model takes {names}")
+        return [_array(port, feeds[port.name]) for port in self.inputs]
+
+    def bind(self, arrays: list[np.ndarray]) -> dict[str, int]:
+        """The value of each symbol, after checking every size."""
+        sizes: dict[str, int] = {}
+        origin: dict[str, str] = {}
+        for port, array in zip(self.inputs, arrays, strict=True):
+            fixed = zip(port.shape, array.shape, strict=False)
+            if array.ndim != len(port.shape) or any(
+                isinstance(want, int) and want != got for want, got in fixed
+            ):
+                raise InputError(
+                    f"input {port.name!r} must have shape {list(port.shape)}, "
+                    f"but has {list(array.shape)}"
+                )
+            for axis, (want, got) in enumerate(zip(port.shape, array.shape, strict=True)):
+                if not isinstance(want, int):
+                    place = f"axis {axis} of input {port.name!r}"
+                    origin.setdefault(str(want), place)
+                    if sizes.setdefault(str(want), got) != got:
+                        raise InputError(
+                            f"{place} is {got} but {origin[str(want)]} is {sizes[str(want)]}; "
+                            f"both are {str(want)!r} and must agree"
+                        )
+        by_name = {port.name: array for port, array in zip(self.inputs, arrays, strict=True)}
+        for symbol in self.value_symbols:
+            value = int(by_name[symbol.input].flat[symbol.position])
+            sizes[symbol.name] = max(-LARGEST_SIZE, min(value, LARGEST_SIZE))
+            origin[symbol.name] = f"a value of input {symbol.input!r}"
+        for rule in self.requirements:
+            gap = symbolic.evaluate(rule.left - rule.right, sizes.__getitem__)
+            if gap < 0 or (gap > 0 and rule.relation == "=="):
+                used = sorted(map(str, symbolic.symbols_of(rule.left - rule.right)))
+                given = ", ".join(f"{name} = {sizes[name]} ({origin[name]})" for name in used)
+                raise InputError(
+                    f"{rule.reason}: needs {rule.left} {rule.relation} {rule.right}, but {given}"
+                )
+        return sizes
+
+    def to_json(self) -> dict[str, Any]:
+        def ports(items: tuple[Port, ...]) -> list[Any]:
+            return [[p.name, p.dtype.name, [symbolic.to_json(d) for d in p.shape]] for p in items]
+
+        return {
+            "inputs": ports(self.inputs),
+            "outputs": ports(self.outputs),
+            "requirements": [
+                [symbolic.to_json(r.left), r.relation, symbolic.to_json(r.right), r.reason]
+                for r in self.requirements
+            ],
+            "value_symbols": [[s.name, s.input, s.position] for s in self.value_symbols],
+        }
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Signature:
+        def ports(items: list[Any]) -> tuple[Port, ...]:
+            return tuple(
+                Port(name, np.dtype(dtype), tuple(map(symbolic.from_json, shape)))
+                for name, dtype, shape in items
+            )
+
+        return Signature(
+            ports(data["inputs"]),
+            ports(data["outputs"]),
+            tuple(
+                Requirement(symbolic.from_json(left), relation, symbolic.from_json(right), reason)
+                for left, relation, right, reason in data["requirements"]
+            ),
+            tuple(ValueSymbol(*item) for item in data["value_symbols"]),
+        )
+
+
+def _array(port: Port, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"input {port.name!r} is not an array: {error}") from None
+    # Python numbers have no width of their own, so they take the input's where they fit it.
+    if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
+        fits = array.size == 0 or (array.dtype.kind in "if" and port.dtype.kind == "f")
+        if array.dtype.kind == "i" and port.dtype.kind in "iu":
+            fits = bool((array.astype(port.dtype) == array).all())
+        if fits:
+            array = array.astype(port.dtype)
+    if array.dtype.newbyteorder("=") != port.dtype:
+        raise InputError(
+            f"input {port.name!r} must be {port.dtype}, but is {array.dtype}; "
+            f"convert it with .astype({port.dtype.name!r})"
+        )
+    return np.require(array, port.dtype, ["C", "A", "E"])

@@ -1,0 +1,88 @@
+"""A target is data: what a kernel generator may know about a processor."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from kernweave.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    tuning: str  # the LLVM processor whose instruction timings guide scheduling
+    features: tuple[str, ...]
+    lanes: int  # float32 values in one vector register
+    registers: int
+    l2_bytes: int = 512 << 10
+
+    @property
+    def has_fma(self) -> bool:
+        return self.architecture == "aarch64" or "fma" in self.features
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.architecture == "aarch64" or "f16c" in self.features
+
+
+_V1 = ("sse2",)
+_V2 = (*_V1, "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_V4 = (*_V3, "avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd")
+
+# Widest first within an architecture.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("x86-64-v4", "x86_64", "skylake-avx512", _V4, 16, 32, 1 << 20),
+        Target("x86-64-v3", "x86_64", "haswell", _V3, 8, 16),
+        Target("x86-64-v2", "x86_64", "nehalem", _V2, 4, 16, 256 << 10),
+        Target("x86-64", "x86_64", "generic", _V1, 4, 16, 256 << 10),
+        Target("aarch64", "aarch64", "generic", ("neon",), 4, 32),
+    )
+}
+
+
+def host_architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+@cache
+def host_features() -> frozenset[str]:
+    if host_architecture() == "aarch64":
+        return frozenset(["neon"])  # part of the architecture
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def missing_features(architecture: str, features: tuple[str, ...] | list[str]) -> list[str]:
+    """What this machine lacks to run code built for the given processor."""
+    if architecture != host_architecture():
+        return [f"the {architecture} architecture"]
+    return [feature for feature in features if feature not in host_features()]
+
+
+def _host_l2_bytes() -> int | None:
+    try:
+        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
+        return max(int(text.removesuffix("K")) << 10, 128 << 10)
+    except (OSError, ValueError):
+        return None
+
+
+def resolve_target(name: str) -> Target:
+    """The target that `name` stands for; "cpu" is the widest one this machine runs."""
+    if name in TARGETS:
+        return TARGETS[name]
+    if name != "cpu":
+        raise UnsupportedError(f"unknown target {name!r}; choose from {['cpu', *TARGETS]}")
+    for target in TARGETS.values():
+        if not missing_features(target.architecture, target.features):
+            return replace(target, l2_bytes=_host_l2_bytes() or target.l2_bytes)
+    raise UnsupportedError(f"no target for this {platform.machine()} processor")
