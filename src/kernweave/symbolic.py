@@ -200,6 +200,8 @@ def _atom_bound(atom: Atom, upper: bool) -> Dim | None:
         assert atom.extent is not None
         return atom.extent - 1 if upper else 0
     assert isinstance(atom, Call)
+    if atom.function == "//" and any(map(_has_index, _atoms(atom.operands[1]))):
+        return None  # a quotient does not rise with its divisor
     left, right = (_bound(operand, upper) for operand in atom.operands)
     return None if left is None or right is None else FUNCTIONS[atom.function](left, right)
 
@@ -394,7 +396,10 @@ def to_json(value: Dim) -> Any:
         return value
     return [
         [factor]
-        + [[a.function, *map(to_json, a.operands)] if isinstance(a, Call) else str(a) for a in atoms]
+        + [
+            [a.function, *map(to_json, a.operands)] if isinstance(a, Call) else str(a)
+            for a in atoms
+        ]
         for atoms, factor in value.terms
     ]
 

@@ -1,0 +1,44 @@
+"""Settings and fixtures for every test."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+from kernweave.target import TARGETS, missing_features
+
+settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("repeatable")
+
+RUNNABLE = [t.name for t in TARGETS.values() if not missing_features(t.architecture, t.features)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """No test reads or fills the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KERNWEAVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def cache_dir(tmp_path, monkeypatch):
+    """A cache that starts empty."""
+    monkeypatch.setenv("KERNWEAVE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(params=RUNNABLE)
+def target(request):
+    """Each target that this machine can run, and so each vector width."""
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
