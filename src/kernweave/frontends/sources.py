@@ -26,6 +26,8 @@ class Source:
                 return file.read(limit)
         except OSError as error:
             raise ModelError(f"{self.label}: {error.strerror}") from None
+        except ValueError as error:
+            raise ModelError(f"{self.label!r}: {error}") from None
 
     def companion(self, location: str) -> Path:
         """A file that the model names, which has to lie in the model's own folder."""
@@ -53,7 +55,9 @@ def _download(address: str) -> Path:
         raise ModelError(f"{address}: a hub address is hf://owner/repo/file")
     repository, _, revision = parts[1].partition("@")
     try:
-        return Path(hf_hub_download(f"{parts[0]}/{repository}", parts[2], revision=revision or None))
+        return Path(
+            hf_hub_download(f"{parts[0]}/{repository}", parts[2], revision=revision or None)
+        )
     except Exception as error:  # the client's errors share no base class with its transport's
         reason = " ".join(str(error).split())
         raise ModelError(f"{address}: cannot download it: {reason}") from None

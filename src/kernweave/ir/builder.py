@@ -13,7 +13,7 @@ import numpy as np
 
 from kernweave.errors import InputError, ModelError
 from kernweave.ir.elementwise import ELEMENTWISE
-from kernweave.ir.graph import INT64, DType, Graph, Node, Weight
+from kernweave.ir.graph import INT64, DType, Graph, Node, Weight, ancestors
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops import OPS, check
@@ -63,6 +63,13 @@ class Builder:
             node = Node(op, inputs, attrs, dtype, shape, self.sources, static)
             self._nodes[key] = self._simplified(node) or self._folded(node) or node
         return self._nodes[key]
+
+    def adopt(self, constant: Node) -> Node:
+        """A constant expression from another graph, made again in this one."""
+        new: dict[Node, Node] = {}
+        for node in ancestors([constant]):
+            new[node] = self.emit(node.op, *(new[x] for x in node.inputs), **node.attrs)
+        return new[constant]
 
     def _folded(self, node: Node) -> Node | None:
         if not node.static:
@@ -252,6 +259,8 @@ def rewrite(graph: Graph, rule: Callable[[Builder, Node, dict[Node, Node]], Node
         if node not in new:
             builder.sources = node.sources
             result = rule(builder, node, new)
-            new[node] = result or builder.emit(node.op, *(new[x] for x in node.inputs), **node.attrs)
+            new[node] = result or builder.emit(
+                node.op, *(new[x] for x in node.inputs), **node.attrs
+            )
             assert (new[node].dtype, new[node].shape) == (node.dtype, node.shape), node
     return builder.graph({name: new[node] for name, node in graph.outputs.items()})

@@ -52,7 +52,8 @@ _LOGIC: dict[str, Callable[..., Dim]] = {
 
 def _is_small(node: Node) -> bool:
     wide = node.dtype.kind == "b" or (node.dtype.kind == "i" and node.dtype.itemsize >= 4)
-    return wide and all(isinstance(n, int) for n in node.shape) and int(node.size) <= LIMIT  # type: ignore[arg-type]
+    size = node.size
+    return wide and not has_symbols(node.shape) and isinstance(size, int) and size <= LIMIT
 
 
 def known_sizes(node: Node) -> np.ndarray | None:

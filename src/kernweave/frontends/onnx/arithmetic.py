@@ -27,9 +27,13 @@ def is_nan(b: Builder, x: Node) -> Node:
 
 
 def _is_inf(s: Site) -> Node:
-    signs = [sign for sign, side in ((1, "positive"), (-1, "negative")) if s.attr(f"detect_{side}", 1)]
+    signs = [
+        sign for sign, side in ((1, "positive"), (-1, "negative")) if s.attr(f"detect_{side}", 1)
+    ]
     found = [s.b.apply("eq", s[0], sign * math.inf) for sign in signs]
-    return functools.reduce(functools.partial(s.b.apply, "or"), found or [s.b.apply("lt", s[0], s[0])])
+    return functools.reduce(
+        functools.partial(s.b.apply, "or"), found or [s.b.apply("lt", s[0], s[0])]
+    )
 
 
 def _power(s: Site) -> Node:
@@ -50,8 +54,9 @@ def _modulo(s: Site) -> Node:
     if s.attr("fmod", 0) or rest.dtype.kind == "u":
         return rest
     opposed = b.apply("xor", b.apply("lt", rest, 0), b.apply("lt", divisor, 0))
-    wraps = b.apply("and", opposed, b.apply("not", b.apply("eq", rest, 0)))
-    return b.apply("select", wraps, b.apply("add", rest, divisor), rest)
+    wrapped = b.apply("select", opposed, b.apply("add", rest, divisor), rest)
+    zero = b.apply("mul", _sign(b, divisor), 0)  # signed like the divisor
+    return b.apply("select", b.apply("eq", rest, 0), zero if rest.dtype.kind == "f" else 0, wrapped)
 
 
 def _cast(s: Site) -> Node:
@@ -68,8 +73,7 @@ def _clip(s: Site) -> Node:
     return x
 
 
-def _sign(s: Site) -> Node:
-    b, x = s.b, s[0]
+def _sign(b: Builder, x: Node) -> Node:
     rest = x if x.dtype.kind == "u" else b.apply("select", b.apply("lt", x, 0), -1, x)
     return b.apply("select", b.apply("lt", 0, x), 1, rest)
 
@@ -96,7 +100,9 @@ def _softplus(b: Builder, x: Node) -> Node:
     small = b.apply("exp", b.apply("neg", b.apply("abs", x)))
     log1p = b.apply("log", b.apply("add", small, 1))
     series = b.apply("mul", small, b.apply("add", b.apply("mul", small, -0.5), 1))
-    tail = b.apply("select", b.apply("lt", small, 2e-3 if x.dtype != FLOAT64 else 1e-5), series, log1p)
+    tail = b.apply(
+        "select", b.apply("lt", small, 2e-3 if x.dtype != FLOAT64 else 1e-5), series, log1p
+    )
     return b.apply("add", b.apply("max", x, 0), tail)
 
 
@@ -179,7 +185,7 @@ _COMPUTED: dict[str, Converter] = {
     "Reciprocal": lambda s: s.b.apply("div", 1, s[0]),
     "IsNaN": lambda s: is_nan(s.b, s[0]),
     "IsInf": _is_inf,
-    "Sign": _sign,
+    "Sign": lambda s: _sign(s.b, s[0]),
     "Clip": _clip,
     "Relu": lambda s: s.b.apply("max", s[0], 0),
     "LeakyRelu": lambda s: _leaky(s.b, s[0], s.attr("alpha", 0.01)),

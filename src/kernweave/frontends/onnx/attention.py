@@ -1,4 +1,4 @@
-"""The Attention operator, decomposed. The attention pass finds it again like any exporter's."""
+"""Attention and its position encoding, decomposed. The attention pass finds the former again."""
 
 from __future__ import annotations
 
@@ -29,7 +29,11 @@ def _bias(s: Site, queries: Dim, keys: Dim, past: Dim) -> Node | None:
     b, bias = s.b, s.optional(3)
     zero, hidden = b.constant(0, s[0].dtype), b.constant(-math.inf, s[0].dtype)
     if bias is not None:
-        bias = b.apply("select", bias, zero, hidden) if bias.dtype == BOOL else b.cast(bias, zero.dtype)
+        bias = (
+            b.apply("select", bias, zero, hidden)
+            if bias.dtype == BOOL
+            else b.cast(bias, zero.dtype)
+        )
         if s.opset >= 24:  # a mask may stop short of the keys
             none = (0,) * bias.rank
             short = keys - minimum(bias.shape[-1], keys)
@@ -72,4 +76,27 @@ def _attention(s: Site) -> list[Node]:
     return [y, k, v]
 
 
-CONVERTERS: dict[str, Converter] = {"Attention": in_float32(_attention)}
+def _rotary_embedding(s: Site) -> Node:
+    b = s.b
+    x = _split_heads(b, s[0], s.attr("num_heads", 0))
+    *rows, depth = x.shape
+    turned = s.attr("rotary_embedding_dim", 0) or depth
+    b.require(depth, ">=", turned, "the rotated part must fit in a head")
+    tables = [b.emit("gather", s[i], s[3], axis=0) if s.optional(3) else s[i] for i in (1, 2)]
+    cos, sin = (b.reshape(t, (t.shape[0], 1, *t.shape[1:])) for t in tables)
+    # An axis of two holds each pair: neighbours when interleaved, else the two halves.
+    half, axis = turned // 2, 4 if s.attr("interleaved", 0) else 3
+    pairs = b.reshape(b.narrow(x, 3, 0, turned), (*rows, *((half, 2) if axis == 4 else (2, half))))
+    first, second = (b.narrow(pairs, axis, i, 1) for i in (0, 1))
+    cos, sin = (b.reshape(b.broadcast(t, (*rows, half)), first.shape) for t in (cos, sin))
+    real = b.apply("sub", b.apply("mul", first, cos), b.apply("mul", second, sin))
+    imaginary = b.apply("add", b.apply("mul", first, sin), b.apply("mul", second, cos))
+    y = b.reshape(b.concat([real, imaginary], axis), (*rows, turned))
+    y = b.concat([y, b.narrow(x, 3, turned, depth - turned)], 3)
+    return y if s[0].rank == 4 else b.reshape(b.transpose(y, [0, 2, 1, 3]), s[0].shape)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Attention": in_float32(_attention),
+    "RotaryEmbedding": in_float32(_rotary_embedding),
+}

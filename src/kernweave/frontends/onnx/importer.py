@@ -11,7 +11,15 @@ from typing import Any
 import onnx
 
 from kernweave.errors import ModelError, UnsupportedError
-from kernweave.frontends.onnx import arithmetic, attention, movement, normalisation, products
+from kernweave.frontends.onnx import (
+    arithmetic,
+    attention,
+    einsum,
+    movement,
+    normalisation,
+    products,
+    resize,
+)
 from kernweave.frontends.onnx.input_shapes import InputShapes
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.onnx.site import Converter, Site
@@ -22,9 +30,11 @@ OLDEST_OPSET, NEWEST_OPSET = 11, 29
 CONVERTERS: dict[str, Converter] = {
     **arithmetic.CONVERTERS,
     **attention.CONVERTERS,
+    **einsum.CONVERTERS,
     **movement.CONVERTERS,
     **normalisation.CONVERTERS,
     **products.CONVERTERS,
+    **resize.CONVERTERS,
 }
 _STANDARD = ("", "ai.onnx")
 

@@ -21,6 +21,8 @@ from kernweave.symbolic import Dim, Shape, Symbol, as_atom, substitute, symbols_
 
 class InputShapes:
     def __init__(self, graph: onnx.GraphProto, overrides: Mapping[str, Any]) -> None:
+        if not isinstance(overrides, Mapping):
+            raise ModelError(f"shapes must be a mapping of name to shape, not {overrides!r}")
         self.refused: list[tuple[str, str]] = []
         self._inputs: dict[str, tuple[DType, Shape]] = {}
         self._declared_name: dict[Symbol, str] = {}  # in order of appearance
@@ -51,7 +53,9 @@ class InputShapes:
         ]
         if info.name in self._overrides:
             self._unused.discard(info.name)
-            dims = _overridden(dims if tensor.HasField("shape") else None, self._overrides[info.name])
+            dims = _overridden(
+                dims if tensor.HasField("shape") else None, self._overrides[info.name]
+            )
         elif not tensor.HasField("shape"):
             raise ModelError("it declares no rank; give its shape with shapes= or --shape")
         shape = tuple(self._size(d, f"{info.name}_{axis}") for axis, d in enumerate(dims))
@@ -60,9 +64,9 @@ class InputShapes:
     def _size(self, declared: int | str | None, fallback: str) -> Dim:
         if isinstance(declared, int):
             return declared
-        if declared in self._overrides and isinstance(self._overrides[declared], Integral):
+        if declared and isinstance(self._overrides.get(declared), Integral):
             self._unused.discard(declared)
-            return _overridden([None], [self._overrides[declared]])[0]  # type: ignore[no-any-return]
+            return int(_overridden([None], [self._overrides[declared]])[0])
         # Brackets and a leading "$" are kept for the symbols that the compiler makes.
         name = (declared or fallback).replace("[", "(").replace("]", ")").lstrip("$")
         symbol, copies = Symbol(name), 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from kernweave.errors import UnsupportedError
-from kernweave.frontends.onnx.site import Converter, Site, axis_in
+from kernweave.frontends.onnx.site import Converter, Site, axes_in, axis_in
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import FLOAT32, INT64, Node
 from kernweave.ir.interpreter import static_value
@@ -54,7 +54,7 @@ def _range(s: Site) -> Node:
         if not all(x.static for x in s.operands) or s[0].dtype.itemsize < 4:
             raise UnsupportedError("floating-point limits that are narrow or not constant")
         first, last, delta = (static_value(x).item() for x in s.operands)
-        check(delta != 0 and np.isfinite([first, last, delta]).all(), "the range has no end")
+        check(delta != 0 and bool(np.isfinite([first, last, delta]).all()), "the range has no end")
         count: Dim = max(int(np.ceil((last - first) / delta)), 0)
     else:
         (start,), (limit,), (step,) = s.sizes(0), s.sizes(1), s.sizes(2)
@@ -105,7 +105,7 @@ def _squeeze(s: Site) -> Node:
 
 def _unsqueeze(s: Site) -> Node:
     axes, shape = s.integers(1, "axes") or [], list(s[0].shape)
-    for axis in sorted([axis_in(axis, len(shape) + len(axes)) for axis in axes]):
+    for axis in sorted(axes_in(axes, len(shape) + len(axes))):
         shape.insert(axis, 1)
     return s.b.reshape(s[0], shape)
 
@@ -133,10 +133,10 @@ def _slice_axis(b: Builder, x: Node, axis: int, start: Dim, end: Dim, step: int)
 
 def _slice(s: Site) -> Node:
     x, starts = s[0], s.sizes(1)
-    axes = s.integers(3) or range(len(starts))
+    axes = axes_in(s.integers(3) or range(len(starts)), x.rank)
     steps = s.integers(4) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, s.sizes(2), steps, strict=True):
-        x = _slice_axis(s.b, x, axis_in(axis, x.rank), start, end, step)
+        x = _slice_axis(s.b, x, axis, start, end, step)
     return x
 
 
@@ -175,22 +175,24 @@ def _mirrored_places(b: Builder, mode: str, size: Dim, low: Dim, high: Dim) -> N
 def _pad(s: Site) -> Node:
     b, x, mode, pads = s.b, s[0], s.attr("mode", "constant"), s.sizes(1)
     check(mode in ("constant", "edge", "reflect", "wrap"), f"{mode!r} is not a mode")
-    axes = [axis_in(axis, x.rank) for axis in s.integers(3) or range(x.rank)]
+    axes = axes_in(s.integers(3) or range(x.rank), x.rank)
     check(len(pads) == 2 * len(axes), f"{len(axes)} axes need {2 * len(axes)} pads")
     before: list[Dim] = [0] * x.rank
     after = before.copy()
     for axis, low, high in zip(axes, pads, pads[len(axes) :], strict=False):
-        left = x.shape[axis] + minimum(low, 0) + minimum(high, 0)
+        before[axis], after[axis] = low, high
+    added = [tuple(maximum(pad, 0) for pad in side) for side in (before, after)]
+    if mode == "constant":
+        # A negative pad may remove what the other end has added.
+        fill = b.reshape(s.optional(2) or b.constant(0, x.dtype), ())
+        x = b.emit("pad", x, fill, before=added[0], after=added[1])
+    for axis, (low, high) in enumerate(zip(*added, strict=True)):
+        left = x.shape[axis] + minimum(before[axis], 0) + minimum(after[axis], 0)
         b.require(left, ">=", 0, "negative pads remove more than the axis has")
-        x = b.narrow(x, axis, maximum(-low, 0), left)
-        before[axis], after[axis] = maximum(low, 0), maximum(high, 0)
-        if mode != "constant" and (before[axis], after[axis]) != (0, 0):
-            places = _mirrored_places(b, mode, left, before[axis], after[axis])
-            x = b.emit("gather", x, places, axis=axis)
-    if mode != "constant":
-        return x
-    fill = b.reshape(s.optional(2) or b.constant(0, x.dtype), ())
-    return b.emit("pad", x, fill, before=tuple(before), after=tuple(after))
+        x = b.narrow(x, axis, maximum(-before[axis], 0), left)
+        if mode != "constant" and (low, high) != (0, 0):
+            x = b.emit("gather", x, _mirrored_places(b, mode, left, low, high), axis=axis)
+    return x
 
 
 def _gather(s: Site) -> Node:
@@ -230,6 +232,28 @@ def _triangle(s: Site) -> Node:
     return b.apply("select", keep, x, b.constant(0, x.dtype))
 
 
+def _depth_to_space(s: Site) -> Node:
+    b, block, mode = s.b, s.attr("blocksize"), s.attr("mode", "DCR")
+    check(block > 0 and mode in ("DCR", "CRD"), f"blocks of {block} in mode {mode!r} are not valid")
+    batch, channels, height, width = s[0].shape
+    depth = channels // (block * block)
+    split = (block, block, depth) if mode == "DCR" else (depth, block, block)
+    x = b.reshape(s[0], (batch, *split, height, width))
+    x = b.transpose(x, [0, 3, 4, 1, 5, 2] if mode == "DCR" else [0, 1, 4, 2, 5, 3])
+    return b.reshape(x, (batch, depth, height * block, width * block))
+
+
+def _space_to_depth(s: Site) -> Node:
+    b, block, mode = s.b, s.attr("blocksize"), s.attr("mode", "DCR")
+    check(block > 0 and mode in ("DCR", "CRD"), f"blocks of {block} in mode {mode!r} are not valid")
+    batch, channels, height, width = s[0].shape
+    for size in (height, width):
+        b.require(size % block, "==", 0, "the blocks must fill the image")
+    x = b.reshape(s[0], (batch, channels, height // block, block, width // block, block))
+    x = b.transpose(x, [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4])
+    return b.reshape(x, (batch, channels * block * block, height // block, width // block))
+
+
 def _dropout(s: Site) -> list[Node]:
     s.attr("ratio", None)
     s.attr("seed", None)
@@ -261,4 +285,6 @@ CONVERTERS: dict[str, Converter] = {
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "Trilu": _triangle,
+    "DepthToSpace": _depth_to_space,
+    "SpaceToDepth": _space_to_depth,
 }

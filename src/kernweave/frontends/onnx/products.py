@@ -36,10 +36,12 @@ def matmul(b: Builder, left: Node, right: Node) -> Node:
 
 def _gemm(s: Site) -> Node:
     b, alpha, beta = s.b, s.attr("alpha", 1.0), s.attr("beta", 1.0)
-    check(s[0].rank == s[1].rank == 2, f"it multiplies matrices, not {s[0]} and {s[1]}")
+    fits = s[1].rank == 2 and (s[0].rank == 2 or s.opset >= 29)
+    check(fits, f"it multiplies matrices, not {s[0]} and {s[1]}")
     if s[0].dtype.kind != "f" and (alpha, beta) != (1, 1):
         raise UnsupportedError("scaled integers")
-    left, right = (b.swap_last(s[i]) if s.attr(f"trans{n}", 0) else s[i] for i, n in enumerate("AB"))
+    left = b.swap_last(s[0]) if s.attr("transA", 0) and s[0].rank > 1 else s[0]
+    right = b.swap_last(s[1]) if s.attr("transB", 0) else s[1]
     result = b.apply("mul", matmul(b, left, right), alpha)
     if s.optional(2) is None or beta == 0:
         return result
@@ -50,9 +52,9 @@ def _window(s: Site, sizes: Shape) -> Window:
     spatial, count = s[0].shape[2:], s[0].rank - 2
     if s[0].dtype != FLOAT32:
         raise UnsupportedError(f"{s[0].dtype} data")
-    if not all(isinstance(size, int) for size in sizes):
+    kernel = tuple(size for size in sizes if isinstance(size, int))
+    if kernel != sizes:
         raise UnsupportedError("a window whose size is not constant")
-    kernel = tuple(int(size) for size in sizes)  # type: ignore[arg-type]
     strides, dilations = (tuple(s.attr(name, [1] * count)) for name in ("strides", "dilations"))
     pads, mode = s.attr("pads", [0] * 2 * count), s.attr("auto_pad", "NOTSET") or "NOTSET"
     lengths = {len(kernel), len(strides), len(dilations), len(pads) / 2}
@@ -90,7 +92,9 @@ def _conv(s: Site) -> Node:
     check(groups > 0, "the number of groups must be positive")
     channels = b.agree([x.shape[1], w.shape[1] * groups], f"{w} does not fit the channels of {x}")
     x = b.conform(x, (x.shape[0], channels, *x.shape[2:]))
-    matrix = b.reshape(b.transpose(w, [*range(2, w.rank), 1, 0]), (product(w.shape[1:]), w.shape[0]))
+    matrix = b.reshape(
+        b.transpose(w, [*range(2, w.rank), 1, 0]), (product(w.shape[1:]), w.shape[0])
+    )
     y = _slide(b, "conv", x, matrix, window=window, groups=groups)
     if s.optional(2) is None:
         return y
@@ -108,7 +112,9 @@ def _pool_windows(s: Site) -> tuple[Window, Window]:
     for axis, spare in enumerate(window.spare(spatial)):
         stride = window.strides[axis]
         # The last window has to start inside the input or its leading padding.
-        moves = minimum(ceil_div(spare, stride), (spatial[axis] + window.before[axis] - 1) // stride)
+        moves = minimum(
+            ceil_div(spare, stride), (spatial[axis] + window.before[axis] - 1) // stride
+        )
         after.append(maximum(window.after[axis] + moves * stride - spare, 0))
     return window, replace(window, after=tuple(after))
 

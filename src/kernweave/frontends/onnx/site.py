@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import onnx
@@ -21,7 +21,12 @@ _REQUIRED: Any = object()
 
 class Site:
     def __init__(
-        self, b: Builder, file: OnnxFile, node: onnx.NodeProto, opset: int, inputs: list[Node | None]
+        self,
+        b: Builder,
+        file: OnnxFile,
+        node: onnx.NodeProto,
+        opset: int,
+        inputs: list[Node | None],
     ) -> None:
         self.b, self.file, self.opset, self.inputs = b, file, opset, inputs
         self.outputs = list(node.output)
@@ -77,9 +82,11 @@ class Site:
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
         """Constant integers from an input, or from the attribute that older opsets use."""
         values = self.sizes(position) if self.optional(position) else self.attr(attribute, None)
-        if values is not None and not all(isinstance(value, int) for value in values):
+        if values is None:
+            return None
+        if not all(isinstance(value, int) for value in values):
             raise UnsupportedError(f"input {position} that is not a constant")
-        return values
+        return [value for value in values if isinstance(value, int)]
 
     def wants(self, position: int) -> bool:
         return position < len(self.outputs) and bool(self.outputs[position])
@@ -91,6 +98,12 @@ Converter: TypeAlias = Callable[[Site], Node | Sequence[Node]]
 def axis_in(axis: int, rank: int) -> int:
     check(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
     return axis % rank
+
+
+def axes_in(axes: Iterable[int], rank: int) -> list[int]:
+    result = [axis_in(axis, rank) for axis in axes]
+    check(len(set(result)) == len(result), f"the axes {result} name one twice")
+    return result
 
 
 def in_float32(converter: Converter) -> Converter:

@@ -1,0 +1,81 @@
+"""The onnx package's own node tests, in the forms in which real models use those operators."""
+
+import functools
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from kernweave.frontends.onnx.importer import CONVERTERS
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    model: onnx.ModelProto
+    feeds: dict
+    expected: list
+    rtol: float
+    atol: float
+
+    def check(self, outputs):
+        for got, want in zip(outputs.values(), self.expected, strict=True):
+            assert (got.dtype, got.shape) == (want.dtype, want.shape), self.name
+            if want.dtype.kind != "f":
+                np.testing.assert_array_equal(got, want, self.name)
+                continue
+            # The expected values carry NumPy's own rounding, at each step in float16.
+            step = float(np.finfo(want.dtype).eps)
+            largest = float(np.abs(want[np.isfinite(want)]).max(initial=0))
+            rtol, atol = max(self.rtol, 4 * step), max(self.atol, step * min(largest, 4))
+            np.testing.assert_allclose(got, want, rtol, atol, err_msg=self.name)
+
+
+def _array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+@functools.cache
+def node_cases():
+    """Every case that uses only supported operators."""
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        collected = collect_testcases()
+    cases = []
+    for test in collected:
+        if all(node.op_type in CONVERTERS for node in test.model.graph.node):
+            inputs, outputs = (list(map(_array, arrays)) for arrays in test.data_sets[0])
+            feeds = {x.name: array for x, array in zip(test.model.graph.input, inputs, strict=True)}
+            cases.append(Case(test.name, test.model, feeds, outputs, test.rtol, test.atol))
+    return cases
+
+
+def _copy(model):
+    return onnx.ModelProto.FromString(model.SerializeToString())
+
+
+def with_constants(case):
+    """Only the first input stays one, so that axes, shapes and weights are known."""
+    model, feeds = _copy(case.model), dict(case.feeds)
+    for name in list(feeds)[1:]:
+        if isinstance(feeds[name], np.ndarray | np.generic):
+            array = np.asarray(feeds.pop(name))
+            model.graph.initializer.append(numpy_helper.from_array(array, name))
+    return replace(case, model=model, feeds=feeds)
+
+
+def with_open_sizes(case):
+    """The same, with a symbol for each size of that input other than 1, which may broadcast."""
+    case = with_constants(case)
+    for info in case.model.graph.input[:1]:
+        for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+            if dim.dim_value != 1:
+                dim.dim_param = f"n{axis}"
+    return case
+
+
+FORMS = {"as given": lambda case: case, "constants": with_constants, "open sizes": with_open_sizes}
