@@ -1,0 +1,36 @@
+# Each target sets up what it needs in .venv. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench clean
+.PRECIOUS: $(VENV)/.has-%
+
+demo: $(VENV)/.has-demo
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist src/*.egg-info
+
+$(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Kernweave needs Python 3.11 or later: try make PYTHON=python3.11" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+# One stamp per extra, so that the demo and the tests never wait for PyTorch.
+$(VENV)/.has-%: pyproject.toml $(VENV)/.created
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
