@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from kernweave.ir.graph import Node
 from kernweave.ir.ops import VIEWS
-from kernweave.symbolic import Shape, Symbol, product, ravel, unravel
+from kernweave.symbolic import (
+    Dim,
+    Shape,
+    Symbol,
+    coefficient,
+    dense_strides,
+    product,
+    ravel,
+    total,
+    unravel,
+)
 
 
 def index_symbols(shape: Shape, prefix: str = "i") -> list[Symbol]:
@@ -43,9 +53,12 @@ def operand_index(view: Node, index: Shape) -> Shape:
 
 
 def view_chain(node: Node) -> tuple[Node, list[Node]]:
-    """The tensor that `node` is a view of, and the views between, outermost first."""
+    """The tensor that `node` is a view of, and the views between, outermost first.
+
+    A view of a constant counts as a constant of its own, unless it would make it larger.
+    """
     views = []
-    while node.op in VIEWS:
+    while node.op in VIEWS and (node.op == "broadcast" or not node.static):
         views.append(node)
         node = node.inputs[0]
     return node, views
@@ -74,3 +87,17 @@ def follow_forward(node: Node, base_index: Shape) -> Shape | None:
         else:
             return None
     return index
+
+
+def offset_of(index: Shape, strides: Shape) -> Dim:
+    return total(i * stride for i, stride in zip(index, strides, strict=True))
+
+
+def element_steps(node: Node, strides: Shape | None = None) -> list[Dim | None]:
+    """How far apart in memory neighbours along each axis are; None where that varies.
+
+    `strides` are those of the tensor that `node` is a view of, dense by default.
+    """
+    base, index = resolve(node, generic_index(node.shape))
+    offset = offset_of(index, strides or dense_strides(base.shape))
+    return [coefficient(offset, symbol) for symbol in index_symbols(node.shape)]

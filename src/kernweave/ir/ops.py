@@ -174,6 +174,11 @@ class Window:
         axes = zip(spatial, self.before, self.after, self.sizes, self.dilations, strict=True)
         return tuple(n + low + high - (k - 1) * d - 1 for n, low, high, k, d in axes)
 
+    def source(self, position: Shape, tap: Shape) -> Shape:
+        """What a tap reads for an output position. Leading axes may be given alone."""
+        axes = zip(position, tap, self.strides, self.dilations, self.before, strict=False)
+        return tuple(p * stride + t * dilation - low for p, t, stride, dilation, low in axes)
+
     def output(self, spatial: Shape) -> Shape:
         return tuple(n // s + 1 for n, s in zip(self.spare(spatial), self.strides, strict=True))
 
@@ -194,6 +199,10 @@ def _conv_rule(x: Node, w: Node, *, window: Window, groups: int) -> Typed:
     fits = w.rank == 2 and w.shape[0] * groups == product(window.sizes) * x.shape[-1]
     check(fits and w.shape[1] % groups == 0, f"{w} does not fit {x} in {groups} groups")
     return x.dtype, (x.shape[0], *window.output(x.shape[1:-1]), w.shape[1])
+
+
+def is_depthwise(x: Node, w: Node, groups: int) -> bool:
+    return groups > 1 and groups == x.shape[-1] == w.shape[1]
 
 
 def _conv(out: Sizes, x: Array, w: Array, *, window: Window, groups: int) -> Array:
@@ -239,7 +248,14 @@ def apply_steps(steps: Any, scores: Any, extras: list[Any], apply: Callable[...,
 
 
 def _attention(
-    out: Sizes, q: Array, k: Array, v: Array, *extras: Array, scale: float, steps: Any, zero_nan: bool
+    out: Sizes,
+    q: Array,
+    k: Array,
+    v: Array,
+    *extras: Array,
+    scale: float,
+    steps: Any,
+    zero_nan: bool,
 ) -> Array:
     scores = (_wide(k) @ _wide(q).swapaxes(-1, -2) * scale).astype(q.dtype)
     scores = apply_steps(steps, scores, list(extras), lambda op, *x: ELEMENTWISE[op].reference(*x))

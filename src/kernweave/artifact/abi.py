@@ -1,0 +1,73 @@
+"""The contract between generated code and the runtime. Any change is a new format version.
+
+Every record is an array of 64-bit words, and each enumeration below numbers one record's words.
+"""
+
+from enum import IntEnum
+
+# int64 kw_workspace(frame): the bytes that a call with these sizes needs.
+WORKSPACE = "kw_workspace"
+# int64 kw_run(call): 0, or 1 plus the number of the step in which an index check failed.
+RUN = "kw_run"
+# void kw_launch(pool, job): runs all tasks of a job. void *kw_worker(worker): never returns.
+LAUNCH, WORKER = "kw_launch", "kw_worker"
+
+MAX_THREADS = 1024
+
+
+class Call(IntEnum):
+    LAUNCH = 0
+    POOL = 1
+    WEIGHTS = 2
+    WORKSPACE = 3
+    TRACE = 4  # 0 for none
+    FRAME = 5
+    PORTS = 6  # the address of each input, then of each output
+
+
+class Frame(IntEnum):
+    CHECK = 0  # counts from 1 within the failed step
+    INDEX = 1
+    THREADS = 2  # the values of the signature's symbols follow
+
+
+class Job(IntEnum):
+    KERNEL = 0
+    FRAME = 1
+    ARGUMENTS = 2
+    SCRATCH = 3
+    SCRATCH_STRIDE = 4
+    TASKS = 5
+    TRACE = 6
+    STEP = 7
+
+
+class Trace(IntEnum):
+    COUNT = 0
+    CAPACITY = 1
+    SPANS = 2  # each is step, worker, task, start and end, in monotonic nanoseconds
+
+
+SPAN_WORDS = 5
+
+
+class Pool(IntEnum):
+    """Words that different threads write lie on different cache lines."""
+
+    BUSY = 0
+    JOB = 1
+    GRAIN = 2
+    DONE = 16
+    WORKERS = 32  # Worker records; the first stands for the calling thread
+
+
+class Worker(IntEnum):
+    RANGE = 0
+    EPOCH = 1
+    ASLEEP = 2
+    NUMBER = 3
+    MUTEX = 16
+    CONDITION = 32
+
+
+WORKER_WORDS = 48

@@ -1,0 +1,127 @@
+"""The .kw file: a header, a JSON manifest, object code, then page-aligned weights."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import struct
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from kernweave.errors import ArtifactError
+
+MAGIC = b"\x89KWEAVE\n"
+FORMAT_VERSION = 1
+# Magic, version, CRC-32 of all that follows the header, manifest length, file length.
+_HEADER = struct.Struct("<8sIIQQ")
+_PAGE = 1 << 12
+
+
+def is_artifact(first_bytes: bytes) -> bool:
+    return first_bytes.startswith(MAGIC)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """The file takes its name only when it is whole; until then an older one stays as it was."""
+    temporary = path.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        with temporary.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        raise ArtifactError(f"{path}: cannot write it: {error.strerror}") from None
+    finally:
+        if os.path.exists(temporary):
+            temporary.unlink()
+
+
+def _weights_start(code_end: int) -> int:
+    return -(-code_end // _PAGE) * _PAGE
+
+
+def write_artifact(
+    file: BinaryIO,
+    manifest: dict[str, Any],
+    objects: Sequence[bytes],
+    weights: Iterable[tuple[int, np.ndarray]],
+) -> None:
+    """Weights come one at a time, by rising offset."""
+    text = json.dumps({**manifest, "objects": [len(code) for code in objects]}).encode()
+    checksum = 0
+
+    def put(data: Any) -> None:
+        nonlocal checksum
+        checksum = zlib.crc32(data, checksum)
+        file.write(data)
+
+    file.write(bytes(_HEADER.size))
+    for part in (text, *objects):
+        put(part)
+    start = _weights_start(file.tell())
+    put(bytes(start - file.tell()))
+    for offset, array in weights:
+        put(bytes(start + offset - file.tell()))
+        put(array.reshape(-1).view(np.uint8))
+    header = _HEADER.pack(MAGIC, FORMAT_VERSION, checksum, len(text), file.tell())
+    file.seek(0)
+    file.write(header)
+    file.flush()
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """An open artifact. Its pages are mapped, so every process that loads it shares them."""
+
+    label: str
+    manifest: dict[str, Any]
+    objects: list[bytes]
+    mapping: mmap.mmap
+    weights_start: int
+
+
+def read_artifact(file: BinaryIO, label: str) -> Artifact:
+    file.seek(0)
+    header, size = file.read(_HEADER.size), os.fstat(file.fileno()).st_size
+    if not is_artifact(header):
+        raise ArtifactError(f"{label}: not a Kernweave artifact; `kernweave compile` makes one")
+    _, version, checksum, manifest_size, length = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+    if version > FORMAT_VERSION:
+        raise ArtifactError(
+            f"{label}: format version {version} is newer than this release's {FORMAT_VERSION}; "
+            "upgrade Kernweave"
+        )
+    if size != length:
+        raise ArtifactError(f"{label}: truncated or damaged: it has {size} of {length} bytes")
+    # Read, not mapped, so that weights which no call touches never count as this process's memory.
+    found, piece = 0, memoryview(bytearray(1 << 18))
+    while count := file.readinto(piece):  # type: ignore[attr-defined]
+        found = zlib.crc32(piece[:count], found)
+    try:
+        if found != checksum or version < 1 or manifest_size > size:
+            raise ValueError
+        file.seek(_HEADER.size)
+        manifest = json.loads(file.read(manifest_size))
+    except ValueError:
+        raise ArtifactError(f"{label}: damaged: its checksum or header does not match") from None
+    objects = [file.read(count) for count in manifest["objects"]]
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return Artifact(label, manifest, objects, mapping, _weights_start(file.tell()))
+
+
+def open_artifact(path: Path) -> Artifact:
+    try:
+        with path.open("rb") as file:
+            return read_artifact(file, str(path))
+    except OSError as error:
+        raise ArtifactError(f"{path}: {error.strerror}") from None

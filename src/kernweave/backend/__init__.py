@@ -1,0 +1,1 @@
+"""The CPU back end: the loop IR to object code, through LLVM."""

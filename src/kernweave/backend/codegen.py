@@ -1,0 +1,85 @@
+"""Functions to object code, one object each, so that equal functions compile once."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from functools import cache, lru_cache
+
+import llvmlite.binding as llvm
+
+from kernweave.backend.llvm_text import SELF, module_text
+from kernweave.kernels.loop import Function
+from kernweave.target import Target, host_architecture
+
+EXPORTED = "kw_"  # a function with this prefix keeps its name
+
+
+@cache
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    native = target.architecture == host_architecture()
+    triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu="x86-64" if target.architecture == "x86_64" else "generic",
+        features=",".join(f"+{feature}" for feature in target.features),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+    )
+
+
+def _optimised(text: str, target: Target) -> llvm.ModuleRef:
+    machine = _machine(target)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # Vectors and unrolling are the generators' decisions.
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+@lru_cache(maxsize=256)
+def _object_code(text: str, target: Target) -> bytes:
+    code: bytes = _machine(target).emit_object(_optimised(text, target))
+    return code
+
+
+def _modules(roots: list[Function], target: Target) -> list[str]:
+    """The text of the roots and of all they call. Inner functions are named by their content."""
+    symbols: dict[Function, str] = {}
+    texts: dict[str, str] = {}
+
+    def symbol_of(function: Function) -> str:
+        if function not in symbols:
+            text, symbol = module_text(function, target, symbol_of), function.name
+            if not symbol.startswith(EXPORTED):
+                symbol += "_" + hashlib.sha256(text.encode()).hexdigest()[:24]
+            symbols[function], texts[symbol] = symbol, text.replace(SELF, f"@{symbol}")
+        return symbols[function]
+
+    for root in roots:
+        symbol_of(root)
+    return list(texts.values())
+
+
+def compile_functions(
+    roots: list[Function], target: Target, report: Callable[[int, int], None] | None = None
+) -> list[bytes]:
+    texts, objects = _modules(roots, target), []
+    for text in texts:
+        objects.append(_object_code(text, target))
+        if report:
+            report(len(objects), len(texts))
+    return objects
+
+
+def assembly(roots: list[Function], target: Target) -> str:
+    """The generated code, for reading."""
+    modules = (_optimised(text, target) for text in _modules(roots, target))
+    return "\n".join(map(_machine(target).emit_assembly, modules))

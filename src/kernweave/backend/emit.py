@@ -1,0 +1,59 @@
+"""A planned program as an artifact."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any, BinaryIO, TypeAlias
+
+import numpy as np
+
+from kernweave.artifact.container import write_artifact
+from kernweave.backend.codegen import compile_functions
+from kernweave.backend.dispatch import entry_points
+from kernweave.backend.pool import pool_functions
+from kernweave.plan.program import Program, Step
+from kernweave.symbolic import to_json
+from kernweave.target import TARGETS
+
+Progress: TypeAlias = Callable[[str, int, int], None]  # stage, done, total
+
+
+@cache
+def _pool_objects(architecture: str) -> list[bytes]:
+    """Built for the baseline, since the first artifact loaded lends its pool to all others."""
+    baseline = [target for target in TARGETS.values() if target.architecture == architecture][-1]
+    return compile_functions(pool_functions(), baseline)
+
+
+def _describe(step: Step) -> dict[str, Any]:
+    kernel = step.kernel
+    return {
+        "name": kernel.kind,
+        "sources": step.sources,
+        "checks": [[", ".join(node.sources), to_json(limit)] for node, limit in kernel.checks],
+        "flops": to_json(kernel.flops),
+        "bytes": to_json(step.bytes_touched),
+    }
+
+
+def write_program(program: Program, file: BinaryIO, progress: Progress) -> None:
+    target, pool = program.target, _pool_objects(program.target.architecture)
+    code = compile_functions(entry_points(program), target, partial(progress, "Compiling kernels"))
+    manifest = {
+        "target": {
+            "name": target.name,
+            "architecture": target.architecture,
+            "features": target.features,
+        },
+        "signature": program.signature.to_json(),
+        "steps": [_describe(step) for step in program.steps],
+        "pool_objects": len(pool),
+    }
+
+    def weights() -> Iterator[tuple[int, np.ndarray]]:
+        for done, (weight, offset) in enumerate(program.weights.items(), 1):
+            yield offset, weight.array()
+            progress("Packing weights", done, len(program.weights))
+
+    write_artifact(file, manifest, [*pool, *code], weights())

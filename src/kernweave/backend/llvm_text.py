@@ -1,0 +1,233 @@
+"""One loop-IR function as an LLVM module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kernweave.backend.llvm_values import (
+    FLOAT_INTRINSICS,
+    conversion,
+    name,
+    opcode,
+    type_suffix,
+    type_text,
+    typed,
+)
+from kernweave.kernels.loop import BIT, Function, Instruction, Type, Value
+from kernweave.target import Target
+
+SELF = "@SELF"  # stands for the function's name, which may be derived from this text
+_FLUSH_BITS = 0x8040  # MXCSR: flush results to zero, and read denormal operands as zero
+_ATOMIC_OPCODES = {"add": "add", "swap": "xchg"}
+
+
+class _Printer:
+    def __init__(self, target: Target, symbol_of: Callable[[Function], str]) -> None:
+        self.x86, self.symbol_of = target.architecture == "x86_64", symbol_of
+        self.lines: list[str] = []
+        self.declarations: dict[str, None] = {}
+        self.on_return: list[str] = []
+        self.exits: list[str] = []
+        self.labels = 0
+
+    def label(self) -> str:
+        self.labels += 1
+        return f"b{self.labels}"
+
+    def block(self, instructions: list[Instruction]) -> None:
+        for item in instructions:
+            handler = getattr(self, f"_{item.op}", self._arithmetic)
+            if text := handler(item, *item.operands):
+                self.lines.append(
+                    f"{name(item.result)} = {text}" if item.result is not None else text
+                )
+
+    def extern(self, symbol: str, returns: Type | None, *arguments: str) -> str:
+        """A call, given each argument as `type value`."""
+        types = (x[: x.index(">") + 1] if x[0] == "<" else x.split()[0] for x in arguments)
+        self.declarations[f"declare {type_text(returns)} @{symbol}({', '.join(types)})"] = None
+        return f"call {type_text(returns)} @{symbol}({', '.join(arguments)})"
+
+    def temporary(self, text: str) -> str:
+        result = f"%{self.label()}"
+        self.lines.append(f"{result} = {text}")
+        return result
+
+    def _arithmetic(self, item: Instruction, first: Value, *others: Value) -> str:
+        if item.op in FLOAT_INTRINSICS:
+            intrinsic = f"llvm.{FLOAT_INTRINSICS[item.op]}.{type_suffix(first.type)}"
+            return self.extern(intrinsic, first.type, *map(typed, item.operands))
+        return f"{opcode(item.op, first.type)} {', '.join([typed(first), *map(name, others)])}"
+
+    def _select(self, item: Instruction, *operands: Value) -> str:
+        return f"select {', '.join(map(typed, operands))}"
+
+    def _convert(self, item: Instruction, x: Value) -> str:
+        assert item.result is not None
+        wanted = type_text(item.result.type)
+        text = f"{conversion(x.type, item.result.type)} {typed(x)} to {wanted}"
+        # An out-of-range float must become some integer, never LLVM's poison.
+        return f"freeze {wanted} {self.temporary(text)}" if text.startswith("fpto") else text
+
+    def _bitcast(self, item: Instruction, x: Value) -> str:
+        assert item.result is not None
+        return f"bitcast {typed(x)} to {type_text(item.result.type)}"
+
+    def _splat(self, item: Instruction, x: Value) -> str:
+        assert item.result is not None
+        vector, lanes = type_text(item.result.type), item.result.type.lanes
+        first = self.temporary(f"insertelement {vector} poison, {typed(x)}, i32 0")
+        return f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer"
+
+    def _shuffle(self, item: Instruction, first: Value, second: Value) -> str:
+        if len(item.detail) == 1:
+            return f"extractelement {typed(first)}, i32 {item.detail[0]}"
+        picks = ", ".join(f"i32 {pick}" for pick in item.detail)
+        return (
+            f"shufflevector {typed(first)}, {typed(second)}, <{len(item.detail)} x i32> <{picks}>"
+        )
+
+    def _any(self, item: Instruction, mask: Value) -> str:
+        return self.extern(f"llvm.vector.reduce.or.{type_suffix(mask.type)}", BIT, typed(mask))
+
+    def _offset(self, item: Instruction, base: Value, steps: Value) -> str:
+        return f"getelementptr {type_text(item.detail)}, {typed(base)}, {typed(steps)}"
+
+    def _local(self, item: Instruction) -> str:
+        return f"alloca {type_text(item.detail[0])}, i64 {item.detail[1]}"
+
+    def _table(self, item: Instruction) -> str:
+        entries = []
+        for entry in item.detail:
+            if isinstance(entry, Function):
+                self.extern(self.symbol_of(entry), entry.returns, *map(typed, entry.parameters))
+                entry = f"ptrtoint (ptr @{self.symbol_of(entry)} to i64)"
+            entries.append(f"i64 {int(entry) if isinstance(entry, int) else entry}")
+        label = self.label()
+        self.declarations[
+            f"@{label} = private constant [{len(entries)} x i64] [{', '.join(entries)}]"
+        ] = None
+        return f"getelementptr i8, ptr @{label}, i64 0"
+
+    @staticmethod
+    def _masked(type: Type, address: Value, mask: Value | None) -> tuple[str, str, str]:
+        """The intrinsic's suffix, and its address and mask arguments."""
+        lanes = typed(mask) if mask is not None else f"<{type.lanes} x i1> splat (i1 true)"
+        pointer = f"{type_text(address.type)} align {max(type.bits // 8, 1)} {name(address)}"
+        return f"{type_suffix(type)}.{type_suffix(address.type)}", pointer, lanes
+
+    def _load(self, item: Instruction, address: Value, mask: Value | None = None) -> str:
+        assert item.result is not None
+        type = item.result.type
+        if mask is None and address.type.lanes == 1:
+            return f"load {type_text(type)}, {typed(address)}, align {max(type.bits // 8, 1)}"
+        suffix, pointer, lanes = self._masked(type, address, mask)
+        kind, zeros = (
+            "load" if address.type.lanes == 1 else "gather",
+            f"{type_text(type)} zeroinitializer",
+        )
+        return self.extern(f"llvm.masked.{kind}.{suffix}", type, pointer, lanes, zeros)
+
+    def _store(self, item: Instruction, address: Value, x: Value, mask: Value | None = None) -> str:
+        if mask is None and address.type.lanes == 1:
+            return f"store {typed(x)}, {typed(address)}, align {max(x.type.bits // 8, 1)}"
+        suffix, pointer, lanes = self._masked(x.type, address, mask)
+        kind = "store" if address.type.lanes == 1 else "scatter"
+        return self.extern(f"llvm.masked.{kind}.{suffix}", None, typed(x), pointer, lanes)
+
+    def _prefetch(self, item: Instruction, address: Value) -> str:
+        locality = f"i32 {4 - item.detail}"
+        return self.extern("llvm.prefetch.p0", None, typed(address), "i32 0", locality, "i32 1")
+
+    def _atomic(self, item: Instruction, address: Value, *operands: Value) -> str:
+        arguments = ", ".join(map(typed, (address, *operands)))
+        if item.detail == "load":
+            return f"load atomic i64, {arguments} seq_cst, align 8"
+        if item.detail == "compare_swap":
+            pair = self.temporary(f"cmpxchg {arguments} seq_cst seq_cst")
+            return f"extractvalue {{i64, i1}} {pair}, 0"
+        return f"atomicrmw {_ATOMIC_OPCODES[item.detail]} {arguments} seq_cst"
+
+    def _call(self, item: Instruction, *arguments: Value) -> str:
+        callee, returns = item.detail, None if item.result is None else item.result.type
+        if isinstance(callee, Value):
+            return f"call {type_text(returns)} {name(callee)}({', '.join(map(typed, arguments))})"
+        symbol = self.symbol_of(callee) if isinstance(callee, Function) else callee
+        return self.extern(symbol, returns, *map(typed, arguments))
+
+    def _pause(self, item: Instruction) -> str:
+        if self.x86:
+            return self.extern("llvm.x86.sse2.pause", None)
+        return self.extern("llvm.aarch64.isb", None, "i32 15")
+
+    def _flush_denormals(self, item: Instruction) -> None:
+        """Until the function returns. Only x86 processors slow down on denormals."""
+        if self.x86:
+            self.lines.insert(0, "%old_mode = alloca i32\n%new_mode = alloca i32")
+            self.lines.append(self.extern("llvm.x86.sse.stmxcsr", None, "ptr %old_mode"))
+            flushing = self.temporary(
+                f"or i32 {self.temporary('load i32, ptr %old_mode')}, {_FLUSH_BITS}"
+            )
+            self.lines.append(f"store i32 {flushing}, ptr %new_mode")
+            self.lines.append(self.extern("llvm.x86.sse.ldmxcsr", None, "ptr %new_mode"))
+            self.on_return.append(self.extern("llvm.x86.sse.ldmxcsr", None, "ptr %old_mode"))
+
+    def _block(self, item: Instruction) -> None:
+        self.block(item.body)
+
+    def _when(self, item: Instruction, condition: Value) -> str:
+        yes, no, after = self.label(), self.label(), self.label()
+        self.lines.append(f"br {typed(condition)}, label %{yes}, label %{no}")
+        for label, body in ((yes, item.body), (no, item.otherwise)):
+            self.lines.append(f"{label}:")
+            self.block(body)
+            self.lines.append(f"br label %{after}")
+        return f"{after}:"
+
+    def _loop(self, item: Instruction, start: Value, stop: Value) -> None:
+        assert item.result is not None
+        before, body, latch, after = (self.label() for _ in range(4))
+        counter = name(item.result)
+        self.lines.append(f"br label %{before}\n{before}:")
+        entered = self.temporary(f"icmp slt {typed(start)}, {name(stop)}")
+        self.lines.append(f"br i1 {entered}, label %{body}, label %{after}\n{body}:")
+        self.lines.append(f"{counter} = phi i64 [{name(start)}, %{before}], [{counter}n, %{latch}]")
+        self._repeated(item.body, after)
+        self.lines.append(
+            f"br label %{latch}\n{latch}:\n{counter}n = add nsw i64 {counter}, {item.detail}"
+        )
+        again = self.temporary(f"icmp slt i64 {counter}n, {name(stop)}")
+        self.lines.append(f"br i1 {again}, label %{body}, label %{after}\n{after}:")
+
+    def _repeated(self, body: list[Instruction], after: str) -> None:
+        self.exits.append(after)
+        self.block(body)
+        self.exits.pop()
+
+    def _forever(self, item: Instruction) -> str:
+        body, after = self.label(), self.label()
+        self.lines.append(f"br label %{body}\n{body}:")
+        self._repeated(item.body, after)
+        return f"br label %{body}\n{after}:"
+
+    def _leave(self, item: Instruction) -> str:
+        return f"br label %{self.exits[-1]}\n{self.label()}:"
+
+    def _return(self, item: Instruction, *result: Value) -> str:
+        returned = f"ret {typed(result[0])}" if result else "ret void"
+        return "\n".join([*self.on_return, returned, f"{self.label()}:"])
+
+
+def module_text(function: Function, target: Target, symbol_of: Callable[[Function], str]) -> str:
+    printer = _Printer(target, symbol_of)
+    printer.block(function.entry)
+    printer.block(function.body)
+    ending = [*printer.on_return, "ret void"] if function.returns is None else ["unreachable"]
+    parameters = ", ".join(map(typed, function.parameters))
+    bits = 32 * target.lanes
+    attributes = (
+        f'nounwind "no-builtins" "tune-cpu"="{target.tuning}" '
+        f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+    )
+    header = f"define {type_text(function.returns)} {SELF}({parameters}) {attributes} {{"
+    return "\n".join([*printer.declarations, header, *printer.lines, *ending, "}"])

@@ -1,0 +1,86 @@
+"""Loop-IR types, constants and arithmetic as LLVM assembly."""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+
+from kernweave.kernels.loop import COMPARISONS, Type, Value
+
+_FLOATS = {16: "half", 32: "float", 64: "double"}
+_FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
+FLOAT_INTRINSICS = {
+    "fma": "fmuladd",
+    "abs": "fabs",
+    "round": "roundeven",
+    **{name: name for name in ("sqrt", "floor", "ceil", "copysign")},
+}
+
+
+def type_text(type: Type | None) -> str:
+    if type is None:
+        return "void"
+    scalar = (
+        "ptr" if type.kind == "p" else _FLOATS[type.bits] if type.kind == "f" else f"i{type.bits}"
+    )
+    return scalar if type.lanes == 1 else f"<{type.lanes} x {scalar}>"
+
+
+def type_suffix(type: Type) -> str:
+    scalar = "p0" if type.kind == "p" else f"{'f' if type.kind == 'f' else 'i'}{type.bits}"
+    return scalar if type.lanes == 1 else f"v{type.lanes}{scalar}"
+
+
+def _literal(number: float, type: Type) -> str:
+    if type.kind == "f":
+        with np.errstate(over="ignore"):
+            exact = float(np.dtype(f"f{type.bits // 8}").type(number))
+        return "0x" + struct.pack(">d", exact).hex()
+    if type.kind == "p":
+        return "null"
+    half = 1 << (type.bits - 1)
+    return str((int(number) + half) % (2 * half) - half)
+
+
+def name(value: Value) -> str:
+    if value.constant is None:
+        return f"%v{value.number}"
+    scalar = value.type.of(1)
+    if value.type.lanes == 1:
+        return _literal(value.constant, scalar)
+    if isinstance(value.constant, tuple):
+        return (
+            f"<{', '.join(f'{type_text(scalar)} {_literal(x, scalar)}' for x in value.constant)}>"
+        )
+    return f"splat ({type_text(scalar)} {_literal(value.constant, scalar)})"
+
+
+def typed(value: Value) -> str:
+    return f"{type_text(value.type)} {name(value)}"
+
+
+def opcode(op: str, type: Type) -> str:
+    """No fast-math flag is ever set: only an explicit `fma` may skip a rounding."""
+    if type.kind == "f":
+        return f"fcmp {_FLOAT_TESTS[op]}" if op in COMPARISONS else f"f{op}"
+    sign = "s" if type.kind == "i" else "u"
+    if op in COMPARISONS:
+        return f"icmp {op if op in ('eq', 'ne') else sign + op}"
+    if op == "shr":
+        return "ashr" if type.kind == "i" else "lshr"
+    return sign + op if op in ("div", "rem") else op
+
+
+def conversion(source: Type, result: Type) -> str:
+    if "p" in (source.kind, result.kind):
+        return "ptrtoint" if source.kind == "p" else "inttoptr"
+    if source.kind == "f":
+        if result.kind == "f":
+            return "fpext" if result.bits > source.bits else "fptrunc"
+        return "fptosi" if result.kind == "i" else "fptoui"
+    if result.kind == "f":
+        return "sitofp" if source.kind == "i" else "uitofp"
+    if result.bits <= source.bits:
+        return "trunc" if result.bits < source.bits else "bitcast"
+    return "sext" if source.kind == "i" else "zext"

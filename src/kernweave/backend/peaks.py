@@ -1,0 +1,69 @@
+"""This machine's peak arithmetic rate and memory bandwidth, measured with generated code."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+
+import numpy as np
+
+from kernweave.backend.codegen import compile_functions
+from kernweave.kernels.loop import F32, I64, POINTER, Function, Value
+from kernweave.kernels.math import fma
+from kernweave.runtime.native import link
+from kernweave.target import resolve_target
+
+_CHAINS = 12
+_STREAMS = 4
+_ROUNDS = 12
+_STEPS = 4_000_000
+_FLOATS = 1 << 26  # in all; well beyond any cache
+
+
+def _multiply_loop(lanes: int) -> Function:
+    f = Function("kw_multiply", [POINTER, I64])
+    (data, steps), vector = f.parameters, F32.of(lanes)
+    sums = [f.variable(f.load(data.at(i * lanes), vector)) for i in range(_CHAINS)]
+    factor = f.load(data.at(_CHAINS * lanes), vector)
+    with f.loop(0, steps):
+        for total in sums:
+            total.set(fma(total.get(), factor, factor))
+    f.store(data, reduce(Value.__add__, [total.get() for total in sums]))
+    return f
+
+
+def _read_loop(lanes: int) -> Function:
+    f = Function("kw_read", [POINTER, I64])
+    (data, count), vector = f.parameters, F32.of(lanes)
+    sums, length = [f.variable(0.0, vector) for _ in range(_STREAMS)], count / _STREAMS
+    with f.loop(0, length - lanes, lanes) as offset:
+        for stream, total in enumerate(sums):
+            total.set(total.get() + f.load(data.at(length * stream + offset), vector))
+    f.store(data, reduce(Value.__add__, [total.get() for total in sums]))
+    return f
+
+
+def measure_peaks(threads: int) -> tuple[float, float]:
+    """FLOP/s and bytes read per second: the best of several short runs on `threads` threads."""
+    target = resolve_target("cpu")
+    functions = [_multiply_loop(target.lanes), _read_loop(target.lanes)]
+    library = link(compile_functions(functions, target), [f.name for f in functions])
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+    multiply, read = (signature(library[f.name]) for f in functions)
+    share = _FLOATS // threads
+    buffers = [np.full(share, 0.5, np.float32) for _ in range(threads)]
+
+    def best_seconds(function: Callable[[int, int], None], count: int) -> float:
+        times = []
+        with ThreadPoolExecutor(threads) as executor:
+            for _ in range(_ROUNDS):
+                start = time.perf_counter()
+                list(executor.map(lambda buffer: function(buffer.ctypes.data, count), buffers))
+                times.append(time.perf_counter() - start)
+        return min(times)
+
+    flops = 2 * _CHAINS * target.lanes * _STEPS * threads / best_seconds(multiply, _STEPS)
+    return flops, 4 * share * threads / best_seconds(read, share)

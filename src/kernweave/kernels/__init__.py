@@ -1,0 +1,1 @@
+"""Kernel generators, written over a small loop IR with explicit vectors."""

@@ -1,0 +1,234 @@
+"""Attention with a running softmax, so that only one block of scores exists at a time.
+
+Queries lie along the lanes. Keys and values are then read where they are, one broadcast element
+at a time, and the softmax needs no operation across lanes. Only the queries and the results are
+transposed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+from kernweave.ir.graph import Node
+from kernweave.ir.indexing import base_of, element_steps
+from kernweave.ir.ops import apply_steps
+from kernweave.kernels import elementwise
+from kernweave.kernels.emitter import Context, Emitter, Kernel
+from kernweave.kernels.loop import F32, Function, Operand, Value
+from kernweave.kernels.math import exp_of_negative, fma
+from kernweave.kernels.schedule import attention_schedule, task_count
+from kernweave.kernels.tile import Tile, TileCall, even_sizes, even_start, for_each_case, run_tile
+from kernweave.passes.fusion import Group
+from kernweave.symbolic import Dim, Shape, ceil_div, estimate, product, unravel
+
+_CHAINS = 3
+
+
+def _transposed(f: Function, rows: list[Value]) -> list[Value]:
+    """Interleaving the two halves of the rows, log2(lanes) times over, transposes a square."""
+    lanes, half = len(rows), len(rows) // 2
+    picks = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, half)]
+    for _ in range(lanes.bit_length() - 1):
+        rows = [f.shuffle(rows[i], rows[i + half], pick) for i in range(half) for pick in picks]
+    return rows
+
+
+class _Generator:
+    def __init__(self, group: Group, context: Context) -> None:
+        assert group.anchor is not None
+        self.node, self.e = group.anchor, Emitter(group, context)
+        self.f, self.ix, self.lanes = self.e.f, self.e.ix, self.e.ix.lanes
+        self.vector = F32.of(self.lanes)
+        self.q, self.k, self.v, *self.extras = self.node.inputs
+        self.queries, self.keys = self.q.shape[-2], self.k.shape[-2]
+        self.depth, self.features = estimate(self.q.shape[-1]), estimate(self.v.shape[-1])
+        self.plan = attention_schedule(context.target)
+        self.pitch = self.plan.tile.vectors * self.lanes
+        self.query_vectors = ceil_div(self.queries, self.lanes)
+        self.padded_features = -(-self.features // self.lanes) * self.lanes
+
+        def rows(count: int) -> Value:
+            return self.e.scratch(count * self.pitch * 4)
+
+        # Each is [rows, queries].
+        self.scaled = rows(self.depth + self.lanes)
+        self.scores, self.sums = rows(self.plan.keys), rows(self.padded_features)
+        self.peaks, self.totals = rows(1), rows(1)
+
+    def _at(self, buffer: Value, row: Operand, column: Value) -> Value:
+        return buffer.at(column * self.lanes + row * self.pitch)
+
+    def generate(self) -> Kernel:
+        e, f, ix = self.e, self.f, self.ix
+        heads = self.q.shape[:-2]
+        blocks = ceil_div(self.query_vectors, self.plan.tile.vectors)
+        work = product(heads) * self.queries * self.keys * (self.depth + self.features)
+        tasks = task_count(product(heads) * blocks, 2 * work, per_thread=32)
+        f.effect("flush_denormals")
+        with ix.share(product(heads) * blocks, e.task, tasks) as unit:
+            flat_head, block = unravel(unit, (product(heads), blocks))
+            head = unravel(flat_head, heads)
+            split = (ix.value(self.query_vectors), f.max(ix.value(blocks), 1))
+            first = even_start(ix.value(block), *split)
+            vectors = even_start(ix.value(block + 1), *split) - first
+            with f.loop(0, vectors) as column:
+                self._begin(head, first + column, column)
+            key_blocks = ix.value(ceil_div(self.keys, self.plan.keys))
+            with f.loop(0, key_blocks) as number:
+                start = number * self.plan.keys
+                count = f.min(ix.value(self.keys) - start, self.plan.keys)
+                self._score(head, start, count, vectors)
+                with f.loop(0, vectors) as column:
+                    self._soften(head, start, count, first + column, column)
+                self._weigh(head, start, count, vectors)
+            with f.loop(0, vectors) as column:
+                self._finish(head, first + column, column)
+        return e.finish("attention", tasks, 2 * work)
+
+    def _begin(self, head: Shape, number: Value, column: Value) -> None:
+        """Transpose and scale one vector of queries, and clear its running state."""
+        f, ix, lanes = self.f, self.ix, self.lanes
+        last = ix.value(self.queries - 1)
+        with f.loop(0, -(-self.depth // lanes)) as part, ix.vector(part, self.depth) as d:
+            # Lanes past the last query repeat it, and are never stored.
+            rows = [ix.bind(f.min(number * lanes + i, last), self.queries) for i in range(lanes)]
+            square = [f.value(self.e.read(self.q, (*head, row, d)), self.vector) for row in rows]
+            for i, line in enumerate(_transposed(f, square)):
+                f.store(
+                    self._at(self.scaled, part * lanes + i, column), line * self.node.attrs["scale"]
+                )
+        f.store(self._at(self.peaks, 0, column), f.value(-math.inf, self.vector))
+        f.store(self._at(self.totals, 0, column), f.value(0.0, self.vector))
+
+    def _steps(self, operand: Node) -> tuple[int, int]:
+        steps = element_steps(operand, self.e.context.strides_of(base_of(operand)))
+        along_keys, along_features = steps[-2:]
+        assert isinstance(along_keys, int) and isinstance(along_features, int)
+        return along_keys, along_features
+
+    def _tiles(
+        self,
+        rows: Value,
+        heights: list[int],
+        vectors: Value,
+        steps: tuple[int, int],
+        call: Callable[[Value], TileCall],
+    ) -> None:
+        """Cover `rows` with evenly high tiles. `call` describes the one at a given first row."""
+        f, shape = self.f, self.plan.tile
+        count = (rows + (shape.rows - 1)) / shape.rows
+        with f.loop(0, count) as number:
+            top = even_start(number, rows, count)
+            height, described = even_start(number + 1, rows, count) - top, call(top)
+
+            def with_width(width: int) -> None:
+                def with_height(high: int) -> None:
+                    run_tile(f, self.e.context, Tile(high, width, self.pitch, steps), described)
+
+                for_each_case(height, heights, with_height)
+
+            for_each_case(vectors, even_sizes(self.query_vectors, shape.vectors), with_width)
+
+    def _score(self, head: Shape, start: Value, count: Value, vectors: Value) -> None:
+        steps, most = self._steps(self.k), self.plan.tile.rows
+        keys = self.e.address(self.k, (*head, self.ix.bind(start, self.keys), 0))
+
+        def call(top: Value) -> TileCall:
+            c = self.scores.at(top * self.pitch)
+            return TileCall(keys.at(top * steps[0]), self.scaled, c, self.depth, 0)
+
+        heights = [most, *even_sizes(self.keys % self.plan.keys, most)]
+        self._tiles(count, heights, vectors, steps, call)
+
+    def _weigh(self, head: Shape, start: Value, count: Value, vectors: Value) -> None:
+        along_keys, along_features = self._steps(self.v)
+        values = self.e.address(self.v, (*head, self.ix.bind(start, self.keys), 0))
+
+        def call(top: Value) -> TileCall:
+            c = self.sums.at(top * self.pitch)
+            return TileCall(values.at(top * along_features), self.scores, c, count, start)
+
+        heights = even_sizes(self.features, self.plan.tile.rows)
+        self._tiles(
+            self.ix.value(self.features), heights, vectors, (along_features, along_keys), call
+        )
+
+    def _each_key(self, count: Value, body: Callable[[Value, int], None]) -> None:
+        with self.f.loop(0, count - (_CHAINS - 1), _CHAINS) as key:
+            for chain in range(_CHAINS):
+                body(key + chain, chain)
+        with self.f.loop(count / _CHAINS * _CHAINS, count) as key:
+            body(key, 0)
+
+    def _soften(
+        self, head: Shape, start: Value, count: Value, number: Value, column: Value
+    ) -> None:
+        """Turn one vector of queries' scores into weights, and rescale what came before them."""
+        e, f, ix, vector = self.e, self.f, self.ix, self.vector
+        peak_at, total_at = self._at(self.peaks, 0, column), self._at(self.totals, 0, column)
+        old_peak = f.load(peak_at, vector)
+        peaks = [f.variable(old_peak) for _ in range(_CHAINS)]
+        totals = [f.variable(0.0, vector) for _ in range(_CHAINS)]
+
+        def mask(key: Value, chain: int) -> None:
+            place, where = (
+                self._at(self.scores, key, column),
+                (*head, ix.bind(start + key, self.keys)),
+            )
+            score = f.load(place, vector)
+            if self.node.attrs["steps"]:
+                extras = [e.read(extra, (*where, query)) for extra in self.extras]
+                score = apply_steps(
+                    self.node.attrs["steps"],
+                    score,
+                    extras,
+                    lambda op, *x: elementwise.apply(op, e.target, *x),
+                )
+                f.store(place, score)
+            peaks[chain].set(f.max(peaks[chain].get(), score))  # a NaN shows in the total instead
+
+        with ix.vector(number, self.queries) as query:
+            self._each_key(count, mask)
+        peak = reduce(f.max, [chain.get() for chain in peaks])
+        # While every score so far is -inf, subtracting their peak would give NaN.
+        shift = f.select(peak.eq(-math.inf), 0.0, peak)
+
+        def weigh(key: Value, chain: int) -> None:
+            place = self._at(self.scores, key, column)
+            weight = exp_of_negative(f.load(place, vector) - shift)
+            f.store(place, weight)
+            totals[chain].set(totals[chain].get() + weight)
+
+        self._each_key(count, weigh)
+        fade = exp_of_negative(old_peak - shift)
+        added = reduce(Value.__add__, [chain.get() for chain in totals])
+        f.store(total_at, fma(f.load(total_at, vector), fade, added))
+        f.store(peak_at, peak)
+        with f.when((start > 0) & f.any(peak.ne(old_peak))), f.loop(0, self.features) as feature:
+            place = self._at(self.sums, feature, column)
+            f.store(place, f.load(place, vector) * fade)
+
+    def _finish(self, head: Shape, number: Value, column: Value) -> None:
+        f, ix, lanes, vector = self.f, self.ix, self.lanes, self.vector
+        total = f.load(self._at(self.totals, 0, column), vector)
+        real = total > 0.0 if self.node.attrs["zero_nan"] else ix.value(self.keys) > 0
+        inverse, results = 1.0 / total, self.e.scratch(lanes * self.padded_features * 4)
+        with f.loop(0, self.padded_features, lanes) as part:
+            lines = [f.load(self._at(self.sums, part + i, column), vector) for i in range(lanes)]
+            square = _transposed(f, [f.select(real, line * inverse, 0.0) for line in lines])
+            for i, line in enumerate(square):
+                f.store(results.at(part + i * self.padded_features), line)
+        with f.loop(0, f.min(ix.value(self.queries) - number * lanes, lanes)) as i:
+            query = ix.bind(number * lanes + i, self.queries)
+
+            def body(feature: Dim, part: Value, _: int) -> None:
+                value = f.load(results.at(i * self.padded_features + part * lanes), vector)
+                self.e.epilogue((*head, query, feature), value)
+
+            ix.sweep(self.features, body)
+
+
+def generate_attention(group: Group, context: Context) -> Kernel:
+    return _Generator(group, context).generate()

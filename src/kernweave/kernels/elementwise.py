@@ -1,0 +1,147 @@
+"""The element-wise primitives on loop-IR values, and how each dtype is held and stored."""
+
+from __future__ import annotations
+
+from kernweave.ir.graph import FLOAT16, DType
+from kernweave.kernels import math
+from kernweave.kernels.loop import BIT, F16, F32, F64, I32, I64, U8, U16, U32, Type, Value
+from kernweave.target import Target
+
+_VECTORISED = {"exp": math.exp, "log": math.log, "erf": math.erf, "tanh": math.tanh}
+_FROM_LIBM = ("exp", "log", "erf", "tanh", "sin", "cos", "pow", "rem")
+
+
+def register_type(dtype: DType) -> Type:
+    """Float16 is held as the float32 of the same value."""
+    if dtype.kind == "b":
+        return BIT
+    return F32 if dtype == FLOAT16 else Type(dtype.kind, 8 * dtype.itemsize)
+
+
+def memory_type(dtype: DType) -> Type:
+    return U8 if dtype.kind == "b" else U16 if dtype == FLOAT16 else register_type(dtype)
+
+
+def from_memory(raw: Value, dtype: DType, target: Target) -> Value:
+    if dtype != FLOAT16:
+        return raw.ne(0) if dtype.kind == "b" else raw
+    if target.converts_float16:
+        return raw.bits_as(F16).to(F32)
+    f, bits = raw.function, raw.to(U32)
+    body = bits & 0x7FFF
+    normal = (body << 13) + f.select(body >= 0x7C00, f.value(224 << 23, U32), 112 << 23)
+    magnitude = f.select(body < 0x400, (body.to(I32).to(F32) * 2.0**-24).bits_as(U32), normal)
+    return (magnitude | ((bits & 0x8000) << 16)).bits_as(F32)
+
+
+def to_memory(value: Value, dtype: DType, target: Target) -> Value:
+    if dtype != FLOAT16:
+        return value.to(memory_type(dtype))
+    if target.converts_float16:
+        return value.to(F16).bits_as(U16)
+    f, bits = value.function, value.bits_as(U32)
+    body = bits & 0x7FFFFFFF
+    normal = f.min((body - (112 << 23) + 0xFFF + ((body >> 13) & 1)) >> 13, 0x7C00)
+    # At 0.5 one float32 ulp is one float16 denormal step, so the addition does the rounding.
+    denormal = (body.bits_as(F32) + 0.5).bits_as(U32) - 0x3F000000
+    half = f.select(body > 0x7F800000, 0x7E00, f.select(body < (113 << 23), denormal, normal))
+    return (half | ((bits >> 16) & 0x8000)).to(U16)
+
+
+def _narrow_to_odd(x: Value) -> Value:
+    """float64 to float32 such that rounding again, to float16, is as if rounding once."""
+    f, near = x.function, x.to(F32)
+    back, bits = near.to(F64), near.bits_as(U32)
+    toward_zero = f.select(f.op("abs", back) > f.op("abs", x), bits - 1, bits)
+    return f.select(back.ne(x), toward_zero | 1, bits).bits_as(F32)
+
+
+def _cast(x: Value, dtype: DType) -> Value:
+    wanted = register_type(dtype)
+    if wanted == BIT:
+        return x.ne(0)
+    if x.type.kind == "f" and wanted.kind != "f" and wanted[:2] != ("u", 64):
+        # Through a wider signed type, so that out-of-range values wrap as they do in NumPy.
+        x = x.to(I64 if wanted.bits == 64 or wanted == U32 else I32)
+    return _narrow_to_odd(x) if dtype == FLOAT16 and x.type.of(1) == F64 else x.to(wanted)
+
+
+def _from_libm(op: str, *operands: Value) -> Value:
+    f, type = operands[0].function, max(x.type for x in operands)
+    name = {"rem": "fmod"}.get(op, op) + ("f" if type.bits == 32 else "")
+    slots = [f.variable(x, type).address for x in operands]
+    with f.loop(0, type.lanes) as lane:
+        places = [slot.at(lane, type.of(1)) for slot in slots]
+        arguments = [f.load(place, type.of(1)) for place in places]
+        f.store(places[0], f.call(name, *arguments, returns=type.of(1)))
+    return f.load(slots[0], type)
+
+
+def _integer_division(op: str, a: Value, b: Value) -> Value:
+    """The processor traps on a zero divisor, and on the lowest integer over -1."""
+    f = a.function
+    minus_one = b.eq(-1) if b.type.kind == "i" else b.ne(b)
+    result = f.op(op, a, f.select(b.eq(0) | minus_one, 1, b))
+    return result if op == "rem" else f.select(b.eq(0), 0, f.select(minus_one, 0 - a, result))
+
+
+def _integer_power(base: Value, exponent: Value) -> Value:
+    f, type = base.function, max(base.type, exponent.type)
+    result, square = f.variable(1, type), f.variable(base, type)
+    with f.loop(0, type.bits) as bit:
+        wanted = ((exponent >> bit.to(type)) & 1).ne(0)
+        result.set(f.select(wanted, result.get() * square.get(), result.get()))
+        square.set(square.get() * square.get())
+    return f.select((exponent < 0) & base.ne(1) & base.ne(-1), 0, result.get())
+
+
+def _round(op: str, x: Value, target: Target) -> Value:
+    f = x.function
+    if target.architecture != "x86_64" or "sse4.1" in target.features:
+        return f.op(op, x)
+    # Without a rounding instruction, adding and removing 2**mantissa bits drops the fraction.
+    shift, size = 2.0 ** (23 if x.type.bits == 32 else 52), f.op("abs", x)
+    near = f.op("copysign", f.select(size < shift, size + shift - shift, size), x)
+    if op != "round":
+        wrong, mend = (near > x, -1.0) if op == "floor" else (near < x, 1.0)
+        near = f.op("copysign", f.select(wrong, near + mend, near), x)
+    return near
+
+
+def apply(op: str, target: Target, *operands: Value) -> Value:
+    """Any primitive but `cast`. Results are not yet rounded to float16."""
+    x, f = operands[0], operands[0].function
+    floating = x.type.kind == "f"
+    if op == "copy":
+        return x
+    if op == "select":
+        return f.select(*operands)
+    if op == "not":
+        return ~x
+    if op in ("max", "min"):
+        other = operands[1]
+        chosen = f.max(x, other) if op == "max" else f.min(x, other)
+        settled = not floating or (other.constant is not None and other.constant == other.constant)
+        return chosen if settled else f.select(other.ne(other), other, chosen)
+    if op in ("floor", "ceil", "round"):
+        return _round(op, x, target)
+    if op in _VECTORISED and x.type.bits == 32:
+        return _VECTORISED[op](x)
+    if floating:
+        return _from_libm(op, *operands) if op in _FROM_LIBM else f.op(op, *operands)
+    if op in ("div", "rem"):
+        return _integer_division(op, *operands)
+    if op in ("neg", "abs"):
+        return 0 - x if op == "neg" else f.select(x < 0, 0 - x, x)
+    return _integer_power(*operands) if op == "pow" else f.op(op, *operands)
+
+
+def rounded(value: Value, dtype: DType, target: Target) -> Value:
+    return (
+        from_memory(to_memory(value, dtype, target), dtype, target) if dtype == FLOAT16 else value
+    )
+
+
+def lower(op: str, dtype: DType, target: Target, *operands: Value) -> Value:
+    result = _cast(operands[0], dtype) if op == "cast" else apply(op, target, *operands)
+    return result if op in ("copy", "select") else rounded(result, dtype, target)

@@ -1,0 +1,238 @@
+"""What every generator shares: a kernel's frame, and its fused prologue and epilogue.
+
+`Emitter.read` yields any element of any node. It follows views, computes what the group fuses and
+loads the rest, picking a scalar, contiguous or gathering access from the address expression.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernweave.artifact.abi import Frame
+from kernweave.ir.graph import Node
+from kernweave.ir.indexing import index_symbols, offset_of, resolve
+from kernweave.ir.interpreter import static_value
+from kernweave.kernels import elementwise
+from kernweave.kernels.indices import Indices
+from kernweave.kernels.loop import I64, POINTER, U8, Function, Operand, Value
+from kernweave.kernels.packing import Packing
+from kernweave.passes.fusion import Group, is_free
+from kernweave.symbolic import Dim, Shape, ceil_div, dense_strides, ravel, substitute
+from kernweave.target import Target
+
+ALIGNMENT = 64
+
+
+def aligned(size: Dim) -> Dim:
+    return ceil_div(size, ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the kernels of one program have in common."""
+
+    target: Target
+    symbols: Sequence[str]
+    strides: Mapping[Node, Shape]  # for tensors that are not stored densely
+    helpers: dict[object, Function]  # shared inner loops, by their description
+
+    def strides_of(self, node: Node) -> Shape:
+        return self.strides.get(node) or dense_strides(node.shape)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`function(frame, arguments, scratch, task)`, to be run once for each task in any order."""
+
+    kind: str
+    function: Function
+    arguments: list[tuple[Node, Packing | None]]
+    checks: list[tuple[Node, Dim]]  # each index check's gather and limit
+    tasks: Dim
+    scratch_bytes: Dim  # for each worker
+    flops: Dim
+
+
+class Emitter:
+    def __init__(self, group: Group, context: Context) -> None:
+        self.group, self.context, self.target = group, context, context.target
+        self.f = Function("kernel", [POINTER, POINTER, POINTER, I64])
+        frame, self._table, self._scratch, self.task = self.f.parameters
+        self.ix = Indices(self.f, frame, context.symbols, self.target.lanes)
+        self.offsets: list[Dim] = []  # of every access, for generators that choose a loop order
+        self._arguments: dict[tuple[Node, Packing | None], Value] = {}
+        self._checks: dict[tuple[Node, Dim], int] = {}
+        self._scratch_bytes: Dim = 0
+        self._point: dict[Node, Shape] = {}
+
+    def finish(self, kind: str, tasks: Dim, flops: Dim) -> Kernel:
+        arguments, checks = list(self._arguments), list(self._checks)
+        return Kernel(kind, self.f, arguments, checks, tasks, self._scratch_bytes, flops)
+
+    def scratch(self, size: Dim) -> Value:
+        """Bytes that belong to the worker for the length of a task."""
+        start, self._scratch_bytes = self._scratch_bytes, self._scratch_bytes + aligned(size)
+        return self._scratch.at(self.ix.value(start), U8)
+
+    def argument(self, node: Node, packing: Packing | None = None) -> Value:
+        if (node, packing) not in self._arguments:
+            with self.f.inside(self.f.entry):
+                slot = self._table.at(len(self._arguments), POINTER)
+                self._arguments[node, packing] = self.f.load(slot, POINTER)
+        return self._arguments[node, packing]
+
+    def address(self, node: Node, index: Shape) -> Value:
+        """Where one element of a stored tensor, or of a view of one, lies."""
+        base, index = resolve(node, index)
+        offset = self.ix.value(offset_of(index, self.context.strides_of(base)))
+        return self.argument(base).at(offset, elementwise.memory_type(base.dtype))
+
+    def _access(self, node: Node, index: Shape) -> tuple[Value, int]:
+        """The address or addresses of an element or vector, and its number of lanes."""
+        offset = offset_of(index, self.context.strides_of(node))
+        self.offsets.append(offset)
+        start = self.ix.run_start(offset)
+        steps = self.ix.value(offset if start is None else start)
+        address = self.argument(node).at(steps, elementwise.memory_type(node.dtype))
+        return address, steps.type.lanes if start is None else self.ix.lanes
+
+    def _load(self, node: Node, index: Shape) -> Value:
+        address, lanes = self._access(node, index)
+        type = elementwise.memory_type(node.dtype).of(lanes)
+        raw = self.f.load(address, type, self.ix.mask if lanes > 1 else None)
+        return elementwise.from_memory(raw, node.dtype, self.target)
+
+    def move_to(self, point: Shape) -> None:
+        """Make `point` of the group's domain the one that members are computed at."""
+        mapping = dict(zip(index_symbols(self.group.domain), point, strict=True))
+        self._point = {
+            node: tuple(substitute(i, mapping) for i in index)
+            for node, index in self.group.members.items()
+        }
+
+    def provide(self, member: Node, compute: Callable[[], Value]) -> None:
+        """Give a member's value at the current point, for the generator computes it."""
+        self.f.cached((member, self._point[member]), compute)
+
+    def member(self, node: Node) -> Value:
+        return self.read(node, self._point[node])
+
+    def store(self, members: Iterable[Node]) -> None:
+        for node in members:
+            raw = elementwise.to_memory(self.member(node), node.dtype, self.target)
+            address, lanes = self._access(node, self._point[node])
+            if raw.type.lanes > lanes:  # an axis of one element: only the first lane is real
+                raw = self.f.shuffle(raw, raw, [0])
+            spread = self.f.value(raw, raw.type.of(lanes))
+            self.f.store(address, spread, self.ix.mask if lanes > 1 else None)
+
+    def epilogue(self, point: Shape, value: Value) -> None:
+        """Finish and store everything that follows from the anchor's value at `point`."""
+        assert self.group.anchor is not None
+        with self.f.inside(self.f.effect("block").body):
+            self.move_to(point)
+            self.provide(self.group.anchor, lambda: value)
+            self.store(self.group.stored)
+
+    def read(self, node: Node, index: Shape) -> Value:
+        base, index = resolve(node, index)
+        index = self._point.get(base, index)
+        return self.f.cached((base, index), lambda: self._compute(base, index))
+
+    def _compute(self, node: Node, index: Shape) -> Value:
+        if not self.group.computes(node):
+            return self._load(node, index)
+        if is_free(node):
+            return self._generated(node, index)
+        if node.op == "pad":
+            return self._padded(node, index)
+        if node.op == "concat":
+            return self._joined(node, index)
+        if node.op == "gather":
+            return self._gathered(node, index)
+        operands = [self.read(x, index) for x in node.inputs]
+        return elementwise.lower(node.op, node.dtype, self.target, *operands)
+
+    def _generated(self, node: Node, index: Shape) -> Value:
+        type = elementwise.register_type(node.dtype)
+        if node.static:
+            return self.f.value(np.asarray(static_value(node)).item(), type)
+        self.offsets.append(ravel(index, node.shape))
+        result = place = self.ix.value(self.offsets[-1])
+        for position, size in enumerate(node.attrs.get("values", ())):
+            result = self.f.select(place.eq(position), self.ix.value(size), result)
+        return result.to(type)
+
+    def choose(
+        self,
+        node: Node,
+        default: Operand,
+        cases: Iterable[tuple[Value | None, Callable[[], Value]]],
+    ) -> Value:
+        """For each lane, the case whose condition it meets. Other cases are not read there."""
+        f, type = self.f, elementwise.register_type(node.dtype)
+        # Whether the result is a vector shows only once the cases have been generated.
+        narrow = f.variable(0 if isinstance(default, Value) else default, type)
+        wide = f.variable(default, type.of(self.ix.lanes))
+        varies = isinstance(default, Value) and default.type.lanes > 1
+        if isinstance(default, Value) and not varies:
+            narrow.set(default)
+        for condition, compute in cases:
+            with self.ix.only_where(condition):
+                value = compute()
+                if condition is not None and condition.type.lanes > 1:
+                    value = f.select(condition, value, wide.get())
+                wide.set(value)
+                if value.type.lanes == 1:
+                    narrow.set(value)
+                varies |= value.type.lanes > 1
+        return wide.get() if varies else narrow.get()
+
+    def _within(
+        self, x: Node, index: Shape, axes: Iterable[int]
+    ) -> tuple[Value | None, Callable[[], Value]]:
+        limits = [limit for a in axes for limit in (index[a], x.shape[a] - 1 - index[a])]
+        self.offsets += limits[::2]
+        return self.ix.holds(*limits), lambda: self.read(x, index)
+
+    def _padded(self, node: Node, index: Shape) -> Value:
+        x, fill = node.inputs
+        inner = tuple(i - low for i, low in zip(index, node.attrs["before"], strict=True))
+        axes = [axis for axis in range(x.rank) if x.shape[axis] != node.shape[axis]]
+        return self.choose(
+            node, self.read(fill, ()), [self._within(x, inner, axes)] * (x.size != 0)
+        )
+
+    def _joined(self, node: Node, index: Shape) -> Value:
+        axis, cases = node.attrs["axis"], []
+        for part in node.inputs:
+            cases.append(self._within(part, index, [axis]))
+            index = (*index[:axis], index[axis] - part.shape[axis], *index[axis + 1 :])
+        return self.choose(node, 0, cases)
+
+    def _gathered(self, node: Node, index: Shape) -> Value:
+        f, (x, *tables), axis = self.f, node.inputs, node.attrs["axis"]
+        end = axis + tables[0].rank
+        valid, picked = None, []
+        for table, size in zip(tables, x.shape[axis:], strict=False):
+            given, limit = self.read(table, index[axis:end]).to(I64), self.ix.value(size)
+            inside = (given < limit) & (given >= 0 - limit)
+            with self.ix.only_where(~inside):
+                self._report(node, size, given)
+            picked.append(self.ix.bind(f.select(given < 0, given + limit, given), size))
+            valid = inside if valid is None else valid & inside
+        where = (*index[:axis], *picked, *index[end:])
+        return self.choose(node, 0, [(valid, lambda: self.read(x, where))] * (x.size != 0))
+
+    def _report(self, gather: Node, size: Dim, given: Value) -> None:
+        """Record an index that is out of range. The first report of a call stands."""
+        f, frame = self.f, self.ix.frame
+        number = self._checks.setdefault((gather, size), len(self._checks) + 1)
+        if given.type.lanes > 1:
+            assert self.ix.mask is not None
+            given = f.across(f.select(self.ix.mask, given, -(2**63)), f.max)
+        with f.when(f.atomic("compare_swap", frame.at(Frame.CHECK, I64), 0, number).eq(0)):
+            f.store(frame.at(Frame.INDEX, I64), given)

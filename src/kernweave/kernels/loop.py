@@ -1,0 +1,257 @@
+"""The loop IR and its builder: typed values, structured control flow, explicit vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+
+class Type(NamedTuple):
+    kind: str  # float, signed (i), unsigned, bool or pointer, by first letter
+    bits: int
+    lanes: int = 1
+
+    def of(self, lanes: int) -> Type:
+        return Type(self.kind, self.bits, lanes)
+
+
+F16, F32, F64 = Type("f", 16), Type("f", 32), Type("f", 64)
+U8, U16, U32, U64 = Type("u", 8), Type("u", 16), Type("u", 32), Type("u", 64)
+I32, I64, BIT, POINTER = Type("i", 32), Type("i", 64), Type("b", 1), Type("p", 64)
+COMPARISONS = ("eq", "ne", "lt", "le")
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        return self.function.op(op, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+class Value:
+    """The result of an instruction, a parameter or a constant.
+
+    On integers `/` and `%` round toward zero. Numbers and scalars adapt to the other operand.
+    """
+
+    __slots__ = ("constant", "function", "number", "type")
+
+    def __init__(self, function: Function, type: Type, constant: Any = None) -> None:
+        self.function, self.type, self.constant = function, type, constant
+        self.number = function.value_count = function.value_count + 1
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __mod__, __lshift__, __rshift__ = _operator("rem"), _operator("shl"), _operator("shr")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lt__, __le__ = _operator("lt"), _operator("le")
+    __gt__, __ge__ = _operator("lt", True), _operator("le", True)
+    eq, ne = _operator("eq"), _operator("ne")
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value is known only at run time; use Function.when")
+
+    def to(self, type: Type) -> Value:
+        """Convert the number, keeping the lanes."""
+        type = type.of(self.type.lanes)
+        return self if type == self.type else self.function.emit("convert", type, self)
+
+    def bits_as(self, type: Type) -> Value:
+        return self.function.emit("bitcast", type.of(self.type.lanes), self)
+
+    def at(self, offset: Operand, element: Type = F32) -> Value:
+        """The address `offset` elements past this one."""
+        steps = self.function.value(offset, I64)
+        return self.function.emit(
+            "offset", POINTER.of(steps.type.lanes), self, steps, detail=element
+        )
+
+
+Operand: TypeAlias = Value | int | float
+
+
+@dataclass(slots=True)
+class Instruction:
+    op: str
+    result: Value | None
+    operands: tuple[Value, ...]
+    detail: Any = None
+    body: list[Instruction] = field(default_factory=list)
+    otherwise: list[Instruction] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A mutable value, which the back end keeps in a register."""
+
+    address: Value
+    type: Type
+
+    def get(self) -> Value:
+        return self.address.function.load(self.address, self.type)
+
+    def set(self, value: Operand) -> None:
+        self.address.function.store(self.address, self.address.function.value(value, self.type))
+
+
+class Function:
+    def __init__(self, name: str, parameters: Sequence[Type], returns: Type | None = None) -> None:
+        self.name, self.returns, self.value_count = name, returns, 0
+        self.parameters = [Value(self, type) for type in parameters]
+        self.entry: list[Instruction] = []  # runs first, whenever it was added to
+        self.body: list[Instruction] = []
+        self._block = self.body
+        self._scopes: list[dict[Hashable, Value]] = [{}]
+
+    def emit(self, op: str, type: Type, *operands: Value, detail: Any = None) -> Value:
+        result = Value(self, type)
+        self._block.append(Instruction(op, result, operands, detail))
+        return result
+
+    def effect(self, op: str, *operands: Value, detail: Any = None) -> Instruction:
+        self._block.append(Instruction(op, None, operands, detail))
+        return self._block[-1]
+
+    def value(self, operand: Operand, type: Type) -> Value:
+        """A number as a constant of `type`, or a value spread to at least its lanes."""
+        if not isinstance(operand, Value):
+            return Value(self, type, operand)
+        if operand.type.lanes >= type.lanes:
+            return operand
+        spread = operand.type.of(type.lanes)
+        if operand.constant is not None:
+            return Value(self, spread, operand.constant)
+        return self.emit("splat", spread, operand)
+
+    def lane_numbers(self, lanes: int, type: Type = I64) -> Value:
+        return Value(self, type.of(lanes), tuple(range(lanes)))
+
+    def _unified(self, operands: Sequence[Operand], lanes: int = 1) -> list[Value]:
+        types = [x.type for x in operands if isinstance(x, Value)] or [I64]
+        assert len({type.of(1) for type in types}) == 1, f"mixed types {types}"
+        common = types[0].of(max(lanes, *(type.lanes for type in types)))
+        return [self.value(x, common) for x in operands]
+
+    def op(self, op: str, *operands: Operand) -> Value:
+        values = self._unified(operands)
+        type = values[0].type
+        return self.emit(op, BIT.of(type.lanes) if op in COMPARISONS else type, *values)
+
+    def select(self, condition: Value, yes: Operand, no: Operand) -> Value:
+        values = self._unified((yes, no), condition.type.lanes)
+        return self.emit("select", values[0].type, condition, *values)
+
+    def min(self, value: Operand, limit: Operand) -> Value:
+        """The lesser; `value` if either is NaN."""
+        return self.select(self.op("lt", limit, value), limit, value)
+
+    def max(self, value: Operand, limit: Operand) -> Value:
+        """The greater; `value` if either is NaN."""
+        return self.select(self.op("lt", value, limit), limit, value)
+
+    def shuffle(self, first: Value, second: Value, picks: Sequence[int]) -> Value:
+        return self.emit("shuffle", first.type.of(len(picks)), first, second, detail=tuple(picks))
+
+    def across(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine a vector's lanes pairwise into one scalar."""
+        while (half := vector.type.lanes // 2) >= 1:
+            halves = (self.shuffle(vector, vector, range(i, i + half)) for i in (0, half))
+            vector = combine(*halves)
+        return vector
+
+    def any(self, mask: Value) -> Value:
+        return mask if mask.type.lanes == 1 else self.emit("any", BIT, mask)
+
+    def load(self, address: Value, type: Type, mask: Value | None = None) -> Value:
+        """A vector of addresses gathers. Lanes that are masked off touch no memory and read 0."""
+        return self.emit("load", type, address, *([] if mask is None else [mask]))
+
+    def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
+        self.effect("store", address, value, *([] if mask is None else [mask]))
+
+    def prefetch(self, address: Value, level: int) -> None:
+        self.effect("prefetch", address, detail=level)
+
+    def atomic(self, op: str, address: Value, *operands: Operand) -> Value:
+        """`load`, `add`, `swap` or `compare_swap` on an int64. Returns what was there before."""
+        return self.emit("atomic", I64, address, *(self.value(x, I64) for x in operands), detail=op)
+
+    def call(
+        self, callee: Function | str | Value, *arguments: Operand, returns: Type | None = None
+    ) -> Any:
+        """Call a function of this module, of the C library (by name), or at an address."""
+        values = [self.value(x, I64) for x in arguments]
+        returns = callee.returns if isinstance(callee, Function) else returns
+        if returns is None:
+            return self.effect("call", *values, detail=callee)
+        return self.emit("call", returns, *values, detail=callee)
+
+    def local(self, element: Type, count: int = 1) -> Value:
+        address = Value(self, POINTER)
+        self.entry.append(Instruction("local", address, (), (element, count)))
+        return address
+
+    def table(self, items: Sequence[int] | Sequence[Function]) -> Value:
+        """The address of a constant array of int64 or of function addresses."""
+        return self.emit("table", POINTER, detail=items)
+
+    def variable(self, initial: Operand, type: Type = I64) -> Variable:
+        value = self.value(initial, type)
+        variable = Variable(self.local(value.type), value.type)
+        variable.set(value)
+        return variable
+
+    def cached(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        """A value computed under this key in a block that is still open, or else a new one."""
+        for scope in reversed(self._scopes):
+            if key in scope:
+                return scope[key]
+        value = self._scopes[-1][key] = compute()
+        return value
+
+    @contextmanager
+    def inside(self, block: list[Instruction]) -> Iterator[None]:
+        outer, self._block = self._block, block
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+        self._block = outer
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
+        limits = (self.value(start, I64), self.value(stop, I64))
+        counter = self.emit("loop", I64, *limits, detail=step)
+        with self.inside(self._block[-1].body):
+            yield counter
+
+    @contextmanager
+    def forever(self) -> Iterator[None]:
+        with self.inside(self.effect("forever").body):
+            yield
+
+    def leave_if(self, condition: Value) -> None:
+        """Leave the innermost loop."""
+        with self.when(condition):
+            self.effect("leave")
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.inside(self.effect("when", condition).body):
+            yield
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        assert self._block[-1].op == "when"
+        with self.inside(self._block[-1].otherwise):
+            yield
+
+    def give(self, value: Operand) -> None:
+        assert self.returns is not None
+        self.effect("return", self.value(value, self.returns))

@@ -1,0 +1,93 @@
+"""Vectorised float32 functions. The coefficients are minimax fits for relative error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from kernweave.kernels.loop import F32, I32, Operand, Value
+
+# (exp(r) - 1) / r for |r| <= ln(2) / 2, to 1e-8 and to 4e-7.
+_EXP = (1.0, 0.49999997, 0.16666506, 0.041667137, 0.008369095, 0.0013888854)
+_EXP_SHORT = (0.99999994, 0.49999377, 0.16666935, 0.04187526, 0.00833331)
+# f(x) / x as a ratio of polynomials in x², up to where float32 rounds f to 1.
+_ERF = (
+    (1.1283791, 0.19040813, 0.05274893, 0.003765685, 0.00028488363, 2.0500659e-06),
+    (1.0, 0.5020776, 0.114109784, 0.014969353, 0.0011625509, 3.809154e-05),
+    3.92,
+)
+_TANH = (
+    (1.0, 0.13379712, 0.003494028, 2.0583375e-05, 1.33189255e-08),
+    (1.0, 0.46713027, 0.025871048, 0.00032830823, 7.761959e-07),
+    9.02,
+)
+# ln(2) in two parts; the first is short, so that small multiples of it are exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this rounds to an integer, and leaves that integer plus 127 in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
+
+
+def fma(a: Value, b: Operand, c: Operand) -> Value:
+    return a.function.op("fma", a, b, c)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _exp_parts(x: Value, coefficients: Sequence[float]) -> tuple[Value, Value]:
+    """m and the bits of the rounded n, with exp(x) = m * 2**n."""
+    rounded = fma(x, 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    return _polynomial(rest, (1.0, *coefficients)), rounded.bits_as(I32)
+
+
+def exp(x: Value) -> Value:
+    f = x.function
+    mantissa, bits = _exp_parts(f.min(f.max(x, -104.0), 89.0), _EXP)
+    # Scaling in two halves reaches both infinity and the denormals.
+    doubly_biased = bits - (0x4B400000 - 127)
+    half = doubly_biased >> 1
+    return mantissa * (half << 23).bits_as(F32) * ((doubly_biased - half) << 23).bits_as(F32)
+
+
+def exp_of_negative(x: Value) -> Value:
+    """exp for x <= 0 or NaN, as in a softmax. Results below the normal range are 0."""
+    mantissa, bits = _exp_parts(x.function.max(x, -88.0), _EXP_SHORT)
+    return mantissa * (bits << 23).bits_as(F32)
+
+
+def _saturating(x: Value, top: Sequence[float], bottom: Sequence[float], limit: float) -> Value:
+    f, square = x.function, x * x
+    ratio = x * _polynomial(square, top) / _polynomial(square, bottom)
+    # Past the limit the ratio may be NaN, so choose by the argument, which keeps a true NaN.
+    return f.min(f.max(f.select(square > limit * limit, x, ratio), -1.0), 1.0)
+
+
+def erf(x: Value) -> Value:
+    return _saturating(x, *_ERF)
+
+
+def tanh(x: Value) -> Value:
+    return _saturating(x, *_TANH)
+
+
+def log(x: Value) -> Value:
+    f = x.function
+    tiny = x < 2.0**-126
+    bits = f.select(tiny, x * 2.0**23, x).bits_as(I32)
+    # x = m * 2**n with m between sqrt(1/2) and sqrt(2).
+    n = (bits - 0x3F3504F3) >> 23
+    d = (bits - (n << 23)).bits_as(F32) - 1.0
+    power = f.select(tiny, n - 23, n).to(F32)
+    # log(1 + d) = 2 atanh(s) with s = d / (2 + d), and 2s = d - s*d.
+    s = d / (d + 2.0)
+    series = s * s * _polynomial(s * s, (2 / 3, 2 / 5, 2 / 7, 2 / 9))
+    result = fma(power, _LN2_HIGH, fma(power, _LN2_LOW, fma(s, series - d, d)))
+    special = f.select(x.eq(0.0), -math.inf, f.select(x < 0.0, math.nan, x))
+    return f.select((x > 0.0) & (x < math.inf), result, special)

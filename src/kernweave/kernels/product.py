@@ -1,0 +1,217 @@
+"""The cache-blocked product: matmul, and convolution as an implicit matmul.
+
+A task takes a block of rows and a few panels of columns. For each block of depth and each panel it
+runs the register tile down the rows, while fetching the weights that it will need next.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from kernweave.kernels.emitter import Context, Emitter, Kernel
+from kernweave.kernels.loop import F32, I64, POINTER, U8, Operand, Value
+from kernweave.kernels.packing import Packing
+from kernweave.kernels.product_views import ConvView, MatmulView
+from kernweave.kernels.schedule import product_schedule, row_blocks
+from kernweave.kernels.tile import (
+    UNROLL,
+    Tile,
+    TileCall,
+    even_sizes,
+    even_start,
+    for_each_case,
+    run_tile,
+)
+from kernweave.passes.fusion import Group
+from kernweave.symbolic import Dim, Shape, ceil_div, estimate, maximum, minimum, product, unravel
+
+_LINE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class _DepthBlock:
+    """Either several whole segments, or a part of one."""
+
+    first_segment: Value
+    segments: Value
+    skip: Value
+    length: Value
+    start: Value  # in the whole depth
+
+
+class _Generator:
+    def __init__(self, group: Group, context: Context) -> None:
+        assert group.anchor is not None
+        self.kind = group.anchor.op
+        self.e = e = Emitter(group, context)
+        self.f, self.ix, self.lanes = e.f, e.ix, e.ix.lanes
+        self.view = view = (ConvView if self.kind == "conv" else MatmulView)(e, group.anchor)
+        self.rows, self.depth = product(view.rows), view.segments * view.length
+        self.plan = plan = product_schedule(e.target, self.rows, self.depth, view.columns)
+        self.width = plan.tile.vectors * self.lanes
+        self.panels, self.tiles = (
+            ceil_div(view.columns, self.width),
+            ceil_div(self.rows, plan.tile.rows),
+        )
+        self.most_tiles = max(plan.block_rows // plan.tile.rows, 1)
+        self.work = product(view.batch) * self.rows * self.depth * view.columns
+
+        self.parts = maximum(ceil_div(view.length, plan.depth), 1)  # of one segment
+        self.per_block = 1
+        if isinstance(view.length, int) and 0 < view.length <= plan.depth:
+            self.per_block = max(even_sizes(view.segments, plan.depth // view.length))
+        self.depth_blocks = -(-view.segments // self.per_block) * self.parts
+
+    def _depth_block(self, number: Value) -> _DepthBlock:
+        f, view = self.f, self.view
+        parts, length = self.ix.value(self.parts), self.ix.value(view.length)
+        part_length = self.ix.value(ceil_div(view.length, self.parts * UNROLL) * UNROLL)
+        segment, skip = number / parts * self.per_block, f.min(number % parts * part_length, length)
+        count = f.min(view.segments - segment, self.per_block)
+        return _DepthBlock(
+            segment, count, skip, f.min(length - skip, part_length), segment * length + skip
+        )
+
+    def _first_row(self, tile: Value) -> Value:
+        return even_start(tile, self.ix.value(self.rows), self.f.max(self.ix.value(self.tiles), 1))
+
+    def generate(self) -> Kernel:
+        e, f, ix, view, plan = self.e, self.f, self.ix, self.view, self.plan
+        column_tasks = ceil_div(self.panels, plan.panels)
+        others = product(view.batch) * column_tasks
+        # With few rows the time goes into reading the weights, not into multiplying.
+        effort = self.work + 8 * product(view.batch) * self.depth * view.columns
+        blocks = row_blocks(self.tiles, self.most_tiles, others, effort)
+        tasks = others * blocks
+        task = ix.bind(e.task, tasks)
+        matrix, block, column_task = unravel(task, (product(view.batch), blocks, column_tasks))
+        batch = unravel(matrix, view.batch)
+        first_tile, end_tile = (ix.value((block + i) * self.tiles // blocks) for i in (0, 1))
+        first_panel = ix.value(column_task * plan.panels)
+        end_panel = f.min(first_panel + plan.panels, ix.value(self.panels))
+
+        e.f.effect("flush_denormals")
+        view.prepare()
+        top = self._first_row(first_tile)
+        pitch = ix.value(minimum(self.most_tiles * plan.tile.rows, self.rows))
+        table = self._row_table(batch, top, self._first_row(end_tile), pitch)
+        tile_floats = plan.tile.rows * self.width
+        held = 1 if self.depth_blocks == 1 else minimum(self.most_tiles, self.tiles) * plan.panels
+        sums = e.scratch(held * tile_floats * 4)
+        staging = None if view.right.static else e.scratch(plan.depth * 2 * self.width * 4)
+        last_block = ix.value(self.depth_blocks - 1)
+        count = end_tile - first_tile
+
+        with f.loop(0, last_block + 1) as number, f.loop(first_panel, end_panel) as panel:
+            span = self._depth_block(number)
+            if staging is None:
+                weights = self._packed(matrix, panel, span.start)
+                # What follows: the next panel, the next block of depth, or the next task's first.
+                more, deeper = panel + 1 < end_panel, number < last_block
+                later = self._depth_block(f.select(more, number, f.select(deeper, number + 1, 0)))
+                later_panel = f.select(more | ~deeper, panel + 1, first_panel)
+                wraps = later_panel.eq(ix.value(self.panels)) & ix.value(block + 1 - blocks).ne(0)
+                ahead = self._packed(matrix, f.select(wraps, 0, later_panel), later.start)
+            else:
+                weights = ahead = self._stage(staging, batch, panel, span)
+                later = span
+            ahead_bytes = later.segments * later.length * self.width * 4 / count
+            with f.loop(first_tile, end_tile) as tile:
+                row, end_row = self._first_row(tile), self._first_row(tile + 1)
+                slot = (panel - first_panel) * count + tile - first_tile
+                c = sums if self.depth_blocks == 1 else sums.at(slot * tile_floats)
+                a = table.at(span.first_segment * pitch + row - top, POINTER)
+                call = TileCall(a, weights, c, span.length, number, span.segments, pitch, span.skip)
+                call = replace(call, ahead=ahead.at((tile - first_tile) * ahead_bytes, U8))
+                self._multiply(call, end_row - row, panel, count, ahead_bytes)
+                with f.when(number.eq(last_block)):
+                    self._finish(batch, row, end_row, panel, c)
+        return e.finish(self.kind, tasks, 2 * self.work)
+
+    def _row_table(self, batch: Shape, top: Value, bottom: Value, pitch: Value) -> Value:
+        view, ix = self.view, self.ix
+        table = self.e.scratch(view.segments * self.most_tiles * self.plan.tile.rows * 8)
+        with self.f.loop(top, bottom) as row, ix.loop(view.segments) as segment:
+            address = view.row_address(batch, unravel(ix.bind(row, self.rows), view.rows), segment)
+            self.f.store(table.at(ix.value(segment) * pitch + row - top, POINTER), address)
+        return table
+
+    def _packed(self, matrix: Dim, panel: Value, k: Value) -> Value:
+        weights = self.e.argument(self.view.right, Packing(self.width, self.view.groups))
+        panel = self.ix.value(matrix * self.panels) + panel
+        return weights.at((panel * self.ix.value(self.depth) + k) * self.width)
+
+    def _stage(self, staging: Value, batch: Shape, panel: Value, span: _DepthBlock) -> Value:
+        """Pack one block of a right operand that is not a constant."""
+        f, ix, view, vectors = self.f, self.ix, self.view, self.plan.tile.vectors
+        vector = F32.of(self.lanes)
+        with f.loop(0, span.segments * span.length) as k, f.loop(0, vectors) as j:
+            place, number = staging.at(k * self.width + j * self.lanes), panel * vectors + j
+            f.store(place, f.value(0.0, vector))
+            with f.when(number * self.lanes < ix.value(view.columns)):
+                with ix.vector(number, view.columns) as column:
+                    index = view.right_index(batch, ix.bind(span.start + k, self.depth), column)
+                    f.store(place, f.value(self.e.read(view.right, index), vector))
+        return staging
+
+    def _multiply(
+        self, call: TileCall, height: Value, panel: Value, tiles: Value, ahead: Value
+    ) -> None:
+        f, shape, columns = self.f, self.plan.tile, self.view.columns
+        widths = [shape.vectors]
+        vectors: Operand = shape.vectors
+        if isinstance(columns, int):
+            needed = -(-columns // self.lanes)
+            widths = [min(needed, shape.vectors), needed % shape.vectors]
+            vectors = f.min(needed - panel * shape.vectors, shape.vectors)
+        # The tiles of a task share the fetching of one block, so fewer tiles must fetch faster.
+        lines = max(UNROLL * self.width * 4 // _LINE, 1)
+        rates = [max(lines // 8, 1), max(lines // 2, 1), lines]
+        rate = f.value(rates[0], I64)
+        for slower, faster in zip(rates, rates[1:], strict=False):
+            rate = f.select(tiles * slower < lines, faster, rate)
+        if not self.view.right.static or isinstance(self.tiles, int):
+            together = max(min(self.most_tiles, estimate(self.tiles)), 1)
+            rates = [-(-lines // together) if self.view.right.static else 1]
+            rate = f.value(rates[0], I64)
+        slots = f.max(f.value(call.depth, I64) / UNROLL * call.segments * rate, 1)
+        call = replace(call, ahead_step=f.min((ahead + slots - 1) / slots, _LINE))
+
+        def with_width(width: int) -> None:
+            def with_rate(prefetches: int) -> None:
+                def with_height(rows: int) -> None:
+                    tile = Tile(rows, width, self.width, prefetches=prefetches)
+                    run_tile(f, self.e.context, tile, call)
+
+                for_each_case(height, even_sizes(self.rows, shape.rows), with_height)
+
+            for_each_case(rate, rates, with_rate)
+
+        for_each_case(f.value(vectors, I64), widths, with_width)
+
+    def _finish(self, batch: Shape, top: Value, bottom: Value, panel: Value, sums: Value) -> None:
+        f, ix, view, vectors = self.f, self.ix, self.view, self.plan.tile.vectors
+        first = panel * vectors
+
+        def body(row: Value, column: Dim, number: Value) -> None:
+            value = f.load(
+                sums.at((row - top) * self.width + (number - first) * self.lanes),
+                F32.of(self.lanes),
+            )
+            index = unravel(ix.bind(row, self.rows), view.rows)
+            self.e.epilogue(view.result_index(batch, index, column), value)
+
+        whole = (panel + 1) * self.width <= ix.value(view.columns)
+        with f.when(whole), f.loop(top, bottom) as row:
+            for j in range(vectors):
+                with ix.vector(first + j, view.columns, partial=False) as column:
+                    body(row, column, first + j)
+        if view.columns % self.width != 0:
+            with f.otherwise(), f.loop(top, bottom) as row:
+                with f.loop(first, ix.value(ceil_div(view.columns, self.lanes))) as number:
+                    with ix.vector(number, view.columns) as column:
+                        body(row, column, number)
+
+
+def generate_product(group: Group, context: Context) -> Kernel:
+    return _Generator(group, context).generate()

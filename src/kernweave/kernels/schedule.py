@@ -1,0 +1,91 @@
+"""Schedules are plain data. The functions here pick them from a model of the target.
+
+A schedule fixes the order of every sum, and the thread count only decides who computes what, so
+results are the same on any number of threads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kernweave.kernels.indices import THREADS
+from kernweave.symbolic import Dim, ceil_div, estimate, maximum, minimum
+from kernweave.target import Target
+
+# In multiply-adds or their equal in time. A shorter task costs more to hand out than it saves.
+TASK_WORK = 1 << 17
+
+
+def task_count(units: Dim, work: Dim, per_thread: int = 8) -> Dim:
+    """Enough tasks to even out the workers' speeds, but none too small to be worth it."""
+    return minimum(minimum(units, work // TASK_WORK + 1), per_thread * THREADS.expr)
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    rows: int
+    vectors: int
+
+
+def register_tiles(target: Target) -> list[RegisterTile]:
+    """Tiles whose sums, one row of the right operand and a broadcast fit the registers."""
+    if target.registers >= 32:
+        return [RegisterTile(6, 4), RegisterTile(8, 3), RegisterTile(8, 2), RegisterTile(8, 1)]
+    return [RegisterTile(6, 2), RegisterTile(8, 1)]
+
+
+def _tile_cycles(rows: int, vectors: int) -> float:
+    """For one step of depth: bound by two FMA units, their latency, or by issuing instructions."""
+    return max(rows * vectors / 2, 4, (rows * vectors + rows + vectors + 2) / 3)
+
+
+@dataclass(frozen=True)
+class ProductSchedule:
+    tile: RegisterTile
+    depth: int  # the most depth in one block
+    block_rows: int  # the most rows in one task
+    panels: int  # panels of columns in one task
+
+
+def product_schedule(target: Target, rows: Dim, depth: Dim, columns: Dim) -> ProductSchedule:
+    m, k, n = (max(estimate(size), 1) for size in (rows, depth, columns))
+    vectors = -(-n // target.lanes)
+
+    def cycles(tile: RegisterTile) -> float:
+        count = -(-m // tile.rows)
+        heights = [(m // count + 1, m % count), (m // count, count - m % count)]
+        widths = [(tile.vectors, vectors // tile.vectors), (vectors % tile.vectors, 1)]
+        return sum(_tile_cycles(h, w) * a * b for h, a in heights for w, b in widths if w)
+
+    tile = min(register_tiles(target), key=lambda t: (cycles(t), t.vectors > vectors))
+    width, floats = tile.vectors * target.lanes, target.l2_bytes // 4
+    # The block being read and the one being fetched take a quarter of the cache together.
+    block_depth = min(floats // 8 // width, 1024)
+    all_panels = -(-n // width)
+    if k * n <= floats // 4:
+        # The right operand stays in cache, so finish whole rows while theirs are close at hand.
+        return ProductSchedule(tile, block_depth, 8 * tile.rows, all_panels)
+    resident = floats * 2 // 5
+    if m * k <= resident or resident // k >= 96:
+        # The left block stays in cache from one task to the next.
+        return ProductSchedule(tile, block_depth, max(resident // k, tile.rows), 1)
+    panels = min(all_panels, max(192 // width, 1))
+    return ProductSchedule(tile, block_depth, resident // (block_depth + panels * width), panels)
+
+
+def row_blocks(tiles: Dim, most: int, other_tasks: Dim, work: Dim) -> Dim:
+    """How many ways to split `tiles` row tiles: at most `most` to a task, and work for all."""
+    for_cache = ceil_div(tiles, most)
+    for_threads = ceil_div(minimum(work // TASK_WORK, 3 * THREADS.expr), other_tasks)
+    return minimum(maximum(for_cache, for_threads), tiles)
+
+
+@dataclass(frozen=True)
+class AttentionSchedule:
+    tile: RegisterTile  # keys or features by vectors of queries
+    keys: int  # in one block
+
+
+def attention_schedule(target: Target) -> AttentionSchedule:
+    tile = register_tiles(target)[0]
+    return AttentionSchedule(tile, 11 * tile.rows if target.lanes > 8 else 22 * tile.rows)

@@ -1,0 +1,1 @@
+"""Graph passes, and the grouping of nodes into kernels."""

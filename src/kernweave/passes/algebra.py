@@ -1,0 +1,117 @@
+"""Rewrites that trade a few ulp for less work."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+import numpy as np
+
+from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
+from kernweave.ir.graph import FLOAT32, Graph, Node
+from kernweave.ir.interpreter import static_value
+from kernweave.symbolic import total
+
+_PRODUCTS = ("matmul", "conv")
+
+
+def use_reciprocals(graph: Graph) -> Graph:
+    """Divide once instead of per element, where the reciprocal is safe to form."""
+
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        if node.op != "div" or node.dtype != FLOAT32 or node.static:
+            return None
+        top, bottom = (new[x] for x in node.inputs)
+        number = scalar_of(bottom)
+        if number is None:
+            # The reciprocal of a square root can neither overflow nor vanish.
+            safe = bottom.op == "broadcast" and unbroadcast(bottom).op == "sqrt"
+        else:
+            # An inexact quotient must not reach a floor, a cast or a comparison.
+            smooth = all(x is not None and x.op in ("erf", "tanh") for x in graph.users[node])
+            safe = 1e-30 < abs(number) < 1e30 and (smooth or abs(math.frexp(number)[0]) == 0.5)
+        return b.apply("mul", top, b.apply("div", 1, bottom)) if safe else None
+
+    return rewrite(graph, rule)
+
+
+def column_constant(node: Node) -> Node | None:
+    """The constant behind an operand that varies along the last axis at most."""
+    small = unbroadcast(node)
+    return small if small.static and small.rank and small.size == small.shape[-1] else None
+
+
+def fold_scales(graph: Graph) -> Graph:
+    """Move per-column factors into constant weights, and join biases. This folds batch norm."""
+    # Old nodes that have become `product + bias`, the bias being optional.
+    affine: dict[Node, tuple[Node, Node | None]] = {}
+
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        if node.op in _PRODUCTS and node.inputs[1].static and not node.static:
+            affine[node] = b.emit(node.op, *(new[x] for x in node.inputs), **node.attrs), None
+            return affine[node][0]
+        if node.op not in ("mul", "add") or node.inputs[0] not in affine:
+            return None
+        term = column_constant(new[node.inputs[1]])
+        if term is None or len(graph.users[node.inputs[0]]) != 1:
+            return None
+        product, bias = affine[node.inputs[0]]
+        term = b.reshape(term, term.shape[-1:])
+        if node.op == "add":
+            bias = term if bias is None else b.apply("add", bias, term)
+        elif np.isfinite(static_value(term)).all():
+            weights = b.apply("mul", product.inputs[1], term)
+            product = b.emit(product.op, product.inputs[0], weights, **product.attrs)
+            bias = bias and b.apply("mul", bias, term)
+        else:
+            return None
+        affine[node] = product, bias
+        return product if bias is None else b.apply("add", product, bias)
+
+    return rewrite(graph, rule)
+
+
+def merge_projections(graph: Graph) -> Graph:
+    """Products of one tensor with several constants, such as Q, K and V, become one product."""
+
+    def with_bias(product: Node) -> tuple[Node, Node | None]:
+        user, *others = graph.users[product]
+        if user is None or others or user.op != "add" or user.inputs[0] is not product:
+            return product, None
+        bias = column_constant(user.inputs[1])
+        return (product, None) if bias is None else (user, bias)
+
+    families: dict[Node, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node.op == "matmul" and not node.static and node.inputs[1].static:
+            users = graph.users[with_bias(node)[0]]
+            # Merging would cost a product its own epilogue, so take those that have none.
+            if node.inputs[1].rank == 2 and all(
+                x and x.op in ("reshape", "transpose") for x in users
+            ):
+                families[node.inputs[0]].append(node)
+    member_of = {with_bias(x)[0]: x for xs in families.values() if len(xs) > 1 for x in xs}
+    merged: dict[Node, Node] = {}
+
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        if node not in member_of:
+            return None
+        shared = member_of[node].inputs[0]
+        family = families[shared]
+        if shared not in merged:
+            b.sources = tuple(dict.fromkeys(s for x in family for s in x.sources))
+            weights = b.concat([b.adopt(x.inputs[1]) for x in family], 1)
+            merged[shared] = b.emit("matmul", new[shared], weights)
+            biases = [with_bias(x)[1] for x in family]
+            if any(biases):
+                # Adding -0.0 changes nothing, not even a zero's sign.
+                parts = [b.adopt(x) if x else b.constant([-0.0], FLOAT32) for x in biases]
+                parts = [
+                    b.broadcast(b.reshape(part, part.shape[-1:]), x.shape[-1:])
+                    for part, x in zip(parts, family, strict=True)
+                ]
+                merged[shared] = b.apply("add", merged[shared], b.concat(parts, 0))
+        start = total(x.shape[-1] for x in family[: family.index(member_of[node])])
+        return b.narrow(merged[shared], node.rank - 1, start, node.shape[-1])
+
+    return rewrite(graph, rule) if member_of else graph

@@ -1,0 +1,113 @@
+"""Recognising attention, whose kernel never stores the score matrix."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
+from kernweave.ir.elementwise import ELEMENTWISE
+from kernweave.ir.graph import FLOAT32, Graph, Node
+
+_MAX_STEPS = 8
+
+
+@dataclass
+class _Match:
+    product: Node  # queries times keys
+    steps: list[tuple[Node, int]]  # each op on the scores, and their place among its operands
+    zero_nan: bool
+
+
+def _row_reduction(node: Node, kind: str, of: Node) -> bool:
+    wanted = {"kind": kind, "axes": (of.rank - 1,)}
+    return node.op == "reduce" and node.attrs == wanted and node.inputs[0] is of
+
+
+def _softmax_input(graph: Graph, weights: Node) -> Node | None:
+    """The scores, if `weights` is their softmax over the last axis and no part is used elsewhere."""
+    if weights.op not in ("mul", "div") or weights.inputs[0].op != "exp":
+        return None
+    powers, summed = weights.inputs[0], unbroadcast(weights.inputs[1])
+    if weights.op == "mul":
+        if summed.op != "div" or scalar_of(summed.inputs[0]) != 1:
+            return None
+        summed = summed.inputs[1]
+    shifted = powers.inputs[0]
+    if shifted.op != "sub" or not _row_reduction(summed, "sum", powers):
+        return None
+    scores, peak = shifted.inputs[0], unbroadcast(shifted.inputs[1])
+    uses = [len(graph.users[x]) for x in (scores, peak, shifted, powers, summed)]
+    return scores if _row_reduction(peak, "max", scores) and uses == [2, 1, 1, 2, 1] else None
+
+
+def _path_to_product(graph: Graph, node: Node, budget: int) -> _Match | None:
+    if node.op == "matmul":
+        return _Match(node, [], False)
+    if node.op in ELEMENTWISE and budget:
+        for place, operand in enumerate(node.inputs):
+            if operand.dtype == FLOAT32 == node.dtype and len(graph.users[operand]) == 1:
+                if match := _path_to_product(graph, operand, budget - 1):
+                    match.steps.append((node, place))
+                    return match
+    return None
+
+
+def _without_nan_guard(node: Node) -> Node | None:
+    """`x`, if the node is `0 if x != x else x`."""
+    if node.op == "select" and scalar_of(node.inputs[1]) == 0 and node.inputs[0].op == "not":
+        x, test = node.inputs[2], node.inputs[0].inputs[0]
+        if test.op == "eq" and test.inputs == (x, x):
+            return x
+    return None
+
+
+def _match(graph: Graph, node: Node) -> _Match | None:
+    if node.op != "matmul" or node.static or len(graph.users[node.inputs[0]]) != 1:
+        return None
+    guarded = _without_nan_guard(node.inputs[0])
+    if guarded and len(graph.users[guarded]) != 3:
+        return None
+    scores = _softmax_input(graph, guarded or node.inputs[0])
+    match = scores and _path_to_product(graph, scores, _MAX_STEPS)
+    if not match or not node.rank == node.inputs[1].rank == match.product.inputs[1].rank:
+        return None
+    depths = (match.product.inputs[0].shape[-1], node.shape[-1])
+    match.zero_nan = guarded is not None
+    return match if all(isinstance(n, int) and n > 0 for n in depths) else None
+
+
+def _factor(node: Node) -> float | None:
+    """The factor of a multiplication or division by a number of ordinary size."""
+    number = scalar_of(node.inputs[1]) if node.op in ("mul", "div") else None
+    if number is None or not 1e-6 < abs(number) < 1e6:
+        return None
+    return number if node.op == "mul" else 1 / number
+
+
+def find_attention(graph: Graph) -> Graph:
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        match = _match(graph, node)
+        if match is None:
+            return None
+        scale, steps, operands = 1.0, match.steps, []
+        for operand in match.product.inputs:
+            factor = _factor(operand)
+            scale *= factor or 1
+            operands.append(new[operand.inputs[0] if factor else operand])
+        if steps and steps[0][1] == 0 and (factor := _factor(steps[0][0])):
+            scale, steps = scale * factor, steps[1:]
+        extras = [x for step, place in steps for i, x in enumerate(step.inputs) if i != place]
+        softmax = node.inputs[0].sources
+        b.sources = tuple(dict.fromkeys(match.product.sources + softmax + node.sources))
+        return b.emit(
+            "attention",
+            operands[0],
+            b.swap_last(operands[1]),
+            new[node.inputs[1]],
+            *(b.swap_last(new[x]) for x in extras),
+            scale=scale,
+            steps=tuple((step.op, place) for step, place in steps),
+            zero_nan=match.zero_nan,
+        )
+
+    return rewrite(graph, rule)

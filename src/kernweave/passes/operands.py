@@ -1,0 +1,77 @@
+"""Operand placement: a `copy` wherever a kernel needs memory laid out in a certain way.
+
+Fusion then tries to make each copy the store of whichever kernel produces its value.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kernweave.ir.builder import Builder, rewrite, unbroadcast
+from kernweave.ir.graph import FLOAT32, Graph, Node
+from kernweave.ir.indexing import base_of, element_steps
+from kernweave.ir.ops import Window, is_depthwise
+
+# Below this many channels, one tap of a window is too short a run for the product loop.
+_FEW_CHANNELS = 16
+
+
+def _addressable(node: Node) -> bool:
+    """Sizes and ranges are computed where they are used, and so are numbers."""
+    base = base_of(node)
+    return base.op not in ("sizes", "iota") and not (base.static and base.size == 1)
+
+
+def _with_dense_rows(b: Builder, x: Node) -> Node:
+    dense = x.shape[-1] == 1 or element_steps(x)[-1] == 1
+    return x if dense and _addressable(x) else b.emit("copy", x)
+
+
+def _convolution(b: Builder, x: Node, w: Node, window: Window, groups: int) -> Node:
+    padded = any(pad != 0 for pad in window.before + window.after)
+    if is_depthwise(x, w, groups):
+        return b.emit("conv", _with_dense_rows(b, x), w, window=window, groups=groups)
+    if groups == 1 and not padded and set(window.sizes + window.strides) == {1}:
+        return b.emit("matmul", _with_dense_rows(b, x), w)
+    if groups == 1 and padded and isinstance(x.shape[-1], int) and x.shape[-1] < _FEW_CHANNELS:
+        # With the padding in memory, a whole row of the window is one run.
+        margins = {"before": (0, *window.before, 0), "after": (0, *window.after, 0)}
+        x = b.emit("copy", b.emit("pad", x, b.constant(0, FLOAT32), **margins))
+        none = (0,) * len(window.sizes)
+        window = replace(window, before=none, after=none)
+    return b.emit("conv", _with_dense_rows(b, x), w, window=window, groups=groups)
+
+
+def _attention(b: Builder, node: Node, q: Node, *others: Node) -> Node:
+    def strided(x: Node) -> Node:
+        fixed = all(isinstance(step, int) for step in element_steps(x)[-2:])
+        return x if fixed and _addressable(x) else b.emit("copy", x)
+
+    def along_queries(x: Node) -> Node:
+        if element_steps(x)[-1] in (0, 1):
+            return x
+        return b.broadcast(b.emit("copy", unbroadcast(x)), x.shape)
+
+    keys, values, *extras = others
+    operands = (q, strided(keys), strided(values), *map(along_queries, extras))
+    return b.emit("attention", *operands, **node.attrs)
+
+
+def place_operands(graph: Graph) -> Graph:
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        inputs = [new[x] for x in node.inputs]
+        if node.static:
+            return None
+        if node.op == "matmul":
+            return b.emit("matmul", _with_dense_rows(b, inputs[0]), inputs[1])
+        if node.op == "conv":
+            return _convolution(b, inputs[0], inputs[1], **node.attrs)
+        if node.op == "pool":
+            return b.emit("pool", _with_dense_rows(b, inputs[0]), **node.attrs)
+        return _attention(b, node, *inputs) if node.op == "attention" else None
+
+    graph = rewrite(graph, rule)
+    # Each output is an array of its own, even one that repeats an input or another output.
+    b = Builder()
+    outputs = {name: b.emit("copy", x, output=name) for name, x in graph.outputs.items()}
+    return replace(graph, outputs=outputs)

@@ -1,0 +1,1 @@
+"""Planning: where every tensor lives, and the list of steps that makes a program."""

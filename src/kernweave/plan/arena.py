@@ -1,0 +1,68 @@
+"""Offsets in one arena, from liveness.
+
+Blocks are stacked using estimated sizes. What is kept is only which block lies above which, so the
+plan is valid for any real sizes: a block starts where the highest block beneath it ends.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from kernweave.symbolic import Dim, estimate
+
+
+@dataclass(frozen=True)
+class Block:
+    size: Dim
+    first: int  # the steps in which it is live, inclusive
+    last: int
+
+
+# The greatest of several `earlier level + size`. Level 0 is the start of the arena.
+Level: TypeAlias = tuple[tuple[int, Dim], ...]
+
+
+@dataclass(frozen=True)
+class Arena:
+    levels: list[Level]
+    starts: list[int]  # each block's level
+    top: int
+
+
+def _stack(blocks: Sequence[Block]) -> tuple[list[int], list[set[int]]]:
+    """Largest first, each in the lowest gap. Returns the offsets, and who is live with whom."""
+    sizes = [max(estimate(block.size), 1) for block in blocks]
+    offsets, rivals = [0] * len(blocks), [set[int]() for _ in blocks]
+    live: dict[int, list[int]] = defaultdict(list)
+    for number in sorted(range(len(blocks)), key=lambda n: -sizes[n]):
+        for step in range(blocks[number].first, blocks[number].last + 1):
+            rivals[number].update(live[step])
+            live[step].append(number)
+        for other in sorted(rivals[number], key=offsets.__getitem__):
+            rivals[other].add(number)
+            if offsets[other] < offsets[number] + sizes[number]:
+                offsets[number] = max(offsets[number], offsets[other] + sizes[other])
+    return offsets, rivals
+
+
+def plan_arena(blocks: Sequence[Block]) -> Arena:
+    offsets, rivals = _stack(blocks)
+    numbers: dict[Level, int] = {(): 0}
+    starts = [0] * len(blocks)
+
+    def level_above(beneath: set[int]) -> int:
+        ends: dict[tuple[int, Dim], None] = {}
+        covered: set[int] = set()
+        for other in sorted(beneath, key=lambda n: (-offsets[n], n)):
+            if other not in covered:
+                ends[starts[other], blocks[other].size] = None
+                covered |= {n for n in rivals[other] if offsets[n] < offsets[other]}
+        return numbers.setdefault(tuple(ends), len(numbers))
+
+    for number in sorted(range(len(blocks)), key=offsets.__getitem__):
+        starts[number] = level_above({n for n in rivals[number] if offsets[n] < offsets[number]})
+    top = level_above(set(range(len(blocks))))
+    return Arena(list(numbers), starts, top)

@@ -1,0 +1,107 @@
+"""A program: kernels in order, with a place for each of their arguments."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kernweave.ir.graph import Graph, Node
+from kernweave.ir.interpreter import static_value
+from kernweave.kernels.emitter import Context, Kernel, aligned
+from kernweave.kernels.generate import KernelLibrary
+from kernweave.kernels.packing import Packing
+from kernweave.passes.fusion import fuse
+from kernweave.plan.arena import Arena, Block, plan_arena
+from kernweave.plan.strides import choose_strides
+from kernweave.signature import Signature
+from kernweave.symbolic import Dim, estimate, total
+from kernweave.target import Target
+
+
+class Region(enum.IntEnum):
+    PORT = 0  # numbered through the inputs and then the outputs
+    WEIGHTS = 1  # by offset
+    ARENA = 2  # by block
+
+
+class Place(NamedTuple):
+    region: Region
+    where: int
+
+
+@dataclass(frozen=True)
+class Step:
+    kernel: Kernel
+    places: list[Place]
+    sources: tuple[str, ...]
+    bytes_touched: Dim
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    node: Node
+    packing: Packing | None
+
+    @property
+    def size(self) -> int:
+        shape = tuple(map(estimate, self.node.shape))
+        elements = np.prod(self.packing.shape(shape) if self.packing else shape, dtype=np.int64)
+        return int(elements) * self.node.dtype.itemsize
+
+    def array(self) -> np.ndarray:
+        value = static_value(self.node)
+        return np.ascontiguousarray(self.packing.apply(value) if self.packing else value)
+
+
+@dataclass(frozen=True)
+class Program:
+    target: Target
+    signature: Signature
+    steps: list[Step]
+    arena: Arena
+    weights: dict[StoredWeight, int]  # offsets, in the order of first use
+
+
+def plan_program(graph: Graph, target: Target) -> Program:
+    """Plan a graph that has been through the passes."""
+    groups, signature = fuse(graph), graph.signature
+    context = Context(target, signature.symbols, choose_strides(graph, groups), {})
+    library = KernelLibrary(context)
+    ports = {x: n for n, x in enumerate([*graph.inputs.values(), *graph.outputs.values()])}
+    weights: dict[StoredWeight, int] = {}
+    blocks: list[Block] = []
+    block_of: dict[Node, int] = {}
+    steps: list[Step] = []
+    weight_bytes = 0
+
+    def place(node: Node, packing: Packing | None) -> Place:
+        nonlocal weight_bytes
+        if node in ports:
+            return Place(Region.PORT, ports[node])
+        if node.static:
+            weight = StoredWeight(node, packing)
+            if weight not in weights:
+                weights[weight] = weight_bytes
+                weight_bytes += estimate(aligned(weight.size))
+            return Place(Region.WEIGHTS, weights[weight])
+        if node not in block_of:
+            strides = context.strides.get(node)
+            elements = node.shape[0] * strides[0] if strides else node.size
+            block_of[node] = len(blocks)
+            blocks.append(Block(aligned(elements * node.dtype.itemsize), len(steps), len(steps)))
+        block = blocks[block_of[node]]
+        blocks[block_of[node]] = Block(block.size, block.first, len(steps))
+        return Place(Region.ARENA, block_of[node])
+
+    for group in groups:
+        kernel = library.kernel_for(group)
+        nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
+        sources = tuple(dict.fromkeys(source for node in nodes for source in node.sources))
+        # A gather reads only as much of its table as it yields.
+        read = {x.inputs[0]: x for x in nodes if x.op == "gather"}
+        touched = total(read.get(x, x).size * x.dtype.itemsize for x, _ in kernel.arguments)
+        steps.append(Step(kernel, [place(*item) for item in kernel.arguments], sources, touched))
+    return Program(target, signature, steps, plan_arena(blocks), weights)

@@ -1,0 +1,1 @@
+"""The runtime: loads artifacts and calls them. It imports no compiler stage."""

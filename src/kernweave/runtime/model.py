@@ -1,0 +1,195 @@
+"""A compiled model, ready to be called."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernweave.artifact import abi
+from kernweave.artifact.abi import Call, Frame
+from kernweave.artifact.container import Artifact, atomic_write, open_artifact
+from kernweave.errors import ArtifactError, InputError
+from kernweave.runtime.native import Memory, link
+from kernweave.runtime.threads import shared_pool, thread_count
+from kernweave.signature import Signature, TensorSpec
+from kernweave.symbolic import evaluate, from_json
+from kernweave.target import missing_features
+
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_REMEMBERED_SHAPES = 256
+_from_buffer, _addressof = ctypes.c_char.from_buffer, ctypes.addressof
+
+
+class _Sizing(NamedTuple):
+    """All that follows from the inputs' sizes."""
+
+    symbols: dict[str, int]
+    frame: tuple[int, ...]
+    outputs: list[tuple[str, tuple[int, ...], np.dtype[Any]]]
+    workspace_bytes: int
+
+
+class _Slot:
+    """What one running call owns."""
+
+    def __init__(self, words: int, workspace_bytes: int) -> None:
+        self.record = (ctypes.c_int64 * words)()
+        self.address = _addressof(self.record)
+        self.workspace = Memory(workspace_bytes)
+
+
+class Model:
+    """Made by `kernweave.compile` or `kernweave.load`. Any number of threads may call it."""
+
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        self._artifact, self._threads = artifact, thread_count(threads)
+        manifest = artifact.manifest
+        target = manifest["target"]
+        if missing := missing_features(target["architecture"], target["features"]):
+            raise ArtifactError(
+                f"{artifact.label}: built for {target['name']}, but this machine lacks "
+                f"{', '.join(missing)}; compile the model again here"
+            )
+        self._signature = signature = Signature.from_json(manifest["signature"])
+        split = manifest["pool_objects"]
+        try:
+            self._pool = shared_pool(artifact.objects[:split])
+            self._code = link(artifact.objects[split:], [abi.RUN, abi.WORKSPACE])
+        except RuntimeError as error:
+            raise ArtifactError(f"{artifact.label}: cannot link its code here: {error}") from None
+        self._run, self._measure = _ENTRY(self._code[abi.RUN]), _ENTRY(self._code[abi.WORKSPACE])
+        self._weights = (
+            np.frombuffer(artifact.mapping, np.uint8).ctypes.data + artifact.weights_start
+        )
+        self._expected = [(port.name, port.dtype) for port in signature.inputs]
+        # One record holds the call and, after it, the frame.
+        self._frame_word = Call.PORTS + len(signature.inputs) + len(signature.outputs)
+        self._words = self._frame_word + Frame.THREADS + 1 + len(signature.symbols)
+        self._pack = struct.Struct(f"{self._words}q").pack_into
+        self._sizings: dict[Any, _Sizing] = {}
+        self._idle: list[_Slot] = []
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        return [port.spec() for port in self._signature.inputs]
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return [port.spec() for port in self._signature.outputs]
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    @property
+    def target(self) -> str:
+        return str(self._artifact.manifest["target"]["name"])
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(x.name for x in side) for side in (self.inputs, self.outputs))
+        return f"<kernweave model ({inputs}) -> ({outputs}), {self.target}, {self.threads} threads>"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the artifact. An older file of that name is replaced only by a whole one."""
+        with atomic_write(Path(path)) as file:
+            file.write(self._artifact.mapping)
+
+    def __call__(self, /, *positional: Any, **feeds: Any) -> dict[str, np.ndarray]:
+        if positional:
+            names = [name for name, _ in self._expected]
+            raise InputError(f"inputs go by name, as keywords or through run(): {names}")
+        return self._call(feeds, 0)
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The outputs by name, in the model's order, as new arrays."""
+        return self._call(feeds, 0)
+
+    def _sizing(self, arrays: list[np.ndarray]) -> _Sizing:
+        signature = self._signature
+        symbols = signature.bind(arrays)
+        frame = (0, 0, self._threads, *(symbols[name] for name in signature.symbols))
+        outputs = [
+            (
+                port.name,
+                tuple(evaluate(size, symbols.__getitem__) for size in port.shape),
+                port.dtype,
+            )
+            for port in signature.outputs
+        ]
+        return _Sizing(
+            symbols, frame, outputs, self._measure(struct.pack(f"{len(frame)}q", *frame))
+        )
+
+    def _call(self, feeds: Mapping[str, Any], trace: int) -> dict[str, np.ndarray]:
+        # Dense, writable arrays of the right types need no more than this loop.
+        arrays, addresses, shapes = [], [], []
+        try:
+            for name, dtype in self._expected:
+                array = feeds[name]
+                if type(array) is not np.ndarray or array.dtype != dtype:
+                    raise TypeError
+                addresses.append(_addressof(_from_buffer(array)))
+                if addresses[-1] % dtype.itemsize:
+                    raise TypeError
+                arrays.append(array)
+                shapes.append(array.shape)
+            plain = len(feeds) == len(arrays)
+        except (LookupError, TypeError, ValueError):
+            plain = False
+        if not plain:
+            arrays = self._signature.arrays(feeds)
+            addresses, shapes = [x.ctypes.data for x in arrays], [x.shape for x in arrays]
+        sizing = self._sizings.get(key := tuple(shapes))
+        if sizing is None:
+            sizing = self._sizing(arrays)
+            if len(self._sizings) >= _REMEMBERED_SHAPES:
+                self._sizings.clear()
+            if not self._signature.value_symbols:
+                self._sizings[key] = sizing
+
+        try:
+            slot = self._idle.pop()
+        except IndexError:
+            slot = None
+        outputs = {}
+        try:
+            if slot is None or slot.workspace.size < sizing.workspace_bytes:
+                slot = None  # free the smaller one first
+                slot = _Slot(self._words, sizing.workspace_bytes)
+            for name, shape, dtype in sizing.outputs:
+                outputs[name] = array = np.empty(shape, dtype)
+                addresses.append(_addressof(_from_buffer(array)) if array.size else 0)
+        except (MemoryError, OSError, OverflowError, ValueError) as error:
+            raise InputError(f"not enough memory for inputs of shapes {shapes}: {error}") from None
+
+        pool, frame = self._pool, slot.address + 8 * self._frame_word
+        if pool.threads < self._threads:
+            pool.grow(self._threads)
+        head = (pool.launch, pool.address, self._weights, slot.workspace.address, trace, frame)
+        self._pack(slot.record, 0, *head, *addresses, *sizing.frame)
+        failed_step = self._run(slot.address)
+        error_found = self._index_error(failed_step - 1, slot, sizing) if failed_step else None
+        self._idle.append(slot)
+        if error_found:
+            raise error_found
+        return outputs
+
+    def _index_error(self, step: int, slot: _Slot, sizing: _Sizing) -> InputError:
+        check, index = (slot.record[self._frame_word + word] for word in (Frame.CHECK, Frame.INDEX))
+        where, limit = self._artifact.manifest["steps"][step]["checks"][check - 1]
+        return InputError.out_of_range(
+            where, index, evaluate(from_json(limit), sizing.symbols.__getitem__)
+        )
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Open an artifact. It is executable code: trust it as you would a shared library."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArtifactError(f"an artifact is loaded from a path, not from {type(path).__name__}")
+    return Model(open_artifact(Path(path)), threads)

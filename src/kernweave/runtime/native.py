@@ -1,0 +1,49 @@
+"""Linking object code into this process, and memory for it to work in."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+
+import llvmlite.binding as llvm
+
+_HUGE_PAGE = 2 << 20
+_library_numbers = itertools.count()
+
+
+@cache
+def _linker() -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def link(objects: Sequence[bytes], exports: Sequence[str]) -> llvm.ResourceTracker:
+    """Indexing the result gives an export's address. The code is freed with the result."""
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for code in objects:
+        builder.add_object_img(code)
+    for name in exports:
+        builder.export_symbol(name)
+    return builder.link(_linker(), f"kernweave{next(_library_numbers)}")
+
+
+class Memory:
+    """Zeroed, aligned pages that a forked child gets its own copy of."""
+
+    def __init__(self, size: int) -> None:
+        large = size >= _HUGE_PAGE // 4
+        alignment = _HUGE_PAGE if large else mmap.PAGESIZE
+        self.size = -(-max(size, 1) // alignment) * alignment
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        self._pages = mmap.mmap(-1, self.size + alignment, flags=flags)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
+        self.address = start + -start % alignment
+        if large:
+            # Huge pages are physically contiguous, so blocks that fit a cache really stay in it.
+            with suppress(AttributeError, OSError):
+                self._pages.madvise(mmap.MADV_HUGEPAGE)

@@ -1,0 +1,90 @@
+"""The process's one thread pool, and how many threads to use by default."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from numbers import Integral
+from pathlib import Path
+
+from kernweave.artifact import abi
+from kernweave.artifact.abi import Pool, Worker
+from kernweave.errors import KernweaveError
+from kernweave.runtime.native import Memory, link
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def _physical_cores() -> int:
+    """Two threads of one core share its multipliers, so a core counts once."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    allowed, cpus = os.sched_getaffinity(0), Path("/sys/devices/system/cpu")
+    try:
+        return len({(cpus / f"cpu{n}/topology/thread_siblings").read_text() for n in allowed})
+    except OSError:
+        return len(allowed)
+
+
+def _cgroup_quotas() -> list[int]:
+    """Whole CPUs allowed by this process's control group and those above it."""
+    own = Path()
+    with suppress(OSError, IndexError):
+        own = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].splitlines()[0])
+    files = [[CGROUP_ROOT / group / "cpu.max"] for group in (own, *own.parents)]
+    files.append([CGROUP_ROOT / f"cpu/cpu.cfs_{name}_us" for name in ("quota", "period")])
+    quotas = []
+    for paths in files:
+        with suppress(OSError, ValueError):  # absent, or "max"
+            quota, period = (int(word) for path in paths for word in path.read_text().split())
+            quotas += [max(quota // period, 1)] * (quota > 0)
+    return quotas
+
+
+def thread_count(requested: int | None) -> int:
+    if requested is None:
+        return min(_physical_cores(), abi.MAX_THREADS, *_cgroup_quotas())
+    if not isinstance(requested, Integral) or not 1 <= int(requested) <= abi.MAX_THREADS:
+        raise KernweaveError(f"threads must be from 1 to {abi.MAX_THREADS}, not {requested!r}")
+    return int(requested)
+
+
+class ThreadPool:
+    def __init__(self, objects: Sequence[bytes]) -> None:
+        self._code = link(objects, [abi.LAUNCH, abi.WORKER])
+        self.launch: int = self._code[abi.LAUNCH]
+        self._state = Memory(8 * (Pool.WORKERS + abi.MAX_THREADS * abi.WORKER_WORDS))
+        self.address, self.threads, self._lock = self._state.address, 1, threading.Lock()
+        # Workers run this code until the process is gone, so it must outlive the interpreter.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        os.register_at_fork(after_in_child=self._forget_workers)
+
+    def _forget_workers(self) -> None:
+        ctypes.memset(self.address, 0, 8 * (Pool.WORKERS + self.threads * abi.WORKER_WORDS))
+        self.threads, self._lock = 1, threading.Lock()
+
+    def grow(self, threads: int) -> None:
+        libc, pointer = ctypes.CDLL(None), ctypes.c_void_p
+        with self._lock:
+            while self.threads < threads:
+                record = self.address + 8 * (Pool.WORKERS + self.threads * abi.WORKER_WORDS)
+                ctypes.c_int64.from_address(record + 8 * Worker.NUMBER).value = self.threads
+                libc.pthread_mutex_init(pointer(record + 8 * Worker.MUTEX), None)
+                libc.pthread_cond_init(pointer(record + 8 * Worker.CONDITION), None)
+                # A worker that cannot be started is no error: the others steal its tasks.
+                routine = pointer(self._code[abi.WORKER])
+                libc.pthread_create(ctypes.byref(pointer()), None, routine, pointer(record))
+                self.threads += 1
+
+
+_pools: list[ThreadPool] = []
+
+
+def shared_pool(objects: Sequence[bytes]) -> ThreadPool:
+    """The pool of this process, made from the given code if there is none yet."""
+    if not _pools:
+        _pools.append(ThreadPool(objects))
+    return _pools[0]
