@@ -1,0 +1,35 @@
+"""The `kernweave` command. The compiler is imported only by the commands that need it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from kernweave.cli.bench import bench
+from kernweave.cli.build import build
+from kernweave.cli.run import run
+from kernweave.cli.verify import verify
+from kernweave.errors import KernweaveError
+
+app = typer.Typer(
+    help="Compile ONNX models to native code, and run, time and check them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("run")(run)
+app.command("compile")(build)
+app.command("bench")(bench)
+app.command("verify")(verify)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="kernweave")
+    except (KernweaveError, OSError, MemoryError) as error:
+        print(f"kernweave: {str(error) or 'out of memory'}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,171 @@
+"""`kernweave bench`."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from kernweave.cli import options
+from kernweave.runtime.model import Model
+from kernweave.runtime.profile import profile_call
+from kernweave.tools.destination import check_destination, replacing
+from kernweave.tools.display import counted, duration, progress_bar, table, to_json
+from kernweave.tools.kernel_report import Call, chrome_trace, report_kernels, typical_call
+from kernweave.tools.race import Entrant, check_peers, race
+from kernweave.tools.workload import Workload
+
+
+def _race(
+    workload: Workload, model: Model, feeds: dict[str, np.ndarray], peers: list[str], rounds: int
+) -> dict[str, Any]:
+    # What Kernweave is told about the sizes, the peers are told too.
+    shapes = {name: array.shape for name, array in feeds.items()}
+    sizes = workload.named_sizes(shapes) if workload.fixed else {}
+    with tempfile.TemporaryDirectory(prefix="kernweave-") as folder, progress_bar() as progress:
+        artifact = workload.path
+        if not workload.is_artifact:
+            artifact = Path(folder, "model.kw")
+            model.save(artifact)
+        entrants = {"kernweave": Entrant("kernweave", artifact, model.threads)}
+        entrants |= {peer: Entrant(peer, workload.path, model.threads, sizes) for peer in peers}
+        results = race(entrants, feeds, rounds, progress)
+    ours = results["kernweave"]
+    engines = {}
+    for name, result in results.items():
+        engines[name] = {
+            "seconds": asdict(result.seconds),
+            "round_seconds": result.rounds,
+            "load_seconds": result.load_seconds,
+            "peak_bytes": result.peak_bytes,
+        }
+        if result is not ours:
+            engines[name] |= {
+                "version": result.version,
+                "speedup": asdict(ours.speed_over(result)),
+                "error": ours.error_against(result),
+            }
+    return engines
+
+
+def _engine_table(engines: dict[str, Any]) -> str:
+    rows = [["engine", "median", "spread", "load", "peak memory", "our speed", "spread", "error"]]
+    for name, engine in engines.items():
+        speedup = engine.get("speedup")
+        rows.append(
+            [
+                f"{name} {engine.get('version', '')}",
+                duration(engine["seconds"]["median"]),
+                f"{engine['seconds']['spread']:.0%}",
+                duration(engine["load_seconds"]),
+                f"{engine['peak_bytes'] / 1e6:.0f} MB",
+                f"{speedup['median']:.2f}x" if speedup else "",
+                f"{speedup['spread']:.0%}" if speedup else "",
+                f"{engine['error']:.1e}" if speedup else "",
+            ]
+        )
+    columns = 8 if len(engines) > 1 else 5
+    return table([row[:columns] for row in rows], "<>>>>>>>"[:columns])
+
+
+def _profile(calls: list[Call], threads: int) -> dict[str, Any]:
+    from kernweave.backend.peaks import measure_peaks
+
+    flops, bandwidth = measure_peaks(threads)
+    return {
+        "peak_flops_per_second": flops,
+        "peak_bytes_per_second": bandwidth,
+        "kernels": [asdict(kernel) for kernel in report_kernels(calls, threads, flops, bandwidth)],
+    }
+
+
+def _source_summary(labels: tuple[str, ...]) -> str:
+    shown = labels if len(labels) <= 2 else (labels[0], f"{len(labels) - 2} more", labels[-1])
+    return ", ".join(shown)
+
+
+def _kernel_table(profile: dict[str, Any]) -> str:
+    kernels = profile["kernels"]
+    heads = "kernel steps tasks time share GFLOP/s GB/s roofline bound barrier sources"
+    rows = [
+        [
+            kernel["name"],
+            str(kernel["count"]),
+            str(kernel["tasks"]),
+            duration(kernel["seconds"]),
+            f"{kernel['share']:.1%}",
+            f"{kernel['flops_per_second'] / 1e9:.1f}",
+            f"{kernel['bytes_per_second'] / 1e9:.1f}",
+            f"{kernel['roofline_share']:.0%}",
+            kernel["bound"],
+            duration(kernel["barrier_seconds"]),
+            _source_summary(kernel["sources"][0]),
+        ]
+        for kernel in kernels
+    ]
+    return (
+        f"{table([heads.split(), *rows], '<>>>>>>><><')}\n"
+        f"{counted(sum(kernel['count'] for kernel in kernels), 'step')} in "
+        f"{duration(sum(kernel['seconds'] for kernel in kernels))}, "
+        f"{duration(sum(kernel['barrier_seconds'] for kernel in kernels))} lost at barriers; "
+        f"peaks: {profile['peak_flops_per_second'] / 1e9:.0f} GFLOP/s, "
+        f"{profile['peak_bytes_per_second'] / 1e9:.0f} GB/s"
+    )
+
+
+def bench(
+    model: options.ModelArgument,
+    inputs: options.Inputs = None,
+    shapes: options.Shapes = None,
+    ranges: options.Ranges = None,
+    seed: options.Seed = 0,
+    against: Annotated[
+        str, typer.Option(metavar="ENGINES", help="Also time these: onnxruntime,openvino.")
+    ] = "",
+    rounds: Annotated[int, typer.Option(min=1, help="Rounds to time, and calls to profile.")] = 15,
+    profile: Annotated[bool, typer.Option("--profile", help="Report each kernel.")] = False,
+    trace: Annotated[Path | None, typer.Option(help="Write a Chrome trace of one call.")] = None,
+    fixed: options.Fixed = False,
+    threads: options.Threads = None,
+    target: options.Target = "cpu",
+    as_json: options.Json = False,
+) -> None:
+    """Time a model, alone or against other engines."""
+    peers = list(dict.fromkeys(against.lower().replace(",", " ").split()))
+    check_peers(peers)
+    workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
+    if peers:
+        workload.need_source_model("--against")
+    if trace:
+        check_destination(trace, model)
+    compiled = options.open_model(workload, threads, target)
+    feeds = workload.feeds(compiled.inputs)
+    compiled.run(feeds)  # bad inputs are reported from here, not from a child process
+    report: dict[str, Any] = {
+        "target": compiled.target,
+        "threads": compiled.threads,
+        "rounds": rounds,
+        "engines": _race(workload, compiled, feeds, peers, rounds),
+    }
+    if profile or trace:
+        compiled.run(feeds)  # the race has emptied the caches
+        calls: list[Call] = [profile_call(compiled, feeds) for _ in range(rounds)]
+        if profile:
+            report["profile"] = _profile(calls, compiled.threads)
+        if trace:
+            with replacing(trace) as file:
+                file.write(json.dumps(chrome_trace(typical_call(calls))).encode())
+    if as_json:
+        print(to_json(report))
+        return
+    print(f"{compiled.target}, {counted(compiled.threads, 'thread')}, {counted(rounds, 'round')}")
+    print(_engine_table(report["engines"]))
+    if profile:
+        print(f"\n{_kernel_table(report['profile'])}")
+    if trace:
+        print(f"wrote {trace}")

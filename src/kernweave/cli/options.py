@@ -1,0 +1,103 @@
+"""The options that commands share, and their parsing."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+import typer
+
+import kernweave
+from kernweave.frontends.sources import locate
+from kernweave.runtime.model import Model
+from kernweave.tools.display import progress_bar
+from kernweave.tools.workload import Workload
+
+T = TypeVar("T")
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo/file or an artifact.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", metavar="[NAME=]FILE", help="Inputs from a .npy or .npz file."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x128", help="Sizes of a random input, or of a symbol."),
+]
+Ranges = Annotated[
+    list[str] | None,
+    typer.Option("--range", metavar="NAME=LOW:HIGH", help="Bounds of a random input, inclusive."),
+]
+Seed = Annotated[int, typer.Option(min=0, help="Seed of the random inputs.")]
+Fixed = Annotated[bool, typer.Option("--fixed", help="Compile for these inputs' sizes alone.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, help="Threads to run on; by default, all that are available.")
+]
+Target = Annotated[str, typer.Option(help="Processor to compile for, such as x86-64-v3.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def _shape(text: str) -> tuple[int | str, ...]:
+    if not text:
+        return ()
+    # Commas allow names that hold an x, and shapes pasted from Python.
+    bare = text.strip("()[]")
+    parts = bare.removesuffix(",").split(",") if "," in bare else re.split("[xX×]", bare)
+    sizes = [part.strip() for part in parts]
+    if not all(size.isdecimal() or size.isidentifier() for size in sizes):
+        raise ValueError
+    return tuple(int(size) if size.isdecimal() else size for size in sizes)
+
+
+def _range(text: str) -> tuple[float, float]:
+    low, high = (int(x) if x.lstrip("-").isdecimal() else float(x) for x in text.split(":"))
+    if not -math.inf < low <= high < math.inf:
+        raise ValueError
+    return low, high
+
+
+def _by_name(
+    option: str, example: str, parse: Callable[[str], T], arguments: list[str] | None
+) -> dict[str, T]:
+    parsed: dict[str, T] = {}
+    for argument in arguments or ():
+        name, _, text = argument.rpartition("=")
+        if name in parsed:
+            raise typer.BadParameter(f"{name!r} is given twice", param_hint=option)
+        try:
+            if not name:
+                raise ValueError
+            parsed[name] = parse(text)
+        except ValueError:
+            message = f"{argument!r} should look like {example}"
+            raise typer.BadParameter(message, param_hint=option) from None
+    return parsed
+
+
+def workload_of(
+    model: str,
+    shapes: list[str] | None,
+    inputs: list[str] | None = None,
+    ranges: list[str] | None = None,
+    seed: int = 0,
+    fixed: bool = False,
+) -> Workload:
+    sizes = _by_name("--shape", "input_ids=1x128 or batch=1", _shape, shapes)
+    bounds = _by_name("--range", "input_ids=0:30000", _range, ranges)
+    return Workload(locate(model), sizes, inputs or (), bounds, seed, fixed)
+
+
+def open_model(workload: Workload, threads: int | None, target: str) -> Model:
+    shapes = workload.compile_shapes()
+    if target != "cpu":
+        workload.need_source_model("--target")
+    if workload.is_artifact:
+        return kernweave.load(workload.path, threads=threads)
+    from kernweave.compiler import compile_source
+
+    with progress_bar() as progress:
+        return compile_source(workload.source, shapes, threads, target, progress)

@@ -1,0 +1,77 @@
+"""`kernweave run`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from kernweave.cli import options
+from kernweave.tools.array_files import write_arrays
+from kernweave.tools.destination import check_destination, replacing
+from kernweave.tools.display import counted, duration, table, to_json
+
+_SHOWN_VALUES = 4
+
+
+def _describe(name: str, array: np.ndarray) -> dict[str, Any]:
+    return {"name": name, "dtype": array.dtype.name, "shape": list(array.shape)}
+
+
+def _first_values(array: np.ndarray) -> str:
+    shown = [f"{x:.5g}" if array.dtype.kind == "f" else str(x) for x in array.flat[:_SHOWN_VALUES]]
+    return " ".join(shown) + (" ..." if array.size > _SHOWN_VALUES else "")
+
+
+def run(
+    model: options.ModelArgument,
+    inputs: options.Inputs = None,
+    shapes: options.Shapes = None,
+    ranges: options.Ranges = None,
+    seed: options.Seed = 0,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz file.")
+    ] = None,
+    fixed: options.Fixed = False,
+    threads: options.Threads = None,
+    target: options.Target = "cpu",
+    as_json: options.Json = False,
+) -> None:
+    """Run a model once, on inputs from files or on random ones."""
+    workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
+    if output:
+        check_destination(output, model)
+    compiled = options.open_model(workload, threads, target)
+    feeds = workload.feeds(compiled.inputs)
+    start = time.perf_counter()
+    outputs = compiled.run(feeds)
+    seconds = time.perf_counter() - start
+    if output:
+        with replacing(output) as file:
+            write_arrays(file, outputs)
+    if as_json:
+        report = {
+            "target": compiled.target,
+            "threads": compiled.threads,
+            "seconds": seconds,
+            "inputs": [
+                _describe(n, x) | {"random": workload.is_random(n)} for n, x in feeds.items()
+            ],
+            "outputs": [
+                _describe(name, x) | {"first_values": x.flat[:_SHOWN_VALUES].tolist()}
+                for name, x in outputs.items()
+            ],
+        }
+        print(to_json(report))
+        return
+    lines = [("input", n, x, "random" if workload.is_random(n) else "") for n, x in feeds.items()]
+    lines += [("output", name, x, _first_values(x)) for name, x in outputs.items()]
+    rows = [(role, name, f"{x.dtype.name}{list(x.shape)}", note) for role, name, x, note in lines]
+    print(table(rows, "<<<<"))
+    print(
+        f"first call: {duration(seconds)} on {compiled.target}, "
+        f"{counted(compiled.threads, 'thread')}" + (f"; wrote {output}" if output else "")
+    )

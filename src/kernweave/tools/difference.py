@@ -1,0 +1,33 @@
+"""How far one result is from another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """Relative L2 error, or absolute where `expected` is all zeros.
+
+    It is infinite unless the shapes are equal and NaNs and infinities lie in the same places.
+    """
+    if found.shape != expected.shape:
+        return math.inf
+    got, want = found.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
+    finite = np.isfinite(got) & np.isfinite(want)
+    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+        return math.inf
+    got, want = got[finite], want[finite]
+    scale = np.abs(want).max(initial=0.0)  # keeps the squares in range
+    with np.errstate(over="ignore"):
+        if scale == 0:
+            return math.sqrt(np.square(got).sum())
+        return math.sqrt(
+            np.square(got / scale - want / scale).sum() / np.square(want / scale).sum()
+        )
+
+
+def worst_error(found: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> float:
+    return max(relative_error(found[name], array) for name, array in expected.items())
