@@ -109,7 +109,7 @@ class Builder:
             return node.inputs[1 if scalar_of(x) else 2]
         if op in ("mul", "div", "pow") and scalar_of(node.inputs[1]) == 1:
             return x
-        if op in ("add", "mul") and x.static and not node.inputs[1].static:
+        if op in ("add", "mul") and unbroadcast(x).static > unbroadcast(node.inputs[1]).static:
             return self.emit(op, node.inputs[1], x)
         if op in ELEMENTWISE and op != "copy":
             # Work on the small operands, and broadcast the result.

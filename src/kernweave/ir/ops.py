@@ -21,10 +21,11 @@ from kernweave.symbolic import Dim, Shape, product, total
 
 Typed: TypeAlias = tuple[DType, Shape]
 Sizes: TypeAlias = tuple[int, ...]
+Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 Array: TypeAlias = np.ndarray
 
 VIEWS = frozenset(["reshape", "transpose", "slice", "broadcast"])
-STRUCTURED = frozenset(["matmul", "conv", "pool", "attention"])
+STRUCTURED = frozenset(["matmul", "conv", "pool", "attention", "to_tiles", "from_tiles"])
 
 
 class IndexOutOfRange(Exception):
@@ -224,6 +225,30 @@ def _pool(out: Sizes, x: Array, *, kind: str, window: Window) -> Array:
     return functools.reduce(step, _shifted(out, x, window, identity_of(kind, x.dtype)))
 
 
+def _to_tiles_rule(x: Node, *, window: Window, matrix: Matrix) -> Typed:
+    """Each square patch P of an image becomes `matrix @ P @ matrix.T`, flattened."""
+    check(x.dtype == FLOAT32 and window.sizes == (len(matrix[0]),) * 2, "the matrix does not fit")
+    return x.dtype, (x.shape[0], *window.output(x.shape[1:-1]), len(matrix) ** 2, x.shape[-1])
+
+
+def _to_tiles(out: Sizes, x: Array, *, window: Window, matrix: Matrix) -> Array:
+    patches = np.stack(list(_shifted((*out[:-2], out[-1]), x, window, 0)), -2)
+    return np.asarray(np.kron(matrix, matrix) @ patches)
+
+
+def _from_tiles_rule(x: Node, *, matrix: Matrix, spatial: Shape) -> Typed:
+    """The same transform of flattened patches, which are then laid side by side and cropped."""
+    check(x.dtype == FLOAT32 and x.shape[3] == len(matrix[0]) ** 2, "the matrix does not fit")
+    return x.dtype, (x.shape[0], *spatial, x.shape[-1])
+
+
+def _from_tiles(out: Sizes, x: Array, *, matrix: Matrix, spatial: Sizes) -> Array:
+    (images, high, wide, _, channels), side = x.shape, len(matrix)
+    patches = (np.kron(matrix, matrix) @ x).reshape(images, high, wide, side, side, channels)
+    image = patches.swapaxes(2, 3).reshape(images, high * side, wide * side, channels)
+    return np.asarray(image[:, : spatial[0], : spatial[1]])
+
+
 def _attention_rule(q: Node, k: Node, v: Node, *extras: Node, steps: Any, **_: Any) -> Typed:
     """softmax(steps(scale * q @ k.T)) @ v.
 
@@ -283,5 +308,7 @@ OPS: dict[str, Op] = {
     "matmul": Op(_matmul_rule, lambda out, a, b: _wide(a) @ _wide(b)),
     "conv": Op(_conv_rule, _conv),
     "pool": Op(_pool_rule, _pool),
+    "to_tiles": Op(_to_tiles_rule, _to_tiles),
+    "from_tiles": Op(_from_tiles_rule, _from_tiles),
     "attention": Op(_attention_rule, _attention),
 }

@@ -13,6 +13,7 @@ from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.map_reduce import generate_map_reduce
 from kernweave.kernels.product import generate_product
 from kernweave.kernels.stencil import generate_stencil
+from kernweave.kernels.winograd import generate_tile_transform
 from kernweave.passes.fusion import Group
 
 
@@ -22,6 +23,8 @@ def _generate(group: Group, context: Context) -> Kernel:
         return generate_map_reduce(group, context)
     if anchor.op == "attention":
         return generate_attention(group, context)
+    if anchor.op in ("to_tiles", "from_tiles"):
+        return generate_tile_transform(group, context)
     depthwise = anchor.op == "conv" and is_depthwise(
         anchor.inputs[0], anchor.inputs[1], anchor.attrs["groups"]
     )

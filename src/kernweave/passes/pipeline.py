@@ -7,6 +7,7 @@ from kernweave.passes.algebra import fold_scales, merge_projections, use_recipro
 from kernweave.passes.attention import find_attention
 from kernweave.passes.layout import keep_channels_last
 from kernweave.passes.operands import place_operands
+from kernweave.passes.winograd import use_winograd
 
 PASSES = (
     keep_channels_last,
@@ -14,6 +15,7 @@ PASSES = (
     find_attention,
     fold_scales,
     merge_projections,
+    use_winograd,
     place_operands,
 )
 

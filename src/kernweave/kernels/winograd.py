@@ -1,0 +1,85 @@
+"""The transforms on either side of a Winograd convolution's products. Channels are the lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from kernweave.ir.graph import Node
+from kernweave.ir.ops import Matrix
+from kernweave.kernels.emitter import Context, Emitter, Kernel
+from kernweave.kernels.loop import F32, Value
+from kernweave.kernels.math import fma
+from kernweave.kernels.schedule import task_count
+from kernweave.passes.fusion import Group
+from kernweave.symbolic import Dim, Shape, product, unravel
+
+
+def _dot(factors: Sequence[float], values: Sequence[Value]) -> Value:
+    terms = [(c, x) for c, x in zip(factors, values, strict=True) if c]
+    (factor, first), *others = sorted(terms, key=lambda term: term[0] != 1)
+    result = first if factor == 1 else first * factor
+    for factor, x in others:
+        result = fma(x, factor, result)
+    return result
+
+
+def _transform(
+    e: Emitter,
+    matrix: Matrix,
+    column: Callable[[Dim], list[Value]],
+    row_done: Callable[[Dim, list[Value]], None],
+) -> None:
+    """`matrix @ P @ matrix.T`, reading P by columns and yielding the result by rows."""
+    f, ix, vector = e.f, e.ix, F32.of(e.ix.lanes)
+    high, wide = len(matrix), len(matrix[0])
+    halfway = f.local(vector, high * wide)
+    with ix.loop(wide) as j:
+        values = [f.value(x, vector) for x in column(j)]
+        for i, factors in enumerate(matrix):
+            f.store(halfway.at(ix.value(i * wide + j), vector), _dot(factors, values))
+    with ix.loop(high) as row:
+        values = [f.load(halfway.at(ix.value(row * wide + k), vector), vector) for k in range(wide)]
+        row_done(row, [_dot(factors, values) for factors in matrix])
+
+
+def _to_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -> None:
+    (x,), matrix, ix = node.inputs, node.attrs["matrix"], e.ix
+
+    def element(tap: Shape) -> Value:
+        y, z = node.attrs["window"].source(tile[1:], tap)
+        inside = ix.holds(y, z, x.shape[1] - 1 - y, x.shape[2] - 1 - z)
+        return e.choose(x, 0.0, [(inside, partial(e.read, x, (tile[0], y, z, channel)))])
+
+    def store(row: Dim, values: list[Value]) -> None:
+        for j, value in enumerate(values):
+            e.epilogue((*tile, row * len(matrix) + j, channel), value)
+
+    _transform(e, matrix, lambda j: [element((i, j)) for i in range(len(matrix))], store)
+
+
+def _from_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -> None:
+    (x,), matrix, ix = node.inputs, node.attrs["matrix"], e.ix
+    side, wide = len(matrix), len(matrix[0])
+
+    def store(row: Dim, values: list[Value]) -> None:
+        for j, value in enumerate(values):
+            y, z = tile[1] * side + row, tile[2] * side + j
+            with ix.only_where(ix.holds(node.shape[1] - 1 - y, node.shape[2] - 1 - z)):
+                e.epilogue((tile[0], y, z, channel), value)
+
+    _transform(
+        e, matrix, lambda j: [e.read(x, (*tile, i * wide + j, channel)) for i in range(wide)], store
+    )
+
+
+def generate_tile_transform(group: Group, context: Context) -> Kernel:
+    node, e = group.anchor, Emitter(group, context)
+    assert node is not None
+    tiled, body = (node, _to_tiles) if node.op == "to_tiles" else (node.inputs[0], _from_tiles)
+    grid = tiled.shape[:3]
+    tasks = task_count(product(grid), 32 * tiled.size)
+    e.f.effect("flush_denormals")
+    with e.ix.share(product(grid), e.task, tasks) as unit:
+        e.ix.sweep(node.shape[-1], partial(body, e, node, unravel(unit, grid)))
+    return e.finish("winograd", tasks, 8 * tiled.size)
