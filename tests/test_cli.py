@@ -19,7 +19,6 @@ import pytest
 import kernweave
 from kernweave.cli import main
 from kernweave.target import host_architecture, resolve_target
-from kernweave.tools.destination import replacing
 from kernweave.tools.kernel_report import report_kernels
 from kernweave.tools.race import PEERS, Result
 
@@ -253,12 +252,16 @@ def test_a_pickle_is_never_loaded(command, save, name):
     assert not Path("unpickled").exists()
 
 
-def test_a_failed_write_keeps_the_old_file():
+def test_a_failed_write_keeps_the_old_file(command, monkeypatch):
+    def fill_the_disk(file, array, **options):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    Path("out.npz").write_bytes(b"old")
     before = {path: path.read_bytes() for path in Path().iterdir()}
-    with pytest.raises(kernweave.KernweaveError, match="cannot write x.npy: No space"):
-        with replacing(Path("x.npy")) as file:
-            file.write(b"half")
-            raise OSError(28, "No space left on device")
+    monkeypatch.setattr(np.lib.format, "write_array", fill_the_disk)
+    done = command("run dense.onnx -i x.npy -o out.npz")
+    assert done.status == 1 and "out.npz: cannot write it: No space" in done.err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 

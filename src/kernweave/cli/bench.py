@@ -11,10 +11,11 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
 from kernweave.runtime.model import Model
 from kernweave.runtime.profile import profile_call
-from kernweave.tools.destination import check_destination, replacing
+from kernweave.tools.destination import check_destination
 from kernweave.tools.display import counted, duration, progress_bar, table, to_json
 from kernweave.tools.kernel_report import Call, chrome_trace, report_kernels, typical_call
 from kernweave.tools.race import Entrant, check_peers, race
@@ -158,7 +159,7 @@ def bench(
         if profile:
             report["profile"] = _profile(calls, compiled.threads)
         if trace:
-            with replacing(trace) as file:
+            with atomic_write(trace) as file:
                 file.write(json.dumps(chrome_trace(typical_call(calls))).encode())
     if as_json:
         print(to_json(report))

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
 from kernweave.tools.array_files import write_arrays
-from kernweave.tools.destination import check_destination, replacing
+from kernweave.tools.destination import check_destination
 from kernweave.tools.display import counted, duration, table, to_json
 
 _SHOWN_VALUES = 4
@@ -50,7 +51,7 @@ def run(
     outputs = compiled.run(feeds)
     seconds = time.perf_counter() - start
     if output:
-        with replacing(output) as file:
+        with atomic_write(output) as file:
             write_arrays(file, outputs)
     if as_json:
         report = {
