@@ -25,6 +25,7 @@ class Row:
     name: str
     model: str
     feeds: Callable[[], Feeds]
+    also_fixed: bool = False  # race a second compile, for these sizes alone
 
 
 def tokens(length: int, batch: int = 1, *, types: bool = True, mask: bool = True) -> Feeds:
@@ -50,6 +51,19 @@ ROWS = [
     Row("resnet50", "resnet50", lambda: noise("pixel_values", 1, 3, 224, 224)),
     Row("whisper", "whisper", lambda: noise("input_features", 1, 80, 3000)),
     Row("siglip", "siglip", lambda: noise("pixel_values", 1, 3, 384, 384)),
+]
+
+# Whether the speed is general: other sizes, other architectures, and the cost of a call.
+EXTRA_ROWS = [
+    Row("minilm-8x128", "minilm", lambda: tokens(128, batch=8)),
+    Row("minilm-7", "minilm", lambda: tokens(7)),
+    Row("minilm-53", "minilm", lambda: tokens(53)),
+    Row("minilm-301", "minilm", lambda: tokens(301)),
+    Row("fixed-16", "minilm", lambda: tokens(16), also_fixed=True),
+    Row("fixed-128", "minilm", lambda: tokens(128), also_fixed=True),
+    Row("mobilenet", "mobilenet", lambda: noise("x", 1, 3, 224, 224)),
+    Row("convnext", "convnext", lambda: noise("x", 1, 3, 224, 224)),
+    Row("tiny", "tiny", lambda: noise("x", 1, 16)),
 ]
 
 
@@ -136,4 +150,4 @@ def model_path(row: Row, exporter: str = "torchscript") -> Path:
 
 if __name__ == "__main__":
     # Run as a child of the benchmark, so that PyTorch never lives in the process that times.
-    print(model_path(next(row for row in ROWS if row.name == sys.argv[1]), sys.argv[2]))
+    print(model_path(next(row for row in ROWS if row.model == sys.argv[1]), sys.argv[2]))

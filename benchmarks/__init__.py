@@ -1,0 +1,1 @@
+"""The benchmark set, and the command that races it: `python -m benchmarks`."""

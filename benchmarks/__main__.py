@@ -1,0 +1,121 @@
+"""Export the benchmark set, and race Kernweave against ONNX Runtime and OpenVINO on it."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from benchmarks import report
+from benchmarks.measure import REFERENCE, RowFigures, Settings, measure
+from benchmarks.models import EXTRA_ROWS, ROWS, Row
+from kernweave.artifact.container import atomic_write
+from kernweave.backend.peaks import measure_peaks
+from kernweave.errors import KernweaveError
+from kernweave.target import resolve_target
+from kernweave.tools.destination import check_destination
+from kernweave.tools.display import counted, duration, progress_bar, to_json
+from kernweave.tools.race import PEERS, check_peers
+
+BY_NAME = {row.name: row for row in (*ROWS, *EXTRA_ROWS)}
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _rows(text: str) -> list[Row]:
+    for name in text.split(","):
+        if name not in BY_NAME:
+            raise argparse.ArgumentTypeError(f"no row {name!r}; choose from {', '.join(BY_NAME)}")
+    return [BY_NAME[name] for name in text.split(",")]
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--rows", type=_rows, default=ROWS, help=f"comma-separated, from: {', '.join(BY_NAME)}")
+    add("--extra", action="store_true", help="add other sizes, other networks and call cost")
+    add("--threads", type=_positive, default=2, help="for every engine (default: 2)")
+    add("--rounds", type=_positive, default=15, help="alternating rounds a row (default: 15)")
+    add("--loads", type=_positive, default=3, help="processes that time loading (default: 3)")
+    add("--exporter", choices=["torchscript", "dynamo"], default="torchscript")
+    add("--against", default=",".join(PEERS), help="the peers; ONNX Runtime is always one")
+    add("--json", type=Path, metavar="FILE", help="also write every figure and sample here")
+    return parser.parse_args()
+
+
+def _prefixed(
+    name: str, progress: Callable[[str, int, int], None]
+) -> Callable[[str, int, int], None]:
+    return lambda stage, done, total: progress(f"{name}: {stage}", done, total)
+
+
+def _publish(rows: list[RowFigures], settings: Settings, peak: float, path: Path | None) -> None:
+    main_names = {row.name for row in ROWS}
+    sets = {
+        "main": [row for row in rows if row.name in main_names],
+        "extra": [row for row in rows if row.name not in main_names],
+    }
+    target, processor = resolve_target("cpu").name, llvm.get_host_cpu_name()
+    versions = ", ".join(f"{peer} {rows[0].engines[peer].version}" for peer in settings.peers)
+    print(
+        f"{processor} ({target}), {counted(settings.threads, 'thread')}, FMA peak "
+        f"{peak / 1e9:.0f} GFLOP/s; {counted(settings.rounds, 'round')}; {versions}\n"
+    )
+    print(report.speed_table(rows, settings.peers, peak), end="\n\n")
+    means = [report.means_line(f"{name} row", chosen) for name, chosen in sets.items() if chosen]
+    print(*means, *report.fixed_size_lines(rows), sep="\n", end="\n\n")
+    print(report.cost_table(rows, settings.peers))
+    if path:
+        content = {
+            **asdict(settings),
+            "processor": processor,
+            "target": target,
+            "peak_flops_per_second": peak,
+            "rows": [asdict(row) | {"peak_share": report.peak_share(row, peak)} for row in rows],
+            "geometric_means": {name: report.geometric_means(x) for name, x in sets.items() if x},
+        }
+        with atomic_write(path) as file:
+            file.write(to_json(content).encode())
+
+
+def main() -> int:
+    arguments = _parse()
+    peers = list(dict.fromkeys([REFERENCE, *arguments.against.replace(",", " ").split()]))
+    check_peers(peers)
+    if arguments.json:
+        check_destination(arguments.json, "")
+    settings = Settings(
+        arguments.threads, arguments.rounds, arguments.loads, arguments.exporter, peers
+    )
+    chosen = list(dict.fromkeys([*arguments.rows, *(EXTRA_ROWS if arguments.extra else [])]))
+    rows, peak = [], 0.0
+    for row in chosen:
+        # The best of several tries: a busy moment can only lower a peak.
+        peak = max(peak, measure_peaks(settings.threads)[0])
+        try:
+            with progress_bar() as progress:
+                figures = measure(row, settings, _prefixed(row.name, progress))
+        except KernweaveError as error:
+            print(f"{row.name} failed: {error}", file=sys.stderr)
+            continue
+        rows.append(figures)
+        times = (f"{name} {duration(x.seconds.median)}" for name, x in figures.engines.items())
+        print(f"{row.name}: {', '.join(times)}", file=sys.stderr)
+    if rows:
+        _publish(rows, settings, peak, arguments.json)
+    return int(len(rows) < len(chosen))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KernweaveError as error:
+        sys.exit(f"benchmarks: {error}")

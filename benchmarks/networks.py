@@ -1,0 +1,122 @@
+"""Networks built on the spot from seeded weights, in the form that exporters give them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+
+class _Network:
+    def __init__(self) -> None:
+        self._rng = np.random.default_rng(0)
+        self._nodes: list[onnx.NodeProto] = []
+        self._weights: list[onnx.TensorProto] = []
+
+    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        name = f"{kind.lower()}_{len(self._nodes)}"
+        self._nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
+        return name
+
+    def constant(self, value: Any) -> str:
+        name = f"weight_{len(self._weights)}"
+        self._weights.append(numpy_helper.from_array(np.asarray(value, np.float32), name))
+        return name
+
+    def weight(self, *shape: int, deviation: float = 0.1, mean: float = 0.0) -> str:
+        return self.constant(self._rng.normal(mean, deviation, shape))
+
+    def conv(
+        self, x: str, inputs: int, filters: int, size: int = 1, stride: int = 1, groups: int = 1
+    ) -> str:
+        # Scaled by fan-in, so that activations neither vanish into denormals nor overflow.
+        shape = filters, inputs // groups, size, size
+        kernel = self.weight(*shape, deviation=math.prod(shape[1:]) ** -0.5)
+        pad = size // 2 if size % 2 else 0
+        window = {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": [pad] * 4}
+        return self.op("Conv", x, kernel, self.weight(filters), group=groups, **window)
+
+    def dense(self, x: str, inputs: int, outputs: int) -> str:
+        product = self.op("MatMul", x, self.weight(inputs, outputs, deviation=inputs**-0.5))
+        return self.op("Add", product, self.weight(outputs))
+
+    def layer_norm(self, x: str, width: int) -> str:
+        scale, shift = self.weight(width, mean=1.0), self.weight(width)
+        return self.op("LayerNormalization", x, scale, shift, axis=-1, epsilon=1e-6)
+
+    def gelu(self, x: str) -> str:
+        erf = self.op("Erf", self.op("Div", x, self.constant(math.sqrt(2))))
+        doubled = self.op("Mul", x, self.op("Add", erf, self.constant(1)))
+        return self.op("Mul", doubled, self.constant(0.5))
+
+    def channels_last(self, x: str) -> str:
+        return self.op("Transpose", x, perm=[0, 2, 3, 1])
+
+    def channels_first(self, x: str) -> str:
+        return self.op("Transpose", x, perm=[0, 3, 1, 2])
+
+    def pooled(self, x: str) -> str:
+        return self.op("Flatten", self.op("GlobalAveragePool", x))
+
+    def model(self, shape: list[int], output: str, width: int) -> onnx.ModelProto:
+        x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)
+        y = helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, [shape[0], width])
+        graph = helper.make_graph(self._nodes, "network", [x], [y], self._weights)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def mobilenet() -> onnx.ModelProto:
+    """Inverted residual blocks with MobileNetV2's sizes, and batch norms already folded."""
+    net = _Network()
+
+    def relu6(x: str) -> str:
+        return net.op("Clip", x, net.constant(0), net.constant(6))
+
+    x, width = relu6(net.conv("x", 3, 32, 3, stride=2)), 32
+    stages = (16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)
+    for stage, (filters, blocks, stride) in enumerate(stages):
+        for block in range(blocks):
+            wide = 6 * width if stage else width
+            y = relu6(net.conv(x, width, wide)) if stage else x
+            y = relu6(net.conv(y, wide, wide, 3, 1 if block else stride, groups=wide))
+            y = net.conv(y, wide, filters)
+            x, width = net.op("Add", x, y) if block else y, filters
+    features = net.pooled(relu6(net.conv(x, width, 1280)))
+    return net.model([1, 3, 224, 224], net.dense(features, 1280, 1000), 1000)
+
+
+def convnext() -> onnx.ModelProto:
+    """7x7 depthwise convolutions and channels-last MLPs with ConvNeXt-T's sizes."""
+    net = _Network()
+
+    def channel_norm(x: str, width: int) -> str:
+        return net.channels_first(net.layer_norm(net.channels_last(x), width))
+
+    x = channel_norm(net.conv("x", 3, 96, 4, stride=4), 96)
+    for stage, (width, blocks) in enumerate([(96, 3), (192, 3), (384, 9), (768, 3)]):
+        if stage:
+            x = net.conv(channel_norm(x, width // 2), width // 2, width, 2, stride=2)
+        for _ in range(blocks):
+            y = net.channels_last(net.conv(x, width, width, 7, groups=width))
+            y = net.gelu(net.dense(net.layer_norm(y, width), width, 4 * width))
+            y = net.op("Mul", net.dense(y, 4 * width, width), net.weight(width, mean=0.5))
+            x = net.op("Add", x, net.channels_first(y))
+    features = net.layer_norm(net.pooled(x), 768)
+    return net.model([1, 3, 224, 224], net.dense(features, 768, 1000), 1000)
+
+
+def tiny() -> onnx.ModelProto:
+    """So little arithmetic that its time is the cost of a call."""
+    net = _Network()
+    return net.model([1, 16], net.op("Relu", net.dense("x", 16, 16)), 16)
+
+
+NETWORKS: dict[str, Callable[[], onnx.ModelProto]] = {
+    "mobilenet": mobilenet,
+    "convnext": convnext,
+    "tiny": tiny,
+}
