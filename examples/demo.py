@@ -27,10 +27,16 @@ SENTENCES = [
 ]
 
 
-def minilm() -> tuple[str, Tokenize]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+def minilm() -> tuple[str, Tokenize] | None:
+    try:
+        vocabulary = hf_hub_download(REPOSITORY, "tokenizer.json")
+        model = hf_hub_download(REPOSITORY, "onnx/model.onnx")
+    except Exception as error:  # the hub client's errors share no base class with its transport's
+        print(f"The model hub is out of reach ({type(error).__name__}).")
+        return None
+    tokenizer = Tokenizer.from_file(vocabulary)
     tokenizer.no_padding()
-    return hf_hub_download(REPOSITORY, "onnx/model.onnx"), lambda text: tokenizer.encode(text).ids
+    return model, lambda text: tokenizer.encode(text).ids
 
 
 def generated_encoder(words: int = 4096, width: int = 128) -> tuple[onnx.ModelProto, Tokenize]:
@@ -71,10 +77,9 @@ def generated_encoder(words: int = 4096, width: int = 128) -> tuple[onnx.ModelPr
 
 def main() -> None:
     source: str | onnx.ModelProto
-    try:
-        name, (source, tokenize) = REPOSITORY, minilm()
-    except Exception as error:  # the hub client's errors share no base class with its transport's
-        print(f"The model hub is out of reach ({type(error).__name__}).")
+    if downloaded := minilm():
+        name, (source, tokenize) = REPOSITORY, downloaded
+    else:
         print("Using a small generated encoder: it sees shared words, not meaning.\n")
         name, (source, tokenize) = "the generated encoder", generated_encoder()
 
