@@ -158,6 +158,12 @@ def as_atom(value: Dim) -> Atom | None:
     return atoms[0] if not rest and factor == 1 and len(atoms) == 1 else None
 
 
+def nesting(values: Iterable[Dim]) -> int:
+    """How deep divisions of indices lie within one another. Each level can double the text."""
+    calls = {a for x in values for a in _atoms(x) if isinstance(a, Call) and _has_index(a)}
+    return max((1 + nesting(call.operands) for call in calls), default=0)
+
+
 def product(values: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for value in values:
@@ -170,7 +176,7 @@ def total(values: Iterable[Dim]) -> Dim:
 
 
 def ceil_div(numerator: Dim, denominator: Dim) -> Dim:
-    return (numerator + denominator - 1) // denominator
+    return floor_div(numerator + denominator - 1, denominator)
 
 
 def _has_index(atom: Atom) -> bool:

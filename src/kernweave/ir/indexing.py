@@ -10,6 +10,7 @@ from kernweave.symbolic import (
     Symbol,
     coefficient,
     dense_strides,
+    nesting,
     product,
     ravel,
     total,
@@ -74,6 +75,11 @@ def resolve(node: Node, index: Shape) -> tuple[Node, Shape]:
     for view in views:
         index = operand_index(view, index)
     return base, index
+
+
+def view_nesting(node: Node) -> int:
+    """How many layers of division it takes to find a view's element in its base."""
+    return nesting(resolve(node, generic_index(node.shape))[1]) if node.op in VIEWS else 0
 
 
 def follow_forward(node: Node, base_index: Shape) -> Shape | None:

@@ -12,12 +12,21 @@ from dataclasses import dataclass, field
 
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import Graph, Node
-from kernweave.ir.indexing import base_of, follow_forward, generic_index, resolve, view_chain
+from kernweave.ir.indexing import (
+    base_of,
+    follow_forward,
+    generic_index,
+    resolve,
+    view_chain,
+    view_nesting,
+)
 from kernweave.ir.ops import STRUCTURED, VIEWS
-from kernweave.symbolic import Shape, ravel
+from kernweave.symbolic import Shape, nesting, ravel
 
 # Bounds the size of one kernel's code, and so keeps compile time linear in the graph.
 MAX_NODES = 48
+# Bounds the size of one address, which a chain of reshapes and transposes makes exponential.
+MAX_NESTING = 4
 
 
 @dataclass(eq=False)
@@ -77,7 +86,9 @@ def _join(group: Group, node: Node) -> bool:
         candidates.append((whole, False))
     for index, per_row in candidates:
         mixed = per_row and any(base_of(x) not in group.per_row for x in inside)
-        if index is not None and not mixed and _reads_in_place(group, node, index):
+        if index is None or mixed or nesting(index) > MAX_NESTING:
+            continue
+        if _reads_in_place(group, node, index):
             group.members[node] = index
             group.per_row.update([node] * per_row)
             return True
@@ -116,6 +127,7 @@ def fuse(graph: Graph) -> list[Group]:
         home[node] = group
 
     groups = []
+    inlined_nesting: dict[Group, int] = defaultdict(int)
     for group in position:
         outside = {x: [r for r in reads[x] if home[r[0]] is not group] for x in group.members}
         group.stored = [x for x in group.members if outside[x] or None in graph.users[x]]
@@ -123,7 +135,10 @@ def fuse(graph: Graph) -> list[Group]:
         plain = not group.anchor and not group.axes and all(x.op != "copy" for x in group.stored)
         if plain and len(uses) == 1 and _read_once(*uses[0]):
             consumer = home[uses[0][0]]
-            if len(consumer) + len(group) <= MAX_NODES:
+            own = nesting(i for index in group.members.values() for i in index)
+            deep = view_nesting(uses[0][1]) + own + inlined_nesting[group]
+            if len(consumer) + len(group) <= MAX_NODES and deep <= MAX_NESTING:
+                inlined_nesting[consumer] = max(inlined_nesting[consumer], deep)
                 consumer.inlined |= {*group.members, *group.inlined}
                 continue
         groups.append(group)

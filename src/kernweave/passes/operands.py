@@ -9,8 +9,9 @@ from dataclasses import replace
 
 from kernweave.ir.builder import Builder, rewrite, unbroadcast
 from kernweave.ir.graph import FLOAT32, Graph, Node
-from kernweave.ir.indexing import base_of, element_steps
+from kernweave.ir.indexing import base_of, element_steps, view_nesting
 from kernweave.ir.ops import Window, is_depthwise
+from kernweave.passes.fusion import MAX_NESTING
 
 # Below this many channels, one tap of a window is too short a run for the product loop.
 _FEW_CHANNELS = 16
@@ -62,6 +63,8 @@ def place_operands(graph: Graph) -> Graph:
         inputs = [new[x] for x in node.inputs]
         if node.static:
             return None
+        if node.op == "reshape" and view_nesting(inputs[0]) >= MAX_NESTING:
+            return b.reshape(b.emit("copy", inputs[0]), node.shape)
         if node.op == "matmul":
             return b.emit("matmul", _with_dense_rows(b, inputs[0]), inputs[1])
         if node.op == "conv":
