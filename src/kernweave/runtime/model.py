@@ -6,6 +6,7 @@ import ctypes
 import os
 import struct
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +19,12 @@ from kernweave.errors import ArtifactError, InputError
 from kernweave.runtime.native import Memory, link
 from kernweave.runtime.threads import shared_pool, thread_count
 from kernweave.signature import Signature, TensorSpec
-from kernweave.symbolic import evaluate, from_json
+from kernweave.symbolic import Dim, evaluate, from_json
 from kernweave.target import missing_features
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _REMEMBERED_SHAPES = 256
+_LARGEST_STEP = 1 << 56  # bytes or operations; past this, native size arithmetic could wrap
 _from_buffer, _addressof = ctypes.c_char.from_buffer, ctypes.addressof
 
 
@@ -110,9 +112,16 @@ class Model:
         """The outputs by name, in the model's order, as new arrays."""
         return self._call(feeds, 0)
 
+    @cached_property
+    def _step_sizes(self) -> set[Dim]:
+        steps = self._artifact.manifest["steps"]
+        return {from_json(step[key]) for step in steps for key in ("bytes", "flops")}
+
     def _sizing(self, arrays: list[np.ndarray]) -> _Sizing:
         signature = self._signature
         symbols = signature.bind(arrays)
+        if any(evaluate(x, symbols.__getitem__) > _LARGEST_STEP for x in self._step_sizes):
+            raise InputError(f"not enough memory for the sizes {symbols}")
         frame = (0, 0, self._threads, *(symbols[name] for name in signature.symbols))
         outputs = [
             (
