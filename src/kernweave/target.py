@@ -23,8 +23,9 @@ class Target:
     l2_bytes: int = 512 << 10
 
     @property
-    def has_fma(self) -> bool:
-        return self.architecture == "aarch64" or "fma" in self.features
+    def scales_exponents(self) -> bool:
+        """Whether `x - floor(x)` and `y * 2**floor(x)` are one instruction each."""
+        return "avx512dq" in self.features
 
     @property
     def converts_float16(self) -> bool:

@@ -36,7 +36,7 @@ def _digest(content: bytes | Path) -> bytes:
 @cache
 def _compiler_digest() -> bytes:
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return llvmlite.__version__.encode() + b"".join(map(_digest, sources))
+    return str(llvmlite.__version__).encode() + b"".join(map(_digest, sources))
 
 
 def cache_key(contents: Iterable[bytes | Path], options: str) -> str:

@@ -18,6 +18,7 @@ from kernweave.target import Target
 
 SELF = "@SELF"  # stands for the function's name, which may be derived from this text
 _FLUSH_BITS = 0x8040  # MXCSR: flush results to zero, and read denormal operands as zero
+_AVX512_PLAIN = ("i16 -1", "i32 4")  # all lanes, in the current rounding mode
 _ATOMIC_OPCODES = {"add": "add", "swap": "xchg"}
 
 
@@ -89,6 +90,14 @@ class _Printer:
 
     def _any(self, item: Instruction, mask: Value) -> str:
         return self.extern(f"llvm.vector.reduce.or.{type_suffix(mask.type)}", BIT, typed(mask))
+
+    def _fraction(self, item: Instruction, x: Value) -> str:
+        arguments = (typed(x), "i32 9", typed(x), *_AVX512_PLAIN)  # 9: round down, and do not trap
+        return self.extern("llvm.x86.avx512.mask.reduce.ps.512", x.type, *arguments)
+
+    def _scale(self, item: Instruction, x: Value, power: Value) -> str:
+        arguments = (typed(x), typed(power), typed(x), *_AVX512_PLAIN)
+        return self.extern("llvm.x86.avx512.mask.scalef.ps.512", x.type, *arguments)
 
     def _offset(self, item: Instruction, base: Value, steps: Value) -> str:
         return f"getelementptr {type_text(item.detail)}, {typed(base)}, {typed(steps)}"

@@ -92,8 +92,8 @@ def _slice_rule(x: Node, *, starts: Shape, steps: Sizes, shape: Shape) -> Typed:
 
 
 def _slice(out: Sizes, x: Array, *, starts: Sizes, steps: Sizes, shape: Sizes) -> Array:
-    x = x[(*(slice(start, None, step) for start, step in zip(starts, steps, strict=True)), ...)]
-    return x[(*(slice(size) for size in out), ...)]
+    x = x[tuple(slice(start, None, step) for start, step in zip(starts, steps, strict=True))]
+    return np.asarray(x)[tuple(slice(size) for size in out)]
 
 
 def _pad_rule(x: Node, fill: Node, *, before: Shape, after: Shape) -> Typed:
@@ -130,7 +130,8 @@ def _gather(out: Sizes, x: Array, *indices: Array, axis: int) -> Array:
         wrong = index[(index < -size) | (index >= size)]
         if wrong.size:
             raise IndexOutOfRange(int(wrong.flat[0]), size)
-    return np.asarray(x[(*[slice(None)] * axis, *indices)])
+    picks: tuple[Any, ...] = (*[slice(None)] * axis, *indices)
+    return np.asarray(x[picks])
 
 
 def _reduce_rule(x: Node, *, kind: str, axes: Sizes) -> Typed:

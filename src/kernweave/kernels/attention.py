@@ -17,13 +17,14 @@ from kernweave.ir.ops import apply_steps
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.loop import F32, Function, Operand, Value
-from kernweave.kernels.math import exp_of_negative, fma
+from kernweave.kernels.math import exp2_of_negative, fma
 from kernweave.kernels.schedule import attention_schedule, task_count
 from kernweave.kernels.tile import Tile, TileCall, even_sizes, even_start, for_each_case, run_tile
 from kernweave.passes.fusion import Group
 from kernweave.symbolic import Dim, Shape, ceil_div, estimate, product, unravel
 
 _CHAINS = 3
+_LOG2_E = 1 / math.log(2)
 
 
 def _transposed(f: Function, rows: list[Value]) -> list[Value]:
@@ -44,6 +45,9 @@ class _Generator:
         self.q, self.k, self.v, *self.extras = self.node.inputs
         self.queries, self.keys = self.q.shape[-2], self.k.shape[-2]
         self.depth, self.features = estimate(self.q.shape[-1]), estimate(self.v.shape[-1])
+        # With nothing between the product and the softmax, the change of base joins the scale.
+        self.base_two = not self.node.attrs["steps"]
+        self.scale = self.node.attrs["scale"] * (_LOG2_E if self.base_two else 1)
         self.plan = attention_schedule(context.target)
         self.pitch = self.plan.tile.vectors * self.lanes
         self.query_vectors = ceil_div(self.queries, self.lanes)
@@ -96,9 +100,7 @@ class _Generator:
             rows = [ix.bind(f.min(number * lanes + i, last), self.queries) for i in range(lanes)]
             square = [f.value(self.e.read(self.q, (*head, row, d)), self.vector) for row in rows]
             for i, line in enumerate(_transposed(f, square)):
-                f.store(
-                    self._at(self.scaled, part * lanes + i, column), line * self.node.attrs["scale"]
-                )
+                f.store(self._at(self.scaled, part * lanes + i, column), line * self.scale)
         f.store(self._at(self.peaks, 0, column), f.value(-math.inf, self.vector))
         f.store(self._at(self.totals, 0, column), f.value(0.0, self.vector))
 
@@ -195,14 +197,17 @@ class _Generator:
         # While every score so far is -inf, subtracting their peak would give NaN.
         shift = f.select(peak.eq(-math.inf), 0.0, peak)
 
+        def power(x: Value) -> Value:
+            return exp2_of_negative(x if self.base_two else x * _LOG2_E, e.target)
+
         def weigh(key: Value, chain: int) -> None:
             place = self._at(self.scores, key, column)
-            weight = exp_of_negative(f.load(place, vector) - shift)
+            weight = power(f.load(place, vector) - shift)
             f.store(place, weight)
             totals[chain].set(totals[chain].get() + weight)
 
         self._each_key(count, weigh)
-        fade = exp_of_negative(old_peak - shift)
+        fade = power(old_peak - shift)
         added = reduce(Value.__add__, [chain.get() for chain in totals])
         f.store(total_at, fma(f.load(total_at, vector), fade, added))
         f.store(peak_at, peak)
@@ -220,11 +225,11 @@ class _Generator:
             square = _transposed(f, [f.select(real, line * inverse, 0.0) for line in lines])
             for i, line in enumerate(square):
                 f.store(results.at(part + i * self.padded_features), line)
-        with f.loop(0, f.min(ix.value(self.queries) - number * lanes, lanes)) as i:
-            query = ix.bind(number * lanes + i, self.queries)
+        with f.loop(0, f.min(ix.value(self.queries) - number * lanes, lanes)) as lane:
+            query = ix.bind(number * lanes + lane, self.queries)
 
             def body(feature: Dim, part: Value, _: int) -> None:
-                value = f.load(results.at(i * self.padded_features + part * lanes), vector)
+                value = f.load(results.at(lane * self.padded_features + part * lanes), vector)
                 self.e.epilogue((*head, query, feature), value)
 
             ix.sweep(self.features, body)

@@ -137,6 +137,17 @@ class Emitter:
             self.provide(self.group.anchor, lambda: value)
             self.store(self.group.stored)
 
+    def fetch_for_epilogue(self, point: Shape) -> None:
+        """Start fetching the lines that the epilogue at `point` will read and write."""
+        self.move_to(point)
+        members = [node for node in self.group.members if node is not self.group.anchor]
+        wanted = [resolve(x, self._point[node]) for node in members for x in node.inputs]
+        wanted = [(x, index) for x, index in wanted if not (x.static or self.group.computes(x))]
+        for node, index in dict.fromkeys(
+            [*wanted, *((x, self._point[x]) for x in self.group.stored)]
+        ):
+            self.f.prefetch(self.address(node, index), level=2)
+
     def read(self, node: Node, index: Shape) -> Value:
         base, index = resolve(node, index)
         index = self._point.get(base, index)

@@ -34,7 +34,7 @@ def _generate(group: Group, context: Context) -> Kernel:
 
 
 def _describe(group: Group, context: Context) -> tuple[Hashable, list[Node]]:
-    """All that a group's code depends on, and its nodes in the order the description numbers them."""
+    """All that a group's code depends on, and its nodes as the description numbers them."""
     nodes = list(group.stored)
     numbers = {node: number for number, node in enumerate(nodes)}
     entries: list[Hashable] = [group.domain, group.axes, len(nodes)]

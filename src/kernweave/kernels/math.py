@@ -6,10 +6,12 @@ import math
 from collections.abc import Sequence
 
 from kernweave.kernels.loop import F32, I32, Operand, Value
+from kernweave.target import Target
 
-# (exp(r) - 1) / r for |r| <= ln(2) / 2, to 1e-8 and to 4e-7.
-_EXP = (1.0, 0.49999997, 0.16666506, 0.041667137, 0.008369095, 0.0013888854)
-_EXP_SHORT = (0.99999994, 0.49999377, 0.16666935, 0.04187526, 0.00833331)
+# exp(r) for |r| <= ln(2) / 2; 2**r for |r| <= 1/2; 2**r for 0 <= r <= 1.
+_EXP = (1.0, 1.0, 0.49999997, 0.16666506, 0.041667137, 0.008369095, 0.0013888854)
+_EXP2_ABOUT_ZERO = (1.0, 0.693147, 0.24022242, 0.05550734, 0.009671517, 0.0013264725)
+_EXP2_FROM_ZERO = (1.0, 0.6931513, 0.24016444, 0.05579993, 0.0090170065, 0.0018671413)
 # f(x) / x as a ratio of polynomials in x², up to where float32 rounds f to 1.
 _ERF = (
     (1.1283791, 0.19040813, 0.05274893, 0.003765685, 0.00028488363, 2.0500659e-06),
@@ -39,27 +41,27 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def _exp_parts(x: Value, coefficients: Sequence[float]) -> tuple[Value, Value]:
-    """m and the bits of the rounded n, with exp(x) = m * 2**n."""
-    rounded = fma(x, 1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
-    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return _polynomial(rest, (1.0, *coefficients)), rounded.bits_as(I32)
-
-
 def exp(x: Value) -> Value:
     f = x.function
-    mantissa, bits = _exp_parts(f.min(f.max(x, -104.0), 89.0), _EXP)
+    x = f.min(f.max(x, -104.0), 89.0)
+    rounded = fma(x, 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    mantissa = _polynomial(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), _EXP)
     # Scaling in two halves reaches both infinity and the denormals.
-    doubly_biased = bits - (0x4B400000 - 127)
+    doubly_biased = rounded.bits_as(I32) - (0x4B400000 - 127)
     half = doubly_biased >> 1
     return mantissa * (half << 23).bits_as(F32) * ((doubly_biased - half) << 23).bits_as(F32)
 
 
-def exp_of_negative(x: Value) -> Value:
-    """exp for x <= 0 or NaN, as in a softmax. Results below the normal range are 0."""
-    mantissa, bits = _exp_parts(x.function.max(x, -88.0), _EXP_SHORT)
-    return mantissa * (bits << 23).bits_as(F32)
+def exp2_of_negative(x: Value, target: Target) -> Value:
+    """2**x for x <= 0 or NaN, as in a softmax. Results below the normal range may be 0."""
+    f = x.function
+    if target.scales_exponents:
+        return f.op("scale", _polynomial(f.op("fraction", x), _EXP2_FROM_ZERO), x)
+    x = f.max(x, -127.0)
+    rounded = x + _ROUNDER
+    mantissa = _polynomial(x - (rounded - _ROUNDER), _EXP2_ABOUT_ZERO)
+    return mantissa * (rounded.bits_as(I32) << 23).bits_as(F32)
 
 
 def _saturating(x: Value, top: Sequence[float], bottom: Sequence[float], limit: float) -> Value:

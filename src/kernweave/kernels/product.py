@@ -26,6 +26,8 @@ from kernweave.passes.fusion import Group
 from kernweave.symbolic import Dim, Shape, ceil_div, estimate, maximum, minimum, product, unravel
 
 _LINE = 64
+# Up to this depth a tile is over so soon that waiting for its results' lines would show.
+_SHALLOW = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +125,9 @@ class _Generator:
                 a = table.at(span.first_segment * pitch + row - top, POINTER)
                 call = TileCall(a, weights, c, span.length, number, span.segments, pitch, span.skip)
                 call = replace(call, ahead=ahead.at((tile - first_tile) * ahead_bytes, U8))
+                if estimate(self.depth) <= _SHALLOW:
+                    with f.when(number.eq(last_block)):
+                        self._fetch_results(batch, row, end_row, panel)
                 self._multiply(call, end_row - row, panel, count, ahead_bytes)
                 with f.when(number.eq(last_block)):
                     self._finish(batch, row, end_row, panel, c)
@@ -171,8 +176,10 @@ class _Generator:
         for slower, faster in zip(rates, rates[1:], strict=False):
             rate = f.select(tiles * slower < lines, faster, rate)
         if not self.view.right.static or isinstance(self.tiles, int):
-            together = max(min(self.most_tiles, estimate(self.tiles)), 1)
-            rates = [-(-lines // together) if self.view.right.static else 1]
+            count = max(estimate(self.tiles), 1)
+            together = count // -(-count // self.most_tiles)
+            wanted = -(-lines // together) if self.view.right.static else 1
+            rates = [wanted + wanted % 2 * (wanted > 4)]  # a count that splits into streams
             rate = f.value(rates[0], I64)
         slots = f.max(f.value(call.depth, I64) / UNROLL * call.segments * rate, 1)
         call = replace(call, ahead_step=f.min((ahead + slots - 1) / slots, _LINE))
@@ -188,6 +195,15 @@ class _Generator:
             for_each_case(rate, rates, with_rate)
 
         for_each_case(f.value(vectors, I64), widths, with_width)
+
+    def _fetch_results(self, batch: Shape, top: Value, bottom: Value, panel: Value) -> None:
+        ix, view = self.ix, self.view
+        last = ix.value(view.columns - 1)
+        with self.f.loop(top, bottom) as row:
+            index = unravel(ix.bind(row, self.rows), view.rows)
+            for offset in range(0, self.width, _LINE // 4):
+                column = ix.bind(self.f.min(panel * self.width + offset, last), view.columns)
+                self.e.fetch_for_epilogue(view.result_index(batch, index, column))
 
     def _finish(self, batch: Shape, top: Value, bottom: Value, panel: Value, sums: Value) -> None:
         f, ix, view, vectors = self.f, self.ix, self.view, self.plan.tile.vectors

@@ -34,9 +34,13 @@ def register_tiles(target: Target) -> list[RegisterTile]:
     return [RegisterTile(6, 2), RegisterTile(8, 1)]
 
 
-def _tile_cycles(rows: int, vectors: int) -> float:
-    """For one step of depth: bound by two FMA units, their latency, or by issuing instructions."""
-    return max(rows * vectors / 2, 4, (rows * vectors + rows + vectors + 2) / 3)
+def _tile_cycles(rows: int, vectors: int, rows_are_far: bool) -> float:
+    """For one step of depth: bound by two FMA units, their latency, or by issuing instructions.
+
+    Each operand that streams in from an outer cache adds a little.
+    """
+    busy = max(rows * vectors / 2, 4, (rows * vectors + rows + vectors + 2) / 3)
+    return busy + 0.35 * vectors + 0.25 * rows * rows_are_far
 
 
 @dataclass(frozen=True)
@@ -49,13 +53,13 @@ class ProductSchedule:
 
 def product_schedule(target: Target, rows: Dim, depth: Dim, columns: Dim) -> ProductSchedule:
     m, k, n = (max(estimate(size), 1) for size in (rows, depth, columns))
-    vectors = -(-n // target.lanes)
+    vectors, far = -(-n // target.lanes), 4 * m * k > target.l2_bytes and k > 1024
 
     def cycles(tile: RegisterTile) -> float:
         count = -(-m // tile.rows)
         heights = [(m // count + 1, m % count), (m // count, count - m % count)]
         widths = [(tile.vectors, vectors // tile.vectors), (vectors % tile.vectors, 1)]
-        return sum(_tile_cycles(h, w) * a * b for h, a in heights for w, b in widths if w)
+        return sum(_tile_cycles(h, w, far) * a * b for h, a in heights for w, b in widths if w)
 
     tile = min(register_tiles(target), key=lambda t: (cycles(t), t.vectors > vectors))
     width, floats = tile.vectors * target.lanes, target.l2_bytes // 4
@@ -64,12 +68,13 @@ def product_schedule(target: Target, rows: Dim, depth: Dim, columns: Dim) -> Pro
     all_panels = -(-n // width)
     if k * n <= floats // 4:
         # The right operand stays in cache, so finish whole rows while theirs are close at hand.
-        return ProductSchedule(tile, block_depth, 8 * tile.rows, all_panels)
+        return ProductSchedule(tile, block_depth, 20 * tile.rows, all_panels)
     resident = floats * 2 // 5
     if m * k <= resident or resident // k >= 96:
         # The left block stays in cache from one task to the next.
         return ProductSchedule(tile, block_depth, max(resident // k, tile.rows), 1)
-    panels = min(all_panels, max(192 // width, 1))
+    # Wider tasks read the left operand less often; narrower ones share out more evenly.
+    panels = min(max(128 // width, 1), max(all_panels // 6, 1))
     return ProductSchedule(tile, block_depth, resident // (block_depth + panels * width), panels)
 
 

@@ -79,9 +79,9 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
         for i, total in enumerate(sums):
             f.store(results.at(i, vector), total.get())
         first: Value = ix.value(spatial[-1])
-        with f.loop(0, f.min(ix.value(width) - first, strip)) as i:
-            point = (*position[:-1], ix.bind(first + i, width), channel)
-            e.epilogue(point, f.load(results.at(i, vector), vector))
+        with f.loop(0, f.min(ix.value(width) - first, strip)) as pixel:
+            point = (*position[:-1], ix.bind(first + pixel, width), channel)
+            e.epilogue(point, f.load(results.at(pixel, vector), vector))
 
     with ix.share(product(extents), e.task, tasks) as unit:
         *row, number = unravel(unit, extents)

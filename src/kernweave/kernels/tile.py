@@ -11,6 +11,10 @@ from kernweave.kernels.math import fma
 from kernweave.symbolic import Dim
 
 UNROLL = 4
+_LINE_FLOATS = 16
+# Later weights are fetched from several pages at once, each with a hardware prefetcher behind it.
+_STREAMS = 4
+_LOOKAHEAD = 384  # floats between the weights in use and those on their way to the nearest cache
 
 
 @dataclass(frozen=True)
@@ -80,14 +84,22 @@ def _generate(tile: Tile, lanes: int) -> Function:
             total.set(f.load(c.at(row * tile.pitch + column * lanes), vector))
     next_b, next_ahead = f.variable(b), f.variable(ahead)
 
+    streams = max(n for n in range(1, _STREAMS + 1) if tile.prefetches % n == 0)
+    each = tile.prefetches // streams
+    gap = ahead_step * each * (depth / UNROLL * segments)
+    steps_ahead = ([gap] * (streams - 1) + [ahead_step - gap * (streams - 1)]) * each
+
     def advance(rows: list[Value], k: Value, count: int) -> None:
+        hops = iter(steps_ahead)
         stride, panel = tile.steps[1] if tile.steps else 1, next_b.get()
         for step in range(count):
             for _ in range(step, tile.prefetches if count == UNROLL else 0, count):
                 f.prefetch(next_ahead.get(), level=2)
-                next_ahead.set(next_ahead.get().at(ahead_step, U8))
+                next_ahead.set(next_ahead.get().at(next(hops), U8))
             starts = [panel.at(step * tile.pitch + j * lanes) for j in range(tile.vectors)]
             weights = [f.load(start, vector) for start in starts]
+            for start in starts[:: _LINE_FLOATS // lanes] if tile.prefetches else ():
+                f.prefetch(start.at(_LOOKAHEAD), level=1)
             for row, start in enumerate(rows):
                 x = f.value(f.load(start.at((k + step) * stride), F32), vector)
                 for column, weight in enumerate(weights):

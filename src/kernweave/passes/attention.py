@@ -24,7 +24,7 @@ def _row_reduction(node: Node, kind: str, of: Node) -> bool:
 
 
 def _softmax_input(graph: Graph, weights: Node) -> Node | None:
-    """The scores, if `weights` is their softmax over the last axis and no part is used elsewhere."""
+    """The scores, if `weights` is their softmax over the last axis and shares no part."""
     if weights.op not in ("mul", "div") or weights.inputs[0].op != "exp":
         return None
     powers, summed = weights.inputs[0], unbroadcast(weights.inputs[1])
@@ -45,10 +45,10 @@ def _path_to_product(graph: Graph, node: Node, budget: int) -> _Match | None:
         return _Match(node, [], False)
     if node.op in ELEMENTWISE and budget:
         for place, operand in enumerate(node.inputs):
-            if operand.dtype == FLOAT32 == node.dtype and len(graph.users[operand]) == 1:
-                if match := _path_to_product(graph, operand, budget - 1):
-                    match.steps.append((node, place))
-                    return match
+            private = operand.dtype == FLOAT32 == node.dtype and len(graph.users[operand]) == 1
+            if private and (match := _path_to_product(graph, operand, budget - 1)):
+                match.steps.append((node, place))
+                return match
     return None
 
 

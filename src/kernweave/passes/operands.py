@@ -12,9 +12,12 @@ from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.indexing import base_of, element_steps, view_nesting
 from kernweave.ir.ops import Window, is_depthwise
 from kernweave.passes.fusion import MAX_NESTING
+from kernweave.symbolic import estimate
 
 # Below this many channels, one tap of a window is too short a run for the product loop.
 _FEW_CHANNELS = 16
+# From this many queries on, keys are read so often that gathering them first pays.
+_MANY_QUERIES = 384
 
 
 def _addressable(node: Node) -> bool:
@@ -25,7 +28,7 @@ def _addressable(node: Node) -> bool:
 
 def _with_dense_rows(b: Builder, x: Node) -> Node:
     dense = x.shape[-1] == 1 or element_steps(x)[-1] == 1
-    return x if dense and _addressable(x) else b.emit("copy", x)
+    return x if dense and _addressable(x) else _copy(b, x)
 
 
 def _convolution(b: Builder, x: Node, w: Node, window: Window, groups: int) -> Node:
@@ -43,10 +46,19 @@ def _convolution(b: Builder, x: Node, w: Node, window: Window, groups: int) -> N
     return b.emit("conv", _with_dense_rows(b, x), w, window=window, groups=groups)
 
 
+def _copy(b: Builder, x: Node) -> Node:
+    """A copy is part of the work of whatever made its value, and is reported so."""
+    consumer, b.sources = b.sources, x.sources
+    result, b.sources = b.emit("copy", x), consumer
+    return result
+
+
 def _attention(b: Builder, node: Node, q: Node, *others: Node) -> Node:
     def strided(x: Node) -> Node:
-        fixed = all(isinstance(step, int) for step in element_steps(x)[-2:])
-        return x if fixed and _addressable(x) else b.emit("copy", x)
+        steps = element_steps(x)[-2:]
+        usable = all(isinstance(step, int) for step in steps) and _addressable(x)
+        scattered = steps[0] != x.shape[-1] and estimate(q.shape[-2]) >= _MANY_QUERIES
+        return x if usable and not scattered else _copy(b, x)
 
     def along_queries(x: Node) -> Node:
         if element_steps(x)[-1] in (0, 1):

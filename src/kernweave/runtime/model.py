@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +25,8 @@ from kernweave.target import missing_features
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _REMEMBERED_SHAPES = 256
 _LARGEST_STEP = 1 << 56  # bytes or operations; past this, native size arithmetic could wrap
-_from_buffer, _addressof = ctypes.c_char.from_buffer, ctypes.addressof
+_from_buffer: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
+_addressof = ctypes.addressof
 
 
 class _Sizing(NamedTuple):
