@@ -128,3 +128,11 @@ def test_declared_shapes_are_not_trusted(engine):
     net = Net()
     run = engine(net.model(net.Concat(net.input(["n", 4]), net.input(["n", 4]), axis=0)))
     assert run(np.ones((0, 4), "f"), np.ones((1, 4), "f")).tolist() == [[1] * 4]
+
+
+def test_pads_that_arrive_as_an_input(engine):
+    net = Net()
+    run = engine(net.model(net.Pad(net.input([2, 3, 4, 5]), net.input([8], "int64"))))
+    x = np.arange(120, dtype="f").reshape(2, 3, 4, 5)
+    expected = np.pad(x[:, 1:, :, :-2], [(0, 1), (0, 2), (3, 0), (1, 0)])
+    np.testing.assert_array_equal(run(x, [0, -1, 3, 1, 1, 2, 0, -2]), expected)

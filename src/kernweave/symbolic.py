@@ -8,10 +8,14 @@ cancel by ordinary arithmetic when a reshape is folded into an address.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
+
+# A proof tries both operands of each minimum and maximum, so its cost doubles with every one.
+_MOST_SPLITS = 6
 
 
 class Atom:
@@ -83,12 +87,10 @@ class Expr:
         return isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
 
     def __add__(self, other: Dim) -> Dim:
-        return _collect((*self.terms, *terms_of(other)))
+        return _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        return _collect(
-            (tuple(sorted(a + b)), x * y) for a, x in self.terms for b, y in terms_of(other)
-        )
+        return _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -142,6 +144,18 @@ def _collect(terms: Iterable[Term]) -> Dim:
     if not kept or not kept[0][0]:
         return kept[0][1] if kept else 0
     return Expr(tuple(kept))
+
+
+# Equal layers repeat the same few sums and products of sizes.
+@lru_cache(maxsize=1 << 14)
+def _add(left: Expr, right: Dim) -> Dim:
+    return _collect((*left.terms, *terms_of(right)))
+
+
+@lru_cache(maxsize=1 << 14)
+def _multiply(left: Expr, right: Dim) -> Dim:
+    pairs = itertools.product(left.terms, terms_of(right))
+    return _collect((tuple(sorted(a + b)), x * y) for (a, x), (b, y) in pairs)
 
 
 def terms_of(value: Dim) -> tuple[Term, ...]:
@@ -222,9 +236,13 @@ def _is_natural(atom: Atom) -> bool:
     return (any if atom.function == "max" else all)(map(is_nonnegative, (left, right)))
 
 
-@lru_cache(maxsize=1 << 14)
 def is_nonnegative(value: Dim) -> bool:
     """True only where that is provable for all values of the symbols."""
+    return value >= 0 if isinstance(value, int) else _proves_nonnegative(value, _MOST_SPLITS)
+
+
+@lru_cache(maxsize=1 << 14)
+def _proves_nonnegative(value: Dim, splits: int) -> bool:
     lowest = _bound(value, upper=False)
     if lowest is None:
         return False
@@ -232,10 +250,11 @@ def is_nonnegative(value: Dim) -> bool:
         return True
     for atoms, factor in terms_of(lowest):
         atom = atoms[0] if len(atoms) == 1 else None
-        if isinstance(atom, Call) and atom.function != "//":
+        if splits and isinstance(atom, Call) and atom.function != "//":
             cases = (lowest + factor * (operand - atom.expr) for operand in atom.operands)
             either_suffices = (atom.function == "max") == (factor > 0)
-            return (any if either_suffices else all)(map(is_nonnegative, cases))
+            proofs = (_proves_nonnegative(case, splits - 1) for case in cases)
+            return any(proofs) if either_suffices else all(proofs)
     return False
 
 

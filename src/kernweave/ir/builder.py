@@ -16,7 +16,7 @@ from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import INT64, DType, Graph, Node, Weight, ancestors
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import OPS, check
+from kernweave.ir.ops import OPS, STRUCTURED, check
 from kernweave.ir.size_folding import fold_sizes, has_symbols
 from kernweave.signature import Requirement, ValueSymbol
 from kernweave.symbolic import Dim, Shape, is_nonnegative, product, terms_of
@@ -99,6 +99,8 @@ class Builder:
             return x
         if op in ("reshape", "slice") and x.op == "broadcast" and x.inputs[0].size == 1:
             return self.broadcast(self.reshape(x.inputs[0], ()), node.shape)
+        if op in STRUCTURED and node.size == 0:
+            return self.broadcast(self.constant(0, node.dtype), node.shape)
         if op == "concat" and len(node.inputs) == 1:
             return x
         if op == "reduce" and node.shape == x.shape:

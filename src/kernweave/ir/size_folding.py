@@ -67,7 +67,7 @@ def known_sizes(node: Node) -> np.ndarray | None:
 
 def fold_sizes(node: Node) -> np.ndarray | None:
     """The elements of an op on known sizes, or None where it must be left to run time."""
-    if not _is_small(node) or not any(x.op == "sizes" for x in node.inputs):
+    if not any(x.op == "sizes" for x in node.inputs) or not _is_small(node):
         return None
     if not all(_is_small(x) and (x.static or x.op == "sizes") for x in node.inputs):
         return None

@@ -187,7 +187,8 @@ def _pad(s: Site) -> Node:
         fill = b.reshape(s.optional(2) or b.constant(0, x.dtype), ())
         x = b.emit("pad", x, fill, before=added[0], after=added[1])
     for axis, (low, high) in enumerate(zip(*added, strict=True)):
-        left = x.shape[axis] + minimum(before[axis], 0) + minimum(after[axis], 0)
+        change = before[axis] + after[axis]
+        left = s[0].shape[axis] + (change if mode == "constant" else change - low - high)
         b.require(left, ">=", 0, "negative pads remove more than the axis has")
         x = b.narrow(x, axis, maximum(-before[axis], 0), left)
         if mode != "constant" and (low, high) != (0, 0):
