@@ -39,6 +39,12 @@ def target(request):
     return request.param
 
 
+@pytest.fixture(params={TARGETS[name].lanes: name for name in RUNNABLE}.values())
+def width(request):
+    """The oldest target of each vector width, for tests that take long to compile."""
+    return request.param
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -80,7 +80,11 @@ def test_a_newer_format(saved):
 def test_paths_that_cannot_be_read_or_written(tmp_path):
     (tmp_path / "m.onnx").write_bytes(source().SerializeToString())
     (tmp_path / "folder").mkdir()
-    for name, message in [("m.onnx", "not a Kernweave"), ("no", "No such"), ("folder", "directory")]:
+    for name, message in [
+        ("m.onnx", "not a Kernweave"),
+        ("no", "No such"),
+        ("folder", "directory"),
+    ]:
         with pytest.raises(ArtifactError, match=message):
             kernweave.load(tmp_path / name)
     for name in ("no/m.kw", "folder"):
@@ -108,7 +112,9 @@ def test_code_for_a_wider_processor_is_refused_before_it_is_linked(tmp_path, mon
 
 
 def test_every_kind_of_kernel_builds_for_the_other_architecture(tmp_path):
-    other, machine = ("x86-64-v3", 62) if targets.host_architecture() == "aarch64" else ("aarch64", 183)
+    other, machine = (
+        ("x86-64-v3", 62) if targets.host_architecture() == "aarch64" else ("aarch64", 183)
+    )
     net = Net()
     outputs = layers.encoder(net), layers.residual_network(net)
     build_artifact(net.model(*outputs), tmp_path / "m.kw", target=other)

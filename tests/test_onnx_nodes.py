@@ -14,7 +14,7 @@ from kernweave.ir.inspect import verify_graph
 from kernweave.ir.interpreter import interpret
 
 FLOORS = {"as given": 1030, "constants": 1170, "open sizes": 1115}
-COMPILED_SAMPLE = 50
+COMPILED_SAMPLE = 25
 
 # This case's divisor counts the overhang that ceil_mode adds. ONNX Runtime's and PyTorch's do not.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"

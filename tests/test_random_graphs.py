@@ -1,0 +1,15 @@
+"""Random models, compiled at every vector width, against the interpreter."""
+
+import pytest
+from checks import check_compiled
+from conftest import RUNNABLE
+from random_graphs import RandomGraph
+
+PER_TARGET = 12
+
+
+@pytest.mark.parametrize("number", range(PER_TARGET))
+def test_random_graph(number, target):
+    seed = RUNNABLE.index(target) * 1000 + number
+    sample = RandomGraph(seed, products=number >= 10)
+    check_compiled(sample.model, sample.feeds(), target, sample.tolerance)
