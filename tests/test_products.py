@@ -7,7 +7,9 @@ import layers
 import numpy as np
 import pytest
 from checks import check_compiled
-from nets import Net
+from nets import Net, graph_of
+
+from kernweave.passes.pipeline import optimise
 
 AWKWARD = [1, 2, 3, 5, 7, 9, 13, 16, 17, 25, 31, 33, 49, 65, 97]
 
@@ -120,6 +122,15 @@ def check_three_by_three(rng, open_sizes, target):
         y = layers.conv(net, y, channels, 64, pads=rng.choice([[0, 0, 0, 0], [2, 0, 1, 1]]))
     feeds = [net.feeds(**dict(zip("nhw", size, strict=True))) for size in sizes]
     check_compiled(net.model(y), feeds if open_sizes else feeds[0], target, tolerance=5e-5)
+
+
+@pytest.mark.parametrize(("image", "points"), [((7, 9), 16), ((29, 26), 36)])
+def test_both_winograd_tiles_at_ragged_edges(image, points, width):
+    net = Net()
+    model = net.model(layers.conv(net, net.input([1, 131, *image]), 131, 127))
+    products = [x for x in optimise(graph_of(model)).nodes if x.op == "matmul" and not x.static]
+    assert [x.shape[0] for x in products] == [points]
+    check_compiled(model, net.feeds(), width, tolerance=5e-5)
 
 
 @pytest.mark.parametrize("group", [1, 2, 18])
