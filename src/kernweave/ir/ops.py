@@ -60,10 +60,14 @@ def _elementwise(name: str) -> Op:
         values = inputs[1:] if name == "select" else inputs
         check(name != "select" or inputs[0].dtype == BOOL, "the condition must be bool")
         dtype = values[0].dtype
-        found = " and ".join(str(x.dtype) for x in values)
-        check(all(x.dtype == dtype for x in values), f"operands must share a dtype, not {found}")
-        check(dtype.kind in info.kinds, f"{name} is not defined for {dtype}")
-        check(all(x.shape == inputs[0].shape for x in inputs), f"shapes differ: {inputs}")
+        # Nearly every node passes through here, so messages are formatted only on failure.
+        if any(x.dtype != dtype for x in values):
+            found = " and ".join(str(x.dtype) for x in values)
+            raise ModelError(f"operands must share a dtype, not {found}")
+        if dtype.kind not in info.kinds:
+            raise ModelError(f"{name} is not defined for {dtype}")
+        if any(x.shape != inputs[0].shape for x in inputs):
+            raise ModelError(f"shapes differ: {inputs}")
         return (BOOL if info.compares else dtype if to is None else to), inputs[0].shape
 
     return Op(rule, lambda out, *arrays, **_: info.reference(*arrays))

@@ -6,13 +6,14 @@ runs the register tile down the rows, while fetching the weights that it will ne
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 
 from kernweave.kernels.emitter import Context, Emitter, Kernel
-from kernweave.kernels.loop import F32, I64, POINTER, U8, Operand, Value
+from kernweave.kernels.loop import F32, I64, POINTER, U8, U64, Operand, Value
 from kernweave.kernels.packing import Packing
 from kernweave.kernels.product_views import ConvView, MatmulView
-from kernweave.kernels.schedule import product_schedule, row_blocks
+from kernweave.kernels.schedule import panels_per_task, product_schedule, row_blocks
 from kernweave.kernels.tile import (
     UNROLL,
     Tile,
@@ -74,12 +75,21 @@ class _Generator:
             segment, count, skip, f.min(length - skip, part_length), segment * length + skip
         )
 
+    def _streams_rows(self) -> bool:
+        """Whether the left operand is the larger, and each of its rows is read in one go."""
+        whole_rows = (
+            self.depth_blocks == self.view.segments == 1 and self.plan.panels == self.panels
+        )
+        tall = estimate(self.rows) >= 2 * estimate(self.view.columns)
+        return whole_rows and tall and self.view.right.static
+
     def _first_row(self, tile: Value) -> Value:
         return even_start(tile, self.ix.value(self.rows), self.f.max(self.ix.value(self.tiles), 1))
 
     def generate(self) -> Kernel:
         e, f, ix, view, plan = self.e, self.f, self.ix, self.view, self.plan
-        column_tasks = ceil_div(self.panels, plan.panels)
+        at_once = panels_per_task(plan.panels, self.panels, product(view.batch) * self.tiles)
+        column_tasks = ceil_div(self.panels, at_once)
         others = product(view.batch) * column_tasks
         # With few rows the time goes into reading the weights, not into multiplying.
         effort = self.work + 8 * product(view.batch) * self.depth * view.columns
@@ -89,8 +99,9 @@ class _Generator:
         matrix, block, column_task = unravel(task, (product(view.batch), blocks, column_tasks))
         batch = unravel(matrix, view.batch)
         first_tile, end_tile = (ix.value((block + i) * self.tiles // blocks) for i in (0, 1))
-        first_panel = ix.value(column_task * plan.panels)
-        end_panel = f.min(first_panel + plan.panels, ix.value(self.panels))
+        first_panel, end_panel = (
+            ix.value((column_task + i) * self.panels // column_tasks) for i in (0, 1)
+        )
 
         e.f.effect("flush_denormals")
         view.prepare()
@@ -124,18 +135,27 @@ class _Generator:
                 c = sums if self.depth_blocks == 1 else sums.at(slot * tile_floats)
                 a = table.at(span.first_segment * pitch + row - top, POINTER)
                 call = TileCall(a, weights, c, span.length, number, span.segments, pitch, span.skip)
-                call = replace(call, ahead=ahead.at((tile - first_tile) * ahead_bytes, U8))
+                target, amount = ahead.at((tile - first_tile) * ahead_bytes, U8), ahead_bytes
+                if self._streams_rows():
+                    # The weights stay in cache, so the first panel fetches the next tile's rows.
+                    this, following = (f.load(a.at(i, POINTER), I64) for i in (0, 1))
+                    rows_bytes = (following - this) * (end_row - row)
+                    adjacent = (following - this).to(U64) <= (8 * span.length).to(U64)
+                    leading = panel.eq(first_panel) & adjacent
+                    target = f.select(leading, (this + rows_bytes).to(POINTER), target)
+                    amount = f.select(leading, rows_bytes, amount)
+                call = replace(call, ahead=target)
                 if estimate(self.depth) <= _SHALLOW:
                     with f.when(number.eq(last_block)):
                         self._fetch_results(batch, row, end_row, panel)
-                self._multiply(call, end_row - row, panel, count, ahead_bytes)
+                self._multiply(call, end_row - row, panel, count, amount)
                 with f.when(number.eq(last_block)):
                     self._finish(batch, row, end_row, panel, c)
         return e.finish(self.kind, tasks, 2 * self.work)
 
     def _row_table(self, batch: Shape, top: Value, bottom: Value, pitch: Value) -> Value:
         view, ix = self.view, self.ix
-        table = self.e.scratch(view.segments * self.most_tiles * self.plan.tile.rows * 8)
+        table = self.e.scratch(view.segments * self.most_tiles * self.plan.tile.rows * 8 + 8)
         with self.f.loop(top, bottom) as row, ix.loop(view.segments) as segment:
             address = view.row_address(batch, unravel(ix.bind(row, self.rows), view.rows), segment)
             self.f.store(table.at(ix.value(segment) * pitch + row - top, POINTER), address)
@@ -159,6 +179,18 @@ class _Generator:
                     f.store(place, f.value(self.e.read(view.right, index), vector))
         return staging
 
+    def _prefetch_rates(self) -> list[int]:
+        """Lines for each unrolled step, rising to what a lone tile needs to fetch a whole block."""
+        lines = max(UNROLL * self.width * 4 // _LINE, 1)
+        if not self.view.right.static:
+            return [1]
+        rates = {max(lines // 6, 1), max(lines // 2, 1)}
+        if isinstance(self.tiles, int) and self.tiles:
+            needed = -(-lines // (self.tiles // -(-self.tiles // self.most_tiles)))
+            rates = {needed + needed % 2 * (needed > 4)}  # a count that splits into streams
+        least = min(-(-self.plan.tile.rows * UNROLL * 4 // _LINE), lines) * self._streams_rows()
+        return sorted({lines, *(min(max(rate, least), lines) for rate in rates)})
+
     def _multiply(
         self, call: TileCall, height: Value, panel: Value, tiles: Value, ahead: Value
     ) -> None:
@@ -170,17 +202,10 @@ class _Generator:
             widths = [min(needed, shape.vectors), needed % shape.vectors]
             vectors = f.min(needed - panel * shape.vectors, shape.vectors)
         # The tiles of a task share the fetching of one block, so fewer tiles must fetch faster.
-        lines = max(UNROLL * self.width * 4 // _LINE, 1)
-        rates = [max(lines // 8, 1), max(lines // 2, 1), lines]
+        rates = self._prefetch_rates()
         rate = f.value(rates[0], I64)
-        for slower, faster in zip(rates, rates[1:], strict=False):
-            rate = f.select(tiles * slower < lines, faster, rate)
-        if not self.view.right.static or isinstance(self.tiles, int):
-            count = max(estimate(self.tiles), 1)
-            together = count // -(-count // self.most_tiles)
-            wanted = -(-lines // together) if self.view.right.static else 1
-            rates = [wanted + wanted % 2 * (wanted > 4)]  # a count that splits into streams
-            rate = f.value(rates[0], I64)
+        for slower, faster in itertools.pairwise(rates):
+            rate = f.select(tiles * slower < rates[-1], faster, rate)
         slots = f.max(f.value(call.depth, I64) / UNROLL * call.segments * rate, 1)
         call = replace(call, ahead_step=f.min((ahead + slots - 1) / slots, _LINE))
 

@@ -9,11 +9,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kernweave.kernels.indices import THREADS
-from kernweave.symbolic import Dim, ceil_div, estimate, maximum, minimum
+from kernweave.symbolic import Dim, ceil_div, clamp, estimate, maximum, minimum
 from kernweave.target import Target
 
 # In multiply-adds or their equal in time. A shorter task costs more to hand out than it saves.
 TASK_WORK = 1 << 17
+_ROUNDS = 3  # product tasks for each thread, so that a slow one can be relieved
+_TILES_PER_TASK = 3  # with fewer, a task waits for its weights longer than it uses them
 
 
 def task_count(units: Dim, work: Dim, per_thread: int = 8) -> Dim:
@@ -78,11 +80,20 @@ def product_schedule(target: Target, rows: Dim, depth: Dim, columns: Dim) -> Pro
     return ProductSchedule(tile, block_depth, resident // (block_depth + panels * width), panels)
 
 
+def panels_per_task(most: int, panels: Dim, tiles: Dim) -> Dim:
+    """Fewer than `most` where splitting the rows alone would leave threads without work."""
+    row_tasks = maximum(tiles // _TILES_PER_TASK, 1)
+    return clamp(panels * row_tasks // (_ROUNDS * THREADS.expr), 1, most)
+
+
 def row_blocks(tiles: Dim, most: int, other_tasks: Dim, work: Dim) -> Dim:
     """How many ways to split `tiles` row tiles: at most `most` to a task, and work for all."""
-    for_cache = ceil_div(tiles, most)
-    for_threads = ceil_div(minimum(work // TASK_WORK, 3 * THREADS.expr), other_tasks)
-    return minimum(maximum(for_cache, for_threads), tiles)
+    threads = THREADS.expr
+    rounds = clamp(tiles // _TILES_PER_TASK * other_tasks // threads, 1, _ROUNDS)
+    wanted = minimum(work // TASK_WORK, rounds * threads)
+    # With one task each, a single task too many would double the time, so that case rounds down.
+    for_threads = (wanted + (other_tasks - 1) * minimum(rounds - 1, 1)) // other_tasks
+    return minimum(maximum(ceil_div(tiles, most), for_threads), tiles)
 
 
 @dataclass(frozen=True)
