@@ -133,6 +133,15 @@ def test_both_winograd_tiles_at_ragged_edges(image, points, width):
     check_compiled(model, net.feeds(), width, tolerance=5e-5)
 
 
+def test_winograd_keeps_infinity_and_nan_to_the_outputs_that_see_them(width):
+    net = Net()
+    model = net.model(layers.conv(net, net.input([1, 65, 27, 29]), 65, 67))
+    assert "from_tiles" in [node.op for node in optimise(graph_of(model)).nodes]
+    feeds = net.feeds()
+    feeds["x0"][0, 0, 9, 9], feeds["x0"][0, 64, 26, 28] = np.inf, np.nan
+    check_compiled(model, feeds, width, tolerance=5e-5)
+
+
 @pytest.mark.parametrize("group", [1, 2, 18])
 def test_convolution_weights_that_are_inputs(group):
     net = Net()

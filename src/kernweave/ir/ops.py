@@ -241,17 +241,24 @@ def _to_tiles(out: Sizes, x: Array, *, window: Window, matrix: Matrix) -> Array:
     return np.asarray(np.kron(matrix, matrix) @ patches)
 
 
-def _from_tiles_rule(x: Node, *, matrix: Matrix, spatial: Shape) -> Typed:
-    """The same transform of flattened patches, which are then laid side by side and cropped."""
-    check(x.dtype == FLOAT32 and x.shape[3] == len(matrix[0]) ** 2, "the matrix does not fit")
-    return x.dtype, (x.shape[0], *spatial, x.shape[-1])
+def _from_tiles_rule(tiles: Node, x: Node, w: Node, *, window: Window, matrix: Matrix) -> Typed:
+    """The same transform of flattened patches, which are then laid side by side and cropped.
+
+    The transforms smear an infinity or NaN over its whole tile. So wherever the result is not
+    finite, it is taken from the plain convolution of `x` with `w` instead.
+    """
+    check(tiles.shape[3:] == (len(matrix[0]) ** 2, w.shape[1]), "the matrix does not fit")
+    return _conv_rule(x, w, window=window, groups=1)
 
 
-def _from_tiles(out: Sizes, x: Array, *, matrix: Matrix, spatial: Sizes) -> Array:
-    (images, high, wide, _, channels), side = x.shape, len(matrix)
-    patches = (np.kron(matrix, matrix) @ x).reshape(images, high, wide, side, side, channels)
-    image = patches.swapaxes(2, 3).reshape(images, high * side, wide * side, channels)
-    return np.asarray(image[:, : spatial[0], : spatial[1]])
+def _from_tiles(
+    out: Sizes, tiles: Array, x: Array, w: Array, *, window: Window, matrix: Matrix
+) -> Array:
+    (images, high, wide, _, filters), side = tiles.shape, len(matrix)
+    patches = (np.kron(matrix, matrix) @ tiles).reshape(images, high, wide, side, side, filters)
+    image = patches.swapaxes(2, 3).reshape(images, high * side, wide * side, filters)
+    image = image[:, : out[1], : out[2]]
+    return np.where(np.isfinite(image), image, _conv(out, x, w, window=window, groups=1))
 
 
 def _attention_rule(q: Node, k: Node, v: Node, *extras: Node, steps: Any, **_: Any) -> Typed:

@@ -125,7 +125,7 @@ class _Generator:
         chunks = 1 if vectorised.reduced else ceil_div(vectorised.extent, chunk * ix.lanes)
         extents = [*(loop.extent for loop in outer), chunks]
         work = product(self.group.domain) * (len(self.group) + 4)
-        tasks = task_count(product(extents), work * 8)
+        tasks = task_count(product(extents), work * 3)
         with ix.share(product(extents), e.task, tasks) as unit:
             *row, part = unravel(unit, extents)
             indices = dict(zip(outer, row, strict=True))

@@ -93,7 +93,9 @@ def row_blocks(tiles: Dim, most: int, other_tasks: Dim, work: Dim) -> Dim:
     wanted = minimum(work // TASK_WORK, rounds * threads)
     # With one task each, a single task too many would double the time, so that case rounds down.
     for_threads = (wanted + (other_tasks - 1) * minimum(rounds - 1, 1)) // other_tasks
-    return minimum(maximum(ceil_div(tiles, most), for_threads), tiles)
+    for_cache = ceil_div(tiles, most)
+    for_cache += -for_cache % ceil_div(threads, other_tasks) * minimum(for_cache - 1, 1)
+    return minimum(maximum(for_cache, for_threads), tiles)
 
 
 @dataclass(frozen=True)

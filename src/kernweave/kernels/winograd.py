@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 from kernweave.ir.graph import Node
 from kernweave.ir.ops import Matrix
@@ -43,13 +43,16 @@ def _transform(
         row_done(row, [_dot(factors, values) for factors in matrix])
 
 
+def _padded(e: Emitter, x: Node, image: Dim, place: Shape, channel: Dim) -> Value:
+    inside = e.ix.holds(*place, *(n - 1 - i for n, i in zip(x.shape[1:3], place, strict=True)))
+    return e.choose(x, 0.0, [(inside, partial(e.read, x, (image, *place, channel)))])
+
+
 def _to_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -> None:
-    (x,), matrix, ix = node.inputs, node.attrs["matrix"], e.ix
+    (x,), matrix = node.inputs, node.attrs["matrix"]
 
     def element(tap: Shape) -> Value:
-        y, z = node.attrs["window"].source(tile[1:], tap)
-        inside = ix.holds(y, z, x.shape[1] - 1 - y, x.shape[2] - 1 - z)
-        return e.choose(x, 0.0, [(inside, partial(e.read, x, (tile[0], y, z, channel)))])
+        return _padded(e, x, tile[0], node.attrs["window"].source(tile[1:], tap), channel)
 
     def store(row: Dim, values: list[Value]) -> None:
         for j, value in enumerate(values):
@@ -58,19 +61,38 @@ def _to_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -> 
     _transform(e, matrix, lambda j: [element((i, j)) for i in range(len(matrix))], store)
 
 
+def _convolved(e: Emitter, node: Node, pixel: Shape, channel: Dim) -> Value:
+    """One output vector by the plain method."""
+    (_, x, w), window, ix = node.inputs, node.attrs["window"], e.ix
+    total = e.f.variable(0.0, F32.of(ix.lanes))
+    with ix.loop(w.shape[0]) as k:
+        *tap, source = unravel(k, (*window.sizes, x.shape[-1]))
+        value = _padded(e, x, pixel[0], window.source(pixel[1:], tuple(tap)), source)
+        total.set(fma(value, e.read(w, (k, channel)), total.get()))
+    return total.get()
+
+
 def _from_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -> None:
-    (x,), matrix, ix = node.inputs, node.attrs["matrix"], e.ix
-    side, wide = len(matrix), len(matrix[0])
+    tiles, matrix, f, ix = node.inputs[0], node.attrs["matrix"], e.f, e.ix
+    side, wide, vector = len(matrix), len(matrix[0]), F32.of(ix.lanes)
+    results = f.local(vector, side)
 
     def store(row: Dim, values: list[Value]) -> None:
+        y, left = tile[1] * side + row, tile[2] * side
         for j, value in enumerate(values):
-            y, z = tile[1] * side + row, tile[2] * side + j
-            with ix.only_where(ix.holds(node.shape[1] - 1 - y, node.shape[2] - 1 - z)):
-                e.epilogue((tile[0], y, z, channel), value)
+            f.store(results.at(j, vector), value)
+        summed = reduce(Value.__add__, values)
+        with f.when(f.any((summed - summed).ne(0.0))), ix.loop(side) as column:
+            plain = _convolved(e, node, (tile[0], y, left + column), channel)
+            f.store(results.at(ix.value(column), vector), plain)
+        for j in range(side):
+            with ix.only_where(ix.holds(node.shape[1] - 1 - y, node.shape[2] - 1 - left - j)):
+                e.epilogue((tile[0], y, left + j, channel), f.load(results.at(j, vector), vector))
 
-    _transform(
-        e, matrix, lambda j: [e.read(x, (*tile, i * wide + j, channel)) for i in range(wide)], store
-    )
+    def column_of(j: Dim) -> list[Value]:
+        return [e.read(tiles, (*tile, i * wide + j, channel)) for i in range(wide)]
+
+    _transform(e, matrix, column_of, store)
 
 
 def generate_tile_transform(group: Group, context: Context) -> Kernel:

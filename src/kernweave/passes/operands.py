@@ -81,6 +81,9 @@ def place_operands(graph: Graph) -> Graph:
             return b.emit("matmul", _with_dense_rows(b, inputs[0]), inputs[1])
         if node.op == "conv":
             return _convolution(b, inputs[0], inputs[1], **node.attrs)
+        if node.op == "from_tiles":
+            tiles, x, w = inputs
+            return b.emit(node.op, tiles, _with_dense_rows(b, x), w, **node.attrs)
         if node.op in ("pool", "to_tiles"):
             return b.emit(node.op, _with_dense_rows(b, inputs[0]), **node.attrs)
         return _attention(b, node, *inputs) if node.op == "attention" else None

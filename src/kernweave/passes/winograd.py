@@ -86,6 +86,6 @@ def use_winograd(graph: Graph) -> Graph:
         products = b.emit(
             "copy", b.reshape(b.transpose(products, [1, 0, 2]), (*grid, points, w.shape[1]))
         )
-        return b.emit("from_tiles", products, matrix=matrices.result, spatial=spatial)
+        return b.emit("from_tiles", products, x, w, window=window, matrix=matrices.result)
 
     return rewrite(graph, rule) if any(node.op == "conv" for node in graph.nodes) else graph
