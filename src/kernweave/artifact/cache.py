@@ -7,6 +7,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,7 @@ from kernweave.errors import ArtifactError
 
 Writer = Callable[[BinaryIO], None]
 LIMIT_BYTES = 16 << 30
+_PIECE = 8 << 20
 
 
 def cache_folder() -> Path:
@@ -27,10 +29,20 @@ def cache_folder() -> Path:
 
 
 def _digest(content: bytes | Path) -> bytes:
-    if isinstance(content, bytes):
-        return hashlib.sha256(content).digest()
-    with content.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+    """Hashing is slower than reading, so a large input is hashed in pieces, on threads."""
+    size = len(content) if isinstance(content, bytes) else content.stat().st_size
+
+    def piece(start: int) -> bytes:
+        if isinstance(content, bytes):
+            return hashlib.sha256(memoryview(content)[start : start + _PIECE]).digest()
+        with content.open("rb") as file:
+            file.seek(start)
+            return hashlib.sha256(file.read(_PIECE)).digest()
+
+    if size <= _PIECE:
+        return piece(0)
+    with ThreadPoolExecutor(4) as executor:
+        return hashlib.sha256(b"".join(executor.map(piece, range(0, size, _PIECE)))).digest()
 
 
 @cache

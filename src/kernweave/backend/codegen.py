@@ -13,6 +13,8 @@ from kernweave.kernels.loop import Function
 from kernweave.target import Target, host_architecture
 
 EXPORTED = "kw_"  # a function with this prefix keeps its name
+# Register tiles are written as they should run, and there are dozens: they skip the optimiser.
+_ALREADY_TUNED = "define void @tile_"
 
 
 @cache
@@ -40,7 +42,13 @@ def _optimised(text: str, target: Target) -> llvm.ModuleRef:
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    if _ALREADY_TUNED in text:
+        manager = llvm.create_new_module_pass_manager()
+        manager.add_sroa_pass()
+        manager.add_simplify_cfg_pass()
+    else:
+        manager = passes.getModulePassManager()
+    manager.run(module, passes)
     return module
 
 

@@ -215,7 +215,11 @@ class _Generator:
                     tile = Tile(rows, width, self.width, prefetches=prefetches)
                     run_tile(f, self.e.context, tile, call)
 
-                for_each_case(height, even_sizes(self.rows, shape.rows), with_height)
+                # A slow rate means many tiles, and those are all nearly of full height.
+                fewest = -(-rates[-1] // prefetches)
+                lowest = ((fewest - 1) * shape.rows + 1) // fewest
+                heights = [n for n in even_sizes(self.rows, shape.rows) if n >= lowest]
+                for_each_case(height, heights, with_height)
 
             for_each_case(rate, rates, with_rate)
 

@@ -1,0 +1,59 @@
+"""Draw the speed chart: `python -m benchmarks.chart CHART.svg FIGURES.json...`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.models import ROWS
+from kernweave.artifact.container import atomic_write
+from kernweave.tools.display import counted
+
+COLOURS = ("#1f6fb2", "#e08e2b", "#4c9a5b", "#8a62b0")
+LEFT, TOP, BAR, GAP, PIXELS_PER_RATIO = 100, 64, 13, 10, 280
+
+
+def _text(x: float, y: float, content: str, style: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{content}</text>'
+
+
+def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
+    return f'<rect x="{x}" y="{y}" width="{width:.0f}" height="{height}" fill="{colour}"/>'
+
+
+def chart(runs: list[dict[str, Any]]) -> str:
+    """One bar for each row of the benchmark set in each run."""
+    names, band = [row.name for row in ROWS], BAR * len(runs) + GAP
+    title = "Speed over the faster of ONNX Runtime and OpenVINO"
+    parts, widest = [_text(LEFT, 22, title, 'font-size="14" font-weight="bold"')], 0.0
+    for number, (run, colour) in enumerate(zip(runs, COLOURS, strict=False)):
+        parts.append(_box(LEFT + 110 * number, 34, 11, 11, colour))
+        parts.append(_text(LEFT + 110 * number + 16, 44, counted(run["threads"], "thread")))
+        for row in (row for row in run["rows"] if row["name"] in names):
+            ratio = row["engines"][row["faster_peer"]]["our_speed"]["median"]
+            y, length = (
+                TOP + band * names.index(row["name"]) + BAR * number,
+                ratio * PIXELS_PER_RATIO,
+            )
+            parts.append(_box(LEFT, y, length, BAR - 1, colour))
+            parts.append(_text(LEFT + length + 5, y + BAR - 3, f"{ratio:.2f}x"))
+            widest = max(widest, length)
+    for place, name in enumerate(names):
+        parts.append(_text(LEFT - 8, TOP + band * place + band / 2, name, 'text-anchor="end"'))
+    bottom, parity = TOP + band * len(names), LEFT + PIXELS_PER_RATIO
+    parts.append(_box(parity, TOP - 6, 1, bottom - TOP + 2, "#222"))
+    parts.append(_text(parity, bottom + 10, "the faster peer", 'text-anchor="middle"'))
+    width, height = round(LEFT + max(widest + 60, 420)), bottom + 22
+    frame = f'width="{width}" height="{height}" font-family="sans-serif" font-size="12"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>'
+    return "\n".join([opening, _box(0, 0, width, height, "#fff"), *parts, "</svg>\n"])
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    drawing = chart([json.loads(Path(name).read_text()) for name in sys.argv[2:]])
+    with atomic_write(Path(sys.argv[1])) as file:
+        file.write(drawing.encode())
