@@ -23,3 +23,7 @@ class InputError(KernweaveError):
 
 class ArtifactError(KernweaveError):
     """A compiled model cannot be written, or cannot be loaded on this machine."""
+
+
+class TableError(KernweaveError):
+    """A tuning table cannot be read or written, or breaks the rules of its format."""

@@ -1,0 +1,1 @@
+"""MindSpore AKG kernel descriptions."""

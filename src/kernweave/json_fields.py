@@ -1,0 +1,132 @@
+"""JSON that people write, read so that every complaint names its place in the file."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from kernweave.errors import KernweaveError
+
+_SHOWN = 60  # characters of a wrong value
+
+
+@dataclass(frozen=True)
+class Field:
+    """One value of a file, and the way to it."""
+
+    value: Any
+    label: str  # the file
+    error: type[KernweaveError]
+    path: tuple[str | int, ...] = ()
+
+    @property
+    def place(self) -> str:
+        steps = (
+            f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{json.dumps(step)}]"
+            for step in self.path
+        )
+        return "".join(steps).removeprefix(".") or "the top level"
+
+    def fail(self, problem: str, error: type[KernweaveError] | None = None) -> NoReturn:
+        raise (error or self.error)(f"{self.label}: {self.place}: {problem}") from None
+
+    def expect(self, wanted: str) -> NoReturn:
+        found = json.dumps(self.value)
+        self.fail(f"expected {wanted}, found {found[:_SHOWN]}{'...' * (len(found) > _SHOWN)}")
+
+    def _child(self, step: str | int, value: Any) -> Field:
+        return replace(self, value=value, path=(*self.path, step))
+
+    def members(self) -> dict[str, Field]:
+        if not isinstance(self.value, dict):
+            self.expect("an object")
+        return {name: self._child(name, value) for name, value in self.value.items()}
+
+    def get(self, name: str, default: Any = None) -> Field:
+        """A member that may be absent or null."""
+        if not isinstance(self.value, dict):
+            self.expect("an object")
+        value = self.value.get(name)
+        return self._child(name, default if value is None else value)
+
+    def __getitem__(self, name: str) -> Field:
+        member = self.get(name)
+        if name not in self.value:
+            self.fail(f"{name!r} is missing")
+        return member
+
+    def elements(self) -> list[Field]:
+        if not isinstance(self.value, list):
+            self.expect("a list")
+        return [self._child(number, value) for number, value in enumerate(self.value)]
+
+    def text(self) -> str:
+        if not isinstance(self.value, str):
+            self.expect("text")
+        return self.value
+
+    def flag(self) -> bool:
+        if type(self.value) not in (bool, int) or self.value not in (0, 1):
+            self.expect("true or false")
+        return bool(self.value)
+
+    def integer(self, least: int | None = None) -> int:
+        if type(self.value) is not int or (least is not None and self.value < least):
+            self.expect("a whole number" + ("" if least is None else f" of {least} or more"))
+        return self.value
+
+    def number(self) -> float:
+        if isinstance(self.value, bool) or not isinstance(self.value, int | float):
+            self.expect("a number")
+        return self.value
+
+
+class _Repeating(dict[str, Any]):
+    """An object that names a member twice."""
+
+    repeated: str
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) == len(pairs):
+        return members
+    marked, seen = _Repeating(members), set()
+    for name, _ in pairs:
+        if name in seen:
+            marked.repeated = name
+        seen.add(name)
+    return marked
+
+
+def _refuse_repeats(field: Field) -> None:
+    if isinstance(field.value, _Repeating):
+        field.fail(f"{field.value.repeated!r} appears twice, so one of its values would be lost")
+    if isinstance(field.value, dict | list):
+        inner = field.elements() if isinstance(field.value, list) else field.members().values()
+        for child in inner:
+            _refuse_repeats(child)
+
+
+def looks_like_json(first_bytes: bytes) -> bool:
+    text = first_bytes.decode(json.detect_encoding(first_bytes), "replace")
+    return text.lstrip(" \t\r\n").startswith(("{", "[")) and "\0" not in text
+
+
+def parse_json(data: bytes, label: str, error: type[KernweaveError]) -> Field:
+    """UTF-8, 16 or 32, with or without a byte order mark."""
+    try:
+        root = Field(json.loads(data, object_pairs_hook=_object), label, error)
+        _refuse_repeats(root)
+    except json.JSONDecodeError as fault:
+        cut_short = fault.pos >= len(fault.doc.rstrip()) or "Unterminated" in fault.msg
+        problem = "the file ends too early" if cut_short else fault.msg.removesuffix(" at")
+        raise error(
+            f"{label}: line {fault.lineno}, column {fault.colno}: not valid JSON: {problem}"
+        ) from None
+    except UnicodeDecodeError as fault:
+        line = data.count(b"\n", 0, fault.start) + 1
+        raise error(f"{label}: line {line}: not {fault.encoding} text") from None
+    except (RecursionError, ValueError) as fault:
+        raise error(f"{label}: cannot be read as JSON: {fault}") from None
+    return root

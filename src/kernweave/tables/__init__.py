@@ -1,0 +1,1 @@
+"""Tuning tables, in the format of MindSpore AKG."""
