@@ -63,7 +63,8 @@ def _tensors(place: Field) -> tuple[Tensor, ...]:
 
 def _op(place: Field) -> Op:
     attrs: dict[str, Field] = {}
-    for attr in place.get("attr", []).elements():
+    listed = place.get("attr", [])
+    for attr in () if listed.value == {} else listed.elements():  # AKG's own files have both
         name, value = attr["name"].text(), attr.get("value")
         if attrs.setdefault(name, value).value != value.value:
             attr.fail(f"the attr {name!r} already has another value")
