@@ -1,0 +1,1 @@
+"""AKG's fused kernels against torch.compile and NumPy: `python -m benchmarks.akg`."""
