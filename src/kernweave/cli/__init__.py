@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 import typer
 
+from kernweave.cli import table
 from kernweave.cli.bench import bench
 from kernweave.cli.build import build
+from kernweave.cli.keys import keys
 from kernweave.cli.run import run
 from kernweave.cli.verify import verify
 from kernweave.errors import KernweaveError
@@ -25,6 +27,8 @@ app.command("run")(run)
 app.command("compile")(build)
 app.command("bench")(bench)
 app.command("verify")(verify)
+app.command("keys")(keys)
+app.add_typer(table.app, name="table")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

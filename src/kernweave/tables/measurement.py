@@ -72,15 +72,15 @@ def read_measurements(leaf: Field) -> list[Measurement]:
     return [read_measurement(place) for place in section["measured"].elements()]
 
 
-def store_measurement(leaf: dict[str, Any], new: dict[str, Any]) -> None:
-    """Works on the stored form, so that fields of other writers stay."""
+def store_measurement(leaf: dict[str, Any], new: dict[str, Any]) -> dict[str, int] | None:
+    """Works on the stored form, so that unknown fields stay. Returns the winner it unseats."""
     if leaf.get(FIELD) is None:
         leaf[FIELD] = {"version": VERSION, "measured": []}
     measured = leaf[FIELD]["measured"]
     old = next((x for x in measured if all(x[name] == new[name] for name in _IDENTITY)), None)
     if old is None:
         measured.append(new)
-        return
+        return None
     trials: dict[frozenset[tuple[str, int]], dict[str, Any]] = {}
     for trial in (*old["trials"], *new["trials"]):
         trials.setdefault(frozenset(trial["schedule"].items()), {}).update(trial)
@@ -88,4 +88,6 @@ def store_measurement(leaf: dict[str, Any], new: dict[str, Any]) -> None:
     retried = any(trial["schedule"] == old["schedule"] for trial in new["trials"])
     stands = old["schedule"] and not new["schedule"] and not retried
     winner = {name: (old if stands else new)[name] for name in ("schedule", "speedup")}
+    unseated = old["schedule"] if old["schedule"] not in ({}, winner["schedule"]) else None
     old.update(new | winner | {"trials": list(trials.values())})
+    return unseated

@@ -1,0 +1,23 @@
+"""`kernweave keys`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from kernweave.cli import options
+from kernweave.frontends.akg.description import read_description
+from kernweave.frontends.sources import locate
+from kernweave.tables.keys import description_keys
+from kernweave.tools.display import table, to_json
+
+
+def keys(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="An AKG kernel description.")],
+    as_json: options.Json = False,
+) -> None:
+    """Print the keys that a tuning table files an AKG kernel under."""
+    found = asdict(description_keys(read_description(locate(file))))
+    print(to_json(found) if as_json else table(list(found.items()), "<<"))
