@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench bench-akg clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -20,6 +20,9 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-akg: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks.akg $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist src/*.egg-info

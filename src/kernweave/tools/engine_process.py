@@ -1,13 +1,15 @@
 """One engine in a process of its own, timed on request.
 
 This file runs as a script and imports only the engine that it is asked for, so that no engine's
-start-up time or memory is charged to another. Requests and replies are lines of JSON.
+start-up time or memory is charged to another. Requests and replies are lines of JSON: an object
+opens a model, and a number times it for that many seconds.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import pkgutil
 import resource
 import statistics
 import sys
@@ -107,16 +109,20 @@ def _wait_until_idle() -> None:
             return
 
 
-def _serve(job: dict[str, Any], reply: Callable[..., None]) -> None:
+def _serve(job: dict[str, Any], reply: Callable[..., None]) -> Any:
+    """Open one model and time it on request. Returns the next job, if there is one."""
     feeds = {name: np.load(path) for name, path in job["feeds"].items()}
+    originals = {name: feeds[name].copy() for name in job["updated"]}
     started = time.perf_counter()
-    version, open_model = ENGINES[job["engine"]](job, feeds)
+    engine = ENGINES.get(job["engine"]) or pkgutil.resolve_name(job["engine"])
+    version, open_model = engine(job, feeds)
     imported = time.perf_counter()
     call = open_model()
     opened = time.perf_counter()
     outputs = call()
     called = time.perf_counter()
-    np.savez(job["outputs"], *(outputs if isinstance(outputs, list) else outputs.values()))
+    outputs = outputs if isinstance(outputs, list) else outputs.values()
+    np.savez(job["outputs"], *outputs, *(feeds[name] for name in originals))
     del outputs
     _wait_until_idle()
     reply(
@@ -126,11 +132,16 @@ def _serve(job: dict[str, Any], reply: Callable[..., None]) -> None:
         first_call_seconds=called - opened,
     )
     for line in sys.stdin:
-        duration = json.loads(line)
-        _median_seconds(call, duration / 4)  # wakes the pool and refills the caches
-        seconds = _median_seconds(call, duration)
+        request = json.loads(line)
+        if isinstance(request, dict):
+            return request
+        for duration in (request / 4, request):  # the first wakes the pool and refills the caches
+            for name, array in originals.items():
+                feeds[name][...] = array  # or repeated updates could drift into NaN or denormals
+            seconds = _median_seconds(call, duration)
         _wait_until_idle()
         reply(seconds=seconds, peak_bytes=_peak_bytes())
+    return None
 
 
 def main() -> None:
@@ -142,7 +153,9 @@ def main() -> None:
         print(json.dumps(fields), file=replies, flush=True)
 
     try:
-        _serve(json.loads(sys.stdin.readline()), reply)
+        job = json.loads(sys.stdin.readline())
+        while job:
+            job = _serve(job, reply)
     except KeyboardInterrupt:
         pass  # the parent was interrupted too
     except Exception as error:  # the engines' errors share no base class

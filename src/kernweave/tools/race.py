@@ -12,8 +12,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,10 +30,13 @@ ROUND_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Entrant:
-    engine: str
+    engine: str  # a name in engine_process.ENGINES, or "module:function" for one like them
     model: Path  # an artifact for Kernweave, an ONNX file for a peer
     threads: int
     fixed_sizes: Mapping[str, int] = field(default_factory=dict)  # for a peer to specialise on
+    updated: Sequence[str] = ()  # inputs that a call changes; they follow the result's outputs
+    environment: Mapping[str, str] = field(default_factory=dict)
+    most_rounds: int | None = None  # for an engine so slow that it would take all the time
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,8 @@ class Result:
         return Estimate.of(self.rounds)
 
     def speed_over(self, other: Result) -> Estimate:
-        """Above 1 where this engine is the faster."""
-        return Estimate.of([b / a for a, b in zip(self.rounds, other.rounds, strict=True)])
+        """Above 1 where this engine is the faster, over the rounds that both ran."""
+        return Estimate.of([b / a for a, b in zip(self.rounds, other.rounds, strict=False)])
 
     def error_against(self, other: Result) -> float:
         return max(relative_error(a, b) for a, b in zip(self.outputs, other.outputs, strict=True))
@@ -95,25 +98,38 @@ class _Child:
         return reply
 
 
-@contextmanager
-def _started(entrant: Entrant, feeds: dict[str, str], out: Path) -> Iterator[tuple[_Child, Result]]:
-    process = subprocess.Popen(
-        [sys.executable, "-P", engine_process.__file__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # NumPy's pool would spin at start-up
-    )
-    try:
-        child = _Child(entrant.engine, process)
-        job = {**vars(entrant), "model": str(entrant.model), "feeds": feeds, "outputs": str(out)}
-        opening = child.ask(job)
-        with np.load(out) as outputs:
-            result = Result(**opening, outputs=list(outputs.values()))
-        yield child, result
-    finally:
-        process.kill()
-        process.communicate()
+class Processes:
+    """The engines' processes, by label. Races that share them start each engine only once."""
+
+    def __init__(self) -> None:
+        self._children: dict[str, _Child] = {}
+
+    def child(self, label: str, entrant: Entrant) -> _Child:
+        if label not in self._children:
+            process = subprocess.Popen(
+                [sys.executable, "-P", engine_process.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                # NumPy's pool would spin at start-up.
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **entrant.environment},
+            )
+            self._children[label] = _Child(entrant.engine, process)
+        return self._children[label]
+
+    def close(self) -> None:
+        """Stop them all. A later race starts new ones, as it must after a failure."""
+        while self._children:
+            process = self._children.popitem()[1].process
+            process.kill()
+            process.communicate()
+
+
+def _open(child: _Child, entrant: Entrant, feeds: dict[str, str], out: Path) -> Result:
+    job = {**vars(entrant), "model": str(entrant.model), "feeds": feeds, "outputs": str(out)}
+    opening = child.ask(job)
+    with np.load(out) as outputs:
+        return Result(**opening, outputs=list(outputs.values()))
 
 
 def race(
@@ -121,25 +137,28 @@ def race(
     feeds: Mapping[str, np.ndarray],
     rounds: int,
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
+    processes: Processes | None = None,
 ) -> dict[str, Result]:
     """Each entrant's result. With no rounds, the engines only open the model and call it once."""
     children: dict[str, _Child] = {}
     results: dict[str, Result] = {}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kernweave-")))
+        processes = processes or stack.enter_context(closing(Processes()))
         files = {name: str(folder / f"input-{number}.npy") for number, name in enumerate(feeds)}
         for name, array in feeds.items():
             np.save(files[name], np.asarray(array, array.dtype.newbyteorder("="), order="C"))
         for number, (label, entrant) in enumerate(entrants.items()):
             progress("starting engines", number, len(entrants))
-            started = _started(entrant, files, folder / f"outputs-{number}.npz")
-            children[label], results[label] = stack.enter_context(started)
+            children[label] = child = processes.child(label, entrant)
+            results[label] = _open(child, entrant, files, folder / f"outputs-{number}.npz")
         order = list(entrants)
         for number in range(rounds):
             progress("timing", number, rounds)
             for label in order:
-                reply = children[label].ask(ROUND_SECONDS)
-                results[label].rounds.append(reply["seconds"])
-                results[label].peak_bytes = reply["peak_bytes"]
+                if number < (entrants[label].most_rounds or rounds):
+                    reply = children[label].ask(ROUND_SECONDS)
+                    results[label].rounds.append(reply["seconds"])
+                    results[label].peak_bytes = reply["peak_bytes"]
             order.append(order.pop(0))  # no engine is always first
     return results

@@ -1,0 +1,54 @@
+"""The peers, as engines for `kernweave.tools.engine_process`. Their model is the description."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.akg.kernel import Kernel
+from benchmarks.akg.reference import evaluate
+from benchmarks.akg.torch_source import torch_source
+from kernweave.tools.engine_process import Call, Feeds, Opener
+
+
+def numpy(job: dict[str, Any], feeds: Feeds) -> tuple[str, Opener]:
+    kernel = Kernel.read(Path(job["model"]))
+    names = [x.name for x in kernel.real_outputs]
+
+    def call() -> list[np.ndarray]:
+        outputs, updated = evaluate(kernel, feeds, np.float32)
+        for name, array in updated.items():
+            feeds[name][...] = array
+        return [outputs[name] for name in names]
+
+    return np.__version__, lambda: call
+
+
+def torch_native(job: dict[str, Any], feeds: Feeds, plain: bool = False) -> tuple[str, Opener]:
+    import torch
+
+    torch.set_num_threads(job["threads"])
+    torch.set_grad_enabled(False)
+    warnings.filterwarnings("ignore", "Torchinductor does not support code generation for complex")
+    kernel = Kernel.read(Path(job["model"]))
+
+    def shared(array: np.ndarray) -> Any:
+        tensor = torch.from_numpy(array.view(np.int32) if array.dtype == np.uint32 else array)
+        return torch.view_as_real(tensor) if plain and tensor.is_complex() else tensor
+
+    def open_model() -> Call:
+        scope = {"torch": torch, "F": torch.nn.functional, "inf": math.inf, "nan": math.nan}
+        exec(torch_source(kernel, plain), scope)
+        torch.compiler.reset()
+        compiled = torch.compile(scope["kernel"], fullgraph=True, dynamic=False)
+        return partial(compiled, *(shared(feeds[x.name]) for x in kernel.inputs))
+
+    return str(torch.__version__), open_model
+
+
+torch_plain = partial(torch_native, plain=True)

@@ -1,0 +1,163 @@
+"""Every figure of one kernel."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import numpy as np
+import platformdirs
+
+import kernweave
+from benchmarks.akg.inputs import make_inputs
+from benchmarks.akg.kernel import ASSIGNMENTS, PRODUCTS, Kernel, Op
+from benchmarks.akg.reference import evaluate
+from benchmarks.akg.torch_source import works_on_pairs
+from kernweave.errors import KernweaveError
+from kernweave.tools.difference import relative_error
+from kernweave.tools.race import Entrant, Estimate, Processes, race
+
+OURS, NUMPY, NATIVE, PLAIN = "kernweave", "numpy", "torch_native", "torch_plain"
+NUMPY_ROUNDS = 2  # one of its calls can take seconds
+_PIECE = 1 << 18
+_SMALL_PRODUCT = 10**8  # multiply-adds
+
+
+@dataclass(frozen=True)
+class Figures:
+    name: str
+    has_product: bool
+    moved_bytes: int
+    torch_form: str  # how PyTorch's faster version departs from the declared types
+    torch_version: str
+    seconds: dict[str, Estimate]  # of "kernweave", "torch" and "numpy"
+    over_torch: Estimate
+    over_numpy: Estimate
+    round_seconds: dict[str, list[float]]
+    errors: dict[str, float]  # relative L2, against the reference
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self.moved_bytes / self.seconds[OURS].median
+
+
+def moved_bytes(kernel: Kernel) -> int:
+    """What no engine can avoid: inputs that are read, real outputs and updates."""
+    read = {
+        kernel.views(x.name)[-1]
+        for op in kernel.ops
+        if op.name not in ("Reshape", "EquivFormat", "ZerosLike")
+        for x in op.operands[op.name in ASSIGNMENTS :]
+    }
+    read |= {kernel.views(x.name)[-1] for x in kernel.real_outputs}
+    inputs = [x for x in kernel.inputs if x.name in read]
+    return sum(x.nbytes for x in (*inputs, *kernel.real_outputs, *kernel.assigned))
+
+
+def _multiply_adds(op: Op) -> float:
+    """Exact for a plain matrix product, and of the right order for the others."""
+    return math.sqrt(op.operands[0].size * op.operands[1].size * op.result.size)
+
+
+def _torch_forms(kernel: Kernel) -> dict[str, str]:
+    """The versions worth racing, with what each changes. PyTorch is credited with the faster."""
+    halves = [x for x in kernel.ops if x.name in PRODUCTS and x.operands[0].dtype == np.float16]
+    forms = {NATIVE: ""}
+    if works_on_pairs(kernel):
+        forms[PLAIN] = "complex as pairs"
+    elif halves:
+        forms[PLAIN] = "float32 product"
+        features = llvm.get_host_cpu_features()
+        has_halves = any(features.get(name) for name in ("avx512fp16", "amx-fp16", "fullfp16"))
+        # Emulated, a large float16 product is from 2 to 30 times slower: up to a minute a call.
+        if not has_halves and max(map(_multiply_adds, halves)) > _SMALL_PRODUCT:
+            del forms[NATIVE]
+    if any(x.dtype == np.uint32 for x in kernel.tensors()):
+        return {name: f"{form}, uint32 as int32".lstrip(", ") for name, form in forms.items()}
+    return forms
+
+
+def _environment(threads: int) -> dict[str, str]:
+    root, cache = Path(__file__).parents[2], platformdirs.user_cache_dir("kernweave-benchmarks")
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")])),
+        "OMP_NUM_THREADS": str(threads),
+        "TORCHINDUCTOR_CACHE_DIR": str(Path(cache, "inductor")),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # no compiler workers to outlive the process
+        # NumPy asks for huge pages for large arrays, Kernweave's outputs among them. Without the
+        # same, PyTorch would be timed on its page faults.
+        "THP_MEM_ALLOC_ENABLE": "1",
+        # glibc adapts these as a process runs, so that a kernel's time would depend on those
+        # before it. The first is where it ends up; the second keeps freed memory mapped.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    }
+
+
+def _error(found: np.ndarray, expected: np.ndarray) -> float:
+    """The worst relative error of any piece, which is stricter than the whole's, and quicker."""
+    if expected.dtype.kind in "cu" and found.nbytes == expected.nbytes:
+        found = found.ravel().view(expected.dtype).reshape(expected.shape)  # from pairs or int32
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return math.inf
+    if expected.dtype.kind not in "fc":
+        return 0.0 if np.array_equal(found, expected) else math.inf
+    count = expected.size // _PIECE + 1
+    got, want = (np.array_split(x.ravel().view(x.real.dtype), count) for x in (found, expected))
+    pairs = zip(got, want, strict=True)
+    return max((relative_error(a, b) for a, b in pairs if a.tobytes() != b.tobytes()), default=0.0)
+
+
+def measure(
+    path: Path,
+    threads: int,
+    rounds: int,
+    processes: Processes,
+    progress: Callable[[str, int, int], None],
+) -> Figures:
+    kernel = Kernel.read(path)
+    feeds, forms, environment = make_inputs(kernel), _torch_forms(kernel), _environment(threads)
+    assigned = [x.name for x in kernel.assigned]
+    with tempfile.TemporaryDirectory(prefix="kernweave-") as folder:
+        ours = Entrant(OURS, Path(folder, "kernel.kw"), threads, {}, assigned, environment)
+        progress("compiling", 0, 1)
+        kernweave.compile(path, threads=threads).save(ours.model)
+        entrants = {OURS: ours} | {
+            name: replace(ours, engine=f"benchmarks.akg.engines:{name}", model=path)
+            for name in (*forms, NUMPY)
+        }
+        blas = {**environment, "OPENBLAS_NUM_THREADS": str(threads)}
+        entrants[NUMPY] = replace(entrants[NUMPY], environment=blas, most_rounds=NUMPY_ROUNDS)
+        results = race(entrants, feeds, rounds, progress, processes)
+
+    progress("checking", 0, 1)
+    outputs, updated = evaluate(kernel, feeds)
+    # AKG's own tolerance for float16: inductor keeps intermediates in float32, unrounded.
+    tolerance = 5e-3 if any(x.dtype == np.float16 for x in kernel.tensors()) else 1e-4
+    errors = {}
+    for name, result in results.items():
+        produced = kernel.outputs if name == OURS else kernel.real_outputs
+        expected = [*(outputs[x.name] for x in produced), *updated.values()]
+        errors[name] = max(_error(*pair) for pair in zip(result.outputs, expected, strict=True))
+        if not errors[name] <= tolerance:
+            raise KernweaveError(f"{name} differs from the reference by {errors[name]:.1e}")
+
+    best = min(forms, key=lambda name: results[OURS].speed_over(results[name]).median)
+    shown = {OURS: results[OURS], "torch": results[best], NUMPY: results[NUMPY]}
+    return Figures(
+        name=path.stem,
+        has_product=any(op.name in PRODUCTS for op in kernel.ops),
+        moved_bytes=moved_bytes(kernel),
+        torch_form=forms[best],
+        torch_version=results[best].version,
+        seconds={name: result.seconds for name, result in shown.items()},
+        over_torch=results[OURS].speed_over(results[best]),
+        over_numpy=results[OURS].speed_over(results[NUMPY]),
+        round_seconds={name: result.rounds for name, result in results.items()},
+        errors=errors,
+    )
