@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from kernweave.errors import KernweaveError
 
 _SHOWN = 60  # characters of a wrong value
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# What the parser stops at when the text ends inside a word, a number or an escape.
+_STUMP = re.compile(r"\s*|[-+.eE]+|t(ru?)?|f(a(ls?)?)?|n(ul?)?|\\?u[0-9a-fA-F]{0,4}")
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Field:
         self.fail(f"expected {wanted}, found {found[:_SHOWN]}{'...' * (len(found) > _SHOWN)}")
 
     def _child(self, step: str | int, value: Any) -> Field:
-        return replace(self, value=value, path=(*self.path, step))
+        return Field(value, self.label, self.error, (*self.path, step))
 
     def members(self) -> dict[str, Field]:
         if not isinstance(self.value, dict):
@@ -72,9 +76,10 @@ class Field:
         return bool(self.value)
 
     def integer(self, least: int | None = None) -> int:
-        if type(self.value) is not int or (least is not None and self.value < least):
+        whole = type(self.value) is int or (type(self.value) is float and self.value.is_integer())
+        if not whole or (least is not None and self.value < least):
             self.expect("a whole number" + ("" if least is None else f" of {least} or more"))
-        return self.value
+        return int(self.value)
 
     def number(self) -> float:
         if isinstance(self.value, bool) or not isinstance(self.value, int | float):
@@ -99,13 +104,27 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return marked
 
 
-def _refuse_repeats(field: Field) -> None:
+def _refuse_oddities(field: Field) -> None:
+    """Python's parser lets these through."""
+    if any(isinstance(x, str) and _SURROGATE.search(x) for x in (field.value, *field.path[-1:])):
+        field.fail("half of a surrogate pair is not text")
     if isinstance(field.value, _Repeating):
         field.fail(f"{field.value.repeated!r} appears twice, so one of its values would be lost")
     if isinstance(field.value, dict | list):
         inner = field.elements() if isinstance(field.value, list) else field.members().values()
         for child in inner:
-            _refuse_repeats(child)
+            _refuse_oddities(child)
+
+
+def _cause(fault: json.JSONDecodeError) -> str:
+    before, rest = fault.doc[: fault.pos].rstrip(), fault.doc[fault.pos :]
+    if _STUMP.fullmatch(rest) or "Unterminated" in fault.msg:
+        return "the file ends too early"
+    if before.endswith(",") and rest.startswith(("}", "]")):
+        return f"a comma comes before the closing {rest[0]}"
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    return f"{fault.msg.removesuffix(' at')}, at {rest[:12]!r}"
 
 
 def looks_like_json(first_bytes: bytes) -> bool:
@@ -117,12 +136,10 @@ def parse_json(data: bytes, label: str, error: type[KernweaveError]) -> Field:
     """UTF-8, 16 or 32, with or without a byte order mark."""
     try:
         root = Field(json.loads(data, object_pairs_hook=_object), label, error)
-        _refuse_repeats(root)
+        _refuse_oddities(root)
     except json.JSONDecodeError as fault:
-        cut_short = fault.pos >= len(fault.doc.rstrip()) or "Unterminated" in fault.msg
-        problem = "the file ends too early" if cut_short else fault.msg.removesuffix(" at")
         raise error(
-            f"{label}: line {fault.lineno}, column {fault.colno}: not valid JSON: {problem}"
+            f"{label}: line {fault.lineno}, column {fault.colno}: not valid JSON: {_cause(fault)}"
         ) from None
     except UnicodeDecodeError as fault:
         line = data.count(b"\n", 0, fault.start) + 1

@@ -13,7 +13,12 @@ from kernweave.tables.wiring import TooManyReadings
 
 
 def _computation(key: str) -> dict[str, Any]:
-    blank = {"inputs": None, "expressions": [], "readings": None, "ambiguous_at": []}
+    blank: dict[str, Any] = {
+        "inputs": None,
+        "expressions": [],
+        "readings": None,
+        "ambiguous_at": [],
+    }
     try:
         found = decode_compute(key)
     except TableError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -40,7 +40,7 @@ def _integers(place: Field) -> dict[str, int]:
 
 
 def _speedup(place: Field) -> float:
-    if not 0 <= place.number() < math.inf:
+    if not 0 <= place.number() <= sys.float_info.max:
         place.expect("a finite number of 0 or more")
     return place.number()
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 _OPS = {
-    (1, 1): """Abs BroadcastTo CImag CReal Cast ElemAny EquivFormat Exp IsInf IsNan Log LogicalNot
-        Neg PadAkg Reciprocal ReduceMax ReduceSum Reshape Rsqrt Sqrt StridedSlice Tanh Tile
-        TransData Transpose UnPadAkg ZerosLike""",
+    (1, 1): """Abs BroadcastTo CImag CReal Cast Cos ElemAny EquivFormat Erf Exp Floor IsInf IsNan
+        Log LogicalNot Neg PadAkg Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Reshape Rsqrt
+        Sin Sqrt StridedSlice Tanh Tile TransData Transpose UnPadAkg ZerosLike""",
     (2, 2): """Add Assign Complex Conv2D Equal Gather Greater GreaterEqual Less LessEqual LogicalAnd
         LogicalOr Maximum Minimum Mul NotEqual Pow RealDiv Sub TensorAdd""",
     (2, 3): "BatchMatMul MatMul",
