@@ -12,8 +12,7 @@ from kernweave.artifact.cache import Writer, cache_key, cached, uncached
 from kernweave.artifact.container import MAGIC, atomic_write, is_artifact, open_artifact
 from kernweave.backend.emit import Progress, write_program
 from kernweave.errors import ModelError, UnsupportedError
-from kernweave.frontends.onnx.importer import import_onnx
-from kernweave.frontends.onnx.reader import OnnxFile
+from kernweave.frontends.formats import ModelFile, open_model_file
 from kernweave.frontends.sources import locate
 from kernweave.ir.graph import Graph
 from kernweave.passes.pipeline import optimise
@@ -38,12 +37,10 @@ def _write_graph(graph: Graph, target: Target, progress: Progress, file: BinaryI
     write_program(program, file, progress)
 
 
-def _writer(model: OnnxFile, shapes: Shapes, target: Target, progress: Progress | None) -> Writer:
+def _writer(model: ModelFile, shapes: Shapes, target: Target, progress: Progress | None) -> Writer:
     if shapes is not None and not isinstance(shapes, Mapping):
         raise ModelError(f"shapes maps input names to shapes; it cannot be {shapes!r}")
-    return lambda file: _write_graph(
-        import_onnx(model, shapes).graph, target, progress or _silent, file
-    )
+    return lambda file: _write_graph(model.convert(shapes).graph, target, progress or _silent, file)
 
 
 def _runnable(name: str) -> Target:
@@ -74,7 +71,7 @@ def compile_source(
         if isinstance(found.content, Path):
             return Model(open_artifact(found.content), threads)
         return Model(uncached(lambda file: file.writelines([found.read()])), threads)
-    model = OnnxFile(found)
+    model = open_model_file(found)
     write = _writer(model, shapes, machine, progress)
     return Model(cached(cache_key(model.contents(), repr((shapes, machine))), write), threads)
 
@@ -90,6 +87,6 @@ def build_artifact(
     found = locate(source)
     if is_artifact(found.read(len(MAGIC))):
         raise UnsupportedError(f"{found.label} is already compiled")
-    write = _writer(OnnxFile(found), shapes, resolve_target(target), progress)
+    write = _writer(open_model_file(found), shapes, resolve_target(target), progress)
     with atomic_write(Path(path)) as file:
         write(file)

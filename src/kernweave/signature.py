@@ -63,6 +63,8 @@ class Signature:
     outputs: tuple[Port, ...]
     requirements: tuple[Requirement, ...]
     value_symbols: tuple[ValueSymbol, ...]
+    updated: tuple[str, ...] = ()  # inputs that a call overwrites
+    placeholders: tuple[str, ...] = ()  # outputs that no code writes
 
     @property
     def symbols(self) -> list[str]:
@@ -71,7 +73,10 @@ class Signature:
         return [*dict.fromkeys(sizes), *(symbol.name for symbol in self.value_symbols)]
 
     def arrays(self, feeds: Mapping[str, Any]) -> list[np.ndarray]:
-        """The feeds in input order, checked by name and dtype, each dense and aligned."""
+        """The feeds in input order, checked by name and dtype, each dense and aligned.
+
+        None of them overlaps an updated input.
+        """
         if not isinstance(feeds, Mapping):
             raise InputError(f"inputs must be a mapping of name to array, not {type(feeds)}")
         names = [port.name for port in self.inputs]
@@ -79,7 +84,21 @@ class Signature:
         problems += [f"unknown input {name!r}" for name in feeds if name not in names]
         if problems:
             raise InputError(f"{', '.join(problems)}; the model takes {names}")
-        return [_array(port, feeds[port.name]) for port in self.inputs]
+        arrays = {port.name: _array(port, feeds[port.name]) for port in self.inputs}
+        for name in self.updated:
+            given = feeds[name]
+            if not isinstance(given, np.ndarray) or not given.flags.writeable:
+                raise InputError(f"input {name!r} is updated in place: pass a writable NumPy array")
+            if any(n > 1 and not step for n, step in zip(given.shape, given.strides, strict=True)):
+                raise InputError(f"input {name!r} is updated in place, but repeats its elements")
+            for other in names:
+                if other in self.updated and other < name and np.shares_memory(given, feeds[other]):
+                    raise InputError(
+                        f"inputs {other!r} and {name!r} share memory, but both are updated in place"
+                    )
+                if other not in self.updated and np.may_share_memory(arrays[name], arrays[other]):
+                    arrays[other] = arrays[other].copy()
+        return list(arrays.values())
 
     def bind(self, arrays: list[np.ndarray]) -> dict[str, int]:
         """The value of each symbol, after checking every size."""
@@ -130,6 +149,8 @@ class Signature:
                 for r in self.requirements
             ],
             "value_symbols": [[s.name, s.input, s.position] for s in self.value_symbols],
+            "updated": self.updated,
+            "placeholders": self.placeholders,
         }
 
     @staticmethod
@@ -148,6 +169,8 @@ class Signature:
                 for left, relation, right, reason in data["requirements"]
             ),
             tuple(ValueSymbol(*item) for item in data["value_symbols"]),
+            tuple(data["updated"]),
+            tuple(data["placeholders"]),
         )
 
 
@@ -158,7 +181,7 @@ def _array(port: Port, value: Any) -> np.ndarray:
         raise InputError(f"input {port.name!r} is not an array: {error}") from None
     # Python numbers have no width of their own, so they take the input's where they fit it.
     if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
-        fits = array.size == 0 or (array.dtype.kind in "if" and port.dtype.kind == "f")
+        fits = array.size == 0 or (array.dtype.kind in "if" and port.dtype.kind in "fc")
         if array.dtype.kind == "i" and port.dtype.kind in "iu":
             fits = bool((array.astype(port.dtype) == array).all())
         if fits:

@@ -409,7 +409,7 @@ def unravel(offset: Dim, shape: Sequence[Dim]) -> Shape:
         if size == 1:
             index.append(0)
             continue
-        steps = offset // stride
+        steps = floor_div(offset, stride)
         index.append(steps if outer is None else steps - outer * size)
         outer = steps
     return tuple(index)

@@ -59,7 +59,7 @@ def entry_points(program: Program) -> list[Function]:
     (call,) = f.parameters
     frame, values = _word(call, Call.FRAME).to(POINTER), f.local(I64, scratch_slot + 1)
     f.call(measure, frame, values)
-    arguments = f.local(I64, max(len(step.places) for step in program.steps))
+    arguments = f.local(I64, max((len(step.places) for step in program.steps), default=1))
     job, memory = f.local(I64, len(Job)), _word(call, Call.WORKSPACE)
     f.store(job.at(Job.FRAME, I64), frame)
     f.store(job.at(Job.ARGUMENTS, I64), arguments)

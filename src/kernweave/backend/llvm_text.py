@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kernweave.backend.llvm_values import (
     FLOAT_INTRINSICS,
@@ -25,6 +25,7 @@ _ATOMIC_OPCODES = {"add": "add", "swap": "xchg"}
 class _Printer:
     def __init__(self, target: Target, symbol_of: Callable[[Function], str]) -> None:
         self.x86, self.symbol_of = target.architecture == "x86_64", symbol_of
+        self.masks_are_cheap = "avx512bw" in target.features
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self.on_return: list[str] = []
@@ -81,12 +82,7 @@ class _Printer:
         return f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer"
 
     def _shuffle(self, item: Instruction, first: Value, second: Value) -> str:
-        if len(item.detail) == 1:
-            return f"extractelement {typed(first)}, i32 {item.detail[0]}"
-        picks = ", ".join(f"i32 {pick}" for pick in item.detail)
-        return (
-            f"shufflevector {typed(first)}, {typed(second)}, <{len(item.detail)} x i32> <{picks}>"
-        )
+        return self._picked(first.type, name(first), item.detail, name(second))
 
     def _any(self, item: Instruction, mask: Value) -> str:
         return self.extern(f"llvm.vector.reduce.or.{type_suffix(mask.type)}", BIT, typed(mask))
@@ -125,11 +121,39 @@ class _Printer:
         pointer = f"{type_text(address.type)} align {max(type.bits // 8, 1)} {name(address)}"
         return f"{type_suffix(type)}.{type_suffix(address.type)}", pointer, lanes
 
+    def _leading(self, address: Value, mask: Value | None) -> int:
+        """How many lanes a constant mask leaves, if a shorter access is the better way; or 0."""
+        if mask is None or address.type.lanes > 1 or self.masks_are_cheap:
+            return 0
+        return sum(mask.constant) if isinstance(mask.constant, tuple) else 0
+
+    @staticmethod
+    def _picked(type: Type, first: str, picks: Sequence[int], second: str = "") -> str:
+        """Lanes of two vectors, the second being zeros by default. One lane is a scalar."""
+        vector = type_text(type)
+        if len(picks) == 1:
+            return f"extractelement {vector} {first}, i32 {picks[0]}"
+        numbers = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return f"shufflevector {vector} {first}, {vector} {second or 'zeroinitializer'}, {numbers}"
+
+    @staticmethod
+    def _load_whole(type: Type, address: Value) -> str:
+        return f"load {type_text(type)}, {typed(address)}, align {max(type.bits // 8, 1)}"
+
     def _load(self, item: Instruction, address: Value, mask: Value | None = None) -> str:
         assert item.result is not None
         type = item.result.type
+        count = self._leading(address, mask)
+        if count == 1:  # LLVM's optimiser aborts on a load of a one-element vector
+            first = self.temporary(self._load_whole(type.of(1), address))
+            zeros = f"{type_text(type)} zeroinitializer"
+            return f"insertelement {zeros}, {type_text(type.of(1))} {first}, i32 0"
+        if count:
+            part = self.temporary(self._load_whole(type.of(count), address))
+            picks = [min(lane, count) for lane in range(type.lanes)]
+            return self._picked(type.of(count), part, picks)
         if mask is None and address.type.lanes == 1:
-            return f"load {type_text(type)}, {typed(address)}, align {max(type.bits // 8, 1)}"
+            return self._load_whole(type, address)
         suffix, pointer, lanes = self._masked(type, address, mask)
         kind, zeros = (
             "load" if address.type.lanes == 1 else "gather",
@@ -138,11 +162,20 @@ class _Printer:
         return self.extern(f"llvm.masked.{kind}.{suffix}", type, pointer, lanes, zeros)
 
     def _store(self, item: Instruction, address: Value, x: Value, mask: Value | None = None) -> str:
+        if count := self._leading(address, mask):
+            part = self.temporary(self._picked(x.type, name(x), range(count)))
+            short = type_text(x.type.of(count))
+            return f"store {short} {part}, {typed(address)}, align {x.type.bits // 8}"
         if mask is None and address.type.lanes == 1:
             return f"store {typed(x)}, {typed(address)}, align {max(x.type.bits // 8, 1)}"
         suffix, pointer, lanes = self._masked(x.type, address, mask)
         kind = "store" if address.type.lanes == 1 else "scatter"
         return self.extern(f"llvm.masked.{kind}.{suffix}", None, typed(x), pointer, lanes)
+
+    def _stream(self, item: Instruction, address: Value, x: Value) -> str:
+        self.declarations["!0 = !{i32 1}"] = None
+        alignment = x.type.bits * x.type.lanes // 8
+        return f"store {typed(x)}, {typed(address)}, align {alignment}, !nontemporal !0"
 
     def _prefetch(self, item: Instruction, address: Value) -> str:
         locality = f"i32 {4 - item.detail}"

@@ -16,7 +16,7 @@ from kernweave.tools.display import duration, progress_bar, to_json
 
 def build(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An ONNX file or hf://owner/repo/file.")
+        str, typer.Argument(metavar="MODEL", help="A model file or hf://owner/repo/file.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The artifact to write.")],
     shapes: Annotated[

@@ -18,7 +18,7 @@ from kernweave.tools.workload import Workload
 T = TypeVar("T")
 
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo/file or an artifact.")
+    str, typer.Argument(metavar="MODEL", help="A model file, hf://owner/repo/file or an artifact.")
 ]
 Inputs = Annotated[
     list[str] | None,

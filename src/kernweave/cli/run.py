@@ -23,7 +23,7 @@ def _describe(name: str, array: np.ndarray) -> dict[str, Any]:
 
 
 def _first_values(array: np.ndarray) -> str:
-    shown = [f"{x:.5g}" if array.dtype.kind == "f" else str(x) for x in array.flat[:_SHOWN_VALUES]]
+    shown = [f"{x:.5g}" if array.dtype.kind in "fc" else str(x) for x in array.flat[:_SHOWN_VALUES]]
     return " ".join(shown) + (" ..." if array.size > _SHOWN_VALUES else "")
 
 

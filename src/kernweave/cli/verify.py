@@ -15,7 +15,7 @@ DIFFERS = 3  # 1 and 2 mean that no comparison was made
 
 def verify(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An ONNX file or hf://owner/repo/file.")
+        str, typer.Argument(metavar="MODEL", help="A model file or hf://owner/repo/file.")
     ],
     inputs: options.Inputs = None,
     shapes: options.Shapes = None,
@@ -28,13 +28,11 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Compare with the interpreter; name the first node that differs."""
-    from kernweave.frontends.onnx.importer import import_onnx
-    from kernweave.frontends.onnx.reader import OnnxFile
     from kernweave.tools.verify import verify as compare
 
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
     workload.need_source_model("verify")
-    imported = import_onnx(OnnxFile(workload.source), workload.compile_shapes())
+    imported = workload.model_file.convert(workload.compile_shapes())
     feeds = workload.feeds([port.spec() for port in imported.graph.signature.inputs])
     with progress_bar() as progress:
         verdict = compare(imported, feeds, tolerance, threads, target, progress)

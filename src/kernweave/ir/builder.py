@@ -7,6 +7,7 @@ equal one. So every frontend and every pass yields a canonical graph without a c
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,8 @@ class Builder:
             return x
         if op == "cast" and node.dtype == x.dtype:
             return x
+        if op in ("real", "imag") and x.op == "complex":
+            return x.inputs[op == "imag"]
         if op == "select" and scalar_of(x) is not None:
             return node.inputs[1 if scalar_of(x) else 2]
         if op in ("mul", "div", "pow") and scalar_of(node.inputs[1]) == 1:
@@ -265,4 +268,6 @@ def rewrite(graph: Graph, rule: Callable[[Builder, Node, dict[Node, Node]], Node
                 node.op, *(new[x] for x in node.inputs), **node.attrs
             )
             assert (new[node].dtype, new[node].shape) == (node.dtype, node.shape), node
-    return builder.graph({name: new[node] for name, node in graph.outputs.items()})
+    rebuilt = builder.graph({name: new[node] for name, node in graph.outputs.items()})
+    updates = {name: new[node] for name, node in graph.updates.items()}
+    return replace(rebuilt, updates=updates, placeholders=graph.placeholders)

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kernweave.ir.graph import BOOL, COMPLEX64, FLOAT32, DType
+
 
 @dataclass(frozen=True)
 class Elementwise:
     arity: int
     kinds: str  # NumPy's letters for the dtypes it accepts
     reference: Callable[..., np.ndarray]
-    compares: bool = False
+    result: DType | None = None  # where it is not the operands' dtype
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -31,6 +33,10 @@ def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _erf(a: np.ndarray) -> np.ndarray:
     return np.fromiter(map(math.erf, a.ravel().tolist()), np.float64, a.size).reshape(a.shape)
+
+
+def _complex(real: np.ndarray, imag: np.ndarray) -> np.ndarray:
+    return np.stack([real, imag], -1).astype(FLOAT32, order="C").view(COMPLEX64)[..., 0]
 
 
 ELEMENTWISE = {
@@ -58,13 +64,17 @@ ELEMENTWISE = {
     "or": Elementwise(2, "iub", np.bitwise_or),
     "xor": Elementwise(2, "iub", np.bitwise_xor),
     "not": Elementwise(1, "iub", np.invert),
-    "eq": Elementwise(2, "fiub", np.equal, compares=True),
-    "lt": Elementwise(2, "fiu", np.less, compares=True),
-    "le": Elementwise(2, "fiu", np.less_equal, compares=True),
-    "select": Elementwise(3, "fiub", np.where),
+    "eq": Elementwise(2, "fiub", np.equal, BOOL),
+    "lt": Elementwise(2, "fiu", np.less, BOOL),
+    "le": Elementwise(2, "fiu", np.less_equal, BOOL),
+    "select": Elementwise(3, "fiubc", np.where),
+    # Complex numbers are only moved, split and joined. Frontends spell out their arithmetic.
+    "real": Elementwise(1, "c", np.real, FLOAT32),
+    "imag": Elementwise(1, "c", np.imag, FLOAT32),
+    "complex": Elementwise(2, "f", _complex, COMPLEX64),
     # The interpreter converts every result to its node's dtype, which is all these two do.
     "cast": Elementwise(1, "fiub", np.asarray),
-    "copy": Elementwise(1, "fiub", np.asarray),  # a value that must exist in memory
+    "copy": Elementwise(1, "fiubc", np.asarray),  # a value that must exist in memory
 }
 
 # Each reduction's element-wise step.

@@ -15,6 +15,7 @@ from kernweave.symbolic import Dim, Shape, product
 
 DType: TypeAlias = np.dtype[Any]
 BOOL, INT64, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int64", "f2", "f4", "f8"))
+COMPLEX64 = np.dtype("c8")
 
 _serials = itertools.count()
 
@@ -66,25 +67,34 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None)
 
 @dataclass
 class Graph:
-    """Whatever the outputs depend on. Dead code has no place to live."""
+    """Whatever the outputs and updates depend on. Dead code has no place to live."""
 
     inputs: dict[str, Node]
     outputs: dict[str, Node]
     requirements: tuple[Requirement, ...] = ()
     value_symbols: tuple[ValueSymbol, ...] = ()
+    # What a call leaves in these inputs. An input node always stands for the value before it.
+    updates: dict[str, Node] = field(default_factory=dict)
+    placeholders: frozenset[str] = frozenset()  # outputs that are all zeros, and take no memory
+
+    @property
+    def results(self) -> list[Node]:
+        """All that a call has to compute."""
+        real = [node for name, node in self.outputs.items() if name not in self.placeholders]
+        return [*real, *self.updates.values()]
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return ancestors(self.outputs.values())
+        return ancestors([*self.outputs.values(), *self.updates.values()])
 
     @cached_property
     def users(self) -> dict[Node, list[Node | None]]:
-        """Each use of each node; None stands for a use as an output."""
+        """Each use of each node; None stands for a use as a result."""
         users: dict[Node, list[Node | None]] = {node: [] for node in self.nodes}
         for node in self.nodes:
             for operand in node.inputs:
                 users[operand].append(node)
-        for node in self.outputs.values():
+        for node in self.results:
             users[node].append(None)
         return users
 
@@ -94,5 +104,10 @@ class Graph:
             return tuple(Port(name, node.dtype, node.shape) for name, node in nodes.items())
 
         return Signature(
-            ports(self.inputs), ports(self.outputs), self.requirements, self.value_symbols
+            ports(self.inputs),
+            ports(self.outputs),
+            self.requirements,
+            self.value_symbols,
+            tuple(self.updates),
+            tuple(sorted(self.placeholders)),
         )

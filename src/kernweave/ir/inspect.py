@@ -25,6 +25,9 @@ def verify_graph(graph: Graph) -> None:
         unbound = {symbol.name for size in node.shape for symbol in symbols_of(size)} - known
         if unbound:
             raise AssertionError(f"{node} uses {sorted(unbound)}, which no input defines")
+    for name, node in graph.updates.items():
+        if (node.dtype, node.shape) != (graph.inputs[name].dtype, graph.inputs[name].shape):
+            raise AssertionError(f"{node} cannot replace the input {name!r}")
 
 
 def format_graph(graph: Graph) -> str:
@@ -38,4 +41,5 @@ def format_graph(graph: Graph) -> str:
         typed = f"{node.dtype}{list(node.shape)}"
         lines.append(f"{names[node]}: {typed} = {node.op}({', '.join(shown)}){origin}")
     lines += [f"output {name} = {names[node]}" for name, node in graph.outputs.items()]
+    lines += [f"update {name} = {names[node]}" for name, node in graph.updates.items()]
     return "\n".join(lines)

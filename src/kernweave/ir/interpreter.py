@@ -69,8 +69,14 @@ def static_value(node: Node) -> np.ndarray:
 
 
 def interpret(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The outputs. As in a compiled model, updated inputs are overwritten."""
     signature = graph.signature
     arrays = signature.arrays(feeds)
     checked = dict(zip(graph.inputs, arrays, strict=True))
-    values = evaluate_nodes(list(graph.outputs.values()), signature.bind(arrays), checked)
-    return dict(zip(graph.outputs, values, strict=True))
+    roots = [*graph.outputs.values(), *graph.updates.values()]
+    values = evaluate_nodes(roots, signature.bind(arrays), checked)
+    if graph.updates:
+        values = [value.copy() for value in values]  # any may be a view of an updated input
+    for name, value in zip(graph.updates, values[len(graph.outputs) :], strict=True):
+        feeds[name][...] = value
+    return dict(zip(graph.outputs, values, strict=False))

@@ -55,7 +55,7 @@ def _constant(out: Sizes, *, data: bytes | Weight, dtype: DType, shape: Shape) -
 def _elementwise(name: str) -> Op:
     info = ELEMENTWISE[name]
 
-    def rule(*inputs: Node, to: DType | None = None, output: str | None = None) -> Typed:
+    def rule(*inputs: Node, to: DType | None = None, output: object = None) -> Typed:
         check(len(inputs) == info.arity, f"takes {info.arity} operands, not {len(inputs)}")
         values = inputs[1:] if name == "select" else inputs
         check(name != "select" or inputs[0].dtype == BOOL, "the condition must be bool")
@@ -68,7 +68,7 @@ def _elementwise(name: str) -> Op:
             raise ModelError(f"{name} is not defined for {dtype}")
         if any(x.shape != inputs[0].shape for x in inputs):
             raise ModelError(f"shapes differ: {inputs}")
-        return (BOOL if info.compares else dtype if to is None else to), inputs[0].shape
+        return next(x for x in (info.result, to, dtype) if x is not None), inputs[0].shape
 
     return Op(rule, lambda out, *arrays, **_: info.reference(*arrays))
 

@@ -16,24 +16,16 @@ from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops import apply_steps
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter, Kernel
-from kernweave.kernels.loop import F32, Function, Operand, Value
+from kernweave.kernels.loop import F32, Operand, Value
 from kernweave.kernels.math import exp2_of_negative, fma
 from kernweave.kernels.schedule import attention_schedule, task_count
 from kernweave.kernels.tile import Tile, TileCall, even_sizes, even_start, for_each_case, run_tile
-from kernweave.passes.fusion import Group
+from kernweave.kernels.transposing import transposed
+from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, Shape, ceil_div, estimate, product, unravel
 
 _CHAINS = 3
 _LOG2_E = 1 / math.log(2)
-
-
-def _transposed(f: Function, rows: list[Value]) -> list[Value]:
-    """Interleaving the two halves of the rows, log2(lanes) times over, transposes a square."""
-    lanes, half = len(rows), len(rows) // 2
-    picks = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, half)]
-    for _ in range(lanes.bit_length() - 1):
-        rows = [f.shuffle(rows[i], rows[i + half], pick) for i in range(half) for pick in picks]
-    return rows
 
 
 class _Generator:
@@ -48,7 +40,7 @@ class _Generator:
         # With nothing between the product and the softmax, the change of base joins the scale.
         self.base_two = not self.node.attrs["steps"]
         self.scale = self.node.attrs["scale"] * (_LOG2_E if self.base_two else 1)
-        self.plan = attention_schedule(context.target)
+        self.plan = attention_schedule(context.target, context.knobs)
         self.pitch = self.plan.tile.vectors * self.lanes
         self.query_vectors = ceil_div(self.queries, self.lanes)
         self.padded_features = -(-self.features // self.lanes) * self.lanes
@@ -69,7 +61,7 @@ class _Generator:
         heads = self.q.shape[:-2]
         blocks = ceil_div(self.query_vectors, self.plan.tile.vectors)
         work = product(heads) * self.queries * self.keys * (self.depth + self.features)
-        tasks = task_count(product(heads) * blocks, 2 * work, per_thread=32)
+        tasks = task_count(e.context.knobs, product(heads) * blocks, 2 * work, per_thread=32)
         f.effect("flush_denormals")
         with ix.share(product(heads) * blocks, e.task, tasks) as unit:
             flat_head, block = unravel(unit, (product(heads), blocks))
@@ -99,7 +91,7 @@ class _Generator:
             # Lanes past the last query repeat it, and are never stored.
             rows = [ix.bind(f.min(number * lanes + i, last), self.queries) for i in range(lanes)]
             square = [f.value(self.e.read(self.q, (*head, row, d)), self.vector) for row in rows]
-            for i, line in enumerate(_transposed(f, square)):
+            for i, line in enumerate(transposed(f, square)):
                 f.store(self._at(self.scaled, part * lanes + i, column), line * self.scale)
         f.store(self._at(self.peaks, 0, column), f.value(-math.inf, self.vector))
         f.store(self._at(self.totals, 0, column), f.value(0.0, self.vector))
@@ -222,7 +214,7 @@ class _Generator:
         inverse, results = 1.0 / total, self.e.scratch(lanes * self.padded_features * 4)
         with f.loop(0, self.padded_features, lanes) as part:
             lines = [f.load(self._at(self.sums, part + i, column), vector) for i in range(lanes)]
-            square = _transposed(f, [f.select(real, line * inverse, 0.0) for line in lines])
+            square = transposed(f, [f.select(real, line * inverse, 0.0) for line in lines])
             for i, line in enumerate(square):
                 f.store(results.at(part + i * self.padded_features), line)
         with f.loop(0, f.min(ix.value(self.queries) - number * lanes, lanes)) as lane:

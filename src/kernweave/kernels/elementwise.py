@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kernweave.ir.graph import FLOAT16, DType
 from kernweave.kernels import math
-from kernweave.kernels.loop import BIT, F16, F32, F64, I32, I64, U8, U16, U32, Type, Value
+from kernweave.kernels.loop import BIT, F16, F32, F64, I32, I64, U8, U16, U32, U64, Type, Value
 from kernweave.target import Target
 
 _VECTORISED = {"exp": math.exp, "log": math.log, "erf": math.erf, "tanh": math.tanh}
@@ -12,9 +12,9 @@ _FROM_LIBM = ("exp", "log", "erf", "tanh", "sin", "cos", "pow", "rem")
 
 
 def register_type(dtype: DType) -> Type:
-    """Float16 is held as the float32 of the same value."""
-    if dtype.kind == "b":
-        return BIT
+    """Float16 is held as the float32 of the same value, and complex64 as its 64 bits."""
+    if dtype.kind in "bc":
+        return BIT if dtype.kind == "b" else U64
     return F32 if dtype == FLOAT16 else Type(dtype.kind, 8 * dtype.itemsize)
 
 
@@ -116,6 +116,11 @@ def apply(op: str, target: Target, *operands: Value) -> Value:
         return x
     if op == "select":
         return f.select(*operands)
+    if op in ("real", "imag"):
+        return (x >> 32 * (op == "imag")).to(U32).bits_as(F32)
+    if op == "complex":
+        real, imag = (part.to(F32).bits_as(U32).to(U64) for part in operands)
+        return real | (imag << 32)
     if op == "not":
         return ~x
     if op in ("max", "min"):

@@ -7,20 +7,22 @@ loads the rest, picking a scalar, contiguous or gathering access from the addres
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kernweave.artifact.abi import Frame
+from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import index_symbols, offset_of, resolve
 from kernweave.ir.interpreter import static_value
 from kernweave.kernels import elementwise
 from kernweave.kernels.indices import Indices
+from kernweave.kernels.knobs import Knobs
 from kernweave.kernels.loop import I64, POINTER, U8, Function, Operand, Value
 from kernweave.kernels.packing import Packing
-from kernweave.passes.fusion import Group, is_free
-from kernweave.symbolic import Dim, Shape, ceil_div, dense_strides, ravel, substitute
+from kernweave.passes.groups import Group, is_free
+from kernweave.symbolic import Dim, Shape, ceil_div, dense_strides, ravel, substitute, symbols_of
 from kernweave.target import Target
 
 ALIGNMENT = 64
@@ -38,6 +40,8 @@ class Context:
     symbols: Sequence[str]
     strides: Mapping[Node, Shape]  # for tensors that are not stored densely
     helpers: dict[object, Function]  # shared inner loops, by their description
+    overwriting: frozenset[Node] = frozenset()  # tensors that are stored over an updated input
+    knobs: Knobs = field(default_factory=Knobs)  # of the one kernel that is being generated
 
     def strides_of(self, node: Node) -> Shape:
         return self.strides.get(node) or dense_strides(node.shape)
@@ -57,12 +61,15 @@ class Kernel:
 
 
 class Emitter:
-    def __init__(self, group: Group, context: Context) -> None:
+    def __init__(self, group: Group, context: Context, lanes: int | None = None) -> None:
         self.group, self.context, self.target = group, context, context.target
         self.f = Function("kernel", [POINTER, POINTER, POINTER, I64])
         frame, self._table, self._scratch, self.task = self.f.parameters
-        self.ix = Indices(self.f, frame, context.symbols, self.target.lanes)
-        self.offsets: list[Dim] = []  # of every access, for generators that choose a loop order
+        self.ix = Indices(self.f, frame, context.symbols, lanes or self.target.lanes)
+        # Each tensor touched and its offset, or None and some other index that is worked out.
+        self.accesses: list[tuple[Node | None, Dim]] = []
+        self.redirected: dict[Node, Value] = {}  # tensors whose current vector lies in a buffer
+        self.streamed: set[Node] = set()  # tensors that are stored past the caches
         self._arguments: dict[tuple[Node, Packing | None], Value] = {}
         self._checks: dict[tuple[Node, Dim], int] = {}
         self._scratch_bytes: Dim = 0
@@ -92,8 +99,10 @@ class Emitter:
 
     def _access(self, node: Node, index: Shape) -> tuple[Value, int]:
         """The address or addresses of an element or vector, and its number of lanes."""
+        if node in self.redirected:
+            return self.redirected[node], self.ix.lanes
         offset = offset_of(index, self.context.strides_of(node))
-        self.offsets.append(offset)
+        self.accesses.append((node, offset))
         start = self.ix.run_start(offset)
         steps = self.ix.value(offset if start is None else start)
         address = self.argument(node).at(steps, elementwise.memory_type(node.dtype))
@@ -121,13 +130,28 @@ class Emitter:
         return self.read(node, self._point[node])
 
     def store(self, members: Iterable[Node]) -> None:
-        for node in members:
-            raw = elementwise.to_memory(self.member(node), node.dtype, self.target)
+        # All loads come first, since a store may overwrite an input that is updated in place.
+        for node, value in [(node, self.member(node)) for node in members]:
+            raw = elementwise.to_memory(value, node.dtype, self.target)
             address, lanes = self._access(node, self._point[node])
             if raw.type.lanes > lanes:  # an axis of one element: only the first lane is real
                 raw = self.f.shuffle(raw, raw, [0])
             spread = self.f.value(raw, raw.type.of(lanes))
-            self.f.store(address, spread, self.ix.mask if lanes > 1 else None)
+            whole = lanes > 1 and address.type.lanes == 1 and self.ix.mask is None
+            if whole and node in self.streamed:
+                self.f.stream(address, spread)
+            else:
+                self.f.store(address, spread, self.ix.mask if lanes > 1 else None)
+
+    def read_what_is_fixed_along(self, axes: Sequence[int]) -> None:
+        """Load it ahead of a loop over these axes. LLVM cannot know that no store changes it."""
+        domain = index_symbols(self.group.domain)
+        moving = {domain[axis] for axis in axes}
+        for node, operand in self.group.reads():
+            if node in self.group.members and node.op in ELEMENTWISE:
+                index = resolve(operand, self.group.members[node])[1]
+                if all(moving.isdisjoint(symbols_of(i)) for i in index):
+                    self.read(operand, self._point[node])
 
     def epilogue(self, point: Shape, value: Value) -> None:
         """Finish and store everything that follows from the anchor's value at `point`."""
@@ -170,9 +194,12 @@ class Emitter:
     def _generated(self, node: Node, index: Shape) -> Value:
         type = elementwise.register_type(node.dtype)
         if node.static:
-            return self.f.value(np.asarray(static_value(node)).item(), type)
-        self.offsets.append(ravel(index, node.shape))
-        result = place = self.ix.value(self.offsets[-1])
+            number = np.asarray(static_value(node))
+            return self.f.value(
+                (number.view("u8") if node.dtype.kind == "c" else number).item(), type
+            )
+        self.accesses.append((None, ravel(index, node.shape)))
+        result = place = self.ix.value(ravel(index, node.shape))
         for position, size in enumerate(node.attrs.get("values", ())):
             result = self.f.select(place.eq(position), self.ix.value(size), result)
         return result.to(type)
@@ -206,7 +233,7 @@ class Emitter:
         self, x: Node, index: Shape, axes: Iterable[int]
     ) -> tuple[Value | None, Callable[[], Value]]:
         limits = [limit for a in axes for limit in (index[a], x.shape[a] - 1 - index[a])]
-        self.offsets += limits[::2]
+        self.accesses += [(None, limit) for limit in limits[::2]]
         return self.ix.holds(*limits), lambda: self.read(x, index)
 
     def _padded(self, node: Node, index: Shape) -> Value:

@@ -1,36 +1,50 @@
-"""One kernel for each group, generated only once for groups that are alike."""
+"""The kernels for each group, generated only once for groups that are alike."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import replace
+import hashlib
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops import is_depthwise
 from kernweave.kernels.attention import generate_attention
 from kernweave.kernels.emitter import Context, Kernel
-from kernweave.kernels.map_reduce import generate_map_reduce
+from kernweave.kernels.knobs import Knob, Knobs, Schedule
+from kernweave.kernels.map import generate_map
 from kernweave.kernels.product import generate_product
+from kernweave.kernels.reduction import generate_reduction
 from kernweave.kernels.stencil import generate_stencil
 from kernweave.kernels.winograd import generate_tile_transform
-from kernweave.passes.fusion import Group
+from kernweave.passes.groups import Group
+
+# Gives the knobs to override, for a group and its digest.
+Scheduler: TypeAlias = Callable[[Group, str], Schedule]
 
 
-def _generate(group: Group, context: Context) -> Kernel:
+@dataclass(frozen=True)
+class Generated:
+    digest: str  # equal for groups that are alike, in any model
+    kernels: list[Kernel]  # to be run in this order
+    wanted: Schedule
+    knobs: Mapping[str, Knob]
+
+
+def _generate(group: Group, context: Context) -> list[Kernel]:
     anchor = group.anchor
     if anchor is None:
-        return generate_map_reduce(group, context)
+        return generate_reduction(group, context) if group.axes else [generate_map(group, context)]
     if anchor.op == "attention":
-        return generate_attention(group, context)
+        return [generate_attention(group, context)]
     if anchor.op in ("to_tiles", "from_tiles"):
-        return generate_tile_transform(group, context)
-    depthwise = anchor.op == "conv" and is_depthwise(
-        anchor.inputs[0], anchor.inputs[1], anchor.attrs["groups"]
+        return [generate_tile_transform(group, context)]
+    slides = anchor.op == "pool" or (
+        anchor.op == "conv"
+        and is_depthwise(anchor.inputs[0], anchor.inputs[1], anchor.attrs["groups"])
     )
-    return (generate_stencil if depthwise or anchor.op == "pool" else generate_product)(
-        group, context
-    )
+    return [(generate_stencil if slides else generate_product)(group, context)]
 
 
 def _describe(group: Group, context: Context) -> tuple[Hashable, list[Node]]:
@@ -39,7 +53,8 @@ def _describe(group: Group, context: Context) -> tuple[Hashable, list[Node]]:
     numbers = {node: number for number, node in enumerate(nodes)}
     entries: list[Hashable] = [group.domain, group.axes, len(nodes)]
     for node in nodes:  # grows as operands are found
-        entries.append((node.dtype, node.shape, node.static, context.strides.get(node)))
+        entries.append((node.dtype.name, node.shape, node.static, context.strides.get(node)))
+        entries.append(node in context.overwriting)
         if node.static and node.size == 1:
             entries.append(static_value(node).tobytes())
         elif group.computes(node):
@@ -47,20 +62,34 @@ def _describe(group: Group, context: Context) -> tuple[Hashable, list[Node]]:
                 if numbers.setdefault(operand, len(nodes)) == len(nodes):
                     nodes.append(operand)
             operands = tuple(numbers[operand] for operand in node.inputs)
-            entries.append((node.op, tuple(node.attrs.items()), operands, group.members.get(node)))
+            attrs = tuple(item for item in node.attrs.items() if item[0] != "output")
+            entries.append((node.op, attrs, operands, group.members.get(node)))
     return tuple(entries), nodes
 
 
 class KernelLibrary:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._known: dict[Hashable, tuple[Kernel, list[Node]]] = {}
+        self._known: dict[Hashable, tuple[list[Kernel], Knobs, list[Node]]] = {}
 
-    def kernel_for(self, group: Group) -> Kernel:
+    def kernels_for(self, group: Group, scheduler: Scheduler | None = None) -> Generated:
         description, nodes = _describe(group, self._context)
-        if description not in self._known:
-            self._known[description] = _generate(group, self._context), nodes
-        kernel, originals = self._known[description]
+        digest = hashlib.sha256(repr(description).encode()).hexdigest()[:16]
+        wanted = scheduler(group, digest) if scheduler else {}
+        key = description, frozenset(wanted.items())
+        if key not in self._known:
+            knobs = Knobs(wanted)
+            self._known[key] = _generate(group, replace(self._context, knobs=knobs)), knobs, nodes
+        kernels, knobs, originals = self._known[key]
         own = dict(zip(originals, nodes, strict=True))
-        arguments = [(own[node], packing) for node, packing in kernel.arguments]
-        return replace(kernel, arguments=arguments, checks=[(own[x], n) for x, n in kernel.checks])
+        # Tensors that pass between a group's kernels are no part of the graph, and are not shared.
+        own |= {x: replace(x) for k in kernels for x, _ in k.arguments if x not in own}
+        kernels = [
+            replace(
+                kernel,
+                arguments=[(own[node], packing) for node, packing in kernel.arguments],
+                checks=[(own[node], limit) for node, limit in kernel.checks],
+            )
+            for kernel in kernels
+        ]
+        return Generated(digest, kernels, wanted, knobs.chosen)

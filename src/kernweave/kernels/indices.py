@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from kernweave.artifact.abi import Frame
-from kernweave.kernels.loop import I32, I64, U64, Function, Operand, Value
+from kernweave.kernels.loop import BIT, I32, I64, U64, Function, Operand, Value
 from kernweave.symbolic import (
     Atom,
     Call,
@@ -127,6 +127,13 @@ class Indices:
         with self.loop(units, count * task / parts, count * (task + 1) / parts) as unit:
             yield unit
 
+    def last_lanes(self, extent: Dim) -> Value:
+        """The mask of an axis's ragged end. A constant one needs no masked instruction."""
+        if isinstance(extent, int):
+            active = tuple(lane < extent % self.lanes for lane in range(self.lanes))
+            return Value(self.f, BIT.of(self.lanes), active)
+        return self.f.lane_numbers(self.lanes, I32) < self.value(extent % self.lanes).to(I32)
+
     @contextmanager
     def vector(self, number: Operand, extent: Dim, partial: bool = True) -> Iterator[Dim]:
         """The index of vector `number` along an axis. If `partial`, it may cross the end."""
@@ -166,5 +173,6 @@ class Indices:
         if extent % self.lanes != 0:
             ragged = self.value(extent % self.lanes) > 0
             with f.when(ragged if stop is None else ragged & (whole < stop)):
-                with self.vector(whole, extent) as index:
+                with self.vector(whole, extent, partial=False) as index:
+                    self.mask = self.last_lanes(extent)
                     body(index, whole, 0)

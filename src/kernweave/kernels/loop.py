@@ -176,6 +176,13 @@ class Function:
     def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
         self.effect("store", address, value, *([] if mask is None else [mask]))
 
+    def stream(self, address: Value, vector: Value) -> None:
+        """Store past the caches, where the address is aligned as that needs."""
+        with self.when((address.to(I64) & (vector.type.bits * vector.type.lanes // 8 - 1)).eq(0)):
+            self.effect("stream", address, vector)
+        with self.otherwise():
+            self.store(address, vector)
+
     def prefetch(self, address: Value, level: int) -> None:
         self.effect("prefetch", address, detail=level)
 

@@ -23,12 +23,10 @@ from kernweave.kernels.tile import (
     for_each_case,
     run_tile,
 )
-from kernweave.passes.fusion import Group
+from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, Shape, ceil_div, estimate, maximum, minimum, product, unravel
 
 _LINE = 64
-# Up to this depth a tile is over so soon that waiting for its results' lines would show.
-_SHALLOW = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +48,9 @@ class _Generator:
         self.f, self.ix, self.lanes = e.f, e.ix, e.ix.lanes
         self.view = view = (ConvView if self.kind == "conv" else MatmulView)(e, group.anchor)
         self.rows, self.depth = product(view.rows), view.segments * view.length
-        self.plan = plan = product_schedule(e.target, self.rows, self.depth, view.columns)
+        self.plan = plan = product_schedule(
+            e.target, context.knobs, self.rows, self.depth, view.columns
+        )
         self.width = plan.tile.vectors * self.lanes
         self.panels, self.tiles = (
             ceil_div(view.columns, self.width),
@@ -88,12 +88,12 @@ class _Generator:
 
     def generate(self) -> Kernel:
         e, f, ix, view, plan = self.e, self.f, self.ix, self.view, self.plan
-        at_once = panels_per_task(plan.panels, self.panels, product(view.batch) * self.tiles)
+        at_once = panels_per_task(plan, self.panels, product(view.batch) * self.tiles)
         column_tasks = ceil_div(self.panels, at_once)
         others = product(view.batch) * column_tasks
         # With few rows the time goes into reading the weights, not into multiplying.
         effort = self.work + 8 * product(view.batch) * self.depth * view.columns
-        blocks = row_blocks(self.tiles, self.most_tiles, others, effort)
+        blocks = row_blocks(plan, self.tiles, self.most_tiles, others, effort)
         tasks = others * blocks
         task = ix.bind(e.task, tasks)
         matrix, block, column_task = unravel(task, (product(view.batch), blocks, column_tasks))
@@ -145,7 +145,7 @@ class _Generator:
                     target = f.select(leading, (this + rows_bytes).to(POINTER), target)
                     amount = f.select(leading, rows_bytes, amount)
                 call = replace(call, ahead=target)
-                if estimate(self.depth) <= _SHALLOW:
+                if plan.fetches_results:
                     with f.when(number.eq(last_block)):
                         self._fetch_results(batch, row, end_row, panel)
                 self._multiply(call, end_row - row, panel, count, amount)

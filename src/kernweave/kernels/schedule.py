@@ -1,4 +1,4 @@
-"""Schedules are plain data. The functions here pick them from a model of the target.
+"""Schedules are plain data. The functions here pick their defaults from a model of the target.
 
 A schedule fixes the order of every sum, and the thread count only decides who computes what, so
 results are the same on any number of threads.
@@ -8,7 +8,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from kernweave.ir.graph import Node
+from kernweave.kernels.emitter import Context
 from kernweave.kernels.indices import THREADS
+from kernweave.kernels.knobs import Knobs, doublings
+from kernweave.kernels.nest import Loop
+from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, ceil_div, clamp, estimate, maximum, minimum
 from kernweave.target import Target
 
@@ -16,11 +21,37 @@ from kernweave.target import Target
 TASK_WORK = 1 << 17
 _ROUNDS = 3  # product tasks for each thread, so that a slow one can be relieved
 _TILES_PER_TASK = 3  # with fewer, a task waits for its weights longer than it uses them
+# Up to this depth a tile is over so soon that waiting for its results' lines would show.
+_SHALLOW = 512
+# Bytes of one result. From the first a table may have it skip the caches; from the second it does.
+_MAY_STREAM, _STREAM = 1 << 20, 12 << 20
 
 
-def task_count(units: Dim, work: Dim, per_thread: int = 8) -> Dim:
+def task_count(knobs: Knobs | None, units: Dim, work: Dim, per_thread: int = 8) -> Dim:
     """Enough tasks to even out the workers' speeds, but none too small to be worth it."""
+    if knobs is not None:
+        per_thread = knobs.choose("tasks", per_thread, doublings(1, 64))
     return minimum(minimum(units, work // TASK_WORK + 1), per_thread * THREADS.expr)
+
+
+def vector_lanes(context: Context, group: Group, loop: Loop) -> int:
+    """Several registers' worth at once interleaves their instructions, which hides latency."""
+    lanes = context.target.lanes
+    dense = all(step in (0, 1) for step in loop.steps)
+    plain = all(x.op != "gather" for x in (*group.members, *group.inlined))
+    options = [n for n in (1, 2, 4) if n == 1 or (dense and plain and loop.length >= n * lanes)]
+    long = isinstance(loop.extent, int) and (
+        loop.extent % (2 * lanes) == 0 or loop.extent > 16 * lanes
+    )
+    return lanes * context.knobs.choose("vectors", 2 if long and 2 in options else 1, options)
+
+
+def streamed_stores(context: Context, group: Group) -> set[Node]:
+    """Results too large to stay in any cache need not have their old lines read first."""
+    fresh = [node for node in group.stored if node not in context.overwriting]
+    size = sum(estimate(node.size) * node.dtype.itemsize for node in fresh)
+    streams = size >= _MAY_STREAM and context.knobs.switch("stream", size >= _STREAM)
+    return set(fresh if streams else ())
 
 
 @dataclass(frozen=True)
@@ -34,6 +65,13 @@ def register_tiles(target: Target) -> list[RegisterTile]:
     if target.registers >= 32:
         return [RegisterTile(6, 4), RegisterTile(8, 3), RegisterTile(8, 2), RegisterTile(8, 1)]
     return [RegisterTile(6, 2), RegisterTile(8, 1)]
+
+
+def _tuned_tile(target: Target, knobs: Knobs, default: RegisterTile, widest: int) -> RegisterTile:
+    vectors = knobs.choose("tile_vectors", default.vectors, range(1, min(widest, 4) + 1))
+    highest = min((target.registers - vectors - 1) // vectors, 12)
+    rows = default.rows if vectors == default.vectors else min(highest, 8)
+    return RegisterTile(knobs.choose("tile_rows", rows, range(3, highest + 1)), vectors)
 
 
 def _tile_cycles(rows: int, vectors: int, rows_are_far: bool) -> float:
@@ -51,9 +89,31 @@ class ProductSchedule:
     depth: int  # the most depth in one block
     block_rows: int  # the most rows in one task
     panels: int  # panels of columns in one task
+    rounds: int  # tasks for each thread
+    fetches_results: bool
 
 
-def product_schedule(target: Target, rows: Dim, depth: Dim, columns: Dim) -> ProductSchedule:
+def _blocking(target: Target, tile: RegisterTile, m: int, k: int, n: int) -> tuple[int, int, int]:
+    """The depth, rows and panels of one block."""
+    width, floats = tile.vectors * target.lanes, target.l2_bytes // 4
+    # The block being read and the one being fetched take a quarter of the cache together.
+    depth = min(floats // 8 // width, 1024)
+    all_panels = -(-n // width)
+    if k * n <= floats // 4:
+        # The right operand stays in cache, so finish whole rows while theirs are close at hand.
+        return depth, 20 * tile.rows, all_panels
+    resident = floats * 2 // 5
+    if m * k <= resident or resident // k >= 96:
+        # The left block stays in cache from one task to the next.
+        return depth, max(resident // k, tile.rows), 1
+    # Wider tasks read the left operand less often; narrower ones share out more evenly.
+    panels = min(max(128 // width, 1), max(all_panels // 6, 1))
+    return depth, resident // (depth + panels * width), panels
+
+
+def product_schedule(
+    target: Target, knobs: Knobs, rows: Dim, depth: Dim, columns: Dim
+) -> ProductSchedule:
     m, k, n = (max(estimate(size), 1) for size in (rows, depth, columns))
     vectors, far = -(-n // target.lanes), 4 * m * k > target.l2_bytes and k > 1024
 
@@ -64,32 +124,40 @@ def product_schedule(target: Target, rows: Dim, depth: Dim, columns: Dim) -> Pro
         return sum(_tile_cycles(h, w, far) * a * b for h, a in heights for w, b in widths if w)
 
     tile = min(register_tiles(target), key=lambda t: (cycles(t), t.vectors > vectors))
-    width, floats = tile.vectors * target.lanes, target.l2_bytes // 4
-    # The block being read and the one being fetched take a quarter of the cache together.
-    block_depth = min(floats // 8 // width, 1024)
-    all_panels = -(-n // width)
-    if k * n <= floats // 4:
-        # The right operand stays in cache, so finish whole rows while theirs are close at hand.
-        return ProductSchedule(tile, block_depth, 20 * tile.rows, all_panels)
-    resident = floats * 2 // 5
-    if m * k <= resident or resident // k >= 96:
-        # The left block stays in cache from one task to the next.
-        return ProductSchedule(tile, block_depth, max(resident // k, tile.rows), 1)
-    # Wider tasks read the left operand less often; narrower ones share out more evenly.
-    panels = min(max(128 // width, 1), max(all_panels // 6, 1))
-    return ProductSchedule(tile, block_depth, resident // (block_depth + panels * width), panels)
+    tile = _tuned_tile(target, knobs, tile, vectors)
+    deep, high, panels = _blocking(target, tile, m, k, n)
+    width = tile.vectors * target.lanes
+
+    def sizes(extent: Dim, least: int, most: int) -> list[int]:
+        """Blocks of 2**n and 1.5 * 2**n, up to the first that holds the whole extent."""
+        whole = min(max(extent, least), most) if isinstance(extent, int) else most
+        return [
+            size
+            for size in (*doublings(least, whole), *doublings(least * 3 // 2, whole))
+            if size >= least
+        ]
+
+    widths = [count * width for count in sizes(ceil_div(columns, width), 1, 64)]
+    return ProductSchedule(
+        tile,
+        knobs.choose("depth", deep, sizes(depth, 64, 4096)),
+        knobs.choose("rows", high, sizes(rows, 4 * tile.rows, 1536)),
+        knobs.choose("columns", panels * width, widths) // width,
+        knobs.choose("tasks", _ROUNDS, (1, 2, 4, 6, 8, 16)),
+        knobs.switch("fetch_results", k <= _SHALLOW),
+    )
 
 
-def panels_per_task(most: int, panels: Dim, tiles: Dim) -> Dim:
-    """Fewer than `most` where splitting the rows alone would leave threads without work."""
+def panels_per_task(plan: ProductSchedule, panels: Dim, tiles: Dim) -> Dim:
+    """Fewer than planned where splitting the rows alone would leave threads without work."""
     row_tasks = maximum(tiles // _TILES_PER_TASK, 1)
-    return clamp(panels * row_tasks // (_ROUNDS * THREADS.expr), 1, most)
+    return clamp(panels * row_tasks // (plan.rounds * THREADS.expr), 1, plan.panels)
 
 
-def row_blocks(tiles: Dim, most: int, other_tasks: Dim, work: Dim) -> Dim:
+def row_blocks(plan: ProductSchedule, tiles: Dim, most: int, other_tasks: Dim, work: Dim) -> Dim:
     """How many ways to split `tiles` row tiles: at most `most` to a task, and work for all."""
     threads = THREADS.expr
-    rounds = clamp(tiles // _TILES_PER_TASK * other_tasks // threads, 1, _ROUNDS)
+    rounds = clamp(tiles // _TILES_PER_TASK * other_tasks // threads, 1, plan.rounds)
     wanted = minimum(work // TASK_WORK, rounds * threads)
     # With one task each, a single task too many would double the time, so that case rounds down.
     for_threads = (wanted + (other_tasks - 1) * minimum(rounds - 1, 1)) // other_tasks
@@ -104,6 +172,8 @@ class AttentionSchedule:
     keys: int  # in one block
 
 
-def attention_schedule(target: Target) -> AttentionSchedule:
-    tile = register_tiles(target)[0]
-    return AttentionSchedule(tile, 11 * tile.rows if target.lanes > 8 else 22 * tile.rows)
+def attention_schedule(target: Target, knobs: Knobs) -> AttentionSchedule:
+    tile = _tuned_tile(target, knobs, register_tiles(target)[0], 4)
+    keys = (11 if target.lanes > 8 else 22) * tile.rows
+    options = (tiles * tile.rows for tiles in (4, 6, 8, 11, 16, 22, 32, 44, 64))
+    return AttentionSchedule(tile, knobs.choose("keys", keys, options))

@@ -17,7 +17,7 @@ from kernweave.kernels.loop import F32, Value
 from kernweave.kernels.math import fma
 from kernweave.kernels.schedule import task_count
 from kernweave.kernels.tile import even_sizes
-from kernweave.passes.fusion import Group
+from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, ceil_div, product, unravel
 
 _WIDEST_UNROLLED = 11
@@ -31,13 +31,15 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
     kind, vector = node.attrs.get("kind", "sum"), F32.of(ix.lanes)
     fill = identity_of(kind, node.dtype)
     *outer, width, channels = node.shape
-    strip = max(*even_sizes(width, 8 if context.target.registers >= 32 else 7), 1)
+    registers = context.target.registers
+    most = context.knobs.choose("strip", 8 if registers >= 32 else 7, range(2, registers - 1, 2))
+    strip = max(*even_sizes(width, most), 1)
     unrolled = window.sizes[-1] if window.sizes[-1] <= _WIDEST_UNROLLED else 1
     looped = (*window.sizes[:-1], window.sizes[-1] // unrolled)
     stride, dilation, limit = window.strides[-1], window.dilations[-1], x.shape[-2] - 1
     extents = (*outer, ceil_div(width, strip))
     work = node.size * math.prod(window.sizes)
-    tasks = task_count(product(extents), 4 * work + 32 * node.size)
+    tasks = task_count(context.knobs, product(extents), 4 * work + 32 * node.size)
     results = f.local(vector, strip)
     if node.op == "conv":
         f.effect("flush_denormals")

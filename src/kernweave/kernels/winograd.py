@@ -11,7 +11,7 @@ from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.loop import F32, Value
 from kernweave.kernels.math import fma
 from kernweave.kernels.schedule import task_count
-from kernweave.passes.fusion import Group
+from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, Shape, product, unravel
 
 
@@ -100,7 +100,7 @@ def generate_tile_transform(group: Group, context: Context) -> Kernel:
     assert node is not None
     tiled, body = (node, _to_tiles) if node.op == "to_tiles" else (node.inputs[0], _from_tiles)
     grid = tiled.shape[:3]
-    tasks = task_count(product(grid), 32 * tiled.size)
+    tasks = task_count(context.knobs, product(grid), 32 * tiled.size)
     e.f.effect("flush_denormals")
     with e.ix.share(product(grid), e.task, tasks) as unit:
         e.ix.sweep(node.shape[-1], partial(body, e, node, unravel(unit, grid)))

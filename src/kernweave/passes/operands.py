@@ -11,7 +11,7 @@ from kernweave.ir.builder import Builder, rewrite, unbroadcast
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.indexing import base_of, element_steps, view_nesting
 from kernweave.ir.ops import Window, is_depthwise
-from kernweave.passes.fusion import MAX_NESTING
+from kernweave.passes.groups import MAX_NESTING
 from kernweave.symbolic import estimate
 
 # Below this many channels, one tap of a window is too short a run for the product loop.
@@ -91,5 +91,9 @@ def place_operands(graph: Graph) -> Graph:
     graph = rewrite(graph, rule)
     # Each output is an array of its own, even one that repeats an input or another output.
     b = Builder()
-    outputs = {name: b.emit("copy", x, output=name) for name, x in graph.outputs.items()}
-    return replace(graph, outputs=outputs)
+    outputs = {
+        name: x if name in graph.placeholders else b.emit("copy", x, output=name)
+        for name, x in graph.outputs.items()
+    }
+    updates = {name: b.emit("copy", x, output=("new", name)) for name, x in graph.updates.items()}
+    return replace(graph, outputs=outputs, updates=updates)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,13 @@ import numpy as np
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.kernels.emitter import Context, Kernel, aligned
-from kernweave.kernels.generate import KernelLibrary
+from kernweave.kernels.generate import Generated, KernelLibrary, Scheduler
 from kernweave.kernels.packing import Packing
 from kernweave.passes.fusion import fuse
+from kernweave.passes.groups import Group
 from kernweave.plan.arena import Arena, Block, plan_arena
 from kernweave.plan.strides import choose_strides
+from kernweave.plan.updates import place_updates
 from kernweave.signature import Signature
 from kernweave.symbolic import Dim, estimate, total
 from kernweave.target import Target
@@ -38,6 +40,8 @@ class Step:
     places: list[Place]
     sources: tuple[str, ...]
     bytes_touched: Dim
+    group: Group
+    generated: Generated
 
 
 @dataclass(frozen=True)
@@ -65,43 +69,57 @@ class Program:
     weights: dict[StoredWeight, int]  # offsets, in the order of first use
 
 
-def plan_program(graph: Graph, target: Target) -> Program:
-    """Plan a graph that has been through the passes."""
-    groups, signature = fuse(graph), graph.signature
-    context = Context(target, signature.symbols, choose_strides(graph, groups), {})
-    library = KernelLibrary(context)
-    ports = {x: n for n, x in enumerate([*graph.inputs.values(), *graph.outputs.values()])}
-    weights: dict[StoredWeight, int] = {}
-    blocks: list[Block] = []
-    block_of: dict[Node, int] = {}
-    steps: list[Step] = []
-    weight_bytes = 0
+class Planner:
+    """Plans a graph that has been through the passes, for any number of schedules."""
 
-    def place(node: Node, packing: Packing | None) -> Place:
-        nonlocal weight_bytes
-        if node in ports:
-            return Place(Region.PORT, ports[node])
-        if node.static:
-            weight = StoredWeight(node, packing)
-            if weight not in weights:
-                weights[weight] = weight_bytes
-                weight_bytes += estimate(aligned(weight.size))
-            return Place(Region.WEIGHTS, weights[weight])
-        if node not in block_of:
-            strides = context.strides.get(node)
-            elements = node.shape[0] * strides[0] if strides else node.size
-            block_of[node] = len(blocks)
-            blocks.append(Block(aligned(elements * node.dtype.itemsize), len(steps), len(steps)))
-        block = blocks[block_of[node]]
-        blocks[block_of[node]] = Block(block.size, block.first, len(steps))
-        return Place(Region.ARENA, block_of[node])
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._target, self._signature, groups = target, graph.signature, fuse(graph)
+        self._strides = choose_strides(graph, groups)
+        homes, copies = place_updates(graph, groups)
+        self._groups = [*groups, *copies]
+        numbered = enumerate([*graph.inputs.values(), *graph.outputs.values()])
+        self._ports = {x: n for n, x in numbered if x.op in ("input", "copy")}  # no placeholders
+        self._ports |= {new: self._ports[old] for new, old in homes.items()}
+        context = Context(target, self._signature.symbols, self._strides, {}, frozenset(homes))
+        self._library = KernelLibrary(context)
 
-    for group in groups:
-        kernel = library.kernel_for(group)
-        nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
-        sources = tuple(dict.fromkeys(source for node in nodes for source in node.sources))
-        # A gather reads only as much of its table as it yields.
-        read = {x.inputs[0]: x for x in nodes if x.op == "gather"}
-        touched = total(read.get(x, x).size * x.dtype.itemsize for x, _ in kernel.arguments)
-        steps.append(Step(kernel, [place(*item) for item in kernel.arguments], sources, touched))
-    return Program(target, signature, steps, plan_arena(blocks), weights)
+    def plan(self, scheduler: Scheduler | None = None) -> Program:
+        weights: dict[StoredWeight, int] = {}
+        blocks: list[Block] = []
+        block_of: dict[Node, int] = {}
+        steps: list[Step] = []
+        weight_bytes = 0
+
+        def place(node: Node, packing: Packing | None) -> Place:
+            nonlocal weight_bytes
+            if node in self._ports:
+                return Place(Region.PORT, self._ports[node])
+            if node.static:
+                weight = StoredWeight(node, packing)
+                if weight not in weights:
+                    weights[weight] = weight_bytes
+                    weight_bytes += estimate(aligned(weight.size))
+                return Place(Region.WEIGHTS, weights[weight])
+            if node not in block_of:
+                strides = self._strides.get(node)
+                elements = node.shape[0] * strides[0] if strides else node.size
+                block_of[node] = len(blocks)
+                blocks.append(Block(aligned(elements * node.dtype.itemsize), len(steps), 0))
+            blocks[block_of[node]] = replace(blocks[block_of[node]], last=len(steps))
+            return Place(Region.ARENA, block_of[node])
+
+        for group in self._groups:
+            generated = self._library.kernels_for(group, scheduler)
+            nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
+            sources = tuple(dict.fromkeys(source for node in nodes for source in node.sources))
+            # A gather reads only as much of its table as it yields.
+            read = {x.inputs[0]: x for x in nodes if x.op == "gather"}
+            for kernel in generated.kernels:
+                touched = total(read.get(x, x).size * x.dtype.itemsize for x, _ in kernel.arguments)
+                places = [place(*item) for item in kernel.arguments]
+                steps.append(Step(kernel, places, sources, touched, group, generated))
+        return Program(self._target, self._signature, steps, plan_arena(blocks), weights)
+
+
+def plan_program(graph: Graph, target: Target, scheduler: Scheduler | None = None) -> Program:
+    return Planner(graph, target).plan(scheduler)

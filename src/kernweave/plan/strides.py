@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops import VIEWS
-from kernweave.passes.fusion import Group
+from kernweave.passes.groups import Group
 from kernweave.symbolic import Shape, dense_strides
 
 # In float32 elements. Rows a multiple of the first apart compete for a few cache sets.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import struct
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from kernweave.artifact.abi import Call, Frame
 from kernweave.artifact.container import Artifact, atomic_write, open_artifact
 from kernweave.errors import ArtifactError, InputError
 from kernweave.runtime.native import Memory, link
+from kernweave.runtime.recycling import LARGE_OUTPUT, Recycler
 from kernweave.runtime.threads import shared_pool, thread_count
 from kernweave.signature import Signature, TensorSpec
 from kernweave.symbolic import Dim, evaluate, from_json
@@ -34,7 +36,8 @@ class _Sizing(NamedTuple):
 
     symbols: dict[str, int]
     frame: tuple[int, ...]
-    outputs: list[tuple[str, tuple[int, ...], np.dtype[Any]]]
+    outputs: list[tuple[str, tuple[int, ...], np.dtype[Any], int]]  # the last is in bytes
+    placeholders: dict[str, np.ndarray]
     workspace_bytes: int
 
 
@@ -77,6 +80,9 @@ class Model:
         self._pack = struct.Struct(f"{self._words}q").pack_into
         self._sizings: dict[Any, _Sizing] = {}
         self._idle: list[_Slot] = []
+        self._recyclers = {port.name: Recycler() for port in signature.outputs}
+        names = [port.name for port in signature.inputs]
+        self._updated = [names.index(name) for name in signature.updated]
 
     @property
     def inputs(self) -> list[TensorSpec]:
@@ -110,7 +116,7 @@ class Model:
         return self._call(feeds, 0)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """The outputs by name, in the model's order, as new arrays."""
+        """The outputs by name, in the model's order, as new arrays. Updated inputs change."""
         return self._call(feeds, 0)
 
     @cached_property
@@ -124,17 +130,23 @@ class Model:
         if any(evaluate(x, symbols.__getitem__) > _LARGEST_STEP for x in self._step_sizes):
             raise InputError(f"not enough memory for the sizes {symbols}")
         frame = (0, 0, self._threads, *(symbols[name] for name in signature.symbols))
-        outputs = [
-            (
-                port.name,
-                tuple(evaluate(size, symbols.__getitem__) for size in port.shape),
-                port.dtype,
-            )
-            for port in signature.outputs
-        ]
-        return _Sizing(
-            symbols, frame, outputs, self._measure(struct.pack(f"{len(frame)}q", *frame))
-        )
+        outputs, placeholders = [], {}
+        for port in signature.outputs:
+            shape = tuple(evaluate(size, symbols.__getitem__) for size in port.shape)
+            outputs.append((port.name, shape, port.dtype, math.prod(shape) * port.dtype.itemsize))
+            if port.name in signature.placeholders:
+                zero = np.frombuffer(bytes(port.dtype.itemsize), port.dtype).reshape(())
+                placeholders[port.name] = np.broadcast_to(zero, shape)
+        workspace_bytes = self._measure(struct.pack(f"{len(frame)}q", *frame))
+        return _Sizing(symbols, frame, outputs, placeholders, workspace_bytes)
+
+    def _updates_overlap(self, arrays: list[np.ndarray], addresses: list[int]) -> bool:
+        for own in self._updated:
+            start, end = addresses[own], addresses[own] + arrays[own].nbytes
+            for other, address in enumerate(addresses):
+                if address < end and other != own and start < address + arrays[other].nbytes:
+                    return True
+        return False
 
     def _call(self, feeds: Mapping[str, Any], trace: int) -> dict[str, np.ndarray]:
         # Dense, writable arrays of the right types need no more than this loop.
@@ -152,7 +164,7 @@ class Model:
             plain = len(feeds) == len(arrays)
         except (LookupError, TypeError, ValueError):
             plain = False
-        if not plain:
+        if not plain or (self._updated and self._updates_overlap(arrays, addresses)):
             arrays = self._signature.arrays(feeds)
             addresses, shapes = [x.ctypes.data for x in arrays], [x.shape for x in arrays]
         sizing = self._sizings.get(key := tuple(shapes))
@@ -172,9 +184,15 @@ class Model:
             if slot is None or slot.workspace.size < sizing.workspace_bytes:
                 slot = None  # free the smaller one first
                 slot = _Slot(self._words, sizing.workspace_bytes)
-            for name, shape, dtype in sizing.outputs:
-                outputs[name] = array = np.empty(shape, dtype)
-                addresses.append(_addressof(_from_buffer(array)) if array.size else 0)
+            for name, shape, dtype, size in sizing.outputs:
+                if name in sizing.placeholders:
+                    outputs[name], address = sizing.placeholders[name], 0
+                elif size >= LARGE_OUTPUT:
+                    outputs[name], address = self._recyclers[name].take(shape, dtype, size)
+                else:
+                    outputs[name] = array = np.empty(shape, dtype)
+                    address = _addressof(_from_buffer(array)) if size else 0
+                addresses.append(address)
         except (MemoryError, OSError, OverflowError, ValueError) as error:
             raise InputError(f"not enough memory for inputs of shapes {shapes}: {error}") from None
 
@@ -188,6 +206,10 @@ class Model:
         self._idle.append(slot)
         if error_found:
             raise error_found
+        for number in () if plain else self._updated:
+            given = feeds[self._expected[number][0]]
+            if given is not arrays[number]:  # the code has updated a dense copy
+                np.asarray(given)[...] = arrays[number]
         return outputs
 
     def _index_error(self, step: int, slot: _Slot, sizing: _Sizing) -> InputError:

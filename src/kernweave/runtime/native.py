@@ -33,12 +33,16 @@ def link(objects: Sequence[bytes], exports: Sequence[str]) -> llvm.ResourceTrack
 
 
 class Memory:
-    """Zeroed, aligned pages that a forked child gets its own copy of."""
+    """Zeroed, aligned pages that a forked child gets its own copy of.
 
-    def __init__(self, size: int) -> None:
-        large = size >= _HUGE_PAGE // 4
+    Memory of which a caller may hold any amount is `tight`: it is not rounded up to huge pages.
+    """
+
+    def __init__(self, size: int, tight: bool = False) -> None:
+        large = size >= (_HUGE_PAGE if tight else _HUGE_PAGE // 4)
         alignment = _HUGE_PAGE if large else mmap.PAGESIZE
-        self.size = -(-max(size, 1) // alignment) * alignment
+        grain = mmap.PAGESIZE if tight else alignment
+        self.size = -(-max(size, 1) // grain) * grain
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         self._pages = mmap.mmap(-1, self.size + alignment, flags=flags)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
@@ -46,4 +50,4 @@ class Memory:
         if large:
             # Huge pages are physically contiguous, so blocks that fit a cache really stay in it.
             with suppress(AttributeError, OSError):
-                self._pages.madvise(mmap.MADV_HUGEPAGE)
+                self._pages.madvise(mmap.MADV_HUGEPAGE, self.address - start, self.size)

@@ -15,6 +15,8 @@ def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     """
     if found.shape != expected.shape:
         return math.inf
+    if "c" in (found.dtype.kind, expected.dtype.kind):
+        found, expected = (np.stack([x.real, x.imag]) for x in (found, expected))
     got, want = found.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
     finite = np.isfinite(got) & np.isfinite(want)
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True):

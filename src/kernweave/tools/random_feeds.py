@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -43,6 +44,10 @@ def _draw(
     shape: list[int],
     bounds: tuple[float, float] | None,
 ) -> np.ndarray:
+    if spec.dtype.kind == "c":
+        part = replace(spec, dtype=np.dtype(np.float32))
+        real, imag = (_draw(rng, part, shape, bounds) for _ in range(2))
+        return np.asarray(real + 1j * imag, spec.dtype)
     if bounds is None:
         # A full mask hides nothing from a comparison, and lets no engine skip work.
         if "mask" in spec.name.lower():

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from kernweave.compiler import compile_graph
-from kernweave.frontends.onnx.importer import Imported
+from kernweave.frontends.imported import Imported
 from kernweave.ir.graph import Graph, Node, ancestors
 from kernweave.ir.interpreter import interpret
 from kernweave.tools.difference import relative_error
@@ -44,12 +45,22 @@ class Verdict:
 
 def _compare(name: str, found: np.ndarray, expected: np.ndarray, tolerance: float) -> Comparison:
     error = relative_error(found, expected)
-    if expected.dtype.kind == "f":
+    if expected.dtype.kind in "fc":
         # One rounding of a float16 is already above the usual tolerance.
         agrees = error <= max(tolerance, float(np.finfo(expected.dtype).eps))
     else:
         agrees = np.array_equal(found, expected)
     return Comparison(name, error, agrees and found.dtype == expected.dtype)
+
+
+def _results(
+    graph: Graph,
+    feeds: Mapping[str, np.ndarray],
+    run: Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]],
+) -> dict[str, np.ndarray]:
+    """The outputs and the updated inputs. The feeds stay as they are."""
+    updated = {name: feeds[name].copy() for name in graph.updates}
+    return run({**feeds, **updated}) | updated
 
 
 def _computed_results(imported: Imported) -> list[tuple[str, str, Node]]:
@@ -69,8 +80,9 @@ def _cut(graph: Graph, results: list[tuple[str, str, Node]], count: int) -> Grap
     """
     before = {node: name for _, name, node in results[:count]}
     later = [node for _, _, node in results[count - 1 :]]
-    live = ancestors([*later, *graph.outputs.values()], stop=before.__contains__)
-    return replace(graph, outputs={before[node]: node for node in live if node in before})
+    live = ancestors([*later, *graph.results], stop=before.__contains__)
+    outputs = {before[node]: node for node in live if node in before}
+    return replace(graph, outputs=outputs, updates={}, placeholders=frozenset())
 
 
 def verify(
@@ -82,9 +94,9 @@ def verify(
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
 ) -> Verdict:
     def check(graph: Graph) -> Verdict:
-        expected = interpret(graph, feeds)
+        expected = _results(graph, feeds, partial(interpret, graph))
         model = compile_graph(graph, threads=threads, target=target)
-        found = model.run(feeds)
+        found = _results(graph, feeds, model.run)
         outputs = [_compare(name, found[name], expected[name], tolerance) for name in expected]
         return Verdict(model.target, model.threads, outputs, None)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from kernweave.frontends.sources import Source
 from kernweave.signature import TensorSpec
 from kernweave.tools.array_files import read_inputs
 from kernweave.tools.random_feeds import Ranges, Shapes, complete_feeds
+
+if TYPE_CHECKING:
+    from kernweave.frontends.formats import ModelFile
 
 
 @dataclass
@@ -40,21 +43,18 @@ class Workload:
     def need_source_model(self, purpose: str) -> None:
         if self.is_artifact:
             raise ModelError(
-                f"{self.source.label} is already compiled; {purpose} needs the ONNX model"
+                f"{self.source.label} is already compiled; {purpose} needs the source model"
             )
 
     @cached_property
-    def _declared(self) -> dict[str, list[str] | None]:
-        """The name of each axis of each input, "" where it has none; None for an unknown rank."""
-        from kernweave.frontends.onnx.reader import OnnxFile  # an artifact runs without onnx
+    def model_file(self) -> ModelFile:
+        from kernweave.frontends.formats import open_model_file  # an artifact needs no frontend
 
-        graph = OnnxFile(self.source).proto.graph
-        stored = {tensor.name for tensor in graph.initializer}
-        types = {x.name: x.type.tensor_type for x in graph.input if x.name not in stored}
-        return {
-            name: [axis.dim_param for axis in kind.shape.dim] if kind.HasField("shape") else None
-            for name, kind in types.items()
-        }
+        return open_model_file(self.source)
+
+    @property
+    def _declared(self) -> dict[str, list[str] | None]:
+        return self.model_file.axis_names
 
     def _given(self, inputs: Sequence[str]) -> dict[str, np.ndarray]:
         if self._arrays is None:

@@ -6,9 +6,10 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from kernweave.frontends.decompositions import axis_in, is_nan, power
 from kernweave.frontends.onnx.reader import dtype_of
-from kernweave.frontends.onnx.site import Converter, Site, axis_in, in_float32
-from kernweave.ir.builder import Builder, scalar_of
+from kernweave.frontends.onnx.site import Converter, Site, in_float32
+from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT64, INT64, Node
 from kernweave.ir.ops import check
 from kernweave.symbolic import product
@@ -22,10 +23,6 @@ def _chain(op: str) -> Callable[[Site], Node]:
     return lambda s: functools.reduce(functools.partial(s.b.apply, op), s.operands)
 
 
-def is_nan(b: Builder, x: Node) -> Node:
-    return b.apply("not", b.apply("eq", x, x))
-
-
 def _is_inf(s: Site) -> Node:
     signs = [
         sign for sign, side in ((1, "positive"), (-1, "negative")) if s.attr(f"detect_{side}", 1)
@@ -34,18 +31,6 @@ def _is_inf(s: Site) -> Node:
     return functools.reduce(
         functools.partial(s.b.apply, "or"), found or [s.b.apply("lt", s[0], s[0])]
     )
-
-
-def _power(s: Site) -> Node:
-    b, x, exponent = s.b, s[0], s[1]
-    if scalar_of(exponent) in (2, 3, 4) and exponent.size == 1:
-        x = b.broadcast(x, b.joint_shape(x.shape, exponent.shape))
-        square = b.apply("mul", x, x)
-        others = {3.0: x, 4.0: square}.get(scalar_of(exponent) or 0)
-        return b.apply("mul", square, others) if others else square
-    exact = x.dtype == exponent.dtype or "f" not in (x.dtype.kind, exponent.dtype.kind)
-    common = x.dtype if exact else FLOAT64
-    return b.cast(b.apply("pow", b.cast(x, common), b.cast(exponent, common)), x.dtype)
 
 
 def _modulo(s: Site) -> Node:
@@ -180,7 +165,7 @@ _COMPUTED: dict[str, Converter] = {
     "Min": _chain("min"),
     "Sum": _chain("add"),
     "Mean": lambda s: s.b.apply("div", _chain("add")(s), len(s.inputs)),
-    "Pow": _power,
+    "Pow": lambda s: power(s.b, s[0], s[1]),
     "Mod": _modulo,
     "Reciprocal": lambda s: s.b.apply("div", 1, s[0]),
     "IsNaN": lambda s: is_nan(s.b, s[0]),

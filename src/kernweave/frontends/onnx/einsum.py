@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from kernweave.errors import UnsupportedError
-from kernweave.frontends.onnx.products import matmul
+from kernweave.frontends.decompositions import matmul
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node

@@ -5,12 +5,12 @@ from __future__ import annotations
 import graphlib
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import onnx
 
 from kernweave.errors import ModelError, UnsupportedError
+from kernweave.frontends.imported import Imported, refusal
 from kernweave.frontends.onnx import (
     arithmetic,
     attention,
@@ -24,7 +24,7 @@ from kernweave.frontends.onnx.input_shapes import InputShapes
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import Graph, Node
+from kernweave.ir.graph import Node
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
 CONVERTERS: dict[str, Converter] = {
@@ -37,12 +37,6 @@ CONVERTERS: dict[str, Converter] = {
     **resize.CONVERTERS,
 }
 _STANDARD = ("", "ai.onnx")
-
-
-@dataclass
-class Imported:
-    graph: Graph
-    results: list[tuple[str, str, Node]]  # source node, tensor name and value, in order
 
 
 def import_onnx(file: OnnxFile, shapes: Mapping[str, Any] | None = None) -> Imported:
@@ -137,11 +131,7 @@ def _convert(file: OnnxFile, nodes: list[onnx.NodeProto], inputs: InputShapes) -
             raise ModelError(f"{_label(node)}: {error}") from None
         unknown.update(filter(None, node.output))
     if refused:
-        lines = [
-            f"\n  {reason}: {names[0]!r}" + (f" and {len(names) - 1} more" if names[1:] else "")
-            for reason, names in refused.items()
-        ]
-        raise UnsupportedError(f"Kernweave does not support{''.join(lines)}")
+        raise UnsupportedError(refusal(refused))
     outputs = {output.name: value(output.name) for output in file.proto.graph.output}
     return Imported(b.graph(outputs), results)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from kernweave.errors import UnsupportedError
-from kernweave.frontends.onnx.site import Converter, Site, axes_in, axis_in
+from kernweave.frontends.decompositions import axes_in, axis_in, tile
+from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import FLOAT32, INT64, Node
 from kernweave.ir.interpreter import static_value
@@ -154,10 +155,7 @@ def _split(s: Site) -> list[Node]:
 
 
 def _tile(s: Site) -> Node:
-    b, pairs = s.b, list(zip(_extents(s, 1), s[0].shape, strict=True))
-    spaced = b.reshape(s[0], [n for _, size in pairs for n in (1, size)])
-    repeated = b.broadcast(spaced, [n for pair in pairs for n in pair])
-    return b.reshape(repeated, [times * size for times, size in pairs])
+    return tile(s.b, s[0], _extents(s, 1))
 
 
 def _mirrored_places(b: Builder, mode: str, size: Dim, low: Dim, high: Dim) -> Node:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from kernweave.errors import UnsupportedError
+from kernweave.frontends.decompositions import axis_in
 from kernweave.frontends.onnx.arithmetic import mean
-from kernweave.frontends.onnx.site import Converter, Site, axis_in, in_float32
+from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT16, FLOAT32, Node
 

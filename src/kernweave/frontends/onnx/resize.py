@@ -5,7 +5,8 @@ from __future__ import annotations
 from fractions import Fraction
 
 from kernweave.errors import UnsupportedError
-from kernweave.frontends.onnx.site import Converter, Site, axes_in, in_float32
+from kernweave.frontends.decompositions import axes_in
+from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value

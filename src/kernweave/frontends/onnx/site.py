@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import onnx
@@ -93,17 +93,6 @@ class Site:
 
 
 Converter: TypeAlias = Callable[[Site], Node | Sequence[Node]]
-
-
-def axis_in(axis: int, rank: int) -> int:
-    check(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
-    return axis % rank
-
-
-def axes_in(axes: Iterable[int], rank: int) -> list[int]:
-    result = [axis_in(axis, rank) for axis in axes]
-    check(len(set(result)) == len(result), f"the axes {result} name one twice")
-    return result
 
 
 def in_float32(converter: Converter) -> Converter:

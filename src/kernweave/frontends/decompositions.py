@@ -1,0 +1,64 @@
+"""Operators that several formats have, in terms of the primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from kernweave.ir.builder import Builder, scalar_of
+from kernweave.ir.graph import FLOAT32, FLOAT64, Node
+from kernweave.ir.ops import check
+from kernweave.symbolic import Dim, product
+
+
+def axis_in(axis: int, rank: int) -> int:
+    check(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def axes_in(axes: Iterable[int], rank: int) -> list[int]:
+    result = [axis_in(axis, rank) for axis in axes]
+    check(len(set(result)) == len(result), f"the axes {result} name one twice")
+    return result
+
+
+def is_nan(b: Builder, x: Node) -> Node:
+    return b.apply("not", b.apply("eq", x, x))
+
+
+def power(b: Builder, x: Node, exponent: Node) -> Node:
+    if scalar_of(exponent) in (2, 3, 4):
+        x = b.broadcast(x, b.joint_shape(x.shape, exponent.shape))
+        square = b.apply("mul", x, x)
+        others = {3.0: x, 4.0: square}.get(scalar_of(exponent) or 0)
+        return b.apply("mul", square, others) if others else square
+    exact = x.dtype == exponent.dtype or "f" not in (x.dtype.kind, exponent.dtype.kind)
+    common = x.dtype if exact else FLOAT64
+    return b.cast(b.apply("pow", b.cast(x, common), b.cast(exponent, common)), x.dtype)
+
+
+def tile(b: Builder, x: Node, repeats: Sequence[Dim]) -> Node:
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spaced = b.reshape(x, [n for _, size in pairs for n in (1, size)])
+    repeated = b.broadcast(spaced, [n for pair in pairs for n in pair])
+    return b.reshape(repeated, [times * size for times, size in pairs])
+
+
+def matmul(b: Builder, left: Node, right: Node) -> Node:
+    """NumPy's matmul: vectors are promoted, and batch axes broadcast."""
+    reason = f"cannot multiply {left} by {right}"
+    check(left.rank > 0 and right.rank > 0 and left.dtype == right.dtype, reason)
+    x = left if left.rank > 1 else b.reshape(left, (1, *left.shape))
+    y = right if right.rank > 1 else b.reshape(right, (*right.shape, 1))
+    depth = b.agree([x.shape[-1], y.shape[-2]], reason)
+    batch, rows, columns = b.joint_shape(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1]
+    x = b.broadcast(b.conform(x, (*x.shape[:-1], depth)), (*batch, rows, depth))
+    y = b.conform(y, (*y.shape[:-2], depth, columns))
+    if x.dtype != FLOAT32:
+        x = b.reshape(x, (*x.shape, 1))
+        y = b.reshape(y, (*y.shape[:-2], 1, depth, columns))
+        result = b.reduce("sum", b.apply("mul", x, y), [x.rank - 2])
+    elif y.static and product(y.shape[:-2]) == 1:
+        result = b.emit("matmul", x, b.reshape(y, (depth, columns)))
+    else:
+        result = b.emit("matmul", x, y if y.rank == 2 else b.broadcast(y, (*batch, depth, columns)))
+    return b.reshape(result, (*batch, *[rows] * (left.rank > 1), *[columns] * (right.rank > 1)))

@@ -1,0 +1,55 @@
+"""Telling model formats apart by content. Each frontend is imported only when it is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kernweave.frontends.akg.description import Description, read_description
+from kernweave.frontends.imported import Imported
+from kernweave.frontends.sources import Source
+from kernweave.json_fields import looks_like_json
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model that has been parsed but not yet converted."""
+
+    # The name of each axis of each input, "" where it has none; None for an unknown rank.
+    axis_names: dict[str, list[str] | None]
+    contents: Callable[[], list[bytes | Path]]  # everything that decides what it computes
+    convert: Callable[[Mapping[str, Any] | None], Imported]  # takes the `shapes` argument
+    description: Description | None = None
+
+
+def _open_description(source: Source) -> ModelFile:
+    from kernweave.frontends.akg.importer import import_description
+
+    description = read_description(source)
+    return ModelFile(
+        {tensor.name: [""] * len(tensor.shape) for tensor in description.inputs or ()},
+        lambda: [source.content],
+        partial(import_description, description),
+        description,
+    )
+
+
+def _open_onnx(source: Source) -> ModelFile:
+    from kernweave.frontends.onnx.importer import import_onnx
+    from kernweave.frontends.onnx.reader import OnnxFile
+
+    file = OnnxFile(source)
+    stored = {tensor.name for tensor in file.proto.graph.initializer}
+    types = {x.name: x.type.tensor_type for x in file.proto.graph.input if x.name not in stored}
+    axis_names = {
+        name: [axis.dim_param for axis in kind.shape.dim] if kind.HasField("shape") else None
+        for name, kind in types.items()
+    }
+    return ModelFile(axis_names, file.contents, partial(import_onnx, file))
+
+
+def open_model_file(source: Source) -> ModelFile:
+    return (_open_description if looks_like_json(source.read(4096)) else _open_onnx)(source)
