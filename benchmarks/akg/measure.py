@@ -89,13 +89,12 @@ def _environment(threads: int) -> dict[str, str]:
         "OMP_NUM_THREADS": str(threads),
         "TORCHINDUCTOR_CACHE_DIR": str(Path(cache, "inductor")),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # no compiler workers to outlive the process
-        # NumPy asks for huge pages for large arrays, Kernweave's outputs among them. Without the
-        # same, PyTorch would be timed on its page faults.
+        # NumPy asks for huge pages for large arrays, so PyTorch should have them too.
         "THP_MEM_ALLOC_ENABLE": "1",
-        # glibc adapts these as a process runs, so that a kernel's time would depend on those
-        # before it. The first is where it ends up; the second keeps freed memory mapped.
-        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-        "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+        # glibc keeps what is freed, as the allocators recommended for PyTorch do. Otherwise an
+        # engine is timed on its page faults, whose number depends on the kernels before.
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
     }
 
 

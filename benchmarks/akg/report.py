@@ -13,8 +13,9 @@ NOTES = f"""\
 GB/s counts the bytes that must move: inputs read, real outputs and updates. Its share of the
 memory bandwidth passes 100% where a kernel's data stays in the caches.
 torch is torch.compile on the same ops; where it can do them in two ways, the faster counts.
-Times include the call from Python and new outputs. NumPy runs in the first {NUMPY_ROUNDS} rounds,
-and uses threads only for products. Every engine's results matched the reference."""
+Times include the call from Python and new outputs; with glibc, every engine reuses freed memory.
+NumPy runs in the first {NUMPY_ROUNDS} rounds, and uses threads only for products.
+Every engine's results matched the reference."""
 
 
 def short_name(name: str) -> str:
