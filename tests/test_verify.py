@@ -14,7 +14,7 @@ from kernweave.frontends.onnx.importer import import_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import locate
 from kernweave.tools import verify as verify_module
-from kernweave.tools.difference import relative_error
+from kernweave.difference import relative_error
 from kernweave.tools.verify import verify
 
 # Two branches in turn, so that most cuts end on the branch that does not hold the fault.

@@ -22,16 +22,16 @@ def compile(
 ) -> Model:
     """Compile a model, or take it from the disk cache.
 
-    `source` is a path, `hf://owner/repo/file`, bytes or an `onnx.ModelProto`. `shapes` maps an
-    input's name to its shape, or an open size's name to a number; sizes left open are arguments
-    of the compiled code. `threads` defaults to the cores that this process may use.
+    `source` is an ONNX model or an AKG kernel description: a path, `hf://owner/repo/file`, bytes
+    or an `onnx.ModelProto`. `shapes` maps an input's name to its shape, or an open size's name to
+    a number; sizes left open are arguments of the compiled code. `threads` defaults to the cores
+    that this process may use. `table` is the path of a tuning table.
     """
     # Imported here, so that loading an artifact pays for neither the compiler nor onnx.
     from kernweave.compiler import compile_source
 
     if precision not in (None, "f32"):
         raise UnsupportedError(f"precision {precision!r} is not supported; only 'f32' is")
-    for name, value in (("weights", weights), ("table", table)):
-        if value is not None:
-            raise UnsupportedError(f"{name}= is not supported for ONNX models")
-    return compile_source(source, shapes, threads, target)
+    if weights is not None:
+        raise UnsupportedError("weights= is not supported: these models hold their own weights")
+    return compile_source(source, shapes, threads, target, table=table)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from kernweave.artifact.cache import Writer, cache_key, cached, uncached
+from kernweave.artifact.cache import cache_key, cached, uncached
 from kernweave.artifact.container import MAGIC, atomic_write, is_artifact, open_artifact
 from kernweave.backend.emit import Progress, write_program
-from kernweave.errors import ModelError, UnsupportedError
+from kernweave.errors import ModelError, TableError, UnsupportedError
 from kernweave.frontends.formats import ModelFile, open_model_file
 from kernweave.frontends.sources import locate
 from kernweave.ir.graph import Graph
@@ -19,31 +20,60 @@ from kernweave.passes.pipeline import optimise
 from kernweave.plan.program import plan_program
 from kernweave.runtime.model import Model
 from kernweave.runtime.threads import thread_count
-from kernweave.target import Target, missing_features, resolve_target
+from kernweave.tables.schedules import TableSchedules
+from kernweave.tables.table import Table
+from kernweave.target import Target, host_processor, missing_features, resolve_target
 
 Shapes = Mapping[str, Any] | None
+AKG_TABLE_VARIABLE = "MS_GRAPH_KERNEL_TILING"
 
 
 def _silent(stage: str, done: int, total: int) -> None:
     pass
 
 
-def _write_graph(graph: Graph, target: Target, progress: Progress, file: BinaryIO) -> None:
+def _write_graph(
+    graph: Graph,
+    target: Target,
+    schedules: TableSchedules | None,
+    progress: Progress,
+    file: BinaryIO,
+) -> Sequence[str]:
     progress("Optimising", 0, 2)
     graph = optimise(graph)
     progress("Optimising", 1, 2)
-    program = plan_program(graph, target)
+    program = plan_program(graph, target, schedules)
     progress("Optimising", 2, 2)
     write_program(program, file, progress)
+    return program.table_notes
 
 
-def _writer(model: ModelFile, shapes: Shapes, target: Target, progress: Progress | None) -> Writer:
+def _writer(
+    model: ModelFile,
+    shapes: Shapes,
+    target: Target,
+    schedules: TableSchedules | None,
+    progress: Progress | None,
+) -> Callable[[BinaryIO], Sequence[str]]:
     if shapes is not None and not isinstance(shapes, Mapping):
         raise ModelError(f"shapes maps input names to shapes; it cannot be {shapes!r}")
-    return lambda file: _write_graph(model.convert(shapes).graph, target, progress or _silent, file)
+    return lambda file: _write_graph(
+        model.convert(shapes).graph, target, schedules, progress or _silent, file
+    )
 
 
-def _runnable(name: str) -> Target:
+def _schedules(table: Any, model: ModelFile, target: str, threads: int) -> TableSchedules | None:
+    if table is None and model.description:
+        table = os.environ.get(AKG_TABLE_VARIABLE) or None
+    if table is None:
+        return None
+    if not isinstance(table, str | os.PathLike):
+        raise TableError(f"a table is given by its path, not as {type(table).__name__}")
+    name = resolve_target(target).name
+    return TableSchedules(Table.read(table), model.description, name, threads, target != "cpu")
+
+
+def runnable_target(name: str) -> Target:
     target = resolve_target(name)
     if missing := missing_features(target.architecture, target.features):
         raise UnsupportedError(
@@ -54,7 +84,8 @@ def _runnable(name: str) -> Target:
 
 
 def compile_graph(graph: Graph, threads: int | None = None, target: str = "cpu") -> Model:
-    return Model(uncached(partial(_write_graph, graph, _runnable(target), _silent)), threads)
+    write = partial(_write_graph, graph, runnable_target(target), None, _silent)
+    return Model(uncached(write), threads)
 
 
 def compile_source(
@@ -63,17 +94,28 @@ def compile_source(
     threads: int | None = None,
     target: str = "cpu",
     progress: Progress | None = None,
+    table: Any = None,
 ) -> Model:
-    threads, machine, found = thread_count(threads), _runnable(target), locate(source)
+    threads, machine, found = thread_count(threads), runnable_target(target), locate(source)
     if is_artifact(found.read(len(MAGIC))):
-        if shapes or target != "cpu":
-            raise UnsupportedError(f"{found.label} is already compiled; shapes and target are set")
+        if shapes or target != "cpu" or table is not None:
+            raise UnsupportedError(
+                f"{found.label} is already compiled; shapes, target and schedules are set"
+            )
         if isinstance(found.content, Path):
             return Model(open_artifact(found.content), threads)
         return Model(uncached(lambda file: file.writelines([found.read()])), threads)
     model = open_model_file(found)
-    write = _writer(model, shapes, machine, progress)
-    return Model(cached(cache_key(model.contents(), repr((shapes, machine))), write), threads)
+    schedules = _schedules(table, model, target, threads)
+    contents, options = model.contents(), repr((shapes, machine))
+    if schedules:
+        contents.append(schedules.table.to_bytes())
+        options += repr((target, threads, host_processor()))
+    write = _writer(model, shapes, machine, schedules, progress)
+    artifact = cached(cache_key(contents, options), write)
+    for note in artifact.manifest["table_notes"]:
+        logging.getLogger("kernweave").info("table: %s", note)
+    return Model(artifact, threads)
 
 
 def build_artifact(
@@ -82,11 +124,15 @@ def build_artifact(
     shapes: Shapes = None,
     target: str = "cpu",
     progress: Progress | None = None,
-) -> None:
-    """Compile straight to a file, for this machine or another."""
+    table: Any = None,
+    threads: int | None = None,
+) -> Sequence[str]:
+    """Compile straight to a file, for this machine or another. Returns the notes on the table."""
     found = locate(source)
     if is_artifact(found.read(len(MAGIC))):
         raise UnsupportedError(f"{found.label} is already compiled")
-    write = _writer(open_model_file(found), shapes, resolve_target(target), progress)
+    model = open_model_file(found)
+    schedules = _schedules(table, model, target, thread_count(threads))
+    write = _writer(model, shapes, resolve_target(target), schedules, progress)
     with atomic_write(Path(path)) as file:
-        write(file)
+        return write(file)

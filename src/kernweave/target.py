@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -60,6 +61,17 @@ def host_features() -> frozenset[str]:
     if host_architecture() == "aarch64":
         return frozenset(["neon"])  # part of the architecture
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+@cache
+def host_processor() -> str:
+    """Its maker's name for it, which a virtual machine may leave vague, and LLVM's."""
+    try:
+        named = re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        named = None
+    name = " ".join(named[1].split()) if named else host_architecture()
+    return f"{name} ({llvm.get_host_cpu_name()})"
 
 
 def missing_features(architecture: str, features: tuple[str, ...] | list[str]) -> list[str]:

@@ -19,7 +19,7 @@ import platformdirs
 from kernweave.artifact.container import Artifact, atomic_write, open_artifact, read_artifact
 from kernweave.errors import ArtifactError
 
-Writer = Callable[[BinaryIO], None]
+Writer = Callable[[BinaryIO], object]
 LIMIT_BYTES = 16 << 30
 _PIECE = 8 << 20
 

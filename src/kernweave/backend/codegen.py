@@ -52,7 +52,7 @@ def _optimised(text: str, target: Target) -> llvm.ModuleRef:
     return module
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def _object_code(text: str, target: Target) -> bytes:
     code: bytes = _machine(target).emit_object(_optimised(text, target))
     return code

@@ -37,9 +37,12 @@ def _describe(step: Step) -> dict[str, Any]:
     }
 
 
-def write_program(program: Program, file: BinaryIO, progress: Progress) -> None:
+def compile_program(
+    program: Program, report: Callable[[int, int], None] | None = None
+) -> tuple[dict[str, Any], list[bytes]]:
+    """The manifest and the object code."""
     target, pool = program.target, _pool_objects(program.target.architecture)
-    code = compile_functions(entry_points(program), target, partial(progress, "Compiling kernels"))
+    code = compile_functions(entry_points(program), target, report)
     manifest = {
         "target": {
             "name": target.name,
@@ -49,11 +52,17 @@ def write_program(program: Program, file: BinaryIO, progress: Progress) -> None:
         "signature": program.signature.to_json(),
         "steps": [_describe(step) for step in program.steps],
         "pool_objects": len(pool),
+        "table_notes": program.table_notes,
     }
+    return manifest, [*pool, *code]
+
+
+def write_program(program: Program, file: BinaryIO, progress: Progress) -> None:
+    manifest, objects = compile_program(program, partial(progress, "Compiling kernels"))
 
     def weights() -> Iterator[tuple[int, np.ndarray]]:
         for done, (weight, offset) in enumerate(program.weights.items(), 1):
             yield offset, weight.array()
             progress("Packing weights", done, len(program.weights))
 
-    write_artifact(file, manifest, [*pool, *code], weights())
+    write_artifact(file, manifest, objects, weights())

@@ -12,11 +12,12 @@ from kernweave.cli.bench import bench
 from kernweave.cli.build import build
 from kernweave.cli.keys import keys
 from kernweave.cli.run import run
+from kernweave.cli.tune import tune
 from kernweave.cli.verify import verify
 from kernweave.errors import KernweaveError
 
 app = typer.Typer(
-    help="Compile ONNX models to native code, and run, time and check them.",
+    help="Compile ONNX models and AKG kernels to native code; run, time, check and tune them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -27,6 +28,7 @@ app.command("run")(run)
 app.command("compile")(build)
 app.command("bench")(bench)
 app.command("verify")(verify)
+app.command("tune")(tune)
 app.command("keys")(keys)
 app.add_typer(table.app, name="table")
 

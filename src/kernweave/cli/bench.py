@@ -134,6 +134,7 @@ def bench(
     fixed: options.Fixed = False,
     threads: options.Threads = None,
     target: options.Target = "cpu",
+    tuning: options.TuningTable = None,
     as_json: options.Json = False,
 ) -> None:
     """Time a model, alone or against other engines."""
@@ -144,7 +145,7 @@ def bench(
         workload.need_source_model("--against")
     if trace:
         check_destination(trace, model)
-    compiled = options.open_model(workload, threads, target)
+    compiled = options.open_model(workload, threads, target, tuning)
     feeds = workload.feeds(compiled.inputs)
     compiled.run(feeds)  # bad inputs are reported from here, not from a child process
     report: dict[str, Any] = {

@@ -26,9 +26,11 @@ def build(
         ),
     ] = None,
     threads: Annotated[
-        int | None, typer.Option(min=1, help="Has no effect: an artifact runs on any number.")
+        int | None,
+        typer.Option(min=1, help="Picks among a table's entries; an artifact runs on any."),
     ] = None,
     target: options.Target = "cpu",
+    tuning: options.TuningTable = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile a model to an artifact, which loads without the compiler."""
@@ -40,7 +42,9 @@ def build(
     check_destination(output, model)
     start = time.perf_counter()
     with progress_bar() as progress:
-        build_artifact(workload.source, output, workload.compile_shapes(), target, progress)
+        sizes = workload.compile_shapes()
+        notes = build_artifact(workload.source, output, sizes, target, progress, tuning, threads)
+    options.print_table_notes(notes)
     seconds, size = time.perf_counter() - start, output.stat().st_size
     if as_json:
         report = {"artifact": str(output), "target": target_name, "bytes": size, "seconds": seconds}

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
@@ -38,6 +40,9 @@ Threads = Annotated[
     int | None, typer.Option(min=1, help="Threads to run on; by default, all that are available.")
 ]
 Target = Annotated[str, typer.Option(help="Processor to compile for, such as x86-64-v3.")]
+TuningTable = Annotated[
+    Path | None, typer.Option("--table", metavar="FILE", help="Take schedules from this table.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -91,13 +96,22 @@ def workload_of(
     return Workload(locate(model), sizes, inputs or (), bounds, seed, fixed)
 
 
-def open_model(workload: Workload, threads: int | None, target: str) -> Model:
+def print_table_notes(notes: Sequence[str]) -> None:
+    for note in notes:
+        print(f"table: {note}", file=sys.stderr)
+
+
+def open_model(workload: Workload, threads: int | None, target: str, table: Path | None) -> Model:
     shapes = workload.compile_shapes()
     if target != "cpu":
         workload.need_source_model("--target")
+    if table:
+        workload.need_source_model("--table")
     if workload.is_artifact:
         return kernweave.load(workload.path, threads=threads)
     from kernweave.compiler import compile_source
 
     with progress_bar() as progress:
-        return compile_source(workload.source, shapes, threads, target, progress)
+        model = compile_source(workload.source, shapes, threads, target, progress, table)
+    print_table_notes(model._artifact.manifest["table_notes"])
+    return model

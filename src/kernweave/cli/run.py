@@ -39,13 +39,14 @@ def run(
     fixed: options.Fixed = False,
     threads: options.Threads = None,
     target: options.Target = "cpu",
+    tuning: options.TuningTable = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model once, on inputs from files or on random ones."""
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
     if output:
         check_destination(output, model)
-    compiled = options.open_model(workload, threads, target)
+    compiled = options.open_model(workload, threads, target, tuning)
     feeds = workload.feeds(compiled.inputs)
     start = time.perf_counter()
     outputs = compiled.run(feeds)

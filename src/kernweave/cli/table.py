@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,13 +11,16 @@ from typing import Annotated, Any
 import typer
 
 from kernweave.cli import options
-from kernweave.frontends.akg.description import read_description
+from kernweave.errors import ModelError, UnsupportedError
+from kernweave.frontends.akg.description import Description, read_description
 from kernweave.frontends.sources import locate
+from kernweave.runtime.threads import thread_count
 from kernweave.tables.check import DEAD, check_table
 from kernweave.tables.listing import list_entries
 from kernweave.tables.lookup import look_up
 from kernweave.tables.merge import merge_tables
 from kernweave.tables.table import TILING_FIELDS, Table, editing, entries
+from kernweave.target import resolve_target
 from kernweave.tools.display import counted, table, to_json
 
 HAS_DEAD_ENTRIES = 3  # 1 and 2 mean that no check was made
@@ -104,6 +107,21 @@ def _given(arguments: list[str] | None) -> dict[str, Any]:
     return given
 
 
+def _uses(read: Table, kernel: Description, given: dict[str, Any]) -> Sequence[str]:
+    """What a compile on this machine would make of the entry."""
+    from kernweave.frontends.akg.importer import import_description
+    from kernweave.passes.pipeline import optimise
+    from kernweave.plan.program import plan_program
+    from kernweave.tables.schedules import TableSchedules
+
+    try:
+        graph, target = optimise(import_description(kernel).graph), resolve_target("cpu")
+    except (ModelError, UnsupportedError) as error:
+        return [f"nothing is used, since the kernel does not compile: {error}"]
+    schedules = TableSchedules(read, kernel, target.name, thread_count(None), False, given)
+    return plan_program(graph, target, schedules).table_notes
+
+
 @app.command()
 def lookup(
     path: TableArgument,
@@ -116,15 +134,18 @@ def lookup(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Print the attrs that a table gives a kernel, and where each comes from."""
-    given = _given(attrs)
-    found = look_up(Table.read(path), read_description(locate(description)), given)
+    """Print the attrs that a table gives a kernel, their origins, and what becomes of them."""
+    given, read = _given(attrs), Table.read(path)
+    kernel = read_description(locate(description))
+    found = look_up(read, kernel, given)
+    notes = _uses(read, kernel, given)
     if as_json:
-        print(to_json(asdict(found)))
+        print(to_json(asdict(found) | {"notes": notes}))
         return
     print(table([*asdict(found.keys).items(), ("reached", found.reached)], "<<"))
     rows = [(name, json.dumps(value), found.origins[name]) for name, value in found.attrs.items()]
     print(f"\n{table([('attr', 'value', 'from'), *rows], '<<<') if rows else 'no attrs'}")
+    print("", *notes, sep="\n")
 
 
 @app.command()

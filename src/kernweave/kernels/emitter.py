@@ -145,6 +145,8 @@ class Emitter:
 
     def read_what_is_fixed_along(self, axes: Sequence[int]) -> None:
         """Load it ahead of a loop over these axes. LLVM cannot know that no store changes it."""
+        if not self.context.knobs.switch("hoist", True, searched=False):
+            return
         domain = index_symbols(self.group.domain)
         moving = {domain[axis] for axis in axes}
         for node, operand in self.group.reads():

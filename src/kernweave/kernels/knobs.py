@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 Schedule: TypeAlias = Mapping[str, int]
@@ -19,6 +19,7 @@ class Knob:
     value: int
     default: int
     options: tuple[int, ...]  # rising
+    searched: bool = True  # false where only a table's hint would ever ask for another value
 
 
 def doublings(low: int, high: int) -> list[int]:
@@ -33,13 +34,20 @@ class Knobs:
 
     def choose(self, name: str, default: int, options: Iterable[int]) -> int:
         legal = tuple(sorted({default, *options}))
-        wanted = math.log(max(self._wanted.get(name, default), 0) + 0.5)
-        value = min(legal, key=lambda option: abs(math.log(option + 0.5) - wanted))
+        wanted = math.log(2 * max(self._wanted.get(name, default), 0) + 1)
+        value = min(legal, key=lambda option: abs(math.log(2 * option + 1) - wanted))
         self.chosen[name] = Knob(value, default, legal)
         return value
 
-    def switch(self, name: str, default: bool) -> bool:
-        return bool(self.choose(name, int(default), (0, 1)))
+    def switch(self, name: str, default: bool, searched: bool = True) -> bool:
+        value = self.choose(name, int(default), (0, 1))
+        self.chosen[name] = replace(self.chosen[name], searched=searched)
+        return bool(value)
+
+
+def overrides(chosen: Mapping[str, Knob]) -> dict[str, int]:
+    """The shortest schedule that gives these values."""
+    return {name: knob.value for name, knob in chosen.items() if knob.value != knob.default}
 
 
 def departures(wanted: Schedule, chosen: Mapping[str, Knob]) -> dict[str, str]:

@@ -75,6 +75,7 @@ class Nest:
         trial.store(group.stored)
         self.tensors = [node for node, _ in trial.accesses]  # None where no memory is touched
         self._offsets = [offset for _, offset in trial.accesses]
+        self._merges = context.knobs.switch("merge_loops", True, searched=False)
         self.loops = self._merged(self._split_axes()) or [Loop(steps=(0,) * len(self._offsets))]
 
     def _split_axes(self) -> list[tuple[Symbol, bool]]:
@@ -97,7 +98,7 @@ class Nest:
         loops: list[Loop] = []
         for symbol, reduced in axes:
             loop = Loop((symbol,), reduced, tuple(coefficient(x, symbol) for x in self._offsets))
-            if loops and loops[-1].reduced == reduced:
+            if self._merges and loops and loops[-1].reduced == reduced:
                 pairs = zip(loops[-1].steps, loop.steps, strict=True)
                 if all(b is not None and a == b * loop.extent for a, b in pairs):
                     loop = Loop((*loops.pop().symbols, symbol), reduced, loop.steps)

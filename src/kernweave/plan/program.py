@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from kernweave.plan.strides import choose_strides
 from kernweave.plan.updates import place_updates
 from kernweave.signature import Signature
 from kernweave.symbolic import Dim, estimate, total
+from kernweave.tables.schedules import TableSchedules
 from kernweave.target import Target
 
 
@@ -67,6 +70,7 @@ class Program:
     steps: list[Step]
     arena: Arena
     weights: dict[StoredWeight, int]  # offsets, in the order of first use
+    table_notes: Sequence[str] = ()  # what a tuning table gave, and why anything was left
 
 
 class Planner:
@@ -76,7 +80,7 @@ class Planner:
         self._target, self._signature, groups = target, graph.signature, fuse(graph)
         self._strides = choose_strides(graph, groups)
         homes, copies = place_updates(graph, groups)
-        self._groups = [*groups, *copies]
+        self.groups = [*groups, *copies]
         numbered = enumerate([*graph.inputs.values(), *graph.outputs.values()])
         self._ports = {x: n for n, x in numbered if x.op in ("input", "copy")}  # no placeholders
         self._ports |= {new: self._ports[old] for new, old in homes.items()}
@@ -108,7 +112,7 @@ class Planner:
             blocks[block_of[node]] = replace(blocks[block_of[node]], last=len(steps))
             return Place(Region.ARENA, block_of[node])
 
-        for group in self._groups:
+        for group in self.groups:
             generated = self._library.kernels_for(group, scheduler)
             nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
             sources = tuple(dict.fromkeys(source for node in nodes for source in node.sources))
@@ -121,5 +125,10 @@ class Planner:
         return Program(self._target, self._signature, steps, plan_arena(blocks), weights)
 
 
-def plan_program(graph: Graph, target: Target, scheduler: Scheduler | None = None) -> Program:
-    return Planner(graph, target).plan(scheduler)
+def plan_program(graph: Graph, target: Target, table: TableSchedules | None = None) -> Program:
+    planner = Planner(graph, target)
+    if table is None:
+        return planner.plan()
+    program = planner.plan(partial(table.schedule, planner.groups))
+    notes = table.account({step.group: step.generated for step in program.steps})
+    return replace(program, table_notes=notes)

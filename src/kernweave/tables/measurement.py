@@ -31,6 +31,11 @@ class Measurement:
     speedup: float
     trials: tuple[Trial, ...]
 
+    @property
+    def identity(self) -> list[object]:
+        """A leaf holds one measurement of each."""
+        return [getattr(self, name) for name in _IDENTITY]
+
     def stored(self) -> dict[str, Any]:
         return asdict(self) | {"trials": [asdict(trial) for trial in self.trials]}
 

@@ -20,9 +20,9 @@ from typing import Any
 
 import numpy as np
 
+from kernweave.difference import relative_error
 from kernweave.errors import KernweaveError
 from kernweave.tools import engine_process
-from kernweave.tools.difference import relative_error
 
 PEERS = ("onnxruntime", "openvino")
 ROUND_SECONDS = 0.1

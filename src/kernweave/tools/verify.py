@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from kernweave.compiler import compile_graph
+from kernweave.difference import agree, relative_error
 from kernweave.frontends.imported import Imported
 from kernweave.ir.graph import Graph, Node, ancestors
 from kernweave.ir.interpreter import interpret
-from kernweave.tools.difference import relative_error
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,7 @@ class Verdict:
 
 
 def _compare(name: str, found: np.ndarray, expected: np.ndarray, tolerance: float) -> Comparison:
-    error = relative_error(found, expected)
-    if expected.dtype.kind in "fc":
-        # One rounding of a float16 is already above the usual tolerance.
-        agrees = error <= max(tolerance, float(np.finfo(expected.dtype).eps))
-    else:
-        agrees = np.array_equal(found, expected)
-    return Comparison(name, error, agrees and found.dtype == expected.dtype)
+    return Comparison(name, relative_error(found, expected), agree(found, expected, tolerance))
 
 
 def _results(

@@ -33,3 +33,12 @@ def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
 
 def worst_error(found: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> float:
     return max(relative_error(found[name], array) for name, array in expected.items())
+
+
+def agree(found: np.ndarray, expected: np.ndarray, tolerance: float = 1e-4, steps: int = 1) -> bool:
+    """Floats may differ by the tolerance, or by some steps of a narrow type; others not at all."""
+    if found.dtype != expected.dtype or expected.dtype.kind not in "fc":
+        return found.dtype == expected.dtype and np.array_equal(found, expected)
+    allowed = max(tolerance, steps * float(np.finfo(expected.dtype).eps))
+    same = found.shape == expected.shape and found.tobytes() == expected.tobytes()
+    return same or relative_error(found, expected) <= allowed

@@ -1,0 +1,133 @@
+"""`kernweave tune`."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kernweave.cli import options
+from kernweave.runtime.threads import thread_count
+from kernweave.tables.table import editing
+from kernweave.target import host_processor
+from kernweave.tools.destination import check_destination
+from kernweave.tools.display import counted, duration, progress_bar, table, to_json
+from kernweave.tools.race import Estimate
+
+if TYPE_CHECKING:
+    from kernweave.tuner.search import Search
+
+INTERRUPTED = 130
+_UNITS = {"ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"\s*([0-9]{0,9}\.?[0-9]{1,9})\s*([a-z]*)\s*", text.lower())
+    if not match or match[2] not in _UNITS or not float(match[1]):
+        raise typer.BadParameter(f"{text!r} should look like 60s, 5m or 1h", param_hint="--budget")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def _kernel(search: Search) -> dict[str, Any]:
+    return {
+        "kind": search.kind,
+        "kernel": search.digest,
+        "sources": search.sources,
+        "share": search.share,
+        "trials": len(search.trials),
+        "wrong": sum(not trial.speedup for trial in search.trials),
+        "schedule": search.winner,
+        "speedup": search.speedup,
+    }
+
+
+def _print(report: dict[str, Any]) -> None:
+    rows = [
+        [
+            kernel["kind"],
+            f"{kernel['share']:.1%}",
+            str(kernel["trials"]),
+            f"{kernel['speedup']:.2f}x" if kernel["schedule"] else "",
+            " ".join(f"{name}={value}" for name, value in kernel["schedule"].items()) or "default",
+            kernel["sources"][0] if kernel["sources"] else "",
+        ]
+        for kernel in report["kernels"]
+    ]
+    print(f"{report['cpu']}, {report['target']}, {counted(report['threads'], 'thread')}")
+    print(table([["kernel", "share", "trials", "gain", "schedule", "from"], *rows], "<>>><<"))
+    if wrong := sum(kernel["wrong"] for kernel in report["kernels"]):
+        print(f"{counted(wrong, 'candidate')} changed the results, and will never be used")
+    gain = report["speedup"]
+    verdict = (
+        f"the model runs at {gain['median']:.2f}x its default speed (spread {gain['spread']:.0%})"
+    )
+    print(verdict if report["rounds"] else "nothing beat the default schedules beyond noise")
+    resumed = f", after {report['earlier_trials']} from earlier runs" * bool(
+        report["earlier_trials"]
+    )
+    trials = counted(report["trials"], "trial")
+    print(f"wrote {report['table']}: {trials} in {duration(report['seconds'])}{resumed}")
+
+
+def tune(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A model file or hf://owner/repo/file.")
+    ],
+    path: Annotated[
+        Path, typer.Option("--table", metavar="FILE", help="The table to add to, or to create.")
+    ],
+    budget: Annotated[str, typer.Option(help="How long to take, such as 60s or 5m.")] = "60s",
+    inputs: options.Inputs = None,
+    shapes: options.Shapes = None,
+    ranges: options.Ranges = None,
+    seed: options.Seed = 0,
+    fixed: options.Fixed = False,
+    threads: options.Threads = None,
+    target: options.Target = "cpu",
+    as_json: options.Json = False,
+) -> None:
+    """Search for faster schedules on this machine, and keep them in a table."""
+    start, seconds = time.monotonic(), _seconds(budget)
+    from kernweave.compiler import runnable_target
+    from kernweave.tuner.session import Session
+    from kernweave.tuner.workbench import Workbench
+
+    machine, threads = runnable_target(target), thread_count(threads)
+    workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
+    workload.need_source_model("tune")
+    check_destination(path, model)
+    graph = workload.model_file.convert(workload.compile_shapes()).graph
+    feeds = workload.feeds([port.spec() for port in graph.signature.inputs])
+    with editing(path):
+        pass  # a table that cannot be read or written is reported before any slow work
+    with progress_bar() as progress:
+        progress("Compiling", 0, 1)
+        bench = Workbench(graph, feeds, machine, threads)
+        description = workload.model_file.description
+        outcome = Session(bench, description, path, start + seconds, progress).run()
+    trials = sum(len(search.trials) for search in outcome.searches) - outcome.earlier_trials
+    if outcome.interrupted:
+        saved = f"{counted(trials, 'trial')} saved in {path}"
+        print(f"kernweave: interrupted with {saved}; the same command resumes", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED)
+    report = {
+        "table": str(path),
+        "cpu": host_processor(),
+        "target": machine.name,
+        "threads": threads,
+        "seconds": time.monotonic() - start,
+        "trials": trials,
+        "earlier_trials": outcome.earlier_trials,
+        "speedup": asdict(Estimate.of(outcome.ratios or [1.0])),
+        "rounds": len(outcome.ratios),
+        "kernels": [_kernel(search) for search in outcome.searches],
+    }
+    if as_json:
+        print(to_json(report))
+    else:
+        _print(report)
