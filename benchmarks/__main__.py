@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from benchmarks import report
+from benchmarks.arguments import BY_NAME, named_rows, positive, prefixed
 from benchmarks.measure import REFERENCE, RowFigures, Settings, measure
-from benchmarks.models import EXTRA_ROWS, ROWS, Row
+from benchmarks.models import EXTRA_ROWS, ROWS
 from kernweave.artifact.container import atomic_write
 from kernweave.backend.peaks import measure_peaks
 from kernweave.errors import KernweaveError
@@ -21,40 +21,21 @@ from kernweave.tools.destination import check_destination
 from kernweave.tools.display import counted, duration, progress_bar, to_json
 from kernweave.tools.race import PEERS, check_peers
 
-BY_NAME = {row.name: row for row in (*ROWS, *EXTRA_ROWS)}
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def _rows(text: str) -> list[Row]:
-    for name in text.split(","):
-        if name not in BY_NAME:
-            raise argparse.ArgumentTypeError(f"no row {name!r}; choose from {', '.join(BY_NAME)}")
-    return [BY_NAME[name] for name in text.split(",")]
-
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--rows", type=_rows, default=ROWS, help=f"comma-separated, from: {', '.join(BY_NAME)}")
+    add(
+        "--rows", type=named_rows, default=ROWS, help=f"comma-separated, from: {', '.join(BY_NAME)}"
+    )
     add("--extra", action="store_true", help="add other sizes, other networks and call cost")
-    add("--threads", type=_positive, default=2, help="for every engine (default: 2)")
-    add("--rounds", type=_positive, default=15, help="alternating rounds a row (default: 15)")
-    add("--loads", type=_positive, default=3, help="processes that time loading (default: 3)")
+    add("--threads", type=positive, default=2, help="for every engine (default: 2)")
+    add("--rounds", type=positive, default=15, help="alternating rounds a row (default: 15)")
+    add("--loads", type=positive, default=3, help="processes that time loading (default: 3)")
     add("--exporter", choices=["torchscript", "dynamo"], default="torchscript")
     add("--against", default=",".join(PEERS), help="the peers; ONNX Runtime is always one")
     add("--json", type=Path, metavar="FILE", help="also write every figure and sample here")
     return parser.parse_args()
-
-
-def _prefixed(
-    name: str, progress: Callable[[str, int, int], None]
-) -> Callable[[str, int, int], None]:
-    return lambda stage, done, total: progress(f"{name}: {stage}", done, total)
 
 
 def _publish(rows: list[RowFigures], settings: Settings, peak: float, path: Path | None) -> None:
@@ -102,7 +83,7 @@ def main() -> int:
         peak = max(peak, measure_peaks(settings.threads)[0])
         try:
             with progress_bar() as progress:
-                figures = measure(row, settings, _prefixed(row.name, progress))
+                figures = measure(row, settings, prefixed(row.name, progress))
         except KernweaveError as error:
             print(f"{row.name} failed: {error}", file=sys.stderr)
             continue

@@ -58,7 +58,7 @@ class RowFigures:
     engines: dict[str, EngineFigures]
 
 
-def _onnx_file(row: Row, exporter: str, scratch: Path) -> Path:
+def onnx_file(row: Row, exporter: str, scratch: Path) -> Path:
     if row.model in NETWORKS:
         path = scratch / "model.onnx"
         onnx.save(NETWORKS[row.model](), path)
@@ -71,7 +71,7 @@ def _onnx_file(row: Row, exporter: str, scratch: Path) -> Path:
     return Path(export.stdout.splitlines()[-1])
 
 
-def _compile_cold(model: Path, artifact: Path, options: Sequence[str] = ()) -> float:
+def compile_cold(model: Path, artifact: Path, options: Sequence[str] = ()) -> float:
     """Seconds that the whole command takes, start-up included, with an empty cache."""
     command = [sys.executable, "-m", "kernweave", "compile", str(model), "-o", str(artifact)]
     with tempfile.TemporaryDirectory(dir=artifact.parent) as cache:
@@ -118,15 +118,15 @@ def measure(row: Row, settings: Settings, progress: Callable[[str, int, int], No
     feeds, threads = row.feeds(), settings.threads
     with tempfile.TemporaryDirectory(prefix="kernweave-") as folder:
         progress("exporting", 0, 1)
-        model = _onnx_file(row, settings.exporter, Path(folder))
+        model = onnx_file(row, settings.exporter, Path(folder))
         progress("compiling", 0, 1)
         entrants = {OURS: Entrant(OURS, Path(folder, "open.kw"), threads)}
-        compile_seconds = _compile_cold(model, entrants[OURS].model)
+        compile_seconds = compile_cold(model, entrants[OURS].model)
         entrants |= {peer: Entrant(peer, model, threads) for peer in settings.peers}
         if row.also_fixed:
             entrants[FIXED] = Entrant(OURS, Path(folder, "fixed.kw"), threads)
             shapes = [f"--shape={name}={list(array.shape)}" for name, array in feeds.items()]
-            _compile_cold(model, entrants[FIXED].model, shapes)
+            compile_cold(model, entrants[FIXED].model, shapes)
         # A process can load only once, so further samples of the load time need new processes.
         openers = {name: entrants[name] for name in (OURS, REFERENCE)}
         runs = [race(openers, feeds, 0, progress) for _ in range(settings.loads - 1)]

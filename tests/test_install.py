@@ -18,12 +18,12 @@ import onnx
 import pytest
 
 from kernweave import KernweaveError
+from kernweave.difference import worst_error
 from kernweave.frontends.onnx.importer import import_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import locate
 from kernweave.ir.interpreter import interpret
 from kernweave.target import resolve_target
-from kernweave.difference import worst_error
 
 ROOT = Path(__file__).parents[1]
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"

@@ -10,11 +10,11 @@ import pytest
 
 from kernweave.cli import main
 from kernweave.compiler import compile_graph
+from kernweave.difference import relative_error
 from kernweave.frontends.onnx.importer import import_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import locate
 from kernweave.tools import verify as verify_module
-from kernweave.difference import relative_error
 from kernweave.tools.verify import verify
 
 # Two branches in turn, so that most cuts end on the branch that does not hold the fault.

@@ -14,10 +14,10 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import numpy as np
 
-from benchmarks.__main__ import _positive, _prefixed
 from benchmarks.akg import report
 from benchmarks.akg.kernel import Kernel, description_files
 from benchmarks.akg.measure import Figures, measure
+from benchmarks.arguments import positive, prefixed
 from kernweave.artifact.container import atomic_write
 from kernweave.backend.peaks import measure_peaks
 from kernweave.errors import KernweaveError
@@ -33,8 +33,8 @@ LEAST_ELEMENTS = 100_000
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.akg", description=__doc__)
     add = parser.add_argument
-    add("--threads", type=_positive, default=2, help="for every engine (default: 2)")
-    add("--rounds", type=_positive, default=7, help="alternating rounds a kernel (default: 7)")
+    add("--threads", type=positive, default=2, help="for every engine (default: 2)")
+    add("--rounds", type=positive, default=7, help="alternating rounds a kernel (default: 7)")
     add("--only", action="append", metavar="SUBSTRING", help="of a file's name; may be repeated")
     add("--corpus", type=Path, default=CORPUS, metavar="DIR", help="a folder of descriptions")
     add("--json", type=Path, metavar="FILE", help="also write every figure and sample here")
@@ -104,7 +104,7 @@ def main() -> int:
             name = report.short_name(path.stem)
             try:
                 with progress_bar() as bar:
-                    row = measure(path, threads, arguments.rounds, processes, _prefixed(name, bar))
+                    row = measure(path, threads, arguments.rounds, processes, prefixed(name, bar))
             except KernweaveError as error:
                 print(f"{name} failed: {error}", file=sys.stderr)
                 failed.append(path.name)

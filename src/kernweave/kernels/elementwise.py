@@ -9,6 +9,7 @@ from kernweave.target import Target
 
 _VECTORISED = {"exp": math.exp, "log": math.log, "erf": math.erf, "tanh": math.tanh}
 _FROM_LIBM = ("exp", "log", "erf", "tanh", "sin", "cos", "pow", "rem")
+_NEVER_ROUND = ("copy", "select", "max", "min", "neg", "abs", "floor", "ceil", "round")
 
 
 def register_type(dtype: DType) -> Type:
@@ -149,4 +150,4 @@ def rounded(value: Value, dtype: DType, target: Target) -> Value:
 
 def lower(op: str, dtype: DType, target: Target, *operands: Value) -> Value:
     result = _cast(operands[0], dtype) if op == "cast" else apply(op, target, *operands)
-    return result if op in ("copy", "select") else rounded(result, dtype, target)
+    return result if op in _NEVER_ROUND else rounded(result, dtype, target)

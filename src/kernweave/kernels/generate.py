@@ -31,6 +31,10 @@ class Generated:
     wanted: Schedule
     knobs: Mapping[str, Knob]
 
+    @property
+    def kind(self) -> str:
+        return next(kernel.kind for kernel in self.kernels if kernel.kind != "pack")
+
 
 def _generate(group: Group, context: Context) -> list[Kernel]:
     anchor = group.anchor
@@ -44,7 +48,7 @@ def _generate(group: Group, context: Context) -> list[Kernel]:
         anchor.op == "conv"
         and is_depthwise(anchor.inputs[0], anchor.inputs[1], anchor.attrs["groups"])
     )
-    return [(generate_stencil if slides else generate_product)(group, context)]
+    return [generate_stencil(group, context)] if slides else generate_product(group, context)
 
 
 def _describe(group: Group, context: Context) -> tuple[Hashable, list[Node]]:

@@ -20,6 +20,7 @@ from kernweave.symbolic import (
     estimate,
     product,
     substitute,
+    symbols_of,
     terms_of,
     unravel,
 )
@@ -158,8 +159,12 @@ class Nest:
         lanes, across = self._lanes, self.crossing(loop)
         crossed = self.crossed(loop, across).values() if across else ()
         work: float = len(self._group)
+        own = {symbol for x in self.loops for symbol in x.symbols}
         for number, step in enumerate(loop.steps):
-            if across and number in crossed:
+            indices = {x for x in symbols_of(self._offsets[number]) if x.extent is not None}
+            if step == 0 and not indices <= own:
+                work += 3 * lanes  # a gather, which each lane may send somewhere else
+            elif across and number in crossed:
                 work += 5 * lanes / min(across.length, lanes)
             else:
                 # An uneven step is often contiguous within a vector, so costs less than a stride.
@@ -170,19 +175,24 @@ class Nest:
         """The loops, best to vectorise first."""
         return sorted(self.loops, key=lambda loop: (self._cost(loop), -self.loops.index(loop)))
 
-    def by_locality(self, loops: Sequence[Loop]) -> list[Loop]:
-        """Innermost last: the one along which some whole tensor takes the shortest steps."""
-        whole = [
-            number
+    def _strides(self, loop: Loop) -> dict[int, int]:
+        """The length of its step in each tensor that every loop moves through evenly."""
+        return {
+            number: abs(estimate(loop.steps[number] or 0))
             for number, node in enumerate(self.tensors)
-            if node is not None and all(loop.steps[number] not in (0, None) for loop in self.loops)
-        ]
+            if node is not None and all(x.steps[number] not in (0, None) for x in self.loops)
+        }
+
+    def is_nearer(self, loop: Loop, other: Loop) -> bool:
+        """Whether some tensor takes shorter steps along the first loop than along the second."""
+        theirs = self._strides(other)
+        return any(stride < theirs[number] for number, stride in self._strides(loop).items())
+
+    def by_locality(self, loops: Sequence[Loop]) -> list[Loop]:
+        """Innermost last: the one with the shortest steps in some tensor, stored ones first."""
 
         def shortest(loop: Loop) -> tuple[int, bool]:
-            steps = (
-                (abs(estimate(loop.steps[n] or 0)), self.tensors[n] not in self._group.stored)
-                for n in whole
-            )
-            return min(steps, default=(0, False))
+            strides, stored = self._strides(loop).items(), self._group.stored
+            return min(((x, self.tensors[n] not in stored) for n, x in strides), default=(0, False))
 
         return sorted(loops, key=shortest, reverse=True)

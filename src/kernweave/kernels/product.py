@@ -9,11 +9,12 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
+from kernweave.ir.graph import FLOAT32, Node
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.loop import F32, I64, POINTER, U8, U64, Operand, Value
 from kernweave.kernels.packing import Packing
 from kernweave.kernels.product_views import ConvView, MatmulView
-from kernweave.kernels.schedule import panels_per_task, product_schedule, row_blocks
+from kernweave.kernels.schedule import panels_per_task, product_schedule, row_blocks, task_count
 from kernweave.kernels.tile import (
     UNROLL,
     Tile,
@@ -27,6 +28,7 @@ from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, Shape, ceil_div, estimate, maximum, minimum, product, unravel
 
 _LINE = 64
+_PACKED_ROWS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +43,7 @@ class _DepthBlock:
 
 
 class _Generator:
-    def __init__(self, group: Group, context: Context) -> None:
+    def __init__(self, group: Group, context: Context, panels: Node | None = None) -> None:
         assert group.anchor is not None
         self.kind = group.anchor.op
         self.e = e = Emitter(group, context)
@@ -56,6 +58,16 @@ class _Generator:
             ceil_div(view.columns, self.width),
             ceil_div(self.rows, plan.tile.rows),
         )
+        # A right operand that is no constant is packed by a kernel before, or else block by block.
+        several = estimate(self.rows) > plan.block_rows
+        size = 4 * estimate(self.depth * view.columns)
+        self.panel_tensor = panels
+        if not (view.right.static or panels) and context.knobs.switch(
+            "pack_first", several and size > e.target.l2_bytes // 4
+        ):
+            shape = (product(view.batch) * self.panels, self.depth * self.width)
+            self.panel_tensor = Node("panels", (), {}, FLOAT32, shape, (), False)
+        self.is_packed = view.right.static or self.panel_tensor is not None
         self.most_tiles = max(plan.block_rows // plan.tile.rows, 1)
         self.work = product(view.batch) * self.rows * self.depth * view.columns
 
@@ -81,7 +93,7 @@ class _Generator:
             self.depth_blocks == self.view.segments == 1 and self.plan.panels == self.panels
         )
         tall = estimate(self.rows) >= 2 * estimate(self.view.columns)
-        return whole_rows and tall and self.view.right.static
+        return whole_rows and tall and self.is_packed
 
     def _first_row(self, tile: Value) -> Value:
         return even_start(tile, self.ix.value(self.rows), self.f.max(self.ix.value(self.tiles), 1))
@@ -111,7 +123,7 @@ class _Generator:
         tile_floats = plan.tile.rows * self.width
         held = 1 if self.depth_blocks == 1 else minimum(self.most_tiles, self.tiles) * plan.panels
         sums = e.scratch(held * tile_floats * 4)
-        staging = None if view.right.static else e.scratch(plan.depth * 2 * self.width * 4)
+        staging = None if self.is_packed else e.scratch(plan.depth * 2 * self.width * 4)
         last_block = ix.value(self.depth_blocks - 1)
         count = end_tile - first_tile
 
@@ -126,7 +138,8 @@ class _Generator:
                 wraps = later_panel.eq(ix.value(self.panels)) & ix.value(block + 1 - blocks).ne(0)
                 ahead = self._packed(matrix, f.select(wraps, 0, later_panel), later.start)
             else:
-                weights = ahead = self._stage(staging, batch, panel, span)
+                weights = ahead = staging
+                self._pack(staging, batch, panel, span.start, span.segments * span.length)
                 later = span
             ahead_bytes = later.segments * later.length * self.width * 4 / count
             with f.loop(first_tile, end_tile) as tile:
@@ -162,27 +175,40 @@ class _Generator:
         return table
 
     def _packed(self, matrix: Dim, panel: Value, k: Value) -> Value:
-        weights = self.e.argument(self.view.right, Packing(self.width, self.view.groups))
+        if self.panel_tensor:
+            weights = self.e.argument(self.panel_tensor)
+        else:
+            weights = self.e.argument(self.view.right, Packing(self.width, self.view.groups))
         panel = self.ix.value(matrix * self.panels) + panel
         return weights.at((panel * self.ix.value(self.depth) + k) * self.width)
 
-    def _stage(self, staging: Value, batch: Shape, panel: Value, span: _DepthBlock) -> Value:
-        """Pack one block of a right operand that is not a constant."""
+    def generate_packing(self) -> Kernel:
+        e, f, ix = self.e, self.f, self.ix
+        extents = (product(self.view.batch), ceil_div(self.depth, _PACKED_ROWS), self.panels)
+        tasks = task_count(None, product(extents), 16 * self.view.right.size)
+        with ix.share(product(extents), e.task, tasks) as unit:
+            matrix, block, column = unravel(unit, extents)
+            top, panel = ix.value(block * _PACKED_ROWS), ix.value(column)
+            count, batch = f.min(ix.value(self.depth) - top, _PACKED_ROWS), self.view.batch
+            self._pack(self._packed(matrix, panel, top), unravel(matrix, batch), panel, top, count)
+        return e.finish("pack", tasks, 0)
+
+    def _pack(self, into: Value, batch: Shape, panel: Value, top: Value, count: Value) -> None:
+        """Some rows of one panel of the right operand."""
         f, ix, view, vectors = self.f, self.ix, self.view, self.plan.tile.vectors
         vector = F32.of(self.lanes)
-        with f.loop(0, span.segments * span.length) as k, f.loop(0, vectors) as j:
-            place, number = staging.at(k * self.width + j * self.lanes), panel * vectors + j
+        with f.loop(0, count) as k, f.loop(0, vectors) as j:
+            place, number = into.at(k * self.width + j * self.lanes), panel * vectors + j
             f.store(place, f.value(0.0, vector))
             with f.when(number * self.lanes < ix.value(view.columns)):
                 with ix.vector(number, view.columns) as column:
-                    index = view.right_index(batch, ix.bind(span.start + k, self.depth), column)
+                    index = view.right_index(batch, ix.bind(top + k, self.depth), column)
                     f.store(place, f.value(self.e.read(view.right, index), vector))
-        return staging
 
     def _prefetch_rates(self) -> list[int]:
         """Lines for each unrolled step, rising to what a lone tile needs to fetch a whole block."""
         lines = max(UNROLL * self.width * 4 // _LINE, 1)
-        if not self.view.right.static:
+        if not self.is_packed:
             return [1]
         rates = {max(lines // 6, 1), max(lines // 2, 1)}
         if isinstance(self.tiles, int) and self.tiles:
@@ -258,5 +284,8 @@ class _Generator:
                         body(row, column, number)
 
 
-def generate_product(group: Group, context: Context) -> Kernel:
-    return _Generator(group, context).generate()
+def generate_product(group: Group, context: Context) -> list[Kernel]:
+    main = _Generator(group, context)
+    if main.panel_tensor is None:
+        return [main.generate()]
+    return [_Generator(group, context, main.panel_tensor).generate_packing(), main.generate()]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 
 from kernweave.ir.graph import Node
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Emitter
-from kernweave.kernels.loop import Function, Value
+from kernweave.kernels.loop import Function, Operand, Value
 from kernweave.kernels.nest import Loop, Nest
 from kernweave.symbolic import Dim
 
@@ -21,62 +22,51 @@ def transposed(f: Function, rows: list[Value]) -> list[Value]:
     return rows
 
 
-class Squares:
-    """A map in square tiles. Each crossed tensor passes through a small transposed buffer."""
+class Bands:
+    """A map in bands as high as a vector is wide. Crossed tensors pass through scratch, where
+    they lie like the others, and are transposed square by square on their way in or out."""
 
-    def __init__(self, e: Emitter, nest: Nest, along: Loop, across: Loop) -> None:
-        self.e, self.nest, self.along, self.across = e, nest, along, across
-        self.accesses = nest.crossed(along, across)
-        self.types = {x: elementwise.memory_type(x.dtype).of(e.ix.lanes) for x in self.accesses}
-        self.buffers = {x: e.f.local(type, e.ix.lanes) for x, type in self.types.items()}
+    def __init__(self, e: Emitter, nest: Nest, along: Loop, across: Loop, run: int) -> None:
+        self._e, self._nest, self._along, self._across, self._run = e, nest, along, across, run
+        self._accesses, lanes = nest.crossed(along, across), e.ix.lanes
+        self._types = {x: elementwise.memory_type(x.dtype).of(lanes) for x in self._accesses}
+        self._buffers = {x: e.scratch(lanes * run * lanes * x.dtype.itemsize) for x in self._types}
 
-    def tile(
-        self, indices: Mapping[Loop, Dim], vector: Value, band: Value, body: Callable[[Dim], None]
-    ) -> None:
-        """`body` computes one vector, given its index across. The two numbers place the tile."""
-        e, f, ix, lanes = self.e, self.e.f, self.e.ix, self.e.ix.lanes
-        left, top = vector * lanes, band * lanes
-        width = f.min(ix.value(self.along.extent) - left, lanes)
-        height = f.min(ix.value(self.across.extent) - top, lanes)
-        corner = {
-            **indices,
-            self.along: ix.bind(left, self.along.extent),
-            self.across: ix.bind(top, self.across.extent),
-        }
-        ragged = ix.mask is not None
+    def _place(self, node: Node, row: Operand, vector: Value) -> Value:
+        return self._buffers[node].at(vector + row * self._run, self._types[node])
 
-        def line(node: Node, number: int) -> Value:
-            access = self.accesses[node]
-            column = f.min(number, width - 1) if ragged else number
-            offset = ix.value(self.nest.offset(access, corner))
-            offset += ix.value(self.along.steps[access] or 0) * column
-            return e.argument(node).at(offset, self.types[node].of(1))
+    def redirect(self, row: Value, vector: Value) -> None:
+        """Have the crossed tensors' next accesses go to this place in the band."""
+        self._e.redirected = {node: self._place(node, row, vector) for node in self._accesses}
 
-        def load(mask: Value | None) -> None:
-            for node in (x for x in self.accesses if x not in e.group.stored):
-                type = self.types[node]
-                lines = [f.load(line(node, i), type, mask) for i in range(lanes)]
-                for i, row in enumerate(transposed(f, lines)):
-                    f.store(self.buffers[node].at(i, type), row)
+    def transfer(self, indices: Mapping[Loop, Dim], top: Value, first: Value, out: bool) -> None:
+        """Bring in the band from row `top` and vector `first` on, or with `out` write it back."""
+        e, f, ix, lanes = self._e, self._e.f, self._e.ix, self._e.ix.lanes
+        along, across = self._along, self._across
+        nodes = [node for node in self._accesses if (node in e.group.stored) == out]
 
-        def store(mask: Value | None) -> None:
-            for node in (x for x in self.accesses if x in e.group.stored):
-                type = self.types[node]
-                rows = [f.load(self.buffers[node].at(i, type), type) for i in range(lanes)]
-                for i, column in enumerate(transposed(f, rows)):
-                    with ix.only_where(width > i if ragged else None):
-                        f.store(line(node, i), column, mask)
+        def square(mask: Value | None, _: Dim, vector: Value, __: int) -> None:
+            left, ragged = vector * lanes, ix.mask is not None
+            width = ix.value(along.extent) - left
+            corner = {along: ix.bind(left, along.extent), across: ix.bind(top, across.extent)}
+            for node in nodes:
+                type, access = self._types[node], self._accesses[node]
+                start = ix.value(self._nest.offset(access, {**indices, **corner}))
+                step = ix.value(along.steps[access] or 0)
+                numbers = (f.min(i, width - 1) if ragged else i for i in range(lanes))
+                lines = [e.argument(node).at(start + step * i, type.of(1)) for i in numbers]
+                places = [self._place(node, row, vector - first) for row in range(lanes)]
+                sources, destinations = (places, lines) if out else (lines, places)
+                rows = [f.load(source, type, None if out else mask) for source in sources]
+                for i, value in enumerate(transposed(f, rows)):
+                    with ix.only_where(width > i if ragged and out else None):
+                        f.store(destinations[i], value, mask if out else None)
 
-        def for_this_height(move: Callable[[Value | None], None]) -> None:
-            with f.when(height.eq(lanes)):
-                move(None)
-            if self.across.extent % lanes != 0:
-                with f.otherwise():
-                    move(ix.last_lanes(self.across.extent))
-
-        for_this_height(load)
-        with f.loop(0, height) as row:
-            e.redirected = {x: buffer.at(row, self.types[x]) for x, buffer in self.buffers.items()}
-            body(ix.bind(top + row, self.across.extent))
-            e.redirected = {}
-        for_this_height(store)
+        if not nodes:
+            return
+        with f.when(top + lanes <= ix.value(across.extent)):
+            ix.sweep(along.extent, partial(square, None), first, first + self._run)
+        if across.extent % lanes != 0:
+            with f.otherwise():
+                mask = ix.last_lanes(across.extent)
+                ix.sweep(along.extent, partial(square, mask), first, first + self._run)

@@ -78,7 +78,7 @@ class TableSchedules:
         """What was taken from the table, and why anything was not."""
         notes = []
         for group, generated in kernels.items():
-            kind, changes = generated.kernels[0].kind, departures(generated.wanted, generated.knobs)
+            kind, changes = generated.kind, departures(generated.wanted, generated.knobs)
             measured = self._measured(group, generated.digest)
             label = f"{kind} {generated.digest[:12]}"
             if measured:

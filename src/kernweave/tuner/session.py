@@ -55,7 +55,7 @@ class Session:
             share = statistics.median(x[digest] / x[WHOLE] for x in samples)
             knobs = {n: k for n, k in step.generated.knobs.items() if k.searched and k.options[1:]}
             keys = keys_of(step.group, description)
-            search = Search(digest, keys, step.kernel.kind, step.sources, share, knobs)
+            search = Search(digest, keys, step.generated.kind, step.sources, share, knobs)
             if earlier := self._stored(known, search):
                 search.trials = list(earlier.trials)
                 search.winner, search.speedup = earlier.schedule, earlier.speedup
