@@ -28,9 +28,7 @@ def _parse() -> argparse.Namespace:
     add("--budget", default="60s", help="for each row (default: 60s)")
     add("--threads", type=positive, default=2, help="(default: 2)")
     add("--rounds", type=positive, default=21, help="of the closing race (default: 21)")
-    add(
-        "--keep", type=Path, metavar="DIR", help="keep the tables here; by default they are dropped"
-    )
+    add("--keep", type=Path, metavar="DIR", help="keep the tables in this folder")
     return parser.parse_args()
 
 

@@ -52,16 +52,16 @@ def test_keys(command):
     assert dict(map(str.split, command("keys k.json").out.splitlines())) == expected
 
 
-def test_tables_need_neither_onnx_nor_the_compiler():
+def test_showing_a_table_needs_neither_onnx_nor_the_compiler():
     script = """
 import contextlib, io, json, sys
 from kernweave.cli import main
 with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(SystemExit):
-    main(["table", "lookup", *sys.argv[1:]])
+    main(["table", "show", sys.argv[1]])
 heavy = ["onnx", "kernweave.kernels", "kernweave.compiler", "kernweave.backend"]
 print(json.dumps([name for name in heavy if name in sys.modules]))
 """
-    assert run_script(script, Path("t.json").resolve(), Path("k.json").resolve()) == []
+    assert run_script(script, Path("t.json").resolve()) == []
 
 
 @pytest.mark.parametrize(

@@ -128,8 +128,9 @@ def _cause(fault: json.JSONDecodeError) -> str:
 
 
 def looks_like_json(first_bytes: bytes) -> bool:
+    """Also with a comment or a code fence before it, so that the error points at that."""
     text = first_bytes.decode(json.detect_encoding(first_bytes), "replace")
-    return text.lstrip(" \t\r\n").startswith(("{", "[")) and "\0" not in text
+    return text.lstrip(" \t\r\n").startswith(("{", "[", "//", "/*", "```")) and "\0" not in text
 
 
 def parse_json(data: bytes, label: str, error: type[KernweaveError]) -> Field:

@@ -13,6 +13,7 @@ import typer
 
 from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
+from kernweave.errors import UnsupportedError
 from kernweave.runtime.model import Model
 from kernweave.runtime.profile import profile_call
 from kernweave.tools.destination import check_destination
@@ -143,6 +144,8 @@ def bench(
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
     if peers:
         workload.need_source_model("--against")
+        if workload.model_file.description:
+            raise UnsupportedError(f"{model}: the other engines read only ONNX models")
     if trace:
         check_destination(trace, model)
     compiled = options.open_model(workload, threads, target, tuning)

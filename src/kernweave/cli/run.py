@@ -22,6 +22,13 @@ def _describe(name: str, array: np.ndarray) -> dict[str, Any]:
     return {"name": name, "dtype": array.dtype.name, "shape": list(array.shape)}
 
 
+def _summaries(arrays: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+    return [
+        _describe(name, x) | {"first_values": x.flat[:_SHOWN_VALUES].tolist()}
+        for name, x in arrays.items()
+    ]
+
+
 def _first_values(array: np.ndarray) -> str:
     shown = [f"{x:.5g}" if array.dtype.kind in "fc" else str(x) for x in array.flat[:_SHOWN_VALUES]]
     return " ".join(shown) + (" ..." if array.size > _SHOWN_VALUES else "")
@@ -51,9 +58,10 @@ def run(
     start = time.perf_counter()
     outputs = compiled.run(feeds)
     seconds = time.perf_counter() - start
+    updated = {name: feeds[name] for name in compiled.updated}
     if output:
         with atomic_write(output) as file:
-            write_arrays(file, outputs)
+            write_arrays(file, outputs | updated)
     if as_json:
         report = {
             "target": compiled.target,
@@ -62,15 +70,14 @@ def run(
             "inputs": [
                 _describe(n, x) | {"random": workload.is_random(n)} for n, x in feeds.items()
             ],
-            "outputs": [
-                _describe(name, x) | {"first_values": x.flat[:_SHOWN_VALUES].tolist()}
-                for name, x in outputs.items()
-            ],
+            "outputs": _summaries(outputs),
+            "updated": _summaries(updated),
         }
         print(to_json(report))
         return
     lines = [("input", n, x, "random" if workload.is_random(n) else "") for n, x in feeds.items()]
     lines += [("output", name, x, _first_values(x)) for name, x in outputs.items()]
+    lines += [("updated", name, x, _first_values(x)) for name, x in updated.items()]
     rows = [(role, name, f"{x.dtype.name}{list(x.shape)}", note) for role, name, x, note in lines]
     print(table(rows, "<<<<"))
     print(

@@ -93,6 +93,11 @@ class Model:
         return [port.spec() for port in self._signature.outputs]
 
     @property
+    def updated(self) -> list[str]:
+        """The inputs that a call overwrites."""
+        return list(self._signature.updated)
+
+    @property
     def threads(self) -> int:
         return self._threads
 

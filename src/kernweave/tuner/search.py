@@ -21,12 +21,14 @@ _PARENTS = 3
 
 
 def beyond_noise(ratios: Sequence[float]) -> bool:
-    """Whether the median gain is worth having, and 2.5 standard errors above none."""
-    gains = [math.log(ratio) for ratio in ratios]
-    middle = statistics.median(gains)
-    # From the median deviation, so that one interrupted round does not decide.
-    error = 1.86 * statistics.median(abs(gain - middle) for gain in gains) / math.sqrt(len(gains))
-    return len(gains) >= 6 and middle >= math.log(LEAST_GAIN) and middle > 2.5 * error
+    """Whether the median gain is worth having, and chance would give it under once in 100 times.
+
+    This is Wilcoxon's signed-rank test, which assumes nothing about the shape of the noise.
+    """
+    gains = sorted(map(math.log, ratios), key=abs)
+    signed = sum(rank if gain > 0 else -rank for rank, gain in enumerate(gains, 1))
+    deviation = math.sqrt(sum(rank**2 for rank in range(1, len(gains) + 1)))
+    return statistics.median(ratios) >= LEAST_GAIN and signed > 2.4 * deviation
 
 
 @dataclass
