@@ -10,18 +10,19 @@ from random_graphs import RandomGraph
 from kernweave.ir.inspect import format_graph, verify_graph
 from kernweave.ir.interpreter import interpret
 from kernweave.passes.fusion import fuse
-from kernweave.passes.pipeline import PASSES
+from kernweave.passes.pipeline import passes_for
+from kernweave.target import resolve_target
 
 
 def optimised(model, feeds, tolerance=1e-5):
     """The graph after all passes, with each one checked on the way."""
     graph = graph_of(model)
     expected = [interpret(graph, feed) for feed in feeds]
-    for transform in PASSES:
+    for transform in passes_for(resolve_target("cpu")):
         graph = transform(graph)
         verify_graph(graph)
         for feed, want in zip(feeds, expected, strict=True):
-            assert_close(interpret(graph, feed), want, tolerance, f"after {transform.__name__}")
+            assert_close(interpret(graph, feed), want, tolerance, f"after {transform}")
     return graph
 
 

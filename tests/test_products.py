@@ -10,6 +10,7 @@ from checks import check_compiled
 from nets import Net, graph_of
 
 from kernweave.passes.pipeline import optimise
+from kernweave.target import resolve_target
 
 AWKWARD = [1, 2, 3, 5, 7, 9, 13, 16, 17, 25, 31, 33, 49, 65, 97]
 
@@ -128,7 +129,11 @@ def check_three_by_three(rng, open_sizes, target):
 def test_both_winograd_tiles_at_ragged_edges(image, points, width):
     net = Net()
     model = net.model(layers.conv(net, net.input([1, 131, *image]), 131, 127))
-    products = [x for x in optimise(graph_of(model)).nodes if x.op == "matmul" and not x.static]
+    products = [
+        x
+        for x in optimise(graph_of(model), resolve_target("cpu")).nodes
+        if x.op == "matmul" and not x.static
+    ]
     assert [x.shape[0] for x in products] == [points]
     check_compiled(model, net.feeds(), width, tolerance=5e-5)
 
@@ -136,7 +141,9 @@ def test_both_winograd_tiles_at_ragged_edges(image, points, width):
 def test_winograd_keeps_infinity_and_nan_to_the_outputs_that_see_them(width):
     net = Net()
     model = net.model(layers.conv(net, net.input([1, 65, 27, 29]), 65, 67))
-    assert "from_tiles" in [node.op for node in optimise(graph_of(model)).nodes]
+    assert "from_tiles" in [
+        node.op for node in optimise(graph_of(model), resolve_target("cpu")).nodes
+    ]
     feeds = net.feeds()
     feeds["x0"][0, 0, 9, 9], feeds["x0"][0, 64, 26, 28] = np.inf, np.nan
     check_compiled(model, feeds, width, tolerance=5e-5)

@@ -108,7 +108,8 @@ def dense_layer():
 
 
 def test_the_keys_and_digest_of_a_kernel_stay_as_stored_tables_have_them():
-    (step,) = plan_program(optimise(graph_of(dense_layer()[1])), resolve_target("x86-64")).steps
+    target = resolve_target("x86-64")
+    (step,) = plan_program(optimise(graph_of(dense_layer()[1]), target), target).steps
     assert asdict(kernel_keys(step.group)) | {"kernel": step.generated.digest} == {
         "compute": "3.matmul23.add12.max1.copy1.6",
         "shape": "?_256.256_512.1_512.?_512",
@@ -119,7 +120,7 @@ def test_the_keys_and_digest_of_a_kernel_stay_as_stored_tables_have_them():
 
 def test_measurements_go_by_processor_target_and_nearest_thread_count(tmp_path, notes):
     (net, model), target, path = dense_layer(), resolve_target("cpu"), tmp_path / "table.json"
-    (step,) = plan_program(optimise(graph_of(model)), target).steps
+    (step,) = plan_program(optimise(graph_of(model), target), target).steps
     here = Measurement(
         step.generated.digest, "matmul", host_processor(), target.name, 2, {}, {}, 1.2, ()
     )

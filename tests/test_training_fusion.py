@@ -14,7 +14,8 @@ from kernweave.target import resolve_target
 
 def steps_of(description):
     graph = open_model_file(locate(json.dumps(description).encode())).convert(None).graph
-    return plan_program(optimise(graph), resolve_target("x86-64-v3")).steps
+    target = resolve_target("x86-64-v3")
+    return plan_program(optimise(graph, target), target).steps
 
 
 def kinds(steps):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernweave.errors import KernweaveError, UnsupportedError
@@ -19,6 +19,8 @@ def compile(
     precision: str | None = None,
     weights: Any = None,
     table: Any = None,
+    *,
+    keep_float: Sequence[str] | None = None,
 ) -> Model:
     """Compile a model, or take it from the disk cache.
 
@@ -26,12 +28,15 @@ def compile(
     or an `onnx.ModelProto`. `shapes` maps an input's name to its shape, or an open size's name to
     a number; sizes left open are arguments of the compiled code. `threads` defaults to the cores
     that this process may use. `table` is the path of a tuning table.
+
+    `precision` narrows the layers' weights: "f16", "bf16", "fp8", "bfp16", "int8" or "int4". Those
+    whose node names match a pattern in `keep_float` stay as they are.
     """
     # Imported here, so that loading an artifact pays for neither the compiler nor onnx.
     from kernweave.compiler import compile_source
+    from kernweave.passes.precision import Precision
 
-    if precision not in (None, "f32"):
-        raise UnsupportedError(f"precision {precision!r} is not supported; only 'f32' is")
     if weights is not None:
         raise UnsupportedError("weights= is not supported: these models hold their own weights")
-    return compile_source(source, shapes, threads, target, table=table)
+    narrowed = Precision.of(precision, keep_float)
+    return compile_source(source, shapes, threads, target, table=table, precision=narrowed)

@@ -17,6 +17,7 @@ from kernweave.frontends.formats import ModelFile, open_model_file
 from kernweave.frontends.sources import locate
 from kernweave.ir.graph import Graph
 from kernweave.passes.pipeline import optimise
+from kernweave.passes.precision import FULL, Precision
 from kernweave.plan.program import plan_program
 from kernweave.runtime.model import Model
 from kernweave.runtime.threads import thread_count
@@ -35,12 +36,13 @@ def _silent(stage: str, done: int, total: int) -> None:
 def _write_graph(
     graph: Graph,
     target: Target,
+    precision: Precision,
     schedules: TableSchedules | None,
     progress: Progress,
     file: BinaryIO,
 ) -> Sequence[str]:
     progress("Optimising", 0, 2)
-    graph = optimise(graph)
+    graph = optimise(graph, target, precision)
     progress("Optimising", 1, 2)
     program = plan_program(graph, target, schedules)
     progress("Optimising", 2, 2)
@@ -52,13 +54,14 @@ def _writer(
     model: ModelFile,
     shapes: Shapes,
     target: Target,
+    precision: Precision,
     schedules: TableSchedules | None,
     progress: Progress | None,
 ) -> Callable[[BinaryIO], Sequence[str]]:
     if shapes is not None and not isinstance(shapes, Mapping):
         raise ModelError(f"shapes maps input names to shapes; it cannot be {shapes!r}")
     return lambda file: _write_graph(
-        model.convert(shapes).graph, target, schedules, progress or _silent, file
+        model.convert(shapes).graph, target, precision, schedules, progress or _silent, file
     )
 
 
@@ -83,8 +86,10 @@ def runnable_target(name: str) -> Target:
     return target
 
 
-def compile_graph(graph: Graph, threads: int | None = None, target: str = "cpu") -> Model:
-    write = partial(_write_graph, graph, runnable_target(target), None, _silent)
+def compile_graph(
+    graph: Graph, threads: int | None = None, target: str = "cpu", precision: Precision = FULL
+) -> Model:
+    write = partial(_write_graph, graph, runnable_target(target), precision, None, _silent)
     return Model(uncached(write), threads)
 
 
@@ -95,23 +100,24 @@ def compile_source(
     target: str = "cpu",
     progress: Progress | None = None,
     table: Any = None,
+    precision: Precision = FULL,
 ) -> Model:
     threads, machine, found = thread_count(threads), runnable_target(target), locate(source)
     if is_artifact(found.read(len(MAGIC))):
-        if shapes or target != "cpu" or table is not None:
+        if shapes or target != "cpu" or table is not None or precision != FULL:
             raise UnsupportedError(
-                f"{found.label} is already compiled; shapes, target and schedules are set"
+                f"{found.label} is already compiled; no option but threads applies"
             )
         if isinstance(found.content, Path):
             return Model(open_artifact(found.content), threads)
         return Model(uncached(lambda file: file.writelines([found.read()])), threads)
     model = open_model_file(found)
     schedules = _schedules(table, model, target, threads)
-    contents, options = model.contents(), repr((shapes, machine))
+    contents, options = model.contents(), repr((shapes, machine, precision))
     if schedules:
         contents.append(schedules.table.to_bytes())
         options += repr((target, threads, host_processor()))
-    write = _writer(model, shapes, machine, schedules, progress)
+    write = _writer(model, shapes, machine, precision, schedules, progress)
     artifact = cached(cache_key(contents, options), write)
     for note in artifact.manifest["table_notes"]:
         logging.getLogger("kernweave").info("table: %s", note)
@@ -126,6 +132,7 @@ def build_artifact(
     progress: Progress | None = None,
     table: Any = None,
     threads: int | None = None,
+    precision: Precision = FULL,
 ) -> Sequence[str]:
     """Compile straight to a file, for this machine or another. Returns the notes on the table."""
     found = locate(source)
@@ -133,6 +140,6 @@ def build_artifact(
         raise UnsupportedError(f"{found.label} is already compiled")
     model = open_model_file(found)
     schedules = _schedules(table, model, target, thread_count(threads))
-    write = _writer(model, shapes, resolve_target(target), schedules, progress)
+    write = _writer(model, shapes, resolve_target(target), precision, schedules, progress)
     with atomic_write(Path(path)) as file:
         return write(file)

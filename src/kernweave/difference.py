@@ -4,8 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
+import ml_dtypes
 import numpy as np
+
+
+def is_inexact(dtype: np.dtype[Any]) -> bool:
+    return "float" in dtype.name or dtype.kind == "c"
 
 
 def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
@@ -37,8 +43,8 @@ def worst_error(found: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarr
 
 def agree(found: np.ndarray, expected: np.ndarray, tolerance: float = 1e-4, steps: int = 1) -> bool:
     """Floats may differ by the tolerance, or by some steps of a narrow type; others not at all."""
-    if found.dtype != expected.dtype or expected.dtype.kind not in "fc":
+    if found.dtype != expected.dtype or not is_inexact(expected.dtype):
         return found.dtype == expected.dtype and np.array_equal(found, expected)
-    allowed = max(tolerance, steps * float(np.finfo(expected.dtype).eps))
+    allowed = max(tolerance, steps * float(ml_dtypes.finfo(expected.dtype).eps))
     same = found.shape == expected.shape and found.tobytes() == expected.tobytes()
     return same or relative_error(found, expected) <= allowed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -157,7 +158,7 @@ class Signature:
     def from_json(data: dict[str, Any]) -> Signature:
         def ports(items: list[Any]) -> tuple[Port, ...]:
             return tuple(
-                Port(name, np.dtype(dtype), tuple(map(symbolic.from_json, shape)))
+                Port(name, _dtype_named(dtype), tuple(map(symbolic.from_json, shape)))
                 for name, dtype, shape in items
             )
 
@@ -174,6 +175,12 @@ class Signature:
         )
 
 
+def _dtype_named(name: str) -> np.dtype[Any]:
+    if not hasattr(np, name):
+        importlib.import_module("ml_dtypes")  # teaches NumPy the narrow types
+    return np.dtype(name)
+
+
 def _array(port: Port, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
@@ -186,7 +193,13 @@ def _array(port: Port, value: Any) -> np.ndarray:
             fits = bool((array.astype(port.dtype) == array).all())
         if fits:
             array = array.astype(port.dtype)
-    if array.dtype.newbyteorder("=") != port.dtype:
+    if (
+        array.dtype.kind == "V"
+        and array.dtype == f"V{port.dtype.itemsize}"
+        and port.dtype.isbuiltin != 1
+    ):
+        array = array.view(port.dtype)  # how a .npy file holds a type that NumPy lacks
+    if array.dtype != port.dtype and array.dtype.newbyteorder("=") != port.dtype:
         raise InputError(
             f"input {port.name!r} must be {port.dtype}, but is {array.dtype}; "
             f"convert it with .astype({port.dtype.name!r})"

@@ -7,8 +7,10 @@ import re
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from kernweave.errors import UnsupportedError
 
@@ -29,6 +31,13 @@ class Target:
         return "avx512dq" in self.features
 
     @property
+    def multiplies_bytes(self) -> np.dtype[Any] | None:
+        """The type that one instruction multiplies by int8, four at a time and exactly."""
+        if "dotprod" in self.features:
+            return np.dtype("int8")
+        return None if {"avxvnni", "avx512vnni"}.isdisjoint(self.features) else np.dtype("uint8")
+
+    @property
     def converts_float16(self) -> bool:
         return self.architecture == "aarch64" or "f16c" in self.features
 
@@ -42,10 +51,13 @@ _V4 = (*_V3, "avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd")
 TARGETS = {
     target.name: target
     for target in (
+        Target("x86-64-v4+vnni", "x86_64", "cascadelake", (*_V4, "avx512vnni"), 16, 32, 1 << 20),
         Target("x86-64-v4", "x86_64", "skylake-avx512", _V4, 16, 32, 1 << 20),
+        Target("x86-64-v3+vnni", "x86_64", "alderlake", (*_V3, "avxvnni"), 8, 16),
         Target("x86-64-v3", "x86_64", "haswell", _V3, 8, 16),
         Target("x86-64-v2", "x86_64", "nehalem", _V2, 4, 16, 256 << 10),
         Target("x86-64", "x86_64", "generic", _V1, 4, 16, 256 << 10),
+        Target("aarch64+dotprod", "aarch64", "generic", ("neon", "dotprod"), 4, 32),
         Target("aarch64", "aarch64", "generic", ("neon",), 4, 32),
     )
 }
@@ -56,20 +68,25 @@ def host_architecture() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
+def _processor_facts() -> str:
+    try:
+        return Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return ""
+
+
 @cache
 def host_features() -> frozenset[str]:
     if host_architecture() == "aarch64":
-        return frozenset(["neon"])  # part of the architecture
+        # NEON is part of the architecture.
+        return frozenset(["neon", *["dotprod"] * ("asimddp" in _processor_facts().split())])
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
 @cache
 def host_processor() -> str:
     """Its maker's name for it, which a virtual machine may leave vague, and LLVM's."""
-    try:
-        named = re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    except OSError:
-        named = None
+    named = re.search(r"^model name\s*:(.*)", _processor_facts(), re.MULTILINE)
     name = " ".join(named[1].split()) if named else host_architecture()
     return f"{name} ({llvm.get_host_cpu_name()})"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from kernweave.backend.integer_dots import dot_text
 from kernweave.backend.llvm_values import (
     FLOAT_INTRINSICS,
     conversion,
@@ -22,9 +23,10 @@ _AVX512_PLAIN = ("i16 -1", "i32 4")  # all lanes, in the current rounding mode
 _ATOMIC_OPCODES = {"add": "add", "swap": "xchg"}
 
 
-class _Printer:
+class Printer:
     def __init__(self, target: Target, symbol_of: Callable[[Function], str]) -> None:
         self.x86, self.symbol_of = target.architecture == "x86_64", symbol_of
+        self.target = target
         self.masks_are_cheap = "avx512bw" in target.features
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
@@ -82,10 +84,13 @@ class _Printer:
         return f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer"
 
     def _shuffle(self, item: Instruction, first: Value, second: Value) -> str:
-        return self._picked(first.type, name(first), item.detail, name(second))
+        return self.picked(first.type, name(first), item.detail, name(second))
 
     def _any(self, item: Instruction, mask: Value) -> str:
         return self.extern(f"llvm.vector.reduce.or.{type_suffix(mask.type)}", BIT, typed(mask))
+
+    def _dot(self, item: Instruction, sums: Value, left: Value, right: Value) -> str:
+        return dot_text(self, self.target, item.detail, sums, left, right)
 
     def _fraction(self, item: Instruction, x: Value) -> str:
         arguments = (typed(x), "i32 9", typed(x), *_AVX512_PLAIN)  # 9: round down, and do not trap
@@ -128,7 +133,7 @@ class _Printer:
         return sum(mask.constant) if isinstance(mask.constant, tuple) else 0
 
     @staticmethod
-    def _picked(type: Type, first: str, picks: Sequence[int], second: str = "") -> str:
+    def picked(type: Type, first: str, picks: Sequence[int], second: str = "") -> str:
         """Lanes of two vectors, the second being zeros by default. One lane is a scalar."""
         vector = type_text(type)
         if len(picks) == 1:
@@ -151,7 +156,7 @@ class _Printer:
         if count:
             part = self.temporary(self._load_whole(type.of(count), address))
             picks = [min(lane, count) for lane in range(type.lanes)]
-            return self._picked(type.of(count), part, picks)
+            return self.picked(type.of(count), part, picks)
         if mask is None and address.type.lanes == 1:
             return self._load_whole(type, address)
         suffix, pointer, lanes = self._masked(type, address, mask)
@@ -163,7 +168,7 @@ class _Printer:
 
     def _store(self, item: Instruction, address: Value, x: Value, mask: Value | None = None) -> str:
         if count := self._leading(address, mask):
-            part = self.temporary(self._picked(x.type, name(x), range(count)))
+            part = self.temporary(self.picked(x.type, name(x), range(count)))
             short = type_text(x.type.of(count))
             return f"store {short} {part}, {typed(address)}, align {x.type.bits // 8}"
         if mask is None and address.type.lanes == 1:
@@ -261,7 +266,7 @@ class _Printer:
 
 
 def module_text(function: Function, target: Target, symbol_of: Callable[[Function], str]) -> str:
-    printer = _Printer(target, symbol_of)
+    printer = Printer(target, symbol_of)
     printer.block(function.entry)
     printer.block(function.body)
     ending = [*printer.on_return, "ret void"] if function.returns is None else ["unreachable"]

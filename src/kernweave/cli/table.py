@@ -115,7 +115,7 @@ def _uses(read: Table, kernel: Description, given: dict[str, Any]) -> Sequence[s
     from kernweave.tables.schedules import TableSchedules
 
     try:
-        graph, target = optimise(import_description(kernel).graph), resolve_target("cpu")
+        graph = optimise(import_description(kernel).graph, target := resolve_target("cpu"))
     except (ModelError, UnsupportedError) as error:
         return [f"nothing is used, since the kernel does not compile: {error}"]
     schedules = TableSchedules(read, kernel, target.name, thread_count(None), False, given)

@@ -43,8 +43,11 @@ def tile(b: Builder, x: Node, repeats: Sequence[Dim]) -> Node:
     return b.reshape(repeated, [times * size for times, size in pairs])
 
 
-def matmul(b: Builder, left: Node, right: Node) -> Node:
-    """NumPy's matmul: vectors are promoted, and batch axes broadcast."""
+def matmul(b: Builder, left: Node, right: Node, widening: bool = False) -> Node:
+    """NumPy's matmul: vectors are promoted, and batch axes broadcast.
+
+    With `widening`, int16 operands give int32.
+    """
     reason = f"cannot multiply {left} by {right}"
     check(left.rank > 0 and right.rank > 0 and left.dtype == right.dtype, reason)
     x = left if left.rank > 1 else b.reshape(left, (1, *left.shape))
@@ -53,7 +56,7 @@ def matmul(b: Builder, left: Node, right: Node) -> Node:
     batch, rows, columns = b.joint_shape(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1]
     x = b.broadcast(b.conform(x, (*x.shape[:-1], depth)), (*batch, rows, depth))
     y = b.conform(y, (*y.shape[:-2], depth, columns))
-    if x.dtype != FLOAT32:
+    if x.dtype != FLOAT32 and not widening:
         x = b.reshape(x, (*x.shape, 1))
         y = b.reshape(y, (*y.shape[:-2], 1, depth, columns))
         result = b.reduce("sum", b.apply("mul", x, y), [x.rank - 2])

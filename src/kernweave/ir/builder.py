@@ -14,9 +14,10 @@ import numpy as np
 
 from kernweave.errors import InputError, ModelError
 from kernweave.ir.elementwise import ELEMENTWISE
-from kernweave.ir.graph import INT64, DType, Graph, Node, Weight, ancestors
+from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, DType, Graph, Node, Weight, ancestors
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
+from kernweave.ir.narrow import INT8, INT32, NIBBLES
 from kernweave.ir.ops import OPS, STRUCTURED, check
 from kernweave.ir.size_folding import fold_sizes, has_symbols
 from kernweave.signature import Requirement, ValueSymbol
@@ -108,6 +109,8 @@ class Builder:
             return x
         if op == "cast" and node.dtype == x.dtype:
             return x
+        if op == "centre" and scalar_of(node.inputs[1]) == 0:
+            return self.cast(x, node.dtype)
         if op in ("real", "imag") and x.op == "complex":
             return x.inputs[op == "imag"]
         if op == "select" and scalar_of(x) is not None:
@@ -234,7 +237,19 @@ class Builder:
         return self.emit(op, *(self.broadcast(x, shape) for x in nodes))
 
     def cast(self, x: Node, dtype: DType) -> Node:
+        """Types that NumPy lacks are converted through one that holds all their values."""
+        if x.dtype == dtype:
+            return x
+        if x.dtype.isbuiltin != 1:
+            x = self.emit("cast", x, to=INT8 if x.dtype in NIBBLES else FLOAT32)
+        if dtype in NIBBLES and x.dtype.kind not in "iu":
+            x = self.emit("cast", x, to=INT32)
+        elif dtype.isbuiltin != 1 and dtype not in NIBBLES and x.dtype != FLOAT64:
+            x = self.emit("cast", x, to=FLOAT32)
         return self.emit("cast", x, to=dtype)
+
+    def bitcast(self, x: Node, dtype: DType) -> Node:
+        return self.emit("bitcast", x, to=dtype)
 
     def reduce(self, kind: str, x: Node, axes: Sequence[int]) -> Node:
         """Reduced axes stay, with size 1."""

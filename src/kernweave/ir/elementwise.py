@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernweave.ir.graph import BOOL, COMPLEX64, FLOAT32, DType
+from kernweave.ir.narrow import INT16
 
 
 @dataclass(frozen=True)
 class Elementwise:
     arity: int
-    kinds: str  # NumPy's letters for the dtypes it accepts
+    kinds: str  # NumPy's letters for the dtypes it accepts; V is a narrow type that it lacks
     reference: Callable[..., np.ndarray]
     result: DType | None = None  # where it is not the operands' dtype
 
@@ -63,18 +64,22 @@ ELEMENTWISE = {
     "and": Elementwise(2, "iub", np.bitwise_and),
     "or": Elementwise(2, "iub", np.bitwise_or),
     "xor": Elementwise(2, "iub", np.bitwise_xor),
+    "shr": Elementwise(2, "iu", np.right_shift),  # by less than the type's width
     "not": Elementwise(1, "iub", np.invert),
     "eq": Elementwise(2, "fiub", np.equal, BOOL),
     "lt": Elementwise(2, "fiu", np.less, BOOL),
     "le": Elementwise(2, "fiu", np.less_equal, BOOL),
-    "select": Elementwise(3, "fiubc", np.where),
+    "select": Elementwise(3, "fiubcV", np.where),
     # Complex numbers are only moved, split and joined. Frontends spell out their arithmetic.
     "real": Elementwise(1, "c", np.real, FLOAT32),
     "imag": Elementwise(1, "c", np.imag, FLOAT32),
     "complex": Elementwise(2, "f", _complex, COMPLEX64),
+    # A quantised code less its zero point. Both have at most 8 bits.
+    "centre": Elementwise(2, "iuV", lambda a, b: a.astype(INT16) - b.astype(INT16), INT16),
+    "bitcast": Elementwise(1, "fiu", np.asarray),  # to another type of the same size
     # The interpreter converts every result to its node's dtype, which is all these two do.
-    "cast": Elementwise(1, "fiub", np.asarray),
-    "copy": Elementwise(1, "fiubc", np.asarray),  # a value that must exist in memory
+    "cast": Elementwise(1, "fiubV", np.asarray),
+    "copy": Elementwise(1, "fiubcV", np.asarray),  # a value that must exist in memory
 }
 
 # Each reduction's element-wise step.

@@ -17,7 +17,8 @@ import numpy as np
 from kernweave.errors import ModelError
 from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS, identity_of
 from kernweave.ir.graph import BOOL, FLOAT32, INT64, DType, Node, Weight
-from kernweave.symbolic import Dim, Shape, product, total
+from kernweave.ir.narrow import INT8, INT16, INT32, UINT8
+from kernweave.symbolic import Dim, Shape, ceil_div, product, total
 
 Typed: TypeAlias = tuple[DType, Shape]
 Sizes: TypeAlias = tuple[int, ...]
@@ -55,7 +56,7 @@ def _constant(out: Sizes, *, data: bytes | Weight, dtype: DType, shape: Shape) -
 def _elementwise(name: str) -> Op:
     info = ELEMENTWISE[name]
 
-    def rule(*inputs: Node, to: DType | None = None, output: object = None) -> Typed:
+    def rule(*inputs: Node, to: DType | None = None, **marks: object) -> Typed:
         check(len(inputs) == info.arity, f"takes {info.arity} operands, not {len(inputs)}")
         values = inputs[1:] if name == "select" else inputs
         check(name != "select" or inputs[0].dtype == BOOL, "the condition must be bool")
@@ -70,6 +71,8 @@ def _elementwise(name: str) -> Op:
             raise ModelError(f"shapes differ: {inputs}")
         return next(x for x in (info.result, to, dtype) if x is not None), inputs[0].shape
 
+    if name == "bitcast":
+        return Op(rule, lambda out, x, *, to: x.view(to))
     return Op(rule, lambda out, *arrays, **_: info.reference(*arrays))
 
 
@@ -145,20 +148,59 @@ def _reduce_rule(x: Node, *, kind: str, axes: Sizes) -> Typed:
 
 def _wide(x: Array) -> Array:
     """Sums are taken in float64, so that the oracle is better than what it judges."""
-    return x.astype(np.float64) if x.dtype.kind == "f" else x
+    return x.astype(np.float64) if "float" in x.dtype.name else x
+
+
+def _summed(sums: Array, left: Array) -> Array:
+    """Float64 holds integer products' sums exactly. They then wrap, as int32 sums do."""
+    return sums.astype(np.int64) if left.dtype.kind in "iu" else sums
 
 
 def _reduce(out: Sizes, x: Array, *, kind: str, axes: Sizes) -> Array:
-    initial = identity_of(kind, x.dtype)
-    return np.asarray(getattr(np, kind)(_wide(x), axis=axes, keepdims=True, initial=initial))
+    initial, x = identity_of(kind, x.dtype), _wide(x) if kind in ("sum", "prod") else x
+    return np.asarray(getattr(np, kind)(x, axis=axes, keepdims=True, initial=initial))
+
+
+def _product_dtype(left: Node, right: Node) -> DType:
+    """Float32 takes weights of any narrower type, and 8- and 16-bit integers give int32."""
+    if left.dtype == FLOAT32 and (right.dtype == FLOAT32 or right.dtype.itemsize <= 2):
+        return FLOAT32
+    integers = left.dtype in (INT8, UINT8, INT16) and right.dtype in (INT8, INT16)
+    check(
+        integers and right.dtype.itemsize <= left.dtype.itemsize, f"no product of {left}, {right}"
+    )
+    return INT32
+
+
+def _widen_rule(codes: Node, *rows: Node, parts: tuple[str, ...], group: int, to: DType) -> Typed:
+    """Constant weights `(codes - zero) * scale`, with a row of each part for each group of rows.
+
+    A product reads them as they are stored.
+    """
+    shape = (*codes.shape[:-2], ceil_div(codes.shape[-2], group), codes.shape[-1])
+    check(len(rows) == len(parts) and all(x.shape == shape for x in rows), "the groups do not fit")
+    return to, codes.shape
+
+
+def _widen(
+    out: Sizes, codes: Array, *rows: Array, parts: tuple[str, ...], group: int, to: DType
+) -> Array:
+    values = codes.astype(to)
+    for part, row in zip(parts, rows, strict=True):
+        spread = np.repeat(row.astype(to), group, -2)[..., : out[-2], :]
+        values = values - spread if part == "zero" else values * spread
+    return values
+
+
+def _matmul(out: Sizes, a: Array, b: Array) -> Array:
+    return _summed(a.astype(np.float64) @ b.astype(np.float64), a)
 
 
 def _matmul_rule(a: Node, b: Node) -> Typed:
     """`b` is one matrix for all the rows of `a`, or has the same batch axes."""
-    check(a.dtype == b.dtype == FLOAT32, "matmul is a float32 primitive")
     batched = b.rank == 2 or a.shape[:-2] == b.shape[:-2]
     check(batched and a.shape[-1] == b.shape[-2], f"cannot multiply {a} by {b}")
-    return a.dtype, (*a.shape[:-1], b.shape[-1])
+    return _product_dtype(a, b), (*a.shape[:-1], b.shape[-1])
 
 
 @dataclass(frozen=True)
@@ -201,10 +243,9 @@ def _shifted(out: Sizes, x: Array, window: Any, fill: float) -> Iterator[Array]:
 
 def _conv_rule(x: Node, w: Node, *, window: Window, groups: int) -> Typed:
     """`x` is [batch, spatial..., channels]; `w` is [taps * channels of a group, filters]."""
-    check(x.dtype == w.dtype == FLOAT32, "convolution is a float32 primitive")
     fits = w.rank == 2 and w.shape[0] * groups == product(window.sizes) * x.shape[-1]
     check(fits and w.shape[1] % groups == 0, f"{w} does not fit {x} in {groups} groups")
-    return x.dtype, (x.shape[0], *window.output(x.shape[1:-1]), w.shape[1])
+    return _product_dtype(x, w), (x.shape[0], *window.output(x.shape[1:-1]), w.shape[1])
 
 
 def is_depthwise(x: Node, w: Node, groups: int) -> bool:
@@ -213,11 +254,11 @@ def is_depthwise(x: Node, w: Node, groups: int) -> bool:
 
 def _conv(out: Sizes, x: Array, w: Array, *, window: Window, groups: int) -> Array:
     depth, filters, pixels = x.shape[-1] // groups, out[-1] // groups, int(np.prod(out[:-1]))
-    weights = _wide(w).reshape(len(window.taps), depth, groups, filters)
+    weights = w.astype(np.float64).reshape(len(window.taps), depth, groups, filters)
     result = np.zeros((groups, pixels, filters))
     for seen, weight in zip(_shifted(out, x, window, 0), weights, strict=True):
         result += seen.reshape(pixels, groups, depth).swapaxes(0, 1) @ weight.swapaxes(0, 1)
-    return result.swapaxes(0, 1).reshape(out)
+    return _summed(result.swapaxes(0, 1).reshape(out), x)
 
 
 def _pool_rule(x: Node, *, kind: str, window: Window) -> Typed:
@@ -317,7 +358,8 @@ OPS: dict[str, Op] = {
     "concat": Op(_concat_rule, lambda out, *parts, axis: np.concatenate(parts, axis)),
     "gather": Op(_gather_rule, _gather),
     "reduce": Op(_reduce_rule, _reduce),
-    "matmul": Op(_matmul_rule, lambda out, a, b: _wide(a) @ _wide(b)),
+    "matmul": Op(_matmul_rule, _matmul),
+    "widen": Op(_widen_rule, _widen),
     "conv": Op(_conv_rule, _conv),
     "pool": Op(_pool_rule, _pool),
     "to_tiles": Op(_to_tiles_rule, _to_tiles),

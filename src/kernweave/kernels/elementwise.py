@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from kernweave.ir.graph import FLOAT16, DType
-from kernweave.kernels import math
-from kernweave.kernels.loop import BIT, F16, F32, F64, I32, I64, U8, U16, U32, U64, Type, Value
+from kernweave.ir.graph import DType
+from kernweave.ir.narrow import BFLOAT16, INT4, NARROW_FLOATS, NIBBLES, POWER_OF_TWO
+from kernweave.kernels import math, narrow_floats
+from kernweave.kernels.loop import BIT, F32, F64, I16, I32, I64, U32, U64, Type, Value
 from kernweave.target import Target
 
 _VECTORISED = {"exp": math.exp, "log": math.log, "erf": math.erf, "tanh": math.tanh}
@@ -13,44 +14,39 @@ _NEVER_ROUND = ("copy", "select", "max", "min", "neg", "abs", "floor", "ceil", "
 
 
 def register_type(dtype: DType) -> Type:
-    """Float16 is held as the float32 of the same value, and complex64 as its 64 bits."""
+    """A narrow float is held as the float32 of the same value, and complex64 as its 64 bits."""
+    if dtype in NARROW_FLOATS or dtype == POWER_OF_TWO:
+        return F32
+    if dtype in NIBBLES:
+        return Type("i" if dtype == INT4 else "u", 8)
     if dtype.kind in "bc":
         return BIT if dtype.kind == "b" else U64
-    return F32 if dtype == FLOAT16 else Type(dtype.kind, 8 * dtype.itemsize)
+    return Type(dtype.kind, 8 * dtype.itemsize)
 
 
 def memory_type(dtype: DType) -> Type:
-    return U8 if dtype.kind == "b" else U16 if dtype == FLOAT16 else register_type(dtype)
+    held = register_type(dtype)
+    return held if held.bits == 8 * dtype.itemsize else Type("u", 8 * dtype.itemsize)
 
 
 def from_memory(raw: Value, dtype: DType, target: Target) -> Value:
-    if dtype != FLOAT16:
-        return raw.ne(0) if dtype.kind == "b" else raw
-    if target.converts_float16:
-        return raw.bits_as(F16).to(F32)
-    f, bits = raw.function, raw.to(U32)
-    body = bits & 0x7FFF
-    normal = (body << 13) + f.select(body >= 0x7C00, f.value(224 << 23, U32), 112 << 23)
-    magnitude = f.select(body < 0x400, (body.to(I32).to(F32) * 2.0**-24).bits_as(U32), normal)
-    return (magnitude | ((bits & 0x8000) << 16)).bits_as(F32)
+    if dtype in NARROW_FLOATS:
+        return narrow_floats.decode(raw, NARROW_FLOATS[dtype], target)
+    if dtype == POWER_OF_TWO:  # its codes 0 and 255 are never made
+        return (raw.to(U32) << 23).bits_as(F32)
+    if dtype in NIBBLES:
+        return raw << 4 >> 4
+    return raw.ne(0) if dtype.kind == "b" else raw
 
 
 def to_memory(value: Value, dtype: DType, target: Target) -> Value:
-    if dtype != FLOAT16:
-        return value.to(memory_type(dtype))
-    if target.converts_float16:
-        return value.to(F16).bits_as(U16)
-    f, bits = value.function, value.bits_as(U32)
-    body = bits & 0x7FFFFFFF
-    normal = f.min((body - (112 << 23) + 0xFFF + ((body >> 13) & 1)) >> 13, 0x7C00)
-    # At 0.5 one float32 ulp is one float16 denormal step, so the addition does the rounding.
-    denormal = (body.bits_as(F32) + 0.5).bits_as(U32) - 0x3F000000
-    half = f.select(body > 0x7F800000, 0x7E00, f.select(body < (113 << 23), denormal, normal))
-    return (half | ((bits >> 16) & 0x8000)).to(U16)
+    if dtype in NARROW_FLOATS:
+        return narrow_floats.encode(value, NARROW_FLOATS[dtype], target)
+    return value & 15 if dtype in NIBBLES else value.to(memory_type(dtype))
 
 
 def _narrow_to_odd(x: Value) -> Value:
-    """float64 to float32 such that rounding again, to float16, is as if rounding once."""
+    """float64 to float32 such that rounding again, to a narrow float, is as if rounding once."""
     f, near = x.function, x.to(F32)
     back, bits = near.to(F64), near.bits_as(U32)
     toward_zero = f.select(f.op("abs", back) > f.op("abs", x), bits - 1, bits)
@@ -64,7 +60,8 @@ def _cast(x: Value, dtype: DType) -> Value:
     if x.type.kind == "f" and wanted.kind != "f" and wanted[:2] != ("u", 64):
         # Through a wider signed type, so that out-of-range values wrap as they do in NumPy.
         x = x.to(I64 if wanted.bits == 64 or wanted == U32 else I32)
-    return _narrow_to_odd(x) if dtype == FLOAT16 and x.type.of(1) == F64 else x.to(wanted)
+    once = dtype in NARROW_FLOATS and dtype != BFLOAT16  # ml_dtypes rounds to float32 first
+    return _narrow_to_odd(x) if once and x.type.of(1) == F64 else x.to(wanted)
 
 
 def _from_libm(op: str, *operands: Value) -> Value:
@@ -110,7 +107,7 @@ def _round(op: str, x: Value, target: Target) -> Value:
 
 
 def apply(op: str, target: Target, *operands: Value) -> Value:
-    """Any primitive but `cast`. Results are not yet rounded to float16."""
+    """Any primitive but the casts. Results are not yet rounded to a narrow type."""
     x, f = operands[0], operands[0].function
     floating = x.type.kind == "f"
     if op == "copy":
@@ -122,6 +119,8 @@ def apply(op: str, target: Target, *operands: Value) -> Value:
     if op == "complex":
         real, imag = (part.to(F32).bits_as(U32).to(U64) for part in operands)
         return real | (imag << 32)
+    if op == "centre":
+        return x.to(I16) - operands[1].to(I16)
     if op == "not":
         return ~x
     if op in ("max", "min"):
@@ -143,11 +142,13 @@ def apply(op: str, target: Target, *operands: Value) -> Value:
 
 
 def rounded(value: Value, dtype: DType, target: Target) -> Value:
-    return (
-        from_memory(to_memory(value, dtype, target), dtype, target) if dtype == FLOAT16 else value
-    )
+    if dtype not in NARROW_FLOATS and dtype not in NIBBLES:
+        return value
+    return from_memory(to_memory(value, dtype, target), dtype, target)
 
 
 def lower(op: str, dtype: DType, target: Target, *operands: Value) -> Value:
+    if op == "bitcast":
+        return operands[0].bits_as(register_type(dtype))
     result = _cast(operands[0], dtype) if op == "cast" else apply(op, target, *operands)
     return result if op in _NEVER_ROUND else rounded(result, dtype, target)

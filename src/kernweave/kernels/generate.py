@@ -61,6 +61,8 @@ def _describe(group: Group, context: Context) -> tuple[Hashable, list[Node]]:
         entries.append(node in context.overwriting)
         if node.static and node.size == 1:
             entries.append(static_value(node).tobytes())
+        elif node.op == "widen":
+            entries.append((tuple(node.attrs.items()), *(x.dtype.name for x in node.inputs)))
         elif group.computes(node):
             for operand in node.inputs:
                 if numbers.setdefault(operand, len(nodes)) == len(nodes):

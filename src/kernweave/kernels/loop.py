@@ -19,7 +19,8 @@ class Type(NamedTuple):
 
 F16, F32, F64 = Type("f", 16), Type("f", 32), Type("f", 64)
 U8, U16, U32, U64 = Type("u", 8), Type("u", 16), Type("u", 32), Type("u", 64)
-I32, I64, BIT, POINTER = Type("i", 32), Type("i", 64), Type("b", 1), Type("p", 64)
+I16, I32, I64 = Type("i", 16), Type("i", 32), Type("i", 64)
+BIT, POINTER = Type("b", 1), Type("p", 64)
 COMPARISONS = ("eq", "ne", "lt", "le")
 
 
@@ -65,6 +66,11 @@ class Value:
 
     def bits_as(self, type: Type) -> Value:
         return self.function.emit("bitcast", type.of(self.type.lanes), self)
+
+    def regrouped(self, type: Type) -> Value:
+        """The same bits, as lanes of another width."""
+        lanes = self.type.lanes * self.type.bits // type.bits
+        return self.function.emit("bitcast", type.of(lanes), self)
 
     def at(self, offset: Operand, element: Type = F32) -> Value:
         """The address `offset` elements past this one."""
@@ -165,6 +171,10 @@ class Function:
             halves = (self.shuffle(vector, vector, range(i, i + half)) for i in (0, half))
             vector = combine(*halves)
         return vector
+
+    def dot(self, sums: Value, left: Value, right: Value, element: Type) -> Value:
+        """Add the products of the numbers that each 32-bit lane holds. The right's are signed."""
+        return self.emit("dot", sums.type, sums, left, right, detail=element)
 
     def any(self, mask: Value) -> Value:
         return mask if mask.type.lanes == 1 else self.emit("any", BIT, mask)

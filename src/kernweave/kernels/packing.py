@@ -1,29 +1,101 @@
-"""Constant matrices, rearranged once into the order in which the product loop reads them."""
+"""Constant matrices, rearranged once into the order in which the product loop reads them.
+
+A matrix is cut into panels of `width` columns, and a panel into steps of `dot` rows. A step holds
+each column's `dot` numbers side by side, and they stay as narrow as they came. Where rows share
+scales or zero points in groups, each group's steps follow a header that holds those.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+
+from kernweave.ir.graph import FLOAT32, DType, Node
+from kernweave.ir.interpreter import static_value
+from kernweave.ir.narrow import INT8, INT16, NIBBLES, bits_of
+from kernweave.symbolic import Dim, ceil_div, estimate
+
+_LANE_TYPES = {1: FLOAT32, 2: INT16, 4: INT8}
 
 
 @dataclass(frozen=True)
 class Packing:
-    """[batch..., depth, groups * columns] becomes [batch..., group, panel, depth, width]."""
-
     width: int
-    groups: int
+    groups: int  # of a convolution; each has panels of its own
+    lanes: int
+    dot: int = 1  # rows that one 32-bit lane multiplies at once
+    codes: DType = FLOAT32
+    group: int = 0  # steps after each header; 0 for none
+    header: tuple[tuple[str, DType], ...] = ()  # "zero" and "scale", in this order
 
-    def shape(self, matrix: tuple[int, ...]) -> tuple[int, ...]:
-        *batch, depth, total = matrix
-        return (*batch, self.groups, -(-total // self.groups // self.width), depth, self.width)
+    @staticmethod
+    def of(right: Node, width: int, groups: int, lanes: int, dot: int) -> Packing:
+        if right.op != "widen":
+            return Packing(width, groups, lanes, dot, right.dtype)
+        codes, *parts = right.inputs
+        header = tuple(zip(right.attrs["parts"], (x.dtype for x in parts), strict=True))
+        return Packing(width, groups, lanes, dot, codes.dtype, right.attrs["group"] // dot, header)
 
-    def apply(self, matrix: np.ndarray) -> np.ndarray:
+    @property
+    def widened(self) -> Packing:
+        """The same panels as registers hold them."""
+        return replace(self, groups=1, codes=_LANE_TYPES[self.dot], group=0, header=())
+
+    @property
+    def step_bytes(self) -> int:
+        return self.width * self.dot * bits_of(self.codes) // 8
+
+    @property
+    def header_bytes(self) -> int:
+        return self.width * sum(dtype.itemsize for _, dtype in self.header)
+
+    @property
+    def nibble_word_bits(self) -> int:
+        """A vector's nibbles lie in words that each lane shifts its own out of."""
+        return min(32 // self.dot, 4 * self.lanes * self.dot)
+
+    def panel_bytes(self, steps: Dim) -> Dim:
+        if not self.group:
+            return steps * self.step_bytes
+        return ceil_div(steps, self.group) * (self.header_bytes + self.group * self.step_bytes)
+
+    def size(self, right: Node) -> int:
+        *batch, depth, total = map(estimate, right.shape)
+        panels = int(np.prod(batch)) * self.groups * -(-total // self.groups // self.width)
+        return panels * estimate(self.panel_bytes(depth // self.dot))
+
+    def _panels(self, matrix: np.ndarray, rows: int) -> np.ndarray:
+        """[matrices and groups, panel, row, column], padded with zeros."""
         *batch, depth, total = matrix.shape
-        columns = total // self.groups
-        grouped = np.moveaxis(matrix.reshape(*batch, depth, self.groups, columns), -2, -3)
-        packed = np.zeros(self.shape(matrix.shape), matrix.dtype)
-        for panel in range(packed.shape[-3]):
+        columns, count = total // self.groups, int(np.prod(batch))
+        grouped = np.moveaxis(matrix.reshape(count, depth, self.groups, columns), 2, 1)
+        shape = (count, self.groups, -(-columns // self.width), rows, self.width)
+        panels = np.zeros(shape, matrix.dtype)
+        for panel in range(shape[2]):
             part = grouped[..., panel * self.width : (panel + 1) * self.width]
-            packed[..., panel, :, : part.shape[-1]] = part
-        return packed
+            panels[:, :, panel, :depth, : part.shape[-1]] = part
+        return panels.reshape(count * self.groups, *shape[2:])
+
+    def _nibbles(self, numbers: np.ndarray) -> np.ndarray:
+        """Of a vector that takes n words, number j is nibble j // n of word j % n."""
+        per_word = self.nibble_word_bits // 4
+        words = self.lanes * self.dot // per_word
+        ordered = (numbers.view(np.uint8) & 15).reshape(-1, per_word // 2, 2, words)
+        return np.asarray((ordered[:, :, 0] | ordered[:, :, 1] << 4).swapaxes(1, 2))
+
+    def apply(self, right: Node) -> np.ndarray:
+        codes, *parts = map(static_value, right.inputs if self.group else [right])
+        blocks = parts[0].shape[-2] if parts else 1
+        rows = blocks * self.group * self.dot if parts else codes.shape[-2]
+        panels = self._panels(codes, rows)
+        lead = panels.shape[:2]
+        if self.dot > 1:
+            # One copy for each of the rows is much quicker than a transposed one of all.
+            steps = panels.reshape(*lead, rows // self.dot, self.dot, self.width)
+            panels = np.stack([steps[..., row, :] for row in range(self.dot)], -1)
+        body = self._nibbles(panels) if self.codes in NIBBLES else panels
+        if not parts:
+            return np.ascontiguousarray(body).reshape(-1).view(np.uint8)
+        body = np.ascontiguousarray(body).view(np.uint8).reshape(*lead, blocks, -1)
+        return np.concatenate([*(self._panels(x, blocks).view(np.uint8) for x in parts), body], -1)

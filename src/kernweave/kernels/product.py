@@ -9,12 +9,12 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
-from kernweave.ir.graph import FLOAT32, Node
+from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter, Kernel
-from kernweave.kernels.loop import F32, I64, POINTER, U8, U64, Operand, Value
-from kernweave.kernels.packing import Packing
-from kernweave.kernels.product_views import ConvView, MatmulView
-from kernweave.kernels.schedule import panels_per_task, product_schedule, row_blocks, task_count
+from kernweave.kernels.loop import F32, I32, I64, POINTER, U8, U64, Operand, Value
+from kernweave.kernels.panels import Panels
+from kernweave.kernels.product_views import ConvView, MatmulView, ProductView
+from kernweave.kernels.schedule import panels_per_task, product_schedule, row_blocks
 from kernweave.kernels.tile import (
     UNROLL,
     Tile,
@@ -24,11 +24,12 @@ from kernweave.kernels.tile import (
     for_each_case,
     run_tile,
 )
+from kernweave.kernels.widening import is_costly, widen_block
 from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, Shape, ceil_div, estimate, maximum, minimum, product, unravel
 
 _LINE = 64
-_PACKED_ROWS = 16
+_FEW_TILES = 2  # that widen a block each for itself, at less cost than staging it
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +43,18 @@ class _DepthBlock:
     start: Value  # in the whole depth
 
 
+def _view(e: Emitter) -> ProductView:
+    assert e.group.anchor is not None
+    return (ConvView if e.group.anchor.op == "conv" else MatmulView)(e, e.group.anchor)
+
+
 class _Generator:
-    def __init__(self, group: Group, context: Context, panels: Node | None = None) -> None:
+    def __init__(self, group: Group, context: Context) -> None:
         assert group.anchor is not None
         self.kind = group.anchor.op
         self.e = e = Emitter(group, context)
         self.f, self.ix, self.lanes = e.f, e.ix, e.ix.lanes
-        self.view = view = (ConvView if self.kind == "conv" else MatmulView)(e, group.anchor)
+        self.view = view = _view(e)
         self.rows, self.depth = product(view.rows), view.segments * view.length
         self.plan = plan = product_schedule(
             e.target, context.knobs, self.rows, self.depth, view.columns
@@ -58,16 +64,15 @@ class _Generator:
             ceil_div(view.columns, self.width),
             ceil_div(self.rows, plan.tile.rows),
         )
-        # A right operand that is no constant is packed by a kernel before, or else block by block.
-        several = estimate(self.rows) > plan.block_rows
-        size = 4 * estimate(self.depth * view.columns)
-        self.panel_tensor = panels
-        if not (view.right.static or panels) and context.knobs.switch(
-            "pack_first", several and size > e.target.l2_bytes // 4
-        ):
-            shape = (product(view.batch) * self.panels, self.depth * self.width)
-            self.panel_tensor = Node("panels", (), {}, FLOAT32, shape, (), False)
-        self.is_packed = view.right.static or self.panel_tensor is not None
+        large = 4 * estimate(self.depth * view.columns) > e.target.l2_bytes // 4
+        reused = estimate(self.rows) > plan.block_rows
+        first = not view.right.static and context.knobs.switch("pack_first", large and reused)
+        self.panel_tensor = Panels.tensor_for(view, self.width) if first else None
+        self.right = Panels(view, self.width, self.panel_tensor)
+        self.packing = packing = self.right.packing
+        # Weights that take work to widen are widened once for all the tiles of a block.
+        narrow = packing != replace(packing.widened, groups=packing.groups)
+        self.stages = narrow and context.knobs.switch("stage", is_costly(packing, e.target))
         self.most_tiles = max(plan.block_rows // plan.tile.rows, 1)
         self.work = product(view.batch) * self.rows * self.depth * view.columns
 
@@ -80,7 +85,8 @@ class _Generator:
     def _depth_block(self, number: Value) -> _DepthBlock:
         f, view = self.f, self.view
         parts, length = self.ix.value(self.parts), self.ix.value(view.length)
-        part_length = self.ix.value(ceil_div(view.length, self.parts * UNROLL) * UNROLL)
+        grain = self.packing.group or UNROLL
+        part_length = self.ix.value(ceil_div(view.length, self.parts * grain) * grain)
         segment, skip = number / parts * self.per_block, f.min(number % parts * part_length, length)
         count = f.min(view.segments - segment, self.per_block)
         return _DepthBlock(
@@ -93,7 +99,7 @@ class _Generator:
             self.depth_blocks == self.view.segments == 1 and self.plan.panels == self.panels
         )
         tall = estimate(self.rows) >= 2 * estimate(self.view.columns)
-        return whole_rows and tall and self.is_packed
+        return whole_rows and tall and self.right.are_ready
 
     def _first_row(self, tile: Value) -> Value:
         return even_start(tile, self.ix.value(self.rows), self.f.max(self.ix.value(self.tiles), 1))
@@ -123,25 +129,31 @@ class _Generator:
         tile_floats = plan.tile.rows * self.width
         held = 1 if self.depth_blocks == 1 else minimum(self.most_tiles, self.tiles) * plan.panels
         sums = e.scratch(held * tile_floats * 4)
-        staging = None if self.is_packed else e.scratch(plan.depth * 2 * self.width * 4)
+        buffered = self.stages or not self.right.are_ready
+        staging = e.scratch(buffered * (2 * plan.depth + self.packing.group) * self.width * 4)
+        staged = ix.value(self.tiles) > _FEW_TILES
         last_block = ix.value(self.depth_blocks - 1)
         count = end_tile - first_tile
 
         with f.loop(0, last_block + 1) as number, f.loop(first_panel, end_panel) as panel:
             span = self._depth_block(number)
-            if staging is None:
-                weights = self._packed(matrix, panel, span.start)
+            steps = span.segments * span.length
+            if self.right.are_ready:
+                weights = self.right.address(matrix, panel, span.start)
                 # What follows: the next panel, the next block of depth, or the next task's first.
                 more, deeper = panel + 1 < end_panel, number < last_block
                 later = self._depth_block(f.select(more, number, f.select(deeper, number + 1, 0)))
                 later_panel = f.select(more | ~deeper, panel + 1, first_panel)
                 wraps = later_panel.eq(ix.value(self.panels)) & ix.value(block + 1 - blocks).ne(0)
-                ahead = self._packed(matrix, f.select(wraps, 0, later_panel), later.start)
+                ahead = self.right.address(matrix, f.select(wraps, 0, later_panel), later.start)
+                if self.stages:
+                    with f.when(staged):
+                        widen_block(self.packing, e.target, weights, staging, steps)
             else:
                 weights = ahead = staging
-                self._pack(staging, batch, panel, span.start, span.segments * span.length)
+                self.right.pack(staging, batch, panel, span.start, steps)
                 later = span
-            ahead_bytes = later.segments * later.length * self.width * 4 / count
+            ahead_bytes = self.right.bytes_in(later.segments * later.length) / count
             with f.loop(first_tile, end_tile) as tile:
                 row, end_row = self._first_row(tile), self._first_row(tile + 1)
                 slot = (panel - first_panel) * count + tile - first_tile
@@ -161,7 +173,16 @@ class _Generator:
                 if plan.fetches_results:
                     with f.when(number.eq(last_block)):
                         self._fetch_results(batch, row, end_row, panel)
-                self._multiply(call, end_row - row, panel, count, amount)
+                shape = (end_row - row, panel, count, amount)
+                known = self.tiles if isinstance(self.tiles, int) else None
+                if not self.stages or known in range(_FEW_TILES + 1):
+                    self._multiply(call, *shape, staged=False)
+                else:
+                    with f.when(staged):
+                        self._multiply(replace(call, b=staging), *shape, staged=True)
+                    if known is None:
+                        with f.otherwise():
+                            self._multiply(call, *shape, staged=False)
                 with f.when(number.eq(last_block)):
                     self._finish(batch, row, end_row, panel, c)
         return e.finish(self.kind, tasks, 2 * self.work)
@@ -174,41 +195,10 @@ class _Generator:
             self.f.store(table.at(ix.value(segment) * pitch + row - top, POINTER), address)
         return table
 
-    def _packed(self, matrix: Dim, panel: Value, k: Value) -> Value:
-        if self.panel_tensor:
-            weights = self.e.argument(self.panel_tensor)
-        else:
-            weights = self.e.argument(self.view.right, Packing(self.width, self.view.groups))
-        panel = self.ix.value(matrix * self.panels) + panel
-        return weights.at((panel * self.ix.value(self.depth) + k) * self.width)
-
-    def generate_packing(self) -> Kernel:
-        e, f, ix = self.e, self.f, self.ix
-        extents = (product(self.view.batch), ceil_div(self.depth, _PACKED_ROWS), self.panels)
-        tasks = task_count(None, product(extents), 16 * self.view.right.size)
-        with ix.share(product(extents), e.task, tasks) as unit:
-            matrix, block, column = unravel(unit, extents)
-            top, panel = ix.value(block * _PACKED_ROWS), ix.value(column)
-            count, batch = f.min(ix.value(self.depth) - top, _PACKED_ROWS), self.view.batch
-            self._pack(self._packed(matrix, panel, top), unravel(matrix, batch), panel, top, count)
-        return e.finish("pack", tasks, 0)
-
-    def _pack(self, into: Value, batch: Shape, panel: Value, top: Value, count: Value) -> None:
-        """Some rows of one panel of the right operand."""
-        f, ix, view, vectors = self.f, self.ix, self.view, self.plan.tile.vectors
-        vector = F32.of(self.lanes)
-        with f.loop(0, count) as k, f.loop(0, vectors) as j:
-            place, number = into.at(k * self.width + j * self.lanes), panel * vectors + j
-            f.store(place, f.value(0.0, vector))
-            with f.when(number * self.lanes < ix.value(view.columns)):
-                with ix.vector(number, view.columns) as column:
-                    index = view.right_index(batch, ix.bind(top + k, self.depth), column)
-                    f.store(place, f.value(self.e.read(view.right, index), vector))
-
     def _prefetch_rates(self) -> list[int]:
         """Lines for each unrolled step, rising to what a lone tile needs to fetch a whole block."""
-        lines = max(UNROLL * self.width * 4 // _LINE, 1)
-        if not self.is_packed:
+        lines = -(-UNROLL * self.packing.step_bytes // _LINE)
+        if not self.right.are_ready:
             return [1]
         rates = {max(lines // 6, 1), max(lines // 2, 1)}
         if isinstance(self.tiles, int) and self.tiles:
@@ -218,9 +208,11 @@ class _Generator:
         return sorted({lines, *(min(max(rate, least), lines) for rate in rates)})
 
     def _multiply(
-        self, call: TileCall, height: Value, panel: Value, tiles: Value, ahead: Value
+        self, call: TileCall, height: Value, panel: Value, tiles: Value, ahead: Value, staged: bool
     ) -> None:
         f, shape, columns = self.f, self.plan.tile, self.view.columns
+        packing = self.packing.widened if staged else replace(self.packing, groups=1)
+        left = elementwise.register_type(self.view.left.dtype)
         widths = [shape.vectors]
         vectors: Operand = shape.vectors
         if isinstance(columns, int):
@@ -228,7 +220,7 @@ class _Generator:
             widths = [min(needed, shape.vectors), needed % shape.vectors]
             vectors = f.min(needed - panel * shape.vectors, shape.vectors)
         # The tiles of a task share the fetching of one block, so fewer tiles must fetch faster.
-        rates = self._prefetch_rates()
+        rates = self._prefetch_rates()[-1 if self.stages and not staged else 0 :]
         rate = f.value(rates[0], I64)
         for slower, faster in itertools.pairwise(rates):
             rate = f.select(tiles * slower < rates[-1], faster, rate)
@@ -238,7 +230,7 @@ class _Generator:
         def with_width(width: int) -> None:
             def with_rate(prefetches: int) -> None:
                 def with_height(rows: int) -> None:
-                    tile = Tile(rows, width, self.width, prefetches=prefetches)
+                    tile = Tile(rows, width, self.width, None, prefetches, packing, left)
                     run_tile(f, self.e.context, tile, call)
 
                 # A slow rate means many tiles, and those are all nearly of full height.
@@ -267,7 +259,7 @@ class _Generator:
         def body(row: Value, column: Dim, number: Value) -> None:
             value = f.load(
                 sums.at((row - top) * self.width + (number - first) * self.lanes),
-                F32.of(self.lanes),
+                (F32 if view.dot == 1 else I32).of(self.lanes),
             )
             index = unravel(ix.bind(row, self.rows), view.rows)
             self.e.epilogue(view.result_index(batch, index, column), value)
@@ -288,4 +280,5 @@ def generate_product(group: Group, context: Context) -> list[Kernel]:
     main = _Generator(group, context)
     if main.panel_tensor is None:
         return [main.generate()]
-    return [_Generator(group, context, main.panel_tensor).generate_packing(), main.generate()]
+    before = Panels(_view(Emitter(group, context)), main.width, main.panel_tensor)
+    return [before.packing_kernel(), main.generate()]

@@ -19,10 +19,11 @@ class ProductView(ABC):
     columns: Dim
     groups = 1
     segments = 1  # runs of the depth; within one, a row's elements are neighbours in memory
-    length: Dim  # of one segment
+    length: Dim  # of one segment, in 32-bit words of the left operand
 
     def __init__(self, e: Emitter, node: Node) -> None:
         self.e, (self.left, self.right) = e, node.inputs
+        self.dot = 4 // self.left.dtype.itemsize  # numbers in a word
 
     def prepare(self) -> None:  # noqa: B027
         """Runs once at the start of each task."""
@@ -42,7 +43,7 @@ class MatmulView(ProductView):
         super().__init__(e, node)
         self.batch = self.right.shape[:-2]
         self.rows = node.shape[len(self.batch) : -1]
-        self.length, self.columns = self.right.shape[-2:]
+        self.length, self.columns = self.right.shape[-2] // self.dot, self.right.shape[-1]
 
     def row_address(self, batch: Shape, row: Shape, segment: Dim) -> Value:
         return self.e.address(self.left, (*batch, *row, 0))
@@ -68,6 +69,7 @@ class ConvView(ProductView):
         unbroken = window.before[-1] == window.after[-1] == 0 and window.dilations[-1] == 1
         if unbroken and pixel_step == self.length == channels:
             self.taps, self.length = (*window.sizes[:-1], 1), self.length * window.sizes[-1]
+        self.length //= self.dot
         self.segments = math.prod(self.taps)
         self.zeros: Value | None = None
 

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 from kernweave.ir.elementwise import REDUCTIONS, identity_of
-from kernweave.ir.graph import FLOAT16, FLOAT32, DType, Node
+from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.indexing import base_of
+from kernweave.ir.narrow import NARROW_FLOATS
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.knobs import doublings
@@ -86,7 +87,7 @@ def _plan(group: Group, context: Context) -> _Plan:
 
 
 def _unrounded(node: Node) -> DType:
-    return FLOAT32 if node.dtype == FLOAT16 else node.dtype
+    return FLOAT32 if node.dtype in NARROW_FLOATS else node.dtype
 
 
 class _Generator:

@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kernweave.kernels.emitter import Context
-from kernweave.kernels.loop import F32, I64, POINTER, U8, Function, Operand, Value
+from kernweave.kernels.loop import F32, I32, I64, POINTER, U8, Function, Operand, Type, Value
 from kernweave.kernels.math import fma
+from kernweave.kernels.packing import Packing
+from kernweave.kernels.widening import Header, PanelReader
 from kernweave.symbolic import Dim
+from kernweave.target import Target
 
 UNROLL = 4
-_LINE_FLOATS = 16
+_LINE = 64
 # Later weights are fetched from several pages at once, each with a hardware prefetcher behind it.
 _STREAMS = 4
-_LOOKAHEAD = 384  # floats between the weights in use and those on their way to the nearest cache
+_LOOKAHEAD = 1536  # bytes between the weights in use and those on their way to the nearest cache
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Tile:
     # of several segments of the depth, which is how a convolution reads its input in place.
     steps: tuple[int, int] | None = None
     prefetches: int = 0  # lines of a later B to fetch in each unrolled step
+    packing: Packing | None = None  # of B; plain float32 rows by default
+    left: Type = F32  # A's numbers. Depths and steps count 32-bit words of them
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +51,7 @@ class TileCall:
 
 def run_tile(f: Function, context: Context, tile: Tile, call: TileCall) -> None:
     if tile not in context.helpers:
-        context.helpers[tile] = _generate(tile, context.target.lanes)
+        context.helpers[tile] = _generate(tile, context.target)
     ahead = call.b if call.ahead is None else call.ahead
     extras = (call.segments, call.table_pitch, call.skip, ahead, call.ahead_step)
     f.call(context.helpers[tile], call.a, call.b, call.c, call.depth, call.accumulate, *extras)
@@ -73,45 +78,56 @@ def even_start(part: Value, count: Value, parts: Value) -> Value:
     return part * (count / parts) + part.function.min(part, count % parts)
 
 
-def _generate(tile: Tile, lanes: int) -> Function:
+def _generate(tile: Tile, target: Target) -> Function:
     f = Function("tile", [POINTER, POINTER, POINTER, I64, I64, I64, I64, I64, POINTER, I64])
     a, b, c, depth, accumulate, segments, table_pitch, skip, ahead, ahead_step = f.parameters
-    vector = F32.of(lanes)
+    lanes = target.lanes
+    packing = tile.packing or Packing(tile.pitch, 1, lanes)
+    word = F32 if packing.dot == 1 else I32
+    vector = word.of(lanes)
     places = [(row, column) for row in range(tile.rows) for column in range(tile.vectors)]
-    sums = {place: f.variable(0.0, vector) for place in places}
+    sums = {place: f.variable(0, vector) for place in places}
     with f.when(accumulate.ne(0)):
         for (row, column), total in sums.items():
             total.set(f.load(c.at(row * tile.pitch + column * lanes), vector))
-    next_b, next_ahead = f.variable(b), f.variable(ahead)
+    reader, next_ahead = PanelReader(packing, target, b, tile.vectors), f.variable(ahead)
 
     streams = max(n for n in range(1, _STREAMS + 1) if tile.prefetches % n == 0)
     each = tile.prefetches // streams
     gap = ahead_step * each * (depth / UNROLL * segments)
     steps_ahead = ([gap] * (streams - 1) + [ahead_step - gap * (streams - 1)]) * each
 
-    def advance(rows: list[Value], k: Value, count: int) -> None:
+    def advance(rows: list[Value], k: Value, count: int, header: Header) -> None:
         hops = iter(steps_ahead)
-        stride, panel = tile.steps[1] if tile.steps else 1, next_b.get()
+        stride = tile.steps[1] if tile.steps else 1
         for step in range(count):
             for _ in range(step, tile.prefetches if count == UNROLL else 0, count):
                 f.prefetch(next_ahead.get(), level=2)
                 next_ahead.set(next_ahead.get().at(next(hops), U8))
-            starts = [panel.at(step * tile.pitch + j * lanes) for j in range(tile.vectors)]
-            weights = [f.load(start, vector) for start in starts]
-            for start in starts[:: _LINE_FLOATS // lanes] if tile.prefetches else ():
-                f.prefetch(start.at(_LOOKAHEAD), level=1)
+            weights = reader.read(step, header)
+            first = step * packing.step_bytes
+            lines = range(first + -first % _LINE, first + packing.step_bytes, _LINE)
+            for line in lines if tile.prefetches else ():
+                f.prefetch(reader.position.get().at(line + _LOOKAHEAD, U8), level=1)
             for row, start in enumerate(rows):
-                x = f.value(f.load(start.at((k + step) * stride), F32), vector)
+                x = f.value(f.load(start.at((k + step) * stride), word), vector)
                 for column, weight in enumerate(weights):
-                    sums[row, column].set(fma(x, weight, sums[row, column].get()))
-        next_b.set(panel.at(count * tile.pitch))
+                    total = sums[row, column]
+                    if packing.dot == 1:
+                        total.set(fma(x, weight, total.get()))
+                    else:
+                        total.set(f.dot(total.get(), x, weight, tile.left))
+        reader.advance(count)
 
     def segment(rows: list[Value]) -> None:
-        unrolled = depth & -UNROLL
-        with f.loop(0, unrolled, UNROLL) as k:
-            advance(rows, k, UNROLL)
-        with f.loop(unrolled, depth) as k:
-            advance(rows, k, 1)
+        def group(first: Value, end: Value, header: Header) -> None:
+            unrolled = end & -UNROLL
+            with f.loop(first, unrolled, UNROLL) as k:
+                advance(rows, k, UNROLL, header)
+            with f.loop(unrolled, end) as k:
+                advance(rows, k, 1, header)
+
+        reader.each_group(depth, group)
 
     if tile.steps:
         segment([a.at(row * tile.steps[0]) for row in range(tile.rows)])

@@ -12,7 +12,10 @@ from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.symbolic import total
 
-_PRODUCTS = ("matmul", "conv")
+
+def _has_float_weights(node: Node) -> bool:
+    product = node.op in ("matmul", "conv") and node.dtype == FLOAT32
+    return product and node.inputs[1].static and not node.static
 
 
 def use_reciprocals(graph: Graph) -> Graph:
@@ -47,7 +50,7 @@ def fold_scales(graph: Graph) -> Graph:
     affine: dict[Node, tuple[Node, Node | None]] = {}
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
-        if node.op in _PRODUCTS and node.inputs[1].static and not node.static:
+        if _has_float_weights(node):
             affine[node] = b.emit(node.op, *(new[x] for x in node.inputs), **node.attrs), None
             return affine[node][0]
         if node.op not in ("mul", "add") or node.inputs[0] not in affine:
@@ -83,7 +86,7 @@ def merge_projections(graph: Graph) -> Graph:
 
     families: dict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        if node.op == "matmul" and not node.static and node.inputs[1].static:
+        if node.op == "matmul" and _has_float_weights(node):
             users = graph.users[with_bias(node)[0]]
             # Merging would cost a product its own epilogue, so take those that have none.
             if node.inputs[1].rank == 2 and all(

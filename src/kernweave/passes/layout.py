@@ -43,6 +43,23 @@ def keep_channels_last(graph: Graph) -> Graph:
     return rewrite(graph, rule) if any(x.op in ("conv", "pool") for x in graph.nodes) else graph
 
 
+def pointwise_to_matmul(graph: Graph) -> Graph:
+    """With channels last, a 1x1 convolution is a product of the pixels that it visits."""
+
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        if node.op != "conv" or node.attrs["groups"] != 1:
+            return None
+        (x, w), window = (new[x] for x in node.inputs), node.attrs["window"]
+        if set(window.sizes) != {1} or any(pad != 0 for pad in window.before + window.after):
+            return None
+        shape, steps = (*node.shape[:-1], x.shape[-1]), (1, *window.strides, 1)
+        return b.emit(
+            "matmul", b.emit("slice", x, starts=(0,) * x.rank, steps=steps, shape=shape), w
+        )
+
+    return rewrite(graph, rule) if any(node.op == "conv" for node in graph.nodes) else graph
+
+
 def store_heads_apart(graph: Graph) -> Graph:
     """Have the producer of keys and values write each head's rows next to each other.
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kernweave.ir.builder import Builder, rewrite, unbroadcast
-from kernweave.ir.graph import FLOAT32, Graph, Node
+from kernweave.ir.graph import Graph, Node
 from kernweave.ir.indexing import base_of, element_steps, view_nesting
 from kernweave.ir.ops import Window, is_depthwise
 from kernweave.passes.groups import MAX_NESTING
@@ -35,12 +35,10 @@ def _convolution(b: Builder, x: Node, w: Node, window: Window, groups: int) -> N
     padded = any(pad != 0 for pad in window.before + window.after)
     if is_depthwise(x, w, groups):
         return b.emit("conv", _with_dense_rows(b, x), w, window=window, groups=groups)
-    if groups == 1 and not padded and set(window.sizes + window.strides) == {1}:
-        return b.emit("matmul", _with_dense_rows(b, x), w)
     if groups == 1 and padded and isinstance(x.shape[-1], int) and x.shape[-1] < _FEW_CHANNELS:
         # With the padding in memory, a whole row of the window is one run.
         margins = {"before": (0, *window.before, 0), "after": (0, *window.after, 0)}
-        x = b.emit("copy", b.emit("pad", x, b.constant(0, FLOAT32), **margins))
+        x = b.emit("copy", b.emit("pad", x, b.constant(0, x.dtype), **margins))
         none = (0,) * len(window.sizes)
         window = replace(window, before=none, after=none)
     return b.emit("conv", _with_dense_rows(b, x), w, window=window, groups=groups)

@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from kernweave.ir.graph import Graph
 from kernweave.passes.algebra import fold_scales, merge_projections, use_reciprocals
 from kernweave.passes.attention import find_attention
-from kernweave.passes.layout import keep_channels_last, store_heads_apart
+from kernweave.passes.layout import keep_channels_last, pointwise_to_matmul, store_heads_apart
+from kernweave.passes.narrowing import narrow_layers
 from kernweave.passes.operands import place_operands
+from kernweave.passes.precision import FULL, Precision
 from kernweave.passes.winograd import use_winograd
+from kernweave.target import Target
 
-PASSES = (
+Pass = Callable[[Graph], Graph]
+
+# These settle what the layers are, before any is narrowed.
+STRUCTURE: list[Pass] = [
     keep_channels_last,
     use_reciprocals,
     find_attention,
     fold_scales,
     merge_projections,
-    store_heads_apart,
-    use_winograd,
-    place_operands,
-)
+    pointwise_to_matmul,
+]
 
 
-def optimise(graph: Graph) -> Graph:
-    for transform in PASSES:
+def passes_for(target: Target, precision: Precision = FULL) -> list[Pass]:
+    narrow = partial(narrow_layers, target=target, precision=precision)
+    return [*STRUCTURE, narrow, store_heads_apart, use_winograd, place_operands]
+
+
+def optimise(graph: Graph, target: Target, precision: Precision = FULL) -> Graph:
+    for transform in passes_for(target, precision):
         graph = transform(graph)
     return graph

@@ -9,7 +9,10 @@ from numpy.polynomial import polynomial
 
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.graph import FLOAT32, Graph, Node
+from kernweave.ir.narrow import INT16
 from kernweave.ir.ops import Matrix, Window
+from kernweave.passes.coded import Coded, thinned
+from kernweave.passes.precision import scaled_columns
 from kernweave.symbolic import ceil_div, estimate
 
 # Where the polynomials are evaluated, besides infinity, for each side of an output tile.
@@ -45,6 +48,8 @@ def _best_side(node: Node) -> int | None:
     plain = window.sizes == (3, 3) and window.strides == window.dilations == (1, 1)
     if not plain or node.attrs["groups"] != 1 or not w.static or node.static:
         return None
+    if node.dtype != FLOAT32 or w.op == "widen" or w.dtype.itemsize < 2:
+        return None  # the transformed weights would be many times the size of these
     images, high, wide, filters = map(estimate, node.shape)
     channels = estimate(x.shape[-1])
     if min(channels, filters) < _FEWEST_CHANNELS:
@@ -81,7 +86,11 @@ def use_winograd(graph: Graph) -> Graph:
         filters = b.emit("matmul", mixer, b.reshape(w, (9, w.size // 9)))
         filters = b.reshape(filters, (points, channels, w.shape[1]))
         rows = b.reshape(tiles, (grid[0] * grid[1] * grid[2], points, channels))
-        products = b.emit("matmul", b.transpose(rows, [1, 0, 2]), filters)
+        # 16-bit weights stay 16-bit, as integers: the transforms would magnify a float's rounding.
+        coded = Coded(filters) if w.dtype == FLOAT32 else scaled_columns(b, filters, INT16)
+        products = b.emit("matmul", b.transpose(rows, [1, 0, 2]), coded.codes)
+        if coded.scale:
+            products = b.apply("mul", products, thinned(b, coded.scale, -2))
         # The copy makes the product store each tile's points next to each other.
         products = b.emit(
             "copy", b.reshape(b.transpose(products, [1, 0, 2]), (*grid, points, w.shape[1]))

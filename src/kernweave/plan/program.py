@@ -54,13 +54,13 @@ class StoredWeight:
 
     @property
     def size(self) -> int:
-        shape = tuple(map(estimate, self.node.shape))
-        elements = np.prod(self.packing.shape(shape) if self.packing else shape, dtype=np.int64)
-        return int(elements) * self.node.dtype.itemsize
+        if self.packing:
+            return self.packing.size(self.node)
+        return estimate(self.node.size) * self.node.dtype.itemsize
 
     def array(self) -> np.ndarray:
-        value = static_value(self.node)
-        return np.ascontiguousarray(self.packing.apply(value) if self.packing else value)
+        value = self.packing.apply(self.node) if self.packing else static_value(self.node)
+        return np.ascontiguousarray(value)
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,10 @@ class Planner:
             # A gather reads only as much of its table as it yields.
             read = {x.inputs[0]: x for x in nodes if x.op == "gather"}
             for kernel in generated.kernels:
-                touched = total(read.get(x, x).size * x.dtype.itemsize for x, _ in kernel.arguments)
+                touched = total(
+                    packing.size(x) if packing else read.get(x, x).size * x.dtype.itemsize
+                    for x, packing in kernel.arguments
+                )
                 places = [place(*item) for item in kernel.arguments]
                 steps.append(Step(kernel, places, sources, touched, group, generated))
         return Program(self._target, self._signature, steps, plan_arena(blocks), weights)

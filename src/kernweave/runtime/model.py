@@ -196,7 +196,8 @@ class Model:
                     outputs[name], address = self._recyclers[name].take(shape, dtype, size)
                 else:
                     outputs[name] = array = np.empty(shape, dtype)
-                    address = _addressof(_from_buffer(array)) if size else 0
+                    exports = size and dtype.isbuiltin == 1  # the quick way needs a buffer
+                    address = _addressof(_from_buffer(array)) if exports else array.ctypes.data
                 addresses.append(address)
         except (MemoryError, OSError, OverflowError, ValueError) as error:
             raise InputError(f"not enough memory for inputs of shapes {shapes}: {error}") from None

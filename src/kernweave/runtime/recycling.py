@@ -45,5 +45,5 @@ class Recycler:
         if not size <= memory.size <= 2 * size:
             memory = Memory(size, tight=True)
         data = (memory.address, False)
-        interface = {"shape": shape, "typestr": dtype.str, "data": data, "version": 3}
-        return np.asarray(_Lease(memory, self._spare, interface)), memory.address
+        interface = {"shape": shape, "typestr": f"|V{dtype.itemsize}", "data": data, "version": 3}
+        return np.asarray(_Lease(memory, self._spare, interface)).view(dtype), memory.address

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from kernweave.difference import is_inexact
 from kernweave.errors import InputError
 from kernweave.signature import TensorSpec
 
@@ -52,15 +53,16 @@ def _draw(
         # A full mask hides nothing from a comparison, and lets no engine skip work.
         if "mask" in spec.name.lower():
             return np.ones(shape, spec.dtype)
-        if spec.dtype.kind == "f":
+        if is_inexact(spec.dtype):
             return rng.standard_normal(shape, np.float32).astype(spec.dtype, copy=False)
         bounds = 0, 1  # valid as a flag, a token type, or an index into any table
     low, high = bounds
-    if spec.dtype.kind == "f":
+    if is_inexact(spec.dtype):
         return rng.uniform(low, high, shape).astype(spec.dtype)
     if low != int(low) or high != int(high):
         raise ValueError(f"{spec.dtype} needs a range of whole numbers")
-    return np.asarray(rng.integers(int(low), int(high), shape, spec.dtype, endpoint=True))
+    drawn = spec.dtype if spec.dtype.isbuiltin == 1 else np.dtype(np.int8)
+    return np.asarray(rng.integers(int(low), int(high), shape, drawn, endpoint=True), spec.dtype)
 
 
 def complete_feeds(

@@ -21,6 +21,7 @@ from kernweave.difference import agree
 from kernweave.ir.graph import Graph
 from kernweave.kernels.knobs import Schedule
 from kernweave.passes.pipeline import optimise
+from kernweave.passes.precision import FULL, Precision
 from kernweave.plan.program import Place, Planner, Program, Region, Step, StoredWeight
 from kernweave.runtime.model import Model
 from kernweave.runtime.profile import profile_call
@@ -48,8 +49,10 @@ def _address(array: np.ndarray) -> int:
 
 
 class Workbench:
-    def __init__(self, graph: Graph, feeds: Arrays, target: Target, threads: int) -> None:
-        self._planner, self._threads = Planner(optimise(graph), target), threads
+    def __init__(
+        self, graph: Graph, feeds: Arrays, target: Target, threads: int, precision: Precision = FULL
+    ) -> None:
+        self._planner, self._threads = Planner(optimise(graph, target, precision), target), threads
         self._feeds, self._updated = feeds, list(graph.updates)
         self._packed = weakref.WeakValueDictionary[StoredWeight, np.ndarray]()
         self._origin = mmap.mmap(-1, mmap.PAGESIZE)  # where weights' offsets count from

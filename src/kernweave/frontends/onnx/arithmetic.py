@@ -10,8 +10,10 @@ from kernweave.frontends.decompositions import axis_in, is_nan, power
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT64, INT64, Node
+from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
+from kernweave.ir.narrow import NARROW_FLOATS
 from kernweave.ir.ops import check
+from kernweave.ir.quantised import saturated
 from kernweave.symbolic import product
 
 
@@ -45,9 +47,11 @@ def _modulo(s: Site) -> Node:
 
 
 def _cast(s: Site) -> Node:
-    for narrow_float_option in ("saturate", "round_mode"):
-        s.attr(narrow_float_option, None)
-    return s.b.cast(s[0], s[1].dtype if s.optional(1) else dtype_of(s.attr("to")))
+    b, x, dtype = s.b, s[0], s[1].dtype if s.optional(1) else dtype_of(s.attr("to"))
+    s.attr("round_mode", None)  # concerns only a type that is refused
+    if s.attr("saturate", 1) and dtype in NARROW_FLOATS and dtype.itemsize == 1:
+        return saturated(b, x if x.dtype == FLOAT64 else b.cast(x, FLOAT32), dtype)
+    return b.cast(x, dtype)
 
 
 def _clip(s: Site) -> Node:
@@ -153,6 +157,8 @@ def _arg_extreme(kind: str) -> Converter:
 
 
 _SAME_NAME = "Add Sub Mul Div Neg Abs Sqrt Exp Log Erf Tanh Sin Cos Floor Ceil Round And Or Xor Not"
+_JUMPING = {"Floor", "Ceil", "Round", "Mod", "Sign", "IsInf", "IsNaN", "ArgMax", "ArgMin", "Equal"}
+_JUMPING |= {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _COMPUTED: dict[str, Converter] = {
     **{name: _primitive(name.lower()) for name in _SAME_NAME.split()},
     **{f"Bitwise{name}": _primitive(name.lower()) for name in ("And", "Or", "Xor", "Not")},
@@ -200,7 +206,7 @@ _COMPUTED: dict[str, Converter] = {
     "ArgMin": _arg_extreme("min"),
 }
 CONVERTERS: dict[str, Converter] = {
-    **{name: in_float32(converter) for name, converter in _COMPUTED.items()},
+    **{name: in_float32(convert, name in _JUMPING) for name, convert in _COMPUTED.items()},
     "Cast": _cast,
     "CastLike": _cast,
     "Where": _primitive("select"),

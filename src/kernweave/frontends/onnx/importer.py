@@ -18,6 +18,7 @@ from kernweave.frontends.onnx import (
     movement,
     normalisation,
     products,
+    quantisation,
     resize,
 )
 from kernweave.frontends.onnx.input_shapes import InputShapes
@@ -34,6 +35,7 @@ CONVERTERS: dict[str, Converter] = {
     **movement.CONVERTERS,
     **normalisation.CONVERTERS,
     **products.CONVERTERS,
+    **quantisation.CONVERTERS,
     **resize.CONVERTERS,
 }
 _STANDARD = ("", "ai.onnx")

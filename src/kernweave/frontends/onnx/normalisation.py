@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from kernweave.errors import UnsupportedError
 from kernweave.frontends.decompositions import axis_in
 from kernweave.frontends.onnx.arithmetic import mean
-from kernweave.frontends.onnx.site import Converter, Site, in_float32
+from kernweave.frontends.onnx.site import Converter, Site, in_float32, rounded_to, widened
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT16, FLOAT32, Node
+from kernweave.ir.graph import FLOAT32, Node
 
 
 def softmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:
@@ -52,11 +52,11 @@ def _trailing_axes(s: Site) -> range:
 
 def _layer_norm(s: Site) -> list[Node]:
     b = s.b
-    x, *parameters = (b.cast(x, FLOAT32) if x.dtype == FLOAT16 else x for x in s.inputs if x)
+    x, *parameters = (widened(b, x) for x in s.inputs if x)
     y, centre, inverse = _standardised(s, x, _trailing_axes(s))
     for op, parameter in zip(("mul", "add"), parameters, strict=False):
         y = b.apply(op, y, parameter)
-    return [b.cast(y, s[0].dtype), b.cast(centre, FLOAT32), b.cast(inverse, FLOAT32)]
+    return [rounded_to(b, y, s[0].dtype), b.cast(centre, FLOAT32), b.cast(inverse, FLOAT32)]
 
 
 def _rms_norm(s: Site) -> Node:

@@ -10,8 +10,11 @@ from kernweave.frontends.onnx.arithmetic import mean
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.narrow import INT32
 from kernweave.ir.ops import Window, check
 from kernweave.symbolic import Dim, Shape, ceil_div, maximum, minimum, product
+
+_EXACT_TAPS = 2**24 // 255**2  # float32 holds every sum of so many 8-bit products
 
 
 def _gemm(s: Site) -> Node:
@@ -30,8 +33,6 @@ def _gemm(s: Site) -> Node:
 
 def _window(s: Site, sizes: Shape) -> Window:
     spatial, count = s[0].shape[2:], s[0].rank - 2
-    if s[0].dtype != FLOAT32:
-        raise UnsupportedError(f"{s[0].dtype} data")
     kernel = tuple(size for size in sizes if isinstance(size, int))
     if kernel != sizes:
         raise UnsupportedError("a window whose size is not constant")
@@ -62,8 +63,15 @@ def _slide(b: Builder, op: str, x: Node, *weights: Node, window: Window, **attrs
     return b.transpose(result, [0, x.rank - 1, *range(1, x.rank - 1)])
 
 
-def _conv(s: Site) -> Node:
-    b, x, w, groups = s.b, s[0], s[1], s.attr("group", 1)
+def _float_data(s: Site) -> Node:
+    if s[0].dtype != FLOAT32:
+        raise UnsupportedError(f"{s[0].dtype} data")
+    return s[0]
+
+
+def convolve(s: Site, x: Node, w: Node) -> Node:
+    """Of float32, or of int16 that holds the differences of 8-bit numbers, which gives int32."""
+    b, groups = s.b, s.attr("group", 1)
     window = _window(s, w.shape[2:])
     declared = tuple(s.attr("kernel_shape", window.sizes))
     check(declared == window.sizes, f"kernel_shape {list(declared)} does not match the weights {w}")
@@ -75,15 +83,26 @@ def _conv(s: Site) -> Node:
     matrix = b.reshape(
         b.transpose(w, [*range(2, w.rank), 1, 0]), (product(w.shape[1:]), w.shape[0])
     )
-    y = _slide(b, "conv", x, matrix, window=window, groups=groups)
-    if s.optional(2) is None:
-        return y
-    return b.apply("add", y, b.reshape(s[2], (w.shape[0],) + (1,) * (y.rank - 2)))
+    depthwise = groups > 1 and groups == channels == w.shape[0]
+    if x.dtype != FLOAT32 and depthwise and len(window.taps) <= _EXACT_TAPS:
+        x, matrix = b.cast(x, FLOAT32), b.cast(matrix, FLOAT32)
+        return b.cast(_slide(b, "conv", x, matrix, window=window, groups=groups), INT32)
+    return _slide(b, "conv", x, matrix, window=window, groups=groups)
+
+
+def per_channel(b: Builder, vector: Node, like: Node) -> Node:
+    return b.reshape(vector, (like.shape[1],) + (1,) * (like.rank - 2))
+
+
+def _conv(s: Site) -> Node:
+    check(s[0].dtype == s[1].dtype, f"the data is {s[0].dtype} but the weights are {s[1].dtype}")
+    y = convolve(s, _float_data(s), s[1])
+    return s.b.apply("add", y, per_channel(s.b, s[2], y)) if s.optional(2) else y
 
 
 def _pool_windows(s: Site) -> tuple[Window, Window]:
     """The declared window, and the same with the overhang that `ceil_mode` allows."""
-    window, spatial = _window(s, tuple(s.attr("kernel_shape"))), s[0].shape[2:]
+    window, spatial = _window(s, tuple(s.attr("kernel_shape"))), _float_data(s).shape[2:]
     if not s.attr("ceil_mode", 0):
         return window, window
     if s.attr("auto_pad", "NOTSET") == "VALID":

@@ -15,8 +15,10 @@ from kernweave.errors import ModelError, UnsupportedError
 from kernweave.frontends.sources import Source
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import DType, Node
+from kernweave.ir.narrow import NIBBLES, bits_of
 
 _TYPE_NAMES = "FLOAT DOUBLE FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
+_TYPE_NAMES += " BFLOAT16 FLOAT8E4M3FN FLOAT8E4M3FNUZ FLOAT8E5M2 FLOAT8E5M2FNUZ INT4 UINT4"
 _DTYPES = {
     code: np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     for code in (getattr(onnx.TensorProto, name) for name in _TYPE_NAMES.split())
@@ -83,15 +85,22 @@ class OnnxFile:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             return builder.weight(lambda: _inline(tensor), dtype, shape)
         path, offset, length = self._extent(tensor)
-        needed, present = math.prod(shape) * dtype.itemsize, path.stat().st_size
+        needed, present = -(-math.prod(shape) * bits_of(dtype) // 8), path.stat().st_size
         if length not in (None, needed) or not 0 <= offset <= present - needed:
             raise ModelError(
                 f"tensor {tensor.name!r} needs {needed} bytes at offset {offset} of {str(path)!r}, "
                 f"which has {present}" + (f" and declares {length} for it" if length else "")
             )
         return builder.weight(
-            lambda: np.fromfile(path, dtype, math.prod(shape), offset=offset), dtype, shape
+            lambda: _external(path, offset, dtype, math.prod(shape)), dtype, shape
         )
+
+
+def _external(path: Path, offset: int, dtype: DType, count: int) -> np.ndarray:
+    raw = np.fromfile(path, np.uint8, -(-count * bits_of(dtype) // 8), offset=offset)
+    if dtype in NIBBLES:
+        raw = np.stack([raw & 15, raw >> 4], -1).reshape(-1)[:count]
+    return raw.view(dtype)
 
 
 def _inline(tensor: onnx.TensorProto) -> np.ndarray:

@@ -10,13 +10,15 @@ import onnx
 from kernweave.errors import ModelError, UnsupportedError
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT16, FLOAT32, Node, ancestors
-from kernweave.ir.ops import check
+from kernweave.ir.graph import FLOAT32, DType, Node, ancestors
+from kernweave.ir.narrow import NARROW_FLOATS
+from kernweave.ir.ops import VIEWS, check
 from kernweave.ir.size_folding import LIMIT, known_sizes
 from kernweave.signature import ValueSymbol
 from kernweave.symbolic import Dim, Symbol
 
 _REQUIRED: Any = object()
+_MOVES = VIEWS | {"select", "concat", "pad", "gather"}
 
 
 class Site:
@@ -95,16 +97,40 @@ class Site:
 Converter: TypeAlias = Callable[[Site], Node | Sequence[Node]]
 
 
-def in_float32(converter: Converter) -> Converter:
-    """Compute a float16 node in float32, and round only its results."""
+def rounded_to(b: Builder, x: Node, dtype: DType) -> Node:
+    """An operator's float32 result in its own type. The next operator may skip this rounding."""
+    return b.emit("cast", x, to=dtype, implied=True) if dtype in NARROW_FLOATS else b.cast(x, dtype)
+
+
+def _unrounded(b: Builder, x: Node, depth: int = 5) -> Node | None:
+    if x.op == "cast" and x.attrs.get("implied"):
+        return x.inputs[0]
+    if not depth or x.op not in _MOVES:
+        return None
+    found = {y: _unrounded(b, y, depth - 1) for y in x.inputs if y.dtype == x.dtype}
+    if not any(found.values()):
+        return None
+    operands = (found[y] or b.cast(y, FLOAT32) if y in found else y for y in x.inputs)
+    return b.emit(x.op, *operands, **x.attrs)
+
+
+def widened(b: Builder, x: Node, exact: bool = False) -> Node:
+    """A narrow float as float32: unless `exact`, as it was before an operator rounded it."""
+    if x.dtype not in NARROW_FLOATS:
+        return x
+    return (None if exact else _unrounded(b, x)) or b.cast(x, FLOAT32)
+
+
+def in_float32(converter: Converter, exact: bool = False) -> Converter:
+    """Compute a node on narrow floats in float32. One that is not continuous has to be `exact`."""
 
     def convert(site: Site) -> Node | Sequence[Node]:
-        if site[0].dtype != FLOAT16:
+        b, dtype = site.b, site[0].dtype
+        if dtype not in NARROW_FLOATS:
             return converter(site)
-        b = site.b
-        site.inputs = [b.cast(x, FLOAT32) if x and x.dtype == FLOAT16 else x for x in site.inputs]
+        site.inputs = [x and widened(b, x, exact) for x in site.inputs]
         result = converter(site)
         results = [result] if isinstance(result, Node) else result
-        return [b.cast(x, FLOAT16) if x.dtype == FLOAT32 else x for x in results]
+        return [rounded_to(b, x, dtype) if x.dtype == FLOAT32 else x for x in results]
 
     return convert

@@ -1,0 +1,188 @@
+"""The operators of quantised models."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kernweave.errors import UnsupportedError
+from kernweave.frontends.decompositions import axis_in, matmul
+from kernweave.frontends.onnx.products import convolve, per_channel
+from kernweave.frontends.onnx.reader import dtype_of
+from kernweave.frontends.onnx.site import Converter, Site, in_float32, rounded_to, widened
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import FLOAT32, DType, Node
+from kernweave.ir.interpreter import static_value
+from kernweave.ir.narrow import INT16, INT32, NARROW_FLOATS, SIGNED, UINT4, UINT8
+from kernweave.ir.ops import check
+from kernweave.ir.quantised import dequantise, quantise, repeated, saturated
+from kernweave.symbolic import ceil_div
+
+
+def _along(s: Site, parameter: Node) -> Node:
+    """A scale or zero point, for the whole of input 0, for each place on an axis, or by blocks."""
+    b, x, axis, block = s.b, s[0], s.attr("axis", 1), s.attr("block_size", 0)
+    if parameter.size == 1 and not block:
+        return b.reshape(parameter, ())
+    axis = axis_in(axis, x.rank)
+    reason = f"{list(parameter.shape)} does not fit axis {axis} of {list(x.shape)}"
+    check(block >= 0 and parameter.rank == (x.rank if block else 1), reason)
+    if not block:
+        b.require(parameter.shape[0], "==", x.shape[axis], reason)
+        return b.reshape(parameter, (x.shape[axis], *[1] * (x.rank - 1 - axis)))
+    b.require(parameter.shape[axis], "==", ceil_div(x.shape[axis], block), reason)
+    return b.broadcast(repeated(b, parameter, axis, block, x.shape[axis]), x.shape)
+
+
+def _nonzero(zero: Node | None) -> Node | None:
+    vanishes = zero is None or (zero.static and not static_value(zero).astype(np.float32).any())
+    return None if vanishes else zero
+
+
+def _named_dtype(s: Site, attribute: str, default: DType) -> DType:
+    return dtype_of(code) if (code := s.attr(attribute, 0)) else default
+
+
+def _quantize(s: Site) -> Node:
+    b, given = s.b, s.optional(2)
+    dtype = _named_dtype(s, "output_dtype", given.dtype if given else UINT8)
+    check(not given or given.dtype == dtype, f"the zero point is not {dtype}")
+    working, saturates = _named_dtype(s, "precision", s[1].dtype), s.attr("saturate", 1)
+    x, scale = (b.cast(b.cast(v, working), FLOAT32) for v in (s[0], _along(s, s[1])))
+    if working != FLOAT32:
+        x, scale = (
+            b.cast(b.cast(b.apply("div", x, scale), working), FLOAT32),
+            b.constant(1, FLOAT32),
+        )
+    zero = (zero := _nonzero(given)) and _along(s, zero)
+    if dtype in NARROW_FLOATS and not saturates:
+        steps = b.apply("div", x, scale)
+        return b.cast(b.apply("add", steps, b.cast(zero, FLOAT32)) if zero else steps, dtype)
+    return quantise(b, x, scale, zero, dtype)
+
+
+def _dequantize(s: Site) -> Node:
+    b, zero = s.b, _nonzero(s.optional(2))
+    check(not zero or zero.dtype == s[0].dtype, f"the zero point is not {s[0].dtype}")
+    values = dequantise(b, s[0], _along(s, widened(b, s[1])), zero and _along(s, zero))
+    return rounded_to(b, values, _named_dtype(s, "output_dtype", s[1].dtype))
+
+
+def _dynamic_quantize(s: Site) -> list[Node]:
+    b, x = s.b, s[0]
+    check(x.dtype == FLOAT32, f"it takes float32, not {x.dtype}")
+    low, high = (
+        b.reshape(b.apply(kind, b.reduce(kind, x, range(x.rank)), 0), ()) for kind in ("min", "max")
+    )
+    span = b.apply("sub", high, low)
+    scale = b.apply("select", b.apply("eq", span, 0), 1, b.apply("div", span, 255))
+    zero = saturated(b, b.apply("round", b.apply("div", b.apply("neg", low), scale)), UINT8)
+    return [quantise(b, x, scale, zero, UINT8), scale, zero]
+
+
+def _centred(b: Builder, codes: Node, zero: Node | None) -> Node:
+    check(codes.dtype in SIGNED, f"it multiplies 8-bit integers, not {codes.dtype}")
+    zero = _nonzero(zero)
+    return (
+        b.apply("centre", codes, b.broadcast(zero, codes.shape)) if zero else b.cast(codes, INT16)
+    )
+
+
+def _shaped(b: Builder, parameter: Node | None, trailing: int) -> Node | None:
+    """One value is a scalar, and a vector lies along the axis that has so many after it."""
+    if parameter is None or (parameter.rank > 1 and parameter.size != 1):
+        return parameter
+    return b.reshape(parameter, () if parameter.size == 1 else (parameter.size, *[1] * trailing))
+
+
+def _matmul_sums(s: Site, a: Node, a_zero: Node | None, w: Node, w_zero: Node | None) -> Node:
+    b = s.b
+    left, right = _centred(b, a, _shaped(b, a_zero, 1)), _centred(b, w, _shaped(b, w_zero, 0))
+    return matmul(b, left, right, widening=True)
+
+
+def _conv_sums(s: Site, x: Node, x_zero: Node | None, w: Node, w_zero: Node | None) -> Node:
+    b = s.b
+    check(not x_zero or x_zero.size == 1, "the data can have only one zero point")
+    filters = _centred(b, w, _shaped(b, w_zero, w.rank - 1))
+    return convolve(s, _centred(b, x, _shaped(b, x_zero, 0)), filters)
+
+
+def _scale(s: Site, position: int, trailing: int) -> Node:
+    return _shaped(s.b, s.b.cast(s[position], FLOAT32), trailing) or s[position]
+
+
+def _requantised(s: Site, sums: Node, left: int, right: int) -> Node:
+    """The scales of the three tensors are inputs 1, 4 and 6, shaped as the arguments say."""
+    b = s.b
+    factor = b.apply("mul", _scale(s, 1, left), _scale(s, 4, right))
+    steps = b.apply("mul", b.cast(sums, FLOAT32), b.apply("div", factor, _scale(s, 6, left)))
+    return quantise(b, steps, b.constant(1, FLOAT32), _shaped(b, s[7], left), s[7].dtype)
+
+
+def _qlinear_matmul(s: Site) -> Node:
+    b = s.b
+    if s[0].dtype in SIGNED and s[3].dtype in SIGNED:
+        return _requantised(s, _matmul_sums(s, s[0], s[2], s[3], s[5]), 1, 0)
+    one = b.constant(1, FLOAT32)
+    left = dequantise(b, s[0], one, _nonzero(_shaped(b, s[2], 1)))
+    right = dequantise(b, s[3], one, _nonzero(_shaped(b, s[5], 0)))
+    return _requantised(s, matmul(b, left, right), 1, 0)
+
+
+def _qlinear_conv(s: Site) -> Node:
+    sums = _conv_sums(s, s[0], s[2], s[3], s[5])
+    check(s[1].size == s[6].size == 1, "the data and the result can have only one scale each")
+    if s.optional(8):
+        check(s[8].dtype == INT32, f"the bias must be int32, not {s[8].dtype}")
+        sums = s.b.apply("add", sums, per_channel(s.b, s[8], sums))
+    return _requantised(s, sums, 0, sums.rank - 2)
+
+
+def _unpacked(b: Builder, packed: Node, bits: int, rows: int, length: int) -> Node:
+    """Rows of small numbers from bytes, lowest bits first. Each row begins a byte."""
+    check(packed.dtype == UINT8, f"packed numbers are uint8, not {packed.dtype}")
+    size = ceil_div(length * bits, 8)
+    packed = b.reshape(packed, (rows, size, 1))
+    parts = [b.apply("and", b.apply("shr", packed, n), 2**bits - 1) for n in range(0, 8, bits)]
+    numbers = b.narrow(b.reshape(b.concat(parts, 2), (rows, size * 8 // bits)), 1, 0, length)
+    return b.cast(numbers, UINT8 if bits == 8 else UINT4)
+
+
+def _matmul_nbits(s: Site) -> Node:
+    b, depth, columns, block = s.b, s.attr("K"), s.attr("N"), s.attr("block_size")
+    bits, zero = s.attr("bits", 4), s.optional(3)
+    s.attr("accuracy_level", None)  # it only allows less than float32
+    if bits not in (2, 4, 8) or s.optional(4):
+        raise UnsupportedError("a group index" if s.optional(4) else f"{bits} bits")
+    check(min(depth, columns) > 0 and block > 0 == block % 8, "K, N or block_size is not valid")
+    blocks = -(-depth // block)
+    codes = b.narrow(_unpacked(b, s[1], bits, columns, blocks * block), 1, 0, depth)
+
+    def by_block(x: Node) -> Node:
+        return repeated(b, b.reshape(x, (columns, blocks)), 1, block, depth)
+
+    if zero is None:
+        weights = dequantise(b, codes, by_block(s[2]), b.constant(1 << bits - 1, codes.dtype))
+    elif zero.dtype == UINT8:
+        zero = by_block(_unpacked(b, zero, bits, columns, blocks))
+        weights = dequantise(b, codes, by_block(s[2]), zero)
+    else:
+        centred = b.apply("sub", b.cast(codes, FLOAT32), by_block(zero))
+        weights = b.apply("mul", centred, by_block(s[2]))
+    result = matmul(b, s[0], b.swap_last(weights))
+    return b.apply("add", result, s[5]) if s.optional(5) else result
+
+
+CONVERTERS: dict[str, Converter] = {
+    "QuantizeLinear": _quantize,
+    "DequantizeLinear": _dequantize,
+    "DynamicQuantizeLinear": _dynamic_quantize,
+    "MatMulInteger": lambda s: _matmul_sums(s, s[0], s.optional(2), s[1], s.optional(3)),
+    "ConvInteger": lambda s: _conv_sums(s, s[0], s.optional(2), s[1], s.optional(3)),
+    "QLinearMatMul": _qlinear_matmul,
+    "QLinearConv": _qlinear_conv,
+    "com.microsoft.MatMulNBits": in_float32(_matmul_nbits),
+    # ONNX Runtime's quantiser writes these for types that a model's opset lacks.
+    "com.microsoft.QuantizeLinear": _quantize,
+    "com.microsoft.DequantizeLinear": _dequantize,
+}

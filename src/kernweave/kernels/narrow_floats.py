@@ -1,0 +1,65 @@
+"""Narrow floats to and from float32, bit for bit. Rounding is to nearest, with ties to even."""
+
+from __future__ import annotations
+
+from kernweave.ir.narrow import FloatFormat
+from kernweave.kernels.loop import F16, F32, I32, U16, U32, Type, Value
+from kernweave.target import Target
+
+_INFINITY, _QUIET = 0x7F800000, 0x00400000
+_HALF = FloatFormat(5, 10)
+
+
+def _specials(format: FloatFormat) -> tuple[int, int, int]:
+    """The sign bit; the first magnitude that is not finite; and the one that NaN gets."""
+    sign = 1 << format.bits - 1
+    if not format.has_infinity:
+        return sign, sign - format.has_negative_zero, sign - format.has_negative_zero
+    infinity = sign - (1 << format.mantissa_bits)
+    return sign, infinity, infinity | 1 << format.mantissa_bits - 1
+
+
+def _through_half(raw: Value, format: FloatFormat) -> Value:
+    """A float8's fields, moved to their places in a float16, give its value times a power of 2."""
+    if format.has_infinity:
+        return (raw.to(U16) << 8).bits_as(F16).to(F32)
+    wide = raw.to(U16)
+    half = ((wide & 0x7F) << 7) | ((wide & 0x80) << 8)
+    half = raw.function.select((wide & 0x7F).eq(0x7F), half | 0x7E00, half)
+    return half.bits_as(F16).to(F32) * 2.0 ** (_HALF.bias - format.bias)
+
+
+def decode(raw: Value, format: FloatFormat, target: Target) -> Value:
+    if format.exponent_bits == 8:
+        return (raw.to(U32) << 16).bits_as(F32)
+    if target.converts_float16 and format.has_negative_zero:
+        return raw.bits_as(F16).to(F32) if format == _HALF else _through_half(raw, format)
+    f, bits, (sign, limit, _) = raw.function, raw.to(U32), _specials(format)
+    body = bits & (sign - 1)
+    moved = body << 23 - format.mantissa_bits
+    step = 2.0 ** (1 - format.bias - format.mantissa_bits)
+    denormal = (body.to(I32).to(F32) * step).bits_as(U32)
+    normal = moved + (127 - format.bias << 23)
+    magnitude = f.select(body < (1 << format.mantissa_bits), denormal, normal)
+    special = body >= limit if format.has_negative_zero else bits.eq(sign)
+    beyond = moved | (_INFINITY if format.has_infinity else _INFINITY | _QUIET)
+    return (f.select(special, beyond, magnitude) | (bits & sign) << 32 - format.bits).bits_as(F32)
+
+
+def encode(value: Value, format: FloatFormat, target: Target) -> Value:
+    """What is too large becomes infinity, or NaN where the format has none."""
+    if format == _HALF and target.converts_float16:
+        return value.to(F16).bits_as(U16)
+    f, bits, (sign, limit, nan) = value.function, value.bits_as(U32), _specials(format)
+    body, dropped, rebias = bits & 0x7FFFFFFF, 23 - format.mantissa_bits, 127 - format.bias << 23
+    nearest = body - rebias + ((1 << dropped - 1) - 1) + ((body >> dropped) & 1)
+    code = f.min(nearest >> dropped, limit)
+    if rebias:
+        # One float32 step at this size is one denormal step, so the addition does the rounding.
+        size = 128 - format.bias + dropped
+        denormal = (body.bits_as(F32) + 2.0 ** (size - 127)).bits_as(U32) - (size << 23)
+        code = f.select(body < rebias + (1 << 23), denormal, code)
+    code = f.select(body > _INFINITY, nan, code)
+    signed = code | ((bits >> 32 - format.bits) & sign)
+    signed = signed if format.has_negative_zero else f.select(code.eq(0), 0, signed)
+    return signed.to(Type("u", format.bits))

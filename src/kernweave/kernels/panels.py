@@ -1,0 +1,79 @@
+"""A product's right operand, as panels of columns that the register tile reads.
+
+A constant is packed while compiling. Anything else is packed by a kernel before the product if it
+is large, and otherwise block by block.
+"""
+
+from __future__ import annotations
+
+from kernweave.ir.graph import FLOAT32, Node
+from kernweave.kernels.emitter import Kernel
+from kernweave.kernels.loop import F32, I32, U8, Value
+from kernweave.kernels.packing import Packing
+from kernweave.kernels.product_views import ProductView
+from kernweave.kernels.schedule import task_count
+from kernweave.symbolic import Dim, Shape, ceil_div, product, unravel
+
+_PACKED_ROWS = 16
+
+
+class Panels:
+    def __init__(self, view: ProductView, width: int, tensor: Node | None) -> None:
+        """`tensor` is where an earlier kernel packs them, if one does."""
+        self._view, self._e, self._tensor = view, view.e, tensor
+        packing = Packing.of(view.right, width, view.groups, view.e.ix.lanes, view.dot)
+        self.packing = packing if view.right.static else packing.widened
+        self.are_ready = view.right.static or tensor is not None
+        self._count, self._depth = ceil_div(view.columns, width), view.segments * view.length
+
+    @staticmethod
+    def tensor_for(view: ProductView, width: int) -> Node:
+        panels = product(view.batch) * ceil_div(view.columns, width)
+        shape = (panels, view.segments * view.length * width)
+        return Node("panels", (), {}, FLOAT32, shape, (), False)
+
+    def bytes_in(self, steps: Value) -> Value:
+        packing = self.packing
+        headers = (steps + (packing.group - 1)) / packing.group if packing.group else 0
+        return steps * packing.step_bytes + headers * packing.header_bytes
+
+    def address(self, matrix: Dim, panel: Value, step: Value) -> Value:
+        e, ix = self._e, self._e.ix
+        start = (
+            e.argument(self._tensor) if self._tensor else e.argument(self._view.right, self.packing)
+        )
+        before = (ix.value(matrix * self._count) + panel) * ix.value(
+            self.packing.panel_bytes(self._depth)
+        )
+        return start.at(before + self.bytes_in(step), U8)
+
+    def _lane_words(self, batch: Shape, step: Dim, column: Dim) -> Value:
+        view, bits = self._view, 32 // self._view.dot
+        indices = (view.right_index(batch, step * view.dot + i, column) for i in range(view.dot))
+        word, *others = (self._e.read(view.right, index) for index in indices)
+        for place, other in enumerate(others, 1):
+            word = word.to(I32) & (1 << bits * place) - 1 | other.to(I32) << bits * place
+        return word
+
+    def pack(self, into: Value, batch: Shape, panel: Value, top: Value, count: Value) -> None:
+        """Some steps of one panel."""
+        f, ix, view, width = self._e.f, self._e.ix, self._view, self.packing.width
+        vector = (F32 if view.dot == 1 else I32).of(ix.lanes)
+        with f.loop(0, count) as k, f.loop(0, width // ix.lanes) as j:
+            place, number = into.at(k * width + j * ix.lanes), panel * (width // ix.lanes) + j
+            f.store(place, f.value(0, vector))
+            with f.when(number * ix.lanes < ix.value(view.columns)):
+                with ix.vector(number, view.columns) as column:
+                    words = self._lane_words(batch, ix.bind(top + k, self._depth), column)
+                    f.store(place, f.value(words, vector))
+
+    def packing_kernel(self) -> Kernel:
+        e, f, ix, batch = self._e, self._e.f, self._e.ix, self._view.batch
+        extents = (product(batch), ceil_div(self._depth, _PACKED_ROWS), self._count)
+        tasks = task_count(None, product(extents), 16 * self._view.right.size)
+        with ix.share(product(extents), e.task, tasks) as unit:
+            matrix, block, column = unravel(unit, extents)
+            top, panel = ix.value(block * _PACKED_ROWS), ix.value(column)
+            count = f.min(ix.value(self._depth) - top, _PACKED_ROWS)
+            self.pack(self.address(matrix, panel, top), unravel(matrix, batch), panel, top, count)
+        return e.finish("pack", tasks, 0)

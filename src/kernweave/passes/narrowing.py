@@ -1,0 +1,220 @@
+"""Has products and gathers read narrow weights as they are stored, and multiply integers as such.
+
+Weights are narrow because the model holds them so, or because a precision was asked for. Any that
+no rule here fits are left alone, and so are simply evaluated to float32.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from kernweave.errors import ModelError
+from kernweave.ir.builder import Builder, rewrite
+from kernweave.ir.graph import FLOAT32, Graph, Node
+from kernweave.ir.narrow import (
+    INT8,
+    INT32,
+    NARROW_FLOATS,
+    POWER_OF_TWO,
+    SIGNED,
+    UINT8,
+    bits_of,
+)
+from kernweave.ir.ops import VIEWS, is_depthwise
+from kernweave.ir.quantised import dequantise, pad_axis, repeated
+from kernweave.passes.coded import WHOLE, Coded, as_coded, steady_run, thinned, with_signed_codes
+from kernweave.passes.integer_products import (
+    Activations,
+    coded_activations,
+    integer_product,
+    one_for_each_sum,
+    summed_axes,
+)
+from kernweave.passes.precision import BITS, Precision, Rounded, round_activations, round_weights
+from kernweave.symbolic import estimate
+from kernweave.target import Target
+
+_FEWEST_WEIGHTS = 256
+_FEWEST_CHANNELS = 16  # a network's first convolution is cheap to keep, and sensitive
+_DEEPEST_SUM = 2**31 // 255**2  # no int32 sum of so many 8-bit products can overflow
+_GROUP_MULTIPLE, _LONGEST_GROUP = 4, 256  # rows under one header; the product loop sets the first
+
+
+def is_layer(node: Node) -> bool:
+    """Whether the node applies float weights that could be stored narrow."""
+    if node.static or node.dtype != FLOAT32 or node.op not in ("matmul", "conv", "gather"):
+        return False
+    weights = node.inputs[node.op != "gather"]
+    if not weights.static or estimate(weights.size) < _FEWEST_WEIGHTS:
+        return False
+    if node.op == "gather":
+        return weights.rank == len(node.inputs) == 2 and node.attrs["axis"] == 0
+    return node.op == "matmul" or not is_depthwise(node.inputs[0], weights, node.attrs["groups"])
+
+
+def _run(node: Node) -> int | None:
+    """The rows of a convolution's weights that one tap has."""
+    taps = math.prod(node.attrs["window"].sizes) if node.op == "conv" else None
+    return taps and estimate(node.inputs[1].shape[0]) // taps
+
+
+def _scaled(b: Builder, x: Node, *scales: Node | None) -> Node:
+    for scale in filter(None, scales):
+        x = b.apply("mul", x, scale)
+    return x
+
+
+def _as_stored(b: Builder, scale: Node) -> Node:
+    """A scale in the narrow type that it was widened from, if it was."""
+    base = scale
+    while base.op in VIEWS:
+        base = base.inputs[0]
+    source = base.inputs[0].dtype if base.op == "cast" else FLOAT32
+    return b.cast(scale, source) if source in (*NARROW_FLOATS, POWER_OF_TWO) else scale
+
+
+def _float_product(b: Builder, node: Node, coded: Coded) -> Node | None:
+    """Scales that hold for a whole column move to the epilogue; others are applied per tile."""
+    runs = {name: steady_run(getattr(coded, name), -2) for name in ("zero", "scale")}
+    parts = {"zero": coded.zero and b.cast(coded.zero, INT8)}
+    parts["scale"] = coded.scale and _as_stored(b, coded.scale) if runs["scale"] else None
+    header = {name: part for name, part in parts.items() if part}
+    right = coded.codes
+    if header:
+        group = math.gcd(*runs.values(), _run(node) or 0, _LONGEST_GROUP)
+        if group % _GROUP_MULTIPLE:
+            return None
+        rows = (thinned(b, part, -2, group) for part in header.values())
+        right = b.emit("widen", right, *rows, parts=tuple(header), group=group, to=FLOAT32)
+    column_scale = coded.scale and thinned(b, coded.scale, -2) if not runs["scale"] else None
+    return _scaled(b, b.emit(node.op, node.inputs[0], right, **node.attrs), column_scale)
+
+
+def _gathered(b: Builder, node: Node, coded: Coded) -> Node:
+    indices, length = node.inputs[1], node.shape[-1]
+
+    def rows(table: Node) -> Node:
+        if bits_of(table.dtype) != 4:
+            return b.emit("gather", table, indices, axis=0)
+        # Two to a byte: a row's first half lies in the low nibbles.
+        even = b.apply("and", b.cast(pad_axis(b, table, 1, 2), UINT8), 15)
+        half = even.shape[1] // 2
+        low, high = (b.narrow(even, 1, start, half) for start in (0, half))
+        both = b.emit("gather", b.apply("add", low, b.apply("mul", high, 16)), indices, axis=0)
+        halves = [b.cast(x, table.dtype) for x in (both, b.apply("shr", both, 4))]
+        return b.narrow(b.concat(halves, both.rank - 1), both.rank - 1, 0, length)
+
+    def spread(part: Node) -> Node:
+        run = steady_run(part, 1)
+        few = thinned(b, _as_stored(b, part) if part.dtype == FLOAT32 else part, 1, run)
+        few = thinned(b, few, 0) if steady_run(part, 0) == WHOLE else rows(few)
+        few = b.cast(few if few.rank <= node.rank else b.reshape(few, few.shape[1:]), part.dtype)
+        return repeated(b, few, -1, run, length) if run else few
+
+    scale = spread(coded.scale) if coded.scale else b.constant(1, FLOAT32)
+    return dequantise(b, rows(coded.codes), scale, coded.zero and spread(coded.zero))
+
+
+class Narrower:
+    def __init__(self, target: Target, precision: Precision) -> None:
+        self._precision, self._bytes_as = precision, target.multiplies_bytes
+
+    def _integers(self, b: Builder, node: Node, left: Activations, right: Coded) -> Node:
+        zero = right.zero and thinned(b, right.zero, -2)
+        return integer_product(b, node, left, right.codes, zero, self._bytes_as)
+
+    def _given_integers(self, b: Builder, node: Node) -> Node:
+        """A product that the model itself states in integers."""
+        x, w = node.inputs
+        left, right = as_coded(b, x), as_coded(b, w)
+        values = coded_activations(b, node, left) if left and left.codes.dtype in SIGNED else None
+        right = right and with_signed_codes(b, right)
+        if not right or right.codes.dtype != INT8 or steady_run(right.zero, -2) != WHOLE:
+            right = Coded(w)
+        return self._integers(b, node, values or Activations(x), right)
+
+    def _quantised_pair(self, b: Builder, node: Node, right: Coded) -> Node | None:
+        """A float product of two dequantised operands."""
+        left = as_coded(b, node.inputs[0])
+        if not left or left.codes.dtype not in SIGNED or right.codes.dtype != INT8:
+            return None
+        by_column = steady_run(right.zero, -2) == steady_run(right.scale, -2) == WHOLE
+        left_scale = left.scale and one_for_each_sum(b, node, left.scale)
+        if not by_column or (left.scale and not left_scale):
+            return None
+        if estimate(right.codes.shape[-2]) > _DEEPEST_SUM:
+            return None
+        sums = self._integers(b, node, coded_activations(b, node, left), right)
+        return _scaled(
+            b, b.cast(sums, FLOAT32), left_scale, right.scale and thinned(b, right.scale, -2)
+        )
+
+    def _dynamic(self, b: Builder, node: Node, rounded: Rounded) -> Node:
+        """Integer weights, with activations that are rounded as the model runs."""
+        x, right = node.inputs[0], rounded.coded.codes
+        depth = estimate(right.shape[-2])
+        if rounded.multipliers:
+            attrs = {"parts": ("scale",), "group": rounded.group, "to": INT8}
+            right = b.emit("widen", pad_axis(b, right, -2, 4), rounded.multipliers, **attrs)
+            x = pad_axis(b, x, -1, 4)
+            node = replace(node, inputs=(x, right))
+        left, scale = round_activations(b, x, summed_axes(node), depth, self._bytes_as is not None)
+        sums = b.cast(self._integers(b, node, left, Coded(right)), FLOAT32)
+        return _scaled(b, sums, scale, rounded.coded.scale and thinned(b, rounded.coded.scale, -2))
+
+    def _converted(self, b: Builder, node: Node) -> Node | None:
+        name = self._precision.name
+        if node.op == "gather":
+            rounded = round_weights(b, b.swap_last(node.inputs[0]), name)
+            if rounded is None:
+                return None
+            coded = rounded.coded
+            if rounded.multipliers and coded.scale:
+                steps = _scaled(b, b.cast(rounded.multipliers, FLOAT32), thinned(b, coded.scale, 0))
+                coded = replace(coded, scale=repeated(b, steps, 0, rounded.group, node.shape[-1]))
+            return _gathered(b, node, coded.mapped(b.swap_last))
+        x, w = node.inputs
+        if node.op == "conv" and estimate(x.shape[-1]) < _FEWEST_CHANNELS:
+            return None
+        if name in ("int8", "int4") and estimate(w.shape[-2]) > _DEEPEST_SUM:
+            rounded = round_weights(b, w, "int8")
+            return _float_product(b, node, rounded.coded) if rounded else None
+        rounded = round_weights(b, w, name, _run(node))
+        if rounded and name in ("int8", "int4"):
+            return self._dynamic(b, node, rounded)
+        return _float_product(b, node, rounded.coded) if rounded else None
+
+    def narrowed(self, b: Builder, node: Node) -> Node | None:
+        """A replacement for the node, whose operands have to be the builder's own."""
+        if node.op in ("matmul", "conv") and node.dtype == INT32 and not node.static:
+            return self._given_integers(b, node)
+        if not is_layer(node):
+            return None
+        coded = as_coded(b, node.inputs[node.op != "gather"])
+        wanted = self._precision
+        asked = wanted.name != "f32" and not wanted.patterns_for(node)
+        wider = not coded or bits_of(coded.codes.dtype) > BITS[wanted.name]
+        if asked and wider and (converted := self._converted(b, node)):
+            return converted
+        if coded is None:
+            return None
+        if node.op == "gather":
+            return _gathered(b, node, coded)
+        coded = with_signed_codes(b, coded)
+        return self._quantised_pair(b, node, coded) or _float_product(b, node, coded)
+
+
+def narrow_layers(graph: Graph, target: Target, precision: Precision) -> Graph:
+    layers = [node for node in graph.nodes if is_layer(node)]
+    used = {pattern for node in layers for pattern in precision.patterns_for(node)}
+    if unused := [pattern for pattern in precision.keep_float if pattern not in used]:
+        raise ModelError(
+            f"no layer with weights is named {unused[0]!r}; `verify --precision` lists them"
+        )
+    narrower = Narrower(target, precision)
+
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        return narrower.narrowed(b, replace(node, inputs=tuple(new[x] for x in node.inputs)))
+
+    return rewrite(graph, rule)
