@@ -35,7 +35,16 @@ class Target:
         """The type that one instruction multiplies by int8, four at a time and exactly."""
         if "dotprod" in self.features:
             return np.dtype("int8")
-        return None if {"avxvnni", "avx512vnni"}.isdisjoint(self.features) else np.dtype("uint8")
+        return np.dtype("uint8") if self.has_vnni else None
+
+    @property
+    def has_vnni(self) -> bool:
+        return not {"avxvnni", "avx512vnni"}.isdisjoint(self.features)
+
+    @property
+    def needs_headroom(self) -> bool:
+        """Whether it multiplies bytes only into 16-bit sums, which large weights would saturate."""
+        return "ssse3" in self.features and self.multiplies_bytes is None
 
     @property
     def converts_float16(self) -> bool:

@@ -21,6 +21,7 @@ _ALREADY_TUNED = "define void @tile_"
 def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     native = target.architecture == host_architecture()
     triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
     return llvm.Target.from_triple(triple).create_target_machine(

@@ -1,47 +1,92 @@
 """Adding the products of 16-bit pairs or 8-bit quads to 32-bit sums, exactly, on any target.
 
-AVX2's own 8-bit product saturates its pair sums at 16 bits, so it is never used.
+Without VNNI, x86 multiplies bytes only into 16-bit sums that saturate. That instruction is used
+only for weights that were checked to leave it headroom.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kernweave.backend.llvm_values import type_text, typed
-from kernweave.kernels.loop import Type, Value
-from kernweave.target import Target
+from kernweave.kernels.loop import I16, U8, Type, Value
+from kernweave.target import host_architecture
 
 if TYPE_CHECKING:
     from kernweave.backend.llvm_text import Printer
 
 _PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_BYTE_PRODUCTS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
-def dot_text(printer: Printer, target: Target, element: Type, sums: Value, *words: Value) -> str:
-    """`element` is the type of the first operand's numbers; the second's are signed."""
-    count, lanes = 32 // element.bits, sums.type.lanes
-    narrow, wide = (type_text(x.of(count * lanes)) for x in (element, sums.type))
-    left, right = (
-        f"{narrow} {printer.temporary(f'bitcast {typed(x)} to {narrow}')}" for x in words
-    )
-    vnni = not {"avxvnni", "avx512vnni"}.isdisjoint(target.features)
-    if vnni and element in (Type("i", 16), Type("u", 8)):
-        name = f"llvm.x86.avx512.{'vpdpwssd' if count == 2 else 'vpdpbusd'}.{32 * lanes}"
-        return printer.extern(name, sums.type, typed(sums), left, right)
-    if "dotprod" in target.features and element == Type("i", 8):
-        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-        return printer.extern(name, sums.type, typed(sums), left, right)
-    if target.architecture == "x86_64" and count == 2:
-        pairs = printer.extern(f"llvm.x86.{_PAIR_PRODUCTS[lanes]}", sums.type, left, right)
-        return f"add {typed(sums)}, {printer.temporary(pairs)}"
-    first = printer.temporary(f"{'s' if element.kind == 'i' else 'z'}ext {left} to {wide}")
-    second = printer.temporary(f"sext {right} to {wide}")
-    products = printer.temporary(f"mul {wide} {first}, {second}")
-    parts = [
-        printer.picked(sums.type.of(count * lanes), products, range(place, count * lanes, count))
-        for place in range(count)
-    ]
+def _added(printer: Printer, sums: Value, products: str) -> str:
+    """An empty `asm` pins the sum. LLVM would regroup the additions, and run out of registers."""
+    vector, register = type_text(sums.type), "v" if printer.x86 else "w"
+    total = printer.temporary(f"add {typed(sums)}, {products}")
+    return f'call {vector} asm sideeffect "", "={register},0"({vector} {total})'
+
+
+def _as_assembly(printer: Printer, element: Type, sums: Value, operands: list[str]) -> str:
+    """Every register is taken, and only within one `asm` does a sum keep its own."""
+    vector, steps = type_text(sums.type), len(operands) // 2
+    first = steps + 2  # after the sum, a temporary for each step, and the sum again
+    constraints = ["=v", *["=&v"] * steps, "0", *["v"] * len(operands)]
+    multiply = "vpmaddwd" if element == I16 else "vpmaddubsw"
+    lines = [f"{multiply} ${first + 2 * n + 1}, ${first + 2 * n}, ${n + 1}" for n in range(steps)]
+    lines += [f"vpaddw ${n + 1}, $1, $1" for n in range(1, steps)]
+    if element != I16:
+        printer.declarations["@ones = private constant <32 x i16> splat (i16 1), align 64"] = None
+        lines.append(f"vpmaddwd (${len(constraints)}), $1, $1")
+        constraints, operands = [*constraints, "r"], [*operands, "ptr @ones"]
+    code, results = "\\0A".join([*lines, "vpaddd $1, $0, $0"]), ", ".join([vector] * (steps + 1))
+    arguments = ", ".join([typed(sums), *operands])
+    call = f'call {{{results}}} asm sideeffect "{code}", "{",".join(constraints)}"({arguments})'
+    return f"extractvalue {{{results}}} {printer.temporary(call)}, 0"
+
+
+def _with_intrinsics(printer: Printer, element: Type, sums: Value, operands: list[str]) -> str:
+    lanes = sums.type.lanes
+    if element != I16:
+        halves, name = I16.of(2 * lanes), f"llvm.x86.{_BYTE_PRODUCTS[lanes]}"
+        pairs = zip(operands[::2], operands[1::2], strict=True)
+        total, *others = (printer.temporary(printer.extern(name, halves, *x)) for x in pairs)
+        for other in others:
+            total = printer.temporary(f"add {type_text(halves)} {total}, {other}")
+        operands = [f"{type_text(halves)} {x}" for x in (total, "splat (i16 1)")]
+    products = printer.extern(f"llvm.x86.{_PAIR_PRODUCTS[lanes]}", sums.type, *operands)
+    return _added(printer, sums, printer.temporary(products))
+
+
+def _portably(printer: Printer, element: Type, sums: Value, left: str, right: str) -> str:
+    count = 32 // element.bits
+    wide = sums.type.of(count * sums.type.lanes)
+    extend = "sext" if element.kind == "i" else "zext"
+    first = printer.temporary(f"{extend} {left} to {type_text(wide)}")
+    second = printer.temporary(f"sext {right} to {type_text(wide)}")
+    products = printer.temporary(f"mul {type_text(wide)} {first}, {second}")
+    parts = (printer.picked(wide, products, range(n, wide.lanes, count)) for n in range(count))
     total, *others = map(printer.temporary, parts)
     for other in others:
         total = printer.temporary(f"add {type_text(sums.type)} {total}, {other}")
-    return f"add {typed(sums)}, {total}"
+    return _added(printer, sums, total)
+
+
+def dot_text(
+    printer: Printer, element: Type, has_headroom: bool, sums: Value, words: Sequence[Value]
+) -> str:
+    """`words` are a left and a right operand in turn. The left's numbers are of type `element`."""
+    features, lanes = printer.target.features, sums.type.lanes
+    narrow = type_text(element.of(32 // element.bits * lanes))
+    operands = [f"{narrow} {printer.temporary(f'bitcast {typed(x)} to {narrow}')}" for x in words]
+    if printer.target.has_vnni and element in (I16, U8):
+        name = f"llvm.x86.avx512.{'vpdpwssd' if element == I16 else 'vpdpbusd'}.{32 * lanes}"
+        return printer.extern(name, sums.type, typed(sums), *operands)
+    if "dotprod" in features and element == Type("i", 8):
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        return printer.extern(name, sums.type, typed(sums), *operands)
+    if not printer.x86 or (element != I16 and not has_headroom):
+        return _portably(printer, element, sums, *operands)
+    # LLVM can parse assembly for no architecture but the host's.
+    parses = "avx2" in features and host_architecture() == "x86_64"
+    return (_as_assembly if parses else _with_intrinsics)(printer, element, sums, operands)

@@ -89,8 +89,9 @@ class Printer:
     def _any(self, item: Instruction, mask: Value) -> str:
         return self.extern(f"llvm.vector.reduce.or.{type_suffix(mask.type)}", BIT, typed(mask))
 
-    def _dot(self, item: Instruction, sums: Value, left: Value, right: Value) -> str:
-        return dot_text(self, self.target, item.detail, sums, left, right)
+    def _dot(self, item: Instruction, sums: Value, *words: Value) -> str:
+        element, has_headroom = item.detail
+        return dot_text(self, element, has_headroom, sums, words)
 
     def _fraction(self, item: Instruction, x: Value) -> str:
         arguments = (typed(x), "i32 9", typed(x), *_AVX512_PLAIN)  # 9: round down, and do not trap

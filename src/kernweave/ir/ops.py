@@ -25,6 +25,7 @@ Sizes: TypeAlias = tuple[int, ...]
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 Array: TypeAlias = np.ndarray
 
+HADAMARD_BLOCK = 16
 VIEWS = frozenset(["reshape", "transpose", "slice", "broadcast"])
 STRUCTURED = frozenset(["matmul", "conv", "pool", "attention", "to_tiles", "from_tiles"])
 
@@ -161,8 +162,30 @@ def _reduce(out: Sizes, x: Array, *, kind: str, axes: Sizes) -> Array:
     return np.asarray(getattr(np, kind)(x, axis=axes, keepdims=True, initial=initial))
 
 
+def _hadamard_rule(x: Node) -> Typed:
+    """Each block of the last axis times a Hadamard matrix, whose square is the block's length."""
+    check(x.dtype == FLOAT32 and x.shape[-1] % HADAMARD_BLOCK == 0, f"{x} is not in whole blocks")
+    return x.dtype, x.shape
+
+
+def hadamard_matrix() -> Array:
+    places = np.arange(HADAMARD_BLOCK)
+    return np.where(np.bitwise_count(places[:, None] & places) & 1, -1, 1).astype(FLOAT32)
+
+
+def _hadamard(out: Sizes, x: Array) -> Array:
+    """By butterflies, rounded as the kernel rounds: its results go on to become whole numbers."""
+    for stride in (HADAMARD_BLOCK >> n for n in range(1, HADAMARD_BLOCK.bit_length())):
+        low, high = np.moveaxis(x.reshape(-1, 2, stride), 1, 0)
+        x = np.stack([low + high, low - high], 1)
+    return x.reshape(out)
+
+
 def _product_dtype(left: Node, right: Node) -> DType:
-    """Float32 takes weights of any narrower type, and 8- and 16-bit integers give int32."""
+    """Float32 takes weights of any narrower type, and 8- and 16-bit integers give int32.
+
+    A product's `headroom` changes no value: it is what `passes.headroom` found of its weights.
+    """
     if left.dtype == FLOAT32 and (right.dtype == FLOAT32 or right.dtype.itemsize <= 2):
         return FLOAT32
     integers = left.dtype in (INT8, UINT8, INT16) and right.dtype in (INT8, INT16)
@@ -192,11 +215,11 @@ def _widen(
     return values
 
 
-def _matmul(out: Sizes, a: Array, b: Array) -> Array:
+def _matmul(out: Sizes, a: Array, b: Array, headroom: int = 0) -> Array:
     return _summed(a.astype(np.float64) @ b.astype(np.float64), a)
 
 
-def _matmul_rule(a: Node, b: Node) -> Typed:
+def _matmul_rule(a: Node, b: Node, headroom: int = 0) -> Typed:
     """`b` is one matrix for all the rows of `a`, or has the same batch axes."""
     batched = b.rank == 2 or a.shape[:-2] == b.shape[:-2]
     check(batched and a.shape[-1] == b.shape[-2], f"cannot multiply {a} by {b}")
@@ -241,7 +264,7 @@ def _shifted(out: Sizes, x: Array, window: Any, fill: float) -> Iterator[Array]:
         yield _slice(shape, padded, starts=starts, steps=(1, *window.strides, 1), shape=shape)
 
 
-def _conv_rule(x: Node, w: Node, *, window: Window, groups: int) -> Typed:
+def _conv_rule(x: Node, w: Node, *, window: Window, groups: int, headroom: int = 0) -> Typed:
     """`x` is [batch, spatial..., channels]; `w` is [taps * channels of a group, filters]."""
     fits = w.rank == 2 and w.shape[0] * groups == product(window.sizes) * x.shape[-1]
     check(fits and w.shape[1] % groups == 0, f"{w} does not fit {x} in {groups} groups")
@@ -252,7 +275,9 @@ def is_depthwise(x: Node, w: Node, groups: int) -> bool:
     return groups > 1 and groups == x.shape[-1] == w.shape[1]
 
 
-def _conv(out: Sizes, x: Array, w: Array, *, window: Window, groups: int) -> Array:
+def _conv(
+    out: Sizes, x: Array, w: Array, *, window: Window, groups: int, headroom: int = 0
+) -> Array:
     depth, filters, pixels = x.shape[-1] // groups, out[-1] // groups, int(np.prod(out[:-1]))
     weights = w.astype(np.float64).reshape(len(window.taps), depth, groups, filters)
     result = np.zeros((groups, pixels, filters))
@@ -357,6 +382,7 @@ OPS: dict[str, Op] = {
     "pad": Op(_pad_rule, _pad),
     "concat": Op(_concat_rule, lambda out, *parts, axis: np.concatenate(parts, axis)),
     "gather": Op(_gather_rule, _gather),
+    "hadamard": Op(_hadamard_rule, _hadamard),
     "reduce": Op(_reduce_rule, _reduce),
     "matmul": Op(_matmul_rule, _matmul),
     "widen": Op(_widen_rule, _widen),

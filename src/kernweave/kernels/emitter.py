@@ -17,6 +17,7 @@ from kernweave.ir.graph import Node
 from kernweave.ir.indexing import index_symbols, offset_of, resolve
 from kernweave.ir.interpreter import static_value
 from kernweave.kernels import elementwise
+from kernweave.kernels.hadamard import transformed
 from kernweave.kernels.indices import Indices
 from kernweave.kernels.knobs import Knobs
 from kernweave.kernels.loop import I64, POINTER, U8, Function, Operand, Value
@@ -68,6 +69,7 @@ class Emitter:
         self.ix = Indices(self.f, frame, context.symbols, lanes or self.target.lanes)
         # Each tensor touched and its offset, or None and some other index that is worked out.
         self.accesses: list[tuple[Node | None, Dim]] = []
+        self.is_probe = False  # whether only those are wanted, and no code
         self.redirected: dict[Node, Value] = {}  # tensors whose current vector lies in a buffer
         self.streamed: set[Node] = set()  # tensors that are stored past the caches
         self._arguments: dict[tuple[Node, Packing | None], Value] = {}
@@ -190,6 +192,11 @@ class Emitter:
             return self._joined(node, index)
         if node.op == "gather":
             return self._gathered(node, index)
+        if node.op == "hadamard":
+            (x,), (*row, place) = node.inputs, index
+            if self.is_probe:
+                return self.read(x, index)  # its other reads lie in the same vector or the next
+            return transformed(self.ix, place, lambda column: self.read(x, (*row, column)))
         operands = [self.read(x, index) for x in node.inputs]
         return elementwise.lower(node.op, node.dtype, self.target, *operands)
 

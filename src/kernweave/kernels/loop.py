@@ -172,9 +172,13 @@ class Function:
             vector = combine(*halves)
         return vector
 
-    def dot(self, sums: Value, left: Value, right: Value, element: Type) -> Value:
-        """Add the products of the numbers that each 32-bit lane holds. The right's are signed."""
-        return self.emit("dot", sums.type, sums, left, right, detail=element)
+    def dot(self, sums: Value, words: Sequence[Value], element: Type, has_headroom: bool) -> Value:
+        """Add the products of the numbers in each 32-bit lane of left and right words, in turn.
+
+        The right's are signed. With headroom, the sum over each half of a lane fits 16 bits, and
+        only then may there be several pairs of words.
+        """
+        return self.emit("dot", sums.type, sums, *words, detail=(element, has_headroom))
 
     def any(self, mask: Value) -> Value:
         return mask if mask.type.lanes == 1 else self.emit("any", BIT, mask)

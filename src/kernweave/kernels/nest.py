@@ -66,6 +66,7 @@ class Nest:
         self._group, self._lanes = group, context.target.lanes
         # The body is generated once for a single point, only to see its addresses.
         trial = Emitter(group, context)
+        trial.is_probe = True
         self._point = tuple(trial.ix.bind(trial.task, size) for size in group.domain)
         trial.move_to(self._point)
         for node in group.members:
@@ -135,7 +136,7 @@ class Nest:
     def crossed(self, along: Loop, across: Loop) -> dict[Node, int]:
         """The tensors that are strided along one loop but dense across it, and their accesses."""
         guarded = any(
-            x.op in ("pad", "concat", "gather")
+            x.op in ("pad", "concat", "gather", "hadamard")
             for x in (*self._group.members, *self._group.inlined)
         )
         if guarded or self._group.axes or across.length < 3:

@@ -50,11 +50,6 @@ class Packing:
     def header_bytes(self) -> int:
         return self.width * sum(dtype.itemsize for _, dtype in self.header)
 
-    @property
-    def nibble_word_bits(self) -> int:
-        """A vector's nibbles lie in words that each lane shifts its own out of."""
-        return min(32 // self.dot, 4 * self.lanes * self.dot)
-
     def panel_bytes(self, steps: Dim) -> Dim:
         if not self.group:
             return steps * self.step_bytes
@@ -78,11 +73,12 @@ class Packing:
         return panels.reshape(count * self.groups, *shape[2:])
 
     def _nibbles(self, numbers: np.ndarray) -> np.ndarray:
-        """Of a vector that takes n words, number j is nibble j // n of word j % n."""
-        per_word = self.nibble_word_bits // 4
-        words = self.lanes * self.dot // per_word
-        ordered = (numbers.view(np.uint8) & 15).reshape(-1, per_word // 2, 2, words)
-        return np.asarray((ordered[:, :, 0] | ordered[:, :, 1] << 4).swapaxes(1, 2))
+        """A vector's nibbles lie in a few 32-bit words, so that one shift brings a lane's numbers
+        to the bottoms of its `dot` fields. Of n words, lane l uses word l % n."""
+        words = max(self.lanes * self.dot // 8, 1)
+        lanes = (numbers.view(np.uint8) & 15).reshape(-1, self.lanes // words, words, self.dot)
+        pairs = np.ascontiguousarray(lanes.transpose(0, 2, 3, 1)).reshape(-1, 2)
+        return np.asarray(pairs[:, 0] | pairs[:, 1] << 4)
 
     def apply(self, right: Node) -> np.ndarray:
         codes, *parts = map(static_value, right.inputs if self.group else [right])

@@ -56,8 +56,15 @@ class _Generator:
         self.f, self.ix, self.lanes = e.f, e.ix, e.ix.lanes
         self.view = view = _view(e)
         self.rows, self.depth = product(view.rows), view.segments * view.length
+        self.headroom = group.anchor.attrs.get("headroom", 0)
+        fused = view.dot == 1 or e.target.has_vnni or (view.dot == 4 and not self.headroom)
         self.plan = plan = product_schedule(
-            e.target, context.knobs, self.rows, self.depth, view.columns
+            e.target,
+            context.knobs,
+            self.rows,
+            self.depth,
+            view.columns,
+            0 if fused else max(self.headroom, 1),
         )
         self.width = plan.tile.vectors * self.lanes
         self.panels, self.tiles = (
@@ -185,7 +192,7 @@ class _Generator:
                             self._multiply(call, *shape, staged=False)
                 with f.when(number.eq(last_block)):
                     self._finish(batch, row, end_row, panel, c)
-        return e.finish(self.kind, tasks, 2 * self.work)
+        return e.finish(self.kind, tasks, 2 * view.dot * self.work)
 
     def _row_table(self, batch: Shape, top: Value, bottom: Value, pitch: Value) -> Value:
         view, ix = self.view, self.ix
@@ -230,7 +237,9 @@ class _Generator:
         def with_width(width: int) -> None:
             def with_rate(prefetches: int) -> None:
                 def with_height(rows: int) -> None:
-                    tile = Tile(rows, width, self.width, None, prefetches, packing, left)
+                    tile = Tile(
+                        rows, width, self.width, None, prefetches, packing, left, self.headroom
+                    )
                     run_tile(f, self.e.context, tile, call)
 
                 # A slow rate means many tiles, and those are all nearly of full height.

@@ -25,7 +25,7 @@ from kernweave.kernels.schedule import TASK_WORK, task_count, vector_lanes
 from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, ceil_div, estimate, product, ravel, unravel
 
-_COSTLY = frozenset(["exp", "log", "erf", "tanh", "sin", "cos", "pow"])
+_COSTLY = frozenset(["exp", "log", "erf", "tanh", "sin", "cos", "pow", "hadamard"])
 _PIECE = 8192  # elements of a row that are summed apart, which also keeps rounding errors small
 _STRIP = 2048  # columns whose running results stay in the nearest cache
 _UNITS = 64  # enough for many threads; fixed, so that results do not depend on their number

@@ -60,16 +60,25 @@ class RegisterTile:
     vectors: int
 
 
-def register_tiles(target: Target) -> list[RegisterTile]:
-    """Tiles whose sums, one row of the right operand and a broadcast fit the registers."""
-    if target.registers >= 32:
-        return [RegisterTile(6, 4), RegisterTile(8, 3), RegisterTile(8, 2), RegisterTile(8, 1)]
-    return [RegisterTile(6, 2), RegisterTile(8, 1)]
+def _highest(target: Target, vectors: int, unfused: int) -> int:
+    """The most rows whose sums fit the registers, beside the operands of a step.
+
+    `unfused` is the number of steps that are multiplied into temporaries before they are added.
+    """
+    return (target.registers - max(unfused, 1) * (vectors + 1) - unfused) // vectors
 
 
-def _tuned_tile(target: Target, knobs: Knobs, default: RegisterTile, widest: int) -> RegisterTile:
-    vectors = knobs.choose("tile_vectors", default.vectors, range(1, min(widest, 4) + 1))
-    highest = min((target.registers - vectors - 1) // vectors, 12)
+def register_tiles(target: Target, unfused: int = 0) -> list[RegisterTile]:
+    shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if target.registers >= 32 else [(6, 2), (8, 1)]
+    return [RegisterTile(min(rows, _highest(target, n, unfused)), n) for rows, n in shapes]
+
+
+def _tuned_tile(
+    target: Target, knobs: Knobs, default: RegisterTile, widest: int, unfused: int = 0
+) -> RegisterTile:
+    widths = [n for n in range(1, min(widest, 4) + 1) if _highest(target, n, unfused) > 1]
+    vectors = knobs.choose("tile_vectors", default.vectors, widths)
+    highest = min(_highest(target, vectors, unfused), 12)
     rows = default.rows if vectors == default.vectors else min(highest, 8)
     return RegisterTile(knobs.choose("tile_rows", rows, range(3, highest + 1)), vectors)
 
@@ -112,7 +121,7 @@ def _blocking(target: Target, tile: RegisterTile, m: int, k: int, n: int) -> tup
 
 
 def product_schedule(
-    target: Target, knobs: Knobs, rows: Dim, depth: Dim, columns: Dim
+    target: Target, knobs: Knobs, rows: Dim, depth: Dim, columns: Dim, unfused: int
 ) -> ProductSchedule:
     m, k, n = (max(estimate(size), 1) for size in (rows, depth, columns))
     vectors, far = -(-n // target.lanes), 4 * m * k > target.l2_bytes and k > 1024
@@ -123,8 +132,8 @@ def product_schedule(
         widths = [(tile.vectors, vectors // tile.vectors), (vectors % tile.vectors, 1)]
         return sum(_tile_cycles(h, w, far) * a * b for h, a in heights for w, b in widths if w)
 
-    tile = min(register_tiles(target), key=lambda t: (cycles(t), t.vectors > vectors))
-    tile = _tuned_tile(target, knobs, tile, vectors)
+    tile = min(register_tiles(target, unfused), key=lambda t: (cycles(t), t.vectors > vectors))
+    tile = _tuned_tile(target, knobs, tile, vectors, unfused)
     deep, high, panels = _blocking(target, tile, m, k, n)
     width = tile.vectors * target.lanes
 

@@ -33,6 +33,7 @@ class Tile:
     prefetches: int = 0  # lines of a later B to fetch in each unrolled step
     packing: Packing | None = None  # of B; plain float32 rows by default
     left: Type = F32  # A's numbers. Depths and steps count 32-bit words of them
+    headroom: int = 0  # steps whose byte products are known to add up within 16 bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,23 +101,29 @@ def _generate(tile: Tile, target: Target) -> Function:
     def advance(rows: list[Value], k: Value, count: int, header: Header) -> None:
         hops = iter(steps_ahead)
         stride = tile.steps[1] if tile.steps else 1
-        for step in range(count):
-            for _ in range(step, tile.prefetches if count == UNROLL else 0, count):
-                f.prefetch(next_ahead.get(), level=2)
-                next_ahead.set(next_ahead.get().at(next(hops), U8))
-            weights = reader.read(step, header)
-            first = step * packing.step_bytes
-            lines = range(first + -first % _LINE, first + packing.step_bytes, _LINE)
-            for line in lines if tile.prefetches else ():
-                f.prefetch(reader.position.get().at(line + _LOOKAHEAD, U8), level=1)
+        together = min(max(tile.headroom, 1), count)
+        for top in range(0, count, together):
+            steps, weights = range(top, top + together), []
+            for step in steps:
+                for _ in range(step, tile.prefetches if count == UNROLL else 0, count):
+                    f.prefetch(next_ahead.get(), level=2)
+                    next_ahead.set(next_ahead.get().at(next(hops), U8))
+                weights.append(reader.read(step, header))
+                first = step * packing.step_bytes
+                lines = range(first + -first % _LINE, first + packing.step_bytes, _LINE)
+                for line in lines if tile.prefetches else ():
+                    f.prefetch(reader.position.get().at(line + _LOOKAHEAD, U8), level=1)
             for row, start in enumerate(rows):
-                x = f.value(f.load(start.at((k + step) * stride), word), vector)
-                for column, weight in enumerate(weights):
+                xs = [f.value(f.load(start.at((k + n) * stride), word), vector) for n in steps]
+                for column in range(tile.vectors):
                     total = sums[row, column]
+                    words = [
+                        w for x, line in zip(xs, weights, strict=True) for w in (x, line[column])
+                    ]
                     if packing.dot == 1:
-                        total.set(fma(x, weight, total.get()))
+                        total.set(fma(words[0], words[1], total.get()))
                     else:
-                        total.set(f.dot(total.get(), x, weight, tile.left))
+                        total.set(f.dot(total.get(), words, tile.left, tile.headroom > 0))
         reader.advance(count)
 
     def segment(rows: list[Value]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from kernweave.ir.graph import FLOAT16, DType
 from kernweave.ir.narrow import NARROW_FLOATS, NIBBLES
 from kernweave.kernels import elementwise
-from kernweave.kernels.loop import F32, I32, I64, U8, Operand, Type, Value, Variable
+from kernweave.kernels.loop import F32, I32, I64, U8, U16, Operand, Type, Value, Variable
 from kernweave.kernels.packing import Packing
 from kernweave.target import Target
 
@@ -21,30 +21,36 @@ class PanelReader:
         self.packing, self._target, self._vectors = packing, target, range(vectors)
         self._f = start.function
         self.position: Variable = self._f.variable(start)
-        self._element = F32 if packing.dot == 1 else Type("i", 32 // packing.dot)
 
     def _numbers(self, address: Value, dtype: DType, count: int) -> Value:
         raw = self._f.load(address, elementwise.memory_type(dtype).of(count))
-        return elementwise.from_memory(raw, dtype, self._target).to(self._element)
+        return elementwise.from_memory(raw, dtype, self._target)
 
-    def _nibbles(self, address: Value, count: int) -> Value:
-        f, bits = self._f, self.packing.nibble_word_bits
-        words, type = count * 4 // bits, Type("i", bits)
-        raw = f.load(address, type.of(words))
-        picks = [number % words for number in range(count)]
-        spread = f.value(raw, type.of(count)) if words == 1 else f.shuffle(raw, raw, picks)
-        shifts = tuple(bits - 4 - 4 * (number // words) for number in range(count))
-        return ((spread << Value(f, type.of(count), shifts)) >> bits - 4).to(self._element)
+    def _nibbles(self, address: Value, header: dict[str, Value]) -> Value:
+        f, lanes, dot = self._f, self.packing.lanes, self.packing.dot
+        words, vector = max(lanes * dot // 8, 1), I32.of(lanes)
+        raw = f.load(address, I32.of(words) if lanes * dot >= 8 else U16).to(I32)
+        picks = [lane % words for lane in range(lanes)]
+        spread = f.value(raw, vector) if words == 1 else f.shuffle(raw, raw, picks)
+        if dot == 1:
+            return (
+                spread << Value(f, vector, tuple(28 - 4 * (n // words) for n in range(lanes))) >> 28
+            )
+        # All the fields of a lane are scaled at once. Biased, none can borrow from its neighbour.
+        bits, scale = 32 // dot, header["scale"]
+        ones = sum(1 << bits * field for field in range(dot))
+        fields = spread >> Value(f, vector, tuple(4 * (n // words) for n in range(lanes)))
+        middle = ones << bits - 1
+        return (((fields & 15 * ones) ^ 8 * ones) * scale + (middle - 8 * ones * scale)) ^ middle
 
     def _read_header(self) -> Header:
         packing, start = self.packing, self.position.get()
         header: Header = [{} for _ in self._vectors]
-        picks = [number // packing.dot for number in range(packing.lanes * packing.dot)]
         for name, dtype in packing.header:
             for vector, parts in enumerate(header):
                 address = start.at(vector * packing.lanes * dtype.itemsize, U8)
                 values = self._numbers(address, dtype, packing.lanes)
-                parts[name] = self._f.shuffle(values, values, picks)
+                parts[name] = values.to(F32 if packing.dot == 1 else I32)
             start = start.at(packing.width * dtype.itemsize, U8)
         self.position.set(start)
         return header
@@ -58,23 +64,25 @@ class PanelReader:
         with f.loop(0, steps, group) as first:
             body(first, f.min(first + group, steps), self._read_header())
 
+    def _vector(self, address: Value, header: dict[str, Value]) -> Value:
+        packing = self.packing
+        if packing.codes in NIBBLES:
+            values = self._nibbles(address, header)
+        else:
+            values = self._numbers(address, packing.codes, packing.lanes * packing.dot)
+            if packing.dot > 1:
+                values = values.to(Type("i", 32 // packing.dot)).regrouped(I32)
+        if packing.dot > 1:
+            return values
+        values = values.to(F32) - header["zero"] if "zero" in header else values.to(F32)
+        return values * header["scale"] if "scale" in header else values
+
     def read(self, step: int, header: Header) -> list[Value]:
         """The vectors of the step that lies so many ahead."""
-        packing, vectors = self.packing, []
-        count, size = (
-            packing.lanes * packing.dot,
-            packing.step_bytes * packing.lanes // packing.width,
-        )
-        for vector, parts in enumerate(header):
-            address = self.position.get().at(step * packing.step_bytes + vector * size, U8)
-            if packing.codes in NIBBLES:
-                values = self._nibbles(address, count)
-            else:
-                values = self._numbers(address, packing.codes, count)
-            values = values - parts["zero"] if "zero" in parts else values
-            values = values * parts["scale"] if "scale" in parts else values
-            vectors.append(values if packing.dot == 1 else values.regrouped(I32))
-        return vectors
+        packing, start = self.packing, self.position.get()
+        size = packing.step_bytes * packing.lanes // packing.width
+        places = (start.at(step * packing.step_bytes + n * size, U8) for n in self._vectors)
+        return [self._vector(*vector) for vector in zip(places, header, strict=True)]
 
     def advance(self, steps: int) -> None:
         self.position.set(self.position.get().at(steps * self.packing.step_bytes, U8))

@@ -82,7 +82,7 @@ class _Merger:
 def _read_once(consumer: Node, operand: Node) -> bool:
     """Whether the consumer asks for each element of the operand's base at most once."""
     repeats = any(view.op == "broadcast" for view in view_chain(operand)[1])
-    return not repeats and consumer.op not in STRUCTURED and consumer.op != "gather"
+    return not repeats and consumer.op not in STRUCTURED | {"gather", "hadamard"}
 
 
 def _inline(graph: Graph, groups: list[Group]) -> list[Group]:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import DType, Node
+from kernweave.ir.graph import Node
+from kernweave.ir.interpreter import static_value
 from kernweave.ir.narrow import INT8, INT16, INT32, UINT8
 from kernweave.ir.quantised import pad_axis, repeated
 from kernweave.passes.coded import WHOLE, Coded, steady_run, thinned
+from kernweave.passes.headroom import MOST_LOAD, load
 from kernweave.symbolic import estimate, product
+from kernweave.target import Target
 
 
 @dataclass(frozen=True)
@@ -57,21 +60,28 @@ def _in_whole_lanes(b: Builder, node: Node, x: Node, dot: int, is_left: bool) ->
     return b.reshape(runs, (taps * runs.shape[1], x.shape[1]))
 
 
+def _headroom(b: Builder, node: Node, right: Node) -> int:
+    """Found from the weights themselves, so that exactness rests on nobody's promise."""
+    for headroom in (2, 1) if right.static else ():
+        padded = static_value(_in_whole_lanes(b, node, right, 4 * headroom, False))
+        if (load(padded.astype(INT16), headroom) <= MOST_LOAD).all():
+            return headroom
+    return 0
+
+
 def integer_product(
-    b: Builder,
-    node: Node,
-    left: Activations,
-    right: Node,
-    zero: Node | None,
-    bytes_as: DType | None,
+    b: Builder, node: Node, left: Activations, right: Node, zero: Node | None, target: Target
 ) -> Node:
     """The product or convolution `node` of `left` with `right - zero`, as int32.
 
-    `right` is int8, or int16 with no `zero`; `zero` has one row. `bytes_as` is the type of left
-    operand that the target can multiply four at a time.
+    `right` is int8, or int16 with no `zero`; `zero` has one row.
     """
-    x, attrs, offset = left.values, node.attrs, None
-    if bytes_as is not None and left.low is not None and right.dtype == INT8:
+    x, attrs, offset, bytes_as = left.values, node.attrs, None, target.multiplies_bytes
+    both_bytes = left.low is not None and right.dtype == INT8
+    headroom = _headroom(b, node, right) if both_bytes and target.needs_headroom else 0
+    if headroom:
+        attrs, bytes_as = attrs | {"headroom": headroom}, UINT8
+    if bytes_as is not None and left.low is not None and both_bytes:
         if node.op == "conv":
             # The padding stands for 0, which the offset moves too.
             window, none = attrs["window"], (0,) * (x.rank - 2)
@@ -80,7 +90,7 @@ def integer_product(
             attrs = attrs | {"window": replace(window, before=none, after=none)}
         offset = b.apply("sub", -128 if bytes_as == INT8 else 0, left.low)
         x = b.cast(b.apply("add", x, offset), bytes_as)
-    dot = 4 // x.dtype.itemsize
+    dot = 4 // x.dtype.itemsize * max(headroom, 1)
     x = _in_whole_lanes(b, node, x, dot, True)
 
     def times(matrix: Node) -> Node:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from kernweave.errors import ModelError
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.graph import FLOAT32, Graph, Node
@@ -21,9 +23,15 @@ from kernweave.ir.narrow import (
     UINT8,
     bits_of,
 )
-from kernweave.ir.ops import VIEWS, is_depthwise
+from kernweave.ir.ops import HADAMARD_BLOCK, VIEWS, is_depthwise
 from kernweave.ir.quantised import dequantise, pad_axis, repeated
 from kernweave.passes.coded import WHOLE, Coded, as_coded, steady_run, thinned, with_signed_codes
+from kernweave.passes.dynamic_integers import (
+    int4_weights,
+    int8_weights,
+    rotated_weights,
+    rounded_activations,
+)
 from kernweave.passes.integer_products import (
     Activations,
     coded_activations,
@@ -31,13 +39,14 @@ from kernweave.passes.integer_products import (
     one_for_each_sum,
     summed_axes,
 )
-from kernweave.passes.precision import BITS, Precision, Rounded, round_activations, round_weights
+from kernweave.passes.precision import BITS, INT4_GROUP, Precision, round_weights
 from kernweave.symbolic import estimate
 from kernweave.target import Target
 
 _FEWEST_WEIGHTS = 256
-_FEWEST_CHANNELS = 16  # a network's first convolution is cheap to keep, and sensitive
+_FIRST_CHANNELS = 64  # an image network's first layers are small, and sensitive to short formats
 _DEEPEST_SUM = 2**31 // 255**2  # no int32 sum of so many 8-bit products can overflow
+_LARGEST_WEIGHT = 1e36  # beyond it, sums of a few could overflow
 _GROUP_MULTIPLE, _LONGEST_GROUP = 4, 256  # rows under one header; the product loop sets the first
 
 
@@ -118,11 +127,11 @@ def _gathered(b: Builder, node: Node, coded: Coded) -> Node:
 
 class Narrower:
     def __init__(self, target: Target, precision: Precision) -> None:
-        self._precision, self._bytes_as = precision, target.multiplies_bytes
+        self._target, self._precision = target, precision
 
     def _integers(self, b: Builder, node: Node, left: Activations, right: Coded) -> Node:
         zero = right.zero and thinned(b, right.zero, -2)
-        return integer_product(b, node, left, right.codes, zero, self._bytes_as)
+        return integer_product(b, node, left, right.codes, zero, self._target)
 
     def _given_integers(self, b: Builder, node: Node) -> Node:
         """A product that the model itself states in integers."""
@@ -150,40 +159,31 @@ class Narrower:
             b, b.cast(sums, FLOAT32), left_scale, right.scale and thinned(b, right.scale, -2)
         )
 
-    def _dynamic(self, b: Builder, node: Node, rounded: Rounded) -> Node:
-        """Integer weights, with activations that are rounded as the model runs."""
-        x, right = node.inputs[0], rounded.coded.codes
-        depth = estimate(right.shape[-2])
-        if rounded.multipliers:
-            attrs = {"parts": ("scale",), "group": rounded.group, "to": INT8}
-            right = b.emit("widen", pad_axis(b, right, -2, 4), rounded.multipliers, **attrs)
-            x = pad_axis(b, x, -1, 4)
-            node = replace(node, inputs=(x, right))
-        left, scale = round_activations(b, x, summed_axes(node), depth, self._bytes_as is not None)
-        sums = b.cast(self._integers(b, node, left, Coded(right)), FLOAT32)
-        return _scaled(b, sums, scale, rounded.coded.scale and thinned(b, rounded.coded.scale, -2))
+    def _dynamic(self, b: Builder, node: Node) -> Node | None:
+        values = rotated_weights(b, node.inputs[1])
+        if not np.abs(values).max() < _LARGEST_WEIGHT:
+            return None
+        if self._precision.name == "int4":
+            right, column_scale = int4_weights(b, values, math.gcd(_run(node) or 0, INT4_GROUP))
+        else:
+            right, column_scale = int8_weights(b, values, self._target.needs_headroom)
+        left, scale = rounded_activations(b, node.inputs[0], summed_axes(node))
+        sums = self._integers(b, node, left, Coded(right))
+        return _scaled(b, b.cast(sums, FLOAT32), scale, column_scale)
 
     def _converted(self, b: Builder, node: Node) -> Node | None:
-        name = self._precision.name
+        name, (x, w) = self._precision.name, node.inputs
         if node.op == "gather":
-            rounded = round_weights(b, b.swap_last(node.inputs[0]), name)
-            if rounded is None:
-                return None
-            coded = rounded.coded
-            if rounded.multipliers and coded.scale:
-                steps = _scaled(b, b.cast(rounded.multipliers, FLOAT32), thinned(b, coded.scale, 0))
-                coded = replace(coded, scale=repeated(b, steps, 0, rounded.group, node.shape[-1]))
-            return _gathered(b, node, coded.mapped(b.swap_last))
-        x, w = node.inputs
-        if node.op == "conv" and estimate(x.shape[-1]) < _FEWEST_CHANNELS:
+            coded = round_weights(b, b.swap_last(x), name)
+            return _gathered(b, node, coded.mapped(b.swap_last)) if coded else None
+        on_images = node.op == "conv" or x.rank > 3
+        if on_images and estimate(x.shape[-1]) <= _FIRST_CHANNELS and BITS[name] < 16:
             return None
-        if name in ("int8", "int4") and estimate(w.shape[-2]) > _DEEPEST_SUM:
-            rounded = round_weights(b, w, "int8")
-            return _float_product(b, node, rounded.coded) if rounded else None
-        rounded = round_weights(b, w, name, _run(node))
-        if rounded and name in ("int8", "int4"):
-            return self._dynamic(b, node, rounded)
-        return _float_product(b, node, rounded.coded) if rounded else None
+        in_blocks = (_run(node) or 0) % HADAMARD_BLOCK == 0
+        if name in ("int8", "int4") and in_blocks and estimate(w.shape[-2]) <= _DEEPEST_SUM:
+            return self._dynamic(b, node)
+        coded = round_weights(b, w, name, _run(node))
+        return _float_product(b, node, coded) if coded else None
 
     def narrowed(self, b: Builder, node: Node) -> Node | None:
         """A replacement for the node, whose operands have to be the builder's own."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 from kernweave.ir.builder import Builder, rewrite, unbroadcast
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.indexing import base_of, element_steps, view_nesting
-from kernweave.ir.ops import Window, is_depthwise
+from kernweave.ir.ops import Window
 from kernweave.passes.groups import MAX_NESTING
 from kernweave.symbolic import estimate
 
@@ -31,17 +31,15 @@ def _with_dense_rows(b: Builder, x: Node) -> Node:
     return x if dense and _addressable(x) else _copy(b, x)
 
 
-def _convolution(b: Builder, x: Node, w: Node, window: Window, groups: int) -> Node:
+def _convolution(b: Builder, x: Node, w: Node, window: Window, groups: int, **attrs: int) -> Node:
     padded = any(pad != 0 for pad in window.before + window.after)
-    if is_depthwise(x, w, groups):
-        return b.emit("conv", _with_dense_rows(b, x), w, window=window, groups=groups)
     if groups == 1 and padded and isinstance(x.shape[-1], int) and x.shape[-1] < _FEW_CHANNELS:
         # With the padding in memory, a whole row of the window is one run.
         margins = {"before": (0, *window.before, 0), "after": (0, *window.after, 0)}
         x = b.emit("copy", b.emit("pad", x, b.constant(0, x.dtype), **margins))
         none = (0,) * len(window.sizes)
         window = replace(window, before=none, after=none)
-    return b.emit("conv", _with_dense_rows(b, x), w, window=window, groups=groups)
+    return b.emit("conv", _with_dense_rows(b, x), w, window=window, groups=groups, **attrs)
 
 
 def _copy(b: Builder, x: Node) -> Node:
@@ -76,7 +74,7 @@ def place_operands(graph: Graph) -> Graph:
         if node.op == "reshape" and view_nesting(inputs[0]) >= MAX_NESTING:
             return b.reshape(b.emit("copy", inputs[0]), node.shape)
         if node.op == "matmul":
-            return b.emit("matmul", _with_dense_rows(b, inputs[0]), inputs[1])
+            return b.emit("matmul", _with_dense_rows(b, inputs[0]), inputs[1], **node.attrs)
         if node.op == "conv":
             return _convolution(b, inputs[0], inputs[1], **node.attrs)
         if node.op == "from_tiles":
