@@ -31,7 +31,7 @@ def power(b: Builder, x: Node, exponent: Node) -> Node:
         square = b.apply("mul", x, x)
         others = {3.0: x, 4.0: square}.get(scalar_of(exponent) or 0)
         return b.apply("mul", square, others) if others else square
-    exact = x.dtype == exponent.dtype or "f" not in (x.dtype.kind, exponent.dtype.kind)
+    exact = x.dtype == exponent.dtype or "float" not in x.dtype.name + exponent.dtype.name
     common = x.dtype if exact else FLOAT64
     return b.cast(b.apply("pow", b.cast(x, common), b.cast(exponent, common)), x.dtype)
 

@@ -17,7 +17,7 @@ from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, DType, Graph, Node, Weight, ancestors
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.narrow import INT8, INT32, NIBBLES
+from kernweave.ir.narrow import BFLOAT16, INT8, NIBBLES, limits_of
 from kernweave.ir.ops import OPS, STRUCTURED, check
 from kernweave.ir.size_folding import fold_sizes, has_symbols
 from kernweave.signature import Requirement, ValueSymbol
@@ -242,10 +242,15 @@ class Builder:
             return x
         if x.dtype.isbuiltin != 1:
             x = self.emit("cast", x, to=INT8 if x.dtype in NIBBLES else FLOAT32)
-        if dtype in NIBBLES and x.dtype.kind not in "iu":
-            x = self.emit("cast", x, to=INT32)
+        if dtype in NIBBLES and x.dtype.kind == "f":
+            # As in ml_dtypes, integers wrap but floats that are out of range give 0.
+            low, high = limits_of(dtype)
+            inside = self.apply("and", self.apply("lt", low - 1, x), self.apply("lt", x, high + 1))
+            x = self.emit("cast", self.apply("select", inside, x, 0), to=INT8)
         elif dtype.isbuiltin != 1 and dtype not in NIBBLES and x.dtype != FLOAT64:
-            x = self.emit("cast", x, to=FLOAT32)
+            # Float32 would round a long integer a first time.
+            long = dtype == BFLOAT16 and x.dtype.kind in "iu" and x.dtype.itemsize > 2
+            x = self.emit("cast", x, to=FLOAT64 if long else FLOAT32)
         return self.emit("cast", x, to=dtype)
 
     def bitcast(self, x: Node, dtype: DType) -> Node:

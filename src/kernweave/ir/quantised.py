@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node
-from kernweave.ir.narrow import INT32, NARROW_FLOATS, SIGNED, limits_of
+from kernweave.ir.narrow import INT8, INT32, NARROW_FLOATS, NIBBLES, SIGNED, limits_of
 from kernweave.symbolic import Dim, ceil_div
 
 
 def saturated(b: Builder, x: Node, dtype: DType) -> Node:
     """A cast that takes values beyond the type's range to its ends."""
     low, high = limits_of(dtype)
-    return b.cast(b.apply("min", b.apply("max", x, low), high), dtype)
+    inside = b.apply("min", b.apply("max", x, low), high)
+    return b.cast(b.cast(inside, INT8) if dtype in NIBBLES else inside, dtype)
 
 
 def quantise(b: Builder, x: Node, scale: Node, zero: Node | None, dtype: DType) -> Node:

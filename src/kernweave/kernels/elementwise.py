@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernweave.ir.graph import DType
-from kernweave.ir.narrow import BFLOAT16, INT4, NARROW_FLOATS, NIBBLES, POWER_OF_TWO
+from kernweave.ir.narrow import INT4, NARROW_FLOATS, NIBBLES, POWER_OF_TWO
 from kernweave.kernels import math, narrow_floats
 from kernweave.kernels.loop import BIT, F32, F64, I16, I32, I64, U32, U64, Type, Value
 from kernweave.target import Target
@@ -60,8 +60,7 @@ def _cast(x: Value, dtype: DType) -> Value:
     if x.type.kind == "f" and wanted.kind != "f" and wanted[:2] != ("u", 64):
         # Through a wider signed type, so that out-of-range values wrap as they do in NumPy.
         x = x.to(I64 if wanted.bits == 64 or wanted == U32 else I32)
-    once = dtype in NARROW_FLOATS and dtype != BFLOAT16  # ml_dtypes rounds to float32 first
-    return _narrow_to_odd(x) if once and x.type.of(1) == F64 else x.to(wanted)
+    return _narrow_to_odd(x) if dtype in NARROW_FLOATS and x.type.of(1) == F64 else x.to(wanted)
 
 
 def _from_libm(op: str, *operands: Value) -> Value:
