@@ -4,7 +4,13 @@ import numpy as np
 from nets import graph_of
 
 import kernweave
+from kernweave.compiler import compile_graph
+from kernweave.ir.inspect import verify_graph
 from kernweave.ir.interpreter import interpret
+from kernweave.passes.pipeline import optimise
+from kernweave.passes.precision import Precision
+from kernweave.plan.program import plan_program
+from kernweave.target import resolve_target
 
 THREAD_COUNTS = (1, 2, 3, 8, 64)
 
@@ -49,6 +55,26 @@ def check_compiled(model, feeds, target="cpu", tolerance=1e-5):
         note = f"on {target} at {[array.shape for array in feed.values()]}"
         assert_close(compiled.run(feed), interpret(graph, feed), tolerance, note)
     return compiled
+
+
+def compile_afresh(model, target="cpu", precision=None):
+    return compile_graph(graph_of(model), 2, target, Precision.of(precision))
+
+
+def optimised(model, target="cpu", precision=None, keep_float=None):
+    graph = optimise(graph_of(model), resolve_target(target), Precision.of(precision, keep_float))
+    verify_graph(graph)
+    return graph
+
+
+def products_in(graph):
+    return [node for node in graph.nodes if node.op in ("matmul", "conv") and not node.static]
+
+
+def stored_bytes(model, precision=None, keep_float=None):
+    """The size of the weights in the model's artifact."""
+    program = plan_program(optimised(model, "cpu", precision, keep_float), resolve_target("cpu"))
+    return sum(weight.size for weight in program.weights)
 
 
 def only(outputs):

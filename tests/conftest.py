@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from kernweave.target import TARGETS, missing_features
+from kernweave.target import TARGETS, Target, missing_features
 
 settings.register_profile(
     "repeatable",
@@ -42,6 +42,18 @@ def target(request):
 @pytest.fixture(params={TARGETS[name].lanes: name for name in RUNNABLE}.values())
 def width(request):
     """The oldest target of each vector width, for tests that take long to compile."""
+    return request.param
+
+
+@pytest.fixture(params=[None, "uint8", "int8"], ids=["no-quads", "unsigned-quads", "signed-quads"])
+def integer_form(request, monkeypatch):
+    """As on a processor that has no dot product of four bytes, has VNNI's, or has Arm's.
+
+    Portable code stands in for the instruction. The disk cache does not know of this, so compile
+    with `checks.compile_afresh`.
+    """
+    form = request.param and np.dtype(request.param)
+    monkeypatch.setattr(Target, "multiplies_bytes", property(lambda target: form))
     return request.param
 
 

@@ -15,7 +15,7 @@ def code_of(dtype):
 
 def random_array(rng, shape, dtype="float32"):
     kind = np.dtype(dtype).kind
-    if kind == "f":
+    if "float" in np.dtype(dtype).name:
         return np.asarray(rng.standard_normal(shape), dtype)
     if kind == "b":
         return np.asarray(rng.random(shape) < 0.5)
@@ -72,6 +72,7 @@ class Net:
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self.nodes, "net", inputs, results, self.initializers)
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(x, 1) for x in {node.domain for node in self.nodes} if x]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def feeds(self, **sizes):

@@ -4,11 +4,15 @@ import functools
 import warnings
 from dataclasses import dataclass, replace
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from kernweave.frontends.onnx.importer import CONVERTERS
+from kernweave.frontends.onnx.importer import CONVERTERS, OLDEST_OPSET
+
+# Their tests declare opset 10, and they have not changed since.
+UNCHANGED = {"ConvInteger", "MatMulInteger", "QLinearConv"}
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,13 @@ class Case:
     def check(self, outputs):
         for got, want in zip(outputs.values(), self.expected, strict=True):
             assert (got.dtype, got.shape) == (want.dtype, want.shape), self.name
-            if want.dtype.kind != "f":
-                np.testing.assert_array_equal(got, want, self.name)
+            if "float" not in want.dtype.name or want.dtype.itemsize == 1:
+                exact = np.float32 if want.dtype.isbuiltin != 1 else want.dtype
+                np.testing.assert_array_equal(got.astype(exact), want.astype(exact), self.name)
                 continue
-            # The expected values carry NumPy's own rounding, at each step in float16.
-            step = float(np.finfo(want.dtype).eps)
+            # The expected values carry NumPy's own rounding, at each step in a 16-bit type.
+            step = float(ml_dtypes.finfo(want.dtype).eps)
+            got, want = got.astype(np.float64), want.astype(np.float64)
             largest = float(np.abs(want[np.isfinite(want)]).max(initial=0))
             rtol, atol = max(self.rtol, 4 * step), max(self.atol, step * min(largest, 4))
             np.testing.assert_allclose(got, want, rtol, atol, err_msg=self.name)
@@ -48,6 +54,8 @@ def node_cases():
     cases = []
     for test in collected:
         if all(node.op_type in CONVERTERS for node in test.model.graph.node):
+            if all(node.op_type in UNCHANGED for node in test.model.graph.node):
+                test.model.opset_import[0].version = OLDEST_OPSET
             inputs, outputs = (list(map(_array, arrays)) for arrays in test.data_sets[0])
             feeds = {x.name: array for x, array in zip(test.model.graph.input, inputs, strict=True)}
             cases.append(Case(test.name, test.model, feeds, outputs, test.rtol, test.atol))

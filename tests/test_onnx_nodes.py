@@ -13,7 +13,7 @@ from kernweave.errors import KernweaveError
 from kernweave.ir.inspect import verify_graph
 from kernweave.ir.interpreter import interpret
 
-FLOORS = {"as given": 1030, "constants": 1170, "open sizes": 1115}
+FLOORS = {"as given": 1195, "constants": 1334, "open sizes": 1276}
 COMPILED_SAMPLE = 25
 
 # This case's divisor counts the overhang that ceil_mode adds. ONNX Runtime's and PyTorch's do not.

@@ -15,6 +15,8 @@ from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
 from kernweave.ir.interpreter import interpret
 from kernweave.kernels.knobs import Knobs, departures
+from kernweave.passes.pipeline import optimise
+from kernweave.passes.precision import Precision
 from kernweave.target import resolve_target
 from kernweave.tuner.workbench import Workbench
 
@@ -61,6 +63,22 @@ def test_products_attention_and_windows(width):
     for variant, schedules in random_variants(bench, 2, width):
         for feed in feeds:
             assert_close(variant.model.run(feed), interpret(graph, feed), 2e-5, str(schedules))
+
+
+@pytest.mark.parametrize("precision", ["f16", "bfp16", "int8", "int4"])
+def test_products_with_narrow_weights(precision):
+    net, target = Net(), resolve_target("cpu")
+    x, image = net.input(["n", 1101]), net.input([1, 80, 9, 7])
+    outputs = [
+        net.MatMul(x, net.weight(1101, 70)),
+        net.Conv(image, net.weight(20, 80, 3, 3), pads=[1, 1, 1, 1]),
+    ]
+    graph, feeds = graph_of(net.model(*outputs)), [net.feeds(n=n) for n in (61, 3)]
+    bench = Workbench(graph, feeds[0], target, 2, Precision(precision))
+    narrowed = optimise(graph, target, Precision(precision))
+    for variant, schedules in random_variants(bench, 2, precision):
+        for feed in feeds:
+            assert_close(variant.model.run(feed), interpret(narrowed, feed), 2e-5, str(schedules))
 
 
 def test_maps_and_reductions(width, rng):
