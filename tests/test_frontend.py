@@ -82,7 +82,7 @@ def test_one_refusal_lists_everything_unsupported():
     chain = net.Det(net.Relu(net.NonZero(net.NonZero(x))))
     custom = net.node("Fancy", x, domain="com.example")
     pooled = net.MaxPool(x, kernel_shape=[2, 2], outputs=2)
-    narrow = net.Cast(x, to=onnx.TensorProto.BFLOAT16)
+    narrow = net.Cast(x, to=onnx.TensorProto.FLOAT4E2M1)
     with pytest.raises(UnsupportedError) as refusal:
         graph_of(net.model(chain, custom, *pooled, narrow, net.Relu(x, leak=1.0)))
     assert str(refusal.value).splitlines()[1:] == [
@@ -90,7 +90,7 @@ def test_one_refusal_lists_everything_unsupported():
         "  Det: 't3'",
         "  com.example.Fancy: 't4'",
         "  MaxPool with more than 1 outputs: 't5'",
-        "  Cast with element type BFLOAT16: 't6'",
+        "  Cast with element type FLOAT4E2M1: 't6'",
         "  Relu with the attribute 'leak': 't7'",
     ]
 

@@ -38,7 +38,7 @@ def test_the_documented_operators_are_the_supported_ones():
     page = (Path(__file__).parents[1] / "docs" / "operators.md").read_text()
     table = page.partition("\n## Operators")[2].partition("\n## ")[0]
     cells = [line.split("|")[1] for line in table.splitlines() if line.startswith("|")]
-    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(CONVERTERS)
+    assert sorted(re.findall(r"`([\w.]+)`", " ".join(cells))) == sorted(CONVERTERS)
     assert f"opsets {OLDEST_OPSET} to {NEWEST_OPSET}" in page
 
 
