@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-akg bench-tuning clean
+.PHONY: demo test lint bench bench-akg bench-precision bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -23,6 +23,9 @@ bench: $(VENV)/.has-benchmarks
 
 bench-akg: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.akg $(ARGS)
+
+bench-precision: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks.precision $(ARGS)
 
 bench-tuning: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.tuning $(ARGS)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 
-from benchmarks.models import EXTRA_ROWS, ROWS, Row
+from benchmarks.models import EXTRA_ROWS, ROWS, TOWER, Row
 
-BY_NAME = {row.name: row for row in (*ROWS, *EXTRA_ROWS)}
+BY_NAME = {row.name: row for row in (*ROWS, *EXTRA_ROWS, TOWER)}
 
 
 def positive(text: str) -> int:

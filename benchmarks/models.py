@@ -66,6 +66,9 @@ EXTRA_ROWS = [
     Row("tiny", "tiny", lambda: noise("x", 1, 16)),
 ]
 
+# Only for the number formats: the real weights are a 3.5 GB download.
+TOWER = Row("siglip-tower", "siglip-tower", lambda: noise("pixel_values", 1, 3, 384, 384))
+
 
 def _network(model: str) -> Any:
     import torch
@@ -81,6 +84,8 @@ def _network(model: str) -> Any:
         return hf.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
     if model == "whisper":
         return hf.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    if model == TOWER.model:
+        return hf.SiglipVisionModel.from_pretrained("google/siglip-so400m-patch14-384")
     # So400m/14's sizes with seeded weights: one layer does not justify a 3.5 GB download.
     torch.manual_seed(0)
     config = hf.SiglipVisionConfig(
@@ -100,13 +105,17 @@ def _export(row: Row, exporter: str, path: Path) -> None:
 
     feeds = {name: torch.from_numpy(array) for name, array in row.feeds().items()}
 
-    class FirstOutput(torch.nn.Module):
+    class OneOutput(torch.nn.Module):
+        """The first, or the tower's second: its pooled embedding."""
+
         def __init__(self) -> None:
             super().__init__()
             self.network = _network(row.model).float()
 
         def forward(self, *inputs: Any) -> Any:
-            return self.network(**dict(zip(feeds, inputs, strict=True)), return_dict=True)[0]
+            return self.network(**dict(zip(feeds, inputs, strict=True)), return_dict=True)[
+                int(row is TOWER)
+            ]
 
     # Text models keep batch and length symbolic, as they are deployed.
     text = "input_ids" in feeds
@@ -120,7 +129,7 @@ def _export(row: Row, exporter: str, path: Path) -> None:
             example = tuple(tensor.repeat(2, 1) for tensor in example)  # a size of 1 is frozen
     with torch.no_grad():
         torch.onnx.export(
-            FirstOutput().eval(),
+            OneOutput().eval(),
             example,
             str(path),
             input_names=list(feeds),
@@ -150,4 +159,4 @@ def model_path(row: Row, exporter: str = "torchscript") -> Path:
 
 if __name__ == "__main__":
     # Run as a child of the benchmark, so that PyTorch never lives in the process that times.
-    print(model_path(next(row for row in ROWS if row.model == sys.argv[1]), sys.argv[2]))
+    print(model_path(next(row for row in (*ROWS, TOWER) if row.model == sys.argv[1]), sys.argv[2]))

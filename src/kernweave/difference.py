@@ -37,6 +37,16 @@ def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
         )
 
 
+def cosine(found: np.ndarray, expected: np.ndarray) -> float:
+    """Of the angle between the two; 1 if both are all zeros."""
+    a, b = (
+        x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (found, expected)
+    )
+    with np.errstate(all="ignore"):
+        lengths = float(np.linalg.norm(a) * np.linalg.norm(b))
+        return float(np.vdot(a, b).real / lengths) if lengths else float(np.array_equal(a, b))
+
+
 def worst_error(found: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> float:
     return max(relative_error(found[name], array) for name, array in expected.items())
 

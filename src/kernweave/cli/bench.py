@@ -136,6 +136,8 @@ def bench(
     threads: options.Threads = None,
     target: options.Target = "cpu",
     tuning: options.TuningTable = None,
+    precision: options.PrecisionName = None,
+    keep_float: options.KeepFloat = None,
     as_json: options.Json = False,
 ) -> None:
     """Time a model, alone or against other engines."""
@@ -148,7 +150,7 @@ def bench(
             raise UnsupportedError(f"{model}: the other engines read only ONNX models")
     if trace:
         check_destination(trace, model)
-    compiled = options.open_model(workload, threads, target, tuning)
+    compiled = options.open_model(workload, threads, target, tuning, precision, keep_float)
     feeds = workload.feeds(compiled.inputs)
     compiled.run(feeds)  # bad inputs are reported from here, not from a child process
     report: dict[str, Any] = {

@@ -31,11 +31,15 @@ def build(
     ] = None,
     target: options.Target = "cpu",
     tuning: options.TuningTable = None,
+    precision: options.PrecisionName = None,
+    keep_float: options.KeepFloat = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile a model to an artifact, which loads without the compiler."""
     from kernweave.compiler import build_artifact
+    from kernweave.passes.precision import Precision
 
+    narrow = Precision.of(precision, keep_float)
     target_name = resolve_target(target).name
     workload = options.workload_of(model, shapes, fixed=True)
     workload.need_source_model("compile")
@@ -43,7 +47,9 @@ def build(
     start = time.perf_counter()
     with progress_bar() as progress:
         sizes = workload.compile_shapes()
-        notes = build_artifact(workload.source, output, sizes, target, progress, tuning, threads)
+        notes = build_artifact(
+            workload.source, output, sizes, target, progress, tuning, threads, narrow
+        )
     options.print_table_notes(notes)
     seconds, size = time.perf_counter() - start, output.stat().st_size
     if as_json:

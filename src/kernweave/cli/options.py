@@ -43,6 +43,14 @@ Target = Annotated[str, typer.Option(help="Processor to compile for, such as x86
 TuningTable = Annotated[
     Path | None, typer.Option("--table", metavar="FILE", help="Take schedules from this table.")
 ]
+PrecisionName = Annotated[
+    str | None,
+    typer.Option("--precision", metavar="FORMAT", help="f16, bf16, fp8, bfp16, int8 or int4."),
+]
+KeepFloat = Annotated[
+    list[str] | None,
+    typer.Option("--keep-float", metavar="NAME", help="A layer to leave as it is; * matches any."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -101,17 +109,28 @@ def print_table_notes(notes: Sequence[str]) -> None:
         print(f"table: {note}", file=sys.stderr)
 
 
-def open_model(workload: Workload, threads: int | None, target: str, table: Path | None) -> Model:
+def open_model(
+    workload: Workload,
+    threads: int | None,
+    target: str,
+    table: Path | None,
+    precision: str | None,
+    keep_float: list[str] | None,
+) -> Model:
     shapes = workload.compile_shapes()
     if target != "cpu":
         workload.need_source_model("--target")
     if table:
         workload.need_source_model("--table")
+    if precision or keep_float:
+        workload.need_source_model("--precision")
     if workload.is_artifact:
         return kernweave.load(workload.path, threads=threads)
     from kernweave.compiler import compile_source
+    from kernweave.passes.precision import Precision
 
+    narrow = Precision.of(precision, keep_float)
     with progress_bar() as progress:
-        model = compile_source(workload.source, shapes, threads, target, progress, table)
+        model = compile_source(workload.source, shapes, threads, target, progress, table, narrow)
     print_table_notes(model._artifact.manifest["table_notes"])
     return model

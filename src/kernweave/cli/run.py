@@ -30,7 +30,8 @@ def _summaries(arrays: dict[str, np.ndarray]) -> list[dict[str, Any]]:
 
 
 def _first_values(array: np.ndarray) -> str:
-    shown = [f"{x:.5g}" if array.dtype.kind in "fc" else str(x) for x in array.flat[:_SHOWN_VALUES]]
+    values = array.flat[:_SHOWN_VALUES].tolist()
+    shown = [f"{x:.5g}" if isinstance(x, float | complex) else str(x) for x in values]
     return " ".join(shown) + (" ..." if array.size > _SHOWN_VALUES else "")
 
 
@@ -47,13 +48,15 @@ def run(
     threads: options.Threads = None,
     target: options.Target = "cpu",
     tuning: options.TuningTable = None,
+    precision: options.PrecisionName = None,
+    keep_float: options.KeepFloat = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model once, on inputs from files or on random ones."""
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
     if output:
         check_destination(output, model)
-    compiled = options.open_model(workload, threads, target, tuning)
+    compiled = options.open_model(workload, threads, target, tuning, precision, keep_float)
     feeds = workload.feeds(compiled.inputs)
     start = time.perf_counter()
     outputs = compiled.run(feeds)

@@ -89,14 +89,18 @@ def tune(
     fixed: options.Fixed = False,
     threads: options.Threads = None,
     target: options.Target = "cpu",
+    precision: options.PrecisionName = None,
+    keep_float: options.KeepFloat = None,
     as_json: options.Json = False,
 ) -> None:
     """Search for faster schedules on this machine, and keep them in a table."""
     start, seconds = time.monotonic(), _seconds(budget)
     from kernweave.compiler import runnable_target
+    from kernweave.passes.precision import Precision
     from kernweave.tuner.session import Session
     from kernweave.tuner.workbench import Workbench
 
+    narrow = Precision.of(precision, keep_float)
     machine, threads = runnable_target(target), thread_count(threads)
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
     workload.need_source_model("tune")
@@ -107,7 +111,7 @@ def tune(
         pass  # a table that cannot be read or written is reported before any slow work
     with progress_bar() as progress:
         progress("Compiling", 0, 1)
-        bench = Workbench(graph, feeds, machine, threads)
+        bench = Workbench(graph, feeds, machine, threads, narrow)
         description = workload.model_file.description
         outcome = Session(bench, description, path, start + seconds, progress).run()
     trials = sum(len(search.trials) for search in outcome.searches) - outcome.earlier_trials

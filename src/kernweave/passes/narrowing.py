@@ -171,8 +171,14 @@ class Narrower:
         sums = self._integers(b, node, left, Coded(right))
         return _scaled(b, b.cast(sums, FLOAT32), scale, column_scale)
 
-    def _converted(self, b: Builder, node: Node) -> Node | None:
+    def converted(self, b: Builder, node: Node) -> Node | None:
+        """A layer in the precision that was asked for, unless it is to stay as it is."""
         name, (x, w) = self._precision.name, node.inputs
+        if name == "f32" or self._precision.patterns_for(node):
+            return None
+        stored = as_coded(b, x if node.op == "gather" else w)
+        if stored and bits_of(stored.codes.dtype) <= BITS[name]:
+            return None
         if node.op == "gather":
             coded = round_weights(b, b.swap_last(x), name)
             return _gathered(b, node, coded.mapped(b.swap_last)) if coded else None
@@ -191,12 +197,9 @@ class Narrower:
             return self._given_integers(b, node)
         if not is_layer(node):
             return None
-        coded = as_coded(b, node.inputs[node.op != "gather"])
-        wanted = self._precision
-        asked = wanted.name != "f32" and not wanted.patterns_for(node)
-        wider = not coded or bits_of(coded.codes.dtype) > BITS[wanted.name]
-        if asked and wider and (converted := self._converted(b, node)):
+        if converted := self.converted(b, node):
             return converted
+        coded = as_coded(b, node.inputs[node.op != "gather"])
         if coded is None:
             return None
         if node.op == "gather":

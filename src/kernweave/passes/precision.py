@@ -24,6 +24,11 @@ _MULTIPLIER = 8  # the most that leaves int4 codes headroom for byte products
 TINY = 1e-30  # keeps the reciprocal of a scale finite
 
 
+def names_of(node: Node) -> list[str]:
+    """What the model calls the nodes that this one came from, without their types."""
+    return [(source.split("'")[1:] or [source])[0] for source in node.sources]
+
+
 @dataclass(frozen=True)
 class Precision:
     name: str = "f32"
@@ -42,7 +47,7 @@ class Precision:
 
     def patterns_for(self, node: Node) -> list[str]:
         """Those that name one of the node's sources: in full, by its name alone, or with `*`."""
-        names = [x for source in node.sources for x in (source, *source.split("'")[1:2])]
+        names = [*names_of(node), *node.sources]
         return [p for p in self.keep_float if any(x == p or fnmatchcase(x, p) for x in names)]
 
 

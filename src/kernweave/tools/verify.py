@@ -47,7 +47,7 @@ def _compare(name: str, found: np.ndarray, expected: np.ndarray, tolerance: floa
     return Comparison(name, relative_error(found, expected), agree(found, expected, tolerance))
 
 
-def _results(
+def results_of(
     graph: Graph,
     feeds: Mapping[str, np.ndarray],
     run: Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]],
@@ -88,9 +88,9 @@ def verify(
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
 ) -> Verdict:
     def check(graph: Graph) -> Verdict:
-        expected = _results(graph, feeds, partial(interpret, graph))
+        expected = results_of(graph, feeds, partial(interpret, graph))
         model = compile_graph(graph, threads=threads, target=target)
-        found = _results(graph, feeds, model.run)
+        found = results_of(graph, feeds, model.run)
         outputs = [_compare(name, found[name], expected[name], tolerance) for name in expected]
         return Verdict(model.target, model.threads, outputs, None)
 
