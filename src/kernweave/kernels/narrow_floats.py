@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernweave.ir.narrow import FloatFormat
-from kernweave.kernels.loop import F16, F32, I32, U16, U32, Type, Value
+from kernweave.kernels.loop import F16, F32, I16, I32, U16, U32, Type, Value
 from kernweave.target import Target
 
 _INFINITY, _QUIET = 0x7F800000, 0x00400000
@@ -23,9 +23,9 @@ def _through_half(raw: Value, format: FloatFormat) -> Value:
     """A float8's fields, moved to their places in a float16, give its value times a power of 2."""
     if format.has_infinity:
         return (raw.to(U16) << 8).bits_as(F16).to(F32)
-    wide = raw.to(U16)
-    half = ((wide & 0x7F) << 7) | ((wide & 0x80) << 8)
-    half = raw.function.select((wide & 0x7F).eq(0x7F), half | 0x7E00, half)
+    moved = raw.bits_as(Type("i", 8)).to(I16) << 7
+    # The top exponent bit now repeats the sign. This clears it, but for NaN, whose sum carries.
+    half = moved ^ ((moved + 0x80) & 0x4000)
     return half.bits_as(F16).to(F32) * 2.0 ** (_HALF.bias - format.bias)
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.loop import F32, I32, I64, POINTER, U8, U64, Operand, Value
+from kernweave.kernels.packing import Packing
 from kernweave.kernels.panels import Panels
 from kernweave.kernels.product_views import ConvView, MatmulView, ProductView
 from kernweave.kernels.schedule import panels_per_task, product_schedule, row_blocks
@@ -58,14 +59,13 @@ class _Generator:
         self.rows, self.depth = product(view.rows), view.segments * view.length
         self.headroom = group.anchor.attrs.get("headroom", 0)
         fused = view.dot == 1 or e.target.has_vnni or (view.dot == 4 and not self.headroom)
-        self.plan = plan = product_schedule(
-            e.target,
-            context.knobs,
-            self.rows,
-            self.depth,
-            view.columns,
-            0 if fused else max(self.headroom, 1),
-        )
+        unfused = 0 if fused else max(self.headroom, 1)
+        # Weights that take work to widen are widened once for all the tiles of a block.
+        stored = Packing.of(view.right, self.lanes, 1, self.lanes, view.dot)
+        narrow = view.right.static and stored != stored.widened
+        self.stages = narrow and context.knobs.switch("stage", is_costly(stored, e.target))
+        sizes = (self.rows, self.depth, view.columns)
+        self.plan = plan = product_schedule(e.target, context.knobs, sizes, unfused, self.stages)
         self.width = plan.tile.vectors * self.lanes
         self.panels, self.tiles = (
             ceil_div(view.columns, self.width),
@@ -76,10 +76,7 @@ class _Generator:
         first = not view.right.static and context.knobs.switch("pack_first", large and reused)
         self.panel_tensor = Panels.tensor_for(view, self.width) if first else None
         self.right = Panels(view, self.width, self.panel_tensor)
-        self.packing = packing = self.right.packing
-        # Weights that take work to widen are widened once for all the tiles of a block.
-        narrow = packing != replace(packing.widened, groups=packing.groups)
-        self.stages = narrow and context.knobs.switch("stage", is_costly(packing, e.target))
+        self.packing = self.right.packing
         self.most_tiles = max(plan.block_rows // plan.tile.rows, 1)
         self.work = product(view.batch) * self.rows * self.depth * view.columns
 

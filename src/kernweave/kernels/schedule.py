@@ -102,7 +102,9 @@ class ProductSchedule:
     fetches_results: bool
 
 
-def _blocking(target: Target, tile: RegisterTile, m: int, k: int, n: int) -> tuple[int, int, int]:
+def _blocking(
+    target: Target, tile: RegisterTile, m: int, k: int, n: int, staged: bool
+) -> tuple[int, int, int]:
     """The depth, rows and panels of one block."""
     width, floats = tile.vectors * target.lanes, target.l2_bytes // 4
     # The block being read and the one being fetched take a quarter of the cache together.
@@ -115,15 +117,20 @@ def _blocking(target: Target, tile: RegisterTile, m: int, k: int, n: int) -> tup
     if m * k <= resident or resident // k >= 96:
         # The left block stays in cache from one task to the next.
         return depth, max(resident // k, tile.rows), 1
+    if staged:
+        # Each block of rows widens the weights afresh, so blocks are high and shallow.
+        depth, panels = min(depth, 384), min(max(64 // width, 1), max(all_panels // 6, 1))
+        return depth, floats * 3 // 4 // (depth + panels * width), panels
     # Wider tasks read the left operand less often; narrower ones share out more evenly.
     panels = min(max(128 // width, 1), max(all_panels // 6, 1))
     return depth, resident // (depth + panels * width), panels
 
 
 def product_schedule(
-    target: Target, knobs: Knobs, rows: Dim, depth: Dim, columns: Dim, unfused: int
+    target: Target, knobs: Knobs, extents: tuple[Dim, Dim, Dim], unfused: int, staged: bool
 ) -> ProductSchedule:
-    m, k, n = (max(estimate(size), 1) for size in (rows, depth, columns))
+    rows, depth, columns = extents
+    m, k, n = (max(estimate(size), 1) for size in extents)
     vectors, far = -(-n // target.lanes), 4 * m * k > target.l2_bytes and k > 1024
 
     def cycles(tile: RegisterTile) -> float:
@@ -134,7 +141,7 @@ def product_schedule(
 
     tile = min(register_tiles(target, unfused), key=lambda t: (cycles(t), t.vectors > vectors))
     tile = _tuned_tile(target, knobs, tile, vectors, unfused)
-    deep, high, panels = _blocking(target, tile, m, k, n)
+    deep, high, panels = _blocking(target, tile, m, k, n, staged)
     width = tile.vectors * target.lanes
 
     def sizes(extent: Dim, least: int, most: int) -> list[int]:

@@ -189,7 +189,11 @@ class Narrower:
         if name in ("int8", "int4") and in_blocks and estimate(w.shape[-2]) <= _DEEPEST_SUM:
             return self._dynamic(b, node)
         coded = round_weights(b, w, name, _run(node))
-        return _float_product(b, node, coded) if coded else None
+        if coded is None:
+            return None
+        # Very few weights are folded as they are made, groups and all. They are rounded even so.
+        rounded = dequantise(b, coded.codes, coded.scale or b.constant(1, FLOAT32), None)
+        return _float_product(b, node, coded) or b.emit(node.op, x, rounded, **node.attrs)
 
     def narrowed(self, b: Builder, node: Node) -> Node | None:
         """A replacement for the node, whose operands have to be the builder's own."""

@@ -21,6 +21,7 @@ from kernweave.passes.coded import Coded
 BITS = {"f32": 32, "f16": 16, "bf16": 16, "bfp16": 9, "fp8": 8, "int8": 8, "int4": 4}
 INT4_GROUP = 32
 _MULTIPLIER = 8  # the most that leaves int4 codes headroom for byte products
+_FAINT = 2.0**-12  # weights all below this would mostly be float16 denormals
 TINY = 1e-30  # keeps the reciprocal of a scale finite
 
 
@@ -100,8 +101,10 @@ def round_weights(b: Builder, w: Node, name: str, run: int | None = None) -> Cod
 
     None for weights that the format cannot hold.
     """
-    peak = b.bitcast(peak_bits(b, w, [w.rank - 2]), FLOAT32)
-    if not (static_value(peak) <= limits_of(FLOAT16 if name == "f16" else BFLOAT16)[1]).all():
+    peak = static_value(b.bitcast(peak_bits(b, w, list(range(w.rank))), FLOAT32)).item()
+    if not peak <= limits_of(FLOAT16 if name == "f16" else BFLOAT16)[1]:
+        return None
+    if name == "f16" and 0 < peak < _FAINT:
         return None
     if name in ("f16", "bf16"):
         return Coded(b.cast(w, FLOAT16 if name == "f16" else BFLOAT16))
