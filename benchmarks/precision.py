@@ -7,11 +7,13 @@ import logging
 import statistics
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 from huggingface_hub import hf_hub_download
 
 import kernweave
@@ -46,13 +48,12 @@ def _parse() -> argparse.Namespace:
     add("--formats", default=",".join(BITS), help="comma-separated; f32 is always one")
     add("--threads", type=positive, default=2, help="for every engine (default: 2)")
     add("--rounds", type=positive, default=11, help="alternating rounds a row (default: 11)")
-    add("--no-ort-int8", action="store_true", help="leave ONNX Runtime's own quantisation out")
+    add("--no-files", action="store_true", help="make no float16 or int8 ONNX file of the model")
     return parser.parse_args()
 
 
 def _quantised_by_onnxruntime(model: Path, path: Path) -> Path:
     """Its defaults, but for convolutions, which it can run only with unsigned weights."""
-    import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
     logging.disable(logging.WARNING)  # it advises on every run
@@ -61,6 +62,14 @@ def _quantised_by_onnxruntime(model: Path, path: Path) -> Path:
         quantize_dynamic(model, path, op_types_to_quantize=["MatMul", "Gather"])
     else:
         quantize_dynamic(model, path, weight_type=QuantType.QUInt8)
+    return path
+
+
+def _in_float16(model: Path, path: Path) -> Path:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    warnings.simplefilter("ignore")  # of each tiny weight that it rounds
+    onnx.save(convert_float_to_float16(onnx.load(model), keep_io_types=True), path)
     return path
 
 
@@ -78,7 +87,8 @@ def _measure(row: Row, arguments: argparse.Namespace, folder: Path) -> list[Line
     model, threads = onnx_file(row, "torchscript", folder), arguments.threads
     entrants, compiles = {BASE: Entrant(REFERENCE, model, threads)}, {}
     sources = {name: (model, name) for name in ("f32", *arguments.formats.split(","))}
-    if not arguments.no_ort_int8:
+    if not arguments.no_files:
+        sources["f16 file"] = _in_float16(model, folder / "f16.onnx"), "f32"
         quantised = _quantised_by_onnxruntime(model, folder / "int8.onnx")
         entrants["ORT dynamic int8"] = Entrant(REFERENCE, quantised, threads)
     if row.model == "minilm":
@@ -90,7 +100,9 @@ def _measure(row: Row, arguments: argparse.Namespace, folder: Path) -> list[Line
         compiles[name] = compile_cold(source, entrants[name].model, [f"--precision={precision}"])
     results = race(entrants, row.feeds(), arguments.rounds)
     feeds = samples(row)
-    answers = {name: list(map(answer, map(_caller(x), feeds))) for name, x in entrants.items()}
+    answers = {
+        name: [answer(row, y) for y in map(_caller(x), feeds)] for name, x in entrants.items()
+    }
     lines = []
     for name, result in results.items():
         speed, pairs = result.speed_over(results[BASE]), (answers[name], answers[BASE])

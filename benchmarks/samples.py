@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from benchmarks.models import MINILM, Feeds, Row
+from benchmarks.models import MINILM, TOWER, Feeds, Row
 
 SENTENCES = [
     "Cats sleep a lot.",
@@ -54,7 +54,9 @@ def samples(row: Row) -> list[Feeds]:
     ]
 
 
-def answer(output: np.ndarray) -> np.ndarray:
+def answer(row: Row, output: np.ndarray) -> np.ndarray:
     """A sentence's embedding is the mean over its tokens. Logits count only up to a constant."""
+    if row is TOWER:
+        return np.asarray(output[0], np.float64)
     pooled = output[0].mean(0) if output.ndim == 3 else output[0] - output[0].mean()
     return np.asarray(pooled, np.float64)

@@ -44,7 +44,7 @@ class Target:
     @property
     def needs_headroom(self) -> bool:
         """Whether it multiplies bytes only into 16-bit sums, which large weights would saturate."""
-        return "ssse3" in self.features and self.multiplies_bytes is None
+        return "ssse3" in self.features and not self.has_vnni and self.multiplies_bytes is None
 
     @property
     def converts_float16(self) -> bool:
