@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-akg bench-precision bench-tuning clean
+.PHONY: demo test lint bench bench-akg bench-precision bench-sdxl bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -26,6 +26,9 @@ bench-akg: $(VENV)/.has-benchmarks
 
 bench-precision: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.precision $(ARGS)
+
+bench-sdxl: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks.sdxl $(ARGS)
 
 bench-tuning: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.tuning $(ARGS)

@@ -1,9 +1,12 @@
 """Settings and fixtures for every test."""
 
+import json
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from kernweave.cli import main
 from kernweave.target import TARGETS, Target, missing_features
 
 settings.register_profile(
@@ -60,3 +63,18 @@ def integer_form(request, monkeypatch):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder. It gives the JSON report, or else all the text."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        out, err = capsys.readouterr()
+        assert stop.value.code == status, err
+        return json.loads(out) if "--json" in line else out + err
+
+    return run

@@ -1,13 +1,10 @@
 """`--precision` and `--keep-float`, as a user types them."""
 
-import json
-
 import numpy as np
 import onnx
 import pytest
 from nets import Net
 
-from kernweave.cli import main
 from kernweave.difference import relative_error
 
 
@@ -25,15 +22,8 @@ def weights(tmp_path, monkeypatch, rng):
 
 
 @pytest.fixture
-def command(weights, capsys):
-    def run(line, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        out, err = capsys.readouterr()
-        assert stop.value.code == status, err
-        return json.loads(out) if "--json" in line else out + err
-
-    return run
+def command(weights, cli):
+    return cli
 
 
 def test_verify_gives_the_errors_that_numpy_finds(command, weights):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kernweave.errors import KernweaveError, UnsupportedError
+from kernweave.errors import KernweaveError
 from kernweave.runtime.model import Model, load
 
 __all__ = ["KernweaveError", "compile", "load"]
@@ -21,22 +21,26 @@ def compile(
     table: Any = None,
     *,
     keep_float: Sequence[str] | None = None,
+    parameters: Mapping[str, Any] | None = None,
 ) -> Model:
     """Compile a model, or take it from the disk cache.
 
-    `source` is an ONNX model or an AKG kernel description: a path, `hf://owner/repo/file`, bytes
-    or an `onnx.ModelProto`. `shapes` maps an input's name to its shape, or an open size's name to
-    a number; sizes left open are arguments of the compiled code. `threads` defaults to the cores
-    that this process may use. `table` is the path of a tuning table.
+    `source` is an ONNX model, an AKG kernel description or a DynamicDispatch graph: a path,
+    `hf://owner/repo/file`, bytes or an `onnx.ModelProto`. `shapes` maps an input's name to its
+    shape, or an open size's name to a number; sizes left open are arguments of the compiled code.
+    `threads` defaults to the cores that this process may use. `table` is a tuning table's path.
 
     `precision` narrows the layers' weights: "f16", "bf16", "fp8", "bfp16", "int8" or "int4". Those
     whose node names match a pattern in `keep_float` stay as they are.
+
+    A DynamicDispatch graph takes `weights` (a safetensors checkpoint, a state dict or "random")
+    and `parameters` that its file omits. It rounds to its declared types unless `precision` is set.
     """
     # Imported here, so that loading an artifact pays for neither the compiler nor onnx.
     from kernweave.compiler import compile_source
+    from kernweave.frontends.sources import locate
     from kernweave.passes.precision import Precision
 
-    if weights is not None:
-        raise UnsupportedError("weights= is not supported: these models hold their own weights")
     narrowed = Precision.of(precision, keep_float)
-    return compile_source(source, shapes, threads, target, table=table, precision=narrowed)
+    found = locate(source).completed(weights, parameters, precision)
+    return compile_source(found, shapes, threads, target, table=table, precision=narrowed)

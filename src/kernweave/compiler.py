@@ -104,6 +104,7 @@ def compile_source(
 ) -> Model:
     threads, machine, found = thread_count(threads), runnable_target(target), locate(source)
     if is_artifact(found.read(len(MAGIC))):
+        found.need_no_options("an artifact")
         if shapes or target != "cpu" or table is not None or precision != FULL:
             raise UnsupportedError(
                 f"{found.label} is already compiled; no option but threads applies"

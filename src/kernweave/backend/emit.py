@@ -12,7 +12,8 @@ from kernweave.artifact.container import write_artifact
 from kernweave.backend.codegen import compile_functions
 from kernweave.backend.dispatch import entry_points
 from kernweave.backend.pool import pool_functions
-from kernweave.plan.program import Program, Step
+from kernweave.plan.program import Program, Step, StoredWeight
+from kernweave.streaming import in_order
 from kernweave.symbolic import to_json
 from kernweave.target import TARGETS
 
@@ -61,8 +62,11 @@ def write_program(program: Program, file: BinaryIO, progress: Progress) -> None:
     manifest, objects = compile_program(program, partial(progress, "Compiling kernels"))
 
     def weights() -> Iterator[tuple[int, np.ndarray]]:
-        for done, (weight, offset) in enumerate(program.weights.items(), 1):
-            yield offset, weight.array()
+        arrays = in_order(StoredWeight.array, program.weights, lambda weight: weight.size)
+        for done, (offset, array) in enumerate(
+            zip(program.weights.values(), arrays, strict=True), 1
+        ):
+            yield offset, array
             progress("Packing weights", done, len(program.weights))
 
     write_artifact(file, manifest, objects, weights())

@@ -10,14 +10,16 @@ import typer
 from kernweave.cli import table
 from kernweave.cli.bench import bench
 from kernweave.cli.build import build
+from kernweave.cli.export import export
 from kernweave.cli.keys import keys
+from kernweave.cli.plan import plan
 from kernweave.cli.run import run
 from kernweave.cli.tune import tune
 from kernweave.cli.verify import verify
 from kernweave.errors import KernweaveError
 
 app = typer.Typer(
-    help="Compile ONNX models and AKG kernels to native code; run, time, check and tune them.",
+    help="Compile models to native code; run, time, check, tune, plan and export them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -29,6 +31,8 @@ app.command("compile")(build)
 app.command("bench")(bench)
 app.command("verify")(verify)
 app.command("tune")(tune)
+app.command("plan")(plan)
+app.command("export")(export)
 app.command("keys")(keys)
 app.add_typer(table.app, name="table")
 

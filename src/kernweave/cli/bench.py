@@ -138,15 +138,19 @@ def bench(
     tuning: options.TuningTable = None,
     precision: options.PrecisionName = None,
     keep_float: options.KeepFloat = None,
+    weights: options.Weights = None,
+    random_weights: options.RandomWeights = False,
+    parameters: options.Parameters = None,
     as_json: options.Json = False,
 ) -> None:
     """Time a model, alone or against other engines."""
     peers = list(dict.fromkeys(against.lower().replace(",", " ").split()))
     check_peers(peers)
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
+    workload = options.completed(workload, weights, random_weights, parameters, precision)
     if peers:
         workload.need_source_model("--against")
-        if workload.model_file.description:
+        if workload.model_file.description or workload.model_file.dispatch:
             raise UnsupportedError(f"{model}: the other engines read only ONNX models")
     if trace:
         check_destination(trace, model)

@@ -15,9 +15,7 @@ from kernweave.tools.display import duration, progress_bar, to_json
 
 
 def build(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A model file or hf://owner/repo/file.")
-    ],
+    model: options.SourceArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="The artifact to write.")],
     shapes: Annotated[
         list[str] | None,
@@ -33,6 +31,9 @@ def build(
     tuning: options.TuningTable = None,
     precision: options.PrecisionName = None,
     keep_float: options.KeepFloat = None,
+    weights: options.Weights = None,
+    random_weights: options.RandomWeights = False,
+    parameters: options.Parameters = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile a model to an artifact, which loads without the compiler."""
@@ -42,6 +43,7 @@ def build(
     narrow = Precision.of(precision, keep_float)
     target_name = resolve_target(target).name
     workload = options.workload_of(model, shapes, fixed=True)
+    workload = options.completed(workload, weights, random_weights, parameters, precision)
     workload.need_source_model("compile")
     check_destination(output, model)
     start = time.perf_counter()

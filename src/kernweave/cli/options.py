@@ -6,13 +6,14 @@ import math
 import re
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
 
 import kernweave
-from kernweave.frontends.sources import locate
+from kernweave.frontends.sources import HUB, RANDOM_WEIGHTS, locate
 from kernweave.runtime.model import Model
 from kernweave.tools.display import progress_bar
 from kernweave.tools.workload import Workload
@@ -22,6 +23,9 @@ T = TypeVar("T")
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A model file, hf://owner/repo/file or an artifact.")
 ]
+SourceArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A model file or hf://owner/repo/file.")
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar="[NAME=]FILE", help="Inputs from a .npy or .npz file."),
@@ -29,6 +33,10 @@ Inputs = Annotated[
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1x128", help="Sizes of a random input, or of a symbol."),
+]
+FixedShapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x128", help="Sizes of an input, or of a symbol."),
 ]
 Ranges = Annotated[
     list[str] | None,
@@ -45,11 +53,22 @@ TuningTable = Annotated[
 ]
 PrecisionName = Annotated[
     str | None,
-    typer.Option("--precision", metavar="FORMAT", help="f16, bf16, fp8, bfp16, int8 or int4."),
+    typer.Option("--precision", metavar="FORMAT", help="f32, f16, bf16, fp8, bfp16, int8 or int4."),
 ]
 KeepFloat = Annotated[
     list[str] | None,
     typer.Option("--keep-float", metavar="NAME", help="A layer to leave as it is; * matches any."),
+]
+Weights = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="A safetensors checkpoint for a DynamicDispatch graph."),
+]
+RandomWeights = Annotated[
+    bool, typer.Option("--random-weights", help="Give a DynamicDispatch graph seeded weights.")
+]
+Parameters = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="A parameter of DynamicDispatch ops."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -102,6 +121,25 @@ def workload_of(
     sizes = _by_name("--shape", "input_ids=1x128 or batch=1", _shape, shapes)
     bounds = _by_name("--range", "input_ids=0:30000", _range, ranges)
     return Workload(locate(model), sizes, inputs or (), bounds, seed, fixed)
+
+
+def completed(
+    workload: Workload,
+    weights: str | None,
+    random_weights: bool,
+    parameters: list[str] | None,
+    precision: str | None,
+) -> Workload:
+    if weights is not None and random_weights:
+        raise typer.BadParameter("it excludes --random-weights", param_hint="--weights")
+    given = weights if weights is None or weights.startswith(HUB) else Path(weights)
+    settings = _by_name("--set", "head_size=64", str, parameters)
+    source = workload.source.completed(
+        RANDOM_WEIGHTS if random_weights else given, settings, precision
+    )
+    if workload.is_artifact:
+        source.need_no_options("an artifact")
+    return replace(workload, source=source)
 
 
 def print_table_notes(notes: Sequence[str]) -> None:

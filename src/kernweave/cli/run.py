@@ -50,10 +50,14 @@ def run(
     tuning: options.TuningTable = None,
     precision: options.PrecisionName = None,
     keep_float: options.KeepFloat = None,
+    weights: options.Weights = None,
+    random_weights: options.RandomWeights = False,
+    parameters: options.Parameters = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model once, on inputs from files or on random ones."""
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
+    workload = options.completed(workload, weights, random_weights, parameters, precision)
     if output:
         check_destination(output, model)
     compiled = options.open_model(workload, threads, target, tuning, precision, keep_float)

@@ -75,9 +75,7 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def tune(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A model file or hf://owner/repo/file.")
-    ],
+    model: options.SourceArgument,
     path: Annotated[
         Path, typer.Option("--table", metavar="FILE", help="The table to add to, or to create.")
     ],
@@ -91,6 +89,9 @@ def tune(
     target: options.Target = "cpu",
     precision: options.PrecisionName = None,
     keep_float: options.KeepFloat = None,
+    weights: options.Weights = None,
+    random_weights: options.RandomWeights = False,
+    parameters: options.Parameters = None,
     as_json: options.Json = False,
 ) -> None:
     """Search for faster schedules on this machine, and keep them in a table."""
@@ -103,6 +104,7 @@ def tune(
     narrow = Precision.of(precision, keep_float)
     machine, threads = runnable_target(target), thread_count(threads)
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
+    workload = options.completed(workload, weights, random_weights, parameters, precision)
     workload.need_source_model("tune")
     check_destination(path, model)
     graph = workload.model_file.convert(workload.compile_shapes()).graph

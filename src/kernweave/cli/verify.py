@@ -12,7 +12,7 @@ from kernweave.cli import options
 from kernweave.tools.display import counted, progress_bar, table, to_json
 
 if TYPE_CHECKING:
-    from kernweave.tools.precision_report import PrecisionReport
+    from kernweave.tools.precision_report import OutputError, PrecisionReport
     from kernweave.tools.verify import Verdict
 
 DIFFERS = 3  # 1 and 2 mean that no comparison was made
@@ -30,14 +30,18 @@ def _print_verdict(verdict: Verdict, tolerance: float) -> None:
         print(f"first at {culprit.node}: {culprit.tensor!r} has error {culprit.error:.1e}")
 
 
+def _output_table(errors: list[OutputError]) -> str:
+    outputs = [(x.tensor, f"{x.error:.1e}", f"{x.cosine:.5f}") for x in errors]
+    return table([("output", "error", "cosine"), *outputs], "<>>")
+
+
 def _print_precision(report: PrecisionReport, name: str, agrees: bool) -> None:
     layers = [
         (x.name, x.kind, "x".join(map(str, x.weights)), f"{x.error:.1e}" if x.narrowed else "kept")
         for x in sorted(report.layers, key=lambda layer: -layer.error)
     ]
-    outputs = [(x.tensor, f"{x.error:.1e}", f"{x.cosine:.5f}") for x in report.outputs]
     print(table([("layer", "kind", "weights", "own error"), *layers], "<<>>"), end="\n\n")
-    print(table([("output", "error", "cosine"), *outputs], "<>>"))
+    print(_output_table(report.outputs))
     narrowed = sum(layer.narrowed for layer in report.layers)
     print(
         f"{narrowed} of {counted(len(layers), 'layer')} in {name} on {report.target}"
@@ -47,9 +51,7 @@ def _print_precision(report: PrecisionReport, name: str, agrees: bool) -> None:
 
 
 def verify(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A model file or hf://owner/repo/file.")
-    ],
+    model: options.SourceArgument,
     inputs: options.Inputs = None,
     shapes: options.Shapes = None,
     ranges: options.Ranges = None,
@@ -63,15 +65,19 @@ def verify(
     target: options.Target = "cpu",
     precision: options.PrecisionName = None,
     keep_float: options.KeepFloat = None,
+    weights: options.Weights = None,
+    random_weights: options.RandomWeights = False,
+    parameters: options.Parameters = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare with the interpreter; name the first node that differs, or each layer's error."""
     from kernweave.passes.precision import FULL, Precision
-    from kernweave.tools.precision_report import report_precision
+    from kernweave.tools.precision_report import declared_type_errors, report_precision
     from kernweave.tools.verify import verify as compare
 
     narrow = Precision.of(precision, keep_float)
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
+    workload = options.completed(workload, weights, random_weights, parameters, precision or "f32")
     workload.need_source_model("verify")
     imported = workload.model_file.convert(workload.compile_shapes())
     feeds = workload.feeds([port.spec() for port in imported.graph.signature.inputs])
@@ -82,6 +88,12 @@ def verify(
         agrees, details = verdict.agrees, asdict(verdict)
         if not as_json:
             _print_verdict(verdict, tolerance)
+        if precision is None and workload.model_file.dispatch:
+            with progress_bar() as progress:
+                errors = declared_type_errors(workload.source, feeds, threads, target, progress)
+            details["declared_types"] = [asdict(x) for x in errors]
+            if not as_json:
+                print(f"\nthe declared types against float32:\n{_output_table(errors)}")
     else:
         with progress_bar() as progress:
             report = report_precision(imported.graph, feeds, narrow, threads, target, progress)

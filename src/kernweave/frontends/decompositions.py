@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from kernweave.ir.builder import Builder, scalar_of
@@ -34,6 +35,48 @@ def power(b: Builder, x: Node, exponent: Node) -> Node:
     exact = x.dtype == exponent.dtype or "float" not in x.dtype.name + exponent.dtype.name
     common = x.dtype if exact else FLOAT64
     return b.cast(b.apply("pow", b.cast(x, common), b.cast(exponent, common)), x.dtype)
+
+
+def sigmoid(b: Builder, x: Node) -> Node:
+    return b.apply("div", 1, b.apply("add", b.apply("exp", b.apply("neg", x)), 1))
+
+
+def silu(b: Builder, x: Node) -> Node:
+    return b.apply("mul", x, sigmoid(b, x))
+
+
+def gelu(b: Builder, x: Node, form: str) -> Node:
+    if form == "tanh":
+        root = math.sqrt(2 / math.pi)
+        slope = b.apply("add", b.apply("mul", b.apply("mul", x, x), 0.044715 * root), root)
+        curve = b.apply("tanh", b.apply("mul", x, slope))
+    else:
+        curve = b.apply("erf", b.apply("mul", x, math.sqrt(0.5)))
+    return b.apply("mul", b.apply("mul", x, 0.5), b.apply("add", curve, 1))
+
+
+def mean(b: Builder, x: Node, axes: Sequence[int]) -> Node:
+    count = b.cast(b.sizes(product(x.shape[axis] for axis in axes)), x.dtype)
+    return b.apply("div", b.reduce("sum", x, axes), count)
+
+
+def softmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:
+    powers = b.apply("exp", b.apply("sub", x, b.reduce("max", x, axes)))
+    return b.apply("mul", powers, b.apply("div", 1, b.reduce("sum", powers, axes)))
+
+
+def inverse_root(b: Builder, variance: Node, epsilon: float) -> Node:
+    return b.apply("div", 1, b.apply("sqrt", b.apply("add", variance, epsilon)))
+
+
+def standardised(
+    b: Builder, x: Node, axes: Sequence[int], epsilon: float
+) -> tuple[Node, Node, Node]:
+    """With the mean and the factor. The variance is about the mean, since E[x²] - E[x]² cancels."""
+    centre = mean(b, x, axes)
+    centred = b.apply("sub", x, centre)
+    inverse = inverse_root(b, mean(b, b.apply("mul", centred, centred), axes), epsilon)
+    return b.apply("mul", centred, inverse), centre, inverse
 
 
 def tile(b: Builder, x: Node, repeats: Sequence[Dim]) -> Node:

@@ -6,12 +6,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernweave.frontends.akg.description import Description, read_description
+from kernweave.frontends.dispatch.metadata import Metadata, read_metadata
 from kernweave.frontends.imported import Imported
 from kernweave.frontends.sources import Source
 from kernweave.json_fields import looks_like_json
+
+if TYPE_CHECKING:
+    from kernweave.frontends.dispatch.model import DispatchModel
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class ModelFile:
     contents: Callable[[], list[bytes | Path]]  # everything that decides what it computes
     convert: Callable[[Mapping[str, Any] | None], Imported]  # takes the `shapes` argument
     description: Description | None = None
+    dispatch: DispatchModel | None = None
 
 
 def _open_description(source: Source) -> ModelFile:
@@ -34,6 +39,19 @@ def _open_description(source: Source) -> ModelFile:
         lambda: [source.content],
         partial(import_description, description),
         description,
+    )
+
+
+def _open_dispatch(source: Source, metadata: Metadata) -> ModelFile:
+    from kernweave.frontends.dispatch.importer import import_dispatch
+    from kernweave.frontends.dispatch.model import DispatchModel
+
+    model = DispatchModel(source, metadata)
+    return ModelFile(
+        {name: [""] * len(shape) for name, shape in model.input_shapes.items()},
+        model.contents,
+        partial(import_dispatch, model),
+        dispatch=model,
     )
 
 
@@ -52,4 +70,10 @@ def _open_onnx(source: Source) -> ModelFile:
 
 
 def open_model_file(source: Source) -> ModelFile:
-    return (_open_description if looks_like_json(source.read(4096)) else _open_onnx)(source)
+    if not looks_like_json(source.read(4096)):
+        source.need_no_options("an ONNX model")
+        return _open_onnx(source)
+    if metadata := read_metadata(source):
+        return _open_dispatch(source, metadata)
+    source.need_no_options("an AKG kernel description")
+    return _open_description(source)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from kernweave.errors import ModelError
 from kernweave.ir.graph import Graph, Node
 
 
@@ -12,6 +14,16 @@ from kernweave.ir.graph import Graph, Node
 class Imported:
     graph: Graph
     results: list[tuple[str, str, Node]]  # source node, tensor name and value, in order
+
+
+def check_fixed_shapes(declared: Mapping[str, tuple[int, ...]], shapes: Mapping[str, Any]) -> None:
+    """For a format with no open sizes, `shapes` can only repeat what the file says."""
+    for name, shape in shapes.items():
+        if name not in declared:
+            raise ModelError(f"shapes names {name!r}, but the inputs are {list(declared)}")
+        if not isinstance(shape, list | tuple) or tuple(shape) != declared[name]:
+            fixed = list(declared[name])
+            raise ModelError(f"input {name!r} has the fixed shape {fixed}, not {shape!r}")
 
 
 def refusal(places: Mapping[str, Sequence[str]]) -> str:

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kernweave.errors import ModelError
+from kernweave.errors import ModelError, UnsupportedError
 
 HUB = "hf://"
+RANDOM_WEIGHTS = "random"
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """What completes a model whose file does not say everything."""
+
+    weights: Any = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    declared_types: bool = True  # whether tensors are rounded to the types that the file gives
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,19 @@ class Source:
     label: str  # how errors name it
     content: bytes | Path
     hub_address: str | None = None
+    options: ModelOptions = ModelOptions()
+
+    def completed(self, weights: Any, parameters: Any, precision: str | None) -> Source:
+        if parameters is not None and not isinstance(parameters, Mapping):
+            raise ModelError(f"parameters maps names to values; it cannot be {parameters!r}")
+        return replace(self, options=ModelOptions(weights, parameters or {}, precision is None))
+
+    def need_no_options(self, what: str) -> None:
+        if self.options.weights is not None or self.options.parameters:
+            raise UnsupportedError(
+                f"{self.label} is {what}, which holds its own weights and parameters; "
+                "only a DynamicDispatch graph takes them"
+            )
 
     def read(self, limit: int = -1) -> bytes:
         if isinstance(self.content, bytes):

@@ -5,11 +5,14 @@ The format has no infinity or NaN, so callers pass finite float32 values.
 
 from __future__ import annotations
 
+import math
+
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
-from kernweave.ir.narrow import INT8, INT32, UINT8
+from kernweave.ir.narrow import INT8, INT32, POWER_OF_TWO, UINT8
 from kernweave.ir.ops import check
-from kernweave.ir.quantised import in_blocks, peak_bits
+from kernweave.ir.quantised import in_blocks, joined_blocks, peak_bits, repeated
+from kernweave.symbolic import Dim
 
 BLOCK = 8
 ROUNDINGS = ("trunc", "floor", "even", "bump")
@@ -59,9 +62,38 @@ def encode(b: Builder, x: Node, rounding: str = "even") -> Node:
     return b.concat([b.cast(exponent, UINT8), b.bitcast(mantissas, UINT8)], x.rank)
 
 
-def decode(b: Builder, packed: Node) -> Node:
-    """uint8 [..., blocks, 9] as float32 [..., blocks * 8]."""
+def unpack(b: Builder, packed: Node) -> tuple[Node, Node]:
+    """What `split` gives, from uint8 [..., blocks, 9]."""
     last = packed.rank - 1
     exponent = b.cast(b.narrow(packed, last, 0, 1), INT32)
-    values = join(b, exponent, b.bitcast(b.narrow(packed, last, 1, BLOCK), INT8))
-    return b.reshape(values, (*packed.shape[:-2], packed.shape[-2] * BLOCK))
+    return exponent, b.bitcast(b.narrow(packed, last, 1, BLOCK), INT8)
+
+
+def decode(b: Builder, packed: Node) -> Node:
+    """uint8 [..., blocks, 9] as float32 [..., blocks * 8]."""
+    return b.reshape(join(b, *unpack(b, packed)), (*packed.shape[:-2], packed.shape[-2] * BLOCK))
+
+
+def codes_and_steps(
+    b: Builder, exponent: Node, mantissas: Node, axis: int, length: Dim
+) -> tuple[Node, Node]:
+    """Weights whose blocks lie along `axis`, as int8 and the float32 that each is multiplied by.
+
+    Products store the step itself. Blocks below 2**-120 have none, and count as zeros.
+    """
+    mantissas = b.apply("select", b.apply("le", exponent, 6), 0, mantissas)
+    step = b.bitcast(b.cast(b.apply("max", b.apply("sub", exponent, 6), 1), UINT8), POWER_OF_TWO)
+    step = b.cast(b.reshape(step, (*step.shape[: axis + 1], *step.shape[axis + 2 :])), FLOAT32)
+    return joined_blocks(b, mantissas, axis, length), repeated(b, step, axis, BLOCK, length)
+
+
+def rounded(b: Builder, x: Node, rounding: str) -> Node:
+    """Float32 as it is after being stored in blocks along its last axis.
+
+    What is not finite passes through, and has no say in its block's exponent.
+    """
+    blocks = in_blocks(b, x if x.rank else b.reshape(x, (1,)), -1, BLOCK)
+    finite = b.apply("lt", b.apply("abs", blocks), math.inf)
+    values = join(b, *split(b, b.apply("select", finite, blocks, 0), blocks.rank - 1, rounding))
+    values = b.apply("select", finite, values, blocks)
+    return b.reshape(joined_blocks(b, values, blocks.rank - 2, (1, *x.shape)[-1]), x.shape)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kernweave.ir.graph import FLOAT32, DType, Node
-from kernweave.ir.interpreter import static_value
+from kernweave.ir.interpreter import evaluate_nodes
 from kernweave.ir.narrow import INT8, INT16, NIBBLES, bits_of
 from kernweave.symbolic import Dim, ceil_div, estimate
 
@@ -81,7 +81,7 @@ class Packing:
         return np.asarray(pairs[:, 0] | pairs[:, 1] << 4)
 
     def apply(self, right: Node) -> np.ndarray:
-        codes, *parts = map(static_value, right.inputs if self.group else [right])
+        codes, *parts = evaluate_nodes(right.inputs if self.group else [right])
         blocks = parts[0].shape[-2] if parts else 1
         rows = blocks * self.group * self.dot if parts else codes.shape[-2]
         panels = self._panels(codes, rows)

@@ -10,7 +10,9 @@ import numpy as np
 from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.symbolic import total
+from kernweave.symbolic import estimate, total
+
+_MOST_MERGED = 1 << 24  # weights, which are held at once while they are packed
 
 
 def _has_float_weights(node: Node) -> bool:
@@ -84,7 +86,7 @@ def merge_projections(graph: Graph) -> Graph:
         bias = column_constant(user.inputs[1])
         return (product, None) if bias is None else (user, bias)
 
-    families: dict[Node, list[Node]] = defaultdict(list)
+    families: dict[Node, list[list[Node]]] = defaultdict(lambda: [[]])
     for node in graph.nodes:
         if node.op == "matmul" and _has_float_weights(node):
             users = graph.users[with_bias(node)[0]]
@@ -92,19 +94,23 @@ def merge_projections(graph: Graph) -> Graph:
             if node.inputs[1].rank == 2 and all(
                 x and x.op in ("reshape", "transpose") for x in users
             ):
-                families[node.inputs[0]].append(node)
-    member_of = {with_bias(x)[0]: x for xs in families.values() if len(xs) > 1 for x in xs}
+                own = families[node.inputs[0]]
+                if sum(estimate(x.inputs[1].size) for x in (*own[-1], node)) > _MOST_MERGED:
+                    own.append([])
+                own[-1].append(node)
+    family_of = {x: xs for own in families.values() for xs in own if len(xs) > 1 for x in xs}
+    member_of = {with_bias(x)[0]: x for x in family_of}
     merged: dict[Node, Node] = {}
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         if node not in member_of:
             return None
-        shared = member_of[node].inputs[0]
-        family = families[shared]
-        if shared not in merged:
+        family = family_of[member_of[node]]
+        first = family[0]
+        if first not in merged:
             b.sources = tuple(dict.fromkeys(s for x in family for s in x.sources))
             weights = b.concat([b.adopt(x.inputs[1]) for x in family], 1)
-            merged[shared] = b.emit("matmul", new[shared], weights)
+            merged[first] = b.emit("matmul", new[first.inputs[0]], weights)
             biases = [with_bias(x)[1] for x in family]
             if any(biases):
                 # Adding -0.0 changes nothing, not even a zero's sign.
@@ -113,8 +119,8 @@ def merge_projections(graph: Graph) -> Graph:
                     b.broadcast(b.reshape(part, part.shape[-1:]), x.shape[-1:])
                     for part, x in zip(parts, family, strict=True)
                 ]
-                merged[shared] = b.apply("add", merged[shared], b.concat(parts, 0))
+                merged[first] = b.apply("add", merged[first], b.concat(parts, 0))
         start = total(x.shape[-1] for x in family[: family.index(member_of[node])])
-        return b.narrow(merged[shared], node.rank - 1, start, node.shape[-1])
+        return b.narrow(merged[first], node.rank - 1, start, node.shape[-1])
 
     return rewrite(graph, rule) if member_of else graph

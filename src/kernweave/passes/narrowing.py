@@ -13,7 +13,8 @@ import numpy as np
 
 from kernweave.errors import ModelError
 from kernweave.ir.builder import Builder, rewrite
-from kernweave.ir.graph import FLOAT32, Graph, Node
+from kernweave.ir.graph import FLOAT32, DType, Graph, Node
+from kernweave.ir.indexing import base_of
 from kernweave.ir.narrow import (
     INT8,
     INT32,
@@ -23,7 +24,7 @@ from kernweave.ir.narrow import (
     UINT8,
     bits_of,
 )
-from kernweave.ir.ops import HADAMARD_BLOCK, VIEWS, is_depthwise
+from kernweave.ir.ops import HADAMARD_BLOCK, is_depthwise
 from kernweave.ir.quantised import dequantise, pad_axis, repeated
 from kernweave.passes.coded import WHOLE, Coded, as_coded, steady_run, thinned, with_signed_codes
 from kernweave.passes.dynamic_integers import (
@@ -74,27 +75,30 @@ def _scaled(b: Builder, x: Node, *scales: Node | None) -> Node:
     return x
 
 
-def _as_stored(b: Builder, scale: Node) -> Node:
-    """A scale in the narrow type that it was widened from, if it was."""
-    base = scale
-    while base.op in VIEWS:
-        base = base.inputs[0]
-    source = base.inputs[0].dtype if base.op == "cast" else FLOAT32
-    return b.cast(scale, source) if source in (*NARROW_FLOATS, POWER_OF_TWO) else scale
+def _stored_type(scale: Node) -> DType:
+    """The narrow type that a scale was widened from, if it was."""
+    base = base_of(scale)
+    if base.op == "concat":
+        types = {_stored_type(part) for part in base.inputs}
+        return types.pop() if len(types) == 1 else scale.dtype
+    source = base.inputs[0].dtype if base.op == "cast" else scale.dtype
+    return source if source in (*NARROW_FLOATS, POWER_OF_TWO) else scale.dtype
 
 
 def _float_product(b: Builder, node: Node, coded: Coded) -> Node | None:
     """Scales that hold for a whole column move to the epilogue; others are applied per tile."""
     runs = {name: steady_run(getattr(coded, name), -2) for name in ("zero", "scale")}
-    parts = {"zero": coded.zero and b.cast(coded.zero, INT8)}
-    parts["scale"] = coded.scale and _as_stored(b, coded.scale) if runs["scale"] else None
+    parts = {"zero": coded.zero, "scale": coded.scale if runs["scale"] else None}
     header = {name: part for name, part in parts.items() if part}
     right = coded.codes
     if header:
         group = math.gcd(*runs.values(), _run(node) or 0, _LONGEST_GROUP)
         if group % _GROUP_MULTIPLE:
             return None
-        rows = (thinned(b, part, -2, group) for part in header.values())
+        rows = (
+            b.cast(thinned(b, part, -2, group), INT8 if name == "zero" else _stored_type(part))
+            for name, part in header.items()
+        )
         right = b.emit("widen", right, *rows, parts=tuple(header), group=group, to=FLOAT32)
     column_scale = coded.scale and thinned(b, coded.scale, -2) if not runs["scale"] else None
     return _scaled(b, b.emit(node.op, node.inputs[0], right, **node.attrs), column_scale)
@@ -116,7 +120,7 @@ def _gathered(b: Builder, node: Node, coded: Coded) -> Node:
 
     def spread(part: Node) -> Node:
         run = steady_run(part, 1)
-        few = thinned(b, _as_stored(b, part) if part.dtype == FLOAT32 else part, 1, run)
+        few = b.cast(thinned(b, part, 1, run), _stored_type(part))
         few = thinned(b, few, 0) if steady_run(part, 0) == WHOLE else rows(few)
         few = b.cast(few if few.rank <= node.rank else b.reshape(few, few.shape[1:]), part.dtype)
         return repeated(b, few, -1, run, length) if run else few

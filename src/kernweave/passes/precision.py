@@ -14,8 +14,8 @@ from kernweave.ir import bfp16
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT16, FLOAT32, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.narrow import BFLOAT16, FLOAT8, INT4, INT8, POWER_OF_TWO, UINT8, limits_of
-from kernweave.ir.quantised import in_blocks, joined_blocks, peak_bits, repeated, saturated
+from kernweave.ir.narrow import BFLOAT16, FLOAT8, INT4, INT8, limits_of
+from kernweave.ir.quantised import in_blocks, peak_bits, repeated, saturated
 from kernweave.passes.coded import Coded
 
 BITS = {"f32": 32, "f16": 16, "bf16": 16, "bfp16": 9, "fp8": 8, "int8": 8, "int4": 4}
@@ -76,15 +76,10 @@ def _int4(b: Builder, w: Node) -> Coded:
 
 
 def _bfp16(b: Builder, w: Node) -> Coded:
-    axis, depth = w.rank - 2, w.shape[-2]
-    exponent, mantissas = bfp16.split(b, in_blocks(b, w, axis, bfp16.BLOCK), axis + 1)
-    # The step itself is stored. Blocks below 2**-120 have none, and count as zeros.
-    stepless = b.apply("le", exponent, 6)
-    mantissas = b.apply("select", stepless, 0, mantissas)
-    step = b.cast(b.apply("max", b.apply("sub", exponent, 6), 1), UINT8)
-    step = b.reshape(b.bitcast(step, POWER_OF_TWO), (*w.shape[:-2], step.shape[axis], w.shape[-1]))
-    scale = repeated(b, b.cast(step, FLOAT32), axis, bfp16.BLOCK, depth)
-    return Coded(joined_blocks(b, mantissas, axis, depth), None, scale)
+    axis = w.rank - 2
+    parts = bfp16.split(b, in_blocks(b, w, axis, bfp16.BLOCK), axis + 1)
+    codes, steps = bfp16.codes_and_steps(b, *parts, axis, w.shape[axis])
+    return Coded(codes, None, steps)
 
 
 def scaled_columns(b: Builder, w: Node, dtype: Any) -> Coded:

@@ -9,7 +9,7 @@ from numpy.polynomial import polynomial
 
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.graph import FLOAT32, Graph, Node
-from kernweave.ir.narrow import INT16
+from kernweave.ir.narrow import INT16, bits_of
 from kernweave.ir.ops import Matrix, Window
 from kernweave.passes.coded import Coded, thinned
 from kernweave.passes.precision import scaled_columns
@@ -20,6 +20,8 @@ _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
 # In multiply-adds of equal time: one weight from memory, and one element through a transform.
 _WEIGHT_COST, _TRANSFORM_COST = 17, 45
 _FEWEST_CHANNELS = 16
+# The weights may grow by this part of their size, or by so many bytes.
+_GROWTH_SHARE, _FREE_GROWTH = 7, 256 << 20
 
 
 @dataclass(frozen=True)
@@ -42,33 +44,63 @@ def _transforms(side: int) -> _Transforms:
     )
 
 
-def _best_side(node: Node) -> int | None:
-    """The tile size that is predicted to be fastest, if any beats the direct convolution."""
+def _savings(node: Node) -> dict[int, int]:
+    """The tile sizes that are predicted to beat the direct convolution, and by how much."""
     window, (x, w) = node.attrs["window"], node.inputs
     plain = window.sizes == (3, 3) and window.strides == window.dilations == (1, 1)
     if not plain or node.attrs["groups"] != 1 or not w.static or node.static:
-        return None
-    if node.dtype != FLOAT32 or w.op == "widen" or w.dtype.itemsize < 2:
-        return None  # the transformed weights would be many times the size of these
+        return {}
     images, high, wide, filters = map(estimate, node.shape)
     channels = estimate(x.shape[-1])
-    if min(channels, filters) < _FEWEST_CHANNELS:
-        return None
+    if node.dtype != FLOAT32 or min(channels, filters) < _FEWEST_CHANNELS:
+        return {}
 
     def cost(side: int) -> int:
         tiles = images * -(-high // side) * -(-wide // side)
         products = channels * filters * max(tiles, _WEIGHT_COST)
         return (side + 2) ** 2 * (products + _TRANSFORM_COST * tiles * (channels + filters) // 2)
 
-    side = min(_POINTS, key=cost)
     direct = 9 * channels * filters * max(images * high * wide, _WEIGHT_COST)
-    return side if cost(side) < 0.85 * direct else None
+    return {side: direct - cost(side) for side in _POINTS if cost(side) < 0.85 * direct}
+
+
+def _bits(w: Node) -> int:
+    return bits_of(w.inputs[0].dtype if w.op == "widen" else w.dtype)
+
+
+def _bytes(w: Node) -> int:
+    return estimate(w.size) * _bits(w) // 8
+
+
+def _choose_sides(graph: Graph) -> dict[Node, int]:
+    """Transformed weights are larger, so layers get them by the time saved for each byte added."""
+    layers = [x for x in graph.nodes if x.op in ("conv", "matmul") and not x.static]
+    weights = {x.inputs[1] for x in layers if x.inputs[1].static}
+    share, spent = sum(map(_bytes, weights)) // _GROWTH_SHARE, 0
+    savings = {node: _savings(node) for node in layers if node.op == "conv"}
+
+    def growth(node: Node, side: int | None) -> int:
+        w = node.inputs[1]
+        itemsize = 4 if _bits(w) == 32 else 2
+        return estimate(w.size) // 9 * (side + 2) ** 2 * itemsize - _bytes(w) if side else 0
+
+    options = [(node, side) for node, own in savings.items() for side in own]
+    sides: dict[Node, int] = {}
+    for node, side in sorted(options, key=lambda x: growth(*x) / savings[x[0]][x[1]]):
+        # Whoever asks for 8-bit weights wants even a small model to stay small.
+        budget = max(share, _FREE_GROWTH) if _bits(node.inputs[1]) >= 16 else share
+        more = growth(node, side) - growth(node, sides.get(node))
+        better = node not in sides or savings[node][side] > savings[node][sides[node]]
+        if better and spent + more <= budget:
+            sides[node], spent = side, spent + more
+    return sides
 
 
 def use_winograd(graph: Graph) -> Graph:
+    sides = _choose_sides(graph)
+
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
-        side = _best_side(node) if node.op == "conv" else None
-        if side is None:
+        if (side := sides.get(node)) is None:
             return None
         (x, w), window, matrices = (
             (new[x] for x in node.inputs),
@@ -86,8 +118,8 @@ def use_winograd(graph: Graph) -> Graph:
         filters = b.emit("matmul", mixer, b.reshape(w, (9, w.size // 9)))
         filters = b.reshape(filters, (points, channels, w.shape[1]))
         rows = b.reshape(tiles, (grid[0] * grid[1] * grid[2], points, channels))
-        # 16-bit weights stay 16-bit, as integers: the transforms would magnify a float's rounding.
-        coded = Coded(filters) if w.dtype == FLOAT32 else scaled_columns(b, filters, INT16)
+        # Narrow weights become 16-bit integers: the transforms would magnify a float's rounding.
+        coded = Coded(filters) if _bits(w) == 32 else scaled_columns(b, filters, INT16)
         products = b.emit("matmul", b.transpose(rows, [1, 0, 2]), coded.codes)
         if coded.scale:
             products = b.apply("mul", products, thinned(b, coded.scale, -2))
@@ -97,4 +129,4 @@ def use_winograd(graph: Graph) -> Graph:
         )
         return b.emit("from_tiles", products, x, w, window=window, matrix=matrices.result)
 
-    return rewrite(graph, rule) if any(node.op == "conv" for node in graph.nodes) else graph
+    return rewrite(graph, rule) if sides else graph

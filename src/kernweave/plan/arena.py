@@ -7,11 +7,12 @@ plan is valid for any real sizes: a block starts where the highest block beneath
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TypeAlias
 
-from kernweave.symbolic import Dim, estimate
+from kernweave.symbolic import Dim, estimate, evaluate
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,25 @@ class Arena:
     levels: list[Level]
     starts: list[int]  # each block's level
     top: int
+    blocks: Sequence[Block]
+
+    def offsets(self, sizes: Mapping[str, int]) -> tuple[list[int], int]:
+        """Each block's offset and the arena's size, for these values of the symbols."""
+        heights: list[int] = []
+        for level in self.levels:
+            ends = (heights[below] + evaluate(size, sizes.__getitem__) for below, size in level)
+            heights.append(max(ends, default=0))
+        return [heights[level] for level in self.starts], heights[self.top]
+
+
+def lower_bound(blocks: Sequence[Block], sizes: Mapping[str, int]) -> int:
+    """The most bytes that are live at one step."""
+    changes: dict[int, int] = defaultdict(int)
+    for block in blocks:
+        size = evaluate(block.size, sizes.__getitem__)
+        changes[block.first] += size
+        changes[block.last + 1] -= size
+    return max(accumulate(changes[step] for step in sorted(changes)), default=0)
 
 
 def _stack(blocks: Sequence[Block]) -> tuple[list[int], list[set[int]]]:
@@ -65,4 +85,4 @@ def plan_arena(blocks: Sequence[Block]) -> Arena:
     for number in sorted(range(len(blocks)), key=offsets.__getitem__):
         starts[number] = level_above({n for n in rivals[number] if offsets[n] < offsets[number]})
     top = level_above(set(range(len(blocks))))
-    return Arena(list(numbers), starts, top)
+    return Arena(list(numbers), starts, top, blocks)

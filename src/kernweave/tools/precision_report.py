@@ -9,8 +9,9 @@ from functools import partial
 
 import numpy as np
 
-from kernweave.compiler import compile_graph, runnable_target
+from kernweave.compiler import compile_graph, compile_source, runnable_target
 from kernweave.difference import cosine, relative_error
+from kernweave.frontends.sources import Source
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.graph import FLOAT64, Graph, Node
 from kernweave.ir.interpreter import evaluate_nodes, interpret
@@ -82,6 +83,31 @@ def _layer_errors(
     ]
 
 
+def _output_errors(
+    found: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]
+) -> list[OutputError]:
+    return [
+        OutputError(name, relative_error(found[name], array), cosine(found[name], array))
+        for name, array in expected.items()
+    ]
+
+
+def declared_type_errors(
+    source: Source,
+    feeds: Mapping[str, np.ndarray],
+    threads: int | None,
+    target: str,
+    progress: Callable[[str, int, int], None],
+) -> list[OutputError]:
+    """A graph that rounds to its declared types, against the same graph in float32."""
+
+    def outputs(declared: bool) -> dict[str, np.ndarray]:
+        variant = replace(source, options=replace(source.options, declared_types=declared))
+        return compile_source(variant, None, threads, target, progress).run(feeds)
+
+    return _output_errors(outputs(True), outputs(False))
+
+
 def report_precision(
     graph: Graph,
     feeds: Mapping[str, np.ndarray],
@@ -95,10 +121,7 @@ def report_precision(
     found = results_of(graph, feeds, model.run)
     progress("comparing", 1, 3)
     expected = results_of(graph, feeds, partial(interpret, graph))
-    outputs = [
-        OutputError(name, relative_error(found[name], array), cosine(found[name], array))
-        for name, array in expected.items()
-    ]
+    outputs = _output_errors(found, expected)
     progress("comparing", 2, 3)
     layers = _layer_errors(graph, feeds, Narrower(runnable_target(target), precision))
     return PrecisionReport(model.target, model.threads, outputs, layers)

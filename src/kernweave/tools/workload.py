@@ -19,6 +19,7 @@ from kernweave.tools.random_feeds import Ranges, Shapes, complete_feeds
 
 if TYPE_CHECKING:
     from kernweave.frontends.formats import ModelFile
+    from kernweave.ir.graph import Graph
 
 
 @dataclass
@@ -91,6 +92,22 @@ class Workload:
         for name, shape in known.items():
             shapes[name] = shape[0] if name not in declared and len(shape) == 1 else shape
         return shapes
+
+    def fixed_graph(self, purpose: str) -> Graph:
+        graph = self.model_file.convert(self.compile_shapes()).graph
+        for spec in (port.spec() for port in graph.signature.inputs):
+            if not all(isinstance(size, int) for size in spec.shape):
+                example = "x".join(str(n if isinstance(n, int) else 1) for n in spec.shape)
+                raise ModelError(
+                    f"input {spec.name!r} has the open shape {list(spec.shape)}; "
+                    f"{purpose} needs its sizes, as in --shape {spec.name}={example}"
+                )
+        if symbols := graph.value_symbols:
+            raise ModelError(
+                f"sizes depend on the values of input {symbols[0].input!r}; "
+                f"{purpose} needs fixed ones"
+            )
+        return graph
 
     def feeds(self, inputs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
         names = [spec.name for spec in inputs]

@@ -12,7 +12,7 @@ from kernweave.errors import ModelError, UnsupportedError
 from kernweave.frontends.akg import arithmetic, movement, products
 from kernweave.frontends.akg.description import Description, Op, Tensor
 from kernweave.frontends.akg.site import Converter, Site, dtype_of, same_but_for_ones
-from kernweave.frontends.imported import Imported, refusal
+from kernweave.frontends.imported import Imported, check_fixed_shapes, refusal
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 from kernweave.ir.ops import check
@@ -117,20 +117,11 @@ def _shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tensor.shape
 
 
-def _check_shapes(description: Description, shapes: Mapping[str, Any]) -> None:
-    """A description has no open sizes, so `shapes` can only repeat what it says."""
-    declared = {tensor.name: tensor.shape for tensor in description.inputs or ()}
-    for name, shape in shapes.items():
-        if name not in declared:
-            problem = f"shapes names {name!r}, but the inputs are {list(declared)}"
-            raise ModelError(f"{description.label}: {problem}")
-        if not isinstance(shape, list | tuple) or tuple(shape) != declared[name]:
-            problem = f"input {name!r} has the fixed shape {list(declared[name])}, not {shape!r}"
-            raise ModelError(f"{description.label}: {problem}")
-
-
 def import_description(
     description: Description, shapes: Mapping[str, Any] | None = None
 ) -> Imported:
-    _check_shapes(description, shapes or {})
+    try:
+        check_fixed_shapes({x.name: x.shape for x in description.inputs or ()}, shapes or {})
+    except ModelError as error:
+        raise ModelError(f"{description.label}: {error}") from None
     return _Importer(description).run()

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from kernweave.frontends.decompositions import axis_in, is_nan, power
+from kernweave.frontends.decompositions import axis_in, gelu, is_nan, mean, power, sigmoid
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
@@ -14,7 +14,6 @@ from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
 from kernweave.ir.narrow import NARROW_FLOATS
 from kernweave.ir.ops import check
 from kernweave.ir.quantised import saturated
-from kernweave.symbolic import product
 
 
 def _primitive(op: str) -> Converter:
@@ -67,12 +66,14 @@ def _sign(b: Builder, x: Node) -> Node:
     return b.apply("select", b.apply("lt", 0, x), 1, rest)
 
 
-def _sigmoid(b: Builder, x: Node) -> Node:
-    return b.apply("div", 1, b.apply("add", b.apply("exp", b.apply("neg", x)), 1))
-
-
 def _hard_sigmoid(b: Builder, x: Node, alpha: float, beta: float) -> Node:
     return b.apply("min", b.apply("max", b.apply("add", b.apply("mul", x, alpha), beta), 0), 1)
+
+
+def _gelu(s: Site) -> Node:
+    form = s.attr("approximate", "none")
+    check(form in ("none", "tanh"), f"{form!r} is not an approximation")
+    return gelu(s.b, s[0], form)
 
 
 def _leaky(b: Builder, x: Node, slope: Node | float) -> Node:
@@ -93,23 +94,6 @@ def _softplus(b: Builder, x: Node) -> Node:
         "select", b.apply("lt", small, 2e-3 if x.dtype != FLOAT64 else 1e-5), series, log1p
     )
     return b.apply("add", b.apply("max", x, 0), tail)
-
-
-def _gelu(s: Site) -> Node:
-    b, x, form = s.b, s[0], s.attr("approximate", "none")
-    check(form in ("none", "tanh"), f"{form!r} is not an approximation")
-    if form == "tanh":
-        root = math.sqrt(2 / math.pi)
-        slope = b.apply("add", b.apply("mul", b.apply("mul", x, x), 0.044715 * root), root)
-        curve = b.apply("tanh", b.apply("mul", x, slope))
-    else:
-        curve = b.apply("erf", b.apply("mul", x, math.sqrt(0.5)))
-    return b.apply("mul", b.apply("mul", x, 0.5), b.apply("add", curve, 1))
-
-
-def mean(b: Builder, x: Node, axes: Sequence[int]) -> Node:
-    count = b.cast(b.sizes(product(x.shape[axis] for axis in axes)), x.dtype)
-    return b.apply("div", b.reduce("sum", x, axes), count)
 
 
 def _log_sum_exp(b: Builder, x: Node, axes: Sequence[int]) -> Node:
@@ -185,9 +169,9 @@ _COMPUTED: dict[str, Converter] = {
     "Selu": lambda s: s.b.apply(
         "mul", _elu(s.b, s[0], s.attr("alpha", 1.6732632)), s.attr("gamma", 1.050701)
     ),
-    "Sigmoid": lambda s: _sigmoid(s.b, s[0]),
+    "Sigmoid": lambda s: sigmoid(s.b, s[0]),
     "Swish": lambda s: s.b.apply(
-        "mul", s[0], _sigmoid(s.b, s.b.apply("mul", s[0], s.attr("alpha", 1.0)))
+        "mul", s[0], sigmoid(s.b, s.b.apply("mul", s[0], s.attr("alpha", 1.0)))
     ),
     "HardSigmoid": lambda s: _hard_sigmoid(s.b, s[0], s.attr("alpha", 0.2), s.attr("beta", 0.5)),
     "HardSwish": lambda s: s.b.apply("mul", s[0], _hard_sigmoid(s.b, s[0], 1 / 6, 0.5)),

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 
 from kernweave.errors import UnsupportedError
-from kernweave.frontends.decompositions import matmul
-from kernweave.frontends.onnx.normalisation import softmax
+from kernweave.frontends.decompositions import matmul, softmax
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, Node

@@ -5,16 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from kernweave.errors import UnsupportedError
-from kernweave.frontends.decompositions import axis_in
-from kernweave.frontends.onnx.arithmetic import mean
+from kernweave.frontends.decompositions import axis_in, inverse_root, mean, softmax, standardised
 from kernweave.frontends.onnx.site import Converter, Site, in_float32, rounded_to, widened
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
-
-
-def softmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:
-    powers = b.apply("exp", b.apply("sub", x, b.reduce("max", x, axes)))
-    return b.apply("mul", powers, b.apply("div", 1, b.reduce("sum", powers, axes)))
 
 
 def _log_softmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:
@@ -32,18 +26,12 @@ def _over_softmax_axes(compute: Callable[[Builder, Node, Sequence[int]], Node]) 
 
 
 def _inverse_root(s: Site, variance: Node) -> Node:
-    shifted = s.b.apply("add", variance, s.attr("epsilon", 1e-5))
-    return s.b.apply("div", 1, s.b.apply("sqrt", shifted))
+    return inverse_root(s.b, variance, s.attr("epsilon", 1e-5))
 
 
 def _standardised(s: Site, x: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
-    """The variance is taken about the mean, since E[x²] - E[x]² cancels."""
-    b = s.b
     s.attr("stash_type", None)  # statistics are never narrower than float32
-    centre = mean(b, x, axes)
-    centred = b.apply("sub", x, centre)
-    inverse = _inverse_root(s, mean(b, b.apply("mul", centred, centred), axes))
-    return b.apply("mul", centred, inverse), centre, inverse
+    return standardised(s.b, x, axes, s.attr("epsilon", 1e-5))
 
 
 def _trailing_axes(s: Site) -> range:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kernweave.errors import UnsupportedError
-from kernweave.frontends.decompositions import matmul
-from kernweave.frontends.onnx.arithmetic import mean
+from kernweave.frontends.decompositions import matmul, mean
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node

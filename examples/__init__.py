@@ -1,0 +1,1 @@
+"""Programs that use Kernweave as its users would."""

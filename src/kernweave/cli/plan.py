@@ -1,0 +1,98 @@
+"""`kernweave plan`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernweave.artifact.container import atomic_write
+from kernweave.cli import options
+from kernweave.errors import UnsupportedError
+from kernweave.frontends.dispatch.metadata import read_metadata
+from kernweave.target import resolve_target
+from kernweave.tools.destination import check_destination
+from kernweave.tools.display import counted, duration, table, to_json
+from kernweave.tools.workload import Workload
+
+
+def _plan_compiled(
+    workload: Workload, target: str, precision: str | None, keep_float: list[str] | None
+) -> dict[str, Any]:
+    from kernweave.passes.pipeline import optimise
+    from kernweave.passes.precision import Precision
+    from kernweave.plan.program import plan_program
+    from kernweave.tools.plan_report import describe_program
+
+    machine, narrow = resolve_target(target), Precision.of(precision, keep_float)
+    graph = optimise(workload.fixed_graph("a plan"), machine, narrow)
+    return describe_program(plan_program(graph, machine), {})
+
+
+def _print(report: dict[str, Any]) -> None:
+    rows = [
+        [
+            name,
+            str(cost["count"]),
+            f"{cost['flops'] / 1e9:,.3f}" if cost["runnable"] else "unknown",
+            f"{cost['constant_bytes']:,}",
+            f"{cost['activation_bytes']:,}",
+        ]
+        for name, cost in report["op_types"].items()
+    ]
+    print(table([["type", "ops", "GFLOP", "constant bytes", "activation bytes"], *rows], "<>>>>"))
+    print(
+        f"{counted(report['ops'], 'op')}, {report['flops'] / 1e9:,.3f} GFLOP, "
+        f"{report['constant_bytes']:,} bytes of constants"
+    )
+    if unknown := [name for name, cost in report["op_types"].items() if not cost["runnable"]]:
+        print(f"Kernweave can plan but not run {', '.join(unknown)}")
+    stated = report.get("stated_scratch_bytes")
+    print(
+        f"scratch: {report['scratch_bytes']:,} bytes; lower bound {report['lower_bound_bytes']:,}"
+        + ("" if stated is None else f"; the file states {stated:,}")
+    )
+    print(f"planned in {duration(report['seconds'])}")
+
+
+def plan(
+    model: options.SourceArgument,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the replanned graph here.")
+    ] = None,
+    shapes: options.FixedShapes = None,
+    target: options.Target = "cpu",
+    precision: options.PrecisionName = None,
+    keep_float: options.KeepFloat = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check a model without running it; report its FLOPs and bytes, and plan its scratch memory."""
+    from kernweave.tools.plan_report import replan_dispatch
+
+    start, workload = time.perf_counter(), options.workload_of(model, shapes, fixed=True)
+    workload.need_source_model("plan")
+    if output:
+        check_destination(output, model)
+    if metadata := read_metadata(workload.source):
+        if shapes or precision or keep_float or target != "cpu":
+            raise UnsupportedError(
+                f"{model}: a DynamicDispatch graph is planned as its file declares it; "
+                "--shape, --target and --precision do not apply"
+            )
+        report = replan_dispatch(metadata)
+    elif output:
+        raise UnsupportedError(f"{model}: only a DynamicDispatch graph has a plan to write")
+    else:
+        report = _plan_compiled(workload, target, precision, keep_float)
+    report["seconds"] = time.perf_counter() - start
+    if output and metadata:
+        with atomic_write(output) as file:
+            file.write(metadata.to_bytes())
+    if as_json:
+        print(to_json(report))
+        return
+    _print(report)
+    if output:
+        print(f"wrote {output}")

@@ -1,0 +1,101 @@
+"""Named weights from safetensors files or from memory, read one tensor at a time."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from kernweave.difference import is_inexact
+from kernweave.errors import ModelError
+from kernweave.frontends.sources import Source, locate
+from kernweave.json_fields import looks_like_json, parse_json
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """Opened for each tensor, since every page that a mapping has touched counts as memory."""
+    try:
+        with safe_open(path, "np") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"{path}: cannot read it as a safetensors file: {error}") from None
+
+
+def _in_folder(folder: Path) -> Path:
+    """The one checkpoint of a model's folder, or of a pipeline's `unet`. Variants come last."""
+    folder = folder / "unet" if (folder / "unet").is_dir() else folder
+    found = [*folder.glob("*.safetensors.index*.json")] or [*folder.glob("*.safetensors")]
+    dots = min((path.name.count(".") for path in found), default=0)
+    plainest = sorted(path for path in found if path.name.count(".") == dots)
+    if len(plainest) != 1:
+        names = [path.name for path in plainest]
+        raise ModelError(f"{folder}: name one safetensors file; it holds {names or 'none'}")
+    return plainest[0]
+
+
+def _shards(source: Source) -> list[Path]:
+    assert isinstance(source.content, Path)
+    if not looks_like_json(source.read(4096)):
+        return [source.content]
+    index = parse_json(source.read(), source.label, ModelError)["weight_map"]
+    return [source.companion(x) for x in sorted({x.text() for x in index.members().values()})]
+
+
+class Checkpoint:
+    def __init__(self, weights: Any) -> None:
+        """A safetensors file, an index of shards, a folder, or a mapping such as a state dict."""
+        self._files: dict[str, Path] = {}
+        self._arrays: Mapping[str, Any] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        if isinstance(weights, Mapping):
+            self.label, self._arrays = "the weights", weights
+            self.shapes = {name: tuple(np.shape(x)) for name, x in weights.items()}
+            return
+        if not isinstance(weights, str | os.PathLike):
+            raise ModelError(f"weights is a path or a mapping, not {type(weights).__name__}")
+        source = locate(_in_folder(Path(weights)) if os.path.isdir(weights) else weights)
+        self.label = source.label
+        for path in _shards(source):
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118 (it is not iterable)
+                    self._files[name] = path
+                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
+
+    def contents(self) -> list[bytes | Path]:
+        digest = hashlib.sha256()
+        for name in self._arrays:
+            array = np.ascontiguousarray(self._from_memory(name))
+            digest.update(repr((name, array.dtype, array.shape)).encode())
+            digest.update(array.reshape(-1).view(np.uint8).data if array.dtype != object else b"")
+        return [digest.digest(), *dict.fromkeys(self._files.values())]
+
+    def _from_memory(self, name: str) -> np.ndarray:
+        value = self._arrays[name]
+        if hasattr(value, "detach"):  # a PyTorch tensor, whose bfloat16 NumPy cannot take
+            value = value.detach().cpu()
+            value = (value.float() if value.is_floating_point() else value).numpy()
+        return np.asarray(value)
+
+    def read(self, name: str, rows: slice | None = None) -> np.ndarray:
+        if name in self._arrays:
+            values = self._from_memory(name)
+            dtype = values.dtype.name
+            if is_inexact(values.dtype) and values.dtype.kind != "c":
+                return values if rows is None else values[rows]
+        else:
+            with _opened(self._files[name]) as file:
+                if (dtype := file.get_slice(name).get_dtype()) in _FLOATS:
+                    whole = rows is None
+                    return np.asarray(
+                        file.get_tensor(name) if whole else file.get_slice(name)[rows]
+                    )
+        raise ModelError(f"{self.label}: {name!r} is {dtype}, and weights have to be floats")

@@ -1,0 +1,1 @@
+"""Graphs in the JSON format of AMD's DynamicDispatch."""
