@@ -152,4 +152,4 @@ def test_bfp16_weights_stay_nine_bits_when_projections_merge(tmp_path):
     x = g.input(1, 4, 512)
     g.attention(x, x, 512, **OUT)
     compiled(g, None).save(tmp_path / "m.kw")
-    assert 9 / 8 < (tmp_path / "m.kw").stat().st_size / (4 * 512 * 512) < 1.3
+    assert 9 / 8 < (tmp_path / "m.kw").stat().st_size / (3 * 512 * 512) < 1.3

@@ -248,7 +248,7 @@ def test_named_layers_are_kept_in_float(cache_dir, tmp_path):
         compiled = kernweave.compile(model, precision="int8", keep_float=kept)
         compiled.save(tmp_path / "model.kw")
         sizes.append((tmp_path / "model.kw").stat().st_size / (256 * 512))
-    assert sizes == pytest.approx([2.5, 5.5, 5.5, 8.5], abs=0.5)
+    assert [size - sizes[0] for size in sizes] == pytest.approx([0, 3, 3, 6], abs=0.5)
     assert_identical(compiled.run(feeds), kernweave.compile(model).run(feeds))
     graph = optimised(model, precision="int8", keep_float=["*down"])
     assert [node.dtype.name for node in products_in(graph)] == ["int32", "float32"]

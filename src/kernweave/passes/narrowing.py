@@ -14,7 +14,6 @@ import numpy as np
 from kernweave.errors import ModelError
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.graph import FLOAT32, DType, Graph, Node
-from kernweave.ir.indexing import base_of
 from kernweave.ir.narrow import (
     INT8,
     INT32,
@@ -24,7 +23,7 @@ from kernweave.ir.narrow import (
     UINT8,
     bits_of,
 )
-from kernweave.ir.ops import HADAMARD_BLOCK, is_depthwise
+from kernweave.ir.ops import HADAMARD_BLOCK, VIEWS, is_depthwise
 from kernweave.ir.quantised import dequantise, pad_axis, repeated
 from kernweave.passes.coded import WHOLE, Coded, as_coded, steady_run, thinned, with_signed_codes
 from kernweave.passes.dynamic_integers import (
@@ -77,7 +76,9 @@ def _scaled(b: Builder, x: Node, *scales: Node | None) -> Node:
 
 def _stored_type(scale: Node) -> DType:
     """The narrow type that a scale was widened from, if it was."""
-    base = base_of(scale)
+    base = scale
+    while base.op in VIEWS:
+        base = base.inputs[0]
     if base.op == "concat":
         types = {_stored_type(part) for part in base.inputs}
         return types.pop() if len(types) == 1 else scale.dtype
