@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -55,6 +54,8 @@ def agree(found: np.ndarray, expected: np.ndarray, tolerance: float = 1e-4, step
     """Floats may differ by the tolerance, or by some steps of a narrow type; others not at all."""
     if found.dtype != expected.dtype or not is_inexact(expected.dtype):
         return found.dtype == expected.dtype and np.array_equal(found, expected)
+    import ml_dtypes  # here, because it can take longer to import than a command takes to run
+
     allowed = max(tolerance, steps * float(ml_dtypes.finfo(expected.dtype).eps))
     same = found.shape == expected.shape and found.tobytes() == expected.tobytes()
     return same or relative_error(found, expected) <= allowed

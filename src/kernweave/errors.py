@@ -27,3 +27,8 @@ class ArtifactError(KernweaveError):
 
 class TableError(KernweaveError):
     """A tuning table cannot be read or written, or breaks the rules of its format."""
+
+
+def check(condition: bool, message: str) -> None:
+    if not condition:
+        raise ModelError(message)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 from kernweave.errors import KernweaveError
@@ -93,7 +94,7 @@ class _Repeating(dict[str, Any]):
     repeated: str
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(repeating: list[_Repeating], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(members := dict(pairs)) == len(pairs):
         return members
     marked, seen = _Repeating(members), set()
@@ -101,6 +102,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if name in seen:
             marked.repeated = name
         seen.add(name)
+    repeating.append(marked)
     return marked
 
 
@@ -135,9 +137,12 @@ def looks_like_json(first_bytes: bytes) -> bool:
 
 def parse_json(data: bytes, label: str, error: type[KernweaveError]) -> Field:
     """UTF-8, 16 or 32, with or without a byte order mark."""
+    repeating: list[_Repeating] = []
     try:
-        root = Field(json.loads(data, object_pairs_hook=_object), label, error)
-        _refuse_oddities(root)
+        root = Field(json.loads(data, object_pairs_hook=partial(_object, repeating)), label, error)
+        # Finding the place is slow in a large file, so it is done only if there is one to find.
+        if repeating or _SURROGATE.search(json.dumps(root.value, ensure_ascii=False)):
+            _refuse_oddities(root)
     except json.JSONDecodeError as fault:
         raise error(
             f"{label}: line {fault.lineno}, column {fault.colno}: not valid JSON: {_cause(fault)}"

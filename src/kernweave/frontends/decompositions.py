@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from kernweave.errors import check
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import FLOAT32, FLOAT64, Node
-from kernweave.ir.ops import check
 from kernweave.symbolic import Dim, product
 
 

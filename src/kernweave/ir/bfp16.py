@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import math
 
+from kernweave.errors import check
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.narrow import INT8, INT32, POWER_OF_TWO, UINT8
-from kernweave.ir.ops import check
 from kernweave.ir.quantised import in_blocks, joined_blocks, peak_bits, repeated
 from kernweave.symbolic import Dim
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.errors import InputError, ModelError
+from kernweave.errors import InputError, ModelError, check
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, DType, Graph, Node, Weight, ancestors
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.narrow import BFLOAT16, INT8, NIBBLES, limits_of
-from kernweave.ir.ops import OPS, STRUCTURED, check
+from kernweave.ir.ops import OPS, STRUCTURED
 from kernweave.ir.size_folding import fold_sizes, has_symbols
 from kernweave.signature import Requirement, ValueSymbol
 from kernweave.symbolic import Dim, Shape, is_nonnegative, product, terms_of

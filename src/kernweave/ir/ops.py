@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernweave.errors import ModelError
+from kernweave.errors import ModelError, check
 from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS, identity_of
 from kernweave.ir.graph import BOOL, FLOAT32, INT64, DType, Node, Weight
 from kernweave.ir.narrow import INT8, INT16, INT32, UINT8
@@ -38,11 +38,6 @@ class IndexOutOfRange(Exception):
 class Op:
     rule: Callable[..., Typed]
     meaning: Callable[..., Array]
-
-
-def check(condition: bool, message: str) -> None:
-    if not condition:
-        raise ModelError(message)
 
 
 def _declared(*, dtype: DType, shape: Shape, **_: Any) -> Typed:

@@ -6,12 +6,12 @@ import functools
 import math
 from collections.abc import Callable
 
+from kernweave.errors import check
 from kernweave.frontends.akg.fractal import NZ, beside_fractal
 from kernweave.frontends.akg.site import Converter, Site
 from kernweave.frontends.decompositions import axis_in, is_nan, power
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, COMPLEX64, FLOAT16, FLOAT32, FLOAT64, DType, Node
-from kernweave.ir.ops import check
 
 
 def _parts(b: Builder, x: Node) -> tuple[Node, Node]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kernweave.errors import check
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
-from kernweave.ir.ops import check
 from kernweave.symbolic import Dim, ceil_div
 
 NZ = "FRACTAL_NZ"

@@ -8,14 +8,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from kernweave.errors import ModelError, UnsupportedError
+from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.akg import arithmetic, movement, products
 from kernweave.frontends.akg.description import Description, Op, Tensor
 from kernweave.frontends.akg.site import Converter, Site, dtype_of, same_but_for_ones
 from kernweave.frontends.imported import Imported, check_fixed_shapes, refusal
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
-from kernweave.ir.ops import check
 
 CONVERTERS: dict[str, Converter] = {
     **arithmetic.CONVERTERS,

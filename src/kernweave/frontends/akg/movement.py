@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from kernweave.errors import UnsupportedError
+from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.akg.fractal import NZ, SIDE, pack, unpack
 from kernweave.frontends.akg.site import Converter, Site, constant, same_but_for_ones
 from kernweave.frontends.decompositions import axes_in, axis_in, tile
 from kernweave.ir.graph import INT64, Node
-from kernweave.ir.ops import check
 from kernweave.symbolic import ceil_div, estimate
 
 

@@ -8,11 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernweave.errors import ModelError, UnsupportedError
+from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.akg.description import Op, Tensor
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import DType, Node
-from kernweave.ir.ops import check
 from kernweave.json_fields import Field
 from kernweave.symbolic import Dim
 

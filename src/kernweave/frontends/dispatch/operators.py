@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kernweave.errors import UnsupportedError
+from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.decompositions import gelu, inverse_root, silu, softmax, standardised
 from kernweave.frontends.dispatch.metadata import Op, Tensor
 from kernweave.frontends.dispatch.parameters import Parameters
@@ -15,7 +15,7 @@ from kernweave.frontends.dispatch.shapes import CAST
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import Window, check
+from kernweave.ir.ops import Window
 from kernweave.symbolic import estimate, product
 
 

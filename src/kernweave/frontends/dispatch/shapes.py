@@ -9,10 +9,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kernweave.errors import ModelError
+from kernweave.errors import ModelError, check
 from kernweave.frontends.dispatch.metadata import Op, Subgraph, Tensor
 from kernweave.frontends.dispatch.validation import refuse, wiring_problems
-from kernweave.ir.ops import check
 
 CAST = "BF16_to_BFP16"
 PRODUCTS = ("MatMul", "MatMul_Transpose")

@@ -6,13 +6,13 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from kernweave.errors import check
 from kernweave.frontends.decompositions import axis_in, gelu, is_nan, mean, power, sigmoid
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
 from kernweave.ir.narrow import NARROW_FLOATS
-from kernweave.ir.ops import check
 from kernweave.ir.quantised import saturated
 
 

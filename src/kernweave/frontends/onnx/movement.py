@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernweave.errors import UnsupportedError
+from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.decompositions import axes_in, axis_in, tile
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import FLOAT32, INT64, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import check
 from kernweave.signature import LARGEST_SIZE
 from kernweave.symbolic import (
     Dim,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kernweave.errors import UnsupportedError
+from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.decompositions import matmul, mean
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.narrow import INT32
-from kernweave.ir.ops import Window, check
+from kernweave.ir.ops import Window
 from kernweave.symbolic import Dim, Shape, ceil_div, maximum, minimum, product
 
 _EXACT_TAPS = 2**24 // 255**2  # float32 holds every sum of so many 8-bit products

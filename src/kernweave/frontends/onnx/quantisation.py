@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernweave.errors import UnsupportedError
+from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.decompositions import axis_in, matmul
 from kernweave.frontends.onnx.products import convolve, per_channel
 from kernweave.frontends.onnx.reader import dtype_of
@@ -13,7 +13,6 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.narrow import INT16, INT32, NARROW_FLOATS, SIGNED, UINT4, UINT8
-from kernweave.ir.ops import check
 from kernweave.ir.quantised import dequantise, quantise, repeated, saturated
 from kernweave.symbolic import ceil_div
 

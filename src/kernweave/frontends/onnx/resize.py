@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from fractions import Fraction
 
-from kernweave.errors import UnsupportedError
+from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.decompositions import axes_in
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import check
 from kernweave.symbolic import Dim, maximum, minimum
 
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")

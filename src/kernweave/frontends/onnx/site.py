@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from kernweave.errors import ModelError, UnsupportedError
+from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node, ancestors
 from kernweave.ir.narrow import NARROW_FLOATS
-from kernweave.ir.ops import VIEWS, check
+from kernweave.ir.ops import VIEWS
 from kernweave.ir.size_folding import LIMIT, known_sizes
 from kernweave.signature import ValueSymbol
 from kernweave.symbolic import Dim, Symbol
