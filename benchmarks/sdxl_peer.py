@@ -69,7 +69,9 @@ def engine(job: dict[str, Any], feeds: dict[str, np.ndarray]) -> tuple[str, Call
         with torch.device("meta"):
             unet = diffusers.UNet2DConditionModel(**CONFIG).eval()
         for shard in Path(job["model"]).glob("*.safetensors"):
-            unet.load_state_dict(load_file(shard), strict=False, assign=True)
+            # Copied, because a step is slower on weights that are only mapped from the file.
+            weights = {name: x.clone() for name, x in load_file(shard).items()}
+            unet.load_state_dict(weights, strict=False, assign=True)
         return stepper(unet, seeded_step(unet, 64))
 
     return diffusers.__version__, open_model
