@@ -10,7 +10,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -42,7 +42,7 @@ $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
 	@touch $@
 
-# One stamp per extra, so that the demo and the tests never wait for PyTorch.
+# One stamp per extra, so that the demo never waits for PyTorch.
 $(VENV)/.has-%: pyproject.toml $(VENV)/.created
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@
