@@ -199,7 +199,7 @@ def _array(port: Port, value: Any) -> np.ndarray:
         and port.dtype.isbuiltin != 1
     ):
         array = array.view(port.dtype)  # how a .npy file holds a type that NumPy lacks
-    if port.dtype == np.float32 and array.dtype.name == "bfloat16":
+    if array.dtype != port.dtype and port.dtype == np.float32 and array.dtype.name == "bfloat16":
         array = array.astype(port.dtype)  # exact: it is a float32's upper half
     if array.dtype != port.dtype and array.dtype.newbyteorder("=") != port.dtype:
         raise InputError(
