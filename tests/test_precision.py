@@ -243,11 +243,14 @@ def test_weights_take_their_format_s_size(precision):
 
 def test_named_layers_are_kept_in_float(cache_dir, tmp_path):
     net, model = two_layers()
-    feeds, sizes = net.feeds(n=3), []
+    feeds, sizes, weights = net.feeds(n=3), [], []
     for kept in ([], ["/block.0/up[1]"], "*down", ["/block.0/*"]):
         compiled = kernweave.compile(model, precision="int8", keep_float=kept)
         compiled.save(tmp_path / "model.kw")
         sizes.append((tmp_path / "model.kw").stat().st_size / (256 * 512))
+        weights.append(stored_bytes(model, "int8", kept) / (256 * 512))
+    assert weights == pytest.approx([2.25, 5.25, 5.25, 8.25], abs=0.25)  # panels are padded
+    # A file also holds code, whose size depends on the target.
     assert [size - sizes[0] for size in sizes] == pytest.approx([0, 3, 3, 6], abs=0.5)
     assert_identical(compiled.run(feeds), kernweave.compile(model).run(feeds))
     graph = optimised(model, precision="int8", keep_float=["*down"])
