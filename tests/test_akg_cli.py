@@ -6,26 +6,15 @@ import numpy as np
 import pytest
 from descriptions import Builder
 
-from kernweave.cli import main
-
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def command(tmp_path, cli):
     b = Builder()
     x, z = b.input("x", [3, 4]), b.input("z", [5], "complex64")
     description = b.finish(b.store(x, b.op("Neg", x)), b.op("Mul", z, z))
     (tmp_path / "k.info").write_text(json.dumps(description))
     (tmp_path / "t.json").write_text("{}")
-
-    def run(line, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        out, err = capsys.readouterr()
-        assert stop.value.code == status, err
-        return json.loads(out) if "--json" in line else out + err
-
-    return run
+    return cli
 
 
 def test_an_artifact_runs_and_its_updates_are_written(command):

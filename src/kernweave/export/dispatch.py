@@ -9,7 +9,7 @@ import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -30,7 +30,9 @@ from kernweave.json_fields import Field
 from kernweave.plan.dispatch_scratch import plan_scratch
 from kernweave.streaming import in_order
 
-Progress = Callable[[str, int, int], None]
+if TYPE_CHECKING:
+    from kernweave.backend.emit import Progress
+
 _WEIGHT_TYPES = {"f32": "float", "f16": "float16", "bf16": "bfloat16", "bfp16": BFP16}
 
 
