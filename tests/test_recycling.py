@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -48,3 +49,11 @@ def test_an_output_outlives_its_model():
     del model
     gc.collect()
     assert (result == 3).all()
+
+
+def test_dropping_an_output_runs_no_python_that_could_swallow_ctrl_c(negate):
+    result, events = negate(1), []
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    del result
+    sys.setprofile(None)
+    assert events and "call" not in events

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import _thread
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import typer
 
@@ -37,9 +40,28 @@ app.command("keys")(keys)
 app.add_typer(table.app, name="table")
 
 
+@contextmanager
+def _no_lost_interrupts() -> Iterator[None]:
+    """Python discards a Ctrl-C that arrives in a finaliser, such as LLVM's. It is sent again."""
+    earlier = sys.unraisablehook
+
+    def hook(lost: sys.UnraisableHookArgs) -> None:
+        if lost.exc_type is KeyboardInterrupt:
+            threading.Timer(0.05, _thread.interrupt_main).start()  # once this hook is over
+        else:
+            earlier(lost)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = earlier
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="kernweave")
+        with _no_lost_interrupts():
+            app(arguments, prog_name="kernweave")
     except (KernweaveError, OSError, MemoryError) as error:
         print(f"kernweave: {str(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(1)

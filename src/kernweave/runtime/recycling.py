@@ -6,6 +6,7 @@ Fresh pages cost a fault and a clearing each, which is longer than most kernels 
 from __future__ import annotations
 
 from collections import deque
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,11 @@ LARGE_OUTPUT = 1 << 18  # bytes
 class _Lease:
     """The base of one array and of all its views. It ends when the last of them is gone."""
 
-    __slots__ = ("__array_interface__", "_memory", "_spare")
+    # The finaliser is no method, because Python discards a Ctrl-C that arrives during one.
+    __slots__ = ("__array_interface__", "__del__")
 
     def __init__(self, memory: Memory, spare: deque[Memory], interface: dict[str, Any]) -> None:
-        self._memory, self._spare, self.__array_interface__ = memory, spare, interface
-
-    def __del__(self) -> None:
-        self._spare.append(self._memory)
+        self.__array_interface__, self.__del__ = interface, partial(spare.append, memory)
 
 
 class Recycler:
