@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-akg bench-precision bench-sdxl bench-tuning clean
+.PHONY: demo test lint bench bench-akg bench-generation bench-precision bench-qsa bench-sdxl bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -23,6 +23,12 @@ bench: $(VENV)/.has-benchmarks
 
 bench-akg: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.akg $(ARGS)
+
+bench-generation: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks.generation $(ARGS)
+
+bench-qsa: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks.qsa $(ARGS)
 
 bench-precision: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.precision $(ARGS)

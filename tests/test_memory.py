@@ -123,7 +123,7 @@ def test_the_arena_is_reused_along_a_chain():
         for _ in range(blocks):
             x = layers.dense(net, x, 64, 64)
         model = kernweave.compile(net.model(x), threads=1)
-        return model._sizing(list(net.feeds().values())).workspace_bytes
+        return model._sizing(model._signature.bind(list(net.feeds().values()))).workspace_bytes
 
     assert workspace(20) == workspace(3)
 

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernweave.errors import KernweaveError
+from kernweave.generation.qsa_cache import QSACache
 from kernweave.runtime.model import Model, load
 
-__all__ = ["KernweaveError", "compile", "load"]
+if TYPE_CHECKING:
+    from kernweave.generation.decoder import Decoder
+
+__all__ = ["Decoder", "KernweaveError", "QSACache", "compile", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Decoder":
+        raise AttributeError(f"module 'kernweave' has no attribute {name!r}")
+    from kernweave.generation.decoder import Decoder  # it needs the compiler
+
+    return Decoder
 
 
 def compile(

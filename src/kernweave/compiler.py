@@ -102,7 +102,7 @@ def compile_source(
     table: Any = None,
     precision: Precision = FULL,
 ) -> Model:
-    threads, machine, found = thread_count(threads), runnable_target(target), locate(source)
+    threads, found = thread_count(threads), locate(source)
     if is_artifact(found.read(len(MAGIC))):
         found.need_no_options("an artifact")
         if shapes or target != "cpu" or table is not None or precision != FULL:
@@ -112,7 +112,19 @@ def compile_source(
         if isinstance(found.content, Path):
             return Model(open_artifact(found.content), threads)
         return Model(uncached(lambda file: file.writelines([found.read()])), threads)
-    model = open_model_file(found)
+    return compile_file(open_model_file(found), shapes, threads, target, progress, table, precision)
+
+
+def compile_file(
+    model: ModelFile,
+    shapes: Shapes,
+    threads: int | None,
+    target: str,
+    progress: Progress | None,
+    table: Any,
+    precision: Precision,
+) -> Model:
+    threads, machine = thread_count(threads), runnable_target(target)
     schedules = _schedules(table, model, target, threads)
     contents, options = model.contents(), repr((shapes, machine, precision))
     if schedules:

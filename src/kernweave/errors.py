@@ -1,5 +1,8 @@
 """The errors a user can cause. Anything else that escapes is a fault of Kernweave."""
 
+from numbers import Integral
+from typing import Any
+
 
 class KernweaveError(Exception):
     """Base of every error a user can cause."""
@@ -22,11 +25,18 @@ class InputError(KernweaveError):
 
 
 class ArtifactError(KernweaveError):
-    """A compiled model cannot be written, or cannot be loaded on this machine."""
+    """A compiled model or a snapshot cannot be written, or cannot be loaded here."""
 
 
 class TableError(KernweaveError):
     """A tuning table cannot be read or written, or breaks the rules of its format."""
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    """An argument that counts something."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
+    return int(value)
 
 
 def check(condition: bool, message: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from kernweave.symbolic import Dim, Shape
 
 # Input values used as sizes are clamped to this, so that "to the end" bounds cannot overflow.
 LARGEST_SIZE = 1 << 48
+_CACHE_DTYPES = ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Requirement:
     right: Dim
     reason: str
 
+    @cached_property
+    def gap(self) -> Dim:
+        return self.left - self.right
+
 
 @dataclass(frozen=True)
 class ValueSymbol:
@@ -67,7 +73,7 @@ class Signature:
     updated: tuple[str, ...] = ()  # inputs that a call overwrites
     placeholders: tuple[str, ...] = ()  # outputs that no code writes
 
-    @property
+    @cached_property
     def symbols(self) -> list[str]:
         """Every symbol, in the order that native code receives them."""
         sizes = (str(d) for port in self.inputs for d in port.shape if not isinstance(d, int))
@@ -90,7 +96,8 @@ class Signature:
             given = feeds[name]
             if not isinstance(given, np.ndarray) or not given.flags.writeable:
                 raise InputError(f"input {name!r} is updated in place: pass a writable NumPy array")
-            if any(n > 1 and not step for n, step in zip(given.shape, given.strides, strict=True)):
+            axes = zip(given.shape, given.strides, strict=True)
+            if given.size and any(n > 1 and not step for n, step in axes):
                 raise InputError(f"input {name!r} is updated in place, but repeats its elements")
             for other in names:
                 if other in self.updated and other < name and np.shares_memory(given, feeds[other]):
@@ -101,10 +108,12 @@ class Signature:
                     arrays[other] = arrays[other].copy()
         return list(arrays.values())
 
-    def bind(self, arrays: list[np.ndarray]) -> dict[str, int]:
-        """The value of each symbol, after checking every size."""
-        sizes: dict[str, int] = {}
-        origin: dict[str, str] = {}
+    def bind(
+        self, arrays: list[np.ndarray], known: Mapping[str, int] | None = None
+    ) -> dict[str, int]:
+        """The value of each symbol, after checking every size. Other inputs gave the `known`."""
+        sizes = dict(known or {})
+        origin = dict.fromkeys(sizes, "a size of another input")
         for port, array in zip(self.inputs, arrays, strict=True):
             fixed = zip(port.shape, array.shape, strict=False)
             if array.ndim != len(port.shape) or any(
@@ -129,9 +138,9 @@ class Signature:
             sizes[symbol.name] = max(-LARGEST_SIZE, min(value, LARGEST_SIZE))
             origin[symbol.name] = f"a value of input {symbol.input!r}"
         for rule in self.requirements:
-            gap = symbolic.evaluate(rule.left - rule.right, sizes.__getitem__)
+            gap = symbolic.evaluate(rule.gap, sizes.__getitem__)
             if gap < 0 or (gap > 0 and rule.relation == "=="):
-                used = sorted(map(str, symbolic.symbols_of(rule.left - rule.right)))
+                used = sorted(map(str, symbolic.symbols_of(rule.gap)))
                 given = ", ".join(f"{name} = {sizes[name]} ({origin[name]})" for name in used)
                 raise InputError(
                     f"{rule.reason}: needs {rule.left} {rule.relation} {rule.right}, but {given}"
@@ -179,6 +188,14 @@ def _dtype_named(name: str) -> np.dtype[Any]:
     if not hasattr(np, name):
         importlib.import_module("ml_dtypes")  # teaches NumPy the narrow types
     return np.dtype(name)
+
+
+def cache_dtype_named(dtype: Any) -> np.dtype[Any]:
+    """One of the types that an attention cache can hold, from its name or from NumPy's."""
+    name = getattr(dtype, "name", getattr(dtype, "__name__", dtype))
+    if not isinstance(name, str) or name not in _CACHE_DTYPES:
+        raise InputError(f"a cache's dtype is one of {', '.join(_CACHE_DTYPES)}, not {dtype!r}")
+    return _dtype_named(name)
 
 
 def _array(port: Port, value: Any) -> np.ndarray:

@@ -51,9 +51,13 @@ def _compiler_digest() -> bytes:
     return str(llvmlite.__version__).encode() + b"".join(map(_digest, sources))
 
 
+def content_digest(contents: Iterable[bytes | Path]) -> str:
+    """Snapshots store it, so it has to be the same in every release."""
+    return hashlib.sha256(b"".join(map(_digest, contents))).hexdigest()
+
+
 def cache_key(contents: Iterable[bytes | Path], options: str) -> str:
-    parts = [_compiler_digest(), options.encode(), *contents]
-    return hashlib.sha256(b"".join(map(_digest, parts))).hexdigest()
+    return content_digest([_compiler_digest(), options.encode(), *contents])
 
 
 def uncached(write: Writer) -> Artifact:

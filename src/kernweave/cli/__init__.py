@@ -14,6 +14,7 @@ from kernweave.cli import table
 from kernweave.cli.bench import bench
 from kernweave.cli.build import build
 from kernweave.cli.export import export
+from kernweave.cli.generate import generate
 from kernweave.cli.keys import keys
 from kernweave.cli.plan import plan
 from kernweave.cli.run import run
@@ -22,7 +23,7 @@ from kernweave.cli.verify import verify
 from kernweave.errors import KernweaveError
 
 app = typer.Typer(
-    help="Compile models to native code; run, time, check, tune, plan and export them.",
+    help="Compile models to native code; run, time, check, tune and export them; generate text.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -36,6 +37,7 @@ app.command("verify")(verify)
 app.command("tune")(tune)
 app.command("plan")(plan)
 app.command("export")(export)
+app.command("generate")(generate)
 app.command("keys")(keys)
 app.add_typer(table.app, name="table")
 

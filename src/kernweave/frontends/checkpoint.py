@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -15,9 +15,11 @@ from safetensors import SafetensorError, safe_open
 from kernweave.difference import is_inexact
 from kernweave.errors import ModelError
 from kernweave.frontends.sources import Source, locate
-from kernweave.json_fields import looks_like_json, parse_json
+from kernweave.ir.graph import FLOAT16, FLOAT32, FLOAT64, DType
+from kernweave.ir.narrow import BFLOAT16
+from kernweave.json_fields import looks_like_json
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_FLOATS: dict[str, DType] = {"F64": FLOAT64, "F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def _shards(source: Source) -> list[Path]:
     assert isinstance(source.content, Path)
     if not looks_like_json(source.read(4096)):
         return [source.content]
-    index = parse_json(source.read(), source.label, ModelError)["weight_map"]
+    index = source.json["weight_map"]
     return [source.companion(x) for x in sorted({x.text() for x in index.members().values()})]
 
 
@@ -54,6 +56,7 @@ class Checkpoint:
     def __init__(self, weights: Any) -> None:
         """A safetensors file, an index of shards, a folder, or a mapping such as a state dict."""
         self._files: dict[str, Path] = {}
+        self._types: dict[str, str] = {}
         self._arrays: Mapping[str, Any] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         if isinstance(weights, Mapping):
@@ -67,8 +70,9 @@ class Checkpoint:
         for path in _shards(source):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 (it is not iterable)
-                    self._files[name] = path
-                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                    self._files[name], tensor = path, file.get_slice(name)
+                    self.shapes[name] = tuple(tensor.get_shape())
+                    self._types[name] = tensor.get_dtype()
 
     def contents(self) -> list[bytes | Path]:
         digest = hashlib.sha256()
@@ -85,17 +89,21 @@ class Checkpoint:
             value = (value.float() if value.is_floating_point() else value).numpy()
         return np.asarray(value)
 
+    def _refuse(self, name: str, dtype: str) -> NoReturn:
+        raise ModelError(f"{self.label}: {name!r} is {dtype}, and weights have to be floats")
+
+    def dtype(self, name: str) -> DType:
+        """Of a tensor in a file."""
+        stored = self._types[name]
+        return _FLOATS[stored] if stored in _FLOATS else self._refuse(name, stored)
+
     def read(self, name: str, rows: slice | None = None) -> np.ndarray:
         if name in self._arrays:
             values = self._from_memory(name)
-            dtype = values.dtype.name
-            if is_inexact(values.dtype) and values.dtype.kind != "c":
-                return values if rows is None else values[rows]
-        else:
-            with _opened(self._files[name]) as file:
-                if (dtype := file.get_slice(name).get_dtype()) in _FLOATS:
-                    whole = rows is None
-                    return np.asarray(
-                        file.get_tensor(name) if whole else file.get_slice(name)[rows]
-                    )
-        raise ModelError(f"{self.label}: {name!r} is {dtype}, and weights have to be floats")
+            if not is_inexact(values.dtype) or values.dtype.kind == "c":
+                self._refuse(name, values.dtype.name)
+            return values if rows is None else values[rows]
+        dtype = self.dtype(name)
+        with _opened(self._files[name]) as file:
+            values = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
+            return np.asarray(values, dtype)

@@ -15,6 +15,7 @@ from kernweave.frontends.sources import Source
 from kernweave.json_fields import looks_like_json
 
 if TYPE_CHECKING:
+    from kernweave.frontends.decoder.model import DecoderModel
     from kernweave.frontends.dispatch.model import DispatchModel
 
 
@@ -28,6 +29,7 @@ class ModelFile:
     convert: Callable[[Mapping[str, Any] | None], Imported]  # takes the `shapes` argument
     description: Description | None = None
     dispatch: DispatchModel | None = None
+    decoder: DecoderModel | None = None
 
 
 def _open_description(source: Source) -> ModelFile:
@@ -55,6 +57,14 @@ def _open_dispatch(source: Source, metadata: Metadata) -> ModelFile:
     )
 
 
+def open_decoder(config: Source) -> ModelFile:
+    from kernweave.frontends.decoder.importer import import_decoder
+    from kernweave.frontends.decoder.model import DecoderModel
+
+    model = DecoderModel(config)
+    return ModelFile({}, model.contents, partial(import_decoder, model), decoder=model)
+
+
 def _open_onnx(source: Source) -> ModelFile:
     from kernweave.frontends.onnx.importer import import_onnx
     from kernweave.frontends.onnx.reader import OnnxFile
@@ -75,5 +85,7 @@ def open_model_file(source: Source) -> ModelFile:
         return _open_onnx(source)
     if metadata := read_metadata(source):
         return _open_dispatch(source, metadata)
+    if "model_type" in source.json.members():
+        return open_decoder(source)
     source.need_no_options("an AKG kernel description")
     return _open_description(source)

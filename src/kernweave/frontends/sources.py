@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from functools import cached_property
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kernweave.errors import ModelError, UnsupportedError
+from kernweave.json_fields import Field, parse_json
 
 HUB = "hf://"
 RANDOM_WEIGHTS = "random"
@@ -53,6 +56,10 @@ class Source:
         except ValueError as error:
             raise ModelError(f"{self.label!r}: {error}") from None
 
+    @cached_property
+    def json(self) -> Field:
+        return parse_json(self.read(), self.label, ModelError)
+
     def companion(self, location: str) -> Path:
         """A file that the model names, which has to lie in the model's own folder."""
         if isinstance(self.content, bytes):
@@ -71,20 +78,35 @@ class Source:
         return path
 
 
-def _download(address: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
+@contextmanager
+def _from_hub(address: str) -> Iterator[tuple[str, str | None, str]]:
+    """The repository, the revision and the file."""
     parts = address.removeprefix(HUB).split("/", 2)
     if len(parts) != 3 or not all(parts):
         raise ModelError(f"{address}: a hub address is hf://owner/repo/file")
     repository, _, revision = parts[1].partition("@")
     try:
-        return Path(
-            hf_hub_download(f"{parts[0]}/{repository}", parts[2], revision=revision or None)
-        )
+        yield f"{parts[0]}/{repository}", revision or None, parts[2]
     except Exception as error:  # the client's errors share no base class with its transport's
         reason = " ".join(str(error).split())
         raise ModelError(f"{address}: cannot download it: {reason}") from None
+
+
+def _download(address: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with _from_hub(address) as (repository, revision, file):
+        return Path(hf_hub_download(repository, file, revision=revision))
+
+
+def download_folder(address: str, patterns: Sequence[str]) -> Path:
+    """The folder of a file on the hub, with those of its neighbours that match a pattern."""
+    from huggingface_hub import snapshot_download
+
+    with _from_hub(address) as (repository, revision, file):
+        inner = PurePosixPath(file).parent
+        wanted = [str(inner / pattern) for pattern in patterns]
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted), inner)
 
 
 def locate(source: Any) -> Source:

@@ -15,19 +15,21 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernweave.errors import ModelError, check
+from kernweave.ir import decoding
+from kernweave.ir.decoding import Array, Sizes, Typed
 from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS, identity_of
 from kernweave.ir.graph import BOOL, FLOAT32, INT64, DType, Node, Weight
 from kernweave.ir.narrow import INT8, INT16, INT32, UINT8
 from kernweave.symbolic import Dim, Shape, ceil_div, product, total
 
-Typed: TypeAlias = tuple[DType, Shape]
-Sizes: TypeAlias = tuple[int, ...]
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
-Array: TypeAlias = np.ndarray
 
 HADAMARD_BLOCK = 16
 VIEWS = frozenset(["reshape", "transpose", "slice", "broadcast"])
-STRUCTURED = frozenset(["matmul", "conv", "pool", "attention", "to_tiles", "from_tiles"])
+STRUCTURED = frozenset(
+    ["matmul", "conv", "pool", "attention", "to_tiles", "from_tiles"]
+    + ["top_k", "block_scores", "causal_attention", "delta_scan", "routed_matmul"]
+)
 
 
 class IndexOutOfRange(Exception):
@@ -386,4 +388,10 @@ OPS: dict[str, Op] = {
     "to_tiles": Op(_to_tiles_rule, _to_tiles),
     "from_tiles": Op(_from_tiles_rule, _from_tiles),
     "attention": Op(_attention_rule, _attention),
+    "overlay": Op(decoding.overlay_rule, decoding.overlay),
+    "top_k": Op(decoding.top_k_rule, decoding.top_k),
+    "block_scores": Op(decoding.block_scores_rule, decoding.block_scores),
+    "causal_attention": Op(decoding.causal_attention_rule, decoding.causal_attention),
+    "delta_scan": Op(decoding.delta_scan_rule, decoding.delta_scan),
+    "routed_matmul": Op(decoding.routed_matmul_rule, decoding.routed_matmul),
 }

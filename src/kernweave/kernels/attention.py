@@ -19,7 +19,7 @@ from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.loop import F32, Operand, Value
 from kernweave.kernels.math import exp2_of_negative, fma
 from kernweave.kernels.schedule import attention_schedule, task_count
-from kernweave.kernels.tile import Tile, TileCall, even_sizes, even_start, for_each_case, run_tile
+from kernweave.kernels.tile import TileCall, even_sizes, even_start, run_tiles
 from kernweave.kernels.transposing import transposed
 from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, Shape, ceil_div, estimate, product, unravel
@@ -110,20 +110,8 @@ class _Generator:
         steps: tuple[int, int],
         call: Callable[[Value], TileCall],
     ) -> None:
-        """Cover `rows` with evenly high tiles. `call` describes the one at a given first row."""
-        f, shape = self.f, self.plan.tile
-        count = (rows + (shape.rows - 1)) / shape.rows
-        with f.loop(0, count) as number:
-            top = even_start(number, rows, count)
-            height, described = even_start(number + 1, rows, count) - top, call(top)
-
-            def with_width(width: int) -> None:
-                def with_height(high: int) -> None:
-                    run_tile(f, self.e.context, Tile(high, width, self.pitch, steps), described)
-
-                for_each_case(height, heights, with_height)
-
-            for_each_case(vectors, even_sizes(self.query_vectors, shape.vectors), with_width)
+        widths = even_sizes(self.query_vectors, self.plan.tile.vectors)
+        run_tiles(self.e.context, (rows, heights), (vectors, widths), self.pitch, steps, call)
 
     def _score(self, head: Shape, start: Value, count: Value, vectors: Value) -> None:
         steps, most = self._steps(self.k), self.plan.tile.rows

@@ -11,17 +11,30 @@ from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops import is_depthwise
 from kernweave.kernels.attention import generate_attention
+from kernweave.kernels.block_scores import generate_block_scores
+from kernweave.kernels.causal_attention import generate_causal_attention
+from kernweave.kernels.delta_scan import generate_delta_scan
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.knobs import Knob, Knobs, Schedule
 from kernweave.kernels.map import generate_map
 from kernweave.kernels.product import generate_product
 from kernweave.kernels.reduction import generate_reduction
 from kernweave.kernels.stencil import generate_stencil
+from kernweave.kernels.top_k import generate_top_k
 from kernweave.kernels.winograd import generate_tile_transform
 from kernweave.passes.groups import Group
 
 # Gives the knobs to override, for a group and its digest.
 Scheduler: TypeAlias = Callable[[Group, str], Schedule]
+
+_ONE_KERNEL = {
+    "attention": generate_attention,
+    "to_tiles": generate_tile_transform,
+    "from_tiles": generate_tile_transform,
+    "top_k": generate_top_k,
+    "block_scores": generate_block_scores,
+    "delta_scan": generate_delta_scan,
+}
 
 
 @dataclass(frozen=True)
@@ -40,10 +53,10 @@ def _generate(group: Group, context: Context) -> list[Kernel]:
     anchor = group.anchor
     if anchor is None:
         return generate_reduction(group, context) if group.axes else [generate_map(group, context)]
-    if anchor.op == "attention":
-        return [generate_attention(group, context)]
-    if anchor.op in ("to_tiles", "from_tiles"):
-        return [generate_tile_transform(group, context)]
+    if anchor.op in _ONE_KERNEL:
+        return [_ONE_KERNEL[anchor.op](group, context)]
+    if anchor.op == "causal_attention":
+        return generate_causal_attention(group, context)
     slides = anchor.op == "pool" or (
         anchor.op == "conv"
         and is_depthwise(anchor.inputs[0], anchor.inputs[1], anchor.attrs["groups"])

@@ -7,14 +7,16 @@ runs the register tile down the rows, while fetching the weights that it will ne
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from kernweave.ir.graph import Node
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.loop import F32, I32, I64, POINTER, U8, U64, Operand, Value
 from kernweave.kernels.packing import Packing
 from kernweave.kernels.panels import Panels
-from kernweave.kernels.product_views import ConvView, MatmulView, ProductView
+from kernweave.kernels.product_views import ConvView, MatmulView, ProductView, RoutedView
 from kernweave.kernels.schedule import panels_per_task, product_schedule, row_blocks
 from kernweave.kernels.tile import (
     UNROLL,
@@ -46,7 +48,9 @@ class _DepthBlock:
 
 def _view(e: Emitter) -> ProductView:
     assert e.group.anchor is not None
-    return (ConvView if e.group.anchor.op == "conv" else MatmulView)(e, e.group.anchor)
+    views = {"matmul": MatmulView, "conv": ConvView, "routed_matmul": RoutedView}
+    view: Callable[[Emitter, Node], ProductView] = views[e.group.anchor.op]
+    return view(e, e.group.anchor)
 
 
 class _Generator:
@@ -77,8 +81,13 @@ class _Generator:
         self.panel_tensor = Panels.tensor_for(view, self.width) if first else None
         self.right = Panels(view, self.width, self.panel_tensor)
         self.packing = self.right.packing
-        self.most_tiles = max(plan.block_rows // plan.tile.rows, 1)
-        self.work = product(view.batch) * self.rows * self.depth * view.columns
+        self.most_tiles: Dim = max(plan.block_rows // plan.tile.rows, 1)
+        self.work = group.anchor.size * self.depth
+        self.is_routed = isinstance(view, RoutedView)
+        if self.is_routed:  # each task looks for its rows, so tasks are few
+            self.most_tiles, self.plan = self.tiles, replace(plan, panels=estimate(self.panels))
+        # Within a task: the rows and tiles that its matrix really has.
+        self.own_rows, self.own_tiles = self.rows, self.tiles
 
         self.parts = maximum(ceil_div(view.length, plan.depth), 1)  # of one segment
         self.per_block = 1
@@ -103,24 +112,32 @@ class _Generator:
             self.depth_blocks == self.view.segments == 1 and self.plan.panels == self.panels
         )
         tall = estimate(self.rows) >= 2 * estimate(self.view.columns)
-        return whole_rows and tall and self.right.are_ready
+        return whole_rows and tall and self.right.are_ready and not self.is_routed
 
     def _first_row(self, tile: Value) -> Value:
-        return even_start(tile, self.ix.value(self.rows), self.f.max(self.ix.value(self.tiles), 1))
+        tiles = self.f.max(self.ix.value(self.own_tiles), 1)
+        return even_start(tile, self.ix.value(self.own_rows), tiles)
 
     def generate(self) -> Kernel:
         e, f, ix, view, plan = self.e, self.f, self.ix, self.view, self.plan
-        at_once = panels_per_task(plan, self.panels, product(view.batch) * self.tiles)
+        row_tiles = 1 if self.is_routed else self.tiles
+        at_once = panels_per_task(plan, self.panels, product(view.batch) * row_tiles)
         column_tasks = ceil_div(self.panels, at_once)
         others = product(view.batch) * column_tasks
         # With few rows the time goes into reading the weights, not into multiplying.
         effort = self.work + 8 * product(view.batch) * self.depth * view.columns
-        blocks = row_blocks(plan, self.tiles, self.most_tiles, others, effort)
+        blocks = row_blocks(
+            plan, row_tiles, 1 if self.is_routed else self.most_tiles, others, effort
+        )
         tasks = others * blocks
         task = ix.bind(e.task, tasks)
         matrix, block, column_task = unravel(task, (product(view.batch), blocks, column_tasks))
         batch = unravel(matrix, view.batch)
-        first_tile, end_tile = (ix.value((block + i) * self.tiles // blocks) for i in (0, 1))
+        matrix, self.own_rows = view.choose(matrix)
+        self.own_tiles = ceil_div(self.own_rows, plan.tile.rows)
+        first_tile, end_tile = (ix.value((block + i) * self.own_tiles // blocks) for i in (0, 1))
+        with f.when(first_tile.eq(end_tile)):
+            f.effect("return")
         first_panel, end_panel = (
             ix.value((column_task + i) * self.panels // column_tasks) for i in (0, 1)
         )
@@ -135,7 +152,7 @@ class _Generator:
         sums = e.scratch(held * tile_floats * 4)
         buffered = self.stages or not self.right.are_ready
         staging = e.scratch(buffered * (2 * plan.depth + self.packing.group) * self.width * 4)
-        staged = ix.value(self.tiles) > _FEW_TILES
+        staged = ix.value(self.own_tiles) > _FEW_TILES
         last_block = ix.value(self.depth_blocks - 1)
         count = end_tile - first_tile
 
@@ -178,7 +195,7 @@ class _Generator:
                     with f.when(number.eq(last_block)):
                         self._fetch_results(batch, row, end_row, panel)
                 shape = (end_row - row, panel, count, amount)
-                known = self.tiles if isinstance(self.tiles, int) else None
+                known = self.own_tiles if isinstance(self.own_tiles, int) else None
                 if not self.stages or known in range(_FEW_TILES + 1):
                     self._multiply(call, *shape, staged=False)
                 else:
@@ -205,8 +222,8 @@ class _Generator:
         if not self.right.are_ready:
             return [1]
         rates = {max(lines // 6, 1), max(lines // 2, 1)}
-        if isinstance(self.tiles, int) and self.tiles:
-            needed = -(-lines // (self.tiles // -(-self.tiles // self.most_tiles)))
+        if isinstance(tiles := self.own_tiles, int) and tiles:
+            needed = -(-lines // (tiles // -(-tiles // estimate(self.most_tiles))))
             rates = {needed + needed % 2 * (needed > 4)}  # a count that splits into streams
         least = min(-(-self.plan.tile.rows * UNROLL * 4 // _LINE), lines) * self._streams_rows()
         return sorted({lines, *(min(max(rate, least), lines) for rate in rates)})
@@ -242,7 +259,7 @@ class _Generator:
                 # A slow rate means many tiles, and those are all nearly of full height.
                 fewest = -(-rates[-1] // prefetches)
                 lowest = ((fewest - 1) * shape.rows + 1) // fewest
-                heights = [n for n in even_sizes(self.rows, shape.rows) if n >= lowest]
+                heights = [n for n in even_sizes(self.own_rows, shape.rows) if n >= lowest]
                 for_each_case(height, heights, with_height)
 
             for_each_case(rate, rates, with_rate)

@@ -1,4 +1,4 @@
-"""Matmul and convolution, each described as a batch of rows x depth x columns products."""
+"""Matmuls and convolution, each described as a batch of rows x depth x columns products."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from kernweave.ir.graph import Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops import Window
 from kernweave.kernels.emitter import Emitter
-from kernweave.kernels.loop import F32, Value
-from kernweave.symbolic import Dim, Shape, ceil_div, unravel
+from kernweave.kernels.loop import F32, I64, Value
+from kernweave.symbolic import Dim, Shape, ceil_div, minimum, product, unravel
 
 
 class ProductView(ABC):
@@ -22,11 +22,15 @@ class ProductView(ABC):
     length: Dim  # of one segment, in 32-bit words of the left operand
 
     def __init__(self, e: Emitter, node: Node) -> None:
-        self.e, (self.left, self.right) = e, node.inputs
+        self.e, (self.left, self.right) = e, node.inputs[:2]
         self.dot = 4 // self.left.dtype.itemsize  # numbers in a word
 
     def prepare(self) -> None:  # noqa: B027
         """Runs once at the start of each task."""
+
+    def choose(self, number: Dim) -> tuple[Dim, Dim]:
+        """Which matrix one product of the batch multiplies, and by how many rows."""
+        return number, product(self.rows)
 
     @abstractmethod
     def row_address(self, batch: Shape, row: Shape, segment: Dim) -> Value: ...
@@ -97,3 +101,44 @@ class ConvView(ProductView):
 
     def result_index(self, batch: Shape, row: Shape, column: Dim) -> Shape:
         return (*row, batch[0] * self.columns + column)
+
+
+class RoutedView(ProductView):
+    """A batch of products, each of the rows that picked one matrix, so that it is read once.
+
+    There is one for each matrix or, if rows are fewer, for each row that is the first to pick one.
+    """
+
+    def __init__(self, e: Emitter, node: Node) -> None:
+        super().__init__(e, node)
+        self.picks, (self.matrices, self.length, self.columns) = node.inputs[2], self.right.shape
+        self.rows, self.batch = (self.picks.size,), (minimum(self.matrices, self.picks.size),)
+        self.members = e.scratch(8 * self.picks.size + 8)
+
+    def _pick(self, row: Value) -> Value:
+        index = unravel(self.e.ix.bind(row, self.picks.size), self.picks.shape)
+        return self.e.read(self.picks, index).to(I64)
+
+    def choose(self, number: Dim) -> tuple[Dim, Dim]:
+        f, ix = self.e.f, self.e.ix
+        own, rows, count = ix.value(number), ix.value(self.picks.size), f.variable(0)
+        by_row = rows < ix.value(self.matrices)
+        matrix = f.select(by_row, self._pick(own), own)
+        with f.loop(0, rows) as row:
+            f.store(self.members.at(count.get(), I64), row)
+            count.set(count.get() + self._pick(row).eq(matrix).to(I64))
+        taken = f.select(by_row & f.load(self.members, I64).ne(own), 0, count.get())
+        return ix.bind(matrix, self.matrices), ix.bind(taken, self.picks.size + 1)
+
+    def _member(self, row: Shape) -> Shape:
+        number = self.e.f.load(self.members.at(self.e.ix.value(row[0]), I64), I64)
+        return unravel(self.e.ix.bind(number, self.picks.size), self.picks.shape)
+
+    def row_address(self, batch: Shape, row: Shape, segment: Dim) -> Value:
+        return self.e.address(self.left, (*self._member(row), 0))
+
+    def right_index(self, batch: Shape, k: Dim, column: Dim) -> Shape:
+        raise AssertionError("its matrices are constants, and so are packed already")
+
+    def result_index(self, batch: Shape, row: Shape, column: Dim) -> Shape:
+        return (*self._member(row), column)

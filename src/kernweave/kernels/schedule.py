@@ -170,7 +170,7 @@ def panels_per_task(plan: ProductSchedule, panels: Dim, tiles: Dim) -> Dim:
     return clamp(panels * row_tasks // (plan.rounds * THREADS.expr), 1, plan.panels)
 
 
-def row_blocks(plan: ProductSchedule, tiles: Dim, most: int, other_tasks: Dim, work: Dim) -> Dim:
+def row_blocks(plan: ProductSchedule, tiles: Dim, most: Dim, other_tasks: Dim, work: Dim) -> Dim:
     """How many ways to split `tiles` row tiles: at most `most` to a task, and work for all."""
     threads = THREADS.expr
     rounds = clamp(tiles // _TILES_PER_TASK * other_tasks // threads, 1, plan.rounds)
@@ -193,3 +193,25 @@ def attention_schedule(target: Target, knobs: Knobs) -> AttentionSchedule:
     keys = (11 if target.lanes > 8 else 22) * tile.rows
     options = (tiles * tile.rows for tiles in (4, 6, 8, 11, 16, 22, 32, 44, 64))
     return AttentionSchedule(tile, knobs.choose("keys", keys, options))
+
+
+@dataclass(frozen=True)
+class CachedSchedule:
+    tokens: int  # whose queries meet a block of keys together
+    keys: int  # in one block
+
+
+def cached_schedule(
+    target: Target, knobs: Knobs, heads: int, features: int, shares_keys: bool
+) -> CachedSchedule:
+    """For `heads` queries a token. Without `shares_keys`, each token has keys of its own."""
+    width = register_tiles(target)[0].vectors * target.lanes
+    # A block of keys or values, widened, should stay in the nearest cache.
+    keys = min(max(8192 // features // width, 1) * width, 128)
+    rows = knobs.choose("rows", 96, doublings(24, 384)) if shares_keys else heads
+    return CachedSchedule(max(rows // heads, 1), knobs.choose("keys", keys, doublings(width, 512)))
+
+
+def key_parts(keys: Dim, units: Dim) -> Dim:
+    """How many ways each of so many units splits its keys, so that threads have enough to share."""
+    return maximum(minimum(keys // 48, (24 + keys // 1024) // units), 1)

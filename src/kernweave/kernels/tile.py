@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from kernweave.kernels.emitter import Context
@@ -77,6 +77,33 @@ def even_sizes(count: Dim, most: int) -> list[int]:
 def even_start(part: Value, count: Value, parts: Value) -> Value:
     """Where `part` begins in such a split."""
     return part * (count / parts) + part.function.min(part, count % parts)
+
+
+def run_tiles(
+    context: Context,
+    rows: tuple[Value, Collection[int]],
+    vectors: tuple[Value, Collection[int]],
+    pitch: int,
+    steps: tuple[int, int],
+    call: Callable[[Value], TileCall],
+) -> None:
+    """Cover some rows with evenly high tiles. `call` describes the one at a given first row.
+
+    The number of rows comes with the heights that tiles can have, and of vectors with the widths.
+    """
+    (total, heights), f = rows, rows[0].function
+    count = (total + (max(heights) - 1)) / max(heights)
+    with f.loop(0, count) as number:
+        top = even_start(number, total, count)
+        height, described = even_start(number + 1, total, count) - top, call(top)
+
+        def with_width(width: int) -> None:
+            def with_height(high: int) -> None:
+                run_tile(f, context, Tile(high, width, pitch, steps), described)
+
+            for_each_case(height, heights, with_height)
+
+        for_each_case(*vectors, with_width)
 
 
 def _generate(tile: Tile, target: Target) -> Function:

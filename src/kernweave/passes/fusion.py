@@ -96,7 +96,8 @@ def _inline(graph: Graph, groups: list[Group]) -> list[Group]:
     for group in groups:
         group.stored = [x for x in group.members if outside[x] or None in graph.users[x]]
         uses = [use for node in group.stored for use in outside[node]]
-        plain = not group.anchor and not group.axes and all(x.op != "copy" for x in group.stored)
+        has_home = any(x.op in ("copy", "overlay") for x in group.stored)
+        plain = not (group.anchor or group.axes or has_home)
         if plain and len(uses) == 1 and _read_once(*uses[0][1:]):
             consumer, _, operand = uses[0]
             own = nesting(i for index in group.members.values() for i in index)

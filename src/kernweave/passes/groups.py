@@ -51,6 +51,10 @@ class Group:
     @staticmethod
     def starting_with(node: Node) -> Group:
         members = {node: generic_index(node.shape)}
+        if node.op == "overlay":  # only its new elements are visited
+            domain = node.inputs[0].shape
+            index = zip(generic_index(domain), node.attrs["starts"], strict=True)
+            return Group(domain, None, (), {node: tuple(i + at for i, at in index)}, {node: 0})
         if node.op == "reduce":
             return Group(node.inputs[0].shape, None, node.attrs["axes"], members, {node: 1}, {node})
         return Group(node.shape, node if node.op in STRUCTURED else None, (), members, {node: 0})

@@ -43,6 +43,7 @@ from kernweave.passes.precision import BITS, INT4_GROUP, Precision, round_weight
 from kernweave.symbolic import estimate
 from kernweave.target import Target
 
+_LAYERS = ("matmul", "routed_matmul", "conv", "gather")
 _FEWEST_WEIGHTS = 256
 _FIRST_CHANNELS = 64  # an image network's first layers are small, and sensitive to short formats
 _DEEPEST_SUM = 2**31 // 255**2  # no int32 sum of so many 8-bit products can overflow
@@ -52,14 +53,14 @@ _GROUP_MULTIPLE, _LONGEST_GROUP = 4, 256  # rows under one header; the product l
 
 def is_layer(node: Node) -> bool:
     """Whether the node applies float weights that could be stored narrow."""
-    if node.static or node.dtype != FLOAT32 or node.op not in ("matmul", "conv", "gather"):
+    if node.static or node.dtype != FLOAT32 or node.op not in _LAYERS:
         return False
     weights = node.inputs[node.op != "gather"]
     if not weights.static or estimate(weights.size) < _FEWEST_WEIGHTS:
         return False
     if node.op == "gather":
         return weights.rank == len(node.inputs) == 2 and node.attrs["axis"] == 0
-    return node.op == "matmul" or not is_depthwise(node.inputs[0], weights, node.attrs["groups"])
+    return node.op != "conv" or not is_depthwise(node.inputs[0], weights, node.attrs["groups"])
 
 
 def _run(node: Node) -> int | None:
@@ -86,6 +87,10 @@ def _stored_type(scale: Node) -> DType:
     return source if source in (*NARROW_FLOATS, POWER_OF_TWO) else scale.dtype
 
 
+def _with_weights(b: Builder, node: Node, weights: Node) -> Node:
+    return b.emit(node.op, node.inputs[0], weights, *node.inputs[2:], **node.attrs)
+
+
 def _float_product(b: Builder, node: Node, coded: Coded) -> Node | None:
     """Scales that hold for a whole column move to the epilogue; others are applied per tile."""
     runs = {name: steady_run(getattr(coded, name), -2) for name in ("zero", "scale")}
@@ -102,7 +107,10 @@ def _float_product(b: Builder, node: Node, coded: Coded) -> Node | None:
         )
         right = b.emit("widen", right, *rows, parts=tuple(header), group=group, to=FLOAT32)
     column_scale = coded.scale and thinned(b, coded.scale, -2) if not runs["scale"] else None
-    return _scaled(b, b.emit(node.op, node.inputs[0], right, **node.attrs), column_scale)
+    if column_scale and node.op == "routed_matmul":
+        by_matrix = b.reshape(column_scale, (right.shape[0], right.shape[2]))
+        column_scale = b.emit("gather", by_matrix, node.inputs[2], axis=0)
+    return _scaled(b, _with_weights(b, node, right), column_scale)
 
 
 def _gathered(b: Builder, node: Node, coded: Coded) -> Node:
@@ -178,7 +186,7 @@ class Narrower:
 
     def converted(self, b: Builder, node: Node) -> Node | None:
         """A layer in the precision that was asked for, unless it is to stay as it is."""
-        name, (x, w) = self._precision.name, node.inputs
+        name, (x, w) = self._precision.name, node.inputs[:2]
         if name == "f32" or self._precision.patterns_for(node):
             return None
         stored = as_coded(b, x if node.op == "gather" else w)
@@ -190,7 +198,7 @@ class Narrower:
         on_images = node.op == "conv" or x.rank > 3
         if on_images and estimate(x.shape[-1]) <= _FIRST_CHANNELS and BITS[name] < 16:
             return None
-        in_blocks = (_run(node) or 0) % HADAMARD_BLOCK == 0
+        in_blocks = (_run(node) or 0) % HADAMARD_BLOCK == 0 and node.op != "routed_matmul"
         if name in ("int8", "int4") and in_blocks and estimate(w.shape[-2]) <= _DEEPEST_SUM:
             return self._dynamic(b, node)
         coded = round_weights(b, w, name, _run(node))
@@ -198,7 +206,7 @@ class Narrower:
             return None
         # Very few weights are folded as they are made, groups and all. They are rounded even so.
         rounded = dequantise(b, coded.codes, coded.scale or b.constant(1, FLOAT32), None)
-        return _float_product(b, node, coded) or b.emit(node.op, x, rounded, **node.attrs)
+        return _float_product(b, node, coded) or _with_weights(b, node, rounded)
 
     def narrowed(self, b: Builder, node: Node) -> Node | None:
         """A replacement for the node, whose operands have to be the builder's own."""

@@ -18,6 +18,16 @@ from kernweave.symbolic import estimate
 _FEW_CHANNELS = 16
 # From this many queries on, keys are read so often that gathering them first pays.
 _MANY_QUERIES = 384
+# The operands that kernels reach through the addresses of their rows.
+_READ_BY_ROWS = {
+    "matmul": [0],
+    "routed_matmul": [0],
+    "pool": [0],
+    "to_tiles": [0],
+    "from_tiles": [1],
+    "block_scores": [1],
+    "causal_attention": [1, 2],
+}
 
 
 def _addressable(node: Node) -> bool:
@@ -73,15 +83,12 @@ def place_operands(graph: Graph) -> Graph:
             return None
         if node.op == "reshape" and view_nesting(inputs[0]) >= MAX_NESTING:
             return b.reshape(b.emit("copy", inputs[0]), node.shape)
-        if node.op == "matmul":
-            return b.emit("matmul", _with_dense_rows(b, inputs[0]), inputs[1], **node.attrs)
+        if node.op in _READ_BY_ROWS:
+            dense = _READ_BY_ROWS[node.op]
+            inputs = [_with_dense_rows(b, x) if n in dense else x for n, x in enumerate(inputs)]
+            return b.emit(node.op, *inputs, **node.attrs)
         if node.op == "conv":
             return _convolution(b, inputs[0], inputs[1], **node.attrs)
-        if node.op == "from_tiles":
-            tiles, x, w = inputs
-            return b.emit(node.op, tiles, _with_dense_rows(b, x), w, **node.attrs)
-        if node.op in ("pool", "to_tiles"):
-            return b.emit(node.op, _with_dense_rows(b, inputs[0]), **node.attrs)
         return _attention(b, node, *inputs) if node.op == "attention" else None
 
     graph = rewrite(graph, rule)
@@ -91,5 +98,8 @@ def place_operands(graph: Graph) -> Graph:
         name: x if name in graph.placeholders else b.emit("copy", x, output=name)
         for name, x in graph.outputs.items()
     }
-    updates = {name: b.emit("copy", x, output=("new", name)) for name, x in graph.updates.items()}
+    updates = {
+        name: x if x.op == "overlay" else b.emit("copy", x, output=("new", name))
+        for name, x in graph.updates.items()
+    }
     return replace(graph, outputs=outputs, updates=updates)

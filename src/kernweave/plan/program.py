@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernweave.ir.graph import Graph, Node
+from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
 from kernweave.kernels.emitter import Context, Kernel, aligned
 from kernweave.kernels.generate import Generated, KernelLibrary, Scheduler
@@ -73,6 +74,14 @@ class Program:
     table_notes: Sequence[str] = ()  # what a tuning table gave, and why anything was left
 
 
+def _parts_touched(nodes: Sequence[Node]) -> dict[Node, Node]:
+    """For each tensor that is touched only in part, a node that is as large as that part."""
+    cached = (x for node in nodes for x in node.inputs if base_of(x).op == "overlay")
+    parts = {base_of(x): x for x in cached}
+    parts |= {x: x.inputs[0] for x in nodes if x.op == "overlay"}
+    return parts | {x.inputs[0]: x for x in nodes if x.op == "gather"}
+
+
 class Planner:
     """Plans a graph that has been through the passes, for any number of schedules."""
 
@@ -116,8 +125,7 @@ class Planner:
             generated = self._library.kernels_for(group, scheduler)
             nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
             sources = tuple(dict.fromkeys(source for node in nodes for source in node.sources))
-            # A gather reads only as much of its table as it yields.
-            read = {x.inputs[0]: x for x in nodes if x.op == "gather"}
+            read = _parts_touched(nodes)
             for kernel in generated.kernels:
                 touched = total(
                     packing.size(x) if packing else read.get(x, x).size * x.dtype.itemsize

@@ -34,6 +34,10 @@ def place_updates(graph: Graph, groups: Sequence[Group]) -> tuple[dict[Node, Nod
     copies: list[Group] = []
     for name, new in graph.updates.items():
         old = graph.inputs[name]
+        if new.op == "overlay":
+            assert graph.users[old] == [new]
+            homes[new] = old
+            continue
         own, *later = groups[next(n for n, group in enumerate(groups) if new in group.members) :]
         read_later = any(base_of(x) is old for group in later for _, x in group.reads())
         # A call that fails on a bad index must leave the caller's arrays as they were.

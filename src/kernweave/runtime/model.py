@@ -79,6 +79,7 @@ class Model:
         self._words = self._frame_word + Frame.THREADS + 1 + len(signature.symbols)
         self._pack = struct.Struct(f"{self._words}q").pack_into
         self._sizings: dict[Any, _Sizing] = {}
+        self._safe_magnitudes: list[int] = []
         self._idle: list[_Slot] = []
         self._recyclers = {port.name: Recycler() for port in signature.outputs}
         names = [port.name for port in signature.inputs]
@@ -129,12 +130,15 @@ class Model:
         steps = self._artifact.manifest["steps"]
         return {from_json(step[key]) for step in steps for key in ("bytes", "flops")}
 
-    def _sizing(self, arrays: list[np.ndarray]) -> _Sizing:
+    def _sizing(self, symbols: dict[str, int]) -> _Sizing:
         signature = self._signature
-        symbols = signature.bind(arrays)
-        if any(evaluate(x, symbols.__getitem__) > _LARGEST_STEP for x in self._step_sizes):
-            raise InputError(f"not enough memory for the sizes {symbols}")
         frame = (0, 0, self._threads, *(symbols[name] for name in signature.symbols))
+        # The limit has room to spare, so sizes of the magnitudes that last passed need no check.
+        if (magnitudes := [size.bit_length() for size in frame]) != self._safe_magnitudes:
+            steps = (evaluate(x, symbols.__getitem__) for x in self._step_sizes)
+            if (largest := max(steps, default=0)) > _LARGEST_STEP:
+                raise InputError(f"not enough memory for the sizes {symbols}")
+            self._safe_magnitudes = magnitudes if largest < _LARGEST_STEP >> 12 else []
         outputs, placeholders = [], {}
         for port in signature.outputs:
             shape = tuple(evaluate(size, symbols.__getitem__) for size in port.shape)
@@ -174,12 +178,19 @@ class Model:
             addresses, shapes = [x.ctypes.data for x in arrays], [x.shape for x in arrays]
         sizing = self._sizings.get(key := tuple(shapes))
         if sizing is None:
-            sizing = self._sizing(arrays)
+            sizing = self._sizing(self._signature.bind(arrays))
             if len(self._sizings) >= _REMEMBERED_SHAPES:
                 self._sizings.clear()
             if not self._signature.value_symbols:
                 self._sizings[key] = sizing
+        outputs = self._execute(addresses, sizing, trace)
+        for number in () if plain else self._updated:
+            given = feeds[self._expected[number][0]]
+            if given is not arrays[number]:  # the code has updated a dense copy
+                np.asarray(given)[...] = arrays[number]
+        return outputs
 
+    def _execute(self, addresses: list[int], sizing: _Sizing, trace: int) -> dict[str, np.ndarray]:
         try:
             slot = self._idle.pop()
         except IndexError:
@@ -200,7 +211,7 @@ class Model:
                     address = _addressof(_from_buffer(array)) if exports else array.ctypes.data
                 addresses.append(address)
         except (MemoryError, OSError, OverflowError, ValueError) as error:
-            raise InputError(f"not enough memory for inputs of shapes {shapes}: {error}") from None
+            raise InputError(f"not enough memory for the sizes {sizing.symbols}: {error}") from None
 
         pool, frame = self._pool, slot.address + 8 * self._frame_word
         if pool.threads < self._threads:
@@ -212,10 +223,6 @@ class Model:
         self._idle.append(slot)
         if error_found:
             raise error_found
-        for number in () if plain else self._updated:
-            given = feeds[self._expected[number][0]]
-            if given is not arrays[number]:  # the code has updated a dense copy
-                np.asarray(given)[...] = arrays[number]
         return outputs
 
     def _index_error(self, step: int, slot: _Slot, sizing: _Sizing) -> InputError:

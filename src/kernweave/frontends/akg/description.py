@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kernweave.errors import ModelError
 from kernweave.frontends.sources import Source
-from kernweave.json_fields import Field, parse_json
+from kernweave.json_fields import Field
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ def _check_wiring(description: Description) -> None:
 
 
 def read_description(source: Source) -> Description:
-    root = parse_json(source.read(), source.label, ModelError)
+    root = source.json
     if "op_desc" not in root.members():
         root.fail("'op_desc' is missing, so this is not an AKG kernel description")
     listed = root.get("input_desc")

@@ -10,7 +10,7 @@ from typing import Any
 
 from kernweave.errors import ModelError
 from kernweave.frontends.sources import Source
-from kernweave.json_fields import Field, looks_like_json, parse_json
+from kernweave.json_fields import Field, looks_like_json
 
 BFP16 = "bfp16ebs8"
 BUFFERS = ("in", "out", "scratch", "const", "super_instr")  # in the order of their ids
@@ -180,6 +180,6 @@ def read_metadata(source: Source) -> Metadata | None:
     """None for a file of any other format."""
     if not looks_like_json(source.read(4096)):
         return None
-    root = parse_json(data := source.read(), source.label, ModelError)
+    root = source.json
     inner = root.value.values() if isinstance(root.value, dict) else ()
-    return Metadata(root, data) if any(map(_is_graph, [root.value, *inner])) else None
+    return Metadata(root, source.read()) if any(map(_is_graph, [root.value, *inner])) else None

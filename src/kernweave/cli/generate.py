@@ -1,0 +1,108 @@
+"""`kernweave generate`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernweave.cli import options
+from kernweave.errors import KernweaveError
+from kernweave.tools.destination import check_destination
+from kernweave.tools.display import counted, progress_bar, to_json
+
+_ENDINGS = {"max_tokens": "; stopped at --max-tokens", "context": "; the model's context is full"}
+
+
+def _summary(report: dict[str, Any]) -> str:
+    def speed(stage: str) -> str:
+        rate = report[f"{stage}_tokens_per_second"]
+        return f", {rate:.1f} tokens/s" if rate else ""
+
+    reused = f" ({report['reused_tokens']} reused)" if report["reused_tokens"] else ""
+    guesses = f" ({report['accepted_guesses']} guessed ahead)" if report["accepted_guesses"] else ""
+    return (
+        f"prompt: {counted(report['prompt_tokens'], 'token')}{reused}{speed('prefill')}; "
+        f"reply: {counted(report['generated_tokens'], 'token')}{guesses}{speed('decode')}"
+        + _ENDINGS.get(report["stop_reason"], "")
+    )
+
+
+def _standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise KernweaveError(f"the prompt is not UTF-8 text at byte {error.start}") from None
+
+
+def generate(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A hub name, or a folder with config.json.")
+    ],
+    prompt: Annotated[
+        str, typer.Option(metavar="TEXT", help="The prompt; - reads standard input.")
+    ],
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    chat: Annotated[bool, typer.Option(help="Use the model's chat template, if any.")] = True,
+    max_tokens: Annotated[int, typer.Option(min=0, help="The most tokens to generate.")] = 256,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample among so many tokens.")] = None,
+    top_p: Annotated[float, typer.Option(help="Sample within this share of the odds.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    speculate: Annotated[bool, typer.Option(help="Guess ahead by prompt lookup.")] = True,
+    snapshot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Reuse what this shares with the prompt.")
+    ] = None,
+    save_snapshot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the state after the prompt.")
+    ] = None,
+    precision: options.PrecisionName = None,
+    cache_dtype: Annotated[
+        str, typer.Option(metavar="TYPE", help="float32, float16 or bfloat16.")
+    ] = "float32",
+    chunk: Annotated[int, typer.Option(min=1, help="Prompt tokens to read in one step.")] = 512,
+    threads: options.Threads = None,
+    target: options.Target = "cpu",
+    as_json: options.Json = False,
+) -> None:
+    """Generate text with a language model."""
+    from kernweave.generation.decoder import Decoder
+
+    if system is not None and not chat:
+        raise typer.BadParameter("it excludes --no-chat", param_hint="--system")
+    if save_snapshot:
+        check_destination(save_snapshot, model)
+    text = _standard_input() if prompt == "-" else prompt
+    messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
+    with progress_bar() as progress:
+        decoder = Decoder(
+            model,
+            precision=precision,
+            cache_dtype=cache_dtype,
+            threads=threads,
+            target=target,
+            chunk=chunk,
+            progress=progress,
+        )
+    reply = decoder.generate(
+        text if system is None else messages,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        chat=chat,
+        speculate=speculate,
+        state=decoder.start(snapshot),
+    )
+    if save_snapshot:
+        reply.state.save(save_snapshot)
+    if as_json:
+        print(to_json({"text": reply.read(), "tokens": reply.tokens, **reply.report}))
+        return
+    for piece in reply:
+        print(piece, end="", flush=True)
+    print(flush=True)
+    print(_summary(reply.report), file=sys.stderr)

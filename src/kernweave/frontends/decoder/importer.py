@@ -1,0 +1,106 @@
+"""The graph of one step, for prefill and decoding alike.
+
+It takes `tokens`, `counts` (the tokens already cached, and how many of the last tokens' logits are
+wanted) and each layer's state. It writes the caches in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from kernweave.errors import ModelError, UnsupportedError
+from kernweave.frontends import decompositions
+from kernweave.frontends.decoder.attention import attention
+from kernweave.frontends.decoder.config import Streams
+from kernweave.frontends.decoder.delta_net import delta_net
+from kernweave.frontends.decoder.feed_forward import mixture, mlp
+from kernweave.frontends.decoder.model import DecoderModel
+from kernweave.frontends.decoder.step import PAST, TOKENS, WANTED, Step, StoredWeights
+from kernweave.frontends.imported import Imported
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import INT64, Node
+from kernweave.signature import Requirement, ValueSymbol
+
+Block = Callable[[Node], Node]
+
+
+def _mixed(step: Step, module: str, hidden: Node, streams: Streams) -> tuple[Node, Node]:
+    """The gated mean of the residual streams, and the streams normalised and side by side."""
+    b, rows, count, width = step.b, hidden.shape[0], streams.count, step.config.width
+    normed = step.norm(f"{module}.hc_norm", hidden, count)
+    flat = b.reshape(normed, (rows, count * width))
+    low = b.apply("div", step.linear(f"{module}.input_mix_weight_down", flat, streams.rank), count)
+    gates = step.linear(f"{module}.input_mix_weight_up", decompositions.silu(b, low), count * width)
+    gated = b.reshape(b.apply("mul", decompositions.sigmoid(b, gates), flat), hidden.shape)
+    return b.reshape(decompositions.mean(b, gated, [1]), (rows, width)), flat
+
+
+def _around(step: Step, hidden: Node, block: Block, norm: str, connection: str) -> Node:
+    """A block with its residual connection, of whichever kind the model has."""
+    b, streams = step.b, step.config.streams
+    if streams is None:
+        return b.apply("add", block(step.norm(norm, hidden)), hidden)
+    mixed, flat = _mixed(step, connection, hidden, streams)
+    raw = step.linear(f"{connection}.block_inject_weight", flat, streams.count)
+    shares = b.apply("mul", decompositions.sigmoid(b, b.apply("div", raw, streams.count)), 2)
+    result = b.reshape(block(mixed), (TOKENS, 1, step.config.width))
+    return b.apply("add", b.apply("mul", result, b.reshape(shares, (*shares.shape, 1))), hidden)
+
+
+def _layer(step: Step, number: int, hidden: Node, weights: StoredWeights) -> Node:
+    config, layer = step.config, f"layers.{number}"
+    mixer: Block = partial(attention, step, layer)
+    if config.delta_net and config.is_recurrent[number]:
+        mixer = partial(delta_net, step, layer, net=config.delta_net)
+    feed: Block = partial(mlp, step, f"{layer}.mlp")
+    if config.experts:
+        stacked = f"{layer}.mlp.experts.down_proj" in weights
+        feed = partial(mixture, step, f"{layer}.mlp", experts=config.experts, stacked=stacked)
+    for block, norm, kind in ((mixer, "input", "attn"), (feed, "post_attention", "mlp")):
+        names = f"{layer}.{norm}_layernorm", f"{layer}.{kind}_hyper_connection"
+        hidden = _around(step, hidden, block, *names)
+    return hidden
+
+
+def declare_counts(b: Builder) -> None:
+    b.input("counts", INT64, (2,))
+    for place, (count, least) in enumerate([(PAST, 0), (WANTED, 1)]):
+        b.value_symbols[str(count)] = ValueSymbol(str(count), "counts", place)
+        # Sizes are taken to be natural, so `require` would drop the first of these.
+        b.requirements[count - least, ">="] = Requirement(count, ">=", least, "input 'counts'")
+    b.require(TOKENS, ">=", WANTED, "only the tokens given have logits")
+
+
+def import_decoder(model: DecoderModel, shapes: Mapping[str, Any] | None) -> Imported:
+    if shapes:
+        raise ModelError(f"{model.label}: a language model's sizes cannot be fixed")
+    b, config = Builder(), model.config
+    weights = StoredWeights(b, model.checkpoint)
+    step, tokens = Step(b, config, weights, model.cache_dtype), b.input("tokens", INT64, (TOKENS,))
+    declare_counts(b)
+    table = step.weight("embed_tokens", config.vocabulary, config.width)
+    hidden = b.emit("gather", table, tokens, axis=0)
+    if config.streams:
+        shape = (TOKENS, config.streams.count, config.width)
+        hidden = b.broadcast(b.reshape(hidden, (TOKENS, 1, config.width)), shape)
+    results = []
+    for number in range(len(config.is_recurrent)):
+        hidden = _layer(step, number, hidden, weights)
+        results.append((f"layers.{number}", f"layers.{number}", hidden))
+    hidden = b.narrow(hidden, 0, TOKENS - WANTED, WANTED)
+    if config.streams:
+        hidden = _mixed(step, "hyper_connection_mixer", hidden, config.streams)[0]
+    else:
+        hidden = step.norm("norm", hidden)
+    if "lm_head.weight" in weights or not config.ties_embeddings:
+        table = step.weight("lm_head", config.vocabulary, config.width)
+    b.sources = ("lm_head",)
+    outputs = {"logits": b.emit("matmul", hidden, b.swap_last(table)), **step.outputs}
+    # A tensor that no layer took stands for an option that the config did not show.
+    layers = tuple(f"{name}." for name, _, _ in results)
+    if extra := [x for x in weights.unused if x.startswith(layers) and "rotary_emb" not in x]:
+        raise UnsupportedError(f"{weights.label}: the config gives no use for {min(extra)!r}")
+    return Imported(replace(b.graph(outputs), updates=step.updates), results)

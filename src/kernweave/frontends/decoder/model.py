@@ -1,0 +1,68 @@
+"""A language model's files, in a folder or on the hub."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from kernweave.errors import ModelError, UnsupportedError
+from kernweave.frontends.checkpoint import Checkpoint
+from kernweave.frontends.decoder.config import read_config
+from kernweave.frontends.sources import HUB, Source, download_folder, locate
+from kernweave.signature import cache_dtype_named
+
+CONFIG = "config.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?")
+_WANTED = ["model*.safetensors", "model.safetensors.index.json", "generation_config.json"]
+_WANTED += ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
+_BOOKKEEPING = ("transformers_version", "_name_or_path")
+
+
+def locate_config(model: Any) -> Source:
+    """The config of a folder or, failing that, of a hub repository."""
+    if not isinstance(model, str | os.PathLike):
+        raise ModelError(f"a language model is a folder or a hub name, not {type(model).__name__}")
+    name = os.fsdecode(model)
+    if os.path.isdir(name):
+        return locate(Path(name, CONFIG))
+    if os.path.isfile(name) and Path(name).name == CONFIG:
+        return locate(name)
+    repository = name.removeprefix(HUB).removesuffix(f"/{CONFIG}")
+    if not isinstance(model, str) or os.path.exists(name) or not _HUB_NAME.fullmatch(repository):
+        raise ModelError(f"{name}: not a folder with a {CONFIG}, nor a hub name like owner/model")
+    return locate(f"{HUB}{repository}/{CONFIG}")
+
+
+class DecoderModel:
+    def __init__(self, source: Source) -> None:
+        self.label, self.config, self._source = source.label, read_config(source.json), source
+        options = dict(source.options.parameters)
+        self.cache_dtype = cache_dtype_named(options.pop("cache_dtype", "float32"))
+        if options or source.options.weights is not None:
+            raise UnsupportedError(
+                f"{self.label} takes its weights from its folder, and no parameter but cache_dtype"
+            )
+
+    @cached_property
+    def folder(self) -> Path:
+        """Downloaded only now, so that a model that is refused costs no more than its config."""
+        source = self._source
+        if not isinstance(source.content, Path):
+            raise ModelError("a language model's weights lie beside its config; pass the path")
+        address = source.hub_address
+        return download_folder(address, _WANTED) if address else source.content.parent
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.folder)
+
+    def contents(self) -> list[bytes | Path]:
+        """Snapshots name their model by a digest of this, so its form has to stay."""
+        options = self._source.json.value.items()
+        config = {name: value for name, value in options if name not in _BOOKKEEPING}
+        text = json.dumps([config, self.cache_dtype.name], sort_keys=True)
+        return [text.encode(), *self.checkpoint.contents()]

@@ -1,0 +1,110 @@
+"""What every layer of a step's graph draws on: sizes, weights, state and the commonest parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from kernweave.errors import ModelError
+from kernweave.frontends import decompositions
+from kernweave.frontends.checkpoint import Checkpoint
+from kernweave.frontends.decoder.config import DecoderConfig
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import FLOAT32, DType, Node
+from kernweave.symbolic import Dim, Symbol
+
+TOKENS, PAST, WANTED = (Symbol(name).expr for name in ("tokens", "past", "wanted"))
+MOST_CHECKPOINTS = 16  # of the recurrent state, that one step leaves
+
+Weights = Callable[[str, tuple[int, ...]], Node]  # by name and shape, as float32
+
+
+class StoredWeights:
+    """A checkpoint's tensors by their names within the text model. Narrow ones stay narrow."""
+
+    def __init__(self, b: Builder, checkpoint: Checkpoint) -> None:
+        self._b, self._checkpoint, self.label = b, checkpoint, checkpoint.label
+        self._names = {
+            name.removeprefix("model.").removeprefix("language_model."): name
+            for name in checkpoint.shapes
+        }
+        self.unused = set(self._names)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    def __call__(self, name: str, shape: tuple[int, ...]) -> Node:
+        if name not in self:
+            raise ModelError(f"{self.label}: the config calls for {name!r}, which it lacks")
+        stored, checkpoint = self._names[name], self._checkpoint
+        if checkpoint.shapes[stored] != shape:
+            raise ModelError(
+                f"{self.label}: {stored!r} has the shape {list(checkpoint.shapes[stored])}, "
+                f"but the config calls for {list(shape)}"
+            )
+        self.unused.discard(name)
+        node = self._b.weight(partial(checkpoint.read, stored), checkpoint.dtype(stored), shape)
+        return self._b.cast(node, FLOAT32)
+
+
+class Step:
+    def __init__(
+        self, b: Builder, config: DecoderConfig, weights: Weights, cache_dtype: DType
+    ) -> None:
+        self.b, self.config, self._weights, self._cache_dtype = b, config, weights, cache_dtype
+        self.outputs: dict[str, Node] = {}
+        self.updates: dict[str, Node] = {}
+
+    def weight(self, module: str, *shape: int, name: str = "weight") -> Node:
+        """The nodes that follow are reported as this module's."""
+        self.b.sources = (module,)
+        return self._weights(f"{module}.{name}", shape)
+
+    def linear(self, module: str, x: Node, columns: int) -> Node:
+        b, depth = self.b, x.shape[-1]
+        assert isinstance(depth, int)
+        result = b.emit("matmul", x, b.swap_last(self.weight(module, columns, depth)))
+        if module.rpartition(".")[2] not in self.config.biased:
+            return result
+        return b.apply("add", result, self.weight(module, columns, name="bias"))
+
+    def heads(self, module: str, x: Node, count: int, width: int) -> Node:
+        return self.b.reshape(self.linear(module, x, count * width), (TOKENS, count, width))
+
+    def normalised(self, x: Node, gain: Node) -> Node:
+        b = self.b
+        power = decompositions.mean(b, b.apply("mul", x, x), [x.rank - 1])
+        unit = b.apply("mul", x, decompositions.inverse_root(b, power, self.config.epsilon))
+        return b.apply("mul", unit, gain)
+
+    def norm(self, module: str, x: Node, groups: int = 1) -> Node:
+        """Over the last axis. The QSA models store their gains less 1."""
+        b, width = self.b, x.shape[-1]
+        assert isinstance(width, int)
+        gain = b.reshape(self.weight(module, groups * width), (groups, width))
+        return self.normalised(x, b.apply("add", gain, 1) if self.config.streams else gain)
+
+    def rotated(self, x: Node, first: Dim = PAST, stride: int = 1) -> Node:
+        """The rotary embedding of [rows, heads, width], at evenly spaced positions."""
+        b, own, (rows, heads, width) = self.b, self.b.sources, x.shape
+        b.sources, half = ("rotary_emb",), len(self.config.frequencies)
+        positions = b.apply("mul", b.iota((rows, 1, 1, 1), 0), stride)
+        positions = b.cast(b.apply("add", positions, b.sizes(first)), FLOAT32)
+        angles = b.apply("mul", positions, b.constant(self.config.frequencies))
+        cosines, sines = (b.emit("copy", b.apply(op, angles)) for op in ("cos", "sin"))
+        b.sources = own
+        pairs = b.reshape(b.narrow(x, 2, 0, 2 * half), (rows, heads, 2, half))
+        partners = b.apply("mul", b.narrow(pairs, 2, 1, 2, -1), b.constant([[-1], [1]], FLOAT32))
+        turned = b.apply("add", b.apply("mul", pairs, cosines), b.apply("mul", partners, sines))
+        rest = b.narrow(x, 2, 2 * half, width - 2 * half)
+        return b.concat([b.reshape(turned, (rows, heads, 2 * half)), rest], 2)
+
+    def cached(self, name: str, rows: Node, start: Dim, end: Dim) -> Node:
+        """Write [..., rows, width] into a cache's buffer at `start`, and give all up to `end`."""
+        b, (*outer, _, width) = self.b, rows.shape
+        room = Symbol(f"{name.rpartition('.')[2]}_room").expr
+        b.require(room, ">=", end, "the cache is too short")
+        buffer = b.input(name, self._cache_dtype, (*outer, room, width))
+        starts: Sequence[Dim] = (*[0] * len(outer), start, 0)
+        self.updates[name] = b.emit("overlay", b.cast(rows, buffer.dtype), buffer, starts=starts)
+        return b.narrow(self.updates[name], len(outer), 0, end)

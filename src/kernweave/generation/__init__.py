@@ -1,0 +1,1 @@
+"""Text generation: the caches, the state of a sequence, sampling and text."""

@@ -1,0 +1,98 @@
+"""A compiled language model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kernweave.artifact.cache import content_digest
+from kernweave.compiler import compile_file, runnable_target
+from kernweave.errors import InputError, whole_number
+from kernweave.frontends.decoder.model import locate_config
+from kernweave.frontends.formats import open_decoder
+from kernweave.generation.generation import Generation
+from kernweave.generation.sampling import Sampler
+from kernweave.generation.snapshot_file import Identity
+from kernweave.generation.state import DecoderState, Engine
+from kernweave.generation.text import Text
+from kernweave.passes.precision import Precision
+
+_ROUTERS = "layers.*.mlp.gate"  # small, and a rounding there would pick other experts
+
+
+class Decoder:
+    """Compiles a language model once, for prompts of any length. Threads may share it.
+
+    `model` is a folder with config.json and safetensors, or a hub name. `precision` narrows the
+    weights, and `cache_dtype` the cache. Prompts are read `chunk` tokens at a time. `progress` is
+    told each stage of the compile, with the parts done and their total.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        precision: str | None = None,
+        cache_dtype: Any = "float32",
+        threads: int | None = None,
+        target: str = "cpu",
+        chunk: int = 512,
+        progress: Callable[[str, int, int], None] | None = None,
+    ) -> None:
+        narrowed, chunk = Precision.of(precision), whole_number("chunk", chunk, 1)
+        runnable_target(target)  # before any download
+        source = locate_config(model).completed(None, {"cache_dtype": cache_dtype}, precision)
+        file = open_decoder(source)
+        found = file.decoder
+        assert found is not None
+        if found.config.experts and narrowed.name != "f32":
+            narrowed = Precision.of(precision, [_ROUTERS])
+        self._text = Text(found.folder, source.json)
+
+        @cache
+        def identity() -> Identity:
+            return Identity(narrowed.name, found.cache_dtype.name, content_digest(found.contents()))
+
+        compiled = compile_file(file, None, threads, target, progress, None, narrowed)
+        self._engine = Engine(compiled, found.config, found.cache_dtype, chunk, identity)
+
+    def start(self, snapshot: str | os.PathLike[str] | None = None) -> DecoderState:
+        """An empty sequence, or the one in a snapshot file that this model made."""
+        state = DecoderState(self._engine)
+        if snapshot is not None:
+            state._restore(Path(snapshot))
+        return state
+
+    def generate(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]] | Sequence[int],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        chat: bool = True,
+        speculate: bool = True,
+        state: DecoderState | None = None,
+    ) -> Generation:
+        """Read a prompt of text, chat messages or token numbers, and return the reply's stream.
+
+        Text is a user's message, unless `chat` is false or the model has no chat template. A
+        temperature of 0 is greedy. What `state` shares with the prompt's start is not read again.
+        """
+        sample, limit = (
+            Sampler(temperature, top_k, top_p, seed),
+            whole_number("max_tokens", max_tokens),
+        )
+        state = self.start() if state is None else state
+        if not isinstance(state, DecoderState) or state._engine is not self._engine:
+            raise InputError("the state must come from this decoder's start()")
+        is_messages = isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt)
+        tokens = (
+            self._text.encode(prompt, chat) if is_messages or isinstance(prompt, str) else prompt
+        )
+        return Generation(state, tokens, self._text, sample, limit, speculate)

@@ -1,0 +1,112 @@
+"""One reply, made as it is read."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from kernweave.errors import InputError
+from kernweave.generation.lookup import PromptLookup
+from kernweave.generation.sampling import Sampler
+from kernweave.generation.state import DecoderState
+from kernweave.generation.text import Text
+
+
+class Generation:
+    """Made by `Decoder.generate`, which reads the prompt. Iterating yields pieces of text.
+
+    `text`, `tokens` and `report` cover what has been generated so far.
+    """
+
+    def __init__(
+        self,
+        state: DecoderState,
+        prompt: Any,
+        text: Text,
+        sample: Sampler,
+        max_tokens: int,
+        speculate: bool,
+    ) -> None:
+        self.state, self.text, self._sample, self._stops = state, "", sample, text.stop_tokens
+        self.tokens: list[int] = []
+        start = time.perf_counter()
+        self._logits, self._reused = state._become(prompt)
+        self._prefill_seconds, self._decode_seconds = time.perf_counter() - start, 0.0
+        self._prompt, self._changes = state.tokens, state._changes
+        self._limit = min(max_tokens, state._engine.config.longest - len(state))
+        self._full = "max_tokens" if self._limit == max_tokens else "context"
+        self._stop: str | None = None
+        self._lookup = PromptLookup() if speculate else None
+        self._guessed = self._accepted = 0
+        self._decode, self._pieces = text.stream(self._prompt), self._run()
+
+    def _next_tokens(self) -> list[int]:
+        """One step: a token that the model chose, after any guesses that it agreed with."""
+        if not self.tokens:
+            return [self._sample(self._logits)]
+        if self.state._changes != self._changes:
+            raise InputError("the state was changed while a reply was being generated from it")
+        guesses = (
+            self._lookup.guesses()[: self._limit - len(self.tokens) - 1] if self._lookup else []
+        )
+        chosen = []
+        for row in self.state.feed([self.tokens[-1], *guesses], logits=1 + len(guesses)):
+            chosen.append(self._sample(row))
+            if chosen != guesses[: len(chosen)] or chosen[-1] in self._stops:
+                break
+        if rejected := len(guesses) + 1 - len(chosen):
+            self.state.trim(rejected)
+        self._guessed, self._accepted = (
+            self._guessed + len(guesses),
+            self._accepted + len(chosen) - 1,
+        )
+        self._changes = self.state._changes
+        return chosen
+
+    def _run(self) -> Iterator[str]:
+        self._stop = None if self._limit else self._full
+        if self._lookup:
+            self._lookup.extend(self._prompt)
+        while not self._stop:
+            start = time.perf_counter()
+            chosen = self._next_tokens()
+            self.tokens += chosen
+            if self._lookup:
+                self._lookup.extend(chosen)
+            if chosen[-1] in self._stops:
+                self._stop, chosen = "end", chosen[:-1]
+            elif len(self.tokens) == self._limit:
+                self._stop = self._full
+            piece = self._decode(chosen, self._stop is not None)
+            self.text += piece
+            self._decode_seconds += time.perf_counter() - start
+            if piece:
+                yield piece
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def read(self) -> str:
+        """Generate to the end, and return all the text."""
+        for _ in self:
+            pass
+        return self.text
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """Counts and speeds. The first token needs no step, and so is no part of the speed."""
+        computed, stepped = len(self._prompt) - self._reused, len(self.tokens) - 1
+        return {
+            "prompt_tokens": len(self._prompt),
+            "reused_tokens": self._reused,
+            "generated_tokens": len(self.tokens),
+            "guessed_tokens": self._guessed,
+            "accepted_guesses": self._accepted,
+            "stop_reason": self._stop,
+            "prefill_tokens_per_second": computed / self._prefill_seconds if computed else None,
+            "decode_tokens_per_second": stepped / self._decode_seconds if stepped > 0 else None,
+        }

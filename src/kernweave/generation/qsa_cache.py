@@ -1,0 +1,250 @@
+"""One layer's cache for one sequence: keys, values, and the indexer's raw and pooled keys.
+
+The reported capacities follow the growth rules of the format. The storage beneath them at least
+doubles whenever it grows, so that no history is copied more than a few times.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernweave.errors import InputError, whole_number
+from kernweave.signature import cache_dtype_named
+
+_GRAIN = 256
+_LINE = 64
+
+
+class CacheState(NamedTuple):
+    """The valid rows. None stands for a buffer that does not exist yet, or for no whole block."""
+
+    keys: np.ndarray | None  # [1, kv_heads, offset, head_dim]
+    values: np.ndarray | None
+    raw: np.ndarray | None  # [1, offset, index_dim]
+    pooled: np.ndarray | None  # [1, pooled_len, index_dim]
+
+
+def _whole_grains(rows: int) -> int:
+    return -(-rows // _GRAIN) * _GRAIN
+
+
+def _bucket(*rows: int) -> int:
+    return 1 << (max(_GRAIN, *rows) - 1).bit_length()
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array
+
+
+class _Buffer:
+    """[..., rows, width]. Storage past the reported capacity is all zeros."""
+
+    def __init__(self, name: str, outer: tuple[int, ...], width: int, dtype: np.dtype[Any]) -> None:
+        self.name, self.exists, self.capacity = name, False, 0
+        self.storage = np.zeros((*outer, 0, width), dtype)
+
+    def shape(self, rows: int) -> tuple[int, ...]:
+        return (1, *self.storage.shape[:-2], rows, self.storage.shape[-1])
+
+    def rows(self, start: int, end: int) -> np.ndarray:
+        return self.storage[None, ..., start:end, :]
+
+    def _zeros(self, rows: int) -> np.ndarray:
+        """Aligned, so that a kernel's vectors do not straddle cache lines."""
+        shape, dtype = self.shape(rows)[1:], self.storage.dtype
+        try:
+            size = int(np.prod(shape, dtype=object)) * dtype.itemsize
+            block = np.zeros(size + _LINE, np.uint8)
+        except (MemoryError, ValueError, OverflowError):
+            raise InputError(f"not enough memory for {rows} rows of {self.name}") from None
+        return np.ndarray(shape, dtype, block, -block.ctypes.data % _LINE)
+
+    def make_room(self, rows: int) -> None:
+        """Changes nothing that can be seen, so a failure here leaves the cache as it was."""
+        if rows > (held := self.storage.shape[-2]):
+            larger = self._zeros(max(rows, 2 * held))
+            larger[..., : self.capacity, :] = self.storage[..., : self.capacity, :]
+            self.storage = larger
+
+    def holding(self, rows: np.ndarray | None) -> _Buffer:
+        *outer, _, width = self.storage.shape
+        new = _Buffer(self.name, tuple(outer), width, self.storage.dtype)
+        if rows is not None:
+            new.make_room(count := rows.shape[-2])
+            new.exists, new.capacity = True, count
+            new.rows(0, count)[...] = rows
+        return new
+
+    def checked(self, given: Any, rows: int | None = None) -> np.ndarray:
+        """With `rows` None, any number of them will do."""
+        array = np.asarray(given)
+        if array.dtype.kind != "f" and array.dtype.name != "bfloat16":
+            raise InputError(f"{self.name} must hold floats, not {array.dtype}")
+        found = array.shape[-2] if array.ndim > 1 else 0
+        if array.shape != (shape := self.shape(found if rows is None else rows)):
+            raise InputError(f"{self.name} must have shape {list(shape)}, not {list(array.shape)}")
+        return array
+
+
+class QSACache:
+    """The cache of one Qwen Sparse Attention layer. With `index_dim=0` it serves a dense one."""
+
+    def __init__(
+        self, *, kv_heads: int, head_dim: int, index_dim: int, ratio: int, dtype: Any = "float32"
+    ) -> None:
+        self._ratio, self._dtype = whole_number("ratio", ratio, 1), cache_dtype_named(dtype)
+        main = (
+            (whole_number("kv_heads", kv_heads, 1),),
+            whole_number("head_dim", head_dim, 1),
+            self._dtype,
+        )
+        index = (), whole_number("index_dim", index_dim), self._dtype
+        self._buffers = [_Buffer(name, *main) for name in ("keys", "values")]
+        self._buffers += [_Buffer(name, *index) for name in ("raw", "pooled")]
+        self._offset = self._mirror = 0
+        self._reserved = [0, 0]
+
+    @property
+    def offset(self) -> int:
+        """The number of tokens held."""
+        return self._offset
+
+    @property
+    def pooled_len(self) -> int:
+        """The number of whole blocks held."""
+        return self._offset // self._ratio
+
+    @property
+    def capacities(self) -> list[int]:
+        """The rows of keys, values, raw and pooled, then the columns of the mirror."""
+        return [*(buffer.capacity for buffer in self._buffers), self._mirror]
+
+    @property
+    def reserved(self) -> list[int]:
+        """The rows reserved for raw and for pooled."""
+        return self._reserved.copy()
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the four buffers at their reported capacities."""
+        return sum(buffer.rows(0, buffer.capacity).nbytes for buffer in self._buffers)
+
+    @property
+    def total_nbytes(self) -> int:
+        """All the storage that is allocated."""
+        return sum(buffer.storage.nbytes for buffer in self._buffers)
+
+    def _grow(self, wanted: Sequence[tuple[_Buffer, int]]) -> bool:
+        held = self.total_nbytes
+        for buffer, rows in wanted:
+            buffer.make_room(rows)
+        for buffer, rows in wanted:
+            buffer.exists, buffer.capacity = True, rows
+        return self.total_nbytes != held
+
+    def _extend(self, tokens: int) -> bool:
+        """Count more tokens, whose rows the caller then writes. Returns whether storage moved."""
+        (keys, values, raw, pooled), end = self._buffers, self._offset + tokens
+        blocks, wanted = end // self._ratio, []
+        if end > raw.capacity or not raw.exists:
+            wanted.append((raw, max(_whole_grains(end), 2 * raw.capacity, self._reserved[0])))
+        pools = blocks > self._offset // self._ratio
+        if pools and blocks > pooled.capacity:
+            rows = max(_whole_grains(blocks), 2 * pooled.capacity, self._reserved[1])
+            wanted.append((pooled, rows))
+        if end > keys.capacity or not keys.exists:
+            kept = self._offset if self._offset % _GRAIN else keys.capacity
+            wanted += [(buffer, kept + _whole_grains(tokens)) for buffer in (keys, values)]
+        moved = bool(wanted) and self._grow(wanted)
+        self._offset, self._mirror = end, pooled.capacity if pools else self._mirror
+        return moved
+
+    def _storage(self) -> dict[str, np.ndarray]:
+        """The arrays that compiled kernels read and write."""
+        return {buffer.name: buffer.storage for buffer in self._buffers}
+
+    def append(self, keys: Any, values: Any, raw: Any, pooled: Any = None) -> None:
+        """Add tokens, with a pooled key for each block that they complete.
+
+        Without `pooled`, those are the plain means of the blocks' raw keys.
+        """
+        start, first, (*by_token, by_block) = self._offset, self.pooled_len, self._buffers
+        tokens = by_token[0].checked(keys).shape[-2]
+        given = [
+            x.checked(new, tokens) for x, new in zip(by_token, (keys, values, raw), strict=True)
+        ]
+        blocks = (start + tokens) // self._ratio - first
+        pooled = None if pooled is None else by_block.checked(pooled, blocks)
+        self._extend(tokens)
+        for buffer, new in zip(by_token, given, strict=True):
+            buffer.rows(start, self._offset)[...] = new
+        if pooled is None:
+            members = by_token[2].rows(first * self._ratio, self.pooled_len * self._ratio)
+            pooled = members.reshape(blocks, self._ratio, members.shape[2]).mean(1, np.float32)
+        by_block.rows(first, self.pooled_len)[...] = pooled
+
+    def _reserve(self, rows: Sequence[int], creates: bool) -> None:
+        indexed = zip(self._buffers[2:], rows, self._reserved, strict=True)
+        wanted = [(buffer, max(new, old, buffer.capacity)) for buffer, new, old in indexed]
+        self._grow([(buffer, count) for buffer, count in wanted if creates or buffer.exists])
+        self._reserved = [count for _, count in wanted]
+
+    def reserve(self, raw: int, pooled: int) -> None:
+        """Have at least so many rows of raw and pooled keys, from when each buffer exists."""
+        self._reserve([whole_number("raw", raw), whole_number("pooled", pooled)], creates=False)
+
+    def ensure(self, tokens: int) -> None:
+        """Reserve and allocate powers of two that hold a step of so many more tokens."""
+        end, blocks = self._offset + whole_number("tokens", tokens), -(-int(tokens) // self._ratio)
+        needs = [(end, blocks * self._ratio), (end // self._ratio, blocks)]
+        held = zip(needs, self._buffers[2:], self._reserved, strict=True)
+        self._reserve([_bucket(*need, x.capacity, old) for need, x, old in held], creates=True)
+
+    def trim(self, n: int) -> int:
+        """Forget up to `n` of the last tokens, and return how many. No memory is touched."""
+        trimmed = min(whole_number("n", n), self._offset)
+        self._offset -= trimmed
+        return trimmed
+
+    def state(self) -> CacheState:
+        """Read-only views of the valid rows, which later writes show through."""
+        *by_token, by_block = self._buffers
+        views = [_read_only(x.rows(0, self._offset)) if x.exists else None for x in by_token]
+        pooled = _read_only(by_block.rows(0, self.pooled_len)) if self.pooled_len else None
+        return CacheState._make([*views, pooled])
+
+    def snapshot(self) -> CacheState:
+        """A copy of the state, which may be restored any number of times."""
+        return CacheState._make(x if x is None else _read_only(x.copy()) for x in self.state())
+
+    def restore(self, snapshot: CacheState) -> None:
+        """Go back to a snapshot of this cache, or of one that is built alike."""
+        if not isinstance(snapshot, tuple) or len(snapshot) != len(self._buffers):
+            raise InputError("restore takes what snapshot() gave: keys, values, raw and pooled")
+        offset = 0 if snapshot[0] is None else self._buffers[0].checked(snapshot[0]).shape[-2]
+        counts, restored = [offset, offset, offset, offset // self._ratio], []
+        for buffer, saved, count in zip(self._buffers, snapshot, counts, strict=True):
+            if saved is None and count:
+                raise InputError(f"the snapshot has {offset} tokens, but lacks their {buffer.name}")
+            rows = None if saved is None else buffer.checked(saved, count)
+            if rows is not None and rows.dtype != self._dtype:
+                raise InputError(f"the snapshot holds {rows.dtype}, but the cache {self._dtype}")
+            restored.append(buffer.holding(rows))
+        self._buffers, self._offset, self._mirror, self._reserved = restored, offset, 0, counts[2:]
+
+    def view(self) -> np.ndarray | None:
+        """The pooled keys as float32 [1, 1, index_dim, pooled_len], or None if there are none.
+
+        The kernels score the pooled keys where they lie, so this mirror is made only when asked
+        for, and can never be out of date.
+        """
+        pooled = self.state().pooled
+        if pooled is None:
+            return None
+        if self._mirror < self.pooled_len:
+            self._mirror = self._buffers[3].capacity
+        return pooled.swapaxes(1, 2)[None].astype(np.float32, order="C")

@@ -1,0 +1,53 @@
+"""Choosing a token from its logits."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from kernweave.errors import InputError, ModelError, whole_number
+
+_NUMBER = int | float | np.number
+
+
+class Sampler:
+    """Each token takes one random number, so speculation does not change what a seed gives."""
+
+    def __init__(
+        self, temperature: float, top_k: int | None, top_p: float, seed: int | None
+    ) -> None:
+        if not isinstance(temperature, _NUMBER) or not 0 <= temperature < math.inf:
+            raise InputError(f"temperature must be a number of 0 or more, not {temperature!r}")
+        if not isinstance(top_p, _NUMBER) or not 0 < top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}")
+        self._temperature, self._top_p = float(temperature), float(top_p)
+        self._top_k = None if top_k is None else whole_number("top_k", top_k, 1)
+        self._random = np.random.default_rng(None if seed is None else whole_number("seed", seed))
+
+    def _candidates(self, weights: np.ndarray) -> np.ndarray:
+        """The tokens that top-k and then top-p leave, likeliest first."""
+        count = min(self._top_k or len(weights), len(weights))
+        # Tokens that are too light to count even all together need not be sorted.
+        lightest = np.partition(weights, -count)[-count] if self._top_k else 0
+        total = 0 if self._top_k else weights.sum()
+        order = np.flatnonzero(weights >= max(lightest, (1 - self._top_p) * total / count))
+        order = order[np.argsort(-weights[order], kind="stable")][:count]
+        sums = np.cumsum(weights[order])
+        return order[: np.searchsorted(sums, self._top_p * (total or sums[-1])) + 1]
+
+    def __call__(self, logits: np.ndarray) -> int:
+        best = int(logits.argmax())  # the first NaN, if there is one
+        if not math.isfinite(logits[best]):
+            raise ModelError(
+                f"the model gave the logit {logits[best]}: its weights are damaged, or its "
+                "numbers overflow this precision or cache type"
+            )
+        if self._temperature == 0:
+            return best
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits.astype(np.float64) - logits[best]) / self._temperature)
+        order = self._candidates(weights) if self._top_k or self._top_p < 1 else None
+        sums = np.cumsum(weights if order is None else weights[order])
+        place = int(np.searchsorted(sums, self._random.random() * sums[-1], "right"))
+        return place if order is None else int(order[place])

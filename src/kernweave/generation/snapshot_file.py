@@ -1,0 +1,75 @@
+"""Snapshots on disk: a safetensors file whose metadata names the model and holds a checksum."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from kernweave.artifact.container import atomic_write
+from kernweave.errors import ArtifactError, InputError
+
+FORMAT, VERSION = "kernweave-snapshot", 1
+
+
+@dataclass(frozen=True)
+class Identity:
+    """All that the numbers in a cache depend on."""
+
+    precision: str
+    cache_dtype: str
+    model: str  # a digest of the config and the weights
+
+
+def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
+    checksum = 0
+    for name, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), checksum)
+        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
+    return str(checksum)
+
+
+def write_snapshot(path: Path, identity: Identity, arrays: Mapping[str, np.ndarray]) -> None:
+    dense = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    facts = {"format": FORMAT, "version": str(VERSION), "checksum": _checksum(dense)}
+    with atomic_write(path) as file:
+        file.write(save(dense, facts | asdict(identity)))
+
+
+def _check(facts: Mapping[str, str], identity: Identity) -> None:
+    if facts.get("format") != FORMAT:
+        raise InputError("not a Kernweave snapshot")
+    if facts["version"] != str(VERSION):
+        raise InputError(f"format version {facts['version']} is unknown here; upgrade Kernweave")
+    for name in ("precision", "cache_dtype"):
+        if facts[name] != (own := getattr(identity, name)):
+            raise InputError(f"it was made with the {name} {facts[name]}, not {own}")
+    if facts["model"] != identity.model:
+        raise InputError("it was made by another model, with other weights or another config")
+
+
+@contextmanager
+def read_snapshot(path: Path, identity: Identity) -> Iterator[dict[str, np.ndarray]]:
+    """The arrays. Whatever is found to be wrong with them is reported as the file's fault."""
+    try:
+        path.open("rb").close()  # for the system's own words on a file that cannot be read
+        with safe_open(path, "np") as file:
+            _check(facts := file.metadata() or {}, identity)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(arrays) != facts["checksum"]:
+            raise InputError("damaged: its checksum does not match")
+        yield arrays
+    except OSError as error:
+        raise ArtifactError(f"{path}: {error.strerror or error}") from None
+    except SafetensorError as error:
+        raise ArtifactError(f"{path}: damaged, or not a Kernweave snapshot: {error}") from None
+    except KeyError as error:
+        raise ArtifactError(f"{path}: damaged: it lacks {error}") from None
+    except InputError as error:
+        raise ArtifactError(f"{path}: {error}") from None

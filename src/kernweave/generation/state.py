@@ -1,0 +1,191 @@
+"""All that a model remembers of one sequence, and the steps that extend it or take it back."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kernweave.errors import InputError, whole_number
+from kernweave.frontends.decoder.config import DecoderConfig
+from kernweave.generation.qsa_cache import CacheState, QSACache
+from kernweave.generation.snapshot_file import Identity, read_snapshot, write_snapshot
+from kernweave.runtime.model import Model
+from kernweave.runtime.resident import ResidentCall
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What the sequences of one model share."""
+
+    model: Model
+    config: DecoderConfig
+    cache_dtype: np.dtype[Any]
+    chunk: int  # the most tokens in one step
+    identity: Callable[[], Identity]
+
+
+class DecoderState:
+    """Made by `Decoder.start`. One thread at a time may use it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, config = engine, engine.config
+        layers = [(f"layers.{n}", recurrent) for n, recurrent in enumerate(config.is_recurrent)]
+        self._recurrent = [layer for layer, recurrent in layers if recurrent]
+        self._caches = {layer: self._new_cache() for layer, recurrent in layers if not recurrent}
+        self._call: ResidentCall | None = None  # until a cache's storage moves
+        self._tokens: list[int] = []
+        self._logits: np.ndarray | None = None  # of the last token, unless it was trimmed back to
+        self._changes = 0
+        # A recurrent state cannot be cut back, so it is kept for some lengths of the sequence.
+        self._checkpoints = {0: self._blank()}
+
+    def _new_cache(self) -> QSACache:
+        config, indexer = self._engine.config, self._engine.config.indexer
+        return QSACache(
+            kv_heads=config.kv_heads,
+            head_dim=config.head_width,
+            index_dim=indexer.width if indexer else 0,
+            ratio=indexer.ratio if indexer else 1,
+            dtype=self._engine.cache_dtype,
+        )
+
+    def _blank(self) -> Arrays:
+        net = self._engine.config.delta_net
+        shapes = {"window": (net.taps - 1, net.channels), "state": net.state_shape} if net else {}
+        zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        return {f"{layer}.{name}": x for layer in self._recurrent for name, x in zeros.items()}
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._tokens.copy()
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def _checked(self, tokens: Any, after: int) -> list[int]:
+        config = self._engine.config
+        array = np.asarray(tokens if isinstance(tokens, Sequence | np.ndarray) else None, object)
+        if array.ndim != 1 or not array.size:
+            raise InputError("tokens must be a list of one or more token numbers")
+        numbers = [whole_number("a token", token) for token in array]
+        if max(numbers) >= config.vocabulary:
+            raise InputError.out_of_range("tokens", max(numbers), config.vocabulary)
+        if (length := after + len(numbers)) > config.longest:
+            raise InputError(f"{length} tokens are more than the model's {config.longest}")
+        return numbers
+
+    def _cut(self, length: int) -> None:
+        for cache in self._caches.values():
+            cache.trim(cache.offset - length)
+        del self._tokens[length:]
+        self._checkpoints = {n: x for n, x in self._checkpoints.items() if n <= length}
+
+    def _resident(self, tokens: int) -> ResidentCall:
+        call, self._call = self._call, None
+        moves = [cache._extend(tokens) for cache in self._caches.values()]
+        if call is None or any(moves):
+            taken = {spec.name for spec in self._engine.model.inputs}
+            buffers = {
+                name: array
+                for layer, cache in self._caches.items()
+                for kind, array in cache._storage().items()
+                if (name := f"{layer}.{kind}") in taken
+            }
+            call = ResidentCall(self._engine.model, buffers)
+        self._call = call
+        return call
+
+    def _step(self, tokens: list[int], wanted: int) -> np.ndarray:
+        past = len(self._tokens)
+        checkpoints: dict[int, Arrays] = {}
+        feeds = {"tokens": np.array(tokens, np.int64), "counts": np.array([past, wanted], np.int64)}
+        before = self._checkpoints[past] if self._recurrent else {}
+        self._changes, self._logits = self._changes + 1, None
+        try:
+            outputs = self._resident(len(tokens))(feeds | before)
+            for layer in self._recurrent:
+                states, windows = outputs[f"{layer}.states"], outputs[f"{layer}.windows"]
+                for n, state in enumerate(states):
+                    own = checkpoints.setdefault(past + len(tokens) - len(states) + 1 + n, {})
+                    own[f"{layer}.state"] = state
+                    own[f"{layer}.window"] = windows[n : n + len(windows) - len(states) + 1]
+            self._checkpoints = {past: before, **checkpoints}
+            self._tokens += tokens
+        except BaseException:  # Ctrl-C too must leave the caches level with the tokens
+            self._cut(past)
+            raise
+        self._logits = outputs["logits"][-1].copy()
+        return outputs["logits"]
+
+    def feed(self, tokens: Sequence[int] | np.ndarray, logits: int = 1) -> np.ndarray:
+        """Run the model on more tokens. Returns the last `logits` tokens' logits, a row each."""
+        numbers, chunk = self._checked(tokens, len(self)), self._engine.chunk
+        if whole_number("logits", logits, 1) > len(numbers):
+            raise InputError(f"{len(numbers)} tokens cannot give {logits} rows of logits")
+        rows = []
+        for start in range(0, len(numbers), chunk):
+            part = numbers[start : start + chunk]
+            wanted = min(logits - (len(numbers) - start - len(part)), len(part))
+            result = self._step(part, max(wanted, 1))
+            rows += [result] * (wanted > 0)
+        return np.concatenate(rows) if rows[1:] else rows[0]
+
+    def _rewind(self, length: int) -> int:
+        """Go back to this length, or to the nearest before it that needs no computing."""
+        if self._recurrent:
+            length = max((n for n in self._checkpoints if n <= length), default=0)
+        if length < len(self):
+            self._changes, self._logits = self._changes + 1, None
+            self._cut(length)
+            self._checkpoints = self._checkpoints or {0: self._blank()}
+        return length
+
+    def trim(self, n: int) -> int:
+        """Forget up to `n` of the last tokens, and return how many.
+
+        Recurrent layers go straight back to where the last step began, or to any of its last 16
+        tokens whose logits it gave. To reach any other place, they compute the sequence again.
+        """
+        trimmed = min(whole_number("n", n), len(self))
+        kept = self._tokens[: len(self) - trimmed]
+        if (reached := self._rewind(len(kept))) < len(kept):
+            self.feed(kept[reached:])
+        return trimmed
+
+    def _become(self, tokens: Any) -> tuple[np.ndarray, int]:
+        """Hold just these tokens. Returns the last one's logits, and how many were held already."""
+        numbers = self._checked(tokens, 0)
+        if numbers == self._tokens and self._logits is not None:
+            return self._logits, len(numbers)
+        pairs = zip(numbers[:-1], self._tokens, strict=False)
+        reused = self._rewind(sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        return self.feed(numbers[reused:])[0], reused
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a snapshot. An older file of that name is replaced only by a whole one."""
+        arrays = {"tokens": np.array(self._tokens, np.int64)}
+        arrays |= self._checkpoints[len(self)] if self._recurrent else {}
+        arrays |= {} if self._logits is None else {"logits": self._logits}
+        for layer, cache in self._caches.items():
+            parts = cache.state()._asdict().items()
+            arrays |= {f"{layer}.{name}": x for name, x in parts if x is not None}
+        write_snapshot(Path(path), self._engine.identity(), arrays)
+
+    def _restore(self, path: Path) -> None:
+        with read_snapshot(path, self._engine.identity()) as arrays:
+            self._tokens = self._checked(arrays["tokens"], 0) if arrays["tokens"].size else []
+            for layer, cache in self._caches.items():
+                saved = CacheState._make(arrays.get(f"{layer}.{x}") for x in CacheState._fields)
+                cache.restore(saved)
+                if cache.offset != len(self):
+                    raise InputError(f"{layer} holds {cache.offset} of {len(self)} tokens")
+            self._checkpoints = {len(self): {name: arrays[name] for name in self._blank()}}
+            self._logits = arrays.get("logits")

@@ -1,0 +1,158 @@
+"""A model's tokenizer, chat template and stop tokens, from the files beside its weights."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
+
+from kernweave.errors import InputError, ModelError
+from kernweave.frontends.sources import locate
+from kernweave.json_fields import Field
+
+_CONTEXT = 4  # earlier tokens that are decoded along with new ones, since spacing depends on them
+
+
+def _optional_json(path: Path) -> Field:
+    return locate(path).json if path.exists() else Field({}, str(path), ModelError)
+
+
+def _text_of(path: Path) -> str:
+    try:
+        return locate(path).read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ModelError(f"{path}: not UTF-8 text") from None
+
+
+class _GenerationTag(Extension):
+    """Templates mark the assistant's part with it, for training. It changes no text."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _reject(message: str) -> NoReturn:
+    raise InputError(f"the chat template refuses these messages: {message}")
+
+
+def _environment() -> jinja2.Environment:
+    """A sandbox, with the settings and helpers that templates on the hub are written for."""
+    extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
+    box = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    box.filters["tojson"] = lambda value, **how: json.dumps(value, **{"ensure_ascii": False} | how)
+    box.globals.update(raise_exception=_reject, strftime_now=datetime.now().strftime)
+    return box
+
+
+class Text:
+    def __init__(self, folder: Path, config: Field) -> None:
+        self._folder, self._config, self._path = folder, config, folder / "tokenizer.json"
+        self._settings = _optional_json(folder / "tokenizer_config.json")
+        self.has_tokenizer = self._path.exists()
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        if not self.has_tokenizer:
+            raise ModelError(f"{self._path} is missing, so the prompt has to be token numbers")
+        text = _text_of(self._path)
+        try:
+            tokenizer = Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"{self._path}: cannot read it as a tokenizer: {error}") from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @cached_property
+    def _special(self) -> dict[str, str]:
+        """Such as `eos_token`, each given as text or as an object that holds it."""
+        found = {}
+        for file in (_optional_json(self._folder / "special_tokens_map.json"), self._settings):
+            for name, token in file.members().items():
+                if name.endswith("_token") and isinstance(token.value, str | dict):
+                    found[name] = (
+                        token["content"] if isinstance(token.value, dict) else token
+                    ).text()
+        return found
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        files = [_optional_json(self._folder / "generation_config.json"), self._config]
+        for file in [*files, self._config.get("text_config", {})]:
+            if (given := file.get("eos_token_id")).value is not None:
+                listed = given.elements() if isinstance(given.value, list) else [given]
+                return frozenset(token.integer() for token in listed)
+        return frozenset()
+
+    @cached_property
+    def _template(self) -> tuple[str, str] | None:
+        """Its file and its text."""
+        if (path := self._folder / "chat_template.jinja").exists():
+            return str(path), _text_of(path)
+        for file in (self._settings, _optional_json(self._folder / "chat_template.json")):
+            template = file.get("chat_template")
+            if isinstance(template.value, list):
+                named = {x["name"].text(): x["template"] for x in template.elements()}
+                template = named.get("default") or template.fail("none is named 'default'")
+            if template.value is not None:
+                return file.label, template.text()
+        return None
+
+    def _rendered(self, messages: Sequence[Any]) -> str:
+        if self._template is None:
+            raise InputError(f"{self._folder} has no chat template, so the prompt has to be text")
+        if not all(isinstance(x, Mapping) and "role" in x and "content" in x for x in messages):
+            raise InputError("each message must be a mapping with a 'role' and a 'content'")
+        (label, text), special = self._template, self._special
+        try:
+            template = _environment().from_string(text)
+            return template.render(messages=messages, add_generation_prompt=True, **special)
+        except InputError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ModelError(f"{label}: the chat template failed: {error}") from None
+
+    def encode(self, prompt: str | Sequence[Any], chat: bool) -> list[int]:
+        """Text, or messages. With `chat`, text is a user's message if there is a template."""
+        if isinstance(prompt, str) and chat and self._template:
+            prompt = [{"role": "user", "content": prompt}]
+        text = prompt if isinstance(prompt, str) else self._rendered(prompt)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid text at character {error.start}") from None
+        # A template writes its own special tokens.
+        encoded = self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+        if not encoded.ids:
+            raise InputError("the prompt is empty")
+        return list(encoded.ids)
+
+    def stream(self, prompt: Sequence[int]) -> Callable[[Sequence[int], bool], str]:
+        """A function from more tokens, and whether they are the last, to the text they complete."""
+        if not self.has_tokenizer:
+            return lambda tokens, last: ""
+        decode, window = self._tokenizer.decode, list(prompt[-_CONTEXT:])
+        shown = len(window)
+
+        def more(tokens: Sequence[int], last: bool) -> str:
+            nonlocal window, shown
+            window += tokens
+            before, text = decode(window[:shown]), decode(window)
+            if len(text) <= len(before) or (text.endswith("\ufffd") and not last):
+                return ""  # a character's bytes are still to come
+            window = window[shown:]
+            shown = len(window)
+            return str(text[len(before) :])
+
+        return more
