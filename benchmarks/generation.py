@@ -47,7 +47,7 @@ def _parse() -> argparse.Namespace:
 
 
 def _decoder(model: DecoderModel, mode: str, folder: Path, threads: int) -> Decoder:
-    """Narrow weights are read as they are stored, so the checkpoint is stored in the mode's type."""
+    """Narrow weights are read as they are, so the checkpoint is stored in the mode's type."""
     (dtype, precision, _), checkpoint = MODES[mode], model.checkpoint
     shutil.copy(model.folder / CONFIG, folder)
     weights = {name: checkpoint.read(name).astype(dtype) for name in checkpoint.shapes}
@@ -87,10 +87,11 @@ def _rows(
     decoder, rows = _decoder(model, mode, folder, given.threads), []
     write_gguf(model, folder / "model.gguf", MODES[mode][2])
     peer = LlamaBench(given.llama_bench, folder / "model.gguf", given.threads)
-    for stage, counts in (("prefill", (given.prompt, 0)), ("decode", (0, given.generate))):
-        ours = _our_rate(decoder, *counts, given.depth)
-        theirs = [partial(peer.rate, *counts, given.depth, flash) for flash in (False, True)]
-        rounds = np.array([[rate() for rate in (ours, *theirs)] for _ in range(given.rounds)])
+    for stage, prompt, generated in (("prefill", given.prompt, 0), ("decode", 0, given.generate)):
+        counts = prompt, generated, given.depth
+        rates = [_our_rate(decoder, *counts)]
+        rates += [partial(peer.rate, *counts, flash) for flash in (False, True)]
+        rounds = np.array([[rate() for rate in rates] for _ in range(given.rounds)])
         medians = np.median(rounds, 0)
         best = 1 + medians[1:].argmax()  # llama.cpp with or without flash attention
         ratio = Estimate.of(rounds[:, 0] / rounds[:, best])

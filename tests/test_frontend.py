@@ -37,7 +37,7 @@ def assert_is_dense(source):
 
 
 def shapes_of(model, shapes=None):
-    return [port.spec().shape for port in graph_of(model, shapes).signature.inputs]
+    return [port.spec.shape for port in graph_of(model, shapes).signature.inputs]
 
 
 def test_every_kind_of_source(tmp_path):

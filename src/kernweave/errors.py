@@ -34,7 +34,8 @@ class TableError(KernweaveError):
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
     """An argument that counts something."""
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+    is_whole = type(value) is int or (not isinstance(value, bool) and isinstance(value, Integral))
+    if not is_whole or value < least:
         raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
     return int(value)
 

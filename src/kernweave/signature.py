@@ -36,6 +36,7 @@ class Port:
     dtype: np.dtype[Any]
     shape: Shape
 
+    @cached_property
     def spec(self) -> TensorSpec:
         shape = tuple(size if isinstance(size, int) else str(size) for size in self.shape)
         return TensorSpec(self.name, self.dtype, shape)
@@ -123,14 +124,14 @@ class Signature:
                     f"input {port.name!r} must have shape {list(port.shape)}, "
                     f"but has {list(array.shape)}"
                 )
-            for axis, (want, got) in enumerate(zip(port.shape, array.shape, strict=True)):
-                if not isinstance(want, int):
+            for axis, (want, got) in enumerate(zip(port.spec.shape, array.shape, strict=True)):
+                if isinstance(want, str):
                     place = f"axis {axis} of input {port.name!r}"
-                    origin.setdefault(str(want), place)
-                    if sizes.setdefault(str(want), got) != got:
+                    origin.setdefault(want, place)
+                    if sizes.setdefault(want, got) != got:
                         raise InputError(
-                            f"{place} is {got} but {origin[str(want)]} is {sizes[str(want)]}; "
-                            f"both are {str(want)!r} and must agree"
+                            f"{place} is {got} but {origin[want]} is {sizes[want]}; "
+                            f"both are {want!r} and must agree"
                         )
         by_name = {port.name: array for port, array in zip(self.inputs, arrays, strict=True)}
         for symbol in self.value_symbols:
@@ -199,6 +200,8 @@ def cache_dtype_named(dtype: Any) -> np.dtype[Any]:
 
 
 def _array(port: Port, value: Any) -> np.ndarray:
+    if type(value) is np.ndarray and value.dtype == port.dtype and value.flags.carray:
+        return value
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

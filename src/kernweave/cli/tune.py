@@ -108,7 +108,7 @@ def tune(
     workload.need_source_model("tune")
     check_destination(path, model)
     graph = workload.model_file.convert(workload.compile_shapes()).graph
-    feeds = workload.feeds([port.spec() for port in graph.signature.inputs])
+    feeds = workload.feeds([port.spec for port in graph.signature.inputs])
     with editing(path):
         pass  # a table that cannot be read or written is reported before any slow work
     with progress_bar() as progress:

@@ -80,7 +80,7 @@ def verify(
     workload = options.completed(workload, weights, random_weights, parameters, precision or "f32")
     workload.need_source_model("verify")
     imported = workload.model_file.convert(workload.compile_shapes())
-    feeds = workload.feeds([port.spec() for port in imported.graph.signature.inputs])
+    feeds = workload.feeds([port.spec for port in imported.graph.signature.inputs])
     if narrow == FULL:
         tolerance = _TOLERANCE if tolerance is None else tolerance
         with progress_bar() as progress:

@@ -72,10 +72,10 @@ class DecoderState:
 
     def _checked(self, tokens: Any, after: int) -> list[int]:
         config = self._engine.config
-        array = np.asarray(tokens if isinstance(tokens, Sequence | np.ndarray) else None, object)
-        if array.ndim != 1 or not array.size:
+        given = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        if not isinstance(given, list | tuple | range) or not given:
             raise InputError("tokens must be a list of one or more token numbers")
-        numbers = [whole_number("a token", token) for token in array]
+        numbers = [whole_number("a token", token) for token in given]
         if max(numbers) >= config.vocabulary:
             raise InputError.out_of_range("tokens", max(numbers), config.vocabulary)
         if (length := after + len(numbers)) > config.longest:

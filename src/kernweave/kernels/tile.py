@@ -18,6 +18,8 @@ _LINE = 64
 # Later weights are fetched from several pages at once, each with a hardware prefetcher behind it.
 _STREAMS = 4
 _LOOKAHEAD = 1536  # bytes between the weights in use and those on their way to the nearest cache
+# A tile of no more rows waits for memory, and that second fetch only takes up its requests.
+_STARVED = 2
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ def _generate(tile: Tile, target: Target) -> Function:
                 weights.append(reader.read(step, header))
                 first = step * packing.step_bytes
                 lines = range(first + -first % _LINE, first + packing.step_bytes, _LINE)
-                for line in lines if tile.prefetches else ():
+                for line in lines if tile.prefetches and tile.rows > _STARVED else ():
                     f.prefetch(reader.position.get().at(line + _LOOKAHEAD, U8), level=1)
             for row, start in enumerate(rows):
                 xs = [f.value(f.load(start.at((k + n) * stride), word), vector) for n in steps]

@@ -87,11 +87,11 @@ class Model:
 
     @property
     def inputs(self) -> list[TensorSpec]:
-        return [port.spec() for port in self._signature.inputs]
+        return [port.spec for port in self._signature.inputs]
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        return [port.spec() for port in self._signature.outputs]
+        return [port.spec for port in self._signature.outputs]
 
     @property
     def updated(self) -> list[str]:

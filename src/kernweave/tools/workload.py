@@ -95,7 +95,7 @@ class Workload:
 
     def fixed_graph(self, purpose: str) -> Graph:
         graph = self.model_file.convert(self.compile_shapes()).graph
-        for spec in (port.spec() for port in graph.signature.inputs):
+        for spec in (port.spec for port in graph.signature.inputs):
             if not all(isinstance(size, int) for size in spec.shape):
                 example = "x".join(str(n if isinstance(n, int) else 1) for n in spec.shape)
                 raise ModelError(
