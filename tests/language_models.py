@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import sys
+from unittest import mock
 
 import numpy as np
 import torch
@@ -78,15 +80,18 @@ def edit_config(folder, **options):
 @contextlib.contextmanager
 def _ties_to_the_lowest_block(model):
     """The oracle leaves ties to chance, unless its own stable selection is switched on."""
-    module = __import__(type(model).__module__, fromlist=["select_topk_indices"])
+    module = sys.modules[type(model).__module__]
     select = getattr(module, "select_topk_indices", None)
-    if select:
-        module.select_topk_indices = lambda scores, budget: select(scores, budget, True)
-    try:
+
+    def stable(scores, budget):
+        # Nor may the cutoff fall between two scores so close that a rounding could swap them.
+        pairs = scores.sort(descending=True).values[..., budget - 1 : budget + 1]
+        gaps = -pairs.diff() / pairs[..., :1]
+        assert not ((gaps > 0) & (gaps < 5e-6)).any()
+        return select(scores, budget, True)
+
+    with mock.patch.object(module, "select_topk_indices", stable, create=True):
         yield
-    finally:
-        if select:
-            module.select_topk_indices = select
 
 
 def reference_logits(model, tokens):

@@ -4,8 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from kernweave.frontends.onnx.importer import import_onnx
-from kernweave.frontends.onnx.reader import OnnxFile
+from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
 
 
@@ -23,7 +22,7 @@ def random_array(rng, shape, dtype="float32"):
 
 
 def graph_of(model, shapes=None):
-    return import_onnx(OnnxFile(locate(model)), shapes).graph
+    return open_model_file(locate(model)).convert(shapes).graph
 
 
 class Net:

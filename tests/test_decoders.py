@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from checks import optimised, products_in
 from language_models import HYBRID, assert_logits, reference_logits, saved_model
 from safetensors.numpy import load_file, save_file
 
@@ -132,3 +133,12 @@ def test_results_do_not_depend_on_the_thread_count(tmp_path, rng):
         state = kernweave.Decoder(tmp_path, threads=threads).start()
         results.append(np.concatenate([state.feed(tokens, 700), state.feed([5])]))
     assert all(np.array_equal(result, results[0]) for result in results)
+
+
+def test_the_layers_that_choose_experts_and_blocks_keep_their_precision(tmp_path):
+    saved_model(tmp_path, "qwen4_exp", num_experts=16)
+    products = products_in(optimised(tmp_path / "config.json", precision="bf16"))
+    full = [x.sources for x in products if x.inputs[1].dtype == "f4" and x.inputs[1].size >= 256]
+    kinds = ("self_attn.indexer.index_qk_proj", "mlp.gate")
+    deciding = [f"layers.{layer}.{kind}" for layer in (0, 1) for kind in kinds]
+    assert all(name in sources for name, sources in zip(deciding, full, strict=True))

@@ -69,11 +69,13 @@ def generate(
 ) -> None:
     """Generate text with a language model."""
     from kernweave.generation.decoder import Decoder
+    from kernweave.generation.snapshot_file import check_replaceable
 
     if system is not None and not chat:
         raise typer.BadParameter("it excludes --no-chat", param_hint="--system")
     if save_snapshot:
         check_destination(save_snapshot, model)
+        check_replaceable(save_snapshot)
     text = _standard_input() if prompt == "-" else prompt
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
     with progress_bar() as progress:

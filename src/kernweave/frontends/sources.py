@@ -102,11 +102,22 @@ def _download(address: str) -> Path:
 def download_folder(address: str, patterns: Sequence[str]) -> Path:
     """The folder of a file on the hub, with those of its neighbours that match a pattern."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Passing(tqdm):
+        """Drawn only on a terminal, and gone afterwards: mostly there is nothing to fetch."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            start: Any = super().__init__
+            start(*arguments, **options | {"disable": None, "leave": False})
 
     with _from_hub(address) as (repository, revision, file):
         inner = PurePosixPath(file).parent
         wanted = [str(inner / pattern) for pattern in patterns]
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted), inner)
+        folder = snapshot_download(
+            repository, revision=revision, allow_patterns=wanted, tqdm_class=Passing
+        )
+        return Path(folder, inner)
 
 
 def locate(source: Any) -> Source:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from kernweave.artifact.cache import content_digest
@@ -19,8 +18,6 @@ from kernweave.generation.snapshot_file import Identity
 from kernweave.generation.state import DecoderState, Engine
 from kernweave.generation.text import Text
 from kernweave.passes.precision import Precision
-
-_ROUTERS = "layers.*.mlp.gate"  # small, and a rounding there would pick other experts
 
 
 class Decoder:
@@ -48,8 +45,6 @@ class Decoder:
         file = open_decoder(source)
         found = file.decoder
         assert found is not None
-        if found.config.experts and narrowed.name != "f32":
-            narrowed = Precision.of(precision, [_ROUTERS])
         self._text = Text(found.folder, source.json)
 
         @cache
@@ -63,7 +58,7 @@ class Decoder:
         """An empty sequence, or the one in a snapshot file that this model made."""
         state = DecoderState(self._engine)
         if snapshot is not None:
-            state._restore(Path(snapshot))
+            state._restore(snapshot)
         return state
 
     def generate(

@@ -81,7 +81,10 @@ class _Buffer:
 
     def checked(self, given: Any, rows: int | None = None) -> np.ndarray:
         """With `rows` None, any number of them will do."""
-        array = np.asarray(given)
+        try:
+            array = np.asarray(given)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InputError(f"{self.name} is not an array: {error}") from None
         if array.dtype.kind != "f" and array.dtype.name != "bfloat16":
             raise InputError(f"{self.name} must hold floats, not {array.dtype}")
         found = array.shape[-2] if array.ndim > 1 else 0

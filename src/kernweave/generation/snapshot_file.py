@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -35,7 +37,22 @@ def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
     return str(checksum)
 
 
-def write_snapshot(path: Path, identity: Identity, arrays: Mapping[str, np.ndarray]) -> None:
+def _as_path(given: Any) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise ArtifactError(f"a snapshot is a path, not {type(given).__name__}")
+    return Path(given)
+
+
+def check_replaceable(path: Path) -> None:
+    """A mistyped name must not cost anyone a file, least of all the model's own weights."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if FORMAT.encode() not in file.read(4096):  # the metadata comes first
+                raise ArtifactError(f"{path}: it is not a snapshot, so it will not be replaced")
+
+
+def write_snapshot(given: Any, identity: Identity, arrays: Mapping[str, np.ndarray]) -> None:
+    check_replaceable(path := _as_path(given))
     dense = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     facts = {"format": FORMAT, "version": str(VERSION), "checksum": _checksum(dense)}
     with atomic_write(path) as file:
@@ -55,8 +72,9 @@ def _check(facts: Mapping[str, str], identity: Identity) -> None:
 
 
 @contextmanager
-def read_snapshot(path: Path, identity: Identity) -> Iterator[dict[str, np.ndarray]]:
+def read_snapshot(given: Any, identity: Identity) -> Iterator[dict[str, np.ndarray]]:
     """The arrays. Whatever is found to be wrong with them is reported as the file's fault."""
+    path = _as_path(given)
     try:
         path.open("rb").close()  # for the system's own words on a file that cannot be read
         with safe_open(path, "np") as file:

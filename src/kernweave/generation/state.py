@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -177,9 +176,9 @@ class DecoderState:
         for layer, cache in self._caches.items():
             parts = cache.state()._asdict().items()
             arrays |= {f"{layer}.{name}": x for name, x in parts if x is not None}
-        write_snapshot(Path(path), self._engine.identity(), arrays)
+        write_snapshot(path, self._engine.identity(), arrays)
 
-    def _restore(self, path: Path) -> None:
+    def _restore(self, path: str | os.PathLike[str]) -> None:
         with read_snapshot(path, self._engine.identity()) as arrays:
             self._tokens = self._checked(arrays["tokens"], 0) if arrays["tokens"].size else []
             for layer, cache in self._caches.items():

@@ -13,7 +13,7 @@ import numpy as np
 
 from kernweave.errors import ModelError
 from kernweave.ir.builder import Builder, rewrite
-from kernweave.ir.graph import FLOAT32, DType, Graph, Node
+from kernweave.ir.graph import FLOAT32, DType, Graph, Node, ancestors
 from kernweave.ir.narrow import (
     INT8,
     INT32,
@@ -39,7 +39,7 @@ from kernweave.passes.integer_products import (
     one_for_each_sum,
     summed_axes,
 )
-from kernweave.passes.precision import BITS, INT4_GROUP, Precision, round_weights
+from kernweave.passes.precision import BITS, FULL, INT4_GROUP, Precision, round_weights
 from kernweave.symbolic import estimate
 from kernweave.target import Target
 
@@ -232,9 +232,14 @@ def narrow_layers(graph: Graph, target: Target, precision: Precision) -> Graph:
         raise ModelError(
             f"no layer with weights is named {unused[0]!r}; `verify --precision` lists them"
         )
-    narrower = Narrower(target, precision)
+    narrower, as_stored = Narrower(target, precision), Narrower(target, FULL)
+    # A rounding in a router or an indexer would pick other experts or blocks, and they are small.
+    choosers = (x for x in graph.nodes if x.op in ("routed_matmul", "causal_attention"))
+    choices = [x for node in choosers for x in node.inputs if x.op == "top_k"]
+    deciding = set(ancestors(choices, is_layer))
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
-        return narrower.narrowed(b, replace(node, inputs=tuple(new[x] for x in node.inputs)))
+        own = as_stored if node in deciding else narrower
+        return own.narrowed(b, replace(node, inputs=tuple(new[x] for x in node.inputs)))
 
     return rewrite(graph, rule)

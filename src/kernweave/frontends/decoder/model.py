@@ -34,7 +34,10 @@ def locate_config(model: Any) -> Source:
     repository = name.removeprefix(HUB).removesuffix(f"/{CONFIG}")
     if not isinstance(model, str) or os.path.exists(name) or not _HUB_NAME.fullmatch(repository):
         raise ModelError(f"{name}: not a folder with a {CONFIG}, nor a hub name like owner/model")
-    return locate(f"{HUB}{repository}/{CONFIG}")
+    try:
+        return locate(f"{HUB}{repository}/{CONFIG}")
+    except ModelError as error:
+        raise ModelError(f"{name} is no folder here, and on the hub: {error}") from None
 
 
 class DecoderModel:

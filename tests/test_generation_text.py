@@ -1,0 +1,189 @@
+"""Configs, chat templates, streaming and the command; then a real model."""
+
+import io
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from language_models import edit_config, save_byte_tokenizer, saved_model
+from safetensors.numpy import load_file, save_file
+
+import kernweave
+from kernweave import KernweaveError, compiler
+from kernweave.frontends.sources import locate
+from kernweave.generation.text import Text
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = """{% for message in messages %}
+  {% if message.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}
+  {% generation %}{{ message | tojson }}{% endgeneration %}{{ eos_token }}
+  {% if loop.index == 9 %}{% break %}{% endif %}
+{% endfor %}
+{% if add_generation_prompt %}reply:{% endif %}"""
+MESSAGES = [{"role": "system", "content": "<é & 'ü'>"}, {"role": "user", "content": "hi"}]
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    saved_model(folder, "llama", vocab_size=257)
+    save_byte_tokenizer(folder, chat_template=TEMPLATE)
+    return folder
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "m")
+
+
+def text_of(folder):
+    return Text(folder, locate(folder / "config.json").json)
+
+
+@pytest.mark.parametrize("home", ["settings", "list", "file"])
+def test_a_chat_template_gives_transformers_tokens(folder, home):
+    if home == "list":
+        named = [{"name": "rag", "template": "x"}, {"name": "default", "template": TEMPLATE}]
+        save_byte_tokenizer(folder, chat_template=named)
+    if home == "file":
+        save_byte_tokenizer(folder)
+        (folder / "chat_template.jinja").write_text(TEMPLATE)
+    theirs, ours = transformers.PreTrainedTokenizerFast.from_pretrained(folder), text_of(folder)
+    for prompt, messages in [(MESSAGES, MESSAGES), ("hi", MESSAGES[1:])]:
+        want = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert ours.encode(prompt, chat=True) == want and 256 in want
+    assert ours.encode("hi", chat=False) == theirs("hi")["input_ids"]
+
+
+def test_streamed_pieces_hold_whole_characters(folder):
+    text, sentence = text_of(folder), "naïve 語 🙂!"
+    tokens, more = text.encode(sentence, chat=False), text.stream([256])
+    assert list(filter(None, (more([token], False) for token in tokens))) == list(sentence)
+    assert more(tokens[2:3], False) == "" and more([], True) == "\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "message"),
+    [
+        (TEMPLATE, [{"role": "tool", "content": ""}], "refuses these messages: no tools"),
+        (TEMPLATE, [{"role": "user"}], "a 'role' and a 'content'"),
+        (TEMPLATE, "\udc80", "not valid text"),
+        ("{% if %}", "hi", "tokenizer_config.json: the chat template failed"),
+        ("{{ messages.append(1) }}", "hi", "the chat template failed: .*unsafe"),
+        (None, MESSAGES, "has no chat template"),
+        (None, "", "the prompt is empty"),
+    ],
+)
+def test_a_bad_prompt_or_template_is_named(folder, template, prompt, message):
+    save_byte_tokenizer(folder, chat_template=template)
+    with pytest.raises(KernweaveError, match=message):
+        text_of(folder).encode(prompt, chat=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type: 'gemma' is not supported; Kernweave takes llama"),
+        ({"hidden_act": "gelu"}, "hidden_act: 'gelu' is not supported"),
+        ({"use_sliding_window": True}, "use_sliding_window: this option is not supported"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "[1]: 'sliding_attention' is"),
+        ({"rope_scaling": {"type": "yarn"}}, "rope_scaling.type: 'yarn' is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type: 'dynamic' is not supported"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor: this option is not supported"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config: this option is not"),
+        ({"model_type": "qwen4_exp_text", "ple_layer_ids": [1]}, "ple_layer_ids: this option is"),
+        ({"num_key_value_heads": 3}, "num_attention_heads: expected a multiple of 3"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers: 1000000000 is too large"),
+        ({"hidden_size": "32"}, "hidden_size: expected a whole number"),
+        ({"rms_norm_eps": -1}, "rms_norm_eps: expected a positive number"),
+        ({"num_hidden_layers": 3}, "calls for 'layers.2.input_layernorm.weight', which it lacks"),
+        ({"intermediate_size": 40}, "has the shape [48, 32], but the config calls for [40, 32]"),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+)
+def test_an_option_that_cannot_be_honoured_is_refused_by_name(folder, options, message):
+    edit_config(folder, **options)
+    with pytest.raises(KernweaveError, match=re.escape(message)):
+        kernweave.Decoder(folder)
+
+
+def test_a_tensor_that_the_config_does_not_explain_is_refused(folder):
+    path, bias = folder / "model.safetensors", {"model.layers.1.mlp.up_proj.bias": np.ones(48)}
+    save_file(load_file(path) | bias, path)
+    with pytest.raises(KernweaveError, match="no use for 'layers.1.mlp.up_proj.bias'"):
+        kernweave.Decoder(folder)
+
+
+def test_the_step_is_an_ordinary_compiled_model(folder):
+    model = kernweave.compile(folder / "config.json")
+    caches = {name: np.zeros((2, 5, 8), np.float32) for name in model.updated}
+    got = model.run({"tokens": [1, 2, 3], "counts": [0, 2]} | caches)["logits"]
+    np.testing.assert_array_equal(got, kernweave.Decoder(folder).start().feed([1, 2, 3], 2))
+    for counts, message in [([3, 1], "too short"), ([-1, 1], "past >= 0"), ([0, 4], "logits")]:
+        with pytest.raises(KernweaveError, match=message):
+            model.run({"tokens": [1, 2, 3], "counts": counts} | caches)
+
+
+def test_the_command(folder, cli, monkeypatch):
+    line = "generate m --prompt hello --max-tokens 12"
+    first = cli(f"{line} --save-snapshot s --json")
+    reply = kernweave.Decoder(folder).generate("hello", max_tokens=12)
+    assert "".join(reply) == first["text"] and reply.tokens == first["tokens"]
+    assert first["prefill_tokens_per_second"] > 0 and first["decode_tokens_per_second"] > 0
+    again = cli(f"{line} --snapshot s --no-speculate --json")
+    assert again["tokens"] == first["tokens"] and again["reused_tokens"] == first["prompt_tokens"]
+    shown = cli(f"{line} --chunk 7")
+    assert shown.startswith(first["text"] + "\nprompt: ") and "tokens/s; stopped at --max" in shown
+    assert cli(f"{line} --system brief --json")["prompt_tokens"] > first["prompt_tokens"]
+    sampled = [cli(f"{line} --temperature 1 --top-k 50 --seed {n} --json") for n in (1, 1, 2)]
+    assert sampled[0]["tokens"] == sampled[1]["tokens"] != sampled[2]["tokens"]
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\ufeffé\n".encode())))
+    assert cli("generate m --prompt - --no-chat --json")["prompt_tokens"] == 3
+    assert "s: it was made with the precision f32" in cli(
+        f"{line} --snapshot s --precision int8", 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("absent", "absent: not a folder with a config.json, nor a hub name"),
+        (".", "config.json: No such file"),
+        ("m --precision int3", "precision 'int3' is not one of"),
+        ("m --cache-dtype int8", "dtype is one of float32"),
+        ("m --save-snapshot absent/s", "there is no folder absent"),
+        ("m --save-snapshot m/model.safetensors", "it is not a snapshot"),
+    ],
+)
+def test_the_commands_mistakes(folder, cli, line, message):
+    assert message in cli(f"generate {line} --prompt hi", 1)
+
+
+def test_smollm2_gives_transformers_greedy_tokens_and_never_recompiles(monkeypatch):
+    try:
+        decoder = kernweave.Decoder(SMOL, threads=2, chunk=128)
+    except KernweaveError as error:
+        if "cannot download" not in str(error):
+            raise
+        pytest.skip(str(error))
+    monkeypatch.setattr(compiler, "write_program", None)
+    monkeypatch.setattr(compiler, "Model", None)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    records = json.dumps([{"id": n, "name": f"item {n}", "square": n * n} for n in range(23)])
+    for prompt in ("Why is the sky blue?", f"Repeat this JSON exactly:\n{records}"):
+        messages = [{"role": "user", "content": prompt}]
+        given = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        want = model.generate(**given, max_new_tokens=64, do_sample=False)[0]
+        want = want[given["input_ids"].shape[1] :].tolist()
+        for speculate in (False, True):
+            reply = decoder.generate(prompt, max_tokens=64, speculate=speculate)
+            assert "".join(reply) == tokenizer.decode(want, skip_special_tokens=True)
+            assert reply.tokens == want
+    assert reply.report["accepted_guesses"] > 20 and len(reply.state) > 512
