@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,11 +14,12 @@ from kernweave.artifact.container import MAGIC, atomic_write, is_artifact, open_
 from kernweave.backend.emit import Progress, write_program
 from kernweave.errors import ModelError, TableError, UnsupportedError
 from kernweave.frontends.formats import ModelFile, open_model_file
+from kernweave.frontends.imported import Imported
 from kernweave.frontends.sources import locate
 from kernweave.ir.graph import Graph
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision import FULL, Precision
-from kernweave.plan.program import plan_program
+from kernweave.plan.program import Program, plan_program
 from kernweave.runtime.model import Model
 from kernweave.runtime.threads import thread_count
 from kernweave.tables.schedules import TableSchedules
@@ -33,36 +34,19 @@ def _silent(stage: str, done: int, total: int) -> None:
     pass
 
 
-def _write_graph(
+def _plan(
     graph: Graph,
     target: Target,
     precision: Precision,
     schedules: TableSchedules | None,
     progress: Progress,
-    file: BinaryIO,
-) -> Sequence[str]:
+) -> Program:
     progress("Optimising", 0, 2)
     graph = optimise(graph, target, precision)
     progress("Optimising", 1, 2)
     program = plan_program(graph, target, schedules)
     progress("Optimising", 2, 2)
-    write_program(program, file, progress)
-    return program.table_notes
-
-
-def _writer(
-    model: ModelFile,
-    shapes: Shapes,
-    target: Target,
-    precision: Precision,
-    schedules: TableSchedules | None,
-    progress: Progress | None,
-) -> Callable[[BinaryIO], Sequence[str]]:
-    if shapes is not None and not isinstance(shapes, Mapping):
-        raise ModelError(f"shapes maps input names to shapes; it cannot be {shapes!r}")
-    return lambda file: _write_graph(
-        model.convert(shapes).graph, target, precision, schedules, progress or _silent, file
-    )
+    return program
 
 
 def _schedules(table: Any, model: ModelFile, target: str, threads: int) -> TableSchedules | None:
@@ -86,11 +70,56 @@ def runnable_target(name: str) -> Target:
     return target
 
 
+class Compilation:
+    """A model with its options. A caller that wants the plan too passes it back, to plan once."""
+
+    def __init__(
+        self,
+        model: ModelFile,
+        shapes: Shapes,
+        threads: int | None,
+        target: str,
+        progress: Progress | None,
+        table: Any,
+        precision: Precision,
+    ) -> None:
+        self.threads, self.target = thread_count(threads), resolve_target(target)
+        self.schedules = _schedules(table, model, target, self.threads)
+        if shapes is not None and not isinstance(shapes, Mapping):
+            raise ModelError(f"shapes maps input names to shapes; it cannot be {shapes!r}")
+        self._model, self._shapes, self._target_name = model, shapes, target
+        self._precision, self.progress = precision, progress or _silent
+
+    def convert(self) -> Imported:
+        return self._model.convert(self._shapes)
+
+    def plan(self, graph: Graph) -> Program:
+        return _plan(graph, self.target, self._precision, self.schedules, self.progress)
+
+    def write(self, file: BinaryIO, program: Program | None = None) -> Sequence[str]:
+        """Write the artifact. Returns the notes on the table."""
+        program = program or self.plan(self.convert().graph)
+        write_program(program, file, self.progress)
+        return program.table_notes
+
+    def load(self, program: Program | None = None) -> Model:
+        """From the cache, which is filled first if need be."""
+        contents = self._model.contents()
+        options = repr((self._shapes, self.target, self._precision))
+        if self.schedules:
+            contents.append(self.schedules.table.to_bytes())
+            options += repr((self._target_name, self.threads, host_processor()))
+        artifact = cached(cache_key(contents, options), partial(self.write, program=program))
+        for note in artifact.manifest["table_notes"]:
+            logging.getLogger("kernweave").info("table: %s", note)
+        return Model(artifact, self.threads)
+
+
 def compile_graph(
     graph: Graph, threads: int | None = None, target: str = "cpu", precision: Precision = FULL
 ) -> Model:
-    write = partial(_write_graph, graph, runnable_target(target), precision, None, _silent)
-    return Model(uncached(write), threads)
+    program = _plan(graph, runnable_target(target), precision, None, _silent)
+    return Model(uncached(partial(write_program, program, progress=_silent)), threads)
 
 
 def compile_source(
@@ -124,17 +153,8 @@ def compile_file(
     table: Any,
     precision: Precision,
 ) -> Model:
-    threads, machine = thread_count(threads), runnable_target(target)
-    schedules = _schedules(table, model, target, threads)
-    contents, options = model.contents(), repr((shapes, machine, precision))
-    if schedules:
-        contents.append(schedules.table.to_bytes())
-        options += repr((target, threads, host_processor()))
-    write = _writer(model, shapes, machine, precision, schedules, progress)
-    artifact = cached(cache_key(contents, options), write)
-    for note in artifact.manifest["table_notes"]:
-        logging.getLogger("kernweave").info("table: %s", note)
-    return Model(artifact, threads)
+    runnable_target(target)
+    return Compilation(model, shapes, threads, target, progress, table, precision).load()
 
 
 def build_artifact(
@@ -152,7 +172,6 @@ def build_artifact(
     if is_artifact(found.read(len(MAGIC))):
         raise UnsupportedError(f"{found.label} is already compiled")
     model = open_model_file(found)
-    schedules = _schedules(table, model, target, thread_count(threads))
-    write = _writer(model, shapes, resolve_target(target), precision, schedules, progress)
+    compilation = Compilation(model, shapes, threads, target, progress, table, precision)
     with atomic_write(Path(path)) as file:
-        return write(file)
+        return compilation.write(file)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 
 import llvmlite.binding as llvm
@@ -59,28 +59,55 @@ def _object_code(text: str, target: Target) -> bytes:
     return code
 
 
-def _modules(roots: list[Function], target: Target) -> list[str]:
-    """The text of the roots and of all they call. Inner functions are named by their content."""
-    symbols: dict[Function, str] = {}
-    texts: dict[str, str] = {}
+class Modules:
+    """The text of functions and of all they call. Inner functions are named by their content."""
 
-    def symbol_of(function: Function) -> str:
-        if function not in symbols:
-            text, symbol = module_text(function, target, symbol_of), function.name
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._symbols: dict[Function, str] = {}
+        self._callees: dict[str, list[str]] = {}
+        self.texts: dict[str, str] = {}  # by symbol, callees first
+
+    def add(self, function: Function) -> str:
+        """Returns the function's symbol."""
+        if function not in self._symbols:
+            callees: list[str] = []
+
+            def symbol_of(callee: Function) -> str:
+                callees.append(self.add(callee))
+                return callees[-1]
+
+            text, symbol = module_text(function, self._target, symbol_of), function.name
             if not symbol.startswith(EXPORTED):
                 symbol += "_" + hashlib.sha256(text.encode()).hexdigest()[:24]
-            symbols[function], texts[symbol] = symbol, text.replace(SELF, f"@{symbol}")
-        return symbols[function]
+            self._symbols[function], self._callees[symbol] = symbol, list(dict.fromkeys(callees))
+            self.texts[symbol] = text.replace(SELF, f"@{symbol}")
+        return self._symbols[function]
 
+    def reached_from(self, symbol: str) -> Iterator[str]:
+        """A symbol, and then those that it calls. They may repeat."""
+        yield symbol
+        for callee in self._callees[symbol]:
+            yield from self.reached_from(callee)
+
+    def assembly(self, symbol: str) -> str:
+        text: str = _machine(self._target).emit_assembly(
+            _optimised(self.texts[symbol], self._target)
+        )
+        return text
+
+
+def _modules(roots: list[Function], target: Target) -> Modules:
+    modules = Modules(target)
     for root in roots:
-        symbol_of(root)
-    return list(texts.values())
+        modules.add(root)
+    return modules
 
 
 def compile_functions(
     roots: list[Function], target: Target, report: Callable[[int, int], None] | None = None
 ) -> list[bytes]:
-    texts, objects = _modules(roots, target), []
+    texts, objects = _modules(roots, target).texts.values(), []
     for text in texts:
         objects.append(_object_code(text, target))
         if report:
@@ -90,5 +117,5 @@ def compile_functions(
 
 def assembly(roots: list[Function], target: Target) -> str:
     """The generated code, for reading."""
-    modules = (_optimised(text, target) for text in _modules(roots, target))
-    return "\n".join(map(_machine(target).emit_assembly, modules))
+    modules = _modules(roots, target)
+    return "\n".join(map(modules.assembly, modules.texts))

@@ -7,6 +7,7 @@ into the addresses of loads, or into the indices of members and so into stores.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -25,11 +26,45 @@ _LONG, _LARGE = 1 << 11, 1 << 16
 _ENOUGH_ROWS = 16
 
 
+class Stop(enum.Enum):
+    """Why a rule of fusion refused."""
+
+    # A node does not join a group. These also keep two groups from uniting.
+    STRUCTURED_OP = "A structured op, such as a matmul, starts a kernel of its own"
+    MOVING_OP = "An op that moves elements about, such as a concat, starts a kernel of its own"
+    LATER_PRODUCER = "The reader also needs a later kernel's result, and can join only that one"
+    REDUCTION_IN_EPILOGUE = "An epilogue sees one element at a time, so it cannot reduce"
+    OTHER_AXES = "A reduction runs over other axes than the kernel's"
+    OTHER_SHAPE = "An op walks over another shape than the kernel's"
+    SLICE_OR_BROADCAST = "An op of another shape reads a slice or a broadcast of a result"
+    OTHER_ELEMENTS = "An op needs other elements than the one being computed"
+    LONG_ROWS = "The rows are split among threads, so their results come too late for a second pass"
+    TOO_MANY_NODES = f"The kernel would hold more than {MAX_NODES} ops"
+    TOO_DEEP = f"An address would nest more than {MAX_NESTING} divisions"
+    # Two groups are not united.
+    ANCHORED = "A kernel around a structured op takes in no other loop nest"
+    OTHER_SIZE = "The two loop nests differ in size"
+    KERNEL_BETWEEN = "A third kernel has to run between the two"
+    OUT_OF_REACH = "The two kernels lie too far apart"
+    # A group is not inlined where it is read.
+    NOT_ELEMENTWISE = "A structured op or a reduction is never computed on demand"
+    NEEDED_IN_MEMORY = "A result has to be in memory: an output, a cache or a laid-out operand"
+    SEVERAL_READERS = "Its results have several readers, and each would compute them again"
+    READ_REPEATEDLY = "The reader may ask for an element many times"
+
+
 def is_free(node: Node) -> bool:
     """Whether any kernel can produce the node's elements without reading memory."""
     if node.static:
         return node.op == "broadcast" or node.size == 1
     return node.op in VIEWS or node.op in ("iota", "sizes")
+
+
+def starts_a_group(node: Node) -> Stop | None:
+    """Why the node can join no group at all, if so."""
+    if node.op in ELEMENTWISE or node.op == "reduce":
+        return None
+    return Stop.STRUCTURED_OP if node.op in STRUCTURED else Stop.MOVING_OP
 
 
 def _without_ones(shape: Shape) -> Shape:
@@ -47,6 +82,10 @@ class Group:
     per_row: set[Node] = field(default_factory=set)  # members that do not vary along `axes`
     inlined: set[Node] = field(default_factory=set)  # computed on demand, at any index
     stored: list[Node] = field(default_factory=list)
+    # Why each of the fuser's three rules left a tensor in memory.
+    not_joined: dict[tuple[Node, Node], Stop] = field(default_factory=dict)  # by reader and tensor
+    not_united: dict[Node, Stop] = field(default_factory=dict)  # by the tensor that is read
+    not_inlined: Stop | None = None
 
     @staticmethod
     def starting_with(node: Node) -> Group:
@@ -69,6 +108,10 @@ class Group:
         """Each use of a tensor from outside: the node, and its operand, which may be a view."""
         for node in (*self.members, *self.inlined):
             yield from ((node, x) for x in node.inputs if not self.computes(base_of(x)))
+
+    def inherit_stops(self, part: Group) -> None:
+        self.not_joined |= part.not_joined
+        self.not_united |= part.not_united
 
     def pass_of(self, member: Node) -> int:
         """The walk over the domain, counted from 0, in which a member reads its operands."""
@@ -95,36 +138,58 @@ class Group:
                 return False
         return True
 
-    def _places(self, node: Node) -> Iterator[tuple[Shape, bool]]:
-        """The indices that an element-wise node could have, and whether it would be per row."""
+    def _places(self, node: Node) -> Iterator[tuple[Shape, bool] | Stop]:
+        """Each index that an element-wise node could have and whether it would be per row, or
+        what rules one out."""
         inside = [x for x in node.inputs if base_of(x) in self.members]
         for x in inside:
             index, per_row = follow_forward(x, self.members[base_of(x)]), base_of(x) in self.per_row
-            mixed = per_row and any(base_of(other) not in self.per_row for other in inside)
-            if index is not None and not mixed and nesting(index) <= MAX_NESTING:
-                yield index, per_row
+            if index is None:
+                yield Stop.SLICE_OR_BROADCAST
+            elif not per_row or all(base_of(other) in self.per_row for other in inside):
+                yield (index, per_row) if nesting(index) <= MAX_NESTING else Stop.TOO_DEEP
         if _without_ones(node.shape) == _without_ones(self.domain):
             yield reshape_index(generic_index(self.domain), self.domain, node.shape), False
 
-    def join(self, node: Node) -> bool:
-        """Make the node a member, if it can be one."""
-        if len(self) >= MAX_NODES:
-            return False
-        stage = max((self.stage.get(base_of(x), 0) for x in node.inputs), default=0)
-        too_late = stage > 0 and self._has_long_rows()
-        if node.op == "reduce":
-            fits = node.inputs[0].shape == self.domain and self.axes in ((), node.attrs["axes"])
-            if self.anchor or too_late or not fits:
-                return False
-            if not self._reads_in_place(node, generic_index(self.domain)):
-                return False
-            self.axes = node.attrs["axes"]
-            self.members[node], self.stage[node] = generic_index(node.shape), stage + 1
-            self.per_row.add(node)
-            return True
-        for index, per_row in self._places(node) if node.op in ELEMENTWISE else ():
-            if (per_row or not too_late) and self._reads_in_place(node, index):
+    def _admit_reduction(self, node: Node, stage: int, too_late: bool) -> Stop | None:
+        if self.anchor:
+            return Stop.REDUCTION_IN_EPILOGUE
+        if node.inputs[0].shape != self.domain:
+            return Stop.OTHER_SHAPE
+        if self.axes not in ((), node.attrs["axes"]):
+            return Stop.OTHER_AXES
+        if too_late:
+            return Stop.LONG_ROWS
+        if not self._reads_in_place(node, generic_index(self.domain)):
+            return Stop.OTHER_ELEMENTS
+        self.axes = node.attrs["axes"]
+        self.members[node], self.stage[node] = generic_index(node.shape), stage + 1
+        self.per_row.add(node)
+        return None
+
+    def _admit_elementwise(self, node: Node, stage: int, too_late: bool) -> Stop | None:
+        stop = Stop.OTHER_SHAPE
+        for place in self._places(node):
+            if isinstance(place, Stop):
+                stop = place
+                continue
+            index, per_row = place
+            if too_late and not per_row:
+                stop = Stop.LONG_ROWS
+            elif not self._reads_in_place(node, index):
+                stop = Stop.OTHER_ELEMENTS
+            else:
                 self.members[node], self.stage[node] = index, stage
                 self.per_row.update([node] * per_row)
-                return True
-        return False
+                return None
+        return stop
+
+    def admit(self, node: Node) -> Stop | None:
+        """Make the node a member, or say why it cannot be one."""
+        if stop := starts_a_group(node):
+            return stop
+        if len(self) >= MAX_NODES:
+            return Stop.TOO_MANY_NODES
+        stage = max((self.stage.get(base_of(x), 0) for x in node.inputs), default=0)
+        admit = self._admit_reduction if node.op == "reduce" else self._admit_elementwise
+        return admit(node, stage, stage > 0 and self._has_long_rows())
