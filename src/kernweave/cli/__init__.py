@@ -13,6 +13,7 @@ import typer
 from kernweave.cli import table
 from kernweave.cli.bench import bench
 from kernweave.cli.build import build
+from kernweave.cli.explain import explain
 from kernweave.cli.export import export
 from kernweave.cli.generate import generate
 from kernweave.cli.keys import keys
@@ -36,6 +37,7 @@ app.command("bench")(bench)
 app.command("verify")(verify)
 app.command("tune")(tune)
 app.command("plan")(plan)
+app.command("explain")(explain)
 app.command("export")(export)
 app.command("generate")(generate)
 app.command("keys")(keys)

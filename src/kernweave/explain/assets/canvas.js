@@ -1,0 +1,66 @@
+// What the plots share: a sharp canvas that follows its size and the theme, and the tooltip.
+
+const FADED = 0.12; // the opacity of what the filters leave out
+
+// `draw(pen, width, height, colour)` is called whenever the picture may have changed.
+function plot(canvas, draw) {
+  const redraw = () => {
+    const { clientWidth: width, clientHeight: height } = canvas;
+    if (!width) return;
+    [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
+    const [pen, style, colours] = [canvas.getContext("2d"), getComputedStyle(canvas), new Map()];
+    const colour = (name) => {
+      if (!colours.has(name)) colours.set(name, style.getPropertyValue(name));
+      return colours.get(name);
+    };
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    pen.font = `11px ${style.fontFamily}`;
+    pen.textBaseline = "middle";
+    draw(pen, width, height, colour);
+  };
+  new ResizeObserver(redraw).observe(canvas);
+  on(["filter", "selection", "theme"], redraw);
+  return redraw;
+}
+
+function line(pen, style, ...points) {
+  pen.strokeStyle = style;
+  pen.beginPath();
+  for (const [x, y] of points) pen.lineTo(x, y);
+  pen.stroke();
+}
+
+function label(pen, style, align, text, x, y) {
+  [pen.fillStyle, pen.textAlign] = [style, align];
+  pen.fillText(text, x, y);
+}
+
+// Round numbers between two bounds: at most `count` steps of them.
+function ticks(low, high, count) {
+  const rough = (high - low) / count;
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const found = [];
+  for (let n = Math.ceil(low / step); n * step <= high; n++) found.push(Math.max(n * step, 0));
+  return found;
+}
+
+// `find(x, y)` gives the kernel there and some lines about the spot, or nothing.
+function explore(canvas, find) {
+  const tip = byId("tip");
+  canvas.addEventListener("pointermove", (event) => {
+    const found = find(event.offsetX, event.offsetY);
+    tip.hidden = !found;
+    canvas.style.cursor = found ? "pointer" : "";
+    if (!found) return;
+    const lines = [element("b", null, titleOf(found.kernel)), sourceSummary(found.kernel), ...found.lines];
+    fill(tip, lines.map((text) => element("div", null, text)));
+    tip.style.left = "0"; // so that its width does not depend on where it last was
+    const left = Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20);
+    const fitsBelow = event.clientY + tip.offsetHeight + 20 < innerHeight;
+    tip.style.left = `${Math.max(left, 0)}px`;
+    tip.style.top = `${event.clientY + (fitsBelow ? 16 : -tip.offsetHeight - 10)}px`;
+  });
+  canvas.addEventListener("pointerleave", () => (tip.hidden = true));
+  canvas.addEventListener("click", (event) => select(find(event.offsetX, event.offsetY)?.kernel));
+}

@@ -1,0 +1,95 @@
+// Each kernel's speed by its work for each byte, under the machine's two peaks.
+// Without times there is no roof, and the height is the work itself.
+
+function logScale(values, start, end) {
+  const logs = values.map(Math.log10);
+  const low = logs.reduce((a, b) => Math.min(a, b)) - 0.35;
+  const high = logs.reduce((a, b) => Math.max(a, b)) + 0.35;
+  const scale = (value) => start + ((Math.log10(value) - low) / (high - low)) * (end - start);
+  const decades = [];
+  for (let n = Math.ceil(low); n <= high; n += Math.ceil((high - low) / 7)) decades.push(10 ** n);
+  return Object.assign(scale, { decades, least: 10 ** low, most: 10 ** high });
+}
+
+function drawRoof(pen, colour, x, y) {
+  const { peak_flops: flops, peak_bytes: bandwidth } = report.timing;
+  const [ridge, foot] = [flops / bandwidth, Math.max(x.least, y.least / bandwidth)];
+  const points = [[x(foot), y(foot * bandwidth)], [x(ridge), y(flops)], [x(x.most), y(flops)]];
+  pen.lineWidth = 1.5;
+  line(pen, colour("--soft"), ...points);
+  label(pen, colour("--soft"), "right", rate(flops, "FLOP"), x(x.most), y(flops) - 9);
+  const [[x0, y0], [x1, y1]] = points;
+  pen.save();
+  pen.translate((x0 + x1) / 2, (y0 + y1) / 2);
+  pen.rotate(Math.atan2(y1 - y0, x1 - x0));
+  label(pen, colour("--soft"), "center", rate(bandwidth, "B"), 0, -9);
+  pen.restore();
+}
+
+function showRoofline() {
+  const { peak_flops: peakFlops, peak_bytes: peakBytes } = report.timing;
+  const kernels = report.kernels.filter((kernel) => kernel.flops > 0 && kernel.time !== 0);
+  const absent = report.kernels.length - kernels.length;
+  const notes = [{ measured: "area is time", predicted: "predicted; area is cycles", none: "no times, so no roof" }[report.timing.basis]];
+  if (absent) notes.push(`${counted(absent, "kernel")} without arithmetic left out`);
+  byId("roofline-note").textContent = notes.join("; ");
+  byId("roofline").hidden = !kernels.length;
+  if (!kernels.length) return;
+
+  const ridge = isTimed() ? peakFlops / peakBytes : 1;
+  // A kernel that moves nothing has no intensity, and stands to the right of all others.
+  const beyond = 3 * Math.max(ridge, greatest(kernels, (x) => (x.bytes ? x.flops / x.bytes : 0)));
+  const heaviest = greatest(kernels, weightOf);
+  const points = kernels.map((kernel) => ({
+    kernel,
+    intensity: kernel.bytes ? kernel.flops / kernel.bytes : beyond,
+    height: kernel.flops / (kernel.time ?? 1),
+    radius: isTimed() ? Math.max(2.5, 10 * Math.sqrt(kernel.time / heaviest)) : 4,
+  }));
+  points.sort((a, b) => b.radius - a.radius);
+  const speed = (value) => (isTimed() ? rate(value, "FLOP") : amount(value, "FLOP"));
+  const perByte = `FLOP per byte${isPredicted() ? " exchanged" : ""}`;
+
+  plot(byId("roofline"), (pen, width, height, colour) => {
+    const [left, bottom] = [isPredicted() ? 96 : 80, height - 32];
+    const x = logScale([ridge, ...points.map((point) => point.intensity)], left, width - 4);
+    const y = logScale([...points.map((point) => point.height), ...(isTimed() ? [peakFlops] : [])], bottom, 8);
+    for (const value of x.decades) {
+      line(pen, colour("--wash"), [x(value), 8], [x(value), bottom]);
+      label(pen, colour("--soft"), "center", short(value), x(value), bottom + 10);
+    }
+    for (const value of y.decades) {
+      line(pen, colour("--wash"), [left, y(value)], [width, y(value)]);
+      label(pen, colour("--soft"), "right", speed(value), left - 6, y(value));
+    }
+    line(pen, colour("--line"), [left, 8], [left, bottom], [width, bottom]);
+    label(pen, colour("--soft"), "center", perByte, (left + width) / 2, height - 7);
+    if (isTimed()) drawRoof(pen, colour, x, y);
+    const trace = (point, margin) => {
+      pen.beginPath();
+      pen.arc(point.x, point.y, point.radius + margin, 0, 2 * Math.PI);
+    };
+    for (const point of points) {
+      [point.x, point.y] = [x(point.intensity), y(point.height)];
+      pen.globalAlpha = point.kernel.isShown ? 0.6 : FADED / 2;
+      pen.fillStyle = colour(report.colours.get(point.kernel.kind));
+      trace(point, 0);
+      pen.fill();
+    }
+    const chosen = points.find((point) => point.kernel === state.selected);
+    if (!chosen) return;
+    Object.assign(pen, { globalAlpha: 1, lineWidth: 2, strokeStyle: colour("--ink") });
+    trace(chosen, 2);
+    pen.stroke();
+  });
+
+  explore(byId("roofline"), (x, y) => {
+    const distance = (point) => Math.hypot(point.x - x, point.y - y);
+    const near = points.filter((point) => point.kernel.isShown && distance(point) <= point.radius + 4);
+    const [point] = near.sort((a, b) => distance(a) - distance(b));
+    if (!point) return null;
+    const { kernel } = point;
+    const place = kernel.bytes ? `at ${short(point.intensity)} ${perByte}` : "with no bytes moved";
+    return { kernel, lines: [`${speed(point.height)} ${place}`, isTimed() && duration(kernel.time)] };
+  });
+}

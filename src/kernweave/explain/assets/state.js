@@ -1,0 +1,70 @@
+// The report, what follows from it, and the selection and filters that all views share.
+
+const KIND_COLOURS = 8;
+const AFTER_FUSION = "The reader was added after fusion";
+
+let report;
+const state = { selected: null, words: [], kinds: new Set(), stop: null, shown: [] };
+const listeners = { filter: [], selection: [], theme: [] };
+const on = (events, listener) => events.forEach((event) => listeners[event].push(listener));
+const announce = (event) => listeners[event].forEach((listener) => listener());
+
+const isTimed = () => report.timing.basis !== "none";
+const isPredicted = () => report.timing.basis === "predicted";
+const duration = (time) => (isPredicted() ? `${whole(time)} predicted cycles` : seconds(time));
+const rate = (number, unit) => `${amount(number, unit)}/${isPredicted() ? "cycle" : "s"}`;
+const reasonOf = (boundary) => report.stops[boundary.joining] ?? AFTER_FUSION;
+// What a kernel costs, as far as the report knows.
+const weightOf = (kernel) => kernel.time ?? kernel.flops;
+
+function adopt(data) {
+  report = data;
+  const { peak_flops: peakFlops, peak_bytes: peakBytes } = report.timing;
+  const kinds = new Map();
+  report.kernels.forEach((kernel, number) => {
+    const { sources, views, ops } = kernel.fusion;
+    const words = [kernel.kind, kernel.schedule.origin, ...sources, ...views];
+    words.push(...ops.map((op) => `${op.op} ${op.result}`));
+    Object.assign(kernel, { number, readsFrom: new Set(), text: words.join("\n").toLowerCase() });
+    if (kernel.time) {
+      const [computing, moving] = [kernel.flops / peakFlops, kernel.bytes / peakBytes];
+      kernel.roofShare = Math.max(computing, moving) / kernel.time;
+      kernel.bound = computing > moving ? "compute" : isPredicted() ? "exchange" : "memory";
+    }
+    kinds.set(kernel.kind, (kinds.get(kernel.kind) ?? 0) + weightOf(kernel));
+  });
+  for (const kernel of report.kernels) {
+    for (const { reader } of kernel.fusion.boundaries) report.kernels[reader].readsFrom.add(kernel);
+  }
+  report.kinds = new Map([...kinds].sort((a, b) => b[1] - a[1]));
+  report.colours = new Map(
+    [...report.kinds.keys()].map((kind, rank) => [kind, `--kind-${Math.min(rank, KIND_COLOURS - 1)}`]),
+  );
+}
+
+const matchesSearch = (lowerCase) => state.words.every((word) => lowerCase.includes(word));
+
+function applyFilters() {
+  for (const kernel of report.kernels) {
+    kernel.isShown =
+      matchesSearch(kernel.text) &&
+      (!state.kinds.size || state.kinds.has(kernel.kind)) &&
+      (!state.stop || kernel.fusion.boundaries.some((boundary) => reasonOf(boundary) === state.stop));
+  }
+  state.shown = report.kernels.filter((kernel) => kernel.isShown);
+  announce("filter");
+}
+
+function select(kernel) {
+  if (!kernel) return;
+  state.selected = kernel;
+  announce("selection");
+}
+
+const colourOf = (kind) => `var(${report.colours.get(kind)})`;
+const dot = (kind) => element("span", { className: "dot", style: { background: colourOf(kind) } });
+const titleOf = (kernel) => `#${kernel.number} ${kernel.kind}`;
+
+function sourceSummary({ fusion: { sources } }) {
+  return sources.length > 1 ? `${sources[0]} + ${sources.length - 1} more` : (sources[0] ?? "");
+}

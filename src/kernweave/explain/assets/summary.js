@@ -1,0 +1,123 @@
+// The figures at the top, the filters, and the lists at the foot.
+
+const MOST_NAMES = 300;
+
+function showFigures() {
+  const { timing, memory, kernels } = report;
+  const onTile = report.worker === "tile" ? " on a tile" : "";
+  const figures = [
+    isTimed() && (isPredicted() ? ["Predicted cycles", whole(timing.total)] : ["Time", seconds(timing.total)]),
+    ["Source ops", whole(report.source_ops.length)],
+    ["Kernels", [whole(kernels.length), soft(` ${whole(new Set(kernels.map((x) => x.first_alike)).size)} distinct`)]],
+    ["Work", amount(sum(kernels, (kernel) => kernel.flops), "FLOP")],
+    [`Arena${onTile}`, bytes(memory.arena_bytes)],
+    [`Constants${onTile}`, [bytes(memory.constant_bytes), memory.limit_bytes && soft(` of ${bytes(memory.limit_bytes)}`)]],
+    ["Target", [report.target, soft(` ${counted(report.workers, report.worker)}`)]],
+    ["Precision", report.precision],
+  ];
+  const sizes = Object.entries(report.sizes).filter(([name]) => !name.endsWith("_room"));
+  if (sizes.length) figures.push(["Sizes", sizes.map(([name, size]) => [soft(`${name} `), `${size} `])]);
+  fill(byId("figures"), definitions(figures).map((pair) => element("div", null, pair)));
+  byId("model").textContent = report.model;
+  document.title = `${report.model} - Kernweave`;
+  byId("basis").textContent = timing.note;
+  byId("basis").classList.toggle("caution", timing.basis !== "measured");
+}
+
+function filterButton(isPressed, toggle, ...children) {
+  const onclick = () => {
+    toggle();
+    applyFilters();
+  };
+  const button = element("button", { type: "button", onclick }, children);
+  on(["filter"], () => (button.ariaPressed = String(isPressed())));
+  return button;
+}
+
+function showKinds() {
+  const total = sum(report.kernels, weightOf) || 1;
+  const buttons = [...report.kinds].map(([kind, weight]) => {
+    const toggle = () => state.kinds.delete(kind) || state.kinds.add(kind);
+    const share = element("small", null, percent(weight / total));
+    const button = filterButton(() => state.kinds.has(kind), toggle, dot(kind), kind, share);
+    return Object.assign(button, { title: `Share of the ${isTimed() ? "time" : "FLOPs"}` });
+  });
+  fill(byId("kinds"), buttons);
+}
+
+function showStops() {
+  const counts = new Map();
+  for (const boundary of report.kernels.flatMap((kernel) => kernel.fusion.boundaries)) {
+    counts.set(reasonOf(boundary), (counts.get(reasonOf(boundary)) ?? 0) + 1);
+  }
+  const ranked = [...counts].sort((a, b) => b[1] - a[1]);
+  const buttons = ranked.map(([reason, count]) =>
+    filterButton(
+      () => state.stop === reason,
+      () => (state.stop = state.stop === reason ? null : reason),
+      element("b", null, whole(count)),
+      element("span", null, reason),
+      element("span", { className: "bar", style: { width: `${(100 * count) / ranked[0][1]}%` } }),
+    ),
+  );
+  fill(byId("stops"), buttons.length ? buttons : [soft("No tensor passes from one group of ops to another.")]);
+}
+
+function startSearch() {
+  const search = byId("search");
+  search.oninput = () => {
+    state.words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    applyFilters();
+  };
+  byId("clear").onclick = () => {
+    Object.assign(state, { kinds: new Set(), stop: null });
+    search.value = "";
+    search.oninput();
+  };
+  document.addEventListener("keydown", (event) => {
+    if (event.key !== "/" || event.target === search) return;
+    event.preventDefault();
+    search.select();
+  });
+  on(["filter"], () => {
+    const isFiltered = Boolean(state.words.length || state.kinds.size || state.stop);
+    const time = isTimed() && `, ${duration(sum(state.shown, weightOf))}`;
+    const count = `${whole(state.shown.length)} of ${counted(report.kernels.length, "kernel")}`;
+    fill(byId("matches"), isFiltered ? [count, time] : []);
+    byId("clear").hidden = !isFiltered;
+  });
+}
+
+// A name with the first of the search's words that it holds marked.
+function nameItem(name) {
+  const lowerCase = name.toLowerCase();
+  const word = lowerCase.length === name.length && state.words.find((x) => lowerCase.includes(x));
+  if (!word) return element("li", null, element("bdi", null, name));
+  const [start, end] = [lowerCase.indexOf(word), lowerCase.indexOf(word) + word.length];
+  const marked = element("mark", null, name.slice(start, end));
+  return element("li", null, element("bdi", null, name.slice(0, start), marked, name.slice(end)));
+}
+
+function showList(id, title, names) {
+  const list = byId(id);
+  list.hidden = !names.length;
+  on(["filter"], () => {
+    const found = names.filter((name) => matchesSearch(name.toLowerCase()));
+    const count = state.words.length ? `${whole(found.length)} of ${whole(names.length)}` : whole(names.length);
+    const rest = found.length > MOST_NAMES && soft(`and ${whole(found.length - MOST_NAMES)} more; search to narrow them`);
+    fill(list.querySelector("summary"), [title, " ", soft(count)]);
+    fill(list.querySelector("ul"), [found.slice(0, MOST_NAMES).map(nameItem), rest]);
+  });
+}
+
+function showSummary() {
+  showFigures();
+  showKinds();
+  showStops();
+  startSearch();
+  const placed = new Set(report.kernels.flatMap(({ fusion }) => [...fusion.sources, ...fusion.views]));
+  const unplaced = report.source_ops.filter((name) => !placed.has(name));
+  showList("unfused", "Source ops in no kernel: constants, shape arithmetic, or absorbed by a rewrite", unplaced);
+  showList("inputs", "Inputs", Object.entries(report.inputs).map(([name, type]) => `${name}: ${type}`));
+  showList("table-notes", "What the tuning table gave", report.table_notes);
+}

@@ -1,0 +1,146 @@
+"""The report on a model that is compiled for a CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kernweave.backend.emit import Progress
+from kernweave.compiler import Compilation
+from kernweave.errors import UnsupportedError
+from kernweave.explain.fusion import Member, describe_fusion, source_ops
+from kernweave.explain.language_model import step_feeds
+from kernweave.explain.listings import list_code
+from kernweave.explain.measuring import with_times
+from kernweave.explain.memory import describe_memory
+from kernweave.explain.report import (
+    Kernel,
+    Memory,
+    Phase,
+    Report,
+    Schedule,
+    Setting,
+    Timing,
+    input_types,
+    tensor_type,
+)
+from kernweave.kernels.indices import THREADS
+from kernweave.kernels.knobs import departures
+from kernweave.passes.precision import Precision
+from kernweave.plan.program import Program, Region, Step
+from kernweave.signature import Signature
+from kernweave.symbolic import evaluate
+from kernweave.tables.schedules import TableSchedules
+from kernweave.target import Target, missing_features
+from kernweave.tools.workload import Workload
+
+
+@dataclass(frozen=True)
+class CpuOptions:
+    target: str
+    precision: Precision
+    threads: int | None
+    table: Path | None
+    measure: bool
+    rounds: int | None
+    code: bool
+
+
+def _schedule(step: Step, table: TableSchedules | None) -> Schedule:
+    generated = step.generated
+    settings = [Setting(n, x.value, x.default, x.options) for n, x in generated.knobs.items()]
+    changes = departures(generated.wanted, generated.knobs)
+    notes = [f"The table's {name} is {change}." for name, change in changes.items()]
+    if table and (measured := table._measured(step.group, generated.digest)):
+        place = f"Tuned on {measured.cpu}, at a thread count of {measured.threads}."
+        return Schedule("table measurement", settings, [place, *notes])
+    return Schedule("table hints" if generated.wanted else "default model", settings, notes)
+
+
+def _kernels(
+    program: Program, compilation: Compilation, sizes: Mapping[str, int], code: list[list[int]]
+) -> list[Kernel]:
+    members = [Member(x.group, x.sources, dict(x.kernel.arguments)) for x in program.steps]
+    size_of = {**sizes, THREADS.name: compilation.threads}.__getitem__
+    kernels: list[Kernel] = []
+    firsts: dict[Hashable, int] = {}
+    for step, fusion, own in zip(program.steps, describe_fusion(members, sizes), code, strict=True):
+        kernels.append(
+            Kernel(
+                kind=step.kernel.kind,
+                fusion=fusion,
+                schedule=_schedule(step, compilation.schedules),
+                flops=evaluate(step.kernel.flops, size_of),
+                bytes=evaluate(step.bytes_touched, size_of),
+                tasks=evaluate(step.kernel.tasks, size_of),
+                first_alike=firsts.setdefault(step.kernel.function, len(kernels)),
+                code=own,
+            )
+        )
+    return kernels
+
+
+def _memory(program: Program, sizes: Mapping[str, int]) -> Memory:
+    tensors = {
+        place.where: node
+        for step in program.steps
+        for (node, _), place in zip(step.kernel.arguments, step.places, strict=True)
+        if place.region == Region.ARENA
+    }
+    names = [f"{x.op} {tensor_type(x.dtype, x.shape, sizes)}" for _, x in sorted(tensors.items())]
+    return describe_memory(program.arena, names, sizes, sum(x.size for x in program.weights))
+
+
+def _feeds(workload: Workload, signature: Signature) -> dict[str, np.ndarray]:
+    if decoder := workload.model_file.decoder:
+        return step_feeds(workload, decoder.config, signature)
+    return workload.feeds([port.spec for port in signature.inputs])
+
+
+def _why_not_timed(target: Target, options: CpuOptions) -> str | None:
+    if missing := missing_features(target.architecture, target.features):
+        return f"the machine that made this report lacks {', '.join(missing)}"
+    return None if options.measure else "the report was made with --no-measure"
+
+
+def explain_on_cpu(workload: Workload, options: CpuOptions, progress: Progress) -> Report:
+    label, model = workload.source.label, workload.model_file
+    if model.decoder and (workload.fixed or workload.files):
+        raise UnsupportedError(f"{label} is a language model; --fixed and --input do not apply")
+    shapes = None if model.decoder else workload.compile_shapes()
+    compilation = Compilation(
+        model, shapes, options.threads, options.target, progress, options.table, options.precision
+    )
+    imported = compilation.convert()
+    signature = imported.graph.signature
+    feeds = _feeds(workload, signature)
+    signature.bind(signature.arrays(feeds))  # bad inputs are reported before the slow work
+    program = compilation.plan(imported.graph)
+    sizes = program.signature.bind(program.signature.arrays(feeds))
+    listings, code = (
+        list_code(program, progress) if options.code else ([], [[] for _ in program.steps])
+    )
+    obstacle = _why_not_timed(compilation.target, options)
+    report = Report(
+        model=label,
+        target=compilation.target.name,
+        precision=options.precision.name,
+        worker="thread",
+        workers=compilation.threads,
+        inputs=input_types(program.signature.inputs, sizes),
+        sizes=sizes,
+        source_ops=source_ops(imported),
+        timing=Timing("none", f"No times were measured: {obstacle}."),
+        kernels=_kernels(program, compilation, sizes, code),
+        phases=[Phase(number, []) for number in range(len(program.steps))],
+        loads=[],
+        memory=_memory(program, sizes),
+        listings=listings,
+        table_notes=program.table_notes,
+    )
+    if obstacle:
+        return report
+    return with_times(report, compilation.load(program), feeds, options.rounds, progress)

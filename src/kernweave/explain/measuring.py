@@ -1,0 +1,70 @@
+"""Each step's time on this machine, and how it was shared among the threads."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from kernweave.backend.emit import Progress
+from kernweave.backend.peaks import measure_peaks
+from kernweave.explain.report import Phase, Report, Stage, Timing
+from kernweave.runtime.model import Model
+from kernweave.runtime.profile import StepRecord, profile_call
+from kernweave.target import host_processor
+from kernweave.tools.display import counted
+from kernweave.tools.kernel_report import Call, report_kernels, typical_call
+
+# Unless the number of calls is given, a slow model gets fewer.
+_ROUNDS, _PATIENCE_SECONDS = 15, 10
+
+
+def _profiled_calls(
+    model: Model, feeds: Mapping[str, np.ndarray], rounds: int | None, progress: Progress
+) -> list[Call]:
+    progress("Timing", 0, rounds or _ROUNDS)
+    model.run(feeds)  # pages in the weights and the arena
+    calls: list[Call] = []
+    start = time.perf_counter()
+    while len(calls) < (rounds or _ROUNDS):
+        calls.append(profile_call(model, feeds))
+        if rounds is None and time.perf_counter() - start > _PATIENCE_SECONDS:
+            break
+    return calls
+
+
+def _busy_ns(step: StepRecord, threads: int) -> tuple[int, ...]:
+    busy = [0] * threads
+    for worker, _, start, end in step.spans:
+        busy[worker] += end - start
+    return tuple(busy)
+
+
+def with_times(
+    report: Report,
+    model: Model,
+    feeds: Mapping[str, np.ndarray],
+    rounds: int | None,
+    progress: Progress,
+) -> Report:
+    calls, threads = _profiled_calls(model, feeds, rounds, progress), model.threads
+    peaks, typical = measure_peaks(threads), typical_call(calls)
+    kernels, phases = [], []
+    for number, (kernel, step) in enumerate(zip(report.kernels, typical, strict=True)):
+        (own,) = report_kernels([[call[number]] for call in calls], threads, *peaks)
+        kernels.append(replace(kernel, time=own.seconds, idle=own.barrier_seconds))
+        length = step.end - step.start
+        phases.append(Phase(number, [Stage("compute", step.name, length * 1e-9, number, length)]))
+    note = (
+        f"Measured on {host_processor()}, with {counted(threads, 'thread')}: "
+        f"each kernel's median over {counted(len(calls), 'call')}."
+    )
+    return replace(
+        report,
+        timing=Timing("measured", note, sum(kernel.time or 0 for kernel in kernels), *peaks),
+        kernels=kernels,
+        phases=phases,
+        loads=[_busy_ns(step, threads) for step in typical],
+    )
