@@ -1,13 +1,18 @@
 """Each family of language models against transformers: in prefill, in decode and after rollback."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
+import transformers
 from checks import optimised, products_in
-from language_models import HYBRID, assert_logits, reference_logits, saved_model
+from language_models import FAMILIES, HYBRID, assert_logits, reference_logits, saved_model
 from safetensors.numpy import load_file, save_file
 
 import kernweave
+from kernweave.frontends.decoder.config import read_config
+from kernweave.frontends.sources import locate
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -16,6 +21,8 @@ RAGGED = {"hidden_size": 21, "head_dim": 20, "num_attention_heads": 7, "num_key_
 RAGGED |= {"indexer_head_dim": 17, "indexer_compress_ratio": 7, "indexer_budget": 21, "hc_count": 3}
 RAGGED |= {"linear_key_head_dim": 5, "linear_value_head_dim": 37, "linear_conv_kernel_dim": 2}
 RAGGED |= {"output_gate_type": "sigmoid", "attention_bias": True, "norm_topk_prob": False}
+ONES = dict.fromkeys(["hc_lowrank", "linear_conv_kernel_dim", "linear_num_key_heads"], 1)
+ONES |= {"num_experts": 1, "num_experts_per_tok": 1, "indexer_budget": 4, "num_key_value_heads": 4}
 CASES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biased": (
@@ -30,6 +37,7 @@ CASES = {
     "qwen4-recurrent": ("qwen4", {"layer_types": ["linear_attention"] * 2}),
     "qwen4_exp": ("qwen4_exp", {}),
     "qwen4_exp-hybrid": ("qwen4_exp", HYBRID),
+    "qwen4_exp-ones-float16": ("qwen4_exp", HYBRID | ONES | {"dtype": torch.float16}),
     "qwen4_exp-ragged": ("qwen4_exp", HYBRID | RAGGED | {"num_experts": 9}),
 }
 
@@ -94,6 +102,35 @@ def test_experts_may_be_stacked_and_the_text_model_may_have_a_vision_tower(tmp_p
     tokens = rng.integers(0, 64, 30)
     got = kernweave.Decoder(tmp_path).start().feed(tokens, 30)
     assert_logits(got, reference_logits(model, tokens))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_short_config_of_the_old_style_means_what_it_does_to_transformers(family):
+    config_class = getattr(transformers, FAMILIES[family][0])
+    scaling = {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+    }
+    short = {"vocab_size": 9, "hidden_size": 128, "num_hidden_layers": 4, "intermediate_size": 5}
+    short |= {"num_attention_heads": 32, "rope_theta": 5e5, "rope_scaling": scaling}
+    if family == "qwen4_exp":  # whose indexer has no defaults
+        short |= {name: x for name, x in FAMILIES[family][2].items() if name.startswith("indexer")}
+        short |= {"partial_rotary_factor": 1 / 16}
+    texts = [json.dumps(short | {"model_type": config_class.model_type})]
+    texts.append(config_class(**short).to_json_string())
+    ours, theirs = (vars(read_config(locate(text.encode()).json)) for text in texts)
+    np.testing.assert_equal(ours, theirs)
+
+
+def test_tied_weights_may_be_stored_under_the_heads_name(tmp_path):
+    model = saved_model(tmp_path, "llama", tie_word_embeddings=True)
+    weights = load_file(path := tmp_path / "model.safetensors")
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, path)
+    got = kernweave.Decoder(tmp_path).start().feed([1, 2, 3], 3)
+    assert_logits(got, reference_logits(model, [1, 2, 3]))
 
 
 def test_a_sharded_checkpoint(tmp_path):

@@ -1,8 +1,10 @@
 """Sequences, speculation, sampling and snapshots, on tiny random models."""
 
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -123,6 +125,20 @@ def test_an_interrupted_step_leaves_the_state_usable(hybrid, monkeypatch):
     assert_logits(state.feed([4, 5], 2), reference_logits(model, [*PROMPT, 4, 5])[-2:])
 
 
+def test_an_interrupted_reply_is_not_passed_off_as_whole(hybrid, monkeypatch):
+    reply = hybrid[2].generate(PROMPT)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Model, "_execute", mock.Mock(side_effect=KeyboardInterrupt))
+        reply.read()
+    with pytest.raises(KernweaveError, match="a step was cut off"):
+        reply.read()
+
+
+def test_an_unread_reply_gives_up_its_caches_at_once(hybrid):
+    state = weakref.ref(hybrid[2].generate(PROMPT).state)
+    assert state() is None
+
+
 def test_a_reply_ends_at_a_stop_token_at_the_limit_or_with_the_context(hybrid, tmp_path):
     folder, _, decoder = hybrid
     tokens = tokens_of(decoder)
@@ -210,6 +226,25 @@ def test_a_snapshot_is_refused_for_another_model(hybrid, tmp_path):
             other.start(path)
 
 
+def test_a_snapshot_names_the_weights_that_were_loaded_and_not_later_ones(tmp_path):
+    saved_model(tmp_path, "llama")
+    earlier, path = kernweave.Decoder(tmp_path), tmp_path / "prompt.kws"
+    saved_model(tmp_path, "llama", seed=1)
+    earlier.generate(PROMPT).state.save(path)
+    with pytest.raises(KernweaveError, match="made by another model"):
+        kernweave.Decoder(tmp_path).start(path)
+
+
+def test_saving_replaces_a_snapshot_but_no_note_about_one(hybrid, tmp_path):
+    path, decoder = tmp_path / "file", hybrid[2]
+    decoder.start().save(path)
+    decoder.generate(PROMPT).state.save(path)
+    assert decoder.start(path).tokens == PROMPT
+    path.write_text('The format is called "kernweave-snapshot".')
+    with pytest.raises(KernweaveError, match="will not be replaced"):
+        decoder.start().save(path)
+
+
 def test_a_bad_snapshot_is_named(hybrid, tmp_path):
     (folder, _, decoder), path = hybrid, tmp_path / "prompt.kws"
     decoder.generate(PROMPT).state.save(path)
@@ -257,6 +292,7 @@ def test_a_snapshot_of_version_1_still_opens():
         (lambda d: d.generate([1], seed="a"), "seed must be"),
         (lambda d: d.generate([1], state="prompt.kws"), "must come from this decoder"),
         (lambda d: d.start().feed([1, 2], logits=3), "2 tokens cannot give 3 rows"),
+        (lambda d: d.start().save("a\0"), "cannot hold a NUL"),
         (lambda d: d.start(5), "a snapshot is a path"),
     ],
 )

@@ -1,6 +1,7 @@
 """Configs, chat templates, streaming and the command; then a real model."""
 
 import io
+import itertools
 import json
 import re
 import shutil
@@ -11,6 +12,7 @@ import torch
 import transformers
 from language_models import edit_config, save_byte_tokenizer, saved_model
 from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer, decoders, models
 
 import kernweave
 from kernweave import KernweaveError, compiler
@@ -23,6 +25,7 @@ TEMPLATE = """{% for message in messages %}
   {% generation %}{{ message | tojson }}{% endgeneration %}{{ eos_token }}
   {% if loop.index == 9 %}{% break %}{% endif %}
 {% endfor %}
+{% if tools is not none or documents is not none %}extras{% endif %}
 {% if add_generation_prompt %}reply:{% endif %}"""
 MESSAGES = [{"role": "system", "content": "<é & 'ü'>"}, {"role": "user", "content": "hi"}]
 
@@ -64,6 +67,32 @@ def test_streamed_pieces_hold_whole_characters(folder):
     tokens, more = text.encode(sentence, chat=False), text.stream([256])
     assert list(filter(None, (more([token], False) for token in tokens))) == list(sentence)
     assert more(tokens[2:3], False) == "" and more([], True) == "\ufffd"
+    assert text.stream(tokens[:3])(tokens[3:5], False) == "ïv"  # the prompt ends within a character
+
+
+def test_sentencepiece_streams_keep_their_spaces_and_bytes(folder):
+    words = ["<s>", "▁", "▁a", "b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({word: n for n, word in enumerate(words)}, []))
+    spaces, first_space = decoders.Replace("▁", " "), decoders.Strip(" ", 1, 0)
+    steps = [spaces, decoders.ByteFallback(), decoders.Fuse(), first_space]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    parts = [[0] * 4, [1], [2], [3], *([4 + byte for byte in x.encode()] for x in "\n語🙂")]
+    text = text_of(folder)
+    for chosen in itertools.product(parts, repeat=4):
+        prompt, reply = chosen[0] + chosen[1], chosen[2] + chosen[3]
+        more = text.stream(prompt)
+        streamed = "".join(more([token], False) for token in reply)
+        assert tokenizer.decode(prompt) + streamed == tokenizer.decode(prompt + reply)
+
+
+def test_the_tokenizers_end_token_stops_a_reply_too(folder):
+    assert text_of(folder).stop_tokens == {256}
+    (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
+    assert text_of(folder).stop_tokens == {7, 256}
+    save_byte_tokenizer(folder, eos_token="<unknown>")
+    assert text_of(folder).stop_tokens == {7}
 
 
 @pytest.mark.parametrize(
@@ -74,6 +103,7 @@ def test_streamed_pieces_hold_whole_characters(folder):
         (TEMPLATE, "\udc80", "not valid text"),
         ("{% if %}", "hi", "tokenizer_config.json: the chat template failed"),
         ("{{ messages.append(1) }}", "hi", "the chat template failed: .*unsafe"),
+        ("\n", "hi", "tokenizer_config.json: the chat template made no text"),
         (None, MESSAGES, "has no chat template"),
         (None, "", "the prompt is empty"),
     ],
@@ -93,6 +123,7 @@ def test_a_bad_prompt_or_template_is_named(folder, template, prompt, message):
         ({"layer_types": ["full_attention", "sliding_attention"]}, "[1]: 'sliding_attention' is"),
         ({"rope_scaling": {"type": "yarn"}}, "rope_scaling.type: 'yarn' is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type: 'dynamic' is not supported"),
+        ({"rope_parameters": {"full_attention": {}}}, "full_attention: this option is not"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor: this option is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config: this option is not"),
         ({"model_type": "qwen4_exp_text", "ple_layer_ids": [1]}, "ple_layer_ids: this option is"),
@@ -116,6 +147,20 @@ def test_a_tensor_that_the_config_does_not_explain_is_refused(folder):
     save_file(load_file(path) | bias, path)
     with pytest.raises(KernweaveError, match="no use for 'layers.1.mlp.up_proj.bias'"):
         kernweave.Decoder(folder)
+
+
+def test_the_usual_weights_are_taken_from_among_others(folder):
+    want = kernweave.Decoder(folder).start().feed([1, 2])
+    save_file({"other": np.ones(1)}, folder / "consolidated.safetensors")
+    np.testing.assert_array_equal(kernweave.Decoder(folder).start().feed([1, 2]), want)
+    for path in folder.glob("*.safetensors"):
+        path.rename(path.with_suffix(".bin"))
+    with pytest.raises(KernweaveError, match="config.json: neither model.safetensors nor"):
+        kernweave.Decoder(folder)
+
+
+def test_other_commands_given_the_folder_point_to_generate(folder, cli):
+    assert "m: Is a directory; for a language model, use `kernweave generate`" in cli("run m", 1)
 
 
 def test_the_step_is_an_ordinary_compiled_model(folder):
@@ -148,6 +193,22 @@ def test_the_command(folder, cli, monkeypatch):
     )
 
 
+def test_the_command_writes_what_it_can_in_a_narrow_encoding(folder, cli, monkeypatch):
+    text = kernweave.Decoder(folder).generate("hello", max_tokens=40).read()
+    monkeypatch.setattr("sys.stdout", screen := io.TextIOWrapper(io.BytesIO(), "ascii", newline=""))
+    cli("generate m --prompt hello --max-tokens 40")
+    assert not text.isascii() and screen.buffer.getvalue() == f"{text}\n".encode("ascii", "replace")
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(None, "found nothing"), (b"", "found nothing"), (b"caf\xe9", "not UTF-8 text at byte 3")],
+)
+def test_a_closed_empty_or_undecodable_input_is_named(folder, cli, monkeypatch, data, message):
+    monkeypatch.setattr("sys.stdin", None if data is None else io.TextIOWrapper(io.BytesIO(data)))
+    assert message in cli("generate m --prompt -", 1)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -155,11 +216,14 @@ def test_the_command(folder, cli, monkeypatch):
         (".", "config.json: No such file"),
         ("m --precision int3", "precision 'int3' is not one of"),
         ("m --cache-dtype int8", "dtype is one of float32"),
+        ("m --top-p 2", "top_p must be above 0 and at most 1"),
+        ("m --snapshot absent", "absent: there is no such snapshot file"),
         ("m --save-snapshot absent/s", "there is no folder absent"),
         ("m --save-snapshot m/model.safetensors", "it is not a snapshot"),
     ],
 )
-def test_the_commands_mistakes(folder, cli, line, message):
+def test_the_commands_mistakes_cost_no_compile(folder, cli, line, message, monkeypatch):
+    monkeypatch.setattr("kernweave.generation.decoder.compile_file", None)
     assert message in cli(f"generate {line} --prompt hi", 1)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,8 +32,11 @@ def _summary(report: dict[str, Any]) -> str:
 
 
 def _standard_input() -> str:
+    data = sys.stdin.buffer.read() if sys.stdin else b""
+    if not data:  # as when the command before it in a pipe has failed
+        raise KernweaveError("--prompt - found nothing on standard input")
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise KernweaveError(f"the prompt is not UTF-8 text at byte {error.start}") from None
 
@@ -69,10 +73,15 @@ def generate(
 ) -> None:
     """Generate text with a language model."""
     from kernweave.generation.decoder import Decoder
+    from kernweave.generation.sampling import Sampler
     from kernweave.generation.snapshot_file import check_replaceable
 
     if system is not None and not chat:
         raise typer.BadParameter("it excludes --no-chat", param_hint="--system")
+    # A compile can take minutes, so mistakes are looked for first.
+    Sampler(temperature, top_k, top_p, seed)
+    if snapshot and not snapshot.is_file():
+        raise KernweaveError(f"{snapshot}: there is no such snapshot file")
     if save_snapshot:
         check_destination(save_snapshot, model)
         check_replaceable(save_snapshot)
@@ -104,6 +113,8 @@ def generate(
     if as_json:
         print(to_json({"text": reply.read(), "tokens": reply.tokens, **reply.report}))
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model writes more than some encodings hold
     for piece in reply:
         print(piece, end="", flush=True)
     print(flush=True)

@@ -52,7 +52,9 @@ class Source:
             with self.content.open("rb") as file:
                 return file.read(limit)
         except OSError as error:
-            raise ModelError(f"{self.label}: {error.strerror}") from None
+            is_model = os.path.isfile(self.content / "config.json")
+            hint = "; for a language model, use `kernweave generate` or `Decoder`" * is_model
+            raise ModelError(f"{self.label}: {error.strerror}{hint}") from None
         except ValueError as error:
             raise ModelError(f"{self.label!r}: {error}") from None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from dataclasses import replace
 from typing import Any
 
 from kernweave.artifact.cache import content_digest
@@ -46,11 +46,10 @@ class Decoder:
         found = file.decoder
         assert found is not None
         self._text = Text(found.folder, source.json)
-
-        @cache
-        def identity() -> Identity:
-            return Identity(narrowed.name, found.cache_dtype.name, content_digest(found.contents()))
-
+        # Taken now, since the files may change later. The compile's key reuses it.
+        digest = content_digest(found.contents())
+        identity = Identity(narrowed.name, found.cache_dtype.name, digest)
+        file = replace(file, contents=lambda: [digest.encode()])
         compiled = compile_file(file, None, threads, target, progress, None, narrowed)
         self._engine = Engine(compiled, found.config, found.cache_dtype, chunk, identity)
 
@@ -79,10 +78,8 @@ class Decoder:
         Text is a user's message, unless `chat` is false or the model has no chat template. A
         temperature of 0 is greedy. What `state` shares with the prompt's start is not read again.
         """
-        sample, limit = (
-            Sampler(temperature, top_k, top_p, seed),
-            whole_number("max_tokens", max_tokens),
-        )
+        sample = Sampler(temperature, top_k, top_p, seed)
+        limit = whole_number("max_tokens", max_tokens)
         state = self.start() if state is None else state
         if not isinstance(state, DecoderState) or state._engine is not self._engine:
             raise InputError("the state must come from this decoder's start()")

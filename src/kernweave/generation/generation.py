@@ -36,17 +36,17 @@ class Generation:
         self._prompt, self._changes = state.tokens, state._changes
         self._limit = min(max_tokens, state._engine.config.longest - len(state))
         self._full = "max_tokens" if self._limit == max_tokens else "context"
-        self._stop: str | None = None
+        self._stop = None if self._limit else self._full
         self._lookup = PromptLookup() if speculate else None
+        if self._lookup:
+            self._lookup.extend(self._prompt)
         self._guessed = self._accepted = 0
-        self._decode, self._pieces = text.stream(self._prompt), self._run()
+        self._decode = text.stream(self._prompt)
 
     def _next_tokens(self) -> list[int]:
         """One step: a token that the model chose, after any guesses that it agreed with."""
         if not self.tokens:
             return [self._sample(self._logits)]
-        if self.state._changes != self._changes:
-            raise InputError("the state was changed while a reply was being generated from it")
         guesses = (
             self._lookup.guesses()[: self._limit - len(self.tokens) - 1] if self._lookup else []
         )
@@ -57,38 +57,37 @@ class Generation:
                 break
         if rejected := len(guesses) + 1 - len(chosen):
             self.state.trim(rejected)
-        self._guessed, self._accepted = (
-            self._guessed + len(guesses),
-            self._accepted + len(chosen) - 1,
-        )
-        self._changes = self.state._changes
+        self._guessed += len(guesses)
+        self._accepted += len(chosen) - 1
         return chosen
 
-    def _run(self) -> Iterator[str]:
-        self._stop = None if self._limit else self._full
+    def _advance(self) -> str:
+        if self.state._changes != self._changes:
+            raise InputError("the reply cannot go on: its state was changed, or a step was cut off")
+        self._changes = -1  # until the step is whole
+        start = time.perf_counter()
+        chosen = self._next_tokens()
+        self.tokens += chosen
         if self._lookup:
-            self._lookup.extend(self._prompt)
-        while not self._stop:
-            start = time.perf_counter()
-            chosen = self._next_tokens()
-            self.tokens += chosen
-            if self._lookup:
-                self._lookup.extend(chosen)
-            if chosen[-1] in self._stops:
-                self._stop, chosen = "end", chosen[:-1]
-            elif len(self.tokens) == self._limit:
-                self._stop = self._full
-            piece = self._decode(chosen, self._stop is not None)
-            self.text += piece
-            self._decode_seconds += time.perf_counter() - start
-            if piece:
-                yield piece
+            self._lookup.extend(chosen)
+        if chosen[-1] in self._stops:
+            self._stop, chosen = "end", chosen[:-1]
+        elif len(self.tokens) == self._limit:
+            self._stop = self._full
+        piece = self._decode(chosen, self._stop is not None)
+        self.text += piece
+        self._decode_seconds += time.perf_counter() - start
+        self._changes = self.state._changes
+        return piece
 
     def __iter__(self) -> Iterator[str]:
         return self
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        while not self._stop:
+            if piece := self._advance():
+                return piece
+        raise StopIteration
 
     def read(self) -> str:
         """Generate to the end, and return all the text."""

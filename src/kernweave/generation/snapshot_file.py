@@ -40,6 +40,8 @@ def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
 def _as_path(given: Any) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise ArtifactError(f"a snapshot is a path, not {type(given).__name__}")
+    if "\0" in os.fsdecode(given):
+        raise ArtifactError(f"{given!r}: a path cannot hold a NUL")
     return Path(given)
 
 
@@ -47,8 +49,9 @@ def check_replaceable(path: Path) -> None:
     """A mistyped name must not cost anyone a file, least of all the model's own weights."""
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
-            if FORMAT.encode() not in file.read(4096):  # the metadata comes first
-                raise ArtifactError(f"{path}: it is not a snapshot, so it will not be replaced")
+            header = file.read(4096)[8:]  # after its length; the metadata comes first
+        if not header.startswith(b'{"__metadata__"') or f'"{FORMAT}"'.encode() not in header:
+            raise ArtifactError(f"{path}: it is not a snapshot, so it will not be replaced")
 
 
 def write_snapshot(given: Any, identity: Identity, arrays: Mapping[str, np.ndarray]) -> None:

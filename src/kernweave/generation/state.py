@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -28,7 +28,7 @@ class Engine:
     config: DecoderConfig
     cache_dtype: np.dtype[Any]
     chunk: int  # the most tokens in one step
-    identity: Callable[[], Identity]
+    identity: Identity
 
 
 class DecoderState:
@@ -176,10 +176,10 @@ class DecoderState:
         for layer, cache in self._caches.items():
             parts = cache.state()._asdict().items()
             arrays |= {f"{layer}.{name}": x for name, x in parts if x is not None}
-        write_snapshot(path, self._engine.identity(), arrays)
+        write_snapshot(path, self._engine.identity, arrays)
 
     def _restore(self, path: str | os.PathLike[str]) -> None:
-        with read_snapshot(path, self._engine.identity()) as arrays:
+        with read_snapshot(path, self._engine.identity) as arrays:
             self._tokens = self._checked(arrays["tokens"], 0) if arrays["tokens"].size else []
             for layer, cache in self._caches.items():
                 saved = CacheState._make(arrays.get(f"{layer}.{x}") for x in CacheState._fields)

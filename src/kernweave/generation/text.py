@@ -18,7 +18,8 @@ from kernweave.errors import InputError, ModelError
 from kernweave.frontends.sources import locate
 from kernweave.json_fields import Field
 
-_CONTEXT = 4  # earlier tokens that are decoded along with new ones, since spacing depends on them
+_CONTEXT = 32  # the most prompt tokens that are decoded along with the reply's first
+_BROKEN = "\ufffd"  # what bytes decode to until their character is whole
 
 
 def _optional_json(path: Path) -> Field:
@@ -52,6 +53,7 @@ def _environment() -> jinja2.Environment:
     box = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     box.filters["tojson"] = lambda value, **how: json.dumps(value, **{"ensure_ascii": False} | how)
     box.globals.update(raise_exception=_reject, strftime_now=datetime.now().strftime)
+    box.globals.update(tools=None, documents=None)  # `is none` is false of an undefined name
     return box
 
 
@@ -59,11 +61,11 @@ class Text:
     def __init__(self, folder: Path, config: Field) -> None:
         self._folder, self._config, self._path = folder, config, folder / "tokenizer.json"
         self._settings = _optional_json(folder / "tokenizer_config.json")
-        self.has_tokenizer = self._path.exists()
+        self._has_tokenizer = self._path.exists()
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        if not self.has_tokenizer:
+        if not self._has_tokenizer:
             raise ModelError(f"{self._path} is missing, so the prompt has to be token numbers")
         text = _text_of(self._path)
         try:
@@ -86,14 +88,20 @@ class Text:
                     ).text()
         return found
 
-    @cached_property
-    def stop_tokens(self) -> frozenset[int]:
+    def _listed_stops(self) -> list[int]:
         files = [_optional_json(self._folder / "generation_config.json"), self._config]
         for file in [*files, self._config.get("text_config", {})]:
             if (given := file.get("eos_token_id")).value is not None:
                 listed = given.elements() if isinstance(given.value, list) else [given]
-                return frozenset(token.integer() for token in listed)
-        return frozenset()
+                return [token.integer() for token in listed]
+        return []
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """A model that was tuned to chat often names the end of its turn only in its tokenizer."""
+        name = self._special.get("eos_token") if self._has_tokenizer else None
+        own = None if name is None else self._tokenizer.token_to_id(name)
+        return frozenset(self._listed_stops() + ([] if own is None else [own]))
 
     @cached_property
     def _template(self) -> tuple[str, str] | None:
@@ -117,11 +125,14 @@ class Text:
         (label, text), special = self._template, self._special
         try:
             template = _environment().from_string(text)
-            return template.render(messages=messages, add_generation_prompt=True, **special)
+            rendered = template.render(messages=messages, add_generation_prompt=True, **special)
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise ModelError(f"{label}: the chat template failed: {error}") from None
+        if not rendered.strip():
+            raise ModelError(f"{label}: the chat template made no text of these messages")
+        return rendered
 
     def encode(self, prompt: str | Sequence[Any], chat: bool) -> list[int]:
         """Text, or messages. With `chat`, text is a user's message if there is a template."""
@@ -138,18 +149,28 @@ class Text:
             raise InputError("the prompt is empty")
         return list(encoded.ids)
 
+    def _lead_in(self, prompt: Sequence[int]) -> list[int]:
+        """The prompt's last tokens, since the reply's spacing depends on them. They start with a
+        whole character: SentencePiece gives up on a run of bytes if any of them is stray."""
+        for count in range(1, _CONTEXT + 1):
+            if self._tokenizer.decode(window := list(prompt[-count:]))[:1] not in ("", _BROKEN):
+                break
+        return window
+
     def stream(self, prompt: Sequence[int]) -> Callable[[Sequence[int], bool], str]:
         """A function from more tokens, and whether they are the last, to the text they complete."""
-        if not self.has_tokenizer:
+        if not self._has_tokenizer:
             return lambda tokens, last: ""
-        decode, window = self._tokenizer.decode, list(prompt[-_CONTEXT:])
+        decode, window = self._tokenizer.decode, self._lead_in(prompt)
         shown = len(window)
 
         def more(tokens: Sequence[int], last: bool) -> str:
             nonlocal window, shown
             window += tokens
             before, text = decode(window[:shown]), decode(window)
-            if len(text) <= len(before) or (text.endswith("\ufffd") and not last):
+            if not text.startswith(before):  # the prompt may have ended within a character
+                before = before.rstrip(_BROKEN)
+            if len(text) <= len(before) or (text.endswith(_BROKEN) and not last):
                 return ""  # a character's bytes are still to come
             window = window[shown:]
             shown = len(window)

@@ -25,13 +25,26 @@ _QSA_DEFAULTS = {
     "linear_num_value_heads": 32,
     "full_attention_interval": 4,
 }
+_INDEXER_DEFAULTS = {
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
+_EXPERT_DEFAULTS = {
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 # Each model type, with the sizes that its configs may leave out.
 _FAMILIES: dict[str, dict[str, int]] = {
     "llama": {"max_position_embeddings": 2048},
     "qwen2": {},
     "qwen3": {"head_dim": 128},
-    "qwen4_text": _QSA_DEFAULTS,
-    "qwen4_exp_text": _QSA_DEFAULTS,
+    "qwen4_text": _QSA_DEFAULTS | _INDEXER_DEFAULTS,
+    "qwen4_exp_text": _QSA_DEFAULTS | _EXPERT_DEFAULTS,
 }
 _WITH_VISION = ("qwen4", "qwen4_exp")  # whose text model is used alone
 _MUST_BE_OFF = ("quantization_config", "use_sliding_window", "rope_interleaved", "ple_layer_ids")
@@ -123,9 +136,12 @@ class _Options:
             if option.value:
                 _refuse(option)
 
-    def size(self, name: str, default: int | None = None, multiple_of: int = 1) -> int:
+    def field(self, name: str, default: int | None = None) -> Field:
         default = self._defaults.get(name, default)
-        option = self.own[name] if default is None else self.own.get(name, default)
+        return self.own[name] if default is None else self.own.get(name, default)
+
+    def size(self, name: str, default: int | None = None, multiple_of: int = 1) -> int:
+        option = self.field(name, default)
         if option.integer(1) > (_MOST_LAYERS if name == "num_hidden_layers" else _LARGEST):
             option.fail(f"{option.value} is too large", UnsupportedError)
         if option.integer() % multiple_of:
@@ -136,9 +152,13 @@ class _Options:
         return self.own.get(name, default).flag()
 
 
-def _frequencies(own: Field, head_width: int, may_be_partial: bool) -> np.ndarray:
+def _frequencies(options: _Options, head_width: int, may_be_partial: bool) -> np.ndarray:
     """In float32 throughout, as the models were trained."""
+    own = options.own
     rope = own.get("rope_scaling" if own.get("rope_scaling").value else "rope_parameters", {})
+    for member in rope.members().values():
+        if isinstance(member.value, dict):  # one set of parameters for each type of layer
+            _refuse(member)
 
     def option(name: str, default: Any) -> Field:
         return own.get(name, default) if rope.get(name).value is None else rope[name]
@@ -161,7 +181,8 @@ def _frequencies(own: Field, head_width: int, may_be_partial: bool) -> np.ndarra
     low, high = (_positive(rope[f"{end}_freq_factor"]) for end in ("low", "high"))
     if high <= low:
         rope["high_freq_factor"].expect(f"more than {low}")
-    turns = _positive(rope["original_max_position_embeddings"]) * plain / (2 * np.pi)
+    trained = option("original_max_position_embeddings", options.size("max_position_embeddings"))
+    turns = _positive(trained) * plain / (2 * np.pi)
     kept = np.clip((turns - low) / (high - low), 0, 1)
     return np.asarray((1 - kept) * slowed + kept * plain)
 
@@ -179,10 +200,10 @@ def _recurrent_layers(options: _Options, is_qsa: bool) -> tuple[bool, ...]:
 
 def _indexer(options: _Options, turned: int) -> Indexer:
     if options.size("indexer_kv_heads") != 1:
-        options.own["indexer_kv_heads"].expect("1")
+        options.field("indexer_kv_heads").expect("1")
     width, ratio = options.size("indexer_head_dim"), options.size("indexer_compress_ratio")
     if width < turned:
-        options.own["indexer_head_dim"].expect(f"at least the {turned} features that are rotated")
+        options.field("indexer_head_dim").expect(f"at least the {turned} features that are rotated")
     budget = options.size("indexer_budget", multiple_of=ratio)
     return Indexer(options.size("indexer_n_heads"), width, ratio, budget)
 
@@ -202,7 +223,7 @@ def _delta_net(options: _Options) -> DeltaNet:
 def _experts(options: _Options) -> Experts:
     count, chosen = options.size("num_experts"), options.size("num_experts_per_tok")
     if chosen > count:
-        options.own["num_experts_per_tok"].expect(f"at most the {count} experts")
+        options.field("num_experts_per_tok").expect(f"at most the {count} experts")
     width = options.size("moe_intermediate_size")
     return Experts(count, chosen, width, options.flag("norm_topk_prob", True))
 
@@ -222,7 +243,7 @@ def read_config(root: Field) -> DecoderConfig:
     width, heads = options.size("hidden_size"), options.size("num_attention_heads")
     kv_heads = options.size("num_key_value_heads", heads)
     head_width = options.size("head_dim", width // heads)
-    frequencies = _frequencies(options.own, head_width, is_qsa)
+    frequencies = _frequencies(options, head_width, is_qsa)
     recurrent = _recurrent_layers(options, is_qsa)
     inner = "shared_expert_intermediate_size" if has_experts else "intermediate_size"
     return DecoderConfig(

@@ -81,7 +81,12 @@ def import_decoder(model: DecoderModel, shapes: Mapping[str, Any] | None) -> Imp
     weights = StoredWeights(b, model.checkpoint)
     step, tokens = Step(b, config, weights, model.cache_dtype), b.input("tokens", INT64, (TOKENS,))
     declare_counts(b)
-    table = step.weight("embed_tokens", config.vocabulary, config.width)
+    embedding, head = "embed_tokens", "lm_head"
+    if config.ties_embeddings and "lm_head.weight" not in weights:
+        head = embedding
+    elif config.ties_embeddings and "embed_tokens.weight" not in weights:
+        embedding = head  # of two tensors that are one, a file may keep either name
+    table = step.weight(embedding, config.vocabulary, config.width)
     hidden = b.emit("gather", table, tokens, axis=0)
     if config.streams:
         shape = (TOKENS, config.streams.count, config.width)
@@ -95,8 +100,8 @@ def import_decoder(model: DecoderModel, shapes: Mapping[str, Any] | None) -> Imp
         hidden = _mixed(step, "hyper_connection_mixer", hidden, config.streams)[0]
     else:
         hidden = step.norm("norm", hidden)
-    if "lm_head.weight" in weights or not config.ties_embeddings:
-        table = step.weight("lm_head", config.vocabulary, config.width)
+    if head != embedding:
+        table = step.weight(head, config.vocabulary, config.width)
     b.sources = ("lm_head",)
     outputs = {"logits": b.emit("matmul", hidden, b.swap_last(table)), **step.outputs}
     # A tensor that no layer took stands for an option that the config did not show.

@@ -17,7 +17,8 @@ from kernweave.signature import cache_dtype_named
 
 CONFIG = "config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?")
-_WANTED = ["model*.safetensors", "model.safetensors.index.json", "generation_config.json"]
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_WANTED = ["model*.safetensors", *_WEIGHTS, "generation_config.json"]
 _WANTED += ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
 _BOOKKEEPING = ("transformers_version", "_name_or_path")
 
@@ -61,7 +62,14 @@ class DecoderModel:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.folder)
+        """The usual names come first, since adapters and copies in other layouts lie beside."""
+        found = [path for name in _WEIGHTS if (path := self.folder / name).exists()]
+        if not found and len(found := [*self.folder.glob("*.safetensors")]) != 1:
+            raise ModelError(
+                f"{self.label}: neither {' nor '.join(_WEIGHTS)} lies beside it, "
+                "and weights are read in no other format"
+            )
+        return Checkpoint(found[0])
 
     def contents(self) -> list[bytes | Path]:
         """Snapshots name their model by a digest of this, so its form has to stay."""
