@@ -22,9 +22,9 @@ class _Network:
         self._nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: Any, dtype: Any = np.float32) -> str:
         name = f"weight_{len(self._weights)}"
-        self._weights.append(numpy_helper.from_array(np.asarray(value, np.float32), name))
+        self._weights.append(numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
 
     def weight(self, *shape: int, deviation: float = 0.1, mean: float = 0.0) -> str:
@@ -52,6 +52,29 @@ class _Network:
         erf = self.op("Erf", self.op("Div", x, self.constant(math.sqrt(2))))
         doubled = self.op("Mul", x, self.op("Add", erf, self.constant(1)))
         return self.op("Mul", doubled, self.constant(0.5))
+
+    def tanh_gelu(self, x: str) -> str:
+        cube = self.op("Mul", self.op("Mul", x, x), x)
+        inner = self.op("Add", x, self.op("Mul", cube, self.constant(0.044715)))
+        tanh = self.op("Tanh", self.op("Mul", inner, self.constant(math.sqrt(2 / math.pi))))
+        doubled = self.op("Mul", x, self.op("Add", tanh, self.constant(1)))
+        return self.op("Mul", doubled, self.constant(0.5))
+
+    def reshape(self, x: str, *shape: int) -> str:
+        return self.op("Reshape", x, self.constant(shape, np.int64))
+
+    def self_attention(self, x: str, tokens: int, width: int, heads: int) -> str:
+        """Queries, keys and values come from one product."""
+        all_three = self.reshape(self.dense(x, width, 3 * width), tokens, 3, heads, -1)
+        q, k, v = (
+            self.op("Gather", all_three, self.constant(n, np.int64), axis=1) for n in range(3)
+        )
+        q, v = (self.op("Transpose", part, perm=[1, 0, 2]) for part in (q, v))
+        scores = self.op("MatMul", q, self.op("Transpose", k, perm=[1, 2, 0]))
+        scaled = self.op("Mul", scores, self.constant((width // heads) ** -0.5))
+        mixed = self.op("MatMul", self.op("Softmax", scaled), v)
+        joined = self.reshape(self.op("Transpose", mixed, perm=[1, 0, 2]), tokens, width)
+        return self.dense(joined, width, width)
 
     def channels_last(self, x: str) -> str:
         return self.op("Transpose", x, perm=[0, 2, 3, 1])
@@ -107,6 +130,18 @@ def convnext() -> onnx.ModelProto:
             x = net.op("Add", x, net.channels_first(y))
     features = net.layer_norm(net.pooled(x), 768)
     return net.model([1, 3, 224, 224], net.dense(features, 768, 1000), 1000)
+
+
+def siglip_layers(
+    layers: int = 1, tokens: int = 729, width: int = 1152, heads: int = 16, hidden: int = 4304
+) -> onnx.ModelProto:
+    """Pre-norm encoder layers, by default with SigLIP So400m/14's sizes."""
+    net, x = _Network(), "x"
+    for _ in range(layers):
+        x = net.op("Add", x, net.self_attention(net.layer_norm(x, width), tokens, width, heads))
+        wide = net.tanh_gelu(net.dense(net.layer_norm(x, width), width, hidden))
+        x = net.op("Add", x, net.dense(wide, hidden, width))
+    return net.model([tokens, width], x, width)
 
 
 def tiny() -> onnx.ModelProto:

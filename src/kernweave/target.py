@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import re
 from dataclasses import dataclass, replace
@@ -13,6 +14,8 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from kernweave.errors import UnsupportedError
+
+TILE_PRESETS = ("ipu21",)
 
 
 @dataclass(frozen=True)
@@ -115,12 +118,26 @@ def _host_l2_bytes() -> int | None:
         return None
 
 
+def names_tile_machine(name: str) -> bool:
+    """Whether the target is a preset of many tiles, or the path of such a description."""
+    is_file = name.lower().endswith(".toml") or os.path.isfile(name)
+    return name in TILE_PRESETS or (is_file and name not in ("cpu", *TARGETS))
+
+
 def resolve_target(name: str) -> Target:
     """The target that `name` stands for; "cpu" is the widest one this machine runs."""
     if name in TARGETS:
         return TARGETS[name]
+    if names_tile_machine(name):
+        raise UnsupportedError(
+            f"{name} is a tile machine, for which no code is made; "
+            "the commands plan, verify, census and explain take it"
+        )
     if name != "cpu":
-        raise UnsupportedError(f"unknown target {name!r}; choose from {['cpu', *TARGETS]}")
+        raise UnsupportedError(
+            f"unknown target {name!r}; choose from {['cpu', *TARGETS]}, "
+            f"or to plan for many tiles, {', '.join(TILE_PRESETS)} or a TOML file"
+        )
     for target in TARGETS.values():
         if not missing_features(target.architecture, target.features):
             return replace(target, l2_bytes=_host_l2_bytes() or target.l2_bytes)

@@ -13,6 +13,7 @@ import typer
 from kernweave.cli import table
 from kernweave.cli.bench import bench
 from kernweave.cli.build import build
+from kernweave.cli.census import census
 from kernweave.cli.explain import explain
 from kernweave.cli.export import export
 from kernweave.cli.generate import generate
@@ -37,6 +38,7 @@ app.command("bench")(bench)
 app.command("verify")(verify)
 app.command("tune")(tune)
 app.command("plan")(plan)
+app.command("census")(census)
 app.command("explain")(explain)
 app.command("export")(export)
 app.command("generate")(generate)

@@ -48,7 +48,8 @@ def explain(
     code: Annotated[bool, typer.Option(help="Put the generated code in the page.")] = True,
     fixed: options.Fixed = False,
     threads: options.Threads = None,
-    target: options.Target = "cpu",
+    target: options.AnyTarget = "cpu",
+    grids: options.Grids = None,
     tuning: options.TuningTable = None,
     precision: options.PrecisionName = None,
     keep_float: options.KeepFloat = None,
@@ -61,6 +62,7 @@ def explain(
     from kernweave.explain.cpu import CpuOptions, explain_on_cpu
     from kernweave.explain.language_model import model_file_of
     from kernweave.explain.page import render
+    from kernweave.explain.tiles import explain_on_tiles
     from kernweave.passes.precision import Precision
 
     if output is None and not as_json:
@@ -74,9 +76,12 @@ def explain(
     if output:
         check_destination(output, model)
     narrow, code = Precision.of(precision, keep_float), code and output is not None
-    with progress_bar() as progress:
-        chosen = CpuOptions(target, narrow, threads, tuning, measure, rounds, code)
-        report = explain_on_cpu(workload, chosen, progress)
+    if plan := options.tile_plan(workload, target, precision, grids, keep_float, threads, tuning):
+        report = explain_on_tiles(workload, plan, code)
+    else:
+        with progress_bar() as progress:
+            chosen = CpuOptions(target, narrow, threads, tuning, measure, rounds, code)
+            report = explain_on_cpu(workload, chosen, progress)
     options.print_table_notes(report.table_notes)
     if output:
         with atomic_write(output) as file:

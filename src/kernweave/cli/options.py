@@ -8,15 +8,19 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 import kernweave
 from kernweave.frontends.sources import HUB, RANDOM_WEIGHTS, locate
 from kernweave.runtime.model import Model
+from kernweave.target import names_tile_machine
 from kernweave.tools.display import progress_bar
 from kernweave.tools.workload import Workload
+
+if TYPE_CHECKING:
+    from kernweave.tiles.plan import TilePlan
 
 T = TypeVar("T")
 
@@ -48,6 +52,13 @@ Threads = Annotated[
     int | None, typer.Option(min=1, help="Threads to run on; by default, all that are available.")
 ]
 Target = Annotated[str, typer.Option(help="Processor to compile for, such as x86-64-v3.")]
+AnyTarget = Annotated[
+    str, typer.Option(help="A processor, the tile machine ipu21, or a TOML file of another.")
+]
+Grids = Annotated[
+    list[str] | None,
+    typer.Option("--grid", metavar="MxNxK=RxCxK", help="Pin how tiles split matmuls of this size."),
+]
 TuningTable = Annotated[
     Path | None, typer.Option("--table", metavar="FILE", help="Take schedules from this table.")
 ]
@@ -90,6 +101,24 @@ def _range(text: str) -> tuple[float, float]:
     if not -math.inf < low <= high < math.inf:
         raise ValueError
     return low, high
+
+
+def _three_sizes(text: str) -> tuple[int, ...]:
+    sizes = tuple(size for size in _shape(text) if isinstance(size, int) and size > 0)
+    if not len(sizes) == len(_shape(text)) == 3:
+        raise ValueError
+    return sizes
+
+
+def _pins(grids: list[str] | None) -> dict[tuple[int, ...], tuple[int, ...]]:
+    example, pins = "729x4304x1152=9x27x6", {}
+    for sizes, parts in _by_name("--grid", example, _three_sizes, grids).items():
+        try:
+            pins[_three_sizes(sizes)] = parts
+        except ValueError:
+            message = f"{sizes!r} should be a matmul's MxNxK, as in {example}"
+            raise typer.BadParameter(message, param_hint="--grid") from None
+    return pins
 
 
 def _by_name(
@@ -140,6 +169,36 @@ def completed(
     if workload.is_artifact:
         source.need_no_options("an artifact")
     return replace(workload, source=source)
+
+
+def tile_plan(
+    workload: Workload,
+    target: str,
+    precision: str | None,
+    grids: list[str] | None,
+    keep_float: list[str] | None = None,
+    threads: int | None = None,
+    table: Path | None = None,
+) -> TilePlan | None:
+    """None if the target is a CPU. The last three options are only for CPUs."""
+    if not names_tile_machine(target):
+        if grids:
+            raise typer.BadParameter("it needs a tile machine as --target", param_hint="--grid")
+        return None
+    from kernweave.tiles.machine import find_machine
+    from kernweave.tiles.planner import plan_tiles
+
+    for option, value in {
+        "--keep-float": keep_float,
+        "--threads": threads,
+        "--table": table,
+    }.items():
+        if value:
+            raise typer.BadParameter("it does not apply to a tile machine", param_hint=option)
+    machine, pins = find_machine(target), _pins(grids)
+    workload.need_source_model("a tile machine")
+    workload.fixed = True
+    return plan_tiles(workload.fixed_graph("a tile machine"), machine, precision, pins)
 
 
 def print_table_notes(notes: Sequence[str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
 from kernweave.errors import UnsupportedError
 from kernweave.frontends.dispatch.metadata import read_metadata
-from kernweave.target import resolve_target
+from kernweave.target import names_tile_machine, resolve_target
 from kernweave.tools.destination import check_destination
 from kernweave.tools.display import counted, duration, table, to_json
 from kernweave.tools.workload import Workload
@@ -57,26 +58,57 @@ def _print(report: dict[str, Any]) -> None:
     print(f"planned in {duration(report['seconds'])}")
 
 
+def _print_tiles(report: dict[str, Any]) -> None:
+    alike: Counter[tuple[str, ...]] = Counter()
+    for step in report["steps"]:
+        schedule = dict(step["schedule"])
+        grid, tiles = schedule.pop("grid"), schedule.pop("tiles")
+        notes = ["pinned"] * step["pinned"] + [f"{name} {x}" for name, x in schedule.items()]
+        cycles = (f"{step[f'predicted_{part}_cycles']:,}" for part in ("exchange", "compute"))
+        sizes = "x".join(map(str, step["extents"]))
+        alike[step["kind"], sizes, grid, f"{tiles:,}", *cycles, ", ".join(notes)] += 1
+    heading = ["steps", "kind", "sizes", "grid", "tiles", "exchange", "compute", ""]
+    print(table([heading, *([str(count), *row] for row, count in alike.items())], "><<<>>><"))
+    print("sizes and grids are batch x rows x columns x depth; cycles are predicted, for each step")
+    cycles = report["predicted_cycles"]
+    print(
+        f"{counted(report['phases'], 'phase')} on {report['target']} in {report['precision']}: "
+        f"{cycles:,} predicted cycles, {report['predicted_exchange_cycles'] / max(cycles, 1):.0%} "
+        "of them in exchanges"
+    )
+    print(
+        f"the fullest tile holds {report['max_tile_bytes']:,} of {report['budget_tile_bytes']:,} "
+        f"bytes; {report['constant_tile_bytes']:,} are constants"
+    )
+    print(f"planned in {duration(report['seconds'])}")
+
+
 def plan(
     model: options.SourceArgument,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the replanned graph here.")
     ] = None,
     shapes: options.FixedShapes = None,
-    target: options.Target = "cpu",
+    target: options.AnyTarget = "cpu",
+    grids: options.Grids = None,
     precision: options.PrecisionName = None,
     keep_float: options.KeepFloat = None,
+    weights: options.Weights = None,
+    random_weights: options.RandomWeights = False,
+    parameters: options.Parameters = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check a model without running it; report its FLOPs and bytes, and plan its scratch memory."""
+    """Without running a model, report its FLOPs and bytes, and plan its memory or its tiles."""
     from kernweave.tools.plan_report import replan_dispatch
 
     start, workload = time.perf_counter(), options.workload_of(model, shapes, fixed=True)
     workload.need_source_model("plan")
     if output:
         check_destination(output, model)
-    if metadata := read_metadata(workload.source):
-        if shapes or precision or keep_float or target != "cpu":
+    workload = options.completed(workload, weights, random_weights, parameters, precision)
+    metadata = None if names_tile_machine(target) else read_metadata(workload.source)
+    if metadata:
+        if shapes or precision or keep_float or grids or target != "cpu":
             raise UnsupportedError(
                 f"{model}: a DynamicDispatch graph is planned as its file declares it; "
                 "--shape, --target and --precision do not apply"
@@ -84,6 +116,10 @@ def plan(
         report = replan_dispatch(metadata)
     elif output:
         raise UnsupportedError(f"{model}: only a DynamicDispatch graph has a plan to write")
+    elif tiled := options.tile_plan(workload, target, precision, grids, keep_float):
+        from kernweave.tools.tile_report import describe_tile_plan
+
+        report = describe_tile_plan(tiled)
     else:
         report = _plan_compiled(workload, target, precision, keep_float)
     report["seconds"] = time.perf_counter() - start
@@ -93,6 +129,6 @@ def plan(
     if as_json:
         print(to_json(report))
         return
-    _print(report)
+    (_print_tiles if "tiles" in report else _print)(report)
     if output:
         print(f"wrote {output}")

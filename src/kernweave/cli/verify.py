@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,7 +12,9 @@ from kernweave.cli import options
 from kernweave.tools.display import counted, progress_bar, table, to_json
 
 if TYPE_CHECKING:
+    from kernweave.tiles.plan import TilePlan
     from kernweave.tools.precision_report import OutputError, PrecisionReport
+    from kernweave.tools.tile_report import SimulatedOutput
     from kernweave.tools.verify import Verdict
 
 DIFFERS = 3  # 1 and 2 mean that no comparison was made
@@ -50,6 +52,20 @@ def _print_precision(report: PrecisionReport, name: str, agrees: bool) -> None:
     )
 
 
+def _print_simulated(
+    outputs: list[SimulatedOutput], plan: TilePlan, agrees: bool, tolerance: float
+) -> None:
+    rows = [
+        (x.tensor, f"{x.error:.1e}", f"{x.float32_error:.1e}", f"{x.float32_cosine:.5f}")
+        for x in outputs
+    ]
+    print(table([("output", "error", "against float32", "cosine"), *rows], "<>>>"))
+    print(
+        f"the simulated {plan.machine.name} {'agrees with' if agrees else 'differs from'} "
+        f"the interpreter in {plan.precision} (tolerance {tolerance:g})"
+    )
+
+
 def verify(
     model: options.SourceArgument,
     inputs: options.Inputs = None,
@@ -62,7 +78,8 @@ def verify(
     ] = None,
     fixed: options.Fixed = False,
     threads: options.Threads = None,
-    target: options.Target = "cpu",
+    target: options.AnyTarget = "cpu",
+    grids: options.Grids = None,
     precision: options.PrecisionName = None,
     keep_float: options.KeepFloat = None,
     weights: options.Weights = None,
@@ -75,13 +92,25 @@ def verify(
     from kernweave.tools.precision_report import declared_type_errors, report_precision
     from kernweave.tools.verify import verify as compare
 
-    narrow = Precision.of(precision, keep_float)
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
     workload = options.completed(workload, weights, random_weights, parameters, precision or "f32")
     workload.need_source_model("verify")
+    plan = options.tile_plan(workload, target, precision, grids, keep_float, threads)
+    narrow = Precision.of(precision, keep_float)
     imported = workload.model_file.convert(workload.compile_shapes())
     feeds = workload.feeds([port.spec for port in imported.graph.signature.inputs])
-    if narrow == FULL:
+    details: dict[str, Any]
+    if plan:
+        from kernweave.tools.tile_report import TOLERANCES, check_simulated
+
+        tolerance = TOLERANCES[plan.precision] if tolerance is None else tolerance
+        outputs = check_simulated(plan, imported.graph, feeds, tolerance)
+        agrees = all(output.agrees for output in outputs)
+        details = {"target": plan.machine.name, "precision": plan.precision}
+        details["outputs"] = [asdict(output) for output in outputs]
+        if not as_json:
+            _print_simulated(outputs, plan, agrees, tolerance)
+    elif narrow == FULL:
         tolerance = _TOLERANCE if tolerance is None else tolerance
         with progress_bar() as progress:
             verdict = compare(imported, feeds, tolerance, threads, target, progress)

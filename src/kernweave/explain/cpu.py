@@ -127,12 +127,14 @@ def explain_on_cpu(workload: Workload, options: CpuOptions, progress: Progress) 
     report = Report(
         model=label,
         target=compilation.target.name,
-        precision=options.precision.name,
+        precision="as declared"
+        if workload.source.options.declared_types
+        else options.precision.name,
         worker="thread",
         workers=compilation.threads,
         inputs=input_types(program.signature.inputs, sizes),
         sizes=sizes,
-        source_ops=source_ops(imported),
+        source_ops=source_ops(model, imported),
         timing=Timing("none", f"No times were measured: {obstacle}."),
         kernels=_kernels(program, compilation, sizes, code),
         phases=[Phase(number, []) for number in range(len(program.steps))],

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kernweave.explain.report import Boundary, Fusion, Op, tensor_type
+from kernweave.frontends.formats import ModelFile
 from kernweave.frontends.imported import Imported
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import base_of, view_chain
@@ -22,12 +23,15 @@ class Member(NamedTuple):
     arguments: Collection[Node] = ()  # where they are known, they tell which kernel reads what
 
 
-def source_ops(imported: Imported) -> list[str]:
-    return list(dict.fromkeys(label for label, _, _ in imported.results))
-
-
 def _sources_of(nodes: Iterable[Node]) -> list[str]:
     return list(dict.fromkeys(source for node in nodes for source in node.sources))
+
+
+def source_ops(model: ModelFile, imported: Imported) -> list[str]:
+    """The model's own ops, in order. A language model has no such list, so its modules serve."""
+    if model.decoder:
+        return _sources_of(imported.graph.nodes)
+    return list(dict.fromkeys(label for label, _, _ in imported.results))
 
 
 def _op(group: Group, node: Node, sizes: Mapping[str, int]) -> Op:

@@ -11,8 +11,9 @@ from string import Template
 
 from kernweave.explain.report import Report
 
-# They share one scope, and each uses only those before it until `main` starts them.
-_SCRIPTS = ("text", "state", "canvas", "summary", "roofline", "table", "timeline", "detail", "main")
+# They share one scope: first what all the views use, then the views, then what starts them.
+_SCRIPTS = ["text", "state", "names", "canvas"]
+_SCRIPTS += ["summary", "roofline", "table", "timeline", "detail", "main"]
 
 
 def _asset(name: str) -> str:

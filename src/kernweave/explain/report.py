@@ -78,7 +78,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Stage:
-    """One part of a phase, which ends in a barrier."""
+    """A phase's exchange, or its computing."""
 
     kind: Literal["compute", "exchange"]
     label: str

@@ -64,14 +64,14 @@ def _generate(group: Group, context: Context) -> list[Kernel]:
     return [generate_stencil(group, context)] if slides else generate_product(group, context)
 
 
-def _describe(group: Group, context: Context) -> tuple[Hashable, list[Node]]:
+def describe_group(group: Group, context: Context | None = None) -> tuple[Hashable, list[Node]]:
     """All that a group's code depends on, and its nodes as the description numbers them."""
-    nodes = list(group.stored)
+    nodes, strides = list(group.stored), context.strides if context else {}
     numbers = {node: number for number, node in enumerate(nodes)}
     entries: list[Hashable] = [group.domain, group.axes, len(nodes)]
     for node in nodes:  # grows as operands are found
-        entries.append((node.dtype.name, node.shape, node.static, context.strides.get(node)))
-        entries.append(node in context.overwriting)
+        entries.append((node.dtype.name, node.shape, node.static, strides.get(node)))
+        entries.append(context is not None and node in context.overwriting)
         if node.static and node.size == 1:
             entries.append(static_value(node).tobytes())
         elif node.op == "widen":
@@ -92,7 +92,7 @@ class KernelLibrary:
         self._known: dict[Hashable, tuple[list[Kernel], Knobs, list[Node]]] = {}
 
     def kernels_for(self, group: Group, scheduler: Scheduler | None = None) -> Generated:
-        description, nodes = _describe(group, self._context)
+        description, nodes = describe_group(group, self._context)
         digest = hashlib.sha256(repr(description).encode()).hexdigest()[:16]
         wanted = scheduler(group, digest) if scheduler else {}
         key = description, frozenset(wanted.items())

@@ -14,6 +14,7 @@ from kernweave.kernels.indices import THREADS
 from kernweave.kernels.knobs import Knobs, doublings
 from kernweave.kernels.nest import Loop
 from kernweave.passes.groups import Group
+from kernweave.splitting import even_blocks
 from kernweave.symbolic import Dim, ceil_div, clamp, estimate, maximum, minimum
 from kernweave.target import Target
 
@@ -134,8 +135,7 @@ def product_schedule(
     vectors, far = -(-n // target.lanes), 4 * m * k > target.l2_bytes and k > 1024
 
     def cycles(tile: RegisterTile) -> float:
-        count = -(-m // tile.rows)
-        heights = [(m // count + 1, m % count), (m // count, count - m % count)]
+        heights = even_blocks(m, -(-m // tile.rows))
         widths = [(tile.vectors, vectors // tile.vectors), (vectors % tile.vectors, 1)]
         return sum(_tile_cycles(h, w, far) * a * b for h, a in heights for w, b in widths if w)
 

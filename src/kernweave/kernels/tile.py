@@ -10,6 +10,7 @@ from kernweave.kernels.loop import F32, I32, I64, POINTER, U8, Function, Operand
 from kernweave.kernels.math import fma
 from kernweave.kernels.packing import Packing
 from kernweave.kernels.widening import Header, PanelReader
+from kernweave.splitting import even_blocks
 from kernweave.symbolic import Dim
 from kernweave.target import Target
 
@@ -72,8 +73,7 @@ def even_sizes(count: Dim, most: int) -> list[int]:
     """The sizes that occur when `count` is split evenly into the fewest parts of at most `most`."""
     if not isinstance(count, int):
         return list(range(1, most + 1))
-    parts = max(-(-count // most), 1)
-    return [count // parts, -(-count // parts)]
+    return [size for size, _ in even_blocks(count, max(-(-count // most), 1))]
 
 
 def even_start(part: Value, count: Value, parts: Value) -> Value:

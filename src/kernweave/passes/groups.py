@@ -24,6 +24,7 @@ MAX_NESTING = 4
 # A reduction is worth sharing among threads from this length and this many elements in all.
 _LONG, _LARGE = 1 << 11, 1 << 16
 _ENOUGH_ROWS = 16
+_MOVES = frozenset(["copy", "pad", "concat", "gather", "overlay"])
 
 
 class Stop(enum.Enum):
@@ -100,6 +101,10 @@ class Group:
 
     def __len__(self) -> int:
         return len(self.members) + len(self.inlined)
+
+    @property
+    def only_moves(self) -> bool:
+        return all(node.op in _MOVES for node in (*self.members, *self.inlined))
 
     def computes(self, node: Node) -> bool:
         return node in self.members or node in self.inlined or is_free(node)

@@ -91,8 +91,11 @@ def place_operands(graph: Graph) -> Graph:
             return _convolution(b, inputs[0], inputs[1], **node.attrs)
         return _attention(b, node, *inputs) if node.op == "attention" else None
 
-    graph = rewrite(graph, rule)
-    # Each output is an array of its own, even one that repeats an input or another output.
+    return with_stored_results(rewrite(graph, rule))
+
+
+def with_stored_results(graph: Graph) -> Graph:
+    """Each output is an array of its own, even one that repeats an input or another output."""
     b = Builder()
     outputs = {
         name: x if name in graph.placeholders else b.emit("copy", x, output=name)

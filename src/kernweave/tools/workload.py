@@ -94,6 +94,11 @@ class Workload:
         return shapes
 
     def fixed_graph(self, purpose: str) -> Graph:
+        if self.model_file.decoder:
+            raise ModelError(
+                f"{self.source.label} is a language model, whose sizes grow as it generates; "
+                f"{purpose} needs fixed ones"
+            )
         graph = self.model_file.convert(self.compile_shapes()).graph
         for spec in (port.spec for port in graph.signature.inputs):
             if not all(isinstance(size, int) for size in spec.shape):

@@ -1,7 +1,6 @@
 // All that is known of the selected kernel, and its code.
 
 const heading = (title, note) => element("h3", null, title, note && element("small", null, note));
-const names = (items) => element("ul", { className: "names" }, items.map(nameItem));
 const tableRow = (tag, ...cells) => element("tr", null, cells.map((cell) => element(tag, null, cell)));
 
 function kernelLink(kernel) {
@@ -33,8 +32,8 @@ function fusedOps({ sources, views, ops }) {
   const holdsMatch = state.words.some((word) => views.some((name) => name.toLowerCase().includes(word)));
   return [
     heading("Fused", counted(sources.length, "source op")),
-    names(sources),
-    views.length > 0 && folded(`${counted(views.length, "view")} folded into addresses`, holdsMatch, names(views)),
+    nameList(sources),
+    views.length > 0 && folded(`${counted(views.length, "view")} folded into addresses`, holdsMatch, nameList(views)),
     folded(`Lowered to ${counted(ops.length, "primitive op")}`, false, element("table", null, rows)),
   ];
 }
@@ -49,7 +48,7 @@ function boundaryCard(boundary) {
     "div",
     { className: "boundary" },
     [element("code", null, boundary.tensor), ` to ${boundary.reader_op} in `, kernelLink(report.kernels[boundary.reader])],
-    names(boundary.reader_sources.slice(0, 1)),
+    nameList(boundary.reader_sources.slice(0, 1)),
     element("dl", null, definitions(refusals)),
   );
 }

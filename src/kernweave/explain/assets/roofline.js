@@ -17,7 +17,7 @@ function drawRoof(pen, colour, x, y) {
   const points = [[x(foot), y(foot * bandwidth)], [x(ridge), y(flops)], [x(x.most), y(flops)]];
   pen.lineWidth = 1.5;
   line(pen, colour("--soft"), ...points);
-  label(pen, colour("--soft"), "right", rate(flops, "FLOP"), x(x.most), y(flops) - 9);
+  label(pen, colour("--soft"), "center", rate(flops, "FLOP"), Math.min(x(ridge) + 30, x(x.most) - 40), y(flops) - 9);
   const [[x0, y0], [x1, y1]] = points;
   pen.save();
   pen.translate((x0 + x1) / 2, (y0 + y1) / 2);
@@ -52,7 +52,7 @@ function showRoofline() {
 
   plot(byId("roofline"), (pen, width, height, colour) => {
     const [left, bottom] = [isPredicted() ? 96 : 80, height - 32];
-    const x = logScale([ridge, ...points.map((point) => point.intensity)], left, width - 4);
+    const x = logScale([ridge, ...points.map((point) => point.intensity)], left, width - 16);
     const y = logScale([...points.map((point) => point.height), ...(isTimed() ? [peakFlops] : [])], bottom, 8);
     for (const value of x.decades) {
       line(pen, colour("--wash"), [x(value), 8], [x(value), bottom]);

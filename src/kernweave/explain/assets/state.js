@@ -65,6 +65,3 @@ const colourOf = (kind) => `var(${report.colours.get(kind)})`;
 const dot = (kind) => element("span", { className: "dot", style: { background: colourOf(kind) } });
 const titleOf = (kernel) => `#${kernel.number} ${kernel.kind}`;
 
-function sourceSummary({ fusion: { sources } }) {
-  return sources.length > 1 ? `${sources[0]} + ${sources.length - 1} more` : (sources[0] ?? "");
-}

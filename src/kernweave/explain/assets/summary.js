@@ -88,16 +88,6 @@ function startSearch() {
   });
 }
 
-// A name with the first of the search's words that it holds marked.
-function nameItem(name) {
-  const lowerCase = name.toLowerCase();
-  const word = lowerCase.length === name.length && state.words.find((x) => lowerCase.includes(x));
-  if (!word) return element("li", null, element("bdi", null, name));
-  const [start, end] = [lowerCase.indexOf(word), lowerCase.indexOf(word) + word.length];
-  const marked = element("mark", null, name.slice(start, end));
-  return element("li", null, element("bdi", null, name.slice(0, start), marked, name.slice(end)));
-}
-
 function showList(id, title, names) {
   const list = byId(id);
   list.hidden = !names.length;
@@ -106,7 +96,7 @@ function showList(id, title, names) {
     const count = state.words.length ? `${whole(found.length)} of ${whole(names.length)}` : whole(names.length);
     const rest = found.length > MOST_NAMES && soft(`and ${whole(found.length - MOST_NAMES)} more; search to narrow them`);
     fill(list.querySelector("summary"), [title, " ", soft(count)]);
-    fill(list.querySelector("ul"), [found.slice(0, MOST_NAMES).map(nameItem), rest]);
+    fill(list.querySelector("ul"), [found.slice(0, MOST_NAMES).map((name) => nameItem(name)), rest]);
   });
 }
 

@@ -24,21 +24,20 @@ function tableColumns(heaviest) {
   const text = (title, width, key, show = key) => ({ title, width, key, show });
   const number = (title, width, key, format) => ({ title, width, key, show: (row) => format(key(row)), isNumber: true });
   const kind = ({ kernel, kernels }) => [dot(kernel.kind), kernel.kind, kernels.length > 1 && soft(` ×${kernels.length}`)];
-  const bar = (row) => {
-    const style = { width: `${(100 * row.weight) / heaviest()}%`, background: colourOf(row.kernel.kind) };
-    return element("span", { className: "bar", style });
+  const share = (row) => {
+    const style = { width: `${(30 * row.weight) / heaviest()}px`, background: colourOf(row.kernel.kind) };
+    return [element("span", { className: "bar", style }), percent(row.weight / total)];
   };
   return [
     { ...number("#", "34px", (row) => row.kernel.number, String), rises: true },
-    text("Kernel", "132px", (row) => row.kernel.kind, kind),
+    text("Kernel", `${greatest([...report.kinds.keys()], (name) => name.length) * 6.5 + 46}px`, (row) => row.kernel.kind, kind),
     text("Source ops", "minmax(0, 1fr)", (row) => sourceSummary(row.kernel)),
     isTimed() && (isPredicted() ? number("Predicted cycles", "112px", (row) => row.time, whole) : number("Time", "58px", (row) => row.time, seconds)),
-    { ...number("Share", "50px", (row) => row.weight / total, percent), isFirstOrder: true },
-    text("", "46px", null, bar),
-    number("Work", "84px", (row) => row.flops, (flops) => amount(flops, "FLOP")),
+    { ...number(isTimed() ? "Share" : "FLOP share", "76px", (row) => row.weight), show: share, isFirstOrder: true },
+    number("Work", "80px", (row) => row.flops, (flops) => amount(flops, "FLOP")),
     number(isPredicted() ? "Exchanged" : "Bytes", isPredicted() ? "80px" : "60px", (row) => row.moved, bytes),
-    isTimed() && number("Of roof", "58px", (row) => row.roof, percent),
-    text("Schedule", isPredicted() ? "70px" : "112px", (row) => row.kernel.schedule.origin),
+    isTimed() && number("Of roof", "54px", (row) => row.roof, percent),
+    text("Schedule", "66px", (row) => row.kernel.schedule.origin.split(" ")[0]),
   ].filter(Boolean);
 }
 
@@ -95,7 +94,7 @@ function showTable() {
       order = column;
       arrange();
     };
-    column.head = cell(column, "columnheader", column.key && element("button", { type: "button", onclick }, column.title));
+    column.head = cell(column, "columnheader", element("button", { type: "button", onclick }, column.title));
   }
   fill(byId("heads"), columns.map((column) => column.head));
   table.style.setProperty("--columns", columns.map((column) => column.width).join(" "));

@@ -10,6 +10,7 @@ function element(tag, properties, ...children) {
   return made;
 }
 
+// Children may be nested in arrays. False, null and empty ones are left out.
 function fill(parent, children) {
   parent.replaceChildren();
   for (const child of children.flat(Infinity)) {

@@ -1,0 +1,43 @@
+"""The census of a compiled program. An operation is one group of fused source ops."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernweave.census.file import Census, Line
+from kernweave.census.summary import kind_of
+from kernweave.runtime.model import Model
+from kernweave.runtime.profile import profile_call
+
+if TYPE_CHECKING:
+    from kernweave.tiles.plan import TilePlan
+
+# Where the CPU's name for a kernel does not tell its kind.
+_CPU_NAMES = {"pack": "rearrange_to_panels", "matmul": "gemm", "conv": "gemm_conv"}
+
+
+def census_of_plan(plan: TilePlan) -> Census:
+    """A record is one call on one tile."""
+    lines = []
+    for number, phase in enumerate(plan.phases):
+        counts: Counter[str] = Counter()
+        for run in phase.kernels:
+            counts[f"operation.{phase.step} {run.name}"] += int(np.count_nonzero(run.cycles))
+        computing = [run.cycles for run in phase.kernels if kind_of(run.name) != "movement"]
+        busy = np.any(computing or [phase.tile_cycles], 0).sum()
+        lines.append(Line((0, number), dict(sorted((+counts).items())), int(busy)))
+    return Census(lines, plan.machine.tiles)
+
+
+def census_of_call(model: Model, feeds: Mapping[str, Any]) -> Census:
+    """A record is one task. Which thread takes it varies, so all that could have one count."""
+    lines = []
+    for number, step in enumerate(profile_call(model, feeds)):
+        name = f"operation.{number} {_CPU_NAMES.get(step.name, step.name)}"
+        counts = {name: step.tasks} if step.tasks else {}
+        lines.append(Line((0, number), counts, min(step.tasks, model.threads)))
+    return Census(lines, model.threads, "thread")

@@ -1,0 +1,115 @@
+"""`kernweave census`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernweave.artifact.container import atomic_write
+from kernweave.census.file import Census, looks_like_census, parse_census
+from kernweave.census.summary import changes, kind_of, summarise, totals
+from kernweave.census.taking import census_of_call, census_of_plan
+from kernweave.cli import options
+from kernweave.frontends.sources import locate
+from kernweave.tools.destination import check_destination
+from kernweave.tools.display import counted, table, to_json
+
+_SAMPLE_TILES = 1472  # the chip that the format comes from
+_SHOWN_KERNELS = 12
+
+
+def _print_one(summary: dict[str, Any]) -> None:
+    worker, rows = summary["worker"], []
+    for phase in summary["by_phase"]:
+        work = {name: n for name, n in phase["kernels"].items() if kind_of(name) != "movement"}
+        notes = ["only moves data"] * phase["only_moves"]
+        notes += [f"most {worker}s idle"] * phase["mostly_idle"]
+        numbers = (phase[key] for key in ("phase", "records", "movement_records", "busy_at_most"))
+        main = max(work, key=work.__getitem__, default="")
+        rows.append([*(f"{n:,}" for n in numbers), repr(main)[1:-1], "; ".join(notes)])
+    heading = ["phase", "records", "movement", f"{worker}s, at most", "main kernel", ""]
+    print(table([heading, *rows], ">>>><<"))
+    records, moving = summary["records"], summary["movement_records"]
+    print(
+        f"{counted(summary['phases'], 'phase')}, {records:,} records; "
+        f"{moving:,} of them ({moving / max(records, 1):.0%}) only move data"
+    )
+    print(
+        f"phases that only move data: {len(summary['movement_only_phases'])}; that leave most of "
+        f"{summary['workers']:,} {worker}s idle: {len(summary['mostly_idle_phases'])}"
+    )
+
+
+def _print_both(names: list[str], first: dict[str, Any], second: dict[str, Any]) -> None:
+    def row(name: str, before: int, after: int) -> list[str]:
+        return [name, f"{before:,}", f"{after:,}", f"{after - before:+,}"]
+
+    after, kernels = totals(second), list(changes(first, second)["kernels"])
+    rows = [row(name.replace("_", " "), n, after[name]) for name, n in totals(first).items()]
+    rows += [[""] * 4] * bool(kernels)
+    for name in kernels[:_SHOWN_KERNELS]:
+        rows.append(row(repr(name)[1:-1], *(x["kernels"].get(name, 0) for x in (first, second))))
+    print(table([["", *names, "change"], *rows], "<>>>"))
+    if rest := len(kernels[_SHOWN_KERNELS:]):
+        print(f"--json has the changes to {counted(rest, 'more kernel')}")
+
+
+def census(
+    source: Annotated[
+        str, typer.Argument(metavar="FILE", help="A census file, a model or an artifact.")
+    ],
+    other: Annotated[
+        str | None, typer.Argument(metavar="[OTHER]", help="Another, to compare with it.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the census of FILE here.")
+    ] = None,
+    tiles: Annotated[
+        int, typer.Option(min=1, help="The tiles of the machine that a census file is from.")
+    ] = _SAMPLE_TILES,
+    inputs: options.Inputs = None,
+    shapes: options.Shapes = None,
+    ranges: options.Ranges = None,
+    threads: options.Threads = None,
+    target: options.AnyTarget = "cpu",
+    grids: options.Grids = None,
+    precision: options.PrecisionName = None,
+    keep_float: options.KeepFloat = None,
+    weights: options.Weights = None,
+    random_weights: options.RandomWeights = False,
+    parameters: options.Parameters = None,
+    as_json: options.Json = False,
+) -> None:
+    """Count the kernels in each phase, and find the phases that only move data or stand idle."""
+
+    def taken(name: str) -> Census:
+        if looks_like_census((file := locate(name)).read(1 << 12)):
+            return parse_census(file.read(), file.label, tiles)
+        workload = options.workload_of(name, shapes, inputs, ranges)
+        workload = options.completed(workload, weights, random_weights, parameters, precision)
+        if plan := options.tile_plan(workload, target, precision, grids, keep_float, threads):
+            return census_of_plan(plan)
+        model = options.open_model(workload, threads, target, None, precision, keep_float)
+        return census_of_call(model, workload.feeds(model.inputs))
+
+    names = [source] if other is None else [source, other]
+    if output:
+        for name in names:
+            check_destination(output, name)
+    found = list(map(taken, names))
+    if output:
+        with atomic_write(output) as file:
+            file.write(found[0].to_bytes())
+    first, *rest = map(summarise, found)
+    if as_json:
+        compared = {"other": rest[0], "change": changes(first, rest[0])} if rest else {}
+        print(to_json(first | compared))
+        return
+    if rest:
+        _print_both(names, first, rest[0])
+    else:
+        _print_one(first)
+    if output:
+        print(f"wrote {output}")

@@ -1,0 +1,41 @@
+// The model's own names for its ops, shortened for reading and marked where a search finds them.
+
+// ONNX and DynamicDispatch labels are a type and a quoted name. Others are only a name.
+function partsOf(source) {
+  const found = /^(\S+) (?:node|op) (['"])(.*)\2$/s.exec(source);
+  return found ? { type: found[1], name: found[3] } : { type: "", name: source };
+}
+
+function sourceSummary({ fusion: { sources } }) {
+  if (!sources.length) return "";
+  const { type, name } = partsOf(sources[0]);
+  return `${type} ${name}${sources.length > 1 ? ` + ${sources.length - 1} more` : ""}`.trimStart();
+}
+
+function marked(text) {
+  const lowerCase = text.toLowerCase();
+  const word = lowerCase.length === text.length && state.words.find((x) => lowerCase.includes(x));
+  if (!word) return text;
+  const [start, end] = [lowerCase.indexOf(word), lowerCase.indexOf(word) + word.length];
+  return [text.slice(0, start), element("mark", null, text.slice(start, end)), text.slice(end)];
+}
+
+function nameItem(source, module = "") {
+  const { type, name } = partsOf(source);
+  const rest = element("bdi", null, module && "…", marked(name.slice(module.length)));
+  return element("li", { title: source }, type && element("b", null, marked(type)), rest);
+}
+
+// The path that all the names start with, if it is long enough to be worth giving once.
+function sharedModule(sources) {
+  const all = sources.map((source) => partsOf(source).name).sort();
+  let length = 0;
+  while (all.length > 2 && length < all[0].length && all[0][length] === all.at(-1)[length]) length++;
+  return /^.{8,}(?=[./])/s.exec(all[0]?.slice(0, length) ?? "")?.[0] ?? "";
+}
+
+function nameList(sources) {
+  const module = sharedModule(sources);
+  const within = module && element("li", { className: "within" }, "in ", element("bdi", null, marked(module)));
+  return element("ul", { className: "names" }, within, sources.map((source) => nameItem(source, module)));
+}

@@ -1,0 +1,138 @@
+"""From a graph to a plan for a tile machine."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from kernweave.errors import UnsupportedError
+from kernweave.ir.graph import Graph
+from kernweave.passes.fusion import fuse
+from kernweave.tiles.attention import AttentionJob
+from kernweave.tiles.holding import Holding
+from kernweave.tiles.job import Choice, Job
+from kernweave.tiles.machine import TileMachine
+from kernweave.tiles.placing import Placement, place
+from kernweave.tiles.plan import Buffer, Phase, TilePlan, TileStep
+from kernweave.tiles.preparing import prepared_forms
+from kernweave.tiles.product import ProductJob
+from kernweave.tiles.rows import RowsJob
+from kernweave.tiles.search import Candidate, Search
+from kernweave.tiles.traffic import account
+
+Pins = Mapping[tuple[int, ...], tuple[int, ...]]  # from a product's M, N and K to the parts of each
+
+
+@dataclass(frozen=True)
+class _Draft:
+    graph: Graph
+    jobs: Sequence[Job]
+    candidate: Candidate
+    phases: list[Phase]
+    placement: Placement
+
+
+def _jobs(graph: Graph, machine: TileMachine, precision: str, pins: Pins) -> list[Job]:
+    holding = Holding(graph, machine, precision)
+    jobs: list[Job] = []
+    for group in fuse(graph):
+        job: Job
+        if group.anchor is None:
+            job = RowsJob(group, machine, holding)
+        elif group.anchor.op == "attention":
+            job = AttentionJob(group, machine, holding)
+        else:
+            job = ProductJob(group, machine, holding)
+            job.pin = pins.get(job.extents[1:])
+        jobs.append(job)
+    return jobs
+
+
+def _phases(jobs: Sequence[Job], choices: Sequence[Choice]) -> list[Phase]:
+    phases = []
+    for number, (job, choice) in enumerate(zip(jobs, choices, strict=True)):
+        for phase in job.phases(choice):
+            phase.step = number
+            phases.append(phase)
+    return phases
+
+
+def _draft(graph: Graph, jobs: Sequence[Job], machine: TileMachine) -> _Draft:
+    """The fastest that fits or, failing that, the smallest that was tried."""
+    tried: list[_Draft] = []
+    ceiling = float("inf")
+    candidates = Search(jobs, machine).candidates()
+    for candidate in candidates:
+        if candidate.least_bytes >= ceiling:
+            continue
+        phases = _phases(jobs, candidate.choices)
+        draft = _Draft(graph, jobs, candidate, phases, place(graph, phases, machine.tiles))
+        tried = [min([*tried, draft], key=lambda x: x.placement.max_tile_bytes)]
+        if (excess := draft.placement.max_tile_bytes - machine.tile_bytes) <= 0:
+            break
+        ceiling = candidate.least_bytes - min(excess / 2, candidate.least_bytes / 20)
+    return tried[0]
+
+
+def _likeness(draft: _Draft) -> dict[Buffer, Hashable]:
+    numbers: dict[Hashable, int] = {}
+    likeness: dict[Buffer, Hashable] = {}
+    step, place = -1, 0
+    for phase in draft.phases:
+        step, place = phase.step, place * (phase.step == step)
+        kind = draft.jobs[step].signature, draft.candidate.choices[step]
+        number = numbers.setdefault(kind, len(numbers))
+        for buffer in (*phase.fetched, *phase.results):
+            likeness[buffer], place = (number, place), place + 1
+    return likeness
+
+
+def _check_pins(pins: Pins, jobs: Sequence[Job]) -> None:
+    sizes = {job.extents[1:] for job in jobs if job.kind == "matmul"}
+    if unused := [pin for pin in pins if pin not in sizes]:
+        wrong, *known = ("x".join(map(str, x)) for x in (unused[0], *sorted(sizes)))
+        raise UnsupportedError(
+            f"no matmul is {wrong} (MxNxK); the model has {', '.join(known) or 'none'}"
+        )
+
+
+def plan_tiles(
+    graph: Graph, machine: TileMachine, precision: str | None = None, pins: Pins | None = None
+) -> TilePlan:
+    """The graph's sizes have to be fixed. Every weight stays on the tiles between calls."""
+    precision, pins = precision or "f32", pins or {}
+    machine.format_named(precision)
+    drafts: list[_Draft] = []
+    for number, form in enumerate(prepared_forms(graph, precision == "fp8")):
+        jobs = _jobs(form, machine, precision, pins)
+        if number == 0:  # it has all the products, attention's among them
+            _check_pins(pins, jobs)
+        elif sum(bool(job.pin) for job in jobs) < sum(bool(job.pin) for job in drafts[0].jobs):
+            continue
+        drafts.append(_draft(form, jobs, machine))
+
+    def excess(draft: _Draft) -> int:
+        return max(draft.placement.max_tile_bytes - machine.tile_bytes, 0)
+
+    best = min(drafts, key=lambda draft: (excess(draft), draft.candidate.cycles))
+    memory = best.placement
+    if excess(best):
+        raise UnsupportedError(
+            f"the model does not fit {machine.name} in {precision}: it is {excess(best):,} bytes a "
+            f"tile short. The smallest plan found needs {memory.max_tile_bytes:,}, of which "
+            f"{memory.resident_bytes:,} are constants, and a tile has {machine.tile_bytes:,}"
+        )
+    account(best.phases, memory.homes, _likeness(best), machine)
+    steps = [
+        TileStep(
+            job.group,
+            job.sources,
+            job.kind,
+            job.extents,
+            job.schedule(choice),
+            bool(job.pin),
+            job.flops,
+        )
+        for job, choice in zip(best.jobs, best.candidate.choices, strict=True)
+    ]
+    return TilePlan(machine, precision, best.graph, steps, best.phases, **vars(memory))

@@ -1,0 +1,124 @@
+"""Runs a plan, to check it. Each tile is an array of bytes, and its kernels see nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from kernweave.ir.interpreter import static_value
+from kernweave.ir.narrow import limits_of
+from kernweave.symbolic import estimate
+from kernweave.tiles.grid import Box, points_in
+from kernweave.tiles.holding import scale_of
+from kernweave.tiles.placing import ALIGNMENT
+from kernweave.tiles.plan import NOTHING, Buffer, Phase, Tensor, TilePlan
+from kernweave.tiles.traffic import elements_of
+
+_UNWRITTEN = 0xFF  # NaN in most types, so that reading what was never sent shows
+
+
+class Simulator:
+    def __init__(self, plan: TilePlan) -> None:
+        """Loads the constants."""
+        self._plan, self._scale_of = plan, cache(scale_of)
+        size = -(-plan.max_tile_bytes // ALIGNMENT) * ALIGNMENT
+        self._memory = np.full((plan.machine.tiles, size), _UNWRITTEN, np.uint8)
+        self.received: list[np.ndarray] = []  # each tile's bytes, in each phase of the last call
+        fetched = (buffer for phase in plan.phases for buffer in phase.fetched)
+        for buffer in (x for x in (*fetched, *plan.homes.values()) if x.is_resident):
+            assert buffer.access.tensor.node is not None
+            self._load(buffer, static_value(buffer.access.tensor.node))
+
+    def _block(self, buffer: Buffer, tile: int, box: Box) -> np.ndarray:
+        shape = [side.stop - side.start for side in box]
+        return np.ndarray(
+            shape, buffer.access.tensor.dtype, self._memory[tile], buffer.offsets[tile]
+        )
+
+    def _encoded(self, tensor: Tensor, values: np.ndarray) -> np.ndarray:
+        if (scale := self._scale_of(tensor)) is not None:
+            values = np.clip(values / scale, *limits_of(tensor.dtype))
+        return values.astype(tensor.dtype)
+
+    def _decoded(self, tensor: Tensor, held: np.ndarray) -> np.ndarray:
+        values = held.astype(tensor.node.dtype if tensor.node else held.dtype)
+        return values * scale if (scale := self._scale_of(tensor)) else values
+
+    def _load(self, buffer: Buffer, values: np.ndarray) -> None:
+        with np.errstate(all="ignore"):
+            spread = self._encoded(buffer.access.tensor, values).ravel()[elements_of(buffer)]
+        for tile, box in buffer.grid.boxes(buffer.access.extents):
+            self._block(buffer, tile, box)[...] = spread[box]
+
+    def _held(self, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """Each element as its tile has it now, and that tile. One more stands for padding."""
+        home = self._plan.homes[tensor]
+        values, owners = (
+            np.zeros(tensor.size + 1, tensor.dtype),
+            np.full(tensor.size + 1, NOTHING, np.int32),
+        )
+        elements = elements_of(home)
+        for tile, box in reversed(list(home.grid.boxes(home.access.extents))):
+            values[elements[box]], owners[elements[box]] = self._block(home, tile, box), tile
+        return values, owners
+
+    def _exchange(self, phase: Phase) -> np.ndarray:
+        """Without an exchange in the plan, a tile gets only the elements that it has itself."""
+        received = np.zeros(self._plan.machine.tiles, np.int64)
+        for buffer in (x for x in phase.fetched if not x.is_resident):
+            elements = elements_of(buffer)
+            values, owners = (x[elements] for x in self._held(buffer.access.tensor))
+            for tile, box in buffer.grid.boxes(buffer.access.extents):
+                block, foreign = (
+                    self._block(buffer, tile, box),
+                    ~np.isin(owners[box], (tile, NOTHING)),
+                )
+                block[...] = values[box]
+                if phase.exchange_cycles:
+                    received[tile] += foreign.sum() * block.itemsize
+                else:
+                    block.view(f"u{block.itemsize}")[foreign] = np.iinfo(f"u{block.itemsize}").max
+        return received
+
+    def _compute(self, phase: Phase) -> None:
+        operands = [*phase.fetched, *phase.kept]
+        boxes = {x: dict(x.grid.boxes(x.access.extents)) for x in (*operands, *phase.results)}
+        for tile, box in phase.grid.boxes(phase.extents):
+            blocks = {
+                x.access: self._decoded(x.access.tensor, self._block(x, tile, boxes[x][tile]))
+                for x in operands
+            }
+            for buffer, values in zip(
+                phase.results, phase.program(points_in(box), blocks), strict=True
+            ):
+                block = self._block(buffer, tile, boxes[buffer][tile])
+                block[...] = self._encoded(buffer.access.tensor, values)
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The outputs. As in a compiled model, updated inputs are overwritten."""
+        graph, homes = self._plan.graph, self._plan.homes
+        arrays = graph.signature.arrays(feeds)
+        graph.signature.bind(arrays)
+        tensors = {tensor.node: tensor for tensor in homes}
+        for node, array in zip(graph.inputs.values(), arrays, strict=True):
+            if node in tensors:
+                self._load(homes[tensors[node]], array)
+        self.received = []
+        with np.errstate(all="ignore"):
+            for phase in self._plan.phases:
+                self.received.append(self._exchange(phase))
+                self._compute(phase)
+        found = {
+            x: self._decoded(tensors[x], self._held(tensors[x])[0][:-1]).reshape(
+                tuple(map(estimate, x.shape))
+            )
+            for x in graph.results
+        }
+        for name, node in graph.updates.items():
+            feeds[name][...] = found[node]
+        return {
+            name: found[x] if x in found else static_value(x) for name, x in graph.outputs.items()
+        }
