@@ -168,12 +168,12 @@ class Job(ABC):
         self,
         cut: tuple[np.ndarray, Sequence[int], bool],
         cycles: Any,
-        work_bytes: Any,
+        work_bytes: tuple[Any, Any],
         first: dict[Access, Any],
         later: Sequence[tuple[Access, Any]] = (),
     ) -> Options:
         """Both ways to hold the constants. `first` and `later` give each access's bytes, in the
-        first exchange and in the others; `cycles` and `work_bytes` are without them."""
+        first exchange and in the others; `cycles` and each phase's `work_bytes` omit them."""
         (parts, grains, is_swapped), both = cut, []
         count, machine = len(parts), self.machine
         constants = {access.tensor for access in self.reads if access.tensor.is_constant}
@@ -192,7 +192,7 @@ class Job(ABC):
                     np.full(count, is_resident),
                     cycles + afterwards / machine.exchange_bytes_per_cycle,
                     np.array(fetched).reshape(-1, count).T,
-                    work_bytes + sum(fetched) + afterwards,
+                    np.maximum(work_bytes[0] + sum(fetched), work_bytes[1] + afterwards),
                     kept if is_resident else zeros + spread,
                 )
             )

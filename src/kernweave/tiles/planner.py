@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from kernweave.errors import UnsupportedError
 from kernweave.ir.graph import Graph
@@ -17,7 +18,7 @@ from kernweave.tiles.plan import Buffer, Phase, TilePlan, TileStep
 from kernweave.tiles.preparing import prepared_forms
 from kernweave.tiles.product import ProductJob
 from kernweave.tiles.rows import RowsJob
-from kernweave.tiles.search import Candidate, Search
+from kernweave.tiles.search import Search
 from kernweave.tiles.traffic import account
 
 Pins = Mapping[tuple[int, ...], tuple[int, ...]]  # from a product's M, N and K to the parts of each
@@ -27,7 +28,8 @@ Pins = Mapping[tuple[int, ...], tuple[int, ...]]  # from a product's M, N and K 
 class _Draft:
     graph: Graph
     jobs: Sequence[Job]
-    candidate: Candidate
+    choices: list[Choice]
+    estimated_cycles: float
     phases: list[Phase]
     placement: Placement
 
@@ -59,19 +61,20 @@ def _phases(jobs: Sequence[Job], choices: Sequence[Choice]) -> list[Phase]:
 
 def _draft(graph: Graph, jobs: Sequence[Job], machine: TileMachine) -> _Draft:
     """The fastest that fits or, failing that, the smallest that was tried."""
-    tried: list[_Draft] = []
-    ceiling = float("inf")
-    candidates = Search(jobs, machine).candidates()
-    for candidate in candidates:
-        if candidate.least_bytes >= ceiling:
-            continue
-        phases = _phases(jobs, candidate.choices)
-        draft = _Draft(graph, jobs, candidate, phases, place(graph, phases, machine.tiles))
-        tried = [min([*tried, draft], key=lambda x: x.placement.max_tile_bytes)]
-        if (excess := draft.placement.max_tile_bytes - machine.tile_bytes) <= 0:
+    search, limit, tried = Search(jobs, machine), float(machine.tile_bytes), []
+    for attempt in count():
+        candidate = search.fastest_within(limit)
+        phases = _phases(jobs, choices := search.choices(candidate))
+        memory = place(graph, phases, machine.tiles)
+        tried.append(_Draft(graph, jobs, choices, candidate.cycles, phases, memory))
+        excess = memory.max_tile_bytes - machine.tile_bytes
+        if excess <= 0 or candidate.least_bytes > limit:
             break
-        ceiling = candidate.least_bytes - min(excess / 2, candidate.least_bytes / 20)
-    return tried[0]
+        # The estimate was too low. The steps grow, so that the smallest is reached soon.
+        limit = candidate.least_bytes - max(
+            min(excess, candidate.least_bytes / 8), machine.tile_bytes * 2.0 ** (attempt - 9)
+        )
+    return min(tried, key=lambda draft: draft.placement.max_tile_bytes)
 
 
 def _likeness(draft: _Draft) -> dict[Buffer, Hashable]:
@@ -80,7 +83,7 @@ def _likeness(draft: _Draft) -> dict[Buffer, Hashable]:
     step, place = -1, 0
     for phase in draft.phases:
         step, place = phase.step, place * (phase.step == step)
-        kind = draft.jobs[step].signature, draft.candidate.choices[step]
+        kind = draft.jobs[step].signature, draft.choices[step]
         number = numbers.setdefault(kind, len(numbers))
         for buffer in (*phase.fetched, *phase.results):
             likeness[buffer], place = (number, place), place + 1
@@ -114,7 +117,7 @@ def plan_tiles(
     def excess(draft: _Draft) -> int:
         return max(draft.placement.max_tile_bytes - machine.tile_bytes, 0)
 
-    best = min(drafts, key=lambda draft: (excess(draft), draft.candidate.cycles))
+    best = min(drafts, key=lambda draft: (excess(draft), draft.estimated_cycles))
     memory = best.placement
     if excess(best):
         raise UnsupportedError(
@@ -133,6 +136,6 @@ def plan_tiles(
             bool(job.pin),
             job.flops,
         )
-        for job, choice in zip(best.jobs, best.candidate.choices, strict=True)
+        for job, choice in zip(best.jobs, best.choices, strict=True)
     ]
     return TilePlan(machine, precision, best.graph, steps, best.phases, **vars(memory))

@@ -44,7 +44,7 @@ class RowsJob(Job):
         cycles = cycles + (partials > 0) * rounds + partials / machine.exchange_bytes_per_cycle
         work = partials + sum(block_bytes(x, sides, [DEPTH]) for x in self.stored)
         fetched = {x: block_bytes(x, sides, [DEPTH]) for x in self.operands}
-        return self._options((parts, _GRAINS, False), cycles, work, fetched)
+        return self._options((parts, _GRAINS, False), cycles, (work, 0), fetched)
 
     def grids(self, choice: Choice) -> tuple[Grid, Grid]:
         grid = Grid.even(self.extents, choice.parts, choice.grains, self.machine.tiles)

@@ -7,8 +7,9 @@ Memory enters as a price on resident bytes and a cap on working bytes, which are
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -19,13 +20,20 @@ from kernweave.tiles.plan import NOTHING, Access
 
 _PRICES = [0.0, *np.geomspace(1 / 64, 64, 25).tolist(), 1e9]  # cycles for a byte
 _SAMPLED_BLOCKS, _SAMPLED_POINTS = 6, 6
+_STARTS, _FILLING_ROUNDS = 4, 16
 
 
 @dataclass(frozen=True)
 class Candidate:
-    choices: list[Choice]
+    rows: tuple[int, ...]  # among each job's options
     cycles: float
-    least_bytes: float  # that a tile needs; the placement may take more
+    resident_bytes: float
+    work_bytes: float
+
+    @property
+    def least_bytes(self) -> float:
+        """That a tile needs. The placement may take more."""
+        return self.resident_bytes + self.work_bytes
 
 
 def _shortlist(options: Options, machine: TileMachine) -> Options:
@@ -84,6 +92,10 @@ class Search:
         self._options = [self._shortlisted(job)[0] for job in jobs]
         self._makers = {x.tensor: (n, x) for n, job in enumerate(jobs) for x in job.stored}
         self._links = [self._link(job) for job in jobs]
+        self._readers: list[list[int]] = [[] for _ in jobs]
+        for number, (maker, _) in enumerate(self._links):
+            if maker is not None:
+                self._readers[maker].append(number)
 
     def _shortlisted(self, job: Job) -> tuple[Options, list[Grid], list[Grid]]:
         if job.signature not in self._known:
@@ -134,21 +146,55 @@ class Search:
         cycles = resident = work = 0.0
         for options, row, (maker, edge) in zip(self._options, rows, self._links, strict=True):
             cycles += options.cycles[row] + edge[0 if maker is None else rows[maker], row]
-            resident, work = (
-                resident + options.resident_bytes[row],
-                max(work, options.work_bytes[row]),
-            )
-        choices = [options.choice(row) for options, row in zip(self._options, rows, strict=True)]
-        return Candidate(choices, cycles, resident + work)
+            resident += options.resident_bytes[row]
+            work = max(work, options.work_bytes[row])
+        return Candidate(tuple(rows), cycles, resident, work)
 
-    def candidates(self) -> Iterator[Candidate]:
-        """The fastest of all; then those that may fit, fastest first; then the smallest."""
-        budget = self._machine.tile_bytes
-        fastest = self._candidate(self._best(0, budget))
-        if fastest.least_bytes <= budget:
-            yield fastest
-        caps = [*(budget * 0.7**n for n in range(10)), 0]
+    def _gains(self, rows: Sequence[int], job: int) -> np.ndarray:
+        """The cycles that each of one job's options would save, if no other job changed."""
+        maker, edge = self._links[job]
+        cycles = self._options[job].cycles + edge[0 if maker is None else rows[maker]]
+        for reader in self._readers[job]:
+            cycles = cycles + self._links[reader][1][:, rows[reader]]
+        return np.asarray(cycles[rows[job]] - cycles)
+
+    def _filled(self, start: Candidate, limit: float) -> Candidate:
+        """A price treats equal layers alike, and so leaves memory over. This spends it job by
+        job, on whatever saves the most cycles for a byte."""
+        rows, resident, work = list(start.rows), start.resident_bytes, start.work_bytes
+
+        def move(job: int) -> tuple[float, int]:
+            options, gains = self._options[job], self._gains(rows, job)
+            extra = options.resident_bytes - options.resident_bytes[rows[job]]
+            extra = extra + np.maximum(options.work_bytes - work, 0)
+            worth = gains / np.maximum(extra, 1) * (resident + work + extra <= limit)
+            return float(worth.max()), int(worth.argmax())
+
+        for _ in range(_FILLING_ROUNDS):
+            worths = np.array([move(job)[0] for job in range(len(rows))])
+            if (enough := worths.max() * 0.8) <= 0:
+                break
+            for job in np.flatnonzero(worths >= enough).tolist():
+                (worth, row), options = move(job), self._options[job]
+                if worth >= enough:
+                    resident += options.resident_bytes[row] - options.resident_bytes[rows[job]]
+                    rows[job], work = row, max(work, options.work_bytes[row])
+        return self._candidate(rows)
+
+    @cached_property
+    def _priced(self) -> list[Candidate]:
+        caps = [*(self._machine.tile_bytes * 0.7**n for n in range(10)), 0]
         found = {tuple(self._best(price, cap)) for cap in caps for price in _PRICES}
-        ranked = sorted(map(self._candidate, sorted(found)), key=lambda x: x.cycles)
-        yield from (x for x in ranked if x.least_bytes <= budget)
-        yield min(ranked, key=lambda x: x.least_bytes)
+        return sorted(map(self._candidate, sorted(found)), key=lambda x: x.cycles)
+
+    def fastest_within(self, limit: float) -> Candidate:
+        """If none seems to fit in so many bytes a tile, the smallest."""
+        if (fastest := self._candidate(self._best(0, limit))).least_bytes <= limit:
+            return fastest
+        fitting = [x for x in self._priced if x.least_bytes <= limit][:_STARTS]
+        if not fitting:
+            return min(self._priced, key=lambda x: x.least_bytes)
+        return min((self._filled(x, limit) for x in fitting), key=lambda x: x.cycles)
+
+    def choices(self, candidate: Candidate) -> list[Choice]:
+        return [x.choice(row) for x, row in zip(self._options, candidate.rows, strict=True)]

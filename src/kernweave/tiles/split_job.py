@@ -63,8 +63,8 @@ class SplitJob(Job):
         cycles = cycles + machine.exchange_cycles(part * (split - 1)) + machine.copy_cycles(part)
         cycles = cycles + self._merge_cycles(values * split * (split > 1))
         first = {x: block_bytes(x, sides, self.whole_axes) for x in self.operands}
-        work = self._spare_bytes(sides) + part * split
-        work = work + sum(block_bytes(x, own, [DEPTH]) for x in self.stored)
+        results = sum(block_bytes(x, own, [DEPTH]) for x in self.stored)
+        work = self._spare_bytes(sides) + results * (split == 1)
         for access, size in self._padded(sides, is_swapped).items():
             padding = size * access.tensor.dtype.itemsize - first[access]
             work, cycles = work + padding, cycles + machine.copy_cycles(padding)
@@ -75,7 +75,8 @@ class SplitJob(Job):
         later = [(x, block_bytes(x, own, [DEPTH])) for x in self.finish.accesses]
         first |= {x: size * (split == 1) for x, size in later}
         later = [(x, size * (split > 1)) for x, size in later]
-        return self._options((parts, grains, is_swapped), cycles, work, first, later)
+        both = work, 2 * part * split + results  # partial results are both sent and received
+        return self._options((parts, grains, is_swapped), cycles, both, first, later)
 
     def grids(self, choice: Choice) -> tuple[Grid, Grid]:
         grid = Grid.even(self.extents, choice.parts, choice.grains, self.machine.tiles)

@@ -1,0 +1,37 @@
+"""Small tile machines, and the check of a plan against the interpreter."""
+
+from dataclasses import replace
+
+import numpy as np
+from checks import assert_close
+
+from kernweave.ir.interpreter import interpret
+from kernweave.tiles.holding import rounded_graph
+from kernweave.tiles.machine import find_machine
+from kernweave.tiles.simulator import Simulator
+
+IPU21 = find_machine("ipu21")
+
+
+def small_machine(tiles, tile_bytes=1 << 23, **changes):
+    """Calls and barriers cost so little that even tiny tensors are worth spreading."""
+    cheap = {"barrier_cycles": 2, "call_cycles": 1, "gemm_call_cycles": 1, "panel_load_cycles": 2}
+    formats = {
+        name: replace(x, panel_depth=x.panel_depth // 4) for name, x in IPU21.formats.items()
+    }
+    own = {"tiles": tiles, "tile_bytes": tile_bytes, "panel_columns": 4, "formats": formats}
+    return replace(IPU21, name="small", **cheap | own | changes)
+
+
+def check_plan(plan, graph, feeds, tolerance):
+    """Also that the exchanges which were costed are those that took place."""
+    simulator = Simulator(plan)
+    found = simulator.run(feeds)
+    expected = interpret(graph if plan.precision == "f32" else rounded_graph(plan), feeds)
+    assert_close(found, expected, tolerance)
+    assert plan.max_tile_bytes <= plan.machine.tile_bytes
+    for phase, received in zip(plan.phases, simulator.received, strict=True):
+        assert np.all(received <= phase.received)
+        if not any(x.access.tensor.is_constant and not x.is_resident for x in phase.fetched):
+            np.testing.assert_array_equal(received, phase.received)
+    return found
