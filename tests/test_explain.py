@@ -64,6 +64,7 @@ def test_a_layer_is_one_kernel_with_its_ops_its_work_and_its_time(explain):
     assert report["timing"]["basis"] == "measured" and "3 calls" in report["timing"]["note"]
     assert report["timing"]["total"] == kernel["time"] > 0
     ((stage,),) = (phase["stages"] for phase in report["phases"])
+    assert stage["time"] == kernel["time"]
     load = report["loads"][stage["loads"]]
     assert len(load) == 2 and 0 < max(load) <= stage["full_load"]
 
@@ -103,12 +104,18 @@ def test_a_model_that_is_not_run_has_no_times_and_packs_no_weights(explain, cach
 
 
 def test_equal_kernels_are_listed_once(explain):
-    report = explain(f"{ENCODER} --no-measure -o page.html")
+    net = Net()
+    x = net.input([4, 16])
+    for _ in range(4):
+        x = net.Relu(dense(net, x, 16, 16))
+    onnx.save(net.model(x), "chain.onnx")
+    report = explain("chain.onnx --no-measure -o page.html")
     kernels, listings = report["kernels"], report["listings"]
+    assert kernels[2]["first_alike"] < 2
     assert len(set(listings)) == len(listings) > 0
     assert {place for x in kernels for place in x["code"]} == set(range(len(listings)))
     assert all(x["code"] == kernels[x["first_alike"]]["code"] for x in kernels)
-    assert not explain(f"{ENCODER} --no-measure --no-code -o page.html")["listings"]
+    assert not explain("chain.onnx --no-measure --no-code -o page.html")["listings"]
 
 
 @pytest.mark.parametrize("tuned", [{}, {"tile_rows": 3, "unheard_of": 1}])

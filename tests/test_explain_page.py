@@ -11,10 +11,11 @@ from pathlib import Path
 import onnx
 import pytest
 from dispatch_files import SAMPLE, needs_sample
-from layers import encoder
+from layers import dense, encoder
 from nets import Net
 from playwright.sync_api import expect, sync_playwright
 
+from benchmarks.networks import siglip_layers
 from kernweave.cli import main
 from kernweave.target import host_architecture
 
@@ -23,16 +24,32 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on PATH")
 PATIENCE_MS = 6_000  # a bound on a hang, and no measure of speed
 GUTTER, AXIS_HEIGHT = 64, 18  # of the arena and the phases, in pixels
 PAINTED_PIXELS = """canvas => {
-    const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    // Chromium warns of a canvas that is read again and again, so a copy is read.
+    const pen = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
+    pen.drawImage(canvas, 0, 0);
+    const {data} = pen.getImageData(0, 0, canvas.width, canvas.height);
     const places = [];
     for (let at = 0; at < data.length; at += 4) {
-        const colour = data.slice(at, at + 3);
-        if (data[at + 3] > 120 && Math.max(...colour) - Math.min(...colour) > 80) {
+        const [r, g, b] = [data[at], data[at + 1], data[at + 2]];
+        if (data[at + 3] > 120 && Math.max(r, g, b) - Math.min(r, g, b) > 80) {
             places.push([(at / 4) % canvas.width, Math.floor(at / 4 / canvas.width)]);
         }
     }
     return {count: places.length, last: places.at(-1)};
 }"""
+OPACITY = """(canvas, {x, y}) => {
+    const pen = new OffscreenCanvas(1, 1).getContext("2d");
+    pen.drawImage(canvas, -Math.floor(x), -Math.floor(y));
+    return pen.getImageData(0, 0, 1, 1).data[3];
+}"""
+KEEP_DRAWN_TEXT = """
+    window.drawn = new Set();
+    const {fillText} = CanvasRenderingContext2D.prototype;
+    CanvasRenderingContext2D.prototype.fillText = function (text, ...place) {
+        drawn.add(text);
+        fillText.call(this, text, ...place);
+    };
+"""
 
 
 @dataclass
@@ -63,8 +80,16 @@ def two_layers():
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
-    options = "--shape b=1 --shape s=64 --threads 2 --rounds 3"
+    options = "--shape b=1 --shape s=64 --threads 2 --rounds 3 --no-code"
     return explained(tmp_path_factory.mktemp("page"), two_layers(), options)
+
+
+@pytest.fixture(scope="module")
+def tiled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiles")
+    (folder / "small.toml").write_text('like = "ipu21"\ntiles = 12\nname = "<i>small</i>"')
+    options = f"--target {folder / 'small.toml'} --precision fp8 --grid 24x64x32=3x2x1"
+    return explained(folder, siglip_layers(1, 24, 32, 2, 64), options)
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +105,7 @@ def visit(browser):
     problems = []
     context = browser.new_context(viewport={"width": 1440, "height": 1200}, offline=True)
     context.set_default_timeout(PATIENCE_MS)
+    context.add_init_script(KEEP_DRAWN_TEXT)
 
     def open_page(made, fragment=""):
         page, address = context.new_page(), made.path.as_uri()
@@ -240,7 +266,9 @@ def test_a_narrow_window_does_not_scroll_sideways(visit, measured):
 def test_another_processors_page_has_its_code_and_says_that_nothing_was_timed(visit, tmp_path):
     is_x86 = host_architecture() == "x86_64"
     target, instruction = ("aarch64", "fmla") if is_x86 else ("x86-64-v3", "vfmadd")
-    page = visit(explained(tmp_path, two_layers(), f"--shape b=1 --shape s=8 --target {target}"))
+    net = Net()
+    model = net.model(net.Relu(dense(net, net.input([16, 64]), 64, 64)))
+    page = visit(explained(tmp_path, model, f"--target {target}"))
     expect(page.locator("#basis")).to_contain_text("No times were measured")
     expect(page.locator("#phases")).to_be_hidden()
     assert not re.search(r"\d [nµm]?s\b|/s\b", page.locator("main").inner_text())
@@ -251,6 +279,48 @@ def test_another_processors_page_has_its_code_and_says_that_nothing_was_timed(vi
     expect(page.locator("#code pre")).to_contain_text(re.compile(f"^tile_.*{instruction}", re.S))
     page.keyboard.press("Escape")
     expect(page.locator("#code")).to_be_hidden()
+
+
+def pinned_kernel(made):
+    return [kernel["schedule"]["origin"] for kernel in made.kernels].index("pinned")
+
+
+def test_the_phases_show_which_tiles_work(visit, tiled):
+    page, number = visit(tiled, "#0"), pinned_kernel(tiled)
+    assert all(painted(page, x)["count"] > 100 for x in ("#roofline", "#arena", "#phases"))
+    expect(page.locator("#phases-title")).to_have_text("Phases by tile")
+    expect(page.locator("#figures")).to_contain_text("<i>small</i> 12 tiles")
+    page.get_by_label("Widths by time").uncheck()
+    phase = [x["kernel"] for x in tiled.report["phases"]].index(number)
+    stages = tiled.report["phases"][phase]["stages"]
+    assert [stage["kind"] for stage in stages] == ["exchange", "compute"]
+    page.locator("#phases").click(position=spot(page, "#phases", tiled, phase - 0.25, 0.5))
+    expect_selected(page, tiled, number)
+    expect(page.locator("#tip")).to_contain_text(f"exchange: {stages[0]['time']:,} predicted")
+    expect(page.locator("#detail")).to_contain_text("Schedulepinned")
+    for tile, load in enumerate(tiled.report["loads"][stages[1]["loads"]]):
+        place = spot(page, "#phases", tiled, phase + 0.25, 1 - (tile + 0.5) / 12)
+        assert (page.locator("#phases").evaluate(OPACITY, place) > 0) == (load > 0)
+    page.locator("#phases").hover(position=place)
+    expect(page.locator("#tip")).to_contain_text(re.compile("tile 11: .*6 of 12 tiles take part"))
+
+
+def test_every_cycle_on_a_tile_machines_page_is_called_predicted(visit, tiled):
+    page, texts = visit(tiled, f"#{pinned_kernel(tiled)}"), []
+    expect(page.locator("#basis")).to_contain_text("All cycles are predicted")
+    page.locator("#kinds button", has_text="matmul").click()
+    for canvas in ("#roofline", "#phases"):
+        x, y = painted(page, canvas)["last"]
+        page.locator(canvas).hover(position={"x": x, "y": y})
+        expect(page.locator("#tip")).to_be_visible()
+        texts.append(page.locator("#tip").inner_text())
+    page.get_by_role("button", name="Show code").click()
+    expect(page.locator("#code pre")).to_contain_text(re.compile("exchange.*call .*6 tiles", re.S))
+    texts += [page.locator(x).inner_text() for x in ("#figures", "nav", "main", "#code")]
+    texts.append("\n".join(page.evaluate("[...drawn]")))
+    for text in (text.lower() for text in texts):
+        assert text.count("cycle") == text.count("predicted cycle") > 0
+        assert not re.search(r"\d [nµm]?s\b|/s\b|second|measured|\bnan\b|undefined", text)
 
 
 def test_names_stay_text(visit, tmp_path):
@@ -297,7 +367,8 @@ def test_a_model_with_no_arithmetic_and_no_elements(visit, tmp_path):
 
 @needs_sample
 def test_the_whole_unet_stays_usable(visit, tmp_path):
-    made = explained(tmp_path, SAMPLE, "--random-weights --precision bfp16 --no-measure --no-code")
+    # In float32 and unmeasured, no weight is ever drawn.
+    made = explained(tmp_path, SAMPLE, "--random-weights --precision f32 --no-measure --no-code")
     page, last = visit(made), len(made.kernels) - 1
     expect(page.locator("#figures")).to_contain_text("1,723")
     assert last > 1000 and made.path.stat().st_size < 1e6

@@ -9,6 +9,7 @@ import typer
 
 from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
+from kernweave.target import names_tile_machine
 from kernweave.tools.destination import check_destination
 from kernweave.tools.display import counted, duration, progress_bar, to_json
 
@@ -69,6 +70,8 @@ def explain(
         raise typer.BadParameter("name the page to write, or ask for --json", param_hint="--output")
     if rounds and not measure:
         raise typer.BadParameter("it excludes --no-measure", param_hint="--rounds")
+    if rounds and names_tile_machine(target):
+        raise typer.BadParameter("it does not apply to a tile machine", param_hint="--rounds")
     model = model_file_of(model)
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
     workload = options.completed(workload, weights, random_weights, parameters, precision)

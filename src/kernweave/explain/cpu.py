@@ -64,10 +64,11 @@ def _kernels(
     program: Program, compilation: Compilation, sizes: Mapping[str, int], code: list[list[int]]
 ) -> list[Kernel]:
     members = [Member(x.group, x.sources, dict(x.kernel.arguments)) for x in program.steps]
+    fusions = describe_fusion(members, lambda node: tensor_type(node.dtype, node.shape, sizes))
     size_of = {**sizes, THREADS.name: compilation.threads}.__getitem__
     kernels: list[Kernel] = []
     firsts: dict[Hashable, int] = {}
-    for step, fusion, own in zip(program.steps, describe_fusion(members, sizes), code, strict=True):
+    for step, fusion, own in zip(program.steps, fusions, code, strict=True):
         kernels.append(
             Kernel(
                 kind=step.kernel.kind,

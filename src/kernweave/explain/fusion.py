@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
-from kernweave.explain.report import Boundary, Fusion, Op, tensor_type
+from kernweave.explain.report import Boundary, Fusion, Op
 from kernweave.frontends.formats import ModelFile
 from kernweave.frontends.imported import Imported
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import base_of, view_chain
 from kernweave.passes.fusion import why_apart
 from kernweave.passes.groups import Group
+
+TypeOf: TypeAlias = Callable[[Node], str]  # a tensor's dtype and shape, as the target holds it
 
 
 class Member(NamedTuple):
@@ -34,8 +36,8 @@ def source_ops(model: ModelFile, imported: Imported) -> list[str]:
     return list(dict.fromkeys(label for label, _, _ in imported.results))
 
 
-def _op(group: Group, node: Node, sizes: Mapping[str, int]) -> Op:
-    result, stored = tensor_type(node.dtype, node.shape, sizes), node in group.stored
+def _op(group: Group, node: Node, type_of: TypeOf) -> Op:
+    result, stored = type_of(node), node in group.stored
     if node in group.inlined:
         return Op(node.op, result, "inlined", stored, node.sources)
     if node is group.anchor:
@@ -47,7 +49,7 @@ def _nodes(group: Group) -> list[Node]:
     return sorted([*group.members, *group.inlined], key=lambda node: node.serial)
 
 
-def _boundaries(kernels: Sequence[Member], sizes: Mapping[str, int]) -> dict[int, list[Boundary]]:
+def _boundaries(kernels: Sequence[Member], type_of: TypeOf) -> dict[int, list[Boundary]]:
     numbers: dict[Group, list[int]] = defaultdict(list)
     for number, kernel in enumerate(kernels):
         numbers[kernel.group].append(number)
@@ -62,7 +64,7 @@ def _boundaries(kernels: Sequence[Member], sizes: Mapping[str, int]) -> dict[int
                 refusals = why_apart(producer, tensor, consumer, reader)
                 boundaries[numbers[producer][-1]].append(
                     Boundary(
-                        tensor_type(tensor.dtype, tensor.shape, sizes),
+                        type_of(tensor),
                         next((n for n in own if tensor in kernels[n].arguments), own[0]),
                         reader.op,
                         reader.sources,
@@ -72,8 +74,8 @@ def _boundaries(kernels: Sequence[Member], sizes: Mapping[str, int]) -> dict[int
     return boundaries
 
 
-def describe_fusion(kernels: Sequence[Member], sizes: Mapping[str, int]) -> list[Fusion]:
-    boundaries, described = _boundaries(kernels, sizes), []
+def describe_fusion(kernels: Sequence[Member], type_of: TypeOf) -> list[Fusion]:
+    boundaries, described = _boundaries(kernels, type_of), []
     for number, (group, sources, _) in enumerate(kernels):
         nodes = _nodes(group)
         views = (view for node in nodes for x in node.inputs for view in view_chain(x)[1][::-1])
@@ -81,7 +83,7 @@ def describe_fusion(kernels: Sequence[Member], sizes: Mapping[str, int]) -> list
             Fusion(
                 list(sources),
                 [source for source in _sources_of(views) if source not in sources],
-                [_op(group, node, sizes) for node in nodes],
+                [_op(group, node, type_of) for node in nodes],
                 boundaries[number],
                 any(x.group is group for x in kernels[number + 1 : number + 2]),
             )

@@ -15,7 +15,7 @@ from kernweave.runtime.model import Model
 from kernweave.runtime.profile import StepRecord, profile_call
 from kernweave.target import host_processor
 from kernweave.tools.display import counted
-from kernweave.tools.kernel_report import Call, report_kernels, typical_call
+from kernweave.tools.kernel_report import Call, report_kernels
 
 # Unless the number of calls is given, a slow model gets fewer.
 _ROUNDS, _PATIENCE_SECONDS = 15, 10
@@ -35,6 +35,10 @@ def _profiled_calls(
     return calls
 
 
+def _length_ns(step: StepRecord) -> int:
+    return step.end - step.start
+
+
 def _busy_ns(step: StepRecord, threads: int) -> tuple[int, ...]:
     busy = [0] * threads
     for worker, _, start, end in step.spans:
@@ -50,13 +54,17 @@ def with_times(
     progress: Progress,
 ) -> Report:
     calls, threads = _profiled_calls(model, feeds, rounds, progress), model.threads
-    peaks, typical = measure_peaks(threads), typical_call(calls)
-    kernels, phases = [], []
-    for number, (kernel, step) in enumerate(zip(report.kernels, typical, strict=True)):
-        (own,) = report_kernels([[call[number]] for call in calls], threads, *peaks)
+    peaks = measure_peaks(threads)
+    kernels, phases, loads = [], [], []
+    for number, kernel in enumerate(report.kernels):
+        runs: list[Call] = [[call[number]] for call in calls]
+        (own,) = report_kernels(runs, threads, *peaks)
         kernels.append(replace(kernel, time=own.seconds, idle=own.barrier_seconds))
-        length = step.end - step.start
-        phases.append(Phase(number, [Stage("compute", step.name, length * 1e-9, number, length)]))
+        # Any one call has stalls of its own, which would put the maps at odds with the table.
+        step = sorted((run for (run,) in runs), key=_length_ns)[len(runs) // 2]
+        loads.append(_busy_ns(step, threads))
+        stage = Stage("compute", step.name, own.seconds, number, _length_ns(step))
+        phases.append(Phase(number, [stage]))
     note = (
         f"Measured on {host_processor()}, with {counted(threads, 'thread')}: "
         f"each kernel's median over {counted(len(calls), 'call')}."
@@ -66,5 +74,5 @@ def with_times(
         timing=Timing("measured", note, sum(kernel.time or 0 for kernel in kernels), *peaks),
         kernels=kernels,
         phases=phases,
-        loads=[_busy_ns(step, threads) for step in typical],
+        loads=loads,
     )

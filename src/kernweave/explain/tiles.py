@@ -19,6 +19,7 @@ from kernweave.explain.report import (
     Stage,
     Timing,
     input_types,
+    tensor_type,
 )
 from kernweave.tiles import plan as planned
 from kernweave.tools.display import counted
@@ -53,8 +54,21 @@ def _listing(phases: Sequence[planned.Phase]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _schedule(step: planned.TileStep) -> Schedule:
+    space = "x".join(map(str, step.extents))
+    return Schedule(
+        "pinned" if step.pinned else "searched",
+        [Setting(name, value) for name, value in step.schedule.items()],
+        [f"The grid cuts up a space of {space}: batch, rows, columns and depth."],
+    )
+
+
 def _kernels(plan: planned.TilePlan) -> tuple[list[Kernel], list[Listing]]:
-    fusions = describe_fusion([Member(step.group, step.sources) for step in plan.steps], {})
+    held = {tensor.node: tensor.dtype for tensor in plan.homes}
+    fusions = describe_fusion(
+        [Member(step.group, step.sources) for step in plan.steps],
+        lambda node: tensor_type(held.get(node, node.dtype), node.shape, {}),
+    )
     kernels: list[Kernel] = []
     places: dict[Listing, int] = {}
     firsts: dict[tuple[int, int], int] = {}
@@ -62,12 +76,11 @@ def _kernels(plan: planned.TilePlan) -> tuple[list[Kernel], list[Listing]]:
         place = places.setdefault(Listing(step.kind, _listing(phases)), len(places))
         cycles = sum(phase.exchange_cycles + phase.compute_cycles for phase in phases)
         busy = sum((x.tile_cycles for x in phases), np.zeros(plan.machine.tiles, np.int64))
-        settings = [Setting(name, value) for name, value in step.schedule.items()]
         kernels.append(
             Kernel(
                 kind=step.kind,
                 fusion=fusion,
-                schedule=Schedule("pinned" if step.pinned else "searched", settings),
+                schedule=_schedule(step),
                 flops=step.flops,
                 bytes=sum(int(phase.received.sum()) for phase in phases),
                 tasks=int(np.count_nonzero(busy)),

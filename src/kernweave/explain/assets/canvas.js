@@ -53,7 +53,7 @@ function explore(canvas, find) {
     tip.hidden = !found;
     canvas.style.cursor = found ? "pointer" : "";
     if (!found) return;
-    const lines = [element("b", null, titleOf(found.kernel)), sourceSummary(found.kernel), ...found.lines];
+    const lines = [element("b", null, titleOf(found.kernel)), `${firstSource(found.kernel)} ${otherSources(found.kernel)}`, ...found.lines];
     fill(tip, lines.map((text) => element("div", null, text)));
     tip.style.left = "0"; // so that its width does not depend on where it last was
     const left = Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20);

@@ -11,12 +11,16 @@ function costs(kernel) {
   const { time, flops, idle } = kernel;
   const speed = (number, unit) => [amount(number, unit), time ? soft(` ${rate(number / time, unit)}`) : null];
   const alike = report.kernels.filter((other) => other.first_alike === kernel.first_alike).length;
+  const isOwn = (phase) => phase.kernel === kernel.number;
+  const phases = new Set([report.phases.findIndex(isOwn), report.phases.findLastIndex(isOwn)]);
+  const roof = kernel.roofShare > 1 && kernel.bound === "memory" ? "memory, which caches outrun" : kernel.bound;
   const pairs = [
     time !== null && ["Time", [duration(time), soft(` ${percent(time / (report.timing.total || 1))} of the call`)]],
     ["Work", speed(flops, "FLOP")],
     [isPredicted() ? "Exchanged" : "Bytes", speed(kernel.bytes, "B")],
-    time && ["Of its roof", [percent(kernel.roofShare), soft(` set by ${kernel.bound}`)]],
-    [isPredicted() ? "Tiles" : "Tasks", [whole(kernel.tasks), time ? soft(` ${percent(idle / time)} of the time idle`) : null]],
+    time && ["Of its roof", [percent(kernel.roofShare), soft(` set by ${roof}`)]],
+    [isPredicted() ? "Tiles" : "Tasks", [whole(kernel.tasks), time ? soft(` ${percent(idle / time)} of the time ${isPredicted() ? "exchanging or idle" : "idle"}`) : null]],
+    isPredicted() && [phases.size > 1 ? "Phases" : "Phase", [...phases].join(" to ")],
     alike > 1 && ["Equal kernels", whole(alike)],
   ];
   return element("dl", null, definitions(pairs));

@@ -1,16 +1,21 @@
 // The model's own names for its ops, shortened for reading and marked where a search finds them.
 
-// ONNX and DynamicDispatch labels are a type and a quoted name. Others are only a name.
+// ONNX and DynamicDispatch labels are a type and a quoted name, and AKG's a type and a place.
+// A language model's are only a name.
 function partsOf(source) {
-  const found = /^(\S+) (?:node|op) (['"])(.*)\2$/s.exec(source);
-  return found ? { type: found[1], name: found[3] } : { type: "", name: source };
+  const found = /^(\S+) (?:(?:node|op) (['"])(.*)\2|at (op_desc\[\d+\]))$/s.exec(source);
+  return found ? { type: found[1], name: found[3] ?? found[4] } : { type: "", name: source };
 }
 
-function sourceSummary({ fusion: { sources } }) {
-  if (!sources.length) return "";
-  const { type, name } = partsOf(sources[0]);
-  return `${type} ${name}${sources.length > 1 ? ` + ${sources.length - 1} more` : ""}`.trimStart();
+// A kernel that only moves data may have no source op but the views that it reads through.
+const namesOf = ({ fusion: { sources, views } }) => (sources.length ? sources : views);
+
+function firstSource(kernel) {
+  const { type, name } = partsOf(namesOf(kernel)[0] ?? "");
+  return `${type} ${name}`.trim();
 }
+
+const otherSources = (kernel) => (namesOf(kernel).length > 1 ? `+${namesOf(kernel).length - 1} more` : "");
 
 function marked(text) {
   const lowerCase = text.toLowerCase();

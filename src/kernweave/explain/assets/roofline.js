@@ -17,21 +17,18 @@ function drawRoof(pen, colour, x, y) {
   const points = [[x(foot), y(foot * bandwidth)], [x(ridge), y(flops)], [x(x.most), y(flops)]];
   pen.lineWidth = 1.5;
   line(pen, colour("--soft"), ...points);
-  label(pen, colour("--soft"), "center", rate(flops, "FLOP"), Math.min(x(ridge) + 30, x(x.most) - 40), y(flops) - 9);
-  const [[x0, y0], [x1, y1]] = points;
-  pen.save();
-  pen.translate((x0 + x1) / 2, (y0 + y1) / 2);
-  pen.rotate(Math.atan2(y1 - y0, x1 - x0));
-  label(pen, colour("--soft"), "center", rate(bandwidth, "B"), 0, -9);
-  pen.restore();
+  // Kernels gather along the roof, so its figures stand in the corner above it.
+  label(pen, colour("--soft"), "left", `roof: ${amount(flops, "FLOP")} and ${amount(bandwidth, "B")} per ${timeUnit()}`, x(x.least) + 6, 6);
 }
 
 function showRoofline() {
   const { peak_flops: peakFlops, peak_bytes: peakBytes } = report.timing;
   const kernels = report.kernels.filter((kernel) => kernel.flops > 0 && kernel.time !== 0);
   const absent = report.kernels.length - kernels.length;
-  const notes = [{ measured: "area is time", predicted: "predicted; area is cycles", none: "no times, so no roof" }[report.timing.basis]];
+  const notes = [{ measured: "area is time", predicted: "area is predicted cycles", none: "no times, so no roof" }[report.timing.basis]];
   if (absent) notes.push(`${counted(absent, "kernel")} without arithmetic left out`);
+  const still = kernels.filter((kernel) => !kernel.bytes).length;
+  if (still) notes.push(`${whole(still)} with no bytes moved at the far right`);
   byId("roofline-note").textContent = notes.join("; ");
   byId("roofline").hidden = !kernels.length;
   if (!kernels.length) return;
@@ -51,19 +48,23 @@ function showRoofline() {
   const perByte = `FLOP per byte${isPredicted() ? " exchanged" : ""}`;
 
   plot(byId("roofline"), (pen, width, height, colour) => {
-    const [left, bottom] = [isPredicted() ? 96 : 80, height - 32];
+    const [left, top, bottom] = [58, 16, height - 32];
     const x = logScale([ridge, ...points.map((point) => point.intensity)], left, width - 16);
-    const y = logScale([...points.map((point) => point.height), ...(isTimed() ? [peakFlops] : [])], bottom, 8);
+    const y = logScale([...points.map((point) => point.height), ...(isTimed() ? [peakFlops] : [])], bottom, top);
     for (const value of x.decades) {
-      line(pen, colour("--wash"), [x(value), 8], [x(value), bottom]);
+      line(pen, colour("--wash"), [x(value), top], [x(value), bottom]);
       label(pen, colour("--soft"), "center", short(value), x(value), bottom + 10);
     }
     for (const value of y.decades) {
       line(pen, colour("--wash"), [left, y(value)], [width, y(value)]);
-      label(pen, colour("--soft"), "right", speed(value), left - 6, y(value));
+      label(pen, colour("--soft"), "right", amount(value, ""), left - 6, y(value));
     }
-    line(pen, colour("--line"), [left, 8], [left, bottom], [width, bottom]);
+    line(pen, colour("--line"), [left, top], [left, bottom], [width, bottom]);
     label(pen, colour("--soft"), "center", perByte, (left + width) / 2, height - 7);
+    pen.save();
+    pen.rotate(-Math.PI / 2);
+    label(pen, colour("--soft"), "center", isTimed() ? `FLOP per ${timeUnit()}` : "FLOP", -(top + bottom) / 2, 7);
+    pen.restore();
     if (isTimed()) drawRoof(pen, colour, x, y);
     const trace = (point, margin) => {
       pen.beginPath();

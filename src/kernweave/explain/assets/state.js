@@ -12,7 +12,8 @@ const announce = (event) => listeners[event].forEach((listener) => listener());
 const isTimed = () => report.timing.basis !== "none";
 const isPredicted = () => report.timing.basis === "predicted";
 const duration = (time) => (isPredicted() ? `${whole(time)} predicted cycles` : seconds(time));
-const rate = (number, unit) => `${amount(number, unit)}/${isPredicted() ? "cycle" : "s"}`;
+const timeUnit = () => (isPredicted() ? "predicted cycle" : "second");
+const rate = (number, unit) => `${amount(number, unit)}/${isPredicted() ? timeUnit() : "s"}`;
 const reasonOf = (boundary) => report.stops[boundary.joining] ?? AFTER_FUSION;
 // What a kernel costs, as far as the report knows.
 const weightOf = (kernel) => kernel.time ?? kernel.flops;
@@ -64,4 +65,3 @@ function select(kernel) {
 const colourOf = (kind) => `var(${report.colours.get(kind)})`;
 const dot = (kind) => element("span", { className: "dot", style: { background: colourOf(kind) } });
 const titleOf = (kernel) => `#${kernel.number} ${kernel.kind}`;
-

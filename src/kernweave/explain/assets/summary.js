@@ -9,14 +9,16 @@ function showFigures() {
     isTimed() && (isPredicted() ? ["Predicted cycles", whole(timing.total)] : ["Time", seconds(timing.total)]),
     ["Source ops", whole(report.source_ops.length)],
     ["Kernels", [whole(kernels.length), soft(` ${whole(new Set(kernels.map((x) => x.first_alike)).size)} distinct`)]],
+    onTile && ["Phases", whole(report.phases.length)],
     ["Work", amount(sum(kernels, (kernel) => kernel.flops), "FLOP")],
     [`Arena${onTile}`, bytes(memory.arena_bytes)],
-    [`Constants${onTile}`, [bytes(memory.constant_bytes), memory.limit_bytes && soft(` of ${bytes(memory.limit_bytes)}`)]],
+    [`Constants${onTile}`, bytes(memory.constant_bytes)],
+    onTile && ["Fullest tile", [bytes(memory.arena_bytes + memory.constant_bytes), soft(` of ${bytes(memory.limit_bytes)}`)]],
     ["Target", [report.target, soft(` ${counted(report.workers, report.worker)}`)]],
     ["Precision", report.precision],
   ];
   const sizes = Object.entries(report.sizes).filter(([name]) => !name.endsWith("_room"));
-  if (sizes.length) figures.push(["Sizes", sizes.map(([name, size]) => [soft(`${name} `), `${size} `])]);
+  if (sizes.length) figures.push(["Sizes", sizes.map(([name, size]) => element("span", { className: "size" }, soft(`${name} `), size))]);
   fill(byId("figures"), definitions(figures).map((pair) => element("div", null, pair)));
   byId("model").textContent = report.model;
   document.title = `${report.model} - Kernweave`;
@@ -40,7 +42,7 @@ function showKinds() {
     const toggle = () => state.kinds.delete(kind) || state.kinds.add(kind);
     const share = element("small", null, percent(weight / total));
     const button = filterButton(() => state.kinds.has(kind), toggle, dot(kind), kind, share);
-    return Object.assign(button, { title: `Share of the ${isTimed() ? "time" : "FLOPs"}` });
+    return Object.assign(button, { title: `Share of the ${{ measured: "time", predicted: "predicted cycles", none: "FLOPs" }[report.timing.basis]}` });
   });
   fill(byId("kinds"), buttons);
 }

@@ -24,6 +24,8 @@ function tableColumns(heaviest) {
   const text = (title, width, key, show = key) => ({ title, width, key, show });
   const number = (title, width, key, format) => ({ title, width, key, show: (row) => format(key(row)), isNumber: true });
   const kind = ({ kernel, kernels }) => [dot(kernel.kind), kernel.kind, kernels.length > 1 && soft(` ×${kernels.length}`)];
+  const source = ({ kernel }) =>
+    element("span", { className: "source" }, element("span", null, firstSource(kernel)), soft(otherSources(kernel)));
   const share = (row) => {
     const style = { width: `${(30 * row.weight) / heaviest()}px`, background: colourOf(row.kernel.kind) };
     return [element("span", { className: "bar", style }), percent(row.weight / total)];
@@ -31,9 +33,9 @@ function tableColumns(heaviest) {
   return [
     { ...number("#", "34px", (row) => row.kernel.number, String), rises: true },
     text("Kernel", `${greatest([...report.kinds.keys()], (name) => name.length) * 6.5 + 46}px`, (row) => row.kernel.kind, kind),
-    text("Source ops", "minmax(0, 1fr)", (row) => sourceSummary(row.kernel)),
+    text("Source ops", "minmax(0, 1fr)", (row) => firstSource(row.kernel), source),
     isTimed() && (isPredicted() ? number("Predicted cycles", "112px", (row) => row.time, whole) : number("Time", "58px", (row) => row.time, seconds)),
-    { ...number(isTimed() ? "Share" : "FLOP share", "76px", (row) => row.weight), show: share, isFirstOrder: true },
+    { ...number(isTimed() ? "Share" : "FLOP share", isTimed() ? "80px" : "92px", (row) => row.weight), show: share, isFirstOrder: true },
     number("Work", "80px", (row) => row.flops, (flops) => amount(flops, "FLOP")),
     number(isPredicted() ? "Exchanged" : "Bytes", isPredicted() ? "80px" : "60px", (row) => row.moved, bytes),
     isTimed() && number("Of roof", "54px", (row) => row.roof, percent),

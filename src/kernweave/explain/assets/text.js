@@ -36,7 +36,11 @@ const shortFormat = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 3
 const whole = (number) => wholeFormat.format(number);
 const short = (number) => shortFormat.format(number);
 const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
-const percent = (share) => `${(share * 100).toFixed(share > 0 && share < 0.0995 ? 1 : 0)}%`;
+
+function percent(share) {
+  if (share > 0 && share < 0.0005) return "<0.1%";
+  return `${(share * 100).toFixed(share > 0 && share < 0.0995 ? 1 : 0)}%`;
+}
 
 function scaled(number, units) {
   let power = 0;

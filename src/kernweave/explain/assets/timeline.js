@@ -62,13 +62,14 @@ class PhaseAxis {
   drawTicks(pen, colour, top) {
     const all = ticks(this.low, this.high, Math.max(2, this.width / 110));
     const isCount = !this.byTime || isPredicted();
-    for (const tick of isCount ? all.filter(Number.isInteger) : all) {
-      const x = this.x(tick);
-      line(pen, colour("--line"), [x, top], [x, top + 4]);
-      label(pen, colour("--soft"), x > this.width - 30 ? "right" : "center", isCount || !tick ? whole(tick) : seconds(tick), x, top + 11);
-    }
-    const name = this.byTime ? (isPredicted() ? "cycles" : "time") : phaseNoun();
+    const name = this.byTime ? (isPredicted() ? "predicted cycles" : "time") : phaseNoun();
     label(pen, colour("--soft"), "left", name, 0, top + 11);
+    for (const tick of isCount ? all.filter(Number.isInteger) : all) {
+      const [x, text] = [this.x(tick), isCount || !tick ? whole(tick) : seconds(tick)];
+      line(pen, colour("--line"), [x, top], [x, top + 4]);
+      if (x - pen.measureText(text).width / 2 < pen.measureText(name).width + 6) continue;
+      label(pen, colour("--soft"), x > this.width - 30 ? "right" : "center", text, x, top + 11);
+    }
   }
 
   drawMarks(pen, colour, height) {
@@ -155,7 +156,7 @@ function showPhases(axis) {
   const canvas = byId("phases");
   byId("phases-title").textContent = worker === "tile" ? "Phases by tile" : "Steps by thread";
   byId("phases-note").textContent = {
-    measured: "in one typical call; paler is idler",
+    measured: "each kernel's median run; paler is idler",
     predicted: "predicted; grey is an exchange, and paler is idler",
     none: "not measured, so there is nothing to draw",
   }[report.timing.basis];
