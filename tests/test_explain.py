@@ -82,6 +82,14 @@ def test_boundaries_and_arena_blocks_agree_on_which_kernel_feeds_which(explain):
     assert report["sizes"] == {"b": 1, "s": 16}
 
 
+def test_merged_projections_are_not_views_of_the_attention_that_reads_them(explain):
+    kernels = explain(f"{ENCODER} --no-measure")["kernels"]
+    number = [kernel["kind"] for kernel in kernels].index("attention")
+    merged, views = kernels[number - 1]["fusion"]["sources"], kernels[number]["fusion"]["views"]
+    assert sum(name.startswith("MatMul") for name in merged) == 3
+    assert views and not set(views) & set(merged)
+
+
 def test_the_model_is_planned_once_and_shares_the_cache_with_run(explain, cli, cache_dir):
     dense_layer()
     with (

@@ -76,13 +76,15 @@ def _boundaries(kernels: Sequence[Member], type_of: TypeOf) -> dict[int, list[Bo
 
 def describe_fusion(kernels: Sequence[Member], type_of: TypeOf) -> list[Fusion]:
     boundaries, described = _boundaries(kernels, type_of), []
+    # A rewrite's views bear the names of the ops that it replaced, though those compute elsewhere.
+    computed = {source for kernel in kernels for source in kernel.sources}
     for number, (group, sources, _) in enumerate(kernels):
         nodes = _nodes(group)
         views = (view for node in nodes for x in node.inputs for view in view_chain(x)[1][::-1])
         described.append(
             Fusion(
                 list(sources),
-                [source for source in _sources_of(views) if source not in sources],
+                [source for source in _sources_of(views) if source not in computed],
                 [_op(group, node, type_of) for node in nodes],
                 boundaries[number],
                 any(x.group is group for x in kernels[number + 1 : number + 2]),

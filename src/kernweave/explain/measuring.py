@@ -65,10 +65,8 @@ def with_times(
         loads.append(_busy_ns(step, threads))
         stage = Stage("compute", step.name, own.seconds, number, _length_ns(step))
         phases.append(Phase(number, [stage]))
-    note = (
-        f"Measured on {host_processor()}, with {counted(threads, 'thread')}: "
-        f"each kernel's median over {counted(len(calls), 'call')}."
-    )
+    sample = f"each kernel's median over {len(calls)} calls" if len(calls) > 1 else "a single call"
+    note = f"Measured on {host_processor()}, with {counted(threads, 'thread')}: {sample}."
     return replace(
         report,
         timing=Timing("measured", note, sum(kernel.time or 0 for kernel in kernels), *peaks),
