@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-akg bench-generation bench-precision bench-qsa bench-sdxl bench-tuning clean
+.PHONY: demo test lint bench bench-akg bench-generation bench-precision bench-qsa bench-sdxl bench-tiles bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -35,6 +35,9 @@ bench-precision: $(VENV)/.has-benchmarks
 
 bench-sdxl: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.sdxl $(ARGS)
+
+bench-tiles: $(VENV)/.has-demo
+	$(BIN)/python -m benchmarks.tiles $(ARGS)
 
 bench-tuning: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.tuning $(ARGS)

@@ -37,7 +37,7 @@ class Field:
         raise (error or self.error)(f"{self.label}: {self.place}: {problem}") from None
 
     def expect(self, wanted: str) -> NoReturn:
-        found = json.dumps(self.value)
+        found = json.dumps(self.value, default=str)  # TOML has dates too
         self.fail(f"expected {wanted}, found {found[:_SHOWN]}{'...' * (len(found) > _SHOWN)}")
 
     def _child(self, step: str | int, value: Any) -> Field:

@@ -197,6 +197,9 @@ def tile_plan(
             raise typer.BadParameter("it does not apply to a tile machine", param_hint=option)
     machine, pins = find_machine(target), _pins(grids)
     workload.need_source_model("a tile machine")
+    # Tiles hold tensors in the machine's types, whichever a DynamicDispatch graph declares.
+    given = workload.source.options
+    workload.source = workload.source.completed(given.weights, given.parameters, "f32")
     workload.fixed = True
     return plan_tiles(workload.fixed_graph("a tile machine"), machine, precision, pins)
 

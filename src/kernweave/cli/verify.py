@@ -52,17 +52,16 @@ def _print_precision(report: PrecisionReport, name: str, agrees: bool) -> None:
     )
 
 
-def _print_simulated(
-    outputs: list[SimulatedOutput], plan: TilePlan, agrees: bool, tolerance: float
-) -> None:
+def _print_simulated(outputs: list[SimulatedOutput], plan: TilePlan, agrees: bool) -> None:
     rows = [
-        (x.tensor, f"{x.error:.1e}", f"{x.float32_error:.1e}", f"{x.float32_cosine:.5f}")
+        [x.tensor, *(f"{e:.1e}" for e in (x.error, x.tolerance, x.float32_error))]
+        + [f"{x.float32_cosine:.5f}"]
         for x in outputs
     ]
-    print(table([("output", "error", "against float32", "cosine"), *rows], "<>>>"))
+    print(table([("output", "error", "allowed", "against float32", "cosine"), *rows], "<>>>>"))
     print(
         f"the simulated {plan.machine.name} {'agrees with' if agrees else 'differs from'} "
-        f"the interpreter in {plan.precision} (tolerance {tolerance:g})"
+        f"the interpreter in {plan.precision}"
     )
 
 
@@ -101,15 +100,14 @@ def verify(
     feeds = workload.feeds([port.spec for port in imported.graph.signature.inputs])
     details: dict[str, Any]
     if plan:
-        from kernweave.tools.tile_report import TOLERANCES, check_simulated
+        from kernweave.tools.tile_report import check_simulated
 
-        tolerance = TOLERANCES[plan.precision] if tolerance is None else tolerance
         outputs = check_simulated(plan, imported.graph, feeds, tolerance)
         agrees = all(output.agrees for output in outputs)
         details = {"target": plan.machine.name, "precision": plan.precision}
         details["outputs"] = [asdict(output) for output in outputs]
         if not as_json:
-            _print_simulated(outputs, plan, agrees, tolerance)
+            _print_simulated(outputs, plan, agrees)
     elif narrow == FULL:
         tolerance = _TOLERANCE if tolerance is None else tolerance
         with progress_bar() as progress:

@@ -56,10 +56,8 @@ class Simulator:
     def _held(self, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """Each element as its tile has it now, and that tile. One more stands for padding."""
         home = self._plan.homes[tensor]
-        values, owners = (
-            np.zeros(tensor.size + 1, tensor.dtype),
-            np.full(tensor.size + 1, NOTHING, np.int32),
-        )
+        values = np.zeros(tensor.size + 1, tensor.dtype)
+        owners = np.full(tensor.size + 1, NOTHING, np.int32)
         elements = elements_of(home)
         for tile, box in reversed(list(home.grid.boxes(home.access.extents))):
             values[elements[box]], owners[elements[box]] = self._block(home, tile, box), tile
@@ -72,10 +70,8 @@ class Simulator:
             elements = elements_of(buffer)
             values, owners = (x[elements] for x in self._held(buffer.access.tensor))
             for tile, box in buffer.grid.boxes(buffer.access.extents):
-                block, foreign = (
-                    self._block(buffer, tile, box),
-                    ~np.isin(owners[box], (tile, NOTHING)),
-                )
+                block = self._block(buffer, tile, box)
+                foreign = (owners[box] != tile) & (owners[box] != NOTHING)
                 block[...] = values[box]
                 if phase.exchange_cycles:
                     received[tile] += foreign.sum() * block.itemsize

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,9 +17,6 @@ from kernweave.tiles.holding import rounded_graph
 from kernweave.tiles.plan import TilePlan
 from kernweave.tiles.simulator import Simulator
 from kernweave.tools.verify import results_of
-
-# Partial sums are rounded too, and a sum that differs in its last bit may round the other way.
-TOLERANCES = {"f32": 1e-4, "f16": 5e-3, "fp8": 5e-2}
 
 
 def describe_tile_plan(plan: TilePlan) -> dict[str, Any]:
@@ -56,27 +54,36 @@ def describe_tile_plan(plan: TilePlan) -> dict[str, Any]:
 class SimulatedOutput:
     tensor: str
     error: float  # against the interpreter at the plan's precision
+    tolerance: float
     agrees: bool
     float32_error: float  # against the source model
     float32_cosine: float
 
 
 def check_simulated(
-    plan: TilePlan, source: Graph, feeds: Mapping[str, np.ndarray], tolerance: float
+    plan: TilePlan, source: Graph, feeds: Mapping[str, np.ndarray], tolerance: float | None
 ) -> list[SimulatedOutput]:
-    exact, rounded = (
-        results_of(graph, feeds, partial(interpret, graph))
-        for graph in (source, rounded_graph(plan))
-    )
-    # In float32 nothing rounds, so the passes before the planner are checked as well.
-    expected = exact if plan.precision == "f32" else rounded
-    return [
-        SimulatedOutput(
-            name,
-            relative_error(found, expected[name]),
-            agree(found, expected[name], tolerance),
-            relative_error(found, exact[name]),
-            cosine(found, exact[name]),
+    exact = results_of(source, feeds, partial(interpret, source))
+    expected = exact  # in float32 nothing rounds, so the passes before the planner are checked too
+    if plan.precision != "f32":
+        expected = results_of(source, feeds, partial(interpret, rounded_graph(plan)))
+    outputs = []
+    for name, found in results_of(source, feeds, Simulator(plan).run).items():
+        wanted, allowed = expected[name], tolerance
+        if allowed is None:
+            # Partial sums round too, and a value that differs in its last bit may then round the
+            # other way. In a deep model, that grows to the size of the format's own error.
+            own = relative_error(wanted, exact[name])
+            least = 1e-4 if plan.precision == "f32" else 2e-3
+            allowed = max(least, 2 * own if math.isfinite(own) else 0)
+        outputs.append(
+            SimulatedOutput(
+                name,
+                relative_error(found, wanted),
+                allowed,
+                agree(found, wanted, allowed),
+                relative_error(found, exact[name]),
+                cosine(found, exact[name]),
+            )
         )
-        for name, found in results_of(source, feeds, Simulator(plan).run).items()
-    ]
+    return outputs
