@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import io
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -65,6 +66,8 @@ def _no_lost_interrupts() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not be in the terminal's alphabet
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _no_lost_interrupts():
             app(arguments, prog_name="kernweave")
