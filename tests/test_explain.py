@@ -152,7 +152,7 @@ def test_an_akg_description_with_hints(explain, cli):
     leaf = {"dim": "0 0 64 64 0 1 16 1", "metadata": {"attrs": {}}}
     table = {keys["compute"]: {keys["shape"]: {keys["dtype"]: leaf}}}
     Path("table.json").write_text(json.dumps(table))
-    report = explain("sum.info --table table.json --rounds 1")
+    report = explain("sum.info --table table.json --no-measure")
     assert report["kernels"][0]["schedule"]["origin"] == "table hints"
     assert [name.split()[0] for name in report["source_ops"]] == ["Mul", "ReduceSum"]
     assert [x["fusion"]["is_partial"] for x in report["kernels"]] == [True, False]

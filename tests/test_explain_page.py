@@ -337,7 +337,7 @@ def test_names_stay_text(visit, tmp_path):
         net.nodes[-2].name = name
     path = tmp_path / "<u>model'&quot;.onnx"
     onnx.save(net.model(x), path)
-    made = explained(tmp_path, path, "--shape <i>rows</i>=4 --rounds 1")
+    made = explained(tmp_path, path, "--shape <i>rows</i>=4 --rounds 1 --no-code")
     page = visit(made)
     expect(page.locator("h1")).to_have_text(str(path))
     expect(page.locator("#figures")).to_contain_text("<i>rows</i>")
