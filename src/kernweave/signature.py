@@ -80,11 +80,7 @@ class Signature:
         sizes = (str(d) for port in self.inputs for d in port.shape if not isinstance(d, int))
         return [*dict.fromkeys(sizes), *(symbol.name for symbol in self.value_symbols)]
 
-    def arrays(self, feeds: Mapping[str, Any]) -> list[np.ndarray]:
-        """The feeds in input order, checked by name and dtype, each dense and aligned.
-
-        None of them overlaps an updated input.
-        """
+    def check_names(self, feeds: Mapping[str, Any]) -> None:
         if not isinstance(feeds, Mapping):
             raise InputError(f"inputs must be a mapping of name to array, not {type(feeds)}")
         names = [port.name for port in self.inputs]
@@ -92,6 +88,13 @@ class Signature:
         problems += [f"unknown input {name!r}" for name in feeds if name not in names]
         if problems:
             raise InputError(f"{', '.join(problems)}; the model takes {names}")
+
+    def arrays(self, feeds: Mapping[str, Any]) -> list[np.ndarray]:
+        """The feeds in input order, checked by name and dtype, each dense and aligned.
+
+        None of them overlaps an updated input.
+        """
+        self.check_names(feeds)
         arrays = {port.name: _array(port, feeds[port.name]) for port in self.inputs}
         for name in self.updated:
             given = feeds[name]
@@ -100,11 +103,9 @@ class Signature:
             axes = zip(given.shape, given.strides, strict=True)
             if given.size and any(n > 1 and not step for n, step in axes):
                 raise InputError(f"input {name!r} is updated in place, but repeats its elements")
-            for other in names:
+            for other in arrays:
                 if other in self.updated and other < name and np.shares_memory(given, feeds[other]):
-                    raise InputError(
-                        f"inputs {other!r} and {name!r} share memory, but both are updated in place"
-                    )
+                    raise shared_updates(other, name)
                 if other not in self.updated and np.may_share_memory(arrays[name], arrays[other]):
                     arrays[other] = arrays[other].copy()
         return list(arrays.values())
@@ -183,6 +184,12 @@ class Signature:
             tuple(data["updated"]),
             tuple(data["placeholders"]),
         )
+
+
+def shared_updates(first: str, second: str) -> InputError:
+    return InputError(
+        f"inputs {first!r} and {second!r} share memory, but both are updated in place"
+    )
 
 
 def _dtype_named(name: str) -> np.dtype[Any]:

@@ -31,7 +31,7 @@ _from_buffer: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _addressof = ctypes.addressof
 
 
-class _Sizing(NamedTuple):
+class Sizing(NamedTuple):
     """All that follows from the inputs' sizes."""
 
     symbols: dict[str, int]
@@ -51,39 +51,43 @@ class _Slot:
 
 
 class Model:
-    """Made by `kernweave.compile` or `kernweave.load`. Any number of threads may call it."""
+    """Made by `kernweave.compile` or `kernweave.load`. Any number of threads may call it.
+
+    It runs on the CPU. A GPU's subclass replaces `_load`, `_workspace_bytes` and `_execute`.
+    """
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         self._artifact, self._threads = artifact, thread_count(threads)
-        manifest = artifact.manifest
-        target = manifest["target"]
+        self._signature = signature = Signature.from_json(artifact.manifest["signature"])
+        self._expected = [(port.name, port.dtype) for port in signature.inputs]
+        self._sizings: dict[Any, Sizing] = {}
+        self._safe_magnitudes: list[int] = []
+        names = [port.name for port in signature.inputs]
+        self._updated = [names.index(name) for name in signature.updated]
+        self._load(np.frombuffer(artifact.mapping, np.uint8)[artifact.weights_start :])
+
+    def _load(self, weights: np.ndarray) -> None:
+        artifact, signature = self._artifact, self._signature
+        target = artifact.manifest["target"]
         if missing := missing_features(target["architecture"], target["features"]):
             raise ArtifactError(
                 f"{artifact.label}: built for {target['name']}, but this machine lacks "
                 f"{', '.join(missing)}; compile the model again here"
             )
-        self._signature = signature = Signature.from_json(manifest["signature"])
-        split = manifest["pool_objects"]
+        split = artifact.manifest["pool_objects"]
         try:
             self._pool = shared_pool(artifact.objects[:split])
             self._code = link(artifact.objects[split:], [abi.RUN, abi.WORKSPACE])
         except RuntimeError as error:
             raise ArtifactError(f"{artifact.label}: cannot link its code here: {error}") from None
         self._run, self._measure = _ENTRY(self._code[abi.RUN]), _ENTRY(self._code[abi.WORKSPACE])
-        self._weights = (
-            np.frombuffer(artifact.mapping, np.uint8).ctypes.data + artifact.weights_start
-        )
-        self._expected = [(port.name, port.dtype) for port in signature.inputs]
+        self._weights = weights.ctypes.data
         # One record holds the call and, after it, the frame.
         self._frame_word = Call.PORTS + len(signature.inputs) + len(signature.outputs)
         self._words = self._frame_word + Frame.THREADS + 1 + len(signature.symbols)
         self._pack = struct.Struct(f"{self._words}q").pack_into
-        self._sizings: dict[Any, _Sizing] = {}
-        self._safe_magnitudes: list[int] = []
         self._idle: list[_Slot] = []
         self._recyclers = {port.name: Recycler() for port in signature.outputs}
-        names = [port.name for port in signature.inputs]
-        self._updated = [names.index(name) for name in signature.updated]
 
     @property
     def inputs(self) -> list[TensorSpec]:
@@ -108,7 +112,10 @@ class Model:
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(x.name for x in side) for side in (self.inputs, self.outputs))
-        return f"<kernweave model ({inputs}) -> ({outputs}), {self.target}, {self.threads} threads>"
+        return f"<kernweave model ({inputs}) -> ({outputs}), {self.target}, {self._runs_on()}>"
+
+    def _runs_on(self) -> str:
+        return f"{self.threads} threads"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the artifact. An older file of that name is replaced only by a whole one."""
@@ -130,7 +137,7 @@ class Model:
         steps = self._artifact.manifest["steps"]
         return {from_json(step[key]) for step in steps for key in ("bytes", "flops")}
 
-    def _sizing(self, symbols: dict[str, int]) -> _Sizing:
+    def _sizing(self, symbols: dict[str, int]) -> Sizing:
         signature = self._signature
         frame = (0, 0, self._threads, *(symbols[name] for name in signature.symbols))
         # The limit has room to spare, so sizes of the magnitudes that last passed need no check.
@@ -146,8 +153,19 @@ class Model:
             if port.name in signature.placeholders:
                 zero = np.frombuffer(bytes(port.dtype.itemsize), port.dtype).reshape(())
                 placeholders[port.name] = np.broadcast_to(zero, shape)
-        workspace_bytes = self._measure(struct.pack(f"{len(frame)}q", *frame))
-        return _Sizing(symbols, frame, outputs, placeholders, workspace_bytes)
+        return Sizing(symbols, frame, outputs, placeholders, self._workspace_bytes(symbols, frame))
+
+    def _workspace_bytes(self, symbols: dict[str, int], frame: tuple[int, ...]) -> int:
+        return int(self._measure(struct.pack(f"{len(frame)}q", *frame)))
+
+    def _new_sizing(self, arrays: list[np.ndarray]) -> Sizing:
+        """Checks the inputs' sizes, and remembers the result if their shapes settle it."""
+        sizing = self._sizing(self._signature.bind(arrays))
+        if len(self._sizings) >= _REMEMBERED_SHAPES:
+            self._sizings.clear()
+        if not self._signature.value_symbols:
+            self._sizings[tuple(array.shape for array in arrays)] = sizing
+        return sizing
 
     def _updates_overlap(self, arrays: list[np.ndarray], addresses: list[int]) -> bool:
         for own in self._updated:
@@ -176,13 +194,7 @@ class Model:
         if not plain or (self._updated and self._updates_overlap(arrays, addresses)):
             arrays = self._signature.arrays(feeds)
             addresses, shapes = [x.ctypes.data for x in arrays], [x.shape for x in arrays]
-        sizing = self._sizings.get(key := tuple(shapes))
-        if sizing is None:
-            sizing = self._sizing(self._signature.bind(arrays))
-            if len(self._sizings) >= _REMEMBERED_SHAPES:
-                self._sizings.clear()
-            if not self._signature.value_symbols:
-                self._sizings[key] = sizing
+        sizing = self._sizings.get(tuple(shapes)) or self._new_sizing(arrays)
         outputs = self._execute(addresses, sizing, trace)
         for number in () if plain else self._updated:
             given = feeds[self._expected[number][0]]
@@ -190,7 +202,7 @@ class Model:
                 np.asarray(given)[...] = arrays[number]
         return outputs
 
-    def _execute(self, addresses: list[int], sizing: _Sizing, trace: int) -> dict[str, np.ndarray]:
+    def _execute(self, addresses: list[int], sizing: Sizing, trace: int) -> dict[str, np.ndarray]:
         try:
             slot = self._idle.pop()
         except IndexError:
@@ -219,22 +231,36 @@ class Model:
         head = (pool.launch, pool.address, self._weights, slot.workspace.address, trace, frame)
         self._pack(slot.record, 0, *head, *addresses, *sizing.frame)
         failed_step = self._run(slot.address)
-        error_found = self._index_error(failed_step - 1, slot, sizing) if failed_step else None
+        if failed_step:
+            check = slot.record[self._frame_word + Frame.CHECK]
+            index = slot.record[self._frame_word + Frame.INDEX]
+            self._idle.append(slot)
+            raise self._index_error(failed_step - 1, check, index, sizing)
         self._idle.append(slot)
-        if error_found:
-            raise error_found
         return outputs
 
-    def _index_error(self, step: int, slot: _Slot, sizing: _Sizing) -> InputError:
-        check, index = (slot.record[self._frame_word + word] for word in (Frame.CHECK, Frame.INDEX))
+    def _index_error(self, step: int, check: int, index: int, sizing: Sizing) -> InputError:
         where, limit = self._artifact.manifest["steps"][step]["checks"][check - 1]
         return InputError.out_of_range(
             where, index, evaluate(from_json(limit), sizing.symbols.__getitem__)
         )
 
 
+def is_for_gpu(artifact: Artifact) -> bool:
+    return bool(artifact.manifest["target"]["architecture"] == "nvptx64")
+
+
+def model_of(artifact: Artifact, threads: int | None = None) -> Model:
+    """The model that runs an artifact, on the kind of processor that it was built for."""
+    if not is_for_gpu(artifact):
+        return Model(artifact, threads)
+    from kernweave.runtime.cuda.model import CudaModel  # use of the CPU imports none of it
+
+    return CudaModel(artifact, threads)
+
+
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Open an artifact. It is executable code: trust it as you would a shared library."""
     if not isinstance(path, str | os.PathLike):
         raise ArtifactError(f"an artifact is loaded from a path, not from {type(path).__name__}")
-    return Model(open_artifact(Path(path)), threads)
+    return model_of(open_artifact(Path(path)), threads)

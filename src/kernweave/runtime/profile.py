@@ -5,13 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from kernweave.artifact.abi import SPAN_WORDS, Trace
-from kernweave.runtime.model import Model
+from kernweave.runtime.model import Model, is_for_gpu
 from kernweave.symbolic import evaluate, from_json
+
+if TYPE_CHECKING:
+    from kernweave.runtime.cuda.model import CudaModel
+
+_Span = tuple[int, int, int, int]  # worker, task, start, end
+# The symbols' values, then each step's count of tasks and its spans.
+_Measured = tuple[dict[str, int], list[tuple[int, list[_Span]]]]
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class StepRecord:
     start: int
     end: int
     tasks: int
-    spans: list[tuple[int, int, int, int]]  # worker, task, start, end
+    spans: list[_Span]
 
 
 def _traced(model: Model, feeds: Mapping[str, Any], capacity: int) -> np.ndarray:
@@ -41,16 +48,36 @@ def _traced(model: Model, feeds: Mapping[str, Any], capacity: int) -> np.ndarray
     return spans
 
 
-def profile_call(model: Model, feeds: Mapping[str, Any]) -> list[StepRecord]:
-    steps, signature = model._artifact.manifest["steps"], model._signature
-    size_of = signature.bind(signature.arrays(feeds)).__getitem__
-    spans: list[list[tuple[int, int, int, int]]] = [[] for _ in steps]
+def _cpu_spans(model: Model, feeds: Mapping[str, Any]) -> _Measured:
+    signature = model._signature
+    symbols = signature.bind(signature.arrays(feeds))
+    spans: list[list[_Span]] = [[] for _ in model._artifact.manifest["steps"]]
     for step, *span in _traced(model, feeds, 1 << 14).tolist():
         spans[step].append(tuple(span))
-    records, clock = [], min((span[2] for own in spans for span in own), default=0)
-    for step, own in zip(steps, spans, strict=True):
+    return symbols, [(len(own), own) for own in spans]
+
+
+def _gpu_spans(model: CudaModel, feeds: Mapping[str, Any]) -> _Measured:
+    """A GPU is one worker, and a step's blocks are its tasks."""
+    symbols, timings = model._time_steps(feeds)
+    steps: list[tuple[int, list[_Span]]] = [(0, []) for _ in model._artifact.manifest["steps"]]
+    clock = 0
+    for step, blocks, nanoseconds in timings:
+        steps[step] = blocks, [(0, 0, clock, clock + nanoseconds)]
+        clock += nanoseconds
+    return symbols, steps
+
+
+def profile_call(model: Model, feeds: Mapping[str, Any]) -> list[StepRecord]:
+    if is_for_gpu(model._artifact):
+        symbols, measured = _gpu_spans(cast("CudaModel", model), feeds)
+    else:
+        symbols, measured = _cpu_spans(model, feeds)
+    size_of = symbols.__getitem__
+    records, clock = [], min((span[2] for _, own in measured for span in own), default=0)
+    for step, (tasks, own) in zip(model._artifact.manifest["steps"], measured, strict=True):
         start, clock = clock, max((span[3] for span in own), default=clock)
         flops, moved = (evaluate(from_json(step[key]), size_of) for key in ("flops", "bytes"))
         sources = tuple(step["sources"])
-        records.append(StepRecord(step["name"], sources, flops, moved, start, clock, len(own), own))
+        records.append(StepRecord(step["name"], sources, flops, moved, start, clock, tasks, own))
     return records

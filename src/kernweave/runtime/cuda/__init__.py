@@ -1,0 +1,1 @@
+"""Runs artifacts on an NVIDIA GPU, through its driver alone."""

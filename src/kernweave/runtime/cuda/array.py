@@ -1,0 +1,88 @@
+"""What a call returns when its inputs were on the GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from kernweave.runtime.cuda import dlpack
+from kernweave.runtime.cuda.driver import ORDINAL
+from kernweave.runtime.cuda.memory import Lease, Stream
+
+
+class DeviceArray:
+    """A finished result in GPU memory, which `torch.from_dlpack` and its like take uncopied."""
+
+    __slots__ = ("_dense", "_dtype", "_lease", "_shape", "_stream")
+
+    def __init__(
+        self,
+        lease: Lease,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        stream: Stream,
+        dense: bool = True,  # a placeholder repeats one zero instead
+    ) -> None:
+        self._lease, self._shape, self._dtype = lease, shape, dtype
+        self._stream, self._dense = stream, dense
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    def __repr__(self) -> str:
+        return f"<kernweave array {self._dtype}{list(self._shape)} on cuda:{ORDINAL}>"
+
+    def _view(self) -> dlpack.Borrowed:
+        address, name = self._lease.buffer.address, dlpack.name_of(self._dtype)
+        return dlpack.Borrowed(address, self._shape, name, self._dense, self._dense, self._lease)
+
+    def _settled(self) -> dlpack.Borrowed:
+        """The tensor, once any consumer's writes to it have ended."""
+        if self._lease.buffer.exported:
+            with self._stream.device:
+                self._stream.device.call("cuCtxSynchronize")
+        return self._view()
+
+    def numpy(self) -> np.ndarray:
+        """A copy in host memory."""
+        if not self._dense:
+            return np.zeros(self._shape, self._dtype)
+        return self._stream.fetch(self._settled().address, self._shape, self._dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("an array on the GPU cannot reach NumPy without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, ORDINAL
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """The call that made the array has ended, so no `stream` has anything to wait for."""
+        own = self.__dlpack_device__()
+        wanted = own if dl_device is None else tuple(dl_device)
+        if wanted == (dlpack.CPU, 0) and copy is not False:
+            host = self.numpy()
+            view = self._view()._replace(address=host.ctypes.data, dense=True, owner=host)
+            return dlpack.export(view, (dlpack.CPU, 0), max_version)
+        if wanted != own or copy:
+            raise BufferError(
+                f"this array is shared as it lies on cuda:{ORDINAL}, or copied to the CPU"
+            )
+        self._stream.device.check_process()
+        capsule = dlpack.export(self._view(), own, max_version)
+        self._lease.buffer.mark_exported(True)
+        return capsule

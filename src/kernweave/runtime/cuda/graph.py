@@ -1,0 +1,115 @@
+"""A program at one set of sizes, as a CUDA graph."""
+
+from __future__ import annotations
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from kernweave.runtime.cuda.memory import Stream
+from kernweave.runtime.cuda.program import Launch
+
+
+class _Node:
+    """One kernel's parameters, in the form that the driver copies them from."""
+
+    def __init__(self, api: Any, launch: Launch) -> None:
+        self.launch, count = launch, len(launch.words)
+        self._words = (ctypes.c_int64 * count)(*launch.words)
+        first = ctypes.addressof(self._words)
+        self._pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
+        self.parameters = parameters = api.CUDA_KERNEL_NODE_PARAMS()
+        parameters.func = launch.function
+        parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = launch.grid
+        parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = launch.block
+        parameters.sharedMemBytes = launch.shared_bytes
+        parameters.kernelParams = ctypes.addressof(self._pointers)
+        self.handle: Any = None
+
+    def point_at(self, addresses: Sequence[int]) -> None:
+        offsets = self.launch.words
+        for word, base in self.launch.relative:
+            self._words[word] = addresses[base] + offsets[word]
+
+
+class Graph:
+    """A chain of kernels. The device must be current, and `program` is what they refer to.
+
+    A timed graph has an event on each side of every kernel. The GPU goes from one to the next by
+    itself, so the times hold none of the host's cost of launching.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        program: object,
+        launches: list[Launch],
+        addresses: list[int],
+        timed: bool,
+    ) -> None:
+        self._stream, self._device = stream, stream.device
+        self._nodes = [_Node(self._device.api, launch) for launch in launches]
+        self._users: dict[int, set[_Node]] = defaultdict(set)
+        for node in self._nodes:
+            node.point_at(addresses)
+            for _, base in node.launch.relative:
+                self._users[base % len(addresses)].add(node)
+        self._addresses: Sequence[int | None] = addresses
+        self._events: list[Any] = []
+        self._executable = self._instantiate(program, timed) if launches else None
+
+    def _instantiate(self, program: object, timed: bool) -> Any:
+        device = self._device
+        # Nodes are updated through their handles, so the graph must last as long as its instance.
+        graph = device.own(self, "cuGraphDestroy", device.call("cuGraphCreate", 0), program)
+        last: list[Any] = []
+
+        def append(function: str, content: Any) -> Any:
+            last[:] = [device.call(function, graph, last, len(last), content)]
+            return last[0]
+
+        def mark_time() -> None:
+            if timed:
+                event = device.own(self, "cuEventDestroy", device.call("cuEventCreate", 0))
+                self._events.append(event)
+                append("cuGraphAddEventRecordNode", event)
+
+        mark_time()
+        for node in self._nodes:
+            node.handle = append("cuGraphAddKernelNode", node.parameters)
+            mark_time()
+        executable = device.call("cuGraphInstantiate", graph, 0)
+        device.own(self, "cuGraphExecDestroy", executable, program)
+        if timed:  # or the first launch would do it, on the clock
+            device.call("cuGraphUpload", executable, self._stream.handle)
+        return executable
+
+    def launch(self, addresses: list[int]) -> None:
+        """Queues the kernels, given the address of each port and then the arena's."""
+        if addresses != self._addresses:
+            self._move(addresses)
+        if self._executable is not None:
+            self._device.call("cuGraphLaunch", self._executable, self._stream.handle)
+
+    def _move(self, addresses: list[int]) -> None:
+        stale: set[_Node] = set()
+        for base, users in self._users.items():
+            if addresses[base] != self._addresses[base]:
+                stale |= users
+        self._addresses = [None] * len(addresses)  # in case this stops halfway
+        for node in stale:
+            node.point_at(addresses)
+            self._device.call(
+                "cuGraphExecKernelNodeSetParams", self._executable, node.handle, node.parameters
+            )
+        self._addresses = addresses
+
+    def timings(self) -> list[tuple[int, int, int]]:
+        """The step, blocks and nanoseconds of each kernel in a timed graph's finished launch."""
+        gaps = (self._device.call("cuEventElapsedTime", *pair) for pair in pairwise(self._events))
+        return [
+            (node.launch.step, node.launch.blocks, round(milliseconds * 1e6))
+            for node, milliseconds in zip(self._nodes, gaps, strict=True)
+        ]

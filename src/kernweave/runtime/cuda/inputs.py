@@ -1,0 +1,77 @@
+"""Finds the inputs that are already on the GPU, and checks them as host arrays are checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kernweave.errors import InputError
+from kernweave.runtime.cuda import dlpack
+from kernweave.runtime.cuda.array import DeviceArray
+from kernweave.runtime.cuda.driver import ORDINAL
+from kernweave.runtime.cuda.memory import ALIGNMENT, Stream
+from kernweave.signature import Port, Signature, shared_updates
+
+_REFUSALS = (AttributeError, BufferError, RuntimeError, TypeError, ValueError)
+
+
+def is_on_gpu(name: str, value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return False
+    try:
+        kind, ordinal = value.__dlpack_device__()
+    except _REFUSALS:  # NumPy may yet make an array of it
+        return False
+    if kind == dlpack.CUDA and ordinal != ORDINAL:
+        raise InputError(
+            f"input {name!r} is on cuda:{ordinal}, but the model runs on cuda:{ORDINAL}; "
+            "move it there, or choose the GPU with CUDA_VISIBLE_DEVICES"
+        )
+    return kind in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+
+
+def borrow(port: Port, value: Any, updated: bool, stream: Stream) -> dlpack.Borrowed:
+    """The tensor, ready for work that is queued on `stream` from now on."""
+    if type(value) is DeviceArray:
+        tensor = value._settled()
+    else:
+        try:
+            tensor = dlpack.borrow(value, stream.number)
+        except _REFUSALS as error:
+            raise InputError(f"input {port.name!r} cannot be shared by DLPack: {error}") from None
+    if tensor.dtype != dlpack.name_of(port.dtype):
+        raise InputError(f"input {port.name!r} must be {port.dtype}, but is {tensor.dtype}")
+    if not tensor.dense:
+        raise InputError(
+            f"input {port.name!r} is on the GPU but not contiguous; "
+            "pass a dense copy, such as PyTorch's .contiguous()"
+        )
+    if updated and not tensor.writable:
+        raise InputError(f"input {port.name!r} is updated in place, but is read-only or a copy")
+    return tensor
+
+
+def needing_copies(signature: Signature, tensors: Mapping[str, dlpack.Borrowed]) -> set[str]:
+    """The inputs that kernels cannot use where they lie: misaligned, or under an updated one."""
+    names = {name for name, x in tensors.items() if x.address % ALIGNMENT or 0 in x.shape}
+    if not signature.updated:
+        return names
+    spans = sorted(
+        (x.address, x.address + math.prod(x.shape) * port.dtype.itemsize, port.name)
+        for port in signature.inputs
+        if (x := tensors.get(port.name)) and 0 not in x.shape
+    )
+    reaching: list[tuple[int, str]] = []
+    for start, end, name in spans:
+        reaching = [(last, other) for last, other in reaching if last > start]
+        for _, other in reaching:
+            read = [each for each in (name, other) if each not in signature.updated]
+            if not read:
+                raise shared_updates(*sorted((name, other)))
+            if len(read) == 1:
+                names.update(read)
+        reaching.append((end, name))
+    return names

@@ -1,0 +1,109 @@
+"""Device memory, and the stream on which it is copied."""
+
+from __future__ import annotations
+
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kernweave.runtime.cuda.driver import Device, DriverError
+
+ALIGNMENT = 16  # bytes: the widest access that a kernel makes
+
+
+class Buffer:
+    """One allocation, freed with this object. Even an empty tensor gets a real address."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self.size = max(size, ALIGNMENT)
+        self.address = int(device.call("cuMemAlloc", self.size))
+        self._last_calls: list[tuple[Any, ...]] = [("cuMemFree", self.address)]
+        device.at_end(self, self._last_calls)
+        self.exported = False
+
+    def mark_exported(self, exported: bool) -> None:
+        """Another library may have work queued on the memory, even after it has let go of it.
+
+        It may have moved to any stream since it named one, so only the context can be waited for.
+        """
+        self.exported = exported
+        self._last_calls[:-1] = [("cuCtxSynchronize",)] * exported
+
+
+class Lease:
+    """A buffer that returns to its pool when the last array or DLPack consumer lets go."""
+
+    # The finaliser is no method, because Python discards a Ctrl-C that arrives during one.
+    __slots__ = ("__del__", "buffer")
+
+    def __init__(self, buffer: Buffer, spare: deque[Buffer]) -> None:
+        self.buffer, self.__del__ = buffer, partial(spare.append, buffer)
+
+
+class Pool:
+    """Serves one output of one model."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        # Two, since a loop's last result is usually still held while the next is computed.
+        self._spare: deque[Buffer] = deque(maxlen=2)
+
+    def take(self, size: int) -> Lease:
+        """Whoever writes to the buffer must first wait, if it is marked as exported."""
+        for _ in range(len(self._spare)):
+            buffer = self._spare.pop()
+            if size <= buffer.size <= 2 * size + ALIGNMENT:
+                return Lease(buffer, self._spare)
+            self._spare.appendleft(buffer)
+        return Lease(Buffer(self._device, size), self._spare)
+
+    def __del__(self) -> None:
+        self._spare.clear()  # an output that outlives the model would keep them
+
+
+class Stream:
+    """Work runs in order, and is done only after `wait`. The device must be current."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        flags = int(device.api.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self.handle = device.own(self, "cuStreamDestroy", device.call("cuStreamCreate", flags))
+        self.number = int(self.handle)  # as DLPack names it
+
+    def upload(self, target: int, source: int, size: int) -> None:
+        if size:
+            self.device.call("cuMemcpyHtoDAsync", target, source, size, self.handle)
+
+    def download(self, target: int, source: int, size: int) -> None:
+        if size:
+            self.device.call("cuMemcpyDtoHAsync", target, source, size, self.handle)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        if size:
+            self.device.call("cuMemcpyDtoDAsync", target, source, size, self.handle)
+
+    def clear(self, buffer: Buffer) -> None:
+        self.device.call("cuMemsetD8Async", buffer.address, 0, buffer.size, self.handle)
+
+    def wait(self) -> None:
+        self.device.call("cuStreamSynchronize", self.handle)
+
+    def fetch(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        """A host copy of a dense tensor. Unlike the rest, it makes the device current and waits."""
+        array = np.empty(shape, dtype)
+        with self.device:
+            try:
+                self.download(array.ctypes.data, address, array.nbytes)
+                self.wait()
+            except BaseException:
+                self.abandon()
+                raise
+        return array
+
+    def abandon(self) -> None:
+        """After a failure, lets queued work end before its memory goes. The first error stands."""
+        with suppress(DriverError):
+            self.wait()

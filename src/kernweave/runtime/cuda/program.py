@@ -1,0 +1,173 @@
+"""An artifact's kernels and weights on the GPU, and its launches at given sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernweave.artifact.container import Artifact
+from kernweave.errors import ArtifactError, InputError
+from kernweave.runtime.cuda.driver import Device, DriverError
+from kernweave.runtime.cuda.memory import Buffer, Stream
+from kernweave.symbolic import Dim, evaluate, from_json
+
+_PORT, _WEIGHTS, _ARENA = range(3)  # the regions of a launch's places
+ARENA = -1  # among a call's addresses, the arena's follows the ports'
+STATUS_BYTES = 16
+# Kernels index in 32 bits, and need some room to step past the end.
+MOST_ELEMENTS = 2**31 - 2**24
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_LOG_BYTES = 1 << 14
+
+
+class Launch(NamedTuple):
+    step: int
+    function: Any
+    grid: list[int]
+    block: list[int]
+    shared_bytes: int
+    words: list[int]  # the kernel's parameters
+    # Pairs of a word, which holds only an offset, and which of a call's addresses is added to it.
+    relative: list[tuple[int, int]]
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.grid)
+
+
+class _Step(NamedTuple):
+    source: str
+    function: Any
+    grid: list[Dim]
+    block: list[int]
+    shared_bytes: int
+    scalars: list[Dim]
+    places: list[list[int]]
+    elements: list[Dim]
+
+
+def _check_capability(device: Device, artifact: Artifact) -> None:
+    target = artifact.manifest["target"]
+    needed = max(divmod(int(name.removeprefix("sm_")), 10) for name in target["features"])
+    if device.capability < needed:
+        own = "sm_{}{}".format(*device.capability)
+        raise ArtifactError(
+            f"{artifact.label}: built for {target['name']}, but this machine's {device.name} is "
+            f"only {own}; it needs a newer GPU, or compiling again for an older one"
+        )
+
+
+class Program:
+    """Loads every module and uploads the weights. The device must be current."""
+
+    def __init__(self, stream: Stream, artifact: Artifact, weights: np.ndarray) -> None:
+        self._device = device = stream.device
+        _check_capability(device, artifact)
+        manifest = artifact.manifest
+        modules = [self._module(ptx, artifact.label) for ptx in artifact.objects]
+        functions = self._functions(modules, [step["launch"] for step in manifest["steps"]])
+        self._steps = []
+        for step in manifest["steps"]:
+            launch = step["launch"]
+            grid, scalars, elements = (
+                [from_json(size) for size in launch[key]] for key in ("grid", "scalars", "elements")
+            )
+            self._steps.append(
+                _Step(
+                    next(iter(step["sources"]), step["name"]),
+                    functions[launch["module"], launch["entry"]],
+                    grid,
+                    launch["block"],
+                    launch["shared_bytes"],
+                    scalars,
+                    launch["places"],
+                    elements,
+                )
+            )
+        self._levels = [
+            [(below, from_json(size)) for below, size in level]
+            for level in manifest["arena"]["levels"]
+        ]
+        self._top: int = manifest["arena"]["top"]
+        self.has_checks = any(step["checks"] for step in manifest["steps"])
+        self.status, self._weights = Buffer(device, STATUS_BYTES), Buffer(device, weights.nbytes)
+        try:
+            stream.clear(self.status)
+            stream.upload(self._weights.address, weights.ctypes.data, weights.nbytes)
+            stream.wait()
+        except BaseException:
+            stream.abandon()
+            raise
+
+    def _module(self, ptx: bytes, label: str) -> Any:
+        device, log = self._device, bytearray(_LOG_BYTES)
+        kinds = device.api.CUjit_option
+        options = [kinds.CU_JIT_ERROR_LOG_BUFFER, kinds.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        try:
+            module = device.call("cuModuleLoadDataEx", ptx + b"\0", 2, options, [log, len(log)])
+        except DriverError as error:
+            said = log.partition(b"\0")[0].decode(errors="replace").strip()
+            detail = f"{error}\n{said}".strip()
+            # Older drivers have no code of their own for this.
+            if error.code == "CUDA_ERROR_UNSUPPORTED_PTX_VERSION" or "Unsupported .version" in said:
+                raise device.too_old(f"the PTX of {label}: {detail}") from None
+            raise ArtifactError(f"{label}: cannot load its code here: {detail}") from None
+        return device.own(self, "cuModuleUnload", module)
+
+    def _functions(self, modules: list[Any], launches: list[Any]) -> dict[tuple[int, str], Any]:
+        shared: dict[tuple[int, str], int] = {}
+        for launch in launches:
+            key = launch["module"], launch["entry"]
+            shared[key] = max(shared.get(key, 0), launch["shared_bytes"])
+        device, functions = self._device, {}
+        limit = device.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        for (module, entry), size in shared.items():
+            function = device.call("cuModuleGetFunction", modules[module], entry.encode())
+            if size:  # the default limit is 48 KiB less the static part, which only the JIT knows
+                device.call("cuFuncSetAttribute", function, limit, size)
+            functions[module, entry] = function
+        return functions
+
+    def _heights(self, symbols: Mapping[str, int]) -> list[int]:
+        heights: list[int] = []
+        for level in self._levels:
+            ends = (heights[below] + evaluate(size, symbols.__getitem__) for below, size in level)
+            heights.append(max(ends, default=0))
+        return heights
+
+    def arena_bytes(self, symbols: Mapping[str, int]) -> int:
+        return self._heights(symbols)[self._top]
+
+    def launches(self, symbols: Mapping[str, int]) -> list[Launch]:
+        """The steps that have work at these sizes."""
+        size_of, heights, launches = symbols.__getitem__, self._heights(symbols), []
+        for number, step in enumerate(self._steps):
+            most = max((evaluate(size, size_of) for size in step.elements), default=0)
+            if most > MOST_ELEMENTS:
+                raise InputError(
+                    f"{step.source}: at the sizes {symbols} it spans {most} elements, "
+                    f"but a GPU kernel can index at most {MOST_ELEMENTS}"
+                )
+            grid = [evaluate(size, size_of) for size in step.grid]
+            if 0 in grid:
+                continue
+            if any(size > limit for size, limit in zip(grid, _LARGEST_GRID, strict=True)):
+                raise InputError(
+                    f"{step.source}: at the sizes {symbols} it needs a grid of {grid} blocks, "
+                    f"but a GPU allows at most {list(_LARGEST_GRID)}"
+                )
+            words = [self.status.address, number, *(evaluate(x, size_of) for x in step.scalars)]
+            relative = []
+            for region, where in step.places:
+                if region == _WEIGHTS:
+                    words.append(self._weights.address + where)
+                else:
+                    relative.append((len(words), where if region == _PORT else ARENA))
+                    words.append(0 if region == _PORT else heights[where])
+            launches.append(
+                Launch(number, step.function, grid, step.block, step.shared_bytes, words, relative)
+            )
+        return launches
