@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from kernweave.artifact.cache import cache_key, cached, uncached
 from kernweave.artifact.container import MAGIC, atomic_write, is_artifact, open_artifact
-from kernweave.backend.emit import Progress, write_program
+from kernweave.backend.emit import Progress, write_program, write_ptx
 from kernweave.errors import ModelError, TableError, UnsupportedError
 from kernweave.frontends.formats import ModelFile, open_model_file
 from kernweave.frontends.imported import Imported
@@ -20,11 +21,14 @@ from kernweave.ir.graph import Graph
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision import FULL, Precision
 from kernweave.plan.program import Program, plan_program
-from kernweave.runtime.model import Model
+from kernweave.runtime.model import Model, model_of
 from kernweave.runtime.threads import thread_count
 from kernweave.tables.schedules import TableSchedules
 from kernweave.tables.table import Table
-from kernweave.target import Target, host_processor, missing_features, resolve_target
+from kernweave.target import GPUS, Target, host_processor, missing_features, resolve_target
+
+if TYPE_CHECKING:
+    from kernweave.runtime.cuda.driver import Device
 
 Shapes = Mapping[str, Any] | None
 AKG_TABLE_VARIABLE = "MS_GRAPH_KERNEL_TILING"
@@ -56,12 +60,30 @@ def _schedules(table: Any, model: ModelFile, target: str, threads: int) -> Table
         return None
     if not isinstance(table, str | os.PathLike):
         raise TableError(f"a table is given by its path, not as {type(table).__name__}")
-    name = resolve_target(target).name
+    name = chosen_target(target).name
     return TableSchedules(Table.read(table), model.description, name, threads, target != "cpu")
 
 
+def gpu_here() -> Device:
+    from kernweave.runtime.cuda.driver import device  # only a GPU's users pay for its import
+
+    return device()
+
+
+def chosen_target(name: str) -> Target:
+    """ "cuda" is the newest that this machine's GPU runs or, with none, the oldest of all."""
+    if name == "cuda":
+        with suppress(UnsupportedError):
+            own = gpu_here().capability
+            name = max((x for x in GPUS if divmod(int(x[-2:]), 10) <= own), default=name)
+    return resolve_target(name)
+
+
 def runnable_target(name: str) -> Target:
-    target = resolve_target(name)
+    target = chosen_target(name)
+    if target.is_gpu:
+        gpu_here()  # whether it is new enough shows when the code is loaded
+        return target
     if missing := missing_features(target.architecture, target.features):
         raise UnsupportedError(
             f"this machine lacks {', '.join(missing)} and cannot run {name} code; "
@@ -83,10 +105,12 @@ class Compilation:
         table: Any,
         precision: Precision,
     ) -> None:
-        self.threads, self.target = thread_count(threads), resolve_target(target)
+        self.threads, self.target = thread_count(threads), chosen_target(target)
         self.schedules = _schedules(table, model, target, self.threads)
         if shapes is not None and not isinstance(shapes, Mapping):
             raise ModelError(f"shapes maps input names to shapes; it cannot be {shapes!r}")
+        if model.decoder and self.target.is_gpu:
+            raise UnsupportedError("language models run only on CPUs so far")
         self._model, self._shapes, self._target_name = model, shapes, target
         self._precision, self.progress = precision, progress or _silent
 
@@ -96,11 +120,8 @@ class Compilation:
     def plan(self, graph: Graph) -> Program:
         return _plan(graph, self.target, self._precision, self.schedules, self.progress)
 
-    def write(self, file: BinaryIO, program: Program | None = None) -> Sequence[str]:
-        """Write the artifact. Returns the notes on the table."""
-        program = program or self.plan(self.convert().graph)
-        write_program(program, file, self.progress)
-        return program.table_notes
+    def write(self, file: BinaryIO, program: Program | None = None) -> None:
+        write_program(program or self.plan(self.convert().graph), file, self.progress)
 
     def load(self, program: Program | None = None) -> Model:
         """From the cache, which is filled first if need be."""
@@ -112,14 +133,14 @@ class Compilation:
         artifact = cached(cache_key(contents, options), partial(self.write, program=program))
         for note in artifact.manifest["table_notes"]:
             logging.getLogger("kernweave").info("table: %s", note)
-        return Model(artifact, self.threads)
+        return model_of(artifact, self.threads)
 
 
 def compile_graph(
     graph: Graph, threads: int | None = None, target: str = "cpu", precision: Precision = FULL
 ) -> Model:
     program = _plan(graph, runnable_target(target), precision, None, _silent)
-    return Model(uncached(partial(write_program, program, progress=_silent)), threads)
+    return model_of(uncached(partial(write_program, program, progress=_silent)), threads)
 
 
 def compile_source(
@@ -139,8 +160,8 @@ def compile_source(
                 f"{found.label} is already compiled; no option but threads applies"
             )
         if isinstance(found.content, Path):
-            return Model(open_artifact(found.content), threads)
-        return Model(uncached(lambda file: file.writelines([found.read()])), threads)
+            return model_of(open_artifact(found.content), threads)
+        return model_of(uncached(lambda file: file.writelines([found.read()])), threads)
     return compile_file(open_model_file(found), shapes, threads, target, progress, table, precision)
 
 
@@ -159,13 +180,14 @@ def compile_file(
 
 def build_artifact(
     source: Any,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | None,
     shapes: Shapes = None,
     target: str = "cpu",
     progress: Progress | None = None,
     table: Any = None,
     threads: int | None = None,
     precision: Precision = FULL,
+    ptx_folder: Path | None = None,
 ) -> Sequence[str]:
     """Compile straight to a file, for this machine or another. Returns the notes on the table."""
     found = locate(source)
@@ -173,5 +195,10 @@ def build_artifact(
         raise UnsupportedError(f"{found.label} is already compiled")
     model = open_model_file(found)
     compilation = Compilation(model, shapes, threads, target, progress, table, precision)
-    with atomic_write(Path(path)) as file:
-        return compilation.write(file)
+    program = compilation.plan(compilation.convert().graph)
+    if ptx_folder:
+        write_ptx(program, ptx_folder, compilation.progress)
+    if path:
+        with atomic_write(Path(path)) as file:
+            compilation.write(file, program)
+    return program.table_notes

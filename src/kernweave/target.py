@@ -27,6 +27,11 @@ class Target:
     lanes: int  # float32 values in one vector register
     registers: int
     l2_bytes: int = 512 << 10
+    multiprocessors: int = 0  # of a GPU
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.architecture == "nvptx64"
 
     @property
     def scales_exponents(self) -> bool:
@@ -51,7 +56,7 @@ class Target:
 
     @property
     def converts_float16(self) -> bool:
-        return self.architecture == "aarch64" or "f16c" in self.features
+        return self.architecture != "x86_64" or "f16c" in self.features
 
 
 _V1 = ("sse2",)
@@ -72,6 +77,11 @@ TARGETS = {
         Target("aarch64+dotprod", "aarch64", "generic", ("neon", "dotprod"), 4, 32),
         Target("aarch64", "aarch64", "generic", ("neon",), 4, 32),
     )
+}
+# Oldest first. PTX for one also runs on any later GPU; the sizes are those of a typical chip.
+GPUS = {
+    f"cuda:{chip}": Target(f"cuda:{chip}", "nvptx64", chip, (chip,), 4, 255, multiprocessors=count)
+    for chip, count in {"sm_80": 108, "sm_86": 84, "sm_89": 128, "sm_90": 132}.items()
 }
 
 
@@ -121,13 +131,15 @@ def _host_l2_bytes() -> int | None:
 def names_tile_machine(name: str) -> bool:
     """Whether the target is a preset of many tiles, or the path of such a description."""
     is_file = name.lower().endswith(".toml") or os.path.isfile(name)
-    return name in TILE_PRESETS or (is_file and name not in ("cpu", *TARGETS))
+    return name in TILE_PRESETS or (is_file and name not in ("cpu", "cuda", *TARGETS))
 
 
 def resolve_target(name: str) -> Target:
     """The target that `name` stands for; "cpu" is the widest one this machine runs."""
-    if name in TARGETS:
-        return TARGETS[name]
+    if name in TARGETS or name in GPUS:
+        return (TARGETS | GPUS)[name]
+    if name == "cuda":
+        return next(iter(GPUS.values()))
     if names_tile_machine(name):
         raise UnsupportedError(
             f"{name} is a tile machine, for which no code is made; "
@@ -135,7 +147,7 @@ def resolve_target(name: str) -> Target:
         )
     if name != "cpu":
         raise UnsupportedError(
-            f"unknown target {name!r}; choose from {['cpu', *TARGETS]}, "
+            f"unknown target {name!r}; choose from {['cpu', *TARGETS, 'cuda', *GPUS]}, "
             f"or to plan for many tiles, {', '.join(TILE_PRESETS)} or a TOML file"
         )
     for target in TARGETS.values():

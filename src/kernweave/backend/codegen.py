@@ -9,12 +9,15 @@ from functools import cache, lru_cache
 import llvmlite.binding as llvm
 
 from kernweave.backend.llvm_text import SELF, module_text
+from kernweave.backend.ptx_text import kernel_text
+from kernweave.kernels.gpu.function import GridFunction
 from kernweave.kernels.loop import Function
 from kernweave.target import Target, host_architecture
 
 EXPORTED = "kw_"  # a function with this prefix keeps its name
 # Register tiles are written as they should run, and there are dozens: they skip the optimiser.
 _ALREADY_TUNED = "define void @tile_"
+_PTX_VERSION = "ptx78"  # the first with sm_90; drivers have read it since CUDA 11.8
 
 
 @cache
@@ -22,6 +25,9 @@ def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
+    if target.is_gpu:
+        nvptx = llvm.Target.from_triple("nvptx64-nvidia-cuda")
+        return nvptx.create_target_machine(cpu=target.tuning, features=f"+{_PTX_VERSION}", opt=3)
     native = target.architecture == host_architecture()
     triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
     return llvm.Target.from_triple(triple).create_target_machine(
@@ -55,7 +61,11 @@ def _optimised(text: str, target: Target) -> llvm.ModuleRef:
 
 @lru_cache(maxsize=1024)
 def _object_code(text: str, target: Target) -> bytes:
-    code: bytes = _machine(target).emit_object(_optimised(text, target))
+    """For a GPU it is PTX, which the driver compiles."""
+    machine, module = _machine(target), _optimised(text, target)
+    code: bytes = (
+        machine.emit_assembly(module).encode() if target.is_gpu else machine.emit_object(module)
+    )
     return code
 
 
@@ -77,7 +87,11 @@ class Modules:
                 callees.append(self.add(callee))
                 return callees[-1]
 
-            text, symbol = module_text(function, self._target, symbol_of), function.name
+            if isinstance(function, GridFunction):
+                text = kernel_text(function, self._target)
+            else:
+                text = module_text(function, self._target, symbol_of)
+            symbol = function.name
             if not symbol.startswith(EXPORTED):
                 symbol += "_" + hashlib.sha256(text.encode()).hexdigest()[:24]
             self._symbols[function], self._callees[symbol] = symbol, list(dict.fromkeys(callees))
@@ -89,6 +103,14 @@ class Modules:
         yield symbol
         for callee in self._callees[symbol]:
             yield from self.reached_from(callee)
+
+    def compile(self, report: Callable[[int, int], None] | None = None) -> list[bytes]:
+        objects = []
+        for text in self.texts.values():
+            objects.append(_object_code(text, self._target))
+            if report:
+                report(len(objects), len(self.texts))
+        return objects
 
     def assembly(self, symbol: str) -> str:
         text: str = _machine(self._target).emit_assembly(
@@ -107,12 +129,7 @@ def _modules(roots: list[Function], target: Target) -> Modules:
 def compile_functions(
     roots: list[Function], target: Target, report: Callable[[int, int], None] | None = None
 ) -> list[bytes]:
-    texts, objects = _modules(roots, target).texts.values(), []
-    for text in texts:
-        objects.append(_object_code(text, target))
-        if report:
-            report(len(objects), len(texts))
-    return objects
+    return _modules(roots, target).compile(report)
 
 
 def assembly(roots: list[Function], target: Target) -> str:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from kernweave.artifact.container import write_artifact
-from kernweave.backend.codegen import compile_functions
+from kernweave.artifact.container import atomic_write, write_artifact
+from kernweave.backend.codegen import Modules, compile_functions
 from kernweave.backend.dispatch import entry_points
+from kernweave.backend.launches import with_launches
 from kernweave.backend.pool import pool_functions
 from kernweave.plan.program import Program, Step, StoredWeight
 from kernweave.streaming import in_order
@@ -42,8 +44,7 @@ def compile_program(
     program: Program, report: Callable[[int, int], None] | None = None
 ) -> tuple[dict[str, Any], list[bytes]]:
     """The manifest and the object code."""
-    target, pool = program.target, _pool_objects(program.target.architecture)
-    code = compile_functions(entry_points(program), target, report)
+    target = program.target
     manifest = {
         "target": {
             "name": target.name,
@@ -52,10 +53,14 @@ def compile_program(
         },
         "signature": program.signature.to_json(),
         "steps": [_describe(step) for step in program.steps],
-        "pool_objects": len(pool),
         "table_notes": program.table_notes,
     }
-    return manifest, [*pool, *code]
+    if target.is_gpu:
+        modules = Modules(target)
+        return with_launches(manifest, program, modules), modules.compile(report)
+    pool = _pool_objects(target.architecture)
+    code = compile_functions(entry_points(program), target, report)
+    return manifest | {"pool_objects": len(pool)}, [*pool, *code]
 
 
 def write_program(program: Program, file: BinaryIO, progress: Progress) -> None:
@@ -70,3 +75,12 @@ def write_program(program: Program, file: BinaryIO, progress: Progress) -> None:
             progress("Packing weights", done, len(program.weights))
 
     write_artifact(file, manifest, objects, weights())
+
+
+def write_ptx(program: Program, folder: Path, progress: Progress) -> None:
+    """A file for each distinct kernel, named after the first step that runs it."""
+    manifest, objects = compile_program(program, partial(progress, "Compiling kernels"))
+    firsts = {x["launch"]["module"]: n for n, x in reversed(list(enumerate(manifest["steps"])))}
+    for module, number in firsts.items():
+        with atomic_write(folder / f"{number:04}_{program.steps[number].kernel.kind}.ptx") as file:
+            file.write(objects[module])

@@ -142,9 +142,11 @@ class Printer:
         numbers = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
         return f"shufflevector {vector} {first}, {vector} {second or 'zeroinitializer'}, {numbers}"
 
-    @staticmethod
-    def _load_whole(type: Type, address: Value) -> str:
-        return f"load {type_text(type)}, {typed(address)}, align {max(type.bits // 8, 1)}"
+    def _alignment(self, type: Type, address: Value) -> int:
+        return max(type.bits // 8, 1)
+
+    def _load_whole(self, type: Type, address: Value) -> str:
+        return f"load {type_text(type)}, {typed(address)}, align {self._alignment(type, address)}"
 
     def _load(self, item: Instruction, address: Value, mask: Value | None = None) -> str:
         assert item.result is not None
@@ -173,7 +175,7 @@ class Printer:
             short = type_text(x.type.of(count))
             return f"store {short} {part}, {typed(address)}, align {x.type.bits // 8}"
         if mask is None and address.type.lanes == 1:
-            return f"store {typed(x)}, {typed(address)}, align {max(x.type.bits // 8, 1)}"
+            return f"store {typed(x)}, {typed(address)}, align {self._alignment(x.type, address)}"
         suffix, pointer, lanes = self._masked(x.type, address, mask)
         kind = "store" if address.type.lanes == 1 else "scatter"
         return self.extern(f"llvm.masked.{kind}.{suffix}", None, typed(x), pointer, lanes)

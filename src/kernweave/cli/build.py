@@ -9,14 +9,19 @@ from typing import Annotated
 import typer
 
 from kernweave.cli import options
-from kernweave.target import resolve_target
 from kernweave.tools.destination import check_destination
 from kernweave.tools.display import duration, progress_bar, to_json
 
 
 def build(
     model: options.SourceArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The artifact to write.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The artifact to write.")
+    ] = None,
+    ptx: Annotated[
+        Path | None,
+        typer.Option("--emit-ptx", metavar="DIR", help="Write a GPU's kernels here, as PTX."),
+    ] = None,
     shapes: Annotated[
         list[str] | None,
         typer.Option(
@@ -37,25 +42,37 @@ def build(
     as_json: options.Json = False,
 ) -> None:
     """Compile a model to an artifact, which loads without the compiler."""
-    from kernweave.compiler import build_artifact
+    from kernweave.compiler import build_artifact, chosen_target
     from kernweave.passes.precision import Precision
 
     narrow = Precision.of(precision, keep_float)
-    target_name = resolve_target(target).name
+    machine = chosen_target(target)
+    if ptx and not machine.is_gpu:
+        raise typer.BadParameter("it needs --target cuda", param_hint="--emit-ptx")
+    if not output and not ptx:
+        raise typer.BadParameter("name the artifact to write", param_hint="--output")
     workload = options.workload_of(model, shapes, fixed=True)
     workload = options.completed(workload, weights, random_weights, parameters, precision)
     workload.need_source_model("compile")
-    check_destination(output, model)
+    if output:
+        check_destination(output, model)
+    if ptx:
+        ptx.mkdir(parents=True, exist_ok=True)
     start = time.perf_counter()
     with progress_bar() as progress:
         sizes = workload.compile_shapes()
         notes = build_artifact(
-            workload.source, output, sizes, target, progress, tuning, threads, narrow
+            workload.source, output, sizes, target, progress, tuning, threads, narrow, ptx
         )
     options.print_table_notes(notes)
-    seconds, size = time.perf_counter() - start, output.stat().st_size
+    seconds, size = time.perf_counter() - start, output and output.stat().st_size
     if as_json:
-        report = {"artifact": str(output), "target": target_name, "bytes": size, "seconds": seconds}
-        print(to_json(report))
-    else:
-        print(f"wrote {output} for {target_name}: {size / 1e6:.2f} MB in {duration(seconds)}")
+        report = {"artifact": output and str(output), "target": machine.name, "bytes": size}
+        print(to_json(report | {"seconds": seconds} | ({"ptx": str(ptx)} if ptx else {})))
+        return
+    if output:
+        print(
+            f"wrote {output} for {machine.name}: {(size or 0) / 1e6:.2f} MB in {duration(seconds)}"
+        )
+    if ptx:
+        print(f"wrote the kernels for {machine.name} to {ptx}")

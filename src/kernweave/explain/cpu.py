@@ -54,7 +54,7 @@ def _schedule(step: Step, table: TableSchedules | None) -> Schedule:
     settings = [Setting(n, x.value, x.default, x.options) for n, x in generated.knobs.items()]
     changes = departures(generated.wanted, generated.knobs)
     notes = [f"The table's {name} is {change}." for name, change in changes.items()]
-    if table and (measured := table._measured(step.group, generated.digest)):
+    if table and (measured := table.measured(step.group, generated.digest)):
         place = f"Tuned on {measured.cpu}, at a thread count of {measured.threads}."
         return Schedule("table measurement", settings, [place, *notes])
     return Schedule("table hints" if generated.wanted else "default model", settings, notes)

@@ -50,11 +50,13 @@ class Builder:
         self.inputs: dict[str, Node] = {}
         self.requirements: dict[tuple[Dim, str], Requirement] = {}
         self.value_symbols: dict[str, ValueSymbol] = {}
+        self.narrow_sources: dict[str, DType] = {}
         self._nodes: dict[Any, Node] = {}
 
     def graph(self, outputs: dict[str, Node]) -> Graph:
         requirements = tuple(self.requirements.values())
-        return Graph(self.inputs, outputs, requirements, tuple(self.value_symbols.values()))
+        graph = Graph(self.inputs, outputs, requirements, tuple(self.value_symbols.values()))
+        return replace(graph, narrow_sources=self.narrow_sources)
 
     def emit(self, op: str, *inputs: Node, **attrs: Any) -> Node:
         key = (op, inputs, tuple(sorted(attrs.items())))
@@ -279,6 +281,7 @@ def rewrite(graph: Graph, rule: Callable[[Builder, Node, dict[Node, Node]], Node
     builder = Builder()
     builder.requirements = {(r.left - r.right, r.relation): r for r in graph.requirements}
     builder.value_symbols = {symbol.name: symbol for symbol in graph.value_symbols}
+    builder.narrow_sources = graph.narrow_sources
     new = {x: builder.input(name, x.dtype, x.shape) for name, x in graph.inputs.items()}
     for node in graph.nodes:
         if node not in new:

@@ -76,6 +76,8 @@ class Graph:
     # What a call leaves in these inputs. An input node always stands for the value before it.
     updates: dict[str, Node] = field(default_factory=dict)
     placeholders: frozenset[str] = frozenset()  # outputs that are all zeros, and take no memory
+    # The source nodes that the model declares in a narrow float, though they compute in float32.
+    narrow_sources: dict[str, DType] = field(default_factory=dict)
 
     @property
     def results(self) -> list[Node]:

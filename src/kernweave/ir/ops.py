@@ -18,13 +18,14 @@ from kernweave.errors import ModelError, check
 from kernweave.ir import decoding
 from kernweave.ir.decoding import Array, Sizes, Typed
 from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS, identity_of
-from kernweave.ir.graph import BOOL, FLOAT32, INT64, DType, Node, Weight
-from kernweave.ir.narrow import INT8, INT16, INT32, UINT8
+from kernweave.ir.graph import BOOL, FLOAT16, FLOAT32, INT64, DType, Node, Weight
+from kernweave.ir.narrow import BFLOAT16, INT8, INT16, INT32, UINT8
 from kernweave.symbolic import Dim, Shape, ceil_div, product, total
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
 HADAMARD_BLOCK = 16
+_HALVES = (FLOAT16, BFLOAT16)
 VIEWS = frozenset(["reshape", "transpose", "slice", "broadcast"])
 STRUCTURED = frozenset(
     ["matmul", "conv", "pool", "attention", "to_tiles", "from_tiles"]
@@ -179,11 +180,14 @@ def _hadamard(out: Sizes, x: Array) -> Array:
 
 
 def _product_dtype(left: Node, right: Node) -> DType:
-    """Float32 takes weights of any narrower type, and 8- and 16-bit integers give int32.
+    """Float32 takes weights of any narrower type, 16-bit floats give float32, and 8- and 16-bit
+    integers give int32.
 
     A product's `headroom` changes no value: it is what `passes.headroom` found of its weights.
     """
     if left.dtype == FLOAT32 and (right.dtype == FLOAT32 or right.dtype.itemsize <= 2):
+        return FLOAT32
+    if left.dtype == right.dtype in _HALVES:
         return FLOAT32
     integers = left.dtype in (INT8, UINT8, INT16) and right.dtype in (INT8, INT16)
     check(
@@ -272,6 +276,13 @@ def is_depthwise(x: Node, w: Node, groups: int) -> bool:
     return groups > 1 and groups == x.shape[-1] == w.shape[1]
 
 
+def slides(node: Node) -> bool:
+    """Whether it takes each channel's windows by themselves."""
+    return node.op == "pool" or (
+        node.op == "conv" and is_depthwise(node.inputs[0], node.inputs[1], node.attrs["groups"])
+    )
+
+
 def _conv(
     out: Sizes, x: Array, w: Array, *, window: Window, groups: int, headroom: int = 0
 ) -> Array:
@@ -332,10 +343,13 @@ def _attention_rule(q: Node, k: Node, v: Node, *extras: Node, steps: Any, **_: A
     whose softmax is NaN gives zeros.
     """
     fits = k.shape[:-1] == v.shape[:-1] and _with(q.shape, q.rank - 2) == _with(k.shape, q.rank - 2)
-    check(fits and q.dtype == FLOAT32, f"queries {q}, keys {k} and values {v} do not fit")
+    check(
+        fits and q.dtype == k.dtype == v.dtype in (FLOAT32, *_HALVES),
+        f"queries {q}, keys {k} and values {v} do not fit",
+    )
     check(all(x.shape == (*k.shape[:-1], q.shape[-2]) for x in extras), "a mask does not fit")
     check(len(extras) == sum(ELEMENTWISE[op].arity - 1 for op, _ in steps), "steps lack operands")
-    return q.dtype, (*q.shape[:-1], v.shape[-1])
+    return FLOAT32, (*q.shape[:-1], v.shape[-1])
 
 
 def apply_steps(steps: Any, scores: Any, extras: list[Any], apply: Callable[..., Any]) -> Any:
@@ -357,7 +371,7 @@ def _attention(
     steps: Any,
     zero_nan: bool,
 ) -> Array:
-    scores = (_wide(k) @ _wide(q).swapaxes(-1, -2) * scale).astype(q.dtype)
+    scores = (_wide(k) @ _wide(q).swapaxes(-1, -2) * scale).astype(FLOAT32)
     scores = apply_steps(steps, scores, list(extras), lambda op, *x: ELEMENTWISE[op].reference(*x))
     weights = np.exp(_wide(scores) - scores.max(-2, keepdims=True, initial=-np.inf))
     weights /= weights.sum(-2, keepdims=True)

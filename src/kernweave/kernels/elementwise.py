@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kernweave.ir.graph import DType
 from kernweave.ir.narrow import INT4, NARROW_FLOATS, NIBBLES, POWER_OF_TWO
-from kernweave.kernels import math, narrow_floats
+from kernweave.kernels import libm, math, narrow_floats
 from kernweave.kernels.loop import BIT, F32, F64, I16, I32, I64, U32, U64, Type, Value
 from kernweave.target import Target
 
@@ -74,6 +74,17 @@ def _from_libm(op: str, *operands: Value) -> Value:
     return f.load(slots[0], type)
 
 
+def _without_libm(op: str, *operands: Value) -> Value:
+    """In float64, so that a float32 result is rounded once."""
+    f, type = operands[0].function, max(x.type for x in operands)
+    slots = [f.variable(x, type) for x in operands]
+    for lane in range(type.lanes):  # unrolled, since a GPU cannot index its registers
+        places = [slot.address.at(lane, type.of(1)) for slot in slots]
+        result = libm.FUNCTIONS[op](*(f.load(place, type.of(1)).to(F64) for place in places))
+        f.store(places[0], result.to(type))
+    return slots[0].get()
+
+
 def _integer_division(op: str, a: Value, b: Value) -> Value:
     """The processor traps on a zero divisor, and on the lowest integer over -1."""
     f = a.function
@@ -131,8 +142,10 @@ def apply(op: str, target: Target, *operands: Value) -> Value:
         return _round(op, x, target)
     if op in _VECTORISED and x.type.bits == 32:
         return _VECTORISED[op](x)
+    if floating and op in _FROM_LIBM:
+        return (_without_libm if target.is_gpu else _from_libm)(op, *operands)
     if floating:
-        return _from_libm(op, *operands) if op in _FROM_LIBM else f.op(op, *operands)
+        return f.op(op, *operands)
     if op in ("div", "rem"):
         return _integer_division(op, *operands)
     if op in ("neg", "abs"):

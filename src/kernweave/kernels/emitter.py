@@ -49,6 +49,17 @@ class Context:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """How a GPU runs `function(status, step, *scalars, *arguments)`. Its tasks are the blocks."""
+
+    grid: Shape
+    block: tuple[int, int, int]
+    shared_bytes: int
+    scalars: list[Dim]
+    extents: list[Dim]  # all that its indices run over
+
+
+@dataclass(frozen=True)
 class Kernel:
     """`function(frame, arguments, scratch, task)`, to be run once for each task in any order."""
 
@@ -59,6 +70,7 @@ class Kernel:
     tasks: Dim
     scratch_bytes: Dim  # for each worker
     flops: Dim
+    launch: Launch | None = None
 
 
 class Emitter:
@@ -128,22 +140,28 @@ class Emitter:
         """Give a member's value at the current point, for the generator computes it."""
         self.f.cached((member, self._point[member]), compute)
 
+    def index_of(self, member: Node) -> Shape:
+        return self._point[member]
+
     def member(self, node: Node) -> Value:
         return self.read(node, self._point[node])
 
     def store(self, members: Iterable[Node]) -> None:
         # All loads come first, since a store may overwrite an input that is updated in place.
         for node, value in [(node, self.member(node)) for node in members]:
-            raw = elementwise.to_memory(value, node.dtype, self.target)
-            address, lanes = self._access(node, self._point[node])
-            if raw.type.lanes > lanes:  # an axis of one element: only the first lane is real
-                raw = self.f.shuffle(raw, raw, [0])
-            spread = self.f.value(raw, raw.type.of(lanes))
-            whole = lanes > 1 and address.type.lanes == 1 and self.ix.mask is None
-            if whole and node in self.streamed:
-                self.f.stream(address, spread)
-            else:
-                self.f.store(address, spread, self.ix.mask if lanes > 1 else None)
+            self.write(node, self._point[node], value)
+
+    def write(self, node: Node, index: Shape, value: Value) -> None:
+        raw = elementwise.to_memory(value, node.dtype, self.target)
+        address, lanes = self._access(node, index)
+        if raw.type.lanes > lanes:  # an axis of one element: only the first lane is real
+            raw = self.f.shuffle(raw, raw, [0])
+        spread = self.f.value(raw, raw.type.of(lanes))
+        whole = lanes > 1 and address.type.lanes == 1 and self.ix.mask is None
+        if whole and node in self.streamed:
+            self.f.stream(address, spread)
+        else:
+            self.f.store(address, spread, self.ix.mask if lanes > 1 else None)
 
     def read_what_is_fixed_along(self, axes: Sequence[int]) -> None:
         """Load it ahead of a loop over these axes. LLVM cannot know that no store changes it."""
@@ -277,12 +295,15 @@ class Emitter:
         where = (*index[:axis], *picked, *index[end:])
         return self.choose(node, 0, [(valid, lambda: self.read(x, where))] * (x.size != 0))
 
+    def _check_code(self, number: int) -> Operand:
+        return number
+
     def _report(self, gather: Node, size: Dim, given: Value) -> None:
         """Record an index that is out of range. The first report of a call stands."""
         f, frame = self.f, self.ix.frame
-        number = self._checks.setdefault((gather, size), len(self._checks) + 1)
+        code = self._check_code(self._checks.setdefault((gather, size), len(self._checks) + 1))
         if given.type.lanes > 1:
             assert self.ix.mask is not None
             given = f.across(f.select(self.ix.mask, given, -(2**63)), f.max)
-        with f.when(f.atomic("compare_swap", frame.at(Frame.CHECK, I64), 0, number).eq(0)):
+        with f.when(f.atomic("compare_swap", frame.at(Frame.CHECK, I64), 0, code).eq(0)):
             f.store(frame.at(Frame.INDEX, I64), given)

@@ -9,12 +9,13 @@ from typing import TypeAlias
 
 from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import is_depthwise
+from kernweave.ir.ops import slides
 from kernweave.kernels.attention import generate_attention
 from kernweave.kernels.block_scores import generate_block_scores
 from kernweave.kernels.causal_attention import generate_causal_attention
 from kernweave.kernels.delta_scan import generate_delta_scan
 from kernweave.kernels.emitter import Context, Kernel
+from kernweave.kernels.gpu.generate import generate_for_gpu
 from kernweave.kernels.knobs import Knob, Knobs, Schedule
 from kernweave.kernels.map import generate_map
 from kernweave.kernels.product import generate_product
@@ -46,10 +47,12 @@ class Generated:
 
     @property
     def kind(self) -> str:
-        return next(kernel.kind for kernel in self.kernels if kernel.kind != "pack")
+        return next(kernel.kind for kernel in self.kernels if kernel.kind not in ("pack", "fill"))
 
 
 def _generate(group: Group, context: Context) -> list[Kernel]:
+    if context.target.is_gpu:
+        return generate_for_gpu(group, context)
     anchor = group.anchor
     if anchor is None:
         return generate_reduction(group, context) if group.axes else [generate_map(group, context)]
@@ -57,11 +60,9 @@ def _generate(group: Group, context: Context) -> list[Kernel]:
         return [_ONE_KERNEL[anchor.op](group, context)]
     if anchor.op == "causal_attention":
         return generate_causal_attention(group, context)
-    slides = anchor.op == "pool" or (
-        anchor.op == "conv"
-        and is_depthwise(anchor.inputs[0], anchor.inputs[1], anchor.attrs["groups"])
+    return (
+        [generate_stencil(group, context)] if slides(anchor) else generate_product(group, context)
     )
-    return [generate_stencil(group, context)] if slides else generate_product(group, context)
 
 
 def describe_group(group: Group, context: Context | None = None) -> tuple[Hashable, list[Node]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from kernweave.artifact.abi import Frame
-from kernweave.kernels.loop import BIT, I32, I64, U64, Function, Operand, Value
+from kernweave.kernels.loop import BIT, I32, I64, Function, Operand, Type, Value
 from kernweave.symbolic import (
     Atom,
     Call,
@@ -25,12 +25,14 @@ THREADS = Symbol("$threads")
 
 
 class Indices:
+    word = I64  # the type that indices are computed in
+
     def __init__(self, f: Function, frame: Value, symbols: Sequence[str], lanes: int = 1) -> None:
         self.f, self.frame, self.lanes = f, frame, lanes
         self.mask: Value | None = None  # the lanes that may touch memory; None means all
         self._slots = {name: Frame.THREADS + i for i, name in enumerate([THREADS.name, *symbols])}
         self._lane = Symbol("lane", extent=lanes)
-        self._values: dict[Symbol, Value] = {self._lane: f.lane_numbers(lanes)}
+        self._values: dict[Symbol, Value] = {self._lane: f.lane_numbers(lanes, self.word)}
         self._vectors: dict[Symbol, Dim] = {}
 
     def bind(self, value: Operand, extent: Dim) -> Dim:
@@ -38,7 +40,7 @@ class Indices:
         if isinstance(value, int) or extent == 1:
             return value if isinstance(value, int) else 0
         symbol = Symbol(f"v{len(self._values)}", extent)
-        self._values[symbol] = self.f.value(value, I64)
+        self._values[symbol] = self.f.value(value, I64).to(self.word)
         return symbol.expr
 
     def _expanded(self, index: Dim) -> Dim:
@@ -50,14 +52,17 @@ class Indices:
 
     def value(self, index: Dim) -> Value:
         """A scalar, or a vector where the lanes differ."""
+        return self._in_words(index)
+
+    def _in_words(self, index: Dim) -> Value:
         index = self._expanded(index)
         if not isinstance(index, Expr):
-            return self.f.value(index, I64)
+            return self.f.value(index, self.word)
 
         def compute() -> Value:
-            result = self.f.value(0, I64)
+            result = self.f.value(0, self.word)
             for atoms, factor in terms_of(index):
-                term = self.f.value(factor, I64)
+                term = self.f.value(factor, self.word)
                 for atom in atoms:
                     term = term * self.f.cached(atom, lambda: self._atom(atom))  # noqa: B023
                 result = result + term
@@ -73,12 +78,13 @@ class Indices:
                     self._values[atom] = f.load(self.frame.at(self._slots[atom.name], I64), I64)
             return self._values[atom]
         assert isinstance(atom, Call)
-        left, right = map(self.value, atom.operands)
+        left, right = map(self._in_words, atom.operands)
         if atom.function != "//":
             return f.min(left, right) if atom.function == "min" else f.max(left, right)
         right = f.max(right, 1)
         if is_nonnegative(atom.operands[0]):
-            return (left.to(U64) / right.to(U64)).to(I64)
+            unsigned = Type("u", self.word.bits)
+            return (left.to(unsigned) / right.to(unsigned)).to(self.word)
         return f.select(left < 0, left - right + 1, left) / right
 
     def run_start(self, offset: Dim) -> Dim | None:

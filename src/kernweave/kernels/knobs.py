@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 Schedule: TypeAlias = Mapping[str, int]
@@ -29,20 +29,18 @@ def doublings(low: int, high: int) -> list[int]:
 
 class Knobs:
     def __init__(self, wanted: Schedule | None = None) -> None:
-        self._wanted = wanted or {}
+        self.wanted = wanted or {}
         self.chosen: dict[str, Knob] = {}
 
-    def choose(self, name: str, default: int, options: Iterable[int]) -> int:
+    def choose(self, name: str, default: int, options: Iterable[int], searched: bool = True) -> int:
         legal = tuple(sorted({default, *options}))
-        wanted = math.log(2 * max(self._wanted.get(name, default), 0) + 1)
+        wanted = math.log(2 * max(self.wanted.get(name, default), 0) + 1)
         value = min(legal, key=lambda option: abs(math.log(2 * option + 1) - wanted))
-        self.chosen[name] = Knob(value, default, legal)
+        self.chosen[name] = Knob(value, default, legal, searched)
         return value
 
     def switch(self, name: str, default: bool, searched: bool = True) -> bool:
-        value = self.choose(name, int(default), (0, 1))
-        self.chosen[name] = replace(self.chosen[name], searched=searched)
-        return bool(value)
+        return bool(self.choose(name, int(default), (0, 1), searched))
 
 
 def overrides(chosen: Mapping[str, Knob]) -> dict[str, int]:

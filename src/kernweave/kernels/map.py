@@ -70,6 +70,5 @@ def generate_map(group: Group, context: Context) -> Kernel:
                 bands.transfer(indices, top, first, out=False)
                 compute_rows(top, f.min(top + band, stop))
                 bands.transfer(indices, top, first, out=True)
-    if group.only_moves:
-        return e.finish("copy", tasks, 0)
-    return e.finish("map", tasks, product(group.domain) * len(group))
+    kind, flops = group.kind_and_flops
+    return e.finish(kind, tasks, flops)

@@ -34,7 +34,7 @@ def fma(a: Value, b: Operand, c: Operand) -> Value:
     return a.function.op("fma", a, b, c)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = fma(result, x, coefficient)
@@ -46,7 +46,7 @@ def exp(x: Value) -> Value:
     x = f.min(f.max(x, -104.0), 89.0)
     rounded = fma(x, 1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
-    mantissa = _polynomial(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), _EXP)
+    mantissa = polynomial(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), _EXP)
     # Scaling in two halves reaches both infinity and the denormals.
     doubly_biased = rounded.bits_as(I32) - (0x4B400000 - 127)
     half = doubly_biased >> 1
@@ -57,16 +57,16 @@ def exp2_of_negative(x: Value, target: Target) -> Value:
     """2**x for x <= 0 or NaN, as in a softmax. Results below the normal range may be 0."""
     f = x.function
     if target.scales_exponents:
-        return f.op("scale", _polynomial(f.op("fraction", x), _EXP2_FROM_ZERO), x)
+        return f.op("scale", polynomial(f.op("fraction", x), _EXP2_FROM_ZERO), x)
     x = f.max(x, -127.0)
     rounded = x + _ROUNDER
-    mantissa = _polynomial(x - (rounded - _ROUNDER), _EXP2_ABOUT_ZERO)
+    mantissa = polynomial(x - (rounded - _ROUNDER), _EXP2_ABOUT_ZERO)
     return mantissa * (rounded.bits_as(I32) << 23).bits_as(F32)
 
 
 def _saturating(x: Value, top: Sequence[float], bottom: Sequence[float], limit: float) -> Value:
     f, square = x.function, x * x
-    ratio = x * _polynomial(square, top) / _polynomial(square, bottom)
+    ratio = x * polynomial(square, top) / polynomial(square, bottom)
     # Past the limit the ratio may be NaN, so choose by the argument, which keeps a true NaN.
     return f.min(f.max(f.select(square > limit * limit, x, ratio), -1.0), 1.0)
 
@@ -89,7 +89,7 @@ def log(x: Value) -> Value:
     power = f.select(tiny, n - 23, n).to(F32)
     # log(1 + d) = 2 atanh(s) with s = d / (2 + d), and 2s = d - s*d.
     s = d / (d + 2.0)
-    series = s * s * _polynomial(s * s, (2 / 3, 2 / 5, 2 / 7, 2 / 9))
+    series = s * s * polynomial(s * s, (2 / 3, 2 / 5, 2 / 7, 2 / 9))
     result = fma(power, _LN2_HIGH, fma(power, _LN2_LOW, fma(s, series - d, d)))
     special = f.select(x.eq(0.0), -math.inf, f.select(x < 0.0, math.nan, x))
     return f.select((x > 0.0) & (x < math.inf), result, special)

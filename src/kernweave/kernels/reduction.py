@@ -23,7 +23,7 @@ from kernweave.kernels.loop import Operand, Type, Value
 from kernweave.kernels.nest import Loop, Nest
 from kernweave.kernels.schedule import TASK_WORK, task_count, vector_lanes
 from kernweave.passes.groups import Group
-from kernweave.symbolic import Dim, ceil_div, estimate, product, ravel, unravel
+from kernweave.symbolic import Dim, Shape, ceil_div, estimate, product, ravel, unravel
 
 _COSTLY = frozenset(["exp", "log", "erf", "tanh", "sin", "cos", "pow", "hadamard"])
 _PIECE = 8192  # elements of a row that are summed apart, which also keeps rounding errors small
@@ -88,6 +88,11 @@ def _plan(group: Group, context: Context) -> _Plan:
 
 def _unrounded(node: Node) -> DType:
     return FLOAT32 if node.dtype in NARROW_FLOATS else node.dtype
+
+
+def partials_of(node: Node, shape: Shape) -> Node:
+    """A tensor through which the parts of a split sum meet. It is no part of the graph."""
+    return Node("partials", (), {}, _unrounded(node), shape, node.sources, False)
 
 
 class _Generator:
@@ -276,5 +281,5 @@ def generate_reduction(group: Group, context: Context) -> list[Kernel]:
         return [main.passes()]
     shape = (plan.parts, product(main.blocks) * plan.block * main.width)
     for node in main.reductions:
-        partials[node] = Node("partials", (), {}, _unrounded(node), shape, node.sources, False)
+        partials[node] = partials_of(node, shape)
     return [main.passes(), _Generator(group, context, plan, partials).combination()]

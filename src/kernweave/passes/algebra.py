@@ -119,6 +119,7 @@ def merge_projections(graph: Graph) -> Graph:
                     b.broadcast(b.reshape(part, part.shape[-1:]), x.shape[-1:])
                     for part, x in zip(parts, family, strict=True)
                 ]
+                b.sources = tuple(dict.fromkeys(s for x in family for s in with_bias(x)[0].sources))
                 merged[first] = b.apply("add", merged[first], b.concat(parts, 0))
         start = total(x.shape[-1] for x in family[: family.index(member_of[node])])
         return b.narrow(merged[first], node.rank - 1, start, node.shape[-1])

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from kernweave.frontends import decompositions
 from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, Graph, Node
+from kernweave.ir.ops import apply_steps
 
 _MAX_STEPS = 8
 
@@ -97,8 +99,9 @@ def find_attention(graph: Graph) -> Graph:
         if steps and steps[0][1] == 0 and (factor := _factor(steps[0][0])):
             scale, steps = scale * factor, steps[1:]
         extras = [x for step, place in steps for i, x in enumerate(step.inputs) if i != place]
-        softmax = node.inputs[0].sources
-        b.sources = tuple(dict.fromkeys(match.product.sources + softmax + node.sources))
+        scaled = [x for x in match.product.inputs if _factor(x)]
+        parts = (match.product, *scaled, *(step for step, _ in match.steps), node.inputs[0], node)
+        b.sources = tuple(dict.fromkeys(source for part in parts for source in part.sources))
         return b.emit(
             "attention",
             operands[0],
@@ -111,3 +114,16 @@ def find_attention(graph: Graph) -> Graph:
         )
 
     return rewrite(graph, rule)
+
+
+def in_stages(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+    """Attention as two products and a softmax again."""
+    if node.op != "attention":
+        return None
+    q, k, v, *extras = (new[x] for x in node.inputs)
+    scores = b.apply("mul", b.emit("matmul", q, b.swap_last(k)), node.attrs["scale"])
+    scores = apply_steps(node.attrs["steps"], scores, list(map(b.swap_last, extras)), b.apply)
+    weights = decompositions.softmax(b, scores, [scores.rank - 1])
+    if node.attrs["zero_nan"]:
+        weights = b.apply("select", decompositions.is_nan(b, weights), 0, weights)
+    return b.emit("matmul", weights, v)

@@ -15,7 +15,7 @@ from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import base_of, follow_forward, generic_index, reshape_index, resolve
 from kernweave.ir.ops import STRUCTURED, VIEWS
-from kernweave.symbolic import Shape, estimate, nesting, product, ravel
+from kernweave.symbolic import Dim, Shape, estimate, nesting, product, ravel
 
 # Bounds the size of one kernel's code, and so keeps compile time linear in the graph.
 MAX_NODES = 64
@@ -103,8 +103,11 @@ class Group:
         return len(self.members) + len(self.inlined)
 
     @property
-    def only_moves(self) -> bool:
-        return all(node.op in _MOVES for node in (*self.members, *self.inlined))
+    def kind_and_flops(self) -> tuple[str, Dim]:
+        """Of a group that is element-wise."""
+        if all(node.op in _MOVES for node in (*self.members, *self.inlined)):
+            return "copy", 0
+        return "map", product(self.domain) * len(self)
 
     def computes(self, node: Node) -> bool:
         return node in self.members or node in self.inlined or is_free(node)

@@ -225,13 +225,16 @@ class Narrower:
         return self._quantised_pair(b, node, coded) or _float_product(b, node, coded)
 
 
-def narrow_layers(graph: Graph, target: Target, precision: Precision) -> Graph:
-    layers = [node for node in graph.nodes if is_layer(node)]
+def check_kept_layers(layers: list[Node], precision: Precision) -> None:
     used = {pattern for node in layers for pattern in precision.patterns_for(node)}
     if unused := [pattern for pattern in precision.keep_float if pattern not in used]:
         raise ModelError(
             f"no layer with weights is named {unused[0]!r}; `verify --precision` lists them"
         )
+
+
+def narrow_layers(graph: Graph, target: Target, precision: Precision) -> Graph:
+    check_kept_layers([node for node in graph.nodes if is_layer(node)], precision)
     narrower, as_stored = Narrower(target, precision), Narrower(target, FULL)
     # A rounding in a router or an indexer would pick other experts or blocks, and they are small.
     choosers = (x for x in graph.nodes if x.op in ("routed_matmul", "causal_attention"))

@@ -38,7 +38,7 @@ def _addressable(node: Node) -> bool:
 
 def _with_dense_rows(b: Builder, x: Node) -> Node:
     dense = x.shape[-1] == 1 or element_steps(x)[-1] == 1
-    return x if dense and _addressable(x) else _copy(b, x)
+    return x if dense and _addressable(x) else copy_of(b, x)
 
 
 def _convolution(b: Builder, x: Node, w: Node, window: Window, groups: int, **attrs: int) -> Node:
@@ -52,7 +52,7 @@ def _convolution(b: Builder, x: Node, w: Node, window: Window, groups: int, **at
     return b.emit("conv", _with_dense_rows(b, x), w, window=window, groups=groups, **attrs)
 
 
-def _copy(b: Builder, x: Node) -> Node:
+def copy_of(b: Builder, x: Node) -> Node:
     """A copy is part of the work of whatever made its value, and is reported so."""
     consumer, b.sources = b.sources, x.sources
     result, b.sources = b.emit("copy", x), consumer
@@ -64,7 +64,7 @@ def _attention(b: Builder, node: Node, q: Node, *others: Node) -> Node:
         steps = element_steps(x)[-2:]
         usable = all(isinstance(step, int) for step in steps) and _addressable(x)
         scattered = steps[0] != x.shape[-1] and estimate(q.shape[-2]) >= _MANY_QUERIES
-        return x if usable and not scattered else _copy(b, x)
+        return x if usable and not scattered else copy_of(b, x)
 
     def along_queries(x: Node) -> Node:
         if element_steps(x)[-1] in (0, 1):
@@ -76,20 +76,29 @@ def _attention(b: Builder, node: Node, q: Node, *others: Node) -> Node:
     return b.emit("attention", *operands, **node.attrs)
 
 
+def shallow_reshape(b: Builder, node: Node, inputs: list[Node]) -> Node | None:
+    """A copy ends a chain of views whose addresses would grow too long."""
+    if node.op == "reshape" and not node.static and view_nesting(inputs[0]) >= MAX_NESTING:
+        return b.reshape(b.emit("copy", inputs[0]), node.shape)
+    return None
+
+
 def place_operands(graph: Graph) -> Graph:
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         inputs = [new[x] for x in node.inputs]
         if node.static:
             return None
-        if node.op == "reshape" and view_nesting(inputs[0]) >= MAX_NESTING:
-            return b.reshape(b.emit("copy", inputs[0]), node.shape)
         if node.op in _READ_BY_ROWS:
             dense = _READ_BY_ROWS[node.op]
             inputs = [_with_dense_rows(b, x) if n in dense else x for n, x in enumerate(inputs)]
             return b.emit(node.op, *inputs, **node.attrs)
         if node.op == "conv":
             return _convolution(b, inputs[0], inputs[1], **node.attrs)
-        return _attention(b, node, *inputs) if node.op == "attention" else None
+        return (
+            _attention(b, node, *inputs)
+            if node.op == "attention"
+            else shallow_reshape(b, node, inputs)
+        )
 
     return with_stored_results(rewrite(graph, rule))
 

@@ -8,6 +8,7 @@ from functools import partial
 from kernweave.ir.graph import Graph
 from kernweave.passes.algebra import fold_scales, merge_projections, use_reciprocals
 from kernweave.passes.attention import find_attention
+from kernweave.passes.gpu_operands import place_gpu_operands, split_wide_attention, use_tensor_cores
 from kernweave.passes.layout import keep_channels_last, pointwise_to_matmul, store_heads_apart
 from kernweave.passes.narrowing import narrow_layers
 from kernweave.passes.operands import place_operands
@@ -29,6 +30,9 @@ STRUCTURE: list[Pass] = [
 
 
 def passes_for(target: Target, precision: Precision = FULL) -> list[Pass]:
+    if target.is_gpu:
+        halve = partial(use_tensor_cores, precision=precision)
+        return [*STRUCTURE, split_wide_attention, halve, place_gpu_operands]
     narrow = partial(narrow_layers, target=target, precision=precision)
     return [*STRUCTURE, narrow, store_heads_apart, use_winograd, place_operands]
 

@@ -87,7 +87,7 @@ class Planner:
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._target, self._signature, groups = target, graph.signature, fuse(graph)
-        self._strides = choose_strides(graph, groups)
+        self._strides = {} if target.is_gpu else choose_strides(graph, groups)
         homes, copies = place_updates(graph, groups)
         self.groups = [*groups, *copies]
         numbered = enumerate([*graph.inputs.values(), *graph.outputs.values()])

@@ -48,7 +48,7 @@ class TableSchedules:
         found = self.table.measurements(keys_of(group, self.description))
         return [x for x in found if x.kernel == digest]
 
-    def _measured(self, group: Group, digest: str) -> Measurement | None:
+    def measured(self, group: Group, digest: str) -> Measurement | None:
         """This processor's before another's, then the nearest thread count, then the last."""
         usable = [
             x
@@ -70,7 +70,7 @@ class TableSchedules:
         return hints_for(self._attrs, group) if group is main else []
 
     def schedule(self, groups: Sequence[Group], group: Group, digest: str) -> Schedule:
-        if measured := self._measured(group, digest):
+        if measured := self.measured(group, digest):
             return measured.schedule
         return {hint.knob: hint.value for hint in self._hints(group, groups) if hint.knob}
 
@@ -79,7 +79,7 @@ class TableSchedules:
         notes = []
         for group, generated in kernels.items():
             kind, changes = generated.kind, departures(generated.wanted, generated.knobs)
-            measured = self._measured(group, generated.digest)
+            measured = self.measured(group, generated.digest)
             label = f"{kind} {generated.digest[:12]}"
             if measured:
                 taken = ", ".join(f"{name}={value}" for name, value in measured.schedule.items())

@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from kernweave.errors import UnsupportedError
-from kernweave.frontends import decompositions
 from kernweave.frontends.imported import refusal
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.elementwise import ELEMENTWISE, identity_of
 from kernweave.ir.graph import FLOAT32, Graph, Node
-from kernweave.ir.ops import VIEWS, Window, apply_steps
+from kernweave.ir.ops import VIEWS, Window
+from kernweave.passes.attention import in_stages
 from kernweave.passes.operands import with_stored_results
 from kernweave.passes.pipeline import STRUCTURE
 from kernweave.symbolic import estimate
@@ -68,19 +68,6 @@ def _without_windows(b: Builder, node: Node, new: dict[Node, Node]) -> Node | No
     return b.reshape(b.transpose(b.emit("matmul", left, right), (1, 0, 2)), node.shape)
 
 
-def _in_stages(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
-    """Attention as two products and a softmax, which then each get a grid of their own."""
-    if node.op != "attention":
-        return None
-    q, k, v, *extras = (new[x] for x in node.inputs)
-    scores = b.apply("mul", b.emit("matmul", q, b.swap_last(k)), node.attrs["scale"])
-    scores = apply_steps(node.attrs["steps"], scores, list(map(b.swap_last, extras)), b.apply)
-    weights = decompositions.softmax(b, scores, [scores.rank - 1])
-    if node.attrs["zero_nan"]:
-        weights = b.apply("select", decompositions.is_nan(b, weights), 0, weights)
-    return b.emit("matmul", weights, v)
-
-
 def is_dense(node: Node) -> bool:
     return node.op == "matmul" and node.inputs[1].static and not node.static
 
@@ -101,5 +88,5 @@ def prepared_forms(graph: Graph, narrows_operands: bool) -> list[Graph]:
     graph = rewrite(graph, _without_windows)
     graph = rewrite(graph, _with_operand_copies) if narrows_operands else graph
     has_attention = any(node.op == "attention" for node in graph.nodes)
-    forms = [rewrite(graph, _in_stages), graph] if has_attention else [graph]
+    forms = [rewrite(graph, in_stages), graph] if has_attention else [graph]
     return [with_stored_results(form) for form in forms]

@@ -1,0 +1,92 @@
+"""A GPU kernel's frame: its parameters, its blocks' and threads' shares, and shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from kernweave.ir.graph import Node
+from kernweave.ir.indexing import offset_of
+from kernweave.kernels.emitter import Context, Emitter, Kernel, Launch
+from kernweave.kernels.gpu.function import MOST_SHARED_BYTES, WIDEST_ACCESS, GridFunction, Triple
+from kernweave.kernels.gpu.indices import GridIndices
+from kernweave.kernels.gpu.launch import choose_grid, dividing_lanes
+from kernweave.kernels.loop import I64, POINTER, U8, Value
+from kernweave.kernels.packing import Packing
+from kernweave.passes.groups import Group
+from kernweave.symbolic import Dim, Shape, minimum, product
+
+
+class GridEmitter(Emitter):
+    f: GridFunction
+    ix: GridIndices
+
+    def __init__(self, group: Group, context: Context, block: Triple, lanes: int) -> None:
+        super().__init__(group, context, lanes)
+        self.f = f = GridFunction(block)
+        self._status, self._step = Value(f, POINTER), Value(f, I64)
+        self.ix = GridIndices(f, self._status, lanes)
+        self.threads, self._fixed_grid = math.prod(block), choose_grid(context.knobs)
+        self.thread = self.ix.bind(f.linear("tid", "ntid"), self.threads)
+        self._grid: Shape = (0, 1, 1)
+        self._extents: list[Dim] = []
+        self._shared, self.shared_top, self._shared_bytes = f.shared_memory(), 0, 0
+        f.has_aliases = not context.overwriting.isdisjoint(group.stored)
+        if f.has_aliases:
+            # Later kernels run even after a failed index check, but must leave the inputs alone.
+            with f.when(f.load(self._status, I64).ne(0)):
+                f.effect("return")
+
+    def argument(self, node: Node, packing: Packing | None = None) -> Value:
+        return self._arguments.setdefault((node, packing), Value(self.f, POINTER))
+
+    def _check_code(self, number: int) -> Value:
+        return (self._step << 32) + number
+
+    def _access(self, node: Node, index: Shape) -> tuple[Value, int]:
+        address, lanes = super()._access(node, index)
+        start = self.ix.run_start(offset_of(index, self.context.strides_of(node)))
+        if lanes == 1 or start is None:
+            return address, lanes
+        return self.f.aligned(address, dividing_lanes(lanes, start) * node.dtype.itemsize), lanes
+
+    def shared(self, size: int) -> Value:
+        """Bytes that belong to the block. Setting `shared_top` back frees them."""
+        start = self.shared_top
+        self.shared_top += -(-size // WIDEST_ACCESS) * WIDEST_ACCESS
+        self._shared_bytes = max(self._shared_bytes, self.shared_top)
+        assert self._shared_bytes <= MOST_SHARED_BYTES
+        return self._shared.at(start, U8)
+
+    @contextmanager
+    def tiles(self, count: Dim, most_blocks: int | None = None) -> Iterator[Dim]:
+        """The block's tiles. By default each has a block of its own."""
+        f, ix = self.f, self.ix
+        self._extents.append(count)
+        self._grid = self._fixed_grid or (minimum(count, most_blocks or count), 1, 1)
+        if self._grid == (count, 1, 1):
+            yield ix.bind(f.special("ctaid.x"), count)
+            return
+        first = f.linear("ctaid", "nctaid") if self._fixed_grid else f.special("ctaid.x")
+        with ix.stride(first, count, ix.short(product(self._grid))) as tile:
+            yield tile
+
+    def each(self, count: int, unrolled: int = 1) -> Iterator[Dim]:
+        """The thread's share of a tile's places, with neighbours going to neighbouring threads."""
+        if count > unrolled * self.threads:
+            with self.ix.stride(self.ix.short(self.thread), count, self.threads) as place:
+                yield place
+            return
+        for first in range(0, count, self.threads):
+            with self.ix.only_where(self.ix.holds(count - 1 - first - self.thread)):
+                yield first + self.thread
+
+    def kernel(self, kind: str, flops: Dim) -> Kernel:
+        scalars, tensors = self.ix.scalars, [node.size for node, _ in self._arguments]
+        self.f.parameters = [self._status, self._step, *scalars.values(), *self._arguments.values()]
+        sizes = (x.size for x in (*self.group.members, *self.group.inlined))
+        extents = dict.fromkeys([product(self.group.domain), *self._extents, *tensors, *sizes])
+        launch = Launch(self._grid, self.f.block, self._shared_bytes, list(scalars), list(extents))
+        return replace(self.finish(kind, product(self._grid), flops), launch=launch)

@@ -1,0 +1,63 @@
+"""Indices in 32 bits, which is what a GPU computes in. The host works out all plain sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kernweave.kernels.gpu.function import GridFunction
+from kernweave.kernels.indices import Indices
+from kernweave.kernels.loop import I32, I64, Operand, Value
+from kernweave.symbolic import Atom, Dim, Symbol, symbols_of, terms_of
+
+
+def _is_size(index: Dim) -> bool:
+    return all(symbol.extent is None for symbol in symbols_of(index))
+
+
+class GridIndices(Indices):
+    f: GridFunction
+    word = I32
+
+    def __init__(self, f: GridFunction, status: Value, lanes: int) -> None:
+        super().__init__(f, status, (), lanes)
+        self.scalars: dict[Dim, Value] = {}  # the kernel's parameters
+
+    def _parameter(self, size: Dim) -> Value:
+        return self.scalars.setdefault(size, Value(self.f, I64))
+
+    def _atom(self, atom: Atom) -> Value:
+        return self._parameter(atom.expr).to(I32) if _is_size(atom.expr) else super()._atom(atom)
+
+    def short(self, index: Dim) -> Value:
+        return self._in_words(index)
+
+    def value(self, index: Dim) -> Value:
+        """The constant is added last, so that it can become part of an instruction's address."""
+        index = self._expanded(index)
+        if _is_size(index):
+            return self.f.value(index, I64) if isinstance(index, int) else self._parameter(index)
+        atoms, last = terms_of(index)[-1]
+        constant = 0 if atoms else last
+        return self.short(index - constant).to(I64) + constant
+
+    def lanes_from(self, number: Dim, extent: Dim) -> Dim:
+        """The index of a whole vector along an axis."""
+        if self.lanes == 1:
+            return number
+        symbol = Symbol(f"w{len(self._vectors)}", extent)
+        self._vectors[symbol] = self.lanes * number + self._lane.expr
+        return symbol.expr
+
+    @contextmanager
+    def stride(self, first: Operand, extent: Dim, step: Operand = 1) -> Iterator[Dim]:
+        with self.f.stride(first, self.short(extent), step) as place:
+            yield self.bind(place, extent)
+
+    @contextmanager
+    def repeat(self, extent: Dim) -> Iterator[Dim]:
+        if extent == 1:
+            yield 0
+            return
+        with self.stride(0, extent) as index:
+            yield index

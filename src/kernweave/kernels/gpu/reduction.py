@@ -1,0 +1,249 @@
+"""Reductions. A team of threads takes each row, or each vector of columns.
+
+A short row stays in registers between passes. Where rows are too few to fill the GPU, each is split
+into parts, which a second kernel combines in a fixed order, or which add themselves up atomically.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+from kernweave.ir.elementwise import REDUCTIONS, identity_of
+from kernweave.ir.graph import FLOAT32, Node
+from kernweave.kernels import elementwise
+from kernweave.kernels.emitter import Context, Kernel
+from kernweave.kernels.gpu.emitter import GridEmitter
+from kernweave.kernels.gpu.function import WARP, Triple
+from kernweave.kernels.gpu.launch import (
+    choose_access_bytes,
+    choose_block,
+    dividing_lanes,
+    power_above,
+)
+from kernweave.kernels.gpu.map import by_stride, sweep, widest_item
+from kernweave.kernels.gpu.team import Teams
+from kernweave.kernels.knobs import Knobs, doublings
+from kernweave.kernels.loop import F32, Value, Variable
+from kernweave.kernels.nest import Loop, Nest
+from kernweave.kernels.reduction import partials_of
+from kernweave.passes.groups import Group
+from kernweave.symbolic import Dim, Shape, ceil_div, estimate, minimum, product, unravel
+
+_MOST_PARTS, _MOST_ROWS = 256, 1 << 16
+_REGISTER_FILE = 1 << 16
+
+
+@dataclass(frozen=True)
+class _Plan:
+    nest: Nest
+    kept: list[Loop]
+    reduced: list[Loop]
+    along: Loop  # the loop that lanes and neighbouring threads follow
+    lanes: int
+    block: Triple = (1, 1, 1)
+    team: int = 1
+    are_neighbours: bool = True  # whether a team's members are
+    rows: int = 0  # in a tile; by default one for each team
+    parts: int = 1
+    is_atomic: bool = False
+
+    def units(self, loops: list[Loop]) -> Shape:
+        return tuple(x.extent // self.lanes if x is self.along else x.extent for x in loops)
+
+
+def _default_block(rows: int, length: int, by_rows: bool, processors: int) -> tuple[int, int]:
+    if by_rows:
+        each = 2 if rows < 8 * processors else 4  # with few rows, latency is all that counts
+        team = min(max(power_above(length / each), min(power_above(length), 8)), 512)
+        return team, max(min(128 // team, power_above(rows / processors)), -(-WARP // team))
+    team = min(power_above(length / 4), 256 // min(power_above(rows), 16))
+    return max(min(256 // team, power_above(rows)), -(-WARP // team)), team
+
+
+def _plan(group: Group, context: Context) -> _Plan:
+    nest, knobs, processors = Nest(group, context), context.knobs, context.target.multiprocessors
+    sizes = [estimate(x.size) if x else -1 for x in nest.tensors]
+    loops = by_stride(nest, sizes.index(max(sizes)))
+    along = loops[-1]
+    lanes = dividing_lanes(choose_access_bytes(knobs) // widest_item(nest, along), along.extent)
+    kept, reduced = ([x for x in loops if x.reduced == wanted] for wanted in (False, True))
+    plan = _Plan(nest, kept, reduced, along, lanes)
+    rows, length = (max(estimate(product(plan.units(x))), 1) for x in (kept, reduced))
+    x, y = _default_block(rows, length, along.reduced, processors)
+    options = doublings(1, 1024), doublings(1, 64)
+    if not knobs.switch("shared", True, searched=False):  # a team then has to fit in a warp
+        x, y = (min(x, WARP), y) if along.reduced else (x * y, 1)
+    x, y, z = choose_block(knobs, (x, y), options)
+    team, teams = (x, y * z) if along.reduced else (y * z, x)
+    wanted = min(max(knobs.wanted.get("rows", teams), 1), _MOST_ROWS)
+    tile = knobs.choose("rows", teams, [wanted], searched=False)
+    most = min(max(length // (8 * team), 1), _MOST_PARTS) if group.passes == 1 else 1
+    blocks = -(-rows // tile)
+    parts = min(-(-4 * processors // blocks), most) if blocks < processors and most > 2 else 1
+    parts = knobs.choose("parts", parts, doublings(1, most))
+    sums = (n for n in group.members if n.op == "reduce")
+    can_add = all(n.attrs["kind"] == "sum" and partials_of(n, ()).dtype == FLOAT32 for n in sums)
+    is_atomic = can_add and knobs.switch("atomic", False, searched=False) and parts > 1
+    return _Plan(
+        nest, kept, reduced, along, lanes, (x, y, z), team, along.reduced, tile, parts, is_atomic
+    )
+
+
+class _Generator:
+    def __init__(self, group: Group, context: Context, plan: _Plan) -> None:
+        self.group, self.plan = group, plan
+        self.e = e = GridEmitter(group, context, plan.block, plan.lanes)
+        self.f, self.ix, self.teams = e.f, e.ix, Teams(e, plan.team, plan.are_neighbours)
+        self.reductions = [node for node in group.members if node.op == "reduce"]
+
+    def _indices(self, loops: list[Loop], number: Dim) -> dict[Loop, Dim]:
+        units, along = self.plan.units(loops), self.plan.along
+        parts = unravel(self.ix.bind(self.ix.short(number), product(units)), units)
+        return {
+            loop: self.ix.lanes_from(i, loop.extent) if loop is along else i
+            for loop, i in zip(loops, parts, strict=True)
+        }
+
+    @contextmanager
+    def _rows(self) -> Iterator[tuple[dict[Loop, Dim], Dim, list[Dim]]]:
+        """The team's rows, with the part and the conditions for being real.
+
+        A team past the end repeats the last row, so that it reaches the barriers too.
+        """
+        plan, teams = self.plan, self.teams
+        count, size = product(plan.units(plan.kept)), plan.rows or teams.count
+        tiles = (plan.parts, ceil_div(count, size))
+        with self.e.tiles(product(tiles)) as tile, self.ix.repeat(-(-size // teams.count)) as turn:
+            (part, number), within = unravel(tile, tiles), turn * teams.count + teams.number
+            row, is_even = number * size + within, size % teams.count == 0 == count % size
+            limits = [] if is_even else [size - 1 - within, count - 1 - row]
+            yield (
+                self._indices(plan.kept, row if is_even else minimum(row, count - 1)),
+                part,
+                limits,
+            )
+
+    def _combine(self, node: Node) -> Callable[[Value, Value], Value]:
+        return partial(elementwise.apply, REDUCTIONS[node.attrs["kind"]], self.e.target)
+
+    def _running(self, nodes: list[Node], lanes: int) -> dict[Node, Variable]:
+        return {
+            node: self.f.variable(
+                identity_of(node.attrs["kind"], node.dtype),
+                elementwise.register_type(node.dtype).of(lanes),
+            )
+            for node in nodes
+        }
+
+    def _result(self, node: Node, running: Value) -> Value:
+        if self.plan.along.reduced:
+            running = self.f.across(running, self._combine(node))
+        return self.teams.combined(running, self._combine(node))
+
+    def _provide(self, row: dict[Loop, Dim], results: dict[Node, Value]) -> None:
+        self.e.move_to(self.plan.nest.point(row))
+        for node, value in results.items():
+            self.e.provide(node, partial(elementwise.rounded, value, node.dtype, self.e.target))
+
+    def _store_results(self, limits: list[Dim]) -> None:
+        with self.ix.only_where(self.ix.holds(-self.teams.member, *limits)):
+            self.e.store([node for node in self.group.stored if node in self.group.per_row])
+
+    def _unrolled(self) -> list[tuple[dict[Loop, Dim], list[Dim]]] | None:
+        """The member's places in a row that its registers can hold, and their conditions."""
+        plan, teams = self.plan, self.teams
+        length = product(plan.units(plan.reduced))
+        registers = min(_REGISTER_FILE // self.e.threads, 255) // 2
+        live = len({x for x in plan.nest.tensors if x}) * plan.lanes
+        if not isinstance(length, int) or plan.parts > 1:
+            return None
+        if -(-length // teams.size) > max(min(registers // live, 8), 1):
+            return None
+        places = (first + teams.member for first in range(0, length, teams.size))
+        return [
+            (self._indices(plan.reduced, minimum(i, length - 1)), [length - 1 - i]) for i in places
+        ]
+
+    def _walk(self, part: Dim) -> Iterator[tuple[dict[Loop, Dim], list[Dim]]]:
+        plan, teams, ix = self.plan, self.teams, self.ix
+        first, length = part * teams.size + teams.member, product(plan.units(plan.reduced))
+        with ix.stride(ix.short(first), length, teams.size * plan.parts) as place:
+            yield self._indices(plan.reduced, place), []
+
+    def passes(self, partials: dict[Node, Node]) -> Kernel:
+        group, plan, e, f, ix = self.group, self.plan, self.e, self.f, self.ix
+        with self._rows() as (row, part, limits):
+            places, results = self._unrolled(), {}
+            for stage in range(group.passes):
+                own = [x for x in self.reductions if group.pass_of(x) == stage]
+                stores = [x for x in group.stored if group.stage[x] == stage]
+                stores = [x for x in stores if x not in group.per_row]
+                running = self._running(own, plan.lanes)
+                for node in group.members:
+                    if node in group.per_row and 0 < group.stage[node] <= stage:
+                        e.member(node)
+                for place, conditions in self._walk(part) if places is None else places:
+                    e.move_to(point := plan.nest.point(row | place))
+                    is_real = ix.holds(*conditions)
+                    for node, so_far in running.items():
+                        new = self._combine(node)(so_far.get(), e.read(node.inputs[0], point))
+                        so_far.set(new if is_real is None else f.select(is_real, new, so_far.get()))
+                    for node in stores:
+                        e.member(node)  # outside the condition, so that a later pass finds it
+                    with ix.only_where(ix.holds(*conditions, *limits) if stores else None):
+                        e.store(stores)
+                results = {node: self._result(node, x.get()) for node, x in running.items()}
+                self._provide(row, results)
+            if not partials:
+                self._store_results(limits)
+            for node, tensor in partials.items():
+                with ix.only_where(ix.holds(-self.teams.member, *limits)):
+                    self._hand_on(
+                        tensor, (0 if plan.is_atomic else part, *e.index_of(node)), results[node]
+                    )
+        return e.kernel("reduce", product(group.domain) * len(group))
+
+    def _hand_on(self, tensor: Node, index: Shape, value: Value) -> None:
+        if not self.plan.is_atomic:
+            self.e.write(tensor, index, value)
+            return
+        addresses = self.f.scalars(self.e.address(tensor, index))
+        for address, lane in zip(addresses, self.f.scalars(value), strict=False):
+            self.f.add_atomically(address, lane)
+
+    def combination(self, partials: dict[Node, Node], parts: int) -> Kernel:
+        e, ix = self.e, self.ix
+        with self._rows() as (row, _, limits):
+            e.move_to(self.plan.nest.point(row))
+            running = self._running(self.reductions, 1)
+            with ix.stride(ix.short(self.teams.member), parts, self.teams.size) as part:
+                for node, so_far in running.items():
+                    found = e.read(partials[node], (part, *e.index_of(node)))
+                    so_far.set(self._combine(node)(so_far.get(), found))
+            self._provide(row, {node: self._result(node, x.get()) for node, x in running.items()})
+            self._store_results(limits)
+        return e.kernel("combine", sum(x.size for x in partials.values()))
+
+
+def _clearing(group: Group, context: Context, tensors: list[Node]) -> Kernel:
+    def body(e: GridEmitter, index: Shape) -> None:
+        for tensor in tensors:
+            e.write(tensor, unravel(index[0], tensor.shape), e.f.value(0, F32))
+
+    return sweep(group, context, (tensors[0].size,), 4, body).kernel("fill", 0)
+
+
+def generate_reduction(group: Group, context: Context) -> list[Kernel]:
+    plan = _plan(group, context)
+    main = _Generator(group, context, plan)
+    if plan.parts == 1:
+        return [main.passes({})]
+    parts, plain = 1 if plan.is_atomic else plan.parts, replace(context, knobs=Knobs())
+    partials = {node: partials_of(node, (parts, *node.shape)) for node in main.reductions}
+    team = min(power_above(parts / 2), WARP)
+    last = _Plan(plan.nest, plan.kept, plan.reduced, plan.along, 1, (128, 1, 1), team)
+    kernels = [main.passes(partials), _Generator(group, plain, last).combination(partials, parts)]
+    return [_clearing(group, plain, [*partials.values()]), *kernels] if plan.is_atomic else kernels

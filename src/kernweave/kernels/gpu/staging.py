@@ -1,0 +1,160 @@
+"""Tiles of a product's operands in shared memory, and the pipeline that keeps them coming."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kernweave.ir.graph import DType, Node
+from kernweave.ir.indexing import offset_of, resolve
+from kernweave.kernels import elementwise
+from kernweave.kernels.gpu.emitter import GridEmitter
+from kernweave.kernels.gpu.function import WARP, WIDEST_ACCESS
+from kernweave.kernels.loop import U8, Value
+from kernweave.symbolic import Dim, Shape, Symbol, coefficient, symbols_of
+
+_UNROLLED_COPIES = 8
+
+
+class Element(NamedTuple):
+    node: Node
+    place: Shape
+    limits: Shape = ()  # it is zero where any is negative
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An operand, by the axis that the result keeps and the one that is summed."""
+
+    outer: Dim
+    depth: Dim
+    at: Callable[[Dim, Dim], Element]
+
+
+def tile_bytes(outer: int, depth: int, itemsize: int) -> int:
+    """In either orientation."""
+    return outer * depth * itemsize + max(outer, depth) * WIDEST_ACCESS
+
+
+class SharedTile:
+    """Several stages of one. Its rows are an odd number of vectors long, to spread over banks."""
+
+    def __init__(
+        self, e: GridEmitter, dtype: DType, outer: int, depth: int, stages: int, by_depth: bool
+    ) -> None:
+        self.e, self.dtype, self.outer, self.depth, self.by_depth = e, dtype, outer, depth, by_depth
+        self._rows, self._columns = (outer, depth) if by_depth else (depth, outer)
+        self._pitch = self._columns * dtype.itemsize + WIDEST_ACCESS
+        self._start = e.shared(stages * self._rows * self._pitch)
+
+    def address(self, stage: Dim, outer: Dim, depth: Dim, count: int = 1) -> Value:
+        """Of so many neighbours in memory, which start at a multiple of their number."""
+        row, column = (outer, depth) if self.by_depth else (depth, outer)
+        offset = (stage * self._rows + row) * self._pitch + column * self.dtype.itemsize
+        address = self._start.at(self.e.ix.value(offset), U8)
+        return self.e.f.aligned(address, count * self.dtype.itemsize)
+
+    def fragment(self, stage: Dim, outer: Dim, depth: Dim) -> list[Value]:
+        """A 16x16 square as a warp's `mma` takes it: four 8x8 quarters, the outer axis first."""
+        lane = self.e.thread % WARP
+        row, outer, depth = lane % 8, outer + lane // 8 % 2 * 8, depth + lane // 16 * 8
+        place = (outer + row, depth) if self.by_depth else (outer, depth + row)
+        return self.e.f.load_matrices(self.address(stage, *place, 8), not self.by_depth)
+
+    def values(self, stage: Dim, outer: Dim, count: int, depth: Dim) -> list[list[Value]]:
+        """For each of so many neighbours along the outer axis, four steps of the depth."""
+        f, type = self.e.f, elementwise.register_type(self.dtype)
+
+        def run(outer: Dim, depth: Dim, length: int) -> list[Value]:
+            return f.scalars(f.load(self.address(stage, outer, depth, length), type.of(length)))
+
+        if self.by_depth:
+            return [run(outer + n, depth, 4) for n in range(count)]
+        return [
+            list(x) for x in zip(*(run(outer, depth + n, count) for n in range(4)), strict=True)
+        ]
+
+
+def _run_length(e: GridEmitter, matrix: Matrix, by_depth: bool, most: int) -> int:
+    """How many elements along one axis always make an aligned run in memory; 0 if it is strided."""
+    extent, other = (matrix.depth, matrix.outer) if by_depth else (matrix.outer, matrix.depth)
+    for length in (n for n in (8, 4, 2, 1) if n <= most and extent % n == 0):
+        run, step = Symbol("run", extent // length), Symbol("step", length)
+        moving, fixed = run.expr * length + step.expr * (length > 1), Symbol("other", other).expr
+        node, place, limits = matrix.at(*((fixed, moving) if by_depth else (moving, fixed)))
+        base, index = resolve(node, place)
+        offset = offset_of(index, e.context.strides_of(base))
+        if length == 1:
+            return int(coefficient(offset, run) in (1, None))
+        is_run = coefficient(offset, step) == 1 and (offset - step.expr) % length == 0
+        if is_run and not any(step in symbols_of(limit) for limit in limits):
+            return length
+    return 0
+
+
+class StagedMatrix(SharedTile):
+    """It lies in shared memory the way that it does in the tensor, so any copy is a plain one."""
+
+    def __init__(
+        self,
+        e: GridEmitter,
+        matrix: Matrix,
+        dtype: DType,
+        sides: tuple[int, int],
+        stages: int,
+        access_bytes: int,
+    ) -> None:
+        most = max(access_bytes // dtype.itemsize, 1)
+        along, across = (_run_length(e, matrix, by_depth, most) for by_depth in (True, False))
+        super().__init__(e, dtype, *sides, stages, along >= across)
+        base = resolve(*matrix.at(0, 0)[:2])[0]
+        self._run = max(along, across, 1)
+        is_plain = base.dtype == dtype and not e.group.computes(base)
+        self._is_copied = is_plain and self._run * dtype.itemsize >= 4
+        self._run = self._run if self._is_copied else 1
+
+    def fetch(self, matrix: Matrix, stage: Dim, top: Dim, first: Dim) -> None:
+        """Start on the tile from `top` and the depth `first`. Beyond the matrix it holds zeros."""
+        e, f, ix, runs = self.e, self.e.f, self.e.ix, self._columns // self._run
+        for number in e.each(self._rows * runs, _UNROLLED_COPIES if self._is_copied else 1):
+            row, column = number // runs, number % runs * self._run
+            outer, depth = (row, column) if self.by_depth else (column, row)
+            node, place, limits = matrix.at(top + outer, first + depth)
+            wanted = ix.holds(
+                *limits, matrix.outer - 1 - top - outer, matrix.depth - 1 - first - depth
+            )
+            address = self.address(stage, outer, depth, self._run)
+            if self._is_copied:
+                size = self._run * self.dtype.itemsize
+                f.start_copy(address, e.address(node, place), size, wanted)
+                continue
+            value = f.variable(0, elementwise.register_type(self.dtype))
+            with ix.only_where(wanted):
+                value.set(e.read(node, place).to(value.type))
+            f.store(address, elementwise.to_memory(value.get(), self.dtype, e.target))
+
+
+def pipeline(
+    e: GridEmitter,
+    steps: Dim,
+    stages: int,
+    fetch: Callable[[Dim, Dim], None],
+    compute: Callable[[Dim, Dim], None],
+) -> None:
+    """Each step is fetched `stages - 1` steps ahead. Both get its stage and its number.
+
+    One barrier a step both publishes the stage that has arrived and frees the one last used.
+    """
+    f, ix, ahead = e.f, e.ix, stages - 1
+    with ix.stride(0, steps + ahead) as turn:
+        f.await_copies(ahead - 1)
+        f.barrier()
+        for lag, work in ((0, fetch), (ahead, compute)):
+            with ix.only_where(ix.holds(turn - lag, steps - 1 - turn + lag)):
+                step = ix.bind(ix.short(turn - lag), steps)
+                work(step % stages, step)
+            if work is fetch:
+                f.group_copies()
+    f.await_copies(0)
+    f.barrier()

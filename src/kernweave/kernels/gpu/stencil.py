@@ -1,0 +1,45 @@
+"""Depthwise convolution and pooling: each thread takes a vector of one pixel's channels."""
+
+from __future__ import annotations
+
+import math
+
+from kernweave.ir.elementwise import REDUCTIONS, identity_of
+from kernweave.kernels import elementwise
+from kernweave.kernels.emitter import Context, Kernel
+from kernweave.kernels.gpu.emitter import GridEmitter
+from kernweave.kernels.gpu.map import sweep
+from kernweave.kernels.gpu.product import seen_by
+from kernweave.kernels.math import fma
+from kernweave.passes.groups import Group
+from kernweave.symbolic import Shape
+
+_UNROLLED_TAPS = 9
+
+
+def generate_stencil(group: Group, context: Context) -> Kernel:
+    node = group.anchor
+    assert node is not None
+    sizes, kind = node.attrs["window"].sizes, node.attrs.get("kind", "sum")
+    taps, nothing = math.prod(sizes), identity_of(kind, node.dtype)
+    unrolled = next(n for n in (taps, sizes[-1], 1) if n <= _UNROLLED_TAPS)
+
+    def body(e: GridEmitter, point: Shape) -> None:
+        type = elementwise.register_type(node.dtype).of(e.ix.lanes)
+        result = e.f.variable(nothing, type)
+        with e.ix.repeat(taps // unrolled) as turn:
+            for tap in (turn * unrolled + n for n in range(unrolled)):
+                x, place, limits = seen_by(node, point[:-1], tap, point[-1])
+                seen = e.f.variable(nothing, type)
+                with e.ix.only_where(e.ix.holds(*limits)):
+                    seen.set(e.read(x, place).to(type))
+                a, so_far = seen.get(), result.get()
+                if node.op == "pool":
+                    result.set(elementwise.apply(REDUCTIONS[kind], e.target, so_far, a))
+                else:
+                    b = e.read(node.inputs[1], (tap, point[-1])).to(type)
+                    result.set(fma(a, b, so_far) if type.kind == "f" else a * b + so_far)
+        e.epilogue(point, result.get())
+
+    e = sweep(group, context, group.domain, 4, body)
+    return e.kernel("depthwise" if node.op == "conv" else "pool", 2 * taps * node.size)

@@ -1,0 +1,99 @@
+"""A warp's part of a product, in the registers and the layout that the tensor cores give it.
+
+Of each 16x8 block, lane `4g + t` has the rows `g` and `g + 8` and the columns `2t` and `2t + 1`.
+Operands of 32 bits are multiplied by plain instructions, into the same layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from kernweave.ir.graph import DType
+from kernweave.kernels import elementwise
+from kernweave.kernels.gpu.emitter import GridEmitter
+from kernweave.kernels.gpu.function import WARP
+from kernweave.kernels.gpu.staging import SharedTile
+from kernweave.kernels.loop import Value, Variable
+from kernweave.kernels.math import fma
+from kernweave.symbolic import Dim
+
+SIDE = 16  # of a fragment
+_PADDING = 8  # elements, which puts the rows of a block on different banks
+
+
+def result_bytes(rows: int, columns: int) -> int:
+    return 4 * rows * (columns + _PADDING)
+
+
+class Sums:
+    def __init__(
+        self, e: GridEmitter, dtype: DType, corner: tuple[Dim, Dim], rows: int, columns: int
+    ) -> None:
+        self._e, self._dtype, (self._top, self._left) = e, dtype, corner
+        self._type, lane = elementwise.register_type(dtype), e.thread % WARP
+        # The thread's own rows, and the first of each of its pairs of columns, within the tile.
+        self.rows = [self._top + row + lane // 4 for row in range(0, rows, 8)]
+        self.pairs = [self._left + column + lane % 4 * 2 for column in range(0, columns, 8)]
+        self.cells = [
+            [e.f.variable(0, self._type) for _ in range(2 * len(self.pairs))] for _ in self.rows
+        ]
+
+    def _block(self, row: int, pair: int) -> list[Variable]:
+        return [x for cells in self.cells[2 * row :][:2] for x in cells[2 * pair :][:2]]
+
+    def add_fragments(
+        self, lefts: Sequence[Sequence[Value]], right: SharedTile, stage: Dim, depth: int
+    ) -> None:
+        """One step of the depth, on the tensor cores."""
+        for square in range(len(self.pairs) // 2):
+            quarters = right.fragment(stage, self._left + SIDE * square, depth)
+            for half in range(2):
+                for row, left in enumerate(lefts):
+                    cells = self._block(row, 2 * square + half)
+                    sums = (cell.get() for cell in cells)
+                    found = self._e.f.mma(right.dtype, *left, *quarters[half::2], *sums)
+                    for cell, value in zip(cells, found, strict=True):
+                        cell.set(value)
+
+    def add_product(self, left: SharedTile, own_stage: Dim, right: SharedTile, stage: Dim) -> None:
+        if left.dtype.itemsize == 2:
+            tops = [self._top + SIDE * row for row in range(len(self.rows) // 2)]
+            for depth in range(0, left.depth, SIDE):
+                lefts = [left.fragment(own_stage, top, depth) for top in tops]
+                self.add_fragments(lefts, right, stage, depth)
+            return
+        with self._e.ix.repeat(left.depth // 4) as step:
+            factors = [left.values(own_stage, row, 1, 4 * step)[0] for row in self.rows]
+            for pair, first in enumerate(self.pairs):
+                for place, column in enumerate(right.values(stage, first, 2, 4 * step), 2 * pair):
+                    for cells, row in zip(self.cells, factors, strict=True):
+                        total = cells[place].get()
+                        for a, b in zip(row, column, strict=True):
+                            total = fma(a, b, total) if self._type.kind == "f" else a * b + total
+                        cells[place].set(total)
+
+    def put(self, address: Callable[[Dim, Dim], Value]) -> None:
+        """Store each pair of cells, given where a row's pair lies."""
+        f = self._e.f
+        for row, cells in zip(self.rows, self.cells, strict=True):
+            for pair, first in enumerate(self.pairs):
+                f.store(address(row, first), f.vector([x.get() for x in cells[2 * pair :][:2]]))
+
+    def by_rows(self, rows: int, columns: int) -> Iterator[tuple[Dim, Dim, Value]]:
+        """The whole block's tile as vectors along its rows: a row, a vector's number, its value.
+
+        Going through shared memory coalesces the stores, and leaves one copy of the epilogue.
+        """
+        e, f, lanes = self._e, self._e.f, self._e.ix.lanes
+        e.shared_top = 0
+        tile = e.shared(result_bytes(rows, columns))
+
+        def address(row: Dim, column: Dim, count: int = 2) -> Value:
+            return f.aligned(tile.at(e.ix.value(row * (columns + _PADDING) + column)), 4 * count)
+
+        self.put(address)
+        f.barrier()
+        for place in e.each(rows * columns // lanes):
+            row, number = place // (columns // lanes), place % (columns // lanes)
+            yield row, number, f.load(address(row, number * lanes, lanes), self._type.of(lanes))
+        f.barrier()

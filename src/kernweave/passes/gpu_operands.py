@@ -1,0 +1,117 @@
+"""The operands of a GPU's products: in 16 bits where that is allowed, and laid out to be copied."""
+
+from __future__ import annotations
+
+from kernweave.errors import UnsupportedError
+from kernweave.ir.builder import Builder, rewrite
+from kernweave.ir.graph import FLOAT16, FLOAT32, DType, Graph, Node
+from kernweave.ir.indexing import element_steps, view_chain
+from kernweave.ir.narrow import BFLOAT16
+from kernweave.ir.ops import slides
+from kernweave.ir.quantised import pad_axis
+from kernweave.passes.attention import in_stages
+from kernweave.passes.coded import as_coded
+from kernweave.passes.narrowing import check_kept_layers
+from kernweave.passes.operands import copy_of, shallow_reshape, with_stored_results
+from kernweave.passes.precision import Precision, round_weights
+from kernweave.symbolic import estimate
+
+_HALVES = {"f16": FLOAT16, "bf16": BFLOAT16}
+_PRODUCTS = {"matmul": 2, "conv": 2, "attention": 3}  # and how many operands are multiplied
+_WIDEST_HEAD = 128  # whose sums fit a warp's registers
+_CHANNEL_MULTIPLE = 4
+
+
+def split_wide_attention(graph: Graph) -> Graph:
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        widths = (estimate(x.shape[-1]) for x in node.inputs[:3] if node.op == "attention")
+        return in_stages(b, node, new) if max(widths, default=0) > _WIDEST_HEAD else None
+
+    return rewrite(graph, rule)
+
+
+def _exact_half(b: Builder, x: Node) -> DType | None:
+    """The 16-bit type that a tensor was widened from."""
+    coded = as_coded(b, x)
+    is_half = coded and coded.scale is None and coded.codes.dtype in _HALVES.values()
+    return coded.codes.dtype if coded and is_half else None
+
+
+def _halved(b: Builder, x: Node, dtype: DType) -> Node | None:
+    """The cast goes beneath any views, where it can be the last act of the tensor's producer."""
+    base, views = view_chain(x)
+    if base.op == "cast" and base.inputs[0].dtype == dtype:
+        result = base.inputs[0]
+    elif not base.static or _exact_half(b, base) == dtype:
+        consumer, b.sources = b.sources, base.sources
+        result, b.sources = b.cast(base, dtype), consumer
+    else:
+        name = next(name for name, half in _HALVES.items() if half == dtype)
+        if (coded := round_weights(b, base, name)) is None:
+            return None
+        result = coded.codes
+    for view in reversed(views):
+        result = b.emit(view.op, result, **view.attrs)
+    return result
+
+
+def use_tensor_cores(graph: Graph, precision: Precision) -> Graph:
+    """Operands become 16-bit if they are so already, or the model or the caller says so."""
+    if precision.name not in ("f32", *_HALVES):
+        raise UnsupportedError(
+            f"a GPU takes the precisions f32, f16 and bf16, not {precision.name}"
+        )
+    check_kept_layers([node for node in graph.nodes if node.op in _PRODUCTS], precision)
+
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        if node.op not in _PRODUCTS or node.static or node.dtype != FLOAT32 or slides(node):
+            return None
+        count, inputs = _PRODUCTS[node.op], [new[x] for x in node.inputs]
+        # Attention rounds its weights too, so exact operands are not enough there.
+        exact = {node.op != "attention" and _exact_half(b, x) for x in inputs[:count]}
+        wanted = [exact.pop()] if len(exact) == 1 else []
+        if not precision.patterns_for(node):
+            wanted += [*map(graph.narrow_sources.get, node.sources), _HALVES.get(precision.name)]
+        dtype = next((x for x in wanted if x and x in _HALVES.values()), None)
+        halves = [x for y in inputs[:count] if dtype and (x := _halved(b, y, dtype))]
+        if len(halves) < count:
+            return None
+        return b.emit(node.op, *halves, *inputs[count:], **node.attrs)
+
+    return rewrite(graph, rule)
+
+
+def _is_dense(x: Node, axes: int) -> bool:
+    """Along one of its last axes."""
+    steps = zip(element_steps(x)[-axes:], x.shape[-axes:], strict=True)
+    return x.static or any(step in (0, 1) or size == 1 for step, size in steps)
+
+
+def _with_whole_vectors(b: Builder, node: Node, x: Node, w: Node) -> Node | None:
+    """An image's three channels become four, so that each pixel is one aligned copy."""
+    channels = x.shape[-1]
+    if node.attrs["groups"] != 1 or not isinstance(channels, int) or not w.static:
+        return None
+    if channels % _CHANNEL_MULTIPLE == 0 or node.dtype != FLOAT32:
+        return None
+    taps = pad_axis(
+        b, b.reshape(w, (w.shape[0] // channels, channels, w.shape[1])), 1, _CHANNEL_MULTIPLE
+    )
+    padded = copy_of(b, pad_axis(b, x, x.rank - 1, _CHANNEL_MULTIPLE))
+    return b.emit(
+        "conv", padded, b.reshape(taps, (taps.shape[0] * taps.shape[1], w.shape[1])), **node.attrs
+    )
+
+
+def place_gpu_operands(graph: Graph) -> Graph:
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        inputs = [new[x] for x in node.inputs]
+        if node.static or node.op not in (*_PRODUCTS, "pool"):
+            return shallow_reshape(b, node, inputs)
+        if node.op == "conv" and (padded := _with_whole_vectors(b, node, *inputs)):
+            return padded
+        count, axes = (1, 1) if node.op in ("conv", "pool") else (_PRODUCTS[node.op], 2)
+        placed = (x if _is_dense(x, axes) else copy_of(b, x) for x in inputs[:count])
+        return b.emit(node.op, *placed, *inputs[count:], **node.attrs)
+
+    return with_stored_results(rewrite(graph, rule))
