@@ -33,6 +33,7 @@ _SPELLINGS = [
     (r"^ldu\.", "ld."),
     (r"^(cp\.async\..*)\.L2::(?:64|128|256)B$", r"\1"),
 ]
+_NO_RESULT = ("bra", "bar", "cp.async")
 _ROUNDED = {"add", "sub", "mul", "fma", "mad", "div", "rcp", "sqrt", "cvt"}
 _FLUSHED = _ROUNDED | {"abs", "neg", "min", "max", "rsqrt", "ex2", "lg2", "sin", "cos", "setp"}
 
@@ -69,7 +70,6 @@ def _canonical(opcode):
     family = opcode.partition(".")[0]
     if family in ("ld", "st", "atom", "red"):
         opcode = re.sub(rf"\.(?:{_ORDERING}|{_HINTS})(?=\.)", "", opcode)
-        opcode = re.sub(r"^ld\.global\.nc\.", "ld.global.", opcode)
         return re.sub(r"^(atom|red)(\.\w+)(\.global|\.shared)\.", r"\1\3\2.", opcode), ()
     if family not in _FLUSHED or not re.search(r"\.b?f\d", opcode):
         return opcode, ()
@@ -225,6 +225,8 @@ class Decoder:
         row = [index]
         for text, kind in zip(operands, kinds, strict=True):
             row += self.operand(text, kind)
+        if kinds and kinds[0] != "[]" and not opcode.startswith(_NO_RESULT) and row[1] < SINK:
+            raise Unsupported(f"cannot write to {operands[0]}")
         self.rows.append(row)
         self.lines.append(self.line)
 

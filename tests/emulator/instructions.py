@@ -228,11 +228,12 @@ statement(
 # Memory
 SPACES = {"": "generic"} | {f".{space}": space for space in ("global", "shared", "local")}
 READABLE = SPACES | {".const": "const", ".param": "param"}
+LOADED = READABLE | {".global.nc": "unchanging"}
 STORED = {f"{k}{n}": f"{'s' if k == 's' else 'u'}{n}" for k in "busf" for n in (8, 16, 32, 64)}
 del STORED["f8"], STORED["f16"]
 for vector, n in (("", 1), (".v2", 2), (".v4", 4)):
     kinds = {kind: c for kind, c in STORED.items() if n * width(kind) <= 128}
-    statement(f"ld$s{vector}.$t", f"$t*{n} []", f"LOAD($s_c, $t_c, {n});", s=READABLE, t=kinds)
+    statement(f"ld$s{vector}.$t", f"$t*{n} []", f"LOAD($s_c, $t_c, {n});", s=LOADED, t=kinds)
     statement(f"st$s{vector}.$t", f"[] $t*{n}", f"STORE($s_c, u$t_bits, {n});", s=SPACES, t=kinds)
 statement(
     "cvta$s.u64",

@@ -121,7 +121,7 @@ static void run_block(Machine *m) {
     int warps = (m->thread_count + 31) / 32;
     spoil(m->shared, m->launch.shared_bytes);
     m->block_start = m->block_synced = ++m->clock;
-    m->loops = 0;
+    m->steps = 0;
     for (Thread *t = m->threads; t < m->threads + m->thread_count; t++) {
         t->state = READY;
         t->op = m->launch.code;
@@ -157,6 +157,7 @@ int launch(Launch *l) {
     Machine *m = allocated(calloc(1, sizeof *m));
     m->launch = *l;
     m->launch.fault_at = m->launch.other_at = -1;
+    m->recent[0] = m->recent[1] = l->ranges;
     m->random = l->seed * 0x9e3779b97f4a7c15ull;
     m->thread_count = l->block[0] * l->block[1] * l->block[2];
     m->shared = allocated(malloc(l->shared_bytes + 1));
@@ -179,6 +180,7 @@ int launch(Launch *l) {
     }
     while (m->idle_count) free(m->idle[--m->idle_count] - l->constant_count);
     for (int k = 0; k < 3; k++) free(m->stamps[k]);
+    for (u64 k = 0; k < l->range_count; k++) free(l->ranges[k].written);
     free(m->shared);
     free(m);
     return l->fault_at >= 0;

@@ -27,31 +27,48 @@ INLINE u32 offset_in(Thread *t, const Op *op, u32 address, u32 size, u64 bytes, 
     return offset;
 }
 
-INLINE int within(Range range, u64 address, u32 size) {
-    return address >= range.start && address < range.end && size <= range.end - address;
+INLINE int within(Range *range, u64 address, u32 size) {
+    return address >= range->start && address < range->end && size <= range->end - address;
 }
 
-INLINE void check_range(Thread *t, const Op *op, u64 address, u32 size) {
+INLINE Range *check_range(Thread *t, const Op *op, u64 address, u32 size) {
     Machine *m = t->machine;
-    if (within(m->recent[0], address, size) || within(m->recent[1], address, size)) return;
-    u64 low = 0, high = m->launch.range_count;
+    for (int k = 0; k < 2; k++)
+        if (within(m->recent[k], address, size)) return m->recent[k];
+    u64 low = 1, high = m->launch.range_count;
     while (low < high) {
         u64 middle = (low + high) / 2;
         if (m->launch.ranges[middle].start <= address) low = middle + 1;
         else high = middle;
     }
-    Range below = low ? m->launch.ranges[low - 1] : (Range){0, 0};
+    Range *below = &m->launch.ranges[low - 1];
     if (!within(below, address, size))
         fault(t, op, "%u-byte access at %#llx is outside global memory (offset %lld in the "
               "%lld-byte range below it)", size, (long long)address,
-              (long long)(address - below.start), (long long)(below.end - below.start));
+              (long long)(address - below->start), (long long)(below->end - below->start));
     m->recent[1] = m->recent[0];
-    m->recent[0] = below;
+    return m->recent[0] = below;
 }
 
+#define WRITTEN(range, address) (range)->written[(address) / 16 - (range)->start / 16]
+#define BYTES(address, size) (((1 << (size)) - 1) << (address) % 16)
+
 OUTLINE void *at_global(ACCESS) {
-    check_range(t, op, address, size);
+    Range *range = check_range(t, op, address, size);
     check_alignment(t, op, address, size, "global");
+    if (access != READ) {
+        if (!range->written) range->written = allocated(calloc((range->end - range->start) / 16 + 2, 2));
+        WRITTEN(range, address) |= BYTES(address, size);
+    }
+    return (void *)address;
+}
+
+/* ld.global.nc reads through a cache that need not see the kernel's own stores. */
+OUTLINE void *at_unchanging(ACCESS) {
+    Range *range = check_range(t, op, address, size);
+    check_alignment(t, op, address, size, "global");
+    if (range->written && WRITTEN(range, address) & BYTES(address, size))
+        fault(t, op, "non-coherent load of %#llx, which this launch has written", (long long)address);
     return (void *)address;
 }
 

@@ -30,7 +30,7 @@ def _allocate(variables):
 class Module:
     """Parsed PTX. Device memory is this process's memory."""
 
-    loop_limit = 2**28  # backward branches in one block, all its threads together
+    step_limit = 2**33  # instructions in one block, all its threads together
     detect_races = True  # when off, a race on shared memory only makes results depend on the seed
 
     def __init__(self, text):
@@ -60,8 +60,8 @@ class Module:
         grid, block, parameters = tuple(grid), tuple(block), bytes(parameters)
         if problem := self._refusal(name, grid, block, shared_bytes, parameters):
             raise Fault(f"cannot launch {name}: {problem}")
-        spans = sorted((start, start + size) for start, size in [*memory, *self._ranges] if size)
-        ranges = np.array(spans, np.uint64).reshape(-1, 2)
+        spans = sorted((start, start + size, 0) for start, size in [*memory, *self._ranges] if size)
+        ranges = np.array([(0, 0, 0), *spans], np.uint64)
         ranges[:, 1] = np.maximum.accumulate(ranges[:, 1])  # a range may lie within another
         arguments = np.frombuffer(parameters, np.uint8).copy()
         launch = Launch(
@@ -78,7 +78,7 @@ class Module:
             param_bytes=program.sizes["param"],
             const_bytes=len(self._consts),
             seed=seed,
-            loop_limit=self.loop_limit,
+            step_limit=self.step_limit,
             detect_races=self.detect_races,
             grid=grid,
             block=block,

@@ -34,7 +34,7 @@ class Launch(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_void_p) for name in ("code", "constants", "ranges", "params", "consts")),
         *((name, ctypes.c_uint64) for name in _NUMBERS.split()),
-        *((name, ctypes.c_uint64) for name in ("seed", "loop_limit", "detect_races")),
+        *((name, ctypes.c_uint64) for name in ("seed", "step_limit", "detect_races")),
         *((name, ctypes.c_uint64 * 3) for name in ("grid", "block")),
         *((name, ctypes.c_uint64 * 3) for name in ("fault_block", "fault_thread")),
         ("fault_at", ctypes.c_int64),

@@ -6,15 +6,18 @@
 
 /* Operands index a thread's registers; constants lie below register 0. */
 typedef struct { s32 code, x[15]; } Op;
-typedef struct { u64 start, end; } Range;
+typedef struct {
+    u64 start, end;
+    u16 *written; /* a bit for each byte, by aligned 16; null until the first store */
+} Range;
 
 typedef struct {
     const Op *code;
     const u64 *constants;
-    const Range *ranges; /* sorted by both ends */
+    Range *ranges; /* sorted by both ends, from an empty one at 0 */
     u8 *params, *consts;
     u64 registers, constant_count, range_count, shared_bytes, local_bytes, param_bytes, const_bytes;
-    u64 seed, loop_limit, detect_races;
+    u64 seed, step_limit, detect_races;
     u64 grid[3], block[3];
     u64 fault_block[3], fault_thread[3];
     s64 fault_at, other_at;
@@ -48,9 +51,9 @@ typedef u64 Stamp;
 struct Machine {
     Launch launch;
     jmp_buf escape;
-    u64 block_index[3], random, loops;
+    u64 block_index[3], random, steps;
     u32 thread_count, idle_count;
-    Range recent[2]; /* the global ranges last used */
+    Range *recent[2]; /* the global ranges last used */
     u8 *shared;
     Stamp *stamps[3];
     /* The clock ticks at every synchronisation; the others are its values at the latest ones. */

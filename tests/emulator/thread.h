@@ -1,13 +1,13 @@
 /* Runs one thread until it waits, ends or has had its turn. The cases come from instructions.py. */
 
-#define TURN 4096 /* backward branches, after which a spinning thread lets the others run */
+#define TURN (1 << 16) /* instructions, after which a spinning thread lets the others run */
 
 #define HERE t, op
 #define X(k) op->x[k]
 #define R(k) r[X(k)]
 #define ADDRESS(k) (R(k) + R(k + 1))
 #define JUMP(target) { to = code + (target); goto jump; }
-#define WAIT(why, how) t->state = why, t->variant = how, t->op = op; return
+#define WAIT(why, how) t->state = why, t->variant = how, t->op = op, m->steps += op - from + 1; return
 #define GATHER(lanes, what, how) t->mask = lanes, t->collective = what; WAIT(AT_COLLECTIVE, how)
 #define LOAD(space, T, n)                                     \
     T *p = at_##space(HERE, ADDRESS(n), n * sizeof(T), READ); \
@@ -28,8 +28,8 @@ INLINE u64 carry(Thread *t, u128 sum, int bits) {
 
 OUTLINE void run_thread(Thread *t) {
     Machine *m = t->machine;
-    const Op *code = m->launch.code, *op = t->op, *to;
-    u64 *r = t->r;
+    const Op *code = m->launch.code, *op = t->op, *from = op, *to;
+    u64 *r = t->r, turn_ends = MIN(m->steps + TURN, m->launch.step_limit);
     for (;;) {
         switch (op->code) {
 #include "cases.inc"
@@ -38,12 +38,12 @@ OUTLINE void run_thread(Thread *t) {
         op++;
         continue;
     jump:
-        if (to <= op && ++m->loops % TURN == 0) {
-            if (m->loops > m->launch.loop_limit)
-                fault(HERE, "runaway loop: the block has gone round %lld times", (long long)m->loops);
+        if ((m->steps += op - from + 1) > turn_ends) {
+            if (m->steps > m->launch.step_limit)
+                fault(HERE, "runaway loop: the block has run %lld instructions", (long long)m->steps);
             t->op = to;
             return;
         }
-        op = to;
+        op = from = to;
     }
 }
