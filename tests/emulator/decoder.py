@@ -74,11 +74,8 @@ def _canonical(opcode):
     if family not in _FLUSHED or not re.search(r"\.b?f\d", opcode):
         return opcode, ()
     wanted = {"ftz"} | ({"rz", "rm", "rp"} if family in _ROUNDED else set())
-    if (
-        family in _ROUNDED
-        and not re.search(r"\.[su]\d+\.\w+$", opcode)
-        or re.search(r"f\d+\.[su]\d+$", opcode)
-    ):
+    to_integer = re.search(r"\.[su]\d+\.\w+$", opcode)
+    if family in _ROUNDED and not to_integer:
         wanted.add("sat")
     words = opcode.split(".")
     kept = ["rn" if word in wanted and word[0] == "r" else word for word in words]
