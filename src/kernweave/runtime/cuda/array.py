@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from typing import Any
 
 import numpy as np
 
 from kernweave.runtime.cuda import dlpack
 from kernweave.runtime.cuda.driver import ORDINAL
-from kernweave.runtime.cuda.memory import Lease, Stream
+from kernweave.runtime.cuda.memory import Buffer, Lease, Stream
 
 
 class DeviceArray:
@@ -76,13 +78,24 @@ class DeviceArray:
         wanted = own if dl_device is None else tuple(dl_device)
         if wanted == (dlpack.CPU, 0) and copy is not False:
             host = self.numpy()
-            view = self._view()._replace(address=host.ctypes.data, dense=True, owner=host)
+            view = dlpack.Borrowed(host.ctypes.data, host.shape, host.dtype.name, True, True, host)
             return dlpack.export(view, (dlpack.CPU, 0), max_version)
-        if wanted != own or copy:
+        if wanted != own:
             raise BufferError(
-                f"this array is shared as it lies on cuda:{ORDINAL}, or copied to the CPU"
+                f"an array on cuda:{ORDINAL} can only stay there or be copied to the CPU"
             )
         self._stream.device.check_process()
-        capsule = dlpack.export(self._view(), own, max_version)
-        self._lease.buffer.mark_exported(True)
+        shared = self._copy() if copy else self
+        capsule = dlpack.export(shared._view(), own, max_version)
+        shared._lease.buffer.mark_exported(True)
         return capsule
+
+    def _copy(self) -> DeviceArray:
+        stream, size = self._stream, math.prod(self._shape) * self._dtype.itemsize
+        with stream.finishing():
+            buffer = Buffer(stream.device, size)
+            if self._dense:
+                stream.copy(buffer.address, self._settled().address, size)
+            else:
+                stream.clear(buffer)
+        return DeviceArray(Lease(buffer, deque(maxlen=0)), self._shape, self._dtype, stream)

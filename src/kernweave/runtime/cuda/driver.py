@@ -36,6 +36,10 @@ class DriverError(KernweaveError):
         super().__init__(function, code)
         self.function, self.code = function, code
 
+    @property
+    def is_out_of_memory(self) -> bool:
+        return self.code == "CUDA_ERROR_OUT_OF_MEMORY"
+
     def __str__(self) -> str:
         return f"the NVIDIA driver's {self.function} failed with {self.code}"
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -91,19 +92,25 @@ class Stream:
     def wait(self) -> None:
         self.device.call("cuStreamSynchronize", self.handle)
 
-    def fetch(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-        """A host copy of a dense tensor. Unlike the rest, it makes the device current and waits."""
-        array = np.empty(shape, dtype)
-        with self.device:
-            try:
-                self.download(array.ctypes.data, address, array.nbytes)
-                self.wait()
-            except BaseException:
-                self.abandon()
-                raise
-        return array
-
     def abandon(self) -> None:
         """After a failure, lets queued work end before its memory goes. The first error stands."""
         with suppress(DriverError):
             self.wait()
+
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Makes the device current, and waits at the end for the work that was queued."""
+        with self.device:
+            try:
+                yield
+                self.wait()
+            except BaseException:
+                self.abandon()
+                raise
+
+    def fetch(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        """A finished host copy of a dense tensor."""
+        array = np.empty(shape, dtype)
+        with self.finishing():
+            self.download(array.ctypes.data, address, array.nbytes)
+        return array

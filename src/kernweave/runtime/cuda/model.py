@@ -45,10 +45,10 @@ class CudaModel(Model):
     """
 
     def _load(self, weights: np.ndarray) -> None:
-        self._device = device()
+        self._device, ports = device(), self._signature.inputs + self._signature.outputs
         with self._device:
             self._stream = Stream(self._device)
-            self._program = Program(self._stream, self._artifact, weights)
+            self._program = Program(self._stream, self._artifact, ports, weights)
         self._lock = threading.RLock()
         self._plans: OrderedDict[tuple[int, ...], _Plan] = OrderedDict()
         self._staging: dict[int, Buffer] = {}  # by port, and the arena
@@ -75,7 +75,7 @@ class CudaModel(Model):
     def _call(self, feeds: Mapping[str, Any], trace: int) -> dict[str, Any]:
         self._device.check_process()
         items = feeds.items() if isinstance(feeds, Mapping) else ()
-        on_gpu = [name for name, value in items if inputs.is_on_gpu(name, value)]
+        on_gpu = {name for name, value in items if inputs.is_on_gpu(name, value)}
         if not on_gpu:
             return super()._call(feeds, trace)
         signature = self._signature
@@ -147,8 +147,8 @@ class CudaModel(Model):
             plan = self._plan(sizing)
             try:
                 addresses, outputs = self._place(sources, plan, sizing, to_host)
-            except (MemoryError, DriverError) as error:
-                if isinstance(error, DriverError) and error.code != "CUDA_ERROR_OUT_OF_MEMORY":
+            except (DriverError, MemoryError, ValueError) as error:
+                if isinstance(error, DriverError) and not error.is_out_of_memory:
                     raise
                 message = f"not enough memory for the sizes {sizing.symbols}: {error}"
                 raise InputError(message) from None

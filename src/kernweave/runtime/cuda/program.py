@@ -12,6 +12,7 @@ from kernweave.artifact.container import Artifact
 from kernweave.errors import ArtifactError, InputError
 from kernweave.runtime.cuda.driver import Device, DriverError
 from kernweave.runtime.cuda.memory import Buffer, Stream
+from kernweave.signature import Port
 from kernweave.symbolic import Dim, evaluate, from_json
 
 _PORT, _WEIGHTS, _ARENA = range(3)  # the regions of a launch's places
@@ -60,10 +61,20 @@ def _check_capability(device: Device, artifact: Artifact) -> None:
         )
 
 
+def _source(step: dict[str, Any], ports: tuple[Port, ...]) -> str:
+    """What errors call a step. A copy that the compiler added comes from no node."""
+    if step["sources"]:
+        return str(step["sources"][0])
+    names = [ports[where].name for region, where in step["launch"]["places"] if region == _PORT]
+    return f"{step['name']} for {', '.join(map(repr, names))}" if names else str(step["name"])
+
+
 class Program:
     """Loads every module and uploads the weights. The device must be current."""
 
-    def __init__(self, stream: Stream, artifact: Artifact, weights: np.ndarray) -> None:
+    def __init__(
+        self, stream: Stream, artifact: Artifact, ports: tuple[Port, ...], weights: np.ndarray
+    ) -> None:
         self._device = device = stream.device
         _check_capability(device, artifact)
         manifest = artifact.manifest
@@ -77,7 +88,7 @@ class Program:
             )
             self._steps.append(
                 _Step(
-                    next(iter(step["sources"]), step["name"]),
+                    _source(step, ports),
                     functions[launch["module"], launch["entry"]],
                     grid,
                     launch["block"],
@@ -93,14 +104,19 @@ class Program:
         ]
         self._top: int = manifest["arena"]["top"]
         self.has_checks = any(step["checks"] for step in manifest["steps"])
-        self.status, self._weights = Buffer(device, STATUS_BYTES), Buffer(device, weights.nbytes)
         try:
+            self.status = Buffer(device, STATUS_BYTES)
+            self._weights = Buffer(device, weights.nbytes)
+        except DriverError as error:
+            if not error.is_out_of_memory:
+                raise
+            raise ArtifactError(
+                f"{artifact.label}: its weights take {weights.nbytes} bytes, "
+                f"which is more than is free on the {device.name}"
+            ) from None
+        with stream.finishing():
             stream.clear(self.status)
             stream.upload(self._weights.address, weights.ctypes.data, weights.nbytes)
-            stream.wait()
-        except BaseException:
-            stream.abandon()
-            raise
 
     def _module(self, ptx: bytes, label: str) -> Any:
         device, log = self._device, bytearray(_LOG_BYTES)
