@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from fake_driver import emulated_gpu, gpu  # noqa: F401
 from hypothesis import HealthCheck, settings
 
 from kernweave.cli import main

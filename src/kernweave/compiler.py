@@ -61,7 +61,8 @@ def _schedules(table: Any, model: ModelFile, target: str, threads: int) -> Table
     if not isinstance(table, str | os.PathLike):
         raise TableError(f"a table is given by its path, not as {type(table).__name__}")
     name = chosen_target(target).name
-    return TableSchedules(Table.read(table), model.description, name, threads, target != "cpu")
+    where = name, processor_for(name), threads, target != "cpu"
+    return TableSchedules(Table.read(table), model.description, *where)
 
 
 def gpu_here() -> Device:
@@ -70,8 +71,16 @@ def gpu_here() -> Device:
     return device()
 
 
+def processor_for(target: str) -> str:
+    """What this machine would run a target's code on. Tables file measurements under it."""
+    if target in GPUS:
+        with suppress(UnsupportedError):
+            return gpu_here().name
+    return host_processor()
+
+
 def chosen_target(name: str) -> Target:
-    """ "cuda" is the newest that this machine's GPU runs or, with none, the oldest of all."""
+    """Plain "cuda" is the newest that this machine's GPU runs or, with none, the oldest."""
     if name == "cuda":
         with suppress(UnsupportedError):
             own = gpu_here().capability
@@ -129,7 +138,7 @@ class Compilation:
         options = repr((self._shapes, self.target, self._precision))
         if self.schedules:
             contents.append(self.schedules.table.to_bytes())
-            options += repr((self._target_name, self.threads, host_processor()))
+            options += repr((self._target_name, self.threads, self.schedules.processor))
         artifact = cached(cache_key(contents, options), partial(self.write, program=program))
         for note in artifact.manifest["table_notes"]:
             logging.getLogger("kernweave").info("table: %s", note)

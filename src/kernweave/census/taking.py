@@ -12,6 +12,7 @@ from kernweave.census.file import Census, Line
 from kernweave.census.summary import kind_of
 from kernweave.runtime.model import Model
 from kernweave.runtime.profile import profile_call
+from kernweave.target import GPUS
 
 if TYPE_CHECKING:
     from kernweave.tiles.plan import TilePlan
@@ -34,10 +35,11 @@ def census_of_plan(plan: TilePlan) -> Census:
 
 
 def census_of_call(model: Model, feeds: Mapping[str, Any]) -> Census:
-    """A record is one task. Which thread takes it varies, so all that could have one count."""
-    lines = []
+    """A record is a task, or a GPU's block. All workers that could have one count as busy."""
+    gpu, lines = GPUS.get(model.target), []
+    workers = gpu.multiprocessors if gpu else model.threads
     for number, step in enumerate(profile_call(model, feeds)):
         name = f"operation.{number} {_CPU_NAMES.get(step.name, step.name)}"
         counts = {name: step.tasks} if step.tasks else {}
-        lines.append(Line((0, number), counts, min(step.tasks, model.threads)))
-    return Census(lines, model.threads, "thread")
+        lines.append(Line((0, number), counts, min(step.tasks, workers)))
+    return Census(lines, workers, "multiprocessor" if gpu else "thread")

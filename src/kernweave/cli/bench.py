@@ -75,10 +75,10 @@ def _engine_table(engines: dict[str, Any]) -> str:
     return table([row[:columns] for row in rows], "<>>>>>>>"[:columns])
 
 
-def _profile(calls: list[Call], threads: int) -> dict[str, Any]:
-    from kernweave.backend.peaks import measure_peaks
+def _profile(calls: list[Call], model: Model) -> dict[str, Any]:
+    from kernweave.tools.roofs import roofs_of, workers_of
 
-    flops, bandwidth = measure_peaks(threads)
+    (flops, bandwidth), threads = roofs_of(model), workers_of(model)
     return {
         "peak_flops_per_second": flops,
         "peak_bytes_per_second": bandwidth,
@@ -167,7 +167,7 @@ def bench(
         compiled.run(feeds)  # the race has emptied the caches
         calls: list[Call] = [profile_call(compiled, feeds) for _ in range(rounds)]
         if profile:
-            report["profile"] = _profile(calls, compiled.threads)
+            report["profile"] = _profile(calls, compiled)
         if trace:
             with atomic_write(trace) as file:
                 file.write(json.dumps(chrome_trace(typical_call(calls))).encode())

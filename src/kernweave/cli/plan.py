@@ -13,7 +13,7 @@ from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
 from kernweave.errors import UnsupportedError
 from kernweave.frontends.dispatch.metadata import read_metadata
-from kernweave.target import names_tile_machine, resolve_target
+from kernweave.target import names_tile_machine
 from kernweave.tools.destination import check_destination
 from kernweave.tools.display import counted, duration, table, to_json
 from kernweave.tools.workload import Workload
@@ -22,12 +22,13 @@ from kernweave.tools.workload import Workload
 def _plan_compiled(
     workload: Workload, target: str, precision: str | None, keep_float: list[str] | None
 ) -> dict[str, Any]:
+    from kernweave.compiler import chosen_target
     from kernweave.passes.pipeline import optimise
     from kernweave.passes.precision import Precision
     from kernweave.plan.program import plan_program
     from kernweave.tools.plan_report import describe_program
 
-    machine, narrow = resolve_target(target), Precision.of(precision, keep_float)
+    machine, narrow = chosen_target(target), Precision.of(precision, keep_float)
     graph = optimise(workload.fixed_graph("a plan"), machine, narrow)
     return describe_program(plan_program(graph, machine), {})
 

@@ -107,18 +107,22 @@ def _given(arguments: list[str] | None) -> dict[str, Any]:
     return given
 
 
-def _uses(read: Table, kernel: Description, given: dict[str, Any]) -> Sequence[str]:
+def _uses(read: Table, kernel: Description, given: dict[str, Any], name: str) -> Sequence[str]:
     """What a compile on this machine would make of the entry."""
+    from kernweave.compiler import chosen_target, processor_for
     from kernweave.frontends.akg.importer import import_description
     from kernweave.passes.pipeline import optimise
     from kernweave.plan.program import plan_program
     from kernweave.tables.schedules import TableSchedules
 
+    target = chosen_target(name)
     try:
-        graph = optimise(import_description(kernel).graph, target := resolve_target("cpu"))
+        graph = optimise(import_description(kernel).graph, target)
     except (ModelError, UnsupportedError) as error:
         return [f"nothing is used, since the kernel does not compile: {error}"]
-    schedules = TableSchedules(read, kernel, target.name, thread_count(None), False, given)
+    schedules = TableSchedules(
+        read, kernel, target.name, processor_for(target.name), thread_count(None), False, given
+    )
     return plan_program(graph, target, schedules).table_notes
 
 

@@ -14,7 +14,6 @@ import typer
 from kernweave.cli import options
 from kernweave.runtime.threads import thread_count
 from kernweave.tables.table import editing
-from kernweave.target import host_processor
 from kernweave.tools.destination import check_destination
 from kernweave.tools.display import counted, duration, progress_bar, table, to_json
 from kernweave.tools.race import Estimate
@@ -96,7 +95,7 @@ def tune(
 ) -> None:
     """Search for faster schedules on this machine, and keep them in a table."""
     start, seconds = time.monotonic(), _seconds(budget)
-    from kernweave.compiler import runnable_target
+    from kernweave.compiler import processor_for, runnable_target
     from kernweave.passes.precision import Precision
     from kernweave.tuner.session import Session
     from kernweave.tuner.workbench import Workbench
@@ -123,7 +122,7 @@ def tune(
         raise typer.Exit(INTERRUPTED)
     report = {
         "table": str(path),
-        "cpu": host_processor(),
+        "cpu": processor_for(machine.name),
         "target": machine.name,
         "threads": threads,
         "seconds": time.monotonic() - start,

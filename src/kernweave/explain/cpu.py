@@ -1,4 +1,4 @@
-"""The report on a model that is compiled for a CPU."""
+"""The report on a model that is compiled to code, for a CPU or a GPU."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from kernweave.backend.emit import Progress
-from kernweave.compiler import Compilation
+from kernweave.compiler import Compilation, gpu_here
 from kernweave.errors import UnsupportedError
 from kernweave.explain.fusion import Member, describe_fusion, source_ops
 from kernweave.explain.language_model import step_feeds
@@ -102,7 +102,12 @@ def _feeds(workload: Workload, signature: Signature) -> dict[str, np.ndarray]:
 
 
 def _why_not_timed(target: Target, options: CpuOptions) -> str | None:
-    if missing := missing_features(target.architecture, target.features):
+    if target.is_gpu:
+        try:
+            gpu_here()
+        except UnsupportedError:
+            return "the machine that made this report has no usable GPU"
+    elif missing := missing_features(target.architecture, target.features):
         return f"the machine that made this report lacks {', '.join(missing)}"
     return None if options.measure else "the report was made with --no-measure"
 
@@ -131,8 +136,8 @@ def explain_on_cpu(workload: Workload, options: CpuOptions, progress: Progress) 
         precision="as declared"
         if workload.source.options.declared_types
         else options.precision.name,
-        worker="thread",
-        workers=compilation.threads,
+        worker="GPU" if compilation.target.is_gpu else "thread",
+        workers=1 if compilation.target.is_gpu else compilation.threads,
         inputs=input_types(program.signature.inputs, sizes),
         sizes=sizes,
         source_ops=source_ops(model, imported),

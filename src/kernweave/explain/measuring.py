@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from kernweave.backend.emit import Progress
-from kernweave.backend.peaks import measure_peaks
+from kernweave.compiler import processor_for
 from kernweave.explain.report import Phase, Report, Stage, Timing
 from kernweave.runtime.model import Model
 from kernweave.runtime.profile import StepRecord, profile_call
-from kernweave.target import host_processor
 from kernweave.tools.display import counted
 from kernweave.tools.kernel_report import Call, report_kernels
+from kernweave.tools.roofs import roofs_of, workers_of
 
 # Unless the number of calls is given, a slow model gets fewer.
 _ROUNDS, _PATIENCE_SECONDS = 15, 10
@@ -53,8 +53,8 @@ def with_times(
     rounds: int | None,
     progress: Progress,
 ) -> Report:
-    calls, threads = _profiled_calls(model, feeds, rounds, progress), model.threads
-    peaks = measure_peaks(threads)
+    calls, threads = _profiled_calls(model, feeds, rounds, progress), workers_of(model)
+    peaks = roofs_of(model)
     kernels, phases, loads = [], [], []
     for number, kernel in enumerate(report.kernels):
         runs: list[Call] = [[call[number]] for call in calls]
@@ -66,7 +66,8 @@ def with_times(
         stage = Stage("compute", step.name, own.seconds, number, _length_ns(step))
         phases.append(Phase(number, [stage]))
     sample = f"each kernel's median over {len(calls)} calls" if len(calls) > 1 else "a single call"
-    note = f"Measured on {host_processor()}, with {counted(threads, 'thread')}: {sample}."
+    crew = f", with {counted(threads, 'thread')}" * (report.worker == "thread")
+    note = f"Measured on {processor_for(model.target)}{crew}: {sample}."
     return replace(
         report,
         timing=Timing("measured", note, sum(kernel.time or 0 for kernel in kernels), *peaks),

@@ -131,7 +131,7 @@ class Report:
     model: str
     target: str
     precision: str
-    worker: Literal["thread", "tile"]
+    worker: Literal["thread", "tile", "GPU"]
     workers: int
     inputs: dict[str, str]
     sizes: Mapping[str, int]

@@ -15,7 +15,7 @@ _LN2_HIGH = float.fromhex("0x1.62e42feep-1")  # short, so that small multiples o
 _LN2_LOW = 1.9082149292705877e-10
 _EXP_LESS_ONE = [1 / math.factorial(n) for n in range(1, 16)]  # over x, for |x| <= 1/2
 _SINE, _COSINE = ([(-1) ** n / math.factorial(2 * n + k) for n in range(10)] for k in (1, 0))
-_TURN_WORDS, _LEADING_WORDS = 20, 2
+_TURN_WORDS, _LEADING_WORDS = 21, 2
 
 
 def exp(x: Value) -> Value:
@@ -84,13 +84,13 @@ def _sine(x: Value, quarters: int) -> Value:
     bits = f.max(size, 0.5).bits_as(U64)
     first = ((bits >> _MANTISSA) & 0x7FF) - (_BIAS + _MANTISSA) + 64 * _LEADING_WORDS
     table, shift = f.table(_turns_in_a_radian()).at((first >> 6).to(I64), U64), first & 63
-    words = [f.load(table.at(n, U64), U64) for n in range(3)]
-    high, low = (
+    words = [f.load(table.at(n, U64), U64) for n in range(4)]
+    high, low, lowest = (
         ((a << shift) | (b >> 1 >> (63 - shift))).to(_U128)
         for a, b in zip(words, words[1:], strict=False)
     )
     whole = (bits & (1 << _MANTISSA) - 1) | 1 << _MANTISSA
-    turns = whole.to(_U128) * ((high << 64) | low)
+    turns = whole.to(_U128) * ((high << 64) | low) + (whole.to(_U128) * lowest >> 64)
     nearest, rest = ((turns + (1 << 125)) >> 126).to(I64), turns << 2
     fraction = fma((rest.to(U64) >> 11).to(F64), 2.0**-53, (rest >> 64).to(I64).to(F64))
     angle = f.select(size < 0.5, size, fraction * (2.0**-64 * math.pi / 2))

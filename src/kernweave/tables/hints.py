@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernweave.passes.groups import Group
-from kernweave.tables.lookup import parse_dim
+from kernweave.tables import gpu_hints
+from kernweave.tables.lookup import parse_bind, parse_dim
 
 _LAUNCH = "a CPU has no launch grid; tasks follow the thread count"
-_DEVICE = "it concerns hardware that a CPU does not have"
+_DEVICE = "it concerns hardware that this target does not have"
 _TAILS = "ragged ends always get code of their own"
 _SHARING = "all outer loops are always shared among the threads"
 _UNUSED = {
@@ -66,10 +67,10 @@ def _tiled_knobs(tiles: list[int], group: Group) -> dict[str, int]:
     return {"run": kept[-1]} | ({"depth": reduced[-1]} if reduced else {})
 
 
-def _from_dim(text: str, group: Group) -> list[Hint]:
+def _from_dim(text: str, group: Group, is_gpu: bool) -> list[Hint]:
     tiling = parse_dim(text)
     tiles = [tile.outer for tile in tiling if tile.band == 0]
-    knobs = _tiled_knobs(tiles, group) if tiles else {}
+    knobs = (gpu_hints.tiled_knobs if is_gpu else _tiled_knobs)(tiles, group) if tiles else {}
     hints = [Hint("dim", knob, value) for knob, value in knobs.items()]
     if spare := len(tiling) - len(knobs):
         reason = f"{spare} of its {len(tiling)} tiles are for loops that are not blocked here"
@@ -77,18 +78,26 @@ def _from_dim(text: str, group: Group) -> list[Hint]:
     return hints
 
 
-def hints_for(attrs: Mapping[str, Any], group: Group) -> list[Hint]:
+def hints_for(attrs: Mapping[str, Any], group: Group, is_gpu: bool = False) -> list[Hint]:
+    switches, unused = (gpu_hints.SWITCHES, gpu_hints.UNUSED) if is_gpu else (_SWITCHES, {})
+    width, loads = (
+        ("vector_bytes", gpu_hints.VECTOR_LOADS) if is_gpu else ("vectors", _VECTOR_LOADS)
+    )
     hints = []
     for attr, value in attrs.items():
         if attr == "dim":
-            hints += _from_dim(value or "", group)
-        elif attr in _SWITCHES and isinstance(value, int):
-            knob, off, on = _SWITCHES[attr]
+            hints += _from_dim(value or "", group, is_gpu)
+        elif is_gpu and attr in gpu_hints.LAUNCH_KNOBS:
+            sizes = zip(gpu_hints.LAUNCH_KNOBS[attr], parse_bind(value or ""), strict=True)
+            hints += [Hint(attr, knob, size) for knob, size in sizes if value]
+        elif attr in switches and isinstance(value, int):
+            knob, off, on = switches[attr]
             hints.append(Hint(attr, knob, on if value else off))
-        elif attr == "vector_load_type" and str(value) in _VECTOR_LOADS:
-            hints.append(Hint(attr, "vectors", _VECTOR_LOADS[value]))
-        elif attr in _SWITCHES or attr == "vector_load_type":
+        elif attr == "vector_load_type" and str(value) in loads:
+            hints.append(Hint(attr, width, loads[value]))
+        elif attr in switches or attr == "vector_load_type":
             hints.append(Hint(attr, reason=f"{value!r} is not one of its values"))
         else:
-            hints.append(Hint(attr, reason=_UNUSED.get(attr, "Kernweave does not know it")))
+            reason = (_UNUSED | unused).get(attr, "Kernweave does not know it")
+            hints.append(Hint(attr, reason=reason))
     return hints

@@ -19,7 +19,7 @@ from kernweave.tables.keys import Keys, description_keys
 from kernweave.tables.lookup import look_up
 from kernweave.tables.measurement import Measurement
 from kernweave.tables.table import Table
-from kernweave.target import host_processor
+from kernweave.target import GPUS
 
 
 def keys_of(group: Group, description: Description | None) -> Keys:
@@ -31,11 +31,18 @@ def _weight(group: Group) -> tuple[bool, bool, int]:
     return group.anchor is not None, bool(group.axes), estimate(product(group.domain))
 
 
+def main_group(groups: Sequence[Group]) -> Group:
+    """A description's attrs are meant for its main loop nest, not for the trifles around it."""
+    largest = max(_weight(x)[2] for x in groups)
+    return max((x for x in groups if x.anchor or _weight(x)[2] == largest), key=_weight)
+
+
 @dataclass(frozen=True)
 class TableSchedules:
     table: Table
     description: Description | None
     target: str
+    processor: str  # that this machine has for the target
     threads: int
     any_processor: bool  # whether what other processors measured for this target will do
     given: Mapping[str, Any] = field(default_factory=dict)  # the caller's own attrs
@@ -53,21 +60,19 @@ class TableSchedules:
         usable = [
             x
             for x in self._measurements(group, digest)
-            if x.target == self.target and (self.any_processor or x.cpu == host_processor())
+            if x.target == self.target and (self.any_processor or x.cpu == self.processor)
         ]
 
         def distance(x: Measurement) -> tuple[bool, float]:
-            return x.cpu != host_processor(), abs(math.log(x.threads) - math.log(self.threads))
+            return x.cpu != self.processor, abs(math.log(x.threads) - math.log(self.threads))
 
         return min(reversed(usable), key=distance, default=None)
 
     def _hints(self, group: Group, groups: Sequence[Group]) -> list[Hint]:
-        """A description's attrs are meant for its main loop nest, not for the trifles around it."""
         if not self._attrs:
             return []
-        largest = max(_weight(x)[2] for x in groups)
-        main = max((x for x in groups if x.anchor or _weight(x)[2] == largest), key=_weight)
-        return hints_for(self._attrs, group) if group is main else []
+        is_main = group is main_group(groups)
+        return hints_for(self._attrs, group, self.target in GPUS) if is_main else []
 
     def schedule(self, groups: Sequence[Group], group: Group, digest: str) -> Schedule:
         if measured := self.measured(group, digest):

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -106,10 +106,21 @@ class Table:
         stored = measurement.stored()
         # What could not be read back must not reach a file that others share.
         read_measurement(Field(stored, f"{self.label}: a new measurement", TableError))
+        store_measurement(self._made_leaf(keys), stored)
+
+    def _made_leaf(self, keys: Keys) -> dict[str, Any]:
         level = self.content
         for key in (keys.compute, keys.shape, keys.dtype):
             level = level.setdefault(key, {})
-        store_measurement(level, stored)
+        return level
+
+    def set_entry(self, keys: Keys, entry: Mapping[str, Any]) -> None:
+        """Write AKG's own fields. A leaf's attrs hide the compute key's, so those come along."""
+        earlier = attrs_of(self.leaf(keys)) or attrs_of(self.root.get(keys.compute, {}))
+        kept = {name: x.value for name, x in earlier.items() if name not in TILING_FIELDS}
+        leaf = self._made_leaf(keys)
+        leaf["metadata"] = (leaf.get("metadata") or {}) | {"attrs": kept | entry["attrs"]}
+        leaf |= {name: entry[name] for name in TILING_FIELDS}
 
 
 def _mode(path: Path) -> int | None:

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernweave.backend.emit import Progress
+from kernweave.compiler import processor_for
 from kernweave.frontends.akg.description import Description
 from kernweave.kernels.knobs import overrides
 from kernweave.tables.measurement import Measurement
 from kernweave.tables.schedules import keys_of
-from kernweave.tables.table import Table, editing
-from kernweave.target import host_processor
+from kernweave.tables.table import TILING_FIELDS, Table, editing
 from kernweave.tuner.search import Search, beyond_noise
 from kernweave.tuner.workbench import WHOLE, Variant, Workbench
 
@@ -45,6 +45,7 @@ class Session:
         seed: int | None = None,
     ) -> None:
         self._bench, self._table, self._deadline = bench, table, deadline
+        self._description = description
         self._progress, self._rng, self._started = progress, random.Random(seed), time.monotonic()
         self._build_seconds = 0.0  # of the last variant
         samples = [bench.sample(bench.default) for _ in range(3)]
@@ -65,7 +66,7 @@ class Session:
 
     def _measurement(self, search: Search) -> Measurement:
         model = self._bench.default.model
-        where = (host_processor(), model.target, model.threads, self._bench.sizes)
+        where = (processor_for(model.target), model.target, model.threads, self._bench.sizes)
         found = (search.winner, round(search.speedup, 4), tuple(search.trials))
         return Measurement(search.digest, search.kind, *where, *found)
 
@@ -83,6 +84,17 @@ class Session:
                     standing = (old.schedule, old.speedup) if old else ({}, 1.0)
                     new = replace(new, schedule=standing[0], speedup=standing[1])
                 table.record(search.keys, new)
+                if decided is not None:
+                    self._write_launch(table, search, new.schedule, search.digest in decided)
+
+    def _write_launch(
+        self, table: Table, search: Search, schedule: dict[str, int], is_decided: bool
+    ) -> None:
+        """A GPU's schedule also goes into AKG's own fields, unless that would undo another's."""
+        leaf = table.leaf(search.keys)
+        if is_decided or not any(leaf.get(name).value for name in ("metadata", *TILING_FIELDS)):
+            if entry := self._bench.gpu_entry(search.digest, schedule, bool(self._description)):
+                table.set_entry(search.keys, entry)
 
     def _report(self, stage: str) -> None:
         total = max(round(self._deadline - self._started), 1)
@@ -172,7 +184,7 @@ class Session:
     def _decide(self) -> list[float]:
         bench, (tuned, won) = self._bench, self._confirm()
         if tuned is bench.default:
-            self._save()
+            self._save({})
             return []
         self._report("Racing the whole model")
         # A kernel can win at its neighbours' cost, so the model as a whole has the last word.

@@ -12,19 +12,25 @@ import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from kernweave.artifact.cache import uncached
 from kernweave.artifact.container import Artifact
-from kernweave.backend.emit import compile_program
+from kernweave.backend.emit import compile_program, write_program
 from kernweave.difference import agree
 from kernweave.ir.graph import Graph
 from kernweave.kernels.knobs import Schedule
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision import FULL, Precision
 from kernweave.plan.program import Place, Planner, Program, Region, Step, StoredWeight
-from kernweave.runtime.model import Model
+from kernweave.runtime.model import Model, model_of
 from kernweave.runtime.profile import profile_call
+from kernweave.symbolic import evaluate
+from kernweave.tables.gpu_hints import entry_for
+from kernweave.tables.schedules import main_group
 from kernweave.target import Target
 
 WHOLE = ""  # stands among the digests for the whole call
@@ -86,6 +92,9 @@ class Workbench:
     def build(self, schedules: Mapping[str, Schedule]) -> Variant:
         """The model with these schedules, by digest."""
         program = self._planner.plan(lambda group, digest: schedules.get(digest, {}))
+        if program.target.is_gpu:  # each variant uploads weights of its own
+            write = partial(write_program, program, progress=lambda *_: None)
+            return Variant(model_of(uncached(write), self._threads), program, [])
         weights = {offset: self._weight(weight) for weight, offset in program.weights.items()}
         origin = _address(np.frombuffer(self._origin, np.uint8))
 
@@ -97,7 +106,21 @@ class Workbench:
         steps = [replace(step, places=list(map(moved, step.places))) for step in program.steps]
         manifest, objects = compile_program(replace(program, steps=steps))
         artifact = Artifact("a candidate", manifest, objects, self._origin, 0)
-        return Variant(Model(artifact, self._threads), program, list(weights.values()))
+        return Variant(model_of(artifact, self._threads), program, list(weights.values()))
+
+    def gpu_entry(self, digest: str, schedule: Schedule, only_main: bool) -> dict[str, Any] | None:
+        """A GPU kernel's schedule in AKG's terms."""
+        if not self.default.program.target.is_gpu:
+            return None
+        steps = self._planner.plan(lambda _, own: schedule if own == digest else {}).steps
+        step = next(
+            x for x in steps if (x.generated.digest, x.kernel.kind) == (digest, x.generated.kind)
+        )
+        launch = step.kernel.launch
+        if launch is None or (only_main and step.group is not main_group(self._planner.groups)):
+            return None
+        grid = [evaluate(size, self.sizes.__getitem__) for size in launch.grid]
+        return entry_for(step.generated.knobs, grid, launch.block)
 
     def _fresh_feeds(self) -> Arrays:
         return self._feeds | {name: self._feeds[name].copy() for name in self._updated}

@@ -154,7 +154,7 @@ function describeLoad(stage, worker) {
 function showPhases(axis) {
   const { worker, workers } = report;
   const canvas = byId("phases");
-  byId("phases-title").textContent = worker === "tile" ? "Phases by tile" : "Steps by thread";
+  byId("phases-title").textContent = worker === "tile" ? "Phases by tile" : `Steps by ${worker}`;
   byId("phases-note").textContent = {
     measured: "each kernel's median run; paler is idler",
     predicted: "predicted; grey is an exchange, and paler is idler",

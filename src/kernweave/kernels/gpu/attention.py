@@ -29,7 +29,7 @@ from kernweave.kernels.gpu.staging import (
 from kernweave.kernels.gpu.sums import SIDE, Sums
 from kernweave.kernels.loop import F32, Value
 from kernweave.passes.groups import Group
-from kernweave.symbolic import Dim, Shape, ceil_div, estimate, minimum, product, unravel
+from kernweave.symbolic import Dim, Shape, ceil_div, estimate, minimum, product
 
 _STAGES = 2
 _QUAD = (1, 2)  # the distances between the four lanes that share a row
@@ -149,14 +149,13 @@ class _Generator:
         e, ix, width = self.e, self.e.ix, self.node.shape[-1]
         extents = (*self.heads, ceil_div(self.queries, self.rows))
         with e.tiles(product(extents)) as tile:
-            parts = zip(unravel(tile, extents), extents, strict=True)
-            *head, number = (ix.bind(ix.short(i), extent) for i, extent in parts)
+            *head, number = ix.split(tile, extents)
             top = number * self.rows
             for row, vector, value in self._attend(tuple(head), top).by_rows(self.rows, self.width):
                 with ix.only_where(
                     ix.holds(self.queries - 1 - top - row, width // ix.lanes - 1 - vector)
                 ):
-                    query = ix.bind(ix.short(top + row), self.queries)
+                    query = ix.within(top + row, self.queries)
                     e.epilogue((*head, query, ix.lanes_from(vector, width)), value)
         pairs = product(self.heads) * self.queries * self.keys
         return e.kernel("attention", 2 * pairs * (self.node.inputs[0].shape[-1] + width))

@@ -29,7 +29,7 @@ class GridEmitter(Emitter):
         self._status, self._step = Value(f, POINTER), Value(f, I64)
         self.ix = GridIndices(f, self._status, lanes)
         self.threads, self._fixed_grid = math.prod(block), choose_grid(context.knobs)
-        self.thread = self.ix.bind(f.linear("tid", "ntid"), self.threads)
+        self.thread = self.ix.bind(f.linear("tid", block), self.threads)
         self._grid: Shape = (0, 1, 1)
         self._extents: list[Dim] = []
         self._shared, self.shared_top, self._shared_bytes = f.shared_memory(), 0, 0
@@ -69,7 +69,7 @@ class GridEmitter(Emitter):
         if self._grid == (count, 1, 1):
             yield ix.bind(f.special("ctaid.x"), count)
             return
-        first = f.linear("ctaid", "nctaid") if self._fixed_grid else f.special("ctaid.x")
+        first = f.linear("ctaid", self._fixed_grid or (1, 1, 1))
         with ix.stride(first, count, ix.short(product(self._grid))) as tile:
             yield tile
 

@@ -25,10 +25,10 @@ class GridFunction(Function):
         """A register such as `tid.x`."""
         return self.emit("special", I32, detail=name)
 
-    def linear(self, place: str, sizes: str) -> Value:
+    def linear(self, place: str, sizes: Triple) -> Value:
         """The number of a thread or block, from its three coordinates."""
         x, y, z = (self.special(f"{place}.{axis}") for axis in "xyz")
-        return x + self.special(f"{sizes}.x") * (y + self.special(f"{sizes}.y") * z)
+        return x + y * (sizes[0] * (sizes[1] > 1)) + z * (sizes[0] * sizes[1] * (sizes[2] > 1))
 
     def shared_memory(self) -> Value:
         return self.emit("shared_memory", POINTER)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from kernweave.kernels.gpu.function import GridFunction
 from kernweave.kernels.indices import Indices
 from kernweave.kernels.loop import I32, I64, Operand, Value
-from kernweave.symbolic import Atom, Dim, Symbol, symbols_of, terms_of
+from kernweave.symbolic import Atom, Dim, Shape, Symbol, symbols_of, terms_of, unravel
 
 
 def _is_size(index: Dim) -> bool:
@@ -40,6 +40,13 @@ class GridIndices(Indices):
         atoms, last = terms_of(index)[-1]
         constant = 0 if atoms else last
         return self.short(index - constant).to(I64) + constant
+
+    def within(self, index: Dim, extent: Dim) -> Dim:
+        """The same index, with a bound that its expression does not show."""
+        return index if isinstance(index, int) else self.bind(self.short(index), extent)
+
+    def split(self, number: Dim, extents: Shape) -> Shape:
+        return tuple(map(self.within, unravel(number, extents), extents))
 
     def lanes_from(self, number: Dim, extent: Dim) -> Dim:
         """The index of a whole vector along an axis."""

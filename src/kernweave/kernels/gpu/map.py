@@ -58,8 +58,8 @@ def sweep(
             parts = zip(unravel(tile, counts), sides, unravel(place, sides), space, strict=True)
             position = [(number * side + within, n, side) for number, side, within, n in parts]
             with ix.only_where(ix.holds(*(n - 1 - i for i, n, side in position if n % side != 0))):
-                index = tuple(ix.bind(ix.short(i), n) for i, n, _ in position)
-                *outer, last = unravel(index[0], units) if is_flat else index
+                index = tuple(ix.within(i, n) for i, n, _ in position)
+                *outer, last = ix.split(index[0], units) if is_flat else index
                 body(e, (*outer, ix.lanes_from(last, extents[-1])))
     return e
 

@@ -119,11 +119,7 @@ def generate_product(group: Group, context: Context) -> list[Kernel]:
     counts = [ceil_div(problem.rows, s.rows), ceil_div(problem.columns, s.columns)]
     order = 1 if m >= n else -1  # blocks that run together share the larger operand's tiles
     with e.tiles(problem.batch * s.parts * product(counts)) as tile:
-        extents = (problem.batch, s.parts, *counts[::order])
-        number, part, *corner = (
-            ix.bind(ix.short(i), extent)
-            for i, extent in zip(unravel(tile, extents), extents, strict=True)
-        )
+        number, part, *corner = ix.split(tile, (problem.batch, s.parts, *counts[::order]))
         top, start = corner[::order][0] * s.rows, corner[::order][1] * s.columns
         (high, wide), warp = s.warp_sides, e.thread // WARP
         down, across = unravel(warp, (s.rows // high, s.columns // wide))
@@ -140,7 +136,7 @@ def generate_product(group: Group, context: Context) -> list[Kernel]:
             limits = problem.rows - 1 - row, problem.columns // ix.lanes - 1 - vector
             with ix.only_where(ix.holds(*limits)):
                 column = ix.lanes_from(vector, problem.columns)
-                point = problem.result(number, ix.bind(ix.short(row), problem.rows), column)
+                point = problem.result(number, ix.within(row, problem.rows), column)
                 if s.parts == 1:
                     e.epilogue(point, value)
                 else:

@@ -52,11 +52,9 @@ def product_schedule(
 
     def cycles(rows: int, columns: int, parts: int) -> float:
         warps, blocks = _default_warps(rows, columns), batch * -(-m // rows) * -(-n // columns)
-        each_step = max(
-            rows * columns / _PRODUCTS[itemsize] * 4 / min(warps, 4),
-            (rows + columns) * itemsize / _FETCHED_BYTES,
-            sum(_warp_sides(rows, columns, warps)) * warps * itemsize / _SHARED_BYTES,
-        )
+        computing = rows * columns / _PRODUCTS[itemsize] * 4 / min(warps, 4)
+        computing += sum(_warp_sides(rows, columns, warps)) * warps * itemsize / _SHARED_BYTES
+        each_step = max(computing, (rows + columns) * itemsize / _FETCHED_BYTES)
         waves = -(-blocks * parts // processors)
         own = waves * (k / parts * each_step + rows * columns / _RESULTS)
         return own + -(-waves // 2) * _START_CYCLES + (parts > 1) * _KERNEL_CYCLES

@@ -101,7 +101,7 @@ class _Generator:
 
     def _indices(self, loops: list[Loop], number: Dim) -> dict[Loop, Dim]:
         units, along = self.plan.units(loops), self.plan.along
-        parts = unravel(self.ix.bind(self.ix.short(number), product(units)), units)
+        parts = self.ix.split(self.ix.within(number, product(units)), units)
         return {
             loop: self.ix.lanes_from(i, loop.extent) if loop is along else i
             for loop, i in zip(loops, parts, strict=True)

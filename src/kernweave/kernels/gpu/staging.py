@@ -118,7 +118,7 @@ class StagedMatrix(SharedTile):
         """Start on the tile from `top` and the depth `first`. Beyond the matrix it holds zeros."""
         e, f, ix, runs = self.e, self.e.f, self.e.ix, self._columns // self._run
         for number in e.each(self._rows * runs, _UNROLLED_COPIES if self._is_copied else 1):
-            row, column = number // runs, number % runs * self._run
+            row, column = number // runs, ix.within(number % runs, runs) * self._run
             outer, depth = (row, column) if self.by_depth else (column, row)
             node, place, limits = matrix.at(top + outer, first + depth)
             wanted = ix.holds(
@@ -152,7 +152,7 @@ def pipeline(
         f.barrier()
         for lag, work in ((0, fetch), (ahead, compute)):
             with ix.only_where(ix.holds(turn - lag, steps - 1 - turn + lag)):
-                step = ix.bind(ix.short(turn - lag), steps)
+                step = ix.within(turn - lag, steps)
                 work(step % stages, step)
             if work is fetch:
                 f.group_copies()

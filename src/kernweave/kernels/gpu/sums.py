@@ -94,6 +94,6 @@ class Sums:
         self.put(address)
         f.barrier()
         for place in e.each(rows * columns // lanes):
-            row, number = place // (columns // lanes), place % (columns // lanes)
+            row, number = e.ix.split(place, (rows, columns // lanes))
             yield row, number, f.load(address(row, number * lanes, lanes), self._type.of(lanes))
         f.barrier()
