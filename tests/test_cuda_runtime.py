@@ -333,13 +333,13 @@ def test_a_placeholder_on_the_gpu_is_a_read_only_zero(gpu):
 
 @pytest.mark.parametrize("shift", [0, 4])
 def test_an_input_under_an_updated_one_keeps_its_old_values(gpu, shift):
-    values, want = np.arange(12, dtype=np.float32), update_feeds()
-    whole = OnGpu(values)
-    views = {"p": OnGpu(values[:8], 0, whole), "x": OnGpu(values[:8], 4 * shift, whole)}
-    got = for_gpu(updates()).run(on_gpu(want) | views)
-    want |= {"p": values[:8], "x": values[shift : shift + 8]}
-    assert_identical(on_host(got), for_cpu(updates()).run(want))
-    np.testing.assert_array_equal(whole.numpy(), values)
+    b, shape = Builder(), (96, 96)
+    stored = b.store(b.input("p", shape), b.op("Transpose", b.input("x", shape), perm=[1, 0]))
+    values = np.arange(96 * 96 + 4, dtype=np.float32)
+    whole, old = OnGpu(values), values[shift:][: 96 * 96].reshape(shape)
+    p, x = OnGpu(old, 0, whole), OnGpu(old, 4 * shift, whole)
+    for_gpu(json.dumps(b.finish(stored)).encode())(p=p, x=x)
+    np.testing.assert_array_equal(p.numpy(), old.T)
 
 
 def test_updates_that_cannot_be_made_are_refused(gpu):
@@ -643,6 +643,16 @@ def test_the_failure_of_any_driver_call_is_reported_and_survived(emulated_gpu):
     fake.allocations = {buffer.address: fake.allocations[buffer.address]}
 
 
+def test_a_graph_left_half_updated_is_not_trusted(emulated_gpu):
+    model, first, second = for_gpu(layers()), on_gpu(layer_feeds(4)), on_gpu(layer_feeds(4, 1))
+    want = on_host(model.run(first))
+    emulated_gpu.fail("cuGraphExecKernelNodeSetParams", after=1)
+    with pytest.raises(driver.DriverError):
+        model.run(second)
+    gc.collect()  # so that the same output buffer is used again
+    assert_identical(on_host(model.run(first)), want)
+
+
 def test_an_interrupted_call_leaves_no_failure_behind(emulated_gpu):
     model, wait = for_gpu(layers()), emulated_gpu.cuStreamSynchronize
 
@@ -653,6 +663,7 @@ def test_an_interrupted_call_leaves_no_failure_behind(emulated_gpu):
     emulated_gpu.cuStreamSynchronize = interrupted
     with pytest.raises(KeyboardInterrupt):
         model.run(layer_feeds(1) | {"ids": [99]})
+    assert emulated_gpu.launches, "work stayed queued on memory that is gone"
     assert_close(model.run(layer_feeds(1)), for_cpu(layers()).run(layer_feeds(1)), 1e-4)
 
 
