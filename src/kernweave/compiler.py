@@ -101,6 +101,11 @@ def runnable_target(name: str) -> Target:
     return target
 
 
+def check_language_target(name: str) -> None:
+    if resolve_target(name).is_gpu:
+        raise UnsupportedError(f"language models run only on CPUs, not on {name}")
+
+
 class Compilation:
     """A model with its options. A caller that wants the plan too passes it back, to plan once."""
 
@@ -118,8 +123,8 @@ class Compilation:
         self.schedules = _schedules(table, model, target, self.threads)
         if shapes is not None and not isinstance(shapes, Mapping):
             raise ModelError(f"shapes maps input names to shapes; it cannot be {shapes!r}")
-        if model.decoder and self.target.is_gpu:
-            raise UnsupportedError("language models run only on CPUs so far")
+        if model.decoder:
+            check_language_target(target)
         self._model, self._shapes, self._target_name = model, shapes, target
         self._precision, self.progress = precision, progress or _silent
 

@@ -20,7 +20,6 @@ from kernweave.tables.listing import list_entries
 from kernweave.tables.lookup import look_up
 from kernweave.tables.merge import merge_tables
 from kernweave.tables.table import TILING_FIELDS, Table, editing, entries
-from kernweave.target import resolve_target
 from kernweave.tools.display import counted, table, to_json
 
 HAS_DEAD_ENTRIES = 3  # 1 and 2 mean that no check was made
@@ -136,13 +135,14 @@ def lookup(
         list[str] | None,
         typer.Option("--attr", metavar="NAME=VALUE", help="Your own attr; it wins if truthy."),
     ] = None,
+    target: options.Target = "cpu",
     as_json: options.Json = False,
 ) -> None:
     """Print the attrs that a table gives a kernel, their origins, and what becomes of them."""
     given, read = _given(attrs), Table.read(path)
     kernel = read_description(locate(description))
     found = look_up(read, kernel, given)
-    notes = _uses(read, kernel, given)
+    notes = _uses(read, kernel, given, target)
     if as_json:
         print(to_json(asdict(found) | {"notes": notes}))
         return

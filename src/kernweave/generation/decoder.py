@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from kernweave.artifact.cache import content_digest
-from kernweave.compiler import compile_file, runnable_target
+from kernweave.compiler import check_language_target, compile_file, runnable_target
 from kernweave.errors import InputError, whole_number
 from kernweave.frontends.decoder.model import locate_config
 from kernweave.frontends.formats import open_decoder
@@ -40,7 +40,8 @@ class Decoder:
         progress: Callable[[str, int, int], None] | None = None,
     ) -> None:
         narrowed, chunk = Precision.of(precision), whole_number("chunk", chunk, 1)
-        runnable_target(target)  # before any download
+        check_language_target(target)  # before any download
+        runnable_target(target)
         source = locate_config(model).completed(None, {"cache_dtype": cache_dtype}, precision)
         file = open_decoder(source)
         found = file.decoder
