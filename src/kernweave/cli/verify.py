@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from kernweave.tools.verify import Verdict
 
 DIFFERS = 3  # 1 and 2 mean that no comparison was made
-_TOLERANCE = 1e-4
 
 
 def _print_verdict(verdict: Verdict, tolerance: float) -> None:
@@ -89,6 +88,7 @@ def verify(
     """Compare with the interpreter; name the first node that differs, or each layer's error."""
     from kernweave.passes.precision import FULL, Precision
     from kernweave.tools.precision_report import declared_type_errors, report_precision
+    from kernweave.tools.verify import default_tolerance
     from kernweave.tools.verify import verify as compare
 
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
@@ -109,7 +109,7 @@ def verify(
         if not as_json:
             _print_simulated(outputs, plan, agrees)
     elif narrow == FULL:
-        tolerance = _TOLERANCE if tolerance is None else tolerance
+        tolerance = default_tolerance(imported.graph, target) if tolerance is None else tolerance
         with progress_bar() as progress:
             verdict = compare(imported, feeds, tolerance, threads, target, progress)
         agrees, details = verdict.agrees, asdict(verdict)

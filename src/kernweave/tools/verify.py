@@ -13,6 +13,8 @@ from kernweave.difference import agree, relative_error
 from kernweave.frontends.imported import Imported
 from kernweave.ir.graph import Graph, Node, ancestors
 from kernweave.ir.interpreter import interpret
+from kernweave.ir.narrow import NARROW_FLOATS
+from kernweave.target import resolve_target
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,14 @@ def _cut(graph: Graph, results: list[tuple[str, str, Node]], count: int) -> Grap
     live = ancestors([*later, *graph.results], stop=before.__contains__)
     outputs = {before[node]: node for node in live if node in before}
     return replace(graph, outputs=outputs, updates={}, placeholders=frozenset())
+
+
+def default_tolerance(graph: Graph, target: str) -> float:
+    """A GPU rounds a 16-bit model's operands, as it declares, and the interpreter does not."""
+    declared = set(graph.narrow_sources.values()) if resolve_target(target).is_gpu else set()
+    return max(
+        [1e-4, *(8 * 2.0 ** -NARROW_FLOATS[x].mantissa_bits for x in declared if x.itemsize == 2)]
+    )
 
 
 def verify(
