@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,12 @@ def cosine(found: np.ndarray, expected: np.ndarray) -> float:
 
 def worst_error(found: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> float:
     return max(relative_error(found[name], array) for name, array in expected.items())
+
+
+def tolerance_after(roundings: Iterable[np.dtype[Any]]) -> float:
+    """For results that may have been rounded to these types on the way, and differently."""
+    steps = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
+    return max([1e-4, *(8 * steps.get(dtype.name, 0) for dtype in roundings)])
 
 
 def agree(found: np.ndarray, expected: np.ndarray, tolerance: float = 1e-4, steps: int = 1) -> bool:

@@ -9,11 +9,10 @@ from functools import partial
 import numpy as np
 
 from kernweave.compiler import compile_graph
-from kernweave.difference import agree, relative_error
+from kernweave.difference import agree, relative_error, tolerance_after
 from kernweave.frontends.imported import Imported
 from kernweave.ir.graph import Graph, Node, ancestors
 from kernweave.ir.interpreter import interpret
-from kernweave.ir.narrow import NARROW_FLOATS
 from kernweave.target import resolve_target
 
 
@@ -83,10 +82,7 @@ def _cut(graph: Graph, results: list[tuple[str, str, Node]], count: int) -> Grap
 
 def default_tolerance(graph: Graph, target: str) -> float:
     """A GPU rounds a 16-bit model's operands, as it declares, and the interpreter does not."""
-    declared = set(graph.narrow_sources.values()) if resolve_target(target).is_gpu else set()
-    return max(
-        [1e-4, *(8 * 2.0 ** -NARROW_FLOATS[x].mantissa_bits for x in declared if x.itemsize == 2)]
-    )
+    return tolerance_after(graph.narrow_sources.values() if resolve_target(target).is_gpu else ())
 
 
 def verify(

@@ -20,7 +20,7 @@ import numpy as np
 from kernweave.artifact.cache import uncached
 from kernweave.artifact.container import Artifact
 from kernweave.backend.emit import compile_program, write_program
-from kernweave.difference import agree
+from kernweave.difference import agree, tolerance_after
 from kernweave.ir.graph import Graph
 from kernweave.kernels.knobs import Schedule
 from kernweave.passes.pipeline import optimise
@@ -59,6 +59,9 @@ class Workbench:
         self, graph: Graph, feeds: Arrays, target: Target, threads: int, precision: Precision = FULL
     ) -> None:
         self._planner, self._threads = Planner(optimise(graph, target, precision), target), threads
+        # Only on a GPU is a left operand 16-bit. Another order of sums then rounds it differently.
+        anchors = (group.anchor for group in self._planner.groups)
+        self._tolerance = tolerance_after(x.inputs[0].dtype for x in anchors if x and target.is_gpu)
         self._feeds, self._updated = feeds, list(graph.updates)
         self._packed = weakref.WeakValueDictionary[StoredWeight, np.ndarray]()
         self._origin = mmap.mmap(-1, mmap.PAGESIZE)  # where weights' offsets count from
@@ -134,7 +137,9 @@ class Workbench:
             # Freed memory often holds the right answer, which would hide a missing store.
             np.full_like(array, 1)
         found = self._results(variant)
-        return all(agree(found[name], array, steps=4) for name, array in self._expected.items())
+        return all(
+            agree(found[name], array, self._tolerance, 4) for name, array in self._expected.items()
+        )
 
     def sample(self, variant: Variant) -> dict[str, float]:
         """Seconds in the kernels of each digest, and in all of them."""
