@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from kernweave.frontends.onnx.importer import CONVERTERS, OLDEST_OPSET
+from kernweave.frontends.onnx.registry import CONVERTERS, OLDEST_OPSET
 
 # Their tests declare opset 10, and they have not changed since.
 UNCHANGED = {"ConvInteger", "MatMulInteger", "QLinearConv"}

@@ -11,33 +11,13 @@ import onnx
 
 from kernweave.errors import ModelError, UnsupportedError
 from kernweave.frontends.imported import Imported, refusal
-from kernweave.frontends.onnx import (
-    arithmetic,
-    attention,
-    einsum,
-    movement,
-    normalisation,
-    products,
-    quantisation,
-    resize,
-)
 from kernweave.frontends.onnx.input_shapes import InputShapes
 from kernweave.frontends.onnx.reader import OnnxFile
+from kernweave.frontends.onnx.registry import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 
-OLDEST_OPSET, NEWEST_OPSET = 11, 29
-CONVERTERS: dict[str, Converter] = {
-    **arithmetic.CONVERTERS,
-    **attention.CONVERTERS,
-    **einsum.CONVERTERS,
-    **movement.CONVERTERS,
-    **normalisation.CONVERTERS,
-    **products.CONVERTERS,
-    **quantisation.CONVERTERS,
-    **resize.CONVERTERS,
-}
 _STANDARD = ("", "ai.onnx")
 
 

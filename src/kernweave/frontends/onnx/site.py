@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 
 from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node, ancestors
+from kernweave.ir.interpreter import static_value
 from kernweave.ir.narrow import NARROW_FLOATS
 from kernweave.ir.ops import VIEWS
 from kernweave.ir.size_folding import LIMIT, known_sizes
@@ -19,6 +21,14 @@ from kernweave.symbolic import Dim, Symbol
 
 _REQUIRED: Any = object()
 _MOVES = VIEWS | {"select", "concat", "pad", "gather"}
+
+
+class NotConstant(UnsupportedError):
+    """If small inputs settle the node, the model is compiled for each of their values."""
+
+    def __init__(self, node: Node, reason: str) -> None:
+        super().__init__(reason)
+        self.node = node
 
 
 class Site:
@@ -81,14 +91,18 @@ class Site:
             new[node] = self.b.reshape(self.b.sizes(values, node.dtype), node.shape)
         return new[root]
 
+    def constant(self, position: int) -> np.ndarray:
+        """An input that decides what the graph is, such as a list of axes."""
+        if not self[position].static:
+            raise NotConstant(self[position], f"input {position} that is not a constant")
+        return static_value(self[position])
+
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
         """Constant integers from an input, or from the attribute that older opsets use."""
-        values = self.sizes(position) if self.optional(position) else self.attr(attribute, None)
-        if values is None:
-            return None
-        if not all(isinstance(value, int) for value in values):
-            raise UnsupportedError(f"input {position} that is not a constant")
-        return [value for value in values if isinstance(value, int)]
+        if self.optional(position):
+            return [int(value) for value in self.constant(position).flat]
+        values: list[int] | None = self.attr(attribute, None)
+        return values
 
     def wants(self, position: int) -> bool:
         return position < len(self.outputs) and bool(self.outputs[position])
