@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from kernweave.errors import KernweaveError
@@ -11,16 +12,30 @@ from kernweave.runtime.model import Model, load
 
 if TYPE_CHECKING:
     from kernweave.generation.decoder import Decoder
+    from kernweave.session import InferenceSession, SessionOptions
 
-__all__ = ["Decoder", "KernweaveError", "QSACache", "compile", "load"]
+__all__ = [
+    "Decoder",
+    "InferenceSession",
+    "KernweaveError",
+    "QSACache",
+    "SessionOptions",
+    "compile",
+    "load",
+]
+
+# These need the compiler, so they are imported at their first use.
+_HOMES = {
+    "Decoder": "kernweave.generation.decoder",
+    "InferenceSession": "kernweave.session",
+    "SessionOptions": "kernweave.session",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Decoder":
+    if name not in _HOMES:
         raise AttributeError(f"module 'kernweave' has no attribute {name!r}")
-    from kernweave.generation.decoder import Decoder  # it needs the compiler
-
-    return Decoder
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def compile(

@@ -1,0 +1,85 @@
+"""The standard `onnx.backend` interface."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.base import Backend, BackendRep, namedtupledict
+
+from kernweave.errors import InputError, UnsupportedError
+from kernweave.session import InferenceSession, SessionOptions
+
+__all__ = ["prepare", "run_model", "run_node", "supports_device"]
+
+
+def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    values = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if len(values) != len(names):
+        raise InputError(f"{len(values)} inputs were given for {list(names)}")
+    return dict(zip(names, values, strict=True))
+
+
+def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
+    is_sequence = isinstance(value, list)
+    array = np.asarray(value[0] if is_sequence and value else value)
+    code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    if is_sequence:
+        return onnx.helper.make_tensor_sequence_value_info(name, code, None)
+    return onnx.helper.make_tensor_value_info(name, code, array.shape)
+
+
+class KernweaveRep(BackendRep):
+    def __init__(self, session: InferenceSession, outputs: Sequence[str]) -> None:
+        self._session, self._inputs = session, [x.name for x in session.get_inputs()]
+        self._outputs = namedtupledict("Outputs", outputs)
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Takes a mapping, a list in the model's order or one array."""
+        return self._outputs(*self._session.run(None, _by_name(self._inputs, inputs)))
+
+
+class KernweaveBackend(Backend):
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] == "CPU"
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> KernweaveRep:
+        """Of the keywords, `threads` is used."""
+        if not cls.supports_device(device):
+            raise UnsupportedError(f"this backend runs on the CPU, not on {device}")
+        session = InferenceSession(model, SessionOptions(kwargs.get("threads", 0)))
+        return KernweaveRep(session, [output.name for output in model.graph.output])
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        """The node is read in the newest opset, unless `opset_version` names another."""
+        feeds = _by_name([name for name in node.input if name], inputs)
+        graph = onnx.helper.make_graph(
+            [node],
+            node.op_type,
+            [_declared(name, value) for name, value in feeds.items()],
+            [onnx.ValueInfoProto(name=name) for name in node.output if name],
+        )
+        versions = {node.domain: 1, "": kwargs.get("opset_version", onnx.defs.onnx_opset_version())}
+        opsets = [onnx.helper.make_opsetid(*entry) for entry in versions.items()]
+        model = onnx.helper.make_model(graph, opset_imports=opsets)
+        return cls.prepare(model, device, **kwargs).run(feeds)
+
+
+prepare = KernweaveBackend.prepare
+run_model = KernweaveBackend.run_model
+run_node = KernweaveBackend.run_node
+supports_device = KernweaveBackend.supports_device

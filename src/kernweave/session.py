@@ -1,0 +1,187 @@
+"""A stand-in for ONNX Runtime's `InferenceSession`."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import onnx
+
+from kernweave.compiler import compile_source
+from kernweave.errors import InputError
+from kernweave.frontends.onnx.reader import OnnxFile
+from kernweave.frontends.sources import locate
+
+PROVIDER = "KernweaveCPUExecutionProvider"
+_NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model without one
+_LARGEST_SHAPE_TENSOR = 1024  # elements
+
+
+@dataclass
+class SessionOptions:
+    """Only `intra_op_num_threads` has an effect. Any other attribute may be set."""
+
+    intra_op_num_threads: int = 0  # 0 is every core that this process may use
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+def _type_name(kind: onnx.TypeProto) -> str:
+    def element(code: int) -> str:
+        return str(onnx.TensorProto.DataType.Name(code)).lower()
+
+    if kind.HasField("sequence_type"):
+        return f"seq({_type_name(kind.sequence_type.elem_type)})"
+    if kind.HasField("optional_type"):
+        return f"optional({_type_name(kind.optional_type.elem_type)})"
+    return f"tensor({element(kind.tensor_type.elem_type)})"
+
+
+def _described(info: onnx.ValueInfoProto, names: set[str]) -> NodeArg:
+    """A size's name is shown if it is among `names`, since shape inference invents others."""
+    kind = info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+    shape: list[int | str | None] = []
+    for axis in kind.tensor_type.shape.dim:
+        fixed = axis.HasField("dim_value") and axis.dim_value >= 0
+        shape.append(
+            axis.dim_value if fixed else axis.dim_param if axis.dim_param in names else None
+        )
+    return NodeArg(info.name, _type_name(info.type), shape)
+
+
+def _outline(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model without its weights' values. The argument loses them too."""
+    for tensor in model.graph.initializer:
+        if math.prod(tensor.dims) > _LARGEST_SHAPE_TENSOR:
+            empty = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+            tensor.CopyFrom(empty)
+    # A message keeps its memory until the whole of it is gone.
+    return onnx.ModelProto.FromString(model.SerializeToString())
+
+
+class InferenceSession:
+    """Compiles an ONNX model for this CPU, and runs it as ONNX Runtime's class of this name does.
+
+    `sess_options` is a `SessionOptions`, ours or ONNX Runtime's. Whatever the `providers`, the
+    model runs on the CPU.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        *,
+        disabled_optimizers: Any = None,
+        enable_fallback: Any = None,
+    ) -> None:
+        asked = [x if isinstance(x, str) else x[0] for x in providers or ()]
+        if others := [x for x in asked if x not in (PROVIDER, "CPUExecutionProvider")]:
+            warnings.warn(f"Kernweave runs this on the CPU, not on {others[0]}", stacklevel=2)
+        self._options = SessionOptions() if sess_options is None else sess_options
+        self._threads = self._options.intra_op_num_threads or None
+        self._source = locate(path_or_bytes)
+        self._outline = _outline(OnnxFile(self._source).proto)
+        graph = self._outline.graph
+        self._output_names = [info.name for info in graph.output]
+        self._stored = {tensor.name for tensor in graph.initializer}
+        # Before version 4 of the format, every initializer had to be listed as an input.
+        listed = (info.name for info in graph.input if self._outline.ir_version >= 4)
+        self._overridable = frozenset(self._stored.intersection(listed))
+        self._optional = {x.name: None for x in graph.input if x.type.HasField("optional_type")}
+        self._models = {frozenset[str](): compile_source(self._source, threads=self._threads)}
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """The named outputs, or with no names all of them in the model's order."""
+        names = output_names or self._output_names
+        if output_names and (unknown := [x for x in names if x not in self._output_names]):
+            raise InputError(f"unknown output {unknown[0]!r}; the model has {self._output_names}")
+        overridden = self._overridable.intersection(input_feed)
+        if overridden not in self._models:
+            self._models[overridden] = self._taking(overridden)
+        feeds = {**self._optional, **input_feed} if self._optional else input_feed
+        results = self._models[overridden].run(feeds)
+        return [results[name] for name in names]
+
+    def _taking(self, initializers: frozenset[str]) -> Any:
+        """The model compiled again, with these initializers as inputs."""
+        content = self._source.content
+        model = onnx.load_from_string(content) if isinstance(content, bytes) else onnx.load(content)
+        stored = model.graph.initializer
+        for position in reversed(range(len(stored))):
+            if stored[position].name in initializers:
+                del stored[position]
+        return compile_source(model, threads=self._threads)
+
+    @cached_property
+    def _size_names(self) -> set[str]:
+        graph = self._outline.graph
+        kinds = [info.type for info in (*graph.input, *graph.output, *graph.value_info)]
+        kinds += [kind.optional_type.elem_type for kind in kinds]
+        return {axis.dim_param for kind in kinds for axis in kind.tensor_type.shape.dim} - {""}
+
+    def get_inputs(self) -> list[NodeArg]:
+        inputs = self._outline.graph.input
+        return [_described(x, self._size_names) for x in inputs if x.name not in self._stored]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        inputs = self._outline.graph.input
+        return [_described(x, self._size_names) for x in inputs if x.name in self._overridable]
+
+    @cached_property
+    def _inferred_outputs(self) -> list[onnx.ValueInfoProto]:
+        with suppress(onnx.shape_inference.InferenceError):
+            return list(onnx.shape_inference.infer_shapes(self._outline).graph.output)
+        return list(self._outline.graph.output)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [_described(info, self._size_names) for info in self._inferred_outputs]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        model = self._outline
+        return ModelMetadata(
+            model.producer_name,
+            model.graph.name,
+            model.domain,
+            model.doc_string,
+            model.graph.doc_string,
+            model.model_version if model.HasField("model_version") else _NO_VERSION,
+            {entry.key: entry.value for entry in model.metadata_props},
+        )
+
+    def get_providers(self) -> list[str]:
+        """What really runs the model, whatever was asked for."""
+        return [PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {PROVIDER: {}}
+
+    def get_session_options(self) -> Any:
+        return self._options
