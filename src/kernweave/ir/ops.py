@@ -15,7 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernweave.errors import ModelError, check
-from kernweave.ir import decoding
+from kernweave.ir import decoding, scanning, scattering
+from kernweave.ir.bounds import IndexOutOfRange as IndexOutOfRange
+from kernweave.ir.bounds import check_range
 from kernweave.ir.decoding import Array, Sizes, Typed
 from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS, identity_of
 from kernweave.ir.graph import BOOL, FLOAT16, FLOAT32, INT64, DType, Node, Weight
@@ -30,11 +32,8 @@ VIEWS = frozenset(["reshape", "transpose", "slice", "broadcast"])
 STRUCTURED = frozenset(
     ["matmul", "conv", "pool", "attention", "to_tiles", "from_tiles"]
     + ["top_k", "block_scores", "causal_attention", "delta_scan", "routed_matmul"]
+    + ["scan", "scatter"]
 )
-
-
-class IndexOutOfRange(Exception):
-    """Raised by `gather` with the index and the size of its axis."""
 
 
 @dataclass(frozen=True)
@@ -133,9 +132,7 @@ def _gather_rule(x: Node, *indices: Node, axis: int) -> Typed:
 
 def _gather(out: Sizes, x: Array, *indices: Array, axis: int) -> Array:
     for index, size in zip(indices, x.shape[axis:], strict=False):
-        wrong = index[(index < -size) | (index >= size)]
-        if wrong.size:
-            raise IndexOutOfRange(int(wrong.flat[0]), size)
+        check_range(index, size)
     picks: tuple[Any, ...] = (*[slice(None)] * axis, *indices)
     return np.asarray(x[picks])
 
@@ -402,6 +399,8 @@ OPS: dict[str, Op] = {
     "to_tiles": Op(_to_tiles_rule, _to_tiles),
     "from_tiles": Op(_from_tiles_rule, _from_tiles),
     "attention": Op(_attention_rule, _attention),
+    "scan": Op(scanning.scan_rule, scanning.scan),
+    "scatter": Op(scattering.scatter_rule, scattering.scatter),
     "overlay": Op(decoding.overlay_rule, decoding.overlay),
     "top_k": Op(decoding.top_k_rule, decoding.top_k),
     "block_scores": Op(decoding.block_scores_rule, decoding.block_scores),

@@ -122,7 +122,7 @@ class Emitter:
         address = self.argument(node).at(steps, elementwise.memory_type(node.dtype))
         return address, steps.type.lanes if start is None else self.ix.lanes
 
-    def _load(self, node: Node, index: Shape) -> Value:
+    def load(self, node: Node, index: Shape) -> Value:
         address, lanes = self._access(node, index)
         type = elementwise.memory_type(node.dtype).of(lanes)
         raw = self.f.load(address, type, self.ix.mask if lanes > 1 else None)
@@ -201,7 +201,7 @@ class Emitter:
 
     def _compute(self, node: Node, index: Shape) -> Value:
         if not self.group.computes(node):
-            return self._load(node, index)
+            return self.load(node, index)
         if is_free(node):
             return self._generated(node, index)
         if node.op == "pad":
@@ -282,18 +282,25 @@ class Emitter:
         return self.choose(node, 0, cases)
 
     def _gathered(self, node: Node, index: Shape) -> Value:
-        f, (x, *tables), axis = self.f, node.inputs, node.attrs["axis"]
+        (x, *tables), axis = node.inputs, node.attrs["axis"]
         end = axis + tables[0].rank
-        valid, picked = None, []
-        for table, size in zip(tables, x.shape[axis:], strict=False):
-            given, limit = self.read(table, index[axis:end]).to(I64), self.ix.value(size)
+        valid, picked = self.checked_places(node, tables, index[axis:end], x.shape[axis:])
+        where = (*index[:axis], *picked, *index[end:])
+        return self.choose(node, 0, [(valid, lambda: self.read(x, where))] * (x.size != 0))
+
+    def checked_places(
+        self, node: Node, tables: Sequence[Node], index: Shape, sizes: Shape
+    ) -> tuple[Value | None, list[Dim]]:
+        """Whether the tables' elements are in range, and their places on axes of these sizes."""
+        f, valid, picked = self.f, None, []
+        for table, size in zip(tables, sizes, strict=False):
+            given, limit = self.read(table, index).to(I64), self.ix.value(size)
             inside = (given < limit) & (given >= 0 - limit)
             with self.ix.only_where(~inside):
                 self._report(node, size, given)
             picked.append(self.ix.bind(f.select(given < 0, given + limit, given), size))
             valid = inside if valid is None else valid & inside
-        where = (*index[:axis], *picked, *index[end:])
-        return self.choose(node, 0, [(valid, lambda: self.read(x, where))] * (x.size != 0))
+        return valid, picked
 
     def _check_code(self, number: int) -> Operand:
         return number

@@ -20,6 +20,8 @@ from kernweave.kernels.knobs import Knob, Knobs, Schedule
 from kernweave.kernels.map import generate_map
 from kernweave.kernels.product import generate_product
 from kernweave.kernels.reduction import generate_reduction
+from kernweave.kernels.scan import generate_scan
+from kernweave.kernels.scatter import generate_scatter
 from kernweave.kernels.stencil import generate_stencil
 from kernweave.kernels.top_k import generate_top_k
 from kernweave.kernels.winograd import generate_tile_transform
@@ -32,9 +34,14 @@ _ONE_KERNEL = {
     "attention": generate_attention,
     "to_tiles": generate_tile_transform,
     "from_tiles": generate_tile_transform,
+    "scan": generate_scan,
     "top_k": generate_top_k,
     "block_scores": generate_block_scores,
     "delta_scan": generate_delta_scan,
+}
+_SEVERAL_KERNELS = {
+    "causal_attention": generate_causal_attention,
+    "scatter": generate_scatter,
 }
 
 
@@ -58,8 +65,8 @@ def _generate(group: Group, context: Context) -> list[Kernel]:
         return generate_reduction(group, context) if group.axes else [generate_map(group, context)]
     if anchor.op in _ONE_KERNEL:
         return [_ONE_KERNEL[anchor.op](group, context)]
-    if anchor.op == "causal_attention":
-        return generate_causal_attention(group, context)
+    if anchor.op in _SEVERAL_KERNELS:
+        return _SEVERAL_KERNELS[anchor.op](group, context)
     return (
         [generate_stencil(group, context)] if slides(anchor) else generate_product(group, context)
     )

@@ -13,6 +13,7 @@ from kernweave.symbolic import nesting, product
 
 # How many groups back a partner is looked for. It bounds compile time, and tensors' lifetimes.
 _REACH = 48
+_REREADING = (STRUCTURED - {"scan", "scatter"}) | {"gather", "hadamard"}
 
 
 def _grow(graph: Graph) -> list[Group]:
@@ -99,7 +100,7 @@ class _Merger:
 def _read_once(consumer: Node, operand: Node) -> bool:
     """Whether the consumer asks for each element of the operand's base at most once."""
     repeats = any(view.op == "broadcast" for view in view_chain(operand)[1])
-    return not repeats and consumer.op not in STRUCTURED | {"gather", "hadamard"}
+    return not repeats and consumer.op not in _REREADING
 
 
 def _stays(group: Group, uses: list[tuple[Group, Node, Node]]) -> Stop | None:

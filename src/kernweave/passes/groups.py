@@ -35,6 +35,7 @@ class Stop(enum.Enum):
     MOVING_OP = "An op that moves elements about, such as a concat, starts a kernel of its own"
     LATER_PRODUCER = "The reader also needs a later kernel's result, and can join only that one"
     REDUCTION_IN_EPILOGUE = "An epilogue sees one element at a time, so it cannot reduce"
+    AFTER_SCATTER = "No element of a scatter's result is final until all its updates are written"
     OTHER_AXES = "A reduction runs over other axes than the kernel's"
     OTHER_SHAPE = "An op walks over another shape than the kernel's"
     SLICE_OR_BROADCAST = "An op of another shape reads a slice or a broadcast of a result"
@@ -196,6 +197,9 @@ class Group:
         """Make the node a member, or say why it cannot be one."""
         if stop := starts_a_group(node):
             return stop
+        if self.anchor and self.anchor.op == "scatter":
+            if node.op != "copy" or node.inputs[0] is not self.anchor:
+                return Stop.AFTER_SCATTER
         if len(self) >= MAX_NODES:
             return Stop.TOO_MANY_NODES
         stage = max((self.stage.get(base_of(x), 0) for x in node.inputs), default=0)

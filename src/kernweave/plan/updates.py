@@ -41,7 +41,8 @@ def place_updates(graph: Graph, groups: Sequence[Group]) -> tuple[dict[Node, Nod
         own, *later = groups[next(n for n, group in enumerate(groups) if new in group.members) :]
         read_later = any(base_of(x) is old for group in later for _, x in group.reads())
         # A call that fails on a bad index must leave the caller's arrays as they were.
-        may_fail = any(x.op == "gather" for g in (own, *later) for x in (*g.members, *g.inlined))
+        to_come = (x for group in (own, *later) for x in (*group.members, *group.inlined))
+        may_fail = any(x.op in ("gather", "scatter") for x in to_come)
         if read_later or may_fail or not _overwrites_only_what_is_done(own, old, new):
             builder = Builder()
             builder.sources = new.sources

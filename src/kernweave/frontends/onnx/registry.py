@@ -11,6 +11,8 @@ from kernweave.frontends.onnx import (
     products,
     quantisation,
     resize,
+    scans,
+    scatters,
 )
 from kernweave.frontends.onnx.site import Converter
 
@@ -24,4 +26,6 @@ CONVERTERS: dict[str, Converter] = {
     **products.CONVERTERS,
     **quantisation.CONVERTERS,
     **resize.CONVERTERS,
+    **scans.CONVERTERS,
+    **scatters.CONVERTERS,
 }

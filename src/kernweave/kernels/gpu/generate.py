@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kernweave.errors import UnsupportedError
 from kernweave.ir.ops import slides
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.attention import generate_attention
@@ -18,6 +19,8 @@ def generate_for_gpu(group: Group, context: Context) -> list[Kernel]:
         return generate_reduction(group, context) if group.axes else [generate_map(group, context)]
     if anchor.op == "attention":
         return [generate_attention(group, context)]
-    return (
-        [generate_stencil(group, context)] if slides(anchor) else generate_product(group, context)
-    )
+    if slides(anchor):
+        return [generate_stencil(group, context)]
+    if anchor.op in ("matmul", "conv"):
+        return generate_product(group, context)
+    raise UnsupportedError(f"{', '.join(anchor.sources)}: {anchor.op} is not supported on a GPU")

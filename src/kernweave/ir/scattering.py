@@ -1,0 +1,56 @@
+"""Writing to places that tensors name: the type rule and meaning, as in `ops`."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+import numpy as np
+
+from kernweave.errors import check
+from kernweave.ir.bounds import check_range
+from kernweave.ir.decoding import Array, Sizes, Typed
+from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS
+from kernweave.ir.graph import Node
+
+Follows: TypeAlias = tuple[int | None, ...]
+
+
+def scatter_rule(
+    x: Node, updates: Node, *indices: Node, follows: Follows, kind: str | None
+) -> Typed:
+    """`x` with each update written over an element in turn, or combined with it by a reduction.
+
+    Each axis of `x` follows an axis of the updates, which the caller sees to be no longer. Where
+    it follows None, the next of the `indices` gives the place. These have the updates' shape.
+    """
+    check(x.dtype == updates.dtype, f"data {x} and updates {updates} must share a dtype")
+    check(all(i.dtype.kind == "i" for i in indices), "indices must be signed integers")
+    fits = len(follows) == x.rank and follows.count(None) == len(indices)
+    check(fits and all(i.shape == updates.shape for i in indices), "the indices do not fit")
+    if kind is not None:
+        check(x.dtype.kind in ELEMENTWISE[REDUCTIONS[kind]].kinds, f"cannot {kind} {x.dtype}")
+    return x.dtype, x.shape
+
+
+def scatter(
+    out: Sizes, x: Array, updates: Array, *indices: Array, follows: Follows, kind: str | None
+) -> Array:
+    own, given, places = np.indices(updates.shape, sparse=True), iter(indices), np.int64(0)
+    for axis, size in zip(follows, out, strict=True):
+        index = next(given).astype(np.int64) if axis is None else own[axis]
+        check_range(index, size)
+        places = places * size + np.where(index < 0, index + size, index)
+    flat, values, result = (
+        np.broadcast_to(places, updates.shape).ravel(),
+        updates.ravel(),
+        x.flatten(),
+    )
+    if kind is None:
+        # NumPy does not promise which of several assignments to one element stands.
+        targets, latest = np.unique(flat[::-1], return_index=True)
+        result[targets] = values[::-1][latest]
+    else:
+        step = ELEMENTWISE[REDUCTIONS[kind]].reference
+        assert isinstance(step, np.ufunc)
+        step.at(result, flat, values)
+    return result.reshape(out)
