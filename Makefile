@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-akg bench-generation bench-precision bench-qsa bench-sdxl bench-tiles bench-tuning clean
+.PHONY: demo test lint bench bench-akg bench-cuda bench-generation bench-precision bench-qsa bench-sdxl bench-tiles bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -23,6 +23,10 @@ bench: $(VENV)/.has-benchmarks
 
 bench-akg: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.akg $(ARGS)
+
+# Installs nothing: a GPU machine has the PyTorch that suits its driver, and may have no network.
+bench-cuda:
+	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.cuda $(ARGS)
 
 bench-generation: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.generation $(ARGS)

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,15 @@ import platformdirs
 
 Feeds = dict[str, np.ndarray]
 MINILM = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+SIGLIP_LAYER: dict[str, Any] = {  # So400m/14's sizes
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 1,
+    "image_size": 384,
+    "patch_size": 14,
+    "vision_use_head": False,
+}
 
 
 @dataclass(frozen=True)
@@ -86,40 +95,33 @@ def _network(model: str) -> Any:
         return hf.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
     if model == TOWER.model:
         return hf.SiglipVisionModel.from_pretrained("google/siglip-so400m-patch14-384")
-    # So400m/14's sizes with seeded weights: one layer does not justify a 3.5 GB download.
+    # Seeded weights: one layer does not justify a 3.5 GB download.
     torch.manual_seed(0)
-    config = hf.SiglipVisionConfig(
-        hidden_size=1152,
-        intermediate_size=4304,
-        num_attention_heads=16,
-        num_hidden_layers=1,
-        image_size=384,
-        patch_size=14,
-    )
-    config.vision_use_head = False
-    return hf.SiglipVisionModel(config)
+    return hf.SiglipVisionModel(hf.SiglipVisionConfig(**SIGLIP_LAYER))
 
 
-def _export(row: Row, exporter: str, path: Path) -> None:
+def one_output(network: Any, names: Sequence[str], index: int = 0) -> Any:
+    """A transformers model as a module from the named inputs, in order, to one tensor."""
     import torch
 
-    feeds = {name: torch.from_numpy(array) for name, array in row.feeds().items()}
-
     class OneOutput(torch.nn.Module):
-        """The first, or the tower's second: its pooled embedding."""
-
         def __init__(self) -> None:
             super().__init__()
-            self.network = _network(row.model).float()
+            self.network = network
 
         def forward(self, *inputs: Any) -> Any:
-            return self.network(**dict(zip(feeds, inputs, strict=True)), return_dict=True)[
-                int(row is TOWER)
-            ]
+            return self.network(**dict(zip(names, inputs, strict=True)), return_dict=True)[index]
 
-    # Text models keep batch and length symbolic, as they are deployed.
-    text = "input_ids" in feeds
-    axes = {name: {0: "batch", 1: "length"} for name in feeds} if text else None
+    return OneOutput().eval()
+
+
+def export(
+    module: Any, feeds: Mapping[str, Any], exporter: str, path: Path, symbolic: bool = False
+) -> None:
+    """With `symbolic`, every input's batch and length stay open."""
+    import torch
+
+    axes = {name: {0: "batch", 1: "length"} for name in feeds} if symbolic else None
     options: dict[str, Any] = {"dynamo": False, "opset_version": 17, "dynamic_axes": axes}
     example = tuple(feeds.values())
     if exporter == "dynamo":
@@ -129,13 +131,23 @@ def _export(row: Row, exporter: str, path: Path) -> None:
             example = tuple(tensor.repeat(2, 1) for tensor in example)  # a size of 1 is frozen
     with torch.no_grad():
         torch.onnx.export(
-            OneOutput().eval(),
+            module,
             example,
             str(path),
             input_names=list(feeds),
             output_names=["output"],
             **options,
         )
+
+
+def _export_row(row: Row, exporter: str, path: Path) -> None:
+    import torch
+
+    feeds = {name: torch.from_numpy(array) for name, array in row.feeds().items()}
+    # The tower's second output is its pooled embedding.
+    module = one_output(_network(row.model).float(), list(feeds), int(row is TOWER))
+    # Text models keep batch and length symbolic, as they are deployed.
+    export(module, feeds, exporter, path, symbolic="input_ids" in feeds)
 
 
 def model_path(row: Row, exporter: str = "torchscript") -> Path:
@@ -150,7 +162,7 @@ def model_path(row: Row, exporter: str = "torchscript") -> Path:
         root.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(dir=root))
         try:
-            _export(row, exporter, staging / "model.onnx")
+            _export_row(row, exporter, staging / "model.onnx")
             os.replace(staging, folder)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from benchmarks.akg import report
-from benchmarks.akg.kernel import Kernel, description_files
+from benchmarks.akg.corpus import CORPUS, large_kernels
 from benchmarks.akg.measure import Figures, measure
 from benchmarks.arguments import positive, prefixed
 from kernweave.artifact.container import atomic_write
@@ -25,9 +25,6 @@ from kernweave.target import resolve_target
 from kernweave.tools.destination import check_destination
 from kernweave.tools.display import counted, duration, progress_bar, to_json
 from kernweave.tools.race import Processes
-
-CORPUS = Path(__file__).resolve().parents[3] / "shared" / "corpus" / "akg"
-LEAST_ELEMENTS = 100_000
 
 
 def _parse() -> argparse.Namespace:
@@ -47,21 +44,6 @@ def _check_tools() -> None:
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     if shutil.which(compiler) is None:
         raise KernweaveError(f"torch.compile needs {compiler}; install it, or name another in CXX")
-
-
-def _is_large(path: Path) -> bool:
-    try:
-        return max(x.size for x in Kernel.read(path).tensors()) >= LEAST_ELEMENTS
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise KernweaveError(f"{path} is not a kernel description: {error!r}") from None
-
-
-def _choose(corpus: Path, only: list[str] | None) -> list[Path]:
-    named = [x for x in description_files(corpus) if any(part in x.name for part in only or [""])]
-    if chosen := list(filter(_is_large, named)):
-        return chosen
-    matching = f" with {' or '.join(map(repr, only))} in its name" if only else ""
-    raise KernweaveError(f"{corpus} has no kernel of {LEAST_ELEMENTS:,} elements or more{matching}")
 
 
 def _publish(
@@ -97,7 +79,7 @@ def main() -> int:
     _check_tools()
     if arguments.json:
         check_destination(arguments.json, "")
-    paths, threads = _choose(arguments.corpus, arguments.only), arguments.threads
+    paths, threads = large_kernels(arguments.corpus, arguments.only), arguments.threads
     rows, failed, bandwidth = [], [], measure_peaks(threads)[1]
     with closing(Processes()) as processes:
         for path in paths:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from benchmarks.akg.kernel import Kernel
 from benchmarks.akg.reference import evaluate
-from benchmarks.akg.torch_source import torch_source
+from benchmarks.akg.torch_source import torch_function, torch_operand
 from kernweave.tools.engine_process import Call, Feeds, Opener
 
 
@@ -37,16 +36,10 @@ def torch_native(job: dict[str, Any], feeds: Feeds, plain: bool = False) -> tupl
     warnings.filterwarnings("ignore", "Torchinductor does not support code generation for complex")
     kernel = Kernel.read(Path(job["model"]))
 
-    def shared(array: np.ndarray) -> Any:
-        tensor = torch.from_numpy(array.view(np.int32) if array.dtype == np.uint32 else array)
-        return torch.view_as_real(tensor) if plain and tensor.is_complex() else tensor
-
     def open_model() -> Call:
-        scope = {"torch": torch, "F": torch.nn.functional, "inf": math.inf, "nan": math.nan}
-        exec(torch_source(kernel, plain), scope)
         torch.compiler.reset()
-        compiled = torch.compile(scope["kernel"], fullgraph=True, dynamic=False)
-        return partial(compiled, *(shared(feeds[x.name]) for x in kernel.inputs))
+        compiled = torch.compile(torch_function(kernel, plain), fullgraph=True, dynamic=False)
+        return partial(compiled, *(torch_operand(feeds[x.name], plain) for x in kernel.inputs))
 
     return str(torch.__version__), open_model
 

@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -98,7 +99,7 @@ def _environment(threads: int) -> dict[str, str]:
     }
 
 
-def _error(found: np.ndarray, expected: np.ndarray) -> float:
+def output_error(found: np.ndarray, expected: np.ndarray) -> float:
     """The worst relative error of any piece, which is stricter than the whole's, and quicker."""
     if expected.dtype.kind in "cu" and found.nbytes == expected.nbytes:
         found = found.ravel().view(expected.dtype).reshape(expected.shape)  # from pairs or int32
@@ -110,6 +111,11 @@ def _error(found: np.ndarray, expected: np.ndarray) -> float:
     got, want = (np.array_split(x.ravel().view(x.real.dtype), count) for x in (found, expected))
     pairs = zip(got, want, strict=True)
     return max((relative_error(a, b) for a, b in pairs if a.tobytes() != b.tobytes()), default=0.0)
+
+
+def tolerance(kernel: Kernel) -> float:
+    """AKG's own for float16: inductor keeps intermediates in float32, unrounded."""
+    return 5e-3 if any(x.dtype == np.float16 for x in kernel.tensors()) else 1e-4
 
 
 def measure(
@@ -136,14 +142,12 @@ def measure(
 
     progress("checking", 0, 1)
     outputs, updated = evaluate(kernel, feeds)
-    # AKG's own tolerance for float16: inductor keeps intermediates in float32, unrounded.
-    tolerance = 5e-3 if any(x.dtype == np.float16 for x in kernel.tensors()) else 1e-4
     errors = {}
     for name, result in results.items():
         produced = kernel.outputs if name == OURS else kernel.real_outputs
         expected = [*(outputs[x.name] for x in produced), *updated.values()]
-        errors[name] = max(_error(*pair) for pair in zip(result.outputs, expected, strict=True))
-        if not errors[name] <= tolerance:
+        errors[name] = max(starmap(output_error, zip(result.outputs, expected, strict=True)))
+        if not errors[name] <= tolerance(kernel):
             raise KernweaveError(f"{name} differs from the reference by {errors[name]:.1e}")
 
     best = min(forms, key=lambda name: results[OURS].speed_over(results[name]).median)

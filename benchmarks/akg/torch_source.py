@@ -6,6 +6,10 @@ tracing touches becomes a guard that each call has to check.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from benchmarks.akg.kernel import ASSIGNMENTS, NZ, Kernel, Op, Tensor
@@ -124,7 +128,8 @@ def _expression(op: Op, operands: list[str], plain: bool) -> str:
         case "UnPadAkg":
             return _cropped(x, shape)
         case "OneHot":
-            hot = f"{x}[..., None] == torch.arange({op.integers('depth')[0]}, dtype={x}.dtype)"
+            classes = f"torch.arange({op.integers('depth')[0]}, dtype={x}.dtype, device={x}.device)"
+            hot = f"{x}[..., None] == {classes}"
             axis = int(op.attrs.get("axis", -1))
             return f"torch.where({hot}, {operands[1]}, {operands[2]}).movedim(-1, {axis})"
         case "TransData" if op.result.format == NZ:
@@ -142,7 +147,7 @@ def _expression(op: Op, operands: list[str], plain: bool) -> str:
     raise NotImplementedError(f"no PyTorch form of {op.name!r}")
 
 
-def torch_source(kernel: Kernel, plain: bool) -> str:
+def torch_source(kernel: Kernel, plain: bool, device: str = "cpu") -> str:
     """`def kernel(*inputs)`, which returns the real outputs, dense.
 
     With `plain`, products are computed in float32 and complex numbers are pairs of floats.
@@ -158,7 +163,7 @@ def torch_source(kernel: Kernel, plain: bool) -> str:
             number = np.asarray(tensor.value, tensor.dtype).item()
             if op.name in _OPERATORS and any(x.value is None for x in op.operands):
                 return f"({number})"
-            return f"torch.full((), {number}, dtype={_dtype(tensor)})"
+            return f"torch.full((), {number}, dtype={_dtype(tensor)}, device={device!r})"
         return shaped(tensor, shape_in(op, tensor) if op.name in BINARY else tensor.shape)
 
     lines = []
@@ -176,3 +181,20 @@ def torch_source(kernel: Kernel, plain: bool) -> str:
     outputs = ", ".join(f"{shaped(x, x.shape)}.contiguous()" for x in kernel.real_outputs)
     head = f"def kernel({', '.join(defined[x.name][0] for x in kernel.inputs)}):"
     return "\n    ".join([head, *lines, f"return [{outputs}]"])
+
+
+def torch_function(kernel: Kernel, plain: bool, device: str = "cpu") -> Callable[..., Any]:
+    import torch
+
+    scope = {"torch": torch, "F": torch.nn.functional, "inf": math.inf, "nan": math.nan}
+    exec(torch_source(kernel, plain, device), scope)
+    function: Callable[..., Any] = scope["kernel"]
+    return function
+
+
+def torch_operand(array: np.ndarray, plain: bool) -> Any:
+    """An input as the function takes it, in the array's own memory."""
+    import torch
+
+    tensor = torch.from_numpy(array.view(np.int32) if array.dtype == np.uint32 else array)
+    return torch.view_as_real(tensor) if plain and tensor.is_complex() else tensor

@@ -1,0 +1,1 @@
+"""The CUDA back end against PyTorch on the same GPU: `python -m benchmarks.cuda`."""
