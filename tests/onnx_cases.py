@@ -9,11 +9,6 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from kernweave.frontends.onnx.registry import CONVERTERS, OLDEST_OPSET
-
-# Their tests declare opset 10, and they have not changed since.
-UNCHANGED = {"ConvInteger", "MatMulInteger", "QLinearConv"}
-
 
 @dataclass(frozen=True)
 class Case:
@@ -25,7 +20,10 @@ class Case:
     atol: float
 
     def check(self, outputs):
-        for got, want in zip(outputs.values(), self.expected, strict=True):
+        for got, want in zip(*map(_flat, (outputs.values(), self.expected)), strict=True):
+            if want is None or isinstance(want, int):
+                assert got is want or got == want, self.name
+                continue
             assert (got.dtype, got.shape) == (want.dtype, want.shape), self.name
             if "float" not in want.dtype.name or want.dtype.itemsize == 1:
                 exact = np.float32 if want.dtype.isbuiltin != 1 else want.dtype
@@ -39,13 +37,19 @@ class Case:
             np.testing.assert_allclose(got, want, rtol, atol, err_msg=self.name)
 
 
+def _flat(values):
+    """A sequence becomes its length and its tensors."""
+    return [y for x in values for y in ([len(x), *x] if isinstance(x, list) else [x])]
+
+
 def _array(value):
+    if isinstance(value, list):
+        return list(map(_array, value))
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
 @functools.cache
 def node_cases():
-    """Every case that uses only supported operators."""
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings():
@@ -53,12 +57,9 @@ def node_cases():
         collected = collect_testcases()
     cases = []
     for test in collected:
-        if all(node.op_type in CONVERTERS for node in test.model.graph.node):
-            if all(node.op_type in UNCHANGED for node in test.model.graph.node):
-                test.model.opset_import[0].version = OLDEST_OPSET
-            inputs, outputs = (list(map(_array, arrays)) for arrays in test.data_sets[0])
-            feeds = {x.name: array for x, array in zip(test.model.graph.input, inputs, strict=True)}
-            cases.append(Case(test.name, test.model, feeds, outputs, test.rtol, test.atol))
+        inputs, outputs = (list(map(_array, arrays)) for arrays in test.data_sets[0])
+        feeds = {x.name: array for x, array in zip(test.model.graph.input, inputs, strict=True)}
+        cases.append(Case(test.name, test.model, feeds, outputs, test.rtol, test.atol))
     return cases
 
 

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -15,14 +16,18 @@ from kernweave.artifact.container import MAGIC, atomic_write, is_artifact, open_
 from kernweave.backend.emit import Progress, write_program, write_ptx
 from kernweave.errors import ModelError, TableError, UnsupportedError
 from kernweave.frontends.formats import ModelFile, open_model_file
-from kernweave.frontends.imported import Imported
+from kernweave.frontends.imported import Imported, NeedsCall
 from kernweave.frontends.sources import locate
+from kernweave.ir.control import is_segmented
 from kernweave.ir.graph import Graph
+from kernweave.ir.segments import split
+from kernweave.passes.narrowing import check_kept_layers, is_layer
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision import FULL, Precision
-from kernweave.plan.program import Program, plan_program
+from kernweave.plan.program import Program, SegmentedProgram, plan_program
 from kernweave.runtime.model import Model, model_of
 from kernweave.runtime.threads import thread_count
+from kernweave.specialising import SpecialisingModel
 from kernweave.tables.schedules import TableSchedules
 from kernweave.tables.table import Table
 from kernweave.target import GPUS, Target, host_processor, missing_features, resolve_target
@@ -51,6 +56,26 @@ def _plan(
     program = plan_program(graph, target, schedules)
     progress("Optimising", 2, 2)
     return program
+
+
+def _plan_all(
+    graph: Graph,
+    target: Target,
+    precision: Precision,
+    schedules: TableSchedules | None,
+    progress: Progress,
+) -> Program | SegmentedProgram:
+    if not is_segmented(graph):
+        return _plan(graph, target, precision, schedules, progress)
+    manifest, segments = split(graph)
+    check_kept_layers([x for part in segments for x in part.nodes if is_layer(x)], precision)
+    programs: list[Program] = []
+    for part in segments:
+        progress("Optimising", len(programs), len(segments))
+        kept = {x for node in part.nodes if is_layer(node) for x in precision.patterns_for(node)}
+        own = replace(precision, keep_float=tuple(sorted(kept)))
+        programs.append(_plan(part, target, own, schedules, _silent))
+    return SegmentedProgram(target, manifest, programs)
 
 
 def _schedules(table: Any, model: ModelFile, target: str, threads: int) -> TableSchedules | None:
@@ -134,8 +159,12 @@ class Compilation:
     def plan(self, graph: Graph) -> Program:
         return _plan(graph, self.target, self._precision, self.schedules, self.progress)
 
-    def write(self, file: BinaryIO, program: Program | None = None) -> None:
-        write_program(program or self.plan(self.convert().graph), file, self.progress)
+    def plan_all(self) -> Program | SegmentedProgram:
+        how = self.target, self._precision, self.schedules, self.progress
+        return _plan_all(self.convert().graph, *how)
+
+    def write(self, file: BinaryIO, program: Program | SegmentedProgram | None = None) -> None:
+        write_program(program or self.plan_all(), file, self.progress)
 
     def load(self, program: Program | None = None) -> Model:
         """From the cache, which is filled first if need be."""
@@ -153,7 +182,7 @@ class Compilation:
 def compile_graph(
     graph: Graph, threads: int | None = None, target: str = "cpu", precision: Precision = FULL
 ) -> Model:
-    program = _plan(graph, runnable_target(target), precision, None, _silent)
+    program = _plan_all(graph, runnable_target(target), precision, None, _silent)
     return model_of(uncached(partial(write_program, program, progress=_silent)), threads)
 
 
@@ -188,8 +217,14 @@ def compile_file(
     table: Any,
     precision: Precision,
 ) -> Model:
-    runnable_target(target)
-    return Compilation(model, shapes, threads, target, progress, table, precision).load()
+    def load(file: ModelFile) -> Model:
+        return Compilation(file, shapes, threads, target, progress, table, precision).load()
+
+    name = runnable_target(target).name
+    try:
+        return load(model)
+    except NeedsCall as need:
+        return SpecialisingModel(model, need, load, name, thread_count(threads))
 
 
 def build_artifact(
@@ -209,9 +244,13 @@ def build_artifact(
         raise UnsupportedError(f"{found.label} is already compiled")
     model = open_model_file(found)
     compilation = Compilation(model, shapes, threads, target, progress, table, precision)
-    program = compilation.plan(compilation.convert().graph)
+    program = compilation.plan_all()
     if ptx_folder:
-        write_ptx(program, ptx_folder, compilation.progress)
+        write_ptx(
+            [program] if isinstance(program, Program) else program.segments,
+            ptx_folder,
+            compilation.progress,
+        )
     if path:
         with atomic_write(Path(path)) as file:
             compilation.write(file, program)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -95,7 +95,7 @@ class Signature:
         None of them overlaps an updated input.
         """
         self.check_names(feeds)
-        arrays = {port.name: _array(port, feeds[port.name]) for port in self.inputs}
+        arrays = {port.name: checked_array(port, feeds[port.name]) for port in self.inputs}
         for name in self.updated:
             given = feeds[name]
             if not isinstance(given, np.ndarray) or not given.flags.writeable:
@@ -139,14 +139,7 @@ class Signature:
             value = int(by_name[symbol.input].flat[symbol.position])
             sizes[symbol.name] = max(-LARGEST_SIZE, min(value, LARGEST_SIZE))
             origin[symbol.name] = f"a value of input {symbol.input!r}"
-        for rule in self.requirements:
-            gap = symbolic.evaluate(rule.gap, sizes.__getitem__)
-            if gap < 0 or (gap > 0 and rule.relation == "=="):
-                used = sorted(map(str, symbolic.symbols_of(rule.gap)))
-                given = ", ".join(f"{name} = {sizes[name]} ({origin[name]})" for name in used)
-                raise InputError(
-                    f"{rule.reason}: needs {rule.left} {rule.relation} {rule.right}, but {given}"
-                )
+        check_requirements(self.requirements, sizes, origin)
         return sizes
 
     def to_json(self) -> dict[str, Any]:
@@ -169,7 +162,7 @@ class Signature:
     def from_json(data: dict[str, Any]) -> Signature:
         def ports(items: list[Any]) -> tuple[Port, ...]:
             return tuple(
-                Port(name, _dtype_named(dtype), tuple(map(symbolic.from_json, shape)))
+                Port(name, dtype_named(dtype), tuple(map(symbolic.from_json, shape)))
                 for name, dtype, shape in items
             )
 
@@ -192,7 +185,22 @@ def shared_updates(first: str, second: str) -> InputError:
     )
 
 
-def _dtype_named(name: str) -> np.dtype[Any]:
+def check_requirements(
+    rules: Iterable[Requirement], sizes: Mapping[str, int], origin: Mapping[str, str]
+) -> None:
+    for rule in rules:
+        gap = symbolic.evaluate(rule.gap, sizes.__getitem__)
+        if gap < 0 or (gap > 0 and rule.relation == "=="):
+            used = sorted(map(str, symbolic.symbols_of(rule.gap)))
+            given = ", ".join(
+                f"{name} = {sizes[name]} ({origin.get(name, 'known at run time')})" for name in used
+            )
+            raise InputError(
+                f"{rule.reason}: needs {rule.left} {rule.relation} {rule.right}, but {given}"
+            )
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
     if not hasattr(np, name):
         importlib.import_module("ml_dtypes")  # teaches NumPy the narrow types
     return np.dtype(name)
@@ -203,10 +211,10 @@ def cache_dtype_named(dtype: Any) -> np.dtype[Any]:
     name = getattr(dtype, "name", getattr(dtype, "__name__", dtype))
     if not isinstance(name, str) or name not in _CACHE_DTYPES:
         raise InputError(f"a cache's dtype is one of {', '.join(_CACHE_DTYPES)}, not {dtype!r}")
-    return _dtype_named(name)
+    return dtype_named(name)
 
 
-def _array(port: Port, value: Any) -> np.ndarray:
+def checked_array(port: Port, value: Any) -> np.ndarray:
     if type(value) is np.ndarray and value.dtype == port.dtype and value.flags.carray:
         return value
     try:

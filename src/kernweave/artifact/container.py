@@ -88,6 +88,7 @@ class Artifact:
     objects: list[bytes]
     mapping: mmap.mmap
     weights_start: int
+    weights_end: int | None = None  # for one segment of several
 
 
 def read_artifact(file: BinaryIO, label: str) -> Artifact:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -14,10 +15,11 @@ from kernweave.backend.codegen import Modules, compile_functions
 from kernweave.backend.dispatch import entry_points
 from kernweave.backend.launches import with_launches
 from kernweave.backend.pool import pool_functions
-from kernweave.plan.program import Program, Step, StoredWeight
+from kernweave.kernels.emitter import aligned
+from kernweave.plan.program import Program, SegmentedProgram, Step, StoredWeight
 from kernweave.streaming import in_order
-from kernweave.symbolic import to_json
-from kernweave.target import TARGETS
+from kernweave.symbolic import estimate, to_json
+from kernweave.target import TARGETS, Target
 
 Progress: TypeAlias = Callable[[str, int, int], None]  # stage, done, total
 
@@ -40,17 +42,17 @@ def _describe(step: Step) -> dict[str, Any]:
     }
 
 
+def _describe_target(target: Target) -> dict[str, Any]:
+    return {"name": target.name, "architecture": target.architecture, "features": target.features}
+
+
 def compile_program(
     program: Program, report: Callable[[int, int], None] | None = None
 ) -> tuple[dict[str, Any], list[bytes]]:
     """The manifest and the object code."""
     target = program.target
     manifest = {
-        "target": {
-            "name": target.name,
-            "architecture": target.architecture,
-            "features": target.features,
-        },
+        "target": _describe_target(target),
         "signature": program.signature.to_json(),
         "steps": [_describe(step) for step in program.steps],
         "table_notes": program.table_notes,
@@ -63,24 +65,48 @@ def compile_program(
     return manifest | {"pool_objects": len(pool)}, [*pool, *code]
 
 
-def write_program(program: Program, file: BinaryIO, progress: Progress) -> None:
-    manifest, objects = compile_program(program, partial(progress, "Compiling kernels"))
+def _joined(
+    whole: SegmentedProgram, report: Callable[[int, int], None]
+) -> tuple[dict[str, Any], list[bytes], list[tuple[StoredWeight, int]]]:
+    """Equal objects are stored once."""
+    numbers: dict[bytes, int] = {}
+    parts, weights, start = [], [], 0
+    for done, program in enumerate(whole.segments, 1):
+        manifest, objects = compile_program(program)
+        weights += [(weight, start + offset) for weight, offset in program.weights.items()]
+        end = max([start, *(offset + estimate(aligned(x.size)) for x, offset in weights[-1:])])
+        own = [numbers.setdefault(code, len(numbers)) for code in objects]
+        parts.append(manifest | {"own_objects": own, "weights": [start, end]})
+        start = end
+        report(done, len(whole.segments))
+    common = {"target": _describe_target(whole.target), "table_notes": whole.table_notes}
+    return whole.manifest | common | {"segments": parts}, list(numbers), weights
+
+
+def write_program(program: Program | SegmentedProgram, file: BinaryIO, progress: Progress) -> None:
+    if isinstance(program, Program):
+        manifest, objects = compile_program(program, partial(progress, "Compiling kernels"))
+        placed = list(program.weights.items())
+    else:
+        manifest, objects, placed = _joined(program, partial(progress, "Compiling segments"))
 
     def weights() -> Iterator[tuple[int, np.ndarray]]:
-        arrays = in_order(StoredWeight.array, program.weights, lambda weight: weight.size)
-        for done, (offset, array) in enumerate(
-            zip(program.weights.values(), arrays, strict=True), 1
-        ):
+        arrays = in_order(StoredWeight.array, (x for x, _ in placed), lambda weight: weight.size)
+        for done, ((_, offset), array) in enumerate(zip(placed, arrays, strict=True), 1):
             yield offset, array
-            progress("Packing weights", done, len(program.weights))
+            progress("Packing weights", done, len(placed))
 
     write_artifact(file, manifest, objects, weights())
 
 
-def write_ptx(program: Program, folder: Path, progress: Progress) -> None:
+def write_ptx(programs: Sequence[Program], folder: Path, progress: Progress) -> None:
     """A file for each distinct kernel, named after the first step that runs it."""
-    manifest, objects = compile_program(program, partial(progress, "Compiling kernels"))
-    firsts = {x["launch"]["module"]: n for n, x in reversed(list(enumerate(manifest["steps"])))}
-    for module, number in firsts.items():
-        with atomic_write(folder / f"{number:04}_{program.steps[number].kernel.kind}.ptx") as file:
-            file.write(objects[module])
+    names: dict[bytes, str] = {}
+    numbers = itertools.count()
+    for program in programs:
+        manifest, objects = compile_program(program, partial(progress, "Compiling kernels"))
+        for step, number in zip(manifest["steps"], numbers, strict=False):
+            names.setdefault(objects[step["launch"]["module"]], f"{number:04}_{step['name']}.ptx")
+    for code, name in names.items():
+        with atomic_write(folder / name) as file:
+            file.write(code)

@@ -228,9 +228,11 @@ def open_model(
         return kernweave.load(workload.path, threads=threads)
     from kernweave.compiler import compile_source
     from kernweave.passes.precision import Precision
+    from kernweave.specialising import SpecialisingModel
 
     narrow = Precision.of(precision, keep_float)
     with progress_bar() as progress:
         model = compile_source(workload.source, shapes, threads, target, progress, table, narrow)
-    print_table_notes(model._artifact.manifest["table_notes"])
+    if not isinstance(model, SpecialisingModel):
+        print_table_notes(model._artifact.manifest["table_notes"])
     return model

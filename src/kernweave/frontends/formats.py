@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from kernweave.frontends.dispatch.metadata import Metadata, read_metadata
 from kernweave.frontends.imported import Imported
 from kernweave.frontends.sources import Source
 from kernweave.json_fields import looks_like_json
+from kernweave.signature import TensorSpec
 
 if TYPE_CHECKING:
     from kernweave.frontends.decoder.model import DecoderModel
@@ -30,6 +31,9 @@ class ModelFile:
     description: Description | None = None
     dispatch: DispatchModel | None = None
     decoder: DecoderModel | None = None
+    # For a model that needs a call: its declared ports, and itself given what a call has shown.
+    declared: Callable[[], tuple[list[TensorSpec], list[TensorSpec]]] | None = None
+    specialised: Callable[[Mapping[str, Any], str], ModelFile] | None = None  # also takes a key
 
 
 def _open_description(source: Source) -> ModelFile:
@@ -66,7 +70,7 @@ def open_decoder(config: Source) -> ModelFile:
 
 
 def _open_onnx(source: Source) -> ModelFile:
-    from kernweave.frontends.onnx.importer import import_onnx
+    from kernweave.frontends.onnx.importer import declared_ports, import_onnx
     from kernweave.frontends.onnx.reader import OnnxFile
 
     file = OnnxFile(source)
@@ -76,7 +80,13 @@ def _open_onnx(source: Source) -> ModelFile:
         name: [axis.dim_param for axis in kind.shape.dim] if kind.HasField("shape") else None
         for name, kind in types.items()
     }
-    return ModelFile(axis_names, file.contents, partial(import_onnx, file))
+
+    def specialised(given: Mapping[str, Any], key: str) -> ModelFile:
+        convert = partial(import_onnx, file, given=given)
+        return ModelFile(axis_names, lambda: [*file.contents(), key.encode()], convert)
+
+    whole = ModelFile(axis_names, file.contents, partial(import_onnx, file))
+    return replace(whole, declared=partial(declared_ports, file), specialised=specialised)
 
 
 def open_model_file(source: Source) -> ModelFile:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernweave.errors import ModelError
+from kernweave.errors import ModelError, UnsupportedError
 from kernweave.ir.graph import Graph, Node
 
 
@@ -28,8 +28,32 @@ def check_fixed_shapes(declared: Mapping[str, tuple[int, ...]], shapes: Mapping[
 
 def refusal(places: Mapping[str, Sequence[str]]) -> str:
     """One message for all that is unsupported, given where each thing occurs."""
-    lines = [
+    return f"Kernweave does not support{_listed(places)}"
+
+
+def _listed(places: Mapping[str, Sequence[str]]) -> str:
+    return "".join(
         f"\n  {reason}: {names[0]!r}" + (f" and {len(names) - 1} more" if names[1:] else "")
         for reason, names in places.items()
-    ]
-    return f"Kernweave does not support{''.join(lines)}"
+    )
+
+
+class NeedsCall(UnsupportedError):
+    """The graph depends on more than the inputs' types, so only a call can settle it.
+
+    A call shows an array for each input among `values`; and a dtype and a shape, a list of them or
+    None for each that is `structured` or, with `sizes`, for all.
+    """
+
+    def __init__(
+        self,
+        places: Mapping[str, Sequence[str]],
+        structured: Collection[str],
+        values: set[str],
+        sizes: bool,
+    ) -> None:
+        super().__init__(
+            "this model is compiled as it is called, and so can only be run, because it has"
+            + _listed(places)
+        )
+        self.structured, self.values, self.sizes = structured, values, sizes

@@ -12,19 +12,30 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.errors import InputError, ModelError, check
+from kernweave.errors import InputError, ModelError, UnsupportedError, check
 from kernweave.ir.elementwise import ELEMENTWISE
-from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, DType, Graph, Node, Weight, ancestors
+from kernweave.ir.graph import (
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    Graph,
+    Measured,
+    Node,
+    Weight,
+    ancestors,
+)
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.narrow import BFLOAT16, INT8, NIBBLES, limits_of
 from kernweave.ir.ops import OPS, STRUCTURED
-from kernweave.ir.size_folding import fold_sizes, has_symbols
+from kernweave.ir.size_folding import fold_sizes, has_symbols, known_sizes
 from kernweave.signature import Requirement, ValueSymbol
-from kernweave.symbolic import Dim, Shape, is_nonnegative, product, terms_of
+from kernweave.symbolic import Dim, Shape, Symbol, is_nonnegative, product, terms_of
 
 # Larger constant expressions stay unevaluated until their weights are written.
 EAGER_ELEMENTS = 1 << 13
+_NEVER_STATIC = frozenset(["input", "sizes", "copy", "entropy", "if", "loop"])
 
 
 def scalar_of(node: Node) -> float | None:
@@ -45,7 +56,9 @@ def _complexity(size: Dim) -> int:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "$") -> None:
+        self.prefix, self._nested = prefix, 0  # keeps the names that it makes up apart from others'
+        self.measurements: dict[str, Measured] = {}
         self.sources: tuple[str, ...] = ()  # stamped on each new node
         self.inputs: dict[str, Node] = {}
         self.requirements: dict[tuple[Dim, str], Requirement] = {}
@@ -56,13 +69,13 @@ class Builder:
     def graph(self, outputs: dict[str, Node]) -> Graph:
         requirements = tuple(self.requirements.values())
         graph = Graph(self.inputs, outputs, requirements, tuple(self.value_symbols.values()))
-        return replace(graph, narrow_sources=self.narrow_sources)
+        return replace(graph, narrow_sources=self.narrow_sources, measured=self.measurements)
 
     def emit(self, op: str, *inputs: Node, **attrs: Any) -> Node:
         key = (op, inputs, tuple(sorted(attrs.items())))
         if key not in self._nodes:
             dtype, shape = OPS[op].rule(*inputs, **attrs)
-            static = op not in ("input", "sizes", "copy") and all(x.static for x in inputs)
+            static = op not in _NEVER_STATIC and all(x.static for x in inputs)
             static = static and not has_symbols((shape, *attrs.values()))
             node = Node(op, inputs, attrs, dtype, shape, self.sources, static)
             self._nodes[key] = self._simplified(node) or self._folded(node) or node
@@ -181,6 +194,42 @@ class Builder:
         if not has_symbols(flat):
             return self.constant(array.astype(np.int64).astype(dtype))
         return self.emit("sizes", values=flat, dtype=dtype, shape=array.shape)
+
+    def measured(self, x: Node, signed: bool = False) -> list[Dim]:
+        """An integer tensor's elements as sizes. Unless they are known, a segment ends here."""
+        if (known := known_sizes(x)) is not None:
+            for size in () if signed else known.flat:
+                self.require(size, ">=", 0, "a size cannot be negative")
+            return list(known.flat)
+        if not isinstance(x.size, int) or x.dtype.kind not in "iu":
+            raise UnsupportedError(f"sizes that come from a tensor of {x.dtype}{list(x.shape)}")
+        earlier = (own for own in self.measurements.values() if own.node is x and not own.of_shape)
+        names = [own.name for own in earlier if own.is_signed == signed]
+        for position in range(len(names), x.size):
+            names.append(name := f"{self.prefix}size{len(self.measurements)}")
+            self.measurements[name] = Measured(name, x, position, False, signed)
+        return [Symbol(name, signed=signed).expr for name in names]
+
+    def arriving(self, op: str, *inputs: Node, shape: Sequence[Dim | None], **attrs: Any) -> Node:
+        """A tensor that comes from elsewhere. Each size that is None shows only when it arrives."""
+        first = len(self.measurements)
+        axes = [axis for axis, size in enumerate(shape) if size is None]
+        names = {axis: f"{self.prefix}size{number}" for number, axis in enumerate(axes, first)}
+        sizes = tuple(Symbol(names[a]).expr if n is None else n for a, n in enumerate(shape))
+        node = self.emit(op, *inputs, shape=sizes, **attrs)
+        self.measurements |= {x: Measured(x, node, axis, True, False) for axis, x in names.items()}
+        return node
+
+    def entropy(self) -> Node:
+        """An int64 that is drawn afresh in each call."""
+        return self.emit("entropy")
+
+    def nested(self) -> Builder:
+        """For a graph within this one."""
+        self._nested += 1
+        inner = Builder(f"{self.prefix}{self._nested}.")
+        inner.sources, inner.narrow_sources = self.sources, self.narrow_sources
+        return inner
 
     def iota(self, shape: Shape, axis: int) -> Node:
         """Each element's own index along `axis`."""

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from kernweave.script import Layout
 from kernweave.signature import Port, Requirement, Signature, ValueSymbol
 from kernweave.symbolic import Dim, Shape, product
 
@@ -65,7 +66,19 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None)
     return sorted(seen, key=lambda node: node.serial)
 
 
-@dataclass
+@dataclass(frozen=True)
+class Measured:
+    """A symbol whose value is an element of a tensor or, for one that comes from outside the
+    graph or out of a control node, the size of an axis."""
+
+    name: str
+    node: Node
+    position: int
+    of_shape: bool
+    is_signed: bool
+
+
+@dataclass(eq=False)
 class Graph:
     """Whatever the outputs and updates depend on. Dead code has no place to live."""
 
@@ -78,6 +91,8 @@ class Graph:
     placeholders: frozenset[str] = frozenset()  # outputs that are all zeros, and take no memory
     # The source nodes that the model declares in a narrow float, though they compute in float32.
     narrow_sources: dict[str, DType] = field(default_factory=dict)
+    measured: dict[str, Measured] = field(default_factory=dict)
+    layout: Layout | None = None  # of the outputs, unless all are plain tensors
 
     @property
     def results(self) -> list[Node]:

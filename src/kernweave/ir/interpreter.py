@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kernweave.errors import InputError
+from kernweave.ir.control import is_segmented, live_nodes
 from kernweave.ir.graph import Graph, Node, ancestors
 from kernweave.ir.ops import OPS, IndexOutOfRange, Window
-from kernweave.symbolic import Expr, evaluate
+from kernweave.looping import run_loop
+from kernweave.script import arranged, size_in
+from kernweave.signature import check_requirements
+from kernweave.symbolic import Expr, evaluate, symbols_of
 
 
 def _concrete(value: Any, sizes: Mapping[str, int]) -> Any:
@@ -68,10 +73,46 @@ def static_value(node: Node) -> np.ndarray:
     return evaluate_nodes([node])[0]
 
 
+def _inner(
+    graph: Graph, outer: Mapping[str, int], inputs: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """The results of a graph whose sizes may come from its data, and which may hold others."""
+    feeds, sizes = dict(zip(graph.inputs, inputs, strict=True)), dict(outer)
+    sizes |= {
+        x.name: size_in(feeds[x.input], x.position, False, True, "") for x in graph.value_symbols
+    }
+    values: dict[Node, Any] = {}
+    unchecked, (nodes, measured) = list(graph.requirements), live_nodes(graph)
+    for node in nodes:
+        if due := [x for x in unchecked if all(y.name in sizes for y in symbols_of(x.gap))]:
+            check_requirements(due, sizes, {})
+            unchecked = [x for x in unchecked if x not in due]
+        operands, source = [values[x] for x in node.inputs], ", ".join(node.sources)
+        if node.op == "if":
+            values[node] = _inner(node.attrs["graphs"][not operands[0].item()], sizes, operands[1:])
+        elif node.op == "loop":
+            empties = [np.zeros(_concrete(shape, sizes), t) for t, shape in node.attrs["empties"]]
+            body = partial(_inner, node.attrs["graphs"][0], sizes)
+            values[node] = run_loop(body, operands, node.attrs["carried"], empties, source)
+        elif node.op == "result":
+            values[node] = operands[0][node.attrs["number"]]
+        elif node.op == "input":
+            values[node] = feeds[node.attrs["name"]]
+        else:
+            values[node] = _apply(node, operands, sizes, feeds)
+        for x in (graph.measured[name] for name in measured if graph.measured[name].node is node):
+            sizes[x.name] = size_in(values[node], x.position, x.of_shape, x.is_signed, source)
+    check_requirements(unchecked, sizes, {})
+    return [values[node] for node in graph.results]
+
+
 def interpret(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The outputs. As in a compiled model, updated inputs are overwritten."""
     signature = graph.signature
     arrays = signature.arrays(feeds)
+    if is_segmented(graph):
+        results = _inner(graph, replace(signature, requirements=()).bind(arrays), arrays)
+        return arranged(dict(zip(graph.outputs, results, strict=True)), graph.layout)
     checked = dict(zip(graph.inputs, arrays, strict=True))
     roots = [*graph.outputs.values(), *graph.updates.values()]
     values = evaluate_nodes(roots, signature.bind(arrays), checked)

@@ -15,13 +15,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernweave.errors import ModelError, check
-from kernweave.ir import decoding, scanning, scattering
+from kernweave.ir import decoding, ordering, scanning, scattering
 from kernweave.ir.bounds import IndexOutOfRange as IndexOutOfRange
 from kernweave.ir.bounds import check_range
 from kernweave.ir.decoding import Array, Sizes, Typed
 from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS, identity_of
 from kernweave.ir.graph import BOOL, FLOAT16, FLOAT32, INT64, DType, Node, Weight
 from kernweave.ir.narrow import BFLOAT16, INT8, INT16, INT32, UINT8
+from kernweave.script import fresh_entropy
 from kernweave.symbolic import Dim, Shape, ceil_div, product, total
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
@@ -32,7 +33,7 @@ VIEWS = frozenset(["reshape", "transpose", "slice", "broadcast"])
 STRUCTURED = frozenset(
     ["matmul", "conv", "pool", "attention", "to_tiles", "from_tiles"]
     + ["top_k", "block_scores", "causal_attention", "delta_scan", "routed_matmul"]
-    + ["scan", "scatter"]
+    + ["scan", "scatter", "row_order", "suppress"]
 )
 
 
@@ -44,6 +45,10 @@ class Op:
 
 def _declared(*, dtype: DType, shape: Shape, **_: Any) -> Typed:
     return dtype, shape
+
+
+def _declared_elsewhere(*_: Any, **attrs: Any) -> Array:
+    raise AssertionError("control flow is the interpreter's own")
 
 
 def _constant(out: Sizes, *, data: bytes | Weight, dtype: DType, shape: Shape) -> Array:
@@ -383,6 +388,10 @@ OPS: dict[str, Op] = {
     "constant": Op(_declared, _constant),
     "sizes": Op(_declared, lambda out, *, values, **_: np.array(values, INT64).reshape(out)),
     "iota": Op(lambda *, length: (INT64, (length,)), lambda out, *, length: np.arange(length)),
+    "entropy": Op(lambda: (INT64, ()), lambda out: fresh_entropy()),
+    # The interpreter runs the inner graphs, and gives a control node the list of their results.
+    **dict.fromkeys(("if", "loop"), Op(lambda *operands, **_: (FLOAT32, ()), _declared_elsewhere)),
+    "result": Op(lambda control, **own: _declared(**own), _declared_elsewhere),
     "reshape": Op(_reshape_rule, lambda out, x, **_: x.reshape(out)),
     "transpose": Op(_transpose_rule, lambda out, x, *, perm: x.transpose(perm)),
     "broadcast": Op(_broadcast_rule, lambda out, x, **_: np.broadcast_to(x, out)),
@@ -402,7 +411,9 @@ OPS: dict[str, Op] = {
     "scan": Op(scanning.scan_rule, scanning.scan),
     "scatter": Op(scattering.scatter_rule, scattering.scatter),
     "overlay": Op(decoding.overlay_rule, decoding.overlay),
-    "top_k": Op(decoding.top_k_rule, decoding.top_k),
+    "top_k": Op(ordering.top_k_rule, ordering.top_k),
+    "row_order": Op(ordering.row_order_rule, ordering.row_order),
+    "suppress": Op(ordering.suppress_rule, ordering.suppress),
     "block_scores": Op(decoding.block_scores_rule, decoding.block_scores),
     "causal_attention": Op(decoding.causal_attention_rule, decoding.causal_attention),
     "delta_scan": Op(decoding.delta_scan_rule, decoding.delta_scan),

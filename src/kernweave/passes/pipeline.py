@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from kernweave.ir.control import need_one_segment
 from kernweave.ir.graph import Graph
 from kernweave.passes.algebra import fold_scales, merge_projections, use_reciprocals
 from kernweave.passes.attention import find_attention
@@ -38,6 +39,7 @@ def passes_for(target: Target, precision: Precision = FULL) -> list[Pass]:
 
 
 def optimise(graph: Graph, target: Target, precision: Precision = FULL) -> Graph:
+    need_one_segment(graph)
     for transform in passes_for(target, precision):
         graph = transform(graph)
     return graph

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -72,6 +72,17 @@ class Program:
     arena: Arena
     weights: dict[StoredWeight, int]  # offsets, in the order of first use
     table_notes: Sequence[str] = ()  # what a tuning table gave, and why anything was left
+
+
+@dataclass(frozen=True)
+class SegmentedProgram:
+    target: Target
+    manifest: dict[str, Any]  # the script that joins the segments, and the whole's signature
+    segments: list[Program]
+
+    @property
+    def table_notes(self) -> Sequence[str]:
+        return list(dict.fromkeys(note for x in self.segments for note in x.table_notes))
 
 
 def _parts_touched(nodes: Sequence[Node]) -> dict[Node, Node]:

@@ -64,7 +64,10 @@ class Model:
         self._safe_magnitudes: list[int] = []
         names = [port.name for port in signature.inputs]
         self._updated = [names.index(name) for name in signature.updated]
-        self._load(np.frombuffer(artifact.mapping, np.uint8)[artifact.weights_start :])
+        self._valued = sorted({names.index(symbol.input) for symbol in signature.value_symbols})
+        self._load(
+            np.frombuffer(artifact.mapping, np.uint8)[artifact.weights_start : artifact.weights_end]
+        )
 
     def _load(self, weights: np.ndarray) -> None:
         artifact, signature = self._artifact, self._signature
@@ -159,12 +162,12 @@ class Model:
         return int(self._measure(struct.pack(f"{len(frame)}q", *frame)))
 
     def _new_sizing(self, arrays: list[np.ndarray]) -> Sizing:
-        """Checks the inputs' sizes, and remembers the result if their shapes settle it."""
+        """Checks the inputs' sizes, and remembers the result by their shapes and such values."""
         sizing = self._sizing(self._signature.bind(arrays))
         if len(self._sizings) >= _REMEMBERED_SHAPES:
             self._sizings.clear()
-        if not self._signature.value_symbols:
-            self._sizings[tuple(array.shape for array in arrays)] = sizing
+        values = [arrays[number].tobytes() for number in self._valued]
+        self._sizings[(*(array.shape for array in arrays), *values)] = sizing
         return sizing
 
     def _updates_overlap(self, arrays: list[np.ndarray], addresses: list[int]) -> bool:
@@ -177,6 +180,7 @@ class Model:
 
     def _call(self, feeds: Mapping[str, Any], trace: int) -> dict[str, np.ndarray]:
         # Dense, writable arrays of the right types need no more than this loop.
+        shapes: list[Any]
         arrays, addresses, shapes = [], [], []
         try:
             for name, dtype in self._expected:
@@ -194,6 +198,8 @@ class Model:
         if not plain or (self._updated and self._updates_overlap(arrays, addresses)):
             arrays = self._signature.arrays(feeds)
             addresses, shapes = [x.ctypes.data for x in arrays], [x.shape for x in arrays]
+        for number in self._valued:
+            shapes.append(arrays[number].tobytes())
         sizing = self._sizings.get(tuple(shapes)) or self._new_sizing(arrays)
         outputs = self._execute(addresses, sizing, trace)
         for number in () if plain else self._updated:
@@ -252,6 +258,10 @@ def is_for_gpu(artifact: Artifact) -> bool:
 
 def model_of(artifact: Artifact, threads: int | None = None) -> Model:
     """The model that runs an artifact, on the kind of processor that it was built for."""
+    if "script" in artifact.manifest:
+        from kernweave.runtime.segmented import SegmentedModel  # which is made of these
+
+        return SegmentedModel(artifact, threads)
     if not is_for_gpu(artifact):
         return Model(artifact, threads)
     from kernweave.runtime.cuda.model import CudaModel  # use of the CPU imports none of it

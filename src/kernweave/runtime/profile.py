@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from kernweave.artifact.abi import SPAN_WORDS, Trace
 from kernweave.runtime.model import Model, is_for_gpu
+from kernweave.runtime.segmented import SegmentedModel
 from kernweave.symbolic import evaluate, from_json
 
 if TYPE_CHECKING:
@@ -68,7 +70,27 @@ def _gpu_spans(model: CudaModel, feeds: Mapping[str, Any]) -> _Measured:
     return symbols, steps
 
 
+def _of_segments(model: SegmentedModel, feeds: Mapping[str, Any]) -> list[StepRecord]:
+    """As if they ran back to back. Each runs once more, for its results."""
+    records: list[StepRecord] = []
+
+    def run(segment: Model, own: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        found, results = profile_call(segment, own), segment.run(own)
+        shift = (records[-1].end if records else 0) - (found[0].start if found else 0)
+        for x in found:
+            spans = [
+                (worker, task, start + shift, end + shift) for worker, task, start, end in x.spans
+            ]
+            records.append(replace(x, start=x.start + shift, end=x.end + shift, spans=spans))
+        return results
+
+    model._call_through([partial(run, segment) for segment in model._segments], feeds)
+    return records
+
+
 def profile_call(model: Model, feeds: Mapping[str, Any]) -> list[StepRecord]:
+    if isinstance(model, SegmentedModel):
+        return _of_segments(model, feeds)
     if is_for_gpu(model._artifact):
         symbols, measured = _gpu_spans(cast("CudaModel", model), feeds)
     else:

@@ -9,6 +9,7 @@ import numpy as np
 from kernweave.errors import UnsupportedError
 from kernweave.frontends.imported import refusal
 from kernweave.ir.builder import Builder, rewrite
+from kernweave.ir.control import need_one_segment
 from kernweave.ir.elementwise import ELEMENTWISE, identity_of
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.ops import VIEWS, Window
@@ -32,6 +33,9 @@ def _refuse_the_rest(graph: Graph) -> None:
         else:
             continue
         places.setdefault(f"{what} on a tile machine", []).extend(node.sources or ["an input"])
+    for name, node in graph.outputs.items():
+        if node.static and node.size == 0:
+            places.setdefault("empty tensors on a tile machine", []).append(name)
     if places:
         raise UnsupportedError(refusal(places))
 
@@ -82,6 +86,7 @@ def _with_operand_copies(b: Builder, node: Node, new: dict[Node, Node]) -> Node 
 
 def prepared_forms(graph: Graph, narrows_operands: bool) -> list[Graph]:
     """The graph with its attention in stages and, if it has any, with that fused."""
+    need_one_segment(graph)
     _refuse_the_rest(graph)
     for transform in STRUCTURE:
         graph = transform(graph)

@@ -2,32 +2,44 @@
 
 from __future__ import annotations
 
-import graphlib
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx
 
 from kernweave.errors import ModelError, UnsupportedError
-from kernweave.frontends.imported import Imported, refusal
-from kernweave.frontends.onnx.input_shapes import InputShapes
+from kernweave.frontends.imported import Imported, NeedsCall, refusal
+from kernweave.frontends.onnx import control, sequences
+from kernweave.frontends.onnx.input_shapes import InputShapes, declared_spec
 from kernweave.frontends.onnx.reader import OnnxFile
-from kernweave.frontends.onnx.registry import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET
-from kernweave.frontends.onnx.site import Converter, Site
+from kernweave.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
+from kernweave.frontends.onnx.scope import Scope, Value, kind_of, reason_for
+from kernweave.frontends.onnx.site import NotConstant
+from kernweave.frontends.onnx.wiring import label_of, needed_nodes, reads_of, with_inner_nodes
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import Node
+from kernweave.ir.control import symbols_in
+from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors
+from kernweave.ir.size_folding import LIMIT
+from kernweave.script import element_name
+from kernweave.signature import TensorSpec
 
-_STANDARD = ("", "ai.onnx")
+STRUCTURES = {**control.STRUCTURES, **sequences.STRUCTURES}
 
 
-def import_onnx(file: OnnxFile, shapes: Mapping[str, Any] | None = None) -> Imported:
+def import_onnx(
+    file: OnnxFile, shapes: Mapping[str, Any] | None = None, given: Mapping[str, Any] | None = None
+) -> Imported:
+    """`given` is what a call has shown of some inputs; see `NeedsCall`."""
     try:
-        inputs = InputShapes(file.proto.graph, shapes or {})
-        nodes = _needed_nodes(file.proto.graph)
+        inputs = InputShapes(file.proto.graph, shapes or {}, given or {})
+        graph = file.proto.graph
+        nodes = needed_nodes(graph.node, [x.name for x in graph.output])
         while True:
             try:
-                imported = _convert(file, nodes, inputs)
+                imported = _Conversion(file, inputs, given or {}).of(nodes)
             except (ModelError, UnsupportedError):
                 if not inputs.trust_names():
                     raise
@@ -35,98 +47,115 @@ def import_onnx(file: OnnxFile, shapes: Mapping[str, Any] | None = None) -> Impo
                 if not inputs.learn(imported.graph.requirements):
                     return imported
     except (ModelError, UnsupportedError) as error:
-        raise type(error)(f"{file.source.label}: {error}") from None
+        error.args = (f"{file.source.label}: {error}",)
+        raise error from None
 
 
-def _label(node: onnx.NodeProto) -> str:
-    return f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
+def declared_ports(file: OnnxFile) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """The inputs and outputs. An output that declares no type is listed as float32."""
+    graph = file.proto.graph
+    stored = {tensor.name for tensor in graph.initializer}
+    outputs = []
+    for info in graph.output:
+        try:
+            outputs.append(declared_spec(info))
+        except (ModelError, UnsupportedError):
+            outputs.append(TensorSpec(info.name, FLOAT32, ()))
+    return [declared_spec(x) for x in graph.input if x.name not in stored], outputs
 
 
-def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """The nodes that the outputs depend on, producers first, in file order where that allows."""
-    nodes = list(graph.node)
-    producer: dict[str, int] = {}
-    for number, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if producer.setdefault(name, number) != number:
-                raise ModelError(f"{_label(node)} writes {name!r}, which another node also writes")
-    needs: dict[int, set[int]] = {}
-    pending = [producer[output.name] for output in graph.output if output.name in producer]
-    while pending:
-        number = pending.pop()
-        if number not in needs:
-            needs[number] = {producer[name] for name in nodes[number].input if name in producer}
-            pending += needs[number]
-    if all(earlier < number for number, before in needs.items() for earlier in before):
-        return [nodes[number] for number in sorted(needs)]
-    try:
-        return [nodes[number] for number in graphlib.TopologicalSorter(needs).static_order()]
-    except graphlib.CycleError as error:
-        raise ModelError(f"{_label(nodes[error.args[1][0]])} depends on itself") from None
-
-
-def _opset(model: onnx.ModelProto) -> int:
-    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD]
-    version: int = max(versions, default=NEWEST_OPSET)
+def _opsets(model: onnx.ModelProto) -> dict[str, int]:
+    versions = {x.domain: x.version for x in model.opset_import}
+    standard = [versions[domain] for domain in ("", "ai.onnx") if domain in versions]
+    version: int = max(standard, default=NEWEST_OPSET)
     if not OLDEST_OPSET <= version <= NEWEST_OPSET:
         raise UnsupportedError(
             f"opset {version} is outside the supported {OLDEST_OPSET} to {NEWEST_OPSET}; "
             "onnx.version_converter can convert the model"
         )
-    return version
+    return versions | {"": version}
 
 
-def _convert(file: OnnxFile, nodes: list[onnx.NodeProto], inputs: InputShapes) -> Imported:
-    b, opset = Builder(), _opset(file.proto)
-    stored = {tensor.name: tensor for tensor in file.proto.graph.initializer}
-    values = {name: b.input(name, dtype, shape) for name, dtype, shape in inputs.declared()}
-    refused: dict[str, list[str]] = defaultdict(list)
-    for reason, name in inputs.refused:
-        refused[reason].append(name)
-    # Tensors downstream of a refusal. Conversion goes on around them, to list every refusal.
-    unknown = {name for _, name in inputs.refused}
-    results: list[tuple[str, str, Node]] = []
+class _Conversion:
+    """It goes on around whatever it refuses, so as to list every refusal."""
 
-    def value(name: str) -> Node:
-        if name not in values:
-            if name not in stored:
-                raise ModelError(f"nothing defines the tensor {name!r}")
-            values[name] = file.constant(b, stored[name])
-        return values[name]
+    def __init__(self, file: OnnxFile, inputs: InputShapes, given: Mapping[str, Any]) -> None:
+        self._b, self._graph, self._inputs = Builder(), file.proto.graph, inputs
+        b, stored = self._b, {tensor.name: tensor for tensor in self._graph.initializer}
+        values: dict[str, Value] = {name: b.input(name, *x) for name, *x in inputs.declared()}  # type: ignore[arg-type]
+        for name, shown in given.items():
+            if isinstance(shown, list):
+                values[name] = [b.input(element_name(name, n), *x) for n, x in enumerate(shown)]
+            elif isinstance(shown, np.ndarray):
+                values[name] = b.constant(shown)
+            else:
+                values[name] = shown and b.input(name, *shown)
+        self._scope = Scope(b, file, _opsets(file.proto), STRUCTURES, values, stored)
+        self._refused: dict[str, list[str]] = defaultdict(list)
+        for reason, name in inputs.refused:
+            self._refused[reason].append(name)
+        self._unknown = {*(name for _, name in inputs.refused), *inputs.structured}
+        self._waiting: dict[str, list[str]] = defaultdict(list)  # what a call would settle
+        self._waiting |= (
+            {"an input that is a sequence or optional": inputs.structured}
+            if inputs.structured
+            else {}
+        )
+        self._wanted, self._wants_sizes = set[str](), False
 
-    for node in nodes:
-        b.sources = (_label(node),)
-        kind = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+    def _can_wait(self, node: Node) -> bool:
+        """Whether small inputs and the inputs' sizes settle a node. If so, they are asked for."""
+        nodes = ancestors([node])
+        inputs = [x for x in nodes if x.op == "input"]
+        symbols = set[str]().union(*map(symbols_in, nodes))
+        if symbols & self._b.measurements.keys() or any(x.op == "entropy" for x in nodes):
+            return False
+        if any(isinstance(x.size, int) and x.size > LIMIT for x in inputs):
+            return False
+        valued = {x.name: x.input for x in self._b.value_symbols.values() if x.name in symbols}
+        self._wanted |= {*(x.attrs["name"] for x in inputs), *valued.values()}
+        self._wants_sizes |= bool(symbols - valued.keys()) and not inputs
+        return bool(inputs or symbols)
+
+    def _node(self, node: onnx.NodeProto) -> dict[str, Value] | None:
+        name, self._b.sources = node.name or next(iter(node.output)), (label_of(node),)
+        missing = [x for x in with_inner_nodes(node) if not self._scope.knows(x)]
+        for x in missing:
+            self._refused[kind_of(x)].append(x.name or next(iter(x.output), name))
+        if missing or not self._unknown.isdisjoint(reads_of(node)):
+            return None
         try:
-            if kind not in CONVERTERS:
-                raise UnsupportedError
-            if unknown.isdisjoint(node.input):
-                site = Site(b, file, node, opset, [value(x) if x else None for x in node.input])
-                for name, result in _convert_node(CONVERTERS[kind], site).items():
-                    values[name] = result
-                    results.append((_label(node), name, result))
-                continue
+            return self._scope.convert(node)
         except UnsupportedError as error:
-            name = node.name or next(iter(node.output))
-            refused[f"{kind} with {error}" if str(error) else kind].append(name)
+            waits = isinstance(error, NotConstant) and self._can_wait(error.node)
+            (self._waiting if waits else self._refused)[reason_for(node, error)].append(name)
+            return None
         except ModelError as error:
-            raise ModelError(f"{_label(node)}: {error}") from None
-        unknown.update(filter(None, node.output))
-    if refused:
-        raise UnsupportedError(refusal(refused))
-    outputs = {output.name: value(output.name) for output in file.proto.graph.output}
-    return Imported(b.graph(outputs), results)
+            raise ModelError(f"{label_of(node)}: {error}") from None
 
+    def _with_outputs(self) -> Graph:
+        found = {x.name: self._scope[x.name] for x in self._graph.output}
+        tensors: dict[str, Node] = {}
+        layout: dict[str, str | list[str] | None] = {}
+        for name, value in found.items():
+            if isinstance(value, list):
+                layout[name] = names = [element_name(name, n) for n in range(len(value))]
+                tensors.update(zip(names, value, strict=True))
+            else:
+                layout[name] = name if value else None
+                tensors |= {name: value} if value else {}
+        is_plain = all(isinstance(x, Node) for x in found.values())
+        return replace(self._b.graph(tensors), layout=None if is_plain else layout)
 
-def _convert_node(converter: Converter, site: Site) -> dict[str, Node]:
-    try:
-        result = converter(site)
-    except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
-        # Converters assume the operator's schema: attribute types, list lengths and ranks.
-        raise ModelError(f"its attributes or input ranks break the schema ({error})") from error
-    if site.unread:
-        raise UnsupportedError(f"the attribute {min(site.unread)!r}")
-    results = [result] if isinstance(result, Node) else result
-    if any(site.outputs[len(results) :]):
-        raise UnsupportedError(f"more than {len(results)} outputs")
-    return {name: node for name, node in zip(site.outputs, results, strict=False) if name}
+    def of(self, nodes: list[onnx.NodeProto]) -> Imported:
+        results: list[tuple[str, str, Node]] = []
+        for node in nodes:
+            if (found := self._node(node)) is None:
+                self._unknown.update(filter(None, node.output))
+            else:
+                results += [(label_of(node), k, x) for k, x in found.items() if isinstance(x, Node)]
+        if self._refused:
+            raise UnsupportedError(refusal(self._refused))
+        if self._waiting:
+            raise NeedsCall(self._waiting, self._inputs.structured, self._wanted, self._wants_sizes)
+        return Imported(self._with_outputs(), results)

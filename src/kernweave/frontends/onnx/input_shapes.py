@@ -6,7 +6,7 @@ symbol, and axes are merged only once the operators have been seen to tie them t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -15,24 +15,47 @@ import onnx
 from kernweave.errors import ModelError, UnsupportedError
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.ir.graph import DType
-from kernweave.signature import Requirement
+from kernweave.signature import Requirement, TensorSpec
 from kernweave.symbolic import Dim, Shape, Symbol, as_atom, substitute, symbols_of
 
 
+def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec:
+    """Of the tensor or, for a sequence or an optional, of those within it."""
+    type = info.type
+    for wrapper in ("optional_type", "sequence_type"):
+        type = getattr(type, wrapper).elem_type if type.HasField(wrapper) else type
+    if not type.HasField("tensor_type"):
+        raise UnsupportedError("a type that is not made of tensors")
+    sizes = (
+        d.dim_value if d.HasField("dim_value") else d.dim_param or "?"
+        for d in type.tensor_type.shape.dim
+    )
+    return TensorSpec(info.name, dtype_of(type.tensor_type.elem_type), tuple(sizes))
+
+
 class InputShapes:
-    def __init__(self, graph: onnx.GraphProto, overrides: Mapping[str, Any]) -> None:
+    def __init__(
+        self, graph: onnx.GraphProto, overrides: Mapping[str, Any], given: Collection[str]
+    ) -> None:
         if not isinstance(overrides, Mapping):
             raise ModelError(f"shapes must be a mapping of name to shape, not {overrides!r}")
         self.refused: list[tuple[str, str]] = []
+        self.structured: list[str] = []  # sequences and optionals that no call has shown
         self._inputs: dict[str, tuple[DType, Shape]] = {}
         self._declared_name: dict[Symbol, str] = {}  # in order of appearance
         self._overrides = overrides
         self._unused = set(overrides)
         stored = {tensor.name for tensor in graph.initializer}
         for info in graph.input:
-            if info.name not in stored:
+            if info.name in given:
+                self._unused -= {info.name, *(x.dim_param for x in info.type.tensor_type.shape.dim)}
+            elif info.name not in stored:
                 try:
-                    self._inputs[info.name] = self._describe(info)
+                    if info.type.HasField("tensor_type"):
+                        self._inputs[info.name] = self._describe(info)
+                    else:
+                        declared_spec(info)
+                        self.structured.append(info.name)
                 except UnsupportedError as error:
                     self.refused.append((f"an input with {error}", info.name))
                 except ModelError as error:
@@ -44,8 +67,6 @@ class InputShapes:
             )
 
     def _describe(self, info: onnx.ValueInfoProto) -> tuple[DType, Shape]:
-        if not info.type.HasField("tensor_type"):
-            raise UnsupportedError("a type that is not a tensor")
         tensor = info.type.tensor_type
         dims: list[Any] = [
             d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None

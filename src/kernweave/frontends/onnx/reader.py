@@ -12,13 +12,15 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from kernweave.errors import ModelError, UnsupportedError
+from kernweave.frontends.onnx.wiring import inner_graphs, with_inner_nodes
 from kernweave.frontends.sources import Source
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import DType, Node
-from kernweave.ir.narrow import NIBBLES, bits_of
+from kernweave.ir.narrow import bits_of
 
 _TYPE_NAMES = "FLOAT DOUBLE FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
 _TYPE_NAMES += " BFLOAT16 FLOAT8E4M3FN FLOAT8E4M3FNUZ FLOAT8E5M2 FLOAT8E5M2FNUZ INT4 UINT4"
+_TYPE_NAMES += " INT2 UINT2 FLOAT4E2M1 FLOAT8E8M0"
 _DTYPES = {
     code: np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     for code in (getattr(onnx.TensorProto, name) for name in _TYPE_NAMES.split())
@@ -52,7 +54,8 @@ class OnnxFile:
 
     def _tensors(self) -> Iterator[onnx.TensorProto]:
         yield from self.proto.graph.initializer
-        for node in self.proto.graph.node:
+        for node in (x for outer in self.proto.graph.node for x in with_inner_nodes(outer)):
+            yield from (tensor for graph in inner_graphs(node) for tensor in graph.initializer)
             yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
 
     def contents(self) -> list[bytes | Path]:
@@ -97,9 +100,10 @@ class OnnxFile:
 
 
 def _external(path: Path, offset: int, dtype: DType, count: int) -> np.ndarray:
-    raw = np.fromfile(path, np.uint8, -(-count * bits_of(dtype) // 8), offset=offset)
-    if dtype in NIBBLES:
-        raw = np.stack([raw & 15, raw >> 4], -1).reshape(-1)[:count]
+    bits = bits_of(dtype)
+    raw = np.fromfile(path, np.uint8, -(-count * bits // 8), offset=offset)
+    if bits < 8:
+        raw = np.stack([raw >> n & 2**bits - 1 for n in range(0, 8, bits)], -1).reshape(-1)[:count]
     return raw.view(dtype)
 
 

@@ -72,13 +72,17 @@ class Site:
         if values is None:
             values = known_sizes(self._with_inputs_as_symbols(self[position]))
         if values is None:
-            raise UnsupportedError(f"a shape computed from tensor data (input {position})")
+            if not isinstance(self[position].size, int):
+                raise NotConstant(self[position], f"an open number of sizes in input {position}")
+            return self.b.measured(self[position], signed=True)
         return list(values.flat)
 
     def _with_inputs_as_symbols(self, root: Node) -> Node:
         """The same computation, reading small integer inputs as sizes given with the call."""
         new: dict[Node, Node] = {}
         for node in ancestors([root]):
+            if node.op in ("result", "entropy"):
+                return root
             if node.op != "input":
                 new[node] = self.b.emit(node.op, *(new[x] for x in node.inputs), **node.attrs)
                 continue

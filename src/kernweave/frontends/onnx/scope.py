@@ -1,0 +1,159 @@
+"""The tensors of one ONNX graph or function body, and the conversion of its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import onnx
+
+from kernweave.errors import ModelError, UnsupportedError, check
+from kernweave.frontends.onnx.functions import function_body, has_function_body
+from kernweave.frontends.onnx.reader import OnnxFile
+from kernweave.frontends.onnx.registry import CONVERTERS
+from kernweave.frontends.onnx.site import NotConstant, Site
+from kernweave.frontends.onnx.wiring import label_of, needed_nodes
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import Node
+
+# A sequence is a list, whose length is known when compiling. None is an absent optional.
+Value: TypeAlias = Node | list[Node] | None
+# Converts an operator that takes or gives more than tensors, or has graphs of its own.
+Structure: TypeAlias = Callable[["Scope", Site, list[Value]], Sequence[Value]]
+_STANDARD = ("", "ai.onnx")
+_DEEPEST = 48  # graphs and function bodies within one another
+
+
+def kind_of(node: onnx.NodeProto) -> str:
+    return str(node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}")
+
+
+@dataclass(frozen=True)
+class Scope:
+    b: Builder
+    file: OnnxFile
+    opsets: Mapping[str, int]  # by domain; the standard's is ""
+    structures: Mapping[str, Structure]
+    values: dict[str, Value]
+    stored: Mapping[str, onnx.TensorProto]
+    outer: Callable[[str], Value] | None = None
+    depth: int = 0
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self.values:
+            if name in self.stored:
+                self.values[name] = self.file.constant(self.b, self.stored[name])
+            elif self.outer:
+                self.values[name] = self.outer(name)
+            else:
+                raise ModelError(f"nothing defines the tensor {name!r}")
+        return self.values[name]
+
+    def knows(self, node: onnx.NodeProto) -> bool:
+        kind = kind_of(node)
+        return kind in CONVERTERS or kind in self.structures or has_function_body(node, self.opsets)
+
+    def convert(self, node: onnx.NodeProto) -> dict[str, Value]:
+        kind, operands = kind_of(node), [self[x] if x else None for x in node.input]
+        tensors = [x if isinstance(x, Node) else None for x in operands]
+        site, are_tensors = (
+            Site(self.b, self.file, node, self.opsets[""], tensors),
+            tensors == operands,
+        )
+        try:
+            if kind in self.structures:
+                results = self.structures[kind](self, site, operands)
+            else:
+                check(are_tensors, "it takes tensors, not sequences")
+                results = self._of_tensors(node, site)
+        except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
+            # Converters assume the operator's schema: attribute types, list lengths and ranks.
+            raise ModelError(f"its attributes or input ranks break the schema ({error})") from error
+        _check_complete(site, results)
+        named = {name: x for name, x in zip(node.output, results, strict=False) if name}
+        self.values.update(named)
+        return named
+
+    def _of_tensors(self, node: onnx.NodeProto, site: Site) -> Sequence[Value]:
+        """By its converter or, where that declines, by the standard's definition in other ops."""
+        operands, declined = list(site.inputs), None
+        if converter := CONVERTERS.get(kind_of(node)):
+            try:
+                found = converter(site)
+                _check_complete(site, results := [found] if isinstance(found, Node) else found)
+                return results
+            except NotConstant:
+                raise
+            except UnsupportedError as error:
+                declined = error
+        if (body := function_body(node, self.opsets, operands)) is None:
+            raise declined or UnsupportedError()
+        site.unread.clear()
+        given: dict[str, Value] = dict(zip(body.inputs, operands, strict=False))
+        inner = replace(self._within(given, {}, None), opsets={**self.opsets, **body.opsets})
+        try:
+            return inner._outputs(body.nodes, body.outputs, relabels=False)
+        except NotConstant:
+            raise
+        except UnsupportedError as error:
+            raise declined or error from None
+
+    def _within(
+        self,
+        given: dict[str, Value],
+        stored: Mapping[str, onnx.TensorProto],
+        outer: Callable[[str], Value] | None,
+    ) -> Scope:
+        check(self.depth < _DEEPEST, f"graphs lie more than {_DEEPEST} deep within one another")
+        return replace(self, values=given, stored=stored, outer=outer, depth=self.depth + 1)
+
+    def _outputs(
+        self, nodes: Iterable[onnx.NodeProto], names: Sequence[str], relabels: bool
+    ) -> list[Value]:
+        caller = self.b.sources
+        try:
+            for node in needed_nodes(nodes, names):
+                self.b.sources = (label_of(node),) if relabels else caller
+                try:
+                    self.convert(node)
+                except NotConstant:
+                    raise
+                except UnsupportedError as error:
+                    raise UnsupportedError(reason_for(node, error)) from None
+                except ModelError as error:
+                    raise ModelError(
+                        f"{label_of(node)}: {error}" if relabels else str(error)
+                    ) from None
+        finally:
+            self.b.sources = caller
+        return [self[name] if name else None for name in names]
+
+    def call(
+        self,
+        graph: onnx.GraphProto,
+        arguments: Sequence[Value],
+        b: Builder | None = None,
+        outer: Callable[[str], Value] | None = None,
+    ) -> list[Value]:
+        """An inner graph's outputs. By default it becomes a part of this one."""
+        stored = {tensor.name: tensor for tensor in graph.initializer}
+        names = [x.name for x in graph.input if x.name not in stored]
+        check(
+            len(names) == len(arguments),
+            f"its graph takes {len(names)} inputs, not {len(arguments)}",
+        )
+        given = dict(zip(names, arguments, strict=True))
+        inner = replace(self._within(given, stored, outer or self.__getitem__), b=b or self.b)
+        return inner._outputs(graph.node, [x.name for x in graph.output], relabels=True)
+
+
+def reason_for(node: onnx.NodeProto, error: UnsupportedError) -> str:
+    return f"{kind_of(node)} with {error}" if str(error) else kind_of(node)
+
+
+def _check_complete(site: Site, results: Sequence[Value]) -> None:
+    if site.unread:
+        raise UnsupportedError(f"the attribute {min(site.unread)!r}")
+    if any(site.outputs[len(results) :]):
+        raise UnsupportedError(f"more than {len(results)} outputs")

@@ -1,0 +1,64 @@
+"""Which of a graph's nodes are needed, and in which order."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx
+
+from kernweave.errors import ModelError
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
+
+
+def inner_graphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (x.g for x in node.attribute if x.type == onnx.AttributeProto.GRAPH)
+
+
+def with_inner_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    yield node
+    for graph in inner_graphs(node):
+        for inner in graph.node:
+            yield from with_inner_nodes(inner)
+
+
+def reads_of(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and the outer tensors that its graphs use."""
+    names = [name for name in node.input if name]
+    for graph in inner_graphs(node):
+        own = {x.name for x in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [
+            *(x for inner in graph.node for x in reads_of(inner)),
+            *(x.name for x in graph.output),
+        ]
+        names += [name for name in used if name not in own]
+    return names
+
+
+def needed_nodes(given: Iterable[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
+    """The nodes that the outputs depend on, producers first, in file order where that allows."""
+    nodes = list(given)
+    producer: dict[str, int] = {}
+    for number, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if producer.setdefault(name, number) != number:
+                raise ModelError(
+                    f"{label_of(node)} writes {name!r}, which another node also writes"
+                )
+    needs: dict[int, set[int]] = {}
+    pending = [producer[name] for name in outputs if name in producer]
+    while pending:
+        number = pending.pop()
+        if number not in needs:
+            needs[number] = {producer[name] for name in reads_of(nodes[number]) if name in producer}
+            pending += needs[number]
+    if all(earlier < number for number, before in needs.items() for earlier in before):
+        return [nodes[number] for number in sorted(needs)]
+    try:
+        return [nodes[number] for number in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        raise ModelError(f"{label_of(nodes[error.args[1][0]])} depends on itself") from None

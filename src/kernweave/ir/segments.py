@@ -1,0 +1,156 @@
+"""A graph as segments that each run in one native call, and a script that joins them.
+
+A segment ends where a size is read from data or control flow begins. It computes only what that
+needs, so that everything else stays free to fuse with later work.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kernweave.ir.builder import Builder
+from kernweave.ir.control import CONTROL, all_symbols, live_nodes, symbols_in
+from kernweave.ir.graph import INT64, Graph, Node, ancestors
+from kernweave.ir.ops import VIEWS
+from kernweave.script import SIZES
+from kernweave.signature import Requirement, ValueSymbol
+from kernweave.symbolic import symbols_of, to_json
+
+Json = dict[str, Any]
+
+
+def _is_worth_storing(node: Node) -> bool:
+    return not node.static and node.op not in VIEWS | {"iota", "sizes"}
+
+
+class _Routine:
+    """One graph's share of the script. Tensors pass between its steps in numbered slots."""
+
+    def __init__(self, graph: Graph, segments: list[Graph]) -> None:
+        self._graph, self._segments = graph, segments
+        self._nodes, measured = live_nodes(graph)
+        self._measured: dict[Node, list[str]] = defaultdict(list)
+        for name in measured:
+            self._measured[graph.measured[name].node].append(name)
+        self._slots = {node: number for number, node in enumerate(graph.inputs.values())}
+        self._steps: list[Json] = []
+        # The number of segments that have to end before a node can be computed or a symbol used.
+        self._level: dict[Node, int] = {}
+        self._known_from: dict[str, int] = defaultdict(int)
+        for node in self._nodes:
+            if node.op == "result":
+                level = self._level[node.inputs[0]] + 1
+            else:
+                level = max([0, *map(self._level.__getitem__, node.inputs)])
+            self._level[node] = level = max(
+                [level, *(self._known_from[x] for x in symbols_in(node))]
+            )
+            for name in self._measured.get(node, ()):
+                self._known_from[name] = level + (node.op not in ("result", "input"))
+
+    def _slot(self, node: Node) -> int:
+        return self._slots.setdefault(node, len(self._slots))
+
+    def _segment(
+        self, roots: Iterable[Node], later: Sequence[Node], rules: list[Requirement]
+    ) -> None:
+        held = self._slots
+        roots = [node for node in dict.fromkeys(roots) if node not in held]
+        if not roots and not rules:
+            return
+        own = ancestors(roots, held.__contains__)
+        storable = {node for node in own if node not in held and _is_worth_storing(node)}
+        wanted = ancestors(later, lambda node: node in held or node in storable or node in roots)
+        results = list(dict.fromkeys([*roots, *(node for node in wanted if node in storable)]))
+        b, new, reads = Builder(), {}, [node for node in own if node in held]
+        for node in own:
+            b.sources = node.sources
+            if node in held:
+                new[node] = b.input(str(held[node]), node.dtype, node.shape)
+            else:
+                new[node] = b.emit(node.op, *(new[x] for x in node.inputs), **node.attrs)
+        outputs = {str(self._slot(node)): new[node] for node in results}
+        graph = Graph(b.inputs, outputs, tuple(rules), narrow_sources=self._graph.narrow_sources)
+        names = sorted(all_symbols(graph))
+        b.input(SIZES, INT64, (len(names),))
+        values = tuple(ValueSymbol(name, SIZES, place) for place, name in enumerate(names))
+        self._segments.append(replace(graph, value_symbols=values))
+        step = {"run": len(self._segments) - 1, "sizes": names}
+        self._steps.append(
+            step | {"reads": [held[x] for x in reads], "writes": [held[x] for x in results]}
+        )
+
+    def _measure(self, node: Node) -> None:
+        symbols = [self._graph.measured[name] for name in self._measured.get(node, ())]
+        if symbols:
+            places = [[x.name, x.position, x.of_shape, x.is_signed] for x in symbols]
+            source = ", ".join(node.sources)
+            self._steps.append({"measure": places, "reads": [self._slots[node]], "source": source})
+
+    def _control(self, node: Node) -> None:
+        step = {node.op: [_Routine(x, self._segments).script() for x in node.attrs["graphs"]]}
+        results = [x for x in self._nodes if x.op == "result" and x.inputs[0] is node]
+        details = {
+            "reads": [self._slots[x] for x in node.inputs],
+            "picks": [x.attrs["number"] for x in results],
+            "writes": list(map(self._slot, results)),
+            "source": ", ".join(node.sources),
+        }
+        if node.op == "loop":
+            empties = [
+                [dtype.name, list(map(to_json, shape))] for dtype, shape in node.attrs["empties"]
+            ]
+            details |= {"carried": node.attrs["carried"], "empties": empties}
+        self._steps.append(step | details)
+        for result in results:
+            self._measure(result)
+
+    def script(self, checked: Sequence[Requirement] = ()) -> Json:
+        """`checked` are the requirements that the caller sees to."""
+        graph, level = self._graph, self._level
+        for node in graph.inputs.values():
+            self._measure(node)
+        for symbol in graph.value_symbols:
+            place, slot = (
+                [symbol.name, symbol.position, False, True],
+                self._slots[graph.inputs[symbol.input]],
+            )
+            self._steps.append({"measure": [place], "reads": [slot], "source": symbol.input})
+        for node in (x for x in self._nodes if x.op == "entropy"):
+            self._steps.append({"entropy": True, "reads": [], "writes": [self._slot(node)]})
+        due: dict[int, list[Requirement]] = defaultdict(list)
+        for rule in (x for x in graph.requirements if x not in checked):
+            due[max((self._known_from[x.name] for x in symbols_of(rule.gap)), default=0)].append(
+                rule
+            )
+        ends = [x for x in self._nodes if x.op in CONTROL or x in self._measured]
+        ends = [x for x in ends if x.op not in ("result", "input")]
+        last = max((level[x] + 1 for x in ends), default=0)
+        for now in range(last):
+            own = [x for x in ends if level[x] == now]
+            roots = [y for x in own for y in (x.inputs if x.op in CONTROL else [x])]
+            later = [*(x for x in ends if level[x] > now), *graph.results]
+            self._segment(roots, later, due[now])
+            for node in own:
+                (self._control if node.op in CONTROL else self._measure)(node)
+        self._segment(graph.results, [], due[last])
+        outputs = [self._slots[node] for node in graph.results]
+        needed = set(outputs)
+        for step in reversed(self._steps):
+            step["frees"] = [slot for slot in dict.fromkeys(step["reads"]) if slot not in needed]
+            needed.update(step["reads"])
+        return {"steps": self._steps, "outputs": outputs}
+
+
+def split(graph: Graph) -> tuple[Json, list[Graph]]:
+    """The script with the whole's signature, and the segments that it runs."""
+    assert not graph.updates and not graph.placeholders
+    given = set(graph.signature.symbols)
+    early = [x for x in graph.requirements if {y.name for y in symbols_of(x.gap)} <= given]
+    segments: list[Graph] = []
+    script = _Routine(graph, segments).script(early) | {"layout": graph.layout}
+    signature = replace(graph.signature, requirements=tuple(early))
+    return {"script": script, "signature": signature.to_json()}, segments

@@ -1,0 +1,47 @@
+"""A model of several segments, each of which is an ordinary model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kernweave.runtime.model import Model, model_of
+from kernweave.script import Segment, arranged, run_script
+
+
+class SegmentedModel(Model):
+    def _load(self, weights: np.ndarray) -> None:
+        whole = self._artifact
+        self._segments = [
+            model_of(
+                replace(
+                    whole,
+                    manifest=part,
+                    objects=[whole.objects[number] for number in part["own_objects"]],
+                    weights_start=whole.weights_start + part["weights"][0],
+                    weights_end=whole.weights_start + part["weights"][1],
+                ),
+                self._threads,
+            )
+            for part in whole.manifest["segments"]
+        ]
+        self._runs = [segment.run for segment in self._segments]
+
+    def _call(self, feeds: Mapping[str, Any], trace: int) -> dict[str, np.ndarray]:
+        return self._call_through(self._runs, feeds)
+
+    def _call_through(
+        self, runs: Sequence[Segment], feeds: Mapping[str, Any]
+    ) -> dict[str, np.ndarray]:
+        signature, script = self._signature, self._artifact.manifest["script"]
+        arrays = signature.arrays(feeds)
+        results = run_script(script, runs, signature.bind(arrays), arrays)
+        # A tensor may have passed straight through, but each output belongs to the caller.
+        seen, outputs = set(map(id, arrays)), {}
+        for port, result in zip(signature.outputs, results, strict=True):
+            outputs[port.name] = result.copy() if id(result) in seen else result
+            seen.add(id(result))
+        return arranged(outputs, script["layout"])
