@@ -32,7 +32,15 @@ class Network:
         with torch.no_grad():
             for name, layer in network.named_modules():
                 _draw_weights(name, layer)
-        return one_output(network, list(self.feeds()))
+        names = list(self.feeds())
+        if "input_ids" in names:
+            network.encoder.register_forward_pre_hook(_without_mask, with_kwargs=True)
+        return one_output(network, names)
+
+
+def _without_mask(encoder: Any, inputs: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    """When traced, some releases of transformers make a mask although nothing is hidden."""
+    return inputs, {**options, "attention_mask": None}
 
 
 def _draw_weights(name: str, layer: Any) -> None:
