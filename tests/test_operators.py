@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import re
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,8 @@ from nets import Net, graph_of
 from onnx import numpy_helper
 
 from kernweave.errors import InputError
-from kernweave.frontends.onnx.importer import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET
+from kernweave.frontends.onnx.operator_table import with_current_table
+from kernweave.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from kernweave.ir.inspect import verify_graph
 from kernweave.ir.interpreter import interpret
 
@@ -36,9 +36,8 @@ def grid(**axes):
 
 def test_the_documented_operators_are_the_supported_ones():
     page = (Path(__file__).parents[1] / "docs" / "operators.md").read_text()
-    table = page.partition("\n## Operators")[2].partition("\n## ")[0]
-    cells = [line.split("|")[1] for line in table.splitlines() if line.startswith("|")]
-    assert sorted(re.findall(r"`([\w.]+)`", " ".join(cells))) == sorted(CONVERTERS)
+    command = "python -m kernweave.frontends.onnx.operator_table docs/operators.md"
+    assert page == with_current_table(page), f"the table is stale; run `{command}`"
     assert f"opsets {OLDEST_OPSET} to {NEWEST_OPSET}" in page
 
 
@@ -177,6 +176,8 @@ def test_matmul_broadcasts_like_numpy(dtype):
         "ij,jk,kl->li",
         "...ij,jk->...ik",
         "i...,...j",
+        "ii",
+        "iji,jkk->ki",
     ],
 )
 def test_einsum_against_numpy(equation):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from kernweave.errors import check
 from kernweave.ir.builder import Builder, scalar_of
-from kernweave.ir.graph import FLOAT32, FLOAT64, Node
+from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
 from kernweave.symbolic import Dim, product
 
 
@@ -24,6 +24,15 @@ def axes_in(axes: Iterable[int], rank: int) -> list[int]:
 
 def is_nan(b: Builder, x: Node) -> Node:
     return b.apply("not", b.apply("eq", x, x))
+
+
+def arg_extreme(b: Builder, kind: str, x: Node, axis: int, last: bool = False) -> Node:
+    """The first or last place of the maximum or minimum. NaN is both. The axis stays."""
+    b.require(x.shape[axis], ">=", 1, "an empty axis has no extreme")
+    hit = b.apply("or", b.apply("eq", x, b.reduce(kind, x, [axis])), is_nan(b, x))
+    miss = b.constant(-1 if last else 2**63 - 1, INT64)
+    places = b.apply("select", hit, b.iota(x.shape, axis), miss)
+    return b.reduce("max" if last else "min", places, [axis])
 
 
 def power(b: Builder, x: Node, exponent: Node) -> Node:

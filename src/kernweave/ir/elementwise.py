@@ -65,6 +65,7 @@ ELEMENTWISE = {
     "or": Elementwise(2, "iub", np.bitwise_or),
     "xor": Elementwise(2, "iub", np.bitwise_xor),
     "shr": Elementwise(2, "iu", np.right_shift),  # by less than the type's width
+    "shl": Elementwise(2, "iu", np.left_shift),  # likewise
     "not": Elementwise(1, "iub", np.invert),
     "eq": Elementwise(2, "fiub", np.equal, BOOL),
     "lt": Elementwise(2, "fiu", np.less, BOOL),

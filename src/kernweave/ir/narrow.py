@@ -12,10 +12,12 @@ from kernweave.ir.graph import FLOAT16, DType
 INT8, UINT8, INT16, INT32 = map(np.dtype, ("int8", "uint8", "int16", "int32"))
 # An array or a tensor gives each of these a byte. Packed weights hold two in one.
 INT4, UINT4 = np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.uint4)
+INT2, UINT2 = np.dtype(ml_dtypes.int2), np.dtype(ml_dtypes.uint2)
 BFLOAT16, FLOAT8 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
-POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)  # only ever a weight's scale
+# These two are only stored and converted. Neither is a `FloatFormat`: one has no sign, one no NaN.
+POWER_OF_TWO, FLOAT4 = np.dtype(ml_dtypes.float8_e8m0fnu), np.dtype(ml_dtypes.float4_e2m1fn)
 
-NIBBLES = (INT4, UINT4)
+NIBBLES = (INT4, UINT4, INT2, UINT2)  # the integers that fit in half a byte
 SIGNED = {INT8: INT8, UINT8: INT8, INT4: INT4, UINT4: INT4}  # the types of quantised codes
 
 
@@ -43,10 +45,11 @@ NARROW_FLOATS: dict[DType, FloatFormat] = {
     np.dtype(ml_dtypes.float8_e5m2): FloatFormat(5, 2),
     np.dtype(ml_dtypes.float8_e5m2fnuz): FloatFormat(5, 2, False, False),
 }
+_SHORT_BITS = {INT4: 4, UINT4: 4, FLOAT4: 4, INT2: 2, UINT2: 2}
 
 
 def bits_of(dtype: DType) -> int:
-    return 4 if dtype in NIBBLES else 8 * dtype.itemsize
+    return _SHORT_BITS.get(dtype, 8 * dtype.itemsize)
 
 
 def limits_of(dtype: DType) -> tuple[float, float]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node
-from kernweave.ir.narrow import INT8, INT32, NARROW_FLOATS, NIBBLES, SIGNED, limits_of
+from kernweave.ir.narrow import INT8, INT32, NIBBLES, SIGNED, limits_of
 from kernweave.symbolic import Dim, ceil_div
 
 
@@ -17,7 +17,7 @@ def saturated(b: Builder, x: Node, dtype: DType) -> Node:
 
 def quantise(b: Builder, x: Node, scale: Node, zero: Node | None, dtype: DType) -> Node:
     steps = b.apply("div", x, scale)
-    steps = steps if dtype in NARROW_FLOATS else b.apply("round", steps)
+    steps = steps if "float" in dtype.name else b.apply("round", steps)
     steps = steps if zero is None else b.apply("add", steps, b.cast(zero, steps.dtype))
     return saturated(b, steps, dtype)
 
@@ -26,7 +26,7 @@ def dequantise(b: Builder, codes: Node, scale: Node, zero: Node | None) -> Node:
     if zero is not None and codes.dtype in SIGNED:
         codes = b.apply("centre", codes, zero)
     elif zero is not None:
-        exact = FLOAT32 if codes.dtype in NARROW_FLOATS else INT32
+        exact = FLOAT32 if "float" in codes.dtype.name else INT32
         codes = b.apply("sub", b.cast(codes, exact), b.cast(zero, exact))
     return b.apply("mul", b.cast(codes, FLOAT32), scale)
 

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from kernweave.ir.graph import DType
-from kernweave.ir.narrow import INT4, NARROW_FLOATS, NIBBLES, POWER_OF_TWO
+from kernweave.ir.narrow import FLOAT4, INT2, INT4, NARROW_FLOATS, NIBBLES, POWER_OF_TWO, bits_of
 from kernweave.kernels import libm, math, narrow_floats
 from kernweave.kernels.loop import BIT, F32, F64, I16, I32, I64, U32, U64, Type, Value
 from kernweave.target import Target
 
 _VECTORISED = {"exp": math.exp, "log": math.log, "erf": math.erf, "tanh": math.tanh}
 _FROM_LIBM = ("exp", "log", "erf", "tanh", "sin", "cos", "pow", "rem")
+_HELD_AS_FLOAT32 = (*NARROW_FLOATS, POWER_OF_TWO, FLOAT4)
 _NEVER_ROUND = ("copy", "select", "max", "min", "neg", "abs", "floor", "ceil", "round")
 
 
 def register_type(dtype: DType) -> Type:
     """A narrow float is held as the float32 of the same value, and complex64 as its 64 bits."""
-    if dtype in NARROW_FLOATS or dtype == POWER_OF_TWO:
+    if dtype in _HELD_AS_FLOAT32:
         return F32
     if dtype in NIBBLES:
-        return Type("i" if dtype == INT4 else "u", 8)
+        return Type("i" if dtype in (INT4, INT2) else "u", 8)
     if dtype.kind in "bc":
         return BIT if dtype.kind == "b" else U64
     return Type(dtype.kind, 8 * dtype.itemsize)
@@ -32,17 +33,24 @@ def memory_type(dtype: DType) -> Type:
 def from_memory(raw: Value, dtype: DType, target: Target) -> Value:
     if dtype in NARROW_FLOATS:
         return narrow_floats.decode(raw, NARROW_FLOATS[dtype], target)
-    if dtype == POWER_OF_TWO:  # its codes 0 and 255 are never made
-        return (raw.to(U32) << 23).bits_as(F32)
+    if dtype == POWER_OF_TWO:
+        return narrow_floats.decode_power_of_two(raw)
+    if dtype == FLOAT4:
+        return narrow_floats.decode_float4(raw)
     if dtype in NIBBLES:
-        return raw << 4 >> 4
+        spare = 8 - bits_of(dtype)
+        return raw << spare >> spare
     return raw.ne(0) if dtype.kind == "b" else raw
 
 
 def to_memory(value: Value, dtype: DType, target: Target) -> Value:
     if dtype in NARROW_FLOATS:
         return narrow_floats.encode(value, NARROW_FLOATS[dtype], target)
-    return value & 15 if dtype in NIBBLES else value.to(memory_type(dtype))
+    if dtype == POWER_OF_TWO:  # frontends round to it by their own rules
+        return (value.bits_as(U32) >> 23).to(memory_type(dtype))
+    if dtype == FLOAT4:
+        return narrow_floats.encode_float4(value)
+    return value & 2 ** bits_of(dtype) - 1 if dtype in NIBBLES else value.to(memory_type(dtype))
 
 
 def _narrow_to_odd(x: Value) -> Value:
@@ -60,7 +68,7 @@ def _cast(x: Value, dtype: DType) -> Value:
     if x.type.kind == "f" and wanted.kind != "f" and wanted[:2] != ("u", 64):
         # Through a wider signed type, so that out-of-range values wrap as they do in NumPy.
         x = x.to(I64 if wanted.bits == 64 or wanted == U32 else I32)
-    return _narrow_to_odd(x) if dtype in NARROW_FLOATS and x.type.of(1) == F64 else x.to(wanted)
+    return _narrow_to_odd(x) if dtype in _HELD_AS_FLOAT32 and x.type.of(1) == F64 else x.to(wanted)
 
 
 def _from_libm(op: str, *operands: Value) -> Value:
@@ -72,6 +80,15 @@ def _from_libm(op: str, *operands: Value) -> Value:
         arguments = [f.load(place, type.of(1)) for place in places]
         f.store(places[0], f.call(name, *arguments, returns=type.of(1)))
     return f.load(slots[0], type)
+
+
+def _sine(op: str, x: Value) -> Value:
+    """Vectorised, but for the rare huge argument."""
+    f = x.function
+    result, huge = f.variable(math.sine(x, op == "cos")), f.op("abs", x) > math.SINE_REACH
+    with f.when(f.any(huge)):
+        result.set(f.select(huge, _from_libm(op, x), result.get()))
+    return result.get()
 
 
 def _without_libm(op: str, *operands: Value) -> Value:
@@ -142,6 +159,8 @@ def apply(op: str, target: Target, *operands: Value) -> Value:
         return _round(op, x, target)
     if op in _VECTORISED and x.type.bits == 32:
         return _VECTORISED[op](x)
+    if op in ("sin", "cos") and x.type.bits == 32 and not target.is_gpu:
+        return _sine(op, x)
     if floating and op in _FROM_LIBM:
         return (_without_libm if target.is_gpu else _from_libm)(op, *operands)
     if floating:
@@ -154,13 +173,13 @@ def apply(op: str, target: Target, *operands: Value) -> Value:
 
 
 def rounded(value: Value, dtype: DType, target: Target) -> Value:
-    if dtype not in NARROW_FLOATS and dtype not in NIBBLES:
+    if dtype not in _HELD_AS_FLOAT32 and dtype not in NIBBLES:
         return value
     return from_memory(to_memory(value, dtype, target), dtype, target)
 
 
 def lower(op: str, dtype: DType, target: Target, *operands: Value) -> Value:
     if op == "bitcast":
-        return operands[0].bits_as(register_type(dtype))
+        return from_memory(operands[0].bits_as(memory_type(dtype)), dtype, target)
     result = _cast(operands[0], dtype) if op == "cast" else apply(op, target, *operands)
     return result if op in _NEVER_ROUND else rounded(result, dtype, target)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from kernweave.kernels.loop import F32, I32, Operand, Value
+from kernweave.kernels.loop import F32, F64, I32, U32, U64, Operand, Value
 from kernweave.target import Target
 
 # exp(r) for |r| <= ln(2) / 2; 2**r for |r| <= 1/2; 2**r for 0 <= r <= 1.
@@ -28,6 +28,10 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this rounds to an integer, and leaves that integer plus 127 in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
+# Likewise pi, whose first part has exact multiples up to SINE_REACH.
+_PI_HIGH, _PI_LOW = float.fromhex("0x1.921fb544p+1"), 1.2154201013012384e-10
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+SINE_REACH = 2.0**20
 
 
 def fma(a: Value, b: Operand, c: Operand) -> Value:
@@ -77,6 +81,16 @@ def erf(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     return _saturating(x, *_TANH)
+
+
+def sine(x: Value, leads: bool) -> Value:
+    """Or the cosine, which `leads` it by a quarter turn. Float64 keeps the zeros right."""
+    wide, rounder = x.to(F64), 1.5 * 2**52
+    rounded = fma(wide, 1 / math.pi, 0.5 * leads) + rounder
+    halves = rounded - rounder - 0.5 * leads
+    rest = fma(halves, -_PI_LOW, fma(halves, -_PI_HIGH, wide))
+    result = (rest * polynomial(rest * rest, _SINE)).to(F32)
+    return (result.bits_as(U32) ^ rounded.bits_as(U64).to(U32) << 31).bits_as(F32)
 
 
 def log(x: Value) -> Value:

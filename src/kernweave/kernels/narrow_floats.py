@@ -29,6 +29,28 @@ def _through_half(raw: Value, format: FloatFormat) -> Value:
     return half.bits_as(F16).to(F32) * 2.0 ** (_HALF.bias - format.bias)
 
 
+def decode_power_of_two(raw: Value) -> Value:
+    """The one mantissa bit makes the first code 2**-127, and the last NaN."""
+    bits = raw.to(U32) << 23
+    return raw.function.select(bits.eq(0) | bits.eq(_INFINITY), bits | _QUIET, bits).bits_as(F32)
+
+
+def decode_float4(raw: Value) -> Value:
+    f, bits = raw.function, raw.to(U32)
+    body = bits & 7
+    magnitude = f.select(body < 2, body * (126 << 23), (body << 22) + (126 << 23))
+    return (magnitude | (bits & 8) << 28).bits_as(F32)
+
+
+def encode_float4(value: Value) -> Value:
+    """It saturates. As in ml_dtypes, NaN becomes the zero of the opposite sign."""
+    f, size = value.function, value.function.op("abs", value)
+    code = ((value.bits_as(U32) >> 28) & 8) ^ (value.ne(value).to(U32) << 3)
+    for below, tie in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
+        code = f.select(size >= tie if below % 2 else size > tie, code + 1, code)
+    return code.to(Type("u", 8))
+
+
 def decode(raw: Value, format: FloatFormat, target: Target) -> Value:
     if format.exponent_bits == 8:
         return (raw.to(U32) << 16).bits_as(F32)

@@ -12,7 +12,7 @@ from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.indexing import generic_index, index_symbols, operand_index
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.narrow import INT8, INT16, NARROW_FLOATS, NIBBLES, SIGNED, bits_of
+from kernweave.ir.narrow import INT4, INT8, INT16, NARROW_FLOATS, SIGNED, UINT4, bits_of
 from kernweave.ir.ops import VIEWS
 from kernweave.symbolic import Call, Dim, Shape, Symbol, ceil_div, substitute, symbols_of, terms_of
 
@@ -54,7 +54,7 @@ def _joined(b: Builder, parts: list[Coded], axis: int) -> Coded | None:
 
 def as_coded(b: Builder, node: Node, depth: int = _DEEPEST) -> Coded | None:
     """None unless the node is a narrow tensor that has only been widened, scaled and moved."""
-    if node.op == "cast" and node.dtype == INT8 and node.inputs[0].dtype in NIBBLES:
+    if node.op == "cast" and node.dtype == INT8 and node.inputs[0].dtype in (INT4, UINT4):
         return Coded(node.inputs[0])  # nibbles are widened through bytes
     if node.dtype in NARROW_FLOATS or node.dtype in SIGNED:
         return Coded(node)

@@ -7,17 +7,29 @@ import math
 from collections.abc import Callable, Sequence
 
 from kernweave.errors import check
-from kernweave.frontends.decompositions import axis_in, gelu, is_nan, mean, power, sigmoid
-from kernweave.frontends.onnx.reader import dtype_of
+from kernweave.frontends import elementary
+from kernweave.frontends.decompositions import (
+    arg_extreme,
+    axis_in,
+    gelu,
+    is_nan,
+    mean,
+    power,
+    sigmoid,
+)
+from kernweave.frontends.determinant import determinant
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
+from kernweave.frontends.terms import Term
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
-from kernweave.ir.narrow import NARROW_FLOATS
-from kernweave.ir.quantised import saturated
+from kernweave.ir.graph import FLOAT64, Node
 
 
 def _primitive(op: str) -> Converter:
     return lambda s: s.b.apply(op, *s.operands)
+
+
+def _unary(function: Callable[[Builder, Node], Node]) -> Converter:
+    return lambda s: function(s.b, s[0])
 
 
 def _chain(op: str) -> Callable[[Site], Node]:
@@ -45,12 +57,14 @@ def _modulo(s: Site) -> Node:
     return b.apply("select", b.apply("eq", rest, 0), zero if rest.dtype.kind == "f" else 0, wrapped)
 
 
-def _cast(s: Site) -> Node:
-    b, x, dtype = s.b, s[0], s[1].dtype if s.optional(1) else dtype_of(s.attr("to"))
-    s.attr("round_mode", None)  # concerns only a type that is refused
-    if s.attr("saturate", 1) and dtype in NARROW_FLOATS and dtype.itemsize == 1:
-        return saturated(b, x if x.dtype == FLOAT64 else b.cast(x, FLOAT32), dtype)
-    return b.cast(x, dtype)
+def _bit_shift(s: Site) -> Node:
+    x, count, direction = Term(s.b, s[0]), Term(s.b, s[1]), s.attr("direction")
+    check(direction in ("LEFT", "RIGHT"), f"{direction!r} is not a direction")
+    last = 8 * s[0].dtype.itemsize - 1
+    inside, count = (count >= 0) & (count <= last), count & last
+    if direction == "RIGHT":
+        return inside.select(x >> count, x >> last >> 1).node
+    return inside.select(x.apply("shl", count), 0).node
 
 
 def _clip(s: Site) -> Node:
@@ -85,15 +99,26 @@ def _elu(b: Builder, x: Node, alpha: float) -> Node:
     return b.apply("select", b.apply("lt", x, 0), below, x)
 
 
+def _selu(s: Site) -> Node:
+    alpha, gamma = (1.6732632, 1.050701) if s.opset >= 6 else (1.6732, 1.0507)
+    return s.b.apply("mul", _elu(s.b, s[0], s.attr("alpha", alpha)), s.attr("gamma", gamma))
+
+
+def _celu(s: Site) -> Node:
+    x, alpha = Term(s.b, s[0]), s.attr("alpha", 1.0)
+    return (x > 0).select(x, Term(s.b, elementary.expm1(s.b, (x / alpha).node)) * alpha).node
+
+
+def _shrink(s: Site) -> Node:
+    x, bias, limit = Term(s.b, s[0]), s.attr("bias", 0.0), s.attr("lambd", 0.5)
+    x = x if s[0].dtype.kind == "f" else x.to(FLOAT64)
+    return (x < -limit).select(x + bias, (x > limit).select(x - bias, 0)).to(s[0].dtype).node
+
+
 def _softplus(b: Builder, x: Node) -> Node:
     """max(x, 0) + log1p(exp(-|x|)), which neither overflows nor loses small results."""
     small = b.apply("exp", b.apply("neg", b.apply("abs", x)))
-    log1p = b.apply("log", b.apply("add", small, 1))
-    series = b.apply("mul", small, b.apply("add", b.apply("mul", small, -0.5), 1))
-    tail = b.apply(
-        "select", b.apply("lt", small, 2e-3 if x.dtype != FLOAT64 else 1e-5), series, log1p
-    )
-    return b.apply("add", b.apply("max", x, 0), tail)
+    return b.apply("add", b.apply("max", x, 0), elementary.log1p(b, small))
 
 
 def _log_sum_exp(b: Builder, x: Node, axes: Sequence[int]) -> Node:
@@ -129,23 +154,21 @@ def _plain_reduction(kind: str) -> Converter:
 
 def _arg_extreme(kind: str) -> Converter:
     def convert(s: Site) -> Node:
-        b, x = s.b, s[0]
-        axis, last = axis_in(s.attr("axis", 0), x.rank), s.attr("select_last_index", 0)
-        b.require(x.shape[axis], ">=", 1, "an empty axis has no extreme")
-        hit = b.apply("or", b.apply("eq", x, b.reduce(kind, x, [axis])), is_nan(b, x))
-        miss = b.constant(-1 if last else 2**63 - 1, INT64)
-        places = b.apply("select", hit, b.iota(x.shape, axis), miss)
-        return _kept(s, b.reduce("max" if last else "min", places, [axis]), [axis])
+        axis, last = axis_in(s.attr("axis", 0), s[0].rank), s.attr("select_last_index", 0)
+        return _kept(s, arg_extreme(s.b, kind, s[0], axis, last), [axis])
 
     return convert
 
 
 _SAME_NAME = "Add Sub Mul Div Neg Abs Sqrt Exp Log Erf Tanh Sin Cos Floor Ceil Round And Or Xor Not"
 _JUMPING = {"Floor", "Ceil", "Round", "Mod", "Sign", "IsInf", "IsNaN", "ArgMax", "ArgMin", "Equal"}
-_JUMPING |= {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_JUMPING |= {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Shrink", "ThresholdedRelu"}
 _COMPUTED: dict[str, Converter] = {
     **{name: _primitive(name.lower()) for name in _SAME_NAME.split()},
     **{f"Bitwise{name}": _primitive(name.lower()) for name in ("And", "Or", "Xor", "Not")},
+    **{name.capitalize(): _unary(function) for name, function in elementary.FUNCTIONS.items()},
+    "BitShift": _bit_shift,
+    "Det": _unary(determinant),
     "Equal": _primitive("eq"),
     "Less": _primitive("lt"),
     "LessOrEqual": _primitive("le"),
@@ -166,9 +189,10 @@ _COMPUTED: dict[str, Converter] = {
     "LeakyRelu": lambda s: _leaky(s.b, s[0], s.attr("alpha", 0.01)),
     "PRelu": lambda s: _leaky(s.b, s[0], s[1]),
     "Elu": lambda s: _elu(s.b, s[0], s.attr("alpha", 1.0)),
-    "Selu": lambda s: s.b.apply(
-        "mul", _elu(s.b, s[0], s.attr("alpha", 1.6732632)), s.attr("gamma", 1.050701)
-    ),
+    "Selu": _selu,
+    "Celu": _celu,
+    "Shrink": _shrink,
+    "ThresholdedRelu": lambda s: (Term(s.b, s[0]) > s.attr("alpha", 1.0)).select(s[0], 0).node,
     "Sigmoid": lambda s: sigmoid(s.b, s[0]),
     "Swish": lambda s: s.b.apply(
         "mul", s[0], sigmoid(s.b, s.b.apply("mul", s[0], s.attr("alpha", 1.0)))
@@ -191,7 +215,5 @@ _COMPUTED: dict[str, Converter] = {
 }
 CONVERTERS: dict[str, Converter] = {
     **{name: in_float32(convert, name in _JUMPING) for name, convert in _COMPUTED.items()},
-    "Cast": _cast,
-    "CastLike": _cast,
     "Where": _primitive("select"),
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from kernweave.errors import UnsupportedError, check
+from kernweave.errors import check
 from kernweave.frontends.decompositions import matmul
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
@@ -29,6 +29,18 @@ class _Labelled:
 def _spelled(term: str, count: int) -> str:
     """The ellipsis as `count` labels, aligned from the right as broadcasting is."""
     return term.replace("...", "".join(chr(0x100 + i) for i in reversed(range(count))))
+
+
+def _diagonals(b: Builder, x: _Labelled) -> _Labelled:
+    """Axes that share a label become one."""
+    for label in dict.fromkeys(x.labels):
+        same = [axis for axis, other in enumerate(x.labels) if other == label]
+        if len(same) > 1:
+            length = b.agree([x.node.shape[axis] for axis in same], f"the axes of {label!r} differ")
+            moved = b.transpose(x.node, [*same, *(a for a in range(x.node.rank) if a not in same)])
+            line = b.emit("gather", moved, *[b.iota((length,), 0)] * len(same), axis=0)
+            x = _Labelled(line, label + x.labels.replace(label, ""))
+    return x
 
 
 def _arranged(b: Builder, x: _Labelled, order: str) -> Node:
@@ -65,8 +77,7 @@ def _einsum(s: Site) -> Node:
     spans = [x.rank - len(t.replace("...", "")) for x, t in zip(s.operands, terms, strict=True)]
     tensors = [_Labelled(*x) for x in zip(s.operands, map(_spelled, terms, spans), strict=True)]
     check(all(len(t.labels) == t.node.rank for t in tensors), reason)
-    if any(len(set(t.labels)) < len(t.labels) for t in tensors):
-        raise UnsupportedError("a label repeated within one operand")
+    tensors = [_diagonals(s.b, t) for t in tensors]
     if not arrow:
         result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
     result, known = _spelled(result, max(spans)), {c for t in tensors for c in t.labels}

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.decompositions import axes_in, axis_in, tile
-from kernweave.frontends.onnx.site import Converter, Site
+from kernweave.frontends.onnx.reader import dtype_of
+from kernweave.frontends.onnx.site import Converter, Site, in_float32
+from kernweave.frontends.terms import Term
 from kernweave.ir.builder import Builder, scalar_of
-from kernweave.ir.graph import FLOAT32, INT64, Node
-from kernweave.ir.interpreter import static_value
+from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
+from kernweave.ir.size_folding import known_sizes
 from kernweave.signature import LARGEST_SIZE
 from kernweave.symbolic import (
     Dim,
@@ -47,40 +47,76 @@ def _constant_of_shape(s: Site) -> Node:
     return s.b.broadcast(s.b.reshape(fill, ()), _extents(s, 0))
 
 
+def _float_count(s: Site) -> Dim:
+    start, limit, step = (Term(s.b, s.b.reshape(x, ())).to(FLOAT64) for x in s.operands)
+    steps = (limit - start) / step
+    count = (abs(steps) < LARGEST_SIZE).select(steps.apply("ceil").apply("max", 0), -1)
+    (signed,) = s.b.measured(count.to(INT64).node, signed=True)
+    s.b.require(signed, ">=", 0, "the range has no end")
+    return maximum(signed, 0)
+
+
+def _integer_count(s: Site) -> Dim:
+    b = s.b
+    # Only the difference becomes a size, so the limits themselves may be of any magnitude.
+    s.inputs[1] = b.apply("sub", b.cast(s[1], INT64), b.cast(s[0], INT64))
+    (span,), (step,) = s.sizes(1), s.sizes(2)
+    b.require(maximum(step, -step), ">=", 1, "the step cannot be zero")
+    for symbol in symbols_of(span) | symbols_of(step):
+        if symbol.signed:
+            b.require(LARGEST_SIZE - 1, ">=", maximum(symbol.expr, -symbol.expr), "too large")
+    return ceil_div(maximum(span * (2 * at_least(step, 0) - 1), 0), maximum(step, -step))
+
+
 def _range(s: Site) -> Node:
     b = s.b
-    s.attr("stash_type", None)
-    if s[0].dtype.kind == "f":
-        if not all(x.static for x in s.operands) or s[0].dtype.itemsize < 4:
-            raise UnsupportedError("floating-point limits that are narrow or not constant")
-        first, last, delta = (static_value(x).item() for x in s.operands)
-        check(delta != 0 and bool(np.isfinite([first, last, delta]).all()), "the range has no end")
-        count: Dim = max(int(np.ceil((last - first) / delta)), 0)
-    else:
-        (start,), (limit,), (step,) = s.sizes(0), s.sizes(1), s.sizes(2)
-        b.require(maximum(step, -step), ">=", 1, "the step cannot be zero")
-        for symbol in symbols_of(start) | symbols_of(limit) | symbols_of(step):
-            if symbol.signed:
-                b.require(LARGEST_SIZE - 1, ">=", maximum(symbol.expr, -symbol.expr), "too large")
-        span = (limit - start) * (2 * at_least(step, 0) - 1)
-        count = ceil_div(maximum(span, 0), maximum(step, -step))
+    s.attr("stash_type", None)  # never narrower than float32
+    count = _float_count(s) if s[0].dtype.kind == "f" else _integer_count(s)
     steps = b.apply("mul", b.cast(b.iota((count,), 0), s[0].dtype), b.reshape(s[2], ()))
     return steps if scalar_of(s[0]) == 0 else b.apply("add", steps, b.reshape(s[0], ()))
 
 
+def _plain_entries(shape: Node) -> list[Dim | None]:
+    """None for each entry that might prove at run time to be a placeholder, 0 or -1."""
+    if shape.op == "concat":
+        return [entry for part in shape.inputs for entry in _plain_entries(part)]
+    if (known := known_sizes(shape)) is None:
+        assert isinstance(shape.size, int)
+        return [None] * shape.size
+    return [
+        None if any(x.signed for x in symbols_of(size)) and not is_nonnegative(size) else size
+        for size in known.flat
+    ]
+
+
+def _resolved(b: Builder, x: Node, shape: Node, count: int, copies: bool) -> list[Dim]:
+    """The sizes that a shape asks for, with its placeholders filled in by tensor arithmetic."""
+    sizes = Term(b, b.reshape(shape, (count,))).to(INT64)
+    if copies:
+        sizes = sizes.eq(0).select(b.sizes((*x.shape, *[-2] * count)[:count]), sizes)
+    is_rest = sizes.eq(-1)
+    rest = b.sizes(x.size) / is_rest.select(1, sizes).reduce("prod", [0])
+    is_alone = is_rest.to(INT64).reduce("sum", [0]).eq(1)
+    signed = b.measured((is_rest & is_alone).select(rest, sizes).node, signed=True)
+    for size in signed:
+        b.require(size, ">=", 0, "the shape is not valid")
+    return [maximum(size, 0) for size in signed]
+
+
 def _reshape(s: Site) -> Node:
-    x, sizes = s[0], s.sizes(1)
-    if not s.attr("allowzero", 0):
-        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    b, x, copies = s.b, s[0], not s.attr("allowzero", 0)
+    entries = _plain_entries(s[1]) if isinstance(s[1].size, int) else [*s.sizes(1)]
+    if copies:
+        entries = [x.shape[axis] if size == 0 else size for axis, size in enumerate(entries)]
+    late = _resolved(b, x, s[1], len(entries), copies) if None in entries else []
+    sizes = [late[axis] if size is None else size for axis, size in enumerate(entries)]
     check(sizes.count(-1) <= 1, "only one size can be -1")
     for size in sizes:
-        if any(symbol.signed for symbol in symbols_of(size)):
-            raise UnsupportedError("a shape that arrives as an input")
         if size != -1:
-            s.b.require(size, ">=", 0, "a size cannot be negative")
+            b.require(size, ">=", 0, "a size cannot be negative")
     if -1 in sizes:
         sizes[sizes.index(-1)] = x.size // product(size for size in sizes if size != -1)
-    return s.b.reshape(x, sizes)
+    return b.reshape(x, sizes)
 
 
 def _flatten(s: Site) -> Node:
@@ -252,20 +288,56 @@ def _space_to_depth(s: Site) -> Node:
     return b.reshape(x, (batch, channels * block * block, height // block, width // block))
 
 
-def _dropout(s: Site) -> list[Node]:
-    s.attr("ratio", None)
-    s.attr("seed", None)
-    if s.optional(2) and scalar_of(s[2]) != 0:
-        raise UnsupportedError("training mode")
-    return [s[0], s.b.broadcast(s.b.constant(True), s[0].shape)]
+def _one_hot(s: Site) -> Node:
+    b, axis = s.b, axis_in(s.attr("axis", -1), s[0].rank + 1)
+    s.inputs[1] = b.cast(s[1], INT64)
+    (depth,), before, after = _extents(s, 1), s[0].shape[:axis], s[0].shape[axis:]
+    index = Term(b, b.reshape(s[0], (*before, 1, *after))).to(INT64)
+    if s.opset >= 11:
+        index = (index < 0).select(index + b.sizes(depth), index)
+    off, on = (b.reshape(b.narrow(b.reshape(s[2], (2,)), 0, n, 1), ()) for n in (0, 1))
+    return index.eq(b.iota((*before, depth, *after), axis)).select(on, off).node
+
+
+def _eye_like(s: Site) -> Node:
+    b, x = s.b, s[0]
+    check(x.rank == 2, f"{x} is not a matrix")
+    diagonal = (Term(b, b.iota(x.shape, 1)) - b.iota(x.shape, 0)).eq(s.attr("k", 0))
+    return diagonal.to(dtype_of(code) if (code := s.attr("dtype", 0)) else x.dtype).node
+
+
+def _reverse_sequence(s: Site) -> Node:
+    b, x, batch, time = s.b, s[0], s.attr("batch_axis", 1), s.attr("time_axis", 0)
+    check({batch, time} == {0, 1}, "the batch and time axes must be 0 and 1")
+    shape = x.shape[:2]
+    lengths = Term(b, b.reshape(s[1], [1 if axis == time else shape[axis] for axis in (0, 1)]))
+    step = Term(b, b.iota(shape, time))
+    places = {
+        batch: b.iota(shape, batch),
+        time: (step < lengths).select(lengths - 1 - step, step).node,
+    }
+    return b.emit("gather", x, places[0], places[1], axis=0)
+
+
+def _center_crop_pad(s: Site) -> Node:
+    b, x = s.b, s[0]
+    axes = axes_in(s.attr("axes", range(x.rank)), x.rank)
+    for axis, wanted in zip(axes, _extents(s, 1), strict=True):
+        kept = minimum(x.shape[axis], wanted)
+        x = b.narrow(x, axis, (x.shape[axis] - kept) // 2, kept)
+        low = (wanted - kept) // 2
+        before, after = (
+            tuple(n * (a == axis) for a in range(x.rank)) for n in (low, wanted - kept - low)
+        )
+        x = b.emit("pad", x, b.constant(0, x.dtype), before=before, after=after)
+    return x
 
 
 CONVERTERS: dict[str, Converter] = {
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
-    "Range": _range,
+    "Range": in_float32(_range, exact=True),
     "Identity": lambda s: s[0],
-    "Dropout": _dropout,
     "Shape": lambda s: s.b.sizes(s[0].shape[s.attr("start", 0) : s.attr("end", None)]),
     "Size": lambda s: s.b.sizes(s[0].size),
     "Reshape": _reshape,
@@ -274,7 +346,9 @@ CONVERTERS: dict[str, Converter] = {
     "Unsqueeze": _unsqueeze,
     "Transpose": lambda s: s.b.transpose(s[0], s.attr("perm", range(s[0].rank)[::-1])),
     "Expand": lambda s: s.b.broadcast(s[0], s.b.joint_shape(s[0].shape, tuple(_extents(s, 1)))),
-    "Concat": lambda s: s.b.concat(s.operands, axis_in(s.attr("axis"), s[0].rank)),
+    "Concat": lambda s: s.b.concat(
+        s.operands, axis_in(s.attr("axis") if s.opset >= 4 else s.attr("axis", 1), s[0].rank)
+    ),
     "Slice": _slice,
     "Split": _split,
     "Tile": _tile,
@@ -282,6 +356,10 @@ CONVERTERS: dict[str, Converter] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
+    "OneHot": _one_hot,
+    "EyeLike": _eye_like,
+    "ReverseSequence": _reverse_sequence,
+    "CenterCropPad": _center_crop_pad,
     "Trilu": _triangle,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": _space_to_depth,

@@ -4,16 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from kernweave.errors import UnsupportedError
-from kernweave.frontends.decompositions import axis_in, inverse_root, mean, softmax, standardised
+from kernweave.errors import check
+from kernweave.frontends.decompositions import (
+    arg_extreme,
+    axes_in,
+    axis_in,
+    inverse_root,
+    mean,
+    softmax,
+    standardised,
+)
+from kernweave.frontends.elementary import log_softmax
 from kernweave.frontends.onnx.site import Converter, Site, in_float32, rounded_to, widened
+from kernweave.frontends.terms import Term
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
+from kernweave.symbolic import product
 
 
-def _log_softmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:
-    shifted = b.apply("sub", x, b.reduce("max", x, axes))
-    return b.apply("sub", shifted, b.apply("log", b.reduce("sum", b.apply("exp", shifted), axes)))
+def _hardmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:
+    first, end = axes[0], axes[-1] + 1
+    rows = b.reshape(x, (*x.shape[:first], product(x.shape[first:end]), *x.shape[end:]))
+    chosen = b.apply("eq", b.iota(rows.shape, first), arg_extreme(b, "max", rows, first))
+    return b.reshape(b.cast(chosen, x.dtype), x.shape)
 
 
 def _over_softmax_axes(compute: Callable[[Builder, Node, Sequence[int]], Node]) -> Converter:
@@ -61,14 +74,53 @@ def _by_channel(s: Site, x: Node, scale: Node, shift: Node) -> Node:
     return x
 
 
-def _batch_norm(s: Site) -> Node:
-    b = s.b
-    s.attr("momentum", None)
-    if s.attr("training_mode", 0):
-        raise UnsupportedError("training mode")
-    gain, bias, centre, variance = (b.cast(s[i], s[0].dtype) for i in range(1, 5))
-    scale = b.apply("mul", gain, _inverse_root(s, variance))
-    return _by_channel(s, s[0], scale, b.apply("sub", bias, b.apply("mul", centre, scale)))
+def _moments(b: Builder, x: Node, axes: Sequence[int]) -> tuple[Term, Term]:
+    """The mean, and the variance about it."""
+    centre = Term(b, mean(b, x, axes))
+    return centre, Term(b, mean(b, ((x - centre) * (x - centre)).node, axes))
+
+
+def _batch_norm(s: Site) -> list[Node]:
+    b, momentum = s.b, s.attr("momentum", 0.9)
+    x = widened(b, s[0])
+    b.narrow_sources |= dict.fromkeys(b.sources, s[0].dtype) if x is not s[0] else {}
+    gain, bias, centre, variance = (b.cast(widened(b, s[i]), x.dtype) for i in range(1, 5))
+    if not s.attr("training_mode", 0):
+        scale = b.apply("mul", gain, _inverse_root(s, variance))
+        y = _by_channel(s, x, scale, b.apply("sub", bias, b.apply("mul", centre, scale)))
+        return [rounded_to(b, y, s[0].dtype)]
+    axes = [0, *range(2, x.rank)]
+    y = _by_channel(s, _standardised(s, x, axes)[0], gain, bias)
+    running = (
+        Term(b, old) * momentum + b.reshape((new * (1 - momentum)).node, old.shape)
+        for old, new in zip((centre, variance), _moments(b, x, axes), strict=True)
+    )
+    return [rounded_to(b, y, s[0].dtype), *(r.to(s[3].dtype).node for r in running)]
+
+
+def _mean_variance_norm(s: Site) -> Node:
+    x = s[0]
+    centre, variance = _moments(s.b, x, axes_in(s.attr("axes", [0, 2, 3]) or range(x.rank), x.rank))
+    return ((x - centre) / (variance.apply("sqrt") + s.attr("epsilon", 1e-9))).node
+
+
+def _lp_norm(s: Site) -> Node:
+    x, order, axes = Term(s.b, s[0]), s.attr("p", 2), [axis_in(s.attr("axis", -1), s[0].rank)]
+    check(order in (1, 2), f"p must be 1 or 2, not {order}")
+    norm = abs(x).reduce("sum", axes) if order == 1 else (x * x).reduce("sum", axes).apply("sqrt")
+    return norm.eq(0).select(0, x / norm).node
+
+
+def _local_response_norm(s: Site) -> Node:
+    b, x, size, beta = s.b, s[0], s.attr("size"), s.attr("beta", 0.75)
+    check(size > 0, "the size must be positive")
+    before, after = ((0, n, *[0] * (x.rank - 2)) for n in ((size - 1) // 2, size // 2))
+    padded = b.emit("pad", b.apply("mul", x, x), b.constant(0, x.dtype), before=before, after=after)
+    first, *others = (Term(b, b.narrow(padded, 1, start, x.shape[1])) for start in range(size))
+    base = sum(others, first) * (s.attr("alpha", 1e-4) / size) + s.attr("bias", 1.0)
+    if beta == 0.75:  # the usual power; roots are vectorised, and pow is not
+        return (x / (base.apply("sqrt") * base.apply("sqrt").apply("sqrt"))).node
+    return (x / base.apply("pow", beta)).node
 
 
 def _instance_norm(s: Site) -> Node:
@@ -86,10 +138,14 @@ def _group_norm(s: Site) -> Node:
 
 CONVERTERS: dict[str, Converter] = {
     "Softmax": in_float32(_over_softmax_axes(softmax)),
-    "LogSoftmax": in_float32(_over_softmax_axes(_log_softmax)),
+    "LogSoftmax": in_float32(_over_softmax_axes(log_softmax)),
+    "Hardmax": in_float32(_over_softmax_axes(_hardmax), exact=True),
     "LayerNormalization": _layer_norm,
     "RMSNormalization": in_float32(_rms_norm),
-    "BatchNormalization": in_float32(_batch_norm),
+    "BatchNormalization": _batch_norm,
+    "MeanVarianceNormalization": in_float32(_mean_variance_norm),
+    "LpNormalization": in_float32(_lp_norm),
+    "LRN": in_float32(_local_response_norm),
     "InstanceNormalization": in_float32(_instance_norm),
     "GroupNormalization": in_float32(_group_norm),
 }

@@ -6,13 +6,14 @@ import numpy as np
 
 from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.decompositions import axis_in, matmul
-from kernweave.frontends.onnx.products import convolve, per_channel
+from kernweave.frontends.onnx.products import convolve
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site, in_float32, rounded_to, widened
+from kernweave.frontends.windows import per_channel
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.narrow import INT16, INT32, NARROW_FLOATS, SIGNED, UINT4, UINT8
+from kernweave.ir.narrow import INT16, INT32, NARROW_FLOATS, POWER_OF_TWO, SIGNED, UINT4, UINT8
 from kernweave.ir.quantised import dequantise, quantise, repeated, saturated
 from kernweave.symbolic import ceil_div
 
@@ -46,6 +47,7 @@ def _quantize(s: Site) -> Node:
     dtype = _named_dtype(s, "output_dtype", given.dtype if given else UINT8)
     check(not given or given.dtype == dtype, f"the zero point is not {dtype}")
     working, saturates = _named_dtype(s, "precision", s[1].dtype), s.attr("saturate", 1)
+    working = FLOAT32 if working == POWER_OF_TWO else working
     x, scale = (b.cast(b.cast(v, working), FLOAT32) for v in (s[0], _along(s, s[1])))
     if working != FLOAT32:
         x, scale = (
@@ -62,7 +64,8 @@ def _quantize(s: Site) -> Node:
 def _dequantize(s: Site) -> Node:
     b, zero = s.b, _nonzero(s.optional(2))
     check(not zero or zero.dtype == s[0].dtype, f"the zero point is not {s[0].dtype}")
-    values = dequantise(b, s[0], _along(s, widened(b, s[1])), zero and _along(s, zero))
+    scale = b.cast(s[1], FLOAT32) if s[1].dtype == POWER_OF_TWO else widened(b, s[1])
+    values = dequantise(b, s[0], _along(s, scale), zero and _along(s, zero))
     return rounded_to(b, values, _named_dtype(s, "output_dtype", s[1].dtype))
 
 

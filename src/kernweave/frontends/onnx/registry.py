@@ -5,27 +5,49 @@ from __future__ import annotations
 from kernweave.frontends.onnx import (
     arithmetic,
     attention,
+    block_formats,
+    casts,
     einsum,
+    microsoft,
+    microsoft_attention,
     movement,
     normalisation,
+    optimizers,
     products,
     quantisation,
+    random_numbers,
+    recurrent,
     resize,
+    sampling,
     scans,
     scatters,
+    selections,
+    signals,
 )
+from kernweave.frontends.onnx.legacy import with_older_forms
 from kernweave.frontends.onnx.site import Converter
 
-OLDEST_OPSET, NEWEST_OPSET = 11, 29
-CONVERTERS: dict[str, Converter] = {
+OLDEST_OPSET, NEWEST_OPSET = 1, 29
+_CURRENT: dict[str, Converter] = {
     **arithmetic.CONVERTERS,
+    **block_formats.CONVERTERS,
+    **casts.CONVERTERS,
+    **optimizers.CONVERTERS,
+    **random_numbers.CONVERTERS,
+    **signals.CONVERTERS,
     **attention.CONVERTERS,
     **einsum.CONVERTERS,
+    **microsoft.CONVERTERS,
+    **microsoft_attention.CONVERTERS,
     **movement.CONVERTERS,
     **normalisation.CONVERTERS,
     **products.CONVERTERS,
     **quantisation.CONVERTERS,
+    **recurrent.CONVERTERS,
     **resize.CONVERTERS,
+    **sampling.CONVERTERS,
     **scans.CONVERTERS,
     **scatters.CONVERTERS,
+    **selections.CONVERTERS,
 }
+CONVERTERS = {name: with_older_forms(name, converter) for name, converter in _CURRENT.items()}
