@@ -228,6 +228,13 @@ def test_a_bad_index_names_its_node():
     assert only(model(x0=indices)).shape == (40, 8)
 
 
+def test_a_window_that_reaches_beyond_32_bits_is_refused():
+    net = Net()
+    y = net.Conv(net.input([1, 4, 9]), net.weight(4, 4, 2), dilations=[2**32], pads=[0, 2**32])
+    with pytest.raises(InputError, match="Conv.*can index at most"):
+        compile_afresh(net.model(y), "cuda").run(net.feeds())
+
+
 def test_other_precisions_are_refused():
     net = Net()
     with pytest.raises(UnsupportedError, match="f32, f16 and bf16, not int8"):

@@ -19,6 +19,15 @@ from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, Shape, minimum, product
 
 
+def _padded_size(anchor: Node | None) -> list[Dim]:
+    """A window's indices run over its padding too, which no tensor holds."""
+    if anchor is None or "window" not in anchor.attrs:
+        return []
+    window, (images, *spatial, channels) = anchor.attrs["window"], anchor.inputs[0].shape
+    sides = zip(spatial, window.before, window.after, strict=True)
+    return [product([images, *(n + low + high for n, low, high in sides), channels])]
+
+
 class GridEmitter(Emitter):
     f: GridFunction
     ix: GridIndices
@@ -87,6 +96,7 @@ class GridEmitter(Emitter):
         scalars, tensors = self.ix.scalars, [node.size for node, _ in self._arguments]
         self.f.parameters = [self._status, self._step, *scalars.values(), *self._arguments.values()]
         sizes = (x.size for x in (*self.group.members, *self.group.inlined))
-        extents = dict.fromkeys([product(self.group.domain), *self._extents, *tensors, *sizes])
+        spans = [product(self.group.domain), *_padded_size(self.group.anchor), *self._extents]
+        extents = dict.fromkeys([*spans, *tensors, *sizes])
         launch = Launch(self._grid, self.f.block, self._shared_bytes, list(scalars), list(extents))
         return replace(self.finish(kind, product(self._grid), flops), launch=launch)
