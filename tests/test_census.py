@@ -29,6 +29,14 @@ def test_the_sample_is_counted_and_written_back(cli):
     assert Path("copy.txt").read_bytes() == SAMPLE.read_bytes()
 
 
+def test_phases_of_several_epochs_are_told_apart(cli):
+    Path("one").write_text(OWN)
+    Path("two").write_text(OWN + 'Some((7, 2)) {"operation.2 gemm_f8_a": 8}')
+    assert cli("census one").split()[0] == "phase"
+    heading, *_, last = cli("census two").splitlines()[:5]
+    assert (heading.split()[:2], last.split()[:2]) == (["epoch", "phase"], ["7", "2"])
+
+
 @pytest.mark.parametrize(
     "data",
     [OWN.encode(), OWN.replace("\n", "\r\n\r\n").encode("utf-8-sig"), OWN.encode("utf-16")],

@@ -30,7 +30,13 @@ def _print_one(summary: dict[str, Any]) -> None:
         main = max(work, key=work.__getitem__, default="")
         rows.append([*(f"{n:,}" for n in numbers), repr(main)[1:-1], "; ".join(notes)])
     heading = ["phase", "records", "movement", f"{worker}s, at most", "main kernel", ""]
-    print(table([heading, *rows], ">>>><<"))
+    epochs = [str(phase["epoch"]) for phase in summary["by_phase"]]
+    if len(set(epochs)) > 1:  # phase numbers may then repeat
+        heading, rows = (
+            ["epoch", *heading],
+            [[x, *row] for x, row in zip(epochs, rows, strict=True)],
+        )
+    print(table([heading, *rows], "<<".rjust(len(heading), ">")))
     records, moving = summary["records"], summary["movement_records"]
     print(
         f"{counted(summary['phases'], 'phase')}, {records:,} records; "
