@@ -6,7 +6,7 @@ import layers
 import ml_dtypes
 import numpy as np
 import pytest
-from checks import assert_close, onnxruntime_of, only
+from checks import assert_close, only, onnxruntime_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nets import Net, graph_of
@@ -154,10 +154,26 @@ def test_less_memory_costs_cycles_until_the_model_is_refused():
     tight = plan_tiles(graph, small_machine(16, roomy.max_tile_bytes * 6 // 10))
     assert tight.predicted_cycles > roomy.predicted_cycles
     check_plan(tight, graph, feeds, 1e-5)
-    with pytest.raises(UnsupportedError, match=r"it is [\d,]+ bytes a tile short") as refusal:
-        plan_tiles(graph, small_machine(16, 1000))
-    short = int(str(refusal.value).split("it is ")[1].split()[0].replace(",", ""))
-    check_plan(plan_tiles(graph, small_machine(16, 1000 + short)), graph, feeds, 1e-5)
+    size = 1000
+    for words in ("it is at least ", "it is "):  # from a bound, and then from a search
+        with pytest.raises(UnsupportedError, match=words + r"[\d,]+ bytes a tile short") as refusal:
+            plan_tiles(graph, small_machine(16, size))
+        size += int(str(refusal.value).split(words)[1].split()[0].replace(",", ""))
+    check_plan(plan_tiles(graph, small_machine(16, size)), graph, feeds, 1e-5)
+
+
+def test_a_tensor_larger_than_the_machine_is_refused_without_a_search():
+    net = Net()
+    hidden = net.Relu(layers.dense(net, net.input([1 << 40, 16]), 16, 16))
+    with pytest.raises(UnsupportedError, match="at least .* bytes a tile short"):
+        plan_tiles(graph_of(net.model(layers.dense(net, hidden, 16, 16))), IPU21)
+
+
+def test_an_empty_output_is_refused_even_if_it_is_constant():
+    net = Net()
+    model = net.model(net.Relu(net.input([3])), net.Relu(net.weight(0, 8)))
+    with pytest.raises(UnsupportedError, match="empty tensors"):
+        plan_tiles(graph_of(model), small_machine(4))
 
 
 def test_neighbours_are_placed_so_that_nothing_moves_between_them():

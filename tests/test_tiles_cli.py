@@ -60,6 +60,14 @@ def test_verify_simulates_and_notices_a_lost_exchange(cli, precision, monkeypatc
     assert "differs from" in cli(command, 3)
 
 
+def test_verify_fails_a_model_that_overflows_the_precision(cli):
+    net = Net()
+    large = net.Mul(net.input([8, 64]), 1e5)
+    onnx.save(net.model(net.Mul(net.MatMul(large, net.weight(64, 16)), 1e-5)), "large.onnx")
+    assert "beyond the range of f16" in cli("verify large.onnx --target ipu21 --precision f16", 3)
+    assert cli("verify large.onnx --target ipu21 --json")["agrees"]
+
+
 def test_other_frontends_run_on_tiles(cli):
     b = Builder()
     x, total = b.input("x", [6, 40]), b.input("total", [6, 1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -58,6 +59,13 @@ def _print_simulated(outputs: list[SimulatedOutput], plan: TilePlan, agrees: boo
         for x in outputs
     ]
     print(table([("output", "error", "allowed", "against float32", "cosine"), *rows], "<>>>>"))
+    spoilt = [x for x in outputs if x.error <= x.tolerance and math.isinf(x.float32_error)]
+    if spoilt:
+        print(
+            f"{spoilt[0].tensor!r} has infinities or NaNs unlike float32's: the model's values are "
+            f"beyond the range of {plan.precision}, so try --precision f32"
+        )
+        return
     print(
         f"the simulated {plan.machine.name} {'agrees with' if agrees else 'differs from'} "
         f"the interpreter in {plan.precision}"

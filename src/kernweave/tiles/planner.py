@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -14,7 +15,7 @@ from kernweave.tiles.holding import Holding
 from kernweave.tiles.job import Choice, Job
 from kernweave.tiles.machine import TileMachine
 from kernweave.tiles.placing import Placement, place
-from kernweave.tiles.plan import Buffer, Phase, TilePlan, TileStep
+from kernweave.tiles.plan import Buffer, Phase, Tensor, TilePlan, TileStep
 from kernweave.tiles.preparing import prepared_forms
 from kernweave.tiles.product import ProductJob
 from kernweave.tiles.rows import RowsJob
@@ -48,6 +49,17 @@ def _jobs(graph: Graph, machine: TileMachine, precision: str, pins: Pins) -> lis
             job.pin = pins.get(job.extents[1:])
         jobs.append(job)
     return jobs
+
+
+def _least_bytes(jobs: Sequence[Job], tiles: int) -> tuple[int, int]:
+    """A tile's even share of the constants, and of the largest result. No plan needs less."""
+    constants: dict[Tensor, int] = {}
+    for access in (x for job in jobs for x in job.reads if x.tensor.is_constant):
+        # Of a constant that is sliced, only the part that is read has to be kept.
+        tensor, read = access.tensor, min(math.prod(access.extents), access.tensor.size)
+        constants[tensor] = max(constants.get(tensor, 0), read * tensor.dtype.itemsize)
+    results = (x.tensor.size * x.tensor.dtype.itemsize for job in jobs for x in job.stored)
+    return sum(constants.values()) // tiles, max(results, default=0) // tiles
 
 
 def _phases(jobs: Sequence[Job], choices: Sequence[Choice]) -> list[Phase]:
@@ -105,14 +117,27 @@ def plan_tiles(
     """The graph's sizes have to be fixed. Every weight stays on the tiles between calls."""
     precision, pins = precision or "f32", pins or {}
     machine.format_named(precision)
-    drafts: list[_Draft] = []
-    for number, form in enumerate(prepared_forms(graph, precision == "fp8")):
-        jobs = _jobs(form, machine, precision, pins)
-        if number == 0:  # it has all the products, attention's among them
-            _check_pins(pins, jobs)
-        elif sum(bool(job.pin) for job in jobs) < sum(bool(job.pin) for job in drafts[0].jobs):
-            continue
-        drafts.append(_draft(form, jobs, machine))
+    forms = [
+        (x, _jobs(x, machine, precision, pins)) for x in prepared_forms(graph, precision == "fp8")
+    ]
+    _check_pins(pins, forms[0][1])  # it has all the products, attention's among them
+    pinned = [sum(bool(job.pin) for job in jobs) for _, jobs in forms]
+    forms = [form for form, count in zip(forms, pinned, strict=True) if count >= pinned[0]]
+    # The search's time and memory grow with the tensors, so it is spared what cannot fit.
+    bounds = [_least_bytes(jobs, machine.tiles) for _, jobs in forms]
+    drafts = [
+        _draft(*form, machine)
+        for form, bound in zip(forms, bounds, strict=True)
+        if sum(bound) <= machine.tile_bytes
+    ]
+    misfit = f"the model does not fit {machine.name} in {precision}"
+    if not drafts:
+        constants, result = min(bounds, key=sum)
+        raise UnsupportedError(
+            f"{misfit}: it is at least {constants + result - machine.tile_bytes:,} bytes a tile "
+            f"short. Spread evenly, its constants take {constants:,} and its largest result "
+            f"{result:,}, and a tile has {machine.tile_bytes:,}"
+        )
 
     def excess(draft: _Draft) -> int:
         return max(draft.placement.max_tile_bytes - machine.tile_bytes, 0)
@@ -121,9 +146,9 @@ def plan_tiles(
     memory = best.placement
     if excess(best):
         raise UnsupportedError(
-            f"the model does not fit {machine.name} in {precision}: it is {excess(best):,} bytes a "
-            f"tile short. The smallest plan found needs {memory.max_tile_bytes:,}, of which "
-            f"{memory.resident_bytes:,} are constants, and a tile has {machine.tile_bytes:,}"
+            f"{misfit}: it is {excess(best):,} bytes a tile short. The smallest plan found needs "
+            f"{memory.max_tile_bytes:,}, of which {memory.resident_bytes:,} are constants, and a "
+            f"tile has {machine.tile_bytes:,}"
         )
     account(best.phases, memory.homes, _likeness(best), machine)
     steps = [

@@ -76,13 +76,15 @@ def check_simulated(
             own = relative_error(wanted, exact[name])
             least = 1e-4 if plan.precision == "f32" else 2e-3
             allowed = max(least, 2 * own if math.isfinite(own) else 0)
+        # What overflows on the tiles does so in the rounding interpreter too, and proves nothing.
+        float32_error = relative_error(found, exact[name])
         outputs.append(
             SimulatedOutput(
                 name,
                 relative_error(found, wanted),
                 allowed,
-                agree(found, wanted, allowed),
-                relative_error(found, exact[name]),
+                agree(found, wanted, allowed) and math.isfinite(float32_error),
+                float32_error,
                 cosine(found, exact[name]),
             )
         )
