@@ -144,6 +144,19 @@ def siglip_layers(
     return net.model([tokens, width], x, width)
 
 
+def lstm(steps: int = 200, features: int = 80, hidden: int = 256) -> onnx.ModelProto:
+    """Two bidirectional layers and a classifier over their mean, as in a small speech model."""
+    net = _Network()
+    x, width = net.op("Transpose", "x", perm=[1, 0, 2]), features
+    for _ in range(2):
+        w, r = (net.weight(2, 4 * hidden, n, deviation=n**-0.5) for n in (width, hidden))
+        biases = net.weight(2, 8 * hidden)
+        y = net.op("LSTM", x, w, r, biases, hidden_size=hidden, direction="bidirectional")
+        x, width = net.reshape(net.op("Transpose", y, perm=[0, 2, 1, 3]), 0, 0, -1), 2 * hidden
+    mean = net.op("ReduceMean", x, axes=[0], keepdims=0)
+    return net.model([1, steps, features], net.dense(mean, width, 64), 64)
+
+
 def tiny() -> onnx.ModelProto:
     """So little arithmetic that its time is the cost of a call."""
     net = _Network()
@@ -153,5 +166,6 @@ def tiny() -> onnx.ModelProto:
 NETWORKS: dict[str, Callable[[], onnx.ModelProto]] = {
     "mobilenet": mobilenet,
     "convnext": convnext,
+    "lstm": lstm,
     "tiny": tiny,
 }

@@ -8,7 +8,6 @@ import numpy as np
 
 from kernweave.errors import check
 from kernweave.ir.graph import FLOAT32, DType, Node
-from kernweave.ir.narrow import INT32
 from kernweave.symbolic import Dim, Shape
 
 Typed: TypeAlias = tuple[DType, Shape]
@@ -30,19 +29,6 @@ def overlay(out: Sizes, rows: Array, buffer: Array, *, starts: Sizes) -> Array:
     result = buffer.copy()
     result[tuple(slice(at, at + n) for at, n in zip(starts, rows.shape, strict=True))] = rows
     return result
-
-
-def top_k_rule(scores: Node, *, count: Dim) -> Typed:
-    """The places of each row's `count` highest scores, in rising order of place.
-
-    Of equal scores the first win, and NaN is the highest of all. A row has at least `count`.
-    """
-    check(scores.dtype == FLOAT32 and scores.rank == 2, f"cannot rank {scores}")
-    return INT32, (scores.shape[0], count)
-
-
-def top_k(out: Sizes, scores: Array, *, count: int) -> Array:
-    return np.sort(np.lexsort((-scores, ~np.isnan(scores)))[:, :count])
 
 
 def block_scores_rule(queries: Node, keys: Node) -> Typed:

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernweave.errors import ModelError, check
-from kernweave.ir import decoding, ordering, scanning, scattering
+from kernweave.ir import decoding, ordering, recurrence, scanning, scattering
 from kernweave.ir.bounds import IndexOutOfRange as IndexOutOfRange
 from kernweave.ir.bounds import check_range
 from kernweave.ir.decoding import Array, Sizes, Typed
@@ -33,7 +33,7 @@ VIEWS = frozenset(["reshape", "transpose", "slice", "broadcast"])
 STRUCTURED = frozenset(
     ["matmul", "conv", "pool", "attention", "to_tiles", "from_tiles"]
     + ["top_k", "block_scores", "causal_attention", "delta_scan", "routed_matmul"]
-    + ["scan", "scatter", "row_order", "suppress"]
+    + ["scan", "scatter", "row_order", "suppress", "recurrence"]
 )
 
 
@@ -408,6 +408,7 @@ OPS: dict[str, Op] = {
     "to_tiles": Op(_to_tiles_rule, _to_tiles),
     "from_tiles": Op(_from_tiles_rule, _from_tiles),
     "attention": Op(_attention_rule, _attention),
+    "recurrence": Op(recurrence.recurrence_rule, recurrence.recurrence),
     "scan": Op(scanning.scan_rule, scanning.scan),
     "scatter": Op(scattering.scatter_rule, scattering.scatter),
     "overlay": Op(decoding.overlay_rule, decoding.overlay),

@@ -25,7 +25,7 @@ def scatter_rule(
     """
     check(x.dtype == updates.dtype, f"data {x} and updates {updates} must share a dtype")
     check(all(i.dtype.kind == "i" for i in indices), "indices must be signed integers")
-    fits = len(follows) == x.rank and follows.count(None) == len(indices)
+    fits = len(follows) == x.rank > 0 and follows.count(None) == len(indices)
     check(fits and all(i.shape == updates.shape for i in indices), "the indices do not fit")
     if kind is not None:
         check(x.dtype.kind in ELEMENTWISE[REDUCTIONS[kind]].kinds, f"cannot {kind} {x.dtype}")

@@ -19,10 +19,13 @@ from kernweave.kernels.gpu.generate import generate_for_gpu
 from kernweave.kernels.knobs import Knob, Knobs, Schedule
 from kernweave.kernels.map import generate_map
 from kernweave.kernels.product import generate_product
+from kernweave.kernels.recurrence import generate_recurrence
 from kernweave.kernels.reduction import generate_reduction
 from kernweave.kernels.scan import generate_scan
 from kernweave.kernels.scatter import generate_scatter
+from kernweave.kernels.sorting import generate_row_order
 from kernweave.kernels.stencil import generate_stencil
+from kernweave.kernels.suppression import generate_suppress
 from kernweave.kernels.top_k import generate_top_k
 from kernweave.kernels.winograd import generate_tile_transform
 from kernweave.passes.groups import Group
@@ -35,12 +38,15 @@ _ONE_KERNEL = {
     "to_tiles": generate_tile_transform,
     "from_tiles": generate_tile_transform,
     "scan": generate_scan,
+    "row_order": generate_row_order,
+    "suppress": generate_suppress,
     "top_k": generate_top_k,
     "block_scores": generate_block_scores,
     "delta_scan": generate_delta_scan,
 }
 _SEVERAL_KERNELS = {
     "causal_attention": generate_causal_attention,
+    "recurrence": generate_recurrence,
     "scatter": generate_scatter,
 }
 

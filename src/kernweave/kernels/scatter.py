@@ -46,14 +46,14 @@ def apply_update(e: Emitter, index: Shape) -> None:
 
 def _copying(group: Group, context: Context) -> Kernel:
     e, shape = Emitter(group, context), group.domain
-    *outer, width = shape or (1,)
+    *outer, width = shape
     extents, run = (*outer, ceil_div(width, _COPIED_RUN)), _COPIED_RUN // e.ix.lanes
     tasks = task_count(None, product(extents), 12 * product(shape))
     with e.ix.share(product(extents), e.task, tasks) as unit:
         *row, part = unravel(unit, extents)
 
         def body(column: Dim, *_: Value | int) -> None:
-            copy_data(e, (*row, column)[: len(shape)])
+            copy_data(e, (*row, column))
 
         e.ix.sweep(width, body, e.ix.value(part * run), e.ix.value((part + 1) * run))
     return e.finish("fill", tasks, 0)

@@ -197,9 +197,9 @@ class Group:
         """Make the node a member, or say why it cannot be one."""
         if stop := starts_a_group(node):
             return stop
-        if self.anchor and self.anchor.op == "scatter":
-            if node.op != "copy" or node.inputs[0] is not self.anchor:
-                return Stop.AFTER_SCATTER
+        is_plain_copy = node.op == "copy" and node.inputs[0] is self.anchor
+        if self.anchor and self.anchor.op == "scatter" and not is_plain_copy:
+            return Stop.AFTER_SCATTER
         if len(self) >= MAX_NODES:
             return Stop.TOO_MANY_NODES
         stage = max((self.stage.get(base_of(x), 0) for x in node.inputs), default=0)

@@ -9,6 +9,8 @@ from kernweave.kernels.gpu.attention import generate_attention
 from kernweave.kernels.gpu.map import generate_map
 from kernweave.kernels.gpu.product import generate_product
 from kernweave.kernels.gpu.reduction import generate_reduction
+from kernweave.kernels.gpu.scan import generate_scan
+from kernweave.kernels.gpu.scatter import generate_scatter
 from kernweave.kernels.gpu.stencil import generate_stencil
 from kernweave.passes.groups import Group
 
@@ -19,6 +21,10 @@ def generate_for_gpu(group: Group, context: Context) -> list[Kernel]:
         return generate_reduction(group, context) if group.axes else [generate_map(group, context)]
     if anchor.op == "attention":
         return [generate_attention(group, context)]
+    if anchor.op == "scan":
+        return [generate_scan(group, context)]
+    if anchor.op == "scatter":
+        return generate_scatter(group, context)
     if slides(anchor):
         return [generate_stencil(group, context)]
     if anchor.op in ("matmul", "conv"):

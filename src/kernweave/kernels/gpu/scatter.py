@@ -1,0 +1,32 @@
+"""A scatter. Updates that could meet are applied by one thread, in order."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from kernweave.kernels.emitter import Context, Kernel
+from kernweave.kernels.gpu.emitter import GridEmitter
+from kernweave.kernels.gpu.function import WIDEST_ACCESS
+from kernweave.kernels.gpu.map import sweep
+from kernweave.kernels.scatter import apply_update, copy_data
+from kernweave.passes.groups import Group
+from kernweave.symbolic import Shape
+
+
+def generate_scatter(group: Group, context: Context) -> list[Kernel]:
+    node = group.anchor
+    assert node is not None
+    updates, follows = node.inputs[1], node.attrs["follows"]
+
+    def update(e: GridEmitter, own: Shape) -> None:
+        with ExitStack() as loops:
+            index = [
+                own[axis] if axis in follows else loops.enter_context(e.ix.repeat(size))
+                for axis, size in enumerate(updates.shape)
+            ]
+            apply_update(e, tuple(index))
+
+    shared = tuple(size if axis in follows else 1 for axis, size in enumerate(updates.shape))
+    copying = sweep(group, context, node.shape, node.dtype.itemsize, copy_data)
+    updating = sweep(group, context, shared or (1,), WIDEST_ACCESS, update)
+    return [copying.kernel("fill", 0), updating.kernel("scatter", updates.size)]
