@@ -2,14 +2,56 @@
 
 from __future__ import annotations
 
-from kernweave.ir.builder import Builder, rewrite
+from kernweave.ir.builder import Builder, rewrite, unbroadcast
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops import VIEWS
+from kernweave.symbolic import estimate
 
 _WIDEST_VECTOR = 16
 _PER_AXIS = ("starts", "steps", "shape", "before", "after")
+
+
+def _moves_last_axis(node: Node) -> bool:
+    return node.op == "transpose" and node.attrs["perm"][-1] != node.rank - 1
+
+
+def _takes_any_layout(node: Node, first_is_transposed: bool) -> bool:
+    if node.op == "gather":
+        return first_is_transposed and [x.rank for x in node.inputs[1:]] == [1]
+    return node.op in ELEMENTWISE or node.op in ("reduce", "concat", "pad", "slice")
+
+
+def _keeps_channels(node: Node, channels_last: set[Node]) -> bool:
+    """Whether it only rearranges or adjusts the pixels of a channels-last tensor."""
+    if _moves_last_axis(node) or node.op not in (*VIEWS, *ELEMENTWISE, "concat"):
+        return False
+    splits = node.op == "reshape"  # as when the filters of a convolution hold several pixels
+    return any(
+        x in channels_last and (splits or x.shape[-1:] == node.shape[-1:]) for x in node.inputs
+    )
+
+
+def _trims(x: Node) -> bool:
+    """Whether it is a slice that leaves out little, such as a transposed convolution's edges."""
+    if x.op != "slice" or x.static or set(x.attrs["steps"]) != {1}:
+        return False
+    return x.shape[-1] == x.inputs[0].shape[-1] and 4 * estimate(x.size) >= 3 * estimate(
+        x.inputs[0].size
+    )
+
+
+def _ahead_of_trim(b: Builder, node: Node, operands: list[Node]) -> Node | None:
+    """An element-wise op on the whole of a trimmed tensor, where it can join an epilogue."""
+    varying = [x for x in operands if unbroadcast(x).size != 1]
+    if node.op not in ELEMENTWISE or not varying or not all(map(_trims, varying)):
+        return None
+    cut, shape = varying[0].attrs, varying[0].inputs[0].shape
+    if any((x.attrs, x.inputs[0].shape) != (cut, shape) for x in varying):
+        return None
+    whole = [x.inputs[0] if x in varying else b.broadcast(unbroadcast(x), shape) for x in operands]
+    return b.emit("slice", b.emit(node.op, *whole, **node.attrs), **cut)
 
 
 def keep_channels_last(graph: Graph) -> Graph:
@@ -18,15 +60,12 @@ def keep_channels_last(graph: Graph) -> Graph:
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         inputs = [new[x] for x in node.inputs]
-        if node.op in ("conv", "pool"):
-            result = b.emit(node.op, *inputs, **node.attrs)
-            channels_last.add(result)
-            return result
         pending = [x for x in inputs if x.op == "transpose" and x.inputs[0] in channels_last]
-        if not pending or not (
-            node.op in ELEMENTWISE or node.op in ("reduce", "concat", "pad", "slice")
-        ):
-            return None
+        if not pending or not _takes_any_layout(node, pending[0] is inputs[0]):
+            result = b.emit(node.op, *inputs, **node.attrs)
+            if node.op in ("conv", "pool") or _keeps_channels(result, channels_last):
+                channels_last.add(result)
+            return result
         perm = pending[0].attrs["perm"]
         back = [perm.index(axis) for axis in range(node.rank)]
         attrs = {
@@ -34,9 +73,10 @@ def keep_channels_last(graph: Graph) -> Graph:
         }
         if node.op == "reduce":
             attrs["axes"] = tuple(sorted(perm[axis] for axis in attrs["axes"]))
-        if node.op == "concat":
+        if node.op in ("concat", "gather"):
             attrs["axis"] = perm[attrs["axis"]]
-        result = b.emit(node.op, *(b.transpose(x, back) if x.rank else x for x in inputs), **attrs)
+        moved = [b.transpose(x, back) if x.rank == node.rank else x for x in inputs]
+        result = _ahead_of_trim(b, node, moved) or b.emit(node.op, *moved, **attrs)
         channels_last.add(result)
         return b.transpose(result, perm)
 

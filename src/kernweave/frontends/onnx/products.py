@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from kernweave.errors import UnsupportedError, check
+from kernweave.frontends import windows
 from kernweave.frontends.decompositions import matmul, mean
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
+from kernweave.frontends.transposed_convolution import transposed_convolution, transposed_sizes
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT32, Node
-from kernweave.ir.narrow import INT32
+from kernweave.ir.graph import Node
 from kernweave.ir.ops import Window
-from kernweave.symbolic import Dim, Shape, ceil_div, maximum, minimum, product
-
-_EXACT_TAPS = 2**24 // 255**2  # float32 holds every sum of so many 8-bit products
+from kernweave.symbolic import Dim, Shape, ceil_div, dense_strides, maximum, product
 
 
 def _gemm(s: Site) -> Node:
@@ -30,120 +30,145 @@ def _gemm(s: Site) -> Node:
     return b.apply("add", result, b.broadcast(b.apply("mul", s[2], beta), result.shape))
 
 
-def _window(s: Site, sizes: Shape) -> Window:
-    spatial, count = s[0].shape[2:], s[0].rank - 2
+def declared_window(s: Site, sizes: Shape, count: int) -> Window:
+    """The window over `count` axes, with the pads that the node spells out."""
     kernel = tuple(size for size in sizes if isinstance(size, int))
     if kernel != sizes:
         raise UnsupportedError("a window whose size is not constant")
+    declared = tuple(s.attr("kernel_shape", kernel))
+    check(declared == kernel, f"kernel_shape {list(declared)} is not the weights' {list(kernel)}")
     strides, dilations = (tuple(s.attr(name, [1] * count)) for name in ("strides", "dilations"))
-    pads, mode = s.attr("pads", [0] * 2 * count), s.attr("auto_pad", "NOTSET") or "NOTSET"
+    pads = s.attr("pads", [0] * 2 * count)
     lengths = {len(kernel), len(strides), len(dilations), len(pads) / 2}
     check(count > 0 and lengths == {count}, f"the window {list(kernel)} does not fit {s[0]}")
     check(min(kernel + strides + dilations) > 0 <= min(pads), "window attributes must be positive")
+    pads = pads if _auto_pad(s) == "NOTSET" else [0] * 2 * count
+    return Window(kernel, strides, dilations, tuple(pads[:count]), tuple(pads[count:]))
+
+
+def _auto_pad(s: Site) -> str:
+    mode: str = s.attr("auto_pad", "NOTSET") or "NOTSET"
     check(mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"{mode!r} is not an auto_pad")
-    window = Window(kernel, strides, dilations, (0,) * count, (0,) * count)
-    if mode == "NOTSET":
-        return replace(window, before=tuple(pads[:count]), after=tuple(pads[count:]))
-    if mode == "VALID":
-        return window
-    axes = zip(spatial, strides, window.spare(spatial), strict=True)
-    needed = [maximum((ceil_div(n, stride) - 1) * stride - spare, 0) for n, stride, spare in axes]
+    return mode
+
+
+def _evenly_padded(s: Site, window: Window, needed: list[Dim]) -> Window:
     lesser, greater = tuple(n // 2 for n in needed), tuple(n - n // 2 for n in needed)
-    before, after = (lesser, greater) if mode == "SAME_UPPER" else (greater, lesser)
+    before, after = (lesser, greater) if _auto_pad(s) == "SAME_UPPER" else (greater, lesser)
     return replace(window, before=before, after=after)
 
 
-def _slide(b: Builder, op: str, x: Node, *weights: Node, window: Window, **attrs: object) -> Node:
-    """ONNX puts channels first and the IR puts them last. Neighbouring transposes cancel."""
-    for spare in window.spare(x.shape[2:]):
-        b.require(spare, ">=", 0, "the window is larger than the padded input")
-    last = b.transpose(x, [0, *range(2, x.rank), 1])
-    result = b.emit(op, last, *weights, window=window, **attrs)
-    return b.transpose(result, [0, x.rank - 1, *range(1, x.rank - 1)])
-
-
-def _float_data(s: Site) -> Node:
-    if s[0].dtype != FLOAT32:
-        raise UnsupportedError(f"{s[0].dtype} data")
-    return s[0]
+def _window(s: Site, sizes: Shape) -> Window:
+    window, spatial = declared_window(s, sizes, s[0].rank - 2), s[0].shape[2:]
+    if not _auto_pad(s).startswith("SAME"):
+        return window
+    axes = zip(spatial, window.strides, window.spare(spatial), strict=True)
+    needed = [maximum((ceil_div(n, stride) - 1) * stride - spare, 0) for n, stride, spare in axes]
+    return _evenly_padded(s, window, needed)
 
 
 def convolve(s: Site, x: Node, w: Node) -> Node:
-    """Of float32, or of int16 that holds the differences of 8-bit numbers, which gives int32."""
-    b, groups = s.b, s.attr("group", 1)
-    window = _window(s, w.shape[2:])
-    declared = tuple(s.attr("kernel_shape", window.sizes))
-    check(declared == window.sizes, f"kernel_shape {list(declared)} does not match the weights {w}")
-    if not all(isinstance(size, int) and size > 0 for size in w.shape):
-        raise UnsupportedError("weights whose shape is empty or not constant")
-    check(groups > 0, "the number of groups must be positive")
-    channels = b.agree([x.shape[1], w.shape[1] * groups], f"{w} does not fit the channels of {x}")
-    x = b.conform(x, (x.shape[0], channels, *x.shape[2:]))
-    matrix = b.reshape(
-        b.transpose(w, [*range(2, w.rank), 1, 0]), (product(w.shape[1:]), w.shape[0])
-    )
-    depthwise = groups > 1 and groups == channels == w.shape[0]
-    if x.dtype != FLOAT32 and depthwise and len(window.taps) <= _EXACT_TAPS:
-        x, matrix = b.cast(x, FLOAT32), b.cast(matrix, FLOAT32)
-        return b.cast(_slide(b, "conv", x, matrix, window=window, groups=groups), INT32)
-    return _slide(b, "conv", x, matrix, window=window, groups=groups)
-
-
-def per_channel(b: Builder, vector: Node, like: Node) -> Node:
-    return b.reshape(vector, (like.shape[1],) + (1,) * (like.rank - 2))
+    return windows.convolution(s.b, x, w, _window(s, w.shape[2:]), s.attr("group", 1))
 
 
 def _conv(s: Site) -> Node:
     check(s[0].dtype == s[1].dtype, f"the data is {s[0].dtype} but the weights are {s[1].dtype}")
-    y = convolve(s, _float_data(s), s[1])
-    return s.b.apply("add", y, per_channel(s.b, s[2], y)) if s.optional(2) else y
+    if s[0].dtype.kind != "f":
+        raise UnsupportedError(f"{s[0].dtype} data")
+    y = convolve(s, s[0], s[1])
+    return s.b.apply("add", y, windows.per_channel(s.b, s[2], y)) if s.optional(2) else y
+
+
+def _conv_transpose(s: Site) -> Node:
+    spatial = s[0].shape[2:]
+    window, none = declared_window(s, s[1].shape[2:], len(spatial)), (0,) * len(spatial)
+    extra, wanted = s.attr("output_padding", none), s.attr("output_shape", None)
+    check(min(extra) >= 0, "output_padding cannot be negative")
+    window = replace(window, after=tuple(n - e for n, e in zip(window.after, extra, strict=True)))
+    if wanted is None and _auto_pad(s).startswith("SAME"):
+        wanted = [n * stride for n, stride in zip(spatial, window.strides, strict=True)]
+    if wanted is not None:
+        whole = transposed_sizes(spatial, replace(window, before=none, after=none))
+        cut = [n - size for n, size in zip(whole, wanted[-len(spatial) :], strict=True)]
+        # No pad is negative, so a result that has to grow does so at its end.
+        window = _evenly_padded(
+            s, window, [maximum(n + e, 0) for n, e in zip(cut, extra, strict=True)]
+        )
+        after = tuple(n - low for n, low in zip(cut, window.before, strict=True))
+        window = replace(window, after=after)
+    return transposed_convolution(s.b, s[0], s[1], s.optional(2), window, s.attr("group", 1))
+
+
+def _col2im(s: Site) -> Node:
+    b, x, spatial = s.b, s[0], tuple(s.sizes(1))
+    window = declared_window(s, tuple(s.integers(2) or ()), len(spatial))
+    places, taps = windows.window_places(b, spatial, window), len(window.taps)
+    b.require(x.shape[2], "==", product(places), "the columns do not match the window's places")
+    x = b.reshape(x, (x.shape[0], x.shape[1] // taps, *window.sizes, *places))
+    return windows.summed_patches(b, x, spatial, window)
 
 
 def _pool_windows(s: Site) -> tuple[Window, Window]:
     """The declared window, and the same with the overhang that `ceil_mode` allows."""
-    window, spatial = _window(s, tuple(s.attr("kernel_shape"))), _float_data(s).shape[2:]
+    window = _window(s, tuple(s.attr("kernel_shape")))
     if not s.attr("ceil_mode", 0):
         return window, window
-    if s.attr("auto_pad", "NOTSET") == "VALID":
+    if _auto_pad(s) == "VALID":
         raise UnsupportedError("both ceil_mode and VALID padding, on which engines disagree")
-    after: list[Dim] = []
-    for axis, spare in enumerate(window.spare(spatial)):
-        stride = window.strides[axis]
-        # The last window has to start inside the input or its leading padding.
-        moves = minimum(
-            ceil_div(spare, stride), (spatial[axis] + window.before[axis] - 1) // stride
-        )
-        after.append(maximum(window.after[axis] + moves * stride - spare, 0))
-    return window, replace(window, after=tuple(after))
+    return window, windows.with_overhang(window, s[0].shape[2:])
 
 
-def _max_pool(s: Site) -> Node:
-    s.attr("storage_order", None)  # concerns only the indices, which are refused
-    return _slide(s.b, "pool", s[0], window=_pool_windows(s)[1], kind="max")
+def _column_major(b: Builder, offsets: Node, spatial: Shape) -> Node:
+    result = b.constant(0, offsets.dtype)
+    for size, step in zip(spatial[::-1], dense_strides(spatial)[::-1], strict=True):
+        place = b.apply("rem", b.apply("div", offsets, b.sizes(step)), b.sizes(size))
+        result = b.apply("add", b.apply("mul", result, b.sizes(size)), place)
+    return result
+
+
+def _max_pool(s: Site) -> list[Node]:
+    b, x, window, by_column = s.b, s[0], _pool_windows(s)[1], s.attr("storage_order", 0)
+    y = windows.pool(b, "max", x, window)
+    if not s.wants(1):
+        return [y]
+    offsets, spatial = windows.max_pool_indices(b, x, window), x.shape[2:]
+    offsets = _column_major(b, offsets, spatial) if by_column else offsets
+    image = b.reshape(b.iota((product(x.shape[:2]),), 0), x.shape[:2] + (1,) * len(spatial))
+    return [y, b.apply("add", offsets, b.apply("mul", image, b.sizes(product(spatial))))]
+
+
+def _max_unpool(s: Site) -> Node:
+    x = s[0]
+    window = declared_window(s, tuple(s.attr("kernel_shape")), x.rank - 2)
+    shape = s.sizes(2) if s.optional(2) else [*x.shape[:2], *transposed_sizes(x.shape[2:], window)]
+    return windows.unpooled(s.b, x, s[1], tuple(shape))
 
 
 def _average_pool(s: Site) -> Node:
-    b, (declared, window) = s.b, _pool_windows(s)
-    summed = _slide(b, "pool", s[0], window=window, kind="sum")
-    spatial, counting = s[0].shape[2:], window
-    if s.attr("count_include_pad", 0):
-        axes = zip(spatial, declared.before, declared.after, window.after, strict=True)
-        spatial = tuple(n + low + minimum(high, reach) for n, low, high, reach in axes)
-        overhang = (maximum(a - d, 0) for a, d in zip(window.after, declared.after, strict=True))
-        counting = replace(window, before=(0,) * len(spatial), after=tuple(overhang))
-    if all(pad == 0 for pad in counting.before + counting.after):
-        return b.apply("div", summed, len(window.taps))
-    ones = b.broadcast(b.constant(1, FLOAT32), (1, 1, *spatial))
-    return b.apply("div", summed, _slide(b, "pool", ones, window=counting, kind="sum"))
+    return windows.average_pool(s.b, s[0], *_pool_windows(s), s.attr("count_include_pad", 0))
+
+
+def _norm(s: Site, summed: Callable[[Node], Node]) -> Node:
+    b, order = s.b, s.attr("p", 2)
+    check(order > 0, "p must be positive")
+    if order == 2:
+        return b.apply("sqrt", summed(b.apply("mul", s[0], s[0])))
+    return b.apply("pow", summed(b.apply("pow", b.apply("abs", s[0]), order)), 1 / order)
 
 
 _CONVERTERS: dict[str, Converter] = {
     "MatMul": lambda s: matmul(s.b, s[0], s[1]),
     "Gemm": _gemm,
     "Conv": _conv,
-    "MaxPool": _max_pool,
+    "ConvTranspose": _conv_transpose,
+    "Col2Im": _col2im,
+    "MaxUnpool": _max_unpool,
     "AveragePool": _average_pool,
+    "LpPool": lambda s: _norm(s, lambda x: windows.pool(s.b, "sum", x, _pool_windows(s)[1])),
+    "GlobalLpPool": lambda s: _norm(s, lambda x: s.b.reduce("sum", x, range(2, x.rank))),
     "GlobalAveragePool": lambda s: mean(s.b, s[0], range(2, s[0].rank)),
     "GlobalMaxPool": lambda s: s.b.reduce("max", s[0], range(2, s[0].rank)),
 }
 CONVERTERS = {name: in_float32(converter) for name, converter in _CONVERTERS.items()}
+# Which of two numbers is the larger can hang on their rounding.
+CONVERTERS["MaxPool"] = lambda s: in_float32(_max_pool, exact=s.wants(1))(s)
