@@ -1,95 +1,139 @@
-"""Nearest and linear Resize, as a gather or a blend of two along each axis."""
+"""Resize and Upsample: from their many ways to give a size, to a stretch of each axis."""
 
 from __future__ import annotations
 
+import functools
+import math
+from dataclasses import replace
 from fractions import Fraction
+
+import numpy as np
 
 from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.decompositions import axes_in
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
-from kernweave.ir.builder import Builder
-from kernweave.ir.graph import Node
+from kernweave.frontends.resampling import ROUNDINGS, Method, Stretch, as_float, resize
+from kernweave.ir.builder import Builder, scalar_of
+from kernweave.ir.graph import FLOAT32, INT64, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.symbolic import Dim, maximum, minimum
 
-_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+# A scale with a larger denominator is rounded from what was meant, and is applied in float32.
+_FINEST_EXACT = 1 << 10
 
 
-def _scaled(s: Site, axes: list[int]) -> list[tuple[Dim, Dim, Dim]]:
-    """For each axis, its new size and its scale as a fraction."""
-    old = [s[0].shape[axis] for axis in axes]
-    if s.optional(3) and s[3].size != 0:
-        return [(new, new, size) for new, size in zip(s.sizes(3), old, strict=True)]
-    if not s[2].static:
-        raise UnsupportedError("scales that are not constant")
-    scales = [Fraction(scale) for scale in static_value(s[2]).tolist()]
-    check(all(scale > 0 for scale in scales), "scales must be positive")
-    if any(scale.denominator > 1 << 10 for scale in scales):
-        # Sizes and nearest pixels would then hang on how each engine rounds.
-        raise UnsupportedError("a scale that is not a multiple of 1/1024; give sizes instead")
-    pairs = zip(scales, old, strict=True)
-    return [(size * f.numerator // f.denominator, f.numerator, f.denominator) for f, size in pairs]
+def _elements(b: Builder, vector: Node) -> list[Node]:
+    """As scalars. Those that were constants before they were joined still are."""
+    if vector.op == "concat" and vector.rank == 1:
+        return [x for part in vector.inputs for x in _elements(b, part)]
+    if vector.rank != 1 or not isinstance(vector.size, int):
+        raise UnsupportedError(f"{vector} where a vector of fixed length belongs")
+    return [b.reshape(b.narrow(vector, 0, i, 1), ()) for i in range(vector.size)]
 
 
-def _source_line(mode: str, old: Dim, new: Dim, up: Dim, down: Dim) -> tuple[Dim, Dim, Dim]:
-    """Output `i` lies at `(slope * i + shift) / unit` in the input. Integers keep ties exact."""
-    if mode == "asymmetric":
-        return down, 0, up
-    if mode == "half_pixel":
-        return 2 * down, down - up, 2 * up
-    if mode == "pytorch_half_pixel":
-        return 2 * down, (down - up) * minimum(new - 1, 1), 2 * up
-    if mode == "align_corners":
-        if old * up != new * down:
-            raise UnsupportedError("align_corners and a scale that may not give a whole size")
-        return old - 1, 0, maximum(new - 1, 1)
-    raise UnsupportedError(f"the coordinate transformation {mode!r}")
+def _by_scale(b: Builder, axis: int, old: Dim, scale: Node) -> Stretch:
+    if scale.static:
+        number = static_value(scale).item()
+        check(0 < number < math.inf, f"a scale must be positive, not {number}")
+        up, down = Fraction(number).as_integer_ratio()
+        if down <= _FINEST_EXACT:
+            return Stretch(axis, old * up // down, (up, down))
+    size = b.cast(b.apply("mul", as_float(b, old, scale), scale), INT64)
+    if size.static:
+        return Stretch(axis, int(static_value(size)), scale)
+    return Stretch(axis, b.measured(b.reshape(size, (1,)))[0], scale)
 
 
-def _nearest(b: Builder, place: Node, unit: Dim, rounding: str) -> Node:
-    nudges = ((unit - 1) // 2, unit // 2, 0, unit - 1)
-    nudged = b.apply("add", place, b.sizes(nudges[_ROUNDINGS.index(rounding)]))
-    return b.apply("div", nudged, b.sizes(unit))
+def _by_scales(s: Site, axes: list[int], scales: Node) -> list[Stretch]:
+    pairs = zip(axes, _elements(s.b, s.b.cast(scales, FLOAT32)), strict=True)
+    return [_by_scale(s.b, axis, s[0].shape[axis], scale) for axis, scale in pairs]
 
 
-def _blend(b: Builder, x: Node, axis: int, place: Node, unit: Dim) -> Node:
-    rest = b.apply("rem", place, b.sizes(unit))
-    share = b.apply("div", b.cast(rest, x.dtype), b.cast(b.sizes(unit), x.dtype))
-    share = b.reshape(share, (*share.shape, *[1] * (x.rank - 1 - axis)))
-    low, high = (
-        b.emit("gather", x, _nearest(b, place, unit, r), axis=axis) for r in _ROUNDINGS[2:]
-    )
-    return b.apply(
-        "add", b.apply("mul", low, b.apply("sub", 1, share)), b.apply("mul", high, share)
-    )
+def _scales(s: Site, position: int) -> Node:
+    """Scales that arrive as an input decide which axes change at all."""
+    return s.b.constant(s.constant(position)) if s[position].op == "input" else s[position]
+
+
+def _by_sizes(s: Site, axes: list[int]) -> list[Stretch]:
+    wanted = list(zip(axes, s.sizes(3), (s[0].shape[axis] for axis in axes), strict=True))
+    policy = s.attr("keep_aspect_ratio_policy", "stretch")
+    if policy == "stretch":
+        return [Stretch(axis, new, (new, old)) for axis, new, old in wanted]
+    check(policy in ("not_larger", "not_smaller"), f"{policy!r} is not a keep_aspect_ratio_policy")
+    extreme = minimum if policy == "not_larger" else maximum
+
+    def better(one: tuple[Dim, Dim], other: tuple[Dim, Dim]) -> tuple[Dim, Dim]:
+        return extreme(one[0] * other[1], other[0] * one[1]), one[1] * other[1]
+
+    up, down = functools.reduce(better, [(new, old) for _, new, old in wanted])
+    unit = maximum(2 * down, 1)
+    return [Stretch(axis, (2 * old * up + down) // unit, (up, down)) for axis, _, old in wanted]
+
+
+def _require_whole_sizes(s: Site, stretches: list[Stretch]) -> None:
+    """Engines disagree on whether `align_corners` rounds a scaled size before it uses it."""
+    reason = "align_corners and a scale that may not give a whole size; give sizes instead"
+    for stretch in stretches:
+        old, scale = s[0].shape[stretch.axis], stretch.scale
+        if isinstance(scale, Node):
+            known = scale.static and isinstance(old, int)
+            if not known or np.float32(old) * static_value(scale) != stretch.size:
+                raise UnsupportedError(reason)
+        elif isinstance(gap := old * scale[0] - stretch.size * scale[1], int) and gap:
+            raise UnsupportedError(reason)
+        else:
+            s.b.require(gap, "==", 0, reason)
+
+
+def _upsample(s: Site) -> Node:
+    """Also the first version of Resize."""
+    scales = _scales(s, 1) if s.optional(1) else s.b.constant(s.attr("scales"), FLOAT32)
+    x, how = s[0], Method(s.attr("mode", "nearest"), "asymmetric", "floor")
+    stretches = _by_scales(s, list(range(x.rank)), scales)
+    if how.mode != "nearest":
+        return resize(s.b, x, stretches, how)
+    # The nearest input of an axis that shrinks is the next one up.
+    factors = static_value(scales) if scales.static else s.constant(1)
+    shrinking = [stretch for stretch in stretches if factors[stretch.axis] < 1]
+    x = resize(s.b, x, shrinking, replace(how, rounding="ceil"))
+    return resize(s.b, x, [stretch for stretch in stretches if stretch not in shrinking], how)
 
 
 def _resize(s: Site) -> Node:
-    b, x, mode = s.b, s[0], s.attr("mode", "nearest")
-    rounding = s.attr("nearest_mode", _ROUNDINGS[0])
-    check(rounding in _ROUNDINGS, f"{rounding!r} is not a nearest_mode")
-    if mode != "nearest" and (mode != "linear" or x.dtype.kind != "f"):
-        raise UnsupportedError(f"{mode} interpolation of {x.dtype}")
-    if s.attr("antialias", 0) or s.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise UnsupportedError("antialias or keep_aspect_ratio_policy")
-    for only_for_refused_modes in ("cubic_coeff_a", "exclude_outside", "extrapolation_value"):
-        s.attr(only_for_refused_modes, None)
-    transformation = s.attr("coordinate_transformation_mode", "half_pixel")
-    axes = axes_in(s.attr("axes", range(x.rank)), x.rank)
-    for axis, (new, up, down) in zip(axes, _scaled(s, axes), strict=True):
-        old = x.shape[axis]
-        slope, shift, unit = _source_line(transformation, old, new, up, down)
-        if up == down:
-            continue
-        b.require(new, ">=", 0, "a size cannot be negative")
-        b.require(old, ">=", minimum(new, 1), "an empty axis cannot be enlarged")
-        place = b.apply("add", b.apply("mul", b.iota((new,), 0), b.sizes(slope)), b.sizes(shift))
-        place = b.apply("min", b.apply("max", place, 0), b.sizes((old - 1) * unit))
-        if mode == "nearest":
-            x = b.emit("gather", x, _nearest(b, place, unit, rounding), axis=axis)
-        else:
-            x = _blend(b, x, axis, place, unit)
-    return x
+    if s.opset < 11:
+        return _upsample(s)
+    how = Method(
+        s.attr("mode", "nearest"),
+        s.attr("coordinate_transformation_mode", "half_pixel"),
+        s.attr("nearest_mode", ROUNDINGS[0]),
+        s.attr("cubic_coeff_a", -0.75),
+        bool(s.attr("antialias", 0)),
+        bool(s.attr("exclude_outside", 0)),
+        s.attr("extrapolation_value", 0.0),
+    )
+    check(how.rounding in ROUNDINGS, f"{how.rounding!r} is not a nearest_mode")
+    axes = axes_in(s.attr("axes", range(s[0].rank)), s[0].rank)
+    has_sizes = s.optional(3) is not None and s[3].size != 0
+    s.attr("keep_aspect_ratio_policy", None)  # concerns only sizes
+    stretches = _by_sizes(s, axes) if has_sizes else _by_scales(s, axes, _scales(s, 2))
+    if how.transformation == "align_corners" and not has_sizes:
+        _require_whole_sizes(s, stretches)
+    if how.transformation == "tf_crop_and_resize":
+        if not has_sizes:
+            raise UnsupportedError("a crop and scales, on whose result's size engines disagree")
+        ends = _elements(s.b, s[1])
+        crops = zip(stretches, ends[: len(axes)], ends[len(axes) :], strict=True)
+        stretches = [_cropped(stretch, start, end) for stretch, start, end in crops]
+    return resize(s.b, s[0], stretches, how)
 
 
-CONVERTERS: dict[str, Converter] = {"Resize": in_float32(_resize)}
+def _cropped(stretch: Stretch, start: Node, end: Node) -> Stretch:
+    assert not isinstance(stretch.scale, Node)
+    whole = (scalar_of(start), scalar_of(end)) == (0, 1) and stretch.scale[0] == stretch.scale[1]
+    return stretch if whole else replace(stretch, crop=(start, end))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Resize": in_float32(_resize),
+    "Upsample": in_float32(_upsample),
+}
