@@ -9,18 +9,17 @@ import numpy as np
 import onnx
 
 from kernweave.errors import ModelError, UnsupportedError, check
+from kernweave.frontends.narrow_floats import rounded_to, widened
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT32, DType, Node, ancestors
+from kernweave.ir.graph import FLOAT32, Node, ancestors
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.narrow import NARROW_FLOATS
-from kernweave.ir.ops import VIEWS
 from kernweave.ir.size_folding import LIMIT, known_sizes
 from kernweave.signature import ValueSymbol
 from kernweave.symbolic import Dim, Symbol
 
 _REQUIRED: Any = object()
-_MOVES = VIEWS | {"select", "concat", "pad", "gather"}
 
 
 class NotConstant(UnsupportedError):
@@ -113,30 +112,6 @@ class Site:
 
 
 Converter: TypeAlias = Callable[[Site], Node | Sequence[Node]]
-
-
-def rounded_to(b: Builder, x: Node, dtype: DType) -> Node:
-    """An operator's float32 result in its own type. The next operator may skip this rounding."""
-    return b.emit("cast", x, to=dtype, implied=True) if dtype in NARROW_FLOATS else b.cast(x, dtype)
-
-
-def _unrounded(b: Builder, x: Node, depth: int = 5) -> Node | None:
-    if x.op == "cast" and x.attrs.get("implied"):
-        return x.inputs[0]
-    if not depth or x.op not in _MOVES:
-        return None
-    found = {y: _unrounded(b, y, depth - 1) for y in x.inputs if y.dtype == x.dtype}
-    if not any(found.values()):
-        return None
-    operands = (found[y] or b.cast(y, FLOAT32) if y in found else y for y in x.inputs)
-    return b.emit(x.op, *operands, **x.attrs)
-
-
-def widened(b: Builder, x: Node, exact: bool = False) -> Node:
-    """A narrow float as float32: unless `exact`, as it was before an operator rounded it."""
-    if x.dtype not in NARROW_FLOATS:
-        return x
-    return (None if exact else _unrounded(b, x)) or b.cast(x, FLOAT32)
 
 
 def in_float32(converter: Converter, exact: bool = False) -> Converter:
