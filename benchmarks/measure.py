@@ -14,6 +14,7 @@ from statistics import median
 
 import onnx
 
+import kernweave
 from benchmarks import models
 from benchmarks.models import Feeds, Row
 from benchmarks.networks import NETWORKS
@@ -21,6 +22,8 @@ from kernweave.errors import KernweaveError
 from kernweave.frontends.onnx.importer import import_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import locate
+from kernweave.ir.control import is_segmented
+from kernweave.runtime.profile import profile_call
 from kernweave.symbolic import Dim, evaluate, product, total
 from kernweave.tools.race import Entrant, Estimate, Result, race
 
@@ -84,12 +87,15 @@ def compile_cold(model: Path, artifact: Path, options: Sequence[str] = ()) -> fl
     return seconds
 
 
-def model_flops(model: Path, feeds: Feeds) -> int:
+def model_flops(model: Path, artifact: Path, feeds: Feeds) -> int:
     """Two for each multiply-add of the products and convolutions, as the file states them.
 
     Counting before any pass gives every engine the same numerator, whatever work it avoids.
     """
     graph = import_onnx(OnnxFile(locate(model))).graph
+    if is_segmented(graph):  # only a call shows its path and its sizes
+        steps = profile_call(kernweave.load(artifact, 1), feeds)
+        return sum(x.flops for x in steps if x.name in ("matmul", "conv", "attention"))
     terms: list[Dim] = []
     for node in graph.nodes:
         if node.op in ("matmul", "conv") and not node.static:
@@ -131,7 +137,7 @@ def measure(row: Row, settings: Settings, progress: Callable[[str, int, int], No
         openers = {name: entrants[name] for name in (OURS, REFERENCE)}
         runs = [race(openers, feeds, 0, progress) for _ in range(settings.loads - 1)]
         results = race(entrants, feeds, settings.rounds, progress)
-        flops = model_flops(model, feeds)
+        flops = model_flops(model, entrants[OURS].model, feeds)
     engines = {
         name: _figures(
             result, results[OURS], [run[name] for run in (*runs, results) if name in run]

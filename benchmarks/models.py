@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,11 @@ import platformdirs
 
 Feeds = dict[str, np.ndarray]
 MINILM = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+PUBLISHED = {
+    "minilm": MINILM,
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+    "whisper-decoder": ("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx"),
+}
 SIGLIP_LAYER: dict[str, Any] = {  # So400m/14's sizes
     "hidden_size": 1152,
     "intermediate_size": 4304,
@@ -51,6 +58,24 @@ def noise(name: str, *shape: int) -> Feeds:
     return {name: np.random.default_rng(0).standard_normal(shape, dtype=np.float32)}
 
 
+def phonemes(count: int) -> Feeds:
+    """Both of the voice's noise scales are 0, so that every engine makes the same sound."""
+    ids = np.random.default_rng(0).integers(1, 130, (1, count))
+    return {"input": ids, "input_lengths": np.array([count]), "scales": np.array([0, 1, 0], "f4")}
+
+
+def whisper_step(past: int) -> Feeds:
+    """One new token, after so many, over 30 s of sound."""
+    rng, feeds = np.random.default_rng(0), tokens(1, types=False, mask=False)
+    feeds |= noise("encoder_hidden_states", 1, 1500, 384)
+    for layer, (side, length), part in product(
+        range(4), [("decoder", past), ("encoder", 1500)], ["key", "value"]
+    ):
+        name = f"past_key_values.{layer}.{side}.{part}"
+        feeds[name] = rng.standard_normal((1, 6, length, 64), np.float32)
+    return feeds | {"use_cache_branch": np.array([True])}
+
+
 ROWS = [
     Row("minilm-16", "minilm", lambda: tokens(16)),
     Row("minilm-128", "minilm", lambda: tokens(128)),
@@ -72,11 +97,41 @@ EXTRA_ROWS = [
     Row("fixed-128", "minilm", lambda: tokens(128), also_fixed=True),
     Row("mobilenet", "mobilenet", lambda: noise("x", 1, 3, 224, 224)),
     Row("convnext", "convnext", lambda: noise("x", 1, 3, 224, 224)),
+    Row("lstm", "lstm", lambda: noise("x", 1, 200, 80)),
+    Row("piper", "piper", lambda: phonemes(101)),
+    Row("detr", "detr", lambda: noise("pixel_values", 1, 3, 480, 640)),
+    Row("whisper-decoder", "whisper-decoder", lambda: whisper_step(32)),
     Row("tiny", "tiny", lambda: noise("x", 1, 16)),
 ]
 
 # Only for the number formats: the real weights are a 3.5 GB download.
 TOWER = Row("siglip-tower", "siglip-tower", lambda: noise("pixel_values", 1, 3, 384, 384))
+
+
+def _detr() -> Any:
+    """Its checkpoint names the backbone as timm does. transformers' own ResNet is the same one."""
+    import transformers as hf
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    name = "facebook/detr-resnet-50"
+    config = hf.DetrConfig.from_pretrained(name)
+    config.backbone_config = hf.ResNetConfig(out_features=["stage4"])
+    network, backbone = hf.DetrForObjectDetection.from_pretrained(name, config=config), {}
+    for key, tensor in load_file(hf_hub_download(name, "model.safetensors")).items():
+        pattern = r".*conv_encoder\.model\.(?:layer(\d)\.(\d)\.)?(conv|bn|downsample\.)(\d)\.(\w+)"
+        if (found := re.fullmatch(pattern, key)) and found[5] != "num_batches_tracked":
+            stage, block, kind, number, leaf = found.groups()
+            part = "shortcut" if kind == "downsample." else f"layer.{int(number) - 1}"
+            place = (
+                f"encoder.stages.{int(stage) - 1}.layers.{block}.{part}"
+                if stage
+                else "embedder.embedder"
+            )
+            is_conv = kind == "conv" or number == "0"
+            backbone[f"{place}.{'convolution' if is_conv else 'normalization'}.{leaf}"] = tensor
+    network.model.backbone.model.load_state_dict(backbone)
+    return network
 
 
 def _network(model: str) -> Any:
@@ -91,6 +146,8 @@ def _network(model: str) -> Any:
         return hf.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     if model == "resnet50":
         return hf.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    if model == "detr":
+        return _detr()
     if model == "whisper":
         return hf.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
     if model == TOWER.model:
@@ -152,10 +209,10 @@ def _export_row(row: Row, exporter: str, path: Path) -> None:
 
 def model_path(row: Row, exporter: str = "torchscript") -> Path:
     """The row's ONNX file, downloaded or exported on first use."""
-    if row.model == "minilm":
+    if row.model in PUBLISHED:
         from huggingface_hub import hf_hub_download
 
-        return Path(hf_hub_download(*MINILM))
+        return Path(hf_hub_download(*PUBLISHED[row.model]))
     root = Path(platformdirs.user_cache_dir("kernweave-benchmarks"))
     folder = root / f"{row.model}-{exporter}"
     if not folder.exists():
@@ -171,4 +228,9 @@ def model_path(row: Row, exporter: str = "torchscript") -> Path:
 
 if __name__ == "__main__":
     # Run as a child of the benchmark, so that PyTorch never lives in the process that times.
-    print(model_path(next(row for row in (*ROWS, TOWER) if row.model == sys.argv[1]), sys.argv[2]))
+    print(
+        model_path(
+            next(row for row in (*ROWS, *EXTRA_ROWS, TOWER) if row.model == sys.argv[1]),
+            sys.argv[2],
+        )
+    )
