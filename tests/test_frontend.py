@@ -79,29 +79,29 @@ def test_sources_that_are_not_models(tmp_path):
 def test_one_refusal_lists_everything_unsupported():
     net = Net()
     x = net.input([1, 1, 4, 4])
-    chain = net.Det(net.Relu(net.NonZero(net.NonZero(x))))
+    chain = net.StringSplit(net.Relu(net.ImageDecoder(net.ImageDecoder(x))))
     custom = net.node("Fancy", x, domain="com.example")
-    pooled = net.MaxPool(x, kernel_shape=[2, 2], outputs=2)
-    narrow = net.Cast(x, to=onnx.TensorProto.FLOAT4E2M1)
+    pooled = net.Neg(x, outputs=2)
+    narrow = net.Cast(x, to=onnx.TensorProto.STRING)
     with pytest.raises(UnsupportedError) as refusal:
         graph_of(net.model(chain, custom, *pooled, narrow, net.Relu(x, leak=1.0)))
     assert str(refusal.value).splitlines()[1:] == [
-        "  NonZero: 't0' and 1 more",
-        "  Det: 't3'",
+        "  ImageDecoder: 't0' and 1 more",
+        "  StringSplit: 't3'",
         "  com.example.Fancy: 't4'",
-        "  MaxPool with more than 1 outputs: 't5'",
-        "  Cast with element type FLOAT4E2M1: 't6'",
+        "  Neg with more than 1 outputs: 't5'",
+        "  Cast with element type STRING: 't6'",
         "  Relu with the attribute 'leak': 't7'",
     ]
 
 
 def test_an_unsupported_operator_that_nothing_needs_is_no_obstacle():
     net = Net()
-    net.Det(net.input([2, 2]))
+    net.ImageDecoder(net.input([2, 2]))
     assert [node.op for node in graph_of(net.model(net.Neg("x0"))).nodes] == ["input", "neg"]
 
 
-@pytest.mark.parametrize("opset", [10, 99])
+@pytest.mark.parametrize("opset", [0, 99])
 def test_opsets_out_of_range(opset):
     net = Net(opset)
     with pytest.raises(UnsupportedError, match=f"opset {opset}"):

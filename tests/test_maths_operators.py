@@ -14,10 +14,8 @@ import kernweave
 from kernweave.errors import InputError, UnsupportedError
 from kernweave.ir.interpreter import interpret
 
-FUNCTIONS = {
-    name: getattr(np, name.lower()) for name in ["Log1p", "Expm1", "Sinh", "Cosh", "Sin", "Cos", "Tan"]
-}
-FUNCTIONS |= {f"A{x}": getattr(np, f"arc{x}") for x in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]}
+NAMES = "Log1p Expm1 Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh"
+FUNCTIONS = {name: getattr(np, name.replace("A", "arc").lower()) for name in NAMES.split()}
 
 
 def run(net, outputs, *arrays):
@@ -85,6 +83,20 @@ def test_products_keep_float64():
     a, b = net.feeds(m=3).values()
     plain, scaled = run(net, [net.MatMul(x, y), net.Gemm(x, y, np.ones(5), alpha=0.5)], a, b)
     np.testing.assert_allclose([plain, scaled], [a @ b, a @ b / 2 + 1], rtol=0, atol=1e-13)
+
+
+def test_rows_times_the_matrices_picked_for_them():
+    net = Net(29)
+    x, picks = net.input(["m", 40]), net.input(["m", 2], "int64")
+    weights, bias = (net.rng.standard_normal(shape, np.float32) for shape in [(5, 70, 40), (5, 70)])
+    y = net.GroupedMatMul(x, weights, picks, bias, transB=1)
+    compiled = kernweave.compile(net.model(y))
+    for rows in (0, 1, 33):
+        a, chosen = net.feeds(m=rows)[x], net.rng.integers(0, 5, (rows, 2))
+        want = np.einsum("mk,msnk->msn", a, weights[chosen]) + bias[chosen]
+        assert_close(compiled.run({x: a, picks: chosen}), {y: want})
+    with pytest.raises(InputError, match="GroupedMatMul"):
+        compiled.run({x: a, picks: chosen + 1})
 
 
 def parts(z):

@@ -105,14 +105,15 @@ def _selu(s: Site) -> Node:
 
 
 def _celu(s: Site) -> Node:
-    x, alpha = Term(s.b, s[0]), s.attr("alpha", 1.0)
+    x, alpha = Term(s.b, s[0]), float(s.attr("alpha", 1.0))
     return (x > 0).select(x, Term(s.b, elementary.expm1(s.b, (x / alpha).node)) * alpha).node
 
 
 def _shrink(s: Site) -> Node:
     x, bias, limit = Term(s.b, s[0]), s.attr("bias", 0.0), s.attr("lambd", 0.5)
     x = x if s[0].dtype.kind == "f" else x.to(FLOAT64)
-    return (x < -limit).select(x + bias, (x > limit).select(x - bias, 0)).to(s[0].dtype).node
+    shrunk: Term = (x < -limit).select(x + bias, (x > limit).select(x - bias, 0))
+    return shrunk.to(s[0].dtype).node
 
 
 def _softplus(b: Builder, x: Node) -> Node:
@@ -161,7 +162,7 @@ def _arg_extreme(kind: str) -> Converter:
 
 
 _SAME_NAME = "Add Sub Mul Div Neg Abs Sqrt Exp Log Erf Tanh Sin Cos Floor Ceil Round And Or Xor Not"
-_JUMPING = {"Floor", "Ceil", "Round", "Mod", "Sign", "IsInf", "IsNaN", "ArgMax", "ArgMin", "Equal"}
+_JUMPING = {"Floor", "Ceil", "Round", "Mod", "Sign", "IsInf", "ArgMax", "ArgMin", "Equal"}
 _JUMPING |= {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Shrink", "ThresholdedRelu"}
 _COMPUTED: dict[str, Converter] = {
     **{name: _primitive(name.lower()) for name in _SAME_NAME.split()},

@@ -65,12 +65,10 @@ def _batch_norm(s: Site) -> None:
         raise UnsupportedError("statistics for each position")
 
 
+_BINARY = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Less", "Greater")
 # For each operator, the first opset of its later form, and how to get there.
 _UPGRADES: dict[str, tuple[int, Callable[[Site], object]]] = {
-    **dict.fromkeys(
-        ["Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Less", "Greater"],
-        (7, _broadcast),
-    ),
+    **dict.fromkeys(_BINARY, (7, _broadcast)),
     "BatchNormalization": (9, _batch_norm),
     "Clip": (11, _clip),
     "Dropout": (7, _dropout),

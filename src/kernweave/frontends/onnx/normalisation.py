@@ -15,7 +15,8 @@ from kernweave.frontends.decompositions import (
     standardised,
 )
 from kernweave.frontends.elementary import log_softmax
-from kernweave.frontends.onnx.site import Converter, Site, in_float32, rounded_to, widened
+from kernweave.frontends.narrow_floats import rounded_to, widened
+from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.frontends.terms import Term
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
@@ -83,7 +84,8 @@ def _moments(b: Builder, x: Node, axes: Sequence[int]) -> tuple[Term, Term]:
 def _batch_norm(s: Site) -> list[Node]:
     b, momentum = s.b, s.attr("momentum", 0.9)
     x = widened(b, s[0])
-    b.narrow_sources |= dict.fromkeys(b.sources, s[0].dtype) if x is not s[0] else {}
+    if x is not s[0]:  # not by `in_float32`, since the statistics keep a type of their own
+        b.narrow_sources |= dict.fromkeys(b.sources, s[0].dtype)
     gain, bias, centre, variance = (b.cast(widened(b, s[i]), x.dtype) for i in range(1, 5))
     if not s.attr("training_mode", 0):
         scale = b.apply("mul", gain, _inverse_root(s, variance))
@@ -99,9 +101,10 @@ def _batch_norm(s: Site) -> list[Node]:
 
 
 def _mean_variance_norm(s: Site) -> Node:
-    x = s[0]
-    centre, variance = _moments(s.b, x, axes_in(s.attr("axes", [0, 2, 3]) or range(x.rank), x.rank))
-    return ((x - centre) / (variance.apply("sqrt") + s.attr("epsilon", 1e-9))).node
+    x, epsilon = Term(s.b, s[0]), float(s.attr("epsilon", 1e-9))
+    axes = axes_in(s.attr("axes", [0, 2, 3]) or range(s[0].rank), s[0].rank)
+    centre, variance = _moments(s.b, s[0], axes)
+    return ((x - centre) / (variance.apply("sqrt") + epsilon)).node
 
 
 def _lp_norm(s: Site) -> Node:
@@ -117,7 +120,7 @@ def _local_response_norm(s: Site) -> Node:
     before, after = ((0, n, *[0] * (x.rank - 2)) for n in ((size - 1) // 2, size // 2))
     padded = b.emit("pad", b.apply("mul", x, x), b.constant(0, x.dtype), before=before, after=after)
     first, *others = (Term(b, b.narrow(padded, 1, start, x.shape[1])) for start in range(size))
-    base = sum(others, first) * (s.attr("alpha", 1e-4) / size) + s.attr("bias", 1.0)
+    base: Term = sum(others, first) * (s.attr("alpha", 1e-4) / size) + s.attr("bias", 1.0)
     if beta == 0.75:  # the usual power; roots are vectorised, and pow is not
         return (x / (base.apply("sqrt") * base.apply("sqrt").apply("sqrt"))).node
     return (x / base.apply("pow", beta)).node

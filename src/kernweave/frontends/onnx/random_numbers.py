@@ -10,8 +10,9 @@ import numpy as np
 from kernweave.errors import check
 from kernweave.frontends import randomness
 from kernweave.frontends.decompositions import arg_extreme
+from kernweave.frontends.narrow_floats import rounded_to, widened
 from kernweave.frontends.onnx.reader import dtype_of
-from kernweave.frontends.onnx.site import Converter, Site, rounded_to, widened
+from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.frontends.terms import Term
 from kernweave.ir.builder import scalar_of
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, DType, Node
@@ -35,13 +36,13 @@ def _unit(s: Site, shape: Shape, dtype: DType) -> Term:
 
 
 def _uniform(s: Site, shape: Shape, dtype: DType) -> Term:
-    low, high = s.attr("low", 0.0), s.attr("high", 1.0)
+    low, high = float(s.attr("low", 0.0)), float(s.attr("high", 1.0))
     return _unit(s, shape, dtype) * (high - low) + low
 
 
 def _normal(s: Site, shape: Shape, dtype: DType) -> Term:
     standard = Term(s.b, randomness.normal(s.b, _key(s), shape, _working(dtype)))
-    return standard * s.attr("scale", 1.0) + s.attr("mean", 0.0)
+    return standard * float(s.attr("scale", 1.0)) + float(s.attr("mean", 0.0))
 
 
 def _result_type(s: Site, usual: DType) -> DType:
