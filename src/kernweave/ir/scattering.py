@@ -35,7 +35,11 @@ def scatter_rule(
 def scatter(
     out: Sizes, x: Array, updates: Array, *indices: Array, follows: Follows, kind: str | None
 ) -> Array:
-    own, given, places = np.indices(updates.shape, sparse=True), iter(indices), np.int64(0)
+    own, given, places = (
+        np.indices(updates.shape, sparse=True),
+        iter(indices),
+        np.zeros((), np.int64),
+    )
     for axis, size in zip(follows, out, strict=True):
         index = next(given).astype(np.int64) if axis is None else own[axis]
         check_range(index, size)

@@ -13,7 +13,7 @@ from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, ceil_div, product, unravel
 from kernweave.target import Target
 
-_STRIP = 16  # vectors of neighbouring lines that go down the axis together
+_STRIP = 64  # vectors of neighbouring lines that go down the axis together
 _COST = 16  # of an element, in multiply-adds
 
 

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from kernweave.kernels.elementwise import register_type
 from kernweave.kernels.emitter import Context, Emitter, Kernel
-from kernweave.kernels.loop import I32, I64, Type, Value
+from kernweave.kernels.loop import I32, I64, U32, Type, Value
 from kernweave.kernels.schedule import task_count
 from kernweave.kernels.sorting import highest_rank, rank_type, ranks_of, sort_by_rank
 from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, ceil_div
 
 _CHAINS = 4
+_FEW = 12  # up to this many are found one by one
 _SIFTED = 16  # a row that is this many times longer than what it gives is sifted first
 
 
@@ -75,6 +76,31 @@ class _Row:
                     kept.set(kept.get() + (rank >= bound).to(I64))
         self.end_at(kept.get())
 
+    def take_one_by_one(self, wanted: Value, places: Value) -> None:
+        """In falling order. Each is the best of those that come after the one before."""
+        f, lanes, length = self.f, self.lanes, self.length.get()
+        last_rank, last_place = f.variable(~self.lowest, self.rank), f.variable(-1, I32)
+
+        def remaining(first: Value) -> tuple[Value, Value, Value]:
+            ranks = f.load(self.at(first), self.vector)
+            own = f.lane_numbers(lanes, I32) + first.to(I32)
+            is_later_tie = ranks.eq(last_rank.get()) & (own > last_place.get())
+            return ranks, own, (ranks < last_rank.get()) | is_later_tie
+
+        with f.loop(0, wanted) as k:
+            best, earliest = f.variable(self.lowest, self.vector), f.variable(-1, U32.of(lanes))
+            with f.loop(0, length, lanes) as first:
+                ranks, _, is_left = remaining(first)
+                best.set(f.max(best.get(), f.select(is_left, ranks, self.lowest)))
+            rank = f.across(best.get(), f.max)
+            with f.loop(0, length, lanes) as first:
+                ranks, own, is_left = remaining(first)
+                found = f.select(is_left & ranks.eq(rank), own, -1).to(U32)
+                earliest.set(f.min(earliest.get(), found))
+            last_rank.set(rank)
+            last_place.set(f.across(earliest.get(), f.min).to(I32))
+            f.store(places.at(k), last_place.get())
+
     def take(self, wanted: Value, places: Value) -> None:
         f, lanes, length, bits = self.f, self.lanes, self.length.get(), self.rank.bits
         # At least `wanted` ranks reach the floor, and in the end fewer lie above it.
@@ -122,8 +148,11 @@ def generate_top_k(group: Group, context: Context) -> Kernel:
             is_sifted = f.max(wanted, lanes) * _SIFTED <= ix.value(length)
             with f.when(is_sifted):
                 line.sift(wanted, origins)
-            line.take(wanted, places)
-            sort_by_rank(e, places, line.ranks, line.rank, wanted, count)
+            with f.when(wanted <= _FEW):
+                line.take_one_by_one(wanted, places)
+            with f.otherwise():
+                line.take(wanted, places)
+                sort_by_rank(e, places, line.ranks, line.rank, wanted, count)
             with f.loop(0, f.select(is_sifted, wanted, 0)) as k:
                 place = f.load(places.at(k), I32).to(I64)
                 f.store(places.at(k), f.load(origins.at(place), I32))
