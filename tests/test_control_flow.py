@@ -91,6 +91,17 @@ def test_only_the_branch_that_is_taken_is_checked():
         compiled.run(feeds | {"x2": np.array(True)})
 
 
+def test_namesakes_have_to_agree_only_in_the_branch_that_ties_them():
+    net = Net()
+    x, past, flag = net.input(["n", 2]), net.input(["n", 2]), net.input([], "bool")
+    chosen = branch(net, flag, lambda: [net.Add(x, past)], lambda: [net.Neg(x)])
+    same = net.feeds(n=3) | {"x2": np.array(True)}
+    dummy = {"x1": np.zeros((0, 2), np.float32)}
+    compiled = check(net, [chosen], [same, same | dummy | {"x2": np.array(False)}])
+    with pytest.raises(InputError, match="If node.*one name"):
+        compiled.run(same | dummy)
+
+
 def growing_net():
     net = Net()
     x, most = net.input(["n", 2]), net.input([], "int64")

@@ -1,37 +1,49 @@
 """Each of ONNX's node tests is either right or refused, and few are refused."""
 
+import os
 import random
-from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
-from checks import onnxruntime_of
-from nets import graph_of
 from onnx_cases import FORMS, node_cases
 
 import kernweave
 from kernweave.errors import KernweaveError
+from kernweave.frontends.formats import open_model_file
+from kernweave.frontends.imported import NeedsCall
+from kernweave.frontends.sources import locate
 from kernweave.ir.inspect import verify_graph
 from kernweave.ir.interpreter import interpret
+from kernweave.specialising import SpecialisingModel
 
-FLOORS = {"as given": 1195, "constants": 1334, "open sizes": 1276}
-COMPILED_SAMPLE = 25
+FLOORS = {"as given": 2165, "constants": 2165, "open sizes": 1900}
+# Compiling them all takes several minutes, so it has to be asked for.
+COMPILED_SAMPLE = 10_000 if os.environ.get("KERNWEAVE_ALL_NODE_TESTS") else 25
 
-# This case's divisor counts the overhang that ceil_mode adds. ONNX Runtime's and PyTorch's do not.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+
+
+def interpreted(case):
+    def load(file):
+        graph = file.convert(None).graph
+        verify_graph(graph)
+        return SimpleNamespace(run=lambda feeds: interpret(graph, feeds))
+
+    file = open_model_file(locate(case.model))
+    try:
+        return load(file).run(case.feeds)
+    except NeedsCall as need:
+        return SpecialisingModel(file, need, load, "cpu", 1).run(case.feeds)
 
 
 def accepted(cases):
     """The cases that are not refused, each checked in the interpreter."""
     for case in cases:
-        if case.name == DISPUTED:
-            case = replace(case, expected=list(onnxruntime_of(case.model)(case.feeds).values()))
-            case = replace(case, atol=1e-6)
+        if case.name.startswith("test_bernoulli"):  # what it expects is one draw of many
+            continue
         try:
-            graph = graph_of(case.model)
-            outputs = interpret(graph, case.feeds)
+            outputs = interpreted(case)
         except KernweaveError:
             continue
-        verify_graph(graph)
         case.check(outputs)
         yield case
 
@@ -40,5 +52,5 @@ def accepted(cases):
 def test_interpreted_and_a_sample_compiled(form):
     cases = list(accepted(map(FORMS[form], node_cases())))
     assert len(cases) >= FLOORS[form]
-    for case in random.Random(form).sample(cases, COMPILED_SAMPLE):
+    for case in random.Random(form).sample(cases, min(COMPILED_SAMPLE, len(cases))):
         case.check(kernweave.compile(case.model).run(case.feeds))

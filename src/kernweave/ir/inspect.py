@@ -10,7 +10,7 @@ from kernweave.symbolic import symbols_of
 
 def verify_graph(graph: Graph) -> None:
     """Raise AssertionError if a pass has left the graph malformed."""
-    known = set(graph.signature.symbols)
+    known = {*graph.signature.symbols, *graph.measured}
     for node in graph.nodes:
         try:
             typed = OPS[node.op].rule(*node.inputs, **node.attrs)

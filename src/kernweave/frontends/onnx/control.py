@@ -6,7 +6,7 @@ compiling, or has to be because ranks or sequences depend on it, they are writte
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import onnx
@@ -19,7 +19,7 @@ from kernweave.frontends.onnx.site import NotConstant, Site
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, INT64, DType, Graph, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.symbolic import Dim, symbols_of
+from kernweave.symbolic import Dim, Symbol, substitute, symbols_of
 
 _ENDLESS = 2**63 - 1
 _SHORT, _MOST_TURNS = 4, 4096  # the turns that are always written out, and the most that can be
@@ -32,14 +32,31 @@ class _Varying(Exception):
 class _Inner:
     """A graph with a builder of its own. The outer tensors that it uses become its last inputs."""
 
-    def __init__(self, scope: Scope, captured: dict[Node, str]) -> None:
+    def __init__(
+        self, scope: Scope, captured: dict[Node, str], aliases: Mapping[Symbol, Dim] | None = None
+    ) -> None:
         self._scope, self._captured, self.b = scope, captured, scope.b.nested()
+        self._aliases = dict(aliases or {})
+        for symbol, size in self._aliases.items():
+            self.b.require(symbol.expr, "==", size, "these axes have one name, and are used as one")
 
     def brought_in(self, x: Node) -> Node:
         if x.static or x.op == "sizes":
             return self.b.adopt(x)
         name = self._captured.setdefault(x, f"{self.b.prefix}outer{len(self._captured)}")
-        return self.b.input(name, x.dtype, x.shape)
+        shape = [substitute(size, self._aliases) for size in x.shape]
+        return self.b.conform(self.b.input(name, x.dtype, x.shape), shape)
+
+    def with_namesakes_merged(self) -> _Inner | None:
+        """A fresh start, if this graph has tied input axes of one name together. They may still
+        differ where it does not run, as the dummy past of a decoder's first step does."""
+        aliases, names = dict(self._aliases), self._scope.axis_names
+        for rule in self.b.requirements.values():
+            used = [x for x in names if x in symbols_of(rule.gap) and x not in aliases]
+            firsts = {names[x]: x for x in reversed(used)} if rule.relation == "==" else {}
+            fresh = {x: firsts[names[x]].expr for x in used if firsts.get(names[x], x) != x}
+            aliases = {x: substitute(size, fresh) for x, size in aliases.items()} | fresh
+        return _Inner(self._scope, self._captured, aliases) if aliases != self._aliases else None
 
     def _outer(self, name: str) -> Value:
         x = self._scope[name]
@@ -78,8 +95,15 @@ def _scalar(b: Builder, x: Node, dtype: DType) -> Node:
 
 def _branches(scope: Scope, condition: Node, graphs: Sequence[onnx.GraphProto]) -> list[Node]:
     captured: dict[Node, str] = {}
-    inners = [_Inner(scope, captured) for _ in graphs]
-    first, second = (inner.call(graph, []) for inner, graph in zip(inners, graphs, strict=True))
+    inners, outputs = [], []
+    for graph in graphs:
+        attempt: _Inner | None = _Inner(scope, captured)
+        while attempt:
+            inner, results = attempt, attempt.call(graph, [])
+            attempt = inner.with_namesakes_merged()
+        inners.append(inner)
+        outputs.append(results)
+    first, second = outputs
     check(len(first) == len(second), "its branches have different numbers of outputs")
     types = []
     for x, y in zip(first, second, strict=True):

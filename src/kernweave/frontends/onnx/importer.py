@@ -90,7 +90,9 @@ class _Conversion:
                 values[name] = b.constant(shown)
             else:
                 values[name] = shown and b.input(name, *shown)
-        self._scope = Scope(b, file, _opsets(file.proto), STRUCTURES, values, stored)
+        self._scope = Scope(
+            b, file, _opsets(file.proto), STRUCTURES, values, stored, inputs.axis_names
+        )
         self._refused: dict[str, list[str]] = defaultdict(list)
         for reason, name in inputs.refused:
             self._refused[reason].append(name)

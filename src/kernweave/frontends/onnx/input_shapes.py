@@ -42,7 +42,7 @@ class InputShapes:
         self.refused: list[tuple[str, str]] = []
         self.structured: list[str] = []  # sequences and optionals that no call has shown
         self._inputs: dict[str, tuple[DType, Shape]] = {}
-        self._declared_name: dict[Symbol, str] = {}  # in order of appearance
+        self.axis_names: dict[Symbol, str] = {}  # in order of appearance
         self._overrides = overrides
         self._unused = set(overrides)
         stored = {tensor.name for tensor in graph.initializer}
@@ -63,7 +63,7 @@ class InputShapes:
         if self._unused and not self.refused:
             raise ModelError(
                 f"shapes names {sorted(self._unused)}, but the inputs are {list(self._inputs)} "
-                f"and the open sizes are {sorted(set(self._declared_name.values()))}"
+                f"and the open sizes are {sorted(set(self.axis_names.values()))}"
             )
 
     def _describe(self, info: onnx.ValueInfoProto) -> tuple[DType, Shape]:
@@ -91,25 +91,25 @@ class InputShapes:
         # Brackets and a leading "$" are kept for the symbols that the compiler makes.
         name = (declared or fallback).replace("[", "(").replace("]", ")").lstrip("$")
         symbol, copies = Symbol(name), 1
-        while symbol in self._declared_name:
+        while symbol in self.axis_names:
             copies += 1
             symbol = Symbol(f"{name}_{copies}")
-        self._declared_name[symbol] = name
+        self.axis_names[symbol] = name
         return symbol.expr
 
     def declared(self) -> Iterator[tuple[str, DType, Shape]]:
         return ((name, dtype, shape) for name, (dtype, shape) in self._inputs.items())
 
     def _replace(self, symbol: Symbol, size: Dim) -> None:
-        del self._declared_name[symbol]
+        del self.axis_names[symbol]
         for name, (dtype, shape) in self._inputs.items():
             self._inputs[name] = dtype, tuple(substitute(d, {symbol: size}) for d in shape)
 
     def _merge_namesakes(self, symbols: list[Symbol]) -> bool:
         first: dict[str, Symbol] = {}
         merged = False
-        for symbol in [s for s in self._declared_name if s in symbols]:
-            keeper = first.setdefault(self._declared_name[symbol], symbol)
+        for symbol in [s for s in self.axis_names if s in symbols]:
+            keeper = first.setdefault(self.axis_names[symbol], symbol)
             if keeper != symbol:
                 self._replace(symbol, keeper.expr)
                 merged = True
@@ -117,16 +117,16 @@ class InputShapes:
 
     def trust_names(self) -> bool:
         """Merge all axes that share a name. Returns whether any did."""
-        return self._merge_namesakes(list(self._declared_name))
+        return self._merge_namesakes(list(self.axis_names))
 
     def learn(self, requirements: Iterable[Requirement]) -> bool:
         """Merge the axes that the model ties together. Returns whether any were."""
         changed = False
         for rule in requirements:
             used = list(symbols_of(rule.left - rule.right))
-            if rule.relation != "==" or not all(s in self._declared_name for s in used):
+            if rule.relation != "==" or not all(s in self.axis_names for s in used):
                 continue
-            plain = [s for s in self._declared_name if s in map(as_atom, (rule.left, rule.right))]
+            plain = [s for s in self.axis_names if s in map(as_atom, (rule.left, rule.right))]
             other = rule.right if plain and plain[-1].expr == rule.left else rule.left
             if len(plain) == 2 or (plain and isinstance(other, int)):
                 self._replace(plain[-1], other)

@@ -119,6 +119,17 @@ def _reshape(s: Site) -> Node:
     return b.reshape(x, sizes)
 
 
+def _expand(s: Site) -> Node:
+    """A size that is read from a tensor may turn out to be 1, which leaves its axis as it is."""
+    x, sizes = s[0], _extents(s, 1)
+    for axis in range(-min(x.rank, len(sizes)), 0):
+        own, size = x.shape[axis], sizes[axis]
+        if own != 1 and any(symbol.signed for symbol in symbols_of(size) - symbols_of(own)):
+            s.b.require((size - 1) * (size - own), "==", 0, f"cannot expand {own} to {size}")
+            sizes[axis] = own
+    return s.b.broadcast(x, s.b.joint_shape(x.shape, tuple(sizes)))
+
+
 def _flatten(s: Site) -> Node:
     x, axis = s[0], s.attr("axis", 1)
     check(abs(axis) <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
@@ -345,7 +356,7 @@ CONVERTERS: dict[str, Converter] = {
     "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,
     "Transpose": lambda s: s.b.transpose(s[0], s.attr("perm", range(s[0].rank)[::-1])),
-    "Expand": lambda s: s.b.broadcast(s[0], s.b.joint_shape(s[0].shape, tuple(_extents(s, 1)))),
+    "Expand": _expand,
     "Concat": lambda s: s.b.concat(
         s.operands, axis_in(s.attr("axis") if s.opset >= 4 else s.attr("axis", 1), s[0].rank)
     ),

@@ -145,7 +145,13 @@ def _max_unpool(s: Site) -> Node:
 
 
 def _average_pool(s: Site) -> Node:
-    return windows.average_pool(s.b, s[0], *_pool_windows(s), s.attr("count_include_pad", 0))
+    (declared, whole), counts_padding = _pool_windows(s), s.attr("count_include_pad", 0)
+    if counts_padding and declared != whole and max(whole.dilations) > 1:
+        # The standard's test counts the overhang as padding, and ONNX Runtime does not.
+        raise UnsupportedError(
+            "dilations, ceil_mode and count_include_pad, on which engines disagree"
+        )
+    return windows.average_pool(s.b, s[0], declared, whole, counts_padding)
 
 
 def _norm(s: Site, summed: Callable[[Node], Node]) -> Node:

@@ -16,6 +16,7 @@ from kernweave.frontends.onnx.site import NotConstant, Site
 from kernweave.frontends.onnx.wiring import label_of, needed_nodes
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
+from kernweave.symbolic import Symbol
 
 # A sequence is a list, whose length is known when compiling. None is an absent optional.
 Value: TypeAlias = Node | list[Node] | None
@@ -37,6 +38,7 @@ class Scope:
     structures: Mapping[str, Structure]
     values: dict[str, Value]
     stored: Mapping[str, onnx.TensorProto]
+    axis_names: Mapping[Symbol, str]  # what the file calls the open sizes of its inputs
     outer: Callable[[str], Value] | None = None
     depth: int = 0
 
