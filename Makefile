@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-akg bench-cuda bench-generation bench-precision bench-qsa bench-sdxl bench-tiles bench-tuning clean
+.PHONY: demo test lint bench bench-akg bench-cuda bench-generation bench-precision bench-qsa bench-sdxl bench-tiles bench-torch bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -42,6 +42,9 @@ bench-sdxl: $(VENV)/.has-benchmarks
 
 bench-tiles: $(VENV)/.has-demo
 	$(BIN)/python -m benchmarks.tiles $(ARGS)
+
+bench-torch: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks.torch_compile $(ARGS)
 
 bench-tuning: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.tuning $(ARGS)

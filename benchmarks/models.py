@@ -134,7 +134,7 @@ def _detr() -> Any:
     return network
 
 
-def _network(model: str) -> Any:
+def network_of(model: str) -> Any:
     import torch
     import transformers as hf
 
@@ -202,7 +202,7 @@ def _export_row(row: Row, exporter: str, path: Path) -> None:
 
     feeds = {name: torch.from_numpy(array) for name, array in row.feeds().items()}
     # The tower's second output is its pooled embedding.
-    module = one_output(_network(row.model).float(), list(feeds), int(row is TOWER))
+    module = one_output(network_of(row.model).float(), list(feeds), int(row is TOWER))
     # Text models keep batch and length symbolic, as they are deployed.
     export(module, feeds, exporter, path, symbolic="input_ids" in feeds)
 

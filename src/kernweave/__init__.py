@@ -52,10 +52,11 @@ def compile(
 ) -> Model:
     """Compile a model, or take it from the disk cache.
 
-    `source` is an ONNX model, an AKG kernel description or a DynamicDispatch graph: a path,
-    `hf://owner/repo/file`, bytes or an `onnx.ModelProto`. `shapes` maps an input's name to its
-    shape, or an open size's name to a number; sizes left open are arguments of the compiled code.
-    `threads` defaults to the cores that this process may use. `table` is a tuning table's path.
+    `source` is an ONNX model, a PyTorch program, an AKG kernel description or a DynamicDispatch
+    graph: a path, `hf://owner/repo/file`, bytes, an `onnx.ModelProto` or an `ExportedProgram`.
+    `shapes` maps an input's name to its shape, or an open size's name to a number; sizes left open
+    are arguments of the compiled code. `threads` defaults to the cores that this process may use.
+    `table` is a tuning table's path.
 
     `precision` narrows the layers' weights: "f16", "bf16", "fp8", "bfp16", "int8" or "int4". Those
     whose node names match a pattern in `keep_float` stay as they are.

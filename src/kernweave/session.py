@@ -77,7 +77,7 @@ def _outline(model: onnx.ModelProto) -> onnx.ModelProto:
             empty = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
             tensor.CopyFrom(empty)
     # A message keeps its memory until the whole of it is gone.
-    return onnx.ModelProto.FromString(model.SerializeToString())
+    return onnx.load_from_string(model.SerializeToString())
 
 
 class InferenceSession:

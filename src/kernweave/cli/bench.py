@@ -150,7 +150,8 @@ def bench(
     workload = options.completed(workload, weights, random_weights, parameters, precision)
     if peers:
         workload.need_source_model("--against")
-        if workload.model_file.description or workload.model_file.dispatch:
+        file = workload.model_file
+        if file.description or file.dispatch or file.is_pytorch:
             raise UnsupportedError(f"{model}: the other engines read only ONNX models")
     if trace:
         check_destination(trace, model)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kernweave.errors import UnsupportedError
 from kernweave.frontends.akg.description import Description, read_description
 from kernweave.frontends.dispatch.metadata import Metadata, read_metadata
 from kernweave.frontends.imported import Imported
@@ -31,6 +33,7 @@ class ModelFile:
     description: Description | None = None
     dispatch: DispatchModel | None = None
     decoder: DecoderModel | None = None
+    is_pytorch: bool = False
     # For a model that needs a call: its declared ports, and itself given what a call has shown.
     declared: Callable[[], tuple[list[TensorSpec], list[TensorSpec]]] | None = None
     specialised: Callable[[Mapping[str, Any], str], ModelFile] | None = None  # also takes a key
@@ -89,7 +92,33 @@ def _open_onnx(source: Source) -> ModelFile:
     return replace(whole, declared=partial(declared_ports, file), specialised=specialised)
 
 
+def _is_from_pytorch(source: Source) -> bool:
+    """A `.pt2` file is a zip archive, as no other format is."""
+    return source.exported is not None or source.read(4) == b"PK\3\4"
+
+
+def _open_pytorch(source: Source) -> ModelFile:
+    if find_spec("torch") is None:
+        raise UnsupportedError(
+            f"{source.label}: a .pt2 file needs `pip install 'kernweave[torch]'`"
+        )
+    import torch
+
+    from kernweave.frontends.torch.archive import read_archive
+    from kernweave.frontends.torch.exported import Exported
+
+    in_memory = source.exported is not None
+    program = Exported(source.exported, source.label) if in_memory else read_archive(source)
+    # A file stands for its program, which then need not be lowered to be found in the cache.
+    stored: list[bytes | Path] = [source.content, torch.__version__.encode()]
+    contents = program.contents if in_memory else stored.copy
+    return ModelFile(program.axis_names, contents, program.convert, is_pytorch=True)
+
+
 def open_model_file(source: Source) -> ModelFile:
+    if _is_from_pytorch(source):
+        source.need_no_options("a PyTorch program")
+        return _open_pytorch(source)
     if not looks_like_json(source.read(4096)):
         source.need_no_options("an ONNX model")
         return _open_onnx(source)

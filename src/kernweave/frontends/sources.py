@@ -32,6 +32,7 @@ class Source:
     content: bytes | Path
     hub_address: str | None = None
     options: ModelOptions = ModelOptions()
+    exported: Any = None  # a PyTorch program in memory, which has no content
 
     def completed(self, weights: Any, parameters: Any, precision: str | None) -> Source:
         if parameters is not None and not isinstance(parameters, Mapping):
@@ -133,7 +134,11 @@ def locate(source: Any) -> Source:
         return Source("the model", bytes(source))
     if type(source).__name__ == "ModelProto":
         return Source("the model", source.SerializeToString(deterministic=True))
+    if type(source).__name__ == "ExportedProgram":
+        return Source("the program", b"", exported=source)
+    is_module = hasattr(source, "named_parameters")
+    hint = '; export it, or use torch.compile(module, backend="kernweave")' * is_module
     raise ModelError(
-        "a model is a path, an hf:// address, bytes or an onnx.ModelProto, "
-        f"not {type(source).__name__}"
+        "a model is a path, an hf:// address, bytes, an onnx.ModelProto or a "
+        f"torch.export.ExportedProgram, not {type(source).__name__}{hint}"
     )

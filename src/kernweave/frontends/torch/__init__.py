@@ -1,0 +1,1 @@
+"""PyTorch programs, read as graphs of ATen operators."""

@@ -1,0 +1,148 @@
+"""How the arguments and results of a graph from `torch.compile` cross to a model and back.
+
+Tensors keep the layout and the sharing of memory that they would have in PyTorch.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from kernweave.errors import UnsupportedError
+from kernweave.frontends.torch.importer import Program
+from kernweave.frontends.torch.movement import memory_order
+from kernweave.frontends.torch.sizes import SYMBOLIC, expression_of
+from kernweave.frontends.torch.tensors import as_array, as_tensor
+
+# Makes one result from the call's arguments and the model's outputs.
+Maker: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+
+
+def _is_view(node: Any) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.args[0])
+    return bool(getattr(node.target, "is_view", False))
+
+
+def _owner(node: Any) -> Any:
+    """The node whose memory this one shares."""
+    while _is_view(node):
+        node = node.args[0]
+    return node
+
+
+def _is_tensor(node: Any) -> bool:
+    return isinstance(node, torch.fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+class Boundary:
+    def __init__(self, module: Any) -> None:
+        self._module, self._placeholders = module, module.graph.find_nodes(op="placeholder")
+        self._outputs: dict[str, Any] = {}
+        self._orders: dict[str, list[int]] = {}
+        self._symbols = {
+            expression_of(node.meta["val"]): position
+            for position, node in enumerate(self._placeholders)
+            if isinstance(node.meta.get("val"), torch.SymInt)
+        }
+        for node in filter(_is_tensor, self._placeholders):
+            self._note_order(node.name, node)
+        returned = module.graph.output_node().args[0]
+        self._sharers = Counter(_owner(node) for node in returned if _is_tensor(node))
+        self._makers = [self._maker(node) for node in returned]
+        self._restored = {
+            name: np.argsort(self._orders[name]).tolist() if name in self._orders else None
+            for name in self._outputs
+        }
+
+    def _note_order(self, name: str, node: Any) -> None:
+        order = memory_order(node.meta["val"])
+        if order and order != sorted(order):
+            self._orders[name] = order
+
+    def _output(self, node: Any) -> Maker:
+        self._outputs[node.name] = node
+        self._note_order(node.name, node)
+        return lambda arguments, outputs: outputs[node.name]
+
+    def _number(self, number: Any) -> Callable[[Sequence[Any]], Any]:
+        if not isinstance(number, SYMBOLIC):
+            return lambda arguments: number
+        e = expression_of(number)
+        if not e.free_symbols <= self._symbols.keys():
+            raise UnsupportedError(
+                "Kernweave does not support sizes that depend on tensors' values"
+            )
+        kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)]
+        used = [(symbol, self._symbols[symbol]) for symbol in e.free_symbols]
+        return lambda arguments: kind(e.xreplace({symbol: arguments[n] for symbol, n in used}))
+
+    def _maker(self, node: Any) -> Maker:
+        if not _is_tensor(node):
+            number = self._number(node.meta["val"] if isinstance(node, torch.fx.Node) else node)
+            return lambda arguments, outputs: number(arguments)
+        owner = _owner(node)
+        if owner.op == "placeholder":
+            position = self._placeholders.index(owner)
+            return self._view(node, owner, lambda arguments, outputs: arguments[position])
+        if self._sharers[owner] == 1:
+            return self._output(node)
+        if memory_order(owner.meta["val"]) is None:
+            raise UnsupportedError(f"Kernweave does not support the layout of {owner.name!r}")
+        return self._view(node, owner, self._output(owner))
+
+    def _view(self, node: Any, owner: Any, whole: Maker) -> Maker:
+        if node is owner:
+            return whole
+        example, base = node.meta["val"], owner.meta["val"]
+        if example.dtype != base.dtype or example.is_conj() or example.is_neg():
+            raise UnsupportedError(f"Kernweave does not support returning the view {node.name!r}")
+        shape, strides = ([self._number(n) for n in x] for x in (example.shape, example.stride()))
+        offset = self._number(example.storage_offset() - base.storage_offset())
+
+        def view(arguments: Sequence[Any], outputs: Mapping[str, Any]) -> Any:
+            tensor = whole(arguments, outputs)
+            layout = ([number(arguments) for number in x] for x in (shape, strides))
+            return tensor.as_strided(*layout, tensor.storage_offset() + offset(arguments))
+
+        return view
+
+    @property
+    def computes(self) -> bool:
+        return bool(self._outputs)
+
+    def program(self, weights: Mapping[int, Any]) -> Program:
+        """With these arguments, by position, as constants."""
+        nodes = self._placeholders
+        given = (node for position, node in enumerate(nodes) if position not in weights)
+        inputs = {
+            x.name: x
+            for x in given
+            if _is_tensor(x) or expression_of(x.meta["val"]) in self._symbols
+        }
+        stored = {nodes[position]: tensor for position, tensor in weights.items()}
+        return Program(self._module, inputs, stored, self._outputs, orders=self._orders)
+
+    def positions(self, names: Sequence[str]) -> list[tuple[str, int]]:
+        places = {node.name: position for position, node in enumerate(self._placeholders)}
+        return [(name, places[name]) for name in names]
+
+    def feeds(self, wanted: Sequence[tuple[str, int]], arguments: Sequence[Any]) -> dict[str, Any]:
+        feeds = {}
+        for name, position in wanted:
+            value = arguments[position]
+            array = np.array(value, np.int64) if isinstance(value, int) else as_array(value)
+            feeds[name] = array.transpose(self._orders[name]) if name in self._orders else array
+        return feeds
+
+    def results(self, arguments: Sequence[Any], arrays: Mapping[str, np.ndarray]) -> list[Any]:
+        outputs = {
+            name: as_tensor(arrays[name] if order is None else arrays[name].transpose(order))
+            for name, order in self._restored.items()
+        }
+        return [make(arguments, outputs) for make in self._makers]

@@ -1,0 +1,182 @@
+"""A `torch.export.ExportedProgram` as a model."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+import operator
+import re
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from kernweave.errors import ModelError, UnsupportedError
+from kernweave.frontends.imported import Imported, refusal
+from kernweave.frontends.torch.importer import Program, import_program
+from kernweave.frontends.torch.inputs import axis_names
+from kernweave.frontends.torch.registry import KEPT_WHOLE, converter_for, decompositions
+from kernweave.frontends.torch.sizes import expression_of
+from kernweave.frontends.torch.tensors import digests
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_SIZE = re.compile(r"L((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]|L((?:\[[^\]]+\])+)")
+_OPERATORS: dict[Any, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Div: operator.truediv,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.And: operator.and_,
+    ast.Or: operator.or_,
+    ast.USub: operator.neg,
+    ast.Not: torch.sym_not,
+    ast.Pow: operator.pow,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "torch.sym_float": torch.sym_float,
+    "math.floor": math.floor,
+    "math.ceil": math.ceil,
+    "math.trunc": math.trunc,
+}
+
+
+def _evaluated(tree: ast.expr, names: Mapping[str, Any]) -> Any:
+    """Raises KeyError on anything but arithmetic."""
+    kind: Any
+    match tree:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return names[name]
+        case ast.BinOp(left, op, right):
+            kind, operands = type(op), [left, right]
+        case ast.Compare(left, [relation], [right]):
+            kind, operands = type(relation), [left, right]
+        case ast.BoolOp(joint, operands):
+            kind = type(joint)
+        case ast.UnaryOp(sign, operand):
+            kind, operands = type(sign), [operand]
+        case ast.Call(function, operands):
+            kind = ast.unparse(function)
+        case _:
+            raise KeyError(tree)
+    function, values = _OPERATORS[kind], [_evaluated(x, names) for x in operands]
+    return functools.reduce(function, values) if values[1:] else function(*values)
+
+
+def _guard(code: str, inputs: Mapping[str, Any]) -> Any:
+    """A condition that a saved program holds only as Python, such as `L['x'].size()[0] > 4`."""
+    names: dict[str, Any] = {}
+
+    def named(found: re.Match[str]) -> str:
+        path = re.findall(r"\w+", found[1] or found[3])
+        node = list(inputs.values())[int(path[1])] if path[0] == "flat_args" else None
+        example = (node or inputs["_".join(path).lower()]).meta["val"]
+        name = f"size{len(names)}"
+        names[name] = example.shape[int(found[2])] if found[2] else example
+        return name
+
+    try:
+        tree = ast.parse(_SIZE.sub(named, code), mode="eval").body
+        return sympy.sympify(expression_of(_evaluated(tree, names)), strict=True)
+    except (LookupError, SyntaxError, TypeError):
+        raise UnsupportedError(f"Kernweave does not support the condition {code}") from None
+
+
+def _conditions(exported: Any, guards: list[str], inputs: Mapping[str, Any]) -> list[Any]:
+    """All that tracing assumed of the sizes."""
+    conditions = []
+    for size, limits in exported.range_constraints.items():
+        # Tracing takes every open size to be at least 2, but PyTorch itself then accepts less.
+        if limits.lower.is_Integer and limits.lower > 2:
+            conditions.append(sympy.Ge(size, limits.lower, evaluate=False))
+        if limits.upper.is_Integer:
+            conditions.append(sympy.Le(size, limits.upper, evaluate=False))
+    mode = torch._guards.detect_fake_mode([node.meta["val"] for node in inputs.values()])
+    if mode is not None and mode.shape_env is not None:
+        conditions += [mode.shape_env.replace(guard.expr) for guard in mode.shape_env.guards]
+    of_sizes = (code for code in guards if not re.search(r"\.(stride|storage_offset)\(", code))
+    return conditions + [_guard(code, inputs) for code in of_sizes]
+
+
+def _inputs(exported: Any) -> dict[str, Any]:
+    """An argument that was exported as a constant is no input."""
+    nodes = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
+    given = (x.arg for x in exported.graph_signature.input_specs if x.kind == InputKind.USER_INPUT)
+    return {x.name: nodes[x.name] for x in given if not isinstance(x, ConstantArgument)}
+
+
+def output_names(keys: Any, count: int) -> list[str]:
+    """A flat dictionary's own keys, or else numbers."""
+    if isinstance(keys, list) and len(keys) == count and all(isinstance(x, str) for x in keys):
+        return keys
+    return ["output"] if count == 1 else [f"output_{n}" for n in range(count)]
+
+
+class Exported:
+    def __init__(self, exported: Any, label: str, keys: Any = None) -> None:
+        self._exported, self._label = exported, label
+        self._keys = keys or exported.call_spec.out_spec.context
+        self.axis_names = axis_names(_inputs(exported))
+
+    def _lowered(self) -> Any:
+        table = torch.export.default_decompositions()
+        for op in [op for op in table if converter_for(op)] + KEPT_WHOLE:
+            table.pop(op, None)
+        table.update(decompositions())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use
+            return self._exported.run_decompositions(table)
+
+    @cached_property
+    def _program(self) -> Program:
+        exported = self._lowered()
+        signature, stored = exported.graph_signature, exported.state_dict | exported.constants
+        # Lowering may rename the inputs.
+        inputs = dict(zip(self.axis_names, _inputs(exported).values(), strict=True))
+        names = {node.name: name for name, node in inputs.items()}
+        weights, results, updates = {}, [], {}
+        refused: dict[str, list[str]] = {}
+        placeholders = exported.graph.find_nodes(op="placeholder")
+        for spec, node in zip(signature.input_specs, placeholders, strict=True):
+            if spec.kind in _STORED:
+                weights[node] = stored[spec.target]
+            elif spec.kind != InputKind.USER_INPUT:
+                refused.setdefault(f"a {spec.kind.name.lower()} input", []).append(node.name)
+        returned = exported.graph.output_node().args[0]
+        for spec, node in zip(signature.output_specs, returned, strict=True):
+            if spec.kind == OutputKind.USER_OUTPUT:
+                results.append(node)
+            elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+                updates[names[spec.target]] = node
+            else:
+                reason = f"a {spec.kind.name.lower().replace('_', ' ')}"
+                refused.setdefault(reason, []).append(spec.target or spec.arg.name)
+        if refused:
+            raise UnsupportedError(refusal(refused))
+        named = zip(output_names(self._keys, len(results)), results, strict=True)
+        outputs = {name: x for name, x in named if x is not None}
+        conditions = _conditions(exported, self._exported._guards_code, inputs)
+        return Program(exported.graph_module, inputs, weights, outputs, updates, conditions)
+
+    def contents(self) -> list[Any]:
+        return [self._program.description(), *digests(self._program.weights.values())]
+
+    def convert(self, shapes: Mapping[str, Any] | None) -> Imported:
+        try:
+            return import_program(self._program, shapes)
+        except (ModelError, UnsupportedError) as error:
+            raise type(error)(f"{self._label}: {error}") from None

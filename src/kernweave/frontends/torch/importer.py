@@ -1,0 +1,199 @@
+"""From a functional graph of ATen operators to a graph of primitives."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from kernweave.errors import ModelError, UnsupportedError
+from kernweave.frontends.imported import Imported, refusal
+from kernweave.frontends.narrow_floats import rounded_to
+from kernweave.frontends.torch.inputs import declare_inputs
+from kernweave.frontends.torch.registry import converter_for
+from kernweave.frontends.torch.site import Site
+from kernweave.frontends.torch.sizes import SYMBOLIC, Sizes, expression_of
+from kernweave.frontends.torch.tensors import check_plain, digests, dtype_of, read_only
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import BOOL, FLOAT32, Node
+
+# These keywords choose what the result's inferred type already shows, or only where it lies.
+_SETTLED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
+_CHECKS = ("aten::_assert", "aten::sym_constrain_range")
+_signature = cache(inspect.signature)
+
+
+@dataclass
+class Program:
+    """An FX graph, and the part that each placeholder and result plays."""
+
+    module: Any
+    inputs: dict[str, Any]  # placeholders, by the name that a caller uses
+    weights: dict[Any, Any]  # tensors, by placeholder
+    outputs: dict[str, Any]  # nodes or numbers
+    updates: dict[str, Any] = field(default_factory=dict)  # what a call leaves in these inputs
+    conditions: Sequence[Any] = ()  # on the sizes, in SymPy's terms
+    # The order in which an input's or output's axes lie in memory, where it is not their own.
+    orders: dict[str, list[int]] = field(default_factory=dict)
+
+    def description(self) -> bytes:
+        """All that decides what it computes, apart from the values of `weights`."""
+        lines: list[Any] = [torch.__version__, self.inputs, self.outputs, self.updates]
+        lines += [list(self.weights), self.conditions, self.orders]
+        for node in self.module.graph.nodes:
+            example = node.meta.get("val")
+            if isinstance(example, torch.Tensor):
+                example = example.dtype, example.shape, example.stride()
+            lines.append((node, str(node.target), node.args, node.kwargs, example, _label(node)))
+        held = (_attribute(self, node) for node in self.module.graph.find_nodes(op="get_attr"))
+        return repr([lines, digests(x for x in held if isinstance(x, torch.Tensor))]).encode()
+
+
+def _attribute(program: Program, node: Any) -> Any:
+    return operator.attrgetter(node.target)(program.module)
+
+
+def _place(node: Any) -> str:
+    """The node's name, after the path of the module that it came from."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    path = paths[-1].removeprefix("L['self'].") if paths else ""
+    return f"{path}/{node.name}" if path else str(node.name)
+
+
+def _kind(node: Any) -> str:
+    return str(getattr(node.target, "overloadpacket", None) or getattr(node.target, "__name__", ""))
+
+
+def _label(node: Any) -> str:
+    return f"{_kind(node) or node.op} node {_place(node)!r}"
+
+
+def _is_check(node: Any) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.name().startswith(_CHECKS)
+
+
+class _Conversion:
+    def __init__(self, program: Program, shapes: Mapping[str, Any]) -> None:
+        self.program, self.b = program, Builder()
+        self.sizes = Sizes(self.b)
+        self.values: dict[Any, Any] = declare_inputs(self.sizes, program, shapes)
+        self.results: list[tuple[str, str, Node]] = []
+        self.refused: dict[str, list[str]] = defaultdict(list)
+        # Values downstream of a refusal. Conversion goes on around them, to list every refusal.
+        self.unknown: set[Any] = set()
+
+    def value(self, node: Any) -> Any:
+        if node not in self.values:
+            example = node.meta.get("val")
+            if node in self.program.weights:
+                self.values[node] = self._weight(self.program.weights[node])
+            elif node.op == "get_attr":
+                self.values[node] = self._weight(_attribute(self.program, node))
+            elif isinstance(example, torch.SymInt):
+                return self.sizes.dim(expression_of(example))
+            elif isinstance(example, torch.SymFloat):
+                return self.sizes.real(expression_of(example))
+            elif isinstance(example, torch.SymBool):
+                return self.b.cast(self.b.sizes(self.sizes.truth(expression_of(example))), BOOL)
+            else:
+                return example
+        return self.values[node]
+
+    def _weight(self, tensor: Any) -> Node:
+        dtype = read_only(tensor).dtype
+        return self.b.weight(partial(read_only, tensor), dtype, tuple(tensor.shape))
+
+    def visit(self, node: Any) -> None:
+        self.b.sources = (_label(node),)
+        try:
+            if not self._convert(node):
+                self.unknown.add(node)
+        except UnsupportedError as error:
+            kind = f"{_kind(node)} with {error}" if str(error) else _kind(node)
+            self.refused[kind].append(_place(node))
+            self.unknown.add(node)
+        except ModelError as error:
+            raise ModelError(f"{_label(node)}: {error}") from None
+
+    def _convert(self, node: Any) -> bool:
+        """Returns whether the node's value is known."""
+        known, example = self.unknown.isdisjoint(node.all_input_nodes), node.meta.get("val")
+        if _is_check(node):
+            if known and node.target is torch.ops.aten._assert_scalar.default:
+                condition = node.args[0]
+                condition = condition if isinstance(condition, bool) else condition.meta["val"]
+                self.sizes.require(expression_of(condition))
+        elif isinstance(example, (*SYMBOLIC, int, float)):
+            pass  # its expression says all, and is read where it is used
+        elif node.target is operator.getitem:
+            if known:
+                self.values[node] = self.value(node.args[0])[node.args[1]]
+        elif (converter := converter_for(node.target)) is None:
+            raise UnsupportedError
+        elif known:
+            self.values[node] = self._apply(converter, node)
+        if isinstance(value := self.values.get(node), Node):
+            self.results.append((self.b.sources[0], node.name, value))
+        return known
+
+    def _apply(self, converter: Any, node: Any) -> Any:
+        given, named = torch.fx.node.map_arg((node.args, node.kwargs), self.value)
+        positional, keywords = list(given), {}
+        for argument in node.target._schema.arguments[len(given) :]:
+            value = named.get(argument.name, argument.default_value)
+            if not argument.kwarg_only:
+                positional.append(value)
+            elif argument.name not in _SETTLED:
+                keywords[argument.name] = value
+        site = Site(self.b, self.sizes, node)
+        try:
+            _signature(converter).bind(site, *positional, **keywords)
+        except TypeError:
+            raise UnsupportedError(f"the overload {node.target._overloadname!r}") from None
+        result, example = converter(site, *positional, **keywords), node.meta["val"]
+        if isinstance(example, torch.Tensor):
+            return self._as_inferred(result, example)
+        return [x and self._as_inferred(x, like) for x, like in zip(result, example, strict=False)]
+
+    def _as_inferred(self, x: Node, example: Any) -> Node:
+        b, dtype, shape = self.b, dtype_of(example.dtype), self.sizes.shape(example)
+        check_plain(example)
+        if x.dtype != dtype:
+            x = rounded_to(b, x, dtype) if x.dtype == FLOAT32 else b.cast(x, dtype)
+        if x.shape == shape:
+            return x
+        if x.rank != len(shape):
+            return b.reshape(x, shape)  # reductions keep their axes
+        for have, want in zip(x.shape, shape, strict=True):
+            b.require(have, "==", want, "the program was traced for other sizes")
+        return b.conform(x, shape)
+
+    def result(self, name: str, source: Any) -> Node:
+        value = self.value(source) if isinstance(source, torch.fx.Node) else source
+        if isinstance(value, bool | float):
+            return self.b.constant(value)
+        if not isinstance(value, Node):
+            return self.b.sizes(value)
+        return self.b.transpose(value, self.program.orders.get(name, range(value.rank)))
+
+
+def import_program(program: Program, shapes: Mapping[str, Any] | None = None) -> Imported:
+    conversion = _Conversion(program, shapes or {})
+    conversion.b.sources = ("the inputs",)
+    for condition in program.conditions:
+        if all(symbol in conversion.sizes.known for symbol in condition.free_symbols):
+            conversion.sizes.require(condition)
+    for node in program.module.graph.nodes:
+        if node.op == "call_function":
+            conversion.visit(node)
+    if conversion.refused:
+        raise UnsupportedError(refusal(conversion.refused))
+    outputs = {name: conversion.result(name, x) for name, x in program.outputs.items()}
+    updates = {name: conversion.result(name, x) for name, x in program.updates.items()}
+    return Imported(replace(conversion.b.graph(outputs), updates=updates), conversion.results)

@@ -1,0 +1,108 @@
+"""Reading and writing a tensor at places that other tensors give."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from kernweave.errors import UnsupportedError
+from kernweave.frontends.scatters import scatter, scatter_elements
+from kernweave.frontends.torch.movement import axis_of
+from kernweave.frontends.torch.site import Converter, Site, named
+from kernweave.ir.builder import Builder
+from kernweave.ir.elementwise import identity_of
+from kernweave.ir.graph import INT64, Node
+from kernweave.symbolic import Dim
+
+_KINDS = {None: None, "add": "sum", "sum": "sum", "multiply": "prod", "prod": "prod"}
+_KINDS |= {"amax": "max", "amin": "min"}
+
+
+def _from_start(b: Builder, indices: Node, size: Dim) -> Node:
+    """Where PyTorch rejects a negative index, it is moved out of range: ours count from the end."""
+    indices = b.cast(indices, INT64)
+    below = b.apply("min", indices, b.sizes(-size - 1))
+    return b.apply("select", b.apply("lt", indices, 0), below, indices)
+
+
+def _rows(s: Site, x: Node, dim: int, indices: Node) -> Node:
+    x, axis = s.b.reshape(x, x.shape or (1,)), axis_of(x, dim)
+    return s.b.emit("gather", x, _from_start(s.b, indices, x.shape[axis]), axis=axis)
+
+
+def _gather(s: Site, x: Node, dim: int, indices: Node, sparse_grad: bool) -> Node:
+    b, axis = s.b, axis_of(x, dim)
+    x, indices = (b.reshape(t, t.shape or (1,)) for t in (x, indices))
+    own = _from_start(b, indices, x.shape[axis])
+    places = [own if a == axis else b.iota(own.shape, a) for a in range(x.rank)]
+    return b.emit("gather", x, *places, axis=0)
+
+
+def _lined_up(
+    s: Site, x: Node, indices: Sequence[Node | None]
+) -> tuple[list[int], list[Node], int]:
+    """An order of the axes in which the indexed ones are neighbours, their indices, and the first.
+
+    As in NumPy, indexed axes that lie apart move to the front.
+    """
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.dtype.kind != "i" for index in given.values()):
+        raise UnsupportedError("a mask, whose count of places depends on its values")
+    shape = s.b.joint_shape(*(index.shape for index in given.values()))
+    places = [s.b.broadcast(s.b.cast(index, INT64), shape) for index in given.values()]
+    if max(given) - min(given) + 1 == len(given):
+        return list(range(x.rank)), places, min(given)
+    return [*given, *(axis for axis in range(x.rank) if axis not in given)], places, 0
+
+
+def _index(s: Site, x: Node, indices: Sequence[Node | None]) -> Node:
+    order, places, first = _lined_up(s, x, indices)
+    return s.b.emit("gather", s.b.transpose(x, order), *places, axis=first)
+
+
+def _index_put(s: Site, x: Node, indices: Sequence[Node | None], new: Node, adds: bool) -> Node:
+    b, new, mask = s.b, s.stored(new), indices[-1]
+    if mask and mask.dtype.kind == "b" and not any(indices[:-1]) and new.size == 1 and not adds:
+        mask = b.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank - len(indices) + 1))
+        return b.apply("select", mask, b.reshape(new, ()), x)
+    order, places, first = _lined_up(s, x, indices)
+    spare = max(new.rank - (x.rank - len(places) + places[0].rank), 0)
+    new = b.reshape(new, new.shape[spare:])
+    written = scatter(b, b.transpose(x, order), places, new, first, "sum" if adds else None)
+    return b.transpose(written, [order.index(axis) for axis in range(x.rank)])
+
+
+def _scatter(
+    s: Site,
+    x: Node,
+    dim: int,
+    indices: Node,
+    new: Any,
+    reduce: Any = None,
+    include_self: bool = True,
+) -> Node:
+    if reduce not in _KINDS:
+        raise UnsupportedError(f"the reduction {reduce!r}")
+    b, new = s.b, s.stored(new)
+    x, indices = (b.reshape(t, t.shape or (1,)) for t in (x, indices))
+    for axis, size in enumerate(indices.shape[: new.rank]):
+        b.require(new.shape[axis], ">=", size, "there are more indices than values")
+    new = b.conform(new, indices.shape) if new.rank else b.broadcast(new, indices.shape)
+    indices = _from_start(b, indices, x.shape[dim])
+    if not include_self:
+        neutral = b.broadcast(
+            s.stored(identity_of(_KINDS[reduce] or "", s.operand(0).dtype)), new.shape
+        )
+        x = scatter_elements(b, x, indices, neutral, dim)
+    return scatter_elements(b, x, indices, new, dim, _KINDS[reduce])
+
+
+CONVERTERS: dict[str, Converter] = {
+    "embedding": lambda s, table, indices, *for_training: _rows(s, table, 0, indices),
+    "index_select": _rows,
+    "gather": _gather,
+    **named("index _unsafe_index", _index),
+    **named("index_put _unsafe_index_put", _index_put),
+    **named("scatter scatter_reduce", _scatter),
+    "scatter_add": lambda s, x, dim, indices, new: _scatter(s, x, dim, indices, new, "add"),
+}

@@ -1,0 +1,120 @@
+"""A program's inputs, and the symbols for their sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import sympy
+import torch
+
+from kernweave.errors import ModelError, UnsupportedError, check
+from kernweave.frontends.torch.sizes import Sizes, expression_of
+from kernweave.frontends.torch.tensors import check_plain, dtype_of
+from kernweave.ir.graph import INT64, Node
+from kernweave.signature import ValueSymbol
+from kernweave.symbolic import Dim, Symbol
+
+if TYPE_CHECKING:
+    from kernweave.frontends.torch.importer import Program
+
+
+def _tensors(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    examples = {name: node.meta["val"] for name, node in inputs.items()}
+    return {name: x for name, x in examples.items() if isinstance(x, torch.Tensor)}
+
+
+def _open_sizes(inputs: Mapping[str, Any]) -> dict[Any, str]:
+    """A name for each expression that is the size of an axis: PyTorch keeps only serials."""
+    names: dict[Any, str] = {}
+    for name, tensor in _tensors(inputs).items():
+        for axis, size in enumerate(map(expression_of, tensor.shape)):
+            if not isinstance(size, int) and not size.is_Integer:
+                is_batch = axis == 0 and tensor.ndim > 1 and "batch" not in names.values()
+                names.setdefault(size, "batch" if is_batch else f"{name}_{axis}")
+    return names
+
+
+def axis_names(inputs: Mapping[str, Any]) -> dict[str, list[str] | None]:
+    names, tensors = _open_sizes(inputs), _tensors(inputs)
+    shapes = {name: tensors[name].shape if name in tensors else () for name in inputs}
+    return {name: [names.get(expression_of(n), "") for n in x] for name, x in shapes.items()}
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, Integral) and int(value) >= 0
+
+
+def _chosen(program: Program, names: dict[Any, str], shapes: Mapping[str, Any]) -> dict[Any, Dim]:
+    """Each open size as a symbol, or as the number that `shapes` gives it."""
+    sizes: dict[Any, Dim] = {size: Symbol(name).expr for size, name in names.items()}
+    tensors, by_name = _tensors(program.inputs), {name: size for size, name in names.items()}
+    for name, given in shapes.items():
+        pairs: Iterable[tuple[Any, Any]]
+        if name in tensors:
+            declared = [expression_of(size) for size in tensors[name].shape]
+            fits = isinstance(given, list | tuple) and len(given) == len(declared)
+            check(fits, f"input {name!r} has {len(declared)} axes, so {given!r} is not its shape")
+            pairs = zip(declared, given, strict=True)
+        elif name in by_name:
+            pairs = [(by_name[name], given)]
+        else:
+            raise ModelError(
+                f"shapes names {name!r}, but the inputs are {list(program.inputs)} "
+                f"and the open sizes are {list(by_name)}"
+            )
+        for size, value in pairs:
+            now = sizes[size] if size in sizes else int(size)
+            if value is None or (isinstance(value, str) and size in sizes):
+                continue
+            fits = _is_size(value) and (not isinstance(now, int) or now == value)
+            check(fits, f"shapes gives {name!r} the size {value!r} where it has {now}")
+            if size in sizes:
+                sizes[size] = int(value)
+    return sizes
+
+
+def _bind(sizes: Sizes, chosen: dict[Any, Dim]) -> None:
+    """An axis may be declared as `a * symbol + c`, and then has to be of that form."""
+    sizes.known |= {e: size for e, size in chosen.items() if e.is_Symbol}
+    for e, size in chosen.items():
+        for symbol in e.free_symbols - sizes.known.keys():
+            slope, offset = e.coeff(symbol), e.subs(symbol, 0)
+            if sympy.expand(slope * symbol + offset - e) != 0 or not slope.is_Integer or slope < 1:
+                raise UnsupportedError(f"Kernweave does not support an input of the size {e}")
+            sizes.known[symbol] = (size - sizes.dim(offset)) // int(slope)
+        sizes.b.require(size, "==", sizes.dim(e), "the size is derived from another")
+
+
+def declare_inputs(sizes: Sizes, program: Program, shapes: Mapping[str, Any]) -> dict[Any, Node]:
+    """The node of each tensor among the program's inputs."""
+    b, values = sizes.b, {}
+    b.sources = ("the inputs",)
+    chosen, tensors = (
+        _chosen(program, _open_sizes(program.inputs), shapes),
+        _tensors(program.inputs),
+    )
+    for name, node in program.inputs.items():
+        if name in tensors:
+            tensor = tensors[name]
+            try:
+                check_plain(tensor)
+                dtype = dtype_of(tensor.dtype)
+            except UnsupportedError as error:
+                raise UnsupportedError(
+                    f"input {name!r}: Kernweave does not support {error}"
+                ) from None
+            order = program.orders.get(name, range(tensor.ndim))
+            axes = [expression_of(tensor.shape[axis]) for axis in order]
+            stored = b.input(name, dtype, tuple(chosen[e] if e in chosen else int(e) for e in axes))
+            values[node] = b.transpose(stored, np.argsort(order).tolist())
+            continue
+        b.input(name, INT64, ())
+        symbol = expression_of(node.meta["val"])
+        if symbol not in chosen and symbol.is_Symbol:
+            b.value_symbols[f"{name}[0]"] = ValueSymbol(f"{name}[0]", name, 0)
+            sizes.known[symbol] = Symbol(f"{name}[0]", signed=True).expr
+    _bind(sizes, chosen)
+    return {node: b.conform(x, sizes.shape(node.meta["val"])) for node, x in values.items()}

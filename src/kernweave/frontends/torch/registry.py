@@ -1,0 +1,47 @@
+"""Which ATen operators have converters, and how PyTorch lowers the others to them."""
+
+from __future__ import annotations
+
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+
+from kernweave.frontends.torch import arithmetic, indexing, layers, movement, reductions
+from kernweave.frontends.torch.site import Converter
+
+aten = torch.ops.aten
+
+# A key names one overload, or all of an operator's.
+CONVERTERS: dict[str, Converter] = {
+    **arithmetic.CONVERTERS,
+    **reductions.CONVERTERS,
+    **movement.CONVERTERS,
+    **indexing.CONVERTERS,
+    **layers.CONVERTERS,
+}
+
+# PyTorch would take these apart before any table is asked, in ways that hide what they are.
+KEPT_WHOLE = [aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default]
+KEPT_WHOLE += [attrgetter(name)(aten) for name in layers.RESIZERS]
+
+# PyTorch has decompositions for these, but counts them as core operators and does not apply them.
+_ALSO_LOWERED = """
+    adaptive_max_pool2d diagonal_scatter masked_scatter _native_batch_norm_legit_functional
+"""
+
+
+def converter_for(target: Any) -> Converter | None:
+    if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
+        return None
+    name = str(target).removeprefix("aten.")
+    return CONVERTERS.get(name) or CONVERTERS.get(name.rpartition(".")[0])
+
+
+@cache
+def decompositions() -> dict[Any, Any]:
+    table = get_decompositions([getattr(aten, name) for name in _ALSO_LOWERED.split()])
+    table |= _core_aten_decompositions_post_autograd()
+    return {op: lower for op, lower in table.items() if converter_for(op) is None}

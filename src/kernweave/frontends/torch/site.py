@@ -1,0 +1,91 @@
+"""One ATen operator, as its converter sees it.
+
+A converter takes a `Site` and then the operator's own arguments. Tensors arrive as nodes and
+symbolic integers as sizes. PyTorch has already inferred each result's type and shape, and the
+importer casts to that type.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from kernweave.errors import UnsupportedError
+from kernweave.frontends.narrow_floats import widened
+from kernweave.frontends.torch.sizes import Sizes
+from kernweave.frontends.torch.tensors import dtype_of
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import FLOAT32, DType, Node
+from kernweave.ir.narrow import NARROW_FLOATS
+from kernweave.symbolic import Expr, Shape
+
+Converter: TypeAlias = Callable[..., Node | Sequence[Node | None]]
+
+
+@dataclass
+class Site:
+    b: Builder
+    sizes: Sizes
+    node: Any  # of the FX graph
+
+    @property
+    def example(self) -> Any:
+        """The first result, as a tensor without values."""
+        value = self.node.meta["val"]
+        return value[0] if isinstance(value, list | tuple) else value
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.example.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        return self.sizes.shape(self.example)
+
+    def wants(self, position: int) -> bool:
+        return any(user.args[1] == position and user.users for user in self.node.users)
+
+    def stored(self, value: Any, dtype: DType | None = None) -> Node:
+        """A tensor or a number in the given type, or else the result's."""
+        b, dtype = self.b, self.dtype if dtype is None else dtype
+        if isinstance(value, Expr):
+            value = b.sizes(value)
+        if isinstance(value, Node):
+            return b.cast(value, dtype)
+        with np.errstate(all="ignore"):
+            return b.constant(np.asarray(value).astype(dtype))
+
+    def operand(self, value: Any, dtype: DType | None = None, exact: bool = False) -> Node:
+        """The same for arithmetic, in which narrow floats are float32.
+
+        An operator that is not continuous needs them `exact`, as they were rounded.
+        """
+        dtype = self.dtype if dtype is None else dtype
+        if dtype in NARROW_FLOATS:
+            self.b.narrow_sources |= dict.fromkeys(self.b.sources, dtype)
+            dtype = FLOAT32
+        if isinstance(value, Node):
+            value = widened(self.b, value, exact)
+        return self.stored(value, dtype)
+
+
+def promoted(compute: Callable[..., Node], exact: bool = False) -> Converter:
+    """From a function of a builder and operands, all of the result's type."""
+    return lambda s, *values: compute(s.b, *(s.operand(x, exact=exact) for x in values))
+
+
+def primitive(op: str, exact: bool = False) -> Converter:
+    return promoted(lambda b, *operands: b.apply(op, *operands), exact)
+
+
+def named(names: str, converter: Converter) -> dict[str, Converter]:
+    return dict.fromkeys(names.split(), converter)
+
+
+def fixed(values: Sequence[Any], what: str) -> tuple[int, ...]:
+    if not all(isinstance(value, int) for value in values):
+        raise UnsupportedError(f"{what} that is not constant")
+    return tuple(values)

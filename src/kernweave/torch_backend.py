@@ -1,0 +1,182 @@
+"""The back end behind `torch.compile(model, backend="kernweave")`."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch._export.utils import _special_op_to_preserve_cia
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.utils._pytree import tree_leaves
+
+from kernweave.compiler import compile_file
+from kernweave.errors import KernweaveError, ModelError, UnsupportedError
+from kernweave.frontends.formats import ModelFile
+from kernweave.frontends.torch.boundary import Boundary
+from kernweave.frontends.torch.importer import import_program
+from kernweave.frontends.torch.registry import KEPT_WHOLE, decompositions
+from kernweave.frontends.torch.tensors import digests
+from kernweave.frontends.torch.watch import Watch
+from kernweave.passes.precision import Precision
+from kernweave.runtime.threads import thread_count
+
+# Weights that are replaced this often in a row, each time after so few calls, become inputs.
+_MOST_CHANGES, _FEW_CALLS = 3, 8
+
+
+class FallbackWarning(UserWarning):
+    """A graph runs in PyTorch, or more slowly than it could."""
+
+
+@dataclass(frozen=True)
+class _Options:
+    precision: str | None = None
+    keep_float: Sequence[str] | None = None
+    table: Any = None
+    threads: int | None = None
+    freeze: bool = True
+    fallback: bool = True
+
+    @staticmethod
+    def of(given: Mapping[str, Any]) -> _Options:
+        if unknown := given.keys() - (known := _Options.__dataclass_fields__).keys():
+            raise KernweaveError(f"unknown option {min(unknown)!r}; choose from {list(known)}")
+        options = _Options(**given)
+        Precision.of(options.precision, options.keep_float)
+        thread_count(options.threads)
+        return options
+
+    def fall_back(self, reason: str) -> None:
+        if not self.fallback:
+            raise UnsupportedError(reason)
+        warnings.warn(f"this graph runs uncompiled. {reason}", FallbackWarning, stacklevel=2)
+
+
+@dataclass
+class _Instance:
+    """What has been compiled for one set of weight tensors."""
+
+    watch: Watch
+    digests: dict[int, bytes]  # by position among the arguments
+    references: list[Any]
+    models: dict[int, tuple[Any, list[tuple[str, int]]]] = field(default_factory=dict)  # by threads
+    calls: int = 0
+
+
+class _Runner:
+    """Runs one ATen graph. Dynamo passes weights as arguments, and any module may bring its own."""
+
+    _boxed_call = True  # the arguments arrive as one list
+
+    def __init__(self, options: _Options, module: Any, examples: Sequence[Any]) -> None:
+        facts = torch._guards.TracingContext.get().fw_metadata
+        static = facts.static_input_indices if options.freeze else ()
+        self._frozen = [n for n in static if not facts.input_info[n].mutates_data]
+        self._options, self._module, self._lock = options, module, threading.RLock()
+        self._instances: dict[tuple[int, ...], _Instance] = {}
+        self._dropped: _Instance | None = None  # the last whose tensors were freed
+        self._changes = 0
+        self._boundary: Boundary | None = None
+        self._is_refused = False
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        if self._is_refused:
+            return self._module(*arguments)
+        try:
+            with self._lock:
+                boundary = self._boundary = self._boundary or Boundary(self._module)
+                found = self._model(boundary, arguments) if boundary.computes else None
+        except (UnsupportedError, ModelError) as error:
+            self._options.fall_back(str(error))
+            self._is_refused = True
+            return self._module(*arguments)
+        arrays = found[0].run(boundary.feeds(found[1], arguments)) if found else {}
+        return boundary.results(arguments, arrays)
+
+    def _model(self, boundary: Boundary, arguments: list[Any]) -> tuple[Any, Any]:
+        weights = [arguments[n] for n in self._frozen]
+        instance = self._instances.get(tuple(map(id, weights)))
+        if instance is None or instance.watch.is_disturbed(weights):
+            instance = self._renewed(instance, arguments)
+        instance.calls += 1
+        threads = self._options.threads or torch.get_num_threads()
+        if threads not in instance.models:
+            options, program = (
+                self._options,
+                boundary.program({n: arguments[n] for n in self._frozen}),
+            )
+            contents: list[Any] = [program.description(), *instance.digests.values()]
+            file = ModelFile({}, contents.copy, partial(import_program, program))
+            precision = Precision.of(options.precision, options.keep_float)
+            model = compile_file(file, None, threads, "cpu", None, options.table, precision)
+            instance.models[threads] = model, boundary.positions(list(program.inputs))
+        return instance.models[threads]
+
+    def _renewed(self, old: _Instance | None, arguments: list[Any]) -> _Instance:
+        weights = [arguments[n] for n in self._frozen]
+        watch, key = Watch(weights), tuple(map(id, weights))
+        found = dict(zip(self._frozen, digests(weights), strict=True))
+        if old and old.digests == found:
+            old.watch = watch
+            return old
+        old, self._dropped = old or self._dropped, None
+        self._changes = self._changes + 1 if old and old.calls < _FEW_CALLS else 0
+        if old and self._changes >= _MOST_CHANGES:
+            kept = [n for n in self._frozen if found[n] == old.digests.get(n)]
+            self._thaw(kept if len(kept) < len(found) else [])
+            return self._renewed(None, arguments)
+        references = [weakref.ref(tensor, partial(self._drop, key)) for tensor in weights]
+        self._instances[key] = _Instance(watch, found, references)
+        return self._instances[key]
+
+    def _thaw(self, kept: list[int]) -> None:
+        warnings.warn(
+            f"{len(self._frozen) - len(kept)} parameters or buffers keep changing, so they are no "
+            "longer compiled in as constants, and calls may be slower",
+            FallbackWarning,
+            stacklevel=2,
+        )
+        self._frozen, self._changes = kept, 0
+        self._instances.clear()
+
+    def _drop(self, key: tuple[int, ...], reference: Any) -> None:
+        if instance := self._instances.pop(key, None):
+            self._dropped = _Instance(Watch([]), instance.digests, [], calls=instance.calls)
+
+
+def _needs_gradients(module: Any) -> bool:
+    """A parameter always says that it does; what counts is whether anything made from it does."""
+    computed = (node for node in module.graph.nodes if node.op.startswith("call"))
+    examples = tree_leaves([node.meta.get("example_value") for node in computed])
+    return any(getattr(x, "grad_fn", None) is not None for x in examples)
+
+
+def backend(
+    module: Any,
+    examples: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Inductor's `mode` is accepted, and changes nothing."""
+    chosen = _Options.of(options or {})
+    uncompiled: Callable[..., Any] = module.forward
+    if _needs_gradients(module):
+        chosen.fall_back(
+            "Kernweave computes no gradients: call the model under torch.no_grad() or "
+            "torch.inference_mode()"
+        )
+        return uncompiled
+    kept_whole = dict.fromkeys(KEPT_WHOLE, _special_op_to_preserve_cia)
+    with _override_composite_implicit_decomp(kept_whole):
+        compiled = aot_module_simplified(
+            module, examples, partial(_Runner, chosen), decompositions=decompositions()
+        )
+    untraced: Callable[..., Any] = torch._dynamo.disable(compiled)
+    return untraced
