@@ -46,7 +46,7 @@ def test_attention(form, causal):
     operands = (x, net.weight(6, 24), net.weight(24), mask, past)
     outputs = net.Attention(*operands, num_heads=2, unidirectional=causal, outputs=2, **OWN)
     feeds = net.feeds(n=2, new=3, old=2, all=5) | given
-    check(net, outputs, feeds, 1, compiled=(form, causal) == ("ends", 1))
+    check(net, outputs, feeds, 1)
 
 
 def test_attention_with_a_bias_and_wider_values():

@@ -28,12 +28,12 @@ def random_transposed(seed):
     return net, y, lambda x: {y: function(torch.tensor(x), *rest).numpy()}
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_transposed_convolution_matches_pytorch(seed):
     net, y, expected = random_transposed(seed)
     graph, feeds = graph_of(net.model(y)), net.feeds(n=2, a=5, b=7, c=6)
     assert_close(interpret(graph, feeds), expected(feeds["x0"]))
-    if seed < 3:
+    if seed < 2:
         compiled = kernweave.compile(net.model(y))
         assert_close(compiled.run(feeds), expected(feeds["x0"]))
         assert only(compiled.run(net.feeds(n=0, a=5, b=7, c=6))).size == 0

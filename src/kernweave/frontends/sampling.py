@@ -26,7 +26,7 @@ _FAR = 2.0**40  # beyond any image, and still a whole number that int64 holds
 class Tap(NamedTuple):
     """Along one axis: a pixel for each sample, its weight, and whether it counts at all."""
 
-    index: Node
+    pixel: Node
     weight: Node | None
     counts: Node | None = None
 
@@ -48,15 +48,15 @@ def _taps(b: Builder, place: Node, mode: str) -> list[Tap]:
 
 
 def _zero_outside(b: Builder, tap: Tap, size: Dim) -> Tap:
-    inside = clamped(b, tap.index, size)
-    return Tap(inside, tap.weight, b.apply("eq", inside, tap.index))
+    inside = clamped(b, tap.pixel, size)
+    return Tap(inside, tap.weight, b.apply("eq", inside, tap.pixel))
 
 
 def _terms(b: Builder, pixels: Node, image: Node, axes: Sequence[Sequence[Tap]]) -> list[Node]:
     """Of [images, spatial..., channels], the weighted pixel at each corner of every sample."""
     terms = []
     for corner in itertools.product(*axes):
-        indices = [image, *(tap.index for tap in corner)]
+        indices = [image, *(tap.pixel for tap in corner)]
         shape = b.joint_shape(*(index.shape for index in indices))
         term = b.emit("gather", pixels, *(b.broadcast(i, shape) for i in indices), axis=0)
         if weights := [tap.weight for tap in corner if tap.weight]:
@@ -106,7 +106,7 @@ def grid_sample(
         ]
         if padding == "reflection" and mode == "cubic":
             mirrored = (
-                _reflected(b, b.cast(t.index, place.dtype), size, align_corners) for t in taps
+                _reflected(b, b.cast(t.pixel, place.dtype), size, align_corners) for t in taps
             )
             taps = [Tap(_whole(b, i), t.weight) for i, t in zip(mirrored, taps, strict=True)]
         taps = [_zero_outside(b, tap, size) for tap in taps]
@@ -188,7 +188,7 @@ def roi_align(
         near = near if samples else b.apply("and", near, b.apply("lt", 0, pitch))
         place = b.apply("min", b.apply("max", place, 0), as_float(b, size - 1, x))
         axes.append(
-            [Tap(clamped(b, t.index, size), t.weight, near) for t in _taps(b, place, "linear")]
+            [Tap(clamped(b, t.pixel, size), t.weight, near) for t in _taps(b, place, "linear")]
         )
         counts.append((b.apply("lt", sample, own), own))
     terms = _terms(b, channels_last(b, x), b.reshape(images, (images.size, 1, 1, 1, 1)), axes)

@@ -13,7 +13,8 @@ from kernweave.frontends.decompositions import (
     sigmoid,
     standardised,
 )
-from kernweave.frontends.onnx.site import Converter, Site, in_float32, rounded_to, widened
+from kernweave.frontends.narrow_floats import rounded_to, widened
+from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 from kernweave.ir.narrow import INT32

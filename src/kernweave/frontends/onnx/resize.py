@@ -7,8 +7,6 @@ import math
 from dataclasses import replace
 from fractions import Fraction
 
-import numpy as np
-
 from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.decompositions import axes_in
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
@@ -76,8 +74,8 @@ def _require_whole_sizes(s: Site, stretches: list[Stretch]) -> None:
     for stretch in stretches:
         old, scale = s[0].shape[stretch.axis], stretch.scale
         if isinstance(scale, Node):
-            known = scale.static and isinstance(old, int)
-            if not known or np.float32(old) * static_value(scale) != stretch.size:
+            size = s.b.apply("mul", as_float(s.b, old, scale), scale)
+            if scalar_of(size) != stretch.size:
                 raise UnsupportedError(reason)
         elif isinstance(gap := old * scale[0] - stretch.size * scale[1], int) and gap:
             raise UnsupportedError(reason)
