@@ -224,20 +224,16 @@ def test_random_numbers_have_their_distributions():
         net.RandomNormal(shape=[count], dtype=code_of("float64"), seed=3.0),
         net.Bernoulli(x, seed=4.0),
         net.Multinomial(logits, sample_size=count, seed=5.0),
-        *net.Dropout(x, 0.2, np.array(True), seed=6, outputs=2),
     ]
-    flat, bell, wide, coins, picks, thinned, kept = run(
-        net, outputs, np.full(count, 0.3, "float32")
-    )
+    flat, bell, wide, coins, picks = run(net, outputs, np.full(count, 0.3, "float32"))
     assert flat.min() >= 2 and flat.max() <= 6
     np.testing.assert_allclose(np.histogram(flat, 8)[0] / count, 1 / 8, atol=0.005)
     for z in ((bell - 1) / 3, wide):
         below = [(z < edge).mean() for edge in (-2, -1, 0, 1, 2)]
         np.testing.assert_allclose(below, [0.0228, 0.1587, 0.5, 0.8413, 0.9772], atol=0.005)
     assert np.abs(np.corrcoef([flat, bell, wide, np.roll(flat, 1)]) - np.eye(4)).max() < 0.015
-    np.testing.assert_allclose([coins.mean(), kept.mean()], [0.3, 0.8], atol=0.005)
+    np.testing.assert_allclose(coins.mean(), 0.3, atol=0.005)
     np.testing.assert_allclose(np.bincount(picks[0]) / count, odds[0, :3], atol=0.005)
-    np.testing.assert_allclose(thinned, kept * 0.3 / 0.8, rtol=1e-6)
 
 
 def test_only_a_seed_repeats_random_numbers():

@@ -33,6 +33,14 @@ def test_packed_weights_with_open_rows(depth, columns, width):
     check_compiled(net.model(y), [net.feeds(m=m) for m in rows], width)
 
 
+def test_a_right_operand_that_lies_transposed(width):
+    net = Net()
+    keys = net.Transpose(net.input([2, "n", "k"]), perm=[0, 2, 1])
+    model = net.model(net.MatMul(net.input([2, "m", "k"]), keys))
+    sizes = [(1, 1, 16), (1, 70, 64), (5, 33, 37), (9, 3, 5), (300, 130, 1100)]
+    check_compiled(model, [net.feeds(m=m, n=n, k=k) for m, n, k in sizes], width)
+
+
 def test_fixed_sizes_of_zero():
     net = Net()
     outputs = [

@@ -7,11 +7,13 @@ is large, and otherwise block by block.
 from __future__ import annotations
 
 from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.indexing import base_of, element_steps
 from kernweave.kernels.emitter import Kernel
-from kernweave.kernels.loop import F32, I32, U8, Value
+from kernweave.kernels.loop import F32, I32, U8, Operand, Value
 from kernweave.kernels.packing import Packing
-from kernweave.kernels.product_views import ProductView
+from kernweave.kernels.product_views import MatmulView, ProductView
 from kernweave.kernels.schedule import task_count
+from kernweave.kernels.transposing import transposed
 from kernweave.symbolic import Dim, Shape, ceil_div, product, unravel
 
 _PACKED_ROWS = 16
@@ -55,11 +57,41 @@ class Panels:
             word = word.to(I32) & (1 << bits * place) - 1 | other.to(I32) << bits * place
         return word
 
+    def _lies_transposed(self) -> bool:
+        """Whether it is in memory with each column's elements side by side, as cached keys are."""
+        e, right = self._e, self._view.right
+        base = base_of(right)
+        if (
+            not isinstance(self._view, MatmulView)
+            or right.dtype != FLOAT32
+            or e.group.computes(base)
+        ):
+            return False
+        down, across = element_steps(right, e.context.strides_of(base))[-2:]
+        return down == 1 and across not in (0, 1)
+
+    def _pack_squares(
+        self, into: Value, batch: Shape, panel: Value, top: Value, count: Value
+    ) -> None:
+        """By transposing in registers. Places past the last column repeat it."""
+        e, f, ix, view = self._e, self._e.f, self._e.ix, self._view
+        width, lanes = self.packing.width, ix.lanes
+        with f.loop(0, width, lanes) as left, f.loop(0, count, lanes) as k:
+            step, first = ix.bind(top + k, self._depth), panel * width + left
+            columns = (f.min(first + n, ix.value(view.columns - 1)) for n in range(lanes))
+            indices = (view.right_index(batch, step, ix.bind(n, view.columns)) for n in columns)
+            lines = [f.load(e.address(view.right, index), F32.of(lanes)) for index in indices]
+            for n, row in enumerate(transposed(f, lines)):
+                f.store(into.at((k + n) * width + left), row)
+
     def pack(self, into: Value, batch: Shape, panel: Value, top: Value, count: Value) -> None:
         """Some steps of one panel."""
         f, ix, view, width = self._e.f, self._e.ix, self._view, self.packing.width
         vector = (F32 if view.dot == 1 else I32).of(ix.lanes)
-        with f.loop(0, count) as k, f.loop(0, width // ix.lanes) as j:
+        done: Operand = 0
+        if self._lies_transposed():
+            self._pack_squares(into, batch, panel, top, done := count / ix.lanes * ix.lanes)
+        with f.loop(done, count) as k, f.loop(0, width // ix.lanes) as j:
             place, number = into.at(k * width + j * ix.lanes), panel * (width // ix.lanes) + j
             f.store(place, f.value(0, vector))
             with f.when(number * ix.lanes < ix.value(view.columns)):

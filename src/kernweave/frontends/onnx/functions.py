@@ -23,7 +23,10 @@ def _definition(node: onnx.NodeProto, opsets: Mapping[str, int]) -> tuple[Any, i
     """The schema, the version of its body, and whether that depends on the node."""
     domain = "" if node.domain == "ai.onnx" else node.domain
     opset = opsets.get(domain, 1)
-    if not onnx.defs.has(node.op_type, opset, domain):
+    # A name that is not UTF-8 arrives as bytes.
+    if {type(node.op_type), type(domain)} != {str} or not onnx.defs.has(
+        node.op_type, opset, domain
+    ):
         return None
     schema: Any = onnx.defs.get_schema(node.op_type, opset, domain)
     versions = [(x, False) for x in schema.function_opset_versions]

@@ -7,14 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kernweave.errors import check
+from kernweave.errors import UnsupportedError, check
 from kernweave.frontends import randomness
 from kernweave.frontends.decompositions import arg_extreme
-from kernweave.frontends.narrow_floats import rounded_to, widened
+from kernweave.frontends.narrow_floats import widened
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.frontends.terms import Term
-from kernweave.ir.builder import scalar_of
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, DType, Node
 from kernweave.symbolic import Shape
 
@@ -85,13 +84,9 @@ def _dropout(s: Site) -> list[Node]:
     b, x = s.b, s[0]
     s.attr("ratio", None)  # an attribute only in opsets that have no training mode
     s.attr("seed", None)
-    if not s.optional(2) or scalar_of(s[2]) == 0:
-        return [x, b.broadcast(b.constant(True, x.dtype if s.opset < 10 else None), x.shape)]
-    given = b.cast(s.optional(1) or b.constant(0.5), _working(x.dtype))
-    ratio = Term(b, b.reshape(s[2], ())).select(b.reshape(given, ()), 0)
-    kept = _unit(s, x.shape, x.dtype) > ratio
-    scaled = kept.select(1 / (1 - ratio), 0) * widened(b, x)
-    return [rounded_to(b, scaled.node, x.dtype), kept.node]
+    if s.optional(2) and s.constant(2).item() and (not s.optional(1) or s.constant(1).item()):
+        raise UnsupportedError("training mode")
+    return [x, b.broadcast(b.constant(True, x.dtype if s.opset < 10 else None), x.shape)]
 
 
 CONVERTERS: dict[str, Converter] = {
