@@ -183,7 +183,7 @@ def test_a_round_waits_for_every_call_and_starts_from_the_same_inputs(monkeypatc
     engine = measure.Engine(
         lambda: events.append(total.add_(1).item()), {"total": total}, {"total": torch.zeros(1)}
     )
-    monkeypatch.setattr(measure, "_median_seconds", lambda call, duration: call())
+    monkeypatch.setattr(measure, "median_seconds", lambda call, duration: call())
     measure._round_seconds(engine, lambda: events.append("wait"))
     assert events == ["wait", 1, "wait"] * 2
 

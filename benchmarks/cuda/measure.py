@@ -23,7 +23,7 @@ from benchmarks.cuda.networks import NETWORKS
 from kernweave.errors import KernweaveError
 from kernweave.runtime.model import Model
 from kernweave.runtime.profile import profile_call
-from kernweave.tools.engine_process import _median_seconds
+from kernweave.tools.engine_process import median_seconds
 from kernweave.tools.race import ROUND_SECONDS, Estimate
 
 _PROFILED_CALLS = 9
@@ -102,7 +102,7 @@ def _round_seconds(engine: Engine, synchronise: Callable[[], None]) -> float:
     for duration in (ROUND_SECONDS / 4, ROUND_SECONDS):  # the first refills the caches
         engine.restore()  # or repeated updates could drift into NaN
         synchronise()
-        seconds = _median_seconds(finished_call, duration)
+        seconds = median_seconds(finished_call, duration)
     return seconds
 
 

@@ -89,7 +89,7 @@ def _peak_bytes() -> int:
     return int(status.partition("VmHWM:")[2].split()[0]) << 10
 
 
-def _median_seconds(call: Call, duration: float) -> float:
+def median_seconds(call: Call, duration: float) -> float:
     times: list[float] = []
     deadline = time.perf_counter() + duration
     while not times or time.perf_counter() < deadline:
@@ -138,7 +138,7 @@ def _serve(job: dict[str, Any], reply: Callable[..., None]) -> Any:
         for duration in (request / 4, request):  # the first wakes the pool and refills the caches
             for name, array in originals.items():
                 feeds[name][...] = array  # or repeated updates could drift into NaN or denormals
-            seconds = _median_seconds(call, duration)
+            seconds = median_seconds(call, duration)
         _wait_until_idle()
         reply(seconds=seconds, peak_bytes=_peak_bytes())
     return None
