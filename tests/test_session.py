@@ -96,3 +96,14 @@ def test_the_standard_backend():
     assert onnx_backend.supports_device("CPU") and not onnx_backend.supports_device("CUDA")
     with pytest.raises(kernweave.KernweaveError, match="not on CUDA"):
         onnx_backend.prepare(model(), "CUDA")
+
+
+def test_an_open_axis_of_one_broadcasts_as_in_onnx_runtime():
+    infos = [helper.make_tensor_value_info(name, FLOAT, ["n", "m"]) for name in "abc"]
+    graph = helper.make_graph([helper.make_node("Add", "ab", "c")], "sum", infos[:2], infos[2:])
+    session = kernweave.InferenceSession(helper.make_model(graph).SerializeToString())
+    a = X[0]
+    for b in (X[1], X[1, :1], X[1, :, :1]):
+        np.testing.assert_array_equal(session.run(None, {"a": a, "b": b})[0], a + b)
+    with pytest.raises(kernweave.KernweaveError, match="input 'b'"):
+        session.run(None, {"a": a, "b": X[1, :2, :1]})

@@ -24,6 +24,10 @@ class InputError(KernweaveError):
         return cls(f"{where}: index {index} is out of range for an axis of size {size}")
 
 
+class SizeError(InputError):
+    """The inputs' open sizes do not go together."""
+
+
 class ArtifactError(KernweaveError):
     """A compiled model or a snapshot cannot be written, or cannot be loaded here."""
 

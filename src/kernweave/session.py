@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx
 
 from kernweave.compiler import compile_source
-from kernweave.errors import InputError
+from kernweave.errors import InputError, ModelError, SizeError
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import locate
+from kernweave.runtime.model import Model
 
 PROVIDER = "KernweaveCPUExecutionProvider"
 _NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model without one
@@ -111,6 +113,7 @@ class InferenceSession:
         listed = (info.name for info in graph.input if self._outline.ir_version >= 4)
         self._overridable = frozenset(self._stored.intersection(listed))
         self._optional = {x.name: None for x in graph.input if x.type.HasField("optional_type")}
+        self._broadcasting: dict[tuple[Any, ...], Model | None] = {}
         self._models = {frozenset[str](): compile_source(self._source, threads=self._threads)}
 
     def run(
@@ -127,8 +130,27 @@ class InferenceSession:
         if overridden not in self._models:
             self._models[overridden] = self._taking(overridden)
         feeds = {**self._optional, **input_feed} if self._optional else input_feed
-        results = self._models[overridden].run(feeds)
+        try:
+            results = self._models[overridden].run(feeds)
+        except SizeError:
+            if overridden or (broadcasting := self._with_ones_fixed(feeds)) is None:
+                raise
+            results = broadcasting.run(feeds)
         return [results[name] for name in names]
+
+    def _with_ones_fixed(self, feeds: Mapping[str, Any]) -> Model | None:
+        """An open axis never broadcasts, so the model is compiled again with those that are 1."""
+        shapes = {
+            spec.name: tuple(1 if size == 1 else None for size in np.shape(feeds[spec.name]))
+            for spec in self._models[frozenset()].inputs
+            if isinstance(feeds[spec.name], np.ndarray)
+        }
+        if (key := tuple(shapes.values())) not in self._broadcasting:
+            self._broadcasting[key] = None
+            if any(1 in shape for shape in key):
+                with suppress(ModelError):
+                    self._broadcasting[key] = compile_source(self._source, shapes, self._threads)
+        return self._broadcasting[key]
 
     def _taking(self, initializers: frozenset[str]) -> Any:
         """The model compiled again, with these initializers as inputs."""

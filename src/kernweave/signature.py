@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kernweave import symbolic
-from kernweave.errors import InputError
+from kernweave.errors import InputError, SizeError
 from kernweave.symbolic import Dim, Shape
 
 # Input values used as sizes are clamped to this, so that "to the end" bounds cannot overflow.
@@ -130,7 +130,7 @@ class Signature:
                     place = f"axis {axis} of input {port.name!r}"
                     origin.setdefault(want, place)
                     if sizes.setdefault(want, got) != got:
-                        raise InputError(
+                        raise SizeError(
                             f"{place} is {got} but {origin[want]} is {sizes[want]}; "
                             f"both are {want!r} and must agree"
                         )
@@ -195,7 +195,7 @@ def check_requirements(
             given = ", ".join(
                 f"{name} = {sizes[name]} ({origin.get(name, 'known at run time')})" for name in used
             )
-            raise InputError(
+            raise SizeError(
                 f"{rule.reason}: needs {rule.left} {rule.relation} {rule.right}, but {given}"
             )
 
