@@ -16,7 +16,7 @@ FUNCTIONS = {
     "Exp": (np.exp, 2),
     "Log": (np.log, 2),
     "Tanh": (np.tanh, 7),
-    "Erf": (np.vectorize(math.erf), 7),
+    "Erf": (np.vectorize(math.erf), 4),
 }
 
 

@@ -12,17 +12,16 @@ from kernweave.target import Target
 _EXP = (1.0, 1.0, 0.49999997, 0.16666506, 0.041667137, 0.008369095, 0.0013888854)
 _EXP2_ABOUT_ZERO = (1.0, 0.693147, 0.24022242, 0.05550734, 0.009671517, 0.0013264725)
 _EXP2_FROM_ZERO = (1.0, 0.6931513, 0.24016444, 0.05579993, 0.0090170065, 0.0018671413)
-# f(x) / x as a ratio of polynomials in x², up to where float32 rounds f to 1.
-_ERF = (
-    (1.1283791, 0.19040813, 0.05274893, 0.003765685, 0.00028488363, 2.0500659e-06),
-    (1.0, 0.5020776, 0.114109784, 0.014969353, 0.0011625509, 3.809154e-05),
-    3.92,
+# (1 - 2**r) / r for |r| <= 1/2, and log2(erfc(x)) / x for x up to 4, where erf rounds to 1.
+_EXP2_LOSS = (-0.6931472, -0.2402265, -0.05550357, -0.009618031, -0.0013390873, -0.00015469738)
+_LOG_ERFC = (
+    *(-1.6279072, -0.918438, -0.1483889, 0.028100979),
+    *(-0.00068640785, -0.001476407, 0.0004173578, -3.8679573e-05),
 )
-_TANH = (
-    (1.0, 0.13379712, 0.003494028, 2.0583375e-05, 1.33189255e-08),
-    (1.0, 0.46713027, 0.025871048, 0.00032830823, 7.761959e-07),
-    9.02,
-)
+# tanh(x) / x as a ratio of polynomials in x², up to where tanh rounds to 1.
+_TANH_TOP = (1.0, 0.13379712, 0.003494028, 2.0583375e-05, 1.33189255e-08)
+_TANH_BOTTOM = (1.0, 0.46713027, 0.025871048, 0.00032830823, 7.761959e-07)
+_TANH_REACH = 9.02
 # ln(2) in two parts; the first is short, so that small multiples of it are exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -68,19 +67,21 @@ def exp2_of_negative(x: Value, target: Target) -> Value:
     return mantissa * (rounded.bits_as(I32) << 23).bits_as(F32)
 
 
-def _saturating(x: Value, top: Sequence[float], bottom: Sequence[float], limit: float) -> Value:
-    f, square = x.function, x * x
-    ratio = x * polynomial(square, top) / polynomial(square, bottom)
-    # Past the limit the ratio may be NaN, so choose by the argument, which keeps a true NaN.
-    return f.min(f.max(f.select(square > limit * limit, x, ratio), -1.0), 1.0)
-
-
 def erf(x: Value) -> Value:
-    return _saturating(x, *_ERF)
+    """As 1 - erfc, since GELU's negative tail is made of the last few bits before -1."""
+    f = x.function
+    size = f.min(f.op("abs", x), 4.0)
+    slope = polynomial(size, _LOG_ERFC)
+    rounded = fma(size, slope, _ROUNDER)
+    rest, power = fma(size, slope, _ROUNDER - rounded), (rounded.bits_as(I32) << 23).bits_as(F32)
+    return f.op("copysign", fma(power * rest, polynomial(rest, _EXP2_LOSS), 1.0 - power), x)
 
 
 def tanh(x: Value) -> Value:
-    return _saturating(x, *_TANH)
+    f, square = x.function, x * x
+    ratio = x * polynomial(square, _TANH_TOP) / polynomial(square, _TANH_BOTTOM)
+    # Further out the ratio may be NaN, so choose by the argument, which keeps a true NaN.
+    return f.min(f.max(f.select(square > _TANH_REACH**2, x, ratio), -1.0), 1.0)
 
 
 def sine(x: Value, leads: bool) -> Value:
