@@ -61,6 +61,15 @@ def test_transposed_convolution_pads_as_onnxruntime_does(attributes):
     assert_close(interpret(graph_of(model), feeds), onnxruntime_of(model)(feeds))
 
 
+def test_same_padding_that_would_be_negative_is_refused():
+    net = Net()
+    y = net.ConvTranspose(
+        net.input([1, 1, 4]), net.weight(1, 1, 1), strides=[2], auto_pad="SAME_UPPER"
+    )
+    with pytest.raises(kernweave.KernweaveError, match="stride beyond the kernel"):
+        graph_of(net.model(y))
+
+
 def test_an_infinity_reaches_only_the_outputs_under_its_taps():
     net = Net()
     y = net.ConvTranspose(net.input([1, 1, 3]), np.ones((1, 2, 3), "f4"), strides=[2])

@@ -86,6 +86,11 @@ def _conv_transpose(s: Site) -> Node:
     check(min(extra) >= 0, "output_padding cannot be negative")
     window = replace(window, after=tuple(n - e for n, e in zip(window.after, extra, strict=True)))
     if wanted is None and _auto_pad(s).startswith("SAME"):
+        axes = zip(window.sizes, window.dilations, extra, window.strides, strict=True)
+        if any((k - 1) * d + 1 + e < stride for k, d, e, stride in axes):
+            raise UnsupportedError(
+                "SAME padding with a stride beyond the kernel, on which engines disagree"
+            )
         wanted = [n * stride for n, stride in zip(spatial, window.strides, strict=True)]
     if wanted is not None:
         whole = transposed_sizes(spatial, replace(window, before=none, after=none))

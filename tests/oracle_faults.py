@@ -1,0 +1,44 @@
+"""Where an oracle departs from the operator's specification, or fills a gap in it otherwise."""
+
+import numpy as np
+from onnx.helper import get_attribute_value
+
+
+def _pads_below_zero(given, x):
+    """Whether SAME padding's formula is negative. We then pad nothing, as TensorFlow does."""
+    if not given.get("auto_pad", b"").startswith(b"SAME"):
+        return False
+    axes = zip(x.shape[2:], given["kernel_shape"], given["strides"], strict=True)
+    return any((size - 1) // stride * stride + taps < size for size, taps, stride in axes)
+
+
+def _of_reference(op, given, operands, opset):
+    if op == "BatchNormalization" and opset < 14:
+        return "mixes the batch's statistics into BatchNormalization before opset 14"
+    if op == "Loop":
+        return "joins a Loop's scan outputs along their first axis, instead of stacking them"
+    if op == "ConvTranspose" and given["group"] > 1:
+        return "gives each group of a ConvTranspose the first group's bias"
+    if op == "MaxPool" and given.get("auto_pad") == b"SAME_LOWER":
+        return "pads a SAME_LOWER MaxPool as SAME_UPPER, and rounds its size down"
+    if op == "AveragePool" and given.get("ceil_mode") and given.get("count_include_pad"):
+        return "counts the overhang of ceil_mode as padding"
+    if op in ("Erf", "Gelu") and operands[0].dtype == np.float64:
+        return "computes a float64 Erf in float32"
+    return None
+
+
+def _of_onnxruntime(op, given, operands, opset):
+    if op in ("LSTM", "GRU", "RNN") and not len(operands[0]):
+        return "ends an empty sequence in zeros, not in the initial state"
+    return None
+
+
+def fault_at(oracle, node, operands, opset):
+    """The known fault of this oracle that the node meets, if any."""
+    op, given = node.op_type, {x.name: get_attribute_value(x) for x in node.attribute}
+    if (op == "Conv" or op.endswith("Pool")) and _pads_below_zero(given, operands[0]):
+        return f"{oracle} crops where SAME padding would be negative"
+    find = {"reference": _of_reference, "onnxruntime": _of_onnxruntime}[oracle]
+    fault = find(op, given, operands, opset)
+    return fault and f"{oracle} {fault}"
