@@ -97,7 +97,7 @@ def test_paths_that_cannot_be_read_or_written(tmp_path):
 def test_a_refused_build_keeps_the_older_file(saved):
     net, before = Net(), saved.read_bytes()
     with pytest.raises(UnsupportedError):
-        build_artifact(net.model(net.Det(net.input([2, 2]))), saved)
+        build_artifact(net.model(net.Det(net.input(["n", "n"]))), saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
 
 

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import onnx
 import pytest
-from checks import assert_close, onnxruntime_of, only
+from checks import assert_close, only, onnxruntime_of
 from nets import Net, code_of, graph_of
 from onnx import helper
 

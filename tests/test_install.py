@@ -128,7 +128,8 @@ def test_every_library_that_the_package_imports_is_a_declared_dependency():
 
     metadata = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = set(map(canonical, metadata["dependencies"]))
-    optional = set(map(canonical, metadata["optional-dependencies"]["peers"]))
+    extras = metadata["optional-dependencies"]
+    optional = set(map(canonical, extras["peers"] + extras["torch"]))
     imported = set()
     for path in (ROOT / "src").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):

@@ -21,7 +21,6 @@ FLOORS = {"as given": 2165, "constants": 2165, "open sizes": 1900}
 COMPILED_SAMPLE = 10_000 if os.environ.get("KERNWEAVE_ALL_NODE_TESTS") else 25
 
 
-
 def interpreted(case):
     def load(file):
         graph = file.convert(None).graph

@@ -149,7 +149,8 @@ def test_random_windows_over_open_sizes(op):
             attributes["group"] = rng.choice([1, 2, 6])
             operands += [net.weight(12, 6 // attributes["group"], *kernel), net.weight(12)]
         elif op == "AveragePool":
-            attributes["count_include_pad"] = rng.randint(0, 1)
+            is_disputed = attributes.get("ceil_mode") and max(attributes["dilations"]) > 1
+            attributes["count_include_pad"] = 0 if is_disputed else rng.randint(0, 1)
         sizes = [{"n": 2} | {axis: rng.randint(7, 12) for axis in "hwd"} for _ in range(3)]
         agree(net, [net.node(op, *operands, **attributes)], sizes)
 

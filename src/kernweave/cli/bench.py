@@ -150,8 +150,8 @@ def bench(
     workload = options.completed(workload, weights, random_weights, parameters, precision)
     if peers:
         workload.need_source_model("--against")
-        file = workload.model_file
-        if file.description or file.dispatch or file.is_pytorch:
+        source = workload.model_file
+        if source.description or source.dispatch or source.is_pytorch:
             raise UnsupportedError(f"{model}: the other engines read only ONNX models")
     if trace:
         check_destination(trace, model)

@@ -92,9 +92,10 @@ class Session:
     ) -> None:
         """A GPU's schedule also goes into AKG's own fields, unless that would undo another's."""
         leaf = table.leaf(search.keys)
-        if is_decided or not any(leaf.get(name).value for name in ("metadata", *TILING_FIELDS)):
-            if entry := self._bench.gpu_entry(search.digest, schedule, bool(self._description)):
-                table.set_entry(search.keys, entry)
+        if not is_decided and any(leaf.get(name).value for name in ("metadata", *TILING_FIELDS)):
+            return
+        if entry := self._bench.gpu_entry(search.digest, schedule, bool(self._description)):
+            table.set_entry(search.keys, entry)
 
     def _report(self, stage: str) -> None:
         total = max(round(self._deadline - self._started), 1)

@@ -6,9 +6,10 @@ import numpy as np
 
 from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.decompositions import axis_in, matmul
+from kernweave.frontends.narrow_floats import rounded_to, widened
 from kernweave.frontends.onnx.products import convolve
 from kernweave.frontends.onnx.reader import dtype_of
-from kernweave.frontends.onnx.site import Converter, Site, in_float32, rounded_to, widened
+from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.frontends.windows import per_channel
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node

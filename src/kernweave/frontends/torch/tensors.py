@@ -35,7 +35,8 @@ def check_plain(tensor: Any) -> None:
 
 def as_array(tensor: Any) -> np.ndarray:
     if tensor.dtype is torch.bfloat16:
-        return np.asarray(tensor.detach().view(torch.int16).numpy()).view(BFLOAT16)
+        bits: np.ndarray = tensor.detach().view(torch.int16).numpy().view(BFLOAT16)
+        return bits
     array: np.ndarray = tensor.numpy(force=True)
     return array
 
