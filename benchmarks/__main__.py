@@ -45,7 +45,8 @@ def _publish(rows: list[RowFigures], settings: Settings, peak: float, path: Path
         "extra": [row for row in rows if row.name not in main_names],
     }
     target, processor = resolve_target("cpu").name, llvm.get_host_cpu_name()
-    versions = ", ".join(f"{peer} {rows[0].engines[peer].version}" for peer in settings.peers)
+    ran = {name: x for row in rows for name, x in row.engines.items() if name in settings.peers}
+    versions = ", ".join(f"{peer} {x.version}" for peer, x in ran.items())
     print(
         f"{processor} ({target}), {counted(settings.threads, 'thread')}, FMA peak "
         f"{peak / 1e9:.0f} GFLOP/s; {counted(settings.rounds, 'round')}; {versions}\n"

@@ -128,7 +128,8 @@ def measure(row: Row, settings: Settings, progress: Callable[[str, int, int], No
         progress("compiling", 0, 1)
         entrants = {OURS: Entrant(OURS, Path(folder, "open.kw"), threads)}
         compile_seconds = compile_cold(model, entrants[OURS].model)
-        entrants |= {peer: Entrant(peer, model, threads) for peer in settings.peers}
+        peers = [peer for peer in settings.peers if peer not in row.refused_by]
+        entrants |= {peer: Entrant(peer, model, threads) for peer in peers}
         if row.also_fixed:
             entrants[FIXED] = Entrant(OURS, Path(folder, "fixed.kw"), threads)
             shapes = [f"--shape={name}={list(array.shape)}" for name, array in feeds.items()]
@@ -145,5 +146,5 @@ def measure(row: Row, settings: Settings, progress: Callable[[str, int, int], No
         for name, result in results.items()
     }
     error = results[OURS].error_against(results[REFERENCE])
-    faster = min(settings.peers, key=lambda peer: engines[peer].our_speed.median)
+    faster = min(peers, key=lambda peer: engines[peer].our_speed.median)
     return RowFigures(row.name, flops, error, compile_seconds, faster, engines)

@@ -42,6 +42,7 @@ class Row:
     model: str
     feeds: Callable[[], Feeds]
     also_fixed: bool = False  # race a second compile, for these sizes alone
+    refused_by: tuple[str, ...] = ()  # peers that cannot load the model
 
 
 def tokens(length: int, batch: int = 1, *, types: bool = True, mask: bool = True) -> Feeds:
@@ -100,7 +101,7 @@ EXTRA_ROWS = [
     Row("lstm", "lstm", lambda: noise("x", 1, 200, 80)),
     Row("piper", "piper", lambda: phonemes(101)),
     Row("detr", "detr", lambda: noise("pixel_values", 1, 3, 480, 640)),
-    Row("whisper-decoder", "whisper-decoder", lambda: whisper_step(32)),
+    Row("whisper-decoder", "whisper-decoder", lambda: whisper_step(32), refused_by=("openvino",)),
     Row("tiny", "tiny", lambda: noise("x", 1, 16)),
 ]
 

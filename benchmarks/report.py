@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from statistics import geometric_mean
 
-from benchmarks.measure import FIXED, OURS, REFERENCE, RowFigures
+from benchmarks.measure import FIXED, OURS, REFERENCE, EngineFigures, RowFigures
 from kernweave.tools.display import counted, duration, table
 
 
@@ -20,6 +20,10 @@ def geometric_means(rows: Sequence[RowFigures]) -> dict[str, float]:
     }
 
 
+def _engines(row: RowFigures, peers: Sequence[str]) -> list[EngineFigures | None]:
+    return [row.engines.get(name) for name in (OURS, *peers)]
+
+
 def speed_table(rows: Sequence[RowFigures], peers: Sequence[str], peak_flops: float) -> str:
     heads = ["model", OURS, *peers, "vs faster", "spread", "vs ORT", "of peak", "error"]
     lines = [heads]
@@ -28,7 +32,7 @@ def speed_table(rows: Sequence[RowFigures], peers: Sequence[str], peak_flops: fl
         lines.append(
             [
                 row.name,
-                *(duration(row.engines[name].seconds.median) for name in (OURS, *peers)),
+                *(duration(x.seconds.median) if x else "-" for x in _engines(row, peers)),
                 f"{speed.median:.2f}x",
                 f"{speed.spread:.0%}",
                 f"{row.engines[REFERENCE].our_speed.median:.2f}x",
@@ -65,7 +69,7 @@ def cost_table(rows: Sequence[RowFigures], peers: Sequence[str]) -> str:
             duration(row.compile_seconds),
             *(duration(row.engines[name].load_seconds) for name in (OURS, REFERENCE)),
             *(duration(row.engines[name].import_and_load_seconds) for name in (OURS, REFERENCE)),
-            *(f"{row.engines[name].peak_bytes / 1e6:.0f}" for name in (OURS, *peers)),
+            *(f"{x.peak_bytes / 1e6:.0f}" if x else "-" for x in _engines(row, peers)),
         ]
         for row in rows
     ]

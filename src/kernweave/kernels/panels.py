@@ -9,7 +9,7 @@ from __future__ import annotations
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.kernels.emitter import Kernel
-from kernweave.kernels.loop import F32, I32, U8, Operand, Value
+from kernweave.kernels.loop import F32, I32, I64, U8, Operand, Value
 from kernweave.kernels.packing import Packing
 from kernweave.kernels.product_views import MatmulView, ProductView
 from kernweave.kernels.schedule import task_count
@@ -17,6 +17,7 @@ from kernweave.kernels.transposing import transposed
 from kernweave.symbolic import Dim, Shape, ceil_div, product, unravel
 
 _PACKED_ROWS = 16
+_ROWS_AHEAD = 32
 
 
 class Panels:
@@ -57,8 +58,8 @@ class Panels:
             word = word.to(I32) & (1 << bits * place) - 1 | other.to(I32) << bits * place
         return word
 
-    def _lies_transposed(self) -> bool:
-        """Whether it is in memory with each column's elements side by side, as cached keys are."""
+    def _steps_in_memory(self) -> tuple[Dim | None, Dim | None]:
+        """Down a column and across a row, if it is float32 that is only read."""
         e, right = self._e, self._view.right
         base = base_of(right)
         if (
@@ -66,9 +67,9 @@ class Panels:
             or right.dtype != FLOAT32
             or e.group.computes(base)
         ):
-            return False
+            return None, None
         down, across = element_steps(right, e.context.strides_of(base))[-2:]
-        return down == 1 and across not in (0, 1)
+        return down, across
 
     def _pack_squares(
         self, into: Value, batch: Shape, panel: Value, top: Value, count: Value
@@ -80,7 +81,12 @@ class Panels:
             step, first = ix.bind(top + k, self._depth), panel * width + left
             columns = (f.min(first + n, ix.value(view.columns - 1)) for n in range(lanes))
             indices = (view.right_index(batch, step, ix.bind(n, view.columns)) for n in columns)
-            lines = [f.load(e.address(view.right, index), F32.of(lanes)) for index in indices]
+            places = [e.address(view.right, index) for index in indices]
+            lines = [f.load(place, F32.of(lanes)) for place in places]
+            # The processor does not follow these jumps, so the next squares are asked for.
+            ahead = (places[1].to(I64) - places[0].to(I64)) * (2 * lanes)
+            for place in places:
+                f.prefetch(place.at(ahead, U8), level=2)
             for n, row in enumerate(transposed(f, lines)):
                 f.store(into.at((k + n) * width + left), row)
 
@@ -89,15 +95,20 @@ class Panels:
         f, ix, view, width = self._e.f, self._e.ix, self._view, self.packing.width
         vector = (F32 if view.dot == 1 else I32).of(ix.lanes)
         done: Operand = 0
-        if self._lies_transposed():
+        down, across = self._steps_in_memory()
+        if down == 1 and across not in (0, 1):  # as cached keys lie
             self._pack_squares(into, batch, panel, top, done := count / ix.lanes * ix.lanes)
         with f.loop(done, count) as k, f.loop(0, width // ix.lanes) as j:
             place, number = into.at(k * width + j * ix.lanes), panel * (width // ix.lanes) + j
             f.store(place, f.value(0, vector))
             with f.when(number * ix.lanes < ix.value(view.columns)):
+                step = ix.bind(top + k, self._depth)
                 with ix.vector(number, view.columns) as column:
-                    words = self._lane_words(batch, ix.bind(top + k, self._depth), column)
-                    f.store(place, f.value(words, vector))
+                    f.store(place, f.value(self._lane_words(batch, step, column), vector))
+                if across == 1 and down is not None:
+                    index = view.right_index(batch, step, ix.bind(number * ix.lanes, view.columns))
+                    here = self._e.address(view.right, index)
+                    f.prefetch(here.at(ix.value(down) * _ROWS_AHEAD), level=2)
 
     def packing_kernel(self) -> Kernel:
         e, f, ix, batch = self._e, self._e.f, self._e.ix, self._view.batch

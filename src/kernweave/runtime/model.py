@@ -166,9 +166,12 @@ class Model:
         sizing = self._sizing(self._signature.bind(arrays))
         if len(self._sizings) >= _REMEMBERED_SHAPES:
             self._sizings.clear()
-        values = [arrays[number].tobytes() for number in self._valued]
-        self._sizings[(*(array.shape for array in arrays), *values)] = sizing
+        self._sizings[self._key(arrays)] = sizing
         return sizing
+
+    def _key(self, arrays: list[np.ndarray]) -> tuple[Any, ...]:
+        values = [arrays[number].tobytes() for number in self._valued]
+        return (*[array.shape for array in arrays], *values)
 
     def _updates_overlap(self, arrays: list[np.ndarray], addresses: list[int]) -> bool:
         for own in self._updated:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.runtime.model import Model, model_of
+from kernweave.runtime.model import Model, Sizing, model_of
 from kernweave.script import Segment, arranged, run_script
 
 
@@ -33,12 +33,18 @@ class SegmentedModel(Model):
     def _call(self, feeds: Mapping[str, Any], trace: int) -> dict[str, np.ndarray]:
         return self._call_through(self._runs, feeds)
 
+    def _symbols(self, arrays: list[np.ndarray]) -> dict[str, int]:
+        return (self._sizings.get(self._key(arrays)) or self._new_sizing(arrays)).symbols
+
+    def _sizing(self, symbols: dict[str, int]) -> Sizing:
+        return Sizing(symbols, (), [], {}, 0)  # the segments size their own memory
+
     def _call_through(
         self, runs: Sequence[Segment], feeds: Mapping[str, Any]
     ) -> dict[str, np.ndarray]:
         signature, script = self._signature, self._artifact.manifest["script"]
         arrays = signature.arrays(feeds)
-        results = run_script(script, runs, signature.bind(arrays), arrays)
+        results = run_script(script, runs, self._symbols(arrays), arrays)
         # A tensor may have passed straight through, but each output belongs to the caller.
         seen, outputs = set(map(id, arrays)), {}
         for port, result in zip(signature.outputs, results, strict=True):
