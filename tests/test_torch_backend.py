@@ -47,6 +47,22 @@ def test_a_network_takes_any_sizes_after_one_compile(compiles):
     assert len(compiles) == 1
 
 
+@pytest.mark.parametrize(
+    ("settings", "masks"),
+    [
+        ({}, {"src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]])}),
+        ({"norm_first": True, "activation": "gelu"}, {"src_mask": torch.ones(5, 5).triu(1) > 0}),
+    ],
+)
+def test_pytorchs_own_encoder_layer(settings, masks, compiles):
+    layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **settings).eval()
+    for parameter in layer.parameters():
+        parameter += torch.randn_like(parameter) / 8
+    x = torch.randn(2, 5, 16)
+    assert_close(compiled(layer)(x, **masks), layer(x, **masks))
+    assert len(compiles) == 1
+
+
 def test_numbers_may_be_arguments_and_results():
     def function(x, count, factor):
         return x[:count] * factor / x.shape[0] ** 0.5, count + x.shape[0]

@@ -10,6 +10,7 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
 from kernweave.frontends.torch import arithmetic, indexing, layers, movement, reductions
+from kernweave.frontends.torch.encoder_layer import encoder_layer
 from kernweave.frontends.torch.site import Converter
 
 aten = torch.ops.aten
@@ -44,4 +45,5 @@ def converter_for(target: Any) -> Converter | None:
 def decompositions() -> dict[Any, Any]:
     table = get_decompositions([getattr(aten, name) for name in _ALSO_LOWERED.split()])
     table |= _core_aten_decompositions_post_autograd()
+    table[aten._transformer_encoder_layer_fwd.default] = encoder_layer
     return {op: lower for op, lower in table.items() if converter_for(op) is None}

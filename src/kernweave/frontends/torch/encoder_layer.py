@@ -1,0 +1,57 @@
+"""The one operator that `nn.TransformerEncoderLayer` becomes in inference, taken apart again."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch.nn import functional
+
+_PADDING_MASK = 1  # the kind that has a row of keys for each item of the batch
+
+
+def encoder_layer(
+    x: Any,
+    width: int,
+    heads: int,
+    qkv_weight: Any,
+    qkv_bias: Any,
+    out_weight: Any,
+    out_bias: Any,
+    uses_gelu: bool,
+    norm_first: bool,
+    epsilon: float,
+    first_scale: Any,
+    first_shift: Any,
+    second_scale: Any,
+    second_shift: Any,
+    up_weight: Any,
+    up_bias: Any,
+    down_weight: Any,
+    down_bias: Any,
+    mask: Any = None,
+    mask_kind: int | None = None,
+) -> Any:
+    def attend(x: Any) -> Any:
+        qkv = functional.linear(x, qkv_weight, qkv_bias).unflatten(-1, (3, heads, width // heads))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
+        scores = q @ k.mT * (width // heads) ** -0.5
+        if mask is not None:  # as in PyTorch's kernel, any number but 0 hides a key
+            hidden = mask[:, None, None] if mask_kind == _PADDING_MASK else mask
+            scores = scores.masked_fill(hidden.bool(), -math.inf)
+        mixed = (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
+        return functional.linear(mixed, out_weight, out_bias)
+
+    def feed_forward(x: Any) -> Any:
+        activate = functional.gelu if uses_gelu else functional.relu
+        wide = activate(functional.linear(x, up_weight, up_bias))
+        return functional.linear(wide, down_weight, down_bias)
+
+    blocks = [(attend, first_scale, first_shift), (feed_forward, second_scale, second_shift)]
+    for block, scale, shift in blocks:
+        norm = ((width,), scale, shift, epsilon)
+        if norm_first:
+            x = x + block(functional.layer_norm(x, *norm))
+        else:
+            x = functional.layer_norm(x + block(x), *norm)
+    return x
