@@ -19,11 +19,11 @@ import onnx
 from checks import assert_close, onnxruntime_of
 from nets import graph_of
 from onnx.reference import ReferenceEvaluator
-from oracle_faults import fault_at
+from oracle_faults import aborts_onnxruntime, fault_at
 from wide_graphs import SEEDS_PER_OPSET, WideGraph
 
 import kernweave
-from kernweave.errors import UnsupportedError
+from kernweave.errors import SizeError, UnsupportedError
 from kernweave.ir.interpreter import interpret
 
 BOTH, NO_ORACLE, REFUSED = "agrees with both", "no oracle runs it", "refused"
@@ -74,8 +74,9 @@ def _explain(graph, feed, oracle):
     model = graph.net.model(*(name for node in nodes for name in node.output))
     ours, theirs = interpret(graph_of(model), feed), ORACLES[oracle](model)(feed)
     known = {x.name: onnx.numpy_helper.to_array(x) for x in graph.net.initializers} | feed | ours
-    noise = max(x.noise for x in graph.pool)
     for node in nodes:
+        dtype = ours[node.output[0]].dtype
+        noise = max((x.noise for x in graph.pool if x.dtype == dtype), default=1e-5)
         try:
             assert_close(*({x: side[x] for x in node.output} for side in (ours, theirs)), noise)
         except AssertionError:
@@ -90,7 +91,8 @@ def _judge(graph, feeds, results):
     engines = {name: _attempt(prepare, graph.model) for name, prepare in ORACLES.items()}
     agreed, faults = set(), set()
     for feed, got in zip(feeds, results, strict=True):
-        answers = {name: _attempt(run, feed) for name, run in engines.items()}
+        spared = "onnxruntime" if aborts_onnxruntime(graph.net, feed) else None
+        answers = {name: _attempt(run, feed) for name, run in engines.items() if name != spared}
         found = {k: _difference(got, want, graph.outputs) for k, want in answers.items() if want}
         agreed |= found.keys()
         for name in filter(found.get, found):
@@ -144,7 +146,7 @@ def _compare(graphs, feeds):
     try:
         results = _run_together(graphs, feeds)
     except Exception as error:
-        outcome = REFUSED if isinstance(error, UnsupportedError) else FAILED
+        outcome = REFUSED if isinstance(error, UnsupportedError | SizeError) else FAILED
         if len(graphs) == 1:
             return [Verdict(graphs[0].seed, outcome, repr(error))]
         apart = [_compare([g], [x])[0] for g, x in zip(graphs, feeds, strict=True)]

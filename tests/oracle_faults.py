@@ -1,7 +1,17 @@
 """Where an oracle departs from the operator's specification, or fills a gap in it otherwise."""
 
 import numpy as np
+from nets import graph_of
 from onnx.helper import get_attribute_value
+
+from kernweave.ir.interpreter import interpret
+
+
+def aborts_onnxruntime(net, feed):
+    """These operators end its whole process when given an empty tensor."""
+    names = [x.input[0] for x in net.nodes if x.op_type in ("GRU", "InstanceNormalization")]
+    operands = interpret(graph_of(net.model(*names)), feed) if names else {}
+    return any(array.size == 0 for array in operands.values())
 
 
 def _pads_below_zero(given, x):
@@ -21,8 +31,12 @@ def _of_reference(op, given, operands, opset):
         return "gives each group of a ConvTranspose the first group's bias"
     if op == "MaxPool" and given.get("auto_pad") == b"SAME_LOWER":
         return "pads a SAME_LOWER MaxPool as SAME_UPPER, and rounds its size down"
+    if op == "MaxPool" and max(given["strides"]) == 1 and any(given.get("pads", ())):
+        return "misplaces a MaxPool's pads when its strides are 1"
     if op == "AveragePool" and given.get("ceil_mode") and given.get("count_include_pad"):
         return "counts the overhang of ceil_mode as padding"
+    if op in ("AveragePool", "LpPool") and given.get("ceil_mode") and max(given["strides"]) > 2:
+        return "splits the overhang of ceil_mode between both ends"
     if op in ("Erf", "Gelu") and operands[0].dtype == np.float64:
         return "computes a float64 Erf in float32"
     return None
@@ -39,6 +53,8 @@ def fault_at(oracle, node, operands, opset):
     op, given = node.op_type, {x.name: get_attribute_value(x) for x in node.attribute}
     if (op == "Conv" or op.endswith("Pool")) and _pads_below_zero(given, operands[0]):
         return f"{oracle} crops where SAME padding would be negative"
+    if op == "HardSwish" and operands[0].dtype == np.float64:
+        return f"{oracle} rounds the 1/6 of a float64 HardSwish to float32"
     find = {"reference": _of_reference, "onnxruntime": _of_onnxruntime}[oracle]
     fault = find(op, given, operands, opset)
     return fault and f"{oracle} {fault}"
