@@ -84,7 +84,7 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(cache_dir):
 
 
 def test_old_entries_make_room(builds, cache_dir, monkeypatch):
-    monkeypatch.setattr(cache, "LIMIT_BYTES", 1)
+    monkeypatch.setenv("KERNWEAVE_CACHE_GB", "0")
     first = kernweave.compile(scaling())
     assert result(scaling(3)) == result(scaling(3)) == 3
     assert (builds.call_count, len(list(cache_dir.iterdir()))) == (2, 1)

@@ -15,7 +15,7 @@ from random_graphs import RandomGraph
 
 import kernweave
 from kernweave.artifact.cache import uncached
-from kernweave.backend.emit import write_program
+from kernweave.backend.emit import write_programs
 from kernweave.difference import relative_error
 from kernweave.errors import InputError, UnsupportedError
 from kernweave.ir.interpreter import interpret
@@ -24,7 +24,7 @@ from kernweave.kernels.gpu.function import GridFunction
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision import Precision
 from kernweave.plan.program import Planner
-from kernweave.runtime.model import model_of
+from kernweave.runtime.loading import model_of
 from kernweave.target import GPUS
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -35,7 +35,7 @@ def check_scheduled(model, feeds, schedule, precision=None, tolerance=1e-5):
     """Every kernel gets the schedule. The interpreter rounds operands where the GPU does."""
     graph = optimise(graph_of(model), TARGET, Precision.of(precision))
     program = Planner(graph, TARGET).plan(lambda group, digest: schedule)
-    compiled = model_of(uncached(lambda file: write_program(program, file, lambda *_: None)), 1)
+    compiled = model_of(uncached(lambda file: write_programs([program], file, lambda *_: None)), 1)
     for feed in feeds:
         assert_close(compiled.run(feed), interpret(graph, feed), tolerance, str(schedule))
     return [step.kernel for step in program.steps]

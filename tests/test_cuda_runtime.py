@@ -29,7 +29,7 @@ from kernweave.runtime.cuda import dlpack, driver
 from kernweave.runtime.cuda import model as cuda_model
 from kernweave.runtime.cuda.array import DeviceArray
 from kernweave.runtime.cuda.memory import Buffer, Stream
-from kernweave.runtime.model import model_of
+from kernweave.runtime.loading import model_of
 from kernweave.runtime.profile import profile_call
 
 # ruff: noqa: F811  (the fixtures are imported, and then named as arguments)

@@ -94,7 +94,7 @@ def test_the_model_is_planned_once_and_shares_the_cache_with_run(explain, cli, c
     dense_layer()
     with (
         mock.patch.object(compiler, "plan_program", wraps=compiler.plan_program) as plans,
-        mock.patch.object(compiler, "write_program", wraps=compiler.write_program) as writes,
+        mock.patch.object(compiler, "write_programs", wraps=compiler.write_programs) as writes,
     ):
         explain("dense.onnx --rounds 1")
         cli("run dense.onnx")

@@ -234,7 +234,7 @@ def test_smollm2_gives_transformers_greedy_tokens_and_never_recompiles(monkeypat
         if "cannot download" not in str(error):
             raise
         pytest.skip(str(error))
-    monkeypatch.setattr(compiler, "write_program", None)
+    monkeypatch.setattr(compiler, "write_programs", None)
     monkeypatch.setattr(compiler, "Model", None)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)

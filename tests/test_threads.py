@@ -14,9 +14,9 @@ from nets import Net, graph_of
 from processes import call_isolated, run_script
 
 import kernweave
+from kernweave import system
 from kernweave.errors import InputError
 from kernweave.ir.interpreter import interpret
-from kernweave.runtime import threads
 from kernweave.runtime.profile import profile_call
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process controls")
@@ -138,8 +138,8 @@ def test_a_container_quota_limits_the_default(tmp_path, monkeypatch, files, expe
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(threads, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(threads, "_physical_cores", lambda: 16)
+    monkeypatch.setattr(system, "CGROUPS", tmp_path)
+    monkeypatch.setattr(system, "physical_cores", lambda: 16)
     assert looked_up_product(None).threads == expected
 
 

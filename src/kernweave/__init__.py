@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from kernweave.errors import KernweaveError
 from kernweave.generation.qsa_cache import QSACache
-from kernweave.runtime.model import Model, load
+from kernweave.runtime.loading import load
+from kernweave.runtime.model import Model
 
 if TYPE_CHECKING:
     from kernweave.generation.decoder import Decoder

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from kernweave.artifact.cache import cache_key, cached, uncached
 from kernweave.artifact.container import MAGIC, atomic_write, is_artifact, open_artifact
-from kernweave.backend.emit import Progress, write_program, write_ptx
+from kernweave.backend.emit import Progress, write_programs, write_ptx
 from kernweave.errors import ModelError, TableError, UnsupportedError
 from kernweave.frontends.formats import ModelFile, open_model_file
 from kernweave.frontends.imported import Imported, NeedsCall
@@ -24,13 +24,22 @@ from kernweave.ir.segments import split
 from kernweave.passes.narrowing import check_kept_layers, is_layer
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision import FULL, Precision
-from kernweave.plan.program import Program, SegmentedProgram, plan_program
-from kernweave.runtime.model import Model, model_of
+from kernweave.plan.program import Planned, Program, SegmentedProgram, plan_program
+from kernweave.runtime.interrupts import no_lost_interrupts
+from kernweave.runtime.loading import model_of
+from kernweave.runtime.model import Model
 from kernweave.runtime.threads import thread_count
 from kernweave.specialising import SpecialisingModel
 from kernweave.tables.schedules import TableSchedules
 from kernweave.tables.table import Table
-from kernweave.target import GPUS, Target, host_processor, missing_features, resolve_target
+from kernweave.target import (
+    GPUS,
+    Target,
+    host_processor,
+    missing_features,
+    resolve_target,
+    target_names,
+)
 
 if TYPE_CHECKING:
     from kernweave.runtime.cuda.driver import Device
@@ -64,7 +73,7 @@ def _plan_all(
     precision: Precision,
     schedules: TableSchedules | None,
     progress: Progress,
-) -> Program | SegmentedProgram:
+) -> Planned:
     if not is_segmented(graph):
         return _plan(graph, target, precision, schedules, progress)
     manifest, segments = split(graph)
@@ -114,7 +123,10 @@ def chosen_target(name: str) -> Target:
 
 
 def runnable_target(name: str) -> Target:
-    target = chosen_target(name)
+    """Of several, the widest that this machine runs."""
+    targets = list(map(chosen_target, target_names(name)))
+    runnable = (x for x in targets if not missing_features(x.architecture, x.features))
+    target = next(runnable, targets[-1])
     if target.is_gpu:
         gpu_here()  # whether it is new enough shows when the code is loaded
         return target
@@ -127,7 +139,7 @@ def runnable_target(name: str) -> Target:
 
 
 def check_language_target(name: str) -> None:
-    if resolve_target(name).is_gpu:
+    if resolve_target(target_names(name)[0]).is_gpu:
         raise UnsupportedError(f"language models run only on CPUs, not on {name}")
 
 
@@ -144,8 +156,12 @@ class Compilation:
         table: Any,
         precision: Precision,
     ) -> None:
-        self.threads, self.target = thread_count(threads), chosen_target(target)
-        self.schedules = _schedules(table, model, target, self.threads)
+        self.threads, self._asked_threads = thread_count(threads), threads
+        self._builds = [
+            (chosen_target(name), _schedules(table, model, name, self.threads))
+            for name in target_names(target)
+        ]
+        self.schedules = self._builds[0][1]
         if shapes is not None and not isinstance(shapes, Mapping):
             raise ModelError(f"shapes maps input names to shapes; it cannot be {shapes!r}")
         if model.decoder:
@@ -153,37 +169,53 @@ class Compilation:
         self._model, self._shapes, self._target_name = model, shapes, target
         self._precision, self.progress = precision, progress or _silent
 
+    @property
+    def target(self) -> Target:
+        """For callers that take only one."""
+        is_one = len(self._builds) == 1
+        return self._builds[0][0] if is_one else resolve_target(self._target_name)
+
     def convert(self) -> Imported:
         return self._model.convert(self._shapes)
 
     def plan(self, graph: Graph) -> Program:
         return _plan(graph, self.target, self._precision, self.schedules, self.progress)
 
-    def plan_all(self) -> Program | SegmentedProgram:
+    def plan_all(self) -> Planned:
         how = self.target, self._precision, self.schedules, self.progress
         return _plan_all(self.convert().graph, *how)
 
-    def write(self, file: BinaryIO, program: Program | SegmentedProgram | None = None) -> None:
-        write_program(program or self.plan_all(), file, self.progress)
+    def plan_builds(self) -> list[Planned]:
+        """One for each target."""
+        graph = self.convert().graph
+        return [
+            _plan_all(graph, target, self._precision, schedules, self.progress)
+            for target, schedules in self._builds
+        ]
 
     def load(self, program: Program | None = None) -> Model:
         """From the cache, which is filled first if need be."""
+
+        def write(file: BinaryIO) -> None:
+            write_programs([program] if program else self.plan_builds(), file, self.progress)
+
         contents = self._model.contents()
-        options = repr((self._shapes, self.target, self._precision))
+        options = repr((self._shapes, [target for target, _ in self._builds], self._precision))
         if self.schedules:
             contents.append(self.schedules.table.to_bytes())
             options += repr((self._target_name, self.threads, self.schedules.processor))
-        artifact = cached(cache_key(contents, options), partial(self.write, program=program))
-        for note in artifact.manifest["table_notes"]:
+        with no_lost_interrupts():
+            model = model_of(cached(cache_key(contents, options), write), self._asked_threads)
+        for note in model._artifact.manifest["table_notes"]:
             logging.getLogger("kernweave").info("table: %s", note)
-        return model_of(artifact, self.threads)
+        return model
 
 
 def compile_graph(
     graph: Graph, threads: int | None = None, target: str = "cpu", precision: Precision = FULL
 ) -> Model:
     program = _plan_all(graph, runnable_target(target), precision, None, _silent)
-    return model_of(uncached(partial(write_program, program, progress=_silent)), threads)
+    return model_of(uncached(partial(write_programs, [program], progress=_silent)), threads)
 
 
 def compile_source(
@@ -195,7 +227,8 @@ def compile_source(
     table: Any = None,
     precision: Precision = FULL,
 ) -> Model:
-    threads, found = thread_count(threads), locate(source)
+    thread_count(threads)  # refused before any download
+    found = locate(source)
     if is_artifact(found.read(len(MAGIC))):
         found.need_no_options("an artifact")
         if shapes or target != "cpu" or table is not None or precision != FULL:
@@ -244,14 +277,12 @@ def build_artifact(
         raise UnsupportedError(f"{found.label} is already compiled")
     model = open_model_file(found)
     compilation = Compilation(model, shapes, threads, target, progress, table, precision)
-    program = compilation.plan_all()
+    builds = compilation.plan_builds()
     if ptx_folder:
-        write_ptx(
-            [program] if isinstance(program, Program) else program.segments,
-            ptx_folder,
-            compilation.progress,
-        )
+        (whole,) = builds
+        segments = [whole] if isinstance(whole, Program) else whole.segments
+        write_ptx(segments, ptx_folder, compilation.progress)
     if path:
         with atomic_write(Path(path)) as file:
-            compilation.write(file, program)
-    return program.table_notes
+            write_programs(builds, file, compilation.progress)
+    return list(dict.fromkeys(note for build in builds for note in build.table_notes))

@@ -7,12 +7,12 @@ import platform
 import re
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 
+from kernweave import system
 from kernweave.errors import UnsupportedError
 
 TILE_PRESETS = ("ipu21",)
@@ -90,25 +90,18 @@ def host_architecture() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
-def _processor_facts() -> str:
-    try:
-        return Path("/proc/cpuinfo").read_text()
-    except OSError:
-        return ""
-
-
 @cache
 def host_features() -> frozenset[str]:
     if host_architecture() == "aarch64":
         # NEON is part of the architecture.
-        return frozenset(["neon", *["dotprod"] * ("asimddp" in _processor_facts().split())])
+        return frozenset(["neon", *["dotprod"] * ("asimddp" in system.processor_facts().split())])
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
 @cache
 def host_processor() -> str:
     """Its maker's name for it, which a virtual machine may leave vague, and LLVM's."""
-    named = re.search(r"^model name\s*:(.*)", _processor_facts(), re.MULTILINE)
+    named = re.search(r"^model name\s*:(.*)", system.processor_facts(), re.MULTILINE)
     name = " ".join(named[1].split()) if named else host_architecture()
     return f"{name} ({llvm.get_host_cpu_name()})"
 
@@ -120,18 +113,22 @@ def missing_features(architecture: str, features: tuple[str, ...] | list[str]) -
     return [feature for feature in features if feature not in host_features()]
 
 
-def _host_l2_bytes() -> int | None:
-    try:
-        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
-        return max(int(text.removesuffix("K")) << 10, 128 << 10)
-    except (OSError, ValueError):
-        return None
-
-
 def names_tile_machine(name: str) -> bool:
     """Whether the target is a preset of many tiles, or the path of such a description."""
     is_file = name.lower().endswith(".toml") or os.path.isfile(name)
     return name in TILE_PRESETS or (is_file and name not in ("cpu", "cuda", *TARGETS))
+
+
+def target_names(given: str) -> list[str]:
+    """One name, or those of a list of CPUs such as "x86-64-v3,aarch64", widest first."""
+    if not isinstance(given, str):
+        raise UnsupportedError(f'a target is text, such as "x86-64-v3,aarch64", not {given!r}')
+    if "," not in given:
+        return [given]
+    found = [resolve_target(name.strip()) for name in given.split(",")]
+    if gpus := [target.name for target in found if target.is_gpu]:
+        raise UnsupportedError(f"only CPUs can share an artifact, and {gpus[0]} is none")
+    return [name for name in TARGETS if any(target.name == name for target in found)]
 
 
 def resolve_target(name: str) -> Target:
@@ -145,6 +142,8 @@ def resolve_target(name: str) -> Target:
             f"{name} is a tile machine, for which no code is made; "
             "the commands plan, verify, census and explain take it"
         )
+    if "," in name:
+        raise UnsupportedError(f"only compiling and running take several targets, as in {name}")
     if name != "cpu":
         raise UnsupportedError(
             f"unknown target {name!r}; choose from {['cpu', *TARGETS, 'cuda', *GPUS]}, "
@@ -152,5 +151,5 @@ def resolve_target(name: str) -> Target:
         )
     for target in TARGETS.values():
         if not missing_features(target.architecture, target.features):
-            return replace(target, l2_bytes=_host_l2_bytes() or target.l2_bytes)
+            return replace(target, l2_bytes=max(system.l2_bytes() or target.l2_bytes, 128 << 10))
     raise UnsupportedError(f"no target for this {platform.machine()} processor")

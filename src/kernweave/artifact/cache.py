@@ -5,26 +5,37 @@ from __future__ import annotations
 import hashlib
 import os
 import tempfile
+import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
 import llvmlite
-import platformdirs
 
-from kernweave.artifact.container import Artifact, atomic_write, open_artifact, read_artifact
-from kernweave.errors import ArtifactError
+from kernweave.artifact.container import (
+    PARTIAL,
+    Artifact,
+    atomic_write,
+    open_artifact,
+    read_artifact,
+)
+from kernweave.errors import ArtifactError, KernweaveError
 
 Writer = Callable[[BinaryIO], object]
-LIMIT_BYTES = 16 << 30
+_LIMIT_VARIABLE = "KERNWEAVE_CACHE_GB"
+_ANY_KEY = "[0-9a-f]" * 64
+_PATIENCE_SECONDS = 600  # for another process's compile, which may have been suspended
+_ABANDONED_SECONDS = 24 * 3600
 _PIECE = 8 << 20
 
 
 def cache_folder() -> Path:
+    import platformdirs  # loading an artifact needs no cache
+
     return Path(os.environ.get("KERNWEAVE_CACHE_DIR") or platformdirs.user_cache_dir("kernweave"))
 
 
@@ -70,32 +81,77 @@ def uncached(write: Writer) -> Artifact:
         raise ArtifactError(f"cannot write a temporary file: {error}") from None
 
 
-def _evict(folder: Path, newest: Path) -> None:
-    """Drop the least recently used entries. A process that has one mapped keeps its pages."""
-    with suppress(OSError):  # another process may be evicting too
-        entries = [(path.stat(), path) for path in folder.glob("?" * 64 + ".kw")]
-        held = 0
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-            held += status.st_size
-            if held > LIMIT_BYTES and path != newest:
+def _limit_bytes() -> float:
+    given = os.environ.get(_LIMIT_VARIABLE) or "16"
+    with suppress(ValueError):
+        if float(given) >= 0:
+            return float(given) * (1 << 30)
+    raise KernweaveError(f"{_LIMIT_VARIABLE} must be a number of 0 or more, not {given!r}")
+
+
+def _tidy(folder: Path, newest: Path, limit: float) -> None:
+    """Drop the least recently used entries, and what killed writers left.
+
+    A process that has an entry mapped keeps its pages.
+    """
+    entries, abandoned = [], time.time() - _ABANDONED_SECONDS
+    for pattern in (f"{_ANY_KEY}.kw", f".{_ANY_KEY}.lock", f".{'?' * 32}{PARTIAL}"):
+        for path in folder.glob(pattern):
+            with suppress(OSError):  # another process may be tidying too
+                status = path.stat()
+                if path.suffix == ".kw":
+                    entries.append((status.st_mtime, status.st_size, path))
+                elif status.st_mtime < abandoned:
+                    path.unlink()
+    held = 0
+    for _, size, path in sorted(entries, reverse=True):
+        held += size
+        if held > limit and path != newest:
+            with suppress(OSError):
                 path.unlink()
+
+
+@contextmanager
+def _taking_turns(path: Path) -> Iterator[None]:
+    """Spares a server's workers from all compiling one model. Writes are safe without it."""
+    from filelock import FileLock
+
+    lock_path = path.with_name(f".{path.stem}.lock")
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):  # a timeout, or a file system without locks
+            held.enter_context(FileLock(lock_path, _PATIENCE_SECONDS))
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock_path.unlink()
+
+
+def _found(path: Path) -> Artifact | None:
+    try:
+        artifact = open_artifact(path)
+    except ArtifactError:
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    return artifact
 
 
 def cached(key: str, write: Writer) -> Artifact:
     """The entry under `key`, written first if it is missing or damaged."""
-    path = cache_folder() / f"{key}.kw"
-    with suppress(ArtifactError):
-        artifact = open_artifact(path)
-        with suppress(OSError):
-            os.utime(path)
+    path, limit = cache_folder() / f"{key}.kw", _limit_bytes()
+    if artifact := _found(path):
         return artifact
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            write(file)
-        artifact = open_artifact(path)
+        with _taking_turns(path):
+            if artifact := _found(path):
+                return artifact
+            with atomic_write(path) as file:
+                write(file)
+                artifact = read_artifact(file, str(path))  # before another process can evict it
     except (OSError, ArtifactError) as error:
-        warnings.warn(f"compiling without the cache: {error}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"going on without the cache: {error}", RuntimeWarning, stacklevel=2)
         return uncached(write)
-    _evict(path.parent, path)
+    _tidy(path.parent, path, limit)
     return artifact

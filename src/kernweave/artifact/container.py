@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import mmap
 import os
+import shutil
 import struct
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,6 +24,7 @@ FORMAT_VERSION = 1
 # Magic, version, CRC-32 of all that follows the header, manifest length, file length.
 _HEADER = struct.Struct("<8sIIQQ")
 _PAGE = 1 << 12
+PARTIAL = ".partial"  # ends the name of a file that is being written, or whose writer was killed
 
 
 def is_artifact(first_bytes: bytes) -> bool:
@@ -31,10 +33,15 @@ def is_artifact(first_bytes: bytes) -> bool:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """The file takes its name only when it is whole; until then an older one stays as it was."""
-    temporary = path.parent / f".{uuid.uuid4().hex}.partial"
+    """The file takes its name only when it is whole; until then an older one stays as it was.
+
+    It inherits that one's permissions.
+    """
+    temporary = path.parent / f".{uuid.uuid4().hex}{PARTIAL}"
     try:
-        with temporary.open("xb") as file:
+        with temporary.open("x+b") as file:
+            with suppress(OSError):
+                shutil.copymode(path, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -88,11 +95,37 @@ class Artifact:
     objects: list[bytes]
     mapping: mmap.mmap
     weights_start: int
-    weights_end: int | None = None  # for one segment of several
+
+    def part(self, manifest: dict[str, Any]) -> Artifact:
+        """One segment, or the build for one target."""
+        return replace(self, manifest=manifest)
+
+    @property
+    def is_for_gpu(self) -> bool:
+        return bool(self.manifest["target"]["architecture"] == "nvptx64")
+
+    @property
+    def own_objects(self) -> list[bytes]:
+        numbers = self.manifest.get("own_objects", range(len(self.objects)))
+        return [self.objects[number] for number in numbers]
+
+    @property
+    def own_weights(self) -> np.ndarray:
+        start, end = self.manifest.get("weights", (0, None))
+        return np.frombuffer(self.mapping, np.uint8)[self.weights_start :][start:end]
+
+
+@contextmanager
+def well_formed(label: str) -> Iterator[None]:
+    """A checksum shows that a file is whole, but not that Kernweave wrote it."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise ArtifactError(f"{label}: its manifest is malformed: {error!r}") from None
 
 
 def read_artifact(file: BinaryIO, label: str) -> Artifact:
-    file.seek(0)
+    file.seek(0)  # which also flushes what was just written
     header, size = file.read(_HEADER.size), os.fstat(file.fileno()).st_size
     if not is_artifact(header):
         raise ArtifactError(f"{label}: not a Kernweave artifact; `kernweave compile` makes one")
@@ -108,14 +141,15 @@ def read_artifact(file: BinaryIO, label: str) -> Artifact:
     found, piece = 0, memoryview(bytearray(1 << 18))
     while count := file.readinto(piece):  # type: ignore[attr-defined]
         found = zlib.crc32(piece[:count], found)
-    try:
-        if found != checksum or version < 1 or manifest_size > size:
-            raise ValueError
-        file.seek(_HEADER.size)
+    if found != checksum or version < 1 or manifest_size > size:
+        raise ArtifactError(f"{label}: damaged: its checksum or header does not match")
+    file.seek(_HEADER.size)
+    with well_formed(label):
         manifest = json.loads(file.read(manifest_size))
-    except ValueError:
-        raise ArtifactError(f"{label}: damaged: its checksum or header does not match") from None
-    objects = [file.read(count) for count in manifest["objects"]]
+        lengths = manifest["objects"]
+        if min(lengths, default=1) < 1 or file.tell() + sum(lengths) > size:
+            raise ValueError("the objects do not fit the file")
+        objects = [file.read(count) for count in lengths]
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return Artifact(label, manifest, objects, mapping, _weights_start(file.tell()))
 

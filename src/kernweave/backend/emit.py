@@ -15,13 +15,14 @@ from kernweave.backend.codegen import Modules, compile_functions
 from kernweave.backend.dispatch import entry_points
 from kernweave.backend.launches import with_launches
 from kernweave.backend.pool import pool_functions
-from kernweave.kernels.emitter import aligned
-from kernweave.plan.program import Program, SegmentedProgram, Step, StoredWeight
+from kernweave.plan.program import Planned, Program, Step, StoredWeight
+from kernweave.plan.sharing import WeightStore
 from kernweave.streaming import in_order
-from kernweave.symbolic import estimate, to_json
+from kernweave.symbolic import to_json
 from kernweave.target import TARGETS, Target
 
 Progress: TypeAlias = Callable[[str, int, int], None]  # stage, done, total
+Report: TypeAlias = Callable[[int, int], None]
 
 
 @cache
@@ -47,7 +48,7 @@ def _describe_target(target: Target) -> dict[str, Any]:
 
 
 def compile_program(
-    program: Program, report: Callable[[int, int], None] | None = None
+    program: Program, report: Report | None = None
 ) -> tuple[dict[str, Any], list[bytes]]:
     """The manifest and the object code."""
     target = program.target
@@ -65,30 +66,37 @@ def compile_program(
     return manifest | {"pool_objects": len(pool)}, [*pool, *code]
 
 
-def _joined(
-    whole: SegmentedProgram, report: Callable[[int, int], None]
-) -> tuple[dict[str, Any], list[bytes], list[tuple[StoredWeight, int]]]:
-    """Equal objects are stored once."""
-    numbers: dict[bytes, int] = {}
-    parts, weights, start = [], [], 0
-    for done, program in enumerate(whole.segments, 1):
-        manifest, objects = compile_program(program)
-        weights += [(weight, start + offset) for weight, offset in program.weights.items()]
-        end = max([start, *(offset + estimate(aligned(x.size)) for x, offset in weights[-1:])])
-        own = [numbers.setdefault(code, len(numbers)) for code in objects]
-        parts.append(manifest | {"own_objects": own, "weights": [start, end]})
-        start = end
-        report(done, len(whole.segments))
-    common = {"target": _describe_target(whole.target), "table_notes": whole.table_notes}
-    return whole.manifest | common | {"segments": parts}, list(numbers), weights
+class _Parts:
+    """The code and weights of several programs. What is equal is stored once."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.objects: dict[bytes, int] = {}
+        self.weights, self._progress = WeightStore(), progress
+
+    def _program(self, program: Program, report: Report | None) -> dict[str, Any]:
+        program, extent = self.weights.add(program)
+        manifest, objects = compile_program(program, report)
+        own = [self.objects.setdefault(code, len(self.objects)) for code in objects]
+        return manifest | {"own_objects": own, "weights": extent}
+
+    def add(self, whole: Planned) -> dict[str, Any]:
+        """Returns its manifest."""
+        if isinstance(whole, Program):
+            return self._program(whole, partial(self._progress, "Compiling kernels"))
+        parts = []
+        for program in whole.segments:
+            parts.append(self._program(program, None))
+            self._progress("Compiling segments", len(parts), len(whole.segments))
+        common = {"target": _describe_target(whole.target), "table_notes": whole.table_notes}
+        return whole.manifest | common | {"segments": parts}
 
 
-def write_program(program: Program | SegmentedProgram, file: BinaryIO, progress: Progress) -> None:
-    if isinstance(program, Program):
-        manifest, objects = compile_program(program, partial(progress, "Compiling kernels"))
-        placed = list(program.weights.items())
-    else:
-        manifest, objects, placed = _joined(program, partial(progress, "Compiling segments"))
+def write_programs(builds: Sequence[Planned], file: BinaryIO, progress: Progress) -> None:
+    """One model, built for one target or for several. A load takes the first that it can run."""
+    parts = _Parts(progress)
+    manifests = list(map(parts.add, builds))
+    manifest = manifests[0] if len(builds) == 1 else {"builds": manifests}
+    objects, placed = list(parts.objects), parts.weights.placed
 
     def weights() -> Iterator[tuple[int, np.ndarray]]:
         arrays = in_order(StoredWeight.array, (x for x, _ in placed), lambda weight: weight.size)

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import _thread
 import io
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import typer
 
@@ -24,6 +21,7 @@ from kernweave.cli.run import run
 from kernweave.cli.tune import tune
 from kernweave.cli.verify import verify
 from kernweave.errors import KernweaveError
+from kernweave.runtime.interrupts import no_lost_interrupts
 
 app = typer.Typer(
     help="Compile models to native code; run, time, check, tune and export them; generate text.",
@@ -47,29 +45,11 @@ app.command("keys")(keys)
 app.add_typer(table.app, name="table")
 
 
-@contextmanager
-def _no_lost_interrupts() -> Iterator[None]:
-    """Python discards a Ctrl-C that arrives in a finaliser, such as LLVM's. It is sent again."""
-    earlier = sys.unraisablehook
-
-    def hook(lost: sys.UnraisableHookArgs) -> None:
-        if lost.exc_type is KeyboardInterrupt:
-            threading.Timer(0.05, _thread.interrupt_main).start()  # once this hook is over
-        else:
-            earlier(lost)
-
-    sys.unraisablehook = hook
-    try:
-        yield
-    finally:
-        sys.unraisablehook = earlier
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not be in the terminal's alphabet
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _no_lost_interrupts():
+        with no_lost_interrupts():
             app(arguments, prog_name="kernweave")
     except (KernweaveError, OSError, MemoryError) as error:
         print(f"kernweave: {str(error) or 'out of memory'}", file=sys.stderr)

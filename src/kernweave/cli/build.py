@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from kernweave.cli import options
+from kernweave.target import target_names
 from kernweave.tools.destination import check_destination
 from kernweave.tools.display import duration, progress_bar, to_json
 
@@ -32,7 +33,9 @@ def build(
         int | None,
         typer.Option(min=1, help="Picks among a table's entries; an artifact runs on any."),
     ] = None,
-    target: options.Target = "cpu",
+    target: Annotated[
+        str, typer.Option(help="Processor to compile for, or several: x86-64-v3,x86-64-v4,aarch64.")
+    ] = "cpu",
     tuning: options.TuningTable = None,
     precision: options.PrecisionName = None,
     keep_float: options.KeepFloat = None,
@@ -46,8 +49,9 @@ def build(
     from kernweave.passes.precision import Precision
 
     narrow = Precision.of(precision, keep_float)
-    machine = chosen_target(target)
-    if ptx and not machine.is_gpu:
+    machines = list(map(chosen_target, target_names(target)))
+    named = ",".join(machine.name for machine in machines)
+    if ptx and not machines[0].is_gpu:
         raise typer.BadParameter("it needs --target cuda", param_hint="--emit-ptx")
     if not output and not ptx:
         raise typer.BadParameter("name the artifact to write", param_hint="--output")
@@ -67,12 +71,10 @@ def build(
     options.print_table_notes(notes)
     seconds, size = time.perf_counter() - start, output and output.stat().st_size
     if as_json:
-        report = {"artifact": output and str(output), "target": machine.name, "bytes": size}
+        report = {"artifact": output and str(output), "target": named, "bytes": size}
         print(to_json(report | {"seconds": seconds} | ({"ptx": str(ptx)} if ptx else {})))
         return
     if output:
-        print(
-            f"wrote {output} for {machine.name}: {(size or 0) / 1e6:.2f} MB in {duration(seconds)}"
-        )
+        print(f"wrote {output} for {named}: {(size or 0) / 1e6:.2f} MB in {duration(seconds)}")
     if ptx:
-        print(f"wrote the kernels for {machine.name} to {ptx}")
+        print(f"wrote the kernels for {named} to {ptx}")

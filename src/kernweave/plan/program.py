@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -73,6 +73,16 @@ class Program:
     weights: dict[StoredWeight, int]  # offsets, in the order of first use
     table_notes: Sequence[str] = ()  # what a tuning table gave, and why anything was left
 
+    def with_weights_at(self, offsets: Mapping[int, int]) -> Program:
+        """Its steps read each weight from the offset that its own maps to."""
+
+        def moved(place: Place) -> Place:
+            is_weight = place.region == Region.WEIGHTS
+            return Place(Region.WEIGHTS, offsets[place.where]) if is_weight else place
+
+        steps = [replace(step, places=list(map(moved, step.places))) for step in self.steps]
+        return replace(self, steps=steps)
+
 
 @dataclass(frozen=True)
 class SegmentedProgram:
@@ -83,6 +93,9 @@ class SegmentedProgram:
     @property
     def table_notes(self) -> Sequence[str]:
         return list(dict.fromkeys(note for x in self.segments for note in x.table_notes))
+
+
+Planned: TypeAlias = Program | SegmentedProgram
 
 
 def _parts_touched(nodes: Sequence[Node]) -> dict[Node, Node]:

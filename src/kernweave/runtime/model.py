@@ -6,8 +6,9 @@ import ctypes
 import math
 import os
 import struct
+from collections import Counter
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,18 +16,20 @@ import numpy as np
 
 from kernweave.artifact import abi
 from kernweave.artifact.abi import Call, Frame
-from kernweave.artifact.container import Artifact, atomic_write, open_artifact
+from kernweave.artifact.container import Artifact, atomic_write
 from kernweave.errors import ArtifactError, InputError
+from kernweave.runtime.interrupts import interruptible
 from kernweave.runtime.native import Memory, link
 from kernweave.runtime.recycling import LARGE_OUTPUT, Recycler
 from kernweave.runtime.threads import shared_pool, thread_count
 from kernweave.signature import Signature, TensorSpec
 from kernweave.symbolic import Dim, evaluate, from_json
-from kernweave.target import missing_features
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _REMEMBERED_SHAPES = 256
 _LARGEST_STEP = 1 << 56  # bytes or operations; past this, native size arithmetic could wrap
+_LONG_CALL = 4e10  # bytes and operations for each thread: about half a second
+_STOP = -1  # as a frame's failed check, it ends a call after the running step
 _from_buffer: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _addressof = ctypes.addressof
 
@@ -39,6 +42,7 @@ class Sizing(NamedTuple):
     outputs: list[tuple[str, tuple[int, ...], np.dtype[Any], int]]  # the last is in bytes
     placeholders: dict[str, np.ndarray]
     workspace_bytes: int
+    is_long: bool = False  # whether Ctrl-C should not have to wait for the call's end
 
 
 class _Slot:
@@ -57,30 +61,26 @@ class Model:
     """
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
-        self._artifact, self._threads = artifact, thread_count(threads)
+        self._artifact, self._threads, self._asked_threads = (
+            artifact,
+            thread_count(threads),
+            threads,
+        )
         self._signature = signature = Signature.from_json(artifact.manifest["signature"])
         self._expected = [(port.name, port.dtype) for port in signature.inputs]
         self._sizings: dict[Any, Sizing] = {}
-        self._safe_magnitudes: list[int] = []
+        self._last_judged: tuple[list[int], bool] = [], False  # magnitudes, and `is_long`
         names = [port.name for port in signature.inputs]
         self._updated = [names.index(name) for name in signature.updated]
         self._valued = sorted({names.index(symbol.input) for symbol in signature.value_symbols})
-        self._load(
-            np.frombuffer(artifact.mapping, np.uint8)[artifact.weights_start : artifact.weights_end]
-        )
+        self._load(artifact.own_weights)
 
     def _load(self, weights: np.ndarray) -> None:
         artifact, signature = self._artifact, self._signature
-        target = artifact.manifest["target"]
-        if missing := missing_features(target["architecture"], target["features"]):
-            raise ArtifactError(
-                f"{artifact.label}: built for {target['name']}, but this machine lacks "
-                f"{', '.join(missing)}; compile the model again here"
-            )
-        split = artifact.manifest["pool_objects"]
+        objects, split = artifact.own_objects, artifact.manifest["pool_objects"]
         try:
-            self._pool = shared_pool(artifact.objects[:split])
-            self._code = link(artifact.objects[split:], [abi.RUN, abi.WORKSPACE])
+            self._pool = shared_pool(objects[:split])
+            self._code = link(objects[split:], [abi.RUN, abi.WORKSPACE])
         except RuntimeError as error:
             raise ArtifactError(f"{artifact.label}: cannot link its code here: {error}") from None
         self._run, self._measure = _ENTRY(self._code[abi.RUN]), _ENTRY(self._code[abi.WORKSPACE])
@@ -125,6 +125,12 @@ class Model:
         with atomic_write(Path(path)) as file:
             file.write(self._artifact.mapping)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle is the artifact. As an array, it can travel without a copy."""
+        from kernweave.runtime.loading import unpickle  # which makes these
+
+        return unpickle, (np.frombuffer(self._artifact.mapping, np.uint8), self._asked_threads)
+
     def __call__(self, /, *positional: Any, **feeds: Any) -> dict[str, np.ndarray]:
         if positional:
             names = [name for name, _ in self._expected]
@@ -136,19 +142,28 @@ class Model:
         return self._call(feeds, 0)
 
     @cached_property
-    def _step_sizes(self) -> set[Dim]:
+    def _step_sizes(self) -> Counter[Dim]:
         steps = self._artifact.manifest["steps"]
-        return {from_json(step[key]) for step in steps for key in ("bytes", "flops")}
+        return Counter(from_json(step[key]) for step in steps for key in ("bytes", "flops"))
+
+    def _judge(self, symbols: dict[str, int]) -> bool:
+        """Whether such a call is long. One that is impossibly large is refused."""
+        # Both limits have room to spare, so sizes of the last magnitudes get the last answer.
+        magnitudes = [0, *[symbols[name].bit_length() for name in self._signature.symbols]]
+        last, is_long = self._last_judged
+        if magnitudes != last:
+            steps = [(evaluate(x, symbols.__getitem__), n) for x, n in self._step_sizes.items()]
+            if (largest := max(steps, default=(0, 0))[0]) > _LARGEST_STEP:
+                raise InputError(f"not enough memory for the sizes {symbols}")
+            is_long = sum(size * count for size, count in steps) > _LONG_CALL * self._threads
+            self._last_judged = magnitudes if largest < _LARGEST_STEP >> 12 else [], is_long
+        return is_long
 
     def _sizing(self, symbols: dict[str, int]) -> Sizing:
         signature = self._signature
         frame = (0, 0, self._threads, *(symbols[name] for name in signature.symbols))
-        # The limit has room to spare, so sizes of the magnitudes that last passed need no check.
-        if (magnitudes := [size.bit_length() for size in frame]) != self._safe_magnitudes:
-            steps = (evaluate(x, symbols.__getitem__) for x in self._step_sizes)
-            if (largest := max(steps, default=0)) > _LARGEST_STEP:
-                raise InputError(f"not enough memory for the sizes {symbols}")
-            self._safe_magnitudes = magnitudes if largest < _LARGEST_STEP >> 12 else []
+        # A call that stopped half way would leave some inputs updated, and others not.
+        is_long = self._judge(symbols) and not self._updated
         outputs, placeholders = [], {}
         for port in signature.outputs:
             shape = tuple(evaluate(size, symbols.__getitem__) for size in port.shape)
@@ -156,7 +171,8 @@ class Model:
             if port.name in signature.placeholders:
                 zero = np.frombuffer(bytes(port.dtype.itemsize), port.dtype).reshape(())
                 placeholders[port.name] = np.broadcast_to(zero, shape)
-        return Sizing(symbols, frame, outputs, placeholders, self._workspace_bytes(symbols, frame))
+        workspace = self._workspace_bytes(symbols, frame)
+        return Sizing(symbols, frame, outputs, placeholders, workspace, is_long)
 
     def _workspace_bytes(self, symbols: dict[str, int], frame: tuple[int, ...]) -> int:
         return int(self._measure(struct.pack(f"{len(frame)}q", *frame)))
@@ -239,7 +255,11 @@ class Model:
             pool.grow(self._threads)
         head = (pool.launch, pool.address, self._weights, slot.workspace.address, trace, frame)
         self._pack(slot.record, 0, *head, *addresses, *sizing.frame)
-        failed_step = self._run(slot.address)
+        if sizing.is_long:
+            stop = partial(slot.record.__setitem__, self._frame_word + Frame.CHECK, _STOP)
+            failed_step = interruptible(partial(self._run, slot.address), stop)
+        else:
+            failed_step = self._run(slot.address)
         if failed_step:
             check = slot.record[self._frame_word + Frame.CHECK]
             index = slot.record[self._frame_word + Frame.INDEX]
@@ -253,27 +273,3 @@ class Model:
         return InputError.out_of_range(
             where, index, evaluate(from_json(limit), sizing.symbols.__getitem__)
         )
-
-
-def is_for_gpu(artifact: Artifact) -> bool:
-    return bool(artifact.manifest["target"]["architecture"] == "nvptx64")
-
-
-def model_of(artifact: Artifact, threads: int | None = None) -> Model:
-    """The model that runs an artifact, on the kind of processor that it was built for."""
-    if "script" in artifact.manifest:
-        from kernweave.runtime.segmented import SegmentedModel  # which is made of these
-
-        return SegmentedModel(artifact, threads)
-    if not is_for_gpu(artifact):
-        return Model(artifact, threads)
-    from kernweave.runtime.cuda.model import CudaModel  # use of the CPU imports none of it
-
-    return CudaModel(artifact, threads)
-
-
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
-    """Open an artifact. It is executable code: trust it as you would a shared library."""
-    if not isinstance(path, str | os.PathLike):
-        raise ArtifactError(f"an artifact is loaded from a path, not from {type(path).__name__}")
-    return model_of(open_artifact(Path(path)), threads)

@@ -5,14 +5,22 @@ from __future__ import annotations
 import ctypes
 import itertools
 import mmap
+import os
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 
 import llvmlite.binding as llvm
 
+from kernweave.system import advise_huge_pages
+
 _HUGE_PAGE = 2 << 20
 _library_numbers = itertools.count()
+
+# llvmlite makes every call under one lock, which a child must not inherit from another thread.
+_llvm_lock = llvm.ffi.lib._lock._lock
+os.register_at_fork(
+    before=_llvm_lock.acquire, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release
+)
 
 
 @cache
@@ -49,5 +57,4 @@ class Memory:
         self.address = start + -start % alignment
         if large:
             # Huge pages are physically contiguous, so blocks that fit a cache really stay in it.
-            with suppress(AttributeError, OSError):
-                self._pages.madvise(mmap.MADV_HUGEPAGE, self.address - start, self.size)
+            advise_huge_pages(self._pages, self.address - start, self.size)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from kernweave.artifact.abi import SPAN_WORDS, Trace
-from kernweave.runtime.model import Model, is_for_gpu
+from kernweave.runtime.model import Model
 from kernweave.runtime.segmented import SegmentedModel
 from kernweave.symbolic import evaluate, from_json
 
@@ -91,7 +91,7 @@ def _of_segments(model: SegmentedModel, feeds: Mapping[str, Any]) -> list[StepRe
 def profile_call(model: Model, feeds: Mapping[str, Any]) -> list[StepRecord]:
     if isinstance(model, SegmentedModel):
         return _of_segments(model, feeds)
-    if is_for_gpu(model._artifact):
+    if model._artifact.is_for_gpu:
         symbols, measured = _gpu_spans(cast("CudaModel", model), feeds)
     else:
         symbols, measured = _cpu_spans(model, feeds)

@@ -31,4 +31,6 @@ class ResidentCall:
         for place, array in zip(self._places, arrays, strict=True):
             addresses[place] = array.ctypes.data
         sizing = self._model._sizing(self._rest.bind(arrays, self._sizes))
-        return self._model._execute(addresses, sizing, 0)
+        # Rows that a stopped call wrote lie past the caches' ends, so it does no harm.
+        is_long = self._model._judge(sizing.symbols)
+        return self._model._execute(addresses, sizing._replace(is_long=is_long), 0)

@@ -3,32 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from kernweave.runtime.model import Model, Sizing, model_of
+from kernweave.artifact.container import Artifact
+from kernweave.runtime.model import Model, Sizing
 from kernweave.script import Segment, arranged, run_script
 
 
 class SegmentedModel(Model):
+    def __init__(self, artifact: Artifact, threads: int | None, segments: list[Model]) -> None:
+        super().__init__(artifact, threads)
+        self._segments, self._runs = segments, [segment.run for segment in segments]
+
     def _load(self, weights: np.ndarray) -> None:
-        whole = self._artifact
-        self._segments = [
-            model_of(
-                replace(
-                    whole,
-                    manifest=part,
-                    objects=[whole.objects[number] for number in part["own_objects"]],
-                    weights_start=whole.weights_start + part["weights"][0],
-                    weights_end=whole.weights_start + part["weights"][1],
-                ),
-                self._threads,
-            )
-            for part in whole.manifest["segments"]
-        ]
-        self._runs = [segment.run for segment in self._segments]
+        pass  # it has no code of its own
 
     def _call(self, feeds: Mapping[str, Any], trace: int) -> dict[str, np.ndarray]:
         return self._call_through(self._runs, feeds)

@@ -6,47 +6,18 @@ import ctypes
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from numbers import Integral
-from pathlib import Path
 
+from kernweave import system
 from kernweave.artifact import abi
 from kernweave.artifact.abi import Pool, Worker
 from kernweave.errors import KernweaveError
 from kernweave.runtime.native import Memory, link
 
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-
-
-def _physical_cores() -> int:
-    """Two threads of one core share its multipliers, so a core counts once."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    allowed, cpus = os.sched_getaffinity(0), Path("/sys/devices/system/cpu")
-    try:
-        return len({(cpus / f"cpu{n}/topology/thread_siblings").read_text() for n in allowed})
-    except OSError:
-        return len(allowed)
-
-
-def _cgroup_quotas() -> list[int]:
-    """Whole CPUs allowed by this process's control group and those above it."""
-    own = Path()
-    with suppress(OSError, IndexError):
-        own = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].splitlines()[0])
-    files = [[CGROUP_ROOT / group / "cpu.max"] for group in (own, *own.parents)]
-    files.append([CGROUP_ROOT / f"cpu/cpu.cfs_{name}_us" for name in ("quota", "period")])
-    quotas = []
-    for paths in files:
-        with suppress(OSError, ValueError):  # absent, or "max"
-            quota, period = (int(word) for path in paths for word in path.read_text().split())
-            quotas += [max(quota // period, 1)] * (quota > 0)
-    return quotas
-
 
 def thread_count(requested: int | None) -> int:
     if requested is None:
-        return min(_physical_cores(), abi.MAX_THREADS, *_cgroup_quotas())
+        return min(system.physical_cores(), abi.MAX_THREADS, *system.cpu_quotas())
     if not isinstance(requested, Integral) or not 1 <= int(requested) <= abi.MAX_THREADS:
         raise KernweaveError(f"threads must be from 1 to {abi.MAX_THREADS}, not {requested!r}")
     return int(requested)

@@ -159,8 +159,6 @@ def editing(path: Path) -> Iterator[Table]:
         yield table
         try:
             with atomic_write(real) as file:
-                if mode is not None:
-                    os.fchmod(file.fileno(), mode)
                 file.write(table.to_bytes())
         except ArtifactError as error:
             raise TableError(str(error)) from None

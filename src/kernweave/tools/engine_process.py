@@ -7,10 +7,10 @@ opens a model, and a number times it for that many seconds.
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 import pkgutil
-import resource
 import statistics
 import sys
 import time
@@ -81,12 +81,11 @@ ENGINES = {"kernweave": _kernweave, "onnxruntime": _onnxruntime, "openvino": _op
 
 
 def _peak_bytes() -> int:
-    try:
-        status = Path("/proc/self/status").read_text()
-    except OSError:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes on macOS
-    # On Linux ru_maxrss starts from the parent's peak; VmHWM does not.
-    return int(status.partition("VmHWM:")[2].split()[0]) << 10
+    """The module is read by its path: importing the package would add to a peer's memory."""
+    spec = importlib.util.spec_from_file_location("system", Path(__file__).parents[1] / "system.py")
+    assert spec and spec.loader
+    spec.loader.exec_module(system := importlib.util.module_from_spec(spec))
+    return int(system.peak_bytes())
 
 
 def median_seconds(call: Call, duration: float) -> float:

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,14 +19,15 @@ import numpy as np
 
 from kernweave.artifact.cache import uncached
 from kernweave.artifact.container import Artifact
-from kernweave.backend.emit import compile_program, write_program
+from kernweave.backend.emit import compile_program, write_programs
 from kernweave.difference import agree, tolerance_after
 from kernweave.ir.graph import Graph
 from kernweave.kernels.knobs import Schedule
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision import FULL, Precision
-from kernweave.plan.program import Place, Planner, Program, Region, Step, StoredWeight
-from kernweave.runtime.model import Model, model_of
+from kernweave.plan.program import Planner, Program, Step, StoredWeight
+from kernweave.runtime.loading import model_of
+from kernweave.runtime.model import Model
 from kernweave.runtime.profile import profile_call
 from kernweave.symbolic import evaluate
 from kernweave.tables.gpu_hints import entry_for
@@ -96,18 +97,12 @@ class Workbench:
         """The model with these schedules, by digest."""
         program = self._planner.plan(lambda group, digest: schedules.get(digest, {}))
         if program.target.is_gpu:  # each variant uploads weights of its own
-            write = partial(write_program, program, progress=lambda *_: None)
+            write = partial(write_programs, [program], progress=lambda *_: None)
             return Variant(model_of(uncached(write), self._threads), program, [])
         weights = {offset: self._weight(weight) for weight, offset in program.weights.items()}
         origin = _address(np.frombuffer(self._origin, np.uint8))
-
-        def moved(place: Place) -> Place:
-            if place.region != Region.WEIGHTS:
-                return place
-            return Place(Region.WEIGHTS, _address(weights[place.where]) - origin)
-
-        steps = [replace(step, places=list(map(moved, step.places))) for step in program.steps]
-        manifest, objects = compile_program(replace(program, steps=steps))
+        moved = {offset: _address(array) - origin for offset, array in weights.items()}
+        manifest, objects = compile_program(program.with_weights_at(moved))
         artifact = Artifact("a candidate", manifest, objects, self._origin, 0)
         return Variant(model_of(artifact, self._threads), program, list(weights.values()))
 

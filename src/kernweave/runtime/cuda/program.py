@@ -78,7 +78,7 @@ class Program:
         self._device = device = stream.device
         _check_capability(device, artifact)
         manifest = artifact.manifest
-        modules = [self._module(ptx, artifact.label) for ptx in artifact.objects]
+        modules = [self._module(ptx, artifact.label) for ptx in artifact.own_objects]
         functions = self._functions(modules, [step["launch"] for step in manifest["steps"]])
         self._steps = []
         for step in manifest["steps"]:

@@ -1,0 +1,63 @@
+"""From an artifact to the model that runs it on this machine."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+
+from kernweave.artifact.cache import cached
+from kernweave.artifact.container import Artifact, open_artifact, well_formed
+from kernweave.errors import ArtifactError
+from kernweave.runtime.model import Model
+from kernweave.runtime.segmented import SegmentedModel
+from kernweave.target import missing_features
+
+
+def _build_for_this_machine(artifact: Artifact) -> Artifact:
+    """The first that can run here. No code is linked before that is known."""
+    builds, lacks = artifact.manifest.get("builds", [artifact.manifest]), []
+    for build in map(artifact.part, builds):
+        target = build.manifest["target"]
+        missing = missing_features(target["architecture"], target["features"])
+        if build.is_for_gpu or not missing:
+            return build
+        lacks.append(f"for {target['name']}, but this machine lacks {', '.join(missing)}")
+    raise ArtifactError(
+        f"{artifact.label}: built {'; and '.join(lacks)}; compile the model again here"
+    )
+
+
+def _one_segment(artifact: Artifact, threads: int | None) -> Model:
+    if not artifact.is_for_gpu:
+        return Model(artifact, threads)
+    from kernweave.runtime.cuda.model import CudaModel  # use of the CPU imports none of it
+
+    return CudaModel(artifact, threads)
+
+
+def model_of(artifact: Artifact, threads: int | None = None) -> Model:
+    with well_formed(artifact.label):
+        build = _build_for_this_machine(artifact)
+        if "script" not in build.manifest:
+            return _one_segment(build, threads)
+        segments = [_one_segment(build.part(x), threads) for x in build.manifest["segments"]]
+        return SegmentedModel(build, threads, segments)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Open an artifact. It is executable code: trust it as you would a shared library."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArtifactError(f"an artifact is loaded from a path, not from {type(path).__name__}")
+    return model_of(open_artifact(Path(path)), threads)
+
+
+def unpickle(content: np.ndarray, threads: int | None) -> Model:
+    """Stored pickles name this function, so it can neither move nor change its arguments.
+
+    The artifact goes through the cache, so that the workers of one machine share its pages.
+    """
+    key = hashlib.sha256(content.data).hexdigest()
+    return model_of(cached(key, lambda file: file.write(content.data)), threads)
