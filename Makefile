@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-akg bench-cuda bench-generation bench-precision bench-qsa bench-sdxl bench-tiles bench-torch bench-tuning clean
+.PHONY: demo test lint fuzz bench bench-akg bench-cuda bench-generation bench-precision bench-qsa bench-sdxl bench-tiles bench-torch bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -17,6 +17,9 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+fuzz: $(VENV)/.has-fuzz
+	$(BIN)/python -m fuzz $(or $(ARGS),all)
 
 bench: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)

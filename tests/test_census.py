@@ -56,7 +56,7 @@ _NAMES = st.builds("{} k{}".format, st.from_regex(r"[\w.]*", fullmatch=True), st
 _KEYS = st.none() | st.tuples(st.integers(0, 9), st.integers(0, 999))
 
 
-@given(st.dictionaries(_KEYS, st.dictionaries(_NAMES, st.integers(0, 1 << 70)), min_size=1))
+@given(st.dictionaries(_KEYS, st.dictionaries(_NAMES, st.integers(0, 2**64 - 1)), min_size=1))
 def test_any_census_reads_back(lines):
     census = Census([Line(*line) for line in lines.items()], 4)
     assert parse_census(census.to_bytes(), "file", 4) == census

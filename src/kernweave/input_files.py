@@ -42,44 +42,49 @@ def check_not_stand_in(content: bytes, label: str, error: type[KernweaveError]) 
 
 
 def open_input(
-    path: str | os.PathLike[str], error: type[KernweaveError], may_be_empty: bool = False
+    path: str | os.PathLike[str], error: type[KernweaveError], label: str = ""
 ) -> BinaryIO:
     """A regular file, at its start. A pipe or a device might block, or never end."""
-    label = os.fsdecode(path)
+    label = label or os.fsdecode(path)
     with _about(label, error):
         mode = os.stat(path).st_mode
         if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
             raise error("this is a pipe, a socket or a device, not a file")
         with open(path, "rb") as file:
             start = file.read(_START)
-    if start or not may_be_empty:
-        check_not_stand_in(start, label, error)
+    check_not_stand_in(start, label, error)
     with _about(label, error):
         return open(path, "rb")
 
 
-def check_input(
-    path: str | os.PathLike[str], error: type[KernweaveError], may_be_empty: bool = False
-) -> None:
+def check_input(path: str | os.PathLike[str], error: type[KernweaveError]) -> None:
     """For a file that a library opens by itself."""
-    open_input(path, error, may_be_empty).close()
+    open_input(path, error).close()
 
 
 def read_input(
-    path: str | os.PathLike[str], error: type[KernweaveError], most: int = LARGEST_TEXT_BYTES
+    path: str | os.PathLike[str],
+    error: type[KernweaveError],
+    most: int = LARGEST_TEXT_BYTES,
+    label: str = "",
 ) -> bytes:
-    with open_input(path, error) as file, _about(os.fsdecode(path), error):
+    with open_input(path, error, label) as file, _about(label or os.fsdecode(path), error):
         check_limit(os.fstat(file.fileno()).st_size, most, "the file has {} bytes")
         return file.read()
 
 
-def check_unpacked_size(archive: ZipFile, packed: int, error: type[KernweaveError]) -> None:
+def check_unpacked_size(
+    archive: ZipFile, packed: int, label: str, error: type[KernweaveError]
+) -> None:
     """Readers stop at a member's declared size, but only when they undo deflate or nothing."""
     from zipfile import ZIP_DEFLATED, ZIP_STORED
 
     for member in archive.infolist():
         if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
-            raise error(f"{member.filename!r} is compressed by a method other than deflate")
+            raise error(
+                f"{label}: {member.filename!r} is compressed by a method other than deflate"
+            )
     unpacked = sum(member.file_size for member in archive.infolist())
     most = max(MOST_UNPACKED_BYTES, GROWTH * packed)
-    check_limit(unpacked, most, "the archive unpacks to {} bytes", error)
+    with _about(label, error):
+        check_limit(unpacked, most, "the archive unpacks to {} bytes")

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
 from kernweave.errors import KernweaveError
+from kernweave.input_files import check_not_stand_in
+from kernweave.limits import DEEPEST_VALUES, check_shape
 
 _SHOWN = 60  # characters of a wrong value
+_TOO_DEEP = f"lists and objects lie within one another past the limit of {DEEPEST_VALUES}"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # What the parser stops at when the text ends inside a word, a number or an escape.
 _STUMP = re.compile(r"\s*|[-+.eE]+|t(ru?)?|f(a(ls?)?)?|n(ul?)?|\\?u[0-9a-fA-F]{0,4}")
@@ -80,12 +84,38 @@ class Field:
         whole = type(self.value) is int or (type(self.value) is float and self.value.is_integer())
         if not whole or (least is not None and self.value < least):
             self.expect("a whole number" + ("" if least is None else f" of {least} or more"))
+        if abs(self.value) >= 2**64:
+            self.expect("a whole number that fits in 64 bits")
         return int(self.value)
 
     def number(self) -> float:
         if isinstance(self.value, bool) or not isinstance(self.value, int | float):
             self.expect("a number")
+        if isinstance(self.value, int) and abs(self.value) > sys.float_info.max:
+            self.expect("a number that a float can hold")
         return self.value
+
+    def shape(self) -> tuple[int, ...]:
+        sizes = tuple(size.integer(0) for size in self.elements())
+        try:
+            check_shape(sizes)
+        except KernweaveError as error:
+            self.fail(str(error))
+        return sizes
+
+    def check_depth(self) -> None:
+        """So that no later walk, copy or message runs out of stack."""
+        level = [self.value]
+        for _ in range(DEEPEST_VALUES + 1):
+            inner = (x.values() if isinstance(x, dict) else x for x in level if _is_nested(x))
+            if not any(map(_is_nested, level)):
+                return
+            level = [value for values in inner for value in values]
+        self.fail(_TOO_DEEP)
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, (dict, list))
 
 
 class _Repeating(dict[str, Any]):
@@ -137,9 +167,11 @@ def looks_like_json(first_bytes: bytes) -> bool:
 
 def parse_json(data: bytes, label: str, error: type[KernweaveError]) -> Field:
     """UTF-8, 16 or 32, with or without a byte order mark."""
+    check_not_stand_in(data, label, error)
     repeating: list[_Repeating] = []
     try:
         root = Field(json.loads(data, object_pairs_hook=partial(_object, repeating)), label, error)
+        root.check_depth()
         # Finding the place is slow in a large file, so it is done only if there is one to find.
         if repeating or _SURROGATE.search(json.dumps(root.value, ensure_ascii=False)):
             _refuse_oddities(root)
@@ -150,6 +182,8 @@ def parse_json(data: bytes, label: str, error: type[KernweaveError]) -> Field:
     except UnicodeDecodeError as fault:
         line = data.count(b"\n", 0, fault.start) + 1
         raise error(f"{label}: line {line}: not {fault.encoding} text") from None
-    except (RecursionError, ValueError) as fault:
+    except RecursionError:
+        raise error(f"{label}: cannot be read as JSON: {_TOO_DEEP}") from None
+    except ValueError as fault:
         raise error(f"{label}: cannot be read as JSON: {fault}") from None
     return root

@@ -1,4 +1,4 @@
-"""How much a file may ask for. Each limit lies well above real models; docs/limits.md lists them."""
+"""How much a file may ask for: well above what real models do. docs/limits.md lists these."""
 
 from __future__ import annotations
 
@@ -10,22 +10,24 @@ MOST_AXES = 32
 MOST_ELEMENTS = 1 << 48  # of a tensor, so that its offsets in bytes stay far below 2**63
 MOST_TAPS = 1 << 16  # of a convolution's or a pool's window
 MOST_PARTS = 1 << 16  # tensors or sizes that one node makes out of a number
-MOST_SIZE_TERMS = 1 << 12  # factors in the polynomial for a size
+MOST_SIZE_FACTORS = 1 << 16  # in the product of two sizes' polynomials
+LARGEST_EXPONENT = 64  # in a size of a PyTorch program
 LONGEST_SIZE_TEXT = 1 << 20  # characters of one division, minimum or maximum in it
 
 # What is computed or unpacked may reach its limit, or GROWTH times what it is made from.
 GROWTH = 64
 MOST_FOLDED_ELEMENTS = 1 << 30
 MOST_UNPACKED_BYTES = 1 << 30
-MOST_INLINED_NODES = 1 << 20
 MOST_INNER_GRAPHS = 1 << 14  # conversions of the graphs of branches and loops, each turn counted
 
-MOST_TURNS = 1 << 12  # of one loop that is written out
+MOST_INLINED_NODES = 1 << 22
+MOST_WRITTEN_OUT = 1 << 12  # turns, taps or phases of one node that each become code
 DEEPEST_GRAPHS = 48  # graphs and function bodies within one another
 DEEPEST_VALUES = 64  # lists and objects within one another
 
 LARGEST_ONNX_BYTES = (1 << 31) - 1  # protobuf's own limit; larger weights are external data
 LARGEST_TEXT_BYTES = 1 << 28
+LARGEST_MACHINE_BYTES = 1 << 14  # TOML's parser takes quadratic time over a long dotted key
 MOST_TEMPLATE_STEPS = 1 << 22
 
 LARGEST_CONFIG_SIZE = 1 << 24

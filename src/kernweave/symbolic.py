@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from kernweave.limits import LONGEST_SIZE_TEXT, MOST_SIZE_FACTORS, check_limit
+
 # A proof tries both operands of each minimum and maximum, so its cost doubles with every one.
 _MOST_SPLITS = 6
 
@@ -57,6 +59,7 @@ class Call(Atom):
     def __init__(self, function: str, left: Dim, right: Dim) -> None:
         self.function, self.operands = function, (left, right)
         self.key = f"{function}({_key(left)},{_key(right)})"
+        check_limit(len(self.key), LONGEST_SIZE_TEXT, "a size's formula has {} characters")
         self.symbols = symbols_of(left) | symbols_of(right)
 
     def __str__(self) -> str:
@@ -154,6 +157,11 @@ def _add(left: Expr, right: Dim) -> Dim:
 
 @lru_cache(maxsize=1 << 14)
 def _multiply(left: Expr, right: Dim) -> Dim:
+    if isinstance(right, Expr):  # squaring a size again and again doubles its degree
+        factors = (
+            len(left.terms) * len(right.terms) * (len(left.terms[0][0]) + len(right.terms[0][0]))
+        )
+        check_limit(factors, MOST_SIZE_FACTORS, "a size's formula has {} factors")
     pairs = itertools.product(left.terms, terms_of(right))
     return _collect((tuple(sorted(a + b)), x * y) for (a, x), (b, y) in pairs)
 

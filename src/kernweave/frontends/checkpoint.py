@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from kernweave.difference import is_inexact
 from kernweave.errors import ModelError
 from kernweave.frontends.sources import Source, locate
+from kernweave.input_files import check_input
 from kernweave.ir.graph import FLOAT16, FLOAT32, FLOAT64, DType
 from kernweave.ir.narrow import BFLOAT16
 from kernweave.json_fields import looks_like_json
@@ -25,6 +26,7 @@ _FLOATS: dict[str, DType] = {"F64": FLOAT64, "F32": FLOAT32, "F16": FLOAT16, "BF
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     """Opened for each tensor, since every page that a mapping has touched counts as memory."""
+    check_input(path, ModelError)
     try:
         with safe_open(path, "np") as file:
             yield file

@@ -11,6 +11,7 @@ from kernweave.frontends.decompositions import matmul
 from kernweave.frontends.terms import Term
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT64, Node
+from kernweave.limits import check_shape
 from kernweave.symbolic import Dim, ceil_div, minimum, product
 
 _LONGEST_DIRECT = 512  # beyond this, two short products beat one long one
@@ -105,6 +106,7 @@ def _by_convolution(b: Builder, x: Node, length: Dim, bins: Dim) -> Node:
 def transform(b: Builder, x: Node, length: Dim, onesided: bool = False) -> Node:
     """The signal is first cut, or padded with zeros, to this length."""
     b.require(length, ">=", 1, "a transform needs at least one sample")
+    check_shape([length])
     x = b.narrow(x, x.rank - 2, 0, minimum(x.shape[-2], length))
     bins = length // 2 + 1 if onesided else length
     if not isinstance(length, int) or max(factors := _factors(length)) > _LONGEST_PRIME:

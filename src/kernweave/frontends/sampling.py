@@ -18,6 +18,7 @@ from kernweave.frontends.windows import (
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import INT64, Node
 from kernweave.ir.ops import Window
+from kernweave.limits import MOST_WRITTEN_OUT, check_limit
 from kernweave.symbolic import Dim, maximum
 
 _FAR = 2.0**40  # beyond any image, and still a whole number that int64 holds
@@ -54,6 +55,7 @@ def _zero_outside(b: Builder, tap: Tap, size: Dim) -> Tap:
 
 def _terms(b: Builder, pixels: Node, image: Node, axes: Sequence[Sequence[Tap]]) -> list[Node]:
     """Of [images, spatial..., channels], the weighted pixel at each corner of every sample."""
+    check_limit(math.prod(map(len, axes)), MOST_WRITTEN_OUT, "it blends {} pixels for a sample")
     terms = []
     for corner in itertools.product(*axes):
         indices = [image, *(tap.pixel for tap in corner)]

@@ -11,7 +11,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kernweave.errors import ModelError, UnsupportedError
+from kernweave.input_files import check_not_stand_in, open_input, read_input
 from kernweave.json_fields import Field, parse_json
+from kernweave.limits import LARGEST_TEXT_BYTES
 
 HUB = "hf://"
 RANDOM_WEIGHTS = "random"
@@ -46,18 +48,21 @@ class Source:
                 "only a DynamicDispatch graph takes them"
             )
 
-    def read(self, limit: int = -1) -> bytes:
+    def read(self, count: int | None = None, most: int = LARGEST_TEXT_BYTES) -> bytes:
+        """The first `count` bytes, or the whole of a file that may have `most`."""
         if isinstance(self.content, bytes):
-            return self.content if limit < 0 else self.content[:limit]
-        try:
-            with self.content.open("rb") as file:
-                return file.read(limit)
-        except OSError as error:
-            is_model = os.path.isfile(self.content / "config.json")
-            hint = "; for a language model, use `kernweave generate` or `Decoder`" * is_model
-            raise ModelError(f"{self.label}: {error.strerror}{hint}") from None
-        except ValueError as error:
-            raise ModelError(f"{self.label!r}: {error}") from None
+            if self.exported is None:
+                check_not_stand_in(self.content, self.label, ModelError)
+            return self.content[:count]
+        if os.path.isfile(self.content / "config.json"):
+            raise ModelError(
+                f"{self.label}: Is a directory; "
+                "for a language model, use `kernweave generate` or `Decoder`"
+            )
+        if count is None:
+            return read_input(self.content, ModelError, most, self.label)
+        with open_input(self.content, ModelError, self.label) as file:
+            return file.read(count)
 
     @cached_property
     def json(self) -> Field:

@@ -17,6 +17,7 @@ from kernweave.frontends.windows import channels_first, channels_last
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.ops import Window
+from kernweave.limits import MOST_TAPS, MOST_WRITTEN_OUT, check_limit
 from kernweave.symbolic import Dim, Shape, ceil_div, maximum, product
 
 
@@ -32,7 +33,10 @@ def _phases(size: int, stride: int, dilation: int, together: bool) -> list[_Phas
     def lags(taps: list[int]) -> tuple[int, ...]:
         return tuple(tap * dilation // stride for tap in taps)
 
-    landing = [[k for k in range(size)[::-1] if k * dilation % stride == r] for r in range(stride)]
+    check_limit(stride, MOST_TAPS, "it has a stride of {}")
+    landing: list[list[int]] = [[] for _ in range(stride)]
+    for tap in reversed(range(size)):
+        landing[tap * dilation % stride].append(tap)
     if not together:
         return [_Phases(lags(taps), [taps]) for taps in landing]
     return [_Phases(key, list(run)) for key, run in itertools.groupby(landing, lags)]
@@ -96,6 +100,7 @@ def transposed_convolution(
     together = groups == 1 or (groups, w.shape[1]) != (channels, 1)
     axes = zip(window.sizes, window.strides, window.dilations, strict=True)
     choices = [_phases(*axis, together) for axis in axes]
+    check_limit(math.prod(map(len, choices)), MOST_WRITTEN_OUT, "its strides make {} phases")
 
     def joined(chosen: list[_Phases]) -> Node:
         if len(chosen) == len(choices):

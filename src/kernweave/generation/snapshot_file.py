@@ -16,6 +16,7 @@ from safetensors.numpy import save
 
 from kernweave.artifact.container import atomic_write
 from kernweave.errors import ArtifactError, InputError
+from kernweave.input_files import check_input
 
 FORMAT, VERSION = "kernweave-snapshot", 1
 
@@ -29,7 +30,7 @@ class Identity:
     model: str  # a digest of the config and the weights
 
 
-def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
+def checksum_of(arrays: Mapping[str, np.ndarray]) -> str:
     checksum = 0
     for name, array in sorted(arrays.items()):
         checksum = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), checksum)
@@ -57,7 +58,7 @@ def check_replaceable(path: Path) -> None:
 def write_snapshot(given: Any, identity: Identity, arrays: Mapping[str, np.ndarray]) -> None:
     check_replaceable(path := _as_path(given))
     dense = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    facts = {"format": FORMAT, "version": str(VERSION), "checksum": _checksum(dense)}
+    facts = {"format": FORMAT, "version": str(VERSION), "checksum": checksum_of(dense)}
     with atomic_write(path) as file:
         file.write(save(dense, facts | asdict(identity)))
 
@@ -78,12 +79,12 @@ def _check(facts: Mapping[str, str], identity: Identity) -> None:
 def read_snapshot(given: Any, identity: Identity) -> Iterator[dict[str, np.ndarray]]:
     """The arrays. Whatever is found to be wrong with them is reported as the file's fault."""
     path = _as_path(given)
+    check_input(path, ArtifactError)
     try:
-        path.open("rb").close()  # for the system's own words on a file that cannot be read
         with safe_open(path, "np") as file:
             _check(facts := file.metadata() or {}, identity)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if _checksum(arrays) != facts["checksum"]:
+        if checksum_of(arrays) != facts["checksum"]:
             raise InputError("damaged: its checksum does not match")
         yield arrays
     except OSError as error:

@@ -186,5 +186,10 @@ class DecoderState:
                 cache.restore(saved)
                 if cache.offset != len(self):
                     raise InputError(f"{layer} holds {cache.offset} of {len(self)} tokens")
+            shapes = {name: x.shape for name, x in self._blank().items()}
+            shapes |= {"logits": (self._engine.config.vocabulary,)} if "logits" in arrays else {}
+            for name, shape in shapes.items():
+                if arrays[name].dtype != np.float32 or arrays[name].shape != shape:
+                    raise InputError(f"damaged: {name!r} is not float32{list(shape)}")
             self._checkpoints = {len(self): {name: arrays[name] for name in self._blank()}}
             self._logits = arrays.get("logits")

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from kernweave.errors import InputError, ModelError
 from kernweave.frontends.sources import locate
+from kernweave.generation.template import render
 from kernweave.json_fields import Field
 
 _CONTEXT = 32  # the most prompt tokens that are decoded along with the reply's first
@@ -33,28 +30,15 @@ def _text_of(path: Path) -> str:
         raise ModelError(f"{path}: not UTF-8 text") from None
 
 
-class _GenerationTag(Extension):
-    """Templates mark the assistant's part with it, for training. It changes no text."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _reject(message: str) -> NoReturn:
-    raise InputError(f"the chat template refuses these messages: {message}")
-
-
-def _environment() -> jinja2.Environment:
-    """A sandbox, with the settings and helpers that templates on the hub are written for."""
-    extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
-    box = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    box.filters["tojson"] = lambda value, **how: json.dumps(value, **{"ensure_ascii": False} | how)
-    box.globals.update(raise_exception=_reject, strftime_now=datetime.now().strftime)
-    box.globals.update(tools=None, documents=None)  # `is none` is false of an undefined name
-    return box
+@contextmanager
+def _blaming(path: Path, failure: str) -> Iterator[None]:
+    """The tokenizers library raises plain exceptions, and its panics are not even those."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error) is not Exception and type(error).__name__ != "PanicException":
+            raise
+        raise ModelError(f"{path}: {failure}: {error}") from None
 
 
 class Text:
@@ -68,10 +52,8 @@ class Text:
         if not self._has_tokenizer:
             raise ModelError(f"{self._path} is missing, so the prompt has to be token numbers")
         text = _text_of(self._path)
-        try:
+        with _blaming(self._path, "cannot read it as a tokenizer"):
             tokenizer = Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"{self._path}: cannot read it as a tokenizer: {error}") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
@@ -124,8 +106,7 @@ class Text:
             raise InputError("each message must be a mapping with a 'role' and a 'content'")
         (label, text), special = self._template, self._special
         try:
-            template = _environment().from_string(text)
-            rendered = template.render(messages=messages, add_generation_prompt=True, **special)
+            rendered = render(text, special | {"messages": messages, "add_generation_prompt": True})
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
@@ -144,16 +125,21 @@ class Text:
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid text at character {error.start}") from None
         # A template writes its own special tokens.
-        encoded = self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+        with _blaming(self._path, "it cannot encode the prompt"):
+            encoded = self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
         if not encoded.ids:
             raise InputError("the prompt is empty")
         return list(encoded.ids)
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        with _blaming(self._path, "it cannot decode its tokens"):
+            return str(self._tokenizer.decode(tokens))
 
     def _lead_in(self, prompt: Sequence[int]) -> list[int]:
         """The prompt's last tokens, since the reply's spacing depends on them. They start with a
         whole character: SentencePiece gives up on a run of bytes if any of them is stray."""
         for count in range(1, _CONTEXT + 1):
-            if self._tokenizer.decode(window := list(prompt[-count:]))[:1] not in ("", _BROKEN):
+            if self._decode(window := list(prompt[-count:]))[:1] not in ("", _BROKEN):
                 break
         return window
 
@@ -161,7 +147,7 @@ class Text:
         """A function from more tokens, and whether they are the last, to the text they complete."""
         if not self._has_tokenizer:
             return lambda tokens, last: ""
-        decode, window = self._tokenizer.decode, self._lead_in(prompt)
+        decode, window = self._decode, self._lead_in(prompt)
         shown = len(window)
 
         def more(tokens: Sequence[int], last: bool) -> str:
@@ -174,6 +160,6 @@ class Text:
                 return ""  # a character's bytes are still to come
             window = window[shown:]
             shown = len(window)
-            return str(text[len(before) :])
+            return text[len(before) :]
 
         return more

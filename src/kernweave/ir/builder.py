@@ -26,12 +26,13 @@ from kernweave.ir.graph import (
     ancestors,
 )
 from kernweave.ir.indexing import base_of
-from kernweave.ir.interpreter import static_value
+from kernweave.ir.interpreter import check_foldable, static_value
 from kernweave.ir.narrow import BFLOAT16, INT8, NIBBLES, limits_of
-from kernweave.ir.ops import OPS, STRUCTURED
+from kernweave.ir.ops import OPS, STRUCTURED, VIEWS
 from kernweave.ir.size_folding import fold_sizes, has_symbols, known_sizes
+from kernweave.limits import MOST_FOLDED_ELEMENTS, MOST_PARTS, check_limit, check_shape
 from kernweave.signature import Requirement, ValueSymbol
-from kernweave.symbolic import Dim, Shape, Symbol, is_nonnegative, product, terms_of
+from kernweave.symbolic import Dim, Shape, Symbol, estimate, is_nonnegative, product, terms_of
 
 # Larger constant expressions stay unevaluated until their weights are written.
 EAGER_ELEMENTS = 1 << 13
@@ -75,6 +76,7 @@ class Builder:
         key = (op, inputs, tuple(sorted(attrs.items())))
         if key not in self._nodes:
             dtype, shape = OPS[op].rule(*inputs, **attrs)
+            check_shape(shape)
             static = op not in _NEVER_STATIC and all(x.static for x in inputs)
             static = static and not has_symbols((shape, *attrs.values()))
             node = Node(op, inputs, attrs, dtype, shape, self.sources, static)
@@ -92,8 +94,10 @@ class Builder:
         if not node.static:
             sizes = None if node.op == "copy" else fold_sizes(node)
             return None if sizes is None else self.sizes(sizes, node.dtype)
-        small = isinstance(node.size, int) and node.size <= EAGER_ELEMENTS
-        expands = node.op == "broadcast" and node.size != 0
+        size = estimate(node.size)
+        if size > MOST_FOLDED_ELEMENTS and node.op not in VIEWS:
+            check_foldable(node)
+        small, expands = size <= EAGER_ELEMENTS, node.op == "broadcast" and size != 0
         if node.op == "constant" or expands or not small:
             return None
         try:
@@ -183,6 +187,7 @@ class Builder:
         return self.weight(lambda: array, array.dtype, array.shape)
 
     def weight(self, load: Callable[[], np.ndarray], dtype: DType, shape: tuple[int, ...]) -> Node:
+        check_shape(shape)
         small = np.prod(shape, dtype=object) <= EAGER_ELEMENTS
         data = load().tobytes() if small else Weight(load)
         return self.emit("constant", data=data, dtype=dtype, shape=shape)
@@ -203,6 +208,7 @@ class Builder:
             return list(known.flat)
         if not isinstance(x.size, int) or x.dtype.kind not in "iu":
             raise UnsupportedError(f"sizes that come from a tensor of {x.dtype}{list(x.shape)}")
+        check_limit(x.size, MOST_PARTS, "a tensor gives {} sizes")
         earlier = (own for own in self.measurements.values() if own.node is x and not own.of_shape)
         names = [own.name for own in earlier if own.is_signed == signed]
         for position in range(len(names), x.size):

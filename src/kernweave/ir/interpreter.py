@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.errors import InputError
+from kernweave.errors import InputError, ModelError, UnsupportedError
 from kernweave.ir.control import is_segmented, live_nodes
 from kernweave.ir.graph import Graph, Node, ancestors
 from kernweave.ir.ops import OPS, IndexOutOfRange, Window
+from kernweave.limits import GROWTH, MOST_FOLDED_ELEMENTS, check_limit
 from kernweave.looping import run_loop
 from kernweave.script import arranged, size_in
 from kernweave.signature import check_requirements
-from kernweave.symbolic import Expr, evaluate, symbols_of
+from kernweave.symbolic import Expr, estimate, evaluate, symbols_of
 
 
 def _concrete(value: Any, sizes: Mapping[str, int]) -> Any:
@@ -68,9 +69,28 @@ def evaluate_nodes(
     return [values[root] for root in roots]
 
 
+def check_foldable(root: Node) -> None:
+    """A few bytes of a file can describe a constant that fills any memory or disk."""
+    if root.op == "constant":
+        return
+    nodes = ancestors([root])
+    if (largest := max(estimate(x.size) for x in nodes)) > MOST_FOLDED_ELEMENTS:
+        stored = sum(estimate(x.size) for x in nodes if x.op == "constant")
+        most = max(MOST_FOLDED_ELEMENTS, GROWTH * stored)
+        check_limit(largest, most, "computing a constant takes a tensor of {} elements")
+
+
 def static_value(node: Node) -> np.ndarray:
     assert node.static
-    return evaluate_nodes([node])[0]
+    try:
+        check_foldable(node)
+    except ModelError as error:
+        raise ModelError(f"{', '.join(node.sources) or node}: {error}") from None
+    try:
+        return evaluate_nodes([node])[0]
+    except MemoryError:
+        where = ", ".join(node.sources) or "the model"
+        raise UnsupportedError(f"{where}: there is not enough memory to compute {node}") from None
 
 
 def _inner(

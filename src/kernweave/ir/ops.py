@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -22,6 +23,7 @@ from kernweave.ir.decoding import Array, Sizes, Typed
 from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS, identity_of
 from kernweave.ir.graph import BOOL, FLOAT16, FLOAT32, INT64, DType, Node, Weight
 from kernweave.ir.narrow import BFLOAT16, INT8, INT16, INT32, UINT8
+from kernweave.limits import MOST_ELEMENTS, MOST_TAPS, check_limit
 from kernweave.script import fresh_entropy
 from kernweave.symbolic import Dim, Shape, ceil_div, product, total
 
@@ -238,6 +240,12 @@ class Window:
     dilations: Sizes
     before: Shape
     after: Shape
+
+    def __post_init__(self) -> None:
+        check_limit(math.prod(self.sizes), MOST_TAPS, "a window has {} taps")
+        numbers = (*self.strides, *self.dilations, *self.before, *self.after)
+        farthest = max((abs(n) for n in numbers if isinstance(n, int)), default=0)
+        check_limit(farthest, MOST_ELEMENTS, "a window has a stride, a dilation or a pad of {}")
 
     @property
     def taps(self) -> list[Sizes]:

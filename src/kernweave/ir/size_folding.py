@@ -12,9 +12,10 @@ import numpy as np
 from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops import OPS, VIEWS, IndexOutOfRange
-from kernweave.symbolic import Dim, at_least, is_nonnegative, maximum, minimum
+from kernweave.symbolic import Dim, at_least, is_nonnegative, maximum, minimum, terms_of
 
 LIMIT = 64  # elements; a longer tensor is data, not a shape
+_HIGHEST_DEGREE, _LONGEST_TEXT = 32, 1 << 14
 
 
 class _NotASize(Exception):
@@ -65,8 +66,21 @@ def known_sizes(node: Node) -> np.ndarray | None:
     return None
 
 
+def _is_tame(size: Dim) -> bool:
+    """Folded sizes are exact, where tensors wrap; and a formula can double with every op."""
+    terms = terms_of(size)
+    length = sum(len(atom.key) for atoms, _ in terms for atom in atoms)
+    fits = all(-(2**63) <= factor < 2**63 for _, factor in terms)
+    return fits and len(terms[0][0]) <= _HIGHEST_DEGREE and length <= _LONGEST_TEXT
+
+
 def fold_sizes(node: Node) -> np.ndarray | None:
     """The elements of an op on known sizes, or None where it must be left to run time."""
+    sizes = _folded(node)
+    return sizes if sizes is not None and all(map(_is_tame, sizes.flat)) else None
+
+
+def _folded(node: Node) -> np.ndarray | None:
     if not any(x.op == "sizes" for x in node.inputs) or not _is_small(node):
         return None
     if not all(_is_small(x) and (x.static or x.op == "sizes") for x in node.inputs):

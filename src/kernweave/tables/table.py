@@ -13,6 +13,7 @@ from typing import Any
 
 from kernweave.artifact.container import atomic_write
 from kernweave.errors import ArtifactError, TableError
+from kernweave.input_files import read_input
 from kernweave.json_fields import Field, parse_json
 from kernweave.tables.keys import ANY_SHAPE, Keys
 from kernweave.tables.measurement import (
@@ -79,14 +80,7 @@ class Table:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Table:
-        label = os.fsdecode(path)
-        try:
-            data = Path(label).read_bytes()
-        except OSError as error:
-            raise TableError(f"{label}: {error.strerror}") from None
-        except ValueError as error:
-            raise TableError(f"{label!r}: {error}") from None
-        return cls.from_json(data, label)
+        return cls.from_json(read_input(path, TableError), os.fsdecode(path))
 
     def to_bytes(self) -> bytes:
         return f"{json.dumps(self.content, indent=4)}\n".encode()

@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 
 from kernweave.errors import UnsupportedError
+from kernweave.input_files import read_input
 from kernweave.ir.graph import FLOAT16, FLOAT32, DType
 from kernweave.ir.narrow import NARROW_FLOATS
 from kernweave.json_fields import Field
+from kernweave.limits import LARGEST_MACHINE_BYTES, MOST_TILES
 from kernweave.target import TILE_PRESETS
 
 VERSION = 1
-_MOST_TILES, _LARGEST = 1 << 16, 1 << 40
+_LARGEST = 1 << 40
 _DTYPES: dict[str, list[DType]] = {
     "f32": [FLOAT32],
     "f16": [FLOAT16],
@@ -122,9 +124,11 @@ def _format(name: str, table: Field) -> Format:
 def _parsed(data: bytes, label: str) -> Field:
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return Field(tomllib.loads(text), label, UnsupportedError)
+        root = Field(tomllib.loads(text), label, UnsupportedError)
     except (ValueError, RecursionError) as error:
         raise UnsupportedError(f"{label}: not a machine description in TOML: {error}") from None
+    root.check_depth()
+    return root
 
 
 def _preset(name: str) -> Field:
@@ -152,7 +156,7 @@ def _machine(own: Field) -> TileMachine:
     formats = {name: _format(name, table) for name, table in root["formats"].members().items()}
     if not formats or ("fp8" in formats and "f16" not in formats):
         root["formats"].fail("f32 or f16 is needed; fp8 products are summed in f16")
-    _count(root["tiles"], 1, _MOST_TILES)
+    _count(root["tiles"], 1, MOST_TILES)
     numbers: dict[str, Any] = {name: _count(root[name], least) for name, least in _COUNTS.items()}
     numbers |= {name: _rate(root[name]) for name in _RATES}
     return TileMachine(own.get("name", Path(own.label).stem).text(), formats=formats, **numbers)
@@ -162,7 +166,4 @@ def find_machine(target: str) -> TileMachine:
     """A preset, or the path of a description."""
     if target in TILE_PRESETS:
         return _machine(_preset(target))
-    try:
-        return _machine(_parsed(Path(target).read_bytes(), target))
-    except OSError as error:
-        raise UnsupportedError(f"{target}: {error.strerror}") from None
+    return _machine(_parsed(read_input(target, UnsupportedError, LARGEST_MACHINE_BYTES), target))

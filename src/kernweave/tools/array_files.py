@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
+import re
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
+from urllib.parse import quote, unquote
 
 import numpy as np
 
 from kernweave.errors import InputError
+from kernweave.input_files import check_unpacked_size, open_input
 
 # What NumPy's header parser and the zip reader raise for a damaged file.
 _DAMAGE = (
@@ -29,31 +32,47 @@ _DAMAGE = (
 )
 
 
+_ESCAPED = "%escaped%"
+_UNSAFE = re.compile(rf"\0|(^|[/\\])\.\.[/\\]|^{_ESCAPED}")
+
+
+def _member_name(name: str) -> str:
+    """A zip cuts a name at a NUL, and a careless unpacker follows `..`, so those are escaped."""
+    return f"{_ESCAPED}{quote(name, safe='')}.npy" if _UNSAFE.search(name) else f"{name}.npy"
+
+
+def _array_name(member: str) -> str:
+    name = member.removesuffix(".npy")
+    return unquote(name.removeprefix(_ESCAPED)) if name.startswith(_ESCAPED) else name
+
+
 def _read_one(file: IO[bytes]) -> np.ndarray:
-    array: np.ndarray = np.lib.format.read_array(file, allow_pickle=False)
+    with np.errstate(all="ignore"):  # a size past 64 bits warns before it is refused
+        array: np.ndarray = np.lib.format.read_array(file, allow_pickle=False)
     return array
 
 
-def _read_archive(file: IO[bytes]) -> dict[str, np.ndarray]:
+def _read_archive(file: IO[bytes], label: str) -> dict[str, np.ndarray]:
     arrays = {}
     with zipfile.ZipFile(file) as archive:
+        check_unpacked_size(archive, os.fstat(file.fileno()).st_size, label, InputError)
         for member in archive.namelist():
             # macOS adds a resource fork for each file that it zips.
             if member.endswith(".npy") and not member.startswith("__MACOSX/"):
                 with archive.open(member) as content:
-                    arrays[member.removesuffix(".npy")] = _read_one(content)
+                    arrays[_array_name(member)] = _read_one(content)
     return arrays
 
 
 def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
     """A .npy file's array or a .npz file's named arrays, told apart by content."""
     try:
-        with path.open("rb") as file:
+        with open_input(path, InputError) as file:
             start = file.read(6)
             file.seek(0)
             if start == np.lib.format.MAGIC_PREFIX:
                 return _read_one(file)
-            if start.startswith(b"PK") and (arrays := _read_archive(file)):
+            if start.startswith(b"PK") and (arrays := _read_archive(file, str(path))):
                 return arrays
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from None
@@ -104,5 +123,5 @@ def write_arrays(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
     """Write a .npz. Unlike numpy.savez, this takes any name, "file" included."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            with archive.open(_member_name(name), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

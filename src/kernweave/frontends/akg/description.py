@@ -46,7 +46,7 @@ def _tensor(place: Field) -> Tensor:
     constant = value.value is not None
     return Tensor(
         name=(place.get("tensor_name", "") if constant else place["tensor_name"]).text(),
-        shape=tuple(size.integer(least=0) for size in place["shape"].elements()),
+        shape=place["shape"].shape(),
         dtype=place["data_type"].text(),
         format=place.get("format", "DefaultFormat").text(),
         value=value if constant else None,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,7 +22,6 @@ CONVERTERS: dict[str, Converter] = {
 }
 ASSIGNMENTS = ("Assign", "InplaceAssign")
 _RESHAPES = ("Reshape", "EquivFormat")
-_MOST_ELEMENTS = 1 << 48
 
 
 class _Importer:
@@ -38,7 +36,7 @@ class _Importer:
     def run(self) -> Imported:
         b, description = self.b, self.description
         for tensor in description.inputs or ():
-            self.values[tensor.name] = b.input(tensor.name, dtype_of(tensor), _shape_of(tensor))
+            self.values[tensor.name] = b.input(tensor.name, dtype_of(tensor), tensor.shape)
         for op in description.ops:
             self._convert(op)
         if self.refused:
@@ -64,7 +62,7 @@ class _Importer:
         for tensor in op.results:
             # What is declared stands in for a refused op, so that later refusals are listed too.
             self.values[tensor.name] = b.emit(
-                "input", name=tensor.name, dtype=dtype_of(tensor), shape=_shape_of(tensor)
+                "input", name=tensor.name, dtype=dtype_of(tensor), shape=tensor.shape
             )
         try:
             if op.name not in CONVERTERS and op.name not in ASSIGNMENTS:
@@ -108,12 +106,6 @@ class _Importer:
             self.fake.add(s.op.results[0].name)
             return b.broadcast(b.constant(0, s.dtype), s.shape)
         return new if s.op.name == "Assign" else s.operand(2, s.dtype)
-
-
-def _shape_of(tensor: Tensor) -> tuple[int, ...]:
-    if math.prod(n or 1 for n in tensor.shape) > _MOST_ELEMENTS or len(tensor.shape) > 16:
-        tensor.place["shape"].fail(f"{list(tensor.shape)} is too large")
-    return tensor.shape
 
 
 def import_description(

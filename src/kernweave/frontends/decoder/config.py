@@ -10,9 +10,8 @@ import numpy as np
 
 from kernweave.errors import UnsupportedError
 from kernweave.json_fields import Field
+from kernweave.limits import LARGEST_CONFIG_SIZE, MOST_LAYERS
 
-_LARGEST = 1 << 24  # of any one size; far above every real model's
-_MOST_LAYERS = 1 << 10
 _QSA_DEFAULTS = {
     "head_dim": 256,
     "num_key_value_heads": 2,
@@ -142,7 +141,9 @@ class _Options:
 
     def size(self, name: str, default: int | None = None, multiple_of: int = 1) -> int:
         option = self.field(name, default)
-        if option.integer(1) > (_MOST_LAYERS if name == "num_hidden_layers" else _LARGEST):
+        if option.integer(1) > (
+            MOST_LAYERS if name == "num_hidden_layers" else LARGEST_CONFIG_SIZE
+        ):
             option.fail(f"{option.value} is too large", UnsupportedError)
         if option.integer() % multiple_of:
             option.expect(f"a multiple of {multiple_of}")

@@ -9,6 +9,7 @@ from kernweave.frontends.decoder.config import DeltaNet
 from kernweave.frontends.decoder.step import MOST_CHECKPOINTS, TOKENS, WANTED, Step
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
+from kernweave.limits import MOST_WRITTEN_OUT, check_limit
 from kernweave.symbolic import minimum
 
 _KEPT = minimum(WANTED, MOST_CHECKPOINTS)
@@ -16,6 +17,7 @@ _KEPT = minimum(WANTED, MOST_CHECKPOINTS)
 
 def _convolved(step: Step, layer: str, x: Node, net: DeltaNet) -> Node:
     b, before = step.b, net.taps - 1
+    check_limit(net.taps, MOST_WRITTEN_OUT, "linear_conv_kernel_dim is {}")
     weights = step.weight(f"{layer}.linear_attn.conv1d", net.channels, 1, net.taps)
     weights = b.swap_last(b.reshape(weights, (net.channels, net.taps)))
     rows = b.concat([b.input(f"{layer}.window", FLOAT32, (before, net.channels)), x], 0)

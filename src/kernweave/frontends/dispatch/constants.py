@@ -23,6 +23,7 @@ from kernweave.frontends.dispatch.metadata import BFP16, Op, Subgraph, Tensor
 from kernweave.frontends.dispatch.own_fields import own_fields
 from kernweave.frontends.dispatch.shapes import CONVOLUTIONS, NORMS, PRODUCTS
 from kernweave.frontends.sources import RANDOM_WEIGHTS, Source
+from kernweave.input_files import check_input
 from kernweave.ir import bfp16
 from kernweave.ir.graph import FLOAT16, FLOAT32
 from kernweave.ir.narrow import BFLOAT16, UINT8
@@ -177,12 +178,15 @@ class FileConstants(Constants):
             [name, name.removeprefix(".cache/"), PurePosixPath(name).name]
         ):
             try:
-                if (path := self._source.companion(location)).is_file():
-                    return path
+                if (path := self._source.companion(location)).exists():
+                    break
                 failures.append(f"{location!r} is not in the model's folder")
             except (ModelError, OSError) as error:
                 failures.append(str(error))
-        raise ModelError(failures[0])
+        else:
+            raise ModelError(failures[0])
+        check_input(path, ModelError)
+        return path
 
     def _extent(self, x: Tensor) -> tuple[Path, int]:
         if not (name := self._name(x)):

@@ -16,7 +16,6 @@ BFP16 = "bfp16ebs8"
 BUFFERS = ("in", "out", "scratch", "const", "super_instr")  # in the order of their ids
 ALIGNMENT = 4
 _GRAPH_FIELDS = ("op_list", "tensor_map", "fused_tensors")
-_MOST_ELEMENTS, _MOST_AXES = 1 << 48, 16
 _BITS = {"float": 32, "double": 64, "bool": 8, "bfloat16": 16, BFP16: 9}
 
 
@@ -93,9 +92,7 @@ def _names(field: Field) -> tuple[str, ...]:
 
 
 def _tensor(name: str, field: Field) -> Tensor:
-    shape = tuple(size.integer(0) for size in field["shape"].elements())
-    if math.prod(n or 1 for n in shape) > _MOST_ELEMENTS or len(shape) > _MOST_AXES:
-        field["shape"].fail(f"{list(shape)} is too large")
+    shape = field["shape"].shape()
     size, offset = field["size_in_bytes"].integer(0), field["offset"].integer(0)
     buffer, dtype = field["packed_buffer_label"].text(), field["dtype"].text()
     return Tensor(name, buffer, dtype, shape, size, offset, field)

@@ -16,6 +16,7 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops import Window
+from kernweave.limits import MOST_WRITTEN_OUT
 from kernweave.symbolic import estimate, product
 
 
@@ -62,8 +63,9 @@ def _convolution(s: Site) -> Node:
     def window(stride: int) -> Window:
         return Window(tuple(sizes), (stride, stride), (1, 1), margins, margins)
 
+    longest = min(max(high, wide), MOST_WRITTEN_OUT)
     # The least that fits: an odd height does not divide by its stride.
-    strides = [stride] if (stride := s.get("stride")) else range(1, max(high, wide) + 1)
+    strides = [stride] if (stride := s.get("stride")) else range(1, longest + 1)
     for stride in strides:
         spatial = window(stride).output((high, wide))
         fits = s.out.shape[1:3] == spatial if len(s.out.shape) == 4 else product(spatial) == pixels

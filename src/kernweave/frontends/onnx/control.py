@@ -19,10 +19,11 @@ from kernweave.frontends.onnx.site import NotConstant, Site
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, INT64, DType, Graph, Node
 from kernweave.ir.interpreter import static_value
+from kernweave.limits import MOST_WRITTEN_OUT, check_limit
 from kernweave.symbolic import Dim, Symbol, substitute, symbols_of
 
 _ENDLESS = 2**63 - 1
-_SHORT, _MOST_TURNS = 4, 4096  # the turns that are always written out, and the most that can be
+_SHORT = 4  # the turns that are always written out
 
 
 class _Varying(Exception):
@@ -182,7 +183,7 @@ def _written_out(
     for turn in range(known(most)):
         if not known(going):
             break
-        if turn == _MOST_TURNS:
+        if turn == MOST_WRITTEN_OUT:
             raise UnsupportedError(f"sequences or changing ranks over more than {turn} turns")
         again, *results = scope.call(body, [b.constant(turn, INT64), going, *state])
         going, state = _scalar(b, tensors([again])[0], BOOL), results[: len(state)]
@@ -248,6 +249,7 @@ def _batched_scan(scope: Scope, s: Site, count: int) -> list[Node]:
         raise UnsupportedError("sequence_lens")
     if not isinstance(batch := operands[0].shape[0], int):
         raise NotConstant(b.sizes(batch), "an open batch")
+    check_limit(batch, MOST_WRITTEN_OUT, "a batch of {} is written out")
     forwards = [not x for x in s.attr("directions", [0] * count)]
     each = [
         _scanned(
@@ -262,6 +264,7 @@ def _batched_scan(scope: Scope, s: Site, count: int) -> list[Node]:
 
 def _scan(scope: Scope, s: Site, operands: list[Value]) -> Sequence[Value]:
     b, count = s.b, s.attr("num_scan_inputs")
+    check(0 < count <= len(s.inputs), f"it cannot scan {count} of {len(s.inputs)} inputs")
     if s.opset < 9:
         return _batched_scan(scope, s, count)
     state, rows = s.operands[:-count], s.operands[-count:]

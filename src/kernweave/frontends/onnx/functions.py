@@ -22,7 +22,7 @@ class Body(NamedTuple):
 def _definition(node: onnx.NodeProto, opsets: Mapping[str, int]) -> tuple[Any, int, bool] | None:
     """The schema, the version of its body, and whether that depends on the node."""
     domain = "" if node.domain == "ai.onnx" else node.domain
-    opset = opsets.get(domain, 1)
+    opset = max(0, min(opsets.get(domain, 1), 2**31 - 1))  # the registry takes 32 bits
     # A name that is not UTF-8 arrives as bytes.
     if {type(node.op_type), type(domain)} != {str} or not onnx.defs.has(
         node.op_type, opset, domain

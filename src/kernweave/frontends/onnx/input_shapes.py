@@ -15,6 +15,7 @@ import onnx
 from kernweave.errors import ModelError, UnsupportedError
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.ir.graph import DType
+from kernweave.limits import check_shape
 from kernweave.signature import Requirement, TensorSpec
 from kernweave.symbolic import Dim, Shape, Symbol, as_atom, substitute, symbols_of
 
@@ -80,6 +81,7 @@ class InputShapes:
         elif not tensor.HasField("shape"):
             raise ModelError("it declares no rank; give its shape with shapes= or --shape")
         shape = tuple(self._size(d, f"{info.name}_{axis}") for axis, d in enumerate(dims))
+        check_shape(shape)
         return dtype_of(tensor.elem_type), shape
 
     def _size(self, declared: int | str | None, fallback: str) -> Dim:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.decompositions import axes_in, axis_in, tile
 from kernweave.frontends.onnx.reader import dtype_of
@@ -10,6 +12,7 @@ from kernweave.frontends.terms import Term
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
 from kernweave.ir.size_folding import known_sizes
+from kernweave.limits import MOST_PARTS, check_limit
 from kernweave.signature import LARGEST_SIZE
 from kernweave.symbolic import (
     Dim,
@@ -192,12 +195,15 @@ def _split(s: Site) -> list[Node]:
     parts, size = s.attr("num_outputs", len(s.outputs)), x.shape[axis]
     sizes = s.sizes(1) if s.optional(1) else s.attr("split", None)
     if sizes is None:
+        check(parts > 0, f"it cannot make {parts} parts")
+        check_limit(parts, MOST_PARTS, "it makes {} parts")
         share = ceil_div(size, parts)
         sizes = [share] * (parts - 1) + [size - share * (parts - 1)]
     for part in sizes:
         s.b.require(part, ">=", 0, "a part cannot be negative")
     s.b.require(total(sizes), "==", size, "the parts must add up to the axis")
-    return [s.b.narrow(x, axis, total(sizes[:i]), part) for i, part in enumerate(sizes)]
+    starts = accumulate(sizes, initial=0)
+    return [s.b.narrow(x, axis, start, part) for start, part in zip(starts, sizes, strict=False)]
 
 
 def _tile(s: Site) -> Node:
@@ -264,7 +270,10 @@ def _gather_nd(s: Site) -> Node:
     *outer, depth = indices.shape
     if not isinstance(depth, int):
         raise UnsupportedError("index tuples of a run-time length")
-    places = [b.iota(tuple(outer), axis) for axis in range(s.attr("batch_dims", 0))]
+    check(depth <= x.rank, f"{depth} indices are too many for {x}")
+    shared = s.attr("batch_dims", 0)
+    check(0 <= shared <= len(outer), f"{indices} has no {shared} batch axes")
+    places = [b.iota(tuple(outer), axis) for axis in range(shared)]
     places += [b.reshape(b.narrow(indices, len(outer), i, 1), outer) for i in range(depth)]
     return b.emit("gather", x, *places, axis=0)
 

@@ -20,6 +20,7 @@ from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.frontends.terms import Term
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
+from kernweave.limits import MOST_WRITTEN_OUT, check_limit
 from kernweave.symbolic import product
 
 
@@ -117,6 +118,7 @@ def _lp_norm(s: Site) -> Node:
 def _local_response_norm(s: Site) -> Node:
     b, x, size, beta = s.b, s[0], s.attr("size"), s.attr("beta", 0.75)
     check(size > 0, "the size must be positive")
+    check_limit(size, MOST_WRITTEN_OUT, "it sums over {} channels")
     before, after = ((0, n, *[0] * (x.rank - 2)) for n in ((size - 1) // 2, size // 2))
     padded = b.emit("pad", b.apply("mul", x, x), b.constant(0, x.dtype), before=before, after=after)
     first, *others = (Term(b, b.narrow(padded, 1, start, x.shape[1])) for start in range(size))

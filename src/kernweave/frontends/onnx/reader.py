@@ -8,15 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
 
-from kernweave.errors import ModelError, UnsupportedError
+from kernweave.errors import ModelError, UnsupportedError, check
+from kernweave.frontends.onnx.inlining import inlined
 from kernweave.frontends.onnx.wiring import inner_graphs, with_inner_nodes
 from kernweave.frontends.sources import Source
+from kernweave.input_files import check_input
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import DType, Node
 from kernweave.ir.narrow import bits_of
+from kernweave.limits import LARGEST_ONNX_BYTES, check_shape
 
 _TYPE_NAMES = "FLOAT DOUBLE FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
 _TYPE_NAMES += " BFLOAT16 FLOAT8E4M3FN FLOAT8E4M3FNUZ FLOAT8E5M2 FLOAT8E5M2FNUZ INT4 UINT4"
@@ -39,17 +41,20 @@ class OnnxFile:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._companions: dict[str, Path] = {}
-        content = source.read()
         try:
-            self.proto = onnx.ModelProto.FromString(content)
+            self.proto = onnx.ModelProto.FromString(source.read(most=LARGEST_ONNX_BYTES))
         except DecodeError:
             self.proto = onnx.ModelProto()
         if not self.proto.graph.output:
-            raise ModelError(f"{source.label}: {_what_it_is(content)}")
+            raise ModelError(f"{source.label}: not an ONNX model with outputs, or a truncated one")
+        for port in (*self.proto.graph.input, *self.proto.graph.output):
+            for name in (port.name, *(x.dim_param for x in port.type.tensor_type.shape.dim)):
+                # Protobuf gives bytes for a name that is not UTF-8.
+                check(isinstance(name, str), f"{source.label}: the name {name!r} is not UTF-8")
         if self.proto.functions:
             try:
-                self.proto = onnx.inliner.inline_local_functions(self.proto)
-            except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+                self.proto = inlined(self.proto)
+            except ModelError as error:
                 raise ModelError(f"{source.label}: cannot inline its functions: {error}") from None
 
     def _tensors(self) -> Iterator[onnx.TensorProto]:
@@ -72,19 +77,27 @@ class OnnxFile:
         location = fields.get("location", "")
         try:
             if location not in self._companions:
-                self._companions[location] = self.source.companion(location)
+                if not (path := self.source.companion(location)).exists():
+                    raise ModelError(f"its data file {str(path)!r} is missing")
+                if 0 in tensor.dims and path.is_file():
+                    return path, 0, 0  # its own file is rightly empty
+                check_input(path, ModelError)
+                self._companions[location] = path
             path = self._companions[location]
-            if not path.is_file():
-                raise ModelError(f"its data file {str(path)!r} is missing")
             length = int(fields["length"]) if "length" in fields else None
             return path, int(fields.get("offset", 0)), length
-        except (ModelError, ValueError, OSError) as error:
+        except (ModelError, TypeError, ValueError, OSError) as error:
             raise ModelError(f"tensor {tensor.name!r}: {error}") from None
 
     def constant(self, builder: Builder, tensor: onnx.TensorProto) -> Node:
+        check(isinstance(tensor, onnx.TensorProto), "its value must be a tensor")
         dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
         if any(size < 0 for size in shape):
             raise ModelError(f"tensor {tensor.name!r} has the negative shape {list(shape)}")
+        try:
+            check_shape(shape)
+        except ModelError as error:
+            raise ModelError(f"tensor {tensor.name!r}: {error}") from None
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             return builder.weight(lambda: _inline(tensor), dtype, shape)
         path, offset, length = self._extent(tensor)
@@ -112,14 +125,3 @@ def _inline(tensor: onnx.TensorProto) -> np.ndarray:
         return onnx.numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
         raise ModelError(f"tensor {tensor.name!r} does not hold its shape: {error}") from None
-
-
-def _what_it_is(content: bytes) -> str:
-    start = content[:64].lstrip().lower()
-    if not content:
-        return "the file is empty"
-    if start.startswith(b"version https://git-lfs"):
-        return "this is a Git LFS pointer, not the model; fetch it with `git lfs pull`"
-    if start.startswith((b"<!doctype", b"<html")):
-        return "this is an HTML page, not a model; download the raw file"
-    return "not an ONNX model with outputs, or a truncated one"

@@ -14,6 +14,7 @@ from kernweave.frontends.resampling import ROUNDINGS, Method, Stretch, as_float,
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import FLOAT32, INT64, Node
 from kernweave.ir.interpreter import static_value
+from kernweave.limits import MOST_AXES, check_limit
 from kernweave.symbolic import Dim, maximum, minimum
 
 # A scale with a larger denominator is rounded from what was meant, and is applied in float32.
@@ -26,6 +27,7 @@ def _elements(b: Builder, vector: Node) -> list[Node]:
         return [x for part in vector.inputs for x in _elements(b, part)]
     if vector.rank != 1 or not isinstance(vector.size, int):
         raise UnsupportedError(f"{vector} where a vector of fixed length belongs")
+    check_limit(vector.size, 2 * MOST_AXES, "it lists {} scales or bounds")
     return [b.reshape(b.narrow(vector, 0, i, 1), ()) for i in range(vector.size)]
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import TypeAlias
 
 import onnx
@@ -16,6 +17,7 @@ from kernweave.frontends.onnx.site import NotConstant, Site
 from kernweave.frontends.onnx.wiring import label_of, needed_nodes
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
+from kernweave.limits import DEEPEST_GRAPHS, GROWTH, MOST_INNER_GRAPHS, check_limit
 from kernweave.symbolic import Symbol
 
 # A sequence is a list, whose length is known when compiling. None is an absent optional.
@@ -23,7 +25,6 @@ Value: TypeAlias = Node | list[Node] | None
 # Converts an operator that takes or gives more than tensors, or has graphs of its own.
 Structure: TypeAlias = Callable[["Scope", Site, list[Value]], Sequence[Value]]
 _STANDARD = ("", "ai.onnx")
-_DEEPEST = 48  # graphs and function bodies within one another
 
 
 def kind_of(node: onnx.NodeProto) -> str:
@@ -41,6 +42,7 @@ class Scope:
     axis_names: Mapping[Symbol, str]  # what the file calls the open sizes of its inputs
     outer: Callable[[str], Value] | None = None
     depth: int = 0
+    calls: Iterator[int] = field(default_factory=lambda: count(1))  # shared with inner scopes
 
     def __getitem__(self, name: str) -> Value:
         if name not in self.values:
@@ -69,9 +71,9 @@ class Scope:
             else:
                 check(are_tensors, "it takes tensors, not sequences")
                 results = self._of_tensors(node, site)
-        except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
-            # Converters assume the operator's schema: attribute types, list lengths and ranks.
-            raise ModelError(f"its attributes or input ranks break the schema ({error})") from error
+        except (TypeError, ValueError, IndexError, ArithmeticError) as error:
+            # Converters assume the operator's schema: element types, list lengths and ranks.
+            raise ModelError(f"its attributes or inputs break the schema ({error})") from error
         _check_complete(site, results)
         named = {name: x for name, x in zip(node.output, results, strict=False) if name}
         self.values.update(named)
@@ -107,7 +109,7 @@ class Scope:
         stored: Mapping[str, onnx.TensorProto],
         outer: Callable[[str], Value] | None,
     ) -> Scope:
-        check(self.depth < _DEEPEST, f"graphs lie more than {_DEEPEST} deep within one another")
+        check_limit(self.depth + 1, DEEPEST_GRAPHS, "graphs lie {} deep within one another")
         return replace(self, values=given, stored=stored, outer=outer, depth=self.depth + 1)
 
     def _outputs(
@@ -139,6 +141,9 @@ class Scope:
         outer: Callable[[str], Value] | None = None,
     ) -> list[Value]:
         """An inner graph's outputs. By default it becomes a part of this one."""
+        # Loops within loops multiply, and so do the attempts at a body's sizes.
+        most = max(MOST_INNER_GRAPHS, GROWTH * len(self.file.proto.graph.node))
+        check_limit(next(self.calls), most, "branches and loop turns are written out {} times")
         stored = {tensor.name: tensor for tensor in graph.initializer}
         names = [x.name for x in graph.input if x.name not in stored]
         check(

@@ -9,6 +9,7 @@ from kernweave.frontends.decompositions import axis_in
 from kernweave.frontends.onnx.scope import Scope, Structure, Value
 from kernweave.frontends.onnx.site import NotConstant, Site
 from kernweave.ir.graph import INT64, Node
+from kernweave.limits import MOST_PARTS, check_limit
 from kernweave.symbolic import Dim, total
 
 
@@ -64,6 +65,7 @@ def _split(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
     elif isinstance(length := x.shape[axis], int):
         (step,) = s.integers(1) or [1]
         check(step > 0, "the parts' size must be positive")
+        check_limit(-(-length // step), MOST_PARTS, "it makes {} parts")
         sizes = [min(step, length - start) for start in range(0, length, step)]
     else:
         raise NotConstant(b.sizes(length), "an open number of parts")

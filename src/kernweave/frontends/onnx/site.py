@@ -10,12 +10,14 @@ import onnx
 
 from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.narrow_floats import rounded_to, widened
+from kernweave.frontends.onnx.attributes import value_of
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node, ancestors
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.narrow import NARROW_FLOATS
 from kernweave.ir.size_folding import LIMIT, known_sizes
+from kernweave.limits import MOST_PARTS, check_limit
 from kernweave.signature import ValueSymbol
 from kernweave.symbolic import Dim, Symbol
 
@@ -49,8 +51,7 @@ class Site:
         if name not in self._attributes:
             check(default is not _REQUIRED, f"the attribute {name!r} is missing")
             return default
-        value = onnx.helper.get_attribute_value(self._attributes[name])
-        return value.decode() if isinstance(value, bytes) else value
+        return value_of(self._attributes[name], default)
 
     def optional(self, position: int) -> Node | None:
         return self.inputs[position] if position < len(self.inputs) else None
@@ -65,8 +66,13 @@ class Site:
     def operands(self) -> list[Node]:
         return [self[position] for position in range(max(len(self.inputs), 1))]
 
+    def _check_count(self, position: int) -> None:
+        if isinstance(count := self[position].size, int):
+            check_limit(count, MOST_PARTS, f"input {position} lists {{}} sizes or axes")
+
     def sizes(self, position: int) -> list[Dim]:
         """An input that decides a shape, as expressions over the symbols."""
+        self._check_count(position)
         values = known_sizes(self[position])
         if values is None:
             values = known_sizes(self._with_inputs_as_symbols(self[position]))
@@ -103,6 +109,7 @@ class Site:
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
         """Constant integers from an input, or from the attribute that older opsets use."""
         if self.optional(position):
+            self._check_count(position)
             return [int(value) for value in self.constant(position).flat]
         values: list[int] | None = self.attr(attribute, None)
         return values

@@ -6,12 +6,12 @@ the graph and the raw weights.
 
 from __future__ import annotations
 
-import ast
 import io
 import json
+import math
 import re
-from collections.abc import Iterator
 from typing import Any
+from zipfile import ZipFile
 
 import torch
 from torch._export.serde import schema, serialize
@@ -21,32 +21,35 @@ from torch.utils import _pytree as pytree
 from kernweave.errors import KernweaveError, ModelError, UnsupportedError
 from kernweave.frontends.sources import Source
 from kernweave.frontends.torch.exported import Exported
-
-_ARITHMETIC = (ast.Expression, ast.Call, ast.keyword, ast.Name, ast.Load, ast.Constant)
-_ARITHMETIC += (ast.UnaryOp, ast.BinOp, ast.Compare, ast.unaryop, ast.operator, ast.cmpop)  # type: ignore[assignment]
-
-
-def _size_texts(data: Any) -> Iterator[str]:
-    if isinstance(data, dict):
-        yield from [data["expr_str"]] if "expr_str" in data else ()
-        data = list(data.values())
-    for item in data if isinstance(data, list) else ():
-        yield from _size_texts(item)
+from kernweave.frontends.torch.vetting import check_graph, check_quotable
+from kernweave.input_files import check_unpacked_size
+from kernweave.json_fields import Field, parse_json
+from kernweave.limits import GROWTH, LARGEST_TEXT_BYTES, MOST_FOLDED_ELEMENTS, check_limit
 
 
-def _check_size_text(text: str) -> None:
-    """PyTorch evaluates it as Python. SymPy's constructors have capitals; no built-in does."""
-    for part in ast.walk(ast.parse(text, mode="eval")):
-        plain = isinstance(part, _ARITHMETIC)
-        if isinstance(part, ast.Call):
-            plain = bool(re.fullmatch(r"[A-Z]\w+|floor|ceiling", ast.unparse(part.func)))
-        elif isinstance(part, ast.Constant) and isinstance(part.value, str):
-            plain = bool(re.fullmatch(r"[\w.+-]+", part.value))
-        if not plain:
-            raise ModelError(f"{text!r} is not a size")
+def _json(reader: Any, member: str) -> Field:
+    size = reader.archive_file.get_record_size(member)
+    check_limit(size, LARGEST_TEXT_BYTES, "its JSON has {} bytes")
+    return parse_json(reader.read_bytes(member), member, ModelError)
 
 
-def _check_unpickled(reader: Any, name: str) -> None:
+def _check_stored(reader: Any, folder: str, key: str, entry: Field) -> None:
+    check_quotable(key)
+    if entry["use_pickle"].value or not re.fullmatch(
+        r"(weight|tensor)_\d+", entry["path_name"].text()
+    ):
+        raise UnsupportedError(f"{key!r} is pickled, and loading it could run any code")
+    check_graph(entry.value)
+    sizes = entry["tensor_meta"]["sizes"].elements()
+    elements = math.prod(size["as_int"].integer(0) for size in sizes)
+    held = reader.archive_file.get_record_size(folder + entry["path_name"].text())
+    if elements and not held:  # PyTorch would make up zeros
+        raise ModelError(f"{key!r} has no data")
+    if elements > max(MOST_FOLDED_ELEMENTS, GROWTH * held):  # a stride of 0 repeats its data
+        raise ModelError(f"{key!r} has {held:,} bytes for {elements:,} elements")
+
+
+def _check_weights(reader: Any, name: str) -> None:
     files = reader.get_file_names()
     for folder, config in (
         (constants.WEIGHTS_DIR, constants.WEIGHTS_CONFIG_FILENAME_FORMAT),
@@ -54,9 +57,16 @@ def _check_unpickled(reader: Any, name: str) -> None:
     ):
         if f"{folder}{name}.pt" in files:
             raise UnsupportedError("its weights are pickled; save it again with a newer PyTorch")
-        for key, entry in json.loads(reader.read_string(config.format(name)))["config"].items():
-            if entry["use_pickle"] or not re.fullmatch(r"(weight|tensor)_\d+", entry["path_name"]):
-                raise UnsupportedError(f"{key!r} is pickled, and loading it could run any code")
+        for key, entry in _json(reader, config.format(name))["config"].members().items():
+            _check_stored(reader, folder, key, entry)
+
+
+def _opened(source: Source) -> Any:
+    content = source.content
+    size = len(content) if isinstance(content, bytes) else content.stat().st_size
+    with ZipFile(io.BytesIO(content) if isinstance(content, bytes) else content) as archive:
+        check_unpacked_size(archive, size, "its zip", ModelError)
+    return PT2ArchiveReader(io.BytesIO(content) if isinstance(content, bytes) else str(content))
 
 
 def _flatten_call(data: Any) -> Any:
@@ -77,23 +87,23 @@ def _flatten_call(data: Any) -> Any:
 
 
 def _read(source: Source) -> Exported:
-    content = source.content
-    reader = PT2ArchiveReader(io.BytesIO(content) if isinstance(content, bytes) else str(content))
+    reader = _opened(source)
     graphs = [x for x in reader.get_file_names() if x.startswith(constants.MODELS_DIR)]
     if len(graphs) != 1:
         raise UnsupportedError(f"it holds {len(graphs)} exported programs, and needs exactly one")
     name = graphs[0].removeprefix(constants.MODELS_DIR).removesuffix(".json")
-    _check_unpickled(reader, name)
-    data = json.loads(reader.read_bytes(graphs[0]))
-    for text in set(_size_texts(data)):
-        _check_size_text(text)
+    _check_weights(reader, name)
+    root = _json(reader, graphs[0])
+    check_graph(data := root.value)
+    # PyTorch would run these as Python. They are only ever read as arithmetic here.
+    guards, data["guards_code"] = [x.text() for x in root.get("guards_code", []).elements()], []
     keys = _flatten_call(data)
     exported = serialize.ExportedProgramDeserializer().deserialize(
         serialize._dict_to_dataclass(schema.ExportedProgram, data),
         _package._load_state_dict(reader, name),
         _package._load_constants(reader, name),
     )
-    return Exported(exported, source.label, keys)
+    return Exported(exported, source.label, keys, guards)
 
 
 def read_archive(source: Source) -> Exported:

@@ -8,7 +8,7 @@ import math
 import operator
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,9 +23,18 @@ from kernweave.frontends.torch.inputs import axis_names
 from kernweave.frontends.torch.registry import KEPT_WHOLE, converter_for, decompositions
 from kernweave.frontends.torch.sizes import expression_of
 from kernweave.frontends.torch.tensors import digests
+from kernweave.limits import LARGEST_EXPONENT
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _SIZE = re.compile(r"L((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]|L((?:\[[^\]]+\])+)")
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if any(isinstance(x, int) and x > n for x, n in ((base, 2**64), (exponent, LARGEST_EXPONENT))):
+        raise OverflowError
+    return base**exponent
+
+
 _OPERATORS: dict[Any, Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -43,7 +52,7 @@ _OPERATORS: dict[Any, Any] = {
     ast.Or: operator.or_,
     ast.USub: operator.neg,
     ast.Not: torch.sym_not,
-    ast.Pow: operator.pow,
+    ast.Pow: _power,
     "min": torch.sym_min,
     "max": torch.sym_max,
     "torch.sym_float": torch.sym_float,
@@ -57,7 +66,7 @@ def _evaluated(tree: ast.expr, names: Mapping[str, Any]) -> Any:
     """Raises KeyError on anything but arithmetic."""
     kind: Any
     match tree:
-        case ast.Constant(value):
+        case ast.Constant(int() | float() as value):
             return value
         case ast.Name(name):
             return names[name]
@@ -92,7 +101,7 @@ def _guard(code: str, inputs: Mapping[str, Any]) -> Any:
     try:
         tree = ast.parse(_SIZE.sub(named, code), mode="eval").body
         return sympy.sympify(expression_of(_evaluated(tree, names)), strict=True)
-    except (LookupError, SyntaxError, TypeError):
+    except (ArithmeticError, LookupError, RecursionError, SyntaxError, TypeError, ValueError):
         raise UnsupportedError(f"Kernweave does not support the condition {code}") from None
 
 
@@ -127,7 +136,10 @@ def output_names(keys: Any, count: int) -> list[str]:
 
 
 class Exported:
-    def __init__(self, exported: Any, label: str, keys: Any = None) -> None:
+    def __init__(
+        self, exported: Any, label: str, keys: Any = None, guards: Sequence[str] = ()
+    ) -> None:
+        self._guards = [*guards, *exported._guards_code]
         self._exported, self._label = exported, label
         self._keys = keys or exported.call_spec.out_spec.context
         self.axis_names = axis_names(_inputs(exported))
@@ -139,7 +151,11 @@ class Exported:
         table.update(decompositions())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use
-            return self._exported.run_decompositions(table)
+            try:
+                return self._exported.run_decompositions(table)
+            except Exception as error:  # tracing fails in as many ways as there are operators
+                reason = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+                raise ModelError(f"PyTorch cannot trace the program ({reason})") from error
 
     @cached_property
     def _program(self) -> Program:
@@ -169,7 +185,7 @@ class Exported:
             raise UnsupportedError(refusal(refused))
         named = zip(output_names(self._keys, len(results)), results, strict=True)
         outputs = {name: x for name, x in named if x is not None}
-        conditions = _conditions(exported, self._exported._guards_code, inputs)
+        conditions = _conditions(exported, self._guards, inputs)
         return Program(exported.graph_module, inputs, weights, outputs, updates, conditions)
 
     def contents(self) -> list[Any]:

@@ -1,0 +1,171 @@
+"""Each reader: its seeds, and all that the commands do with a file that it accepts."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+import kernweave
+from fuzz.compiling import Models
+from fuzz.mutators import Files
+from fuzz.seeds import dispatch_graphs, kernels, language_models, onnx_models, plain_files
+from kernweave.census.file import parse_census
+from kernweave.census.summary import changes, summarise
+from kernweave.errors import ModelError
+from kernweave.frontends.formats import open_model_file
+from kernweave.frontends.sources import locate
+from kernweave.generation.decoder import Decoder
+from kernweave.generation.text import Text
+from kernweave.ir.graph import FLOAT32, Graph
+from kernweave.json_fields import Field
+from kernweave.signature import Port, checked_array
+from kernweave.tables.check import check_table
+from kernweave.tables.listing import list_entries
+from kernweave.tables.merge import merge_tables
+from kernweave.tables.table import Table
+from kernweave.tiles.machine import find_machine
+from kernweave.tiles.planner import plan_tiles
+from kernweave.tools.array_files import read_inputs
+from kernweave.tools.display import to_json
+from kernweave.tools.plan_report import replan_dispatch
+
+
+@dataclass(frozen=True)
+class Reader:
+    seeds: Callable[[], list[Files]]
+    read: Callable[[Path, Models], None]
+    watched: tuple[str, ...]  # the packages and modules whose coverage guides atheris
+    more_seeds: Callable[[], list[Files]] = list  # which take long to make
+
+
+def written(files: Files, folder: Path) -> Path:
+    """The path of the first file. Whatever else was in the folder is removed."""
+    for old in folder.iterdir():
+        old.unlink()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return folder / next(iter(files))
+
+
+def _model(path: Path, models: Models) -> None:
+    models.compile(path)
+
+
+def _dispatch(path: Path, models: Models) -> None:
+    if found := open_model_file(locate(path)).dispatch:
+        to_json(replan_dispatch(found.metadata))
+        found.metadata.to_bytes()
+    models.compile(path)
+
+
+def _table(path: Path, models: Models) -> None:
+    table = Table.read(path)
+    check_table(table)
+    to_json({"entries": list_entries(table)})
+    merge_tables([table, Table.read(path)], "merged")[0].to_bytes()
+    for key, description in _tabled().items():
+        if key in table.content:
+            (kernel := path.with_name("kernel.json")).write_bytes(description)
+            models.compile(kernel, path)
+
+
+@cache
+def _tabled() -> dict[str, bytes]:
+    tables = (Table.from_json(files["table.json"], "").content for files in kernels.tables())
+    return dict(zip(map(min, tables), kernels.tabled_descriptions(), strict=True))
+
+
+def _census(path: Path, models: Models) -> None:
+    census = parse_census(locate(path).read(), str(path), 8)
+    summary = summarise(census)
+    to_json(summary | changes(summary, summary))
+    assert parse_census(census.to_bytes(), "again", 8).lines == census.lines
+
+
+@cache
+def _small_graph() -> Graph:
+    text = "g (float[4, 8] x, float[8, 4] w) => (float[] y) { p = MatMul(x, w) y = Tanh(p) }"
+    return open_model_file(locate(onnx_models.parsed(text))).convert(None).graph
+
+
+def _machine(path: Path, models: Models) -> None:
+    plan_tiles(_small_graph(), find_machine(str(path)))
+
+
+def _text(path: Path, models: Models) -> None:
+    text = Text(path.parent, Field({}, "config.json", ModelError))
+    assert all(isinstance(token, int) for token in text.stop_tokens)
+    for chat in (False, True):
+        tokens = text.encode("ab c a", chat)
+        text.stream(tokens)(tokens, True)
+
+
+@cache
+def _decoder() -> Decoder:
+    with tempfile.TemporaryDirectory() as folder:
+        return Decoder(written(language_models.hybrid(), Path(folder)).parent, threads=1)
+
+
+def _snapshots() -> list[Files]:
+    files = []
+    with tempfile.TemporaryDirectory() as folder:
+        for length in (1, 7):
+            (state := _decoder().start()).feed(list(range(length)))
+            state.save(path := Path(folder, "state.kws"))
+            files.append({path.name: path.read_bytes()})
+    return files
+
+
+def _snapshot(path: Path, models: Models) -> None:
+    state = _decoder().start(path)
+    # With no new token, the first is drawn from the logits that the snapshot holds.
+    _decoder().generate(state.tokens or [1], max_tokens=2, state=state).read()
+
+
+def _arrays(path: Path, models: Models) -> None:
+    for name, array in read_inputs([str(path)], ["x", "ids"]).items():
+        checked_array(Port(name, FLOAT32 if name == "x" else np.dtype("i8"), ()), array)
+
+
+def _torch_programs() -> list[Files]:
+    from fuzz.seeds.torch_programs import programs
+
+    return programs()
+
+
+def _artifacts() -> list[Files]:
+    files = []
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in (*onnx_models.own_models()[:5:4], kernels.descriptions()[1]):
+            model = kernweave.compile(written(seed, Path(folder)), threads=1)
+            model.save(path := Path(folder, "model.kw"))
+            files.append({path.name: path.read_bytes()})
+    return files
+
+
+def _artifact(path: Path, models: Models) -> None:
+    model = kernweave.load(path, threads=1)
+    repr((model.inputs, model.outputs, model.updated, model.target))
+
+
+READERS = {
+    "onnx": Reader(onnx_models.own_models, _model, ("frontends",), onnx_models.node_tests),
+    "akg": Reader(kernels.descriptions, _model, ("frontends",)),
+    "dispatch": Reader(dispatch_graphs.graphs, _dispatch, ("frontends",)),
+    "pt2": Reader(_torch_programs, _model, ("frontends.torch",)),
+    "decoder": Reader(
+        language_models.decoders_and_weights, _model, ("frontends.decoder", "frontends.checkpoint")
+    ),
+    "tokenizer": Reader(language_models.tokenizers_and_templates, _text, ("generation",)),
+    "snapshot": Reader(_snapshots, _snapshot, ("generation",)),
+    "table": Reader(kernels.tables, _table, ("tables",)),
+    "census": Reader(plain_files.censuses, _census, ("census", "json_fields")),
+    "machine": Reader(plain_files.machines, _machine, ("tiles.machine", "json_fields")),
+    "arrays": Reader(plain_files.arrays, _arrays, ("tools.array_files", "input_files")),
+    "artifact": Reader(_artifacts, _artifact, ("artifact", "runtime", "signature")),
+}

@@ -1,0 +1,1 @@
+"""Small valid files of each format, made by code."""

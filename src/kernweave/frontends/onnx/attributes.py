@@ -1,0 +1,40 @@
+"""An attribute's value, once its type is known to be one that its name can have."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import cache
+from typing import Any
+
+import onnx
+from onnx import AttributeProto
+
+from kernweave.errors import ModelError
+
+_KINDS: dict[type, int] = {float: AttributeProto.FLOAT, str: AttributeProto.STRING}
+_WHOLE: dict[int, int] = {
+    AttributeProto.FLOAT: AttributeProto.INT,
+    AttributeProto.FLOATS: AttributeProto.INTS,
+}
+
+
+@cache
+def _kinds_by_name() -> dict[str, set[int]]:
+    """A name has one type in nearly all operators, and ONNX Runtime's own follow suit."""
+    kinds: dict[str, set[int]] = defaultdict(set, qkv_hidden_sizes={AttributeProto.INTS})
+    for schema in onnx.defs.get_all_schemas_with_history():
+        for name, attribute in schema.attributes.items() if schema.domain != "ai.onnx.ml" else ():
+            kinds[name].add(attribute.type.value)
+    return dict(kinds)
+
+
+def value_of(attribute: AttributeProto, default: Any) -> Any:
+    """A name that the standard lacks has the type of its default, or is a whole number."""
+    own = _KINDS.get(type(default))
+    kinds = {own} if own else _kinds_by_name().get(attribute.name, {AttributeProto.INT})
+    if attribute.type not in kinds and attribute.type not in map(_WHOLE.get, kinds):
+        name_of = AttributeProto.AttributeType.Name
+        found, wanted = name_of(attribute.type), " or ".join(map(name_of, sorted(kinds)))
+        raise ModelError(f"attribute {attribute.name!r} is {found}, but the schema has {wanted}")
+    value = onnx.helper.get_attribute_value(attribute)
+    return value.decode() if isinstance(value, bytes) else value
