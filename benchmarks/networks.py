@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,7 @@ class _Network:
     def pooled(self, x: str) -> str:
         return self.op("Flatten", self.op("GlobalAveragePool", x))
 
-    def model(self, shape: list[int], output: str, width: int) -> onnx.ModelProto:
+    def model(self, shape: Sequence[int | str], output: str, width: int) -> onnx.ModelProto:
         x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)
         y = helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, [shape[0], width])
         graph = helper.make_graph(self._nodes, "network", [x], [y], self._weights)
@@ -155,6 +155,56 @@ def lstm(steps: int = 200, features: int = 80, hidden: int = 256) -> onnx.ModelP
         x, width = net.reshape(net.op("Transpose", y, perm=[0, 2, 1, 3]), 0, 0, -1), 2 * hidden
     mean = net.op("ReduceMean", x, axes=[0], keepdims=0)
     return net.model([1, steps, features], net.dense(mean, width, 64), 64)
+
+
+def small_encoder(layers: int = 1, width: int = 32, heads: int = 2) -> onnx.ModelProto:
+    """Transformer layers over any batch and length, and the mean of their tokens."""
+    net, x = _Network(), "x"
+    for _ in range(layers):
+        q, k, v = (
+            net.op("Transpose", net.reshape(net.dense(x, width, width), 0, 0, heads, -1), perm=axes)
+            for axes in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+        )
+        mixed = net.op("MatMul", net.op("Softmax", net.op("MatMul", q, k)), v)
+        joined = net.reshape(net.op("Transpose", mixed, perm=[0, 2, 1, 3]), 0, 0, width)
+        x = net.layer_norm(net.op("Add", x, net.dense(joined, width, width)), width)
+        wide = net.gelu(net.dense(x, width, 2 * width))
+        x = net.layer_norm(net.op("Add", x, net.dense(wide, 2 * width, width)), width)
+    mean = net.op("ReduceMean", x, axes=[1], keepdims=0)
+    return net.model(["batch", "length", width], mean, width)
+
+
+def dense_chain(blocks: int, width: int = 16) -> onnx.ModelProto:
+    net, x = _Network(), "x"
+    for _ in range(blocks):
+        x = net.op("Relu", net.dense(x, width, width))
+    return net.model(["batch", width], x, width)
+
+
+def hourglass(blocks: int, width: int = 16) -> onnx.ModelProto:
+    """As in a U-Net, each block of the first half is needed again by its mirror image."""
+    net, x, kept = _Network(), "x", []
+    for _ in range(blocks // 2):
+        kept.append(x := net.op("Relu", net.dense(x, width, width)))
+    for skip in reversed(kept):
+        x = net.op("Add", net.dense(x, width, width), skip)
+    return net.model(["batch", width], x, width)
+
+
+def unrolled(steps: int, width: int = 16) -> onnx.ModelProto:
+    """A recurrence written out, with all its states joined at the end."""
+    net, states = _Network(), ["x"]
+    for _ in range(steps):
+        states.append(net.op("Tanh", net.dense(states[-1], width, width)))
+    return net.model(["batch", width], net.op("Concat", *states[1:], axis=1), steps * width)
+
+
+def residual_blocks(blocks: int, width: int = 16) -> onnx.ModelProto:
+    net, x = _Network(), "x"
+    for _ in range(blocks):
+        y = net.conv(net.op("Relu", net.conv(x, width, width, 3)), width, width)
+        x = net.op("Relu", net.op("Add", x, y))
+    return net.model(["batch", width, 32, 32], net.pooled(x), width)
 
 
 def tiny() -> onnx.ModelProto:

@@ -3,12 +3,15 @@
 import cProfile
 import pstats
 
+import layers
 import numpy as np
 import pytest
-from checks import check_compiled, only
+from checks import check_compiled, only, optimised
 from nets import Net, graph_of
 
 from kernweave.compiler import compile_graph
+from kernweave.passes import operands
+from kernweave.plan import arena
 
 
 def chain(blocks):
@@ -29,9 +32,29 @@ def test_ten_thousand_blocks_need_no_more_code_than_ten():
     assert objects[0] == objects[1]
 
 
+def own_weights(blocks):
+    net = Net()
+    x = net.input(["n", 7])
+    for _ in range(blocks):
+        x = net.Relu(layers.dense(net, x, 7, 7))
+    return net.model(x)
+
+
+def test_more_live_tensors_than_are_stacked_and_than_one_kernel_joins(monkeypatch):
+    monkeypatch.setattr(arena, "_MOST_RIVALS", 20)
+    monkeypatch.setattr(operands, "_MOST_JOINED", 4)
+    net = Net()
+    x, steps = net.input(["n", 7]), []
+    for _ in range(50):
+        steps.append(x := net.Tanh(layers.dense(net, x, 7, 7)))
+    model = net.model(net.Concat(*steps, axis=1))
+    assert max(len(node.inputs) for node in optimised(model).nodes) == 4
+    check_compiled(model, [net.feeds(n=1), net.feeds(n=33)], tolerance=1e-4)
+
+
 def test_compiling_makes_linearly_many_calls():
     def calls(blocks):
-        model = chain(blocks)
+        model = own_weights(blocks)
         with cProfile.Profile() as profile:
             compile_graph(graph_of(model))
         return pstats.Stats(profile).total_calls

@@ -12,6 +12,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _AHEAD_BYTES = 96 << 20  # of results; making one takes several times its size
+_AHEAD_JOBS = 32
 
 
 def in_order(make: Callable[[T], R], jobs: Iterable[T], size: Callable[[T], int]) -> Iterator[R]:
@@ -21,9 +22,12 @@ def in_order(make: Callable[[T], R], jobs: Iterable[T], size: Callable[[T], int]
     pool = ThreadPoolExecutor(threads)
     try:
         for job in jobs:
-            while pending and size(job) + sum(held for _, held in pending) > _AHEAD_BYTES:
+            own = size(job)
+            while len(pending) >= _AHEAD_JOBS or (
+                pending and own + sum(held for _, held in pending) > _AHEAD_BYTES
+            ):
                 yield pending.popleft()[0].result()
-            pending.append((pool.submit(make, job), size(job)))
+            pending.append((pool.submit(make, job), own))
         while pending:
             yield pending.popleft()[0].result()
     finally:

@@ -18,6 +18,8 @@ from kernweave.symbolic import estimate
 _FEW_CHANNELS = 16
 # From this many queries on, keys are read so often that gathering them first pays.
 _MANY_QUERIES = 384
+# LLVM's time grows with the square of the tensors that one kernel joins.
+_MOST_JOINED = 64
 # The operands that kernels reach through the addresses of their rows.
 _READ_BY_ROWS = {
     "matmul": [0],
@@ -76,6 +78,13 @@ def _attention(b: Builder, node: Node, q: Node, *others: Node) -> Node:
     return b.emit("attention", *operands, **node.attrs)
 
 
+def _joined_in_stages(b: Builder, parts: list[Node], axis: int) -> Node:
+    while len(parts) > _MOST_JOINED:
+        runs = (parts[n : n + _MOST_JOINED] for n in range(0, len(parts), _MOST_JOINED))
+        parts = [b.emit("copy", b.emit("concat", *run, axis=axis)) for run in runs]
+    return b.emit("concat", *parts, axis=axis)
+
+
 def shallow_reshape(b: Builder, node: Node, inputs: list[Node]) -> Node | None:
     """A copy ends a chain of views whose addresses would grow too long."""
     if node.op == "reshape" and not node.static and view_nesting(inputs[0]) >= MAX_NESTING:
@@ -92,6 +101,8 @@ def place_operands(graph: Graph) -> Graph:
             dense = _READ_BY_ROWS[node.op]
             inputs = [_with_dense_rows(b, x) if n in dense else x for n, x in enumerate(inputs)]
             return b.emit(node.op, *inputs, **node.attrs)
+        if node.op == "concat" and len(inputs) > _MOST_JOINED:
+            return _joined_in_stages(b, inputs, node.attrs["axis"])
         if node.op == "conv":
             return _convolution(b, inputs[0], inputs[1], **node.attrs)
         return (

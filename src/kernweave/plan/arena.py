@@ -6,6 +6,7 @@ plan is valid for any real sizes: a block starts where the highest block beneath
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from itertools import accumulate
 from typing import TypeAlias
 
 from kernweave.symbolic import Dim, estimate, evaluate
+
+# Stacking costs the cube of the blocks that are live at once. Any more get places of their own.
+_MOST_RIVALS = 384
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ def _stack(blocks: Sequence[Block]) -> tuple[list[int], list[set[int]]]:
     return offsets, rivals
 
 
-def plan_arena(blocks: Sequence[Block]) -> Arena:
+def _shared_arena(blocks: Sequence[Block]) -> Arena:
     offsets, rivals = _stack(blocks)
     numbers: dict[Level, int] = {(): 0}
     starts = [0] * len(blocks)
@@ -86,3 +90,26 @@ def plan_arena(blocks: Sequence[Block]) -> Arena:
         starts[number] = level_above({n for n in rivals[number] if offsets[n] < offsets[number]})
     top = level_above(set(range(len(blocks))))
     return Arena(list(numbers), starts, top, blocks)
+
+
+def _crowded_out(blocks: Sequence[Block]) -> set[int]:
+    """Wherever too many blocks are live at once, those that stay the longest."""
+    live: list[tuple[int, int]] = []  # sorted by their last steps
+    out = set()
+    for number in sorted(range(len(blocks)), key=lambda n: blocks[n].first):
+        del live[: bisect_left(live, (blocks[number].first, 0))]
+        insort(live, (blocks[number].last, number))
+        if len(live) > _MOST_RIVALS:
+            out.add(live.pop()[1])
+    return out
+
+
+def plan_arena(blocks: Sequence[Block]) -> Arena:
+    apart = _crowded_out(blocks)
+    sharing = [number for number in range(len(blocks)) if number not in apart]
+    shared = _shared_arena([blocks[number] for number in sharing])
+    levels, starts, top = shared.levels, dict(zip(sharing, shared.starts, strict=True)), shared.top
+    for number in sorted(apart):
+        levels.append(((top, blocks[number].size),))
+        starts[number], top = top, len(levels) - 1
+    return Arena(levels, [starts[number] for number in range(len(blocks))], top, blocks)
