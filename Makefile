@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint fuzz bench bench-akg bench-cuda bench-generation bench-precision bench-qsa bench-sdxl bench-tiles bench-torch bench-tuning clean
+.PHONY: demo test lint fuzz bench bench-akg bench-cuda bench-depth bench-generation bench-precision bench-qsa bench-sdxl bench-soak bench-tiles bench-torch bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -31,6 +31,9 @@ bench-akg: $(VENV)/.has-benchmarks
 bench-cuda:
 	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.cuda $(ARGS)
 
+bench-depth: $(VENV)/.has-demo
+	$(BIN)/python -m benchmarks.depth $(ARGS)
+
 bench-generation: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.generation $(ARGS)
 
@@ -42,6 +45,9 @@ bench-precision: $(VENV)/.has-benchmarks
 
 bench-sdxl: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.sdxl $(ARGS)
+
+bench-soak: $(VENV)/.has-peers
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 bench-tiles: $(VENV)/.has-demo
 	$(BIN)/python -m benchmarks.tiles $(ARGS)

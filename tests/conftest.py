@@ -1,6 +1,7 @@
 """Settings and fixtures for every test."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from hypothesis import HealthCheck, settings
 
 from kernweave.cli import main
 from kernweave.target import TARGETS, Target, missing_features
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or importing ONNX Runtime reports to its makers
 
 settings.register_profile(
     "repeatable",

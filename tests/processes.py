@@ -7,19 +7,20 @@ from pathlib import Path
 
 
 def run_script(script, *arguments, **options):
-    """What the script prints, read as JSON."""
+    """The last line that the script prints, read as JSON."""
     command = [sys.executable, "-X", "faulthandler", "-c", script, *map(str, arguments)]
     done = subprocess.run(
         command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=120, **options
     )
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def call_isolated(function, *arguments, **options):
     """Call a test module's function in a process of its own. All values travel as JSON."""
     script = (
-        f"import json, sys; from {function.__module__} import {function.__name__} as function;"
+        "import json, sys; sys.path.append('..');"
+        f"from {function.__module__} import {function.__name__} as function;"
         "print(json.dumps(function(*json.loads(sys.argv[1]))))"
     )
     return run_script(script, json.dumps(arguments), **options)

@@ -105,7 +105,7 @@ def test_code_for_a_wider_processor_is_refused_before_it_is_linked(tmp_path, mon
     build_artifact(source(), tmp_path / "m.kw", target="x86-64-v4")
     monkeypatch.setattr(targets, "host_architecture", lambda: "x86_64")
     monkeypatch.setattr(targets, "host_features", lambda: targets.TARGETS["x86-64-v3"].features)
-    monkeypatch.delattr(runtime, "link")
+    monkeypatch.delattr(runtime, "Code")
     with pytest.raises(ArtifactError, match="lacks avx512f"):
         kernweave.load(tmp_path / "m.kw")
     with pytest.raises(UnsupportedError, match="lacks avx512f"):

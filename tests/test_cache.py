@@ -1,5 +1,7 @@
 """The disk cache: when it hits, when it must not, and when it is broken."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from checks import only
 from conftest import RUNNABLE
 from nets import Net
+from processes import run_script
 
 import kernweave
 from kernweave import compiler, target
@@ -81,6 +84,44 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(cache_dir):
     cache_dir.write_text("a file, which stops even the superuser")
     with pytest.warns(RuntimeWarning, match="without the cache"):
         assert result(scaling()) == 2
+
+
+BUILDER = """
+import sys, time, kernweave
+from kernweave import compiler
+from test_cache import result, scaling
+plan, built = compiler.plan_program, []
+def slow(*arguments):
+    built.append(time.sleep(1))
+    return plan(*arguments)
+compiler.plan_program = slow
+print([float(result(scaling())), len(built)])
+"""
+
+
+def test_processes_that_want_one_model_compile_it_once(cache_dir):
+    with ThreadPoolExecutor(3) as pool:
+        assert sorted(pool.map(run_script, [BUILDER] * 3)) == [[2, 0], [2, 0], [2, 1]]
+    assert len(list(cache_dir.iterdir())) == 1
+
+
+def test_what_killed_writers_left_goes_and_nothing_else(cache_dir):
+    cache_dir.mkdir()
+    old, fresh = (cache_dir / f".{digit * 32}.partial" for digit in "01")
+    foreign = cache_dir / "mine.kw"
+    for path in (old, fresh, foreign):
+        path.touch()
+    for path in (old, foreign):
+        os.utime(path, (0, 0))
+    assert result(scaling()) == 2
+    assert [path.exists() for path in (old, fresh, foreign)] == [False, True, True]
+
+
+@pytest.mark.parametrize("limit", ["-1", "nan", "2 GB"])
+def test_a_limit_that_is_no_size(monkeypatch, limit):
+    monkeypatch.setenv("KERNWEAVE_CACHE_GB", limit)
+    with pytest.raises(kernweave.KernweaveError, match="KERNWEAVE_CACHE_GB"):
+        result(scaling())
 
 
 def test_old_entries_make_room(builds, cache_dir, monkeypatch):

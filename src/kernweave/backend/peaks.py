@@ -13,7 +13,7 @@ import numpy as np
 from kernweave.backend.codegen import compile_functions
 from kernweave.kernels.loop import F32, I64, POINTER, Function, Value
 from kernweave.kernels.math import fma
-from kernweave.runtime.native import link
+from kernweave.runtime.native import Code
 from kernweave.target import resolve_target
 
 _CHAINS = 12
@@ -50,7 +50,7 @@ def measure_peaks(threads: int) -> tuple[float, float]:
     """FLOP/s and bytes read per second: the best of several short runs on `threads` threads."""
     target = resolve_target("cpu")
     functions = [_multiply_loop(target.lanes), _read_loop(target.lanes)]
-    library = link(compile_functions(functions, target), [f.name for f in functions])
+    library = Code(compile_functions(functions, target), [f.name for f in functions])
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
     multiply, read = (signature(library[f.name]) for f in functions)
     share = _FLOATS // threads

@@ -14,6 +14,7 @@ import typer
 from kernweave.cli import options
 from kernweave.runtime.threads import thread_count
 from kernweave.tables.table import editing
+from kernweave.target import resolve_target
 from kernweave.tools.destination import check_destination
 from kernweave.tools.display import counted, duration, progress_bar, table, to_json
 from kernweave.tools.race import Estimate
@@ -101,6 +102,7 @@ def tune(
     from kernweave.tuner.workbench import Workbench
 
     narrow = Precision.of(precision, keep_float)
+    resolve_target(target)  # a schedule is for one target, so this refuses a list
     machine, threads = runnable_target(target), thread_count(threads)
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
     workload = options.completed(workload, weights, random_weights, parameters, precision)

@@ -19,7 +19,7 @@ from kernweave.artifact.abi import Call, Frame
 from kernweave.artifact.container import Artifact, atomic_write
 from kernweave.errors import ArtifactError, InputError
 from kernweave.runtime.interrupts import interruptible
-from kernweave.runtime.native import Memory, link
+from kernweave.runtime.native import Code, Memory
 from kernweave.runtime.recycling import LARGE_OUTPUT, Recycler
 from kernweave.runtime.threads import shared_pool, thread_count
 from kernweave.signature import Signature, TensorSpec
@@ -80,7 +80,7 @@ class Model:
         objects, split = artifact.own_objects, artifact.manifest["pool_objects"]
         try:
             self._pool = shared_pool(objects[:split])
-            self._code = link(objects[split:], [abi.RUN, abi.WORKSPACE])
+            self._code = Code(objects[split:], [abi.RUN, abi.WORKSPACE])
         except RuntimeError as error:
             raise ArtifactError(f"{artifact.label}: cannot link its code here: {error}") from None
         self._run, self._measure = _ENTRY(self._code[abi.RUN]), _ENTRY(self._code[abi.WORKSPACE])

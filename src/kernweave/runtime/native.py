@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import mmap
 import os
+import weakref
 from collections.abc import Sequence
-from functools import cache
 
 import llvmlite.binding as llvm
 
 from kernweave.system import advise_huge_pages
 
 _HUGE_PAGE = 2 << 20
-_library_numbers = itertools.count()
 
 # llvmlite makes every call under one lock, which a child must not inherit from another thread.
 _llvm_lock = llvm.ffi.lib._lock._lock
@@ -23,21 +21,30 @@ os.register_at_fork(
 )
 
 
-@cache
-def _linker() -> llvm.LLJIT:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+def _unlink(library: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
+    library.close()
+    linker.close()
 
 
-def link(objects: Sequence[bytes], exports: Sequence[str]) -> llvm.ResourceTracker:
-    """Indexing the result gives an export's address. The code is freed with the result."""
-    builder = llvm.JITLibraryBuilder().add_current_process()
-    for code in objects:
-        builder.add_object_img(code)
-    for name in exports:
-        builder.export_symbol(name)
-    return builder.link(_linker(), f"kernweave{next(_library_numbers)}")
+class Code:
+    """Linked objects, which are freed with this. Indexing gives an export's address."""
+
+    def __init__(self, objects: Sequence[bytes], exports: Sequence[str]) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
+        for name in exports:
+            builder.export_symbol(name)
+        # A linker of its own, since one never forgets a library that it has linked.
+        linker = llvm.create_lljit_compiler(use_jit_link=True)
+        self._library = builder.link(linker, "kernweave")
+        # The order matters, and the collector would choose its own.
+        weakref.finalize(self, _unlink, self._library, linker).atexit = False
+
+    def __getitem__(self, export: str) -> int:
+        return int(self._library[export])
 
 
 class Memory:

@@ -12,7 +12,7 @@ from kernweave import system
 from kernweave.artifact import abi
 from kernweave.artifact.abi import Pool, Worker
 from kernweave.errors import KernweaveError
-from kernweave.runtime.native import Memory, link
+from kernweave.runtime.native import Code, Memory
 
 
 def thread_count(requested: int | None) -> int:
@@ -25,7 +25,7 @@ def thread_count(requested: int | None) -> int:
 
 class ThreadPool:
     def __init__(self, objects: Sequence[bytes]) -> None:
-        self._code = link(objects, [abi.LAUNCH, abi.WORKER])
+        self._code = Code(objects, [abi.LAUNCH, abi.WORKER])
         self.launch: int = self._code[abi.LAUNCH]
         self._state = Memory(8 * (Pool.WORKERS + abi.MAX_THREADS * abi.WORKER_WORDS))
         self.address, self.threads, self._lock = self._state.address, 1, threading.Lock()
