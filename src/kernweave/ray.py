@@ -1,0 +1,95 @@
+"""Batch inference over a Ray Data set."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kernweave.errors import InputError, UnsupportedError, whole_number
+from kernweave.runtime.loading import unpickle
+from kernweave.runtime.model import Model
+
+try:
+    import ray
+    import ray.data
+except ModuleNotFoundError as missing:
+    raise ModuleNotFoundError(f"{missing}; run `pip install 'kernweave[ray]'`") from None
+
+__all__ = ["map_batches"]
+
+
+class _Predictor:
+    """Ray makes one in each worker, and another if that worker dies."""
+
+    def __init__(self, stored: list[Any], threads: int) -> None:
+        self._model = unpickle(ray.get(stored[0]), threads)
+        self._names = [spec.name for spec in self._model.inputs]
+        self._takes_one_row = any(spec.shape[0] == 1 for spec in self._model.inputs)
+
+    def _run(self, feeds: Mapping[str, np.ndarray], rows: int) -> dict[str, np.ndarray]:
+        outputs = self._model.run(feeds)
+        for name, array in outputs.items():
+            if not isinstance(array, np.ndarray) or array.shape[:1] != (rows,):
+                raise InputError(f"output {name!r} does not have one row for each of {rows} given")
+        return outputs
+
+    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, Any]:
+        if absent := [name for name in self._names if name not in batch]:
+            raise InputError(f"input {absent[0]!r} is not among the columns {list(batch)}")
+        columns = {name: batch[name] for name in self._names}
+        count = len(batch[self._names[0]])
+        if not self._takes_one_row and all(x.dtype != object for x in columns.values()):
+            return batch | self._run(columns, count)
+        # Padding would change results, so only rows of equal shapes go together.
+        groups = defaultdict(list)
+        for row in range(count):
+            shapes = tuple(np.shape(column[row]) for column in columns.values())
+            groups[row if self._takes_one_row else shapes].append(row)
+        results: dict[str, list[Any]] = {x.name: [None] * count for x in self._model.outputs}
+        for rows in groups.values():
+            feeds = {name: np.stack([x[row] for row in rows]) for name, x in columns.items()}
+            for name, array in self._run(feeds, len(rows)).items():
+                for row, value in zip(rows, array, strict=True):
+                    results[name][row] = value
+        return batch | results
+
+
+def map_batches(
+    dataset: Any,
+    model: Model,
+    *,
+    workers: int | None = None,
+    threads: int = 1,
+    batch_size: int = 32,
+    **options: Any,
+) -> Any:
+    """The data set with a column for each of the model's outputs. Inputs are the columns so named.
+
+    Each of the `workers` loads the model once, and reserves as many CPUs as it has `threads`. By
+    default Ray adds workers as it sees fit. Other options go to `Dataset.map_batches`.
+    """
+    if not isinstance(model, Model):
+        raise InputError(f"the model comes from kernweave.compile or load; {model!r} does not")
+    if model.updated or not model.inputs:
+        raise UnsupportedError("a data set needs a model that has inputs, and updates none")
+    for spec in model.inputs:
+        if not spec.shape or (isinstance(spec.shape[0], int) and spec.shape[0] != 1):
+            raise UnsupportedError(
+                f"input {spec.name!r} has the shape {list(spec.shape)}; its first axis has to "
+                "count rows, and be open or 1"
+            )
+    size = None if workers is None else whole_number("workers", workers, 1)
+    threads = whole_number("threads", threads, 1)
+    # Sent once to each machine. The list keeps Ray from replacing the reference by its value.
+    stored = [ray.put(np.frombuffer(model._artifact.mapping, np.uint8))]
+    defaults = {"compute": ray.data.ActorPoolStrategy(size=size), "num_cpus": threads}
+    return dataset.map_batches(
+        _Predictor,
+        fn_constructor_args=(stored, threads),
+        batch_size=whole_number("batch_size", batch_size, 1),
+        batch_format="numpy",
+        **defaults | options,
+    )

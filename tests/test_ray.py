@@ -1,0 +1,111 @@
+"""Batch inference on a real Ray instance, which stays on loopback and reports nothing."""
+
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import layers
+import numpy as np
+import onnxruntime
+import pytest
+from nets import Net
+from processes import call_isolated
+
+import kernweave
+
+ROWS, WORKERS = 1200, 2
+
+
+def source(batch="b"):
+    net = Net()
+    rows = net.Gather(net.weight(50, 16), net.input([batch, "s"], "int64", "ids"))
+    return net.model(net.ReduceMean(layers.dense(net, rows, 16, 8), [1], keepdims=0))
+
+
+def ids_of(row):
+    return (np.arange(3 + row % 4 if row >= ROWS // 2 else 5) * 7 + row) % 50
+
+
+def inference_with_a_killed_worker(folder):
+    import ray
+
+    from kernweave import ray as batches
+
+    class Watched(batches._Predictor):
+        """Notes each load. The first worker to reach its fifth batch dies in the middle of it."""
+
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.batches = 0
+            os.close(tempfile.mkstemp(prefix=f"load-{os.getpid()}-", dir=folder)[0])
+
+        def __call__(self, batch):
+            self.batches += 1
+            if self.batches == 5 and not os.path.exists(f"{folder}/killed"):
+                Path(folder, "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().__call__(batch)
+
+    batches._Predictor = Watched
+    ray.init("local", num_cpus=WORKERS + 1, include_dashboard=False, object_store_memory=100 << 20)
+    try:
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+        items = [{"row": row, "ids": ids_of(row)} for row in range(ROWS)]
+        dataset = ray.data.from_items(items, override_num_blocks=12)
+        mapped = batches.map_batches(dataset, kernweave.compile(source()), workers=WORKERS)
+        name = source().graph.output[0].name
+        return [[int(x["row"]), np.asarray(x[name]).tolist()] for x in mapped.take_all()]
+    finally:
+        ray.shutdown()
+
+
+def test_no_row_is_lost_with_a_worker(tmp_path):
+    pytest.importorskip("ray")
+    # Without this file, Ray asks the clouds' metadata servers where it is, even with reports off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    with tempfile.TemporaryDirectory() as short:  # sockets' paths have a low limit
+        environment = os.environ | {
+            "HOME": str(tmp_path),
+            "RAY_TMPDIR": short,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, on any system
+            "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+        }
+        found = call_isolated(inference_with_a_killed_worker, str(tmp_path), env=environment)
+    assert (tmp_path / "killed").exists()
+    assert sorted(row for row, _ in found) == list(range(ROWS))
+    oracle = onnxruntime.InferenceSession(source().SerializeToString())
+    for row, values in found:
+        (expected,) = oracle.run(None, {"ids": ids_of(row)[None]})
+        np.testing.assert_allclose(values, expected[0], atol=1e-5)
+    loaders = [path.name.split("-")[1] for path in tmp_path.glob("load-*")]
+    assert WORKERS <= len(loaders) == len(set(loaders)) <= WORKERS + 2
+
+
+@pytest.fixture
+def predictor(monkeypatch):
+    """What a worker holds, without a cluster around it."""
+    batches = pytest.importorskip("kernweave.ray")
+    monkeypatch.setattr(batches.ray, "get", lambda stored: stored)
+    return lambda model: batches._Predictor([model.__reduce__()[1][0]], 1)
+
+
+def test_a_model_fixed_to_one_row_takes_them_one_by_one(predictor):
+    ids = np.arange(12).reshape(4, 3)
+    ((name, expected),) = kernweave.compile(source())(ids=ids).items()
+    found = predictor(kernweave.compile(source(1)))({"ids": ids})
+    np.testing.assert_allclose(found[name], expected, atol=1e-6)
+
+
+def test_columns_and_models_that_do_not_fit(predictor):
+    from kernweave.ray import map_batches
+
+    with pytest.raises(kernweave.KernweaveError, match=r"'ids' is not among the columns \['x'\]"):
+        predictor(kernweave.compile(source()))({"x": np.zeros(3)})
+    with pytest.raises(kernweave.KernweaveError, match=r"'ids' has the shape \[4, 's'\]"):
+        map_batches(None, kernweave.compile(source(4)))
+    net = Net()
+    total = kernweave.compile(net.model(net.ReduceSum(net.input(["b"]))))
+    with pytest.raises(kernweave.KernweaveError, match="one row for each of 3"):
+        predictor(total)({"x0": np.zeros(3, np.float32)})
