@@ -75,7 +75,8 @@ def _mutate_tensor(rng: Random, tensor: onnx.TensorProto) -> None:
 def _attributes_of(op_type: str) -> list[tuple[str, int]]:
     if not onnx.defs.has(op_type):
         return []
-    return [(name, x.type.value) for name, x in onnx.defs.get_schema(op_type).attributes.items()]
+    attributes: dict[str, Any] = onnx.defs.get_schema(op_type).attributes
+    return [(name, int(x.type)) for name, x in attributes.items()]
 
 
 def _add_attribute(rng: Random, node: onnx.NodeProto) -> None:

@@ -15,7 +15,7 @@ from kernweave.ir.ops import OPS, VIEWS, IndexOutOfRange
 from kernweave.symbolic import Dim, at_least, is_nonnegative, maximum, minimum, terms_of
 
 LIMIT = 64  # elements; a longer tensor is data, not a shape
-_HIGHEST_DEGREE, _LONGEST_TEXT = 32, 1 << 14
+_HIGHEST_DEGREE, _LONGEST_TEXT = 32, 1 << 17
 
 
 class _NotASize(Exception):

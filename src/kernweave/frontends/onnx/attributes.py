@@ -24,7 +24,7 @@ def _kinds_by_name() -> dict[str, set[int]]:
     kinds: dict[str, set[int]] = defaultdict(set, qkv_hidden_sizes={AttributeProto.INTS})
     for schema in onnx.defs.get_all_schemas_with_history():
         for name, attribute in schema.attributes.items() if schema.domain != "ai.onnx.ml" else ():
-            kinds[name].add(attribute.type.value)
+            kinds[name].add(int(attribute.type))  # type: ignore[call-overload]
     return dict(kinds)
 
 

@@ -12,7 +12,7 @@ from kernweave.frontends.terms import Term
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
 from kernweave.ir.size_folding import known_sizes
-from kernweave.limits import MOST_PARTS, check_limit
+from kernweave.limits import MOST_AXES, MOST_PARTS, check_limit
 from kernweave.signature import LARGEST_SIZE
 from kernweave.symbolic import (
     Dim,
@@ -108,6 +108,8 @@ def _resolved(b: Builder, x: Node, shape: Node, count: int, copies: bool) -> lis
 
 def _reshape(s: Site) -> Node:
     b, x, copies = s.b, s[0], not s.attr("allowzero", 0)
+    if isinstance(s[1].size, int):
+        check_limit(s[1].size, MOST_AXES, "its shape has {} axes")
     entries = _plain_entries(s[1]) if isinstance(s[1].size, int) else [*s.sizes(1)]
     if copies:
         entries = [x.shape[axis] if size == 0 else size for axis, size in enumerate(entries)]

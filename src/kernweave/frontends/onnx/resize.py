@@ -23,11 +23,12 @@ _FINEST_EXACT = 1 << 10
 
 def _elements(b: Builder, vector: Node) -> list[Node]:
     """As scalars. Those that were constants before they were joined still are."""
+    if isinstance(vector.size, int):
+        check_limit(vector.size, 2 * MOST_AXES, "it lists {} scales or bounds")
     if vector.op == "concat" and vector.rank == 1:
         return [x for part in vector.inputs for x in _elements(b, part)]
     if vector.rank != 1 or not isinstance(vector.size, int):
         raise UnsupportedError(f"{vector} where a vector of fixed length belongs")
-    check_limit(vector.size, 2 * MOST_AXES, "it lists {} scales or bounds")
     return [b.reshape(b.narrow(vector, 0, i, 1), ()) for i in range(vector.size)]
 
 
