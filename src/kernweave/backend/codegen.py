@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 
 import llvmlite.binding as llvm
 
-from kernweave.backend.llvm_text import SELF, module_text
+from kernweave.backend.llvm_text import SELF, feature_list, module_text
 from kernweave.backend.ptx_text import kernel_text
 from kernweave.kernels.gpu.function import GridFunction
 from kernweave.kernels.loop import Function
@@ -32,16 +32,16 @@ def _machine(target: Target) -> llvm.TargetMachine:
     triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu="x86-64" if target.architecture == "x86_64" else "generic",
-        features=",".join(f"+{feature}" for feature in target.features),
+        features=feature_list(target),
         opt=2,
         reloc="pic",
         codemodel="small",
     )
 
 
-def _optimised(text: str, target: Target) -> llvm.ModuleRef:
+def _optimised(text: str, target: Target, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
     machine = _machine(target)
-    module = llvm.parse_assembly(text, llvm.create_context())
+    module = llvm.parse_assembly(text, context or llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # Vectors and unrolling are the generators' decisions.
@@ -130,6 +130,40 @@ def compile_functions(
     roots: list[Function], target: Target, report: Callable[[int, int], None] | None = None
 ) -> list[bytes]:
     return _modules(roots, target).compile(report)
+
+
+def joined_object(
+    parts: Sequence[tuple[list[Function], Target]],
+    exports: Mapping[Function, str],
+    local_prefix: str,
+    report: Callable[[int, int], None],
+) -> bytes:
+    """One object for targets of one architecture. Only the exports are global, under new names.
+
+    Each function is optimised alone, as for a load into this process, and so gets the same code.
+    """
+    texts = {
+        symbol: (text, target)
+        for roots, target in parts
+        for symbol, text in _modules(roots, target).texts.items()
+    }
+    context, machine = llvm.create_context(), _machine(parts[0][1])
+    whole = llvm.parse_assembly("", context)
+    whole.triple, whole.data_layout = machine.triple, str(machine.target_data)
+    for done, (text, target) in enumerate(texts.values()):
+        report(done, len(texts))
+        whole.link_in(_optimised(text, target, context))
+    public = {function.name: name for function, name in exports.items()}
+    defined = {symbol: whole.get_function(symbol) for symbol in texts}
+    for symbol, function in defined.items():
+        function.name = f"{local_prefix}.{symbol}"  # no C name has a dot, so none is now taken
+        if symbol not in public:
+            function.linkage = "internal"
+    for symbol, name in public.items():
+        defined[symbol].name = name
+    code: bytes = machine.emit_object(whole)
+    report(len(texts), len(texts))
+    return code
 
 
 def assembly(roots: list[Function], target: Target) -> str:

@@ -107,12 +107,25 @@ class Printer:
     def _local(self, item: Instruction) -> str:
         return f"alloca {type_text(item.detail[0])}, i64 {item.detail[1]}"
 
+    def _string(self, text: str) -> str:
+        """Every byte is escaped, since a text may come from a model."""
+        data, symbol = text.encode(errors="backslashreplace") + b"\0", f"@{self.label()}"
+        escaped = "".join(f"\\{byte:02X}" for byte in data)
+        definition = f'{symbol} = private unnamed_addr constant [{len(data)} x i8] c"{escaped}"'
+        self.declarations[definition] = None
+        return symbol
+
+    def _text(self, item: Instruction) -> str:
+        return f"getelementptr i8, ptr {self._string(item.detail)}, i64 0"
+
     def _table(self, item: Instruction) -> str:
         entries = []
         for entry in item.detail:
             if isinstance(entry, Function):
                 self.extern(self.symbol_of(entry), entry.returns, *map(typed, entry.parameters))
                 entry = f"ptrtoint (ptr @{self.symbol_of(entry)} to i64)"
+            elif isinstance(entry, str):
+                entry = f"ptrtoint (ptr {self._string(entry)} to i64)"
             entries.append(f"i64 {int(entry) if isinstance(entry, int) else entry}")
         label = self.label()
         self.declarations[
@@ -210,6 +223,19 @@ class Printer:
             return self.extern("llvm.x86.sse2.pause", None)
         return self.extern("llvm.aarch64.isb", None, "i32 15")
 
+    def _cpuid(self, item: Instruction) -> str:
+        """x86 only. The detail is a leaf, a subleaf, and which of eax to edx is wanted."""
+        leaf, subleaf, register = item.detail
+        four, constraints = "{i32, i32, i32, i32}", "={ax},={bx},={cx},={dx},{ax},{cx}"
+        answer = self.temporary(
+            f'call {four} asm "cpuid", "{constraints}"(i32 {leaf}, i32 {subleaf})'
+        )
+        return f"extractvalue {four} {answer}, {register}"
+
+    def _saved_registers(self, item: Instruction) -> str:
+        """x86 only: XCR0, the kinds of register that the system keeps. It traps without OSXSAVE."""
+        return 'call i32 asm sideeffect "xgetbv", "={ax},{cx},~{dx}"(i32 0)'
+
     def _flush_denormals(self, item: Instruction) -> None:
         """Until the function returns. Only x86 processors slow down on denormals."""
         if self.x86:
@@ -268,6 +294,10 @@ class Printer:
         return "\n".join([*self.on_return, returned, f"{self.label()}:"])
 
 
+def feature_list(target: Target) -> str:
+    return ",".join(f"+{feature}" for feature in target.features)
+
+
 def module_text(function: Function, target: Target, symbol_of: Callable[[Function], str]) -> str:
     printer = Printer(target, symbol_of)
     printer.block(function.entry)
@@ -275,8 +305,10 @@ def module_text(function: Function, target: Target, symbol_of: Callable[[Functio
     ending = [*printer.on_return, "ret void"] if function.returns is None else ["unreachable"]
     parameters = ", ".join(map(typed, function.parameters))
     bits = 32 * target.lanes
+    # Each function names its own features, so that one object can hold code for several targets.
     attributes = (
         f'nounwind "no-builtins" "tune-cpu"="{target.tuning}" '
+        f'"target-features"="{feature_list(target)}" '
         f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
     )
     header = f"define {type_text(function.returns)} {SELF}({parameters}) {attributes} {{"

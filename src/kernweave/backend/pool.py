@@ -15,7 +15,7 @@ import time
 
 from kernweave.artifact import abi
 from kernweave.artifact.abi import Frame, Job, Pool, Trace, Worker
-from kernweave.kernels.loop import I32, I64, POINTER, U8, Function, Operand, Value
+from kernweave.kernels.loop import I32, I64, POINTER, U8, Function, Value
 
 _FIELD_BITS = 24
 _FIELD = (1 << _FIELD_BITS) - 1
@@ -23,18 +23,14 @@ _SPINS_BEFORE_YIELD = 256
 _IDLE_NANOSECONDS = 300_000  # spent spinning after a job, before going to sleep
 
 
-def _get(record: Value, word: Operand) -> Value:
-    return record.function.load(record.at(word, I64), I64)
-
-
-def _worker(pool: Value, number: Value) -> Value:
+def worker_record(pool: Value, number: Value) -> Value:
     return pool.at(number * abi.WORKER_WORDS + Pool.WORKERS, I64)
 
 
 def _now(f: Function) -> Value:
     stamp = f.local(I64, 2)
     f.call("clock_gettime", f.value(time.CLOCK_MONOTONIC, I32), stamp, returns=I32)
-    return _get(stamp, 0) * 1_000_000_000 + _get(stamp, 1)
+    return stamp.word(0) * 1_000_000_000 + stamp.word(1)
 
 
 def _spin(f: Function, address: Value, until: Value, equal: bool) -> Value:
@@ -50,22 +46,38 @@ def _spin(f: Function, address: Value, until: Value, equal: bool) -> Value:
     return over.get()
 
 
+def _advance(worker: Value, epochs: int) -> None:
+    """Change the word that a worker watches, and wake it if it sleeps."""
+    f = worker.function
+    f.atomic("add", worker.at(Worker.EPOCH, I64), epochs)
+    with f.when(f.atomic("load", worker.at(Worker.ASLEEP, I64)).ne(0)):
+        f.call("pthread_mutex_lock", worker.at(Worker.MUTEX, I64), returns=I32)
+        f.atomic("swap", worker.at(Worker.ASLEEP, I64), 0)
+        f.call("pthread_mutex_unlock", worker.at(Worker.MUTEX, I64), returns=I32)
+        f.call("pthread_cond_signal", worker.at(Worker.CONDITION, I64), returns=I32)
+
+
+def dismiss(worker: Value) -> None:
+    """Have a worker's thread end, which it does on seeing a negative epoch."""
+    _advance(worker, -(1 << 63))
+
+
 def _run_tasks() -> Function:
     f = Function("run_tasks", [POINTER, I64, I64, I64])
     job, worker, first, end = f.parameters
-    scratch = _get(job, Job.SCRATCH).to(POINTER).at(worker * _get(job, Job.SCRATCH_STRIDE), U8)
+    scratch = job.word(Job.SCRATCH).to(POINTER).at(worker * job.word(Job.SCRATCH_STRIDE), U8)
     kernel, frame, arguments, trace = (
-        _get(job, word).to(POINTER) for word in (Job.KERNEL, Job.FRAME, Job.ARGUMENTS, Job.TRACE)
+        job.word(word).to(POINTER) for word in (Job.KERNEL, Job.FRAME, Job.ARGUMENTS, Job.TRACE)
     )
-    with f.loop(first, f.min(end, _get(job, Job.TASKS))) as task:
+    with f.loop(first, f.min(end, job.word(Job.TASKS))) as task:
         with f.when(trace.to(I64).eq(0)):
             f.call(kernel, frame, arguments, scratch, task)
         with f.otherwise():
             start = _now(f)
             f.call(kernel, frame, arguments, scratch, task)
-            span = (_get(job, Job.STEP), worker, task, start, _now(f))
+            span = (job.word(Job.STEP), worker, task, start, _now(f))
             number = f.atomic("add", trace.at(Trace.COUNT, I64), 1)
-            with f.when(number < _get(trace, Trace.CAPACITY)):
+            with f.when(number < trace.word(Trace.CAPACITY)):
                 for word, value in enumerate(span):
                     f.store(trace.at(number * abi.SPAN_WORDS + Trace.SPANS + word, I64), value)
     return f
@@ -76,19 +88,19 @@ def _work(run_tasks: Function) -> Function:
     f = Function("work", [POINTER, I64])
     pool, me = f.parameters
     finished, tried = f.variable(0), f.variable(0)
-    workers = f.atomic("load", _worker(pool, me).at(Worker.RANGE, I64)) >> 2 * _FIELD_BITS
+    workers = f.atomic("load", worker_record(pool, me).at(Worker.RANGE, I64)) >> 2 * _FIELD_BITS
     with f.forever():
         f.leave_if(tried.get() >= workers)
-        address = _worker(pool, (me + tried.get()) % workers).at(Worker.RANGE, I64)
+        address = worker_record(pool, (me + tried.get()) % workers).at(Worker.RANGE, I64)
         word, own = f.atomic("load", address), tried.get().eq(0)
         first, end = (word >> _FIELD_BITS) & _FIELD, word & _FIELD
         with f.when((first < end) & (me < (word >> 2 * _FIELD_BITS))):
             rest = f.select(own, word + (1 << _FIELD_BITS), word - 1)
             with f.when(f.atomic("compare_swap", address, word, rest).eq(word)):
-                grain, unit = _get(pool, Pool.GRAIN), f.select(own, first, end - 1)
+                grain, unit = pool.word(Pool.GRAIN), f.select(own, first, end - 1)
                 f.call(
                     run_tasks,
-                    _get(pool, Pool.JOB).to(POINTER),
+                    pool.word(Pool.JOB).to(POINTER),
                     me,
                     unit * grain,
                     (unit + 1) * grain,
@@ -104,8 +116,8 @@ def _work(run_tasks: Function) -> Function:
 def _launch(run_tasks: Function, work: Function) -> Function:
     f = Function(abi.LAUNCH, [POINTER, POINTER])
     pool, job = f.parameters
-    tasks = _get(job, Job.TASKS)
-    workers = f.min(tasks, _get(_get(job, Job.FRAME).to(POINTER), Frame.THREADS))
+    tasks = job.word(Job.TASKS)
+    workers = f.min(tasks, job.word(Job.FRAME).to(POINTER).word(Frame.THREADS))
     alone = f.variable(workers <= 1)
     with f.when(~alone.get()):
         # While another thread's call holds the pool, this one does its own work.
@@ -121,15 +133,9 @@ def _launch(run_tasks: Function, work: Function) -> Function:
     with f.loop(0, workers) as number:
         first, end = ((units * (number + i) + workers - 1) / workers for i in (0, 1))
         word = (workers << 2 * _FIELD_BITS) | (first << _FIELD_BITS) | end
-        f.atomic("swap", _worker(pool, number).at(Worker.RANGE, I64), word)
+        f.atomic("swap", worker_record(pool, number).at(Worker.RANGE, I64), word)
     with f.loop(1, workers) as number:
-        worker = _worker(pool, number)
-        f.atomic("add", worker.at(Worker.EPOCH, I64), 1)
-        with f.when(f.atomic("load", worker.at(Worker.ASLEEP, I64)).ne(0)):
-            f.call("pthread_mutex_lock", worker.at(Worker.MUTEX, I64), returns=I32)
-            f.atomic("swap", worker.at(Worker.ASLEEP, I64), 0)
-            f.call("pthread_mutex_unlock", worker.at(Worker.MUTEX, I64), returns=I32)
-            f.call("pthread_cond_signal", worker.at(Worker.CONDITION, I64), returns=I32)
+        _advance(worker_record(pool, number), 1)
     f.call(work, pool, 0)
     with f.forever():
         f.leave_if(_spin(f, pool.at(Pool.DONE, I64), units, equal=True))
@@ -140,13 +146,15 @@ def _launch(run_tasks: Function, work: Function) -> Function:
 def _worker_loop(work: Function) -> Function:
     f = Function(abi.WORKER, [POINTER], POINTER)
     (me,) = f.parameters
-    number = _get(me, Worker.NUMBER)
+    number = me.word(Worker.NUMBER)
     pool = me.at(0 - (number * abi.WORKER_WORDS + Pool.WORKERS), I64)
     epoch, asleep, mutex = (
         me.at(word, I64) for word in (Worker.EPOCH, Worker.ASLEEP, Worker.MUTEX)
     )
     with f.forever():
         seen = f.atomic("load", epoch)
+        with f.when(seen < 0):
+            f.give(0)
         f.call(work, pool, number)
         deadline = _now(f) + _IDLE_NANOSECONDS
         with f.forever():

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
@@ -12,22 +13,47 @@ from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
 from kernweave.errors import UnsupportedError
 from kernweave.frontends.dispatch.metadata import read_metadata
+from kernweave.target import resolve_target
 from kernweave.tools.destination import check_destination
-from kernweave.tools.display import progress_bar, to_json
+from kernweave.tools.display import duration, progress_bar, to_json
+from kernweave.tools.workload import Workload
+
+Report: TypeAlias = tuple[dict[str, Any], str]  # as JSON, and as a line of text
 
 
 class Format(enum.StrEnum):
+    C = "c"
     DISPATCH = "dispatch"
 
 
 def export(
     model: options.SourceArgument,
     format: Annotated[Format, typer.Option(help="What to write.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The graph's JSON file.")],
-    shapes: options.FixedShapes = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The object file, or the graph's JSON file.")
+    ],
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--shape", metavar="NAME=Nx128", help="A number fixes a size; for C, a name opens it."
+        ),
+    ] = None,
     precision: Annotated[
         str | None,
-        typer.Option(metavar="FORMAT", help="Of the weights: f32, f16, bf16 or bfp16."),
+        typer.Option(
+            metavar="FORMAT", help="f32, f16, bf16 or bfp16; for C also fp8, int8 or int4."
+        ),
+    ] = None,
+    keep_float: options.KeepFloat = None,
+    target: options.Target = "cpu",
+    tuning: options.TuningTable = None,
+    threads: Annotated[
+        int | None,
+        typer.Option(min=1, help="Picks among a table's entries; an object runs on any."),
+    ] = None,
+    prefix: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Begins each name in C; by default, the output's name."),
     ] = None,
     weights: options.Weights = None,
     random_weights: options.RandomWeights = False,
@@ -37,35 +63,112 @@ def export(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a model as a DynamicDispatch graph. Kernweave loads it back; AMD's NPU does not."""
-    from kernweave.export.dispatch import export_dispatch, export_graph
-
+    """Write a model for a C program to link, or as a DynamicDispatch graph."""
+    for option, is_given, its_format in (
+        ("--keep-float", bool(keep_float), Format.C),
+        ("--target", target != "cpu", Format.C),
+        ("--table", tuning is not None, Format.C),
+        ("--threads", threads is not None, Format.C),
+        ("--prefix", prefix is not None, Format.C),
+        ("--no-constants", no_constants, Format.DISPATCH),
+    ):
+        if is_given and format != its_format:
+            raise typer.BadParameter(f"it needs --format {its_format}", param_hint=option)
     workload = options.workload_of(model, shapes, fixed=True)
+    if format == Format.C and (workload.path / "config.json").is_file():
+        raise _language_model(model)
     workload = options.completed(workload, weights, random_weights, parameters, precision)
     workload.need_source_model("export")
-    for source in (model, weights or model):
-        check_destination(output, source)
-    data = None
-    if no_constants:
-        metadata = read_metadata(workload.source)
-        if not metadata or shapes or precision or weights or random_weights or parameters:
-            raise UnsupportedError(
-                "--no-constants takes a DynamicDispatch file, and no other option"
-            )
-        with atomic_write(output) as file:
-            file.write(metadata.to_bytes())
-    else:
-        with progress_bar() as progress:
-            if dispatch := workload.model_file.dispatch:
-                data = export_dispatch(dispatch, output, precision, progress)
-            else:
-                graph = workload.fixed_graph("an export")
-                data = export_graph(graph, model, output, precision, progress)
-    if as_json:
-        size = data.stat().st_size if data else 0
-        report = {"graph": str(output), "constants": data and str(data), "constant_bytes": size}
-        print(to_json({"format": format, **report}))
-    else:
-        print(
-            f"wrote {output}" + (f" and {data}; AMD's NPU runtime cannot load them" if data else "")
+    if format == Format.C:
+        fields, line = _to_c(
+            workload, output, prefix, target, precision, keep_float, tuning, threads
         )
+    else:
+        for source in (model, weights or model):
+            check_destination(output, source)
+        if no_constants:
+            has_options = bool(shapes or precision or weights or random_weights or parameters)
+            _copy_graph(workload, output, has_options)
+        data = None if no_constants else _to_dispatch(workload, model, output, precision)
+        fields, line = _dispatch_report(output, data)
+    print(to_json({"format": format, **fields}) if as_json else line)
+
+
+def _language_model(label: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"cannot export {label} to C: it is a language model, whose caches and sampling are run "
+        "from Python; use `kernweave generate` or `Decoder`"
+    )
+
+
+def _to_c(
+    workload: Workload,
+    output: Path,
+    prefix: str | None,
+    target: str,
+    precision: str | None,
+    keep_float: list[str] | None,
+    table: Path | None,
+    threads: int | None,
+) -> Report:
+    from kernweave.compiler import Compilation
+    from kernweave.export.c.files import (
+        Files,
+        check_target,
+        chosen_prefix,
+        plan_export,
+        write_export,
+    )
+    from kernweave.passes.precision import Precision
+
+    start, files = time.perf_counter(), Files.named(output)
+    prefix, narrow = chosen_prefix(prefix, files), Precision.of(precision, keep_float)
+    check_target(resolve_target(target))
+    model, label = workload.model_file, workload.source.label
+    if model.decoder:
+        raise _language_model(label)
+    # A model's external data may well be called NAME.weights.
+    sources = [x for x in (*model.contents(), table) if isinstance(x, Path)]
+    for path in files:
+        for source in (workload.path, *sources):
+            check_destination(path, str(source))
+    with progress_bar() as progress:
+        shapes = workload.compile_shapes()
+        compilation = Compilation(model, shapes, threads, target, progress, table, narrow)
+        program = plan_export(compilation, label)
+        write_export(program, files, prefix, compilation.progress)
+    options.print_table_notes(program.table_notes)
+    seconds, size = time.perf_counter() - start, sum(path.stat().st_size for path in files)
+    fields: dict[str, Any] = {kind: str(path) for kind, path in files._asdict().items()}
+    fields |= {"prefix": prefix, "target": program.target.name, "bytes": size, "seconds": seconds}
+    return fields, (
+        f"wrote {files.object}, {files.header} and {files.weights} for {program.target.name}: "
+        f"{size / 1e6:.2f} MB in {duration(seconds)}"
+    )
+
+
+def _copy_graph(workload: Workload, output: Path, has_options: bool) -> None:
+    metadata = read_metadata(workload.source)
+    if not metadata or has_options:
+        raise UnsupportedError("--no-constants takes a DynamicDispatch file, and no other option")
+    with atomic_write(output) as file:
+        file.write(metadata.to_bytes())
+
+
+def _to_dispatch(
+    workload: Workload, model: str, output: Path, precision: str | None
+) -> Path | None:
+    """Returns the file of constants."""
+    from kernweave.export.dispatch import export_dispatch, export_graph
+
+    with progress_bar() as progress:
+        if dispatch := workload.model_file.dispatch:
+            return export_dispatch(dispatch, output, precision, progress)
+        return export_graph(workload.fixed_graph("an export"), model, output, precision, progress)
+
+
+def _dispatch_report(graph: Path, data: Path | None) -> Report:
+    size = data.stat().st_size if data else 0
+    fields = {"graph": str(graph), "constants": data and str(data), "constant_bytes": size}
+    rest = f" and {data}; AMD's NPU runtime cannot load them" if data else ""
+    return fields, f"wrote {graph}{rest}"

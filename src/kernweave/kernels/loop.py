@@ -79,6 +79,13 @@ class Value:
             "offset", POINTER.of(steps.type.lanes), self, steps, detail=element
         )
 
+    def word(self, number: Operand) -> Value:
+        """One word of the record of int64 at this address."""
+        return self.function.load(self.at(number, I64), I64)
+
+    def set_word(self, number: Operand, value: Operand) -> None:
+        self.function.store(self.at(number, I64), self.function.value(value, I64))
+
 
 Operand: TypeAlias = Value | int | float
 
@@ -219,9 +226,13 @@ class Function:
         self.entry.append(Instruction("local", address, (), (element, count)))
         return address
 
-    def table(self, items: Sequence[int] | Sequence[Function]) -> Value:
-        """The address of a constant array of int64 or of function addresses."""
+    def table(self, items: Sequence[int | str | Function]) -> Value:
+        """The address of a constant array of int64. Texts and functions give their addresses."""
         return self.emit("table", POINTER, detail=items)
+
+    def text(self, text: str) -> Value:
+        """The address of a constant C string, in UTF-8."""
+        return self.emit("text", POINTER, detail=text)
 
     def variable(self, initial: Operand, type: Type = I64) -> Variable:
         value = self.value(initial, type)

@@ -1,0 +1,97 @@
+"""The three files of an export: what can be exported, their names, and writing them."""
+
+from __future__ import annotations
+
+import re
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from kernweave.artifact.container import atomic_write
+from kernweave.backend.codegen import joined_object
+from kernweave.backend.dispatch import entry_points
+from kernweave.errors import KernweaveError, UnsupportedError
+from kernweave.export.c.header import header_text
+from kernweave.export.c.interface import public_functions
+from kernweave.export.c.records import DTYPE_CODES, MAX_RANK
+from kernweave.export.c.weights import write_weights
+from kernweave.ir.control import need_one_segment
+from kernweave.plan.program import Program
+from kernweave.target import TARGETS, Target, host_architecture
+
+if TYPE_CHECKING:
+    from kernweave.backend.emit import Progress
+    from kernweave.compiler import Compilation
+
+# With "_open" after them, these would replace functions of the C library.
+_TAKEN_PREFIXES = ("fts", "fts64", "iconv", "mq", "pidfd", "sem", "shm")
+
+
+class Files(NamedTuple):
+    object: Path
+    header: Path
+    weights: Path
+
+    @staticmethod
+    def named(output: Path) -> Files:
+        """`output` is the object file, with or without its suffix."""
+        stem = output.name.removesuffix(".o")
+        if stem in ("", "..") or output.is_dir():
+            raise KernweaveError(
+                f"cannot write {output}: name the object, as in {output / 'model.o'}"
+            )
+        return Files(*(output.with_name(stem + suffix) for suffix in (".o", ".h", ".weights")))
+
+
+def chosen_prefix(requested: str | None, files: Files) -> str:
+    prefix = re.sub("[^A-Za-z0-9]+", "_", files.object.stem) if requested is None else requested
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", prefix):
+        problem = "it must be a letter followed by letters, digits and underscores"
+    elif prefix in _TAKEN_PREFIXES:
+        problem = f"the C library has a {prefix}_open"
+    else:
+        return prefix
+    raise KernweaveError(f"{prefix!r} cannot begin names in C: {problem}; give another --prefix")
+
+
+def check_target(target: Target) -> None:
+    if target.is_gpu:
+        raise UnsupportedError(f"an export to C runs on a CPU, not on {target.name}")
+    # The test of an x86 processor is assembly, which LLVM parses only for the host's architecture.
+    if sys.platform != "linux" or target.architecture not in ("aarch64", host_architecture()):
+        raise UnsupportedError(f"an export to C for {target.name} has to be made on x86-64 Linux")
+
+
+def plan_export(compilation: Compilation, label: str) -> Program:
+    try:
+        graph = compilation.convert().graph
+        need_one_segment(graph)
+        for port in (*graph.signature.inputs, *graph.signature.outputs):
+            if len(port.shape) > MAX_RANK:
+                raise UnsupportedError(f"{port.name!r} has more than {MAX_RANK} axes")
+            if port.dtype.name not in DTYPE_CODES:
+                raise UnsupportedError(f"{port.name!r} is {port.dtype}, which the header lacks")
+    except UnsupportedError as error:
+        raise UnsupportedError(f"cannot export {label} to C: {error}") from None
+    return compilation.plan(graph)
+
+
+def write_export(program: Program, files: Files, prefix: str, progress: Progress) -> None:
+    """No file takes its name before all three have been made."""
+    target = program.target
+    baseline = [x for x in TARGETS.values() if x.architecture == target.architecture][-1]
+    with ExitStack() as stack:
+        file = stack.enter_context(atomic_write(files.weights))
+        weights = write_weights(file, program, partial(progress, "Packing weights"))
+        public = public_functions(program, weights, prefix)
+        parts = [(entry_points(program), target), (list(public), baseline)]
+        code = joined_object(parts, public, prefix, partial(progress, "Compiling kernels"))
+        for path, data in (
+            (files.object, code),
+            (files.header, header_text(program, prefix).encode()),
+        ):
+            file.flush()  # a full disk shows now, while the error would name the right file
+            file = stack.enter_context(atomic_write(path))
+            file.write(data)

@@ -1,0 +1,91 @@
+"""Generated code that starts and ends the threads of a model's pool.
+
+A crew is the pool's record, with a few words before it and the threads' handles after it.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from functools import cache
+
+from kernweave.artifact.abi import WORKER_WORDS, Pool, Worker
+from kernweave.backend.pool import dismiss, pool_functions, worker_record
+from kernweave.export.c import linux
+from kernweave.kernels.loop import I32, I64, POINTER, Function, Value
+
+
+class Crew(IntEnum):
+    THREADS = 0
+    OWNER = 1  # the process whose workers these are; negated while it starts them
+    LAUNCH = 2
+    POOL = 16
+
+
+def _pool_words(threads: Value) -> Value:
+    return threads * WORKER_WORDS + Pool.WORKERS
+
+
+def crew_words(threads: Value) -> Value:
+    return _pool_words(threads) + threads + Crew.POOL
+
+
+def _handles(crew: Value) -> Value:
+    return crew.at(_pool_words(crew.word(Crew.THREADS)) + Crew.POOL, I64)
+
+
+def _process(f: Function) -> Value:
+    number: Value = f.call("getpid", returns=I32)
+    return number.to(I64)
+
+
+def _start(crew: Value) -> None:
+    f, threads, pool = crew.function, crew.word(Crew.THREADS), crew.at(Crew.POOL, I64)
+    code, null = f.table(pool_functions()), f.value(0, POINTER)
+    launch, routine = code.word(0), code.word(1).to(POINTER)
+    crew.set_word(Crew.LAUNCH, launch)
+    # A parent's threads may have held any of its locks at the fork.
+    f.call("memset", pool, f.value(0, I32), 8 * _pool_words(threads), returns=POINTER)
+    # Workers inherit a full mask, so the program's signals go to the program's own threads.
+    every, earlier = (f.local(I64, linux.SIGNAL_SET_WORDS) for _ in range(2))
+    f.call("sigfillset", every, returns=I32)
+    linux.set_signal_mask(every, earlier)
+    with f.loop(1, threads) as number:
+        worker, handle = worker_record(pool, number), _handles(crew).at(number, I64)
+        worker.set_word(Worker.NUMBER, number)
+        f.call("pthread_mutex_init", worker.at(Worker.MUTEX, I64), null, returns=I32)
+        f.call("pthread_cond_init", worker.at(Worker.CONDITION, I64), null, returns=I32)
+        # A worker that cannot be started is no error: the others steal its tasks.
+        with f.when(f.call("pthread_create", handle, null, routine, worker, returns=I32).ne(0)):
+            handle.set_word(0, 0)
+    linux.set_signal_mask(earlier, null)
+
+
+@cache
+def ensure_workers() -> Function:
+    """Starts them unless this process has. A forked child has the records but not the threads."""
+    f = Function("ensure_workers", [POINTER])
+    (crew,) = f.parameters
+    owner, me = crew.at(Crew.OWNER, I64), _process(f)
+    with f.forever():
+        seen = f.atomic("load", owner)
+        f.leave_if(seen.eq(me))
+        with f.when(seen.eq(0 - me)):
+            f.call("sched_yield", returns=I32)
+        with f.otherwise():
+            with f.when(f.atomic("compare_swap", owner, seen, 0 - me).eq(seen)):
+                _start(crew)
+                f.atomic("swap", owner, me)
+    return f
+
+
+def end_workers(crew: Value) -> None:
+    f, threads, pool = crew.function, crew.word(Crew.THREADS), crew.at(Crew.POOL, I64)
+    with f.when(crew.word(Crew.OWNER).eq(_process(f))):
+        with f.loop(1, threads) as number:
+            dismiss(worker_record(pool, number))
+        with f.loop(1, threads) as number:
+            worker, handle = worker_record(pool, number), _handles(crew).word(number)
+            with f.when(handle.ne(0)):
+                f.call("pthread_join", handle, f.value(0, POINTER), returns=I32)
+            f.call("pthread_cond_destroy", worker.at(Worker.CONDITION, I64), returns=I32)
+            f.call("pthread_mutex_destroy", worker.at(Worker.MUTEX, I64), returns=I32)
