@@ -1,5 +1,8 @@
 """Settings and fixtures for every test."""
 
+import functools
+import gc
+import hashlib
 import json
 import os
 
@@ -8,10 +11,14 @@ import pytest
 from fake_driver import emulated_gpu, gpu  # noqa: F401
 from hypothesis import HealthCheck, settings
 
+from kernweave.backend import codegen
 from kernweave.cli import main
 from kernweave.target import TARGETS, Target, missing_features
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or importing ONNX Runtime reports to its makers
+# Each core has a worker already, so the oracles' spinning threads would only take turns with it.
+os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each new process compiles the package again
 
 settings.register_profile(
     "repeatable",
@@ -23,6 +30,29 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 RUNNABLE = [t.name for t in TARGETS.values() if not missing_features(t.architecture, t.features)]
+
+
+def pytest_collection_finish():
+    """The imports' objects stay for good, and walking them would slow every collection."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_object_code(tmp_path_factory, worker_id):
+    """LLVM takes half of the time, so the workers of one run give it each text only once."""
+    own, compile_text = tmp_path_factory.getbasetemp(), codegen._object_code
+    (folder := (own if worker_id == "master" else own.parent) / "objects").mkdir(exist_ok=True)
+
+    @functools.wraps(compile_text)
+    def shared(text, target):
+        path = folder / hashlib.sha256(f"{target}{text}".encode()).hexdigest()
+        if not path.exists():
+            (whole := own / path.name).write_bytes(compile_text(text, target))
+            whole.replace(path)
+        return path.read_bytes()
+
+    codegen._object_code = shared
 
 
 @pytest.fixture(scope="session", autouse=True)

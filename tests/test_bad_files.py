@@ -131,6 +131,10 @@ BAD_MODELS = {
     "its strides make 1,000,000 phases": _node(
         "y = ConvTranspose<strides = [1000, 1000], group = 2>(x, w)", constants=FILTER
     ),
+    "a bin has 1,000,000 samples": _node(
+        "y = RoiAlign<sampling_ratio = 1000>(x, box, image)",
+        constants="float[1, 4] box = {0, 0, 3, 3}, int64[1] image = {0}",
+    ),
     "it sums over 2,147,483,648 channels": _node(f"y = LRN<size = {2**31}>(x)"),
     "Split node 'y': it makes 2,147,483,648 parts": _node(f"y = Split<num_outputs = {2**31}>(x)"),
     "it makes 1,000,000,000 parts": _node("y = SplitToSequence(x)", "1000000000"),

@@ -255,7 +255,7 @@ def test_a_bad_snapshot_is_named(hybrid, tmp_path):
     without_raw = {name: x for name, x in arrays.items() if name != "layers.1.raw"}
     for spoil, message in [
         (lambda: path.write_bytes(whole[:-9]), "damaged"),
-        (lambda: path.write_bytes(b""), "damaged"),
+        (lambda: path.write_bytes(b""), "empty"),
         (lambda: path.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]), "checksum"),
         (lambda: save_file(without_raw, path, facts), "checksum"),
         (lambda: save_file(arrays, path, facts | {"version": "2"}), "version 2 is unknown"),

@@ -155,6 +155,16 @@ def test_a_pt2_file_s_names_and_sizes_are_never_run(members, capfd, old, new, me
     assert "it ran" not in capfd.readouterr().out
 
 
+def test_a_pt2_file_s_signature_has_to_fit_its_graph(members):
+    name, text = next(iter(members.items()))
+    program = json.loads(text)
+    program["graph_module"]["signature"]["input_specs"][-1]["user_input"]["arg"] = {"as_ints": [2]}
+    with pytest.raises(ModelError, match="its signature and its graph differ"):
+        open_model_file(locate(zipped(members | {name: json.dumps(program).encode()}))).convert(
+            None
+        )
+
+
 def test_a_pt2_file_s_weights_are_not_made_up(members):
     (name,) = (name for name in members if name.endswith("weight_0"))
     with pytest.raises(ModelError, match="'weight' has no data"):

@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from checks import assert_close
 
 from kernweave import KernweaveError
-from kernweave.difference import worst_error
 from kernweave.frontends.onnx.importer import import_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import locate
@@ -117,7 +117,7 @@ def test_the_installed_command_runs_a_model(package, project, model, tmp_path):
 
     assert (report["target"], report["threads"]) == (resolve_target("cpu").name, 2)
     with np.load(tmp_path / "out.npz") as outputs:
-        assert worst_error(outputs, interpret(graph, feeds)) < 1e-4
+        assert_close({**outputs}, interpret(graph, feeds), 1e-4)
 
 
 def test_every_library_that_the_package_imports_is_a_declared_dependency():
@@ -129,7 +129,7 @@ def test_every_library_that_the_package_imports_is_a_declared_dependency():
     metadata = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = set(map(canonical, metadata["dependencies"]))
     extras = metadata["optional-dependencies"]
-    optional = set(map(canonical, extras["peers"] + extras["torch"]))
+    optional = set(map(canonical, extras["peers"] + extras["ray"] + extras["torch"]))
     imported = set()
     for path in (ROOT / "src").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -44,10 +44,6 @@ def cosine(found: np.ndarray, expected: np.ndarray) -> float:
     with np.errstate(all="ignore"):
         lengths = float(np.linalg.norm(a) * np.linalg.norm(b))
         return float(np.vdot(a, b).real / lengths) if lengths else float(np.array_equal(a, b))
-
-
-def worst_error(found: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> float:
-    return max(relative_error(found[name], array) for name, array in expected.items())
 
 
 def tolerance_after(roundings: Iterable[np.dtype[Any]]) -> float:

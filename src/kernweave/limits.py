@@ -8,6 +8,7 @@ from kernweave.errors import KernweaveError, ModelError
 
 MOST_AXES = 32
 MOST_ELEMENTS = 1 << 48  # of a tensor, so that its offsets in bytes stay far below 2**63
+LARGEST_STEP = 1 << 56  # a kernel's bytes or operations; past this, its size arithmetic could wrap
 MOST_TAPS = 1 << 16  # of a convolution's or a pool's window
 MOST_PARTS = 1 << 16  # tensors or sizes that one node makes out of a number
 MOST_SIZE_FACTORS = 1 << 16  # in the product of two sizes' polynomials

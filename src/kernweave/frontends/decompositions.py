@@ -26,6 +26,10 @@ def is_nan(b: Builder, x: Node) -> Node:
     return b.apply("not", b.apply("eq", x, x))
 
 
+def is_inf(b: Builder, x: Node) -> Node:
+    return b.apply("eq", b.apply("abs", x if x.dtype.kind == "f" else b.cast(x, FLOAT32)), math.inf)
+
+
 def arg_extreme(b: Builder, kind: str, x: Node, axis: int, last: bool = False) -> Node:
     """The first or last place of the maximum or minimum. NaN is both. The axis stays."""
     b.require(x.shape[axis], ">=", 1, "an empty axis has no extreme")

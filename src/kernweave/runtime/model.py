@@ -18,6 +18,7 @@ from kernweave.artifact import abi
 from kernweave.artifact.abi import Call, Frame
 from kernweave.artifact.container import Artifact, atomic_write
 from kernweave.errors import ArtifactError, InputError
+from kernweave.limits import LARGEST_STEP
 from kernweave.runtime.interrupts import interruptible
 from kernweave.runtime.native import Code, Memory
 from kernweave.runtime.recycling import LARGE_OUTPUT, Recycler
@@ -27,7 +28,6 @@ from kernweave.symbolic import Dim, evaluate, from_json
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _REMEMBERED_SHAPES = 256
-_LARGEST_STEP = 1 << 56  # bytes or operations; past this, native size arithmetic could wrap
 _LONG_CALL = 4e10  # bytes and operations for each thread: about half a second
 _STOP = -1  # as a frame's failed check, it ends a call after the running step
 _from_buffer: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
@@ -153,10 +153,10 @@ class Model:
         last, is_long = self._last_judged
         if magnitudes != last:
             steps = [(evaluate(x, symbols.__getitem__), n) for x, n in self._step_sizes.items()]
-            if (largest := max(steps, default=(0, 0))[0]) > _LARGEST_STEP:
+            if (largest := max(steps, default=(0, 0))[0]) > LARGEST_STEP:
                 raise InputError(f"not enough memory for the sizes {symbols}")
             is_long = sum(size * count for size, count in steps) > _LONG_CALL * self._threads
-            self._last_judged = magnitudes if largest < _LARGEST_STEP >> 12 else [], is_long
+            self._last_judged = magnitudes if largest < LARGEST_STEP >> 12 else [], is_long
         return is_long
 
     def _sizing(self, symbols: dict[str, int]) -> Sizing:

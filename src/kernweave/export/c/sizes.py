@@ -10,11 +10,11 @@ from kernweave.export.c.messages import Part, ShapeOf, fail, fail_if, pass_on
 from kernweave.export.c.records import DTYPE_CODES, Status, Tensor
 from kernweave.kernels.indices import Indices
 from kernweave.kernels.loop import F64, I32, I64, POINTER, Function, Type, Value
+from kernweave.limits import LARGEST_STEP
 from kernweave.plan.program import Program
 from kernweave.signature import LARGEST_SIZE, Signature
 from kernweave.symbolic import Dim, product, symbols_of, terms_of
 
-LARGEST_STEP = 1 << 56  # bytes or operations; past this, the kernels' size arithmetic could wrap
 _LARGEST_SUM = 2.0**62
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 
 from kernweave.errors import check
 from kernweave.frontends.akg.fractal import NZ, beside_fractal
 from kernweave.frontends.akg.site import Converter, Site
-from kernweave.frontends.decompositions import axis_in, is_nan, power
+from kernweave.frontends.decompositions import axis_in, is_inf, is_nan, power
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, COMPLEX64, FLOAT16, FLOAT32, FLOAT64, DType, Node
 
@@ -89,10 +88,6 @@ def _reciprocal(b: Builder, x: Node) -> Node:
     return _apply(b, "div", b.constant(1, x.dtype), x)
 
 
-def _is_inf(b: Builder, x: Node) -> Node:
-    return b.apply("eq", b.apply("abs", x if x.dtype.kind == "f" else b.cast(x, FLOAT32)), math.inf)
-
-
 def _logical(op: str, arity: int) -> Converter:
     return _elementwise(arity, lambda b, *xs: b.apply(op, *(converted(b, x, BOOL) for x in xs)))
 
@@ -156,7 +151,7 @@ CONVERTERS: dict[str, Converter] = {
     "LogicalOr": _logical("or", 2),
     "LogicalNot": _logical("not", 1),
     "IsNan": _elementwise(1, is_nan),
-    "IsInf": _elementwise(1, _is_inf),
+    "IsInf": _elementwise(1, is_inf),
     "Reciprocal": _elementwise(1, _reciprocal),
     "Rsqrt": _elementwise(1, _rounded_once(lambda b, x: _reciprocal(b, b.apply("sqrt", x)))),
     "Pow": _elementwise(2, _rounded_once(power)),

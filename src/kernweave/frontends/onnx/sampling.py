@@ -9,6 +9,7 @@ from kernweave.frontends.onnx.products import declared_window
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.frontends.windows import per_channel
 from kernweave.ir.graph import Node
+from kernweave.limits import MOST_TAPS, check_limit
 
 
 def _grid_sample(s: Site) -> Node:
@@ -51,6 +52,7 @@ def _roi_align(s: Site) -> Node:
     boxes = b.apply("sub", b.apply("mul", s[1], s.attr("spatial_scale", 1.0)), 0.5 * centred)
     bins = s.attr("output_height", 1), s.attr("output_width", 1)
     check(min(bins) > 0 <= samples, "the numbers of bins and samples must be positive")
+    check_limit(samples * samples, MOST_TAPS, "a bin has {} samples")
     images = checked_below(b, s[2], s[0].shape[0])
     return sampling.roi_align(b, s[0], boxes, images, bins, samples, mode, None if centred else 1)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kernweave.frontends import elementary
-from kernweave.frontends.decompositions import gelu, is_nan, power, sigmoid, silu
+from kernweave.frontends.decompositions import gelu, is_inf, is_nan, power, sigmoid, silu
 from kernweave.frontends.terms import Term
 from kernweave.frontends.torch.site import Converter, Site, named, primitive, promoted
 from kernweave.frontends.torch.sizes import SYMBOLIC
@@ -76,10 +76,6 @@ def _comparison(op: str, swapped: bool = False, negated: bool = False) -> Conver
 
 def _test(compute: Callable[[Builder, Node], Node]) -> Converter:
     return lambda s, x: compute(s.b, s.operand(x, x.dtype, exact=True))
-
-
-def _is_inf(b: Builder, x: Node) -> Node:
-    return b.apply("eq", b.apply("abs", x), math.inf) if x.dtype.kind == "f" else is_nan(b, x)
 
 
 def _rounding(compute: Callable[[Term], Term]) -> Converter:
@@ -166,7 +162,7 @@ CONVERTERS: dict[str, Converter] = {
     "gt": _comparison("lt", swapped=True),
     "ge": _comparison("le", swapped=True),
     "isnan": _test(is_nan),
-    "isinf": _test(_is_inf),
+    "isinf": _test(is_inf),
     "where.self": lambda s, c, x, y: s.b.apply(
         "select", s.stored(c, BOOL), s.stored(x), s.stored(y)
     ),

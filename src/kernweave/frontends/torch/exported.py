@@ -16,7 +16,7 @@ import sympy
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from kernweave.errors import ModelError, UnsupportedError
+from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.imported import Imported, refusal
 from kernweave.frontends.torch.importer import Program, import_program
 from kernweave.frontends.torch.inputs import axis_names
@@ -162,7 +162,9 @@ class Exported:
         exported = self._lowered()
         signature, stored = exported.graph_signature, exported.state_dict | exported.constants
         # Lowering may rename the inputs.
-        inputs = dict(zip(self.axis_names, _inputs(exported).values(), strict=True))
+        lowered = _inputs(exported).values()
+        check(len(lowered) == len(self.axis_names), "its signature and its graph differ in inputs")
+        inputs = dict(zip(self.axis_names, lowered, strict=True))
         names = {node.name: name for name, node in inputs.items()}
         weights, results, updates = {}, [], {}
         refused: dict[str, list[str]] = {}
