@@ -301,6 +301,15 @@ def test_a_snapshot_with_a_right_checksum_and_wrong_arrays_is_refused(read, chan
         read("snapshot", {"state.kws": safetensors.numpy.save(arrays, facts)})
 
 
+def test_a_snapshot_with_an_empty_array_of_impossible_shape_is_refused(read):
+    content = READERS["snapshot"].seeds()[0]["state.kws"]
+    end = 8 + int.from_bytes(content[:8], "little")
+    empty = {"dtype": "F32", "shape": [2**63 - 1, 0, 4], "data_offsets": [0, 0]}
+    header = json.dumps(json.loads(content[8:end]) | {"spare": empty}).encode()
+    with pytest.raises(ArtifactError, match="state.kws: damaged.*too big"):
+        read("snapshot", {"state.kws": len(header).to_bytes(8, "little") + header + content[end:]})
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -89,7 +89,7 @@ def read_snapshot(given: Any, identity: Identity) -> Iterator[dict[str, np.ndarr
         yield arrays
     except OSError as error:
         raise ArtifactError(f"{path}: {error.strerror or error}") from None
-    except SafetensorError as error:
+    except (SafetensorError, ValueError) as error:  # the latter for a shape that NumPy refuses
         raise ArtifactError(f"{path}: damaged, or not a Kernweave snapshot: {error}") from None
     except KeyError as error:
         raise ArtifactError(f"{path}: damaged: it lacks {error}") from None
