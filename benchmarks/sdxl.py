@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
+from benchmarks import SHARED
 from benchmarks.arguments import positive
 from kernweave.difference import cosine
 from kernweave.errors import KernweaveError
@@ -22,7 +23,7 @@ from kernweave.tools.display import duration, table
 from kernweave.tools.race import Entrant, race
 
 ROOT = Path(__file__).resolve().parents[1]
-GRAPH = ROOT.parent / "shared" / "samples" / "sdxl_unet_meta.json"
+GRAPH = SHARED / "samples" / "sdxl_unet_meta.json"
 PEER, DECLARED = "diffusers", "declared"
 HEADS = ["mode", "step", "diffusers", "of its time", "spread", "peak GB", "its peak GB"]
 HEADS += ["error", "cosine", "compile", "compile GB", "file GB"]

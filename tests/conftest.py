@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from fake_driver import emulated_gpu, gpu  # noqa: F401
 from hypothesis import HealthCheck, settings
+from skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 from kernweave.backend import codegen
 from kernweave.cli import main

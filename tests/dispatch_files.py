@@ -8,9 +8,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from benchmarks import SHARED
 from examples.sdxl_graph import BF16, BFP16, Writer
 
-SAMPLE = Path(__file__).parents[2] / "shared" / "samples" / "sdxl_unet_meta.json"
+SAMPLE = SHARED / "samples" / "sdxl_unet_meta.json"
 needs_sample = pytest.mark.skipif(not SAMPLE.exists(), reason="AMD's sample file is not here")
 
 

@@ -1,16 +1,14 @@
 """Small kernel descriptions and tables, and the way to AKG's own."""
 
 import json
-from pathlib import Path
 
 import pytest
 
+from benchmarks import SHARED
 from kernweave.frontends.akg.description import read_description
 from kernweave.frontends.sources import Source
 from kernweave.tables.measurement import Measurement, Trial
 from kernweave.tables.table import Table
-
-SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
 def shared(name):

@@ -1,17 +1,15 @@
 """AKG's own test kernels against the NumPy reference."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from descriptions import check_model
 
 import kernweave
+from benchmarks.akg.corpus import CORPUS
 from benchmarks.akg.inputs import make_inputs
 from benchmarks.akg.kernel import Kernel, description_files
 from benchmarks.akg.report import short_name
 
-CORPUS = Path(__file__).resolve().parents[2] / "shared" / "corpus" / "akg"
 FILES = description_files(CORPUS)
 
 pytestmark = pytest.mark.skipif(not FILES, reason="AKG's kernels are not in ../shared/corpus/akg")

@@ -13,13 +13,16 @@ from c_programs import Example, export, link, tool
 from checks import assert_close, assert_identical, only, onnxruntime_of
 from descriptions import Builder
 from nets import Net
+from skips import unsuitable
 from test_control_flow import branch
 from test_minilm import ADDRESS, engines, padded_batch  # noqa: F401
 
 import kernweave
 from kernweave.target import host_architecture
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="exports are made on Linux")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason=unsuitable("exports are made on Linux")
+)
 IDS = {"x0": np.array([3, 49, -50])}
 
 
@@ -65,7 +68,7 @@ def test_arms_dot_product_and_a_processor_without_it(tmp_path):
     assert "this machine lacks dotprod" in program.refusal({"x0": x})
 
 
-@pytest.mark.skipif(host_architecture() != "x86_64", reason="needs x86's C compiler")
+@pytest.mark.skipif(host_architecture() != "x86_64", reason=unsuitable("needs x86's C compiler"))
 @pytest.mark.parametrize(
     ("name", "enough", "older", "lacking"),
     [("x86-64-v2", "Nehalem", "core2duo", "sse4.1"), ("x86-64-v3", "Haswell", "Nehalem", "avx")],

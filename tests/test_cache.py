@@ -11,6 +11,7 @@ from checks import only
 from conftest import RUNNABLE
 from nets import Net
 from processes import run_script
+from skips import unsuitable
 
 import kernweave
 from kernweave import compiler, target
@@ -57,7 +58,7 @@ def test_changed_external_weights_miss(builds, tmp_path):
     assert result(tmp_path / "m.onnx") == 5
 
 
-@pytest.mark.skipif(len(RUNNABLE) < 2, reason="this machine runs only one target")
+@pytest.mark.skipif(len(RUNNABLE) < 2, reason=unsuitable("this machine runs only one target"))
 def test_a_cache_copied_to_a_lesser_processor_misses(builds, monkeypatch):
     assert kernweave.compile(scaling()).target == RUNNABLE[0]
     monkeypatch.setattr(target, "host_features", lambda: target.TARGETS[RUNNABLE[1]].features)

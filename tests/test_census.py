@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nets import Net
 
+from benchmarks import SHARED
 from benchmarks.networks import siglip_layers
 from kernweave.census.file import Census, Line, parse_census
 
-SAMPLE = Path(__file__).parents[2] / "shared/samples/ipu_layer_census.txt"
+SAMPLE = SHARED / "samples/ipu_layer_census.txt"
 needs_sample = pytest.mark.skipif(not SAMPLE.exists(), reason="the shared samples are absent")
 OWN = """None {" copy_u64": 1}
 Some((1, 2)) {"operation.0 fill_zero_u64": 3, "operation.0 layer_norm_f16": 3}

@@ -20,6 +20,7 @@ from descriptions import Builder
 from fake_driver import Misuse, emulated_gpu, gpu, has_real_gpu, real  # noqa: F401
 from nets import Net
 from processes import run_script
+from skips import unsuitable
 
 import kernweave
 from kernweave.artifact.cache import uncached
@@ -489,7 +490,8 @@ print(json.dumps([x for x in sys.modules if x.startswith(("cuda", "kernweave.run
     assert run_script(script) == []
 
 
-@pytest.mark.skipif(real is None or has_real_gpu(), reason="needs the bindings, and no GPU")
+@pytest.mark.skipif(real is None, reason="needs cuda-bindings")
+@pytest.mark.skipif(has_real_gpu(), reason=unsuitable("it has a GPU"))
 def test_the_real_bindings_without_a_gpu_give_one_message():
     with pytest.raises(UnsupportedError, match="needs an NVIDIA GPU"):
         for_gpu(doubling())

@@ -6,14 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 from descriptions import Builder, check, check_model
+from skips import unsuitable
 from test_akg_corpus import FILES, label
 
 import kernweave
+from benchmarks import SHARED
 from benchmarks.akg.inputs import make_inputs
 from benchmarks.akg.kernel import Kernel
 from kernweave.tables.lookup import parse_bind
 
-SAMPLE = Path(__file__).parents[2] / "shared/samples/akg_repository_gpu.json"
+SAMPLE = SHARED / "samples/akg_repository_gpu.json"
 _MOST_EMULATED = 2_000_000  # elements in a tensor; a real GPU takes all of the corpus
 H, F = "float16", "float32"
 
@@ -77,7 +79,7 @@ def sample_kernels():
 def test_a_corpus_kernel_matches_the_reference(gpu, path):
     kernel = Kernel.read(path)
     if gpu and max(x.size for x in kernel.tensors()) > _MOST_EMULATED:
-        pytest.skip("too large to emulate in a test")
+        pytest.skip(unsuitable("it has no GPU, and the kernel is too large to emulate"))
     check_model(kernweave.compile(path, target="cuda"), kernel, make_inputs(kernel))
 
 

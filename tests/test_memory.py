@@ -17,13 +17,14 @@ import pytest
 from checks import assert_close
 from nets import Net, graph_of
 from processes import call_isolated
+from skips import unsuitable
 
 import kernweave
 from kernweave.compiler import build_artifact
 from kernweave.ir.interpreter import interpret
 from kernweave.runtime import model as runtime
 
-needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason=unsuitable("reads /proc"))
 
 
 def fenced(shape, dtype, at_end):

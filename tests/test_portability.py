@@ -13,6 +13,7 @@ import pytest
 from checks import assert_close, assert_identical, onnxruntime_of
 from conftest import RUNNABLE
 from nets import Net
+from skips import unsuitable
 from test_control_flow import branch
 
 import kernweave
@@ -42,7 +43,9 @@ def as_if_on(monkeypatch, name):
     monkeypatch.setattr(targets, "host_features", lambda: targets.TARGETS[name].features)
 
 
-@pytest.mark.skipif("x86-64-v3" not in RUNNABLE, reason="stands in for lesser x86 processors")
+@pytest.mark.skipif(
+    "x86-64-v3" not in RUNNABLE, reason=unsuitable("stands in for lesser x86 processors")
+)
 @pytest.mark.parametrize("branching", [False, True])
 def test_a_load_takes_the_widest_build_that_can_run(tmp_path, monkeypatch, branching):
     model, path = source(branching), tmp_path / "m.kw"

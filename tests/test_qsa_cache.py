@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -12,9 +11,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from benchmarks import SHARED
 from kernweave import KernweaveError, QSACache
 
-TRACES = Path(__file__).parents[2] / "shared" / "samples" / "qsa_cache_traces.jsonl"
+TRACES = SHARED / "samples" / "qsa_cache_traces.jsonl"
 COUNTERS = ("offset", "pooled_len", "capacities", "reserved", "nbytes")
 
 

@@ -15,6 +15,7 @@ import pytest
 from checks import assert_close, only, onnxruntime_of
 from nets import Net
 from processes import call_isolated
+from skips import unsuitable
 
 import kernweave
 from benchmarks.soak import soak
@@ -45,7 +46,9 @@ def mappings_left_by_loads(path):
     return count() - before, len(os.listdir("/proc/self/fd"))
 
 
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's account of memory")
+@pytest.mark.skipif(
+    not Path("/proc/self/maps").exists(), reason=unsuitable("needs Linux's account of memory")
+)
 def test_code_weights_and_arena_go_with_the_model(tmp_path):
     kernweave.compile(dense()).save(tmp_path / "m.kw")
     mappings, files = call_isolated(mappings_left_by_loads, str(tmp_path / "m.kw"))

@@ -15,6 +15,7 @@ import pytest
 from checks import assert_close, onnxruntime_of
 from conftest import RUNNABLE
 from processes import call_isolated
+from skips import unsuitable
 from test_table_use import dense_layer
 
 import kernweave
@@ -55,7 +56,7 @@ def test_segments_of_version_1(rng, turns):
     assert_close(kernweave.load(STORED / "segments-1.kw").run(feeds), expected)
 
 
-@pytest.mark.skipif("x86-64" not in RUNNABLE, reason="its measurement is for x86-64")
+@pytest.mark.skipif("x86-64" not in RUNNABLE, reason=unsuitable("its measurement is for x86-64"))
 def test_a_table_of_version_1():
     (net, source), path = dense_layer(), STORED / "table-1.json"
     assert not check_table(Table.read(path)) and Table.read(path).to_bytes() == path.read_bytes()

@@ -12,6 +12,7 @@ import pytest
 from checks import THREAD_COUNTS, assert_close, assert_identical, only
 from nets import Net, graph_of
 from processes import call_isolated, run_script
+from skips import unsuitable
 
 import kernweave
 from kernweave import system
@@ -19,7 +20,9 @@ from kernweave.errors import InputError
 from kernweave.ir.interpreter import interpret
 from kernweave.runtime.profile import profile_call
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process controls")
+linux_only = pytest.mark.skipif(
+    sys.platform != "linux", reason=unsuitable("needs Linux's process controls")
+)
 
 
 def reductions(net):

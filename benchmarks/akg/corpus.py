@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from benchmarks import SHARED
 from benchmarks.akg.kernel import Kernel, description_files
 from kernweave.errors import KernweaveError
 
-CORPUS = Path(__file__).resolve().parents[3] / "shared" / "corpus" / "akg"
+CORPUS = SHARED / "corpus" / "akg"
 LEAST_ELEMENTS = 100_000
 
 
