@@ -25,6 +25,7 @@ from kernweave.passes.narrowing import check_kept_layers, is_layer
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision import FULL, Precision
 from kernweave.plan.program import Planned, Program, SegmentedProgram, plan_program
+from kernweave.printable import printable
 from kernweave.runtime.interrupts import no_lost_interrupts
 from kernweave.runtime.loading import model_of
 from kernweave.runtime.model import Model
@@ -207,7 +208,7 @@ class Compilation:
         with no_lost_interrupts():
             model = model_of(cached(cache_key(contents, options), write), self._asked_threads)
         for note in model._artifact.manifest["table_notes"]:
-            logging.getLogger("kernweave").info("table: %s", note)
+            logging.getLogger("kernweave").info("table: %s", printable(note))
         return model
 
 

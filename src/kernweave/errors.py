@@ -1,11 +1,21 @@
 """The errors a user can cause. Anything else that escapes is a fault of Kernweave."""
 
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
+
+from kernweave.printable import printable
 
 
 class KernweaveError(Exception):
-    """Base of every error a user can cause."""
+    """Base of every error a user can cause. A message of several lines is made by `lines`."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+    def within(self, place: str) -> Self:
+        """Puts the place before the message, which keeps its lines."""
+        self.args = (f"{place}: " + str(self),)
+        return self
 
 
 class ModelError(KernweaveError):

@@ -32,7 +32,9 @@ class Field:
     @property
     def place(self) -> str:
         steps = (
-            f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{json.dumps(step)}]"
+            f".{step}"
+            if isinstance(step, str) and step.isidentifier()
+            else f"[{json.dumps(step, ensure_ascii=False)}]"
             for step in self.path
         )
         return "".join(steps).removeprefix(".") or "the top level"

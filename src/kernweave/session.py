@@ -17,6 +17,7 @@ from kernweave.compiler import compile_source
 from kernweave.errors import InputError, ModelError, SizeError
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import locate
+from kernweave.printable import printable
 from kernweave.runtime.model import Model
 
 PROVIDER = "KernweaveCPUExecutionProvider"
@@ -101,7 +102,9 @@ class InferenceSession:
     ) -> None:
         asked = [x if isinstance(x, str) else x[0] for x in providers or ()]
         if others := [x for x in asked if x not in (PROVIDER, "CPUExecutionProvider")]:
-            warnings.warn(f"Kernweave runs this on the CPU, not on {others[0]}", stacklevel=2)
+            warnings.warn(
+                printable(f"Kernweave runs this on the CPU, not on {others[0]}"), stacklevel=2
+            )
         self._options = SessionOptions() if sess_options is None else sess_options
         self._threads = self._options.intra_op_num_threads or None
         self._source = locate(path_or_bytes)

@@ -25,6 +25,7 @@ from kernweave.frontends.torch.registry import KEPT_WHOLE, decompositions
 from kernweave.frontends.torch.tensors import digests
 from kernweave.frontends.torch.watch import Watch
 from kernweave.passes.precision import Precision
+from kernweave.printable import printable
 from kernweave.runtime.threads import thread_count
 
 # Weights that are replaced this often in a row, each time after so few calls, become inputs.
@@ -56,7 +57,9 @@ class _Options:
     def fall_back(self, reason: str) -> None:
         if not self.fallback:
             raise UnsupportedError(reason)
-        warnings.warn(f"this graph runs uncompiled. {reason}", FallbackWarning, stacklevel=2)
+        warnings.warn(
+            "this graph runs uncompiled. " + printable(reason), FallbackWarning, stacklevel=2
+        )
 
 
 @dataclass

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from kernweave.cli import table
 from kernweave.cli.bench import bench
@@ -21,9 +24,35 @@ from kernweave.cli.run import run
 from kernweave.cli.tune import tune
 from kernweave.cli.verify import verify
 from kernweave.errors import KernweaveError
+from kernweave.printable import printable
 from kernweave.runtime.interrupts import no_lost_interrupts
+from kernweave.tools.display import say
+
+
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    """The parser quotes arguments as they are, and a shell's pattern can make any file name one."""
+    try:
+        yield
+    except Exception as error:
+        # The classes of these errors are click's in some versions of typer, and private in others.
+        if hasattr(error, "format_message") and type(error).__name__ != "NoArgsIsHelpError":
+            vars(error)["message"] = printable(vars(error)["message"])
+        raise
+
+
+class _Commands(TyperGroup):
+    @_printable_usage_errors()
+    def parse_args(self, *arguments: Any, **options: Any) -> Any:
+        return super().parse_args(*arguments, **options)
+
+    @_printable_usage_errors()
+    def invoke(self, *arguments: Any, **options: Any) -> Any:
+        return super().invoke(*arguments, **options)
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Compile models to native code; run, time, check, tune and export them; generate text.",
     no_args_is_help=True,
     add_completion=False,
@@ -52,5 +81,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with no_lost_interrupts():
             app(arguments, prog_name="kernweave")
     except (KernweaveError, OSError, MemoryError) as error:
-        print(f"kernweave: {str(error) or 'out of memory'}", file=sys.stderr)
+        say("kernweave: " + (str(error) or "out of memory"), file=sys.stderr)
         sys.exit(1)

@@ -14,10 +14,11 @@ import typer
 from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
 from kernweave.errors import UnsupportedError
+from kernweave.printable import lines
 from kernweave.runtime.model import Model
 from kernweave.runtime.profile import profile_call
 from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, duration, progress_bar, table, to_json
+from kernweave.tools.display import counted, duration, progress_bar, say, table, to_json
 from kernweave.tools.kernel_report import Call, chrome_trace, report_kernels, typical_call
 from kernweave.tools.race import Entrant, check_peers, race
 from kernweave.tools.workload import Workload
@@ -110,13 +111,13 @@ def _kernel_table(profile: dict[str, Any]) -> str:
         ]
         for kernel in kernels
     ]
-    return (
-        f"{table([heads.split(), *rows], '<>>>>>>><><')}\n"
+    return lines(
+        table([heads.split(), *rows], "<>>>>>>><><"),
         f"{counted(sum(kernel['count'] for kernel in kernels), 'step')} in "
         f"{duration(sum(kernel['seconds'] for kernel in kernels))}, "
         f"{duration(sum(kernel['barrier_seconds'] for kernel in kernels))} lost at barriers; "
         f"peaks: {profile['peak_flops_per_second'] / 1e9:.0f} GFLOP/s, "
-        f"{profile['peak_bytes_per_second'] / 1e9:.0f} GB/s"
+        f"{profile['peak_bytes_per_second'] / 1e9:.0f} GB/s",
     )
 
 
@@ -173,11 +174,11 @@ def bench(
             with atomic_write(trace) as file:
                 file.write(json.dumps(chrome_trace(typical_call(calls))).encode())
     if as_json:
-        print(to_json(report))
+        say(to_json(report))
         return
-    print(f"{compiled.target}, {counted(compiled.threads, 'thread')}, {counted(rounds, 'round')}")
-    print(_engine_table(report["engines"]))
+    say(f"{compiled.target}, {counted(compiled.threads, 'thread')}, {counted(rounds, 'round')}")
+    say(_engine_table(report["engines"]))
     if profile:
-        print(f"\n{_kernel_table(report['profile'])}")
+        say("", _kernel_table(report["profile"]))
     if trace:
-        print(f"wrote {trace}")
+        say(f"wrote {trace}")

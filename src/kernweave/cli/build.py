@@ -11,7 +11,7 @@ import typer
 from kernweave.cli import options
 from kernweave.target import target_names
 from kernweave.tools.destination import check_destination
-from kernweave.tools.display import duration, progress_bar, to_json
+from kernweave.tools.display import duration, progress_bar, say, to_json
 
 
 def build(
@@ -72,9 +72,9 @@ def build(
     seconds, size = time.perf_counter() - start, output and output.stat().st_size
     if as_json:
         report = {"artifact": output and str(output), "target": named, "bytes": size}
-        print(to_json(report | {"seconds": seconds} | ({"ptx": str(ptx)} if ptx else {})))
+        say(to_json(report | {"seconds": seconds} | ({"ptx": str(ptx)} if ptx else {})))
         return
     if output:
-        print(f"wrote {output} for {named}: {(size or 0) / 1e6:.2f} MB in {duration(seconds)}")
+        say(f"wrote {output} for {named}: {(size or 0) / 1e6:.2f} MB in {duration(seconds)}")
     if ptx:
-        print(f"wrote the kernels for {named} to {ptx}")
+        say(f"wrote the kernels for {named} to {ptx}")

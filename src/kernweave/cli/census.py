@@ -14,7 +14,7 @@ from kernweave.census.taking import census_of_call, census_of_plan
 from kernweave.cli import options
 from kernweave.frontends.sources import locate
 from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, table, to_json
+from kernweave.tools.display import counted, say, table, to_json
 
 _SAMPLE_TILES = 1472  # the chip that the format comes from
 _SHOWN_KERNELS = 12
@@ -28,7 +28,7 @@ def _print_one(summary: dict[str, Any]) -> None:
         notes += [f"most {worker}s idle"] * phase["mostly_idle"]
         numbers = (phase[key] for key in ("phase", "records", "movement_records", "busy_at_most"))
         main = max(work, key=work.__getitem__, default="")
-        rows.append([*(f"{n:,}" for n in numbers), repr(main)[1:-1], "; ".join(notes)])
+        rows.append([*(f"{n:,}" for n in numbers), main, "; ".join(notes)])
     heading = ["phase", "records", "movement", f"{worker}s, at most", "main kernel", ""]
     epochs = [str(phase["epoch"]) for phase in summary["by_phase"]]
     if len(set(epochs)) > 1:  # phase numbers may then repeat
@@ -36,13 +36,13 @@ def _print_one(summary: dict[str, Any]) -> None:
             ["epoch", *heading],
             [[x, *row] for x, row in zip(epochs, rows, strict=True)],
         )
-    print(table([heading, *rows], "<<".rjust(len(heading), ">")))
+    say(table([heading, *rows], "<<".rjust(len(heading), ">")))
     records, moving = summary["records"], summary["movement_records"]
-    print(
+    say(
         f"{counted(summary['phases'], 'phase')}, {records:,} records; "
         f"{moving:,} of them ({moving / max(records, 1):.0%}) only move data"
     )
-    print(
+    say(
         f"phases that only move data: {len(summary['movement_only_phases'])}; that leave most of "
         f"{summary['workers']:,} {worker}s idle: {len(summary['mostly_idle_phases'])}"
     )
@@ -56,10 +56,10 @@ def _print_both(names: list[str], first: dict[str, Any], second: dict[str, Any])
     rows = [row(name.replace("_", " "), n, after[name]) for name, n in totals(first).items()]
     rows += [[""] * 4] * bool(kernels)
     for name in kernels[:_SHOWN_KERNELS]:
-        rows.append(row(repr(name)[1:-1], *(x["kernels"].get(name, 0) for x in (first, second))))
-    print(table([["", *names, "change"], *rows], "<>>>"))
+        rows.append(row(name, *(x["kernels"].get(name, 0) for x in (first, second))))
+    say(table([["", *names, "change"], *rows], "<>>>"))
     if rest := len(kernels[_SHOWN_KERNELS:]):
-        print(f"--json has the changes to {counted(rest, 'more kernel')}")
+        say(f"--json has the changes to {counted(rest, 'more kernel')}")
 
 
 def census(
@@ -111,11 +111,11 @@ def census(
     first, *rest = map(summarise, found)
     if as_json:
         compared = {"other": rest[0], "change": changes(first, rest[0])} if rest else {}
-        print(to_json(first | compared))
+        say(to_json(first | compared))
         return
     if rest:
         _print_both(names, first, rest[0])
     else:
         _print_one(first)
     if output:
-        print(f"wrote {output}")
+        say(f"wrote {output}")

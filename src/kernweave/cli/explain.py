@@ -11,7 +11,7 @@ from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
 from kernweave.target import names_tile_machine
 from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, duration, progress_bar, to_json
+from kernweave.tools.display import counted, duration, progress_bar, say, to_json
 
 if TYPE_CHECKING:
     from kernweave.explain.report import Report
@@ -90,6 +90,6 @@ def explain(
         with atomic_write(output) as file:
             file.write(render(report))
     if as_json:
-        print(to_json(report.to_json()))
+        say(to_json(report.to_json()))
     elif output:
-        print(f"wrote {output} ({output.stat().st_size / 1e6:.2f} MB): {_summary(report)}")
+        say(f"wrote {output} ({output.stat().st_size / 1e6:.2f} MB): {_summary(report)}")

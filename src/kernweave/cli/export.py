@@ -15,7 +15,7 @@ from kernweave.errors import UnsupportedError
 from kernweave.frontends.dispatch.metadata import read_metadata
 from kernweave.target import resolve_target
 from kernweave.tools.destination import check_destination
-from kernweave.tools.display import duration, progress_bar, to_json
+from kernweave.tools.display import duration, progress_bar, say, to_json
 from kernweave.tools.workload import Workload
 
 Report: TypeAlias = tuple[dict[str, Any], str]  # as JSON, and as a line of text
@@ -91,7 +91,7 @@ def export(
             _copy_graph(workload, output, has_options)
         data = None if no_constants else _to_dispatch(workload, model, output, precision)
         fields, line = _dispatch_report(output, data)
-    print(to_json({"format": format, **fields}) if as_json else line)
+    say(to_json({"format": format, **fields}) if as_json else line)
 
 
 def _language_model(label: str) -> UnsupportedError:

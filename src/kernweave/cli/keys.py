@@ -11,7 +11,7 @@ from kernweave.cli import options
 from kernweave.frontends.akg.description import read_description
 from kernweave.frontends.sources import locate
 from kernweave.tables.keys import description_keys
-from kernweave.tools.display import table, to_json
+from kernweave.tools.display import say, table, to_json
 
 
 def keys(
@@ -20,4 +20,4 @@ def keys(
 ) -> None:
     """Print the keys that a tuning table files an AKG kernel under."""
     found = asdict(description_keys(read_description(locate(file))))
-    print(to_json(found) if as_json else table(list(found.items()), "<<"))
+    say(to_json(found) if as_json else table(list(found.items()), "<<"))

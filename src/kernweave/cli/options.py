@@ -16,7 +16,7 @@ import kernweave
 from kernweave.frontends.sources import HUB, RANDOM_WEIGHTS, locate
 from kernweave.runtime.model import Model
 from kernweave.target import names_tile_machine
-from kernweave.tools.display import progress_bar
+from kernweave.tools.display import progress_bar, say
 from kernweave.tools.workload import Workload
 
 if TYPE_CHECKING:
@@ -206,7 +206,7 @@ def tile_plan(
 
 def print_table_notes(notes: Sequence[str]) -> None:
     for note in notes:
-        print(f"table: {note}", file=sys.stderr)
+        say(f"table: {note}", file=sys.stderr)
 
 
 def open_model(

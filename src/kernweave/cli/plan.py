@@ -15,7 +15,7 @@ from kernweave.errors import UnsupportedError
 from kernweave.frontends.dispatch.metadata import read_metadata
 from kernweave.target import names_tile_machine
 from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, duration, table, to_json
+from kernweave.tools.display import counted, duration, say, table, to_json
 from kernweave.tools.workload import Workload
 
 
@@ -44,19 +44,19 @@ def _print(report: dict[str, Any]) -> None:
         ]
         for name, cost in report["op_types"].items()
     ]
-    print(table([["type", "ops", "GFLOP", "constant bytes", "activation bytes"], *rows], "<>>>>"))
-    print(
+    say(table([["type", "ops", "GFLOP", "constant bytes", "activation bytes"], *rows], "<>>>>"))
+    say(
         f"{counted(report['ops'], 'op')}, {report['flops'] / 1e9:,.3f} GFLOP, "
         f"{report['constant_bytes']:,} bytes of constants"
     )
     if unknown := [name for name, cost in report["op_types"].items() if not cost["runnable"]]:
-        print(f"Kernweave can plan but not run {', '.join(unknown)}")
+        say(f"Kernweave can plan but not run {', '.join(unknown)}")
     stated = report.get("stated_scratch_bytes")
-    print(
+    say(
         f"scratch: {report['scratch_bytes']:,} bytes; lower bound {report['lower_bound_bytes']:,}"
         + ("" if stated is None else f"; the file states {stated:,}")
     )
-    print(f"planned in {duration(report['seconds'])}")
+    say(f"planned in {duration(report['seconds'])}")
 
 
 def _print_tiles(report: dict[str, Any]) -> None:
@@ -69,19 +69,19 @@ def _print_tiles(report: dict[str, Any]) -> None:
         sizes = "x".join(map(str, step["extents"]))
         alike[step["kind"], sizes, grid, f"{tiles:,}", *cycles, ", ".join(notes)] += 1
     heading = ["steps", "kind", "sizes", "grid", "tiles", "exchange", "compute", ""]
-    print(table([heading, *([str(count), *row] for row, count in alike.items())], "><<<>>><"))
-    print("sizes and grids are batch x rows x columns x depth; cycles are predicted, for each step")
+    say(table([heading, *([str(count), *row] for row, count in alike.items())], "><<<>>><"))
+    say("sizes and grids are batch x rows x columns x depth; cycles are predicted, for each step")
     cycles = report["predicted_cycles"]
-    print(
+    say(
         f"{counted(report['phases'], 'phase')} on {report['target']} in {report['precision']}: "
         f"{cycles:,} predicted cycles, {report['predicted_exchange_cycles'] / max(cycles, 1):.0%} "
         "of them in exchanges"
     )
-    print(
+    say(
         f"the fullest tile holds {report['max_tile_bytes']:,} of {report['budget_tile_bytes']:,} "
         f"bytes; {report['constant_tile_bytes']:,} are constants"
     )
-    print(f"planned in {duration(report['seconds'])}")
+    say(f"planned in {duration(report['seconds'])}")
 
 
 def plan(
@@ -128,8 +128,8 @@ def plan(
         with atomic_write(output) as file:
             file.write(metadata.to_bytes())
     if as_json:
-        print(to_json(report))
+        say(to_json(report))
         return
     (_print_tiles if "tiles" in report else _print)(report)
     if output:
-        print(f"wrote {output}")
+        say(f"wrote {output}")

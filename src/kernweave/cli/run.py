@@ -13,7 +13,7 @@ from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
 from kernweave.tools.array_files import write_arrays
 from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, duration, table, to_json
+from kernweave.tools.display import counted, duration, say, table, to_json
 
 _SHOWN_VALUES = 4
 
@@ -80,14 +80,14 @@ def run(
             "outputs": _summaries(outputs),
             "updated": _summaries(updated),
         }
-        print(to_json(report))
+        say(to_json(report))
         return
     lines = [("input", n, x, "random" if workload.is_random(n) else "") for n, x in feeds.items()]
     lines += [("output", name, x, _first_values(x)) for name, x in outputs.items()]
     lines += [("updated", name, x, _first_values(x)) for name, x in updated.items()]
     rows = [(role, name, f"{x.dtype.name}{list(x.shape)}", note) for role, name, x, note in lines]
-    print(table(rows, "<<<<"))
-    print(
+    say(table(rows, "<<<<"))
+    say(
         f"first call: {duration(seconds)} on {compiled.target}, "
         f"{counted(compiled.threads, 'thread')}" + (f"; wrote {output}" if output else "")
     )

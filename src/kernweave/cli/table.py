@@ -20,7 +20,7 @@ from kernweave.tables.listing import list_entries
 from kernweave.tables.lookup import look_up
 from kernweave.tables.merge import merge_tables
 from kernweave.tables.table import TILING_FIELDS, Table, editing, entries
-from kernweave.tools.display import counted, table, to_json
+from kernweave.tools.display import counted, say, table, to_json
 
 HAS_DEAD_ENTRIES = 3  # 1 and 2 mean that no check was made
 
@@ -81,12 +81,12 @@ def show(path: TableArgument, as_json: options.Json = False) -> None:
     """List the entries, with their keys decoded into expressions."""
     listed = list_entries(Table.read(path))
     if as_json:
-        print(to_json({"entries": listed}))
+        say(to_json({"entries": listed}))
         return
     for entry in listed:
-        print(*_entry_lines(entry), "", sep="\n")
+        say(*_entry_lines(entry), "")
     leaves = sum(len(entry["leaves"]) for entry in listed)
-    print(f"{_entry_count(len(listed))}, {leaves} {'leaf' if leaves == 1 else 'leaves'}")
+    say(f"{_entry_count(len(listed))}, {leaves} {'leaf' if leaves == 1 else 'leaves'}")
 
 
 def _given(arguments: list[str] | None) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _uses(read: Table, kernel: Description, given: dict[str, Any], name: str) ->
     try:
         graph = optimise(import_description(kernel).graph, target)
     except (ModelError, UnsupportedError) as error:
-        return [f"nothing is used, since the kernel does not compile: {error}"]
+        return ["nothing is used, since the kernel does not compile: " + str(error)]
     schedules = TableSchedules(
         read, kernel, target.name, processor_for(target.name), thread_count(None), False, given
     )
@@ -144,12 +144,12 @@ def lookup(
     found = look_up(read, kernel, given)
     notes = _uses(read, kernel, given, target)
     if as_json:
-        print(to_json(asdict(found) | {"notes": notes}))
+        say(to_json(asdict(found) | {"notes": notes}))
         return
-    print(table([*asdict(found.keys).items(), ("reached", found.reached)], "<<"))
+    say(table([*asdict(found.keys).items(), ("reached", found.reached)], "<<"))
     rows = [(name, json.dumps(value), found.origins[name]) for name, value in found.attrs.items()]
-    print(f"\n{table([('attr', 'value', 'from'), *rows], '<<<') if rows else 'no attrs'}")
-    print("", *notes, sep="\n")
+    say("", table([("attr", "value", "from"), *rows], "<<<") if rows else "no attrs")
+    say("", *notes)
 
 
 @app.command()
@@ -160,12 +160,12 @@ def check(path: TableArgument, as_json: options.Json = False) -> None:
     dead = sum(finding.severity == DEAD for finding in findings)
     counts = {"dead": dead, "suspicious": len(findings) - dead}
     if as_json:
-        print(to_json({"entries": total, **counts, "findings": list(map(asdict, findings))}))
+        say(to_json({"entries": total, **counts, "findings": list(map(asdict, findings))}))
     else:
         for finding in findings:
             entry = f"entry {finding.entry}: " if finding.entry else ""
-            print(f"{finding.severity}: {entry}{finding.problem}\n  at {finding.place}")
-        print(f"{_entry_count(total)}; findings: {dead} dead, {counts['suspicious']} suspicious")
+            say(f"{finding.severity}: {entry}{finding.problem}", f"  at {finding.place}")
+        say(f"{_entry_count(total)}; findings: {dead} dead, {counts['suspicious']} suspicious")
     if dead:
         raise typer.Exit(HAS_DEAD_ENTRIES)
 
@@ -188,11 +188,12 @@ def merge(
     total = len(entries(merged.root))
     if as_json:
         listed = list(map(asdict, conflicts))
-        print(to_json({"output": str(output), "entries": total, "conflicts": listed}))
+        say(to_json({"output": str(output), "entries": total, "conflicts": listed}))
         return
     for conflict in conflicts:
-        print(
+        say(
             f"conflict: {json.dumps(conflict.kept)} from {conflict.kept_from} "
-            f"replaces {json.dumps(conflict.dropped)}\n  at {conflict.place}"
+            f"replaces {json.dumps(conflict.dropped)}",
+            f"  at {conflict.place}",
         )
-    print(f"wrote {output}: {_entry_count(total)}, {counted(len(conflicts), 'conflict')}")
+    say(f"wrote {output}: {_entry_count(total)}, {counted(len(conflicts), 'conflict')}")

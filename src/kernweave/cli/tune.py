@@ -16,7 +16,7 @@ from kernweave.runtime.threads import thread_count
 from kernweave.tables.table import editing
 from kernweave.target import resolve_target
 from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, duration, progress_bar, table, to_json
+from kernweave.tools.display import counted, duration, progress_bar, say, table, to_json
 from kernweave.tools.race import Estimate
 
 if TYPE_CHECKING:
@@ -58,20 +58,20 @@ def _print(report: dict[str, Any]) -> None:
         ]
         for kernel in report["kernels"]
     ]
-    print(f"{report['cpu']}, {report['target']}, {counted(report['threads'], 'thread')}")
-    print(table([["kernel", "share", "trials", "gain", "schedule", "from"], *rows], "<>>><<"))
+    say(f"{report['cpu']}, {report['target']}, {counted(report['threads'], 'thread')}")
+    say(table([["kernel", "share", "trials", "gain", "schedule", "from"], *rows], "<>>><<"))
     if wrong := sum(kernel["wrong"] for kernel in report["kernels"]):
-        print(f"{counted(wrong, 'candidate')} changed the results, and will never be used")
+        say(f"{counted(wrong, 'candidate')} changed the results, and will never be used")
     gain = report["speedup"]
     verdict = (
         f"the model runs at {gain['median']:.2f}x its default speed (spread {gain['spread']:.0%})"
     )
-    print(verdict if report["rounds"] else "nothing beat the default schedules beyond noise")
+    say(verdict if report["rounds"] else "nothing beat the default schedules beyond noise")
     resumed = f", after {report['earlier_trials']} from earlier runs" * bool(
         report["earlier_trials"]
     )
     trials = counted(report["trials"], "trial")
-    print(f"wrote {report['table']}: {trials} in {duration(report['seconds'])}{resumed}")
+    say(f"wrote {report['table']}: {trials} in {duration(report['seconds'])}{resumed}")
 
 
 def tune(
@@ -120,7 +120,7 @@ def tune(
     trials = sum(len(search.trials) for search in outcome.searches) - outcome.earlier_trials
     if outcome.interrupted:
         saved = f"{counted(trials, 'trial')} saved in {path}"
-        print(f"kernweave: interrupted with {saved}; the same command resumes", file=sys.stderr)
+        say(f"kernweave: interrupted with {saved}; the same command resumes", file=sys.stderr)
         raise typer.Exit(INTERRUPTED)
     report = {
         "table": str(path),
@@ -135,6 +135,6 @@ def tune(
         "kernels": [_kernel(search) for search in outcome.searches],
     }
     if as_json:
-        print(to_json(report))
+        say(to_json(report))
     else:
         _print(report)

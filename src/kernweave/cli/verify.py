@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kernweave.cli import options
-from kernweave.tools.display import counted, progress_bar, table, to_json
+from kernweave.tools.display import counted, progress_bar, say, table, to_json
 
 if TYPE_CHECKING:
     from kernweave.tiles.plan import TilePlan
@@ -23,13 +23,13 @@ DIFFERS = 3  # 1 and 2 mean that no comparison was made
 
 def _print_verdict(verdict: Verdict, tolerance: float) -> None:
     rows = [(x.tensor, f"{x.error:.1e}", "" if x.agrees else "DIFFERS") for x in verdict.outputs]
-    print(table([("output", "error", ""), *rows], "<><"))
-    print(
+    say(table([("output", "error", ""), *rows], "<><"))
+    say(
         f"{'agrees with' if verdict.agrees else 'differs from'} the interpreter on "
         f"{verdict.target}, {counted(verdict.threads, 'thread')} (tolerance {tolerance:g})"
     )
     if culprit := verdict.first_difference:
-        print(f"first at {culprit.node}: {culprit.tensor!r} has error {culprit.error:.1e}")
+        say(f"first at {culprit.node}: {culprit.tensor!r} has error {culprit.error:.1e}")
 
 
 def _output_table(errors: list[OutputError]) -> str:
@@ -42,10 +42,10 @@ def _print_precision(report: PrecisionReport, name: str, agrees: bool) -> None:
         (x.name, x.kind, "x".join(map(str, x.weights)), f"{x.error:.1e}" if x.narrowed else "kept")
         for x in sorted(report.layers, key=lambda layer: -layer.error)
     ]
-    print(table([("layer", "kind", "weights", "own error"), *layers], "<<>>"), end="\n\n")
-    print(_output_table(report.outputs))
+    say(table([("layer", "kind", "weights", "own error"), *layers], "<<>>"), "")
+    say(_output_table(report.outputs))
     narrowed = sum(layer.narrowed for layer in report.layers)
-    print(
+    say(
         f"{narrowed} of {counted(len(layers), 'layer')} in {name} on {report.target}"
         + ("" if agrees else "; the error is beyond the tolerance")
         + "; --keep-float NAME leaves a layer as it is"
@@ -58,15 +58,15 @@ def _print_simulated(outputs: list[SimulatedOutput], plan: TilePlan, agrees: boo
         + [f"{x.float32_cosine:.5f}"]
         for x in outputs
     ]
-    print(table([("output", "error", "allowed", "against float32", "cosine"), *rows], "<>>>>"))
+    say(table([("output", "error", "allowed", "against float32", "cosine"), *rows], "<>>>>"))
     spoilt = [x for x in outputs if x.error <= x.tolerance and math.isinf(x.float32_error)]
     if spoilt:
-        print(
+        say(
             f"{spoilt[0].tensor!r} has infinities or NaNs unlike float32's: the model's values are "
             f"beyond the range of {plan.precision}, so try --precision f32"
         )
         return
-    print(
+    say(
         f"the simulated {plan.machine.name} {'agrees with' if agrees else 'differs from'} "
         f"the interpreter in {plan.precision}"
     )
@@ -128,7 +128,7 @@ def verify(
                 errors = declared_type_errors(workload.source, feeds, threads, target, progress)
             details["declared_types"] = [asdict(x) for x in errors]
             if not as_json:
-                print(f"\nthe declared types against float32:\n{_output_table(errors)}")
+                say("", "the declared types against float32:", _output_table(errors))
     else:
         with progress_bar() as progress:
             report = report_precision(imported.graph, feeds, narrow, threads, target, progress)
@@ -138,6 +138,6 @@ def verify(
         if not as_json:
             _print_precision(report, narrow.name, agrees)
     if as_json:
-        print(to_json({"agrees": agrees, "tolerance": tolerance, **details}))
+        say(to_json({"agrees": agrees, "tolerance": tolerance, **details}))
     if not agrees:
         raise typer.Exit(DIFFERS)

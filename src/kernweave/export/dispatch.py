@@ -145,7 +145,7 @@ def export_graph(
     try:
         listed = op_list_of(graph)
     except UnsupportedError as error:
-        raise UnsupportedError(f"{label}: {error}") from None
+        raise error.within(label) from None
     own = OwnFields(ports=listed.ports)
     return _write(
         listed.fields, lambda x: listed.constants[x.tensor.name], own, precision, path, progress

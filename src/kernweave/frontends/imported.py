@@ -8,6 +8,7 @@ from typing import Any
 
 from kernweave.errors import ModelError, UnsupportedError
 from kernweave.ir.graph import Graph, Node
+from kernweave.printable import lines
 
 
 @dataclass
@@ -28,14 +29,14 @@ def check_fixed_shapes(declared: Mapping[str, tuple[int, ...]], shapes: Mapping[
 
 def refusal(places: Mapping[str, Sequence[str]]) -> str:
     """One message for all that is unsupported, given where each thing occurs."""
-    return f"Kernweave does not support{_listed(places)}"
+    return lines("Kernweave does not support", *_listed(places))
 
 
-def _listed(places: Mapping[str, Sequence[str]]) -> str:
-    return "".join(
-        f"\n  {reason}: {names[0]!r}" + (f" and {len(names) - 1} more" if names[1:] else "")
+def _listed(places: Mapping[str, Sequence[str]]) -> list[str]:
+    return [
+        f"  {reason}: {names[0]!r}" + (f" and {len(names) - 1} more" if names[1:] else "")
         for reason, names in places.items()
-    )
+    ]
 
 
 class NeedsCall(UnsupportedError):
@@ -52,8 +53,6 @@ class NeedsCall(UnsupportedError):
         values: set[str],
         sizes: bool,
     ) -> None:
-        super().__init__(
-            "this model is compiled as it is called, and so can only be run, because it has"
-            + _listed(places)
-        )
+        heading = "this model is compiled as it is called, and so can only be run, because it has"
+        super().__init__(lines(heading, *_listed(places)))
         self.structured, self.values, self.sizes = structured, values, sizes

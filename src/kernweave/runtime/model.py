@@ -19,6 +19,7 @@ from kernweave.artifact.abi import Call, Frame
 from kernweave.artifact.container import Artifact, atomic_write
 from kernweave.errors import ArtifactError, InputError
 from kernweave.limits import LARGEST_STEP
+from kernweave.printable import printable
 from kernweave.runtime.interrupts import interruptible
 from kernweave.runtime.native import Code, Memory
 from kernweave.runtime.recycling import LARGE_OUTPUT, Recycler
@@ -115,7 +116,8 @@ class Model:
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(x.name for x in side) for side in (self.inputs, self.outputs))
-        return f"<kernweave model ({inputs}) -> ({outputs}), {self.target}, {self._runs_on()}>"
+        text = f"<kernweave model ({inputs}) -> ({outputs}), {self.target}, {self._runs_on()}>"
+        return printable(text)
 
     def _runs_on(self) -> str:
         return f"{self.threads} threads"

@@ -1,4 +1,4 @@
-"""Tables and JSON for standard output, and the progress bar for standard error."""
+"""Lines, tables and JSON for standard output, and the progress bar for standard error."""
 
 from __future__ import annotations
 
@@ -7,7 +7,14 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
+
+from kernweave.printable import lines, printable
+
+
+def say(*parts: str, file: TextIO | None = None) -> None:
+    """Print each line, table or JSON report. The commands print through nothing else."""
+    print(lines(*parts), file=file)
 
 
 def _finite(value: Any) -> Any:
@@ -21,17 +28,16 @@ def _finite(value: Any) -> Any:
 
 
 def to_json(report: Any) -> str:
-    """Strict JSON, which has no NaN or infinity: they become null."""
-    return json.dumps(_finite(report), indent=2, allow_nan=False)
+    """Strict JSON, which has no NaN or infinity: they become null. Names stay exact."""
+    return lines(*json.dumps(_finite(report), indent=2, allow_nan=False).splitlines())
 
 
 def table(rows: Sequence[Sequence[str]], align: str) -> str:
     """Plain columns that are never wrapped or cut. `align` has a "<" or ">" for each."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, align, widths, strict=True)).rstrip()
-        for row in rows
-    )
+    cells = (zip(row, align, widths, strict=True) for row in rows)
+    return lines(*("  ".join(f"{c:{a}{w}}" for c, a, w in row).rstrip() for row in cells))
 
 
 def duration(seconds: float) -> str:
@@ -64,5 +70,10 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     ) as bar:
         task = bar.add_task("", visible=False)
         yield lambda stage, done, total: bar.update(
-            task, description=stage, completed=done, total=total, visible=True, refresh=True
+            task,
+            description=printable(stage),
+            completed=done,
+            total=total,
+            visible=True,
+            refresh=True,
         )

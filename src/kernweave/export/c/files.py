@@ -74,7 +74,7 @@ def plan_export(compilation: Compilation, label: str) -> Program:
             if port.dtype.name not in DTYPE_CODES:
                 raise UnsupportedError(f"{port.name!r} is {port.dtype}, which the header lacks")
     except UnsupportedError as error:
-        raise UnsupportedError(f"cannot export {label} to C: {error}") from None
+        raise error.within(f"cannot export {label} to C") from None
     return compilation.plan(graph)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from kernweave.export.c.records import MAX_RANK, MESSAGE_BYTES, Status, Tensor
 from kernweave.kernels.loop import I64, POINTER, U8, U64, Function, Value
+from kernweave.printable import printable
 
 _DIGITS = 20  # of the lowest int64, with its sign
 
@@ -74,7 +75,7 @@ def append(buffer: Value, *parts: Part) -> None:
     f = buffer.function
     for part in parts:
         if isinstance(part, str):
-            f.call(_append_text(), buffer, f.text(part))
+            f.call(_append_text(), buffer, f.text(printable(part)))
         elif isinstance(part, ShapeOf):
             f.call(_append_shape(), buffer, part.tensor)
         else:

@@ -14,6 +14,7 @@ from kernweave.frontends.akg.site import Converter, Site, dtype_of, same_but_for
 from kernweave.frontends.imported import Imported, check_fixed_shapes, refusal
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
+from kernweave.printable import printable
 
 CONVERTERS: dict[str, Converter] = {
     **arithmetic.CONVERTERS,
@@ -40,7 +41,7 @@ class _Importer:
         for op in description.ops:
             self._convert(op)
         if self.refused:
-            raise UnsupportedError(f"{description.label}: {refusal(self.refused)}")
+            raise UnsupportedError(refusal(self.refused)).within(description.label)
         graph = b.graph({tensor.name: self._read(tensor) for tensor in description.outputs})
         updates = {n: self.values[n] for n, x in b.inputs.items() if self.values[n] is not x}
         placeholders = frozenset(self.fake.intersection(graph.outputs))
@@ -82,7 +83,7 @@ class _Importer:
             )
             return
         except ModelError as error:
-            if str(error).startswith(f"{op.place.label}: "):
+            if str(error).startswith(printable(f"{op.place.label}: ")):
                 raise  # it names a closer place
             op.place.fail(f"{op.name}: {error}")
         self.values[result.name] = b.reshape(node, result.shape)

@@ -30,6 +30,7 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.narrow import UINT8
 from kernweave.ir.quantised import dequantise, in_blocks
+from kernweave.printable import lines, printable
 
 
 class DispatchModel:
@@ -69,8 +70,8 @@ class DispatchModel:
         try:
             yield
         except (ModelError, UnsupportedError) as error:
-            label = f"{self.source.label}: "
-            raise type(error)(label + str(error).removeprefix(label)) from None
+            is_labelled = str(error).startswith(printable(f"{self.source.label}: "))
+            raise (error if is_labelled else error.within(self.source.label)) from None
 
     def _check_support(self) -> None:
         refused: dict[str, list[str]] = defaultdict(list)
@@ -83,7 +84,9 @@ class DispatchModel:
             elif x.buffer not in ("in", "out", "scratch", "const"):
                 refused[f"the buffer {x.buffer}"].append(x.name)
         if refused:
-            raise UnsupportedError(f"{refusal(refused)}\n`kernweave plan` can still plan the graph")
+            raise UnsupportedError(
+                lines(refusal(refused), "`kernweave plan` can still plan the graph")
+            )
         if not self.graph.packed_in("out"):
             raise ModelError("the graph has no outputs")
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from kernweave.errors import ModelError
 from kernweave.frontends.dispatch.metadata import Subgraph, Tensor, plain_bytes
+from kernweave.printable import lines
 
 _SHOWN = 12
 
@@ -17,8 +18,9 @@ def refuse(graph: Subgraph, problems: Iterable[str]) -> None:
     if len(found) == 1:
         raise ModelError(f"{graph.place.label}: {found[0]}")
     if found:
-        lines = found[:_SHOWN] + [f"and {len(found) - _SHOWN} more"] * (len(found) > _SHOWN)
-        raise ModelError("\n  ".join([f"{graph.place.label}: {len(found)} problems", *lines]))
+        shown = found[:_SHOWN] + [f"and {len(found) - _SHOWN} more"] * (len(found) > _SHOWN)
+        heading = f"{graph.place.label}: {len(found)} problems"
+        raise ModelError(lines(heading, *(f"  {problem}" for problem in shown)))
 
 
 def _membership_problems(graph: Subgraph) -> Iterator[str]:

@@ -47,8 +47,7 @@ def import_onnx(
                 if not inputs.learn(imported.graph.requirements):
                     return imported
     except (ModelError, UnsupportedError) as error:
-        error.args = (f"{file.source.label}: {error}",)
-        raise error from None
+        raise error.within(file.source.label) from None
 
 
 def declared_ports(file: OnnxFile) -> tuple[list[TensorSpec], list[TensorSpec]]:

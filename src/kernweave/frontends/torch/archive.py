@@ -110,7 +110,7 @@ def read_archive(source: Source) -> Exported:
     try:
         return _read(source)
     except KernweaveError as error:
-        raise type(error)(f"{source.label}: {error}") from None
+        raise error.within(source.label) from None
     except Exception as error:  # PyTorch's reader has no error class of its own
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(

@@ -197,4 +197,4 @@ class Exported:
         try:
             return import_program(self._program, shapes)
         except (ModelError, UnsupportedError) as error:
-            raise type(error)(f"{self._label}: {error}") from None
+            raise error.within(self._label) from None

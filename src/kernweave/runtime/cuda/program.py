@@ -126,7 +126,7 @@ class Program:
             module = device.call("cuModuleLoadDataEx", ptx + b"\0", 2, options, [log, len(log)])
         except DriverError as error:
             said = log.partition(b"\0")[0].decode(errors="replace").strip()
-            detail = f"{error}\n{said}".strip()
+            detail = " ".join([str(error), *said.split()])
             # Older drivers have no code of their own for this.
             if error.code == "CUDA_ERROR_UNSUPPORTED_PTX_VERSION" or "Unsupported .version" in said:
                 raise device.too_old(f"the PTX of {label}: {detail}") from None

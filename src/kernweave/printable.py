@@ -1,0 +1,41 @@
+"""Text that a terminal shows as it is, whatever names from a file it holds.
+
+Every error, warning, log line, repr and line of a command's report goes through `printable`.
+"""
+
+from __future__ import annotations
+
+import unicodedata
+
+_JOINERS = "\u200c\u200d"  # Persian, the Indic scripts and emoji are spelt with these
+
+
+class Lines(str):
+    """Printable text whose line breaks are Kernweave's own.
+
+    A prefix that is added with `+` keeps them. An f-string makes plain text, in which they are
+    escaped like any others.
+    """
+
+    def __str__(self) -> str:
+        return self  # so that an error's text is still of this class
+
+    def __radd__(self, prefix: str) -> Lines:
+        return Lines(f"{printable(prefix)}{self}")
+
+
+def _shown(character: str) -> str:
+    is_text = character.isprintable() or character in _JOINERS
+    return (
+        character if is_text or unicodedata.category(character) == "Zs" else repr(character)[1:-1]
+    )
+
+
+def printable(text: str) -> str:
+    """Controls, line breaks and invisible characters become escapes, as in a Python literal."""
+    return text if isinstance(text, Lines) or text.isprintable() else "".join(map(_shown, text))
+
+
+def lines(*parts: str) -> Lines:
+    """Each part starts a line, and no name within one can start another."""
+    return Lines("\n".join(map(printable, parts)))
