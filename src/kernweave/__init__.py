@@ -13,7 +13,8 @@ from kernweave.runtime.model import Model
 
 if TYPE_CHECKING:
     from kernweave.generation.decoder import Decoder
-    from kernweave.session import InferenceSession, SessionOptions
+    from kernweave.session import InferenceSession
+    from kernweave.session_options import SessionOptions
 
 __all__ = [
     "Decoder",
@@ -29,7 +30,7 @@ __all__ = [
 _HOMES = {
     "Decoder": "kernweave.generation.decoder",
     "InferenceSession": "kernweave.session",
-    "SessionOptions": "kernweave.session",
+    "SessionOptions": "kernweave.session_options",
 }
 
 

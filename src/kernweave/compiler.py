@@ -6,13 +6,15 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from kernweave.artifact.cache import cache_key, cached, uncached
-from kernweave.artifact.container import MAGIC, atomic_write, is_artifact, open_artifact
+from kernweave.artifact.cache import compiled_once, content_digest, uncached
+from kernweave.artifact.container import MAGIC, atomic_write, is_artifact
+from kernweave.artifact.copies import keep_copy, open_artifact
 from kernweave.backend.emit import Progress, write_programs, write_ptx
 from kernweave.errors import ModelError, TableError, UnsupportedError
 from kernweave.frontends.formats import ModelFile, open_model_file
@@ -88,16 +90,25 @@ def _plan_all(
     return SegmentedProgram(target, manifest, programs)
 
 
-def _schedules(table: Any, model: ModelFile, target: str, threads: int) -> TableSchedules | None:
+def read_table(table: Any, model: ModelFile) -> Table | None:
+    """The table at a path or, for a kernel description, the one that the environment names."""
     if table is None and model.description:
         table = os.environ.get(AKG_TABLE_VARIABLE) or None
-    if table is None:
-        return None
+    if table is None or isinstance(table, Table):
+        return table
     if not isinstance(table, str | os.PathLike):
         raise TableError(f"a table is given by its path, not as {type(table).__name__}")
+    return Table.read(table)
+
+
+def _schedules(
+    table: Table | None, model: ModelFile, target: str, threads: int
+) -> TableSchedules | None:
+    if table is None:
+        return None
     name = chosen_target(target).name
     where = name, processor_for(name), threads, target != "cpu"
-    return TableSchedules(Table.read(table), model.description, *where)
+    return TableSchedules(table, model.description, *where)
 
 
 def gpu_here() -> Device:
@@ -158,6 +169,7 @@ class Compilation:
         precision: Precision,
     ) -> None:
         self.threads, self._asked_threads = thread_count(threads), threads
+        table = read_table(table, model)
         self._builds = [
             (chosen_target(name), _schedules(table, model, name, self.threads))
             for name in target_names(target)
@@ -197,16 +209,20 @@ class Compilation:
     def load(self, program: Program | None = None) -> Model:
         """From the cache, which is filled first if need be."""
 
+        contents = content_digest(self._model.contents())
+
         def write(file: BinaryIO) -> None:
             write_programs([program] if program else self.plan_builds(), file, self.progress)
+            # Files are checked as they are read, but another thread may have written to an array.
+            if content_digest(self._model.contents()) != contents:
+                raise ModelError("the model's weights changed while it was compiled; try again")
 
-        contents = self._model.contents()
         options = repr((self._shapes, [target for target, _ in self._builds], self._precision))
         if self.schedules:
-            contents.append(self.schedules.table.to_bytes())
-            options += repr((self._target_name, self.threads, self.schedules.processor))
+            where = self._target_name, self.threads, self.schedules.processor
+            options += repr((*where, content_digest([self.schedules.table.to_bytes()])))
         with no_lost_interrupts():
-            model = model_of(cached(cache_key(contents, options), write), self._asked_threads)
+            model = model_of(compiled_once(contents, options, write), self._asked_threads)
         for note in model._artifact.manifest["table_notes"]:
             logging.getLogger("kernweave").info("table: %s", printable(note))
         return model
@@ -237,9 +253,13 @@ def compile_source(
                 f"{found.label} is already compiled; no option but threads applies"
             )
         if isinstance(found.content, Path):
-            return model_of(open_artifact(found.content), threads)
+            return model_of(open_artifact(found.content, found.label), threads)
         return model_of(uncached(lambda file: file.writelines([found.read()])), threads)
     return compile_file(open_model_file(found), shapes, threads, target, progress, table, precision)
+
+
+def _copied(shapes: Shapes) -> Shapes:
+    return {name: copy(x) for name, x in shapes.items()} if isinstance(shapes, Mapping) else shapes
 
 
 def compile_file(
@@ -251,6 +271,9 @@ def compile_file(
     table: Any,
     precision: Precision,
 ) -> Model:
+    # A model that is compiled at its calls must not see later changes to these.
+    table, shapes = read_table(table, model), _copied(shapes)
+
     def load(file: ModelFile) -> Model:
         return Compilation(file, shapes, threads, target, progress, table, precision).load()
 
@@ -258,6 +281,7 @@ def compile_file(
     try:
         return load(model)
     except NeedsCall as need:
+        keep_copy(model.contents())
         return SpecialisingModel(model, need, load, name, thread_count(threads))
 
 

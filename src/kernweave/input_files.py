@@ -62,15 +62,22 @@ def check_input(path: str | os.PathLike[str], error: type[KernweaveError]) -> No
     open_input(path, error).close()
 
 
+def check_size(size: int, most: int, label: str, error: type[KernweaveError]) -> None:
+    with _about(label, error):
+        check_limit(size, most, "the file has {} bytes")
+
+
 def read_input(
     path: str | os.PathLike[str],
     error: type[KernweaveError],
     most: int = LARGEST_TEXT_BYTES,
     label: str = "",
 ) -> bytes:
-    with open_input(path, error, label) as file, _about(label or os.fsdecode(path), error):
-        check_limit(os.fstat(file.fileno()).st_size, most, "the file has {} bytes")
-        return file.read()
+    label = label or os.fsdecode(path)
+    with open_input(path, error, label) as file:
+        check_size(os.fstat(file.fileno()).st_size, most, label, error)
+        with _about(label, error):
+            return file.read()
 
 
 def check_unpacked_size(

@@ -10,7 +10,8 @@ import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from kernweave.errors import InputError, UnsupportedError
-from kernweave.session import InferenceSession, SessionOptions
+from kernweave.session import InferenceSession
+from kernweave.session_options import SessionOptions
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 

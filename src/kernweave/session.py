@@ -4,32 +4,30 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
 
-from kernweave.compiler import compile_source
+from kernweave.artifact.copies import keep_copy
+from kernweave.compiler import Shapes, compile_file
 from kernweave.errors import InputError, ModelError, SizeError
+from kernweave.frontends.formats import open_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import locate
+from kernweave.options_probe import check_run_options
+from kernweave.passes.precision import FULL
 from kernweave.printable import printable
 from kernweave.runtime.model import Model
+from kernweave.session_options import SessionOptions, check_options, data_folder, replaced_weights
 
 PROVIDER = "KernweaveCPUExecutionProvider"
 _NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model without one
 _LARGEST_SHAPE_TENSOR = 1024  # elements
-
-
-@dataclass
-class SessionOptions:
-    """Only `intra_op_num_threads` has an effect. Any other attribute may be set."""
-
-    intra_op_num_threads: int = 0  # 0 is every core that this process may use
 
 
 @dataclass(frozen=True)
@@ -73,8 +71,10 @@ def _described(info: onnx.ValueInfoProto, names: set[str]) -> NodeArg:
     return NodeArg(info.name, _type_name(info.type), shape)
 
 
-def _outline(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model without its weights' values. The argument loses them too."""
+def _outline(whole: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy of the model without its weights' values."""
+    model = onnx.ModelProto()
+    model.CopyFrom(whole)
     for tensor in model.graph.initializer:
         if math.prod(tensor.dims) > _LARGEST_SHAPE_TENSOR:
             empty = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
@@ -106,9 +106,13 @@ class InferenceSession:
                 printable(f"Kernweave runs this on the CPU, not on {others[0]}"), stacklevel=2
             )
         self._options = SessionOptions() if sess_options is None else sess_options
+        check_options(self._options)
         self._threads = self._options.intra_op_num_threads or None
-        self._source = locate(path_or_bytes)
-        self._outline = _outline(OnnxFile(self._source).proto)
+        self._source = replace(locate(path_or_bytes), data_folder=data_folder(self._options))
+        file = OnnxFile(self._source)
+        self._outline = _outline(file.proto)
+        self._replaced = replaced_weights(self._options, file)
+        file.replace_weights(self._replaced)
         graph = self._outline.graph
         self._output_names = [info.name for info in graph.output]
         self._stored = {tensor.name for tensor in graph.initializer}
@@ -117,7 +121,10 @@ class InferenceSession:
         self._overridable = frozenset(self._stored.intersection(listed))
         self._optional = {x.name: None for x in graph.input if x.type.HasField("optional_type")}
         self._broadcasting: dict[tuple[Any, ...], Model | None] = {}
-        self._models = {frozenset[str](): compile_source(self._source, threads=self._threads)}
+        model = self._compile(file)
+        self._models = {frozenset[str](): model}
+        if self._overridable or any(isinstance(n, str) for x in model.inputs for n in x.shape):
+            keep_copy(file.contents())  # A call may need another compile.
 
     def run(
         self,
@@ -126,12 +133,14 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """The named outputs, or with no names all of them in the model's order."""
+        if run_options is not None:
+            check_run_options(run_options)
         names = output_names or self._output_names
         if output_names and (unknown := [x for x in names if x not in self._output_names]):
             raise InputError(f"unknown output {unknown[0]!r}; the model has {self._output_names}")
         overridden = self._overridable.intersection(input_feed)
         if overridden not in self._models:
-            self._models[overridden] = self._taking(overridden)
+            self._models[overridden] = self._compile_again(fed=overridden)
         feeds = {**self._optional, **input_feed} if self._optional else input_feed
         try:
             results = self._models[overridden].run(feeds)
@@ -152,18 +161,18 @@ class InferenceSession:
             self._broadcasting[key] = None
             if any(1 in shape for shape in key):
                 with suppress(ModelError):
-                    self._broadcasting[key] = compile_source(self._source, shapes, self._threads)
+                    self._broadcasting[key] = self._compile_again(shapes)
         return self._broadcasting[key]
 
-    def _taking(self, initializers: frozenset[str]) -> Any:
-        """The model compiled again, with these initializers as inputs."""
-        content = self._source.content
-        model = onnx.load_from_string(content) if isinstance(content, bytes) else onnx.load(content)
-        stored = model.graph.initializer
-        for position in reversed(range(len(stored))):
-            if stored[position].name in initializers:
-                del stored[position]
-        return compile_source(model, threads=self._threads)
+    def _compile(self, file: OnnxFile, shapes: Shapes = None) -> Model:
+        return compile_file(open_onnx(file), shapes, self._threads, "cpu", None, None, FULL)
+
+    def _compile_again(self, shapes: Shapes = None, fed: Collection[str] = ()) -> Model:
+        """`fed` names the initializers that become inputs."""
+        file = OnnxFile(self._source)
+        file.replace_weights(self._replaced)
+        file.make_inputs(fed)
+        return self._compile(file, shapes)
 
     @cached_property
     def _size_names(self) -> set[str]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import mmap
 import os
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 PROC, CPUS, CGROUPS = Path("/proc"), Path("/sys/devices/system/cpu"), Path("/sys/fs/cgroup")
 
@@ -54,6 +56,13 @@ def l2_bytes() -> int | None:
 def advise_huge_pages(pages: mmap.mmap, start: int, size: int) -> None:
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE, start, size)
+
+
+def memory_file() -> BinaryIO:
+    """A nameless file that needs no folder to write in, where the system has such files."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("kernweave"), "w+b")
+    return tempfile.TemporaryFile()
 
 
 def _status_bytes(field: str) -> int:

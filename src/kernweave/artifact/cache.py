@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
+import stat
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -20,17 +20,17 @@ from kernweave.artifact.container import (
     PARTIAL,
     Artifact,
     atomic_write,
-    open_artifact,
     read_artifact,
 )
 from kernweave.errors import ArtifactError, KernweaveError
+from kernweave.pinned_file import PinnedFile, digest_of
 
 Writer = Callable[[BinaryIO], object]
 _LIMIT_VARIABLE = "KERNWEAVE_CACHE_GB"
 _ANY_KEY = "[0-9a-f]" * 64
 _PATIENCE_SECONDS = 600  # for another process's compile, which may have been suspended
 _ABANDONED_SECONDS = 24 * 3600
-_PIECE = 8 << 20
+COPY_SUFFIX = ".copy"  # of an entry that `copies.py` writes
 
 
 def cache_folder() -> Path:
@@ -39,36 +39,37 @@ def cache_folder() -> Path:
     return Path(os.environ.get("KERNWEAVE_CACHE_DIR") or platformdirs.user_cache_dir("kernweave"))
 
 
-def _digest(content: bytes | Path) -> bytes:
-    """Hashing is slower than reading, so a large input is hashed in pieces, on threads."""
-    size = len(content) if isinstance(content, bytes) else content.stat().st_size
+def _source_stamps() -> dict[str, tuple[int, int, int]]:
+    """Each of Kernweave's source files, with what any change to it would alter."""
+    stamps = {}
+    for folder, _, names in os.walk(Path(__file__).parents[1]):
+        for path in (os.path.join(folder, name) for name in names if name.endswith(".py")):
+            with suppress(OSError):  # An upgrade may be removing it.
+                status = os.stat(path)
+                stamps[path] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return stamps
 
-    def piece(start: int) -> bytes:
-        if isinstance(content, bytes):
-            return hashlib.sha256(memoryview(content)[start : start + _PIECE]).digest()
-        with content.open("rb") as file:
-            file.seek(start)
-            return hashlib.sha256(file.read(_PIECE)).digest()
 
-    if size <= _PIECE:
-        return piece(0)
-    with ThreadPoolExecutor(4) as executor:
-        return hashlib.sha256(b"".join(executor.map(piece, range(0, size, _PIECE)))).digest()
+_IMPORTED_SOURCES = _source_stamps()
+
+
+def _was_upgraded() -> bool:
+    """If so, the source on disk is no longer the code that this process runs."""
+    return _source_stamps() != _IMPORTED_SOURCES
 
 
 @cache
-def _compiler_digest() -> bytes:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return str(llvmlite.__version__).encode() + b"".join(map(_digest, sources))
+def _compiler_digest() -> bytes | None:
+    try:
+        sources = [digest_of(Path(path).read_bytes()) for path in sorted(_IMPORTED_SOURCES)]
+    except OSError:
+        return None
+    return None if _was_upgraded() else str(llvmlite.__version__).encode() + b"".join(sources)
 
 
-def content_digest(contents: Iterable[bytes | Path]) -> str:
+def content_digest(contents: Iterable[bytes | PinnedFile]) -> str:
     """Snapshots store it, so it has to be the same in every release."""
-    return hashlib.sha256(b"".join(map(_digest, contents))).hexdigest()
-
-
-def cache_key(contents: Iterable[bytes | Path], options: str) -> str:
-    return content_digest([_compiler_digest(), options.encode(), *contents])
+    return hashlib.sha256(b"".join(map(digest_of, contents))).hexdigest()
 
 
 def uncached(write: Writer) -> Artifact:
@@ -81,7 +82,7 @@ def uncached(write: Writer) -> Artifact:
         raise ArtifactError(f"cannot write a temporary file: {error}") from None
 
 
-def _limit_bytes() -> float:
+def limit_bytes() -> float:
     given = os.environ.get(_LIMIT_VARIABLE) or "16"
     with suppress(ValueError):
         if float(given) >= 0:
@@ -89,30 +90,31 @@ def _limit_bytes() -> float:
     raise KernweaveError(f"{_LIMIT_VARIABLE} must be a number of 0 or more, not {given!r}")
 
 
-def _tidy(folder: Path, newest: Path, limit: float) -> None:
+def tidy(folder: Path, newest: Path, limit: float, others_spared: int = 0) -> None:
     """Drop the least recently used entries, and what killed writers left.
 
-    A process that has an entry mapped keeps its pages.
+    A process that has an entry open or mapped keeps its content.
     """
     entries, abandoned = [], time.time() - _ABANDONED_SECONDS
-    for pattern in (f"{_ANY_KEY}.kw", f".{_ANY_KEY}.lock", f".{'?' * 32}{PARTIAL}"):
+    kept = (f"{_ANY_KEY}.kw", f"{_ANY_KEY}{COPY_SUFFIX}")
+    for pattern in (*kept, f".{_ANY_KEY}.lock", f".{'?' * 32}{PARTIAL}"):
         for path in folder.glob(pattern):
             with suppress(OSError):  # another process may be tidying too
                 status = path.stat()
-                if path.suffix == ".kw":
-                    entries.append((status.st_mtime, status.st_size, path))
+                if pattern in kept:
+                    entries.append((path == newest, status.st_mtime, status.st_size, path))
                 elif status.st_mtime < abandoned:
                     path.unlink()
     held = 0
-    for _, size, path in sorted(entries, reverse=True):
+    for rank, (_, _, size, path) in enumerate(sorted(entries, reverse=True)):
         held += size
-        if held > limit and path != newest:
+        if held > limit and rank > others_spared:
             with suppress(OSError):
                 path.unlink()
 
 
 @contextmanager
-def _taking_turns(path: Path) -> Iterator[None]:
+def taking_turns(path: Path) -> Iterator[None]:
     """Spares a server's workers from all compiling one model. Writes are safe without it."""
     from filelock import FileLock
 
@@ -127,31 +129,57 @@ def _taking_turns(path: Path) -> Iterator[None]:
                 lock_path.unlink()
 
 
-def _found(path: Path) -> Artifact | None:
-    try:
-        artifact = open_artifact(path)
-    except ArtifactError:
-        return None
+def mark_used(path: Path) -> None:
     with suppress(OSError):
         os.utime(path)
-    return artifact
+
+
+def _is_from_a_stranger(file: BinaryIO, folder: Path) -> bool:
+    """An entry is executable code, and in a folder such as /tmp anyone could have put it there."""
+    place, owner = folder.stat(), os.fstat(file.fileno()).st_uid
+    return bool(place.st_mode & stat.S_IWOTH) and owner not in (os.geteuid(), place.st_uid, 0)
+
+
+def _found(path: Path) -> Artifact | None:
+    with suppress(OSError, ArtifactError), path.open("rb") as file:
+        if not _is_from_a_stranger(file, path.parent):
+            artifact = read_artifact(file, str(path))
+            mark_used(path)
+            return artifact
+    return None
+
+
+class _NotToBeStored(Exception):
+    """Ends a write whose result suits this process, but not its key."""
 
 
 def cached(key: str, write: Writer) -> Artifact:
     """The entry under `key`, written first if it is missing or damaged."""
-    path, limit = cache_folder() / f"{key}.kw", _limit_bytes()
+    path, limit = cache_folder() / f"{key}.kw", limit_bytes()
     if artifact := _found(path):
         return artifact
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with _taking_turns(path):
+        with taking_turns(path):
             if artifact := _found(path):
                 return artifact
             with atomic_write(path) as file:
                 write(file)
                 artifact = read_artifact(file, str(path))  # before another process can evict it
+                if _was_upgraded():  # Stages that are imported late may be the other release's.
+                    raise _NotToBeStored
+    except _NotToBeStored:
+        assert artifact
+        return artifact
     except (OSError, ArtifactError) as error:
         warnings.warn(f"going on without the cache: {error}", RuntimeWarning, stacklevel=2)
         return uncached(write)
-    _tidy(path.parent, path, limit)
+    tidy(path.parent, path, limit)
     return artifact
+
+
+def compiled_once(contents: str, options: str, write: Writer) -> Artifact:
+    """The entry for a model's `content_digest`, its options and this very compiler."""
+    if (compiler := _compiler_digest()) is None:
+        return uncached(write)
+    return cached(content_digest([compiler, options.encode(), contents.encode()]), write)

@@ -12,8 +12,9 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -31,23 +32,31 @@ def is_artifact(first_bytes: bytes) -> bool:
     return first_bytes.startswith(MAGIC)
 
 
+class WriteError(ArtifactError):
+    """The file system refused a write."""
+
+
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, is_private_copy: bool = False) -> Iterator[BinaryIO]:
     """The file takes its name only when it is whole; until then an older one stays as it was.
 
-    It inherits that one's permissions.
+    It inherits that one's permissions. A private copy is instead for this user alone, and need not
+    outlast a power cut.
     """
     temporary = path.parent / f".{uuid.uuid4().hex}{PARTIAL}"
+    opener = partial(os.open, mode=0o600 if is_private_copy else 0o666)
     try:
-        with temporary.open("x+b") as file:
-            with suppress(OSError):
-                shutil.copymode(path, temporary)
+        with open(temporary, "x+b", opener=opener) as file:
+            if not is_private_copy:
+                with suppress(OSError):
+                    shutil.copymode(path, temporary)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if not is_private_copy:
+                os.fsync(file.fileno())
         os.replace(temporary, path)
     except OSError as error:
-        raise ArtifactError(f"{path}: cannot write it: {error.strerror}") from None
+        raise WriteError(f"{path}: cannot write it: {error.strerror}") from None
     finally:
         if os.path.exists(temporary):
             temporary.unlink()
@@ -124,7 +133,18 @@ def well_formed(label: str) -> Iterator[None]:
         raise ArtifactError(f"{label}: its manifest is malformed: {error!r}") from None
 
 
-def read_artifact(file: BinaryIO, label: str) -> Artifact:
+class Header(NamedTuple):
+    checksum: int
+    manifest_size: int
+    length: int
+
+
+def _damaged(label: str) -> ArtifactError:
+    return ArtifactError(f"{label}: damaged: its checksum or header does not match")
+
+
+def read_header(file: BinaryIO, label: str) -> Header:
+    """It leaves the file's position at the manifest."""
     file.seek(0)  # which also flushes what was just written
     header, size = file.read(_HEADER.size), os.fstat(file.fileno()).st_size
     if not is_artifact(header):
@@ -137,26 +157,31 @@ def read_artifact(file: BinaryIO, label: str) -> Artifact:
         )
     if size != length:
         raise ArtifactError(f"{label}: truncated or damaged: it has {size} of {length} bytes")
-    # Read, not mapped, so that weights which no call touches never count as this process's memory.
-    found, piece = 0, memoryview(bytearray(1 << 18))
-    while count := file.readinto(piece):  # type: ignore[attr-defined]
-        found = zlib.crc32(piece[:count], found)
-    if found != checksum or version < 1 or manifest_size > size:
-        raise ArtifactError(f"{label}: damaged: its checksum or header does not match")
-    file.seek(_HEADER.size)
+    if version < 1 or manifest_size > size:
+        raise _damaged(label)
+    return Header(checksum, manifest_size, length)
+
+
+def map_artifact(file: BinaryIO, label: str) -> Artifact:
+    """For a file that is known to be whole, and that nobody will write to."""
+    header = read_header(file, label)
     with well_formed(label):
-        manifest = json.loads(file.read(manifest_size))
+        manifest = json.loads(file.read(header.manifest_size))
         lengths = manifest["objects"]
-        if min(lengths, default=1) < 1 or file.tell() + sum(lengths) > size:
+        if min(lengths, default=1) < 1 or file.tell() + sum(lengths) > header.length:
             raise ValueError("the objects do not fit the file")
         objects = [file.read(count) for count in lengths]
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return Artifact(label, manifest, objects, mapping, _weights_start(file.tell()))
 
 
-def open_artifact(path: Path) -> Artifact:
-    try:
-        with path.open("rb") as file:
-            return read_artifact(file, str(path))
-    except OSError as error:
-        raise ArtifactError(f"{path}: {error.strerror}") from None
+def read_artifact(file: BinaryIO, label: str) -> Artifact:
+    """Checks and maps a file of Kernweave's own. A user's file goes through `copies.py`."""
+    header = read_header(file, label)
+    # Read, not mapped, so that weights which no call touches never count as this process's memory.
+    found, piece = 0, memoryview(bytearray(1 << 18))
+    while count := file.readinto(piece):  # type: ignore[attr-defined]
+        found = zlib.crc32(piece[:count], found)
+    if found != header.checksum:
+        raise _damaged(label)
+    return map_artifact(file, label)

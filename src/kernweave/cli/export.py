@@ -120,6 +120,7 @@ def _to_c(
         write_export,
     )
     from kernweave.passes.precision import Precision
+    from kernweave.pinned_file import PinnedFile
 
     start, files = time.perf_counter(), Files.named(output)
     prefix, narrow = chosen_prefix(prefix, files), Precision.of(precision, keep_float)
@@ -128,7 +129,8 @@ def _to_c(
     if model.decoder:
         raise _language_model(label)
     # A model's external data may well be called NAME.weights.
-    sources = [x for x in (*model.contents(), table) if isinstance(x, Path)]
+    sources = [x.path for x in model.contents() if isinstance(x, PinnedFile)]
+    sources += [table] if table else []
     for path in files:
         for source in (workload.path, *sources):
             check_destination(path, str(source))

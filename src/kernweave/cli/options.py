@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 import kernweave
-from kernweave.frontends.sources import HUB, RANDOM_WEIGHTS, locate
+from kernweave.frontends.hub import HUB
+from kernweave.frontends.sources import RANDOM_WEIGHTS, locate
 from kernweave.runtime.model import Model
 from kernweave.target import names_tile_machine
 from kernweave.tools.display import progress_bar, say

@@ -11,7 +11,7 @@ import numpy as np
 from kernweave.errors import InputError
 from kernweave.frontends.decoder.config import DecoderConfig
 from kernweave.frontends.decoder.model import locate_config
-from kernweave.frontends.sources import HUB
+from kernweave.frontends.hub import HUB, parse_address
 from kernweave.signature import Signature
 from kernweave.tools.workload import Workload
 
@@ -22,7 +22,7 @@ _FILE_SUFFIXES = (".onnx", ".json", ".info", ".kw")
 def model_file_of(name: str) -> str:
     """The config of a language model's folder or hub name. Any other name is a file's already."""
     if name.startswith(HUB):
-        is_repository = name.removeprefix(HUB).count("/") == 1
+        is_repository = not parse_address(name).path_in_repo
     else:
         # A mistyped path should be reported as one, and not be sent to the hub.
         path = PurePath(name)
@@ -30,8 +30,7 @@ def model_file_of(name: str) -> str:
         is_repository = len(path.parts) == 2 and not is_path
     if not (is_repository or os.path.isdir(name)):
         return name
-    config = locate_config(name)
-    return config.hub_address or config.label
+    return locate_config(name).label
 
 
 def _step_sizes(workload: Workload, config: DecoderConfig) -> tuple[int, int, int]:

@@ -6,20 +6,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernweave.errors import UnsupportedError
 from kernweave.frontends.akg.description import Description, read_description
 from kernweave.frontends.dispatch.metadata import Metadata, read_metadata
 from kernweave.frontends.imported import Imported
-from kernweave.frontends.sources import Source
+from kernweave.frontends.sources import Content, Source
 from kernweave.json_fields import looks_like_json
 from kernweave.signature import TensorSpec
 
 if TYPE_CHECKING:
     from kernweave.frontends.decoder.model import DecoderModel
     from kernweave.frontends.dispatch.model import DispatchModel
+    from kernweave.frontends.onnx.reader import OnnxFile
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ModelFile:
 
     # The name of each axis of each input, "" where it has none; None for an unknown rank.
     axis_names: dict[str, list[str] | None]
-    contents: Callable[[], list[bytes | Path]]  # everything that decides what it computes
+    contents: Callable[[], list[Content]]  # everything that decides what it computes
     convert: Callable[[Mapping[str, Any] | None], Imported]  # takes the `shapes` argument
     description: Description | None = None
     dispatch: DispatchModel | None = None
@@ -45,7 +45,7 @@ def _open_description(source: Source) -> ModelFile:
     description = read_description(source)
     return ModelFile(
         {tensor.name: [""] * len(tensor.shape) for tensor in description.inputs or ()},
-        lambda: [source.content],
+        lambda: [source.pinned],
         partial(import_description, description),
         description,
     )
@@ -72,11 +72,9 @@ def open_decoder(config: Source) -> ModelFile:
     return ModelFile({}, model.contents, partial(import_decoder, model), decoder=model)
 
 
-def _open_onnx(source: Source) -> ModelFile:
+def open_onnx(file: OnnxFile) -> ModelFile:
     from kernweave.frontends.onnx.importer import declared_ports, import_onnx
-    from kernweave.frontends.onnx.reader import OnnxFile
 
-    file = OnnxFile(source)
     stored = {tensor.name for tensor in file.proto.graph.initializer}
     types = {x.name: x.type.tensor_type for x in file.proto.graph.input if x.name not in stored}
     axis_names = {
@@ -110,7 +108,7 @@ def _open_pytorch(source: Source) -> ModelFile:
     in_memory = source.exported is not None
     program = Exported(source.exported, source.label) if in_memory else read_archive(source)
     # A file stands for its program, which then need not be lowered to be found in the cache.
-    stored: list[bytes | Path] = [source.content, torch.__version__.encode()]
+    stored = [source.pinned, torch.__version__.encode()]
     contents = program.contents if in_memory else stored.copy
     return ModelFile(program.axis_names, contents, program.convert, is_pytorch=True)
 
@@ -120,8 +118,10 @@ def open_model_file(source: Source) -> ModelFile:
         source.need_no_options("a PyTorch program")
         return _open_pytorch(source)
     if not looks_like_json(source.read(4096)):
+        from kernweave.frontends.onnx import reader
+
         source.need_no_options("an ONNX model")
-        return _open_onnx(source)
+        return open_onnx(reader.OnnxFile(source))
     if metadata := read_metadata(source):
         return _open_dispatch(source, metadata)
     if "model_type" in source.json.members():

@@ -81,7 +81,8 @@ def read_snapshot(given: Any, identity: Identity) -> Iterator[dict[str, np.ndarr
     path = _as_path(given)
     check_input(path, ArtifactError)
     try:
-        with safe_open(path, "np") as file:
+        # A mapped file would kill the process if it were overwritten meanwhile.
+        with safe_open(path, "np", backend="pread") as file:
             _check(facts := file.metadata() or {}, identity)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if checksum_of(arrays) != facts["checksum"]:

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from kernweave.artifact.cache import cached
-from kernweave.artifact.container import Artifact, open_artifact, well_formed
+from kernweave.artifact.container import Artifact, well_formed
+from kernweave.artifact.copies import open_artifact
 from kernweave.errors import ArtifactError
 from kernweave.runtime.model import Model
 from kernweave.runtime.segmented import SegmentedModel

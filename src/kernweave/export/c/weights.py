@@ -1,4 +1,8 @@
-"""The weights file: writing it, and the generated code that checks and maps it."""
+"""The weights file: writing it, and the generated code that checks and loads it.
+
+A model never maps the file itself, which anyone may overwrite. It uses a copy in shared memory,
+which every process of the same user that opens the same weights attaches.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,8 @@ FORMAT_VERSION = 1
 _HEADER = struct.Struct("<8sQQQ32s")
 DATA_START = _HEADER.size  # a cache line, to which every weight is aligned
 _CRC_STEP = 16  # bytes
+_CHUNK = 16 << 10  # bytes that are compared at once, on the caller's stack
+_LOCK_TRIES, _LOCK_PAUSE_MICROSECONDS = 6000, 5000
 
 
 class WeightsHeader(NamedTuple):
@@ -35,6 +41,9 @@ class WeightsHeader(NamedTuple):
 
     def packed(self) -> bytes:
         return _HEADER.pack(MAGIC, FORMAT_VERSION, *self)
+
+    def words(self) -> list[int]:
+        return list(struct.unpack(f"<{DATA_START // 8}q", self.packed()))
 
 
 def write_weights(
@@ -85,10 +94,62 @@ def _crc32() -> Function:
     return f
 
 
+def _equals_file(header: WeightsHeader) -> Function:
+    f = Function("equals_file", [POINTER] * 2, I32)
+    pages, file = f.parameters
+    chunk = f.local(I64, _CHUNK // 8)
+    linux.seek_file(file, 0)
+    with f.loop(0, header.length, _CHUNK) as start:
+        wanted = f.min(header.length - start, _CHUNK)
+        count = linux.read_file(file, chunk, wanted)
+        differs = f.call("memcmp", chunk, pages.at(start, U8), wanted, returns=I32).ne(0)
+        with f.when(count.ne(wanted) | differs):
+            f.give(0)
+    f.give(1)
+    return f
+
+
+def _shared_copy(header: WeightsHeader) -> Function:
+    """`pages(file)`: the copy that another open model holds of the same bytes, or null."""
+    f = Function("shared_copy", [POINTER], POINTER)
+    words = f.table(header.words())
+    with linux.each_shared_memory(f.value(header.length, I64)) as pages:
+        with f.when(f.call("memcmp", pages, words, DATA_START, returns=I32).eq(0)):
+            with f.when(f.call(_equals_file(header), pages, f.parameters[0]).ne(0)):
+                f.give(pages)
+        linux.unmap(pages, header.length)
+    f.give(0)
+    return f
+
+
+def _new_copy(header: WeightsHeader) -> Function:
+    f = Function("new_copy", [POINTER] * 4, I32)
+    file, path, result, error = f.parameters
+    length, data_size = f.value(header.length, I64), header.length - DATA_START
+    memory = f.variable(0, POINTER)
+    memory.set(linux.new_shared_memory(length))
+    with f.when(memory.get().eq(0)):  # The system may have no shared memory to give.
+        memory.set(linux.map_memory(length))
+    pages = memory.get()
+    fail_if(pages.eq(0), error, Status.NO_MEMORY, path, ": not enough memory for the weights")
+    data = pages.at(DATA_START, U8)
+    linux.seek_file(file, DATA_START)
+    is_short = linux.read_file(file, data, data_size).ne(data_size)
+    with f.when(is_short | f.call(_crc32(), data, data_size).ne(header.checksum)):
+        linux.unmap(pages, length)
+        fail(error, Status.BAD_WEIGHTS, path, ": damaged: its checksum does not match")
+    # The header goes in last, so that no other process takes a copy that has not been checked.
+    f.call("memcpy", pages, f.table(header.words()), DATA_START, returns=POINTER)
+    linux.make_read_only(pages, length)
+    f.store(result, pages)
+    f.give(Status.OK)
+    return f
+
+
 def _map_open_file(header: WeightsHeader) -> Function:
     f = Function("map_open_file", [POINTER] * 4, I32)
     file, path, result, error = f.parameters
-    expected = np.frombuffer(header.packed(), "<i8").tolist()
+    expected = header.words()
 
     def refuse_if(condition: Value, *why: str | Value) -> None:
         fail_if(condition, error, Status.BAD_WEIGHTS, path, ": ", *why)
@@ -108,26 +169,35 @@ def _map_open_file(header: WeightsHeader) -> Function:
     refuse_if(
         size.ne(header.length), "truncated or damaged: it has ", size, f" of {header.length} bytes"
     )
-    pages = linux.map_file(file, header.length)
-    with f.when(pages.eq(0)):
-        fail(error, Status.BAD_WEIGHTS, path, ": cannot map it: ", linux.last_error(f))
-    is_damaged = f.call(_crc32(), pages.at(DATA_START, U8), size - DATA_START).ne(header.checksum)
-    with f.when(is_damaged):
-        linux.unmap(pages, header.length)
-    refuse_if(is_damaged, "damaged: its checksum does not match")
-    f.store(result, pages)
-    f.give(Status.OK)
+    pages = f.call(_shared_copy(header), file)
+    with f.when(pages.ne(0)):
+        f.store(result, pages)
+        f.give(Status.OK)
+    f.give(f.call(_new_copy(header), file, path, result, error))
+    return f
+
+
+def _wait_for_turn() -> Function:
+    """Of the processes that open one file together, the first makes the copy that all will use."""
+    f = Function("wait_for_turn", [POINTER], I32)
+    with f.loop(0, _LOCK_TRIES):
+        with f.when(~linux.is_locked_by_another(f.parameters[0])):
+            f.give(0)
+        f.call("usleep", f.value(_LOCK_PAUSE_MICROSECONDS, I32), returns=I32)
+    f.give(0)  # Going on without the lock costs only a second copy.
     return f
 
 
 def map_weights(header: WeightsHeader) -> Function:
-    """`status(path, result, error)`, where `result` gets the address of the file's first byte."""
+    """`status(path, result, error)`, where `result` gets the address of the copy's first byte."""
     f = Function("map_weights", [POINTER] * 3, I32)
     path, result, error = f.parameters
     file = linux.open_file(path)
     with f.when(file.eq(0)):
         fail(error, Status.BAD_WEIGHTS, path, ": ", linux.last_error(f))
+    f.call(_wait_for_turn(), file)
     status = f.call(_map_open_file(header), file, path, result, error)
+    linux.unlock_file(file)
     linux.close_file(file)
     f.give(status)
     return f

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,11 @@ from typing import Any
 from kernweave.errors import ModelError, UnsupportedError
 from kernweave.frontends.checkpoint import Checkpoint
 from kernweave.frontends.decoder.config import read_config
-from kernweave.frontends.sources import HUB, Source, download_folder, locate
+from kernweave.frontends.hub import HUB, parse_address
+from kernweave.frontends.sources import Content, Source, locate
 from kernweave.signature import cache_dtype_named
 
 CONFIG = "config.json"
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _WANTED = ["model*.safetensors", *_WEIGHTS, "generation_config.json"]
 _WANTED += ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
@@ -32,9 +31,16 @@ def locate_config(model: Any) -> Source:
         return locate(Path(name, CONFIG))
     if os.path.isfile(name) and Path(name).name == CONFIG:
         return locate(name)
-    repository = name.removeprefix(HUB).removesuffix(f"/{CONFIG}")
-    if not isinstance(model, str) or os.path.exists(name) or not _HUB_NAME.fullmatch(repository):
-        raise ModelError(f"{name}: not a folder with a {CONFIG}, nor a hub name like owner/model")
+    unknown = ModelError(f"{name}: not a folder with a {CONFIG}, nor a hub name like owner/model")
+    if not isinstance(model, str) or os.path.exists(name):
+        raise unknown
+    try:
+        uri = parse_address(HUB + name.removeprefix(HUB))
+    except ModelError:
+        raise unknown from None
+    if uri.path_in_repo not in ("", CONFIG):
+        raise unknown
+    repository = name.removeprefix(HUB).removesuffix(f"/{CONFIG}").rstrip("/")
     try:
         return locate(f"{HUB}{repository}/{CONFIG}")
     except ModelError as error:
@@ -57,8 +63,7 @@ class DecoderModel:
         source = self._source
         if not isinstance(source.content, Path):
             raise ModelError("a language model's weights lie beside its config; pass the path")
-        address = source.hub_address
-        return download_folder(address, _WANTED) if address else source.content.parent
+        return source.hub.folder_with(_WANTED) if source.hub else source.content.parent
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -71,7 +76,7 @@ class DecoderModel:
             )
         return Checkpoint(found[0])
 
-    def contents(self) -> list[bytes | Path]:
+    def contents(self) -> list[Content]:
         """Snapshots name their model by a digest of this, so its form has to stay."""
         options = self._source.json.value.items()
         config = {name: value for name, value in options if name not in _BOOKKEEPING}

@@ -12,7 +12,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import NoReturn
 
 import numpy as np
@@ -22,11 +22,11 @@ from kernweave.frontends.checkpoint import Checkpoint
 from kernweave.frontends.dispatch.metadata import BFP16, Op, Subgraph, Tensor
 from kernweave.frontends.dispatch.own_fields import own_fields
 from kernweave.frontends.dispatch.shapes import CONVOLUTIONS, NORMS, PRODUCTS
-from kernweave.frontends.sources import RANDOM_WEIGHTS, Source
-from kernweave.input_files import check_input
+from kernweave.frontends.sources import RANDOM_WEIGHTS, Content, NotBeside, Source
 from kernweave.ir import bfp16
 from kernweave.ir.graph import FLOAT16, FLOAT32
 from kernweave.ir.narrow import BFLOAT16, UINT8
+from kernweave.pinned_file import PinnedFile
 
 FLOATS = {"float": FLOAT32, "float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
 _MADE_UP = ".empty_bias"
@@ -65,7 +65,7 @@ class Constants(ABC):
     holds_declared_types = False  # if so, BFP16 comes as its bytes
 
     @abstractmethod
-    def contents(self) -> list[bytes | Path]:
+    def contents(self) -> list[Content]:
         """Everything that decides the values."""
 
     @abstractmethod
@@ -79,7 +79,7 @@ class Constants(ABC):
 class RandomConstants(Constants):
     """Scaled so that activations keep their size from layer to layer."""
 
-    def contents(self) -> list[bytes | Path]:
+    def contents(self) -> list[Content]:
         return [RANDOM_WEIGHTS.encode()]
 
     def check(self, constant: Constant) -> None:
@@ -109,7 +109,7 @@ class CheckpointConstants(Constants):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
-    def contents(self) -> list[bytes | Path]:
+    def contents(self) -> list[Content]:
         return self._checkpoint.contents()
 
     def key_of(self, constant: Constant) -> tuple[str | None, int | None]:
@@ -163,7 +163,7 @@ class FileConstants(Constants):
     def __init__(self, source: Source, graph: Subgraph) -> None:
         self._source, self._graph = source, graph
         self._sharers = Counter(self._name(x) for x in graph.packed_in("const"))
-        self._path = cache(self._find)
+        self._file = cache(self._find)
 
     def _fail(self, x: Tensor, problem: str, error: type = ModelError) -> NoReturn:
         raise error(f"the constant {x.name!r} {problem}; {_OTHER_WAYS}")
@@ -171,34 +171,30 @@ class FileConstants(Constants):
     def _name(self, x: Tensor) -> str:
         return x.place.get("file_name", "").text().replace("\\", "/")
 
-    def _find(self, name: str) -> Path:
+    def _find(self, name: str) -> PinnedFile:
         """Names are often those of the machine that wrote them, so the base name is tried too."""
         failures = []
         for location in dict.fromkeys(
             [name, name.removeprefix(".cache/"), PurePosixPath(name).name]
         ):
             try:
-                if (path := self._source.companion(location)).exists():
-                    break
-                failures.append(f"{location!r} is not in the model's folder")
+                return self._source.companion(location)
             except (ModelError, OSError) as error:
-                failures.append(str(error))
-        else:
-            raise ModelError(failures[0])
-        check_input(path, ModelError)
-        return path
+                failures.append(error)
+        # A file that is there but is no good says more than one that is not there.
+        raise ModelError(str(min(failures, key=lambda x: isinstance(x, NotBeside))))
 
-    def _extent(self, x: Tensor) -> tuple[Path, int]:
+    def _extent(self, x: Tensor) -> tuple[PinnedFile, int]:
         if not (name := self._name(x)):
             self._fail(x, "names no file")
         try:
-            path = self._path(name)
+            file = self._file(name)
         except ModelError as error:
             self._fail(x, f"cannot be read: {error}")
         start = x.place.get("file_offset", x.offset if self._sharers[name] > 1 else 0).integer(0)
-        return path, start
+        return file, start
 
-    def contents(self) -> list[bytes | Path]:
+    def contents(self) -> list[Content]:
         return list(dict.fromkeys(self._extent(x)[0] for x in self._graph.packed_in("const")))
 
     def check(self, constant: Constant) -> None:
@@ -214,25 +210,22 @@ class FileConstants(Constants):
             )
         if declared < size:
             raise ModelError(f"the constant {x.name!r} needs {size} bytes, but declares {declared}")
-        path, start = self._extent(x)
-        length = path.stat().st_size
+        file, start = self._extent(x)
+        length = file.size
         alone = self._sharers[self._name(x)] == 1 and "file_offset" not in x.place.value
         if length < start + size or (alone and length != size):
             raise ModelError(
-                f"the constant {x.name!r} is bytes {start} to {start + size} of {path}, "
+                f"the constant {x.name!r} is bytes {start} to {start + size} of {file.label}, "
                 f"which has {length}"
             )
 
     def read(self, constant: Constant) -> np.ndarray:
         x = constant.tensor
-        path, start = self._extent(x)
+        file, start = self._extent(x)
         dtype, shape = (
             (UINT8, constant.packed_shape) if x.dtype == BFP16 else (FLOATS[x.dtype], x.shape)
         )
-        try:
-            values = np.fromfile(path, dtype, math.prod(shape), offset=start).reshape(shape)
-        except (OSError, ValueError) as error:
-            raise ModelError(f"{path}: cannot read the constant {x.name!r}: {error}") from None
+        values = file.read(start, constant.plain_size).view(dtype).reshape(shape)
         if x.dtype == BFP16:
             return values
         return values.T if constant.is_transposed else values.reshape(constant.shape)

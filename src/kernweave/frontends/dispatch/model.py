@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from kernweave.frontends.dispatch.own_fields import OwnFields, PortLayout, own_f
 from kernweave.frontends.dispatch.parameters import Parameters
 from kernweave.frontends.dispatch.shapes import Facts, analyse
 from kernweave.frontends.imported import refusal
-from kernweave.frontends.sources import Source
+from kernweave.frontends.sources import Content, Source
 from kernweave.ir import bfp16
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
@@ -102,11 +101,11 @@ class DispatchModel:
             for constant in sorted(constants_in(self.graph), key=lambda x: not x.is_weight):
                 self.constants.check(constant)
 
-    def contents(self) -> list[bytes | Path]:
+    def contents(self) -> list[Content]:
         self.check()
         options = self.source.options
         settings = repr((list(options.parameters.items()), options.declared_types))
-        return [self.source.content, settings.encode(), *self.constants.contents()]
+        return [self.source.pinned, settings.encode(), *self.constants.contents()]
 
     def stored(self, b: Builder, constant: Constant) -> Node:
         """A constant as its source holds it."""

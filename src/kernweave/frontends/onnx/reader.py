@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -13,12 +13,12 @@ from google.protobuf.message import DecodeError
 from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.onnx.inlining import inlined
 from kernweave.frontends.onnx.wiring import inner_graphs, with_inner_nodes
-from kernweave.frontends.sources import Source
-from kernweave.input_files import check_input
+from kernweave.frontends.sources import Content, Source
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import DType, Node
 from kernweave.ir.narrow import bits_of
 from kernweave.limits import LARGEST_ONNX_BYTES, check_shape
+from kernweave.pinned_file import PinnedFile, digest_of
 
 _TYPE_NAMES = "FLOAT DOUBLE FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
 _TYPE_NAMES += " BFLOAT16 FLOAT8E4M3FN FLOAT8E4M3FNUZ FLOAT8E5M2 FLOAT8E5M2FNUZ INT4 UINT4"
@@ -40,9 +40,9 @@ def dtype_of(code: int) -> DType:
 class OnnxFile:
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._companions: dict[str, Path] = {}
+        self._edits: list[bytes] = []  # what has been changed since the file was parsed
         try:
-            self.proto = onnx.ModelProto.FromString(source.read(most=LARGEST_ONNX_BYTES))
+            self.proto = onnx.ModelProto.FromString(source.whole(LARGEST_ONNX_BYTES))
         except DecodeError:
             self.proto = onnx.ModelProto()
         if not self.proto.graph.output:
@@ -57,67 +57,140 @@ class OnnxFile:
             except ModelError as error:
                 raise ModelError(f"{source.label}: cannot inline its functions: {error}") from None
 
-    def _tensors(self) -> Iterator[onnx.TensorProto]:
-        yield from self.proto.graph.initializer
-        for node in (x for outer in self.proto.graph.node for x in with_inner_nodes(outer)):
-            yield from (tensor for graph in inner_graphs(node) for tensor in graph.initializer)
-            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+    def _nodes(self) -> Iterator[onnx.NodeProto]:
+        return (x for outer in self.proto.graph.node for x in with_inner_nodes(outer))
 
-    def contents(self) -> list[bytes | Path]:
+    def _named_tensors(self) -> Iterator[tuple[str, onnx.TensorProto]]:
+        """Every stored tensor, with the name that the graph knows it by, or else with ""."""
+        yield from ((tensor.name, tensor) for tensor in self.proto.graph.initializer)
+        for node in self._nodes():
+            yield from ((x.name, x) for graph in inner_graphs(node) for x in graph.initializer)
+            name = node.output[0] if node.op_type == "Constant" and node.output else ""
+            yield from ((name, x.t) for x in node.attribute if x.HasField("t"))
+
+    @property
+    def weight_names(self) -> set[str]:
+        """Those of the initializers and constants, in inner graphs too."""
+        constants = (x for node in self._nodes() if node.op_type == "Constant" for x in node.output)
+        names = {*constants, *(name for name, _ in self._named_tensors())}
+        return {name for name in names if name and isinstance(name, str)}
+
+    def external_tensors(self) -> dict[str, onnx.TensorProto]:
+        return {name: x for name, x in self._named_tensors() if name and has_external_data(x)}
+
+    def replace_weights(self, values: Mapping[str, np.ndarray]) -> None:
+        """Gives other values to some of `weight_names`."""
+        if not values:
+            return
+        if others := values.keys() - {name for name, _ in self._named_tensors()}:
+            raise UnsupportedError(
+                f"{self.source.label}: the constant {min(others)!r} is not stored as a tensor, "
+                "so no initializer can replace it"
+            )
+        for name, tensor in self._named_tensors():
+            if (value := values.get(name)) is None:
+                continue
+            dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+            if (value.dtype, value.shape) != (dtype, shape):
+                raise ModelError(
+                    f"{self.source.label}: the initializer {name!r} is {dtype}{list(shape)}, "
+                    f"so {value.dtype}{list(value.shape)} cannot replace it"
+                )
+            tensor.CopyFrom(onnx.numpy_helper.from_array(value, tensor.name))
+            self._edits += [repr(("replaced", name)).encode(), digest_of(tensor.raw_data)]
+
+    def make_inputs(self, names: Collection[str]) -> None:
+        """Drops the values of initializers that are listed as inputs too, so that they are fed."""
+        stored = self.proto.graph.initializer
+        for position in reversed(range(len(stored))):
+            if stored[position].name in names:
+                self._edits.append(repr(("input", stored[position].name)).encode())
+                del stored[position]
+
+    def contents(self) -> list[Content]:
         """Everything that decides what the model computes."""
-        external = (t for t in self._tensors() if t.data_location == onnx.TensorProto.EXTERNAL)
+        external = (tensor for _, tensor in self._named_tensors() if has_external_data(tensor))
         try:
-            return [self.source.content, *dict.fromkeys(self._extent(t)[0] for t in external)]
+            files = dict.fromkeys(self._data_file(tensor) for tensor in external)
         except ModelError as error:
             raise ModelError(f"{self.source.label}: {error}") from None
+        return [self.source.pinned, *files, *self._edits]
 
-    def _extent(self, tensor: onnx.TensorProto) -> tuple[Path, int, int | None]:
-        """An external tensor's file, offset and declared length."""
-        fields = {entry.key: entry.value for entry in tensor.external_data}
-        location = fields.get("location", "")
+    def _data_file(self, tensor: onnx.TensorProto) -> PinnedFile:
+        location = Extent.of(tensor).location
         try:
-            if location not in self._companions:
-                if not (path := self.source.companion(location)).exists():
-                    raise ModelError(f"its data file {str(path)!r} is missing")
-                if 0 in tensor.dims and path.is_file():
-                    return path, 0, 0  # its own file is rightly empty
-                check_input(path, ModelError)
-                self._companions[location] = path
-            path = self._companions[location]
-            length = int(fields["length"]) if "length" in fields else None
-            return path, int(fields.get("offset", 0)), length
+            return self.source.companion(location)
         except (ModelError, TypeError, ValueError, OSError) as error:
             raise ModelError(f"tensor {tensor.name!r}: {error}") from None
 
     def constant(self, builder: Builder, tensor: onnx.TensorProto) -> Node:
         check(isinstance(tensor, onnx.TensorProto), "its value must be a tensor")
-        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
-        if any(size < 0 for size in shape):
-            raise ModelError(f"tensor {tensor.name!r} has the negative shape {list(shape)}")
-        try:
-            check_shape(shape)
-        except ModelError as error:
-            raise ModelError(f"tensor {tensor.name!r}: {error}") from None
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        dtype, shape = dtype_of(tensor.data_type), _shape_of(tensor)
+        if 0 in shape and tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return builder.weight(lambda: np.empty(shape, dtype), dtype, shape)
+        if not has_external_data(tensor):
             return builder.weight(lambda: _inline(tensor), dtype, shape)
-        path, offset, length = self._extent(tensor)
-        needed, present = -(-math.prod(shape) * bits_of(dtype) // 8), path.stat().st_size
-        if length not in (None, needed) or not 0 <= offset <= present - needed:
-            raise ModelError(
-                f"tensor {tensor.name!r} needs {needed} bytes at offset {offset} of {str(path)!r}, "
-                f"which has {present}" + (f" and declares {length} for it" if length else "")
-            )
+        file, extent = self._data_file(tensor), Extent.of(tensor)
+        extent.check_within(file.size, file.label)
         return builder.weight(
-            lambda: _external(path, offset, dtype, math.prod(shape)), dtype, shape
+            lambda: from_raw(file.read(extent.offset, extent.size), dtype, shape), dtype, shape
         )
 
 
-def _external(path: Path, offset: int, dtype: DType, count: int) -> np.ndarray:
-    bits = bits_of(dtype)
-    raw = np.fromfile(path, np.uint8, -(-count * bits // 8), offset=offset)
-    if bits < 8:
-        raw = np.stack([raw >> n & 2**bits - 1 for n in range(0, 8, bits)], -1).reshape(-1)[:count]
-    return raw.view(dtype)
+def _shape_of(tensor: onnx.TensorProto) -> tuple[int, ...]:
+    shape = tuple(tensor.dims)
+    if any(size < 0 for size in shape):
+        raise ModelError(f"tensor {tensor.name!r} has the negative shape {list(shape)}")
+    try:
+        check_shape(shape)
+    except ModelError as error:
+        raise ModelError(f"tensor {tensor.name!r}: {error}") from None
+    return shape
+
+
+def has_external_data(tensor: onnx.TensorProto) -> bool:
+    """A tensor of no elements has none, whatever file it names."""
+    return tensor.data_location == onnx.TensorProto.EXTERNAL and 0 not in tensor.dims
+
+
+class Extent(NamedTuple):
+    """Where an external tensor's bytes lie."""
+
+    tensor: onnx.TensorProto
+    location: str
+    offset: int
+    declared_size: int | None
+
+    @staticmethod
+    def of(tensor: onnx.TensorProto) -> Extent:
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        try:
+            declared = int(fields["length"]) if "length" in fields else None
+            return Extent(
+                tensor, fields.get("location", ""), int(fields.get("offset", 0)), declared
+            )
+        except ValueError as error:
+            raise ModelError(f"tensor {tensor.name!r}: {error}") from None
+
+    @property
+    def size(self) -> int:
+        return -(-math.prod(_shape_of(self.tensor)) * bits_of(dtype_of(self.tensor.data_type)) // 8)
+
+    def check_within(self, present: int, label: str) -> None:
+        size, declared = self.size, self.declared_size
+        if declared not in (None, size) or not 0 <= self.offset <= present - size:
+            raise ModelError(
+                f"tensor {self.tensor.name!r} needs {size} bytes at offset {self.offset} of "
+                f"{label!r}, which has {present}"
+                + (f" and declares {declared} for it" if declared else "")
+            )
+
+
+def from_raw(raw: np.ndarray, dtype: DType, shape: Sequence[int]) -> np.ndarray:
+    """The array for a tensor's bytes, in which ONNX packs types of under 8 bits."""
+    if (bits := bits_of(dtype)) < 8:
+        raw = np.stack([raw >> n & 2**bits - 1 for n in range(0, 8, bits)], -1).reshape(-1)
+    return raw.view(dtype)[: math.prod(shape)].reshape(shape)
 
 
 def _inline(tensor: onnx.TensorProto) -> np.ndarray:

@@ -62,11 +62,13 @@ def _check_weights(reader: Any, name: str) -> None:
 
 
 def _opened(source: Source) -> Any:
-    content = source.content
-    size = len(content) if isinstance(content, bytes) else content.stat().st_size
-    with ZipFile(io.BytesIO(content) if isinstance(content, bytes) else content) as archive:
+    content = source.pinned
+    stream: Any = io.BytesIO(content) if isinstance(content, bytes) else content.stream()
+    size = stream.seek(0, io.SEEK_END)
+    with ZipFile(stream) as archive:
         check_unpacked_size(archive, size, "its zip", ModelError)
-    return PT2ArchiveReader(io.BytesIO(content) if isinstance(content, bytes) else str(content))
+    stream.seek(0)
+    return PT2ArchiveReader(stream)
 
 
 def _flatten_call(data: Any) -> Any:

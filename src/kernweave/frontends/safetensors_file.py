@@ -1,0 +1,71 @@
+"""The tensors of a safetensors file.
+
+The safetensors library opens a file by its path, so what it read could differ from what was hashed.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from kernweave.errors import ModelError
+from kernweave.ir.graph import FLOAT16, FLOAT32, FLOAT64, DType
+from kernweave.ir.narrow import BFLOAT16
+from kernweave.json_fields import Field, parse_json
+from kernweave.limits import LARGEST_TEXT_BYTES
+from kernweave.pinned_file import PinnedFile
+
+FLOATS: dict[str, DType] = {"F64": FLOAT64, "F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+_LENGTH_BYTES = 8  # A file starts with the length of its JSON header.
+
+
+class StoredTensor(NamedTuple):
+    file: PinnedFile
+    start: int
+    end: int
+    type_name: str
+    shape: tuple[int, ...]
+
+    def read(self, rows: slice | None = None) -> np.ndarray:
+        """The values of a tensor of floats, or a run of its rows."""
+        dtype, shape, start = FLOATS[self.type_name], self.shape, self.start
+        if rows is not None:
+            wanted = range(shape[0])[rows]
+            start += wanted.start * math.prod(shape[1:]) * dtype.itemsize
+            shape = (len(wanted), *shape[1:])
+        return self.file.read(start, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+
+def _tensor(file: PinnedFile, entry: Field, data_start: int) -> StoredTensor:
+    type_name, shape = entry["dtype"].text(), entry["shape"].shape()
+    offsets = [x.integer(0) for x in entry["data_offsets"].elements()]
+    if len(offsets) != 2 or offsets[0] > offsets[1]:
+        entry["data_offsets"].expect("a start and an end")
+    start, end = offsets
+    if type_name in FLOATS and end - start != math.prod(shape) * FLOATS[type_name].itemsize:
+        entry.fail(f"{end - start} bytes do not hold {type_name}{list(shape)}")
+    return StoredTensor(file, data_start + start, data_start + end, type_name, shape)
+
+
+def stored_tensors(file: PinnedFile) -> dict[str, StoredTensor]:
+    label = f"{file.label}: cannot read it as a safetensors file"
+    length = int.from_bytes(file.read(0, _LENGTH_BYTES).tobytes(), "little")
+    if not 0 < length <= min(file.size - _LENGTH_BYTES, LARGEST_TEXT_BYTES):
+        raise ModelError(f"{label}: it has {file.size} bytes, and claims a header of {length}")
+    header = parse_json(file.read(_LENGTH_BYTES, length).tobytes(), label, ModelError)
+    position = _LENGTH_BYTES + length
+    tensors = {
+        name: _tensor(file, entry, position)
+        for name, entry in sorted(header.members().items())
+        if name != "__metadata__"
+    }
+    # The format has the tensors fill the rest of the file, with no gap and no overlap.
+    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].start, item[1].end)):
+        if tensor.start != position:
+            raise ModelError(f"{label}: {name!r} does not start where the tensor before it ends")
+        position = tensor.end
+    if position != file.size:
+        raise ModelError(f"{label}: truncated or damaged: it has {file.size} of {position} bytes")
+    return tensors
