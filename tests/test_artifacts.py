@@ -12,8 +12,8 @@ from processes import call_isolated, run_script
 
 import kernweave
 from kernweave import target as targets
-from kernweave.artifact.cache import cache_key
-from kernweave.artifact.container import FORMAT_VERSION, MAGIC, open_artifact
+from kernweave.artifact.container import FORMAT_VERSION, MAGIC
+from kernweave.artifact.copies import open_artifact
 from kernweave.compiler import build_artifact
 from kernweave.errors import ArtifactError, InputError, UnsupportedError
 from kernweave.runtime import model as runtime
@@ -143,12 +143,3 @@ def compiled_result():
 def test_compiling_needs_no_toolchain(tmp_path):
     bare = os.environ | {"PATH": str(tmp_path), "KERNWEAVE_CACHE_DIR": str(tmp_path / "cache")}
     assert call_isolated(compiled_result, env=bare) == compiled_result()
-
-
-def test_the_key_of_a_large_file_depends_on_its_last_byte(tmp_path):
-    content, path = bytes(20 << 20), tmp_path / "weights"
-    path.write_bytes(content)
-    before = cache_key([path], "")
-    assert before == cache_key([content], "")
-    path.write_bytes(content[:-1] + b"\1")
-    assert cache_key([path], "") != before

@@ -120,6 +120,39 @@ def test_weights_that_are_not_the_models(example):
     assert "absent: No such file" in example.refusal(IDS, weights="absent")
 
 
+def shared_segments(text):
+    """The numbers of the System V segments in a process's maps."""
+    return {line.split()[4] for line in text.splitlines() if "/SYSV" in line}
+
+
+def test_processes_share_weights_whose_file_is_overwritten(tmp_path):
+    export(lookup(7), tmp_path / "net.o")
+    link(tmp_path, Path(__file__).with_name("c_holder.c"), "net.o")
+    whole, command = (tmp_path / "net.weights").read_bytes(), ["./program", "net.weights"]
+    expected = only(onnxruntime_of(lookup(7))({"x0": np.array([3])})).ravel()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    holders = [subprocess.Popen(command, cwd=tmp_path, **pipes) for _ in range(4)]
+    try:
+        (first,) = {holder.stdout.readline() for holder in holders}
+        np.testing.assert_allclose(np.array(first.split(), float), expected, atol=1e-4)
+        for content in (b"", whole[:64] + bytes(len(whole) - 64)):
+            (tmp_path / "net.weights").write_bytes(content)
+            for holder in holders:
+                holder.stdin.write(b"\n")
+                assert holder.stdout.readline() == first
+        refused = subprocess.run(command, cwd=tmp_path, input=b"", capture_output=True)
+        assert b"damaged" in refused.stdout
+        maps = [Path(f"/proc/{holder.pid}/maps").read_text() for holder in holders]
+        (segment,) = shared_segments("".join(maps))
+        assert all(map(shared_segments, maps))
+    finally:
+        for holder in holders:
+            holder.kill()
+            holder.communicate()
+    listed = Path("/proc/sysvipc/shm").read_text().splitlines()
+    assert segment not in [line.split()[1] for line in listed]
+
+
 def test_narrow_types_sizes_that_must_agree_and_hostile_names(tmp_path):
     net = Net()
     x = net.input(["n", 64], "float16", name='*/ "%s%n\\\n#error')

@@ -19,7 +19,8 @@ from skips import unsuitable
 from test_table_use import dense_layer
 
 import kernweave
-from kernweave.artifact.container import PARTIAL, open_artifact, write_artifact
+from kernweave.artifact.container import PARTIAL, write_artifact
+from kernweave.artifact.copies import open_artifact
 from kernweave.errors import ArtifactError, InputError
 from kernweave.runtime.profile import profile_call
 from kernweave.tables.check import check_table

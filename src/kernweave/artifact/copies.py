@@ -35,6 +35,7 @@ from kernweave.artifact.container import (
 )
 from kernweave.errors import ArtifactError
 from kernweave.pinned_file import Descriptor, PinnedFile, move_to_copy
+from kernweave.printable import printable
 
 T = TypeVar("T")
 _CHUNK = 256 << 10
@@ -93,7 +94,7 @@ class _Copy:
         except OSError as error:
             raise ArtifactError(f"{self._label}: cannot copy it: {error.strerror}") from None
         message = f"{self._label} is held in this process's own memory: {failures[0]}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
         return result
 
 
