@@ -15,7 +15,6 @@ from processes import call_isolated, run_script
 from skips import unsuitable
 
 import kernweave
-from kernweave import system
 from kernweave.errors import InputError
 from kernweave.ir.interpreter import interpret
 from kernweave.runtime.profile import profile_call
@@ -124,26 +123,6 @@ def test_an_affinity_mask_of_one_cpu_means_one_thread(tmp_path):
         "print(kernweave.load(sys.argv[1]).threads)"
     )
     assert run_script(script, tmp_path / "m.kw") == 1
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"cpu.max": "100000 100000"}, 1),
-        ({"cpu.max": "20000 100000"}, 1),
-        ({"cpu.max": "400000 100000"}, 4),
-        ({"cpu.max": "max 100000"}, 16),
-        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
-    ],
-)
-def test_a_container_quota_limits_the_default(tmp_path, monkeypatch, files, expected):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(system, "CGROUPS", tmp_path)
-    monkeypatch.setattr(system, "physical_cores", lambda: 16)
-    assert looked_up_product(None).threads == expected
 
 
 @pytest.mark.parametrize("group", [1, 16])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 import sys
 import tempfile
 from contextlib import suppress
@@ -11,6 +12,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 PROC, CPUS, CGROUPS = Path("/proc"), Path("/sys/devices/system/cpu"), Path("/sys/fs/cgroup")
+CGROUP_V1, CGROUP_V2 = "cgroup", "cgroup2"  # the types of their file systems
+# Together, a group's files hold its quota and then its period.
+QUOTA_FILES = {CGROUP_V1: ["cpu.cfs_quota_us", "cpu.cfs_period_us"], CGROUP_V2: ["cpu.max"]}
+# The folders in CGROUPS that are read when the list of mounts is hidden or names none there.
+USUAL_CGROUP_MOUNTS = {"": CGROUP_V2, "cpu": CGROUP_V1, "cpu,cpuacct": CGROUP_V1}
 
 
 def physical_cores() -> int:
@@ -24,18 +30,54 @@ def physical_cores() -> int:
         return len(allowed)
 
 
+def _own_lines(name: str) -> list[str]:
+    try:
+        return [os.fsdecode(line) for line in (PROC / "self" / name).read_bytes().split(b"\n")]
+    except OSError:
+        return []
+
+
+def _own_cpu_groups() -> dict[str, str]:
+    """The group that controls this process's CPU time, by the type of its file system."""
+    groups = dict.fromkeys([CGROUP_V1, CGROUP_V2], "/")
+    for line in _own_lines("cgroup"):
+        match line.split(":", 2):
+            case [_, "", group]:
+                groups[CGROUP_V2] = group
+            case [_, controllers, group] if "cpu" in controllers.split(","):
+                groups[CGROUP_V1] = group
+    return groups
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), path)
+
+
+def _cpu_mounts() -> list[tuple[str, str, Path]]:
+    """The type of each mount that can hold a quota, the group at its top, and its folder."""
+    mounts = []
+    for line in _own_lines("mountinfo"):
+        match line.split(" "):
+            case [_, _, _, top, folder, *_, "-", kind, _, options]:
+                if kind == CGROUP_V2 or (kind == CGROUP_V1 and "cpu" in options.split(",")):
+                    mounts.append((kind, _unescaped(top), Path(_unescaped(folder))))
+    if not any(folder.is_relative_to(CGROUPS) for _, _, folder in mounts):
+        mounts += [(kind, "/", CGROUPS / name) for name, kind in USUAL_CGROUP_MOUNTS.items()]
+    return mounts
+
+
 def cpu_quotas() -> list[int]:
     """Whole CPUs allowed by this process's control group and those above it."""
-    own = Path()
-    with suppress(OSError, IndexError):
-        own = Path((PROC / "self/cgroup").read_text().split("0::/")[1].splitlines()[0])
-    files = [[CGROUPS / group / "cpu.max"] for group in (own, *own.parents)]
-    files.append([CGROUPS / f"cpu/cpu.cfs_{name}_us" for name in ("quota", "period")])
-    quotas = []
-    for paths in files:
-        with suppress(OSError, ValueError):  # absent, or "max"
-            quota, period = (int(word) for path in paths for word in path.read_text().split())
-            quotas += [max(quota // period, 1)] * (quota > 0)
+    groups, quotas = _own_cpu_groups(), []
+    for kind, top, folder in _cpu_mounts():
+        # A container's mount starts at the container's group, which the process's path repeats.
+        own = Path(groups[kind])
+        below = own.relative_to(top) if own.is_relative_to(top) else Path()
+        for group in (below, *below.parents):
+            with suppress(OSError, ValueError):  # absent, or "max"
+                texts = [(folder / group / name).read_text() for name in QUOTA_FILES[kind]]
+                quota, period = map(int, " ".join(texts).split())
+                quotas += [max(quota // period, 1)] * (quota > 0)
     return quotas
 
 

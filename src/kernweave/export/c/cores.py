@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from kernweave import system
@@ -57,30 +59,128 @@ def _physical_cores(f: Function) -> Value:
     return f.max(cores.get(), 1)
 
 
-def default_threads() -> Function:
-    f = Function("default_threads", [], I64)
-    count, root = f.variable(f.min(_physical_cores(f), MAX_THREADS)), str(system.CGROUPS)
+@contextmanager
+def _own_lines(f: Function, name: str) -> Iterator[Value]:
+    """Loops over a file about this process. Gives the cursor from which `_field` takes a line."""
+    file = linux.open_file(f.text(f"{system.PROC}/self/{name}"))
+    buffer, room, cursor = f.variable(0, POINTER), f.variable(0), f.variable(0, POINTER)
+    with f.when(file.ne(0)):
+        with f.forever():
+            f.leave_if(f.call("getline", buffer.address, room.address, file, returns=I64) < 0)
+            cursor.set(buffer.get())
+            cursor.set(_field(cursor.address, "\n"))
+            yield cursor.address
+        f.call("free", buffer.get())
+        linux.close_file(file)
 
-    def limit_to(quota: Value, period: Value) -> None:
+
+def _field(cursor: Value, separator: str) -> Value:
+    """Takes the text up to the next separator. It is empty once the line is used up."""
+    f = cursor.function
+    field = f.call("strsep", cursor, f.text(separator), returns=POINTER)
+    return f.select(field.eq(0), f.text(""), field)
+
+
+def _is(text: Value, wanted: str) -> Value:
+    same: Value = text.function.call("strcmp", text, text.function.text(wanted), returns=I32).eq(0)
+    return same
+
+
+def _lists_cpu(names: Value) -> Value:
+    f = names.function
+    listed = write(f.local(U8, MESSAGE_BYTES), ",", names, ",")
+    found: Value = f.call("strstr", listed, f.text(",cpu,"), returns=POINTER).ne(0)
+    return found
+
+
+@cache
+def _unescaped() -> Function:
+    """Replaces each backslash and its three octal digits by their byte, in place."""
+    f = Function("unescaped", [POINTER], POINTER)
+    (text,) = f.parameters
+    rest = f.variable(text)
+    with f.forever():
+        mark = f.call("strchr", rest.get(), f.value(ord("\\"), I32), returns=POINTER)
+        f.leave_if(mark.eq(0))
+        length = f.call("strlen", mark, returns=I64)
+        f.leave_if(length < 4)
+        high, middle, low = (f.load(mark.at(n, U8), U8) & 7 for n in (1, 2, 3))
+        f.store(mark, high * 64 + middle * 8 + low)
+        rest.set(mark.at(1, U8))
+        f.call("memmove", rest.get(), mark.at(4, U8), length - 3, returns=POINTER)
+    f.give(text)
+    return f
+
+
+@cache
+def _below() -> Function:
+    """What a path adds to a folder that holds it: nothing, or text that starts with a slash.
+
+    Null if the folder does not hold it.
+    """
+    f = Function("below", [POINTER, POINTER], POINTER)
+    path, folder = f.parameters
+    length = f.select(_is(folder, "/"), 0, f.call("strlen", folder, returns=I64))
+    with f.when(f.call("strncmp", path, folder, length, returns=I32).eq(0)):
+        following = f.load(path.at(length, U8), U8)
+        with f.when(following.eq(0) | following.eq(ord("/"))):
+            f.give(path.at(length, U8))
+    f.give(0)
+    return f
+
+
+def _least_quota(kind: str) -> Function:
+    """Whole CPUs allowed by a group and those above it, given a mount's top group and folder."""
+    f = Function("least_quota", [POINTER, POINTER, POINTER], I64)
+    own, top, folder = f.parameters
+    count, below = f.variable(MAX_THREADS), f.call(_below(), own, top)
+    group = write(f.local(U8, MESSAGE_BYTES), f.select(below.eq(0), f.text(""), below))
+    with f.forever():
+        texts = [_contents(f, folder, group, f"/{name}") for name in system.QUOTA_FILES[kind]]
+        quota, rest = _leading_number(write(f.local(U8, MESSAGE_BYTES), *texts))
+        period, _ = _leading_number(rest)
         with f.when((quota > 0) & (period > 0)):
             count.set(f.min(count.get(), f.max(quota / period, 1)))
+        end = f.call("strrchr", group, f.value(ord("/"), I32), returns=POINTER)
+        f.leave_if(end.eq(0))
+        f.store(end, f.value(0, U8))
+    f.give(count.get())
+    return f
 
-    def limit_by_group(group: Part) -> None:
-        quota, rest = _leading_number(_contents(f, root, group, "/cpu.max"))
-        limit_to(quota, _leading_number(rest)[0])
 
-    old_files = (_contents(f, f"{root}/cpu/cpu.cfs_{name}_us") for name in ("quota", "period"))
-    limit_to(*(_leading_number(text)[0] for text in old_files))
-    limit_by_group("")
-    groups = _contents(f, f"{system.PROC}/self/cgroup")
-    line = f.call("strstr", groups, f.text("0::/"), returns=POINTER)
-    with f.when(line.ne(0)):
-        group = line.at(len("0::"), U8)
-        end = f.variable(group.at(f.call("strcspn", group, f.text("\n"), returns=I64), U8))
-        with f.forever():  # up through the groups above this one
-            f.store(end.get(), f.value(0, U8))
-            f.leave_if(end.get().eq(group))
-            limit_by_group(group)
-            end.set(f.call("strrchr", group, f.value(ord("/"), I32), returns=POINTER))
+def _own_cpu_groups(f: Function) -> dict[str, Value]:
+    groups = {kind: write(f.local(U8, MESSAGE_BYTES), "/") for kind in system.QUOTA_FILES}
+    with _own_lines(f, "cgroup") as line:
+        _, controllers, group = (_field(line, end) for end in (":", ":", ""))
+        with f.when(_is(controllers, "")):
+            write(groups[system.CGROUP_V2], group)
+        with f.when(_lists_cpu(controllers)):
+            write(groups[system.CGROUP_V1], group)
+    return groups
+
+
+def default_threads() -> Function:
+    f = Function("default_threads", [], I64)
+    count, groups = f.variable(f.min(_physical_cores(f), MAX_THREADS)), _own_cpu_groups(f)
+    least_quota = {kind: _least_quota(kind) for kind in groups}
+    usual_mounts = f.variable(0)
+
+    def limit_by(kind: str, top: Value, folder: Value) -> None:
+        count.set(f.min(count.get(), f.call(least_quota[kind], groups[kind], top, folder)))
+
+    with _own_lines(f, "mountinfo") as line:
+        top, folder = (f.call(_unescaped(), x) for x in [_field(line, " ") for _ in range(5)][3:])
+        with f.forever():  # past the optional fields
+            f.leave_if(_is(_field(line, " "), "-") | f.load(line, POINTER).eq(0))
+        listed, _, options = (_field(line, " ") for _ in range(3))
+        for kind in groups:
+            matches = _is(listed, kind)
+            with f.when(matches & _lists_cpu(options) if kind == system.CGROUP_V1 else matches):
+                limit_by(kind, top, folder)
+                is_usual = f.call(_below(), folder, f.text(str(system.CGROUPS))).ne(0)
+                usual_mounts.set(usual_mounts.get() + is_usual.to(I64))
+    with f.when(usual_mounts.get().eq(0)):
+        for name, kind in system.USUAL_CGROUP_MOUNTS.items():
+            limit_by(kind, f.text("/"), f.text(str(system.CGROUPS / name)))
     f.give(count.get())
     return f
