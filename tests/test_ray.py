@@ -1,9 +1,11 @@
 """Batch inference on a real Ray instance, which stays on loopback and reports nothing."""
 
+import functools
 import os
 import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import layers
 import numpy as np
@@ -25,6 +27,21 @@ def source(batch="b"):
 
 def ids_of(row):
     return (np.arange(3 + row % 4 if row >= ROWS // 2 else 5) * 7 + row) % 50
+
+
+def planned_pools(dataset):
+    """The bounds of the pool that Ray plans for each way to size it."""
+    from ray.data import ActorPoolStrategy
+
+    from kernweave.ray import map_batches
+
+    mapped = functools.partial(map_batches, dataset, kernweave.compile(source()))
+    sizes = [{}, {"workers": 2}, {"concurrency": 3}, {"concurrency": (2, 4)}]
+    sizes += [{"compute": ActorPoolStrategy(size=5)}, {"workers": 6, "concurrency": None}]
+    sizes += [{"concurrency": 7, "max_restarts": 2, "num_cpus": 0.5, "batch_format": "numpy"}]
+    pools = [mapped(**options)._logical_plan.dag for options in sizes]
+    pools = [getattr(x, "compute", None) or x._compute for x in pools]
+    return [[pool.min_size, min(pool.max_size, 99)] for pool in pools]
 
 
 def inference_with_a_killed_worker(folder):
@@ -55,13 +72,17 @@ def inference_with_a_killed_worker(folder):
         dataset = ray.data.from_items(items, override_num_blocks=12)
         mapped = batches.map_batches(dataset, kernweave.compile(source()), workers=WORKERS)
         name = source().graph.output[0].name
-        return [[int(x["row"]), np.asarray(x[name]).tolist()] for x in mapped.take_all()]
+        rows = [[int(x["row"]), np.asarray(x[name]).tolist()] for x in mapped.take_all()]
+        return rows, planned_pools(dataset)
     finally:
         ray.shutdown()
 
 
-def test_no_row_is_lost_with_a_worker(tmp_path):
+@pytest.fixture(scope="module")
+def on_ray(tmp_path_factory):
+    """What the one real instance found, and the folder in which its workers left notes."""
     pytest.importorskip("ray")
+    tmp_path = tmp_path_factory.mktemp("ray")
     # Without this file, Ray asks the clouds' metadata servers where it is, even with reports off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     with tempfile.TemporaryDirectory() as short:  # sockets' paths have a low limit
@@ -73,6 +94,16 @@ def test_no_row_is_lost_with_a_worker(tmp_path):
             "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
         }
         found = call_isolated(inference_with_a_killed_worker, str(tmp_path), env=environment)
+    return *found, tmp_path
+
+
+def test_ray_honours_each_way_to_size_the_pool(on_ray):
+    _, pools, _ = on_ray
+    assert pools == [[1, 99], [2, 2], [3, 3], [2, 4], [5, 5], [6, 6], [7, 7]]
+
+
+def test_no_row_is_lost_with_a_worker(on_ray):
+    found, _, tmp_path = on_ray
     assert (tmp_path / "killed").exists()
     assert sorted(row for row, _ in found) == list(range(ROWS))
     oracle = onnxruntime.InferenceSession(source().SerializeToString())
@@ -109,3 +140,27 @@ def test_columns_and_models_that_do_not_fit(predictor):
     total = kernweave.compile(net.model(net.ReduceSum(net.input(["b"]))))
     with pytest.raises(kernweave.KernweaveError, match="one row for each of 3"):
         predictor(total)({"x0": np.zeros(3, np.float32)})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"workers": 2, "concurrency": 2},
+        {"workers": 2, "compute": "actors"},
+        {"concurrency": 2, "compute": "actors"},
+        {"batch_format": "pandas"},
+        {"max_calls": 1},
+        {"worker": 2},
+        {"max_restarts": "many"},
+        {"fn_args": [1]},
+        {"fn_kwargs": {"scale": 1}},
+        {"fn_constructor_args": [1]},
+        {"fn_constructor_kwargs": {"scale": 1}},
+    ],
+    ids=",".join,
+)
+def test_options_that_cannot_be_honoured_are_refused_by_name(options, monkeypatch):
+    batches = pytest.importorskip("kernweave.ray")
+    monkeypatch.setattr(batches.ray, "put", lambda stored: stored)  # which would start Ray
+    with pytest.raises(kernweave.KernweaveError, match=".*".join(f"{x}=" for x in options)):
+        batches.map_batches(mock.Mock(), kernweave.compile(source()), **options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +20,10 @@ except ModuleNotFoundError as missing:
     raise ModuleNotFoundError(f"{missing}; run `pip install 'kernweave[ray]'`") from None
 
 __all__ = ["map_batches"]
+
+# These options of `Dataset.map_batches` describe the function that it maps, which is the model.
+_FUNCTION_OPTIONS = ("fn", "fn_args", "fn_kwargs", "fn_constructor_args", "fn_constructor_kwargs")
+_POOL_OPTIONS = ("concurrency", "compute")  # given both, Ray ignores the first
 
 
 class _Predictor:
@@ -57,6 +62,26 @@ class _Predictor:
         return batch | results
 
 
+def _check_options(workers: int | None, options: Mapping[str, Any]) -> None:
+    """Ray would ignore these options, or fail on them only when the data set is read."""
+    for name in _FUNCTION_OPTIONS:
+        if name in options:
+            raise InputError(f"{name}= cannot be given, because the model is the function to map")
+    if options.get("batch_format", "numpy") not in ("numpy", "default"):
+        raise InputError("batch_format= can only be 'numpy', because the model takes arrays")
+    sizes = {"workers": workers} | {name: options.get(name) for name in _POOL_OPTIONS}
+    if len(given := [f"{name}=" for name, size in sizes.items() if size is not None]) > 1:
+        raise InputError(f"{' and '.join(given)} each set the number of workers; give only one")
+    # Ray gives its workers the options that it has no parameter for, and `max_calls` too.
+    parameters = inspect.signature(ray.data.Dataset.map_batches).parameters.keys() - {"max_calls"}
+    for name, value in options.items():
+        if name not in parameters:
+            try:
+                ray.remote(**{name: value})(type("Worker", (), {}))  # checks, and starts nothing
+            except (TypeError, ValueError) as error:
+                raise InputError(f"Ray's workers do not take {name}={value!r}: {error}") from None
+
+
 def map_batches(
     dataset: Any,
     model: Model,
@@ -69,7 +94,8 @@ def map_batches(
     """The data set with a column for each of the model's outputs. Inputs are the columns so named.
 
     Each of the `workers` loads the model once, and reserves as many CPUs as it has `threads`. By
-    default Ray adds workers as it sees fit. Other options go to `Dataset.map_batches`.
+    default Ray adds workers as it sees fit. Other options go to `Dataset.map_batches`, whose
+    `concurrency` or `compute` can stand in for `workers`.
     """
     if not isinstance(model, Model):
         raise InputError(f"the model comes from kernweave.compile or load; {model!r} does not")
@@ -81,15 +107,18 @@ def map_batches(
                 f"input {spec.name!r} has the shape {list(spec.shape)}; its first axis has to "
                 "count rows, and be open or 1"
             )
+    _check_options(workers, options)
     size = None if workers is None else whole_number("workers", workers, 1)
+    if all(options.get(name) is None for name in _POOL_OPTIONS):
+        options["compute"] = ray.data.ActorPoolStrategy(size=size)
     threads = whole_number("threads", threads, 1)
+    batch_size = whole_number("batch_size", batch_size, 1)
     # Sent once to each machine. The list keeps Ray from replacing the reference by its value.
     stored = [ray.put(np.frombuffer(model._artifact.mapping, np.uint8))]
-    defaults = {"compute": ray.data.ActorPoolStrategy(size=size), "num_cpus": threads}
+    defaults = {"batch_format": "numpy", "num_cpus": threads}
     return dataset.map_batches(
         _Predictor,
         fn_constructor_args=(stored, threads),
-        batch_size=whole_number("batch_size", batch_size, 1),
-        batch_format="numpy",
+        batch_size=batch_size,
         **defaults | options,
     )
