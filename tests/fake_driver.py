@@ -5,6 +5,7 @@ nothing until something waits for it, so a missing wait shows. A broken precondi
 `Misuse`, where the real driver might return an error or might corrupt memory.
 """
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -35,7 +36,34 @@ except ImportError:
 CONTEXT = 0xC0
 GARBAGE = 0xFF  # a NaN in every float type
 DEFAULT_SHARED_BYTES, MOST_SHARED_BYTES = 48 << 10, 99 << 10  # the least of any GPU since sm_80
+MOST_PARAMETER_BYTES = 4096  # before CUDA 12.1, and for PTX before 8.1
+# The driver that each function needs, as cuda-bindings 13 looks it up. Releases 12.8 and 12.9 ask
+# for the same, except that they use the first form of cuEventElapsedTime, which any driver has.
+_BY_VERSION = {
+    2000: "cuInit cuDeviceGet cuDeviceGetName cuDeviceGetAttribute cuCtxSynchronize cuEventCreate "
+    "cuEventRecord cuModuleGetFunction cuModuleUnload cuStreamCreate cuStreamSynchronize",
+    2010: "cuModuleLoadDataEx",
+    2020: "cuDriverGetVersion",
+    3020: "cuMemAlloc cuMemFree cuMemcpyDtoDAsync cuMemcpyDtoHAsync cuMemcpyHtoDAsync "
+    "cuMemsetD8Async cuStreamWaitEvent",
+    4000: "cuCtxGetCurrent cuCtxPopCurrent cuCtxPushCurrent cuEventDestroy cuStreamDestroy",
+    7000: "cuDevicePrimaryCtxRetain",
+    9000: "cuFuncSetAttribute",
+    10000: "cuGraphCreate cuGraphDestroy cuGraphExecDestroy cuGraphLaunch",
+    10010: "cuThreadExchangeStreamCaptureMode",
+    11010: "cuGraphAddEventRecordNode cuGraphUpload",
+    11040: "cuGraphInstantiate",
+    12000: "cuGetProcAddress cuGraphAddKernelNode cuGraphExecKernelNodeSetParams",
+    12080: "cuEventElapsedTime",
+}
+NEEDED_DRIVER = {name: version for version, names in _BY_VERSION.items() for name in names.split()}
+# Whether these may be called during a capture depends on the calling thread's mode.
+_UNSAFE_IN_CAPTURE = {"cuMemAlloc", "cuMemFree", "cuStreamSynchronize", "cuModuleUnload"}
+_EventTime = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p
+)
 _NEED_NO_CONTEXT = {
+    "cuGetProcAddress",
     "cuInit",
     "cuDriverGetVersion",
     "cuDeviceGet",
@@ -88,11 +116,13 @@ def _parse(ptx):
 
 def _entry_point(method):
     """Counts, checks the context, fails on request, and answers as the bindings do."""
-    name = method.__name__
+    name, oldest = method.__name__, NEEDED_DRIVER[method.__name__]
     returns = inspect.signature(method).return_annotation is not None
 
     @functools.wraps(method)
     def call(self, *arguments):
+        if self.version < oldest:
+            raise RuntimeError(f'Function "{name}" not found')
         with self._lock:
             self.calls[name] += 1
             try:
@@ -100,13 +130,15 @@ def _entry_point(method):
                 require(name in _NEED_NO_CONTEXT or self._stack(), "no context is current")
                 if code := self.failures.pop((name, self.calls[name]), None):
                     raise _Refusal(code)
+                self._check_capture(name)
                 result, value = "CUDA_SUCCESS", method(self, *arguments)
             except _Refusal as refusal:
                 result, value = refusal.args[0], None
             except Misuse as misuse:
                 self.misuses.append(f"{name}: {misuse}")  # a finaliser would swallow it
                 raise
-            return (getattr(real.CUresult, result), *[value] * returns)
+            values = value if type(value) is tuple else [value] * returns
+            return (getattr(real.CUresult, result), *values)
 
     return call
 
@@ -116,7 +148,7 @@ class FakeDriver:
 
     def __init__(self):
         self.launches, self.calls, self.seed = [], Counter(), 0
-        self.capability, self.version, self.newest_ptx = (9, 0), 13000, (9, 0)
+        self.capability, self.version, self.newest_ptx = (9, 0), 12000, (8, 0)  # the oldest driver
         self.capacity = 4 << 30
         self.failures, self.misuses = {}, []
         self.allocations = {}  # by address
@@ -125,6 +157,8 @@ class FakeDriver:
         self._lock, self._threads = threading.RLock(), threading.local()
         self._started = self._retained = False
         self._clock = 0.0  # milliseconds
+        self._capture = None
+        self._older_event_time = _EventTime(self._write_event_time)
 
     def __getattr__(self, name):
         if not name.startswith("CU"):
@@ -139,6 +173,29 @@ class FakeDriver:
         """How many resources of each kind have not been destroyed."""
         kinds = [kind for kind, _ in self.handles.values() if kind != "CUfunction"]
         return Counter(kinds + ["memory"] * len(self.allocations))
+
+    @contextlib.contextmanager
+    def capturing(self):
+        """As if another library captured a stream on this thread, in the default, global mode."""
+        self._capture = SimpleNamespace(thread=threading.get_ident(), is_valid=True)
+        try:
+            yield self._capture
+        finally:
+            self._capture = None
+
+    def capture_mode(self):
+        default = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+        return getattr(self._threads, "capture_mode", default)
+
+    def _check_capture(self, function):
+        if not self._capture:
+            return
+        mode = self.capture_mode().name.removeprefix("CU_STREAM_CAPTURE_MODE_")
+        is_own = self._capture.thread == threading.get_ident()
+        is_watched = mode == "GLOBAL" or (mode == "THREAD_LOCAL" and is_own)
+        if function == "cuCtxSynchronize" or (is_watched and function in _UNSAFE_IN_CAPTURE):
+            self._capture.is_valid = False
+            raise _Refusal("CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED")
 
     # Handles and memory
 
@@ -185,6 +242,19 @@ class FakeDriver:
     @_entry_point
     def cuDriverGetVersion(self):
         return self.version
+
+    @_entry_point
+    def cuGetProcAddress(self, name, version, flags):
+        require(version <= self.version, "a version that is newer than the driver")
+        require(name == b"cuEventElapsedTime" and version < 12080 and flags == 0, "not modelled")
+        found = real.CUdriverProcAddressQueryResult.CU_GET_PROC_ADDRESS_SUCCESS
+        return ctypes.cast(self._older_event_time, ctypes.c_void_p).value, found
+
+    @_entry_point
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        require(isinstance(mode, real.CUstreamCaptureMode), "no mode")
+        earlier, self._threads.capture_mode = self.capture_mode(), mode
+        return earlier
 
     @_entry_point
     def cuDeviceGet(self, ordinal):
@@ -279,6 +349,16 @@ class FakeDriver:
             raise _Refusal("CUDA_ERROR_NOT_READY")
         return last.record.time - first.record.time
 
+    def _write_event_time(self, milliseconds, start, end):
+        """The first form of cuEventElapsedTime, as a C function."""
+        try:
+            milliseconds[0] = FakeDriver.cuEventElapsedTime.__wrapped__(self, start, end)
+        except _Refusal as refusal:
+            return int(getattr(real.CUresult, refusal.args[0]))
+        except Misuse as misuse:
+            self.misuses.append(f"cuEventElapsedTime: {misuse}")
+        return 0
+
     @_entry_point
     def cuEventDestroy(self, event) -> None:
         self._destroy("CUevent", event)
@@ -359,6 +439,8 @@ class FakeDriver:
             refuse("CUDA_ERROR_UNSUPPORTED_PTX_VERSION", f"Unsupported .version {major}.{minor}")
         if divmod(architecture, 10) > self.capability:
             refuse("CUDA_ERROR_INVALID_PTX", "SM version specified by .target is higher")
+        if any(sum(x.parameter_sizes) > MOST_PARAMETER_BYTES for x in _parse(ptx).entries.values()):
+            refuse("CUDA_ERROR_INVALID_PTX", "Entry function uses too much parameter space")
         return self._new("CUmodule", _parse(ptx))
 
     @_entry_point
@@ -392,7 +474,6 @@ class FakeDriver:
         require(min(grid) > 0 and grid[0] < 1 << 31 and max(grid[1:]) < 1 << 16, f"grid {grid}")
         require(0 < np.prod(block) <= 1024 and block[2] <= 64, f"block {block}")
         require(node.sharedMemBytes <= function.shared, "more shared memory than was opted into")
-        require(sum(sizes) <= 4096, "more than 4 KiB of parameters")
         require(int(node.kernelParams) and not int(node.extra), "only kernelParams is modelled")
         pointers = (ctypes.c_void_p * len(sizes)).from_address(int(node.kernelParams))
         parameters = b"".join(map(ctypes.string_at, pointers, sizes))
@@ -402,6 +483,9 @@ class FakeDriver:
     def _run(self, kernel):
         module = self._get("CUmodule", self._get("CUfunction", kernel.function).module)
         words = [word for (word,) in struct.iter_unpack("Q", kernel.parameters)]
+        if len(kernel.parameters) == MOST_PARAMETER_BYTES and words[-1] in self.allocations:
+            table = self.allocations[words[-1]]  # which may hold further parameters
+            words += table[: table.size // 8 * 8].view(np.uint64).tolist()
         # A kernel may touch only the allocations that it was pointed at.
         reached = {word: found for word in words if (found := self._allocation_at(word))}
         require(not any(word % 16 for word in reached), "an address is not aligned to 16 bytes")
@@ -503,6 +587,7 @@ def emulated_gpu(monkeypatch):
     assert not _leaks(fake)
     assert not fake.misuses
     assert not fake._stack(), "a context was left current"
+    assert fake.capture_mode().name.endswith("GLOBAL"), "the capture mode was left changed"
 
 
 @functools.cache

@@ -408,6 +408,7 @@ def test_a_grid_beyond_the_gpus_limits_is_refused(gpu):
 def test_a_steady_call_is_one_launch(emulated_gpu):
     model, x = for_gpu(doubling()), np.ones(5, np.float32)
     basics = ["cuCtxPushCurrent", "cuGraphLaunch", "cuStreamSynchronize", "cuCtxPopCurrent"]
+    basics += ["cuThreadExchangeStreamCaptureMode"] * 2
     copies = ["cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync"]
     for given, expected in ((x, basics + copies), (only(model(x=OnGpu(x))), basics)):
         call = functools.partial(model, x=given)
@@ -462,7 +463,10 @@ def test_a_large_shared_memory_is_opted_into(gpu):
     assert only(altered(for_gpu(doubling()), edit)(x=[1.0])) == 2
 
 
-def test_a_profile_times_each_step(gpu):
+@pytest.mark.parametrize("version", [12000, 12070, 12080, 13000])
+def test_a_profile_times_each_step(gpu, version):
+    if gpu:
+        gpu.version = version
     model, feeds = for_gpu(layers()), layer_feeds(300)
     for given in (feeds, on_gpu(feeds)):
         records = profile_call(model, given)
@@ -535,10 +539,10 @@ def test_a_machine_that_falls_short_says_how(emulated_gpu, settings, error, word
 
 def test_bindings_newer_than_the_driver_are_explained(emulated_gpu):
     def absent(*arguments):
-        raise RuntimeError('Function "cuEventElapsedTime_v2" not found')
+        raise RuntimeError('Function "cuGraphUpload_v2" not found')
 
-    emulated_gpu.cuEventElapsedTime = absent
-    with pytest.raises(UnsupportedError, match="too old for cuEventElapsedTime"):
+    emulated_gpu.cuGraphUpload = absent
+    with pytest.raises(UnsupportedError, match="too old for cuGraphUpload"):
         profile_call(for_gpu(doubling()), {"x": [1.0]})
 
 
@@ -591,8 +595,46 @@ def test_the_callers_context_is_restored(gpu):
         assert fresh.submit(around_calls).result() == (0, True)
 
 
+def test_another_threads_capture_goes_on_while_a_model_loads_runs_and_goes(emulated_gpu):
+    def use():
+        outputs = for_gpu(layers()).run(layer_feeds(3))
+        gc.collect()
+        return outputs, emulated_gpu.capture_mode()
+
+    with emulated_gpu.capturing() as capture, ThreadPoolExecutor(1) as other:
+        outputs, mode = other.submit(use).result()
+    assert capture.is_valid and mode == emulated_gpu.capture_mode()
+    assert_close(outputs, for_cpu(layers()).run(layer_feeds(3)), 1e-4)
+
+
+def test_a_capture_survives_a_model_that_is_collected_during_it(emulated_gpu):
+    model = for_gpu(doubling())
+    model(x=[1.0])
+    with emulated_gpu.capturing() as capture:
+        del model
+    assert capture.is_valid and not emulated_gpu.live()
+
+
+def test_a_call_that_this_threads_capture_would_miss_is_refused(emulated_gpu):
+    model = for_gpu(doubling())
+    with emulated_gpu.capturing(), pytest.raises(KernweaveError, match="is capturing a CUDA graph"):
+        model(x=[1.0])
+    assert only(model(x=[1.0])) == 2
+
+
+def test_shared_memory_that_a_capture_kept_from_being_freed_goes_later(emulated_gpu):
+    first, second = (only(for_gpu(doubling())(x=OnGpu(np.float32([1])))) for _ in range(2))
+    address, _ = address_of(first), address_of(second)
+    with emulated_gpu.capturing(), pytest.warns(RuntimeWarning, match="is capturing"):
+        del first
+    assert address in emulated_gpu.allocations
+    assert second.numpy() == 2
+    assert address not in emulated_gpu.allocations
+
+
 def test_the_failure_of_any_driver_call_is_reported_and_survived(emulated_gpu):
     fake, feeds = emulated_gpu, layer_feeds(2)
+    fake.version = 13000  # so that every call goes through the bindings
     want = for_cpu(layers()).run(feeds)
     artifact = altered(for_gpu(layers()), lambda manifest, objects: None)._artifact
     artifact.manifest["steps"][0]["launch"]["shared_bytes"] += 16
@@ -637,6 +679,8 @@ def test_the_failure_of_any_driver_call_is_reported_and_survived(emulated_gpu):
             assert function in reports[0] or function == "cuInit"
             if function == "cuCtxPopCurrent":
                 fake._stack().pop()
+            if function == "cuThreadExchangeStreamCaptureMode":
+                vars(fake._threads).pop("capture_mode", None)
             if caught:  # what could not be freed stays
                 held = fake.live()
             assert fake.live() == held, (function, after)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kernweave.backend.codegen import Modules
+from kernweave.kernels.gpu.function import GridFunction
 from kernweave.plan.program import Program, Region
 from kernweave.symbolic import to_json
 
@@ -14,8 +15,9 @@ def with_launches(manifest: dict[str, Any], program: Program, modules: Modules) 
     arena, steps = program.arena, []
     numbers: dict[str, int] = {}
     for described, step in zip(manifest["steps"], program.steps, strict=True):
-        launch, entry = step.kernel.launch, modules.add(step.kernel.function)
-        assert launch is not None
+        launch, function = step.kernel.launch, step.kernel.function
+        assert launch is not None and isinstance(function, GridFunction)
+        entry = modules.add(function)
         own = {
             "module": numbers.setdefault(entry, len(numbers)),
             "entry": entry,
@@ -29,6 +31,8 @@ def with_launches(manifest: dict[str, Any], program: Program, modules: Modules) 
             ],
             "elements": list(map(to_json, launch.extents)),
         }
+        if function.table_start is not None:
+            own["table_start"] = function.table_start
         steps.append(described | {"launch": own})
     levels = [[[below, to_json(size)] for below, size in level] for level in arena.levels]
     return manifest | {"steps": steps, "arena": {"levels": levels, "top": arena.top}}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from kernweave.backend.llvm_text import SELF, Printer
 from kernweave.backend.llvm_values import name, type_text, typed
 from kernweave.kernels.gpu.function import WARP, WIDEST_ACCESS, GridFunction
@@ -9,6 +11,7 @@ from kernweave.kernels.loop import F32, I32, POINTER, Instruction, Type, Value
 from kernweave.target import Target
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
+_TABLE = "%table"
 _HALVES = {"float16": "<2 x half>", "bfloat16": "<2 x bfloat>"}
 
 
@@ -51,6 +54,16 @@ class _GridPrinter(Printer):
 
     def _vector(self, item: Instruction, *lanes: Value) -> str:
         return self._joined(lanes[0].type.of(len(lanes)), list(map(name, lanes)))
+
+    def read_table(self, parameters: Sequence[Value]) -> None:
+        """No kernel writes to the table, so each load may move to where its value is used."""
+        for number, x in enumerate(parameters):
+            slot = self.temporary(f"getelementptr i64, {_GLOBAL} {_TABLE}, i64 {number}")
+            type = _GLOBAL if x.type == POINTER else type_text(x.type)
+            text = f"load {type}, {_GLOBAL} {slot}, align 8, !invariant.load !{{}}"
+            if x.type == POINTER:
+                text = f"addrspacecast {_GLOBAL} {self.temporary(text)} to ptr"
+            self.lines.append(f"{name(x)} = {text}")
 
     def _special(self, item: Instruction) -> str:
         return self._nvvm(f"read.ptx.sreg.{item.detail}", "i32")
@@ -112,14 +125,17 @@ class _GridPrinter(Printer):
 
 
 def kernel_text(function: GridFunction, target: Target) -> str:
-    printer = _GridPrinter(target)
+    printer, passed = _GridPrinter(target), function.parameters[: function.table_start]
+    printer.read_table(function.parameters[len(passed) :])
     printer.block(function.entry)
     printer.block(function.body)
     # Pointers that never alias let loads move ahead of stores, and use the read-only cache.
     pointer = "ptr" if function.has_aliases else "ptr noalias"
     parameters = ", ".join(
-        f"{pointer} {name(x)}" if x.type == POINTER else typed(x) for x in function.parameters
+        f"{pointer} {name(x)}" if x.type == POINTER else typed(x) for x in passed
     )
+    if function.table_start is not None:
+        parameters += f", {_GLOBAL} {_TABLE}"
     # Knowing the block, and that one is enough, the assembler has no reason to spill.
     block = ",".join(map(str, function.block))
     attributes = f'nounwind convergent "no-builtins" "nvvm.reqntid"="{block}" "nvvm.minctasm"="1"'

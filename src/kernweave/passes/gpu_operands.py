@@ -12,7 +12,7 @@ from kernweave.ir.quantised import pad_axis
 from kernweave.passes.attention import in_stages
 from kernweave.passes.coded import as_coded
 from kernweave.passes.narrowing import check_kept_layers
-from kernweave.passes.operands import copy_of, shallow_reshape, with_stored_results
+from kernweave.passes.operands import copy_of, with_stored_results, within_code_limits
 from kernweave.passes.precision import Precision, round_weights
 from kernweave.symbolic import estimate
 
@@ -107,7 +107,7 @@ def place_gpu_operands(graph: Graph) -> Graph:
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         inputs = [new[x] for x in node.inputs]
         if node.static or node.op not in (*_PRODUCTS, "pool"):
-            return shallow_reshape(b, node, inputs)
+            return within_code_limits(b, node, inputs)
         if node.op == "conv" and (padded := _with_whole_vectors(b, node, *inputs)):
             return padded
         count, axes = (1, 1) if node.op in ("conv", "pool") else (_PRODUCTS[node.op], 2)

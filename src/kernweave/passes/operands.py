@@ -85,9 +85,13 @@ def _joined_in_stages(b: Builder, parts: list[Node], axis: int) -> Node:
     return b.emit("concat", *parts, axis=axis)
 
 
-def shallow_reshape(b: Builder, node: Node, inputs: list[Node]) -> Node | None:
-    """A copy ends a chain of views whose addresses would grow too long."""
-    if node.op == "reshape" and not node.static and view_nesting(inputs[0]) >= MAX_NESTING:
+def within_code_limits(b: Builder, node: Node, inputs: list[Node]) -> Node | None:
+    """Copies split a wide concat, and end a chain of views whose addresses would grow too long."""
+    if node.static:
+        return None
+    if node.op == "concat" and len(inputs) > _MOST_JOINED:
+        return _joined_in_stages(b, inputs, node.attrs["axis"])
+    if node.op == "reshape" and view_nesting(inputs[0]) >= MAX_NESTING:
         return b.reshape(b.emit("copy", inputs[0]), node.shape)
     return None
 
@@ -101,14 +105,12 @@ def place_operands(graph: Graph) -> Graph:
             dense = _READ_BY_ROWS[node.op]
             inputs = [_with_dense_rows(b, x) if n in dense else x for n, x in enumerate(inputs)]
             return b.emit(node.op, *inputs, **node.attrs)
-        if node.op == "concat" and len(inputs) > _MOST_JOINED:
-            return _joined_in_stages(b, inputs, node.attrs["axis"])
         if node.op == "conv":
             return _convolution(b, inputs[0], inputs[1], **node.attrs)
         return (
             _attention(b, node, *inputs)
             if node.op == "attention"
-            else shallow_reshape(b, node, inputs)
+            else within_code_limits(b, node, inputs)
         )
 
     return with_stored_results(rewrite(graph, rule))

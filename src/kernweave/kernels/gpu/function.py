@@ -12,6 +12,7 @@ from kernweave.kernels.loop import F32, I32, POINTER, U32, Function, Operand, Ty
 WARP = 32
 WIDEST_ACCESS = 16  # bytes; every tensor starts at a multiple of it
 MOST_SHARED_BYTES = 96 << 10  # that a block can have on every supported GPU
+MOST_PARAMETERS = 512  # of 8 bytes each; a driver for CUDA 12.0 passes 4 KiB
 Triple: TypeAlias = tuple[int, int, int]
 
 
@@ -20,6 +21,14 @@ class GridFunction(Function):
         super().__init__("kernel", [])
         self.block = block
         self.has_aliases = False  # whether it writes one of its parameters through another
+
+    @property
+    def table_start(self) -> int | None:
+        """Where there are too many parameters, those from this one on lie in a table in memory.
+
+        The kernel is passed the table's address in their place.
+        """
+        return MOST_PARAMETERS - 1 if len(self.parameters) > MOST_PARAMETERS else None
 
     def special(self, name: str) -> Value:
         """A register such as `tid.x`."""

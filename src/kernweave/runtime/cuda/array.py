@@ -48,7 +48,7 @@ class DeviceArray:
         """The tensor, once any consumer's writes to it have ended."""
         if self._lease.buffer.exported:
             with self._stream.device:
-                self._stream.device.call("cuCtxSynchronize")
+                self._stream.device.wait_for_all()
         return self._view()
 
     def numpy(self) -> np.ndarray:

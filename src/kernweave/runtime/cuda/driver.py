@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import os
+import threading
 import warnings
 import weakref
-from functools import cache
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, cached_property
 from typing import Any
 
 from kernweave.errors import KernweaveError, UnsupportedError
 
 ORDINAL = 0  # CUDA_VISIBLE_DEVICES chooses which GPU this is
 _OLDEST_DRIVER = 12000  # the layout of a kernel node's parameters dates from CUDA 12.0
+# cuda-bindings 13 knows only the form of cuEventElapsedTime that came with this driver.
+_NEWER_EVENT_TIMES = 12080
 _NO_DRIVER = "the CUDA target needs an NVIDIA GPU and its driver, but no driver is installed"
 _FORKED = (
     "CUDA cannot be used in a process forked from one that had started it; "
     "use multiprocessing's 'spawn' start method"
 )
+_SWAP_CAPTURE_MODE = "cuThreadExchangeStreamCaptureMode"
 _START_FAILURES = {
     "CUDA_ERROR_STUB_LIBRARY": _NO_DRIVER,
     "CUDA_ERROR_NO_DEVICE": (
@@ -40,15 +48,30 @@ class DriverError(KernweaveError):
     def is_out_of_memory(self) -> bool:
         return self.code == "CUDA_ERROR_OUT_OF_MEMORY"
 
+    @property
+    def is_from_capture(self) -> bool:
+        return self.code.startswith("CUDA_ERROR_STREAM_CAPTURE_")
+
     def __str__(self) -> str:
-        return f"the NVIDIA driver's {self.function} failed with {self.code}"
+        cause = ", because another library is capturing a CUDA graph" * self.is_from_capture
+        return f"the NVIDIA driver's {self.function} failed with {self.code}{cause}"
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.capture_modes: list[Any] = []  # the mode to restore at the end of each open block
 
 
 class Device:
-    """Inside `with device:` its primary context, which PyTorch also uses, is the current one."""
+    """Inside `with device:` its primary context, which PyTorch also uses, is the current one.
+
+    There the thread also ignores the streams that other threads are capturing. By default, an
+    allocation or a wait would fail and spoil their captures.
+    """
 
     def __init__(self, api: Any) -> None:
-        self.api, self._process = api, os.getpid()
+        self.api, self._process, self._thread = api, os.getpid(), _ThreadState()
+        self._postponed: deque[tuple[list[tuple[Any, ...]], object]] = deque()
         try:
             (result,) = api.cuInit(0)
         except (RuntimeError, OSError):  # the bindings look for libcuda at their first call
@@ -56,7 +79,7 @@ class Device:
         if result != 0:
             other = f"the NVIDIA driver did not start: {result.name}; check nvidia-smi"
             raise UnsupportedError(_START_FAILURES.get(result.name, other))
-        version = self.call("cuDriverGetVersion")
+        self._version = version = self.call("cuDriverGetVersion")
         self.cuda_version = f"{version // 1000}.{version % 1000 // 10}"
         if version < _OLDEST_DRIVER:
             raise self.too_old("Kernweave, which needs 12.0")
@@ -72,6 +95,9 @@ class Device:
             )
         )
         self.capability: tuple[int, int] = (major, minor)
+        modes = api.CUstreamCaptureMode
+        self._own_captures_only = modes.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        self._no_captures = modes.CU_STREAM_CAPTURE_MODE_RELAXED
         self._context = self.call("cuDevicePrimaryCtxRetain", handle)  # until the process ends
 
     def call(self, function: str, *arguments: Any) -> Any:
@@ -86,6 +112,23 @@ class Device:
             raise DriverError(function, answer[0].name)
         return answer[-1]
 
+    @cached_property
+    def _older_event_time(self) -> Callable[..., int]:
+        name, pointer = "cuEventElapsedTime", ctypes.c_void_p
+        result, address, _ = self.api.cuGetProcAddress(name.encode(), _OLDEST_DRIVER, 0)
+        if result != 0 or not address:
+            raise self.too_old(name)
+        return ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer, pointer)(address)
+
+    def milliseconds_between(self, start: Any, end: Any) -> float:
+        """The time from one finished event to another."""
+        if self._version >= _NEWER_EVENT_TIMES:
+            return float(self.call("cuEventElapsedTime", start, end))
+        time = ctypes.c_float()
+        if result := self._older_event_time(ctypes.byref(time), int(start), int(end)):
+            raise DriverError("cuEventElapsedTime", self.api.CUresult(result).name)
+        return time.value
+
     def too_old(self, purpose: str) -> UnsupportedError:
         return UnsupportedError(
             f"upgrade the NVIDIA driver: it supports CUDA {self.cuda_version}, "
@@ -97,11 +140,30 @@ class Device:
             raise UnsupportedError(_FORKED)
 
     def __enter__(self) -> None:
+        # This thread's own capture must still fail, since it would record none of the model's work.
+        self._enter(self._own_captures_only)
+
+    def _enter(self, capture_mode: Any) -> None:
         self.check_process()
         self.call("cuCtxPushCurrent", self._context)
+        try:
+            self._thread.capture_modes.append(self.call(_SWAP_CAPTURE_MODE, capture_mode))
+        except BaseException:
+            self.call("cuCtxPopCurrent")
+            raise
 
     def __exit__(self, *exception: object) -> None:
-        self.call("cuCtxPopCurrent")
+        try:
+            self.call(_SWAP_CAPTURE_MODE, self._thread.capture_modes.pop())
+        finally:
+            self.call("cuCtxPopCurrent")
+
+    def wait_for_all(self) -> None:
+        """Waits for every library's work. The driver refuses that while a stream is captured."""
+        self.call("cuCtxSynchronize")
+        with suppress(IndexError):  # another thread has taken the rest
+            for _ in range(len(self._postponed)):
+                self._release(*self._postponed.popleft())
 
     def own(self, owner: object, destroy: str, handle: Any, needs: object = None) -> Any:
         """Gives `handle` to the function `destroy` when `owner` goes. `needs` outlives it."""
@@ -116,10 +178,15 @@ class Device:
         if os.getpid() != self._process:  # they are the parent's
             return
         try:
-            with self:
+            self._enter(self._no_captures)  # the collector may run in the middle of any capture
+            try:
                 for call in calls:
                     self.call(*call)
+            finally:
+                self.__exit__()
         except DriverError as error:  # a finaliser has no caller to raise it to
+            if error.is_from_capture:  # only the wait that comes before the frees fails so
+                self._postponed.append((calls, needs))
             warnings.warn(f"while freeing GPU resources, {error}", RuntimeWarning, stacklevel=1)
 
 

@@ -8,19 +8,26 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from kernweave.runtime.cuda.memory import Stream
+from kernweave.runtime.cuda.memory import Buffer, Stream
 from kernweave.runtime.cuda.program import Launch
 
 
 class _Node:
     """One kernel's parameters, in the form that the driver copies them from."""
 
-    def __init__(self, api: Any, launch: Launch) -> None:
-        self.launch, count = launch, len(launch.words)
+    def __init__(self, stream: Stream, launch: Launch) -> None:
+        self.launch, self._stream, count = launch, stream, len(launch.words)
         self._words = (ctypes.c_int64 * count)(*launch.words)
         first = ctypes.addressof(self._words)
-        self._pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
-        self.parameters = parameters = api.CUDA_KERNEL_NODE_PARAMS()
+        pointers = list(range(first, first + 8 * count, 8))
+        self._table: Buffer | None = None
+        if (start := launch.table_start) is not None:
+            self._table = Buffer(stream.device, 8 * (count - start))
+            self._table_source = pointers[start]
+            self._table_address = ctypes.c_int64(self._table.address)
+            pointers[start:] = [ctypes.addressof(self._table_address)]
+        self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
+        self.parameters = parameters = stream.device.api.CUDA_KERNEL_NODE_PARAMS()
         parameters.func = launch.function
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = launch.grid
         parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = launch.block
@@ -32,6 +39,8 @@ class _Node:
         offsets = self.launch.words
         for word, base in self.launch.relative:
             self._words[word] = addresses[base] + offsets[word]
+        if self._table:
+            self._stream.upload(self._table.address, self._table_source, self._table.size)
 
 
 class Graph:
@@ -50,7 +59,7 @@ class Graph:
         timed: bool,
     ) -> None:
         self._stream, self._device = stream, stream.device
-        self._nodes = [_Node(self._device.api, launch) for launch in launches]
+        self._nodes = [_Node(stream, launch) for launch in launches]
         self._users: dict[int, set[_Node]] = defaultdict(set)
         for node in self._nodes:
             node.point_at(addresses)
@@ -108,7 +117,7 @@ class Graph:
 
     def timings(self) -> list[tuple[int, int, int]]:
         """The step, blocks and nanoseconds of each kernel in a timed graph's finished launch."""
-        gaps = (self._device.call("cuEventElapsedTime", *pair) for pair in pairwise(self._events))
+        gaps = (self._device.milliseconds_between(*pair) for pair in pairwise(self._events))
         return [
             (node.launch.step, node.launch.blocks, round(milliseconds * 1e6))
             for node, milliseconds in zip(self._nodes, gaps, strict=True)

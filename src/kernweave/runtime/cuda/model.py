@@ -215,7 +215,7 @@ class CudaModel(Model):
                     exported.append(lease.buffer)
         addresses.append(self._staged(ARENA, sizing.workspace_bytes))
         if exported:
-            self._device.call("cuCtxSynchronize")
+            self._device.wait_for_all()
             for buffer in exported:
                 buffer.mark_exported(False)
         return addresses, outputs

@@ -33,6 +33,7 @@ class Launch(NamedTuple):
     words: list[int]  # the kernel's parameters
     # Pairs of a word, which holds only an offset, and which of a call's addresses is added to it.
     relative: list[tuple[int, int]]
+    table_start: int | None  # the first of the words that go in a table, if there are too many
 
     @property
     def blocks(self) -> int:
@@ -48,6 +49,7 @@ class _Step(NamedTuple):
     scalars: list[Dim]
     places: list[list[int]]
     elements: list[Dim]
+    table_start: int | None
 
 
 def _check_capability(device: Device, artifact: Artifact) -> None:
@@ -96,6 +98,7 @@ class Program:
                     scalars,
                     launch["places"],
                     elements,
+                    launch.get("table_start"),
                 )
             )
         self._levels = [
@@ -183,7 +186,8 @@ class Program:
                 else:
                     relative.append((len(words), where if region == _PORT else ARENA))
                     words.append(0 if region == _PORT else heights[where])
+            sizes = grid, step.block, step.shared_bytes
             launches.append(
-                Launch(number, step.function, grid, step.block, step.shared_bytes, words, relative)
+                Launch(number, step.function, *sizes, words, relative, step.table_start)
             )
         return launches
