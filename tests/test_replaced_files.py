@@ -104,7 +104,7 @@ class LanguageModel:
         self.logits = {}
 
     def write(self, folder, version):
-        reference = saved_model(folder, "llama", seed=version, num_hidden_layers=1, vocab_size=99)
+        reference = saved_model(folder, "llama", seed=version, num_hidden_layers=1, vocab_size=400)
         self.logits[version] = reference_logits(reference, [1, 2, 3])
 
     def check(self, folder, version):
