@@ -73,6 +73,7 @@ class Signature:
     value_symbols: tuple[ValueSymbol, ...]
     updated: tuple[str, ...] = ()  # inputs that a call overwrites
     placeholders: tuple[str, ...] = ()  # outputs that no code writes
+    updates_alone: bool = False  # whether no other input may overlap an updated one
 
     @cached_property
     def symbols(self) -> list[str]:
@@ -106,6 +107,9 @@ class Signature:
             for other in arrays:
                 if other in self.updated and other < name and np.shares_memory(given, feeds[other]):
                     raise shared_updates(other, name)
+                is_barred = self.updates_alone and other not in self.updated
+                if is_barred and np.shares_memory(given, feeds[other]):
+                    raise read_while_updated(other, name)
                 if other not in self.updated and np.may_share_memory(arrays[name], arrays[other]):
                     arrays[other] = arrays[other].copy()
         return list(arrays.values())
@@ -156,6 +160,7 @@ class Signature:
             "value_symbols": [[s.name, s.input, s.position] for s in self.value_symbols],
             "updated": self.updated,
             "placeholders": self.placeholders,
+            "updates_alone": self.updates_alone,
         }
 
     @staticmethod
@@ -176,12 +181,20 @@ class Signature:
             tuple(ValueSymbol(*item) for item in data["value_symbols"]),
             tuple(data["updated"]),
             tuple(data["placeholders"]),
+            data.get("updates_alone", False),
         )
 
 
 def shared_updates(first: str, second: str) -> InputError:
     return InputError(
         f"inputs {first!r} and {second!r} share memory, but both are updated in place"
+    )
+
+
+def read_while_updated(read: str, updated: str) -> InputError:
+    return InputError(
+        f"input {read!r} shares memory with {updated!r}, which is updated in place; "
+        "this model was traced for separate inputs, so pass a copy"
     )
 
 

@@ -88,6 +88,7 @@ class Graph:
     value_symbols: tuple[ValueSymbol, ...] = ()
     # What a call leaves in these inputs. An input node always stands for the value before it.
     updates: dict[str, Node] = field(default_factory=dict)
+    updates_alone: bool = False  # whether a call is refused if they overlap any other input
     placeholders: frozenset[str] = frozenset()  # outputs that are all zeros, and take no memory
     # The source nodes that the model declares in a narrow float, though they compute in float32.
     narrow_sources: dict[str, DType] = field(default_factory=dict)
@@ -127,4 +128,5 @@ class Graph:
             self.value_symbols,
             tuple(self.updates),
             tuple(sorted(self.placeholders)),
+            self.updates_alone,
         )

@@ -13,7 +13,7 @@ from kernweave.runtime.cuda import dlpack
 from kernweave.runtime.cuda.array import DeviceArray
 from kernweave.runtime.cuda.driver import ORDINAL
 from kernweave.runtime.cuda.memory import ALIGNMENT, Stream
-from kernweave.signature import Port, Signature, shared_updates
+from kernweave.signature import Port, Signature, read_while_updated, shared_updates
 
 _REFUSALS = (AttributeError, BufferError, RuntimeError, TypeError, ValueError)
 
@@ -71,6 +71,8 @@ def needing_copies(signature: Signature, tensors: Mapping[str, dlpack.Borrowed])
             read = [each for each in (name, other) if each not in signature.updated]
             if not read:
                 raise shared_updates(*sorted((name, other)))
+            if len(read) == 1 and signature.updates_alone:
+                raise read_while_updated(read[0], other if read[0] == name else name)
             if len(read) == 1:
                 names.update(read)
         reaching.append((end, name))
