@@ -1,5 +1,6 @@
 """Race `torch.compile` back ends: Kernweave, Inductor with freezing, and eager PyTorch.
 
+Kernweave runs with its default options, which miss no write to a weight, and again with `freeze`.
 Each has its own process and empty caches. The time to the first result runs from the call of
 `torch.compile`, so it includes tracing and imports of the back end, but not loading the model.
 """
@@ -21,10 +22,12 @@ from kernweave.tools.engine_process import Call, Feeds, Opener
 from kernweave.tools.race import Entrant, race
 
 HEADS = ["row", "error", "eager", "Inductor", "Kernweave", "speed", "spread"]
-HEADS += ["first: Inductor", "Kernweave", "share"]
+HEADS += ["frozen", "speed", "spread", "first: Inductor", "Kernweave", "frozen"]
 
 
-def _engine(backend: str | None, job: dict[str, Any], feeds: Feeds) -> tuple[str, Opener]:
+def _engine(
+    backend: str | None, options: dict[str, bool] | None, job: dict[str, Any], feeds: Feeds
+) -> tuple[str, Opener]:
     import torch
     import transformers
 
@@ -37,7 +40,6 @@ def _engine(backend: str | None, job: dict[str, Any], feeds: Feeds) -> tuple[str
         # A mapped checkpoint may be unaligned, and whoever came first would pay for reading it.
         parameter.data = parameter.data.clone()
     inputs = [torch.from_numpy(array) for array in feeds.values()]
-    options = {"fallback": False} if backend == "kernweave" else None
 
     def open_model() -> Call:
         run = torch.compile(module, backend=backend, options=options) if backend else module
@@ -46,7 +48,9 @@ def _engine(backend: str | None, job: dict[str, Any], feeds: Feeds) -> tuple[str
     return str(torch.__version__), open_model
 
 
-eager, inductor, kernweave = (partial(_engine, name) for name in (None, "inductor", "kernweave"))
+eager, inductor = partial(_engine, None, None), partial(_engine, "inductor", None)
+kernweave = partial(_engine, "kernweave", {"fallback": False})
+frozen = partial(_engine, "kernweave", {"fallback": False, "freeze": True})
 
 
 def _parse() -> argparse.Namespace:
@@ -62,32 +66,29 @@ def _parse() -> argparse.Namespace:
     return arguments
 
 
-def _measure(row: Row, threads: int, rounds: int, folder: Path) -> list[str]:
+def _entrant(name: str, row: Row, threads: int, folder: Path) -> Entrant:
+    (own := folder / name).mkdir()
     environment = {
-        "KERNWEAVE_CACHE_DIR": str(folder / "kernweave"),
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
-        "TORCHINDUCTOR_FREEZING": "1",
-        "TMPDIR": str(folder),  # Inductor keeps its precompiled headers here
+        "KERNWEAVE_CACHE_DIR": str(own / "kernweave"),
+        "TORCHINDUCTOR_CACHE_DIR": str(own / "inductor"),
+        "TORCHINDUCTOR_FREEZING": str(int(name == "inductor")),  # Dynamo reads it too
+        "TMPDIR": str(own),  # Inductor keeps its precompiled headers here
         "PYTHONPATH": str(Path(__file__).parents[1]),
     }
-    entrants = {
-        name: Entrant(
-            f"benchmarks.torch_compile:{name}", Path(row.model), threads, environment=environment
-        )
-        for name in ("eager", "inductor", "kernweave")
-    }
-    plain, theirs, ours = race(entrants, row.feeds(), rounds).values()
-    speed = ours.speed_over(theirs)
-    firsts = [x.load_seconds + x.first_call_seconds for x in (theirs, ours)]
-    return [
-        row.name,
-        f"{ours.error_against(plain):.0e}",
-        *(duration(x.seconds.median) for x in (plain, theirs, ours)),
-        f"{speed.median:.2f}x",
-        f"{speed.spread:.0%}",
-        *map(duration, firsts),
-        f"{firsts[1] / firsts[0]:.0%}",
-    ]
+    engine = f"benchmarks.torch_compile:{name}"
+    return Entrant(engine, Path(row.model), threads, environment=environment)
+
+
+def _measure(row: Row, threads: int, rounds: int, folder: Path) -> list[str]:
+    names = ("eager", "inductor", "kernweave", "frozen")
+    entrants = {name: _entrant(name, row, threads, folder) for name in names}
+    plain, theirs, *ours = race(entrants, row.feeds(), rounds).values()
+    line = [row.name, f"{max(x.error_against(plain) for x in ours):.0e}"]
+    line += [duration(x.seconds.median) for x in (plain, theirs)]
+    for result in ours:
+        speed = result.speed_over(theirs)
+        line += [duration(result.seconds.median), f"{speed.median:.2f}x", f"{speed.spread:.0%}"]
+    return line + [duration(x.load_seconds + x.first_call_seconds) for x in (theirs, *ours)]
 
 
 def main() -> None:
@@ -96,7 +97,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix="kernweave-") as folder:
             lines.append(_measure(row, arguments.threads, arguments.rounds, Path(folder)))
         print(*lines[-1], sep="  ", file=sys.stderr)
-    print(table([HEADS, *lines], "<>>>>>>>>>"))
+    print(table([HEADS, *lines], "<" + ">" * (len(HEADS) - 1)))
 
 
 if __name__ == "__main__":

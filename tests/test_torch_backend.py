@@ -7,27 +7,13 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch_compiling import compiled, fresh_compiler  # noqa: F401
 
-from kernweave import torch_backend
+from kernweave.errors import InputError
 from kernweave.frontends.torch.tensors import as_array, as_tensor
 from kernweave.torch_backend import FallbackWarning
 
 pytestmark = pytest.mark.filterwarnings("error::kernweave.torch_backend.FallbackWarning")
-
-
-@pytest.fixture(autouse=True)
-def compiles(monkeypatch):
-    """The threads of each model that is compiled."""
-    made, real = [], torch_backend.compile_file
-    monkeypatch.setattr(torch_backend, "compile_file", lambda *x: made.append(x[2]) or real(*x))
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield made
-
-
-def compiled(function, dynamic=None, **options):
-    return torch.compile(function, backend="kernweave", dynamic=dynamic, options=options)
 
 
 def test_a_network_takes_any_sizes_after_one_compile(compiles):
@@ -82,9 +68,9 @@ CHANGES = {
 }
 
 
-def test_changed_weights_are_never_stale(compiles):
+def test_weights_frozen_on_request_follow_pytorchs_own_writes(compiles):
     layer, x = nn.Linear(40, 40), torch.randn(2, 40)
-    fast = compiled(layer, dynamic=False)
+    fast = compiled(layer, dynamic=False, freeze=True)
     fast(x), fast(x[:1])
     for name, change in CHANGES.items():
         change(layer)
@@ -94,25 +80,26 @@ def test_changed_weights_are_never_stale(compiles):
         assert len(compiles) == before + 2
 
 
-def test_weights_in_foreign_memory_are_watched_too():
+def test_foreign_memory_that_is_frozen_on_request_is_sampled():
     layer, x, array = nn.Linear(40, 40), torch.randn(2, 40), np.ones((40, 40), np.float32)
     layer.weight = nn.Parameter(torch.from_numpy(array))
-    fast = compiled(layer)
+    fast = compiled(layer, freeze=True)
     fast(x)
     array *= 0.5
     assert_close(fast(x), layer(x))
 
 
-def test_modules_that_share_a_graph_keep_their_own_weights(compiles):
+@pytest.mark.parametrize(("freeze", "models"), [(None, 1), (True, 2)])
+def test_modules_that_share_a_graph_keep_their_own_weights(freeze, models, compiles):
     layers, x = [nn.Linear(4, 4) for _ in range(2)], torch.randn(2, 4)
-    fast = compiled(lambda layer, x: layer(x))
+    fast = compiled(lambda layer, x: layer(x), freeze=freeze)
     for layer in layers * 3:
         assert_close(fast(layer, x), layer(x))
-    assert len(compiles) == 2
+    assert len(compiles) == models
 
 
 def test_weights_that_keep_changing_become_inputs(compiles):
-    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    layer, x = nn.Conv1d(4, 4, 1), torch.randn(2, 4, 3)
     fast = compiled(layer)
     with pytest.warns(FallbackWarning, match="1 parameters or buffers keep changing"):
         for _ in range(8):
@@ -170,3 +157,19 @@ def test_options_and_threads_reach_the_compiler(compiles, monkeypatch):
     assert compiles == [1, 2]
     with pytest.raises(Exception, match="unknown option 'speed'"):
         compiled(copy.deepcopy(layer), speed=11)(x)
+    with pytest.raises(Exception, match="freeze is True, False or None"):
+        compiled(copy.deepcopy(layer), freeze="no")(x)
+
+
+def test_assertions_on_values_are_checked():
+    def only_checks(x):
+        torch._assert_async(x.sum() > 0, "the sum is positive")  # as Dynamo writes `assert`
+
+    fast, labels = compiled(lambda x: nn.functional.one_hot(x, 3)), torch.tensor([2, 0])
+    assert fast(labels).tolist() == [[0, 0, 1], [1, 0, 0]]
+    with pytest.raises(InputError, match="assertion"):
+        fast(labels + 1)
+    fast = compiled(only_checks)
+    fast(labels)
+    with pytest.raises(InputError, match="the sum is positive"):
+        fast(-labels)

@@ -16,6 +16,7 @@ from kernweave.cli import app
 from kernweave.errors import InputError, ModelError, UnsupportedError
 from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
+from kernweave.frontends.torch.exported import Exported
 from kernweave.passes.attention import find_attention
 
 
@@ -111,6 +112,41 @@ def test_an_input_is_updated_but_a_buffer_is_refused():
     assert model(x=x)["output"] == 10 and x.tolist() == [1, 4, 6]
     with pytest.raises(UnsupportedError, match="buffer mutation: 'running_mean'"):
         kernweave.compile(torch.export.export(torch.nn.BatchNorm1d(2), (torch.ones(3, 2),)))
+
+
+def test_an_input_that_overlaps_an_updated_one_is_refused(tmp_path):
+    class Step(torch.nn.Module):
+        def forward(self, a, b):
+            return a.add_(1) * b
+
+    kernweave.compile(torch.export.export(Step(), (torch.ones(4), torch.ones(4)))).save(
+        tmp_path / "m"
+    )
+    model, memory = kernweave.load(tmp_path / "m"), np.arange(8, dtype=np.float32)
+    for a, b in [(memory[:4], memory[2:6]), (memory[::2], memory[:4]), (memory[:4],) * 2]:
+        with pytest.raises(InputError, match="'b' shares memory with 'a'"):
+            model(a=a, b=b)
+    assert memory.tolist() == list(range(8))
+    assert model(a=memory[::2], b=memory[1::2])["output"].tolist() == [1, 9, 25, 49]
+
+
+def test_an_assertion_on_values_is_checked():
+    module = Function(lambda x: torch._assert_async((x > 0).all(), "x is positive") or x.sqrt())
+    model = kernweave.compile(torch.export.export(module, (torch.ones(2),)))
+    assert model(x=[4.0, 9.0])["output"].tolist() == [2, 3]
+    with pytest.raises(InputError, match="x is positive"):
+        model(x=[4.0, -9.0])
+
+
+def test_a_weight_that_changes_while_it_is_compiled_does_not_reach_the_cache(monkeypatch):
+    module = torch.nn.Linear(5, 1, bias=False).requires_grad_(False)
+    module.weight.fill_(3)
+    exported, convert = torch.export.export(module, (torch.ones(5),)), Exported.convert
+    with monkeypatch.context() as patch, pytest.raises(ModelError, match="changed while"):
+        patch.setattr(Exported, "convert", lambda *x: (module.weight.fill_(4), convert(*x))[1])
+        kernweave.compile(exported)
+    module.weight.fill_(3)
+    assert kernweave.compile(exported)(input=[1.0] * 5)["output"] == 15
 
 
 def test_all_that_is_missing_is_named_at_once():

@@ -6,26 +6,32 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._export.utils import _special_op_to_preserve_cia
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_leaves
 
-from kernweave.compiler import compile_file
-from kernweave.errors import KernweaveError, ModelError, UnsupportedError
+from kernweave.compiler import compile_file, compile_graph
+from kernweave.errors import InputError, KernweaveError, ModelError, UnsupportedError
 from kernweave.frontends.formats import ModelFile
+from kernweave.frontends.torch.aliasing import Assumptions, separated
 from kernweave.frontends.torch.boundary import Boundary
+from kernweave.frontends.torch.freezing import worth_freezing
 from kernweave.frontends.torch.importer import import_program
 from kernweave.frontends.torch.registry import KEPT_WHOLE, decompositions
-from kernweave.frontends.torch.tensors import digests
+from kernweave.frontends.torch.snapshot import Snapshot, comparison
+from kernweave.frontends.torch.tensors import digests, is_readable
 from kernweave.frontends.torch.watch import Watch
-from kernweave.passes.precision import Precision
+from kernweave.passes.precision import FULL, Precision
 from kernweave.printable import printable
+from kernweave.runtime.model import Model
 from kernweave.runtime.threads import thread_count
 
 # Weights that are replaced this often in a row, each time after so few calls, become inputs.
@@ -42,7 +48,7 @@ class _Options:
     keep_float: Sequence[str] | None = None
     table: Any = None
     threads: int | None = None
-    freeze: bool = True
+    freeze: bool | None = None
     fallback: bool = True
 
     @staticmethod
@@ -52,7 +58,16 @@ class _Options:
         options = _Options(**given)
         Precision.of(options.precision, options.keep_float)
         thread_count(options.threads)
+        if options.freeze not in (True, False, None):
+            raise KernweaveError(f"freeze is True, False or None, not {options.freeze!r}")
         return options
+
+    @property
+    def chosen_precision(self) -> Precision:
+        return Precision.of(self.precision, self.keep_float)
+
+    def thread_count(self) -> int:
+        return self.threads or int(torch.get_num_threads())
 
     def fall_back(self, reason: str) -> None:
         if not self.fallback:
@@ -62,15 +77,29 @@ class _Options:
         )
 
 
+class _NeedsEager(Exception):
+    """Only the original graph gives PyTorch's result for this call. Nothing is updated yet."""
+
+
 @dataclass
 class _Instance:
     """What has been compiled for one set of weight tensors."""
 
-    watch: Watch
+    watch: Watch | Snapshot
     digests: dict[int, bytes]  # by position among the arguments
     references: list[Any]
     models: dict[int, tuple[Any, list[tuple[str, int]]]] = field(default_factory=dict)  # by threads
     calls: int = 0
+
+
+@cache
+def _comparer(threads: int) -> Model:
+    return compile_graph(comparison(), threads)
+
+
+def _can_be_constant(example: Any) -> bool:
+    """Dynamo checks the shape and strides of a weight at each call, unless they are symbolic."""
+    return all(isinstance(n, int) for n in (*example.shape, *example.stride()))
 
 
 class _Runner:
@@ -80,8 +109,12 @@ class _Runner:
 
     def __init__(self, options: _Options, module: Any, examples: Sequence[Any]) -> None:
         facts = torch._guards.TracingContext.get().fw_metadata
-        static = facts.static_input_indices if options.freeze else ()
-        self._frozen = [n for n in static if not facts.input_info[n].mutates_data]
+        self._updated = {n for n, info in enumerate(facts.input_info) if info.mutates_data}
+        self._assumptions = Assumptions(module, self._updated)
+        static = facts.static_input_indices if options.freeze or options.freeze is None else ()
+        self._frozen = [
+            n for n in static if n not in self._updated and _can_be_constant(examples[n])
+        ]
         self._options, self._module, self._lock = options, module, threading.RLock()
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._dropped: _Instance | None = None  # the last whose tensors were freed
@@ -90,12 +123,23 @@ class _Runner:
         self._is_refused = False
 
     def __call__(self, arguments: list[Any]) -> Any:
+        if reason := self._assumptions.broken_by(arguments):
+            self._options.fall_back(reason)
+            raise _NeedsEager
+        try:
+            return self._results(arguments)
+        except (InputError, IndexError, RuntimeError) as error:
+            if self._updated:  # PyTorch makes the updates that precede the failure
+                raise _NeedsEager from error
+            raise
+
+    def _results(self, arguments: list[Any]) -> Any:
         if self._is_refused:
             return self._module(*arguments)
         try:
             with self._lock:
-                boundary = self._boundary = self._boundary or Boundary(self._module)
-                found = self._model(boundary, arguments) if boundary.computes else None
+                boundary = self._boundary or self._prepare(arguments)
+            found = self._model(boundary, arguments) if boundary.computes else None
         except (UnsupportedError, ModelError) as error:
             self._options.fall_back(str(error))
             self._is_refused = True
@@ -103,29 +147,56 @@ class _Runner:
         arrays = found[0].run(boundary.feeds(found[1], arguments)) if found else {}
         return boundary.results(arguments, arrays)
 
+    def _prepare(self, arguments: list[Any]) -> Boundary:
+        """Settles which weights are compiled in, now that the real tensors are at hand."""
+        weights = {n: arguments[n] for n in self._frozen if is_readable(arguments[n])}
+        # Only a constant can be rounded to another precision.
+        if self._options.freeze or self._options.chosen_precision != FULL:
+            self._frozen = list(weights)
+        else:
+            self._frozen = worth_freezing(self._module, weights)
+        self._boundary = Boundary(self._module)
+        return self._boundary
+
     def _model(self, boundary: Boundary, arguments: list[Any]) -> tuple[Any, Any]:
         weights = [arguments[n] for n in self._frozen]
         instance = self._instances.get(tuple(map(id, weights)))
-        if instance is None or instance.watch.is_disturbed(weights):
-            instance = self._renewed(instance, arguments)
-        instance.calls += 1
-        threads = self._options.threads or torch.get_num_threads()
-        if threads not in instance.models:
-            options, program = (
-                self._options,
-                boundary.program({n: arguments[n] for n in self._frozen}),
-            )
-            contents: list[Any] = [program.description(), *instance.digests.values()]
-            file = ModelFile({}, contents.copy, partial(import_program, program))
-            precision = Precision.of(options.precision, options.keep_float)
-            model = compile_file(file, None, threads, "cpu", None, options.table, precision)
-            instance.models[threads] = model, boundary.positions(list(program.inputs))
-        return instance.models[threads]
+        # This may read many weights, so other threads' calls do not wait for it.
+        is_stale = instance is None or instance.watch.is_disturbed(weights)
+        threads = self._options.thread_count()
+        with self._lock:
+            if instance is None or is_stale:
+                instance = self._renewed(arguments)
+            instance.calls += 1
+            if threads not in instance.models:
+                instance.models[threads] = self._compiled(boundary, instance, arguments, threads)
+            return instance.models[threads]
 
-    def _renewed(self, old: _Instance | None, arguments: list[Any]) -> _Instance:
-        weights = [arguments[n] for n in self._frozen]
-        watch, key = Watch(weights), tuple(map(id, weights))
-        found = dict(zip(self._frozen, digests(weights), strict=True))
+    def _compiled(
+        self, boundary: Boundary, instance: _Instance, arguments: list[Any], threads: int
+    ) -> tuple[Any, Any]:
+        if isinstance(watch := instance.watch, Snapshot):
+            program = boundary.program(dict(zip(instance.digests, watch.copies, strict=True)))
+        else:
+            program = boundary.program({n: arguments[n] for n in instance.digests})
+            program.digests = dict(zip(program.weights, instance.digests.values(), strict=True))
+        contents: list[Any] = [program.description(), *instance.digests.values()]
+        file = ModelFile({}, contents.copy, partial(import_program, program))
+        table, precision = self._options.table, self._options.chosen_precision
+        model = compile_file(file, None, threads, "cpu", None, table, precision)
+        return model, boundary.positions(list(program.inputs))
+
+    def _renewed(self, arguments: list[Any]) -> _Instance:
+        options, weights = self._options, [arguments[n] for n in self._frozen]
+        key = tuple(map(id, weights))
+        watch: Watch | Snapshot
+        if options.freeze:
+            watch, values = Watch(weights), weights
+        else:
+            watch = Snapshot(weights, lambda: _comparer(options.thread_count()))
+            values = watch.copies
+        found = dict(zip(self._frozen, digests(values), strict=True))
+        old = self._instances.get(key)
         if old and old.digests == found:
             old.watch = watch
             return old
@@ -134,7 +205,7 @@ class _Runner:
         if old and self._changes >= _MOST_CHANGES:
             kept = [n for n in self._frozen if found[n] == old.digests.get(n)]
             self._thaw(kept if len(kept) < len(found) else [])
-            return self._renewed(None, arguments)
+            return self._renewed(arguments)
         references = [weakref.ref(tensor, partial(self._drop, key)) for tensor in weights]
         self._instances[key] = _Instance(watch, found, references)
         return self._instances[key]
@@ -169,6 +240,7 @@ def backend(
 ) -> Callable[..., Any]:
     """Inductor's `mode` is accepted, and changes nothing."""
     chosen = _Options.of(options or {})
+    _LazyGraphModule.force_recompile(module)  # or else a first call that fails prints its source
     uncompiled: Callable[..., Any] = module.forward
     if _needs_gradients(module):
         chosen.fall_back(
@@ -177,9 +249,16 @@ def backend(
         )
         return uncompiled
     kept_whole = dict.fromkeys(KEPT_WHOLE, _special_op_to_preserve_cia)
+    examples = separated(module, examples)
     with _override_composite_implicit_decomp(kept_whole):
         compiled = aot_module_simplified(
             module, examples, partial(_Runner, chosen), decompositions=decompositions()
         )
-    untraced: Callable[..., Any] = torch._dynamo.disable(compiled)
+
+    def run(*arguments: Any) -> Any:
+        with suppress(_NeedsEager):
+            return compiled(*arguments)
+        return uncompiled(*arguments)
+
+    untraced: Callable[..., Any] = torch._dynamo.disable(run)
     return untraced

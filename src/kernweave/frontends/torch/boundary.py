@@ -14,24 +14,24 @@ import numpy as np
 import torch
 
 from kernweave.errors import UnsupportedError
-from kernweave.frontends.torch.importer import Program
+from kernweave.frontends.torch.importer import Program, is_assertion
 from kernweave.frontends.torch.movement import memory_order
 from kernweave.frontends.torch.sizes import SYMBOLIC, expression_of
-from kernweave.frontends.torch.tensors import as_array, as_tensor
+from kernweave.frontends.torch.tensors import as_tensor, borrowed
 
 # Makes one result from the call's arguments and the model's outputs.
 Maker: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
 
-def _is_view(node: Any) -> bool:
+def is_view(node: Any) -> bool:
     if node.target is operator.getitem:
-        return _is_view(node.args[0])
+        return is_view(node.args[0])
     return bool(getattr(node.target, "is_view", False))
 
 
-def _owner(node: Any) -> Any:
+def owner_of(node: Any) -> Any:
     """The node whose memory this one shares."""
-    while _is_view(node):
+    while is_view(node):
         node = node.args[0]
     return node
 
@@ -53,8 +53,11 @@ class Boundary:
         for node in filter(_is_tensor, self._placeholders):
             self._note_order(node.name, node)
         returned = module.graph.output_node().args[0]
-        self._sharers = Counter(_owner(node) for node in returned if _is_tensor(node))
+        self._sharers = Counter(owner_of(node) for node in returned if _is_tensor(node))
         self._makers = [self._maker(node) for node in returned]
+        if not self._outputs:  # assertions are checked only on the way to an output
+            for node in filter(is_assertion, module.graph.nodes):
+                self._output(node.args[0])
         self._restored = {
             name: np.argsort(self._orders[name]).tolist() if name in self._orders else None
             for name in self._outputs
@@ -86,7 +89,7 @@ class Boundary:
         if not _is_tensor(node):
             number = self._number(node.meta["val"] if isinstance(node, torch.fx.Node) else node)
             return lambda arguments, outputs: number(arguments)
-        owner = _owner(node)
+        owner = owner_of(node)
         if owner.op == "placeholder":
             position = self._placeholders.index(owner)
             return self._view(node, owner, lambda arguments, outputs: arguments[position])
@@ -136,7 +139,7 @@ class Boundary:
         feeds = {}
         for name, position in wanted:
             value = arguments[position]
-            array = np.array(value, np.int64) if isinstance(value, int) else as_array(value)
+            array = np.array(value, np.int64) if isinstance(value, int) else borrowed(value)
             feeds[name] = array.transpose(self._orders[name]) if name in self._orders else array
         return feeds
 

@@ -191,7 +191,9 @@ class Exported:
         return Program(exported.graph_module, inputs, weights, outputs, updates, conditions)
 
     def contents(self) -> list[Any]:
-        return [self._program.description(), *digests(self._program.weights.values())]
+        program = self._program
+        program.digests = dict(zip(program.weights, digests(program.weights.values()), strict=True))
+        return [program.description(), *program.digests.values()]
 
     def convert(self, shapes: Mapping[str, Any] | None) -> Imported:
         try:

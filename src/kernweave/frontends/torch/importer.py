@@ -10,18 +10,19 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from kernweave.errors import ModelError, UnsupportedError
+from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.imported import Imported, refusal
 from kernweave.frontends.narrow_floats import rounded_to
 from kernweave.frontends.torch.inputs import declare_inputs
 from kernweave.frontends.torch.registry import converter_for
 from kernweave.frontends.torch.site import Site
 from kernweave.frontends.torch.sizes import SYMBOLIC, Sizes, expression_of
-from kernweave.frontends.torch.tensors import check_plain, digests, dtype_of, read_only
+from kernweave.frontends.torch.tensors import check_plain, digest, digests, dtype_of, read_only
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import BOOL, FLOAT32, Node
+from kernweave.ir.graph import BOOL, FLOAT32, INT64, Node
 
 # These keywords choose what the result's inferred type already shows, or only where it lies.
 _SETTLED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
@@ -41,6 +42,8 @@ class Program:
     conditions: Sequence[Any] = ()  # on the sizes, in SymPy's terms
     # The order in which an input's or output's axes lie in memory, where it is not their own.
     orders: dict[str, list[int]] = field(default_factory=dict)
+    # By placeholder, the digests in the cache key of weights that someone may still write to.
+    digests: dict[Any, bytes] = field(default_factory=dict)
 
     def description(self) -> bytes:
         """All that decides what it computes, apart from the values of `weights`."""
@@ -57,6 +60,15 @@ class Program:
 
 def _attribute(program: Program, node: Any) -> Any:
     return operator.attrgetter(node.target)(program.module)
+
+
+def _values(tensor: Any, expected: bytes | None, name: str) -> np.ndarray:
+    """The cache must never hold other values than those that its key was made from."""
+    if expected is None:
+        return read_only(tensor)
+    values = read_only(tensor).copy()
+    check(digest(values) == expected, f"the weight {name!r} changed while it was being compiled")
+    return values
 
 
 def _place(node: Any) -> str:
@@ -78,12 +90,18 @@ def _is_check(node: Any) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.name().startswith(_CHECKS)
 
 
+def is_assertion(node: Any) -> bool:
+    """Whether it checks the value of a tensor, as `assert` and `one_hot` do."""
+    return getattr(node.target, "overloadpacket", None) is torch.ops.aten._assert_async
+
+
 class _Conversion:
     def __init__(self, program: Program, shapes: Mapping[str, Any]) -> None:
         self.program, self.b = program, Builder()
         self.sizes = Sizes(self.b)
         self.values: dict[Any, Any] = declare_inputs(self.sizes, program, shapes)
         self.results: list[tuple[str, str, Node]] = []
+        self.assertions: list[Node] = []  # each is true, or else fails the call
         self.refused: dict[str, list[str]] = defaultdict(list)
         # Values downstream of a refusal. Conversion goes on around them, to list every refusal.
         self.unknown: set[Any] = set()
@@ -92,9 +110,9 @@ class _Conversion:
         if node not in self.values:
             example = node.meta.get("val")
             if node in self.program.weights:
-                self.values[node] = self._weight(self.program.weights[node])
+                self.values[node] = self._weight(node, self.program.weights[node])
             elif node.op == "get_attr":
-                self.values[node] = self._weight(_attribute(self.program, node))
+                self.values[node] = self._weight(node, _attribute(self.program, node))
             elif isinstance(example, torch.SymInt):
                 return self.sizes.dim(expression_of(example))
             elif isinstance(example, torch.SymFloat):
@@ -105,9 +123,9 @@ class _Conversion:
                 return example
         return self.values[node]
 
-    def _weight(self, tensor: Any) -> Node:
-        dtype = read_only(tensor).dtype
-        return self.b.weight(partial(read_only, tensor), dtype, tuple(tensor.shape))
+    def _weight(self, node: Any, tensor: Any) -> Node:
+        load = partial(_values, tensor, self.program.digests.get(node), node.name)
+        return self.b.weight(load, read_only(tensor).dtype, tuple(tensor.shape))
 
     def visit(self, node: Any) -> None:
         self.b.sources = (_label(node),)
@@ -129,6 +147,8 @@ class _Conversion:
                 condition = node.args[0]
                 condition = condition if isinstance(condition, bool) else condition.meta["val"]
                 self.sizes.require(expression_of(condition))
+            elif known and is_assertion(node):
+                self.assertions.append(self._asserted(*node.args))
         elif isinstance(example, (*SYMBOLIC, int, float)):
             pass  # its expression says all, and is read where it is used
         elif node.target is operator.getitem:
@@ -141,6 +161,14 @@ class _Conversion:
         if isinstance(value := self.values.get(node), Node):
             self.results.append((self.b.sources[0], node.name, value))
         return known
+
+    def _asserted(self, condition: Any, message: str = "") -> Node:
+        """Compiled code fails only at an index that is out of range, so a false value gives one."""
+        b = self.b
+        b.sources = (f"the failed assertion {message!r} of {b.sources[0]}",)
+        holds = b.reshape(b.cast(self.value(condition), BOOL), ())
+        index = b.apply("select", holds, b.constant(0, INT64), 2)
+        return b.emit("gather", b.constant([True, False]), index, axis=0)
 
     def _apply(self, converter: Any, node: Any) -> Any:
         given, named = torch.fx.node.map_arg((node.args, node.kwargs), self.value)
@@ -180,6 +208,8 @@ class _Conversion:
             return self.b.constant(value)
         if not isinstance(value, Node):
             return self.b.sizes(value)
+        for holds in self.assertions:  # only what a result depends on is computed
+            value = self.b.apply("select", holds, value, self.b.constant(0, value.dtype))
         return self.b.transpose(value, self.program.orders.get(name, range(value.rank)))
 
 
@@ -196,4 +226,6 @@ def import_program(program: Program, shapes: Mapping[str, Any] | None = None) ->
         raise UnsupportedError(refusal(conversion.refused))
     outputs = {name: conversion.result(name, x) for name, x in program.outputs.items()}
     updates = {name: conversion.result(name, x) for name, x in program.updates.items()}
-    return Imported(replace(conversion.b.graph(outputs), updates=updates), conversion.results)
+    # In PyTorch, an input that overlaps an updated one changes with it. Here it would not.
+    graph = replace(conversion.b.graph(outputs), updates=updates, updates_alone=bool(updates))
+    return Imported(graph, conversion.results)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -47,24 +48,65 @@ def as_tensor(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
-def read_only(tensor: Any) -> np.ndarray:
-    """The values, taken in a way that PyTorch does not count as access for writing."""
+def is_readable(tensor: Any) -> bool:
+    """Whether its values are simply the bytes at its address."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and tensor.is_cpu and not tensor.is_neg()
+
+
+def extent_of(tensor: Any) -> int:
+    """The number of bytes from the start of its first element to the end of its last."""
+    return _extent(tensor.shape, tensor.stride()) * int(tensor.element_size())
+
+
+def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+
+
+def bytes_of(tensor: Any) -> np.ndarray:
+    """The memory that a weight spans. PyTorch does not count this as access for writing."""
     check_plain(tensor)
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        raise UnsupportedError(f"weights of the class {type(tensor).__name__}")
-    dtype, shape = dtype_of(tensor.dtype), tuple(tensor.shape)
+    dtype_of(tensor.dtype)
+    if not is_readable(tensor):
+        kind = (
+            "that are negated views" if tensor.is_neg() else f"of the class {type(tensor).__name__}"
+        )
+        raise UnsupportedError(f"weights {kind}")
     if not tensor.numel():
-        return np.empty(shape, dtype)
-    strides = [stride * dtype.itemsize for stride in tensor.stride()]
-    extent = dtype.itemsize + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-    memory: Any = (ctypes.c_char * extent).from_address(tensor.const_data_ptr())
+        return np.empty(0, np.uint8)
+    memory: Any = (ctypes.c_char * extent_of(tensor)).from_address(tensor.const_data_ptr())
     memory.owner = tensor.untyped_storage()
-    return np.ndarray(shape, dtype, memoryview(memory).toreadonly(), strides=strides)
+    return np.frombuffer(memory, np.uint8)
+
+
+def read_only(tensor: Any) -> np.ndarray:
+    """A weight's values, in its own memory."""
+    memory, dtype = bytes_of(tensor).data.toreadonly(), dtype_of(tensor.dtype)
+    strides = [stride * dtype.itemsize for stride in tensor.stride()]
+    return np.ndarray(tuple(tensor.shape), dtype, memory, strides=strides)
+
+
+@lru_cache(4096)
+def _array_at(address: int, kind: Any, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    dtype = dtype_of(kind)
+    memory: Any = (ctypes.c_char * (_extent(shape, strides) * dtype.itemsize)).from_address(address)
+    return np.ndarray(shape, dtype, memory, strides=[n * dtype.itemsize for n in strides])
+
+
+def borrowed(tensor: Any) -> np.ndarray:
+    """The values, for as long as the caller holds the tensor.
+
+    Unlike `as_array`, it leaves the tensor's storage resizable.
+    """
+    if is_readable(tensor) and (address := tensor.const_data_ptr()):
+        return _array_at(address, tensor.dtype, tensor.shape, tensor.stride())
+    return as_array(tensor)
+
+
+def digest(array: np.ndarray) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
 
 
 def digests(tensors: Iterable[Any]) -> list[bytes]:
-    def digest(array: np.ndarray) -> bytes:
-        return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
-
     with ThreadPoolExecutor(4) as executor:
         return list(executor.map(digest, [read_only(tensor) for tensor in tensors]))

@@ -1,4 +1,4 @@
-"""Noticing, at little cost, that tensors may have been written to.
+"""Noticing most writes to tensors without reading them, for callers who ask for `freeze`.
 
 A tensor's version counts its in-place updates, but not those made through `.data`. So its memory
 is also marked copy-on-write, and PyTorch clears that mark at any access for writing. Memory that
