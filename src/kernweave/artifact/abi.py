@@ -31,6 +31,10 @@ class Frame(IntEnum):
     THREADS = 2  # the values of the signature's symbols follow
 
 
+# The runtime writes this to a frame's CHECK to end a call. The running step may be left unfinished.
+STOP = -1
+
+
 class Job(IntEnum):
     KERNEL = 0
     FRAME = 1

@@ -70,6 +70,7 @@ def _run_tasks() -> Function:
         job.word(word).to(POINTER) for word in (Job.KERNEL, Job.FRAME, Job.ARGUMENTS, Job.TRACE)
     )
     with f.loop(first, f.min(end, job.word(Job.TASKS))) as task:
+        f.leave_if(f.atomic("load", frame.at(Frame.CHECK, I64)).eq(abi.STOP))
         with f.when(trace.to(I64).eq(0)):
             f.call(kernel, frame, arguments, scratch, task)
         with f.otherwise():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from kernweave.artifact.abi import Frame
+from kernweave.artifact.abi import STOP, Frame
 from kernweave.kernels.loop import BIT, I32, I64, Function, Operand, Type, Value
 from kernweave.symbolic import (
     Atom,
@@ -125,6 +125,10 @@ class Indices:
             return
         with self.f.loop(start, self.value(extent) if stop is None else stop) as counter:
             yield self.bind(counter, extent)
+
+    def leave_if_stopped(self) -> None:
+        """Leave the innermost loop after Ctrl-C. No later step reads what this one has written."""
+        self.f.leave_if(self.f.atomic("load", self.frame.at(Frame.CHECK, I64)).eq(STOP))
 
     @contextmanager
     def share(self, units: Dim, task: Value, tasks: Dim) -> Iterator[Dim]:

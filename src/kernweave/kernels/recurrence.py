@@ -259,7 +259,7 @@ class _Generator:
         counters = e.argument(self.counters).at(number * self.chain_words, I64)
         f.effect("flush_denormals")
         rounds = ix.value(self.steps * len(phases))
-        with shared_rounds(counters, rounds, parts, e.task % parts) as (lap, part):
+        with shared_rounds(ix, counters, rounds, parts, e.task % parts) as (lap, part):
             for place, gates in enumerate(phases):
                 with f.when((lap % len(phases)).eq(place)):
                     self._phase(e, chain, gates, lap / len(phases), part, sums)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from kernweave.kernels.indices import Indices
 from kernweave.kernels.loop import I32, I64, Value
 
 COUNTER_WORDS = 16  # keeps counters out of each other's cache lines
@@ -28,11 +29,12 @@ def _wait_for(counter: Value, least: Value) -> None:
 
 @contextmanager
 def shared_rounds(
-    counters: Value, rounds: Value, parts: Value, own: Value
+    ix: Indices, counters: Value, rounds: Value, parts: Value, own: Value
 ) -> Iterator[tuple[Value, Value]]:
     """Loop over the rounds and parts that fall to this task. `parts + 1` counters start at 0."""
     f = counters.function
     with f.loop(0, rounds) as number:
+        ix.leave_if_stopped()
         _wait_for(counters, number * parts)
         with f.loop(own, own + parts) as turn:
             part = f.select(turn < parts, turn, turn - parts)

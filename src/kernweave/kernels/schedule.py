@@ -20,6 +20,7 @@ from kernweave.target import Target
 
 # In multiply-adds or their equal in time. A shorter task costs more to hand out than it saves.
 TASK_WORK = 1 << 17
+_MOST_TASK_WORK = 1 << 30  # Ctrl-C waits for the tasks that are running
 _ROUNDS = 3  # product tasks for each thread, so that a slow one can be relieved
 _TILES_PER_TASK = 3  # with fewer, a task waits for its weights longer than it uses them
 # Up to this depth a tile is over so soon that waiting for its results' lines would show.
@@ -32,7 +33,8 @@ def task_count(knobs: Knobs | None, units: Dim, work: Dim, per_thread: int = 8) 
     """Enough tasks to even out the workers' speeds, but none too small to be worth it."""
     if knobs is not None:
         per_thread = knobs.choose("tasks", per_thread, doublings(1, 64))
-    return minimum(minimum(units, work // TASK_WORK + 1), per_thread * THREADS.expr)
+    enough = per_thread * THREADS.expr + work // _MOST_TASK_WORK
+    return minimum(minimum(units, work // TASK_WORK + 1), enough)
 
 
 def vector_lanes(context: Context, group: Group, loop: Loop) -> int:

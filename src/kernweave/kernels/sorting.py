@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kernweave.kernels.emitter import Context, Emitter, Kernel
+from kernweave.kernels.indices import Indices
 from kernweave.kernels.loop import I32, I64, Type, Value
 from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim
@@ -29,13 +30,14 @@ def ranks_of(x: Value) -> Value:
 
 
 def merge_sort(
-    items: Value, spare: Value, count: Value, precedes: Callable[[Value, Value], Value]
+    ix: Indices, items: Value, spare: Value, count: Value, precedes: Callable[[Value, Value], Value]
 ) -> Value:
     """Sort int64 items, keeping ties in order. Returns whichever buffer they end in."""
     f = items.function
     source, target, run = f.variable(items), f.variable(spare), f.variable(1)
     with f.forever():
         f.leave_if(run.get() >= count)
+        ix.leave_if_stopped()
         old, new, width = source.get(), target.get(), run.get()
         with f.loop(0, (count + 2 * width - 1) / (2 * width)) as pair:
             start = 2 * width * pair
@@ -74,7 +76,7 @@ def sort_by_rank(
         # A short rank rides in the item, which saves a load in each comparison.
         f.store(items.at(k, I64), place | ~rank_at(place) << 32 if rank == I32 else place)
     precedes = Value.__lt__ if rank == I32 else lambda a, b: rank_at(a) > rank_at(b)
-    ordered = merge_sort(items, spare, count, precedes)
+    ordered = merge_sort(e.ix, items, spare, count, precedes)
     with f.loop(0, count) as k:
         f.store(places.at(k, I32), f.load(ordered.at(k, I64), I64).to(I32))
 
@@ -95,7 +97,7 @@ def generate_row_order(group: Group, context: Context) -> Kernel:
 
     with f.loop(0, ix.value(rows)) as row:
         f.store(items.at(row, I64), row)
-    ordered = merge_sort(items, spare, ix.value(rows), precedes)
+    ordered = merge_sort(ix, items, spare, ix.value(rows), precedes)
     with ix.loop(rows) as place:
         e.epilogue((place,), f.load(ordered.at(ix.value(place), I64), I64))
     return e.finish("row_order", 1, 32 * rows)

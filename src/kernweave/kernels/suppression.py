@@ -55,6 +55,7 @@ def generate_suppress(group: Group, context: Context) -> Kernel:
         sort_by_rank(e, places, ranks, I32, candidates.get(), length)
         limit, threshold = f.min(e.read(most, ()), ix.value(room)), e.read(overlap, ())
         with f.loop(0, candidates.get()) as turn:
+            ix.leave_if_stopped()
             count, place = kept.get(), f.load(places.at(turn), I32)
             f.leave_if(count >= limit)
             own = ix.bind(place.to(I64), length)

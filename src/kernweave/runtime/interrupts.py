@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import _thread
+import ctypes
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from kernweave.artifact.abi import STOP
+from kernweave.runtime.watcher import watch
+
+_SHORT_SECONDS = 0.25  # beside which a call's move to another thread costs nothing
+_OVERRUN_SECONDS = 0.5
+_CALLS_AFTER_OVERRUN = 1000  # whose moves cost about as much as one call that starts again
 
 
 def _gets_signals() -> bool:
@@ -34,13 +43,11 @@ def no_lost_interrupts() -> Iterator[None]:
         sys.unraisablehook = earlier
 
 
-def interruptible(run: Callable[[], int], stop: Callable[[], None]) -> int:
+def _on_another_thread(run: Callable[[], int], check: ctypes.c_int64) -> int:
     """Runs native code on another thread, since signal handlers wait for this one to be free.
 
-    If one raises, `stop` asks the code to end, and the exception goes on once it has.
+    If one raises, the code is told to stop, and the exception goes on once it has.
     """
-    if not _gets_signals():
-        return run()
     running, done = threading.Lock(), threading.Lock()
     results: list[int] = []
     is_wanted = True
@@ -65,9 +72,53 @@ def interruptible(run: Callable[[], int], stop: Callable[[], None]) -> int:
         is_wanted = False
         while True:  # the code still uses the caller's arrays, so a second Ctrl-C has to wait
             try:
-                stop()
+                check.value = STOP
                 with running:
                     break
             except BaseException:
                 continue
         raise
+
+
+class _Deadline:
+    """Stops a call that is taking too long. The caller empties `checks` at the call's end."""
+
+    __slots__ = ("__weakref__", "_at", "checks")
+
+    def __init__(self, check: ctypes.c_int64) -> None:
+        self.checks, self._at = [check], time.monotonic() + _OVERRUN_SECONDS
+
+    def look(self, now: float) -> bool:
+        if now >= self._at:
+            # No other thread runs within this statement, so it cannot stop the frame's next call.
+            with suppress(IndexError):
+                self.checks[0].value = STOP
+        return now < self._at
+
+
+class Pace:
+    """How calls of about one size are run, so that Ctrl-C does not wait for their end.
+
+    No time is predicted. The main thread moves a call to another thread, unless the last one was
+    short. If a call that it runs itself turns out long, that is stopped and starts again there.
+    """
+
+    def __init__(self) -> None:
+        self._calls_to_move = 1
+
+    def run(self, run: Callable[[], int], check: ctypes.c_int64, may_repeat: bool) -> int:
+        """Returns what `run` does. `check` is that word of the call's frame."""
+        if not _gets_signals():
+            return run()
+        if not self._calls_to_move and may_repeat:
+            watch(deadline := _Deadline(check))
+            failed_step = run()
+            deadline.checks.clear()
+            if not failed_step or check.value != STOP:
+                return failed_step
+            check.value, self._calls_to_move = 0, _CALLS_AFTER_OVERRUN
+        start = time.monotonic()
+        failed_step = _on_another_thread(run, check)
+        is_short = time.monotonic() - start < _SHORT_SECONDS
+        self._calls_to_move = max(self._calls_to_move - 1, 0 if is_short else 1)
+        return failed_step

@@ -8,6 +8,7 @@ import os
 import struct
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,17 +21,19 @@ from kernweave.artifact.container import Artifact, atomic_write
 from kernweave.errors import ArtifactError, InputError
 from kernweave.limits import LARGEST_STEP
 from kernweave.printable import printable
-from kernweave.runtime.interrupts import interruptible
+from kernweave.runtime.interrupts import Pace
 from kernweave.runtime.native import Code, Memory
-from kernweave.runtime.recycling import LARGE_OUTPUT, Recycler
+from kernweave.runtime.recycling import LARGE_OUTPUT, SMALL_ARENA, Kept, Recycler
 from kernweave.runtime.threads import shared_pool, thread_count
 from kernweave.signature import Signature, TensorSpec
 from kernweave.symbolic import Dim, evaluate, from_json
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _REMEMBERED_SHAPES = 256
-_LONG_CALL = 4e10  # bytes and operations for each thread: about half a second
-_STOP = -1  # as a frame's failed check, it ends a call after the running step
+# In bytes and operations. One thread does so many in about a millisecond, and even the slowest
+# kernels, which miss the caches at each element, in a fraction of a second.
+_SURELY_SHORT = 3e7
+_UNBOUNDED_STEPS = {"suppress"}  # whose work depends on the values, and can be quadratic
 _from_buffer: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _addressof = ctypes.addressof
 
@@ -43,16 +46,24 @@ class Sizing(NamedTuple):
     outputs: list[tuple[str, tuple[int, ...], np.dtype[Any], int]]  # the last is in bytes
     placeholders: dict[str, np.ndarray]
     workspace_bytes: int
-    is_long: bool = False  # whether Ctrl-C should not have to wait for the call's end
+    pace: Pace | None = None  # unless Ctrl-C may wait for the call's end
 
 
 class _Slot:
     """What one running call owns."""
 
-    def __init__(self, words: int, workspace_bytes: int) -> None:
+    def __init__(self, words: int, frame_word: int, is_first: bool) -> None:
         self.record = (ctypes.c_int64 * words)()
         self.address = _addressof(self.record)
-        self.workspace = Memory(workspace_bytes)
+        self.frame = self.address + 8 * frame_word
+        self.check = ctypes.c_int64.from_buffer(self.record, 8 * (frame_word + Frame.CHECK))
+        self.arena, self._is_first = Kept(None, 0, expires=False), is_first
+
+    def new_arena(self, size: int) -> Memory:
+        self.arena.memory = None  # free the smaller one first
+        memory = Memory(size)
+        self.arena = Kept(memory, size, expires=size >= SMALL_ARENA or not self._is_first)
+        return memory
 
 
 class Model:
@@ -70,7 +81,7 @@ class Model:
         self._signature = signature = Signature.from_json(artifact.manifest["signature"])
         self._expected = [(port.name, port.dtype) for port in signature.inputs]
         self._sizings: dict[Any, Sizing] = {}
-        self._last_judged: tuple[list[int], bool] = [], False  # magnitudes, and `is_long`
+        self._paces: dict[tuple[int, ...], Pace | None] = {}  # by the sizes' magnitudes
         names = [port.name for port in signature.inputs]
         self._updated = [names.index(name) for name in signature.updated]
         self._valued = sorted({names.index(symbol.input) for symbol in signature.value_symbols})
@@ -90,7 +101,7 @@ class Model:
         self._frame_word = Call.PORTS + len(signature.inputs) + len(signature.outputs)
         self._words = self._frame_word + Frame.THREADS + 1 + len(signature.symbols)
         self._pack = struct.Struct(f"{self._words}q").pack_into
-        self._idle: list[_Slot] = []
+        self._idle = [_Slot(self._words, self._frame_word, is_first=True)]
         self._recyclers = {port.name: Recycler() for port in signature.outputs}
 
     @property
@@ -148,24 +159,31 @@ class Model:
         steps = self._artifact.manifest["steps"]
         return Counter(from_json(step[key]) for step in steps for key in ("bytes", "flops"))
 
-    def _judge(self, symbols: dict[str, int]) -> bool:
-        """Whether such a call is long. One that is impossibly large is refused."""
-        # Both limits have room to spare, so sizes of the last magnitudes get the last answer.
-        magnitudes = [0, *[symbols[name].bit_length() for name in self._signature.symbols]]
-        last, is_long = self._last_judged
-        if magnitudes != last:
-            steps = [(evaluate(x, symbols.__getitem__), n) for x, n in self._step_sizes.items()]
-            if (largest := max(steps, default=(0, 0))[0]) > LARGEST_STEP:
-                raise InputError(f"not enough memory for the sizes {symbols}")
-            is_long = sum(size * count for size, count in steps) > _LONG_CALL * self._threads
-            self._last_judged = magnitudes if largest < LARGEST_STEP >> 12 else [], is_long
-        return is_long
+    def _pace(self, symbols: dict[str, int]) -> Pace | None:
+        """None for a call that is surely short. One that is impossibly large is refused."""
+        # Both limits have room to spare, so sizes of the same magnitudes share one answer.
+        magnitudes = tuple([symbols[name].bit_length() for name in self._signature.symbols])
+        with suppress(KeyError):
+            return self._paces[magnitudes]
+        steps = [(evaluate(x, symbols.__getitem__), n) for x, n in self._step_sizes.items()]
+        if (largest := max(steps, default=(0, 0))[0]) > LARGEST_STEP:
+            raise InputError(f"not enough memory for the sizes {symbols}")
+        is_short = sum(size * count for size, count in steps) <= _SURELY_SHORT and not any(
+            step["name"] in _UNBOUNDED_STEPS for step in self._artifact.manifest["steps"]
+        )
+        pace = None if is_short else Pace()
+        if len(self._paces) >= _REMEMBERED_SHAPES:
+            self._paces.clear()
+        if largest < LARGEST_STEP >> 12:
+            self._paces[magnitudes] = pace
+        return pace
 
     def _sizing(self, symbols: dict[str, int]) -> Sizing:
         signature = self._signature
         frame = (0, 0, self._threads, *(symbols[name] for name in signature.symbols))
-        # A call that stopped half way would leave some inputs updated, and others not.
-        is_long = self._judge(symbols) and not self._updated
+        pace = self._pace(symbols)
+        if self._updated:  # a call that stopped half way would update some inputs, and not others
+            pace = None
         outputs, placeholders = [], {}
         for port in signature.outputs:
             shape = tuple(evaluate(size, symbols.__getitem__) for size in port.shape)
@@ -174,7 +192,7 @@ class Model:
                 zero = np.frombuffer(bytes(port.dtype.itemsize), port.dtype).reshape(())
                 placeholders[port.name] = np.broadcast_to(zero, shape)
         workspace = self._workspace_bytes(symbols, frame)
-        return Sizing(symbols, frame, outputs, placeholders, workspace, is_long)
+        return Sizing(symbols, frame, outputs, placeholders, workspace, pace)
 
     def _workspace_bytes(self, symbols: dict[str, int], frame: tuple[int, ...]) -> int:
         return int(self._measure(struct.pack(f"{len(frame)}q", *frame)))
@@ -233,15 +251,16 @@ class Model:
         try:
             slot = self._idle.pop()
         except IndexError:
-            slot = None
-        outputs = {}
+            slot = _Slot(self._words, self._frame_word, is_first=False)
+        _, frame, ports, placeholders, needed, pace = sizing
+        outputs, workspace, name = {}, slot.arena.memory, None
         try:
-            if slot is None or slot.workspace.size < sizing.workspace_bytes:
-                slot = None  # free the smaller one first
-                slot = _Slot(self._words, sizing.workspace_bytes)
-            for name, shape, dtype, size in sizing.outputs:
-                if name in sizing.placeholders:
-                    outputs[name], address = sizing.placeholders[name], 0
+            if workspace is None or workspace.size < needed:
+                del workspace
+                workspace = slot.new_arena(needed)
+            for name, shape, dtype, size in ports:
+                if name in placeholders:
+                    outputs[name], address = placeholders[name], 0
                 elif size >= LARGE_OUTPUT:
                     outputs[name], address = self._recyclers[name].take(shape, dtype, size)
                 else:
@@ -249,26 +268,38 @@ class Model:
                     exports = size and dtype.isbuiltin == 1  # the quick way needs a buffer
                     address = _addressof(_from_buffer(array)) if exports else array.ctypes.data
                 addresses.append(address)
-        except (MemoryError, OSError, OverflowError, ValueError) as error:
-            raise InputError(f"not enough memory for the sizes {sizing.symbols}: {error}") from None
+        except (MemoryError, OSError, OverflowError, ValueError):
+            slot.arena.memory = None
+            self._idle.append(slot)
+            raise self._memory_error(name, sizing) from None
 
-        pool, frame = self._pool, slot.address + 8 * self._frame_word
+        pool = self._pool
         if pool.threads < self._threads:
             pool.grow(self._threads)
-        head = (pool.launch, pool.address, self._weights, slot.workspace.address, trace, frame)
-        self._pack(slot.record, 0, *head, *addresses, *sizing.frame)
-        if sizing.is_long:
-            stop = partial(slot.record.__setitem__, self._frame_word + Frame.CHECK, _STOP)
-            failed_step = interruptible(partial(self._run, slot.address), stop)
-        else:
+        head = (pool.launch, pool.address, self._weights, workspace.address, trace, slot.frame)
+        self._pack(slot.record, 0, *head, *addresses, *frame)
+        if pace is None:
             failed_step = self._run(slot.address)
+        else:
+            failed_step = pace.run(partial(self._run, slot.address), slot.check, not trace)
+            if slot.arena.memory is None and needed >= slot.arena.least:  # it ran for so long
+                slot.arena = Kept(workspace, needed)
+        if needed >= slot.arena.least:
+            slot.arena.is_needed = True
         if failed_step:
-            check = slot.record[self._frame_word + Frame.CHECK]
-            index = slot.record[self._frame_word + Frame.INDEX]
+            check, index = slot.check.value, slot.record[self._frame_word + Frame.INDEX]
             self._idle.append(slot)
             raise self._index_error(failed_step - 1, check, index, sizing)
         self._idle.append(slot)
         return outputs
+
+    def _memory_error(self, output: str | None, sizing: Sizing) -> InputError:
+        if output is None:
+            what = f"the intermediate tensors take {sizing.workspace_bytes:,} bytes"
+        else:
+            size = next(size for name, *_, size in sizing.outputs if name == output)
+            what = f"output {output!r} takes {size:,} bytes"
+        return InputError(f"not enough memory for the sizes {sizing.symbols}: {what}")
 
     def _index_error(self, step: int, check: int, index: int, sizing: Sizing) -> InputError:
         where, limit = self._artifact.manifest["steps"][step]["checks"][check - 1]

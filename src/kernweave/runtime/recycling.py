@@ -1,29 +1,57 @@
-"""Memory for large outputs, used again once the caller has let go of them.
+"""Memory that is kept from call to call: arenas, and large outputs that the caller let go of.
 
 Fresh pages cost a fault and a clearing each, which is longer than most kernels take to fill them.
+Memory that no call has needed for a few seconds goes back to the system.
 """
 
 from __future__ import annotations
 
+import time
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kernweave.runtime.native import Memory
+from kernweave.runtime.watcher import watch
 
 LARGE_OUTPUT = 1 << 18  # bytes
+SMALL_ARENA = 1 << 19  # bytes; a model may keep one arena that is smaller for as long as it lives
+IDLE_SECONDS = 5
+
+
+class Kept:
+    """Holds memory of `size` bytes for later calls.
+
+    A call takes its own reference to `memory`, so the watcher may drop this one at any time. It
+    sets `is_needed` if it uses at least `least` bytes: smaller calls do not keep large memory.
+    """
+
+    __slots__ = ("__weakref__", "_until", "is_needed", "least", "memory")
+
+    def __init__(self, memory: Memory | None, size: int, expires: bool = True) -> None:
+        self.memory, self.least, self.is_needed, self._until = memory, size // 2, True, 0.0
+        if expires:
+            watch(self)
+
+    def look(self, now: float) -> bool:
+        if self.is_needed:
+            self.is_needed, self._until = False, time.monotonic() + IDLE_SECONDS
+        if now >= self._until:
+            self.memory = None
+        return self.memory is not None
 
 
 class _Lease:
     """The base of one array and of all its views. It ends when the last of them is gone."""
 
     # The finaliser is no method, because Python discards a Ctrl-C that arrives during one.
-    __slots__ = ("__array_interface__", "__del__")
+    __slots__ = ("__array_interface__", "__del__", "memory")
 
-    def __init__(self, memory: Memory, spare: deque[Memory], interface: dict[str, Any]) -> None:
-        self.__array_interface__, self.__del__ = interface, partial(spare.append, memory)
+    def __init__(self, memory: Memory, end: Callable[[], None], interface: dict[str, Any]) -> None:
+        self.memory, self.__del__, self.__array_interface__ = memory, end, interface
 
 
 class Recycler:
@@ -31,18 +59,21 @@ class Recycler:
 
     def __init__(self) -> None:
         # Two, since a loop's last result is usually still held while the next is computed.
-        self._spare: deque[Memory] = deque(maxlen=2)
+        self._spare: deque[Kept] = deque(maxlen=2)
 
     def take(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int
     ) -> tuple[np.ndarray, int]:
         """An array of `size` bytes, and its address."""
         try:
-            memory = self._spare.pop()
+            kept = self._spare.pop()
+            memory = kept.memory
         except IndexError:
+            memory = None
+        if memory is None or not size <= memory.size <= 2 * size:
             memory = Memory(size, tight=True)
-        if not size <= memory.size <= 2 * size:
-            memory = Memory(size, tight=True)
-        data = (memory.address, False)
+            kept = Kept(memory, size)
+        kept.is_needed, data = True, (memory.address, False)
         interface = {"shape": shape, "typestr": f"|V{dtype.itemsize}", "data": data, "version": 3}
-        return np.asarray(_Lease(memory, self._spare, interface)).view(dtype), memory.address
+        lease = _Lease(memory, partial(self._spare.append, kept), interface)
+        return np.asarray(lease).view(dtype), memory.address

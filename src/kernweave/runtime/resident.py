@@ -32,5 +32,5 @@ class ResidentCall:
             addresses[place] = array.ctypes.data
         sizing = self._model._sizing(self._rest.bind(arrays, self._sizes))
         # Rows that a stopped call wrote lie past the caches' ends, so it does no harm.
-        is_long = self._model._judge(sizing.symbols)
-        return self._model._execute(addresses, sizing._replace(is_long=is_long), 0)
+        pace = self._model._pace(sizing.symbols)
+        return self._model._execute(addresses, sizing._replace(pace=pace), 0)
