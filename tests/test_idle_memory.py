@@ -2,13 +2,16 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
+from c_programs import export, link
 from checks import only
 from nets import Net
 from processes import call_isolated, run_script
@@ -111,3 +114,11 @@ atexit.register(lambda: print(t.call(model, 2048).shape[0]))
 t.call(model, 1024)
 """
     assert run_script(script) == 2048
+
+
+def test_an_export_to_c_releases_idle_memory(tmp_path):
+    net = Net()
+    export(net.model(net.MatMul(spread(net), "x0")), tmp_path / "net.o")
+    link(tmp_path, Path(__file__).with_name("c_idle.c"), "net.o")
+    done = subprocess.run(["./program"], cwd=tmp_path, capture_output=True, timeout=120)
+    assert done.returncode == 0, done.stdout

@@ -27,7 +27,8 @@ def worker_record(pool: Value, number: Value) -> Value:
     return pool.at(number * abi.WORKER_WORDS + Pool.WORKERS, I64)
 
 
-def _now(f: Function) -> Value:
+def now(f: Function) -> Value:
+    """The monotonic clock, in nanoseconds."""
     stamp = f.local(I64, 2)
     f.call("clock_gettime", f.value(time.CLOCK_MONOTONIC, I32), stamp, returns=I32)
     return stamp.word(0) * 1_000_000_000 + stamp.word(1)
@@ -74,9 +75,9 @@ def _run_tasks() -> Function:
         with f.when(trace.to(I64).eq(0)):
             f.call(kernel, frame, arguments, scratch, task)
         with f.otherwise():
-            start = _now(f)
+            start = now(f)
             f.call(kernel, frame, arguments, scratch, task)
-            span = (job.word(Job.STEP), worker, task, start, _now(f))
+            span = (job.word(Job.STEP), worker, task, start, now(f))
             number = f.atomic("add", trace.at(Trace.COUNT, I64), 1)
             with f.when(number < trace.word(Trace.CAPACITY)):
                 for word, value in enumerate(span):
@@ -157,12 +158,12 @@ def _worker_loop(work: Function) -> Function:
         with f.when(seen < 0):
             f.give(0)
         f.call(work, pool, number)
-        deadline = _now(f) + _IDLE_NANOSECONDS
+        deadline = now(f) + _IDLE_NANOSECONDS
         with f.forever():
             f.leave_if(_spin(f, epoch, seen, equal=False))
             # Others may still be at a long task, and the next job follows it at once.
             patience = f.atomic("load", pool.at(Pool.BUSY, I64)) * 8 * _IDLE_NANOSECONDS
-            with f.when(_now(f) > deadline + patience):
+            with f.when(now(f) > deadline + patience):
                 f.call("pthread_mutex_lock", mutex, returns=I32)
                 with f.forever():
                     f.atomic("swap", asleep, 1)

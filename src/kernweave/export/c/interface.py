@@ -29,7 +29,7 @@ class _Model(IntEnum):
     """The words of an open model."""
 
     WEIGHTS = 0
-    SLOTS = 1
+    SLOTS = 8  # a `workspaces.Store`
     CREW = 16
 
 
@@ -150,7 +150,7 @@ def _run(program: Program, settle: Function) -> Function:
     call.set_word(Call.TRACE, 0)
     call.set_word(Call.FRAME, frame)
     failed_step = f.call(abi.RUN, call, returns=I64)
-    workspaces.give_back(slot.get())
+    workspaces.give_back(slot.get(), size)
     with f.when(failed_step.ne(0)):
         f.give(f.call(report_index(program), frame, failed_step - 1, error))
     for number, port in enumerate(signature.outputs, len(signature.inputs)):

@@ -9,7 +9,7 @@ from kernweave.kernels.loop import I32, I64, POINTER, U8, Function, Operand, Val
 
 _PROT_READ, _PROT_WRITE = 1, 2
 _MAP_PRIVATE, _MAP_ANONYMOUS = 2, 0x20
-_MADV_HUGEPAGE = 14
+_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18
 _IPC_PRIVATE, _IPC_RMID, _SHM_STAT, _SHM_INFO, _SHM_RDONLY = 0, 0, 13, 14, 0o10000
 # A `struct shmid_ds`: its length, the byte offsets of three 32-bit fields, and the size's word.
 _SEGMENT_WORDS, _OWNER, _CREATOR, _MODE, _SIZE_WORD = 16, 4, 12, 20, 6
@@ -85,6 +85,12 @@ def unmap(address: Value, size: Operand) -> None:
 def advise_huge_pages(address: Value, size: Value) -> None:
     f = address.function
     f.call("madvise", address, size, f.value(_MADV_HUGEPAGE, I32), returns=I32)
+
+
+def keep_from_children(address: Value, size: Value) -> None:
+    """A forked child sees zeros there, and so holds none of these pages."""
+    f = address.function
+    f.call("madvise", address, size, f.value(_MADV_WIPEONFORK, I32), returns=I32)
 
 
 def open_file(path: Value) -> Value:

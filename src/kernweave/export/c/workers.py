@@ -5,6 +5,8 @@ A crew is the pool's record, with a few words before it and the threads' handles
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
 
@@ -38,6 +40,31 @@ def _process(f: Function) -> Value:
     return number.to(I64)
 
 
+def is_owner(owner: Value) -> Value:
+    """Whether this process has started the threads that the word at this address stands for."""
+    return owner.word(0).eq(_process(owner.function))
+
+
+@contextmanager
+def starting_threads(owner: Value) -> Iterator[None]:
+    """The block runs once in each process. A forked child has the records but not the threads."""
+    f, me = owner.function, _process(owner.function)
+    every, earlier = (f.local(I64, linux.SIGNAL_SET_WORDS) for _ in range(2))
+    with f.forever():
+        seen = f.atomic("load", owner)
+        f.leave_if(seen.eq(me))
+        with f.when(seen.eq(0 - me)):
+            f.call("sched_yield", returns=I32)
+        with f.otherwise():
+            with f.when(f.atomic("compare_swap", owner, seen, 0 - me).eq(seen)):
+                # Threads inherit a full mask, so the program's signals go to its own threads.
+                f.call("sigfillset", every, returns=I32)
+                linux.set_signal_mask(every, earlier)
+                yield
+                linux.set_signal_mask(earlier, f.value(0, POINTER))
+                f.atomic("swap", owner, me)
+
+
 def _start(crew: Value) -> None:
     f, threads, pool = crew.function, crew.word(Crew.THREADS), crew.at(Crew.POOL, I64)
     code, null = f.table(pool_functions()), f.value(0, POINTER)
@@ -45,10 +72,6 @@ def _start(crew: Value) -> None:
     crew.set_word(Crew.LAUNCH, launch)
     # A parent's threads may have held any of its locks at the fork.
     f.call("memset", pool, f.value(0, I32), 8 * _pool_words(threads), returns=POINTER)
-    # Workers inherit a full mask, so the program's signals go to the program's own threads.
-    every, earlier = (f.local(I64, linux.SIGNAL_SET_WORDS) for _ in range(2))
-    f.call("sigfillset", every, returns=I32)
-    linux.set_signal_mask(every, earlier)
     with f.loop(1, threads) as number:
         worker, handle = worker_record(pool, number), _handles(crew).at(number, I64)
         worker.set_word(Worker.NUMBER, number)
@@ -57,30 +80,21 @@ def _start(crew: Value) -> None:
         # A worker that cannot be started is no error: the others steal its tasks.
         with f.when(f.call("pthread_create", handle, null, routine, worker, returns=I32).ne(0)):
             handle.set_word(0, 0)
-    linux.set_signal_mask(earlier, null)
 
 
 @cache
 def ensure_workers() -> Function:
-    """Starts them unless this process has. A forked child has the records but not the threads."""
+    """Starts them unless this process has."""
     f = Function("ensure_workers", [POINTER])
     (crew,) = f.parameters
-    owner, me = crew.at(Crew.OWNER, I64), _process(f)
-    with f.forever():
-        seen = f.atomic("load", owner)
-        f.leave_if(seen.eq(me))
-        with f.when(seen.eq(0 - me)):
-            f.call("sched_yield", returns=I32)
-        with f.otherwise():
-            with f.when(f.atomic("compare_swap", owner, seen, 0 - me).eq(seen)):
-                _start(crew)
-                f.atomic("swap", owner, me)
+    with starting_threads(crew.at(Crew.OWNER, I64)):
+        _start(crew)
     return f
 
 
 def end_workers(crew: Value) -> None:
     f, threads, pool = crew.function, crew.word(Crew.THREADS), crew.at(Crew.POOL, I64)
-    with f.when(crew.word(Crew.OWNER).eq(_process(f))):
+    with f.when(is_owner(crew.at(Crew.OWNER, I64))):
         with f.loop(1, threads) as number:
             dismiss(worker_record(pool, number))
         with f.loop(1, threads) as number:
