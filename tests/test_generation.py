@@ -3,6 +3,7 @@
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -122,6 +123,23 @@ def test_an_interrupted_step_leaves_the_state_usable(hybrid, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Model, "_execute", interrupted)
         state.feed(list(range(60)) * 5)
+    assert_logits(state.feed([4, 5], 2), reference_logits(model, [*PROMPT, 4, 5])[-2:])
+
+
+def test_a_feed_that_runs_out_of_memory_is_taken_back(hybrid, monkeypatch):
+    _, model, decoder = hybrid
+    state, execute = decoder.start(), Model._execute
+    state._engine = replace(state._engine, chunk=16)
+    state.feed(PROMPT)
+
+    def failing_late(*arguments):
+        if len(state) > 2 * len(PROMPT):
+            raise MemoryError
+        return execute(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KernweaveError, match="not enough memory"):
+        patch.setattr(Model, "_execute", failing_late)
+        state.feed(PROMPT * 3)
     assert_logits(state.feed([4, 5], 2), reference_logits(model, [*PROMPT, 4, 5])[-2:])
 
 

@@ -120,7 +120,7 @@ def suppression(net):
 
 
 def one_step(kind):
-    """Each is one step that would take minutes or more."""
+    """Each is one step that would take a minute or more."""
     net = Net()
     if kind == "product":
         x = net.input(["n", "n"])
@@ -142,27 +142,32 @@ def seconds_after_ctrl_c(kind):
     """Of the processor's time, which a busy machine does not stretch."""
     model, feeds = one_step(kind)
     signal.signal(signal.SIGPROF, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_PROF, 0.7)
+    signal.setitimer(signal.ITIMER_PROF, 0.3)
     start = time.process_time()
     with pytest.raises(KeyboardInterrupt):
         model.run(feeds)
-    return time.process_time() - start - 0.7
+    return time.process_time() - start - 0.3
 
 
-@pytest.mark.parametrize("kind", ["product", "reduction", "recurrence", "suppression"])
-def test_one_very_long_step_stops(kind):
-    assert call_isolated(seconds_after_ctrl_c, kind) < 10
+def seconds_of_each_kind():
+    kinds = ["product", "reduction", "recurrence", "suppression"]
+    return {kind: seconds_after_ctrl_c(kind) for kind in kinds}
+
+
+def test_one_very_long_step_stops():
+    seconds = call_isolated(seconds_of_each_kind)
+    assert max(seconds.values()) < 10, seconds
 
 
 def interrupted_after_short_calls():
     model = kernweave.compile((net := Net()).model(suppression(net)), threads=1)
     feeds = boxes_apart(2_000_000)
-    for _ in range(3):  # equal boxes, of which one is kept
-        assert len(only(model.run(feeds | {"x0": feeds["x0"][:, [0] * 2_000_000]}))) == 1
+    interrupts._SHORT_SECONDS = math.inf  # however busy the machine is
+    assert len(only(model.run(feeds | {"x0": np.tile(feeds["x0"][:, :1], (1, 2_000_000, 1))}))) == 1
     signal.signal(signal.SIGPROF, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_PROF, 0.3)
     with pytest.raises(KeyboardInterrupt):
-        model.run(feeds)  # a million times the work
+        model.run(feeds)  # the same sizes, but now no box suppresses another
     return len(only(model.run(boxes_apart(5))))
 
 

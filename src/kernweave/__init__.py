@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kernweave.errors import KernweaveError
+from kernweave.errors import KernweaveError, UnsupportedError, memory_to
 from kernweave.generation.qsa_cache import QSACache
 from kernweave.runtime.loading import load
 from kernweave.runtime.model import Model
@@ -40,6 +40,7 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(_HOMES[name]), name)
 
 
+@memory_to("compile the model", UnsupportedError)
 def compile(
     source: Any,
     shapes: Mapping[str, Any] | None = None,

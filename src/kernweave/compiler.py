@@ -16,7 +16,7 @@ from kernweave.artifact.cache import compiled_once, content_digest, uncached
 from kernweave.artifact.container import MAGIC, atomic_write, is_artifact
 from kernweave.artifact.copies import keep_copy, open_artifact
 from kernweave.backend.emit import Progress, write_programs, write_ptx
-from kernweave.errors import ModelError, TableError, UnsupportedError
+from kernweave.errors import ModelError, TableError, UnsupportedError, memory_to
 from kernweave.frontends.formats import ModelFile, open_model_file
 from kernweave.frontends.imported import Imported, NeedsCall
 from kernweave.frontends.sources import locate
@@ -206,6 +206,7 @@ class Compilation:
             for target, schedules in self._builds
         ]
 
+    @memory_to("compile the model", UnsupportedError)
     def load(self, program: Program | None = None) -> Model:
         """From the cache, which is filled first if need be."""
 
@@ -228,6 +229,7 @@ class Compilation:
         return model
 
 
+@memory_to("compile the model", UnsupportedError)
 def compile_graph(
     graph: Graph, threads: int | None = None, target: str = "cpu", precision: Precision = FULL
 ) -> Model:

@@ -1,5 +1,9 @@
 """The errors a user can cause. Anything else that escapes is a fault of Kernweave."""
 
+import errno
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, Self
 
@@ -44,6 +48,25 @@ class ArtifactError(KernweaveError):
 
 class TableError(KernweaveError):
     """A tuning table cannot be read or written, or breaks the rules of its format."""
+
+
+def _is_lack_of_memory(fault: Exception) -> bool:
+    if isinstance(fault, RuntimeError):  # no room for a thread's stack, or for a PyTorch tensor
+        return any(x in str(fault) for x in ("can't start new thread", "can't allocate memory"))
+    return isinstance(fault, MemoryError) or getattr(fault, "errno", None) == errno.ENOMEM
+
+
+@contextmanager
+def memory_to(purpose: str, error: type[KernweaveError] = InputError) -> Iterator[None]:
+    """Reports a lack of memory as an error of Kernweave's. It also decorates a function."""
+    try:
+        yield
+    except Exception as fault:
+        if not _is_lack_of_memory(fault):
+            raise
+        traceback.clear_frames(fault.__traceback__)  # or the error would keep what was allocated
+        detail = f" ({fault})" if str(fault) else ""
+        raise error(f"not enough memory to {purpose}{detail}") from None
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:

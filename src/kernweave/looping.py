@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kernweave.errors import InputError
+from kernweave.errors import InputError, memory_to
 
 
 def run_loop(
@@ -24,15 +24,22 @@ def run_loop(
     """
     most, *state = operands[: 2 + carried]
     stacks: list[list[np.ndarray]] = [[] for _ in empties]
-    for turn in range(most.item()):
-        if not state[0].item():
-            break
-        results = body([np.array(turn, np.int64), *state, *operands[2 + carried :]])
-        state = list(results[: 1 + carried])
-        for stack, value in zip(stacks, results[1 + carried :], strict=True):
-            if stack and value.shape != stack[0].shape:
-                shapes = f"{list(stack[0].shape)} and {list(value.shape)}"
-                raise InputError(f"{source}: cannot stack results of the shapes {shapes}")
-            stack.append(value)
-    stacked = (np.stack(x) if x else empty for x, empty in zip(stacks, empties, strict=True))
-    return [*state[1:], *stacked]
+    with memory_to(f"stack the results of {source}"):
+        try:
+            for turn in range(most.item()):
+                if not state[0].item():
+                    break
+                results = body([np.array(turn, np.int64), *state, *operands[2 + carried :]])
+                state = list(results[: 1 + carried])
+                for stack, value in zip(stacks, results[1 + carried :], strict=True):
+                    if stack and value.shape != stack[0].shape:
+                        shapes = f"{list(stack[0].shape)} and {list(value.shape)}"
+                        raise InputError(f"{source}: cannot stack results of the shapes {shapes}")
+                    stack.append(value)
+            stacked = (
+                np.stack(x) if x else empty for x, empty in zip(stacks, empties, strict=True)
+            )
+            return [*state[1:], *stacked]
+        finally:  # an error needs memory for its message, and must not keep the results alive
+            for stack in stacks:
+                stack.clear()

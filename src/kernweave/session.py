@@ -15,7 +15,7 @@ import onnx
 
 from kernweave.artifact.copies import keep_copy
 from kernweave.compiler import Shapes, compile_file
-from kernweave.errors import InputError, ModelError, SizeError
+from kernweave.errors import InputError, ModelError, SizeError, UnsupportedError, memory_to
 from kernweave.frontends.formats import open_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import locate
@@ -90,6 +90,7 @@ class InferenceSession:
     model runs on the CPU.
     """
 
+    @memory_to("compile the model", UnsupportedError)
     def __init__(
         self,
         path_or_bytes: Any,
@@ -103,7 +104,7 @@ class InferenceSession:
         asked = [x if isinstance(x, str) else x[0] for x in providers or ()]
         if others := [x for x in asked if x not in (PROVIDER, "CPUExecutionProvider")]:
             warnings.warn(
-                printable(f"Kernweave runs this on the CPU, not on {others[0]}"), stacklevel=2
+                printable(f"Kernweave runs this on the CPU, not on {others[0]}"), stacklevel=3
             )
         self._options = SessionOptions() if sess_options is None else sess_options
         check_options(self._options)
@@ -157,16 +158,16 @@ class InferenceSession:
             for spec in self._models[frozenset()].inputs
             if isinstance(feeds[spec.name], np.ndarray)
         }
-        if (key := tuple(shapes.values())) not in self._broadcasting:
-            self._broadcasting[key] = None
-            if any(1 in shape for shape in key):
-                with suppress(ModelError):
-                    self._broadcasting[key] = self._compile_again(shapes)
-        return self._broadcasting[key]
+        key = tuple(shapes.values())
+        if key not in self._broadcasting and any(1 in shape for shape in key):
+            with suppress(ModelError):
+                self._broadcasting[key] = self._compile_again(shapes)
+        return self._broadcasting.setdefault(key, None)
 
     def _compile(self, file: OnnxFile, shapes: Shapes = None) -> Model:
         return compile_file(open_onnx(file), shapes, self._threads, "cpu", None, None, FULL)
 
+    @memory_to("compile the model", UnsupportedError)
     def _compile_again(self, shapes: Shapes = None, fed: Collection[str] = ()) -> Model:
         """`fed` names the initializers that become inputs."""
         file = OnnxFile(self._source)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kernweave import symbolic
-from kernweave.errors import InputError, SizeError
+from kernweave.errors import InputError, SizeError, memory_to
 from kernweave.symbolic import Dim, Shape
 
 # Input values used as sizes are clamped to this, so that "to the end" bounds cannot overflow.
@@ -111,7 +111,8 @@ class Signature:
                 if is_barred and np.shares_memory(given, feeds[other]):
                     raise read_while_updated(other, name)
                 if other not in self.updated and np.may_share_memory(arrays[name], arrays[other]):
-                    arrays[other] = arrays[other].copy()
+                    with memory_to(f"copy input {other!r}, which overlaps {name!r}"):
+                        arrays[other] = arrays[other].copy()
         return list(arrays.values())
 
     def bind(
@@ -230,6 +231,13 @@ def cache_dtype_named(dtype: Any) -> np.dtype[Any]:
 def checked_array(port: Port, value: Any) -> np.ndarray:
     if type(value) is np.ndarray and value.dtype == port.dtype and value.flags.carray:
         return value
+    try:
+        return _converted(port, value)
+    except MemoryError:
+        raise InputError(f"not enough memory for a dense copy of input {port.name!r}") from None
+
+
+def _converted(port: Port, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

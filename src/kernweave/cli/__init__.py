@@ -23,7 +23,7 @@ from kernweave.cli.plan import plan
 from kernweave.cli.run import run
 from kernweave.cli.tune import tune
 from kernweave.cli.verify import verify
-from kernweave.errors import KernweaveError
+from kernweave.errors import KernweaveError, memory_to
 from kernweave.printable import printable
 from kernweave.runtime.interrupts import no_lost_interrupts
 from kernweave.tools.display import say
@@ -78,8 +78,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not be in the terminal's alphabet
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with no_lost_interrupts():
+        with no_lost_interrupts(), memory_to("run the command"):
             app(arguments, prog_name="kernweave")
-    except (KernweaveError, OSError, MemoryError) as error:
-        say("kernweave: " + (str(error) or "out of memory"), file=sys.stderr)
+    except (KernweaveError, OSError) as error:
+        say("kernweave: " + str(error), file=sys.stderr)
         sys.exit(1)

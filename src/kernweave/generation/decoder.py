@@ -9,7 +9,7 @@ from typing import Any
 
 from kernweave.artifact.cache import content_digest
 from kernweave.compiler import check_language_target, compile_file, runnable_target
-from kernweave.errors import InputError, whole_number
+from kernweave.errors import InputError, UnsupportedError, memory_to, whole_number
 from kernweave.frontends.decoder.model import locate_config
 from kernweave.frontends.formats import open_decoder
 from kernweave.generation.generation import Generation
@@ -28,6 +28,7 @@ class Decoder:
     told each stage of the compile, with the parts done and their total.
     """
 
+    @memory_to("compile the model", UnsupportedError)
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -54,6 +55,7 @@ class Decoder:
         compiled = compile_file(file, None, threads, target, progress, None, narrowed)
         self._engine = Engine(compiled, found.config, found.cache_dtype, chunk, identity)
 
+    @memory_to("start a sequence")
     def start(self, snapshot: str | os.PathLike[str] | None = None) -> DecoderState:
         """An empty sequence, or the one in a snapshot file that this model made."""
         state = DecoderState(self._engine)
@@ -61,6 +63,7 @@ class Decoder:
             state._restore(snapshot)
         return state
 
+    @memory_to("read the prompt")
     def generate(
         self,
         prompt: str | Sequence[Mapping[str, Any]] | Sequence[int],

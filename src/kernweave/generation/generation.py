@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from kernweave.errors import InputError
+from kernweave.errors import InputError, memory_to
 from kernweave.generation.lookup import PromptLookup
 from kernweave.generation.sampling import Sampler
 from kernweave.generation.state import DecoderState
@@ -61,6 +61,7 @@ class Generation:
         self._accepted += len(chosen) - 1
         return chosen
 
+    @memory_to("generate a token")
     def _advance(self) -> str:
         if self.state._changes != self._changes:
             raise InputError("the reply cannot go on: its state was changed, or a step was cut off")

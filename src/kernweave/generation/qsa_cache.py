@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernweave.errors import InputError, whole_number
+from kernweave.errors import InputError, memory_to, whole_number
 from kernweave.signature import cache_dtype_named
 
 _GRAIN = 256
@@ -170,6 +170,7 @@ class QSACache:
         """The arrays that compiled kernels read and write."""
         return {buffer.name: buffer.storage for buffer in self._buffers}
 
+    @memory_to("append to the cache")
     def append(self, keys: Any, values: Any, raw: Any, pooled: Any = None) -> None:
         """Add tokens, with a pooled key for each block that they complete.
 
@@ -187,7 +188,11 @@ class QSACache:
             buffer.rows(start, self._offset)[...] = new
         if pooled is None:
             members = by_token[2].rows(first * self._ratio, self.pooled_len * self._ratio)
-            pooled = members.reshape(blocks, self._ratio, members.shape[2]).mean(1, np.float32)
+            try:
+                pooled = members.reshape(blocks, self._ratio, members.shape[2]).mean(1, np.float32)
+            except MemoryError:
+                self._offset = start
+                raise
         by_block.rows(first, self.pooled_len)[...] = pooled
 
     def _reserve(self, rows: Sequence[int], creates: bool) -> None:
@@ -220,10 +225,12 @@ class QSACache:
         pooled = _read_only(by_block.rows(0, self.pooled_len)) if self.pooled_len else None
         return CacheState._make([*views, pooled])
 
+    @memory_to("copy the cache")
     def snapshot(self) -> CacheState:
         """A copy of the state, which may be restored any number of times."""
         return CacheState._make(x if x is None else _read_only(x.copy()) for x in self.state())
 
+    @memory_to("restore the cache")
     def restore(self, snapshot: CacheState) -> None:
         """Go back to a snapshot of this cache, or of one that is built alike."""
         if not isinstance(snapshot, tuple) or len(snapshot) != len(self._buffers):
@@ -239,6 +246,7 @@ class QSACache:
             restored.append(buffer.holding(rows))
         self._buffers, self._offset, self._mirror, self._reserved = restored, offset, 0, counts[2:]
 
+    @memory_to("copy the pooled keys")
     def view(self) -> np.ndarray | None:
         """The pooled keys as float32 [1, 1, index_dim, pooled_len], or None if there are none.
 

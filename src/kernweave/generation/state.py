@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.errors import InputError, whole_number
+from kernweave.errors import InputError, memory_to, whole_number
 from kernweave.frontends.decoder.config import DecoderConfig
 from kernweave.generation.qsa_cache import CacheState, QSACache
 from kernweave.generation.snapshot_file import Identity, read_snapshot, write_snapshot
@@ -124,18 +124,24 @@ class DecoderState:
         self._logits = outputs["logits"][-1].copy()
         return outputs["logits"]
 
+    @memory_to("feed the tokens")
     def feed(self, tokens: Sequence[int] | np.ndarray, logits: int = 1) -> np.ndarray:
         """Run the model on more tokens. Returns the last `logits` tokens' logits, a row each."""
         numbers, chunk = self._checked(tokens, len(self)), self._engine.chunk
         if whole_number("logits", logits, 1) > len(numbers):
             raise InputError(f"{len(numbers)} tokens cannot give {logits} rows of logits")
-        rows = []
-        for start in range(0, len(numbers), chunk):
-            part = numbers[start : start + chunk]
-            wanted = min(logits - (len(numbers) - start - len(part)), len(part))
-            result = self._step(part, max(wanted, 1))
-            rows += [result] * (wanted > 0)
-        return np.concatenate(rows) if rows[1:] else rows[0]
+        rows, past, checkpoints = [], len(self), self._checkpoints
+        try:
+            for start in range(0, len(numbers), chunk):
+                part = numbers[start : start + chunk]
+                wanted = min(logits - (len(numbers) - start - len(part)), len(part))
+                result = self._step(part, max(wanted, 1))
+                rows += [result] * (wanted > 0)
+            return np.concatenate(rows) if rows[1:] else rows[0]
+        except Exception:  # the tokens are fed whole or not at all, so the caller can try again
+            self._checkpoints, self._logits = checkpoints, None
+            self._cut(past)
+            raise
 
     def _rewind(self, length: int) -> int:
         """Go back to this length, or to the nearest before it that needs no computing."""
@@ -168,6 +174,7 @@ class DecoderState:
         reused = self._rewind(sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)))
         return self.feed(numbers[reused:])[0], reused
 
+    @memory_to("write a snapshot")
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a snapshot. An older file of that name is replaced only by a whole one."""
         arrays = {"tokens": np.array(self._tokens, np.int64)}

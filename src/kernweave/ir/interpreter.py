@@ -47,6 +47,11 @@ def _apply(
     except IndexOutOfRange as error:
         index, size = error.args
         raise InputError.out_of_range(", ".join(node.sources), index, size) from None
+    except MemoryError:
+        where, kind = ", ".join(node.sources), UnsupportedError if node.static else InputError
+        raise kind(
+            f"{where or 'the model'}: there is not enough memory to compute {node}"
+        ) from None
     assert result.shape == shape, f"{node} gave shape {result.shape}"
     return result
 
@@ -86,11 +91,7 @@ def static_value(node: Node) -> np.ndarray:
         check_foldable(node)
     except ModelError as error:
         raise ModelError(f"{', '.join(node.sources) or node}: {error}") from None
-    try:
-        return evaluate_nodes([node])[0]
-    except MemoryError:
-        where = ", ".join(node.sources) or "the model"
-        raise UnsupportedError(f"{where}: there is not enough memory to compute {node}") from None
+    return evaluate_nodes([node])[0]
 
 
 def _inner(

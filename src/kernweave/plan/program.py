@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from kernweave.errors import UnsupportedError, memory_to
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
@@ -60,8 +61,10 @@ class StoredWeight:
         return estimate(self.node.size) * self.node.dtype.itemsize
 
     def array(self) -> np.ndarray:
-        value = self.packing.apply(self.node) if self.packing else static_value(self.node)
-        return np.ascontiguousarray(value)
+        node, packing = self.node, self.packing
+        owner = ", ".join(node.sources) or "the model"
+        with memory_to(f"pack the weights {node} of {owner}", UnsupportedError):
+            return np.ascontiguousarray(packing.apply(node) if packing else static_value(node))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from kernweave.artifact.cache import cached
 from kernweave.artifact.container import Artifact, well_formed
 from kernweave.artifact.copies import open_artifact
-from kernweave.errors import ArtifactError
+from kernweave.errors import ArtifactError, memory_to
 from kernweave.runtime.model import Model
 from kernweave.runtime.segmented import SegmentedModel
 from kernweave.target import missing_features
@@ -48,6 +48,7 @@ def model_of(artifact: Artifact, threads: int | None = None) -> Model:
         return SegmentedModel(build, threads, segments)
 
 
+@memory_to("load the model", ArtifactError)
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Open an artifact. It is executable code: trust it as you would a shared library."""
     if not isinstance(path, str | os.PathLike):
@@ -55,6 +56,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     return model_of(open_artifact(Path(path)), threads)
 
 
+@memory_to("load the model", ArtifactError)
 def unpickle(content: np.ndarray, threads: int | None) -> Model:
     """Stored pickles name this function, so it can neither move nor change its arguments.
 

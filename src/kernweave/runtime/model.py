@@ -18,13 +18,14 @@ import numpy as np
 from kernweave.artifact import abi
 from kernweave.artifact.abi import Call, Frame
 from kernweave.artifact.container import Artifact, atomic_write
-from kernweave.errors import ArtifactError, InputError
+from kernweave.errors import ArtifactError, InputError, memory_to
 from kernweave.limits import LARGEST_STEP
 from kernweave.printable import printable
 from kernweave.runtime.interrupts import Pace
 from kernweave.runtime.native import Code, Memory
 from kernweave.runtime.recycling import LARGE_OUTPUT, SMALL_ARENA, Kept, Recycler
 from kernweave.runtime.threads import shared_pool, thread_count
+from kernweave.script import SIZES
 from kernweave.signature import Signature, TensorSpec
 from kernweave.symbolic import Dim, evaluate, from_json
 
@@ -148,11 +149,19 @@ class Model:
         if positional:
             names = [name for name, _ in self._expected]
             raise InputError(f"inputs go by name, as keywords or through run(): {names}")
-        return self._call(feeds, 0)
+        try:
+            return self._call(feeds, 0)
+        except MemoryError:  # a `with` around the call would slow every call
+            with memory_to("run the model"):
+                raise
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The outputs by name, in the model's order, as new arrays. Updated inputs change."""
-        return self._call(feeds, 0)
+        try:
+            return self._call(feeds, 0)
+        except MemoryError:
+            with memory_to("run the model"):
+                raise
 
     @cached_property
     def _step_sizes(self) -> Counter[Dim]:
@@ -294,12 +303,21 @@ class Model:
         return outputs
 
     def _memory_error(self, output: str | None, sizing: Sizing) -> InputError:
-        if output is None:
+        """Without an output's name, it is the arena that did not fit."""
+        size = {name: size for name, *_, size in sizing.outputs}.get(output or "")
+        if size is None:
             what = f"the intermediate tensors take {sizing.workspace_bytes:,} bytes"
+        elif any(name == SIZES for name, _ in self._expected):  # a segment's outputs are numbered
+            what = f"a result takes {size:,} bytes"
         else:
-            size = next(size for name, *_, size in sizing.outputs if name == output)
             what = f"output {output!r} takes {size:,} bytes"
-        return InputError(f"not enough memory for the sizes {sizing.symbols}: {what}")
+        largest = max(
+            (step for step in self._artifact.manifest["steps"] if step["sources"]),
+            key=lambda step: evaluate(from_json(step["bytes"]), sizing.symbols.__getitem__),
+            default=None,
+        )
+        where = f"; the largest step ends at {largest['sources'][-1]}" if largest else ""
+        return InputError(f"not enough memory for the sizes {sizing.symbols}: {what}{where}")
 
     def _index_error(self, step: int, check: int, index: int, sizing: Sizing) -> InputError:
         where, limit = self._artifact.manifest["steps"][step]["checks"][check - 1]

@@ -8,8 +8,14 @@ from typing import Any
 import numpy as np
 
 from kernweave.artifact.container import Artifact
+from kernweave.errors import memory_to
 from kernweave.runtime.model import Model, Sizing
 from kernweave.script import Segment, arranged, run_script
+
+
+def _copy(name: str, result: np.ndarray) -> np.ndarray:
+    with memory_to(f"copy output {name!r}"):
+        return result.copy()
 
 
 class SegmentedModel(Model):
@@ -38,6 +44,6 @@ class SegmentedModel(Model):
         # A tensor may have passed straight through, but each output belongs to the caller.
         seen, outputs = set(map(id, arrays)), {}
         for port, result in zip(signature.outputs, results, strict=True):
-            outputs[port.name] = result.copy() if id(result) in seen else result
+            outputs[port.name] = _copy(port.name, result) if id(result) in seen else result
             seen.add(id(result))
         return arranged(outputs, script["layout"])
