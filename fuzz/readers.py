@@ -103,6 +103,7 @@ def _text(path: Path, models: Models) -> None:
     for chat in (False, True):
         tokens = text.encode("ab c a", chat)
         text.stream(tokens)(tokens, True)
+    text.encode([{"role": role, "content": "a<end> <b>"} for role in ("assistant", "user")], True)
 
 
 @cache

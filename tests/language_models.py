@@ -81,7 +81,10 @@ def edit_config(folder, **options):
 def _ties_to_the_lowest_block(model):
     """The oracle leaves ties to chance, unless its own stable selection is switched on."""
     module = sys.modules[type(model).__module__]
-    select = getattr(module, "select_topk_indices", None)
+    if not model.config.model_type.startswith("qwen4"):
+        yield
+        return
+    select = module.select_topk_indices
 
     def stable(scores, budget):
         # Nor may the cutoff fall between two scores so close that a rounding could swap them.
@@ -90,7 +93,7 @@ def _ties_to_the_lowest_block(model):
         assert not ((gaps > 0) & (gaps < 5e-6)).any()
         return select(scores, budget, True)
 
-    with mock.patch.object(module, "select_topk_indices", stable, create=True):
+    with mock.patch.object(module, "select_topk_indices", stable):
         yield
 
 

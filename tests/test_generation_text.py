@@ -5,19 +5,20 @@ import itertools
 import json
 import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from language_models import edit_config, save_byte_tokenizer, saved_model
+from llvmlite.binding import JITLibraryBuilder
 from safetensors.numpy import load_file, save_file
+from tokenizer_files import text_of
 from tokenizers import Tokenizer, decoders, models
 
 import kernweave
-from kernweave import KernweaveError, compiler
-from kernweave.frontends.sources import locate
-from kernweave.generation.text import Text
+from kernweave import KernweaveError
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = """{% for message in messages %}
@@ -43,8 +44,12 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "m")
 
 
-def text_of(folder):
-    return Text(folder, locate(folder / "config.json").json)
+@pytest.fixture
+def links():
+    """Watches LLVM's linker. All native code passes through it, whether it is cached or new."""
+    link = JITLibraryBuilder.link
+    with mock.patch.object(JITLibraryBuilder, "link", autospec=True, side_effect=link) as spy:
+        yield spy
 
 
 @pytest.mark.parametrize("home", ["settings", "list", "file"])
@@ -91,8 +96,53 @@ def test_the_tokenizers_end_token_stops_a_reply_too(folder):
     assert text_of(folder).stop_tokens == {256}
     (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
     assert text_of(folder).stop_tokens == {7, 256}
-    save_byte_tokenizer(folder, eos_token="<unknown>")
+    save_byte_tokenizer(folder, eos_token=None)
     assert text_of(folder).stop_tokens == {7}
+
+
+@pytest.mark.parametrize("home", ["chat_template.jinja", "chat_template.json"])
+def test_a_decoder_does_not_go_back_to_its_files(folder, home):
+    save_byte_tokenizer(folder)
+    template = "{{ bos_token }}{{ messages[0].content }}"
+    saved = template if home.endswith("jinja") else json.dumps({"chat_template": template})
+    (folder / home).write_text(saved)
+    (folder / "special_tokens_map.json").write_text('{"bos_token": "a"}')
+    want = kernweave.Decoder(folder).generate("hi", max_tokens=9)
+    assert want.read() and want.report["prompt_tokens"] == 3
+    (folder / "generation_config.json").write_text(f'{{"eos_token_id": {want.tokens[-1]}}}')
+    replaced, deleted = kernweave.Decoder(folder), kernweave.Decoder(folder)
+    for path in [*folder.glob("*.json"), folder / home]:
+        path.write_text("[")
+    replies = [replaced.generate("hi")]
+    shutil.rmtree(folder)
+    for reply in [*replies, deleted.generate("hi")]:
+        assert want.text.startswith(reply.read().rstrip("\ufffd"))
+        assert reply.tokens == want.tokens[: want.tokens.index(want.tokens[-1]) + 1]
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_bad_tokenizer_file_is_named_once_text_is_needed(folder, name):
+    (folder / name).write_text("version https://git-lfs.github.com/spec/v1")
+    decoder = kernweave.Decoder(folder)
+    assert decoder.start().feed([1, 2]).shape == (1, 257)
+    with pytest.raises(KernweaveError, match=f"{name}: this is a Git LFS pointer"):
+        decoder.generate("hi")
+
+
+def test_the_commands_prompt_and_system_message_stay_text(folder, cli):
+    save_byte_tokenizer(folder, chat_template="{{ messages | map(attribute='content') | join }}")
+    for options, count in [("", 5), ("--system <end>", 10), ("--no-chat", 1)]:
+        report = cli(f"generate m --prompt <end> {options} --max-tokens 0 --json")
+        assert report["prompt_tokens"] == count
+
+
+def test_no_prompt_or_reply_compiles_anything(folder, links):
+    decoder = kernweave.Decoder(folder, chunk=64)
+    assert links.called
+    links.reset_mock()
+    for length, speculate in itertools.product([1, 2, 65, 300], [False, True]):
+        decoder.generate([1, 2, 3] * length, max_tokens=20, speculate=speculate).read()
+    assert not links.called
 
 
 @pytest.mark.parametrize(
@@ -227,15 +277,15 @@ def test_the_commands_mistakes_cost_no_compile(folder, cli, line, message, monke
     assert message in cli(f"generate {line} --prompt hi", 1)
 
 
-def test_smollm2_gives_transformers_greedy_tokens_and_never_recompiles(monkeypatch):
+def test_smollm2_gives_transformers_greedy_tokens_and_never_recompiles(links):
     try:
         decoder = kernweave.Decoder(SMOL, threads=2, chunk=128)
     except KernweaveError as error:
         if "cannot download" not in str(error):
             raise
         pytest.skip(str(error))
-    monkeypatch.setattr(compiler, "write_programs", None)
-    monkeypatch.setattr(compiler, "Model", None)
+    assert links.called
+    links.reset_mock()
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     records = json.dumps([{"id": n, "name": f"item {n}", "square": n * n} for n in range(23)])
@@ -251,3 +301,4 @@ def test_smollm2_gives_transformers_greedy_tokens_and_never_recompiles(monkeypat
             assert "".join(reply) == tokenizer.decode(want, skip_special_tokens=True)
             assert reply.tokens == want
     assert reply.report["accepted_guesses"] > 20 and len(reply.state) > 512
+    assert not links.called

@@ -124,4 +124,21 @@ def tokenizers_and_templates() -> list[Files]:
     settings = {"eos_token": {"content": "<end>"}, "chat_template": listed}
     apart = {"chat_template.jinja": _TEMPLATE.encode()}
     apart["special_tokens_map.json"] = _json({"eos_token": "<end>"})
-    return [common | {"tokenizer_config.json": _json(settings)}, apart | common]
+    apart["added_tokens.json"] = _json({"<|a|>": 7})
+    listed_token = {"content": "<|a|>", "lstrip": True, "normalized": False, "special": False}
+    switches = {
+        "tokenizer_class": "LlamaTokenizer",
+        "legacy": False,
+        "add_prefix_space": True,
+        "split_special_tokens": False,
+        "clean_up_tokenization_spaces": True,
+        "added_tokens_decoder": {"6": {"content": "<end>", "special": True}, "7": listed_token},
+        "additional_special_tokens": ["<b>"],
+        "extra_special_tokens": {"image_token": "<i>"},
+        "chat_control_tokens": ["<|a|>"],
+    }
+    return [
+        common | {"tokenizer_config.json": _json(settings)},
+        apart | common,
+        {"tokenizer_config.json": _json(settings | switches)} | common,
+    ]

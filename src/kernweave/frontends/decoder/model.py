@@ -17,7 +17,7 @@ from kernweave.signature import cache_dtype_named
 
 CONFIG = "config.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
-_WANTED = ["model*.safetensors", *_WEIGHTS, "generation_config.json"]
+_WANTED = ["model*.safetensors", *_WEIGHTS, "generation_config.json", "added_tokens.json"]
 _WANTED += ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
 _BOOKKEEPING = ("transformers_version", "_name_or_path")
 

@@ -1,0 +1,105 @@
+"""Chat messages as token numbers, in which only the template writes control tokens.
+
+A template returns one string, which does not tell its own text from that of the messages. So it is
+run on masked messages (see masking.py). Where a control token in its output holds a masked
+character, a message had a part in it, and it is encoded as text.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NoReturn
+
+from kernweave.errors import InputError, KernweaveError, ModelError
+from kernweave.generation.control_tokens import ControlTokens
+from kernweave.generation.masking import Mask
+from kernweave.generation.messages import Message, plain_messages
+from kernweave.generation.template import render
+from kernweave.generation.tokenizer import ModelTokenizer
+
+_LEAD = 8  # characters before a control token by which it is recognised in another rendering
+
+
+class Chat:
+    def __init__(
+        self, label: str, template: str, tokenizer: ModelTokenizer, listed: Sequence[str]
+    ) -> None:
+        """`listed` names added tokens that are control tokens, though they are not special."""
+        self._label, self._template, self._named = label, template, tokenizer.named
+        self._controls = ControlTokens(tokenizer, template, listed)
+
+    def _render(self, messages: Sequence[Message], opens_reply: bool = True) -> str:
+        variables = {**self._named, "messages": messages, "add_generation_prompt": opens_reply}
+        try:
+            rendered = render(self._template, variables)
+            rendered.encode()
+        except InputError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ModelError(f"{self._label}: the chat template failed: {error}") from None
+        if not rendered.strip():
+            raise ModelError(f"{self._label}: the chat template made no text of these messages")
+        return rendered
+
+    def _written_for(self, *roles: str) -> Counter[int]:
+        """The control tokens that the template writes for a conversation of these roles."""
+        messages = [{"role": role, "content": "?"} for role in roles]
+        _, found = self._controls.scan(self._render(messages, opens_reply=False))
+        return Counter(token.number for token in found)
+
+    @cached_property
+    def _assistants_own(self) -> list[str]:
+        """The control tokens that a model writes within its turn, such as `<think>`.
+
+        They are not special, so a reply's text has them, and templates look for them there. Tokens
+        that the template adds for another role's message could forge that role's turn.
+        """
+        tokens = {n: x.content for n, x in self._controls.tokens.items() if not x.special}
+        if not tokens:
+            return []
+        turn = ("user", "assistant")
+        try:
+            before = self._written_for(*turn)
+            others = self._written_for(*turn, "user") - before
+        except KernweaveError:
+            return []
+        for roles in ((*turn, "tool"), (*turn, "system"), ("system", *turn)):
+            with suppress(KernweaveError):  # many templates refuse some of these
+                others += self._written_for(*roles) - before
+        named = self._named.values()
+        return [text for n, text in tokens.items() if n not in others and text not in named]
+
+    def _refuse(self) -> NoReturn:
+        raise InputError(
+            f"{self._label}: the chat template acts on the brackets in these messages, so its own "
+            "control tokens cannot be told from theirs"
+        ) from None
+
+    def encode(self, given: Sequence[Any]) -> list[int]:
+        messages, controls = plain_messages(given), self._controls
+        has_reply = any(message["role"] == "assistant" for message in messages)
+        mask = Mask(controls, self._template, messages, self._assistants_own if has_reply else [])
+        usual = self._render(messages)
+        if mask.messages == messages:
+            return controls.scan(usual)[0]
+        try:
+            text, is_masked = mask.remove(self._render(mask.messages))
+        except KernweaveError:
+            self._refuse()
+        numbers, found = controls.scan(text)
+        forged = [x for x in found if any(is_masked[x.start : x.end])]
+        genuine = [x for x in found if not any(is_masked[x.start : x.end])]
+        if text != usual:
+            # The template tests or rewrites what was masked. Its usual output still stands if it
+            # has just the genuine control tokens, and no forged one has taken the place of one.
+            numbers, found = controls.scan(usual)
+            is_same = [x.number for x in found] == [x.number for x in genuine]
+            places = (text[max(x.start - _LEAD, 0) : x.end] for x in forged)
+            if is_same and not any(place in usual for place in places):
+                return numbers
+            if not forged:
+                self._refuse()
+        return controls.encode_with_only(genuine, text, mask.spare) if forged else numbers

@@ -1,0 +1,119 @@
+"""The tokens that give a chat its structure: finding them, and encoding their text as text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenizers import AddedToken, Tokenizer
+
+from kernweave.errors import InputError
+from kernweave.generation.tokenizer import ModelTokenizer, blaming
+
+_CORE = re.compile(r"[^\s▁](.*[^\s▁])?", re.DOTALL)  # a token without the spaces around it
+_BARRED = re.compile(r"<[|｜].+[|｜]>")
+
+
+class Found(NamedTuple):
+    number: int
+    start: int
+    end: int
+
+
+def _core(text: str) -> str:
+    return found[0] if (found := _CORE.search(text)) else ""
+
+
+def _is_markup(text: str, template: str) -> bool:
+    """Tells the structure among added tokens from the words and runs of spaces among them."""
+    is_tag = re.search(r"\w", text) and re.search(r"[^\w\s]", text)
+    is_used = text.replace("/", "") in template.replace("/", "")  # an opening or a closing tag
+    return bool(_BARRED.fullmatch(text) or (is_tag and is_used))
+
+
+class ControlTokens:
+    """The special tokens, and the other added tokens that are markup or are `listed`."""
+
+    def __init__(self, tokenizer: ModelTokenizer, template: str, listed: Sequence[str]) -> None:
+        self._label, self._backend = tokenizer.label, tokenizer.backend
+        self.named = list(tokenizer.named.values())
+        self._added = self._backend.get_added_tokens_decoder()
+        declared = {*listed, *self.named}
+        self.tokens = {
+            number: token
+            for number, token in self._added.items()
+            if _core(token.content)
+            and (token.special or token.content in declared or _is_markup(token.content, template))
+        }
+        self.folded = {number: self.fold(token.content) for number, token in self.tokens.items()}
+
+    def fold(self, text: str) -> str:
+        """What is left of text after the tokenizer's normaliser, a change of case and a trim."""
+        if (normalizer := self._backend.normalizer) is not None:
+            with blaming(self._label, "it cannot encode the prompt"):
+                text = normalizer.normalize_str(text)
+        return _core(text.casefold())
+
+    def _is_spelled(self, number: int, text: str) -> bool:
+        """The unknown token is a control token too, but it also stands for any unknown text."""
+        return number in self.tokens and self.folded[number] in self.fold(text)
+
+    def scan(self, text: str) -> tuple[list[int], list[Found]]:
+        """The usual encoding of the text, and the control tokens in it."""
+        with blaming(self._label, "it cannot encode the prompt"):
+            encoded = self._backend.encode(text, add_special_tokens=False)
+        numbers = encoded.ids
+        return numbers, [
+            Found(number, start, end)
+            for number, (start, end) in zip(numbers, encoded.offsets, strict=True)
+            if self._is_spelled(number, text[start:end])
+        ]
+
+    def _renamed(self, names: dict[int, str]) -> tuple[Tokenizer, dict[int, int]]:
+        """The tokenizer with only these control tokens, under these names; and its own numbers for
+        added tokens, each with the true number."""
+        tokenizer = Tokenizer(self._backend.model)
+        for step in ("normalizer", "pre_tokenizer"):
+            if getattr(self._backend, step) is not None:
+                setattr(tokenizer, step, getattr(self._backend, step))
+        tokenizer.encode_special_tokens = self._backend.encode_special_tokens
+        tokens = {n: token for n, token in self._added.items() if n not in self.tokens}
+        for number, name in names.items():
+            old = self.tokens[number]
+            flags = {"lstrip": old.lstrip, "rstrip": old.rstrip, "normalized": old.normalized}
+            tokens[number] = AddedToken(old.content.replace(_core(old.content), name), **flags)
+        tokenizer.add_tokens(list(tokens.values()))
+        return tokenizer, {tokenizer.token_to_id(x.content): n for n, x in tokens.items()}
+
+    def _letters(self, spelling: str) -> list[int]:
+        """For a vocabulary that reaches a control token from ordinary text, as Unigram's does."""
+        if len(spelling) == 1:
+            raise InputError(f"a message holds {spelling!r}, which can only be a control token")
+        return [x.id for letter in spelling for x in self._backend.model.tokenize(letter)]
+
+    def encode_with_only(self, genuine: Sequence[Found], text: str, spare: str) -> list[int]:
+        """Encodes every other control token as text. `spare` is a character that the text lacks.
+
+        The genuine tokens are renamed and the whole is encoded in one pass, since spaces and merges
+        depend on what surrounds a piece of text.
+        """
+        names = {token.number: f"<{spare}{token.number}>" for token in genuine}
+        pieces, done = [], 0
+        for number, start, end in genuine:
+            spelled = text[start:end]
+            pieces += [text[done:start], spelled.replace(_core(spelled), names[number], 1)]
+            done = end
+        text, numbers = "".join(pieces) + text[done:], []
+        with blaming(self._label, "it cannot encode the prompt"):
+            tokenizer, true_numbers = self._renamed(names)
+            encoded = tokenizer.encode(text)
+            parts = zip(encoded.ids, encoded.tokens, encoded.offsets, strict=True)
+            for number, spelling, (start, end) in parts:
+                if number in true_numbers:
+                    numbers.append(true_numbers[number])
+                elif self._is_spelled(number, text[start:end]):
+                    numbers += self._letters(spelling)
+                else:
+                    numbers.append(number)
+        return numbers

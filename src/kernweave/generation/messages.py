@@ -1,0 +1,64 @@
+"""Chat messages as the plain data that a template is given."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kernweave.errors import InputError
+from kernweave.limits import DEEPEST_VALUES
+
+Message = dict[str, Any]
+
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # one field's names in several APIs
+
+
+def checked_text(text: str, what: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{what} is not valid text at character {error.start}") from None
+    return text
+
+
+def map_text(value: Any, change: Callable[[str], object], depth: int = 0) -> Any:
+    """A copy made of JSON's types, with `change` applied to each string, keys included."""
+    if depth > DEEPEST_VALUES:
+        raise InputError(f"a message is nested past the limit of {DEEPEST_VALUES} levels")
+
+    def inner(part: Any) -> Any:
+        return map_text(part, change, depth + 1)
+
+    if isinstance(value, str):
+        return change(str.__str__(value))  # an enum member counts as its value
+    if isinstance(value, np.generic):
+        return inner(value.item())
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {inner(key): inner(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(inner, value)] if isinstance(value, list) else (*map(inner, value),)
+    if dataclasses.is_dataclass(value):
+        return inner({x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)})
+    if hasattr(value, "model_dump"):  # as the tool calls of OpenAI's client have
+        return inner(value.model_dump())
+    return change(f"<{type(value).__name__}>")  # any other object could print what it likes
+
+
+def plain_messages(given: Sequence[Any]) -> list[Message]:
+    """As in transformers, a field of None is left out, and reasoning goes by its usual names."""
+    if not all(isinstance(x, Mapping) and x.get("role") and "content" in x for x in given):
+        raise InputError("each message must be a mapping with a 'role' and a 'content'")
+    messages = []
+    for number, whole in enumerate(given):
+        fields = map_text(whole, partial(checked_text, what=f"a field of message {number}"))
+        message = {name: value for name, value in fields.items() if value is not None}
+        if reasoning := [message[name] for name in _REASONING if name in message]:
+            message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+        messages.append(message)
+    return messages

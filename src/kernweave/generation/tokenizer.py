@@ -1,0 +1,206 @@
+"""Builds from a checkpoint's files the tokenizer that transformers' AutoTokenizer would."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tokenizers import AddedToken, Tokenizer, models
+
+from kernweave.errors import InputError, ModelError, UnsupportedError
+from kernweave.generation.text_files import TextFiles
+from kernweave.generation.tokenizer_classes import TokenizerClass, choose_class
+from kernweave.json_fields import Field
+
+_USUAL_NAMES = [f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_EXTRA, _ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
+_CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+_UNSUPPORTED = ("fast_tokenizer_files", "init_inputs")
+
+
+@contextmanager
+def blaming(label: str, failure: str) -> Iterator[None]:
+    """The tokenizers library raises plain exceptions, and its panics are not even those."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error) is not Exception and type(error).__name__ != "PanicException":
+            raise
+        raise ModelError(f"{label}: {failure}: {error}") from None
+
+
+def _token(given: Field, **fixed: bool) -> AddedToken:
+    """A token is given as its text, which makes it special, or as an object with its flags."""
+    if not isinstance(given.value, dict):
+        return AddedToken(given.text(), special=True)
+    flags = {name: given[name].flag() for name in _FLAGS if given.get(name).value is not None}
+    return AddedToken(given["content"].text(), **flags | fixed)
+
+
+def _is_token(given: Field) -> bool:
+    """Some options end in `_token` too, such as `add_bos_token`."""
+    return isinstance(given.value, str) or (
+        isinstance(given.value, dict) and "content" in given.value
+    )
+
+
+def _named_tokens(
+    settings: Field, older: Field, defaults: dict[str, str | None]
+) -> dict[str, AddedToken]:
+    """Such as `eos_token`, in the order in which new ones are numbered."""
+    found: dict[str, AddedToken | None] = dict.fromkeys(_USUAL_NAMES)
+    found |= {name: AddedToken(text, special=True) for name, text in defaults.items() if text}
+    own: dict[str, AddedToken] = {}  # names of the model's own, which come last and prevail
+    for file, fixed in ((settings, {}), (older, {"special": True})):
+        for name, given in file.members().items():
+            if name in found and given.value is None:
+                found[name] = None
+            elif name in _USUAL_NAMES:
+                found[name] = _token(given, **fixed)
+            elif name.endswith("_token") and _is_token(given):
+                is_own = file is settings and isinstance(given.value, str)
+                (own if is_own else found)[name] = _token(given, **fixed)
+        if isinstance(file.get(_EXTRA).value, dict):
+            own |= {name: _token(given) for name, given in file[_EXTRA].members().items()}
+    return {name: token for name, token in (found | own).items() if token and token.content}
+
+
+def _extra_tokens(settings: Field, older: Field) -> tuple[list[AddedToken], list[AddedToken]]:
+    """Special tokens without a name, as those that are listed and those of the fallback.
+
+    The list has two spellings in two files. An object in its place holds named tokens instead.
+    """
+    is_renamed = _ADDITIONAL in settings.value and not settings.get(_EXTRA).value
+    places = [(settings, _ADDITIONAL if is_renamed else _EXTRA), (older, _EXTRA)]
+    given = [file.get(name, []) for file, name in places if name in file.value]
+    if given and not isinstance(given[-1].value, dict):
+        lists = [x for x in given if not isinstance(x.value, dict)]
+        return [_token(x) for each in lists for x in each.elements()], []
+    file = older if _ADDITIONAL in older.value or is_renamed else settings
+    return [], [_token(x) for x in file.get(_ADDITIONAL, []).elements()]
+
+
+def _numbered_tokens(files: TextFiles, settings: Field, special: set[str]) -> list[AddedToken]:
+    """The added tokens, in the order of their numbers."""
+    numbered = {}
+    if "added_tokens_decoder" in settings.value:
+        for number, given in settings.get("added_tokens_decoder", {}).members().items():
+            if not number.strip().isdecimal() or len(number) > 20:
+                given.fail("its key is not a token's number")
+            numbered[int(number)] = _token(given)
+    else:
+        for text, given in files.json("added_tokens.json").members().items():
+            flags = {"special": text in special, "normalized": text not in special}
+            numbered[given.integer(0)] = AddedToken(text, **flags)
+        # The library has checked this file, but it does not keep the numbers that were written.
+        name = "tokenizer.json"
+        whole = Field(json.loads(files.text(name)), files.label(name), ModelError)
+        for given in whole.get("added_tokens", []).elements():
+            numbered[given["id"].integer(0)] = _token(given)
+    return [numbered[number] for number in sorted(numbered)]
+
+
+def _rebuilt(stored: Tokenizer, kind: TokenizerClass, settings: Field, label: str) -> Tokenizer:
+    if kind.equip is None:
+        return stored
+    model = stored.model
+    if not isinstance(model, models.BPE) or model.continuing_subword_prefix:
+        raise UnsupportedError(f"{label}: the tokenizer_class {kind.name} needs a plain BPE model")
+    model.dropout = model.unk_token = model.end_of_word_suffix = None
+    model.fuse_unk = model.byte_fallback = model.ignore_merges = False
+    tokenizer = Tokenizer(model)
+    kind.equip(tokenizer, settings)
+    if stored.post_processor is not None:
+        tokenizer.post_processor = stored.post_processor
+    return tokenizer
+
+
+def _add_tokens(
+    tokenizer: Tokenizer,
+    numbered: list[AddedToken],
+    named: list[AddedToken],
+    extra: list[AddedToken],
+) -> None:
+    """A token that is known by its number keeps its flags, though a name makes it special."""
+    known = {x.content for x in [*tokenizer.get_added_tokens_decoder().values(), *numbered]}
+    new = {repr(token): token for token in named + extra if token.content not in known}
+    tokens = [*numbered, *new.values()]  # without repeats, which would undo later flags
+    with_name = {token.content for token in named}
+    for token in tokens:
+        if token.content in with_name:
+            token.special = True
+    tokenizer.add_tokens(tokens)
+
+
+class ModelTokenizer:
+    """As in transformers, tokenizer.json overrules `add_bos_token` and `add_eos_token`."""
+
+    def __init__(self, files: TextFiles, config: Field) -> None:
+        self.label = files.label("tokenizer.json")
+        if "tokenizer.json" not in files:
+            raise ModelError(f"{self.label} is missing, so the prompt has to be token numbers")
+        text, settings = files.text("tokenizer.json"), files.json("tokenizer_config.json")
+        for option in map(settings.get, _UNSUPPORTED):
+            if option.value:
+                option.fail("this option is not supported", UnsupportedError)
+        kind = choose_class(settings, config, '"ByteLevel"' in text)
+        with blaming(self.label, "cannot read it as a tokenizer"):
+            stored = Tokenizer.from_str(text)
+            defaults = {"pad_token": (stored.padding or {}).get("pad_token"), **kind.defaults}
+            self.backend = _rebuilt(stored, kind, settings, self.label)
+            self.named = self._add_all_tokens(files, settings, kind, defaults)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.encode_special_tokens = settings.get("split_special_tokens", False).flag()
+        if kind.keeps_unknown:
+            self.backend.model.unk_token = self.named.get("unk_token")
+        self._opens_with = kind.opens_with
+        self._fill = self.named.get("fill_token") if "fill_token" in kind.defaults else None
+        self.cleans_spaces = settings.get("clean_up_tokenization_spaces", False).flag() and (
+            not isinstance(self.backend.model, models.BPE)
+            or settings.get(_CLEANS_BPE, False).flag()
+        )
+
+    def _add_all_tokens(
+        self,
+        files: TextFiles,
+        settings: Field,
+        kind: TokenizerClass,
+        defaults: dict[str, str | None],
+    ) -> dict[str, str]:
+        """Returns the text of each named token."""
+        older = Field({}, settings.label, ModelError)
+        if "added_tokens_decoder" not in settings.value:  # which replaces the two older files
+            older = files.json("special_tokens_map.json")
+        named = _named_tokens(settings, older, defaults)
+        listed, fallback = _extra_tokens(settings, older)
+        extra = listed + fallback
+        # Of added_tokens.json, only these count as special from the start.
+        usual = [
+            x for x in _USUAL_NAMES if x in older.value or isinstance(settings.get(x).value, str)
+        ]
+        special = {x.content for x in listed} | {named[x].content for x in usual if x in named}
+        numbered = _numbered_tokens(files, settings, special)
+        _add_tokens(self.backend, numbered, [*named.values()], extra)
+        if kind.resets_flags:
+            self.backend.add_tokens(
+                [AddedToken(x.content, special=True) for x in [*named.values(), *extra]]
+            )
+        return {name: token.content for name, token in named.items()}
+
+    def encode(self, text: str) -> list[int]:
+        """A plain prompt, with the special tokens that the tokenizer puts around one."""
+        if self._fill and self._fill in text:
+            raise InputError(
+                f"the prompt holds the fill_token {self._fill}: infilling is not supported"
+            )
+        opening = [self.named[name] for name in self._opens_with or () if name in self.named]
+        with blaming(self.label, "it cannot encode the prompt"):
+            encoded = self.backend.encode(text, add_special_tokens=self._opens_with is None)
+        return [*map(self.backend.token_to_id, opening), *encoded.ids]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        with blaming(self.label, "it cannot decode its tokens"):
+            return str(self.backend.decode(tokens))

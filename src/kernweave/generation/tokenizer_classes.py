@@ -1,0 +1,118 @@
+"""The tokenizer classes of transformers 5, and which of them a checkpoint gets.
+
+Only the generic class runs tokenizer.json as it is. The others keep its vocabulary, merges and
+post-processor, and put their own normaliser, pre-tokenizer and decoder around them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+
+from kernweave.errors import UnsupportedError
+from kernweave.json_fields import Field
+
+
+@dataclass(frozen=True)
+class TokenizerClass:
+    name: str
+    # Fits a bare tokenizer with its steps, by the options of tokenizer_config.json.
+    equip: Callable[[Tokenizer, Field], None] | None = None
+    defaults: Mapping[str, str | None] = field(default_factory=dict)  # of the named tokens
+    # The named tokens that go before a plain prompt, where tokenizer.json does not decide that.
+    opens_with: tuple[str, ...] | None = None
+    keeps_unknown: bool = False  # whether what the vocabulary lacks becomes `unk_token`
+    resets_flags: bool = False  # whether special tokens lose `lstrip` and its like
+
+
+def _sentencepiece(tokenizer: Tokenizer, settings: Field, for_code: bool = False) -> None:
+    spaced = settings.get("add_prefix_space", True).flag()
+    legacy = not for_code and settings.get("legacy", False).flag()
+    scheme = ("always" if legacy else "first") if spaced else "never"
+    tokenizer.model.byte_fallback = tokenizer.model.fuse_unk = True
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * (spaced or for_code))
+
+
+def _byte_level(tokenizer: Tokenizer, settings: Field, composes: bool, letters: str = "") -> None:
+    """`letters` lists what Qwen's words consist of. Without it, words are split as by GPT-2."""
+    spaced = settings.get("add_prefix_space", False).flag()
+    steps = [pre_tokenizers.ByteLevel(add_prefix_space=spaced, use_regex=not letters)]
+    if letters:
+        words = (
+            rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
+            rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        )
+        steps.insert(0, pre_tokenizers.Split(Regex(words), "isolated"))
+    if composes:
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+
+
+_LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+_INFILL_TOKENS = {
+    "prefix_token": "▁<PRE>",
+    "middle_token": "▁<MID>",
+    "suffix_token": "▁<SUF>",
+    "eot_token": "▁<EOT>",
+    "fill_token": "<FILL_ME>",
+}
+_GPT_TOKENS = dict.fromkeys(["unk_token", "bos_token", "eos_token"], "<|endoftext|>")
+_QWEN_TOKENS = dict.fromkeys(["unk_token", "eos_token", "pad_token"], "<|endoftext|>")
+
+_GENERIC = TokenizerClass("TokenizersBackend")
+_LLAMA = TokenizerClass("LlamaTokenizer", _sentencepiece, _LLAMA_TOKENS)
+_CODE_LLAMA = TokenizerClass(
+    "CodeLlamaTokenizer",
+    partial(_sentencepiece, for_code=True),
+    _LLAMA_TOKENS | _INFILL_TOKENS,
+    opens_with=("bos_token",),
+    keeps_unknown=True,
+)
+_GPT2 = TokenizerClass(
+    "GPT2Tokenizer", partial(_byte_level, composes=False), {**_GPT_TOKENS, "pad_token": None}
+)
+_NEOX = TokenizerClass(
+    "GPTNeoXTokenizer",
+    partial(_byte_level, composes=True),
+    _GPT_TOKENS | {"pad_token": "<|padding|>"},
+    opens_with=(),
+)
+_QWEN2 = TokenizerClass(
+    "Qwen2Tokenizer",
+    partial(_byte_level, composes=True, letters=r"\p{L}"),
+    _QWEN_TOKENS,
+    resets_flags=True,
+)
+_QWEN3_5 = TokenizerClass(
+    "Qwen3_5Tokenizer", partial(_byte_level, composes=True, letters=r"\p{L}\p{M}"), _QWEN_TOKENS
+)
+_BY_NAME = {x.name: x for x in (_GENERIC, _LLAMA, _CODE_LLAMA, _GPT2, _NEOX, _QWEN2, _QWEN3_5)}
+_BY_NAME |= dict.fromkeys(["PreTrainedTokenizer", "PythonBackend", "BloomTokenizer"], _GENERIC)
+_BY_MODEL_TYPE = dict.fromkeys(["qwen2", "qwen3"], _QWEN2)
+_BY_MODEL_TYPE |= dict.fromkeys(["qwen4", "qwen4_text", "qwen4_exp"], _QWEN3_5)
+_OVERRULING = ("qwen2", "qwen4_exp")  # model types that get their own class, whichever is named
+
+
+def choose_class(settings: Field, config: Field, is_byte_level: bool) -> TokenizerClass:
+    """The choice of AutoTokenizer, from tokenizer_config.json and config.json."""
+    model_type = config.get("model_type", "").text()
+    named = (settings if settings.get("tokenizer_class").value else config).get("tokenizer_class")
+    code = settings.get("auto_map").value
+    has_code = bool(code.get("AutoTokenizer") if isinstance(code, dict) else code)
+    if not named.value or (model_type in _OVERRULING and not has_code):
+        if has_code and model_type not in _BY_MODEL_TYPE:
+            settings["auto_map"].fail("Kernweave runs no tokenizer's own code", UnsupportedError)
+        return _BY_MODEL_TYPE.get(model_type, _GENERIC)
+    chosen = _BY_NAME.get(named.text().removesuffix("Fast")) or named.fail(
+        f"{named.value!r} is not supported; Kernweave takes {', '.join(_BY_NAME)}. "
+        f"With {_GENERIC.name}, tokenizer.json is used as it is",
+        UnsupportedError,
+    )
+    # Many checkpoints in the style of Llama 3 name the class of Llama 2.
+    return _GENERIC if chosen is _LLAMA and is_byte_level and not has_code else chosen
