@@ -186,7 +186,7 @@ def test_an_argument_overlaps_a_parameter_or_a_buffer(shared):
 
         def forward(self, updated, read):
             updated += 1
-            self.total += 2
+            self.total.add_(2)
             return self.scale.exp() * read
 
     def calls(module, run):
