@@ -83,6 +83,7 @@ def failures_of_models(folder):
     session = kernweave.InferenceSession(outer_products()[0].SerializeToString())
     (path := Path(folder, "wide.onnx")).write_bytes(wide_layer().SerializeToString())
     found["compile"] = failure(lambda: kernweave.compile(path))
+    found["int8"] = failure(lambda: kernweave.compile(path, precision="int8"))
     found["session"] = failure(lambda: kernweave.InferenceSession(path))
     found["command"] = failure(lambda: command("compile", str(path), "-o", f"{folder}/wide.kw"))
     found["input"] = failure(lambda: square(x0=huge(1 << 30)))
@@ -110,6 +111,7 @@ def failures_of_models(folder):
 
 EXPECTED = {
     "compile": "UnsupportedError: not enough memory to pack the weights .*30000.*'(wide|layer)'",
+    "int8": "UnsupportedError: not enough memory to compile MatMul node 'layer'",
     "session": "UnsupportedError: not enough memory to pack",
     "command": "KernweaveError: kernweave: not enough memory to pack",
     "input": "InputError: not enough memory for a dense copy of input 'x0'",

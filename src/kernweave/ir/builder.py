@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.errors import InputError, ModelError, UnsupportedError, check
+from kernweave.errors import InputError, ModelError, UnsupportedError, check, memory_to
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import (
     FLOAT32,
@@ -341,7 +341,11 @@ def rewrite(graph: Graph, rule: Callable[[Builder, Node, dict[Node, Node]], Node
     for node in graph.nodes:
         if node not in new:
             builder.sources = node.sources
-            result = rule(builder, node, new)
+            try:
+                result = rule(builder, node, new)
+            except MemoryError:
+                with memory_to(f"compile {', '.join(node.sources) or node}", UnsupportedError):
+                    raise
             new[node] = result or builder.emit(
                 node.op, *(new[x] for x in node.inputs), **node.attrs
             )
