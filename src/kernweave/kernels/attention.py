@@ -16,7 +16,8 @@ from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops import apply_steps
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter, Kernel
-from kernweave.kernels.loop import F32, Operand, Value
+from kernweave.kernels.long_sums import Carries, Carry
+from kernweave.kernels.loop import F32, F64, Operand, Value
 from kernweave.kernels.math import exp2_of_negative, fma
 from kernweave.kernels.schedule import attention_schedule, task_count
 from kernweave.kernels.tile import TileCall, even_sizes, even_start, run_tiles
@@ -79,6 +80,8 @@ class _Generator:
                 with f.loop(0, vectors) as column:
                     self._soften(head, start, count, first + column, column)
                 self._weigh(head, start, count, vectors)
+                for carry in Carries(self.keys, self.plan.keys).after(number, key_blocks):
+                    self._carry(carry, vectors)
             with f.loop(0, vectors) as column:
                 self._finish(head, first + column, column)
         return e.finish("attention", tasks, 2 * work)
@@ -144,6 +147,9 @@ class _Generator:
         with self.f.loop(count / _CHAINS * _CHAINS, count) as key:
             body(key, 0)
 
+    def _power(self, x: Value) -> Value:
+        return exp2_of_negative(x if self.base_two else x * _LOG2_E, self.e.target)
+
     def _soften(
         self, head: Shape, start: Value, count: Value, number: Value, column: Value
     ) -> None:
@@ -177,23 +183,36 @@ class _Generator:
         # While every score so far is -inf, subtracting their peak would give NaN.
         shift = f.select(peak.eq(-math.inf), 0.0, peak)
 
-        def power(x: Value) -> Value:
-            return exp2_of_negative(x if self.base_two else x * _LOG2_E, e.target)
-
         def weigh(key: Value, chain: int) -> None:
             place = self._at(self.scores, key, column)
-            weight = power(f.load(place, vector) - shift)
+            weight = self._power(f.load(place, vector) - shift)
             f.store(place, weight)
             totals[chain].set(totals[chain].get() + weight)
 
         self._each_key(count, weigh)
-        fade = power(old_peak - shift)
+        fade = self._power(old_peak - shift)
         added = reduce(Value.__add__, [chain.get() for chain in totals])
         f.store(total_at, fma(f.load(total_at, vector), fade, added))
         f.store(peak_at, peak)
         with f.when((start > 0) & f.any(peak.ne(old_peak))), f.loop(0, self.features) as feature:
             place = self._at(self.sums, feature, column)
             f.store(place, f.load(place, vector) * fade)
+
+    def _carry(self, carry: Carry, vectors: Value) -> None:
+        """The totals are rescaled from the peaks that they were last carried at."""
+        f, lanes, vector = self.f, self.lanes, self.vector
+        old_peaks = self.e.scratch(self.pitch * 4)
+        carried = self.e.scratch((self.features + 1) * self.pitch * 8)
+        with f.loop(0, vectors) as column:
+            peak = f.load(self._at(self.peaks, 0, column), vector)
+            old_peak_at, own = self._at(old_peaks, 0, column), carried.at(column * lanes, F64)
+            shift = f.select(peak.eq(-math.inf), 0.0, peak)
+            fade = self._power(f.load(old_peak_at, vector) - shift)
+            f.store(old_peak_at, peak)
+            carry.move(self._at(self.totals, 0, column), own, lanes, fade)
+            with f.loop(0, self.features) as feature:
+                total_at = own.at((feature + 1) * self.pitch, F64)
+                carry.move(self._at(self.sums, feature, column), total_at, lanes, fade)
 
     def _finish(self, head: Shape, number: Value, column: Value) -> None:
         f, ix, lanes, vector = self.f, self.ix, self.lanes, self.vector

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.key_scores import CachedRows, KeyScores, Rows
-from kernweave.kernels.loop import F32, I32, I64, Value
+from kernweave.kernels.long_sums import Carries, Carry
+from kernweave.kernels.loop import F32, F64, I32, I64, Value
 from kernweave.kernels.math import exp2_of_negative, fma
 from kernweave.kernels.schedule import cached_schedule, key_parts, register_tiles, task_count
 from kernweave.kernels.tile import TileCall, even_sizes, run_tiles
@@ -126,6 +127,9 @@ class _Generator:
                 with f.loop(0, unit.rows) as row:
                     self._soften(row, count, f.min(unit.seen + row / self.heads - start, count))
                 self._weigh(values, count, unit.rows)
+                step, steps = ((n - unit.start) / block for n in (start, unit.end + (block - 1)))
+                for carry in Carries(self.most_keys, block).after(step, steps):
+                    self._carry(carry, unit.rows)
             self._hand_over(unit, part)
         return e.finish("causal_attention", tasks, 2 * work)
 
@@ -180,6 +184,21 @@ class _Generator:
 
             across = f.min(whole - first, shape.vectors), widths
             run_tiles(e.context, (rows, heights), across, self.pitch, (block, 1), call)
+
+    def _carry(self, carry: Carry, rows: Value) -> None:
+        """The totals are rescaled from the peak that they were last carried at."""
+        f, lanes, most_rows = self.f, self.lanes, self.heads * self.plan.tokens
+        old_peaks = self.e.scratch(most_rows * lanes * 4)
+        carried = self.e.scratch(most_rows * self.pitch * 8)
+        with f.loop(0, rows) as row:
+            peak, old_peak_at = f.load(self._peak_at(row), self.vector), old_peaks.at(row * lanes)
+            shift = f.select(peak.eq(-math.inf), 0.0, peak)
+            fade = exp2_of_negative(f.load(old_peak_at, self.vector) - shift, self.e.target)
+            f.store(old_peak_at, peak)
+            own = carried.at(row * self.pitch, F64)
+            carry.move(self.totals.at(row * lanes), own.at(self.scorer.padded, F64), lanes, fade)
+            with f.loop(0, self.scorer.padded, lanes) as n:
+                carry.move(self.sums.at(row * self.pitch + n), own.at(n, F64), lanes, fade)
 
     def _hand_over(self, unit: _Unit, part: Dim) -> None:
         f, ix = self.f, self.ix

@@ -13,7 +13,8 @@ from dataclasses import dataclass, replace
 from kernweave.ir.graph import Node
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter, Kernel
-from kernweave.kernels.loop import F32, I32, I64, POINTER, U8, U64, Operand, Value
+from kernweave.kernels.long_sums import Carries
+from kernweave.kernels.loop import F32, F64, I32, I64, POINTER, U8, U64, Operand, Value
 from kernweave.kernels.packing import Packing
 from kernweave.kernels.panels import Panels
 from kernweave.kernels.product_views import ConvView, MatmulView, ProductView, RoutedView
@@ -150,6 +151,8 @@ class _Generator:
         tile_floats = plan.tile.rows * self.width
         held = 1 if self.depth_blocks == 1 else minimum(self.most_tiles, self.tiles) * plan.panels
         sums = e.scratch(held * tile_floats * 4)
+        carries = Carries(self.depth if view.dot == 1 else 0, plan.depth)
+        totals = e.scratch(carries.copies(self.depth_blocks) * held * tile_floats * 8)
         buffered = self.stages or not self.right.are_ready
         staging = e.scratch(buffered * (2 * plan.depth + self.packing.group) * self.width * 4)
         staged = ix.value(self.own_tiles) > _FEW_TILES
@@ -204,6 +207,9 @@ class _Generator:
                     if known is None:
                         with f.otherwise():
                             self._multiply(call, *shape, staged=False)
+                for carry in carries.after(number, last_block + 1):
+                    with f.loop(0, (end_row - row) * self.width, self.lanes) as n:
+                        carry.move(c.at(n), totals.at(slot * tile_floats + n, F64), self.lanes)
                 with f.when(number.eq(last_block)):
                     self._finish(batch, row, end_row, panel, c)
         return e.finish(self.kind, tasks, 2 * view.dot * self.work)

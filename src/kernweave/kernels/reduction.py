@@ -19,11 +19,12 @@ from kernweave.ir.narrow import NARROW_FLOATS
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.knobs import doublings
-from kernweave.kernels.loop import Operand, Type, Value
+from kernweave.kernels.long_sums import Carries
+from kernweave.kernels.loop import F32, F64, Operand, Type, Value
 from kernweave.kernels.nest import Loop, Nest
 from kernweave.kernels.schedule import TASK_WORK, task_count, vector_lanes
 from kernweave.passes.groups import Group
-from kernweave.symbolic import Dim, Shape, ceil_div, estimate, product, ravel, unravel
+from kernweave.symbolic import Dim, Shape, ceil_div, estimate, maximum, product, ravel, unravel
 
 _COSTLY = frozenset(["exp", "log", "erf", "tanh", "sin", "cos", "pow", "hadamard"])
 _PIECE = 8192  # elements of a row that are summed apart, which also keeps rounding errors small
@@ -43,7 +44,7 @@ class _Plan:
     blocked: Loop  # the kept loop that blocks are cut from
     block: int  # in rows, or in vectors of rows
     inner: list[Loop]  # reduced loops other than the vectorised one; never empty
-    depth: int  # steps of the last of them in one piece
+    depth: Dim  # steps of the last of them in one piece
     run: int  # vectors along a row in one piece
     chains: int  # running results, to hide the latency of the combining instruction
     parts: int
@@ -83,11 +84,19 @@ def _plan(group: Group, context: Context) -> _Plan:
     most_parts = min(most_parts, pieces, _UNITS)
     parts = min(max(tasks // blocks, 1), most_parts) if blocks < _UNITS // 4 else 1
     parts = knobs.choose("parts", parts, doublings(1, most_parts))
-    return _Plan(nest, vectorised, lanes, outer, blocked, block, inner, depth, run, chains, parts)
+    steps: Dim = depth
+    if vectorised.reduced and inner[-1].extent != 1:
+        steps = maximum(_PIECE // maximum(vectorised.extent, 1), 1)  # the real size bounds a piece
+    return _Plan(nest, vectorised, lanes, outer, blocked, block, inner, steps, run, chains, parts)
 
 
 def _unrounded(node: Node) -> DType:
     return FLOAT32 if node.dtype in NARROW_FLOATS else node.dtype
+
+
+def is_float32_sum(node: Node) -> bool:
+    """Whether a reduction adds in float32, as those of narrower floats do too."""
+    return node.attrs["kind"] == "sum" and _unrounded(node) == FLOAT32
 
 
 def partials_of(node: Node, shape: Shape) -> Node:
@@ -115,6 +124,9 @@ class _Generator:
         self.pieces += [ceil_div(plan.inner[-1].extent, plan.depth)]
         self.pieces += [ceil_div(self.row_vectors, plan.run)]
         self.kept = self._worth_keeping()
+        self.carries = Carries(ceil_div(product(self.pieces), plan.parts))
+        sums = [x for x in self.reductions if is_float32_sum(x) and self.carries.are_possible]
+        self.totals = {x: e.scratch(plan.block * self.width * 8) for x in sums}
 
     def _worth_keeping(self) -> dict[Node, Value]:
         """Scratch rows for costly members that a later pass needs again."""
@@ -214,7 +226,7 @@ class _Generator:
 
         *position, layer, stretch = unravel(piece, self.pieces)
         top, deepest = ix.value(layer * plan.depth), plan.inner[-1].extent
-        stop = top + plan.depth
+        stop = top + ix.value(plan.depth)
         with f.loop(
             top, stop if deepest % plan.depth == 0 else f.min(stop, ix.value(deepest))
         ) as k:
@@ -236,6 +248,16 @@ class _Generator:
                 result = f.across(result, self._combine(node))
             self._accumulate(node, slot, result)
 
+    def _carry(self, stage: int, part: Dim, piece: Dim) -> None:
+        """Each piece adds one term to the sums that are held."""
+        ix, parts, pieces = self.ix, self.plan.parts, product(self.pieces)
+        if sums := [x for x in self.totals if self.group.pass_of(x) == stage]:
+            first, end = (ix.value(pieces) * ix.value(part + n) / parts for n in (0, 1))
+            for carry in self.carries.after(ix.value(piece) - first, end - first):
+                with self.f.loop(0, self.plan.block * self.width, self.width) as n:
+                    for x in sums:
+                        carry.move(self.held[x].at(n, F32), self.totals[x].at(n, F64), self.width)
+
     def _store_results(self, block: Dim) -> None:
         results = [node for node in self.group.stored if node in self.group.per_row]
         self._each_item(block, self.group.passes, lambda *_: self.e.store(results))
@@ -250,6 +272,7 @@ class _Generator:
             for stage in range(group.passes):
                 with ix.share(pieces, ix.value(part), plan.parts) as piece:
                     self._each_item(block, stage, partial(self._piece, stage, piece))
+                    self._carry(stage, part, piece)
             if not self.partials:
                 self._store_results(block)
             for node, tensor in self.partials.items():

@@ -7,7 +7,8 @@ from kernweave.ir.graph import Node
 from kernweave.ir.scanning import LOG_SUM_EXP, start_of
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter, Kernel
-from kernweave.kernels.loop import BIT, U8, Type, Value
+from kernweave.kernels.long_sums import may_be_long
+from kernweave.kernels.loop import BIT, F32, F64, U8, Type, Value
 from kernweave.kernels.schedule import task_count
 from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, ceil_div, product, unravel
@@ -17,15 +18,16 @@ _STRIP = 64  # vectors of neighbouring lines that go down the axis together
 _COST = 16  # of an element, in multiply-adds
 
 
-def _log_add_exp(a: Value, b: Value, target: Target) -> Value:
+def _log_add_exp(a: Value, b: Value, type: Type, target: Target) -> Value:
+    """What is added to the greater operand is computed in `type`, which may be narrower."""
     f = a.function
     high = elementwise.apply("max", target, a, b)
     # Equal infinities have no difference.
-    small = elementwise.apply("exp", target, f.select(a.eq(b), 0.0, f.min(a, b) - high))
+    small = elementwise.apply("exp", target, f.select(a.eq(b), 0.0, f.min(a, b) - high).to(type))
     # Scaling undoes the rounding of the sum, which would lose a small term's digits.
     whole = small + 1.0
     extra = elementwise.apply("log", target, whole) * (small / (whole - 1.0))
-    return high + f.select(whole.eq(1.0), small, extra)
+    return high + f.select(whole.eq(1.0), small, extra).to(high.type)
 
 
 class Totals:
@@ -35,6 +37,9 @@ class Totals:
         self._node, self._target, self._kind = node, target, node.attrs["kind"]
         self._type = elementwise.register_type(node.dtype)
         self.held: Type = U8 if self._type == BIT else self._type
+        adds = self._kind in ("sum", LOG_SUM_EXP) and self._type == F32
+        if adds and may_be_long(node.shape[node.attrs["axis"]]):
+            self.held = F64  # a float32 total would round away ever more of each term
         self.start = start_of(self._kind, node.dtype)
         if self._kind == "sum" and self.held.kind == "f" and not node.attrs["exclusive"]:
             self.start = -0.0  # a plain zero would change the sign of a first element of -0
@@ -47,7 +52,7 @@ class Totals:
         """The next total, and the element's own."""
         x = x.to(self.held)
         if self._kind == LOG_SUM_EXP:
-            after = _log_add_exp(total, x, self._target)
+            after = _log_add_exp(total, x, self._type, self._target)
         else:
             after = elementwise.apply(REDUCTIONS[self._kind], self._target, total, x)
         return after, total if self._node.attrs["exclusive"] else after
@@ -55,7 +60,7 @@ class Totals:
     def result(self, total: Value) -> Value:
         if self._type == BIT:
             return total.ne(0)
-        return elementwise.rounded(total, self._node.dtype, self._target)
+        return elementwise.rounded(total.to(self._type), self._node.dtype, self._target)
 
 
 def _along_rows(e: Emitter, node: Node, totals: Totals) -> Dim:

@@ -13,7 +13,8 @@ from kernweave.ir.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.ops import Window
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter, Kernel
-from kernweave.kernels.loop import F32, Value
+from kernweave.kernels.long_sums import Carries
+from kernweave.kernels.loop import F32, F64, Value
 from kernweave.kernels.math import fma
 from kernweave.kernels.schedule import task_count
 from kernweave.kernels.tile import even_sizes
@@ -40,7 +41,8 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
     extents = (*outer, ceil_div(width, strip))
     work = node.size * math.prod(window.sizes)
     tasks = task_count(context.knobs, product(extents), 4 * work + 32 * node.size)
-    results = f.local(vector, strip)
+    results, totals = f.local(vector, strip), f.local(F64.of(ix.lanes), strip)
+    carries = Carries(math.prod(window.sizes) if kind == "sum" else 0, unrolled)
     if node.op == "conv":
         f.effect("flush_denormals")
 
@@ -78,6 +80,9 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
                 if interior is not None:
                     with f.otherwise():
                         accumulate(checked=True)
+            for carry in carries.after(ix.value(flat), math.prod(looped)):
+                for i, total in enumerate(sums):
+                    carry.move(total.address, totals.at(i * ix.lanes, F64), ix.lanes)
         for i, total in enumerate(sums):
             f.store(results.at(i, vector), total.get())
         first: Value = ix.value(spatial[-1])

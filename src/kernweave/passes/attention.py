@@ -9,8 +9,12 @@ from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.ops import apply_steps
+from kernweave.symbolic import estimate
 
 _MAX_STEPS = 8
+# The most terms that a kernel adds up in one float32 sum. Attention takes each score in one sum,
+# so deeper scores are left to the product kernel, which sums them in blocks.
+LONGEST_PLAIN_SUM = 1 << 13
 
 
 @dataclass
@@ -75,7 +79,8 @@ def _match(graph: Graph, node: Node) -> _Match | None:
         return None
     depths = (match.product.inputs[0].shape[-1], node.shape[-1])
     match.zero_nan = guarded is not None
-    return match if all(isinstance(n, int) and n > 0 for n in depths) else None
+    are_fixed = all(isinstance(n, int) and n > 0 for n in depths)
+    return match if are_fixed and estimate(depths[0]) <= LONGEST_PLAIN_SUM else None
 
 
 def _factor(node: Node) -> float | None:

@@ -26,7 +26,8 @@ from kernweave.kernels.gpu.staging import (
     pipeline,
     tile_bytes,
 )
-from kernweave.kernels.gpu.sums import SIDE, Sums
+from kernweave.kernels.gpu.sums import SIDE, Sums, totals_of
+from kernweave.kernels.long_sums import Carries, Carry
 from kernweave.kernels.loop import F32, Value
 from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, Shape, ceil_div, estimate, minimum, product
@@ -101,10 +102,12 @@ class _Generator:
             ]
             results.add_fragments([left], self.v, stage, first)
 
-    def _attend(self, head: Shape, top: Dim) -> Sums:
+    def _attend(self, head: Shape, top: Dim, tile: Dim, tiles: Dim) -> Sums:
         e, f, (q, k, v) = self.e, self.e.f, self.node.inputs[:3]
         results = Sums(e, FLOAT32, self.corner, SIDE, self.width)
         peaks, totals = ([f.variable(x, F32) for _ in results.rows] for x in (-math.inf, 0))
+        carried_peaks = [f.variable(-math.inf, F32) for _ in results.rows]
+        steps, carries = ceil_div(self.keys, self.step), Carries(self.keys, self.step)
 
         def power(x: Value) -> Value:
             return f.op("rough_exp2", x * math.log2(math.e))
@@ -112,6 +115,16 @@ class _Generator:
         def fetch(stage: Dim, step: Dim) -> None:
             self.k.fetch(_matrix(k, head), stage, step * self.step, 0)
             self.v.fetch(_matrix(v, head, True), stage, 0, step * self.step)
+
+        def carry_over(carry: Carry) -> None:
+            """The totals are rescaled from the peaks that they were last carried at."""
+            rows = [[own, *cells] for own, cells in zip(totals, results.cells, strict=True)]
+            places = iter(totals_of(e, carries.copies(steps), tile, tiles, sum(map(len, rows))))
+            for peak, old_peak, row in zip(peaks, carried_peaks, rows, strict=True):
+                fade = power(old_peak.get() - f.select(peak.get().eq(-math.inf), 0, peak.get()))
+                old_peak.set(peak.get())
+                for cell in row:
+                    carry.move(cell.address, next(places), 1, fade)
 
         def compute(stage: Dim, step: Dim) -> None:
             sums = Sums(e, FLOAT32, self.corner, SIDE, self.step)
@@ -134,9 +147,11 @@ class _Generator:
                 for cell in results.cells[number]:
                     cell.set(cell.get() * shrink)
             self._weigh(results, sums, stage)
+            for carry in carries.after(e.ix.short(step), e.ix.short(steps)):
+                carry_over(carry)
 
         self.q.fetch(_matrix(q, head), 0, top, 0)
-        pipeline(e, ceil_div(self.keys, self.step), _STAGES, fetch, compute)
+        pipeline(e, steps, _STAGES, fetch, compute)
         for own, cells in zip(totals, results.cells, strict=True):
             total = reduce(lambda x, n: x + f.butterfly(x, n), _QUAD, own.get())
             is_void = ~(total > 0) if self.node.attrs["zero_nan"] else e.ix.value(self.keys).eq(0)
@@ -151,7 +166,8 @@ class _Generator:
         with e.tiles(product(extents)) as tile:
             *head, number = ix.split(tile, extents)
             top = number * self.rows
-            for row, vector, value in self._attend(tuple(head), top).by_rows(self.rows, self.width):
+            results = self._attend(tuple(head), top, tile, product(extents))
+            for row, vector, value in results.by_rows(self.rows, self.width):
                 with ix.only_where(
                     ix.holds(self.queries - 1 - top - row, width // ix.lanes - 1 - vector)
                 ):

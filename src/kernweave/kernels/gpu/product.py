@@ -16,8 +16,10 @@ from kernweave.kernels.gpu.launch import choose_access_bytes, dividing_lanes
 from kernweave.kernels.gpu.map import sweep
 from kernweave.kernels.gpu.product_schedule import product_schedule
 from kernweave.kernels.gpu.staging import Element, Matrix, StagedMatrix, pipeline
-from kernweave.kernels.gpu.sums import Sums
+from kernweave.kernels.gpu.sums import Sums, totals_of
 from kernweave.kernels.knobs import Knobs
+from kernweave.kernels.long_sums import Carries
+from kernweave.kernels.loop import F64
 from kernweave.kernels.math import fma
 from kernweave.kernels.reduction import partials_of
 from kernweave.passes.groups import Group
@@ -74,7 +76,8 @@ def _unstaged(group: Group, context: Context, node: Node, problem: _Problem) -> 
 
     def body(e: GridEmitter, index: Shape) -> None:
         (number, row, column), type = index, elementwise.register_type(node.dtype)
-        total = e.f.variable(0, type.of(e.ix.lanes))
+        total, carried = e.f.variable(0, type.of(e.ix.lanes)), e.f.local(F64.of(e.ix.lanes))
+        carries = Carries(problem.depth if node.dtype == FLOAT32 else 0)
         with e.ix.repeat(problem.depth) as k:
             x, place, limits = problem.left(number).at(row, k)
             left = e.f.variable(0, type)
@@ -82,6 +85,8 @@ def _unstaged(group: Group, context: Context, node: Node, problem: _Problem) -> 
                 left.set(e.read(x, place).to(type))
             a, b = left.get(), e.read(*problem.right(number).at(column, k)[:2]).to(type)
             total.set(fma(a, b, total.get()) if type.kind == "f" else a * b + total.get())
+            for carry in carries.after(e.ix.short(k), e.ix.short(problem.depth)):
+                carry.move(total.address, carried, e.ix.lanes)
         e.epilogue(problem.result(*index), total.get())
 
     extents = problem.batch, problem.rows, problem.columns
@@ -118,7 +123,9 @@ def generate_product(group: Group, context: Context) -> list[Kernel]:
     steps = ceil_div(problem.depth, s.depth * s.parts)
     counts = [ceil_div(problem.rows, s.rows), ceil_div(problem.columns, s.columns)]
     order = 1 if m >= n else -1  # blocks that run together share the larger operand's tiles
-    with e.tiles(problem.batch * s.parts * product(counts)) as tile:
+    tiles = problem.batch * s.parts * product(counts)
+    carries = Carries(steps * s.depth if node.dtype == FLOAT32 else 0, s.depth)
+    with e.tiles(tiles) as tile:
         number, part, *corner = ix.split(tile, (problem.batch, s.parts, *counts[::order]))
         top, start = corner[::order][0] * s.rows, corner[::order][1] * s.columns
         (high, wide), warp = s.warp_sides, e.thread // WARP
@@ -130,7 +137,15 @@ def generate_product(group: Group, context: Context) -> list[Kernel]:
             left.fetch(problem.left(number), stage, top, first)
             right.fetch(problem.right(number), stage, start, first)
 
-        pipeline(e, steps, s.stages, fetch, lambda at, _: sums.add_product(left, at, right, at))
+        def compute(stage: Dim, step: Dim) -> None:
+            sums.add_product(left, stage, right, stage)
+            for carry in carries.after(ix.short(step), ix.short(steps)):
+                cells = [cell for row in sums.cells for cell in row]
+                totals = totals_of(e, carries.copies(steps), tile, tiles, len(cells))
+                for cell, total in zip(cells, totals, strict=True):
+                    carry.move(cell.address, total, 1)
+
+        pipeline(e, steps, s.stages, fetch, compute)
         for row, vector, value in sums.by_rows(s.rows, s.columns):
             row, vector = top + row, start // ix.lanes + vector
             limits = problem.rows - 1 - row, problem.columns // ix.lanes - 1 - vector

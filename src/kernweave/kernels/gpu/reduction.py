@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from kernweave.ir.elementwise import REDUCTIONS, identity_of
-from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.graph import Node
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter
@@ -26,9 +26,10 @@ from kernweave.kernels.gpu.launch import (
 from kernweave.kernels.gpu.map import by_stride, sweep, widest_item
 from kernweave.kernels.gpu.team import Teams
 from kernweave.kernels.knobs import Knobs, doublings
-from kernweave.kernels.loop import F32, Value, Variable
+from kernweave.kernels.long_sums import BLOCK_TERMS, Carries
+from kernweave.kernels.loop import F32, F64, Value, Variable
 from kernweave.kernels.nest import Loop, Nest
-from kernweave.kernels.reduction import partials_of
+from kernweave.kernels.reduction import is_float32_sum, partials_of
 from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, Shape, ceil_div, estimate, minimum, product, unravel
 
@@ -84,8 +85,7 @@ def _plan(group: Group, context: Context) -> _Plan:
     blocks = -(-rows // tile)
     parts = min(-(-4 * processors // blocks), most) if blocks < processors and most > 2 else 1
     parts = knobs.choose("parts", parts, doublings(1, most))
-    sums = (n for n in group.members if n.op == "reduce")
-    can_add = all(n.attrs["kind"] == "sum" and partials_of(n, ()).dtype == FLOAT32 for n in sums)
+    can_add = all(is_float32_sum(n) for n in group.members if n.op == "reduce")
     is_atomic = can_add and knobs.switch("atomic", False, searched=False) and parts > 1
     return _Plan(
         nest, kept, reduced, along, lanes, (x, y, z), team, along.reduced, tile, parts, is_atomic
@@ -167,11 +167,27 @@ class _Generator:
             (self._indices(plan.reduced, minimum(i, length - 1)), [length - 1 - i]) for i in places
         ]
 
-    def _walk(self, part: Dim) -> Iterator[tuple[dict[Loop, Dim], list[Dim]]]:
-        plan, teams, ix = self.plan, self.teams, self.ix
+    def _walk(
+        self, part: Dim, running: dict[Node, Variable]
+    ) -> Iterator[tuple[dict[Loop, Dim], list[Dim]]]:
+        """The member's places in a row of any length. A long row's sums are taken in blocks."""
+        plan, teams, f, ix = self.plan, self.teams, self.f, self.ix
         first, length = part * teams.size + teams.member, product(plan.units(plan.reduced))
-        with ix.stride(ix.short(first), length, teams.size * plan.parts) as place:
-            yield self._indices(plan.reduced, place), []
+        step, sums = teams.size * plan.parts, [x for n, x in running.items() if is_float32_sum(n)]
+        carries = Carries(ceil_div(length, step) if sums else 0, BLOCK_TERMS)
+        if not carries.are_possible:
+            with ix.stride(ix.short(first), length, step) as place:
+                yield self._indices(plan.reduced, place), []
+            return
+        span = step * BLOCK_TERMS
+        with ix.repeat(ceil_div(length, span)) as block:
+            start = ix.short(block * span)
+            end = start + f.min(ix.short(length) - start, span)
+            with f.stride(start + ix.short(first), end, step) as found:
+                yield self._indices(plan.reduced, ix.bind(found, length)), []
+            for carry in carries.after(ix.short(block), ix.short(ceil_div(length, span))):
+                for total in sums:
+                    carry.move(total.address, f.local(F64.of(plan.lanes)), plan.lanes)
 
     def passes(self, partials: dict[Node, Node]) -> Kernel:
         group, plan, e, f, ix = self.group, self.plan, self.e, self.f, self.ix
@@ -185,7 +201,7 @@ class _Generator:
                 for node in group.members:
                     if node in group.per_row and 0 < group.stage[node] <= stage:
                         e.member(node)
-                for place, conditions in self._walk(part) if places is None else places:
+                for place, conditions in self._walk(part, running) if places is None else places:
                     e.move_to(point := plan.nest.point(row | place))
                     is_real = ix.holds(*conditions)
                     for node, so_far in running.items():

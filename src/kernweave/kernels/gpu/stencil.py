@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 
 from kernweave.ir.elementwise import REDUCTIONS, identity_of
+from kernweave.ir.graph import FLOAT32
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter
 from kernweave.kernels.gpu.map import sweep
 from kernweave.kernels.gpu.product import seen_by
+from kernweave.kernels.long_sums import Carries
+from kernweave.kernels.loop import F64
 from kernweave.kernels.math import fma
 from kernweave.passes.groups import Group
 from kernweave.symbolic import Shape
@@ -23,10 +26,11 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
     sizes, kind = node.attrs["window"].sizes, node.attrs.get("kind", "sum")
     taps, nothing = math.prod(sizes), identity_of(kind, node.dtype)
     unrolled = next(n for n in (taps, sizes[-1], 1) if n <= _UNROLLED_TAPS)
+    carries = Carries(taps if kind == "sum" and node.dtype == FLOAT32 else 0, unrolled)
 
     def body(e: GridEmitter, point: Shape) -> None:
         type = elementwise.register_type(node.dtype).of(e.ix.lanes)
-        result = e.f.variable(nothing, type)
+        result, carried = e.f.variable(nothing, type), e.f.local(F64.of(type.lanes))
         with e.ix.repeat(taps // unrolled) as turn:
             for tap in (turn * unrolled + n for n in range(unrolled)):
                 x, place, limits = seen_by(node, point[:-1], tap, point[-1])
@@ -39,6 +43,8 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
                 else:
                     b = e.read(node.inputs[1], (tap, point[-1])).to(type)
                     result.set(fma(a, b, so_far) if type.kind == "f" else a * b + so_far)
+            for carry in carries.after(e.ix.short(turn), taps // unrolled):
+                carry.move(result.address, carried, type.lanes)
         e.epilogue(point, result.get())
 
     e = sweep(group, context, group.domain, 4, body)

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from kernweave.ir.graph import DType
+from kernweave.ir.graph import FLOAT64, DType, Node
 from kernweave.kernels import elementwise
 from kernweave.kernels.gpu.emitter import GridEmitter
 from kernweave.kernels.gpu.function import WARP
 from kernweave.kernels.gpu.staging import SharedTile
-from kernweave.kernels.loop import Value, Variable
+from kernweave.kernels.loop import F64, Value, Variable
 from kernweave.kernels.math import fma
 from kernweave.symbolic import Dim
 
@@ -23,6 +23,16 @@ _PADDING = 8  # elements, which puts the rows of a block on different banks
 
 def result_bytes(rows: int, columns: int) -> int:
     return 4 * rows * (columns + _PADDING)
+
+
+def totals_of(e: GridEmitter, copies: Dim, tile: Dim, tiles: Dim, count: int) -> list[Value]:
+    """Where a thread keeps the float64 totals of so many long sums.
+
+    They lie in global memory, since the registers that they would take would slow short sums too.
+    """
+    tensor = Node("totals", (), {}, FLOAT64, (copies, tiles, count, e.threads), (), False)
+    first = e.argument(tensor).at(e.ix.value(tile * count * e.threads + e.thread), F64)
+    return [first.at(n * e.threads, F64) for n in range(count)]
 
 
 class Sums:
