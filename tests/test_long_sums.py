@@ -208,7 +208,7 @@ class TestOnGpu:
         assert_accurate(got, wide(a) @ wide(b))
 
     def test_attention(self):
-        check_attention(30_000, True, "cuda")
+        check_attention(100_000, True, "cuda")
 
     def test_huge_window(self):
         check_huge_window("AveragePool", "cuda")

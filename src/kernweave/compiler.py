@@ -26,6 +26,7 @@ from kernweave.ir.segments import split
 from kernweave.passes.narrowing import check_kept_layers, is_layer
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision import FULL, Precision
+from kernweave.passes.sensitivity import OutputUses, uses_across_segments
 from kernweave.plan.program import Planned, Program, SegmentedProgram, plan_program
 from kernweave.printable import printable
 from kernweave.runtime.interrupts import no_lost_interrupts
@@ -61,9 +62,10 @@ def _plan(
     precision: Precision,
     schedules: TableSchedules | None,
     progress: Progress,
+    uses: OutputUses | None = None,
 ) -> Program:
     progress("Optimising", 0, 2)
-    graph = optimise(graph, target, precision)
+    graph = optimise(graph, target, precision, uses)
     progress("Optimising", 1, 2)
     program = plan_program(graph, target, schedules)
     progress("Optimising", 2, 2)
@@ -82,11 +84,13 @@ def _plan_all(
     manifest, segments = split(graph)
     check_kept_layers([x for part in segments for x in part.nodes if is_layer(x)], precision)
     programs: list[Program] = []
-    for part in segments:
+    for part, uses in zip(
+        segments, uses_across_segments(manifest["script"], segments), strict=True
+    ):
         progress("Optimising", len(programs), len(segments))
         kept = {x for node in part.nodes if is_layer(node) for x in precision.patterns_for(node)}
         own = replace(precision, keep_float=tuple(sorted(kept)))
-        programs.append(_plan(part, target, own, schedules, _silent))
+        programs.append(_plan(part, target, own, schedules, _silent, uses))
     return SegmentedProgram(target, manifest, programs)
 
 

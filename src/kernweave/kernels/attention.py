@@ -15,6 +15,7 @@ from kernweave.ir.graph import Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops import apply_steps
 from kernweave.kernels import elementwise
+from kernweave.kernels.denormals import flush_denormals
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries, Carry
 from kernweave.kernels.loop import F32, F64, Operand, Value
@@ -63,7 +64,7 @@ class _Generator:
         blocks = ceil_div(self.query_vectors, self.plan.tile.vectors)
         work = product(heads) * self.queries * self.keys * (self.depth + self.features)
         tasks = task_count(e.context.knobs, product(heads) * blocks, 2 * work, per_thread=32)
-        f.effect("flush_denormals")
+        flush_denormals(e)
         with ix.share(product(heads) * blocks, e.task, tasks) as unit:
             flat_head, block = unravel(unit, (product(heads), blocks))
             head = unravel(flat_head, heads)

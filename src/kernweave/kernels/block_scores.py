@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kernweave.kernels.denormals import flush_denormals
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.key_scores import KeyScores
 from kernweave.kernels.loop import F32, Value
@@ -22,7 +23,7 @@ def generate_block_scores(group: Group, context: Context) -> Kernel:
     extents = (ceil_div(blocks, _RUN * plan.keys), ceil_div(tokens, plan.tokens))
     units, work = extents[0] * extents[1], tokens * blocks * heads * features
     tasks = task_count(context.knobs, units, 2 * work)
-    f.effect("flush_denormals")
+    flush_denormals(e)
     with ix.share(units, e.task, tasks) as unit:
         run, batch = unravel(unit, extents)
         first, end = ix.value(batch * plan.tokens), ix.value(blocks)

@@ -11,6 +11,7 @@ import math
 from dataclasses import dataclass
 
 from kernweave.ir.graph import FLOAT32, Node
+from kernweave.kernels.denormals import flush_denormals
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.key_scores import CachedRows, KeyScores, Rows
 from kernweave.kernels.long_sums import Carries, Carry
@@ -110,7 +111,7 @@ class _Generator:
         fetched = 2 * product(extents[:2]) * self.most_keys * self.features
         effort = work + _FETCH_WORK * fetched
         tasks = task_count(e.context.knobs, product(extents), effort, per_thread=32)
-        f.effect("flush_denormals")
+        flush_denormals(e)
         with ix.share(product(extents), e.task, tasks) as number:
             head, batch, part = unravel(number, extents)
             unit = self._unit(batch, head, part)
@@ -218,7 +219,7 @@ def _combine(group: Group, context: Context, partials: Node) -> Kernel:
     *rows, parts, pitch = partials.shape
     shares = e.scratch(parts * ix.lanes * 4)
     tasks = task_count(None, product(rows), 16 * partials.size)
-    f.effect("flush_denormals")
+    flush_denormals(e)
     with ix.share(product(rows), e.task, tasks) as number:
         row = unravel(number, rows)
 

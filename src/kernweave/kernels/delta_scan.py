@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from kernweave.kernels.denormals import flush_denormals
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.loop import F32, Value
 from kernweave.kernels.math import fma
@@ -27,7 +28,7 @@ def generate_delta_scan(group: Group, context: Context) -> Kernel:
     def place(row: Dim, number: int) -> Value:
         return held.at(ix.value((row * strip + number) * lanes))
 
-    f.effect("flush_denormals")
+    flush_denormals(e)
     with ix.share(heads * extents[1], e.task, tasks) as unit:
         head, part = unravel(unit, extents)
         shared = head // (heads // q.shape[1])

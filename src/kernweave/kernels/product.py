@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from kernweave.ir.graph import Node
 from kernweave.kernels import elementwise
+from kernweave.kernels.denormals import flush_denormals
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries
 from kernweave.kernels.loop import F32, F64, I32, I64, POINTER, U8, U64, Operand, Value
@@ -143,7 +144,7 @@ class _Generator:
             ix.value((column_task + i) * self.panels // column_tasks) for i in (0, 1)
         )
 
-        e.f.effect("flush_denormals")
+        flush_denormals(e)
         view.prepare()
         top = self._first_row(first_tile)
         pitch = ix.value(minimum(self.most_tiles * plan.tile.rows, self.rows))

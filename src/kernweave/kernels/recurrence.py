@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from kernweave.ir.cells import Cell
 from kernweave.ir.graph import FLOAT32, INT64, Node
 from kernweave.kernels import elementwise
+from kernweave.kernels.denormals import flush_denormals
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.indices import THREADS
 from kernweave.kernels.loop import F32, I64, Operand, Value
@@ -257,7 +258,7 @@ class _Generator:
         )
         chain = _Chain(ix.bind(number / blocks, self.sides), top, bottom - top)
         counters = e.argument(self.counters).at(number * self.chain_words, I64)
-        f.effect("flush_denormals")
+        flush_denormals(e)
         rounds = ix.value(self.steps * len(phases))
         with shared_rounds(ix, counters, rounds, parts, e.task % parts) as (lap, part):
             for place, gates in enumerate(phases):

@@ -12,6 +12,7 @@ from functools import partial
 from kernweave.ir.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.ops import Window
 from kernweave.kernels import elementwise
+from kernweave.kernels.denormals import flush_denormals
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries
 from kernweave.kernels.loop import F32, F64, Value
@@ -44,7 +45,7 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
     results, totals = f.local(vector, strip), f.local(F64.of(ix.lanes), strip)
     carries = Carries(math.prod(window.sizes) if kind == "sum" else 0, unrolled)
     if node.op == "conv":
-        f.effect("flush_denormals")
+        flush_denormals(e)
 
     def strip_at(position: tuple[Dim, ...], channel: Dim, *_: object) -> None:
         image, *spatial = position

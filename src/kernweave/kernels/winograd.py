@@ -7,6 +7,7 @@ from functools import partial, reduce
 
 from kernweave.ir.graph import Node
 from kernweave.ir.ops import Matrix
+from kernweave.kernels.denormals import flush_denormals
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.loop import F32, Value
 from kernweave.kernels.math import fma
@@ -101,7 +102,7 @@ def generate_tile_transform(group: Group, context: Context) -> Kernel:
     tiled, body = (node, _to_tiles) if node.op == "to_tiles" else (node.inputs[0], _from_tiles)
     grid = tiled.shape[:3]
     tasks = task_count(context.knobs, product(grid), 32 * tiled.size)
-    e.f.effect("flush_denormals")
+    flush_denormals(e)
     with e.ix.share(product(grid), e.task, tasks) as unit:
         e.ix.sweep(node.shape[-1], partial(body, e, node, unravel(unit, grid)))
     return e.finish("winograd", tasks, 8 * tiled.size)

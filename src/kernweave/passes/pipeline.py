@@ -14,6 +14,7 @@ from kernweave.passes.layout import keep_channels_last, pointwise_to_matmul, sto
 from kernweave.passes.narrowing import narrow_layers
 from kernweave.passes.operands import place_operands
 from kernweave.passes.precision import FULL, Precision
+from kernweave.passes.sensitivity import OutputUses
 from kernweave.passes.winograd import use_winograd
 from kernweave.target import Target
 
@@ -30,16 +31,21 @@ STRUCTURE: list[Pass] = [
 ]
 
 
-def passes_for(target: Target, precision: Precision = FULL) -> list[Pass]:
+def passes_for(
+    target: Target, precision: Precision = FULL, uses: OutputUses | None = None
+) -> list[Pass]:
     if target.is_gpu:
         halve = partial(use_tensor_cores, precision=precision)
         return [*STRUCTURE, split_wide_attention, halve, place_gpu_operands]
     narrow = partial(narrow_layers, target=target, precision=precision)
-    return [*STRUCTURE, narrow, store_heads_apart, use_winograd, place_operands]
+    winograd = partial(use_winograd, outputs=uses)
+    return [*STRUCTURE, narrow, store_heads_apart, winograd, place_operands]
 
 
-def optimise(graph: Graph, target: Target, precision: Precision = FULL) -> Graph:
+def optimise(
+    graph: Graph, target: Target, precision: Precision = FULL, uses: OutputUses | None = None
+) -> Graph:
     need_one_segment(graph)
-    for transform in passes_for(target, precision):
+    for transform in passes_for(target, precision, uses):
         graph = transform(graph)
     return graph

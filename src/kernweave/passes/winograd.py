@@ -1,8 +1,14 @@
-"""Winograd's algorithm: a 3x3 convolution as a batch of products with fewer multiplications."""
+"""Winograd's algorithm: a 3x3 convolution as a batch of products with fewer multiplications.
+
+Its rounding errors spread over a whole tile, so an output that should be exactly zero is not. A
+convolution stays direct where that could show: if its result is compared, rounded or divided by, or
+if its weights are a fixed filter.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -12,7 +18,9 @@ from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.narrow import INT16, bits_of
 from kernweave.ir.ops import Matrix, Window
 from kernweave.passes.coded import Coded, thinned
+from kernweave.passes.fixed_filters import has_fixed_filters
 from kernweave.passes.precision import scaled_columns
+from kernweave.passes.sensitivity import SENSITIVE, OutputUses, find_uses
 from kernweave.symbolic import ceil_div, estimate
 
 # Where the polynomials are evaluated, besides infinity, for each side of an output tile.
@@ -72,7 +80,7 @@ def _bytes(w: Node) -> int:
     return estimate(w.size) * _bits(w) // 8
 
 
-def _choose_sides(graph: Graph) -> dict[Node, int]:
+def _choose_sides(graph: Graph, outputs: OutputUses) -> dict[Node, int]:
     """Transformed weights are larger, so layers get them by the time saved for each byte added."""
     layers = [x for x in graph.nodes if x.op in ("conv", "matmul") and not x.static]
     weights = {x.inputs[1] for x in layers if x.inputs[1].static}
@@ -86,18 +94,21 @@ def _choose_sides(graph: Graph) -> dict[Node, int]:
 
     options = [(node, side) for node, own in savings.items() for side in own]
     sides: dict[Node, int] = {}
+    is_fixed = cache(has_fixed_filters)
+    uses = find_uses(graph, outputs, is_fixed) if options else {}
     for node, side in sorted(options, key=lambda x: growth(*x) / savings[x[0]][x[1]]):
         # Whoever asks for 8-bit weights wants even a small model to stay small.
         budget = max(share, _FREE_GROWTH) if _bits(node.inputs[1]) >= 16 else share
         more = growth(node, side) - growth(node, sides.get(node))
         better = node not in sides or savings[node][side] > savings[node][sides[node]]
-        if better and spent + more <= budget:
+        if better and spent + more <= budget and not (uses[node] & SENSITIVE or is_fixed(node)):
             sides[node], spent = side, spent + more
     return sides
 
 
-def use_winograd(graph: Graph) -> Graph:
-    sides = _choose_sides(graph)
+def use_winograd(graph: Graph, outputs: OutputUses | None = None) -> Graph:
+    """`outputs` says what later segments do with the outputs, if the graph is a segment."""
+    sides = _choose_sides(graph, outputs or {})
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         if (side := sides.get(node)) is None:
