@@ -193,6 +193,11 @@ def test_a_trained_classifier_keeps_winograd(between):
     assert winograd_layers(net.model(net.ArgMax(logits, axis=1))) == 2
 
 
+def test_a_network_that_declares_bfloat16_results_keeps_winograd():
+    net = Net()
+    assert winograd_layers(net.model(net.cast(trained(net), "bfloat16"))) == 1
+
+
 @pytest.mark.parametrize("stored", ["float16", "bfloat16", "int8", "int4"])
 def test_trained_weights_keep_winograd_when_they_are_narrow(stored):
     """A large layer follows, since narrow weights may grow only by a share of the model's."""

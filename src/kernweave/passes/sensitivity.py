@@ -18,6 +18,7 @@ from kernweave.ir.builder import scalar_of, unbroadcast
 from kernweave.ir.graph import BOOL, Graph, Node
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
+from kernweave.ir.narrow import BFLOAT16
 from kernweave.passes.fixed_filters import has_fixed_filters
 
 
@@ -72,8 +73,9 @@ def own_use(node: Node, place: int, users: Users) -> Use:
 
 
 def _rounds(node: Node) -> bool:
-    """The rounding that a narrow float's own operators imply does not count."""
-    if node.op != "cast" or node.attrs.get("implied"):
+    """Two casts do not count: the one that a narrow float's own operators imply, and the one to
+    bfloat16, which has float32's range and so leaves a tiny value as tiny as it was."""
+    if node.op != "cast" or node.attrs.get("implied") or node.dtype == BFLOAT16:
         return node.op == "round"
     return node.dtype.kind != "f" or node.dtype.itemsize < node.inputs[0].dtype.itemsize
 
