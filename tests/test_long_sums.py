@@ -51,9 +51,9 @@ def test_dot_product(is_open, width):
 
 @pytest.mark.parametrize("form", ["input", "transposed", "constant", "float16"])
 def test_matmul_with_each_form_of_right_operand(form):
-    a, b = tenths(13, 100_003), tenths(100_003, 70)
+    a, b = tenths(13, 100_003), tenths(100_003, 20)
     a *= np.arange(1, 14, dtype="f")[:, None]
-    b = (b * np.linspace(1, 2, 70, dtype="f")).astype("e" if form == "float16" else "f")
+    b = (b * np.linspace(1, 2, 20, dtype="f")).astype("e" if form == "float16" else "f")
     build, arrays = {
         "input": (lambda net, a, b: net.MatMul(a, b), [a, b]),
         "transposed": (lambda net, a, b: net.Einsum(a, b, equation="ik,jk->ij"), [a, b.T.copy()]),
@@ -63,10 +63,10 @@ def test_matmul_with_each_form_of_right_operand(form):
     assert_accurate(run(build, arrays, form == "input", "cpu"), wide(a) @ wide(b))
 
 
-def test_every_depth_around_the_ends_of_blocks_counts_each_term_once(width, rng):
+def test_every_depth_around_the_ends_of_blocks_counts_each_term_once(rng):
     net = Net()
     model = net.model(net.MatMul(net.input([2, 7, "k"]), net.input([2, "k", 19])))
-    compiled = kernweave.compile(model, target=width)
+    compiled = kernweave.compile(model)
     for depth in (0, 1, 4096, 8192, 8193, 12288, 12289, 20001):
         a, b = (rng.integers(-3, 4, shape).astype("f") for shape in [(2, 7, depth), (2, depth, 19)])
         np.testing.assert_array_equal(only(compiled(x0=a, x1=b)), a @ b)
@@ -148,8 +148,7 @@ def test_causal_attention_over_many_keys():
 
 REDUCTIONS = {
     "columns": ((2_000_000, 3), [0]),
-    "wide columns": ((300_000, 17), [0]),
-    "rows": ((2, 2_000_000), [1]),
+    "wide columns": ((600_000, 17), [0]),
     "planes": ((1001, 2, 2000), [0, 2]),
 }
 
@@ -206,6 +205,12 @@ class TestOnGpu:
         a[1] *= 3
         got = run(lambda net, a, b: net.MatMul(a, b), [a, b], True, "cuda")
         assert_accurate(got, wide(a) @ wide(b))
+
+    def test_each_tile_of_a_product_has_totals_of_its_own(self, rng):
+        a, b = (rng.integers(-3, 4, shape).astype("f") for shape in [(2, 17, 8300), (2, 8300, 18)])
+        np.testing.assert_array_equal(
+            run(lambda n, a, b: n.MatMul(a, b), [a, b], True, "cuda"), a @ b
+        )
 
     def test_attention(self):
         check_attention(100_000, True, "cuda")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from functools import partial, reduce
 
-from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.graph import FLOAT32, FLOAT64, Node
 from kernweave.ir.indexing import generic_index
 from kernweave.ir.ops import apply_steps
 from kernweave.kernels import elementwise
@@ -26,9 +27,9 @@ from kernweave.kernels.gpu.staging import (
     pipeline,
     tile_bytes,
 )
-from kernweave.kernels.gpu.sums import SIDE, Sums, totals_of
+from kernweave.kernels.gpu.sums import SIDE, Sums, private_array
 from kernweave.kernels.long_sums import Carries, Carry
-from kernweave.kernels.loop import F32, Value
+from kernweave.kernels.loop import F32, F64, Value
 from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, Shape, ceil_div, estimate, minimum, product
 
@@ -119,12 +120,14 @@ class _Generator:
         def carry_over(carry: Carry) -> None:
             """The totals are rescaled from the peaks that they were last carried at."""
             rows = [[own, *cells] for own, cells in zip(totals, results.cells, strict=True)]
-            places = iter(totals_of(e, carries.copies(steps), tile, tiles, sum(map(len, rows))))
+            shape = (carries.copies(steps), tiles, sum(map(len, rows)))
+            carried, places = private_array(e, FLOAT64, tile, shape), itertools.count(0, e.threads)
             for peak, old_peak, row in zip(peaks, carried_peaks, rows, strict=True):
                 fade = power(old_peak.get() - f.select(peak.get().eq(-math.inf), 0, peak.get()))
                 old_peak.set(peak.get())
                 for cell in row:
-                    carry.move(cell.address, next(places), 1, fade)
+                    f.barrier()  # or the assembler takes registers to load all the totals at once
+                    carry.move(cell.address, carried.at(next(places), F64), 1, fade)
 
         def compute(stage: Dim, step: Dim) -> None:
             sums = Sums(e, FLOAT32, self.corner, SIDE, self.step)

@@ -16,7 +16,7 @@ from kernweave.kernels.gpu.launch import choose_access_bytes, dividing_lanes
 from kernweave.kernels.gpu.map import sweep
 from kernweave.kernels.gpu.product_schedule import product_schedule
 from kernweave.kernels.gpu.staging import Element, Matrix, StagedMatrix, pipeline
-from kernweave.kernels.gpu.sums import Sums, totals_of
+from kernweave.kernels.gpu.sums import Sums
 from kernweave.kernels.knobs import Knobs
 from kernweave.kernels.long_sums import Carries
 from kernweave.kernels.loop import F64
@@ -140,10 +140,7 @@ def generate_product(group: Group, context: Context) -> list[Kernel]:
         def compute(stage: Dim, step: Dim) -> None:
             sums.add_product(left, stage, right, stage)
             for carry in carries.after(ix.short(step), ix.short(steps)):
-                cells = [cell for row in sums.cells for cell in row]
-                totals = totals_of(e, carries.copies(steps), tile, tiles, len(cells))
-                for cell, total in zip(cells, totals, strict=True):
-                    carry.move(cell.address, total, 1)
+                sums.carry(carry, carries.copies(steps), tile, tiles)
 
         pipeline(e, steps, s.stages, fetch, compute)
         for row, vector, value in sums.by_rows(s.rows, s.columns):

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from kernweave.ir.graph import FLOAT64, DType, Node
+from kernweave.ir.graph import FLOAT32, FLOAT64, DType, Node
 from kernweave.kernels import elementwise
 from kernweave.kernels.gpu.emitter import GridEmitter
 from kernweave.kernels.gpu.function import WARP
 from kernweave.kernels.gpu.staging import SharedTile
-from kernweave.kernels.loop import F64, Value, Variable
+from kernweave.kernels.long_sums import Carry
+from kernweave.kernels.loop import F32, F64, Value, Variable
 from kernweave.kernels.math import fma
-from kernweave.symbolic import Dim
+from kernweave.symbolic import Dim, Shape
 
 SIDE = 16  # of a fragment
 _PADDING = 8  # elements, which puts the rows of a block on different banks
@@ -25,14 +26,15 @@ def result_bytes(rows: int, columns: int) -> int:
     return 4 * rows * (columns + _PADDING)
 
 
-def totals_of(e: GridEmitter, copies: Dim, tile: Dim, tiles: Dim, count: int) -> list[Value]:
-    """Where a thread keeps the float64 totals of so many long sums.
+def private_array(e: GridEmitter, dtype: DType, tile: Dim, shape: Shape) -> Value:
+    """The first of a thread's own elements in global memory, which lie `e.threads` apart.
 
-    They lie in global memory, since the registers that they would take would slow short sums too.
+    `shape` is the copies, which may be none, the tiles and the elements of each thread. Long sums
+    keep their totals there, since the registers that they would take would slow short sums too.
     """
-    tensor = Node("totals", (), {}, FLOAT64, (copies, tiles, count, e.threads), (), False)
-    first = e.argument(tensor).at(e.ix.value(tile * count * e.threads + e.thread), F64)
-    return [first.at(n * e.threads, F64) for n in range(count)]
+    tensor = Node("totals", (), {}, dtype, (*shape, e.threads), (), False)
+    first = e.ix.value(tile * shape[-1] * e.threads + e.thread)
+    return e.argument(tensor).at(first, elementwise.memory_type(dtype))
 
 
 class Sums:
@@ -81,6 +83,18 @@ class Sums:
                         for a, b in zip(row, column, strict=True):
                             total = fma(a, b, total) if self._type.kind == "f" else a * b + total
                         cells[place].set(total)
+
+    def carry(self, carry: Carry, copies: Dim, tile: Dim, tiles: Dim) -> None:
+        """The cells go through memory and a loop, as converting all at once takes registers."""
+        e, f, cells = self._e, self._e.f, [cell for row in self.cells for cell in row]
+        shape = (copies, tiles, len(cells))
+        sums, totals = (private_array(e, dtype, tile, shape) for dtype in (FLOAT32, FLOAT64))
+        for n, cell in enumerate(cells):
+            f.store(sums.at(n * e.threads), cell.get())
+        with f.loop(0, len(cells) * e.threads, e.threads) as place:
+            carry.move(sums.at(place), totals.at(place, F64), 1)
+        for n, cell in enumerate(cells):
+            cell.set(f.load(sums.at(n * e.threads), F32))
 
     def put(self, address: Callable[[Dim, Dim], Value]) -> None:
         """Store each pair of cells, given where a row's pair lies."""
