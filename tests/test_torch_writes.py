@@ -176,7 +176,6 @@ def test_arguments_begin_and_cease_to_overlap(first, dynamic):
         assert_close((got, ours), (step(*make(theirs)), theirs), msg=name)
 
 
-@pytest.mark.filterwarnings("ignore::kernweave.torch_backend.FallbackWarning")
 @pytest.mark.parametrize("shared", ["scale", "total"])
 def test_an_argument_overlaps_a_parameter_or_a_buffer(shared):
     class Module(nn.Module):
@@ -195,7 +194,8 @@ def test_an_argument_overlaps_a_parameter_or_a_buffer(shared):
         return [run(*pair) for pair in pairs], module.state_dict()
 
     ours, theirs = Module(), Module()
-    assert_close(calls(ours, compiled(ours)), calls(theirs, theirs))
+    with pytest.warns(FallbackWarning, match="shared"):
+        assert_close(calls(ours, compiled(ours)), calls(theirs, theirs))
 
 
 def test_parameters_that_are_parts_of_one_tensor_are_compiled():
