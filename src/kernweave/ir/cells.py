@@ -11,6 +11,19 @@ Apply: TypeAlias = Callable[..., Any]
 
 GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 
+
+def _expm1(f: Apply, x: Any) -> Any:
+    """For a negative argument. The hyperbolic tangent keeps the digits that exp(x) - 1 cancels."""
+    half = f("tanh", x * 0.5)
+    return half * 2.0 / (1.0 - half)
+
+
+def _log1p(f: Apply, x: Any) -> Any:
+    """For an argument from 0 to 1. The quotient undoes the rounding of 1 + x."""
+    kept = (x + 1.0) - 1.0
+    return f("select", kept < 1e-30, x, f("log", x + 1.0) * (x / kept))
+
+
 # Each takes `apply`, the argument, alpha and beta.
 ACTIVATIONS: dict[str, Callable[[Apply, Any, float, float], Any]] = {
     "relu": lambda f, x, a, b: f("max", x, 0.0),
@@ -21,9 +34,9 @@ ACTIVATIONS: dict[str, Callable[[Apply, Any, float, float], Any]] = {
     "thresholdedrelu": lambda f, x, a, b: f("select", x < a, 0.0, x),
     "scaledtanh": lambda f, x, a, b: f("tanh", x * b) * a,
     "hardsigmoid": lambda f, x, a, b: f("min", f("max", x * a + b, 0.0), 1.0),
-    "elu": lambda f, x, a, b: f("select", x < 0.0, (f("exp", x) - 1.0) * a, x),
+    "elu": lambda f, x, a, b: f("select", x < 0.0, _expm1(f, x) * a, x),
     "softsign": lambda f, x, a, b: x / (f("abs", x) + 1.0),
-    "softplus": lambda f, x, a, b: f("max", x, 0.0) + f("log", f("exp", 0.0 - f("abs", x)) + 1.0),
+    "softplus": lambda f, x, a, b: f("max", x, 0.0) + _log1p(f, f("exp", 0.0 - f("abs", x))),
 }
 
 

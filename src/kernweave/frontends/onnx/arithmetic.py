@@ -95,7 +95,7 @@ def _leaky(b: Builder, x: Node, slope: Node | float) -> Node:
 
 
 def _elu(b: Builder, x: Node, alpha: float) -> Node:
-    below = b.apply("mul", b.apply("sub", b.apply("exp", x), 1), alpha)
+    below = b.apply("mul", elementary.expm1(b, x), alpha)
     return b.apply("select", b.apply("lt", x, 0), below, x)
 
 
