@@ -106,13 +106,29 @@ def _resolved(b: Builder, x: Node, shape: Node, count: int, copies: bool) -> lis
     return [maximum(size, 0) for size in signed]
 
 
+def _copying(b: Builder, x: Node, axis: int, size: Dim) -> Dim:
+    """A 0 stands for the input's size. A formula is taken at its value, so a call in which it is 0
+    is refused unless the input's size is 0 too."""
+    own = x.shape[axis] if axis < x.rank else None
+    if size == 0:
+        check(own is not None, f"the 0 at axis {axis} has no size of {list(x.shape)} to copy")
+        return x.shape[axis]
+    if not isinstance(size, int) and size != own:
+        reason = "without allowzero, a computed size of 0 would stand for the input's size"
+        b.require(size, ">=", 1 if own is None else minimum(own, 1), reason)
+    return size
+
+
 def _reshape(s: Site) -> Node:
     b, x, copies = s.b, s[0], not s.attr("allowzero", 0)
     if isinstance(s[1].size, int):
         check_limit(s[1].size, MOST_AXES, "its shape has {} axes")
     entries = _plain_entries(s[1]) if isinstance(s[1].size, int) else [*s.sizes(1)]
     if copies:
-        entries = [x.shape[axis] if size == 0 else size for axis, size in enumerate(entries)]
+        entries = [
+            size if size is None else _copying(b, x, axis, size)
+            for axis, size in enumerate(entries)
+        ]
     late = _resolved(b, x, s[1], len(entries), copies) if None in entries else []
     sizes = [late[axis] if size is None else size for axis, size in enumerate(entries)]
     check(sizes.count(-1) <= 1, "only one size can be -1")
