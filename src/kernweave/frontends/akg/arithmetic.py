@@ -54,7 +54,9 @@ def _apply(b: Builder, op: str, *operands: Node) -> Node:
 
 
 def _broadcastable(s: Site, operands: list[Node]) -> list[Node]:
-    formats = [tensor.format for tensor in s.op.operands]
+    formats, listed = [tensor.format for tensor in s.op.operands], s.attr("data_format", "").value
+    if isinstance(listed, list) and len(listed) == len(formats):  # one for each operand
+        formats = [NZ if other == NZ else own for own, other in zip(formats, listed, strict=True)]
     if NZ not in formats:
         return operands
     pairs = zip(operands, formats, strict=True)
@@ -117,7 +119,8 @@ def _reduction(kind: str) -> Converter:
         s.takes(1, 2)
         b, x = s.b, s[0] if s[0].rank else s.b.reshape(s[0], (1,))
         axes = sorted({axis_in(axis, x.rank) for axis in s.integers("axis", [], operand=1)})
-        axes = axes or list(range(x.rank))
+        if not axes and not s.attr("skip_mode", False).flag():
+            axes = list(range(x.rank))
         if x.dtype == COMPLEX64 and kind == "sum":
             result = b.apply("complex", *(b.reduce(kind, part, axes) for part in _parts(b, x)))
         else:

@@ -9,6 +9,7 @@ from typing import Any
 
 from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.akg import arithmetic, movement, products
+from kernweave.frontends.akg.attributes import refuse_unsupported
 from kernweave.frontends.akg.description import Description, Op, Tensor
 from kernweave.frontends.akg.site import Converter, Site, dtype_of, same_but_for_ones
 from kernweave.frontends.imported import Imported, check_fixed_shapes, refusal
@@ -70,6 +71,7 @@ class _Importer:
                 raise UnsupportedError(
                     "embedded source code, which is never run" * (op.name == "Custom")
                 )
+            refuse_unsupported(op)
             check(len(op.results) == 1, f"yields one result, not {len(op.results)}")
             node = self._assign(site) if op.name in ASSIGNMENTS else CONVERTERS[op.name](site)
             check(

@@ -10,6 +10,8 @@ from kernweave.ir.graph import FLOAT16, FLOAT32, Node
 from kernweave.ir.ops import Window
 from kernweave.symbolic import Dim, ceil_div, estimate, product
 
+_ROW_MAJOR = ("", "DefaultFormat", "ND", "NCHW", "NHWC", "NCDHW", "NDHWC")
+
 
 def _widened(s: Site, x: Node) -> Node:
     if x.dtype.kind in "iu" and s.dtype.kind in "iu":
@@ -21,8 +23,10 @@ def _widened(s: Site, x: Node) -> Node:
 
 def _matrix(s: Site, position: int, format: str, transpose: str) -> tuple[Node, bool]:
     """An operand as it is multiplied, and whether it is padded to whole blocks."""
-    x = s[position]
-    fractal = NZ in (s.attr(format, "").text(), s.op.operands[position].format)
+    x, layouts = s[position], (s.attr(format, "").text(), s.op.operands[position].format)
+    if others := [name for name in layouts if name not in (NZ, *_ROW_MAJOR)]:
+        raise UnsupportedError(f"the {format} {others[0]!r}")
+    fractal = NZ in layouts
     x = unpack(s.b, x) if fractal else x
     check(x.rank >= 2, f"it multiplies matrices, not {list(x.shape)}")
     return _widened(s, s.b.swap_last(x) if s.attr(transpose, False).flag() else x), fractal
@@ -37,6 +41,7 @@ def _matmul(s: Site) -> Node:
     s.check_dst_type()
     if s.attr("pack_b", False).flag():
         raise UnsupportedError("pack_b, whose layout depends on the machine that packed it")
+    check(len(s.values) == 3 or not s.attr("has_bias", False).flag(), "has_bias needs a bias")
     b = s.b
     check(s[0].dtype == s[1].dtype, f"operands must share a dtype: {s[0].dtype}, {s[1].dtype}")
     left, left_padded = _matrix(s, 0, "left_format", "transpose_a")
@@ -78,7 +83,10 @@ def _conv(s: Site) -> Node:
         raise UnsupportedError("groups")
     fits = x.rank == w.rank == 4 and x.shape[3] == w.shape[3] and w.size != 0
     check(fits, f"the filter {list(w.shape)} does not fit the NHWC data {list(x.shape)}")
-    pads = s.integers("pad_list", [0] * 4)  # top, bottom, left, right
+    asked = s.integers("pad", 0)  # MindSpore derives pad_list from it, or else from pad_mode
+    asked = asked * 4 if len(asked) == 1 else asked
+    pads = s.integers("pad_list", asked)  # top, bottom, left, right
+    check(pads == asked or not any(asked), "the attrs 'pad_list' and 'pad' disagree")
     check(len(pads) == 4 and min(pads) >= 0, f"pad_list needs four sizes, not {pads}")
     sizes, margins = tuple(map(estimate, w.shape[1:3])), (tuple(pads[::2]), tuple(pads[1::2]))
     window = Window(sizes, _last_two(s, "stride"), _last_two(s, "dilation"), *margins)

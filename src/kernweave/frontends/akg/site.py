@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernweave.errors import ModelError, UnsupportedError, check
+from kernweave.frontends.akg.attributes import given
 from kernweave.frontends.akg.description import Op, Tensor
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import DType, Node
@@ -89,8 +90,7 @@ class Site:
             if value is None:
                 raise UnsupportedError(f"a {name} that is not a constant")
             return value
-        found = self.op.attrs.get(name)
-        if found is not None and found.value is not None:
+        if (found := given(self.op, name)) is not None:
             return found
         check(default is not None, f"the attr {name!r} is missing")
         return Field(default, self.op.place.label, ModelError, self.op.place.path)
