@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-import numpy as np
 from checks import assert_close
 
 from kernweave.ir.interpreter import interpret
+from kernweave.tiles.checking import Checker
 from kernweave.tiles.holding import rounded_graph
 from kernweave.tiles.machine import find_machine
 from kernweave.tiles.simulator import Simulator
@@ -23,15 +23,13 @@ def small_machine(tiles, tile_bytes=1 << 23, **changes):
     return replace(IPU21, name="small", **cheap | own | changes)
 
 
-def check_plan(plan, graph, feeds, tolerance):
-    """Also that the exchanges which were costed are those that took place."""
+def check_plan(plan, graph, feeds, tolerance, scale=0):
+    """Also each phase's values, and that the exchanges which were costed are those that ran."""
     simulator = Simulator(plan)
-    found = simulator.run(feeds)
+    checker = Checker(plan, simulator, feeds)
+    found = simulator.run(feeds, checker.after_phase)
+    assert checker.fault is None
     expected = interpret(graph if plan.precision == "f32" else rounded_graph(plan), feeds)
-    assert_close(found, expected, tolerance)
+    assert_close(found, expected, tolerance, scale=scale)
     assert plan.max_tile_bytes <= plan.machine.tile_bytes
-    for phase, received in zip(plan.phases, simulator.received, strict=True):
-        assert np.all(received <= phase.received)
-        if not any(x.access.tensor.is_constant and not x.is_resident for x in phase.fetched):
-            np.testing.assert_array_equal(received, phase.received)
     return found

@@ -15,7 +15,7 @@ from kernweave.tools.display import counted, progress_bar, say, table, to_json
 if TYPE_CHECKING:
     from kernweave.tiles.plan import TilePlan
     from kernweave.tools.precision_report import OutputError, PrecisionReport
-    from kernweave.tools.tile_report import SimulatedOutput
+    from kernweave.tools.tile_report import Simulation
     from kernweave.tools.verify import Verdict
 
 DIFFERS = 3  # 1 and 2 mean that no comparison was made
@@ -52,15 +52,22 @@ def _print_precision(report: PrecisionReport, name: str, agrees: bool) -> None:
     )
 
 
-def _print_simulated(outputs: list[SimulatedOutput], plan: TilePlan, agrees: bool) -> None:
+def _print_simulated(simulation: Simulation, plan: TilePlan) -> None:
+    outputs, agrees = simulation.outputs, simulation.agrees
     rows = [
         [x.tensor, *(f"{e:.1e}" for e in (x.error, x.tolerance, x.float32_error))]
         + [f"{x.float32_cosine:.5f}"]
         for x in outputs
     ]
     say(table([("output", "error", "allowed", "against float32", "cosine"), *rows], "<>>>>"))
+    for name in simulation.misprepared:
+        say(f"{name!r} already differs in float32, in the graph that was prepared for the tiles")
+    if fault := simulation.first_fault:
+        tile = "" if fault.tile is None else f", tile {fault.tile}"
+        where = f"phase {fault.phase}{tile}, tensor {fault.tensor!r}"
+        say(f"first fault in {where}: {fault.problem}")
     spoilt = [x for x in outputs if x.error <= x.tolerance and math.isinf(x.float32_error)]
-    if spoilt:
+    if spoilt and not fault:
         say(
             f"{spoilt[0].tensor!r} has infinities or NaNs unlike float32's: the model's values are "
             f"beyond the range of {plan.precision}, so try --precision f32"
@@ -110,12 +117,11 @@ def verify(
     if plan:
         from kernweave.tools.tile_report import check_simulated
 
-        outputs = check_simulated(plan, imported.graph, feeds, tolerance)
-        agrees = all(output.agrees for output in outputs)
-        details = {"target": plan.machine.name, "precision": plan.precision}
-        details["outputs"] = [asdict(output) for output in outputs]
+        simulation = check_simulated(plan, imported.graph, feeds, tolerance)
+        agrees = simulation.agrees
+        details = {"target": plan.machine.name, "precision": plan.precision, **asdict(simulation)}
         if not as_json:
-            _print_simulated(outputs, plan, agrees)
+            _print_simulated(simulation, plan)
     elif narrow == FULL:
         tolerance = default_tolerance(imported.graph, target) if tolerance is None else tolerance
         with progress_bar() as progress:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -27,6 +27,7 @@ class Simulator:
         size = -(-plan.max_tile_bytes // ALIGNMENT) * ALIGNMENT
         self._memory = np.full((plan.machine.tiles, size), _UNWRITTEN, np.uint8)
         self.received: list[np.ndarray] = []  # each tile's bytes, in each phase of the last call
+        self.sent: list[np.ndarray] = []  # what goes to several tiles is sent once
         fetched = (buffer for phase in plan.phases for buffer in phase.fetched)
         for buffer in (x for x in (*fetched, *plan.homes.values()) if x.is_resident):
             assert buffer.access.tensor.node is not None
@@ -47,6 +48,20 @@ class Simulator:
         values = held.astype(tensor.node.dtype if tensor.node else held.dtype)
         return values * scale if (scale := self._scale_of(tensor)) else values
 
+    def rounded(self, tensor: Tensor, values: np.ndarray) -> np.ndarray:
+        """The values as a tile would read them back."""
+        return self._decoded(tensor, self._encoded(tensor, values))
+
+    def blocks(self, buffer: Buffer) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each tile, the numbers of the elements in its block, and their present values."""
+        elements, tensor = elements_of(buffer), buffer.access.tensor
+        for tile, box in buffer.grid.boxes(buffer.access.extents):
+            yield tile, elements[box], self._decoded(tensor, self._block(buffer, tile, box))
+
+    def value(self, tensor: Tensor) -> np.ndarray:
+        """The present elements, in order."""
+        return self._decoded(tensor, self._held(tensor)[0][:-1])
+
     def _load(self, buffer: Buffer, values: np.ndarray) -> None:
         with np.errstate(all="ignore"):
             spread = self._encoded(buffer.access.tensor, values).ravel()[elements_of(buffer)]
@@ -63,21 +78,22 @@ class Simulator:
             values[elements[box]], owners[elements[box]] = self._block(home, tile, box), tile
         return values, owners
 
-    def _exchange(self, phase: Phase) -> np.ndarray:
+    def _exchange(self, phase: Phase) -> None:
         """Without an exchange in the plan, a tile gets only the elements that it has itself."""
-        received = np.zeros(self._plan.machine.tiles, np.int64)
         for buffer in (x for x in phase.fetched if not x.is_resident):
-            elements = elements_of(buffer)
-            values, owners = (x[elements] for x in self._held(buffer.access.tensor))
+            elements, (held, holders) = elements_of(buffer), self._held(buffer.access.tensor)
+            values, owners, is_sent = held[elements], holders[elements], np.zeros(len(held), bool)
             for tile, box in buffer.grid.boxes(buffer.access.extents):
                 block = self._block(buffer, tile, box)
                 foreign = (owners[box] != tile) & (owners[box] != NOTHING)
                 block[...] = values[box]
-                if phase.exchange_cycles:
-                    received[tile] += foreign.sum() * block.itemsize
-                else:
+                self.received[-1][tile] += foreign.sum() * block.itemsize
+                is_sent[elements[box][foreign]] = True
+                if not phase.exchange_cycles:
                     block.view(f"u{block.itemsize}")[foreign] = np.iinfo(f"u{block.itemsize}").max
-        return received
+            self.sent[-1] += (
+                np.bincount(holders[is_sent], minlength=self._plan.machine.tiles) * held.itemsize
+            )
 
     def _compute(self, phase: Phase) -> None:
         operands = [*phase.fetched, *phase.kept]
@@ -93,7 +109,9 @@ class Simulator:
                 block = self._block(buffer, tile, boxes[buffer][tile])
                 block[...] = self._encoded(buffer.access.tensor, values)
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def run(
+        self, feeds: Mapping[str, Any], after_phase: Callable[[int], None] = lambda number: None
+    ) -> dict[str, np.ndarray]:
         """The outputs. As in a compiled model, updated inputs are overwritten."""
         graph, homes = self._plan.graph, self._plan.homes
         arrays = graph.signature.arrays(feeds)
@@ -102,16 +120,16 @@ class Simulator:
         for node, array in zip(graph.inputs.values(), arrays, strict=True):
             if node in tensors:
                 self._load(homes[tensors[node]], array)
-        self.received = []
+        self.received, self.sent = [], []
         with np.errstate(all="ignore"):
-            for phase in self._plan.phases:
-                self.received.append(self._exchange(phase))
+            for number, phase in enumerate(self._plan.phases):
+                for counts in (self.received, self.sent):
+                    counts.append(np.zeros(self._plan.machine.tiles, np.int64))
+                self._exchange(phase)
                 self._compute(phase)
+                after_phase(number)
         found = {
-            x: self._decoded(tensors[x], self._held(tensors[x])[0][:-1]).reshape(
-                tuple(map(estimate, x.shape))
-            )
-            for x in graph.results
+            x: self.value(tensors[x]).reshape(tuple(map(estimate, x.shape))) for x in graph.results
         }
         for name, node in graph.updates.items():
             feeds[name][...] = found[node]

@@ -11,12 +11,16 @@ from typing import Any
 import numpy as np
 
 from kernweave.difference import agree, cosine, relative_error
+from kernweave.errors import InputError
 from kernweave.ir.graph import Graph
 from kernweave.ir.interpreter import interpret
+from kernweave.tiles.checking import Checker, Fault
 from kernweave.tiles.holding import rounded_graph
 from kernweave.tiles.plan import TilePlan
 from kernweave.tiles.simulator import Simulator
 from kernweave.tools.verify import results_of
+
+_FLOAT32_TOLERANCE, _NARROW_TOLERANCE = 1e-4, 2e-3
 
 
 def describe_tile_plan(plan: TilePlan) -> dict[str, Any]:
@@ -60,32 +64,59 @@ class SimulatedOutput:
     float32_cosine: float
 
 
+@dataclass(frozen=True)
+class Simulation:
+    outputs: list[SimulatedOutput]
+    first_fault: Fault | None
+    misprepared: list[str]  # outputs that the passes before the planner have changed
+
+    @property
+    def agrees(self) -> bool:
+        return all(x.agrees for x in self.outputs) and not (self.first_fault or self.misprepared)
+
+
+def _compared(
+    name: str,
+    found: np.ndarray,
+    wanted: np.ndarray,
+    exact: np.ndarray,
+    allowed: float | None,
+    least: float,
+) -> SimulatedOutput:
+    if allowed is None:
+        # Partial sums round too, and a value that differs in its last bit may then round the
+        # other way. In a deep model, that grows to the size of the format's own error.
+        own = relative_error(wanted, exact)
+        allowed = max(least, 2 * own if math.isfinite(own) else 0)
+    # What overflows on the tiles does so in the rounding interpreter too, and proves nothing.
+    float32_error = relative_error(found, exact)
+    agrees = agree(found, wanted, allowed) and math.isfinite(float32_error)
+    error = relative_error(found, wanted)
+    return SimulatedOutput(name, error, allowed, agrees, float32_error, cosine(found, exact))
+
+
 def check_simulated(
     plan: TilePlan, source: Graph, feeds: Mapping[str, np.ndarray], tolerance: float | None
-) -> list[SimulatedOutput]:
-    exact = results_of(source, feeds, partial(interpret, source))
-    expected = exact  # in float32 nothing rounds, so the passes before the planner are checked too
+) -> Simulation:
+    """`tolerance` is for the outputs. The check of each phase has none."""
+
+    def interpreted(graph: Graph) -> dict[str, np.ndarray]:
+        return results_of(source, feeds, partial(interpret, graph))
+
+    exact = interpreted(source)
+    expected, least, misprepared = exact, _FLOAT32_TOLERANCE, []
     if plan.precision != "f32":
-        expected = results_of(source, feeds, partial(interpret, rounded_graph(plan)))
-    outputs = []
-    for name, found in results_of(source, feeds, Simulator(plan).run).items():
-        wanted, allowed = expected[name], tolerance
-        if allowed is None:
-            # Partial sums round too, and a value that differs in its last bit may then round the
-            # other way. In a deep model, that grows to the size of the format's own error.
-            own = relative_error(wanted, exact[name])
-            least = 1e-4 if plan.precision == "f32" else 2e-3
-            allowed = max(least, 2 * own if math.isfinite(own) else 0)
-        # What overflows on the tiles does so in the rounding interpreter too, and proves nothing.
-        float32_error = relative_error(found, exact[name])
-        outputs.append(
-            SimulatedOutput(
-                name,
-                relative_error(found, wanted),
-                allowed,
-                agree(found, wanted, allowed) and math.isfinite(float32_error),
-                float32_error,
-                cosine(found, exact[name]),
-            )
-        )
-    return outputs
+        # The rounding interpreter runs the planner's graph, so that graph is checked first.
+        prepared, allowed = interpreted(plan.graph), max(least, tolerance or 0)
+        misprepared = [name for name in exact if not agree(prepared[name], exact[name], allowed)]
+        expected, least = interpreted(rounded_graph(plan)), _NARROW_TOLERANCE
+    simulator = Simulator(plan)
+    checker = Checker(plan, simulator, feeds)
+    try:
+        found = results_of(source, feeds, partial(simulator.run, after_phase=checker.after_phase))
+    except InputError:
+        if checker.fault is None:
+            raise
+        found = {}  # a wrong value has gone on to become an index
+    outputs = [_compared(x, found[x], expected[x], exact[x], tolerance, least) for x in found]
+    return Simulation(outputs, checker.fault, misprepared)
