@@ -35,7 +35,8 @@ def checked_cases(source: bytes, model: Model, count: int) -> Cases:
         shape = 1 + number % 4, 1 + number // 4, model.inputs[0].shape[-1]
         feeds = {"x": rng.standard_normal(list(map(int, shape)), np.float32)}
         cases.append((feeds, _result(model, feeds)))
-        np.testing.assert_allclose(cases[-1][1], oracle.run(None, feeds)[0], atol=1e-4)
+        (expected,) = oracle.run(None, feeds)
+        np.testing.assert_allclose(cases[-1][1], expected, atol=1e-4 * min(abs(expected).max(), 1))
     return cases
 
 

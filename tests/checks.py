@@ -1,10 +1,14 @@
 """The oracles, and comparisons with them."""
 
+from functools import partial
+
+import ml_dtypes
 import numpy as np
 from nets import graph_of
 
 import kernweave
 from kernweave.compiler import compile_graph
+from kernweave.difference import is_inexact
 from kernweave.ir.inspect import verify_graph
 from kernweave.ir.interpreter import interpret
 from kernweave.passes.pipeline import optimise
@@ -28,18 +32,41 @@ def onnxruntime_of(model):
     return lambda feeds: dict(zip(names, session.run(names, feeds), strict=True))
 
 
-def assert_close(got, want, tolerance=1e-5, note=""):
-    """Equal names, dtypes and shapes. Floats may differ in proportion to the largest one."""
+def assert_close(got, want, tolerance=1e-5, note="", scale=0.0):
+    """Names, dtypes and shapes are equal, and so are integers, infinities and the places of NaNs.
+
+    Other floats may differ in proportion to the largest finite value of their output, however small
+    that is. Where an output is small because larger terms cancel, `scale` gives the terms' size. It
+    may be a function, which is called only if the outputs are not close without it.
+    """
+    if callable(scale):
+        try:
+            return assert_close(got, want, tolerance, note)
+        except AssertionError:
+            scale = scale()
     assert list(got) == list(want)
     for name, expected in want.items():
         found, where = got[name], f"{name} {note}"
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape), where
-        if expected.dtype.kind == "f":
-            scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=1))
-            allowed = max(tolerance, 2 * float(np.finfo(expected.dtype).eps)) * scale
-            np.testing.assert_allclose(found, expected, rtol=0, atol=allowed, err_msg=where)
-        else:
+        if not is_inexact(expected.dtype):
             np.testing.assert_array_equal(found, expected, where)
+            continue
+        limits = ml_dtypes.finfo(expected.dtype)
+        found, expected = _real_parts(found), _real_parts(expected)
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=scale)
+        if limits.bits <= 8:  # a step is a large part of the range, so each value gets its own
+            own, shared = float(limits.eps), tolerance * largest
+        else:
+            own, shared = 0, max(tolerance, 2 * float(limits.eps)) * largest
+        if largest:  # among the subnormals a step no longer shrinks with the value
+            shared = max(shared, float(limits.smallest_subnormal))
+        np.testing.assert_allclose(found, expected, rtol=own, atol=shared, err_msg=where)
+
+
+def _real_parts(array):
+    """As float64, in which NumPy knows a narrow type's NaNs and compares complex parts apart."""
+    parts = np.stack([array.real, array.imag]) if array.dtype.kind == "c" else array
+    return parts.astype(np.float64)
 
 
 def assert_identical(got, want, note=""):
@@ -48,12 +75,14 @@ def assert_identical(got, want, note=""):
         np.testing.assert_array_equal(got[name], expected, f"{name} {note}", strict=True)
 
 
-def check_compiled(model, feeds, target="cpu", tolerance=1e-5):
+def check_compiled(model, feeds, target="cpu", tolerance=1e-5, scale=lambda feed: 0):
     """Compile once, and compare with the interpreter on each of the feeds."""
     graph, compiled = graph_of(model), kernweave.compile(model, threads=2, target=target)
     for feed in [feeds] if isinstance(feeds, dict) else feeds:
         note = f"on {target} at {[array.shape for array in feed.values()]}"
-        assert_close(compiled.run(feed), interpret(graph, feed), tolerance, note)
+        assert_close(
+            compiled.run(feed), interpret(graph, feed), tolerance, note, partial(scale, feed)
+        )
     return compiled
 
 

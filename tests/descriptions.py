@@ -121,7 +121,7 @@ def _assert_near(got, want, name):
     differs = got != want
     if not differs.any():
         return
-    typical = np.abs(want[np.isfinite(want)]).mean(dtype=np.float64) if want.size > 1 else 1.0
+    typical = np.abs(want[np.isfinite(want)]).sum(dtype=np.float64) / want.size
     found, expected = (x[differs].astype(np.result_type(x, np.float64)) for x in (got, want))
     np.testing.assert_allclose(found, expected, allowed, allowed * typical, err_msg=name)
     if half:

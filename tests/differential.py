@@ -11,6 +11,7 @@ import warnings
 from collections import Counter
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
@@ -59,10 +60,11 @@ def _attempt(function, argument):
         return None
 
 
-def _difference(got, want, tensors):
-    for x in tensors:
+def _difference(got, want, graph, feed):
+    scale = partial(graph.cancelled, feed)
+    for x in graph.outputs:
         try:
-            assert_close({x.name: got[x.name]}, {x.name: want[x.name]}, x.noise)
+            assert_close({x.name: got[x.name]}, {x.name: want[x.name]}, x.noise, scale=scale)
         except AssertionError as error:
             return " ".join(str(error).split())[:200]
     return None
@@ -74,11 +76,14 @@ def _explain(graph, feed, oracle):
     model = graph.net.model(*(name for node in nodes for name in node.output))
     ours, theirs = interpret(graph_of(model), feed), ORACLES[oracle](model)(feed)
     known = {x.name: onnx.numpy_helper.to_array(x) for x in graph.net.initializers} | feed | ours
+    scale = partial(graph.cancelled, feed)
     for node in nodes:
         dtype = ours[node.output[0]].dtype
         noise = max((x.noise for x in graph.pool if x.dtype == dtype), default=1e-5)
         try:
-            assert_close(*({x: side[x] for x in node.output} for side in (ours, theirs)), noise)
+            assert_close(
+                *({x: side[x] for x in node.output} for side in (ours, theirs)), noise, scale=scale
+            )
         except AssertionError:
             operands = [known.get(name) for name in node.input]
             shapes = [getattr(x, "shape", None) for x in operands]
@@ -93,7 +98,7 @@ def _judge(graph, feeds, results):
     for feed, got in zip(feeds, results, strict=True):
         spared = "onnxruntime" if aborts_onnxruntime(graph.net, feed) else None
         answers = {name: _attempt(run, feed) for name, run in engines.items() if name != spared}
-        found = {k: _difference(got, want, graph.outputs) for k, want in answers.items() if want}
+        found = {k: _difference(got, want, graph, feed) for k, want in answers.items() if want}
         agreed |= found.keys()
         for name in filter(found.get, found):
             fault, where = _explain(graph, feed, name)
@@ -105,7 +110,7 @@ def _judge(graph, feeds, results):
         # A fault must not hide a wrong kernel when no oracle is left.
         if all(found.values()):
             want = interpret(graph_of(graph.model), feed)
-            if difference := _difference(got, want, graph.outputs):
+            if difference := _difference(got, want, graph, feed):
                 return Verdict(graph.seed, FAILED, f"differs from the interpreter: {difference}")
     if faults:
         return Verdict(graph.seed, f"{EXPLAINED}: {'; '.join(sorted(faults))}")

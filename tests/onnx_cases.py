@@ -33,7 +33,9 @@ class Case:
             step = float(ml_dtypes.finfo(want.dtype).eps)
             got, want = got.astype(np.float64), want.astype(np.float64)
             largest = float(np.abs(want[np.isfinite(want)]).max(initial=0))
-            rtol, atol = max(self.rtol, 4 * step), max(self.atol, step * min(largest, 4))
+            rtol = max(self.rtol, 4 * step)
+            # The case's own absolute tolerance must not swallow an output that is small throughout.
+            atol = max(min(self.atol, rtol * largest), step * min(largest, 4))
             np.testing.assert_allclose(got, want, rtol, atol, err_msg=self.name)
 
 

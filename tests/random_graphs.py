@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from nets import Net, graph_of
 
+from kernweave.ir.interpreter import interpret
 from kernweave.symbolic import evaluate
 
 DTYPES = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
@@ -13,6 +14,9 @@ DTYPES += ["bool", "float16", "float64"]
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 67]
 OPEN_SIZES = [{"n": n, "m": m} for n, m in [(1, 1), (0, 3), (2, 0), (3, 17), (16, 5), (37, 2)]]
 MOST_ELEMENTS = 200_000
+ADDING = {"Add", "Sub", "Sum", "Mean", "ReduceSum", "ReduceMean", "CumSum", "AveragePool", "Resize"}
+ADDING |= {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention", "GlobalAveragePool"}
+ADDING |= {f"{kind}Normalization" for kind in ("Layer", "Instance", "Group", "Batch")}
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,21 @@ class RandomGraph:
 
     def feeds(self):
         return [self.net.feeds(**sizes) for sizes in (OPEN_SIZES if self.open else [{}])]
+
+    def cancelled(self, feed):
+        """The size of the largest terms that cancel on this feed, or 0 if none do.
+
+        Random graphs take the mean of a normalised row, say, and that is all rounding error. Terms
+        cancel where a node that adds or subtracts gives less than a tenth of its operands' size.
+        """
+        model = self.net.model(*(name for node in self.net.nodes for name in node.output))
+        floats = (feed | interpret(graph_of(model), feed)).items()
+        sizes = {
+            k: np.abs(x[np.isfinite(x)]).max(initial=0) for k, x in floats if x.dtype.kind == "f"
+        }
+        adding = [x for x in self.net.nodes if x.op_type in ADDING and x.output[0] in sizes]
+        terms = [(max(sizes.get(name, 0) for name in x.input), sizes[x.output[0]]) for x in adding]
+        return float(max((size for size, result in terms if result < size / 10), default=0))
 
     def _add(self, name, noise):
         node = graph_of(self.net.model(name)).outputs[name]

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from nets import Net
+from skips import unsuitable
 
 import kernweave
 from kernweave import system
@@ -14,7 +15,9 @@ from kernweave.export.c import cores
 from kernweave.runtime.native import Code
 from kernweave.target import resolve_target
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason=unsuitable("control groups are Linux's")
+)
 
 CORES = 16
 USUAL = "sys/fs/cgroup"

@@ -1,6 +1,7 @@
 """GPU kernels against the interpreter. Without a GPU, their PTX runs in the emulator."""
 
 import inspect
+from functools import partial
 
 import layers
 import ml_dtypes
@@ -31,13 +32,19 @@ pytestmark = pytest.mark.usefixtures("gpu")
 TARGET = GPUS["cuda:sm_80"]
 
 
-def check_scheduled(model, feeds, schedule, precision=None, tolerance=1e-5):
+def check_scheduled(model, feeds, schedule, precision=None, tolerance=1e-5, scale=lambda feed: 0):
     """Every kernel gets the schedule. The interpreter rounds operands where the GPU does."""
     graph = optimise(graph_of(model), TARGET, Precision.of(precision))
     program = Planner(graph, TARGET).plan(lambda group, digest: schedule)
     compiled = model_of(uncached(lambda file: write_programs([program], file, lambda *_: None)), 1)
     for feed in feeds:
-        assert_close(compiled.run(feed), interpret(graph, feed), tolerance, str(schedule))
+        assert_close(
+            compiled.run(feed),
+            interpret(graph, feed),
+            tolerance,
+            str(schedule),
+            partial(scale, feed),
+        )
     return [step.kernel for step in program.steps]
 
 
@@ -59,7 +66,7 @@ SIZES = st.sampled_from([1, 3, 8, 20, 33, 64, 72, 130])
 @pytest.mark.parametrize("seed", range(48))
 def test_random_graph(seed):
     sample = RandomGraph(seed, products=seed % 3 == 0)
-    check_compiled(sample.model, sample.feeds(), "cuda", sample.tolerance)
+    check_compiled(sample.model, sample.feeds(), "cuda", sample.tolerance, sample.cancelled)
 
 
 @settings(max_examples=40)
@@ -69,7 +76,9 @@ def test_random_graph(seed):
 )
 def test_random_graph_under_any_launch(seed, schedule):
     sample = RandomGraph(seed, steps=8, products=seed % 3 == 0)
-    check_scheduled(sample.model, sample.feeds()[-3:], schedule, None, sample.tolerance)
+    check_scheduled(
+        sample.model, sample.feeds()[-3:], schedule, None, sample.tolerance, sample.cancelled
+    )
 
 
 @settings(max_examples=60)

@@ -15,12 +15,13 @@ from c_programs import export, link
 from checks import only
 from nets import Net
 from processes import call_isolated, run_script
+from skips import unsuitable
 
 import kernweave
 from kernweave.runtime import recycling
 from kernweave.system import resident_bytes
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason=unsuitable("reads /proc"))
 MB = 1 << 20
 
 

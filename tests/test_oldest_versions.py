@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from skips import unsuitable
 from test_install import call
 
 import kernweave
@@ -26,7 +27,9 @@ def lowest_versions():
     return pins
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 13), reason="the oldest NumPy has no wheel for it")
+@pytest.mark.skipif(
+    sys.version_info >= (3, 13), reason=unsuitable("the oldest NumPy has no wheel for it")
+)
 def test_the_lowest_declared_versions_work(tmp_path):
     """What those versions depend on comes at its newest, as it does for a user."""
     home, work = tmp_path / "environment", tmp_path / "work"

@@ -13,12 +13,13 @@ import pytest
 from checks import only
 from nets import Net
 from processes import call_isolated
+from skips import unsuitable
 from test_control_flow import loop, tensor
 
 import kernweave
 from kernweave.cli import main
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason=unsuitable("reads /proc"))
 MB = 1 << 20
 
 

@@ -12,4 +12,4 @@ PER_TARGET = 12
 def test_random_graph(number, target):
     seed = RUNNABLE.index(target) * 1000 + number
     sample = RandomGraph(seed, products=number >= 10)
-    check_compiled(sample.model, sample.feeds(), target, sample.tolerance)
+    check_compiled(sample.model, sample.feeds(), target, sample.tolerance, sample.cancelled)

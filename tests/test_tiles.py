@@ -59,7 +59,13 @@ def test_random_graph(seed):
         with pytest.raises(UnsupportedError, match="empty tensors on a tile machine"):
             plan_tiles(graph, machine)
     else:
-        check_plan(plan_tiles(graph, machine), graph, feeds, sample.tolerance)
+        check_plan(
+            plan_tiles(graph, machine),
+            graph,
+            feeds,
+            sample.tolerance,
+            lambda: sample.cancelled(feeds),
+        )
 
 
 @settings(max_examples=40)

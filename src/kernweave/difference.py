@@ -14,7 +14,7 @@ def is_inexact(dtype: np.dtype[Any]) -> bool:
 
 
 def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
-    """Relative L2 error, or absolute where `expected` is all zeros.
+    """Relative L2 error. Where `expected` is all zeros, any other result has the error 1.
 
     It is infinite unless the shapes are equal and NaNs and infinities lie in the same places.
     """
@@ -30,7 +30,7 @@ def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     scale = np.abs(want).max(initial=0.0)  # keeps the squares in range
     with np.errstate(over="ignore"):
         if scale == 0:
-            return math.sqrt(np.square(got).sum())
+            return float(got.any())
         return math.sqrt(
             np.square(got / scale - want / scale).sum() / np.square(want / scale).sum()
         )
