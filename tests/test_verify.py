@@ -153,7 +153,7 @@ def test_integers_must_match_exactly(miscompile):
         ([3, 4.5], [3, 4], 0.1),
         ([3e200, 4.5e200], [3e200, 4e200], 0.1),
         ([np.nan, -np.inf, 3, 4.5], [np.nan, -np.inf, 3, 4], 0.1),
-        ([0.5], [0], 0.5),
+        ([1e-9], [0], 1),
         ([], [], 0),
         ([np.nan], [1], np.inf),
         ([1], [np.nan], np.inf),
