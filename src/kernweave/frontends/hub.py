@@ -80,7 +80,7 @@ class HubFile(NamedTuple):
 
     def folder_with(self, patterns: Sequence[str]) -> Path:
         """The file's folder, with those of its neighbours that match a pattern."""
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import is_offline_mode, snapshot_download
         from huggingface_hub.utils.tqdm import tqdm
 
         class Passing(tqdm):
@@ -96,6 +96,7 @@ class HubFile(NamedTuple):
                 repo_type=self.uri.type,
                 revision=self.uri.revision,
                 allow_patterns=[str(self._folder / pattern) for pattern in patterns],
+                local_files_only=is_offline_mode(),  # Some clients list a commit even when offline.
                 tqdm_class=Passing,
             )
         return self.path.parent
