@@ -147,7 +147,9 @@ def save_language_model(folder):
     save_file(halves, folder / "model.safetensors")
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    settings = {"chat_template": template, "tokenizer_class": "Qwen2Tokenizer"}
+    settings |= dict.fromkeys(["unk_token", "eos_token", "pad_token"], "<end>")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def hub_snapshot(repository, revision):
@@ -165,7 +167,7 @@ def text_is_generated():
     assert "".join(decoder.generate("a", chat=False, max_tokens=3, state=state)) == "bcd"
     state.save("snapshot")
     assert list(decoder.start("snapshot").tokens) == list(state.tokens)
-    assert "qrs" in command("generate owner/letters --prompt hello --max-tokens 3")
+    assert "qrs" in command("generate owner/letters --prompt hello<end> --max-tokens 3")
 
 
 def hub_addresses_are_read():

@@ -38,7 +38,7 @@ def planned_pools(dataset):
     mapped = functools.partial(map_batches, dataset, kernweave.compile(source()))
     sizes = [{}, {"workers": 2}, {"concurrency": 3}, {"concurrency": (2, 4)}]
     sizes += [{"compute": ActorPoolStrategy(size=5)}, {"workers": 6, "concurrency": None}]
-    sizes += [{"concurrency": 7, "max_restarts": 2, "num_cpus": 0.5, "batch_format": "numpy"}]
+    sizes += [{"concurrency": 7, "max_restarts": 2, "num_cpus": 0.5}]
     pools = [mapped(**options)._logical_plan.dag for options in sizes]
     pools = [getattr(x, "compute", None) or x._compute for x in pools]
     return [[pool.min_size, min(pool.max_size, 99)] for pool in pools]
