@@ -3,6 +3,7 @@
 import layers
 import numpy as np
 import pytest
+import torch
 from checks import assert_close, only, onnxruntime_of, optimised
 from nets import Net, graph_of
 from onnx import TensorProto, helper
@@ -99,6 +100,19 @@ def test_a_mask_gains_no_false_pixels(route):
     check_against_onnxruntime(net.model(net.Greater(ROUTES[route](net, trained(net)), 0.0)))
 
 
+@pytest.mark.parametrize(
+    ("whole", "weights"),
+    [
+        (lambda net, t: net.cast(net.cast(net.Add(t, 1.0), "int32"), "float32"), TRAINED[:2]),
+        (lambda net, t: net.Round(net.Add(t, 0.5)), ONES),
+    ],
+    ids=["truncated before a trained layer", "rounded before a fixed filter"],
+)
+def test_whole_numbers_that_feed_another_layer_are_exact(whole, weights):
+    net = Net()
+    check_against_onnxruntime(net.model(net.Conv(whole(net, trained(net)), weights)))
+
+
 @pytest.mark.parametrize("is_scaled", [False, True], ids=["plain", "scaled"])
 @pytest.mark.parametrize("name", FILTERS)
 def test_a_fixed_filter_is_applied_directly(name, is_scaled):
@@ -191,6 +205,13 @@ def test_a_trained_classifier_keeps_winograd(between):
         x = net.Add(BETWEEN_LAYERS[between](net, trained(net, x)), x)
     logits = layers.dense(net, net.Flatten(net.GlobalAveragePool(x)), CHANNELS, 10)
     assert winograd_layers(net.model(net.ArgMax(logits, axis=1))) == 2
+
+
+@pytest.mark.parametrize("activation", ["PReLU", "CELU", "Softplus", "Mish"])
+def test_pytorchs_activations_keep_winograd(activation):
+    between = getattr(torch.nn, activation)()
+    network = torch.nn.Sequential(torch.nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1), between)
+    assert winograd_layers(torch.export.export(network.eval(), (torch.zeros(SHAPE),))) == 1
 
 
 def test_a_network_that_declares_bfloat16_results_keeps_winograd():

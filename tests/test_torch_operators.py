@@ -63,6 +63,10 @@ def arithmetic(x, n, odd):
         F.relu6(9 * x),
         F.gelu(x, approximate="tanh"),
         F.logsigmoid(x),
+        F.prelu(x, x[0, :, 0]),
+        F.celu(x, 0.3),
+        F.softplus(50 * x, -2, 3),
+        *(f(odd) for f in (F.celu, F.softplus, lambda t: F.prelu(t, odd[3:4]))),
     )
     yield from (x.bfloat16().float(), x.half() > 0.1, x.double() * 0.1, x.view(torch.int32))
 

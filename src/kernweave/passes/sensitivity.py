@@ -26,18 +26,19 @@ class Use(enum.Flag):
     """What becomes of a tensor's values."""
 
     NONE = 0
-    OUTPUT = enum.auto()  # they reach the caller, with no layer of weights on the way
+    OUTPUT = enum.auto()  # they reach the caller, with no trained layer on the way
     STEP = enum.auto()  # they are compared, ordered or rounded
     POLE = enum.auto()  # their zeros reach a divisor, a logarithm, a root or a power
+    TRUNCATED = enum.auto()  # they are cast to integers without being rounded first
 
 
-SENSITIVE = Use.STEP | Use.POLE
+SENSITIVE = Use.STEP | Use.POLE | Use.TRUNCATED
 OutputUses = Mapping[str, Use]
 Users = Mapping[Node, Sequence[Node | None]]
 
 _COMPARISONS = ("eq", "lt", "le")
 _STEPS = ("floor", "ceil", "rem", "top_k", "row_order", "suppress")
-_POLES = {"div": 1, "log": 0, "sqrt": 0, "pow": 0}  # and the operand that has it
+_POLES = {"div": 1, "log": 0, "sqrt": 0, "pow": 0}  # with the operand whose zeros matter
 _LAYERS = ("conv", "matmul", "routed_matmul")
 
 
@@ -73,14 +74,22 @@ def own_use(node: Node, place: int, users: Users) -> Use:
 
 
 def _rounds(node: Node) -> bool:
-    """Two casts do not count: the one that a narrow float's own operators imply, and the one to
-    bfloat16, which has float32's range and so leaves a tiny value as tiny as it was."""
+    """Whether the node rounds its operand, or casts it to a type that holds less.
+
+    Two casts do not count: the one that a narrow float's own operators imply, and the one to
+    bfloat16, which has float32's range and so leaves a tiny value as tiny as it was.
+    """
     if node.op != "cast" or node.attrs.get("implied") or node.dtype == BFLOAT16:
         return node.op == "round"
     return node.dtype.kind != "f" or node.dtype.itemsize < node.inputs[0].dtype.itemsize
 
 
+def _truncates(node: Node) -> bool:
+    return node.op == "cast" and node.inputs[0].dtype.kind == "f" and node.dtype.kind in "iu"
+
+
 def _moves_zeros(node: Node) -> bool:
+    """Whether the node turns a zero into another value, as adding an epsilon does."""
     if node.op in ("add", "sub"):
         terms = map(unbroadcast, node.inputs)
         return any(x.static and static_value(x).all() for x in terms)
@@ -90,12 +99,16 @@ def _moves_zeros(node: Node) -> bool:
 def _passed_back(node: Node, use: Use, is_fixed: Callable[[Node], bool]) -> Use:
     """What a use of the node's result means for its operands."""
     if node.op in _LAYERS and node.inputs[1].static:
-        return use & SENSITIVE if use & SENSITIVE and is_fixed(node) else Use.NONE
+        return use if use and is_fixed(node) else Use.NONE
     if node.op == "bitcast":  # block formats read a float's exponent to choose a scale
         return use & Use.OUTPUT
     if Use.POLE in use and _moves_zeros(node):
         use &= ~Use.POLE
-    # A rounding that only feeds further layers is a number format, and not a result.
+    if _truncates(node):  # 3 with a tiny error may become 2
+        use |= Use.TRUNCATED
+    elif node.op == "round":
+        use &= ~Use.TRUNCATED
+    # A rounding that only feeds trained layers quantises activations, and a tiny error is harmless.
     return use | Use.STEP if Use.OUTPUT in use and _rounds(node) else use
 
 

@@ -109,6 +109,15 @@ def _elu(x: Term, alpha: Term, scale: Term, input_scale: Term) -> Term:
     return (x > 0).select(x, below) * scale
 
 
+def _celu(x: Term, alpha: Term) -> Term:
+    return (x > 0).select(x, Term(x.b, elementary.expm1(x.b, (x / alpha).node)) * alpha)
+
+
+def _softplus(x: Term, beta: Term, threshold: Term) -> Term:
+    smooth = Term(x.b, elementary.log1p(x.b, (x * beta).apply("exp").node)) / beta
+    return (x * beta > threshold).select(x, smooth)
+
+
 def _hard_sigmoid(x: Term) -> Term:
     return (x + 3).apply("max", 0).apply("min", 6) / 6
 
@@ -169,6 +178,11 @@ CONVERTERS: dict[str, Converter] = {
     "relu": _formula(lambda x: x.apply("max", 0)),
     "leaky_relu": _formula(lambda x, slope: (x < 0).select(x * slope, x)),
     "elu": _formula(_elu),
+    # PyTorch would decompose these three into a separate comparison, which would keep the
+    # convolution before them from using Winograd's algorithm.
+    "_prelu_kernel": _formula(lambda x, slope: (x > 0).select(x, x * slope)),
+    "celu": _formula(_celu),
+    "softplus": _formula(_softplus),
     "sigmoid": promoted(sigmoid),
     "silu": promoted(silu),
     "gelu": lambda s, x, approximate: gelu(s.b, s.operand(x), approximate),
