@@ -78,7 +78,7 @@ class _Options:
 
 
 class _NeedsEager(Exception):
-    """Only the original graph gives PyTorch's result for this call. Nothing is updated yet."""
+    """PyTorch has to run this call on the original graph. No argument has been updated yet."""
 
 
 @dataclass

@@ -20,7 +20,8 @@ from kernweave.generation.messages import Message, plain_messages
 from kernweave.generation.template import render
 from kernweave.generation.tokenizer import ModelTokenizer
 
-_LEAD = 8  # characters before a control token by which it is recognised in another rendering
+# A control token is found again in another rendering by this many characters before it.
+_LEAD = 8
 
 
 class Chat:
@@ -51,7 +52,7 @@ class Chat:
         return Counter(token.number for token in found)
 
     @cached_property
-    def _assistants_own(self) -> list[str]:
+    def _reply_tokens(self) -> list[str]:
         """The control tokens that a model writes within its turn, such as `<think>`.
 
         They are not special, so a reply's text has them, and templates look for them there. Tokens
@@ -81,7 +82,7 @@ class Chat:
     def encode(self, given: Sequence[Any]) -> list[int]:
         messages, controls = plain_messages(given), self._controls
         has_reply = any(message["role"] == "assistant" for message in messages)
-        mask = Mask(controls, self._template, messages, self._assistants_own if has_reply else [])
+        mask = Mask(controls, self._template, messages, self._reply_tokens if has_reply else [])
         usual = self._render(messages)
         if mask.messages == messages:
             return controls.scan(usual)[0]
@@ -93,8 +94,8 @@ class Chat:
         forged = [x for x in found if any(is_masked[x.start : x.end])]
         genuine = [x for x in found if not any(is_masked[x.start : x.end])]
         if text != usual:
-            # The template tests or rewrites what was masked. Its usual output still stands if it
-            # has just the genuine control tokens, and no forged one has taken the place of one.
+            # The template tested or rewrote a masked character. Its output for the real messages
+            # can still be used if that has exactly the genuine control tokens, and no forged one.
             numbers, found = controls.scan(usual)
             is_same = [x.number for x in found] == [x.number for x in genuine]
             places = (text[max(x.start - _LEAD, 0) : x.end] for x in forged)

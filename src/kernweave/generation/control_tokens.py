@@ -12,7 +12,7 @@ from kernweave.errors import InputError
 from kernweave.generation.tokenizer import ModelTokenizer, blaming
 
 _CORE = re.compile(r"[^\s▁](.*[^\s▁])?", re.DOTALL)  # a token without the spaces around it
-_BARRED = re.compile(r"<[|｜].+[|｜]>")
+_BETWEEN_BARS = re.compile(r"<[|｜].+[|｜]>")
 
 
 class Found(NamedTuple):
@@ -26,10 +26,10 @@ def _core(text: str) -> str:
 
 
 def _is_markup(text: str, template: str) -> bool:
-    """Tells the structure among added tokens from the words and runs of spaces among them."""
+    """Whether an added token marks a chat's structure, and is not just a word or some spaces."""
     is_tag = re.search(r"\w", text) and re.search(r"[^\w\s]", text)
     is_used = text.replace("/", "") in template.replace("/", "")  # an opening or a closing tag
-    return bool(_BARRED.fullmatch(text) or (is_tag and is_used))
+    return bool(_BETWEEN_BARS.fullmatch(text) or (is_tag and is_used))
 
 
 class ControlTokens:
@@ -56,7 +56,10 @@ class ControlTokens:
         return _core(text.casefold())
 
     def _is_spelled(self, number: int, text: str) -> bool:
-        """The unknown token is a control token too, but it also stands for any unknown text."""
+        """Whether the token is a control token that was made from its own spelling in `text`.
+
+        The unknown token is also made from any text that the vocabulary lacks, which is harmless.
+        """
         return number in self.tokens and self.folded[number] in self.fold(text)
 
     def scan(self, text: str) -> tuple[list[int], list[Found]]:
@@ -71,8 +74,10 @@ class ControlTokens:
         ]
 
     def _renamed(self, names: dict[int, str]) -> tuple[Tokenizer, dict[int, int]]:
-        """The tokenizer with only these control tokens, under these names; and its own numbers for
-        added tokens, each with the true number."""
+        """A copy of the tokenizer that has only these control tokens, under these new names.
+
+        The copy numbers its added tokens afresh, so a map back to the true numbers comes with it.
+        """
         tokenizer = Tokenizer(self._backend.model)
         for step in ("normalizer", "pre_tokenizer"):
             if getattr(self._backend, step) is not None:
@@ -87,7 +92,7 @@ class ControlTokens:
         return tokenizer, {tokenizer.token_to_id(x.content): n for n, x in tokens.items()}
 
     def _letters(self, spelling: str) -> list[int]:
-        """For a vocabulary that reaches a control token from ordinary text, as Unigram's does."""
+        """Encodes letter by letter, since a Unigram model would make the control token again."""
         if len(spelling) == 1:
             raise InputError(f"a message holds {spelling!r}, which can only be a control token")
         return [x.id for letter in spelling for x in self._backend.model.tokenize(letter)]

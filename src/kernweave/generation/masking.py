@@ -21,7 +21,7 @@ from kernweave.generation.messages import Message, map_text
 _STAND_INS = range(0x20000, 0x2A6D7)
 _ESCAPED = re.compile(r"\\ud8[0-9a-f]{2}\\ud[0-9a-f]{3}")  # a stand-in, after `ensure_ascii`
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-_NAME = re.compile(r"""(?<=["'.])\w+""")  # of a field or a value, as a template writes it
+_NAME = re.compile(r"""(?<=["'.])\w+""")  # a field or a value that a template names
 
 
 def _escaped(character: str) -> str:
@@ -41,7 +41,10 @@ def _unused(text: str) -> Iterator[str]:
 
 
 class Mask:
-    """`messages` is the masked copy. An assistant's content keeps the control tokens in `own`."""
+    """Holds the masked copy of some messages, as `messages`, and unmasks the template's output.
+
+    The control tokens in `own` are not masked in an assistant's content.
+    """
 
     def __init__(
         self, controls: ControlTokens, template: str, messages: list[Message], own: Sequence[str]
@@ -92,9 +95,11 @@ class Mask:
             masked["content"] = map_text(
                 message["content"], partial(self._masked, kept=[*tags, *own])
             )
-        # Some templates make a turn's token of its role, as in `'<|' + role + '|>'`.
-        ends = re.findall(r"\w+", " ".join(self._controls.named))
-        if isinstance(role, str) and role.isidentifier() and role not in ends and "role" in masked:
+        # Some templates build a control token from the role, as in `'<|' + role + '|>'`. So a role
+        # stays unmasked, unless it would spell a named token such as `eos_token`.
+        reserved = re.findall(r"\w+", " ".join(self._controls.named))
+        is_word = isinstance(role, str) and role.isidentifier()
+        if is_word and role not in reserved and "role" in masked:
             masked["role"] = role
         return masked
 

@@ -47,11 +47,11 @@ def map_text(value: Any, change: Callable[[str], object], depth: int = 0) -> Any
         return inner({x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)})
     if hasattr(value, "model_dump"):  # as the tool calls of OpenAI's client have
         return inner(value.model_dump())
-    return change(f"<{type(value).__name__}>")  # any other object could print what it likes
+    return change(f"<{type(value).__name__}>")  # the placeholder that transformers writes too
 
 
 def plain_messages(given: Sequence[Any]) -> list[Message]:
-    """As in transformers, a field of None is left out, and reasoning goes by its usual names."""
+    """As in transformers, fields of None are dropped, and reasoning gets its standard names."""
     if not all(isinstance(x, Mapping) and x.get("role") and "content" in x for x in given):
         raise InputError("each message must be a mapping with a 'role' and a 'content'")
     messages = []

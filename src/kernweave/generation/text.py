@@ -20,7 +20,7 @@ _Stream = Callable[[Sequence[int], bool], str]
 _CONTEXT = 32  # the most prompt tokens that are decoded along with the reply's first
 _BROKEN = "\ufffd"  # what bytes decode to until their character is whole
 _NEEDLESSLY_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-_SETTLED = re.compile(r".*[^ ]{3}|", re.DOTALL)  # none of those reaches past such an end
+_SETTLED = re.compile(r".*[^ ]{3}|", re.DOTALL)  # text that no later token can have cleaned
 
 
 def _cleaning(stream: _Stream) -> _Stream:

@@ -49,10 +49,10 @@ def _is_token(given: Field) -> bool:
 def _named_tokens(
     settings: Field, older: Field, defaults: dict[str, str | None]
 ) -> dict[str, AddedToken]:
-    """Such as `eos_token`, in the order in which new ones are numbered."""
+    """The tokens with names such as `eos_token`, in the order in which new ones are numbered."""
     found: dict[str, AddedToken | None] = dict.fromkeys(_USUAL_NAMES)
     found |= {name: AddedToken(text, special=True) for name, text in defaults.items() if text}
-    own: dict[str, AddedToken] = {}  # names of the model's own, which come last and prevail
+    own: dict[str, AddedToken] = {}  # names that only this model has; they override the rest
     for file, fixed in ((settings, {}), (older, {"special": True})):
         for name, given in file.members().items():
             if name in found and given.value is None:
@@ -68,9 +68,10 @@ def _named_tokens(
 
 
 def _extra_tokens(settings: Field, older: Field) -> tuple[list[AddedToken], list[AddedToken]]:
-    """Special tokens without a name, as those that are listed and those of the fallback.
+    """The special tokens without a name: those that are listed, and those of a fallback list.
 
-    The list has two spellings in two files. An object in its place holds named tokens instead.
+    Either file may have the list, under its new name or its old one. If there is no list, or an
+    object of named tokens stands in its place, `additional_special_tokens` is the fallback.
     """
     is_renamed = _ADDITIONAL in settings.value and not settings.get(_EXTRA).value
     places = [(settings, _ADDITIONAL if is_renamed else _EXTRA), (older, _EXTRA)]
@@ -135,7 +136,10 @@ def _add_tokens(
 
 
 class ModelTokenizer:
-    """As in transformers, tokenizer.json overrules `add_bos_token` and `add_eos_token`."""
+    """A checkpoint's tokenizer.
+
+    As in transformers, tokenizer.json overrules `add_bos_token` and `add_eos_token`.
+    """
 
     def __init__(self, files: TextFiles, config: Field) -> None:
         self.label = files.label("tokenizer.json")

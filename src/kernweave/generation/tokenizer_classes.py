@@ -19,7 +19,7 @@ from kernweave.json_fields import Field
 @dataclass(frozen=True)
 class TokenizerClass:
     name: str
-    # Fits a bare tokenizer with its steps, by the options of tokenizer_config.json.
+    # Sets the normaliser, pre-tokenizer and decoder, from the options of tokenizer_config.json.
     equip: Callable[[Tokenizer, Field], None] | None = None
     defaults: Mapping[str, str | None] = field(default_factory=dict)  # of the named tokens
     # The named tokens that go before a plain prompt, where tokenizer.json does not decide that.

@@ -43,6 +43,6 @@ def _needs_denormals(group: Group) -> bool:
 
 
 def flush_denormals(e: Emitter) -> None:
-    """From here until the kernel returns, unless something fused into it needs them."""
+    """Treats denormals as zero until the kernel returns, unless an op fused into it needs them."""
     if not _needs_denormals(e.group):
         e.f.effect("flush_denormals")

@@ -24,6 +24,8 @@ def may_be_long(terms: Dim) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Carry:
+    """One transfer of float32 sums into their float64 totals."""
+
     is_first: Value
     is_last: Value
 
@@ -42,10 +44,10 @@ class Carry:
 
 
 class Carries:
-    """When a loop carries, if each of its steps adds up to `step_terms` terms to every sum."""
+    """Decides after which steps a loop carries. A step adds at most `step_terms` terms to a sum."""
 
     def __init__(self, terms: Dim, step_terms: int = 1) -> None:
-        """`terms` is the most that a whole sum has. Sums that never round give 0."""
+        """`terms` is the most that a whole sum has. Pass 0 for a sum that never rounds."""
         self.are_possible = may_be_long(terms)
         self._period = max(BLOCK_TERMS // step_terms, 1)
 

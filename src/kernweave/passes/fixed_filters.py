@@ -17,7 +17,8 @@ from kernweave.ir.narrow import SIGNED, limits_of
 _SAMPLED_FILTERS = 64
 # Training can leave a few degenerate filters, so a layer needs this share of designed ones.
 _LEAST_SHARE = 0.25
-# The most different magnitudes in a designed filter. Quantised weights have few in any case.
+# A filter with at most this many distinct magnitudes is designed. Trained weights that are
+# quantised also have few, so the limit is lower for them.
 _MOST_LEVELS, _MOST_QUANTISED_LEVELS = 16, 4
 
 

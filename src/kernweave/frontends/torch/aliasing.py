@@ -55,7 +55,7 @@ def _may_repeat_elements(tensor: Any) -> bool:
 
 
 def _share_memory(first: Any, second: Any) -> bool:
-    """For tensors whose ranges of addresses meet. Two columns of one matrix share nothing."""
+    """Whether they have an element in common. Two columns of one matrix interleave, but do not."""
     if not (is_readable(first) and is_readable(second)):
         return True
     try:
@@ -65,7 +65,10 @@ def _share_memory(first: Any, second: Any) -> bool:
 
 
 def _updates_overlap(arguments: Sequence[Any], updated: set[int]) -> bool:
-    """Compares addresses, because two storages may be views of the same memory."""
+    """Whether an updated argument shares memory with another argument, or with itself.
+
+    Addresses are compared, because two storages may be views of the same memory.
+    """
     tensors = {n: x for n, x in enumerate(arguments) if _has_memory(x) and x.numel()}
     if any(_may_repeat_elements(tensors[n]) for n in updated & tensors.keys()):
         return True
@@ -97,6 +100,7 @@ class Assumptions:
         }
 
     def broken_by(self, arguments: Sequence[Any]) -> str | None:
+        """The reason why the graph would be wrong for these arguments, if there is one."""
         if self._updated and _updates_overlap(arguments, self._updated):
             return "It updates an argument whose memory is shared"
         if any(arguments[n].storage_offset() != offset for n, offset in self._offsets.items()):

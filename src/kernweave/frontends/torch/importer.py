@@ -42,7 +42,7 @@ class Program:
     conditions: Sequence[Any] = ()  # on the sizes, in SymPy's terms
     # The order in which an input's or output's axes lie in memory, where it is not their own.
     orders: dict[str, list[int]] = field(default_factory=dict)
-    # By placeholder, the digests in the cache key of weights that someone may still write to.
+    # For each weight that someone may still write to, the digest that went into the cache key.
     digests: dict[Any, bytes] = field(default_factory=dict)
 
     def description(self) -> bytes:
@@ -63,7 +63,7 @@ def _attribute(program: Program, node: Any) -> Any:
 
 
 def _values(tensor: Any, expected: bytes | None, name: str) -> np.ndarray:
-    """The cache must never hold other values than those that its key was made from."""
+    """A weight's values. They must have the `expected` digest, which the cache key holds."""
     if expected is None:
         return read_only(tensor)
     values = read_only(tensor).copy()
@@ -163,7 +163,10 @@ class _Conversion:
         return known
 
     def _asserted(self, condition: Any, message: str = "") -> Node:
-        """Compiled code fails only at an index that is out of range, so a false value gives one."""
+        """A node that is true if the condition holds, and otherwise fails the call.
+
+        Compiled code fails only at an index out of range, so a false condition selects one.
+        """
         b = self.b
         b.sources = (f"the failed assertion {message!r} of {b.sources[0]}",)
         holds = b.reshape(b.cast(self.value(condition), BOOL), ())

@@ -16,18 +16,18 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Graph
 from kernweave.symbolic import Symbol
 
-_LARGE = 1 << 16  # bytes, from which a compiled comparison repays the cost of calling it
+_LARGE = 1 << 16  # from this many bytes on, the compiled comparison is faster than NumPy's
 
 
 def comparison() -> Graph:
-    """Its output `difference` is 0 only if the bytes `old` and `new` are the same."""
+    """A graph whose output `difference` is 0 only if the bytes `old` and `new` are the same."""
     b, shape = Builder(), (Symbol("size").expr,)
     old, new = (b.input(name, np.dtype(np.uint8), shape) for name in ("old", "new"))
     return b.graph({"difference": b.reduce("max", b.apply("xor", old, new), [0])})
 
 
 class Snapshot:
-    """It does not keep the tensors alive, so each question has to bring the same ones."""
+    """Copies of some tensors. It keeps no tensor alive, so `is_disturbed` is given them again."""
 
     def __init__(self, tensors: Sequence[Any], comparer: Callable[[], Any]) -> None:
         """`comparer` returns `comparison()` as a compiled model."""
@@ -49,7 +49,7 @@ class Snapshot:
         return copy.as_strided(tensor.shape, tensor.stride())
 
     def is_disturbed(self, tensors: Sequence[Any]) -> bool:
-        """Dynamo has checked their types, shapes and strides."""
+        """Whether any tensor has moved or changed. Dynamo checks types, shapes and strides."""
         # The addresses come first, because memory that a tensor has left may be gone.
         return (
             list(map(torch.Tensor.const_data_ptr, tensors)) != self._addresses

@@ -40,7 +40,7 @@ def _sample(tensor: Any) -> np.ndarray:
 
 
 class Watch:
-    """It does not keep the tensors alive, so each question has to bring the same ones."""
+    """Watches some tensors. It keeps no tensor alive, so `is_disturbed` is given them again."""
 
     def __init__(self, tensors: Sequence[Any]) -> None:
         # While these are held, no other memory can take their addresses.
