@@ -1,7 +1,10 @@
 """A model's files are replaced or deleted: during a compile, and while the model lives."""
 
+import copy
+import gc
 import json
 import os
+import pickle
 import resource
 import shutil
 import subprocess
@@ -24,6 +27,8 @@ from test_dispatch_weights import layer
 
 import kernweave
 from kernweave import KernweaveError, compiler
+from kernweave.frontends import sources
+from kernweave.generation import decoder
 
 WIDTH = 9000  # Smaller weights are read while the graph is built, and these only at the end.
 ONES = {"x0": np.ones((2, WIDTH), np.float32)}
@@ -323,11 +328,11 @@ def test_with_nowhere_to_write_an_artifact_is_held_in_memory(artifact, cache_dir
 
 def test_a_copy_is_private_and_is_made_again_if_it_is_damaged(artifact, cache_dir):
     kernweave.load(artifact)
-    (copy,) = cache_dir.iterdir()
-    assert copy.stat().st_mode & 0o777 == 0o600
-    copy.write_bytes(copy.read_bytes()[:-400] + bytes(400))
+    (entry,) = cache_dir.iterdir()
+    assert entry.stat().st_mode & 0o777 == 0o600
+    entry.write_bytes(entry.read_bytes()[:-400] + bytes(400))
     assert (only(kernweave.load(artifact).run(ONES)) == 2).all()
-    assert copy.read_bytes() == artifact.read_bytes()
+    assert entry.read_bytes() == artifact.read_bytes()
 
 
 def test_a_damaged_artifact_is_refused_although_its_copy_is_whole(artifact, cache_dir):
@@ -352,3 +357,78 @@ def test_an_entry_that_a_stranger_put_in_an_open_folder_is_not_run(cache_dir, mo
 
     monkeypatch.setattr(os, "fstat", of_a_stranger)
     assert (only(kernweave.compile(scaling(1)).run(ONES)) == 1).all()
+
+
+def swap_link(new, live):
+    (link := live.with_name("next")).symlink_to(new)
+    os.replace(link, live)
+
+
+def swap_folder(new, live):
+    live.resolve().rename(live.with_name("gone"))
+    new.rename(live.resolve())
+
+
+def with_offset(version):
+    """The offset lies in the model's own file, and the factor in its data file."""
+    net = Net()
+    scaled = net.Mul(net.input(["n", WIDTH]), np.full(WIDTH, version, np.float32))
+    return net.model(net.Add(scaled, np.float32(10 * version)))
+
+
+@pytest.mark.parametrize("swap", [swap_link, swap_folder])
+def test_a_graph_never_gets_the_weights_of_the_next_deploy(cache_dir, tmp_path, swap):
+    old, new = (saved(with_offset(n), tmp_path / str(n), external=True).parent for n in (1, 2))
+    (live := tmp_path / "live").symlink_to(old)
+    with meanwhile(lambda: swap(new, live), "runnable_target"):
+        with pytest.raises(KernweaveError, match=r"m\.onnx: it changed while it was being read"):
+            kernweave.compile(live / "m.onnx")
+    assert (only(kernweave.compile(live / "m.onnx").run(ONES)) == 22).all()
+
+
+def test_a_config_never_gets_the_weights_of_the_next_deploy(cache_dir, tmp_path, monkeypatch):
+    for version in (1, 2):
+        saved_model(tmp_path / str(version), "llama", seed=version, num_hidden_layers=1)
+    (live := tmp_path / "live").symlink_to(tmp_path / "1")
+    text = decoder.Text
+    monkeypatch.setattr(decoder, "Text", lambda *x: swap_link(tmp_path / "2", live) or text(*x))
+    with pytest.raises(KernweaveError, match=r"config\.json: it changed while it was being read"):
+        kernweave.Decoder(live)
+
+
+def test_a_compile_of_many_files_outlasts_the_swap_of_a_link(cache_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_MOST_OPEN_FILES", 0)
+    old, new = (saved(scaling(n), tmp_path / str(n), external=True).parent for n in (1, 2))
+    (live := tmp_path / "live").symlink_to(old)
+    with meanwhile(lambda: swap_link(new, live)):
+        Onnx().check(live, 1)
+
+
+def test_a_session_of_fixed_sizes_keeps_none_of_its_files_open(cache_dir, tmp_path):
+    net = Net()
+    model = net.model(net.Mul(net.input([2, WIDTH]), np.full(WIDTH, 3, np.float32)))
+    session = kernweave.InferenceSession(path := saved(model, tmp_path / "m", external=True))
+    gc.collect()  # The compile leaves reference cycles.
+    held = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    assert not [x for x in held if Path(x).is_relative_to(path.parent)]
+    assert (pickle.loads(pickle.dumps(session)).run(None, ONES)[0] == 3).all()
+    with pytest.raises(KernweaveError, match="must have shape"):
+        session.run(None, {"x0": ONES["x0"][:1]})
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_session_compiles_again_without_the_files(cache_dir, tmp_path, clone):
+    session = kernweave.InferenceSession(path := saved(biased(3), tmp_path / "m", external=True))
+    shutil.rmtree(path.parent)
+    other = clone(session)
+    del session
+    assert len(list(cache_dir.glob("*.copy"))) == 1
+    feeds = ONES | {"x1": ONES["x0"], "c0": np.array(10, np.float32)}
+    assert (other.run(None, feeds)[0] == 16).all()
+
+
+def test_a_session_that_an_earlier_release_pickled_compiles_again(cache_dir, tmp_path):
+    session = kernweave.InferenceSession(saved(biased(3), tmp_path / "m", external=True))
+    del session._replaced, vars(session._source)["_files"]  # That release stored neither.
+    other = pickle.loads(pickle.dumps(session))
+    assert (other.run(None, ONES | {"x1": ONES["x0"][:1]})[0] == 6).all()

@@ -155,3 +155,21 @@ def test_run_options_that_change_a_result_are_refused(tmp_path):
     options.add_active_adapter(adapter)
     with pytest.raises(KernweaveError, match="add_active_adapter"):
         session.run(None, X, options)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("ep.context_enable", "1"),
+        ("session.disable_cpu_ep_fallback", "1"),
+        ("session.collect_node_memory_stats_to_file", "stats.csv"),
+    ],
+)
+def test_entries_about_onnxruntimes_own_work_are_ignored(tmp_path, monkeypatch, key, value):
+    monkeypatch.chdir(tmp_path)
+    options, fives = onnxruntime.SessionOptions(), value_of(FIVES)
+    options.add_session_config_entry(key, value)
+    options.add_initializer("c0", fives)
+    (found,) = kernweave.InferenceSession(affine().SerializeToString(), options).run(None, X)
+    np.testing.assert_array_equal(found, X["x0"] * 5 + 1)
+    assert options.get_session_config_entry(key) == value and not list(tmp_path.iterdir())

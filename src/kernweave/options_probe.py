@@ -24,9 +24,15 @@ from onnx import helper
 from kernweave.errors import InputError, KernweaveError, ModelError, UnsupportedError
 from kernweave.frontends.onnx.reader import Extent, OnnxFile, dtype_of, from_raw
 
-_UNTOUCHED = [0, 0x4B57]  # the shape of a stand-in, which holds nothing
+_STAND_IN_SHAPE = [0, 0x4B57]  # It has no elements, and no real weight is likely to have it.
 # A probe must write no file in the real model's name, and print nothing.
 _QUIET = {"optimized_model_filepath": "", "enable_profiling": False, "log_severity_level": 4}
+# These entries would make a probe fail or write a file. Each is listed with its harmless value.
+_QUIET_ENTRIES = {
+    "ep.context_enable": "0",
+    "session.disable_cpu_ep_fallback": "0",
+    "session.collect_node_memory_stats_to_file": "",
+}
 _changing_options = threading.Lock()
 
 
@@ -44,15 +50,33 @@ def array_of(name: str, value: Any) -> np.ndarray:
     return from_raw(raw, dtype_of(value.element_type()), value.shape())
 
 
+def config_entry(options: Any, key: str) -> str:
+    """An entry of our options or of ONNX Runtime's. It is empty if it has not been set."""
+    try:
+        return str(options.get_session_config_entry(key))
+    except (InputError, RuntimeError):  # The second is ONNX Runtime's.
+        return ""
+
+
 @contextmanager
 def _quietened(options: Any) -> Iterator[None]:
+    """Changes the options for the length of a probe, since they cannot be copied."""
     with _changing_options, warnings.catch_warnings(action="ignore"):
         earlier = {name: getattr(options, name) for name in _QUIET}
+        entries = {
+            key: text
+            for key, harmless in _QUIET_ENTRIES.items()
+            if (text := config_entry(options, key)) not in ("", harmless)
+        }
         try:
             for name, value in _QUIET.items():
                 setattr(options, name, value)
+            for key in entries:
+                options.add_session_config_entry(key, _QUIET_ENTRIES[key])
             yield
         finally:
+            for key, text in entries.items():
+                options.add_session_config_entry(key, text)
             for name, value in earlier.items():
                 setattr(options, name, value)
 
@@ -75,7 +99,7 @@ def _session(model: bytes | Path, options: Any) -> Any:
 
 
 def _stand_in(name: str) -> onnx.TensorProto:
-    return onnx.TensorProto(name=name, data_type=onnx.TensorProto.FLOAT, dims=_UNTOUCHED)
+    return onnx.TensorProto(name=name, data_type=onnx.TensorProto.FLOAT, dims=_STAND_IN_SHAPE)
 
 
 def _outputs(model: bytes | Path, options: Any, names: list[str]) -> dict[str, np.ndarray]:
@@ -83,7 +107,7 @@ def _outputs(model: bytes | Path, options: Any, names: list[str]) -> dict[str, n
     return {
         name: array_of(name, value)
         for name, value in zip(names, values, strict=True)
-        if value.shape() != _UNTOUCHED
+        if value.shape() != _STAND_IN_SHAPE
     }
 
 

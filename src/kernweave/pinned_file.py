@@ -30,16 +30,19 @@ class Descriptor:
     """An open file that is closed with its last reference. Threads and forks may share it."""
 
     def __init__(self, file: io.IOBase | Any) -> None:
-        self.number = -1
+        self.number = -1  # The finaliser runs even if the next line fails.
         self.number = os.dup(file.fileno())
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.number >= 0:
             close(self.number)
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a copy of a descriptor would close it a second time")
+
 
 def _for_each_piece(work: Callable[[int], T], start: int, end: int) -> list[T]:
-    """Hashing is slower than reading, so several pieces go to threads."""
+    """Calls `work` with each piece's offset, on several threads because hashing is slow."""
     starts = range(start - start % PIECE, max(end, 1), PIECE)
     if len(starts) <= 1:
         return list(map(work, starts))
@@ -61,9 +64,9 @@ def digest_of(content: bytes | PinnedFile) -> bytes:
     )
 
 
-def _stamp(descriptor: Descriptor) -> tuple[int, int, int]:
-    """The change time is left out, because renaming or deleting a file also sets it."""
-    status = os.fstat(descriptor.number)
+def _stamp(file: int | Path) -> tuple[int, int, int]:
+    """What tells two versions of a file apart. Its change time would also count a rename."""
+    status = os.stat(file)
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
@@ -74,10 +77,17 @@ class PinnedFile:
         """A file that does not stay open costs no descriptor, but does not outlast a rename."""
         self.path, self.label = path.absolute(), label or str(path)
         descriptor = self._open(path)
-        self._stamp: tuple[int, int, int] | None = _stamp(descriptor)
+        self._real_path = path.resolve()  # A deploy may point a link on the way somewhere else.
+        self._stamp: tuple[int, int, int] | None = _stamp(descriptor.number)  # None in a copy
         self.size = self._stamp[0]
-        self._place = (descriptor, 0) if stays_open else None  # and the offset of the first byte
-        self._states: dict[int, list[Any]] = {}  # of each piece's hash, before and after each block
+        # Reads go to an open file from an offset on, to bytes from a pickle, or else to the path.
+        self._place: tuple[Descriptor, int] | bytes | None = (descriptor, 0) if stays_open else None
+        # For each piece's offset, the states of its hash before and after each of its blocks.
+        self._states: dict[int, list[Any]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the bytes, since the file may be gone or changed when it is opened."""
+        return vars(self) | {"_place": self.read().tobytes(), "_stamp": None, "_states": {}}
 
     def _open(self, path: Path) -> Descriptor:
         with open_input(path, ModelError, self.label) as file:
@@ -86,11 +96,22 @@ class PinnedFile:
     def _changed(self) -> NoReturn:
         raise ModelError(f"{self.label}: it changed while it was being read; try again")
 
-    def _unchecked(self, start: int, count: int) -> bytes:
+    def check_not_replaced(self) -> None:
+        """Fails if the path no longer leads to this version of the file."""
         try:
-            descriptor, offset = self._place or (self._open(self.path), 0)
+            if self._stamp not in (None, _stamp(self.path)):
+                self._changed()
+        except OSError:
+            self._changed()
+
+    def _unchecked(self, start: int, count: int) -> bytes:
+        """Bytes that have not been compared with the hash."""
+        if isinstance(self._place, bytes):
+            return self._place[start : start + count]
+        try:
+            descriptor, offset = self._place or (self._open(self._real_path), 0)
             data = os.pread(descriptor.number, count, offset + start)
-            if len(data) != count or self._stamp not in (None, _stamp(descriptor)):
+            if len(data) != count or self._stamp not in (None, _stamp(descriptor.number)):
                 self._changed()
         except OSError as error:
             raise ModelError(f"{self.label}: {error.strerror}") from None

@@ -18,12 +18,13 @@ from kernweave.compiler import Shapes, compile_file
 from kernweave.errors import InputError, ModelError, SizeError, UnsupportedError, memory_to
 from kernweave.frontends.formats import open_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
-from kernweave.frontends.sources import locate
+from kernweave.frontends.sources import Source, locate
 from kernweave.options_probe import check_run_options
 from kernweave.passes.precision import FULL
 from kernweave.printable import printable
 from kernweave.runtime.model import Model
 from kernweave.session_options import SessionOptions, check_options, data_folder, replaced_weights
+from kernweave.specialising import SpecialisingModel
 
 PROVIDER = "KernweaveCPUExecutionProvider"
 _NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model without one
@@ -109,11 +110,10 @@ class InferenceSession:
         self._options = SessionOptions() if sess_options is None else sess_options
         check_options(self._options)
         self._threads = self._options.intra_op_num_threads or None
-        self._source = replace(locate(path_or_bytes), data_folder=data_folder(self._options))
-        file = OnnxFile(self._source)
+        file = OnnxFile(replace(locate(path_or_bytes), data_folder=data_folder(self._options)))
         self._outline = _outline(file.proto)
-        self._replaced = replaced_weights(self._options, file)
-        file.replace_weights(self._replaced)
+        replaced = replaced_weights(self._options, file)
+        file.replace_weights(replaced)
         graph = self._outline.graph
         self._output_names = [info.name for info in graph.output]
         self._stored = {tensor.name for tensor in graph.initializer}
@@ -124,8 +124,22 @@ class InferenceSession:
         self._broadcasting: dict[tuple[Any, ...], Model | None] = {}
         model = self._compile(file)
         self._models = {frozenset[str](): model}
-        if self._overridable or any(isinstance(n, str) for x in model.inputs for n in x.shape):
-            keep_copy(file.contents())  # A call may need another compile.
+        # These are kept only if a call may need another compile, so that no file stays open.
+        self._source: Source | None = None
+        self._replaced: dict[str, np.ndarray] = {}
+        has_open_sizes = any(isinstance(size, str) for x in model.inputs for size in x.shape)
+        if self._overridable or has_open_sizes or isinstance(model, SpecialisingModel):
+            self._source, self._replaced = file.source, replaced
+            keep_copy(file.source.opened_files())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The files that came in the pickle move to a copy that this machine's processes share."""
+        vars(self).update(state)
+        if "_replaced" not in state:  # An earlier release stored only where the model lay.
+            self._source = Source(state["_source"].label, state["_source"].content)
+            self._replaced = {}
+        if self._source:
+            keep_copy(self._source.opened_files())
 
     def run(
         self,
@@ -146,7 +160,9 @@ class InferenceSession:
         try:
             results = self._models[overridden].run(feeds)
         except SizeError:
-            if overridden or (broadcasting := self._with_ones_fixed(feeds)) is None:
+            if overridden or not self._source:
+                raise
+            if (broadcasting := self._with_ones_fixed(feeds)) is None:
                 raise
             results = broadcasting.run(feeds)
         return [results[name] for name in names]
@@ -170,6 +186,7 @@ class InferenceSession:
     @memory_to("compile the model", UnsupportedError)
     def _compile_again(self, shapes: Shapes = None, fed: Collection[str] = ()) -> Model:
         """`fed` names the initializers that become inputs."""
+        assert self._source
         file = OnnxFile(self._source)
         file.replace_weights(self._replaced)
         file.make_inputs(fed)

@@ -70,25 +70,18 @@ class SessionOptions:
         )
 
 
-def _entry(options: Any, key: str) -> str:
-    """Empty if it is not set."""
-    try:
-        return str(options.get_session_config_entry(key))
-    except (InputError, RuntimeError):  # The second is ONNX Runtime's.
-        return ""
-
-
 def check_options(options: Any) -> None:
     if not isinstance(options, SessionOptions) and not options_probe.is_onnxruntimes(options):
         raise InputError(f"sess_options must be a SessionOptions, not {type(options).__name__}")
     for key, supported in _FIXED_ENTRIES.items():
-        if (value := _entry(options, key)) not in ("", supported):
+        if (value := options_probe.config_entry(options, key)) not in ("", supported):
             raise UnsupportedError(f"Kernweave does not support the session option {key}={value}")
 
 
 def data_folder(options: Any) -> Path | None:
     """Where the options say that the model's external data lies."""
-    return Path(folder) if (folder := _entry(options, _DATA_FOLDER)) else None
+    folder = options_probe.config_entry(options, _DATA_FOLDER)
+    return Path(folder) if folder else None
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:

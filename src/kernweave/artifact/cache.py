@@ -60,6 +60,7 @@ def _was_upgraded() -> bool:
 
 @cache
 def _compiler_digest() -> bytes | None:
+    """Identifies the code that this process runs; None if that is no longer on disk."""
     try:
         sources = [digest_of(Path(path).read_bytes()) for path in sorted(_IMPORTED_SOURCES)]
     except OSError:

@@ -48,7 +48,7 @@ class _Copy:
         self._label, self._chunks = label, chunks
         self._key = hashlib.sha256(f"a copy for user {os.geteuid()}".encode() + hint).hexdigest()
 
-    def _is_in(self, file: BinaryIO) -> bool:
+    def _matches(self, file: BinaryIO) -> bool:
         if os.fstat(file.fileno()).st_uid not in (os.geteuid(), 0):  # Its owner could change it.
             return False
         return all(file.read(len(x)) == x for x in self._chunks()) and not file.read(1)
@@ -60,7 +60,7 @@ class _Copy:
 
     def _found(self, path: Path, use: Callable[[BinaryIO, bool], T]) -> T | None:
         with suppress(OSError), path.open("rb") as file:
-            if self._is_in(file):
+            if self._matches(file):
                 mark_used(path)
                 return use(file, False)
         return None
@@ -99,7 +99,7 @@ class _Copy:
 
 
 def _spare_folder() -> Path:
-    """A server often has no home that it can write to."""
+    """Where copies go if the cache cannot be written, as on a server without a home folder."""
     return Path(tempfile.gettempdir(), f"kernweave-{os.geteuid()}")
 
 

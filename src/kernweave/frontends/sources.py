@@ -17,9 +17,8 @@ from kernweave.limits import LARGEST_TEXT_BYTES
 from kernweave.pinned_file import PinnedFile
 
 RANDOM_WEIGHTS = "random"
-_MOST_OPEN_FILES = (
-    64  # A model may have a file for each tensor, and a process only 256 descriptors.
-)
+# A model may have a file for each tensor, and a process may be allowed only 256 descriptors.
+_MOST_OPEN_FILES = 64
 
 Content = bytes | PinnedFile
 
@@ -39,7 +38,7 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class Source:
-    """It opens each of its files only once, so every reader sees the same version of it."""
+    """A model's file and its companions. Each is opened once, so readers see one version of it."""
 
     label: str  # how errors name it
     content: bytes | Path
@@ -47,7 +46,8 @@ class Source:
     options: ModelOptions = ModelOptions()
     exported: Any = None  # a PyTorch program in memory, which has no content
     data_folder: Path | None = None  # where its companions lie, if not beside it
-    _files: dict[str | None, PinnedFile] = field(default_factory=dict)  # by location; None: its own
+    # The files that have been opened: the model's own under None, and companions by location.
+    _files: dict[str | None, PinnedFile] = field(default_factory=dict)
 
     def completed(self, weights: Any, parameters: Any, precision: str | None) -> Source:
         if parameters is not None and not isinstance(parameters, Mapping):
@@ -101,8 +101,21 @@ class Source:
             if not os.path.exists(path := self._companion_path(location)):
                 raise NotBeside(f"the file {str(path)!r} is missing")
             stays_open = len(self._files) < _MOST_OPEN_FILES
-            self._files.setdefault(location, PinnedFile(path, stays_open=stays_open))
+            file = PinnedFile(path, stays_open=stays_open)
+            self.check_not_replaced()
+            self._files.setdefault(location, file)
         return self._files[location]
+
+    def check_not_replaced(self) -> None:
+        """Called after a file beside the model's own has been opened.
+
+        If a deploy has replaced the model meanwhile, the two may belong to different versions.
+        """
+        if not self.hub and isinstance(own := self.pinned, PinnedFile):  # A commit never changes.
+            own.check_not_replaced()
+
+    def opened_files(self) -> list[PinnedFile]:
+        return list(self._files.values())
 
     def _companion_path(self, location: str) -> Path:
         if self.data_folder:

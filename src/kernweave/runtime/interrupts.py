@@ -13,9 +13,10 @@ from contextlib import contextmanager, suppress
 from kernweave.artifact.abi import STOP
 from kernweave.runtime.watcher import watch
 
-_SHORT_SECONDS = 0.25  # beside which a call's move to another thread costs nothing
-_OVERRUN_SECONDS = 0.5
-_CALLS_AFTER_OVERRUN = 1000  # whose moves cost about as much as one call that starts again
+_SHORT_SECONDS = 0.25  # After a call that is quicker than this, the next stays on the main thread.
+_OVERRUN_SECONDS = 0.5  # A call that keeps the main thread for so long is stopped.
+# So many calls then go to another thread. Moving them all costs about as much as one restart.
+_CALLS_AFTER_OVERRUN = 1000
 
 
 def _gets_signals() -> bool:
@@ -107,7 +108,7 @@ class Pace:
         self._calls_to_move = 1
 
     def run(self, run: Callable[[], int], check: ctypes.c_int64, may_repeat: bool) -> int:
-        """Returns what `run` does. `check` is that word of the call's frame."""
+        """Returns what `run` returns. Writing STOP to `check`, a word of its frame, ends it."""
         if not _gets_signals():
             return run()
         if not self._calls_to_move and may_repeat:

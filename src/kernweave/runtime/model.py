@@ -31,8 +31,8 @@ from kernweave.symbolic import Dim, evaluate, from_json
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _REMEMBERED_SHAPES = 256
-# In bytes and operations. One thread does so many in about a millisecond, and even the slowest
-# kernels, which miss the caches at each element, in a fraction of a second.
+# A call's bytes and operations, added up. One thread does so many in about a millisecond, and even
+# the slowest kernels, which miss the caches at each element, do in a fraction of a second.
 _SURELY_SHORT = 3e7
 _UNBOUNDED_STEPS = {"suppress"}  # whose work depends on the values, and can be quadratic
 _from_buffer: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
@@ -183,7 +183,7 @@ class Model:
         pace = None if is_short else Pace()
         if len(self._paces) >= _REMEMBERED_SHAPES:
             self._paces.clear()
-        if largest < LARGEST_STEP >> 12:
+        if largest < LARGEST_STEP >> 12:  # Near the limit, every new size has to be checked.
             self._paces[magnitudes] = pace
         return pace
 
@@ -291,7 +291,8 @@ class Model:
             failed_step = self._run(slot.address)
         else:
             failed_step = pace.run(partial(self._run, slot.address), slot.check, not trace)
-            if slot.arena.memory is None and needed >= slot.arena.least:  # it ran for so long
+            # The arena of a call that took seconds has expired meanwhile, but it was not idle.
+            if slot.arena.memory is None and needed >= slot.arena.least:
                 slot.arena = Kept(workspace, needed)
         if needed >= slot.arena.least:
             slot.arena.is_needed = True

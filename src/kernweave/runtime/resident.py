@@ -31,6 +31,6 @@ class ResidentCall:
         for place, array in zip(self._places, arrays, strict=True):
             addresses[place] = array.ctypes.data
         sizing = self._model._sizing(self._rest.bind(arrays, self._sizes))
-        # Rows that a stopped call wrote lie past the caches' ends, so it does no harm.
+        # Rows that a stopped call wrote lie past the caches' ends, so it may end or start again.
         pace = self._model._pace(sizing.symbols)
         return self._model._execute(addresses, sizing._replace(pace=pace), 0)

@@ -74,7 +74,9 @@ class DecoderModel:
                 f"{self.label}: neither {' nor '.join(_WEIGHTS)} lies beside it, "
                 "and weights are read in no other format"
             )
-        return Checkpoint(found[0])
+        checkpoint = Checkpoint(found[0])
+        self._source.check_not_replaced()
+        return checkpoint
 
     def contents(self) -> list[Content]:
         """Snapshots name their model by a digest of this, so its form has to stay."""
