@@ -183,6 +183,7 @@ def test_editing_a_hopeless_path(tmp_path, name, reason):
 
 WRITER = """
 import sys, time
+sys.path.append("..")
 from table_files import measured
 from kernweave.tables.keys import Keys
 from kernweave.tables.table import editing
