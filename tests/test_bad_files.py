@@ -316,6 +316,7 @@ def test_a_snapshot_with_an_empty_array_of_impossible_shape_is_refused(read):
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "steps"),
         ("{{ 9 ** (9 ** 99) }}", "bits"),
         ("{{ 'a' * 10 ** 12 }}", "repeats"),
+        ("{% for a in range(200) %}{{ 'a' * 999 }}{% endfor %}", "writes"),
     ],
 )
 def test_a_chat_template_cannot_run_for_ever(read, monkeypatch, text, message):
@@ -323,6 +324,19 @@ def test_a_chat_template_cannot_run_for_ever(read, monkeypatch, text, message):
     files = language_models.tokenizers_and_templates()[1]
     with pytest.raises(ModelError, match=f"chat_template.jinja: .*{message}"):
         read("tokenizer", files | {"chat_template.jinja": text.encode()})
+
+
+def test_a_long_conversation_is_within_a_template_s_limit():
+    messages = [{"role": "user", "content": "word " * 20_000}] * 10
+    text = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    assert template.render(text, {"messages": messages}) == "word " * 200_000
+
+
+def test_broken_json_that_the_tokenizers_library_accepts(read):
+    files = language_models.tokenizers_and_templates()[1]
+    broken = files["tokenizer.json"].replace(b"{", b'{"stray", ', 1)
+    with pytest.raises(ModelError, match="tokenizer.json: not valid JSON"):
+        read("tokenizer", files | {"tokenizer.json": broken})
 
 
 def test_a_panic_of_the_tokenizer_is_the_file_s_fault(read):

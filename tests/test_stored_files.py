@@ -78,6 +78,16 @@ def test_a_right_checksum_over_a_malformed_manifest(tmp_path, change):
         kernweave.load(tmp_path / "m.kw")
 
 
+def test_a_target_without_a_name_is_refused_when_it_is_loaded(tmp_path):
+    artifact = open_artifact(STORED / "plain-1.kw")
+    for build in artifact.manifest.get("builds", [artifact.manifest]):
+        del build["target"]["name"]
+    with (tmp_path / "m.kw").open("wb") as file:
+        write_artifact(file, artifact.manifest, artifact.objects, [])
+    with pytest.raises(ArtifactError, match=r"m\.kw: its manifest is malformed.*name"):
+        kernweave.load(tmp_path / "m.kw")
+
+
 def writer_of(name):
     if name.endswith(".kw"):
         return kernweave.load(STORED / "segments-1.kw").save

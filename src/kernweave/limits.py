@@ -30,6 +30,7 @@ LARGEST_ONNX_BYTES = (1 << 31) - 1  # protobuf's own limit; larger weights are e
 LARGEST_TEXT_BYTES = 1 << 28
 LARGEST_MACHINE_BYTES = 1 << 14  # TOML's parser takes quadratic time over a long dotted key
 MOST_TEMPLATE_STEPS = 1 << 22
+MOST_TEMPLATE_TEXT = 1 << 17  # characters that it writes, besides GROWTH times those it is given
 
 LARGEST_CONFIG_SIZE = 1 << 24
 MOST_LAYERS = 1 << 10

@@ -14,7 +14,7 @@ from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kernweave.errors import InputError
-from kernweave.limits import MOST_TEMPLATE_STEPS, check_limit
+from kernweave.limits import GROWTH, MOST_TEMPLATE_STEPS, MOST_TEMPLATE_TEXT, check_limit
 
 
 class _GenerationTag(Extension):
@@ -75,5 +75,11 @@ def _counting_steps() -> Iterator[None]:
 
 def render(text: str, variables: Mapping[str, Any]) -> str:
     template = _environment().from_string(text)
+    limit = MOST_TEMPLATE_TEXT + GROWTH * len(repr(variables))
+    pieces, length = [], 0
     with _counting_steps():
-        return template.render(variables)
+        for piece in template.generate(variables):
+            length += len(piece)
+            check_limit(length, limit, "it writes {} characters")
+            pieces.append(piece)
+    return "".join(pieces)

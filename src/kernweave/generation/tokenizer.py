@@ -95,9 +95,13 @@ def _numbered_tokens(files: TextFiles, settings: Field, special: set[str]) -> li
         for text, given in files.json("added_tokens.json").members().items():
             flags = {"special": text in special, "normalized": text not in special}
             numbered[given.integer(0)] = AddedToken(text, **flags)
-        # The library has checked this file, but it does not keep the numbers that were written.
-        name = "tokenizer.json"
-        whole = Field(json.loads(files.text(name)), files.label(name), ModelError)
+        # The library does not keep the numbers that were written. It has checked the file, though
+        # not around keys that it does not know, and `files.json` would check a large one slowly.
+        label = files.label("tokenizer.json")
+        try:
+            whole = Field(json.loads(files.text("tokenizer.json")), label, ModelError)
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{label}: not valid JSON: {error}") from None
         for given in whole.get("added_tokens", []).elements():
             numbered[given["id"].integer(0)] = _token(given)
     return [numbered[number] for number in sorted(numbered)]

@@ -79,6 +79,7 @@ class Model:
             thread_count(threads),
             threads,
         )
+        self._target = str(artifact.manifest["target"]["name"])
         self._signature = signature = Signature.from_json(artifact.manifest["signature"])
         self._expected = [(port.name, port.dtype) for port in signature.inputs]
         self._sizings: dict[Any, Sizing] = {}
@@ -124,7 +125,7 @@ class Model:
 
     @property
     def target(self) -> str:
-        return str(self._artifact.manifest["target"]["name"])
+        return self._target
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(x.name for x in side) for side in (self.inputs, self.outputs))
