@@ -88,7 +88,7 @@ def _explain(graph, feed, oracle):
             operands = [known.get(name) for name in node.input]
             shapes = [getattr(x, "shape", None) for x in operands]
             where = f"{onnx.helper.printable_node(node)} on {shapes}, opset {graph.net.opset}"
-            return fault_at(oracle, node, operands, graph.net.opset), where
+            return fault_at(oracle, node, operands, ours[node.output[0]], graph.net.opset), where
     return None, "no single node"
 
 

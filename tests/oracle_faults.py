@@ -48,13 +48,22 @@ def _of_onnxruntime(op, given, operands, opset):
     return None
 
 
-def fault_at(oracle, node, operands, opset):
-    """The known fault of this oracle that the node meets, if any."""
+def _is_sigmoid_tail(node, result):
+    """Whether the node is a float32 Sigmoid, or has one in its body, and gives only tiny values."""
+    nodes = [node, *(inner for x in node.attribute for inner in x.g.node)]
+    is_tiny = result.dtype == np.float32 and np.abs(result).max(initial=0) < 1e-3
+    return is_tiny and any(x.op_type == "Sigmoid" for x in nodes)
+
+
+def fault_at(oracle, node, operands, result, opset):
+    """The known fault of this oracle that the node meets, if any. `result` is our first output."""
     op, given = node.op_type, {x.name: get_attribute_value(x) for x in node.attribute}
     if (op == "Conv" or op.endswith("Pool")) and _pads_below_zero(given, operands[0]):
         return f"{oracle} crops where SAME padding would be negative"
     if op == "HardSwish" and operands[0].dtype == np.float64:
         return f"{oracle} rounds the 1/6 of a float64 HardSwish to float32"
+    if oracle == "onnxruntime" and _is_sigmoid_tail(node, result):
+        return "onnxruntime rounds a tiny Sigmoid to a multiple of 2**-24"
     find = {"reference": _of_reference, "onnxruntime": _of_onnxruntime}[oracle]
     fault = find(op, given, operands, opset)
     return fault and f"{oracle} {fault}"
