@@ -63,7 +63,7 @@ def fault_at(oracle, node, operands, result, opset):
     if op == "HardSwish" and operands[0].dtype == np.float64:
         return f"{oracle} rounds the 1/6 of a float64 HardSwish to float32"
     if oracle == "onnxruntime" and _is_sigmoid_tail(node, result):
-        return "onnxruntime rounds a tiny Sigmoid to a multiple of 2**-24"
+        return "onnxruntime keeps few digits of a tiny Sigmoid"
     find = {"reference": _of_reference, "onnxruntime": _of_onnxruntime}[oracle]
     fault = find(op, given, operands, opset)
     return fault and f"{oracle} {fault}"
