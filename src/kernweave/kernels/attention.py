@@ -19,7 +19,7 @@ from kernweave.kernels.denormals import flush_denormals
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries, Carry
 from kernweave.kernels.loop import F32, F64, Operand, Value
-from kernweave.kernels.math import exp2_of_negative, fma
+from kernweave.kernels.math import exp2_of_negative, fma, softmax_shift
 from kernweave.kernels.schedule import attention_schedule, task_count
 from kernweave.kernels.tile import TileCall, even_sizes, even_start, run_tiles
 from kernweave.kernels.transposing import transposed
@@ -181,8 +181,7 @@ class _Generator:
         with ix.vector(number, self.queries) as query:
             self._each_key(count, mask)
         peak = reduce(f.max, [chain.get() for chain in peaks])
-        # While every score so far is -inf, subtracting their peak would give NaN.
-        shift = f.select(peak.eq(-math.inf), 0.0, peak)
+        shift = softmax_shift(peak)
 
         def weigh(key: Value, chain: int) -> None:
             place = self._at(self.scores, key, column)
@@ -207,7 +206,7 @@ class _Generator:
         with f.loop(0, vectors) as column:
             peak = f.load(self._at(self.peaks, 0, column), vector)
             old_peak_at, own = self._at(old_peaks, 0, column), carried.at(column * lanes, F64)
-            shift = f.select(peak.eq(-math.inf), 0.0, peak)
+            shift = softmax_shift(peak)
             fade = self._power(f.load(old_peak_at, vector) - shift)
             f.store(old_peak_at, peak)
             carry.move(self._at(self.totals, 0, column), own, lanes, fade)

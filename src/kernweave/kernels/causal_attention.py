@@ -16,7 +16,7 @@ from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.key_scores import CachedRows, KeyScores, Rows
 from kernweave.kernels.long_sums import Carries, Carry
 from kernweave.kernels.loop import F32, F64, I32, I64, Value
-from kernweave.kernels.math import exp2_of_negative, fma
+from kernweave.kernels.math import exp2_of_negative, fma, softmax_shift
 from kernweave.kernels.schedule import cached_schedule, key_parts, register_tiles, task_count
 from kernweave.kernels.tile import TileCall, even_sizes, run_tiles
 from kernweave.passes.groups import Group
@@ -147,8 +147,7 @@ class _Generator:
             f.store(place, score)
             peaks.set(f.max(peaks.get(), score))  # a NaN shows in the total instead
         peak = f.value(f.across(peaks.get(), f.max), vector)
-        # While every score so far is -inf, subtracting their peak would give NaN.
-        shift = f.select(peak.eq(-math.inf), 0.0, peak)
+        shift = softmax_shift(peak)
         fade = exp2_of_negative(old_peak - shift, self.e.target)
         total = f.variable(f.load(self.totals.at(row * lanes), vector) * fade)
         with f.loop(0, count, lanes) as key:
@@ -193,7 +192,7 @@ class _Generator:
         carried = self.e.scratch(most_rows * self.pitch * 8)
         with f.loop(0, rows) as row:
             peak, old_peak_at = f.load(self._peak_at(row), self.vector), old_peaks.at(row * lanes)
-            shift = f.select(peak.eq(-math.inf), 0.0, peak)
+            shift = softmax_shift(peak)
             fade = exp2_of_negative(f.load(old_peak_at, self.vector) - shift, self.e.target)
             f.store(old_peak_at, peak)
             own = carried.at(row * self.pitch, F64)

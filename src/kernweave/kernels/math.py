@@ -67,6 +67,14 @@ def exp2_of_negative(x: Value, target: Target) -> Value:
     return mantissa * (rounded.bits_as(I32) << 23).bits_as(F32)
 
 
+def softmax_shift(peak: Value) -> Value:
+    """What a running softmax subtracts from its scores: their peak, unless that is still -inf.
+
+    Subtracting -inf from itself would give NaN.
+    """
+    return peak.function.select(peak.eq(-math.inf), 0.0, peak)
+
+
 def erf(x: Value) -> Value:
     """As 1 - erfc, since GELU's negative tail is made of the last few bits before -1."""
     f = x.function

@@ -30,6 +30,7 @@ from kernweave.kernels.gpu.staging import (
 from kernweave.kernels.gpu.sums import SIDE, Sums, private_array
 from kernweave.kernels.long_sums import Carries, Carry
 from kernweave.kernels.loop import F32, F64, Value
+from kernweave.kernels.math import softmax_shift
 from kernweave.passes.groups import Group
 from kernweave.symbolic import Dim, Shape, ceil_div, estimate, minimum, product
 
@@ -123,7 +124,7 @@ class _Generator:
             shape = (carries.copies(steps), tiles, sum(map(len, rows)))
             carried, places = private_array(e, FLOAT64, tile, shape), itertools.count(0, e.threads)
             for peak, old_peak, row in zip(peaks, carried_peaks, rows, strict=True):
-                fade = power(old_peak.get() - f.select(peak.get().eq(-math.inf), 0, peak.get()))
+                fade = power(old_peak.get() - softmax_shift(peak.get()))
                 old_peak.set(peak.get())
                 for cell in row:
                     f.barrier()  # or the assembler takes registers to load all the totals at once
@@ -138,7 +139,7 @@ class _Generator:
                 scores = [self._score(cell.get(), head, top + row, key) for cell, key in pairs]
                 peak = reduce(f.max, scores, peaks[number].get())  # never NaN
                 peak = reduce(lambda x, n: f.max(x, f.butterfly(x, n)), _QUAD, peak)
-                base = f.select(peak.eq(-math.inf), 0, peak)
+                base = softmax_shift(peak)
                 shrink, weights = (
                     power(peaks[number].get() - base),
                     [power(x - base) for x in scores],
