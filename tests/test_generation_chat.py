@@ -1,6 +1,8 @@
 """Only a chat template writes control tokens. The text of messages stays text."""
 
 import dataclasses
+from datetime import datetime
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +12,7 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from kernweave import KernweaveError
+from kernweave.generation import template as templates
 
 END = "<|im_end|>"
 SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", END, "<|user|>", "<|critic|>", "[INST]"]
@@ -205,3 +208,11 @@ def test_no_text_changes_the_structure_and_harmless_text_changes_nothing(tmp_pat
         assert form != "byte_level" or theirs.decode(got) == theirs.decode(want)
 
     check()
+
+
+def test_a_template_gets_the_date_of_each_rendering():
+    text = "{% macro year() %}{{ strftime_now('%Y') }}{% endmacro %}{{ year() }}"
+    for year in (2001, 2002):
+        with mock.patch.object(templates, "datetime") as clock:
+            clock.now.return_value = datetime(year, 1, 1)
+            assert templates.render(text, {}) == str(year)

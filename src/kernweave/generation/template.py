@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
@@ -50,9 +51,15 @@ def _environment() -> jinja2.Environment:
     extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
     box = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     box.filters["tojson"] = lambda value, **how: json.dumps(value, **{"ensure_ascii": False} | how)
-    box.globals.update(raise_exception=_reject, strftime_now=datetime.now().strftime)
+    box.globals.update(raise_exception=_reject)
     box.globals.update(tools=None, documents=None)  # `is none` is false of an undefined name
     return box
+
+
+@lru_cache(16)
+def _compiled(text: str) -> jinja2.Template:
+    """One chat is rendered several times, and compiling takes far longer than rendering."""
+    return _environment().from_string(text)
 
 
 @contextmanager
@@ -74,11 +81,11 @@ def _counting_steps() -> Iterator[None]:
 
 
 def render(text: str, variables: Mapping[str, Any]) -> str:
-    template = _environment().from_string(text)
+    template = _compiled(text)
     limit = MOST_TEMPLATE_TEXT + GROWTH * len(repr(variables))
     pieces, length = [], 0
     with _counting_steps():
-        for piece in template.generate(variables):
+        for piece in template.generate(variables, strftime_now=datetime.now().strftime):
             length += len(piece)
             check_limit(length, limit, "it writes {} characters")
             pieces.append(piece)

@@ -30,6 +30,7 @@ class TextFiles:
         self.folder = folder
         self._contents: dict[str, bytes] = {}
         self._failures: dict[str, str] = {}
+        self._parsed: dict[str, Field] = {}
         for name in _NAMES:
             if os.path.lexists(folder / name):
                 try:
@@ -56,6 +57,7 @@ class TextFiles:
 
     def json(self, name: str) -> Field:
         """A file that is absent counts as an empty object."""
-        return parse_json(
-            self._bytes(name) if name in self else b"{}", self.label(name), ModelError
-        )
+        if name not in self._parsed:
+            content = self._bytes(name) if name in self else b"{}"
+            self._parsed[name] = parse_json(content, self.label(name), ModelError)
+        return self._parsed[name]
