@@ -16,6 +16,10 @@ class KernweaveError(Exception):
     def __str__(self) -> str:
         return printable(super().__str__())
 
+    def is_within(self, place: str) -> bool:
+        """Whether the message already starts with this place."""
+        return str(self).startswith(printable(f"{place}: "))
+
     def within(self, place: str) -> Self:
         """Puts the place before the message, which keeps its lines."""
         self.args = (f"{place}: " + str(self),)
@@ -48,6 +52,11 @@ class ArtifactError(KernweaveError):
 
 class TableError(KernweaveError):
     """A tuning table cannot be read or written, or breaks the rules of its format."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's message, to be quoted within one of Kernweave's."""
+    return " ".join(str(error).split())
 
 
 def _is_lack_of_memory(fault: Exception) -> bool:

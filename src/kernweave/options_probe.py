@@ -21,7 +21,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from kernweave.errors import InputError, KernweaveError, ModelError, UnsupportedError
+from kernweave.errors import InputError, KernweaveError, ModelError, UnsupportedError, one_line
 from kernweave.frontends.onnx.reader import Extent, OnnxFile, dtype_of, from_raw
 
 _STAND_IN_SHAPE = [0, 0x4B57]  # It has no elements, and no real weight is likely to have it.
@@ -164,7 +164,7 @@ def replaced_weights(options: Any, file: OnnxFile) -> dict[str, np.ndarray]:
     except KernweaveError:
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())
+        reason = one_line(error)
         raise UnsupportedError(
             f"{file.source.label}: cannot take the initializers of these SessionOptions: {reason}"
         ) from None
@@ -189,5 +189,5 @@ def check_run_options(options: Any) -> None:
         except Exception as error:
             raise UnsupportedError(
                 "Kernweave does not support RunOptions.add_active_adapter; "
-                f"feed the adapter's tensors as inputs ({' '.join(str(error).split())})"
+                f"feed the adapter's tensors as inputs ({one_line(error)})"
             ) from None

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kernweave.errors import ModelError
+from kernweave.errors import ModelError, one_line
 
 if TYPE_CHECKING:
     from huggingface_hub import HfUri
@@ -23,7 +23,7 @@ def parse_address(address: str) -> HfUri:
     try:
         uri = parse_hf_uri(address)
     except ValueError as error:
-        reason = " ".join(str(error).split())
+        reason = one_line(error)
         raise ModelError(f"{address}: a hub address is hf://owner/repo/file. {reason}") from None
     if uri.is_bucket:
         raise ModelError(f"{address}: models are read from repositories, not from buckets")
@@ -36,7 +36,7 @@ def _reason(error: BaseException) -> str:
 
     if not isinstance(error, HfHubHTTPError) and isinstance(error.__cause__, HfHubHTTPError):
         error = error.__cause__
-    return " ".join(str(error).split())
+    return one_line(error)
 
 
 @contextmanager

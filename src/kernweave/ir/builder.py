@@ -352,5 +352,6 @@ def rewrite(graph: Graph, rule: Callable[[Builder, Node, dict[Node, Node]], Node
             assert (new[node].dtype, new[node].shape) == (node.dtype, node.shape), node
     rebuilt = builder.graph({name: new[node] for name, node in graph.outputs.items()})
     updates = {name: new[node] for name, node in graph.updates.items()}
-    rebuilt = replace(rebuilt, updates=updates, updates_alone=graph.updates_alone)
-    return replace(rebuilt, placeholders=graph.placeholders)
+    return replace(
+        rebuilt, updates=updates, updates_alone=graph.updates_alone, placeholders=graph.placeholders
+    )

@@ -15,7 +15,6 @@ from kernweave.frontends.akg.site import Converter, Site, dtype_of, same_but_for
 from kernweave.frontends.imported import Imported, check_fixed_shapes, refusal
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
-from kernweave.printable import printable
 
 CONVERTERS: dict[str, Converter] = {
     **arithmetic.CONVERTERS,
@@ -85,7 +84,7 @@ class _Importer:
             )
             return
         except ModelError as error:
-            if str(error).startswith(printable(f"{op.place.label}: ")):
+            if error.is_within(op.place.label):
                 raise  # it names a closer place
             op.place.fail(f"{op.name}: {error}")
         self.values[result.name] = b.reshape(node, result.shape)

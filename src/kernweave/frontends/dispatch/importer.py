@@ -19,7 +19,6 @@ from kernweave.frontends.imported import Imported, check_fixed_shapes, refusal
 from kernweave.ir import bfp16
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
-from kernweave.printable import printable
 
 
 class _Importer:
@@ -56,7 +55,7 @@ class _Importer:
                 refused[f"{op.type} with {error}"].append(op.name)
                 self.values[out.name] = b.emit("input", name="", dtype=FLOAT32, shape=out.shape)
             except ModelError as error:
-                if str(error).startswith(printable(f"{op.place.label}: ")):
+                if error.is_within(op.place.label):
                     raise  # it names a closer place
                 op.place.fail(f"{op.label}: {error}")
             results.append((op.label, out.name, self.values[out.name]))

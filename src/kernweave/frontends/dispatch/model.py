@@ -29,7 +29,7 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.narrow import UINT8
 from kernweave.ir.quantised import dequantise, in_blocks
-from kernweave.printable import lines, printable
+from kernweave.printable import lines
 
 
 class DispatchModel:
@@ -69,8 +69,8 @@ class DispatchModel:
         try:
             yield
         except (ModelError, UnsupportedError) as error:
-            is_labelled = str(error).startswith(printable(f"{self.source.label}: "))
-            raise (error if is_labelled else error.within(self.source.label)) from None
+            label = self.source.label
+            raise (error if error.is_within(label) else error.within(label)) from None
 
     def _check_support(self) -> None:
         refused: dict[str, list[str]] = defaultdict(list)
