@@ -1,0 +1,102 @@
+"""The fixed set of models, and the `kernweave` command lines that compile them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from benchmarks import networks
+from fuzz.mutators import Files
+from fuzz.seeds import dispatch_graphs, kernels, language_models, onnx_models
+from kernweave.target import GPUS, TARGETS
+
+# A command line for each name. The command writes its result to `out` or to standard output.
+Jobs = dict[str, list[str]]
+
+_ALL_TARGETS = [*TARGETS, *GPUS]
+_MAIN_TARGETS = ["x86-64-v4+vnni", "x86-64-v3", "aarch64+dotprod", "cuda:sm_80"]
+_PRECISIONS = ["f16", "bf16", "fp8", "bfp16", "int8", "int4"]
+
+# Sizes at which the generators block, split or prefetch, which the small models never reach.
+_LARGE = [
+    """deep (float[n, 8200] x, float[8200, 70] w) => (float[] y) { y = MatMul(x, w) }""",
+    """wide (float[300, 520] x, float[520, 1100] w) => (float[] y) { y = MatMul(x, w) }""",
+    """both_computed (float[b, n, 96] x) => (float[] y, float[] z) {
+        t = Transpose<perm = [0, 2, 1]>(x) e = Exp(t) y = MatMul(x, e) z = MatMul(t, x) }""",
+    """windows (float[n, 32, h, 28] x, float[32, 1, 3, 3] d, float[48, 8, 3, 3] g)
+        => (float[] y) {
+        a = Conv<pads = [1, 1, 1, 1], group = 32>(x, d) b = Conv<group = 4, strides = [2, 2]>(a, g)
+        y = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(b) }""",
+    """sums (float[4, 1000000] x) => (float[] rows, float[] columns, float[] y)
+        <int64[1] first = {0}, int64[1] last = {1}> {
+        rows = ReduceSum(x, last) columns = ReduceMax(x, first) t = Transpose(x) y = Tanh(t) }""",
+    """order (float[n, 50000] x) => (float[] best, int64[] places, float[] totals)
+        <int64[1] k = {40}, int64 axis = {1}> {
+        best, places = TopK(x, k) totals = CumSum(x, axis) }""",
+]
+
+
+def _file_of(model: onnx.ModelProto) -> Files:
+    return {"model.onnx": model.SerializeToString()}
+
+
+def _large_models() -> Iterator[Files]:
+    rng = np.random.default_rng(0)
+    for model in map(onnx_models.parsed, _LARGE):
+        for info in model.graph.input[1:]:
+            shape = [axis.dim_value for axis in info.type.tensor_type.shape.dim]
+            weights = rng.standard_normal(shape, np.float32)
+            model.graph.initializer.append(onnx.numpy_helper.from_array(weights, info.name))
+        yield _file_of(model)
+
+
+def _write(folder: Path, family: str, models: Sequence[Files]) -> dict[str, str]:
+    """Writes each model to a folder of its own, and returns the path of its first file."""
+    paths = {}
+    for number, files in enumerate(models):
+        (home := folder / f"{family}-{number}").mkdir(parents=True)
+        for name, content in files.items():
+            (home / name).write_bytes(content)
+        paths[home.name] = str(home / next(iter(files)))
+    return paths
+
+
+def _compiles(models: Mapping[str, str], targets: Sequence[str], precision: str = "") -> Jobs:
+    narrow = ["--precision", precision] if precision else []
+    return {
+        "/".join(filter(None, [target, precision, name])): [
+            *("compile", path, "--target", target, "-o", "out", *narrow)
+        ]
+        for target in targets
+        for name, path in models.items()
+    }
+
+
+def write_models(folder: Path) -> Jobs:
+    """Writes the models, so that both commits compile the very same files."""
+    from fuzz.seeds import torch_programs  # imports PyTorch
+
+    layered = [networks.small_encoder(1, 128, 2), networks.residual_blocks(1, 64)]
+    fixed = [networks.siglip_layers(1, 64, 64, 2, 128), networks.lstm(6, 16, 48)]
+    layers = _write(folder, "layers", list(map(_file_of, layered + fixed)))
+    layers |= _write(folder, "decoder", language_models.decoders_and_weights()[::2])
+    large = _write(folder, "large", list(_large_models()))
+    formats = _write(folder, "onnx", onnx_models.own_models())
+    formats |= _write(folder, "akg", kernels.descriptions())
+    formats |= _write(folder, "dynamic-dispatch", dispatch_graphs.graphs())
+    formats |= _write(folder, "torch", torch_programs.programs())
+    operators = _write(folder, "operator", onnx_models.node_tests())
+
+    jobs = _compiles(layers | large, _ALL_TARGETS) | _compiles(formats, _MAIN_TARGETS)
+    jobs |= _compiles(operators, ["x86-64-v3"])
+    jobs |= _compiles(dict(list(operators.items())[::5]), ["cuda:sm_80"])
+    for precision in _PRECISIONS:
+        jobs |= _compiles(layers, _MAIN_TARGETS, precision)
+    for target in ("x86-64-v3,x86-64-v4", "aarch64"):
+        jobs[f"c/{target}"] = ["export", layers["layers-0"], "--format", "c", "-o", "out"]
+        jobs[f"c/{target}"] += ["--target", target]
+    jobs["ipu21/layers-2"] = ["plan", layers["layers-2"], "--target", "ipu21", "--json"]
+    return jobs
