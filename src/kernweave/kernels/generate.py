@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from kernweave.ir.graph import Node
-from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops import slides
 from kernweave.kernels.attention import generate_attention
 from kernweave.kernels.block_scores import generate_block_scores
 from kernweave.kernels.causal_attention import generate_causal_attention
 from kernweave.kernels.delta_scan import generate_delta_scan
+from kernweave.kernels.description import describe_group, digest_of
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.generate import generate_for_gpu
 from kernweave.kernels.knobs import Knob, Knobs, Schedule
@@ -78,36 +77,14 @@ def _generate(group: Group, context: Context) -> list[Kernel]:
     )
 
 
-def describe_group(group: Group, context: Context | None = None) -> tuple[Hashable, list[Node]]:
-    """All that a group's code depends on, and its nodes as the description numbers them."""
-    nodes, strides = list(group.stored), context.strides if context else {}
-    numbers = {node: number for number, node in enumerate(nodes)}
-    entries: list[Hashable] = [group.domain, group.axes, len(nodes)]
-    for node in nodes:  # grows as operands are found
-        entries.append((node.dtype.name, node.shape, node.static, strides.get(node)))
-        entries.append(context is not None and node in context.overwriting)
-        if node.static and node.size == 1:
-            entries.append(static_value(node).tobytes())
-        elif node.op == "widen":
-            entries.append((tuple(node.attrs.items()), *(x.dtype.name for x in node.inputs)))
-        elif group.computes(node):
-            for operand in node.inputs:
-                if numbers.setdefault(operand, len(nodes)) == len(nodes):
-                    nodes.append(operand)
-            operands = tuple(numbers[operand] for operand in node.inputs)
-            attrs = tuple(item for item in node.attrs.items() if item[0] != "output")
-            entries.append((node.op, attrs, operands, group.members.get(node)))
-    return tuple(entries), nodes
-
-
 class KernelLibrary:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._known: dict[Hashable, tuple[list[Kernel], Knobs, list[Node]]] = {}
 
     def kernels_for(self, group: Group, scheduler: Scheduler | None = None) -> Generated:
-        description, nodes = describe_group(group, self._context)
-        digest = hashlib.sha256(repr(description).encode()).hexdigest()[:16]
+        description, nodes = describe_group(group, self._context.strides, self._context.overwriting)
+        digest = digest_of(description)
         wanted = scheduler(group, digest) if scheduler else {}
         key = description, frozenset(wanted.items())
         if key not in self._known:

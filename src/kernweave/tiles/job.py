@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from kernweave.ir.elementwise import ELEMENTWISE
-from kernweave.kernels.generate import describe_group
+from kernweave.kernels.description import describe_group
 from kernweave.passes.groups import Group
 from kernweave.tiles.formula import Formula, Local
 from kernweave.tiles.grid import Extents, Grid
@@ -125,7 +125,7 @@ class Job(ABC):
     def signature(self) -> Hashable:
         """Equal for jobs that are alike, which are then searched and costed once."""
         held = tuple(access.tensor.dtype for access in (*self.reads, *self.stored))
-        return describe_group(self.group)[0], held, self.pin
+        return describe_group(self.group, {}, ())[0], held, self.pin
 
     def schedule(self, choice: Choice) -> dict[str, str | int]:
         kept = {"constants": "in place" if choice.is_resident else "spread"}
