@@ -13,13 +13,13 @@ from benchmarks import report
 from benchmarks.arguments import BY_NAME, named_rows, positive, prefixed
 from benchmarks.measure import REFERENCE, RowFigures, Settings, measure
 from benchmarks.models import EXTRA_ROWS, ROWS
-from kernweave.artifact.container import atomic_write
 from kernweave.backend.peaks import measure_peaks
-from kernweave.errors import KernweaveError
-from kernweave.target import resolve_target
-from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, duration, progress_bar, to_json
-from kernweave.tools.race import PEERS, check_peers
+from kernweave.cli.destination import check_destination
+from kernweave.machine.target import resolve_target
+from kernweave.reports.display import counted, duration, progress_bar, to_json
+from kernweave.support.errors import KernweaveError
+from kernweave.support.output_files import atomic_write
+from kernweave.timing.race import PEERS, check_peers
 
 
 def _parse() -> argparse.Namespace:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.models import ROWS
-from kernweave.artifact.container import atomic_write
-from kernweave.tools.display import counted
+from kernweave.reports.display import counted
+from kernweave.support.output_files import atomic_write
 
 COLOURS = ("#1f6fb2", "#e08e2b", "#4c9a5b", "#8a62b0")
 LEFT, TOP, BAR, GAP, PIXELS_PER_RATIO = 100, 64, 13, 10, 280

@@ -15,9 +15,9 @@ import onnx
 
 from benchmarks import networks
 from benchmarks.arguments import positive
-from kernweave.compiler import build_artifact
-from kernweave.system import peak_bytes
-from kernweave.tools.display import duration, table
+from kernweave.driver.pipeline import build_artifact
+from kernweave.machine.system import peak_bytes
+from kernweave.reports.display import duration, table
 
 # Each with the lesser of its depths. They are narrow, so that weights do not hide the compiler.
 FAMILIES: dict[str, tuple[Callable[[int], onnx.ModelProto], int]] = {

@@ -20,8 +20,8 @@ from benchmarks.llama_cpp import LlamaBench, write_gguf
 from kernweave import Decoder, KernweaveError
 from kernweave.backend.peaks import measure_peaks
 from kernweave.frontends.decoder.model import CONFIG, DecoderModel, locate_config
-from kernweave.tools.display import table
-from kernweave.tools.race import Estimate
+from kernweave.reports.display import table
+from kernweave.timing.race import Estimate
 
 # Each mode's type in our checkpoint, our precision and llama.cpp's format.
 MODES = {

@@ -10,8 +10,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from kernweave.errors import KernweaveError
 from kernweave.frontends.decoder.model import DecoderModel
+from kernweave.support.errors import KernweaveError
 
 
 def write_gguf(model: DecoderModel, path: Path, format: str) -> None:

@@ -18,14 +18,14 @@ import kernweave
 from benchmarks import models
 from benchmarks.models import Feeds, Row
 from benchmarks.networks import NETWORKS
-from kernweave.errors import KernweaveError
+from kernweave.contract.symbolic import Dim, evaluate, product, total
 from kernweave.frontends.onnx.importer import import_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import locate
 from kernweave.ir.control import is_segmented
 from kernweave.runtime.profile import profile_call
-from kernweave.symbolic import Dim, evaluate, product, total
-from kernweave.tools.race import Entrant, Estimate, Result, race
+from kernweave.support.errors import KernweaveError
+from kernweave.timing.race import Entrant, Estimate, Result, race
 
 OURS, FIXED, REFERENCE = "kernweave", "kernweave-fixed", "onnxruntime"
 

@@ -21,11 +21,11 @@ from benchmarks.arguments import BY_NAME, named_rows, positive
 from benchmarks.measure import REFERENCE, compile_cold, onnx_file
 from benchmarks.models import MINILM, Feeds, Row
 from benchmarks.samples import answer, samples
-from kernweave.difference import cosine, relative_error
-from kernweave.errors import KernweaveError
-from kernweave.passes.precision import BITS
-from kernweave.tools.display import duration, table
-from kernweave.tools.race import Entrant, race
+from kernweave.passes.precision.rounding import BITS
+from kernweave.reports.display import duration, table
+from kernweave.support.difference import cosine, relative_error
+from kernweave.support.errors import KernweaveError
+from kernweave.timing.race import Entrant, race
 
 ROWS = [BY_NAME[name] for name in ("minilm-128", "bert", "vit", "resnet50")]
 PUBLISHED = "onnx/model_quantized.onnx"

@@ -13,21 +13,21 @@ import numpy as np
 from benchmarks.arguments import positive
 from benchmarks.chart import curves
 from kernweave import QSACache
-from kernweave.artifact.container import atomic_write
 from kernweave.backend.peaks import measure_peaks
-from kernweave.compiler import compile_graph
+from kernweave.contract.signature import cache_dtype_named
+from kernweave.contract.symbolic import Symbol
+from kernweave.driver.pipeline import compile_graph
 from kernweave.frontends.decoder.attention import chosen_blocks
 from kernweave.frontends.decoder.config import Indexer
 from kernweave.frontends.decoder.importer import declare_counts
 from kernweave.frontends.decoder.step import PAST, TOKENS
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType
+from kernweave.reports.display import duration, table
 from kernweave.runtime.model import Model
 from kernweave.runtime.resident import ResidentCall
-from kernweave.signature import cache_dtype_named
-from kernweave.symbolic import Symbol
-from kernweave.tools.display import duration, table
-from kernweave.tools.race import Estimate
+from kernweave.support.output_files import atomic_write
+from kernweave.timing.race import Estimate
 
 HEADS, KV_HEADS, WIDTH, INDEXER = 24, 2, 256, Indexer(heads=4, width=128, ratio=4, budget=2048)
 COLUMNS = ["tokens", "dense", "QSA", "ratio", "spread", "dense GFLOP/s", "of the peak"]

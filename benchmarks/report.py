@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 
 from benchmarks.measure import FIXED, OURS, REFERENCE, EngineFigures, RowFigures
-from kernweave.tools.display import counted, duration, table
+from kernweave.reports.display import counted, duration, table
 
 
 def peak_share(row: RowFigures, peak_flops: float) -> float:

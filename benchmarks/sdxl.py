@@ -15,12 +15,12 @@ import platformdirs
 
 from benchmarks import SHARED
 from benchmarks.arguments import positive
-from kernweave.difference import cosine
-from kernweave.errors import KernweaveError
-from kernweave.frontends.dispatch.metadata import read_metadata
+from kernweave.frontends.dynamic_dispatch.metadata import read_metadata
 from kernweave.frontends.sources import locate
-from kernweave.tools.display import duration, table
-from kernweave.tools.race import Entrant, race
+from kernweave.reports.display import duration, table
+from kernweave.support.difference import cosine
+from kernweave.support.errors import KernweaveError
+from kernweave.timing.race import Entrant, race
 
 ROOT = Path(__file__).resolve().parents[1]
 GRAPH = SHARED / "samples" / "sdxl_unet_meta.json"

@@ -13,9 +13,9 @@ import numpy as np
 import kernweave
 from benchmarks.arguments import positive
 from benchmarks.networks import small_encoder
+from kernweave.machine.system import resident_bytes
+from kernweave.reports.display import table
 from kernweave.runtime.model import Model
-from kernweave.system import resident_bytes
-from kernweave.tools.display import table
 
 Cases = list[tuple[dict[str, np.ndarray], np.ndarray]]
 PARTS = 5

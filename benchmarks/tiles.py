@@ -7,13 +7,13 @@ import time
 
 from benchmarks.arguments import positive
 from benchmarks.networks import siglip_layers
-from kernweave.census.summary import summarise
-from kernweave.census.taking import census_of_plan
 from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
-from kernweave.tiles.machine import find_machine
-from kernweave.tiles.planner import Pins, plan_tiles
-from kernweave.tools.display import duration, table
+from kernweave.mesh.machine import find_machine
+from kernweave.mesh.planner import Pins, plan_tiles
+from kernweave.reports.census.summary import summarise
+from kernweave.reports.census.taking import census_of_plan
+from kernweave.reports.display import duration, table
 
 # For each product's M, N and K, the parts that ipu-stack cuts them into.
 PUBLISHED_GRIDS: Pins = {

@@ -16,10 +16,10 @@ from typing import Any
 
 from benchmarks.arguments import named_rows, positive
 from benchmarks.models import ROWS, Row, network_of, one_output
-from kernweave.errors import KernweaveError
-from kernweave.tools.display import duration, table
-from kernweave.tools.engine_process import Call, Feeds, Opener
-from kernweave.tools.race import Entrant, race
+from kernweave.reports.display import duration, table
+from kernweave.support.errors import KernweaveError
+from kernweave.timing.engine_process import Call, Feeds, Opener
+from kernweave.timing.race import Entrant, race
 
 HEADS = ["row", "error", "eager", "Inductor", "Kernweave", "speed", "spread"]
 HEADS += ["frozen", "speed", "spread", "first: Inductor", "Kernweave", "frozen"]

@@ -14,9 +14,9 @@ import numpy as np
 from benchmarks.arguments import named_rows, positive
 from benchmarks.measure import compile_cold, onnx_file
 from benchmarks.models import ROWS, Row
-from kernweave.errors import KernweaveError
-from kernweave.tools.display import duration, table
-from kernweave.tools.race import Entrant, race
+from kernweave.reports.display import duration, table
+from kernweave.support.errors import KernweaveError
+from kernweave.timing.race import Entrant, race
 
 HEADS = ["row", "default", "trials", "kernels changed", "best kernel", "tuner's gain", "raced"]
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from fuzz.compiling import CHILD_SECONDS, Models, NativeFault
 from fuzz.mutators import Files
 from fuzz.readers import Reader, written
-from kernweave.errors import KernweaveError
+from kernweave.support.errors import KernweaveError
 
 SECONDS = 10  # of processor time, for one file
 

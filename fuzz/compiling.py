@@ -15,17 +15,17 @@ from typing import BinaryIO
 import numpy as np
 
 from fuzz.seeds.onnx_models import parsed
-from kernweave.artifact.cache import uncached
 from kernweave.backend.emit import write_programs
-from kernweave.compiler import Compilation
-from kernweave.errors import KernweaveError
+from kernweave.contract.symbolic import estimate
+from kernweave.driver.pipeline import Compilation
 from kernweave.frontends.formats import ModelFile, open_model_file
 from kernweave.frontends.sources import locate
-from kernweave.passes.precision import FULL
+from kernweave.passes.precision.rounding import FULL
 from kernweave.plan.program import Program, SegmentedProgram
 from kernweave.runtime.loading import model_of
 from kernweave.runtime.model import Model
-from kernweave.symbolic import estimate
+from kernweave.runtime.store import uncached
+from kernweave.support.errors import KernweaveError
 
 CHILD_SECONDS = 20
 _AFFORDABLE = 1 << 28  # operations and bytes, at the sizes that the planner supposes

@@ -14,25 +14,25 @@ import kernweave
 from fuzz.compiling import Models
 from fuzz.mutators import Files
 from fuzz.seeds import dispatch_graphs, kernels, language_models, onnx_models, plain_files
-from kernweave.census.file import parse_census
-from kernweave.census.summary import changes, summarise
-from kernweave.errors import ModelError
+from kernweave.contract.signature import Port, checked_array
 from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
 from kernweave.generation.decoder import Decoder
 from kernweave.generation.text import Text
 from kernweave.ir.graph import FLOAT32, Graph
-from kernweave.json_fields import Field
-from kernweave.signature import Port, checked_array
-from kernweave.tables.check import check_table
-from kernweave.tables.listing import list_entries
-from kernweave.tables.merge import merge_tables
-from kernweave.tables.table import Table
-from kernweave.tiles.machine import find_machine
-from kernweave.tiles.planner import plan_tiles
-from kernweave.tools.array_files import read_inputs
-from kernweave.tools.display import to_json
-from kernweave.tools.plan_report import replan_dispatch
+from kernweave.mesh.machine import find_machine
+from kernweave.mesh.planner import plan_tiles
+from kernweave.reports.census.file import parse_census
+from kernweave.reports.census.summary import changes, summarise
+from kernweave.reports.display import to_json
+from kernweave.reports.plan import replan_dispatch
+from kernweave.support.errors import ModelError
+from kernweave.support.json_fields import Field
+from kernweave.tuning.tables.check import check_table
+from kernweave.tuning.tables.listing import list_entries
+from kernweave.tuning.tables.merge import merge_tables
+from kernweave.tuning.tables.table import Table
+from kernweave.workload.array_files import read_inputs
 
 
 @dataclass(frozen=True)

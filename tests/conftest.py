@@ -8,13 +8,13 @@ import os
 
 import numpy as np
 import pytest
-from fake_driver import emulated_gpu, gpu  # noqa: F401
 from hypothesis import HealthCheck, settings
-from skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 from kernweave.backend import codegen
 from kernweave.cli import main
-from kernweave.target import TARGETS, Target, missing_features
+from kernweave.machine.target import TARGETS, Target, missing_features
+from tests.helpers.fake_driver import emulated_gpu, gpu  # noqa: F401
+from tests.helpers.skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or importing ONNX Runtime reports to its makers
 # Each core has a worker already, so the oracles' spinning threads would only take turns with it.

@@ -7,14 +7,14 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import layers
 import numpy as np
 import onnxruntime
 import pytest
-from nets import Net
-from processes import call_isolated
 
 import kernweave
+from tests.helpers import layers
+from tests.helpers.nets import Net
+from tests.helpers.processes import call_isolated
 
 ROWS, WORKERS = 1200, 2
 

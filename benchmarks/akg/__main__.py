@@ -18,13 +18,13 @@ from benchmarks.akg import report
 from benchmarks.akg.corpus import CORPUS, large_kernels
 from benchmarks.akg.measure import Figures, measure
 from benchmarks.arguments import positive, prefixed
-from kernweave.artifact.container import atomic_write
 from kernweave.backend.peaks import measure_peaks
-from kernweave.errors import KernweaveError
-from kernweave.target import resolve_target
-from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, duration, progress_bar, to_json
-from kernweave.tools.race import Processes
+from kernweave.cli.destination import check_destination
+from kernweave.machine.target import resolve_target
+from kernweave.reports.display import counted, duration, progress_bar, to_json
+from kernweave.support.errors import KernweaveError
+from kernweave.support.output_files import atomic_write
+from kernweave.timing.race import Processes
 
 
 def _parse() -> argparse.Namespace:

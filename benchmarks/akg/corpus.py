@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import SHARED
 from benchmarks.akg.kernel import Kernel, description_files
-from kernweave.errors import KernweaveError
+from kernweave.support.errors import KernweaveError
 
 CORPUS = SHARED / "corpus" / "akg"
 LEAST_ELEMENTS = 100_000

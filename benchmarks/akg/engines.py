@@ -1,4 +1,4 @@
-"""The peers, as engines for `kernweave.tools.engine_process`. Their model is the description."""
+"""The peers, as engines for `kernweave.timing.engine_process`. Their model is the description."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.akg.kernel import Kernel
 from benchmarks.akg.reference import evaluate
 from benchmarks.akg.torch_source import torch_function, torch_operand
-from kernweave.tools.engine_process import Call, Feeds, Opener
+from kernweave.timing.engine_process import Call, Feeds, Opener
 
 
 def numpy(job: dict[str, Any], feeds: Feeds) -> tuple[str, Opener]:

@@ -19,9 +19,9 @@ from benchmarks.akg.inputs import make_inputs
 from benchmarks.akg.kernel import ASSIGNMENTS, PRODUCTS, Kernel, Op
 from benchmarks.akg.reference import evaluate
 from benchmarks.akg.torch_source import works_on_pairs
-from kernweave.difference import relative_error
-from kernweave.errors import KernweaveError
-from kernweave.tools.race import Entrant, Estimate, Processes, race
+from kernweave.support.difference import relative_error
+from kernweave.support.errors import KernweaveError
+from kernweave.timing.race import Entrant, Estimate, Processes, race
 
 OURS, NUMPY, NATIVE, PLAIN = "kernweave", "numpy", "torch_native", "torch_plain"
 NUMPY_ROUNDS = 2  # one of its calls can take seconds

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 
 from benchmarks.akg.measure import NUMPY_ROUNDS, OURS, Figures
-from kernweave.tools.display import counted, duration, table
+from kernweave.reports.display import counted, duration, table
 
 NOTES = f"""\
 GB/s counts the bytes that must move: inputs read, real outputs and updates. Its share of the

@@ -19,11 +19,11 @@ from benchmarks.cuda import report
 from benchmarks.cuda.cases import DTYPES
 from benchmarks.cuda.measure import Figures, Settings, measure
 from benchmarks.cuda.networks import NETWORKS
-from kernweave.artifact.container import atomic_write
-from kernweave.compiler import chosen_target, gpu_here
-from kernweave.errors import KernweaveError
-from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, to_json
+from kernweave.cli.destination import check_destination
+from kernweave.reports.display import counted, to_json
+from kernweave.runtime.targets import chosen_target, gpu_here
+from kernweave.support.errors import KernweaveError
+from kernweave.support.output_files import atomic_write
 
 _Job = tuple[str, Path | None]  # a row's name, and its description if it is AKG's
 _CHOICES = f"{', '.join(NETWORKS)}, networks, akg or akg:SUBSTRING"

@@ -20,9 +20,9 @@ from benchmarks.akg.reference import evaluate
 from benchmarks.akg.torch_source import torch_function, torch_operand, works_on_pairs
 from benchmarks.cuda.networks import Network
 from benchmarks.models import export
-from kernweave.difference import relative_error
-from kernweave.errors import KernweaveError
 from kernweave.runtime.model import Model
+from kernweave.support.difference import relative_error
+from kernweave.support.errors import KernweaveError
 
 # PyTorch's name for each type, and the relative error that a whole network may have in it.
 DTYPES = {"f16": ("float16", 1e-2), "bf16": ("bfloat16", 5e-2), "f32": ("float32", 1e-4)}

@@ -20,11 +20,11 @@ from benchmarks.cuda.engines import (
     open_torch,
 )
 from benchmarks.cuda.networks import NETWORKS
-from kernweave.errors import KernweaveError
 from kernweave.runtime.model import Model
 from kernweave.runtime.profile import profile_call
-from kernweave.tools.engine_process import median_seconds
-from kernweave.tools.race import ROUND_SECONDS, Estimate
+from kernweave.support.errors import KernweaveError
+from kernweave.timing.engine_process import median_seconds
+from kernweave.timing.race import ROUND_SECONDS, Estimate
 
 _PROFILED_CALLS = 9
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.cuda.engines import COMPILE_MODES, EAGER, OURS
 from benchmarks.cuda.measure import Figures
-from kernweave.tools.display import counted, duration, table
+from kernweave.reports.display import counted, duration, table
 
 AIM = 1.2  # times torch.compile's speed, for the networks in float16
 _KINDS = (OURS, EAGER, *COMPILE_MODES)

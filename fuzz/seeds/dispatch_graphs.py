@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from examples.sdxl_graph import BF16, BFP16, Writer
 from fuzz.mutators import Files
-from kernweave.errors import ModelError
-from kernweave.frontends.dispatch.constants import constants_in
-from kernweave.frontends.dispatch.metadata import read_subgraph
-from kernweave.frontends.dispatch.own_fields import KEY, OwnFields, PortLayout
-from kernweave.json_fields import Field
+from kernweave.frontends.dynamic_dispatch.constants import constants_in
+from kernweave.frontends.dynamic_dispatch.metadata import read_subgraph
+from kernweave.frontends.dynamic_dispatch.own_fields import KEY, OwnFields, PortLayout
+from kernweave.support.errors import ModelError
+from kernweave.support.json_fields import Field
 
 
 def _layer(g: Writer, shape: list[int], channels: int) -> tuple[str, str]:

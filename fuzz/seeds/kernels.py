@@ -8,9 +8,9 @@ from typing import Any
 from fuzz.mutators import Files
 from kernweave.frontends.akg.description import read_description
 from kernweave.frontends.sources import Source
-from kernweave.tables.keys import description_keys
-from kernweave.tables.measurement import Measurement, Trial
-from kernweave.tables.table import Table
+from kernweave.tuning.tables.keys import description_keys
+from kernweave.tuning.tables.measurement import Measurement, Trial
+from kernweave.tuning.tables.table import Table
 
 _NZ = "FRACTAL_NZ"
 

@@ -8,7 +8,7 @@ from importlib import resources
 import numpy as np
 
 from fuzz.mutators import Files
-from kernweave.census.file import Census, Line
+from kernweave.reports.census.file import Census, Line
 
 _SMALL_MACHINE = b"""version = 1
 name = "small"
@@ -33,7 +33,7 @@ def censuses() -> list[Files]:
 
 
 def machines() -> list[Files]:
-    preset = resources.files("kernweave.tiles").joinpath("ipu21.toml").read_bytes()
+    preset = resources.files("kernweave.mesh").joinpath("ipu21.toml").read_bytes()
     return [{"machine.toml": preset.replace(b"1472", b"8")}, {"machine.toml": _SMALL_MACHINE}]
 
 

@@ -11,7 +11,7 @@ import onnx
 from benchmarks import networks
 from fuzz.mutators import Files
 from fuzz.seeds import dispatch_graphs, kernels, language_models, onnx_models
-from kernweave.target import GPUS, TARGETS
+from kernweave.machine.target import GPUS, TARGETS
 
 # A command line for each name. The command writes its result to `out` or to standard output.
 Jobs = dict[str, list[str]]

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kernweave.errors import KernweaveError, UnsupportedError, memory_to
 from kernweave.generation.qsa_cache import QSACache
 from kernweave.runtime.loading import load
 from kernweave.runtime.model import Model
+from kernweave.support.errors import KernweaveError, UnsupportedError, memory_to
 
 if TYPE_CHECKING:
     from kernweave.generation.decoder import Decoder
+    from kernweave.onnxruntime_api.options import SessionOptions
     from kernweave.session import InferenceSession
-    from kernweave.session_options import SessionOptions
 
 __all__ = [
     "Decoder",
@@ -30,7 +30,7 @@ __all__ = [
 _HOMES = {
     "Decoder": "kernweave.generation.decoder",
     "InferenceSession": "kernweave.session",
-    "SessionOptions": "kernweave.session_options",
+    "SessionOptions": "kernweave.onnxruntime_api.options",
 }
 
 
@@ -68,9 +68,9 @@ def compile(
     and `parameters` that its file omits. It rounds to its declared types unless `precision` is set.
     """
     # Imported here, so that loading an artifact pays for neither the compiler nor onnx.
-    from kernweave.compiler import compile_source
+    from kernweave.driver.pipeline import compile_source
     from kernweave.frontends.sources import locate
-    from kernweave.passes.precision import Precision
+    from kernweave.passes.precision.rounding import Precision
 
     narrowed = Precision.of(precision, keep_float)
     found = locate(source).completed(weights, parameters, precision)

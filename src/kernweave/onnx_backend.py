@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from kernweave.errors import InputError, UnsupportedError
+from kernweave.onnxruntime_api.options import SessionOptions
 from kernweave.session import InferenceSession
-from kernweave.session_options import SessionOptions
+from kernweave.support.errors import InputError, UnsupportedError
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.errors import InputError, UnsupportedError, whole_number
 from kernweave.runtime.loading import unpickle
 from kernweave.runtime.model import Model
+from kernweave.support.errors import InputError, UnsupportedError, whole_number
 
 try:
     import ray

@@ -13,18 +13,23 @@ from typing import Any
 import numpy as np
 import onnx
 
-from kernweave.artifact.copies import keep_copy
-from kernweave.compiler import Shapes, compile_file
-from kernweave.errors import InputError, ModelError, SizeError, UnsupportedError, memory_to
+from kernweave.driver.pipeline import Shapes, compile_file
+from kernweave.driver.specialising import SpecialisingModel
 from kernweave.frontends.formats import open_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import Source, locate
-from kernweave.options_probe import check_run_options
-from kernweave.passes.precision import FULL
-from kernweave.printable import printable
+from kernweave.onnxruntime_api.options import (
+    SessionOptions,
+    check_options,
+    data_folder,
+    replaced_weights,
+)
+from kernweave.onnxruntime_api.options_probe import check_run_options
+from kernweave.passes.precision.rounding import FULL
+from kernweave.runtime.copies import keep_copy
 from kernweave.runtime.model import Model
-from kernweave.session_options import SessionOptions, check_options, data_folder, replaced_weights
-from kernweave.specialising import SpecialisingModel
+from kernweave.support.errors import InputError, ModelError, SizeError, UnsupportedError, memory_to
+from kernweave.support.printable import printable
 
 PROVIDER = "KernweaveCPUExecutionProvider"
 _NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model without one

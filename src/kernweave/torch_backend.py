@@ -18,8 +18,7 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_leaves
 
-from kernweave.compiler import compile_file, compile_graph
-from kernweave.errors import InputError, KernweaveError, ModelError, UnsupportedError
+from kernweave.driver.pipeline import compile_file, compile_graph
 from kernweave.frontends.formats import ModelFile
 from kernweave.frontends.torch.aliasing import Assumptions, separated
 from kernweave.frontends.torch.boundary import Boundary
@@ -29,10 +28,11 @@ from kernweave.frontends.torch.registry import KEPT_WHOLE, decompositions
 from kernweave.frontends.torch.snapshot import Snapshot, comparison
 from kernweave.frontends.torch.tensors import digests, is_readable
 from kernweave.frontends.torch.watch import Watch
-from kernweave.passes.precision import FULL, Precision
-from kernweave.printable import printable
+from kernweave.passes.precision.rounding import FULL, Precision
 from kernweave.runtime.model import Model
 from kernweave.runtime.threads import thread_count
+from kernweave.support.errors import InputError, KernweaveError, ModelError, UnsupportedError
+from kernweave.support.printable import printable
 
 # Weights that are replaced this often in a row, each time after so few calls, become inputs.
 _MOST_CHANGES, _FEW_CALLS = 3, 8

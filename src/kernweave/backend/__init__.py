@@ -1,1 +1,1 @@
-"""The CPU back end: the loop IR to object code, through LLVM."""
+"""Turns the loop IR into object code or PTX through LLVM, and writes the artifact."""

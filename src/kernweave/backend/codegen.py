@@ -10,9 +10,9 @@ import llvmlite.binding as llvm
 
 from kernweave.backend.llvm_text import SELF, feature_list, module_text
 from kernweave.backend.ptx_text import kernel_text
-from kernweave.kernels.gpu.function import GridFunction
-from kernweave.kernels.loop import Function
-from kernweave.target import Target, host_architecture
+from kernweave.loopir.function import Function
+from kernweave.loopir.grid import GridFunction
+from kernweave.machine.target import Target, host_architecture
 
 EXPORTED = "kw_"  # a function with this prefix keeps its name
 # Register tiles are written as they should run, and there are dozens: they skip the optimiser.

@@ -10,16 +10,17 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from kernweave.artifact.container import atomic_write, write_artifact
 from kernweave.backend.codegen import Modules, compile_functions
-from kernweave.backend.dispatch import entry_points
+from kernweave.backend.entry_points import entry_points
 from kernweave.backend.launches import with_launches
 from kernweave.backend.pool import pool_functions
+from kernweave.contract.container import write_artifact
+from kernweave.contract.symbolic import to_json
+from kernweave.machine.target import TARGETS, Target
 from kernweave.plan.program import Planned, Program, Step, StoredWeight
 from kernweave.plan.sharing import WeightStore
-from kernweave.streaming import in_order
-from kernweave.symbolic import to_json
-from kernweave.target import TARGETS, Target
+from kernweave.support.output_files import atomic_write
+from kernweave.support.streaming import in_order
 
 Progress: TypeAlias = Callable[[str, int, int], None]  # stage, done, total
 Report: TypeAlias = Callable[[int, int], None]

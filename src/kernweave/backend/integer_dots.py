@@ -7,27 +7,24 @@ only for weights that were checked to leave it headroom.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from kernweave.backend.line_writer import LineWriter
 from kernweave.backend.llvm_values import type_text, typed
-from kernweave.kernels.loop import I16, U8, Type, Value
-from kernweave.target import host_architecture
-
-if TYPE_CHECKING:
-    from kernweave.backend.llvm_text import Printer
+from kernweave.loopir.function import I16, U8, Type, Value
+from kernweave.machine.target import host_architecture
 
 _PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 _BYTE_PRODUCTS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
-def _added(printer: Printer, sums: Value, products: str) -> str:
+def _added(printer: LineWriter, sums: Value, products: str) -> str:
     """An empty `asm` pins the sum. LLVM would regroup the additions, and run out of registers."""
     vector, register = type_text(sums.type), "v" if printer.x86 else "w"
     total = printer.temporary(f"add {typed(sums)}, {products}")
     return f'call {vector} asm sideeffect "", "={register},0"({vector} {total})'
 
 
-def _as_assembly(printer: Printer, element: Type, sums: Value, operands: list[str]) -> str:
+def _as_assembly(printer: LineWriter, element: Type, sums: Value, operands: list[str]) -> str:
     """Every register is taken, and only within one `asm` does a sum keep its own."""
     vector, steps = type_text(sums.type), len(operands) // 2
     first = steps + 2  # after the sum, a temporary for each step, and the sum again
@@ -45,7 +42,7 @@ def _as_assembly(printer: Printer, element: Type, sums: Value, operands: list[st
     return f"extractvalue {{{results}}} {printer.temporary(call)}, 0"
 
 
-def _with_intrinsics(printer: Printer, element: Type, sums: Value, operands: list[str]) -> str:
+def _with_intrinsics(printer: LineWriter, element: Type, sums: Value, operands: list[str]) -> str:
     lanes = sums.type.lanes
     if element != I16:
         halves, name = I16.of(2 * lanes), f"llvm.x86.{_BYTE_PRODUCTS[lanes]}"
@@ -58,7 +55,7 @@ def _with_intrinsics(printer: Printer, element: Type, sums: Value, operands: lis
     return _added(printer, sums, printer.temporary(products))
 
 
-def _portably(printer: Printer, element: Type, sums: Value, left: str, right: str) -> str:
+def _portably(printer: LineWriter, element: Type, sums: Value, left: str, right: str) -> str:
     count = 32 // element.bits
     wide = sums.type.of(count * sums.type.lanes)
     extend = "sext" if element.kind == "i" else "zext"
@@ -73,7 +70,7 @@ def _portably(printer: Printer, element: Type, sums: Value, left: str, right: st
 
 
 def dot_text(
-    printer: Printer, element: Type, has_headroom: bool, sums: Value, words: Sequence[Value]
+    printer: LineWriter, element: Type, has_headroom: bool, sums: Value, words: Sequence[Value]
 ) -> str:
     """`words` are a left and a right operand in turn. The left's numbers are of type `element`."""
     features, lanes = printer.target.features, sums.type.lanes

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from kernweave.backend.codegen import Modules
-from kernweave.kernels.gpu.function import GridFunction
+from kernweave.contract.symbolic import to_json
+from kernweave.loopir.grid import GridFunction
 from kernweave.plan.program import Program, Region
-from kernweave.symbolic import to_json
 
 
 def with_launches(manifest: dict[str, Any], program: Program, modules: Modules) -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from kernweave.backend.integer_dots import dot_text
+from kernweave.backend.line_writer import LineWriter
 from kernweave.backend.llvm_values import (
     FLOAT_INTRINSICS,
     conversion,
@@ -14,8 +15,8 @@ from kernweave.backend.llvm_values import (
     type_text,
     typed,
 )
-from kernweave.kernels.loop import BIT, Function, Instruction, Type, Value
-from kernweave.target import Target
+from kernweave.loopir.function import BIT, Function, Instruction, Type, Value
+from kernweave.machine.target import Target
 
 SELF = "@SELF"  # stands for the function's name, which may be derived from this text
 _FLUSH_BITS = 0x8040  # MXCSR: flush results to zero, and read denormal operands as zero
@@ -23,20 +24,13 @@ _AVX512_PLAIN = ("i16 -1", "i32 4")  # all lanes, in the current rounding mode
 _ATOMIC_OPCODES = {"add": "add", "swap": "xchg"}
 
 
-class Printer:
+class Printer(LineWriter):
     def __init__(self, target: Target, symbol_of: Callable[[Function], str]) -> None:
-        self.x86, self.symbol_of = target.architecture == "x86_64", symbol_of
-        self.target = target
+        super().__init__(target)
+        self.symbol_of = symbol_of
         self.masks_are_cheap = "avx512bw" in target.features
-        self.lines: list[str] = []
-        self.declarations: dict[str, None] = {}
         self.on_return: list[str] = []
         self.exits: list[str] = []
-        self.labels = 0
-
-    def label(self) -> str:
-        self.labels += 1
-        return f"b{self.labels}"
 
     def block(self, instructions: list[Instruction]) -> None:
         for item in instructions:
@@ -45,17 +39,6 @@ class Printer:
                 self.lines.append(
                     f"{name(item.result)} = {text}" if item.result is not None else text
                 )
-
-    def extern(self, symbol: str, returns: Type | None, *arguments: str) -> str:
-        """A call, given each argument as `type value`."""
-        types = (x[: x.index(">") + 1] if x[0] == "<" else x.split()[0] for x in arguments)
-        self.declarations[f"declare {type_text(returns)} @{symbol}({', '.join(types)})"] = None
-        return f"call {type_text(returns)} @{symbol}({', '.join(arguments)})"
-
-    def temporary(self, text: str) -> str:
-        result = f"%{self.label()}"
-        self.lines.append(f"{result} = {text}")
-        return result
 
     def _arithmetic(self, item: Instruction, first: Value, *others: Value) -> str:
         if item.op in FLOAT_INTRINSICS:
@@ -145,15 +128,6 @@ class Printer:
         if mask is None or address.type.lanes > 1 or self.masks_are_cheap:
             return 0
         return sum(mask.constant) if isinstance(mask.constant, tuple) else 0
-
-    @staticmethod
-    def picked(type: Type, first: str, picks: Sequence[int], second: str = "") -> str:
-        """Lanes of two vectors, the second being zeros by default. One lane is a scalar."""
-        vector = type_text(type)
-        if len(picks) == 1:
-            return f"extractelement {vector} {first}, i32 {picks[0]}"
-        numbers = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
-        return f"shufflevector {vector} {first}, {vector} {second or 'zeroinitializer'}, {numbers}"
 
     def _alignment(self, type: Type, address: Value) -> int:
         return max(type.bits // 8, 1)

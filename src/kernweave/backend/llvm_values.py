@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 
-from kernweave.kernels.loop import COMPARISONS, Type, Value
+from kernweave.loopir.function import COMPARISONS, Type, Value
 
 _FLOATS = {16: "half", 32: "float", 64: "double"}
 _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}

@@ -11,10 +11,10 @@ from functools import reduce
 import numpy as np
 
 from kernweave.backend.codegen import compile_functions
-from kernweave.kernels.loop import F32, I64, POINTER, Function, Value
-from kernweave.kernels.math import fma
+from kernweave.loopir.function import F32, I64, POINTER, Function, Value
+from kernweave.loopir.math import fma
+from kernweave.machine.target import resolve_target
 from kernweave.runtime.native import Code
-from kernweave.target import resolve_target
 
 _CHAINS = 12
 _STREAMS = 4

@@ -13,9 +13,9 @@ from __future__ import annotations
 
 import time
 
-from kernweave.artifact import abi
-from kernweave.artifact.abi import Frame, Job, Pool, Trace, Worker
-from kernweave.kernels.loop import I32, I64, POINTER, U8, Function, Value
+from kernweave.contract import abi
+from kernweave.contract.abi import Frame, Job, Pool, Trace, Worker
+from kernweave.loopir.function import I32, I64, POINTER, U8, Function, Value
 
 _FIELD_BITS = 24
 _FIELD = (1 << _FIELD_BITS) - 1

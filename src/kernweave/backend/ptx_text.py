@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from kernweave.backend.llvm_text import SELF, Printer
 from kernweave.backend.llvm_values import name, type_text, typed
-from kernweave.kernels.gpu.function import WARP, WIDEST_ACCESS, GridFunction
-from kernweave.kernels.loop import F32, I32, POINTER, Instruction, Type, Value
-from kernweave.target import Target
+from kernweave.loopir.function import F32, I32, POINTER, Instruction, Type, Value
+from kernweave.loopir.grid import WARP, WIDEST_ACCESS, GridFunction
+from kernweave.machine.target import Target
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _TABLE = "%table"

@@ -23,10 +23,10 @@ from kernweave.cli.plan import plan
 from kernweave.cli.run import run
 from kernweave.cli.tune import tune
 from kernweave.cli.verify import verify
-from kernweave.errors import KernweaveError, memory_to
-from kernweave.printable import printable
+from kernweave.reports.display import say
 from kernweave.runtime.interrupts import no_lost_interrupts
-from kernweave.tools.display import say
+from kernweave.support.errors import KernweaveError, memory_to
+from kernweave.support.printable import printable
 
 
 @contextmanager

@@ -11,17 +11,17 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
-from kernweave.errors import UnsupportedError
-from kernweave.printable import lines
+from kernweave.cli.destination import check_destination
+from kernweave.reports.display import counted, duration, progress_bar, say, table, to_json
 from kernweave.runtime.model import Model
 from kernweave.runtime.profile import profile_call
-from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, duration, progress_bar, say, table, to_json
-from kernweave.tools.kernel_report import Call, chrome_trace, report_kernels, typical_call
-from kernweave.tools.race import Entrant, check_peers, race
-from kernweave.tools.workload import Workload
+from kernweave.support.errors import UnsupportedError
+from kernweave.support.output_files import atomic_write
+from kernweave.support.printable import lines
+from kernweave.timing.kernel_report import Call, chrome_trace, report_kernels, typical_call
+from kernweave.timing.race import Entrant, check_peers, race
+from kernweave.workload.workload import Workload
 
 
 def _race(
@@ -77,7 +77,7 @@ def _engine_table(engines: dict[str, Any]) -> str:
 
 
 def _profile(calls: list[Call], model: Model) -> dict[str, Any]:
-    from kernweave.tools.roofs import roofs_of, workers_of
+    from kernweave.timing.roofs import roofs_of, workers_of
 
     (flops, bandwidth), threads = roofs_of(model), workers_of(model)
     return {

@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from kernweave.cli import options
-from kernweave.target import target_names
-from kernweave.tools.destination import check_destination
-from kernweave.tools.display import duration, progress_bar, say, to_json
+from kernweave.cli.destination import check_destination
+from kernweave.machine.target import target_names
+from kernweave.reports.display import duration, progress_bar, say, to_json
 
 
 def build(
@@ -45,8 +45,9 @@ def build(
     as_json: options.Json = False,
 ) -> None:
     """Compile a model to an artifact, which loads without the compiler."""
-    from kernweave.compiler import build_artifact, chosen_target
-    from kernweave.passes.precision import Precision
+    from kernweave.driver.pipeline import build_artifact
+    from kernweave.passes.precision.rounding import Precision
+    from kernweave.runtime.targets import chosen_target
 
     narrow = Precision.of(precision, keep_float)
     machines = list(map(chosen_target, target_names(target)))

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from kernweave.artifact.container import atomic_write
-from kernweave.census.file import Census, looks_like_census, parse_census
-from kernweave.census.summary import changes, kind_of, summarise, totals
-from kernweave.census.taking import census_of_call, census_of_plan
 from kernweave.cli import options
+from kernweave.cli.destination import check_destination
 from kernweave.frontends.sources import locate
-from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, say, table, to_json
+from kernweave.reports.census.file import Census, looks_like_census, parse_census
+from kernweave.reports.census.summary import changes, kind_of, summarise, totals
+from kernweave.reports.census.taking import census_of_call, census_of_plan
+from kernweave.reports.display import counted, say, table, to_json
+from kernweave.support.output_files import atomic_write
 
 _SAMPLE_TILES = 1472  # the chip that the format comes from
 _SHOWN_KERNELS = 12

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
-from kernweave.target import names_tile_machine
-from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, duration, progress_bar, say, to_json
+from kernweave.cli.destination import check_destination
+from kernweave.machine.target import names_tile_machine
+from kernweave.reports.display import counted, duration, progress_bar, say, to_json
+from kernweave.support.output_files import atomic_write
 
 if TYPE_CHECKING:
-    from kernweave.explain.report import Report
+    from kernweave.reports.explain.report import Report
 
 
 def _summary(report: Report) -> str:
@@ -60,11 +60,11 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Write one page that shows what the compiler did to a model, and where the time goes."""
-    from kernweave.explain.cpu import CpuOptions, explain_on_cpu
-    from kernweave.explain.language_model import model_file_of
-    from kernweave.explain.page import render
-    from kernweave.explain.tiles import explain_on_tiles
-    from kernweave.passes.precision import Precision
+    from kernweave.passes.precision.rounding import Precision
+    from kernweave.reports.explain.cpu import CpuOptions, explain_on_cpu
+    from kernweave.reports.explain.language_model import model_file_of
+    from kernweave.reports.explain.mesh import explain_on_tiles
+    from kernweave.reports.explain.page import render
 
     if output is None and not as_json:
         raise typer.BadParameter("name the page to write, or ask for --json", param_hint="--output")

@@ -9,14 +9,14 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
-from kernweave.errors import UnsupportedError
-from kernweave.frontends.dispatch.metadata import read_metadata
-from kernweave.target import resolve_target
-from kernweave.tools.destination import check_destination
-from kernweave.tools.display import duration, progress_bar, say, to_json
-from kernweave.tools.workload import Workload
+from kernweave.cli.destination import check_destination
+from kernweave.frontends.dynamic_dispatch.metadata import read_metadata
+from kernweave.machine.target import resolve_target
+from kernweave.reports.display import duration, progress_bar, say, to_json
+from kernweave.support.errors import UnsupportedError
+from kernweave.support.output_files import atomic_write
+from kernweave.workload.workload import Workload
 
 Report: TypeAlias = tuple[dict[str, Any], str]  # as JSON, and as a line of text
 
@@ -111,7 +111,7 @@ def _to_c(
     table: Path | None,
     threads: int | None,
 ) -> Report:
-    from kernweave.compiler import Compilation
+    from kernweave.driver.pipeline import Compilation
     from kernweave.export.c.files import (
         Files,
         check_target,
@@ -119,8 +119,8 @@ def _to_c(
         plan_export,
         write_export,
     )
-    from kernweave.passes.precision import Precision
-    from kernweave.pinned_file import PinnedFile
+    from kernweave.passes.precision.rounding import Precision
+    from kernweave.support.pinned_file import PinnedFile
 
     start, files = time.perf_counter(), Files.named(output)
     prefix, narrow = chosen_prefix(prefix, files), Precision.of(precision, keep_float)
@@ -161,7 +161,7 @@ def _to_dispatch(
     workload: Workload, model: str, output: Path, precision: str | None
 ) -> Path | None:
     """Returns the file of constants."""
-    from kernweave.export.dispatch import export_dispatch, export_graph
+    from kernweave.export.dynamic_dispatch.writer import export_dispatch, export_graph
 
     with progress_bar() as progress:
         if dispatch := workload.model_file.dispatch:

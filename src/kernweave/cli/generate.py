@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from kernweave.cli import options
-from kernweave.errors import KernweaveError
-from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, progress_bar, to_json
+from kernweave.cli.destination import check_destination
+from kernweave.reports.display import counted, progress_bar, to_json
+from kernweave.support.errors import KernweaveError
 
 _ENDINGS = {"max_tokens": "; stopped at --max-tokens", "context": "; the model's context is full"}
 

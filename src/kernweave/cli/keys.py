@@ -10,8 +10,8 @@ import typer
 from kernweave.cli import options
 from kernweave.frontends.akg.description import read_description
 from kernweave.frontends.sources import locate
-from kernweave.tables.keys import description_keys
-from kernweave.tools.display import say, table, to_json
+from kernweave.reports.display import say, table, to_json
+from kernweave.tuning.tables.keys import description_keys
 
 
 def keys(

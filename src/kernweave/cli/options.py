@@ -15,13 +15,13 @@ import typer
 import kernweave
 from kernweave.frontends.hub import HUB
 from kernweave.frontends.sources import RANDOM_WEIGHTS, locate
+from kernweave.machine.target import names_tile_machine
+from kernweave.reports.display import progress_bar, say
 from kernweave.runtime.model import Model
-from kernweave.target import names_tile_machine
-from kernweave.tools.display import progress_bar, say
-from kernweave.tools.workload import Workload
+from kernweave.workload.workload import Workload
 
 if TYPE_CHECKING:
-    from kernweave.tiles.plan import TilePlan
+    from kernweave.mesh.plan import TilePlan
 
 T = TypeVar("T")
 
@@ -186,8 +186,8 @@ def tile_plan(
         if grids:
             raise typer.BadParameter("it needs a tile machine as --target", param_hint="--grid")
         return None
-    from kernweave.tiles.machine import find_machine
-    from kernweave.tiles.planner import plan_tiles
+    from kernweave.mesh.machine import find_machine
+    from kernweave.mesh.planner import plan_tiles
 
     for option, value in {
         "--keep-float": keep_float,
@@ -227,9 +227,9 @@ def open_model(
         workload.need_source_model("--precision")
     if workload.is_artifact:
         return kernweave.load(workload.path, threads=threads)
-    from kernweave.compiler import compile_source
-    from kernweave.passes.precision import Precision
-    from kernweave.specialising import SpecialisingModel
+    from kernweave.driver.pipeline import compile_source
+    from kernweave.driver.specialising import SpecialisingModel
+    from kernweave.passes.precision.rounding import Precision
 
     narrow = Precision.of(precision, keep_float)
     with progress_bar() as progress:

@@ -9,24 +9,24 @@ from typing import Annotated, Any
 
 import typer
 
-from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
-from kernweave.errors import UnsupportedError
-from kernweave.frontends.dispatch.metadata import read_metadata
-from kernweave.target import names_tile_machine
-from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, duration, say, table, to_json
-from kernweave.tools.workload import Workload
+from kernweave.cli.destination import check_destination
+from kernweave.frontends.dynamic_dispatch.metadata import read_metadata
+from kernweave.machine.target import names_tile_machine
+from kernweave.reports.display import counted, duration, say, table, to_json
+from kernweave.support.errors import UnsupportedError
+from kernweave.support.output_files import atomic_write
+from kernweave.workload.workload import Workload
 
 
 def _plan_compiled(
     workload: Workload, target: str, precision: str | None, keep_float: list[str] | None
 ) -> dict[str, Any]:
-    from kernweave.compiler import chosen_target
     from kernweave.passes.pipeline import optimise
-    from kernweave.passes.precision import Precision
+    from kernweave.passes.precision.rounding import Precision
     from kernweave.plan.program import plan_program
-    from kernweave.tools.plan_report import describe_program
+    from kernweave.reports.plan import describe_program
+    from kernweave.runtime.targets import chosen_target
 
     machine, narrow = chosen_target(target), Precision.of(precision, keep_float)
     graph = optimise(workload.fixed_graph("a plan"), machine, narrow)
@@ -100,7 +100,7 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Without running a model, report its FLOPs and bytes, and plan its memory or its tiles."""
-    from kernweave.tools.plan_report import replan_dispatch
+    from kernweave.reports.plan import replan_dispatch
 
     start, workload = time.perf_counter(), options.workload_of(model, shapes, fixed=True)
     workload.need_source_model("plan")
@@ -118,7 +118,7 @@ def plan(
     elif output:
         raise UnsupportedError(f"{model}: only a DynamicDispatch graph has a plan to write")
     elif tiled := options.tile_plan(workload, target, precision, grids, keep_float):
-        from kernweave.tools.tile_report import describe_tile_plan
+        from kernweave.reports.mesh import describe_tile_plan
 
         report = describe_tile_plan(tiled)
     else:

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from kernweave.artifact.container import atomic_write
 from kernweave.cli import options
-from kernweave.tools.array_files import write_arrays
-from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, duration, say, table, to_json
+from kernweave.cli.destination import check_destination
+from kernweave.reports.display import counted, duration, say, table, to_json
+from kernweave.support.output_files import atomic_write
+from kernweave.workload.array_files import write_arrays
 
 _SHOWN_VALUES = 4
 

@@ -11,16 +11,16 @@ from typing import Annotated, Any
 import typer
 
 from kernweave.cli import options
-from kernweave.errors import ModelError, UnsupportedError
 from kernweave.frontends.akg.description import Description, read_description
 from kernweave.frontends.sources import locate
+from kernweave.reports.display import counted, say, table, to_json
 from kernweave.runtime.threads import thread_count
-from kernweave.tables.check import DEAD, check_table
-from kernweave.tables.listing import list_entries
-from kernweave.tables.lookup import look_up
-from kernweave.tables.merge import merge_tables
-from kernweave.tables.table import TILING_FIELDS, Table, editing, entries
-from kernweave.tools.display import counted, say, table, to_json
+from kernweave.support.errors import ModelError, UnsupportedError
+from kernweave.tuning.tables.check import DEAD, check_table
+from kernweave.tuning.tables.listing import list_entries
+from kernweave.tuning.tables.lookup import look_up
+from kernweave.tuning.tables.merge import merge_tables
+from kernweave.tuning.tables.table import TILING_FIELDS, Table, editing, entries
 
 HAS_DEAD_ENTRIES = 3  # 1 and 2 mean that no check was made
 
@@ -108,11 +108,11 @@ def _given(arguments: list[str] | None) -> dict[str, Any]:
 
 def _uses(read: Table, kernel: Description, given: dict[str, Any], name: str) -> Sequence[str]:
     """What a compile on this machine would make of the entry."""
-    from kernweave.compiler import chosen_target, processor_for
     from kernweave.frontends.akg.importer import import_description
     from kernweave.passes.pipeline import optimise
     from kernweave.plan.program import plan_program
-    from kernweave.tables.schedules import TableSchedules
+    from kernweave.runtime.targets import chosen_target, processor_for
+    from kernweave.tuning.tables.schedules import TableSchedules
 
     target = chosen_target(name)
     try:

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kernweave.cli import options
+from kernweave.cli.destination import check_destination
+from kernweave.machine.target import resolve_target
+from kernweave.reports.display import counted, duration, progress_bar, say, table, to_json
 from kernweave.runtime.threads import thread_count
-from kernweave.tables.table import editing
-from kernweave.target import resolve_target
-from kernweave.tools.destination import check_destination
-from kernweave.tools.display import counted, duration, progress_bar, say, table, to_json
-from kernweave.tools.race import Estimate
+from kernweave.timing.race import Estimate
+from kernweave.tuning.tables.table import editing
 
 if TYPE_CHECKING:
-    from kernweave.tuner.search import Search
+    from kernweave.tuning.tuner.search import Search
 
 INTERRUPTED = 130
 _UNITS = {"ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -96,10 +96,10 @@ def tune(
 ) -> None:
     """Search for faster schedules on this machine, and keep them in a table."""
     start, seconds = time.monotonic(), _seconds(budget)
-    from kernweave.compiler import processor_for, runnable_target
-    from kernweave.passes.precision import Precision
-    from kernweave.tuner.session import Session
-    from kernweave.tuner.workbench import Workbench
+    from kernweave.passes.precision.rounding import Precision
+    from kernweave.runtime.targets import processor_for, runnable_target
+    from kernweave.tuning.tuner.session import Session
+    from kernweave.tuning.tuner.workbench import Workbench
 
     narrow = Precision.of(precision, keep_float)
     resolve_target(target)  # a schedule is for one target, so this refuses a list

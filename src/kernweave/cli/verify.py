@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kernweave.cli import options
-from kernweave.tools.display import counted, progress_bar, say, table, to_json
+from kernweave.reports.display import counted, progress_bar, say, table, to_json
 
 if TYPE_CHECKING:
-    from kernweave.tiles.plan import TilePlan
-    from kernweave.tools.precision_report import OutputError, PrecisionReport
-    from kernweave.tools.tile_report import Simulation
-    from kernweave.tools.verify import Verdict
+    from kernweave.mesh.plan import TilePlan
+    from kernweave.reports.mesh import Simulation
+    from kernweave.reports.precision import OutputError, PrecisionReport
+    from kernweave.reports.verify import Verdict
 
 DIFFERS = 3  # 1 and 2 mean that no comparison was made
 
@@ -101,10 +101,10 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Compare with the interpreter; name the first node that differs, or each layer's error."""
-    from kernweave.passes.precision import FULL, Precision
-    from kernweave.tools.precision_report import declared_type_errors, report_precision
-    from kernweave.tools.verify import default_tolerance
-    from kernweave.tools.verify import verify as compare
+    from kernweave.passes.precision.rounding import FULL, Precision
+    from kernweave.reports.precision import declared_type_errors, report_precision
+    from kernweave.reports.verify import default_tolerance
+    from kernweave.reports.verify import verify as compare
 
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
     workload = options.completed(workload, weights, random_weights, parameters, precision or "f32")
@@ -115,7 +115,7 @@ def verify(
     feeds = workload.feeds([port.spec for port in imported.graph.signature.inputs])
     details: dict[str, Any]
     if plan:
-        from kernweave.tools.tile_report import check_simulated
+        from kernweave.reports.mesh import check_simulated
 
         simulation = check_simulated(plan, imported.graph, feeds, tolerance)
         agrees = simulation.agrees

@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from kernweave.difference import is_inexact
-from kernweave.errors import ModelError
 from kernweave.frontends.safetensors_file import FLOATS, StoredTensor, stored_tensors
 from kernweave.frontends.sources import Content, Source, locate
 from kernweave.ir.graph import DType
-from kernweave.json_fields import looks_like_json
-from kernweave.pinned_file import PinnedFile
+from kernweave.support.difference import is_inexact
+from kernweave.support.errors import ModelError
+from kernweave.support.json_fields import looks_like_json
+from kernweave.support.pinned_file import PinnedFile
 
 
 def _in_folder(folder: Path) -> Path:

@@ -8,17 +8,17 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from kernweave.errors import UnsupportedError
+from kernweave.contract.signature import TensorSpec
 from kernweave.frontends.akg.description import Description, read_description
-from kernweave.frontends.dispatch.metadata import Metadata, read_metadata
+from kernweave.frontends.dynamic_dispatch.metadata import Metadata, read_metadata
 from kernweave.frontends.imported import Imported
 from kernweave.frontends.sources import Content, Source
-from kernweave.json_fields import looks_like_json
-from kernweave.signature import TensorSpec
+from kernweave.support.errors import UnsupportedError
+from kernweave.support.json_fields import looks_like_json
 
 if TYPE_CHECKING:
     from kernweave.frontends.decoder.model import DecoderModel
-    from kernweave.frontends.dispatch.model import DispatchModel
+    from kernweave.frontends.dynamic_dispatch.model import DispatchModel
     from kernweave.frontends.onnx.reader import OnnxFile
 
 
@@ -52,8 +52,8 @@ def _open_description(source: Source) -> ModelFile:
 
 
 def _open_dispatch(source: Source, metadata: Metadata) -> ModelFile:
-    from kernweave.frontends.dispatch.importer import import_dispatch
-    from kernweave.frontends.dispatch.model import DispatchModel
+    from kernweave.frontends.dynamic_dispatch.importer import import_dispatch
+    from kernweave.frontends.dynamic_dispatch.model import DispatchModel
 
     model = DispatchModel(source, metadata)
     return ModelFile(

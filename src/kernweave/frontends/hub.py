@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kernweave.errors import ModelError, one_line
+from kernweave.support.errors import ModelError, one_line
 
 if TYPE_CHECKING:
     from huggingface_hub import HfUri

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernweave.errors import ModelError, UnsupportedError
 from kernweave.ir.graph import Graph, Node
-from kernweave.printable import lines
+from kernweave.support.errors import ModelError, UnsupportedError
+from kernweave.support.printable import lines
 
 
 @dataclass

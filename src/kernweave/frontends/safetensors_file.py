@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernweave.errors import ModelError
+from kernweave.ir.dtypes import BFLOAT16
 from kernweave.ir.graph import FLOAT16, FLOAT32, FLOAT64, DType
-from kernweave.ir.narrow import BFLOAT16
-from kernweave.json_fields import Field, parse_json
-from kernweave.limits import LARGEST_TEXT_BYTES
-from kernweave.pinned_file import PinnedFile
+from kernweave.support.errors import ModelError
+from kernweave.support.json_fields import Field, parse_json
+from kernweave.support.limits import LARGEST_TEXT_BYTES
+from kernweave.support.pinned_file import PinnedFile
 
 FLOATS: dict[str, DType] = {"F64": FLOAT64, "F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 _LENGTH_BYTES = 8  # A file starts with the length of its JSON header.

@@ -9,12 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kernweave.errors import ModelError, UnsupportedError
 from kernweave.frontends.hub import HUB, HubFile, blob_folders
-from kernweave.input_files import check_not_stand_in, check_size
-from kernweave.json_fields import Field, parse_json
-from kernweave.limits import LARGEST_TEXT_BYTES
-from kernweave.pinned_file import PinnedFile
+from kernweave.support.errors import ModelError, UnsupportedError
+from kernweave.support.input_files import check_not_stand_in, check_size
+from kernweave.support.json_fields import Field, parse_json
+from kernweave.support.limits import LARGEST_TEXT_BYTES
+from kernweave.support.pinned_file import PinnedFile
 
 RANDOM_WEIGHTS = "random"
 # A model may have a file for each tensor, and a process may be allowed only 256 descriptors.

@@ -13,12 +13,12 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NoReturn
 
-from kernweave.errors import InputError, KernweaveError, ModelError
 from kernweave.generation.control_tokens import ControlTokens
 from kernweave.generation.masking import Mask
 from kernweave.generation.messages import Message, plain_messages
 from kernweave.generation.template import render
 from kernweave.generation.tokenizer import ModelTokenizer
+from kernweave.support.errors import InputError, KernweaveError, ModelError
 
 # A control token is found again in another rendering by this many characters before it.
 _LEAD = 8

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
-from kernweave.errors import InputError
 from kernweave.generation.tokenizer import ModelTokenizer, blaming
+from kernweave.support.errors import InputError
 
 _CORE = re.compile(r"[^\s▁](.*[^\s▁])?", re.DOTALL)  # a token without the spaces around it
 _BETWEEN_BARS = re.compile(r"<[|｜].+[|｜]>")

@@ -7,9 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kernweave.artifact.cache import content_digest
-from kernweave.compiler import check_language_target, compile_file, runnable_target
-from kernweave.errors import InputError, UnsupportedError, memory_to, whole_number
+from kernweave.driver.pipeline import check_language_target, compile_file
 from kernweave.frontends.decoder.model import locate_config
 from kernweave.frontends.formats import open_decoder
 from kernweave.generation.generation import Generation
@@ -17,7 +15,10 @@ from kernweave.generation.sampling import Sampler
 from kernweave.generation.snapshot_file import Identity
 from kernweave.generation.state import DecoderState, Engine
 from kernweave.generation.text import Text
-from kernweave.passes.precision import Precision
+from kernweave.passes.precision.rounding import Precision
+from kernweave.runtime.store import content_digest
+from kernweave.runtime.targets import runnable_target
+from kernweave.support.errors import InputError, UnsupportedError, memory_to, whole_number
 
 
 class Decoder:

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from kernweave.errors import InputError, memory_to
 from kernweave.generation.lookup import PromptLookup
 from kernweave.generation.sampling import Sampler
 from kernweave.generation.state import DecoderState
 from kernweave.generation.text import Text
+from kernweave.support.errors import InputError, memory_to
 
 
 class Generation:

@@ -13,9 +13,9 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
-from kernweave.errors import InputError
 from kernweave.generation.control_tokens import ControlTokens
 from kernweave.generation.messages import Message, map_text
+from kernweave.support.errors import InputError
 
 # Rare ideographs have no case and no other normal form, and `repr` does not escape them.
 _STAND_INS = range(0x20000, 0x2A6D7)

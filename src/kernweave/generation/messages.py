@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.errors import InputError
-from kernweave.limits import DEEPEST_VALUES
+from kernweave.support.errors import InputError
+from kernweave.support.limits import DEEPEST_VALUES
 
 Message = dict[str, Any]
 

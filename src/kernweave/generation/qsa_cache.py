@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernweave.errors import InputError, memory_to, whole_number
-from kernweave.signature import cache_dtype_named
+from kernweave.contract.signature import cache_dtype_named
+from kernweave.support.errors import InputError, memory_to, whole_number
 
 _GRAIN = 256
 _LINE = 64

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from kernweave.errors import InputError, ModelError, whole_number
+from kernweave.support.errors import InputError, ModelError, whole_number
 
 _NUMBER = int | float | np.number
 

@@ -14,9 +14,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from kernweave.artifact.container import atomic_write
-from kernweave.errors import ArtifactError, InputError
-from kernweave.input_files import check_input
+from kernweave.support.errors import ArtifactError, InputError
+from kernweave.support.input_files import check_input
+from kernweave.support.output_files import atomic_write
 
 FORMAT, VERSION = "kernweave-snapshot", 1
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.errors import InputError, memory_to, whole_number
 from kernweave.frontends.decoder.config import DecoderConfig
 from kernweave.generation.qsa_cache import CacheState, QSACache
 from kernweave.generation.snapshot_file import Identity, read_snapshot, write_snapshot
 from kernweave.runtime.model import Model
 from kernweave.runtime.resident import ResidentCall
+from kernweave.support.errors import InputError, memory_to, whole_number
 
 Arrays = dict[str, np.ndarray]
 

@@ -14,8 +14,8 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kernweave.errors import InputError
-from kernweave.limits import GROWTH, MOST_TEMPLATE_STEPS, MOST_TEMPLATE_TEXT, check_limit
+from kernweave.support.errors import InputError
+from kernweave.support.limits import GROWTH, MOST_TEMPLATE_STEPS, MOST_TEMPLATE_TEXT, check_limit
 
 
 class _GenerationTag(Extension):

@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kernweave.errors import InputError
 from kernweave.generation.chat import Chat
 from kernweave.generation.messages import checked_text
 from kernweave.generation.text_files import TextFiles
 from kernweave.generation.tokenizer import ModelTokenizer
-from kernweave.json_fields import Field
+from kernweave.support.errors import InputError
+from kernweave.support.json_fields import Field
 
 _Stream = Callable[[Sequence[int], bool], str]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from kernweave.errors import ModelError
 from kernweave.frontends.sources import locate
-from kernweave.json_fields import Field, parse_json
+from kernweave.support.errors import ModelError
+from kernweave.support.json_fields import Field, parse_json
 
 _NAMES = (
     "tokenizer.json",

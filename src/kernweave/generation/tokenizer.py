@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 from tokenizers import AddedToken, Tokenizer, models
 
-from kernweave.errors import InputError, ModelError, UnsupportedError
 from kernweave.generation.text_files import TextFiles
 from kernweave.generation.tokenizer_classes import TokenizerClass, choose_class
-from kernweave.json_fields import Field
+from kernweave.support.errors import InputError, ModelError, UnsupportedError
+from kernweave.support.json_fields import Field
 
 _USUAL_NAMES = [f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -12,8 +12,8 @@ from functools import partial
 
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
-from kernweave.errors import UnsupportedError
-from kernweave.json_fields import Field
+from kernweave.support.errors import UnsupportedError
+from kernweave.support.json_fields import Field
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.errors import InputError, ModelError, UnsupportedError, check, memory_to
+from kernweave.contract.signature import Requirement, ValueSymbol
+from kernweave.contract.symbolic import (
+    Dim,
+    Shape,
+    Symbol,
+    estimate,
+    is_nonnegative,
+    product,
+    terms_of,
+)
+from kernweave.ir.dtypes import BFLOAT16, INT8, NIBBLES, limits_of
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import (
     FLOAT32,
@@ -27,12 +37,10 @@ from kernweave.ir.graph import (
 )
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import check_foldable, static_value
-from kernweave.ir.narrow import BFLOAT16, INT8, NIBBLES, limits_of
 from kernweave.ir.ops import OPS, STRUCTURED, VIEWS
 from kernweave.ir.size_folding import fold_sizes, has_symbols, known_sizes
-from kernweave.limits import MOST_FOLDED_ELEMENTS, MOST_PARTS, check_limit, check_shape
-from kernweave.signature import Requirement, ValueSymbol
-from kernweave.symbolic import Dim, Shape, Symbol, estimate, is_nonnegative, product, terms_of
+from kernweave.support.errors import InputError, ModelError, UnsupportedError, check, memory_to
+from kernweave.support.limits import MOST_FOLDED_ELEMENTS, MOST_PARTS, check_limit, check_shape
 
 # Larger constant expressions stay unevaluated until their weights are written.
 EAGER_ELEMENTS = 1 << 13

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from kernweave.errors import UnsupportedError
+from kernweave.contract.symbolic import Expr
 from kernweave.ir.graph import Graph, Node, ancestors
-from kernweave.symbolic import Expr
+from kernweave.support.errors import UnsupportedError
 
 CONTROL = frozenset(["if", "loop"])
 

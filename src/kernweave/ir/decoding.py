@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kernweave.errors import check
+from kernweave.contract.symbolic import Dim, Shape
 from kernweave.ir.graph import FLOAT32, DType, Node
-from kernweave.symbolic import Dim, Shape
+from kernweave.support.errors import check
 
 Typed: TypeAlias = tuple[DType, Shape]
 Sizes: TypeAlias = tuple[int, ...]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kernweave.ir.dtypes import INT16
 from kernweave.ir.graph import BOOL, COMPLEX64, FLOAT32, DType
-from kernweave.ir.narrow import INT16
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernweave.script import Layout
-from kernweave.signature import Port, Requirement, Signature, ValueSymbol
-from kernweave.symbolic import Dim, Shape, product
+from kernweave.contract.script import Layout
+from kernweave.contract.signature import Port, Requirement, Signature, ValueSymbol
+from kernweave.contract.symbolic import Dim, Shape, product
 
 DType: TypeAlias = np.dtype[Any]
 BOOL, INT64, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int64", "f2", "f4", "f8"))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from kernweave.ir.graph import Node
-from kernweave.ir.ops import VIEWS
-from kernweave.symbolic import (
+from kernweave.contract.symbolic import (
     Dim,
     Shape,
     Symbol,
@@ -16,6 +14,12 @@ from kernweave.symbolic import (
     total,
     unravel,
 )
+from kernweave.ir.graph import Node
+from kernweave.ir.ops import VIEWS
+
+# The most layers of division in one address. A chain of reshapes and transposes would otherwise
+# make an address grow exponentially.
+MAX_NESTING = 4
 
 
 def index_symbols(shape: Shape, prefix: str = "i") -> list[Symbol]:

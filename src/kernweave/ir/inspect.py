@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from kernweave.errors import ModelError
+from kernweave.contract.symbolic import symbols_of
 from kernweave.ir.graph import Graph
 from kernweave.ir.ops import OPS
-from kernweave.symbolic import symbols_of
+from kernweave.support.errors import ModelError
 
 
 def verify_graph(graph: Graph) -> None:

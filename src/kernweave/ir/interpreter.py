@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.errors import InputError, ModelError, UnsupportedError
+from kernweave.contract.looping import run_loop
+from kernweave.contract.script import arranged, size_in
+from kernweave.contract.signature import check_requirements
+from kernweave.contract.symbolic import Expr, estimate, evaluate, symbols_of
 from kernweave.ir.control import is_segmented, live_nodes
 from kernweave.ir.graph import Graph, Node, ancestors
 from kernweave.ir.ops import OPS, IndexOutOfRange, Window
-from kernweave.limits import GROWTH, MOST_FOLDED_ELEMENTS, check_limit
-from kernweave.looping import run_loop
-from kernweave.script import arranged, size_in
-from kernweave.signature import check_requirements
-from kernweave.symbolic import Expr, estimate, evaluate, symbols_of
+from kernweave.support.errors import InputError, ModelError, UnsupportedError
+from kernweave.support.limits import GROWTH, MOST_FOLDED_ELEMENTS, check_limit
 
 
 def _concrete(value: Any, sizes: Mapping[str, int]) -> Any:

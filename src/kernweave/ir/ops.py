@@ -15,17 +15,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernweave.errors import ModelError, check
+from kernweave.contract.script import fresh_entropy
+from kernweave.contract.symbolic import Dim, Shape, ceil_div, product, total
 from kernweave.ir import decoding, ordering, recurrence, scanning, scattering
 from kernweave.ir.bounds import IndexOutOfRange as IndexOutOfRange
 from kernweave.ir.bounds import check_range
 from kernweave.ir.decoding import Array, Sizes, Typed
+from kernweave.ir.dtypes import BFLOAT16, INT8, INT16, INT32, UINT8
 from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS, identity_of
 from kernweave.ir.graph import BOOL, FLOAT16, FLOAT32, INT64, DType, Node, Weight
-from kernweave.ir.narrow import BFLOAT16, INT8, INT16, INT32, UINT8
-from kernweave.limits import MOST_ELEMENTS, MOST_TAPS, check_limit
-from kernweave.script import fresh_entropy
-from kernweave.symbolic import Dim, Shape, ceil_div, product, total
+from kernweave.support.errors import ModelError, check
+from kernweave.support.limits import MOST_ELEMENTS, MOST_TAPS, check_limit
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 

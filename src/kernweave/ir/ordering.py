@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernweave.errors import check
+from kernweave.contract.symbolic import Dim
 from kernweave.ir.decoding import Array, Sizes, Typed
+from kernweave.ir.dtypes import INT32
 from kernweave.ir.graph import FLOAT32, INT64, Node
-from kernweave.ir.narrow import INT32
-from kernweave.symbolic import Dim
+from kernweave.support.errors import check
 
 
 def _ranks(x: Array) -> Array:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.errors import check
 from kernweave.ir.cells import GATES, Cell
 from kernweave.ir.decoding import Array, Sizes, Typed
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, INT64, Node
+from kernweave.support.errors import check
 
 
 def recurrence_rule(

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from kernweave.errors import check
 from kernweave.ir.decoding import Array, Sizes, Typed
 from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS, identity_of
 from kernweave.ir.graph import DType, Node
+from kernweave.support.errors import check
 
 LOG_SUM_EXP = "logsumexp"
 

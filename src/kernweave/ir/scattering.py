@@ -6,11 +6,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kernweave.errors import check
 from kernweave.ir.bounds import check_range
 from kernweave.ir.decoding import Array, Sizes, Typed
 from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS
 from kernweave.ir.graph import Node
+from kernweave.support.errors import check
 
 Follows: TypeAlias = tuple[int | None, ...]
 

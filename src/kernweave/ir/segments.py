@@ -11,13 +11,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kernweave.contract.script import SIZES
+from kernweave.contract.signature import Requirement, ValueSymbol
+from kernweave.contract.symbolic import symbols_of, to_json
 from kernweave.ir.builder import Builder
 from kernweave.ir.control import CONTROL, all_symbols, live_nodes, symbols_in
 from kernweave.ir.graph import INT64, Graph, Node, ancestors
 from kernweave.ir.ops import VIEWS
-from kernweave.script import SIZES
-from kernweave.signature import Requirement, ValueSymbol
-from kernweave.symbolic import symbols_of, to_json
 
 Json = dict[str, Any]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from kernweave.contract.symbolic import Dim, at_least, is_nonnegative, maximum, minimum, terms_of
 from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops import OPS, VIEWS, IndexOutOfRange
-from kernweave.symbolic import Dim, at_least, is_nonnegative, maximum, minimum, terms_of
 
 LIMIT = 64  # elements; a longer tensor is data, not a shape
 _HIGHEST_DEGREE, _LONGEST_TEXT = 32, 1 << 17

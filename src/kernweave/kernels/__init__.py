@@ -1,1 +1,1 @@
-"""Kernel generators, written over a small loop IR with explicit vectors."""
+"""Generates the loop IR for each group of nodes. The modules here serve both CPUs and GPUs."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from kernweave.ir.dtypes import FLOAT4, INT2, INT4, NARROW_FLOATS, NIBBLES, POWER_OF_TWO, bits_of
 from kernweave.ir.graph import DType
-from kernweave.ir.narrow import FLOAT4, INT2, INT4, NARROW_FLOATS, NIBBLES, POWER_OF_TWO, bits_of
-from kernweave.kernels import libm, math, narrow_floats
-from kernweave.kernels.loop import BIT, F32, F64, I16, I32, I64, U32, U64, Type, Value
-from kernweave.target import Target
+from kernweave.loopir import libm, math, narrow_floats
+from kernweave.loopir.function import BIT, F32, F64, I16, I32, I64, U32, U64, Type, Value
+from kernweave.machine.target import Target
 
 _VECTORISED = {"exp": math.exp, "log": math.log, "erf": math.erf, "tanh": math.tanh}
 _FROM_LIBM = ("exp", "log", "erf", "tanh", "sin", "cos", "pow", "rem")

@@ -11,20 +11,28 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kernweave.artifact.abi import Frame
+from kernweave.contract.abi import Frame
+from kernweave.contract.symbolic import (
+    Dim,
+    Shape,
+    ceil_div,
+    dense_strides,
+    ravel,
+    substitute,
+    symbols_of,
+)
+from kernweave.fusion.groups import Group, is_free
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import index_symbols, offset_of, resolve
 from kernweave.ir.interpreter import static_value
 from kernweave.kernels import elementwise
 from kernweave.kernels.hadamard import transformed
-from kernweave.kernels.indices import Indices
 from kernweave.kernels.knobs import Knobs
-from kernweave.kernels.loop import I64, POINTER, U8, Function, Operand, Value
 from kernweave.kernels.packing import Packing
-from kernweave.passes.groups import Group, is_free
-from kernweave.symbolic import Dim, Shape, ceil_div, dense_strides, ravel, substitute, symbols_of
-from kernweave.target import Target
+from kernweave.loopir.function import I64, POINTER, U8, Function, Operand, Value
+from kernweave.loopir.indices import Indices
+from kernweave.machine.target import Target
 
 ALIGNMENT = 64
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from kernweave.contract.symbolic import Dim
 from kernweave.ir.ops import HADAMARD_BLOCK
-from kernweave.kernels.indices import Indices
-from kernweave.kernels.loop import F32, Value
-from kernweave.kernels.math import fma
-from kernweave.symbolic import Dim
+from kernweave.loopir.function import F32, Value
+from kernweave.loopir.indices import Indices
+from kernweave.loopir.math import fma
 
 
 def transformed(ix: Indices, place: Dim, read: Callable[[Dim], Value]) -> Value:

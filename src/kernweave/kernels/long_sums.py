@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernweave.kernels.loop import F32, F64, Operand, Value
+from kernweave.contract.symbolic import Dim, minimum
+from kernweave.loopir.function import F32, F64, Operand, Value
 from kernweave.passes.attention import LONGEST_PLAIN_SUM
-from kernweave.symbolic import Dim, minimum
 
 BLOCK_TERMS = LONGEST_PLAIN_SUM // 2
 

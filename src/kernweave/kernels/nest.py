@@ -6,11 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from kernweave.ir.graph import Node
-from kernweave.kernels import elementwise
-from kernweave.kernels.emitter import Context, Emitter
-from kernweave.passes.groups import Group
-from kernweave.symbolic import (
+from kernweave.contract.symbolic import (
     Call,
     Dim,
     Shape,
@@ -24,6 +20,10 @@ from kernweave.symbolic import (
     terms_of,
     unravel,
 )
+from kernweave.fusion.groups import Group
+from kernweave.ir.graph import Node
+from kernweave.kernels import elementwise
+from kernweave.kernels.emitter import Context, Emitter
 
 _MOST_SPLITS = 4
 _ACROSS_COST = 8  # of combining a vector's lanes, in operations

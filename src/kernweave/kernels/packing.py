@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from kernweave.contract.symbolic import Dim, ceil_div, estimate
+from kernweave.ir.dtypes import INT8, INT16, NIBBLES, bits_of
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.interpreter import evaluate_nodes
-from kernweave.ir.narrow import INT8, INT16, NIBBLES, bits_of
-from kernweave.symbolic import Dim, ceil_div, estimate
 
 _LANE_TYPES = {1: FLOAT32, 2: INT16, 4: INT8}
 

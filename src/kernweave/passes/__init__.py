@@ -1,1 +1,1 @@
-"""Graph passes, and the grouping of nodes into kernels."""
+"""Rewrites of the graph. `pipeline.py` lists them in order."""

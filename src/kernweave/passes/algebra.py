@@ -7,10 +7,10 @@ from collections import defaultdict
 
 import numpy as np
 
+from kernweave.contract.symbolic import estimate, total
 from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.symbolic import estimate, total
 
 _MOST_MERGED = 1 << 24  # weights, which are held at once while they are packed
 

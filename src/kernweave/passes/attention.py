@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kernweave.frontends import decompositions
+from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.ops import apply_steps
-from kernweave.symbolic import estimate
+from kernweave.lowerings import decompositions
 
 _MAX_STEPS = 8
 # The most terms that a kernel adds up in one float32 sum. Attention takes each score in one sum,

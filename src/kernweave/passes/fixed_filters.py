@@ -10,9 +10,9 @@ import math
 
 import numpy as np
 
+from kernweave.ir.dtypes import SIGNED, limits_of
 from kernweave.ir.graph import FLOAT64, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.narrow import SIGNED, limits_of
 
 _SAMPLED_FILTERS = 64
 # Training can leave a few degenerate filters, so a layer needs this share of designed ones.

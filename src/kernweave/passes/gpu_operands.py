@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from kernweave.errors import UnsupportedError
+from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, rewrite
+from kernweave.ir.dtypes import BFLOAT16
+from kernweave.ir.formats.quantised import pad_axis
 from kernweave.ir.graph import FLOAT16, FLOAT32, DType, Graph, Node
 from kernweave.ir.indexing import element_steps, view_chain
-from kernweave.ir.narrow import BFLOAT16
 from kernweave.ir.ops import slides
-from kernweave.ir.quantised import pad_axis
 from kernweave.passes.attention import in_stages
-from kernweave.passes.coded import as_coded
-from kernweave.passes.narrowing import check_kept_layers
 from kernweave.passes.operands import copy_of, with_stored_results, within_code_limits
-from kernweave.passes.precision import Precision, round_weights
-from kernweave.symbolic import estimate
+from kernweave.passes.precision.coded import as_coded
+from kernweave.passes.precision.narrowing import check_kept_layers
+from kernweave.passes.precision.rounding import Precision, round_weights
+from kernweave.support.errors import UnsupportedError
 
 _HALVES = {"f16": FLOAT16, "bf16": BFLOAT16}
 _PRODUCTS = {"matmul": 2, "conv": 2, "attention": 3}  # and how many operands are multiplied

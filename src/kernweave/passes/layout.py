@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, rewrite, unbroadcast
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops import VIEWS
-from kernweave.symbolic import estimate
 
 _WIDEST_VECTOR = 16
 _PER_AXIS = ("starts", "steps", "shape", "before", "after")

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, rewrite, unbroadcast
 from kernweave.ir.graph import Graph, Node
-from kernweave.ir.indexing import base_of, element_steps, view_nesting
+from kernweave.ir.indexing import MAX_NESTING, base_of, element_steps, view_nesting
 from kernweave.ir.ops import Window
-from kernweave.passes.groups import MAX_NESTING
-from kernweave.symbolic import estimate
 
 # Below this many channels, one tap of a window is too short a run for the product loop.
 _FEW_CHANNELS = 16

@@ -7,16 +7,16 @@ from functools import partial
 
 from kernweave.ir.control import need_one_segment
 from kernweave.ir.graph import Graph
+from kernweave.machine.target import Target
 from kernweave.passes.algebra import fold_scales, merge_projections, use_reciprocals
 from kernweave.passes.attention import find_attention
 from kernweave.passes.gpu_operands import place_gpu_operands, split_wide_attention, use_tensor_cores
 from kernweave.passes.layout import keep_channels_last, pointwise_to_matmul, store_heads_apart
-from kernweave.passes.narrowing import narrow_layers
 from kernweave.passes.operands import place_operands
-from kernweave.passes.precision import FULL, Precision
+from kernweave.passes.precision.narrowing import narrow_layers
+from kernweave.passes.precision.rounding import FULL, Precision
 from kernweave.passes.sensitivity import OutputUses
 from kernweave.passes.winograd import use_winograd
-from kernweave.target import Target
 
 Pass = Callable[[Graph], Graph]
 

@@ -15,10 +15,10 @@ from functools import cache
 from typing import Any
 
 from kernweave.ir.builder import scalar_of, unbroadcast
+from kernweave.ir.dtypes import BFLOAT16
 from kernweave.ir.graph import BOOL, Graph, Node
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.narrow import BFLOAT16
 from kernweave.passes.fixed_filters import has_fixed_filters
 
 

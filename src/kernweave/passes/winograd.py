@@ -13,15 +13,15 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import polynomial
 
+from kernweave.contract.symbolic import ceil_div, estimate
 from kernweave.ir.builder import Builder, rewrite
+from kernweave.ir.dtypes import INT16, bits_of
 from kernweave.ir.graph import FLOAT32, Graph, Node
-from kernweave.ir.narrow import INT16, bits_of
 from kernweave.ir.ops import Matrix, Window
-from kernweave.passes.coded import Coded, thinned
 from kernweave.passes.fixed_filters import has_fixed_filters
-from kernweave.passes.precision import scaled_columns
+from kernweave.passes.precision.coded import Coded, thinned
+from kernweave.passes.precision.rounding import scaled_columns
 from kernweave.passes.sensitivity import SENSITIVE, OutputUses, find_uses
-from kernweave.symbolic import ceil_div, estimate
 
 # Where the polynomials are evaluated, besides infinity, for each side of an output tile.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}

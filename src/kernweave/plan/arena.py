@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeAlias
 
-from kernweave.symbolic import Dim, estimate, evaluate
+from kernweave.contract.symbolic import Dim, estimate, evaluate
 
 # Stacking costs the cube of the blocks that are live at once. Any more get places of their own.
 _MOST_RIVALS = 384

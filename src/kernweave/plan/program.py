@@ -6,26 +6,26 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from kernweave.errors import UnsupportedError, memory_to
+from kernweave.contract.signature import Signature
+from kernweave.contract.symbolic import Dim, estimate, total
+from kernweave.fusion.fuser import fuse
+from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
 from kernweave.kernels.emitter import Context, Kernel, aligned
-from kernweave.kernels.generate import Generated, KernelLibrary, Scheduler
+from kernweave.kernels.knobs import Schedule
+from kernweave.kernels.library import Generated, KernelLibrary, Scheduler
 from kernweave.kernels.packing import Packing
-from kernweave.passes.fusion import fuse
-from kernweave.passes.groups import Group
+from kernweave.machine.target import Target
 from kernweave.plan.arena import Arena, Block, plan_arena
 from kernweave.plan.strides import choose_strides
 from kernweave.plan.updates import place_updates
-from kernweave.signature import Signature
-from kernweave.symbolic import Dim, estimate, total
-from kernweave.tables.schedules import TableSchedules
-from kernweave.target import Target
+from kernweave.support.errors import UnsupportedError, memory_to
 
 
 class Region(enum.IntEnum):
@@ -163,7 +163,17 @@ class Planner:
         return Program(self._target, self._signature, steps, plan_arena(blocks), weights)
 
 
-def plan_program(graph: Graph, target: Target, table: TableSchedules | None = None) -> Program:
+class ScheduleTable(Protocol):
+    """What the planner asks of a tuning table."""
+
+    def schedule(self, groups: Sequence[Group], group: Group, digest: str) -> Schedule:
+        """Returns the knobs to override for one of the groups."""
+
+    def account(self, kernels: Mapping[Group, Generated]) -> list[str]:
+        """Returns notes on what was taken from the table, and on why anything was not."""
+
+
+def plan_program(graph: Graph, target: Target, table: ScheduleTable | None = None) -> Program:
     planner = Planner(graph, target)
     if table is None:
         return planner.plan()

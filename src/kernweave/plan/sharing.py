@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
+from kernweave.contract.symbolic import estimate
 from kernweave.ir.graph import Node, ancestors
 from kernweave.kernels.emitter import aligned
 from kernweave.plan.program import Program, StoredWeight
-from kernweave.symbolic import estimate
 
 
 class WeightStore:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from kernweave.contract.symbolic import Shape, dense_strides
+from kernweave.fusion.groups import Group
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops import VIEWS
-from kernweave.passes.groups import Group
-from kernweave.symbolic import Shape, dense_strides
 
 # In float32 elements. Rows a multiple of the first apart compete for a few cache sets.
 _CONFLICTING, _LINE = 128, 16

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kernweave.contract.symbolic import ravel
+from kernweave.fusion.groups import Group
 from kernweave.ir.builder import Builder
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.indexing import base_of, generic_index, resolve
-from kernweave.passes.groups import Group
-from kernweave.symbolic import ravel
 
 
 def _overwrites_only_what_is_done(group: Group, old: Node, new: Node) -> bool:

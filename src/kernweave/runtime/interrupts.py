@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from kernweave.artifact.abi import STOP
+from kernweave.contract.abi import STOP
 from kernweave.runtime.watcher import watch
 
 _SHORT_SECONDS = 0.25  # After a call that is quicker than this, the next stays on the main thread.

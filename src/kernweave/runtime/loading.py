@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from kernweave.artifact.cache import cached
-from kernweave.artifact.container import Artifact, well_formed
-from kernweave.artifact.copies import open_artifact
-from kernweave.errors import ArtifactError, memory_to
+from kernweave.contract.container import Artifact, well_formed
+from kernweave.machine.target import missing_features
+from kernweave.runtime.copies import open_artifact
 from kernweave.runtime.model import Model
 from kernweave.runtime.segmented import SegmentedModel
-from kernweave.target import missing_features
+from kernweave.runtime.store import cached
+from kernweave.support.errors import ArtifactError, memory_to
 
 
 def _build_for_this_machine(artifact: Artifact) -> Artifact:

@@ -15,19 +15,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernweave.artifact import abi
-from kernweave.artifact.abi import Call, Frame
-from kernweave.artifact.container import Artifact, atomic_write
-from kernweave.errors import ArtifactError, InputError, memory_to
-from kernweave.limits import LARGEST_STEP
-from kernweave.printable import printable
+from kernweave.contract import abi
+from kernweave.contract.abi import Call, Frame
+from kernweave.contract.container import Artifact
+from kernweave.contract.script import SIZES
+from kernweave.contract.signature import Signature, TensorSpec
+from kernweave.contract.symbolic import Dim, evaluate, from_json
 from kernweave.runtime.interrupts import Pace
 from kernweave.runtime.native import Code, Memory
 from kernweave.runtime.recycling import LARGE_OUTPUT, SMALL_ARENA, Kept, Recycler
 from kernweave.runtime.threads import shared_pool, thread_count
-from kernweave.script import SIZES
-from kernweave.signature import Signature, TensorSpec
-from kernweave.symbolic import Dim, evaluate, from_json
+from kernweave.support.errors import ArtifactError, InputError, memory_to
+from kernweave.support.limits import LARGEST_STEP
+from kernweave.support.output_files import atomic_write
+from kernweave.support.printable import printable
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _REMEMBERED_SHAPES = 256

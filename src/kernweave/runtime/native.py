@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import llvmlite.binding as llvm
 
-from kernweave.system import advise_huge_pages
+from kernweave.machine.system import advise_huge_pages
 
 _HUGE_PAGE = 2 << 20
 

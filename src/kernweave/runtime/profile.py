@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from kernweave.artifact.abi import SPAN_WORDS, Trace
+from kernweave.contract.abi import SPAN_WORDS, Trace
+from kernweave.contract.symbolic import evaluate, from_json
 from kernweave.runtime.model import Model
 from kernweave.runtime.segmented import SegmentedModel
-from kernweave.symbolic import evaluate, from_json
 
 if TYPE_CHECKING:
     from kernweave.runtime.cuda.model import CudaModel

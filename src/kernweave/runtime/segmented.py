@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.artifact.container import Artifact
-from kernweave.errors import memory_to
+from kernweave.contract.container import Artifact
+from kernweave.contract.script import Segment, arranged, run_script
 from kernweave.runtime.model import Model, Sizing
-from kernweave.script import Segment, arranged, run_script
+from kernweave.support.errors import memory_to
 
 
 def _copy(name: str, result: np.ndarray) -> np.ndarray:

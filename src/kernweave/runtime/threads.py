@@ -8,11 +8,11 @@ import threading
 from collections.abc import Sequence
 from numbers import Integral
 
-from kernweave import system
-from kernweave.artifact import abi
-from kernweave.artifact.abi import Pool, Worker
-from kernweave.errors import KernweaveError
+from kernweave.contract import abi
+from kernweave.contract.abi import Pool, Worker
+from kernweave.machine import system
 from kernweave.runtime.native import Code, Memory
+from kernweave.support.errors import KernweaveError
 
 
 def thread_count(requested: int | None) -> int:

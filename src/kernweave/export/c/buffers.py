@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import cache
 
+from kernweave.contract.signature import Signature
 from kernweave.export.c.messages import fail_if, pass_on
 from kernweave.export.c.records import TENSOR_WORDS, Status, Tensor
-from kernweave.kernels.loop import I32, I64, POINTER, Function, Operand, Value
-from kernweave.signature import Signature
+from kernweave.loopir.function import I32, I64, POINTER, Function, Operand, Value
 
 
 def tensor_at(tensors: Value, number: Operand) -> Value:

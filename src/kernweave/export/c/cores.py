@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from kernweave import system
-from kernweave.artifact.abi import MAX_THREADS
+from kernweave.contract.abi import MAX_THREADS
 from kernweave.export.c import linux
 from kernweave.export.c.messages import Part, write
 from kernweave.export.c.records import MESSAGE_BYTES
-from kernweave.kernels.loop import I32, I64, POINTER, U8, Function, Value
+from kernweave.loopir.function import I32, I64, POINTER, U8, Function, Value
+from kernweave.machine import system
 
 _MOST_CPUS = 8192  # that Linux can be built for
 _TEXT_BYTES = 4096

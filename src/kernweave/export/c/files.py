@@ -9,21 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernweave.artifact.container import atomic_write
 from kernweave.backend.codegen import joined_object
-from kernweave.backend.dispatch import entry_points
-from kernweave.errors import KernweaveError, UnsupportedError
+from kernweave.backend.entry_points import entry_points
 from kernweave.export.c.header import header_text
 from kernweave.export.c.interface import public_functions
 from kernweave.export.c.records import DTYPE_CODES, MAX_RANK
 from kernweave.export.c.weights import write_weights
 from kernweave.ir.control import need_one_segment
+from kernweave.machine.target import TARGETS, Target, host_architecture
 from kernweave.plan.program import Program
-from kernweave.target import TARGETS, Target, host_architecture
+from kernweave.support.errors import KernweaveError, UnsupportedError
+from kernweave.support.output_files import atomic_write
 
 if TYPE_CHECKING:
     from kernweave.backend.emit import Progress
-    from kernweave.compiler import Compilation
+    from kernweave.driver.pipeline import Compilation
 
 # With "_open" after them, these would replace functions of the C library.
 _TAKEN_PREFIXES = ("fts", "fts64", "iconv", "mq", "pidfd", "sem", "shm")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 
+from kernweave.contract.signature import Port
 from kernweave.export.c.records import DTYPE_CODES, MAX_RANK, MESSAGE_BYTES, Status
 from kernweave.plan.program import Program
-from kernweave.signature import Port
 
 
 def _escaped(text: str) -> str:

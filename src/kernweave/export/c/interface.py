@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import IntEnum
 
-from kernweave.artifact import abi
-from kernweave.artifact.abi import Call, Frame
 from kernweave.backend.codegen import EXPORTED
+from kernweave.contract import abi
+from kernweave.contract.abi import Call, Frame
+from kernweave.contract.signature import Port, Signature
 from kernweave.export.c import linux, workspaces
 from kernweave.export.c.buffers import collect_buffers, tensor_at
 from kernweave.export.c.cores import default_threads
@@ -18,9 +19,8 @@ from kernweave.export.c.sizes import frame_words, lack_memory, report_index, set
 from kernweave.export.c.weights import DATA_START, WeightsHeader, map_weights
 from kernweave.export.c.workers import Crew, crew_words, end_workers, ensure_workers
 from kernweave.export.c.workspaces import Slot
-from kernweave.kernels.loop import I32, I64, POINTER, Function, Type, Value
+from kernweave.loopir.function import I32, I64, POINTER, Function, Type, Value
 from kernweave.plan.program import Program
-from kernweave.signature import Port, Signature
 
 _PUBLIC = f"{EXPORTED}c_"  # becomes the user's prefix
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kernweave.kernels.loop import I32, I64, POINTER, U8, Function, Operand, Value
+from kernweave.loopir.function import I32, I64, POINTER, U8, Function, Operand, Value
 
 _PROT_READ, _PROT_WRITE = 1, 2
 _MAP_PRIVATE, _MAP_ANONYMOUS = 2, 0x20

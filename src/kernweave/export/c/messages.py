@@ -9,8 +9,8 @@ from functools import cache
 from typing import NamedTuple, TypeAlias
 
 from kernweave.export.c.records import MAX_RANK, MESSAGE_BYTES, Status, Tensor
-from kernweave.kernels.loop import I64, POINTER, U8, U64, Function, Value
-from kernweave.printable import printable
+from kernweave.loopir.function import I64, POINTER, U8, U64, Function, Value
+from kernweave.support.printable import printable
 
 _DIGITS = 20  # of the lowest int64, with its sign
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from kernweave.export.c.messages import append, write
 from kernweave.export.c.records import Status
-from kernweave.kernels.loop import BIT, I32, I64, POINTER, U32, Function, Value
-from kernweave.target import Target
+from kernweave.loopir.function import BIT, I32, I64, POINTER, U32, Function, Value
+from kernweave.machine.target import Target
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 _YMM, _ZMM = 0x06, 0xE6  # what the system must save on a switch of threads, as bits of XCR0

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from kernweave.artifact.abi import Frame
+from kernweave.contract.abi import Frame
+from kernweave.contract.signature import LARGEST_SIZE, Signature
+from kernweave.contract.symbolic import Dim, product, symbols_of, terms_of
 from kernweave.export.c.buffers import check_buffer, tensor_at
 from kernweave.export.c.messages import Part, ShapeOf, fail, fail_if, pass_on
 from kernweave.export.c.records import DTYPE_CODES, Status, Tensor
-from kernweave.kernels.indices import Indices
-from kernweave.kernels.loop import F64, I32, I64, POINTER, Function, Type, Value
-from kernweave.limits import LARGEST_STEP
+from kernweave.loopir.function import F64, I32, I64, POINTER, Function, Type, Value
+from kernweave.loopir.indices import Indices
 from kernweave.plan.program import Program
-from kernweave.signature import LARGEST_SIZE, Signature
-from kernweave.symbolic import Dim, product, symbols_of, terms_of
+from kernweave.support.limits import LARGEST_STEP
 
 _LARGEST_SUM = 2.0**62
 

@@ -18,9 +18,9 @@ import numpy as np
 from kernweave.export.c import linux
 from kernweave.export.c.messages import fail, fail_if
 from kernweave.export.c.records import Status
-from kernweave.kernels.loop import I32, I64, POINTER, U8, U32, U64, Function, Value
+from kernweave.loopir.function import I32, I64, POINTER, U8, U32, U64, Function, Value
 from kernweave.plan.program import Program, StoredWeight
-from kernweave.streaming import in_order
+from kernweave.support.streaming import in_order
 
 MAGIC = b"\x89KWEIGHT"
 FORMAT_VERSION = 1

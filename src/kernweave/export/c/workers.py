@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
 
-from kernweave.artifact.abi import WORKER_WORDS, Pool, Worker
 from kernweave.backend.pool import dismiss, pool_functions, worker_record
+from kernweave.contract.abi import WORKER_WORDS, Pool, Worker
 from kernweave.export.c import linux
-from kernweave.kernels.loop import I32, I64, POINTER, Function, Value
+from kernweave.loopir.function import I32, I64, POINTER, Function, Value
 
 
 class Crew(IntEnum):

@@ -14,7 +14,7 @@ from functools import cache
 from kernweave.backend.pool import now
 from kernweave.export.c import linux
 from kernweave.export.c.workers import is_owner, starting_threads
-from kernweave.kernels.loop import I32, I64, POINTER, Function, Value
+from kernweave.loopir.function import I32, I64, POINTER, Function, Value
 from kernweave.runtime.recycling import IDLE_SECONDS, SMALL_ARENA
 
 _HUGE_PAGE, _PAGE = 2 << 20, 1 << 12

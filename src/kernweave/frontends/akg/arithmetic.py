@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from kernweave.errors import check
 from kernweave.frontends.akg.fractal import NZ, beside_fractal
 from kernweave.frontends.akg.site import Converter, Site
-from kernweave.frontends.decompositions import axis_in, is_inf, is_nan, power
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, COMPLEX64, FLOAT16, FLOAT32, FLOAT64, DType, Node
+from kernweave.lowerings.decompositions import axis_in, is_inf, is_nan, power
+from kernweave.support.errors import check
 
 
 def _parts(b: Builder, x: Node) -> tuple[Node, Node]:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import json
 
-from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.akg.description import Op
-from kernweave.json_fields import Field
+from kernweave.support.errors import UnsupportedError, check
+from kernweave.support.json_fields import Field
 
 # Ascend's operators have their own names for some of MindSpore's attrs.
 _OTHER_NAMES = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kernweave.frontends.sources import Source
-from kernweave.json_fields import Field
+from kernweave.support.json_fields import Field
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kernweave.errors import check
+from kernweave.contract.symbolic import Dim, ceil_div
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
-from kernweave.symbolic import Dim, ceil_div
+from kernweave.support.errors import check
 
 NZ = "FRACTAL_NZ"
 SIDE = 16

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.akg import arithmetic, movement, products
 from kernweave.frontends.akg.attributes import refuse_unsupported
 from kernweave.frontends.akg.description import Description, Op, Tensor
@@ -15,6 +14,7 @@ from kernweave.frontends.akg.site import Converter, Site, dtype_of, same_but_for
 from kernweave.frontends.imported import Imported, check_fixed_shapes, refusal
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
+from kernweave.support.errors import ModelError, UnsupportedError, check
 
 CONVERTERS: dict[str, Converter] = {
     **arithmetic.CONVERTERS,

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from kernweave.errors import UnsupportedError, check
+from kernweave.contract.symbolic import ceil_div, estimate
 from kernweave.frontends.akg.fractal import NZ, SIDE, pack, unpack
 from kernweave.frontends.akg.site import Converter, Site, constant, same_but_for_ones
-from kernweave.frontends.decompositions import axes_in, axis_in, tile
 from kernweave.ir.graph import INT64, Node
-from kernweave.symbolic import ceil_div, estimate
+from kernweave.lowerings.decompositions import axes_in, axis_in, tile
+from kernweave.support.errors import UnsupportedError, check
 
 
 def _reshape(s: Site) -> Node:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from kernweave.errors import UnsupportedError, check
+from kernweave.contract.symbolic import Dim, ceil_div, estimate, product
 from kernweave.frontends.akg.fractal import NZ, SIDE, pack, resized, unpack
 from kernweave.frontends.akg.site import Converter, Site
-from kernweave.frontends.decompositions import matmul
 from kernweave.ir.graph import FLOAT16, FLOAT32, Node
 from kernweave.ir.ops import Window
-from kernweave.symbolic import Dim, ceil_div, estimate, product
+from kernweave.lowerings.decompositions import matmul
+from kernweave.support.errors import UnsupportedError, check
 
 _ROW_MAJOR = ("", "DefaultFormat", "ND", "NCHW", "NHWC", "NCDHW", "NDHWC")
 

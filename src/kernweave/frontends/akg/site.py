@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernweave.errors import ModelError, UnsupportedError, check
+from kernweave.contract.symbolic import Dim
 from kernweave.frontends.akg.attributes import given
 from kernweave.frontends.akg.description import Op, Tensor
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import DType, Node
-from kernweave.json_fields import Field
-from kernweave.symbolic import Dim
+from kernweave.support.errors import ModelError, UnsupportedError, check
+from kernweave.support.json_fields import Field
 
 _DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64"
 

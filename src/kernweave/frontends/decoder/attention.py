@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from kernweave.frontends import decompositions
+from kernweave.contract.symbolic import maximum, minimum
 from kernweave.frontends.decoder.config import Indexer
 from kernweave.frontends.decoder.step import PAST, TOKENS, Step
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
-from kernweave.symbolic import maximum, minimum
+from kernweave.lowerings import decompositions
 
 
 def chosen_blocks(b: Builder, queries: Node, pooled: Node, indexer: Indexer) -> Node:

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from kernweave.errors import UnsupportedError
-from kernweave.json_fields import Field
-from kernweave.limits import LARGEST_CONFIG_SIZE, MOST_LAYERS
+from kernweave.support.errors import UnsupportedError
+from kernweave.support.json_fields import Field
+from kernweave.support.limits import LARGEST_CONFIG_SIZE, MOST_LAYERS
 
 _QSA_DEFAULTS = {
     "head_dim": 256,

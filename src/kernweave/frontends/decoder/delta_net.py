@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from functools import partial, reduce
 
-from kernweave.frontends import decompositions
+from kernweave.contract.symbolic import minimum
 from kernweave.frontends.decoder.config import DeltaNet
 from kernweave.frontends.decoder.step import MOST_CHECKPOINTS, TOKENS, WANTED, Step
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
-from kernweave.limits import MOST_WRITTEN_OUT, check_limit
-from kernweave.symbolic import minimum
+from kernweave.lowerings import decompositions
+from kernweave.support.limits import MOST_WRITTEN_OUT, check_limit
 
 _KEPT = minimum(WANTED, MOST_CHECKPOINTS)
 

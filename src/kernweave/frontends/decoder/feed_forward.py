@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from kernweave.frontends import decompositions
 from kernweave.frontends.decoder.config import Experts
 from kernweave.frontends.decoder.step import TOKENS, Step
 from kernweave.ir.graph import Node
+from kernweave.lowerings import decompositions
 
 
 def mlp(step: Step, module: str, x: Node) -> Node:

@@ -11,8 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from kernweave.errors import ModelError, UnsupportedError
-from kernweave.frontends import decompositions
+from kernweave.contract.signature import Requirement, ValueSymbol
 from kernweave.frontends.decoder.attention import attention
 from kernweave.frontends.decoder.config import Streams
 from kernweave.frontends.decoder.delta_net import delta_net
@@ -22,7 +21,8 @@ from kernweave.frontends.decoder.step import PAST, TOKENS, WANTED, Step, StoredW
 from kernweave.frontends.imported import Imported
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import INT64, Node
-from kernweave.signature import Requirement, ValueSymbol
+from kernweave.lowerings import decompositions
+from kernweave.support.errors import ModelError, UnsupportedError
 
 Block = Callable[[Node], Node]
 

@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kernweave.errors import ModelError, UnsupportedError
+from kernweave.contract.signature import cache_dtype_named
 from kernweave.frontends.checkpoint import Checkpoint
 from kernweave.frontends.decoder.config import read_config
 from kernweave.frontends.hub import HUB, parse_address
 from kernweave.frontends.sources import Content, Source, locate
-from kernweave.signature import cache_dtype_named
+from kernweave.support.errors import ModelError, UnsupportedError
 
 CONFIG = "config.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")

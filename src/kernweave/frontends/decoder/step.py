@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from kernweave.errors import ModelError
-from kernweave.frontends import decompositions
+from kernweave.contract.symbolic import Dim, Symbol
 from kernweave.frontends.checkpoint import Checkpoint
 from kernweave.frontends.decoder.config import DecoderConfig
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node
-from kernweave.symbolic import Dim, Symbol
+from kernweave.lowerings import decompositions
+from kernweave.support.errors import ModelError
 
 TOKENS, PAST, WANTED = (Symbol(name).expr for name in ("tokens", "past", "wanted"))
 MOST_CHECKPOINTS = 16  # of the recurrent state, that one step leaves

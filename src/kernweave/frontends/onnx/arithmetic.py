@@ -6,9 +6,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from kernweave.errors import check
-from kernweave.frontends import elementary
-from kernweave.frontends.decompositions import (
+from kernweave.frontends.onnx.site import Converter, Site, in_float32
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import FLOAT64, Node
+from kernweave.lowerings import elementary
+from kernweave.lowerings.decompositions import (
     arg_extreme,
     axis_in,
     gelu,
@@ -17,11 +19,9 @@ from kernweave.frontends.decompositions import (
     power,
     sigmoid,
 )
-from kernweave.frontends.determinant import determinant
-from kernweave.frontends.onnx.site import Converter, Site, in_float32
-from kernweave.frontends.terms import Term
-from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT64, Node
+from kernweave.lowerings.determinant import determinant
+from kernweave.lowerings.terms import Term
+from kernweave.support.errors import check
 
 
 def _primitive(op: str) -> Converter:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from kernweave.errors import check
-from kernweave.frontends import attending
-from kernweave.frontends.attending import attend, hiding, join_heads, split_heads
-from kernweave.frontends.decompositions import axis_in
+from kernweave.contract.symbolic import Dim, minimum
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.graph import BOOL, INT64, Node
-from kernweave.symbolic import Dim, minimum
+from kernweave.lowerings import attention
+from kernweave.lowerings.attention import attend, hiding, join_heads, split_heads
+from kernweave.lowerings.decompositions import axis_in
+from kernweave.support.errors import check
 
 
 def _mask(s: Site, keys: Dim) -> Node | None:
@@ -27,13 +27,13 @@ def _visible(s: Site, queries: Dim, keys: Dim) -> list[Node]:
     past = b.sizes(s[4].shape[2] if s.optional(4) else 0)
     if s.optional(6):
         check(not s.optional(4), "nonpad_kv_seqlen cannot go with past keys")
-        lengths = attending.per_sequence(b, s[6])
+        lengths = attention.per_sequence(b, s[6])
         visible.append(b.apply("lt", b.iota((keys,), 0), lengths))
         past = b.apply("sub", lengths, b.sizes(queries))
     behind, ahead = s.attr("left_window_size", -1), s.attr("right_window_size", -1)
     check(min(behind, ahead) >= -1, "a window's size must be -1 or more")
     ahead = 0 if s.attr("is_causal", 0) else ahead
-    return visible + attending.within_window(b, queries, keys, past, behind, ahead)
+    return visible + attention.within_window(b, queries, keys, past, behind, ahead)
 
 
 def _attention(s: Site) -> list[Node]:
@@ -56,7 +56,7 @@ def _rotary_embedding(s: Site) -> Node:
     x = split_heads(b, s[0], s.attr("num_heads", 0))
     cos, sin = (b.emit("gather", s[i], s[3], axis=0) if s.optional(3) else s[i] for i in (1, 2))
     turned = s.attr("rotary_embedding_dim", 0) or x.shape[3]
-    y = attending.rotated(b, x, cos, sin, turned, s.attr("interleaved", 0))
+    y = attention.rotated(b, x, cos, sin, turned, s.attr("interleaved", 0))
     return y if s[0].rank == 4 else b.reshape(join_heads(b, y), s[0].shape)
 
 
@@ -67,8 +67,8 @@ def _tensor_scatter(s: Site) -> Node:
     check(mode in ("linear", "circular"), f"{mode!r} is not a mode")
     starts = s.optional(2) or b.broadcast(b.constant(0, INT64), cache.shape[:1])
     if mode == "linear" and s.optional(2):
-        starts = attending.checked_below(b, starts, cache.shape[axis] - new.shape[axis] + 1)
-    return attending.written_at(b, cache, new, starts, axis, wraps=mode == "circular")
+        starts = attention.checked_below(b, starts, cache.shape[axis] - new.shape[axis] + 1)
+    return attention.written_at(b, cache, new, starts, axis, wraps=mode == "circular")
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto
 
-from kernweave.errors import ModelError
+from kernweave.support.errors import ModelError
 
 _KINDS: dict[type, int] = {float: AttributeProto.FLOAT, str: AttributeProto.STRING}
 _WHOLE: dict[int, int] = {

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site
-from kernweave.frontends.terms import Term
 from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import INT8, INT32, UINT8
 from kernweave.ir.graph import FLOAT16, FLOAT32, Node
-from kernweave.ir.narrow import INT8, INT32, UINT8
+from kernweave.lowerings.terms import Term
+from kernweave.support.errors import UnsupportedError, check
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _DOUBLED_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)

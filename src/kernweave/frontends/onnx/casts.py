@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import onnx
 
-from kernweave.errors import UnsupportedError, check
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site
-from kernweave.frontends.terms import Term
 from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import INT32, NARROW_FLOATS, POWER_OF_TWO, UINT8, bits_of
+from kernweave.ir.formats.quantised import saturated
 from kernweave.ir.graph import BOOL, FLOAT32, FLOAT64, INT64, Node
-from kernweave.ir.narrow import INT32, NARROW_FLOATS, POWER_OF_TWO, UINT8, bits_of
-from kernweave.ir.quantised import saturated
+from kernweave.lowerings.terms import Term
+from kernweave.support.errors import UnsupportedError, check
 
 # What is added to a float64's bits, so that its exponent is the rounded one.
 _CARRIES = {"up": 2**52 - 1, "nearest": 2**51, "down": 0}

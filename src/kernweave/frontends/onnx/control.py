@@ -11,16 +11,16 @@ from dataclasses import replace
 
 import onnx
 
-from kernweave.errors import ModelError, UnsupportedError, check
-from kernweave.frontends.decompositions import axis_in
+from kernweave.contract.symbolic import Dim, Symbol, substitute, symbols_of
 from kernweave.frontends.onnx.scope import Scope, Structure, Value
 from kernweave.frontends.onnx.sequences import tensors
 from kernweave.frontends.onnx.site import NotConstant, Site
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, INT64, DType, Graph, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.limits import MOST_WRITTEN_OUT, check_limit
-from kernweave.symbolic import Dim, Symbol, substitute, symbols_of
+from kernweave.lowerings.decompositions import axis_in
+from kernweave.support.errors import ModelError, UnsupportedError, check
+from kernweave.support.limits import MOST_WRITTEN_OUT, check_limit
 
 _ENDLESS = 2**63 - 1
 _SHORT = 4  # the turns that are always written out

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from kernweave.errors import check
-from kernweave.frontends.decompositions import matmul
+from kernweave.contract.symbolic import Dim, product
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
-from kernweave.symbolic import Dim, product
+from kernweave.lowerings.decompositions import matmul
+from kernweave.support.errors import check
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from kernweave.errors import UnsupportedError, check
+from kernweave.contract.symbolic import product
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.graph import FLOAT32, Node
-from kernweave.symbolic import product
+from kernweave.support.errors import UnsupportedError, check
 
 
 def _grouped_matmul(s: Site) -> Node:

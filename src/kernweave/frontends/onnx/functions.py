@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from kernweave.errors import ModelError, UnsupportedError
 from kernweave.frontends.onnx.wiring import with_inner_nodes
 from kernweave.ir.graph import Node
+from kernweave.support.errors import ModelError, UnsupportedError
 
 
 class Body(NamedTuple):

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from kernweave.errors import ModelError, UnsupportedError
+from kernweave.contract.script import element_name
+from kernweave.contract.signature import TensorSpec
 from kernweave.frontends.imported import Imported, NeedsCall, refusal
 from kernweave.frontends.onnx import control, sequences
 from kernweave.frontends.onnx.input_shapes import InputShapes, declared_spec
@@ -23,8 +24,7 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.control import symbols_in
 from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors
 from kernweave.ir.size_folding import LIMIT
-from kernweave.script import element_name
-from kernweave.signature import TensorSpec
+from kernweave.support.errors import ModelError, UnsupportedError
 
 STRUCTURES = {**control.STRUCTURES, **sequences.STRUCTURES}
 

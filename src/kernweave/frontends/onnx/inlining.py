@@ -10,9 +10,9 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
 
-from kernweave.errors import ModelError
 from kernweave.frontends.onnx.wiring import inner_graphs, with_inner_nodes
-from kernweave.limits import (
+from kernweave.support.errors import ModelError
+from kernweave.support.limits import (
     DEEPEST_GRAPHS,
     LARGEST_ONNX_BYTES,
     MOST_INLINED_NODES,

@@ -12,12 +12,12 @@ from typing import Any
 
 import onnx
 
-from kernweave.errors import ModelError, UnsupportedError
+from kernweave.contract.signature import Requirement, TensorSpec
+from kernweave.contract.symbolic import Dim, Shape, Symbol, as_atom, substitute, symbols_of
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.ir.graph import DType
-from kernweave.limits import check_shape
-from kernweave.signature import Requirement, TensorSpec
-from kernweave.symbolic import Dim, Shape, Symbol, as_atom, substitute, symbols_of
+from kernweave.support.errors import ModelError, UnsupportedError
+from kernweave.support.limits import check_shape
 
 
 def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec:

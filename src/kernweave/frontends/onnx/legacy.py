@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kernweave.errors import UnsupportedError, check
-from kernweave.frontends.decompositions import axis_in
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.graph import INT64, Node
+from kernweave.lowerings.decompositions import axis_in
+from kernweave.support.errors import UnsupportedError, check
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 

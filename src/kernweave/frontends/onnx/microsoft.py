@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from kernweave.errors import UnsupportedError
-from kernweave.frontends.attending import checked_below
-from kernweave.frontends.decompositions import (
+from kernweave.frontends.onnx.site import Converter, Site, in_float32
+from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import INT32
+from kernweave.ir.graph import Node
+from kernweave.lowerings.attention import checked_below
+from kernweave.lowerings.decompositions import (
     axis_in,
     gelu,
     inverse_root,
@@ -13,11 +16,8 @@ from kernweave.frontends.decompositions import (
     sigmoid,
     standardised,
 )
-from kernweave.frontends.narrow_floats import rounded_to, widened
-from kernweave.frontends.onnx.site import Converter, Site, in_float32
-from kernweave.ir.builder import Builder
-from kernweave.ir.graph import Node
-from kernweave.ir.narrow import INT32
+from kernweave.lowerings.narrow_floats import rounded_to, widened
+from kernweave.support.errors import UnsupportedError
 
 _EPSILON = 1e-12
 

@@ -4,17 +4,8 @@ from __future__ import annotations
 
 from itertools import accumulate
 
-from kernweave.errors import UnsupportedError, check
-from kernweave.frontends.decompositions import axes_in, axis_in, tile
-from kernweave.frontends.onnx.reader import dtype_of
-from kernweave.frontends.onnx.site import Converter, Site, in_float32
-from kernweave.frontends.terms import Term
-from kernweave.ir.builder import Builder, scalar_of
-from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
-from kernweave.ir.size_folding import known_sizes
-from kernweave.limits import MOST_AXES, MOST_PARTS, check_limit
-from kernweave.signature import LARGEST_SIZE
-from kernweave.symbolic import (
+from kernweave.contract.signature import LARGEST_SIZE
+from kernweave.contract.symbolic import (
     Dim,
     at_least,
     ceil_div,
@@ -26,6 +17,15 @@ from kernweave.symbolic import (
     symbols_of,
     total,
 )
+from kernweave.frontends.onnx.reader import dtype_of
+from kernweave.frontends.onnx.site import Converter, Site, in_float32
+from kernweave.ir.builder import Builder, scalar_of
+from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
+from kernweave.ir.size_folding import known_sizes
+from kernweave.lowerings.decompositions import axes_in, axis_in, tile
+from kernweave.lowerings.terms import Term
+from kernweave.support.errors import UnsupportedError, check
+from kernweave.support.limits import MOST_AXES, MOST_PARTS, check_limit
 
 
 def _constant(s: Site) -> Node:

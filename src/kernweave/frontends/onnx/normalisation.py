@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from kernweave.errors import check
-from kernweave.frontends.decompositions import (
+from kernweave.contract.symbolic import product
+from kernweave.frontends.onnx.site import Converter, Site, in_float32
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import FLOAT32, Node
+from kernweave.lowerings.decompositions import (
     arg_extreme,
     axes_in,
     axis_in,
@@ -14,14 +17,11 @@ from kernweave.frontends.decompositions import (
     softmax,
     standardised,
 )
-from kernweave.frontends.elementary import log_softmax
-from kernweave.frontends.narrow_floats import rounded_to, widened
-from kernweave.frontends.onnx.site import Converter, Site, in_float32
-from kernweave.frontends.terms import Term
-from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT32, Node
-from kernweave.limits import MOST_WRITTEN_OUT, check_limit
-from kernweave.symbolic import product
+from kernweave.lowerings.elementary import log_softmax
+from kernweave.lowerings.narrow_floats import rounded_to, widened
+from kernweave.lowerings.terms import Term
+from kernweave.support.errors import check
+from kernweave.support.limits import MOST_WRITTEN_OUT, check_limit
 
 
 def _hardmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:

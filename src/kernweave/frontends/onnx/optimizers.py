@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kernweave.errors import check
 from kernweave.frontends.onnx.site import Converter, Site
-from kernweave.frontends.terms import Term
 from kernweave.ir.graph import Node
+from kernweave.lowerings.terms import Term
+from kernweave.support.errors import check
 
 
 def _adagrad(

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from kernweave.errors import UnsupportedError, check
-from kernweave.frontends import windows
-from kernweave.frontends.decompositions import matmul, mean
+from kernweave.contract.symbolic import Dim, Shape, ceil_div, dense_strides, maximum, product
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
-from kernweave.frontends.transposed_convolution import transposed_convolution, transposed_sizes
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 from kernweave.ir.ops import Window
-from kernweave.symbolic import Dim, Shape, ceil_div, dense_strides, maximum, product
+from kernweave.lowerings import windows
+from kernweave.lowerings.decompositions import matmul, mean
+from kernweave.lowerings.transposed_convolution import transposed_convolution, transposed_sizes
+from kernweave.support.errors import UnsupportedError, check
 
 
 def _gemm(s: Site) -> Node:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernweave.errors import UnsupportedError, check
-from kernweave.frontends.decompositions import axis_in, matmul
-from kernweave.frontends.narrow_floats import rounded_to, widened
+from kernweave.contract.symbolic import ceil_div
 from kernweave.frontends.onnx.products import convolve
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
-from kernweave.frontends.windows import per_channel
 from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import INT16, INT32, NARROW_FLOATS, POWER_OF_TWO, SIGNED, UINT4, UINT8
+from kernweave.ir.formats.quantised import dequantise, quantise, repeated, saturated
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.narrow import INT16, INT32, NARROW_FLOATS, POWER_OF_TWO, SIGNED, UINT4, UINT8
-from kernweave.ir.quantised import dequantise, quantise, repeated, saturated
-from kernweave.symbolic import ceil_div
+from kernweave.lowerings.decompositions import axis_in, matmul
+from kernweave.lowerings.narrow_floats import rounded_to, widened
+from kernweave.lowerings.windows import per_channel
+from kernweave.support.errors import UnsupportedError, check
 
 
 def _along(s: Site, parameter: Node) -> Node:

@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kernweave.errors import UnsupportedError, check
-from kernweave.frontends import randomness
-from kernweave.frontends.decompositions import arg_extreme
-from kernweave.frontends.narrow_floats import widened
+from kernweave.contract.symbolic import Shape
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site
-from kernweave.frontends.terms import Term
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, DType, Node
-from kernweave.symbolic import Shape
+from kernweave.lowerings import randomness
+from kernweave.lowerings.decompositions import arg_extreme
+from kernweave.lowerings.narrow_floats import widened
+from kernweave.lowerings.terms import Term
+from kernweave.support.errors import UnsupportedError, check
 
 
 def _key(s: Site) -> Node:

@@ -10,15 +10,15 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.onnx.inlining import inlined
 from kernweave.frontends.onnx.wiring import inner_graphs, with_inner_nodes
 from kernweave.frontends.sources import Content, Source
 from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import bits_of
 from kernweave.ir.graph import DType, Node
-from kernweave.ir.narrow import bits_of
-from kernweave.limits import LARGEST_ONNX_BYTES, check_shape
-from kernweave.pinned_file import PinnedFile, digest_of
+from kernweave.support.errors import ModelError, UnsupportedError, check
+from kernweave.support.limits import LARGEST_ONNX_BYTES, check_shape
+from kernweave.support.pinned_file import PinnedFile, digest_of
 
 _TYPE_NAMES = "FLOAT DOUBLE FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
 _TYPE_NAMES += " BFLOAT16 FLOAT8E4M3FN FLOAT8E4M3FNUZ FLOAT8E5M2 FLOAT8E5M2FNUZ INT4 UINT4"

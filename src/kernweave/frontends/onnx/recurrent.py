@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from kernweave.errors import UnsupportedError, check
+from kernweave.contract.symbolic import Dim
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
-from kernweave.frontends.recurrent import Weights, recurrent_layer
 from kernweave.ir.builder import Builder
 from kernweave.ir.cells import ACTIVATIONS, Activation, Cell
 from kernweave.ir.graph import INT64, Node
-from kernweave.symbolic import Dim
+from kernweave.lowerings.recurrent import Weights, recurrent_layer
+from kernweave.support.errors import UnsupportedError, check
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _USUAL = {"rnn": ["Tanh"], "gru": ["Sigmoid", "Tanh"], "lstm": ["Sigmoid", "Tanh", "Tanh"]}

@@ -7,15 +7,15 @@ import math
 from dataclasses import replace
 from fractions import Fraction
 
-from kernweave.errors import UnsupportedError, check
-from kernweave.frontends.decompositions import axes_in
+from kernweave.contract.symbolic import Dim, maximum, minimum
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
-from kernweave.frontends.resampling import ROUNDINGS, Method, Stretch, as_float, resize
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import FLOAT32, INT64, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.limits import MOST_AXES, check_limit
-from kernweave.symbolic import Dim, maximum, minimum
+from kernweave.lowerings.decompositions import axes_in
+from kernweave.lowerings.resampling import ROUNDINGS, Method, Stretch, as_float, resize
+from kernweave.support.errors import UnsupportedError, check
+from kernweave.support.limits import MOST_AXES, check_limit
 
 # A scale with a larger denominator is rounded from what was meant, and is applied in float32.
 _FINEST_EXACT = 1 << 10

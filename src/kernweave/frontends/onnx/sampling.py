@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from kernweave.errors import UnsupportedError, check
-from kernweave.frontends import sampling
-from kernweave.frontends.attending import checked_below
 from kernweave.frontends.onnx.products import declared_window
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
-from kernweave.frontends.windows import per_channel
 from kernweave.ir.graph import Node
-from kernweave.limits import MOST_TAPS, check_limit
+from kernweave.lowerings import sampling
+from kernweave.lowerings.attention import checked_below
+from kernweave.lowerings.windows import per_channel
+from kernweave.support.errors import UnsupportedError, check
+from kernweave.support.limits import MOST_TAPS, check_limit
 
 
 def _grid_sample(s: Site) -> Node:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
-from kernweave.errors import check
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
-from kernweave.frontends.scans import scan
 from kernweave.ir.graph import Node
 from kernweave.ir.scanning import LOG_SUM_EXP
+from kernweave.lowerings.scans import scan
+from kernweave.support.errors import check
 
 
 def _running(kind: str, s: Site) -> Node:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from kernweave.errors import check
 from kernweave.frontends.onnx.site import Converter, Site
-from kernweave.frontends.scatters import scatter_elements, scatter_nd
 from kernweave.ir.graph import Node
+from kernweave.lowerings.scatters import scatter_elements, scatter_nd
+from kernweave.support.errors import check
 
 _KINDS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min", "mean": "mean"}
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import onnx
 
-from kernweave.errors import ModelError, UnsupportedError, check
+from kernweave.contract.symbolic import Symbol
 from kernweave.frontends.onnx.functions import function_body, has_function_body
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.onnx.registry import CONVERTERS
@@ -17,8 +17,8 @@ from kernweave.frontends.onnx.site import NotConstant, Site
 from kernweave.frontends.onnx.wiring import label_of, needed_nodes
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
-from kernweave.limits import DEEPEST_GRAPHS, GROWTH, MOST_INNER_GRAPHS, check_limit
-from kernweave.symbolic import Symbol
+from kernweave.support.errors import ModelError, UnsupportedError, check
+from kernweave.support.limits import DEEPEST_GRAPHS, GROWTH, MOST_INNER_GRAPHS, check_limit
 
 # A sequence is a list, whose length is known when compiling. None is an absent optional.
 Value: TypeAlias = Node | list[Node] | None

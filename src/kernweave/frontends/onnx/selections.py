@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kernweave.errors import check
 from kernweave.frontends.onnx.site import Converter, Site
-from kernweave.frontends.selections import compress, non_max_suppression, non_zero, unique
-from kernweave.frontends.sorting import top_k
 from kernweave.ir.builder import scalar_of
 from kernweave.ir.graph import FLOAT32, INT64, Node
+from kernweave.lowerings.selections import compress, non_max_suppression, non_zero, unique
+from kernweave.lowerings.sorting import top_k
+from kernweave.support.errors import check
 
 
 def _top_k(s: Site) -> Sequence[Node]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from itertools import accumulate
 
-from kernweave.errors import ModelError, check
-from kernweave.frontends.decompositions import axis_in
+from kernweave.contract.symbolic import Dim, total
 from kernweave.frontends.onnx.scope import Scope, Structure, Value
 from kernweave.frontends.onnx.site import NotConstant, Site
 from kernweave.ir.graph import INT64, Node
-from kernweave.limits import MOST_PARTS, check_limit
-from kernweave.symbolic import Dim, total
+from kernweave.lowerings.decompositions import axis_in
+from kernweave.support.errors import ModelError, check
+from kernweave.support.limits import MOST_PARTS, check_limit
 
 
 def _sequence(value: Value) -> list[Node]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from kernweave.errors import UnsupportedError, check
-from kernweave.frontends.decompositions import axis_in
-from kernweave.frontends.fourier import inverse_transform, transform
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
-from kernweave.frontends.terms import Term
 from kernweave.ir.graph import FLOAT64, Node
+from kernweave.lowerings.decompositions import axis_in
+from kernweave.lowerings.fourier import inverse_transform, transform
+from kernweave.lowerings.terms import Term
+from kernweave.support.errors import UnsupportedError, check
 
 
 def _signal(s: Site) -> Node:

@@ -8,18 +8,18 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from kernweave.errors import ModelError, UnsupportedError, check
-from kernweave.frontends.narrow_floats import rounded_to, widened
+from kernweave.contract.signature import ValueSymbol
+from kernweave.contract.symbolic import Dim, Symbol
 from kernweave.frontends.onnx.attributes import value_of
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import NARROW_FLOATS
 from kernweave.ir.graph import FLOAT32, Node, ancestors
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.narrow import NARROW_FLOATS
 from kernweave.ir.size_folding import LIMIT, known_sizes
-from kernweave.limits import MOST_PARTS, check_limit
-from kernweave.signature import ValueSymbol
-from kernweave.symbolic import Dim, Symbol
+from kernweave.lowerings.narrow_floats import rounded_to, widened
+from kernweave.support.errors import ModelError, UnsupportedError, check
+from kernweave.support.limits import MOST_PARTS, check_limit
 
 _REQUIRED: Any = object()
 

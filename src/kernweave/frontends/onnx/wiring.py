@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
-from kernweave.errors import ModelError
+from kernweave.support.errors import ModelError
 
 
 def label_of(node: onnx.NodeProto) -> str:

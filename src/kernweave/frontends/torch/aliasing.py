@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernweave.errors import UnsupportedError
 from kernweave.frontends.torch.boundary import owner_of
 from kernweave.frontends.torch.tensors import borrowed, extent_of, is_readable
+from kernweave.support.errors import UnsupportedError
 
 _MOST_WORK: Any = 10_000  # candidates that NumPy tries before two tensors are taken to overlap
 

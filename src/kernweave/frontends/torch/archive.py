@@ -18,13 +18,13 @@ from torch._export.serde import schema, serialize
 from torch.export.pt2_archive import PT2ArchiveReader, _package, constants
 from torch.utils import _pytree as pytree
 
-from kernweave.errors import KernweaveError, ModelError, UnsupportedError
 from kernweave.frontends.sources import Source
 from kernweave.frontends.torch.exported import Exported
 from kernweave.frontends.torch.vetting import check_graph, check_quotable
-from kernweave.input_files import check_unpacked_size
-from kernweave.json_fields import Field, parse_json
-from kernweave.limits import GROWTH, LARGEST_TEXT_BYTES, MOST_FOLDED_ELEMENTS, check_limit
+from kernweave.support.errors import KernweaveError, ModelError, UnsupportedError
+from kernweave.support.input_files import check_unpacked_size
+from kernweave.support.json_fields import Field, parse_json
+from kernweave.support.limits import GROWTH, LARGEST_TEXT_BYTES, MOST_FOLDED_ELEMENTS, check_limit
 
 
 def _json(reader: Any, member: str) -> Field:

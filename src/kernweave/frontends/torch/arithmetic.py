@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from kernweave.frontends import elementary
-from kernweave.frontends.decompositions import gelu, is_inf, is_nan, power, sigmoid, silu
-from kernweave.frontends.terms import Term
 from kernweave.frontends.torch.site import Converter, Site, named, primitive, promoted
 from kernweave.frontends.torch.sizes import SYMBOLIC
 from kernweave.frontends.torch.tensors import dtype_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, Node
+from kernweave.lowerings import elementary
+from kernweave.lowerings.decompositions import gelu, is_inf, is_nan, power, sigmoid, silu
+from kernweave.lowerings.terms import Term
 
 
 def _formula(compute: Callable[..., Term], exact: bool = False) -> Converter:

@@ -13,11 +13,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from kernweave.errors import UnsupportedError
-from kernweave.frontends.torch.importer import Program, is_assertion
+from kernweave.frontends.torch.importer import is_assertion
 from kernweave.frontends.torch.movement import memory_order
+from kernweave.frontends.torch.program import Program
 from kernweave.frontends.torch.sizes import SYMBOLIC, expression_of
 from kernweave.frontends.torch.tensors import as_tensor, borrowed
+from kernweave.support.errors import UnsupportedError
 
 # Makes one result from the call's arguments and the model's outputs.
 Maker: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Any]

@@ -16,14 +16,15 @@ import sympy
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.imported import Imported, refusal
-from kernweave.frontends.torch.importer import Program, import_program
+from kernweave.frontends.torch.importer import import_program
 from kernweave.frontends.torch.inputs import axis_names
+from kernweave.frontends.torch.program import Program
 from kernweave.frontends.torch.registry import KEPT_WHOLE, converter_for, decompositions
 from kernweave.frontends.torch.sizes import expression_of
 from kernweave.frontends.torch.tensors import digests
-from kernweave.limits import LARGEST_EXPONENT
+from kernweave.support.errors import ModelError, UnsupportedError, check
+from kernweave.support.limits import LARGEST_EXPONENT
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _SIZE = re.compile(r"L((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]|L((?:\[[^\]]+\])+)")

@@ -5,61 +5,30 @@ from __future__ import annotations
 import inspect
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from kernweave.errors import ModelError, UnsupportedError, check
 from kernweave.frontends.imported import Imported, refusal
-from kernweave.frontends.narrow_floats import rounded_to
 from kernweave.frontends.torch.inputs import declare_inputs
+from kernweave.frontends.torch.program import Program, attribute_of, kind_of, label_of, place_of
 from kernweave.frontends.torch.registry import converter_for
 from kernweave.frontends.torch.site import Site
 from kernweave.frontends.torch.sizes import SYMBOLIC, Sizes, expression_of
-from kernweave.frontends.torch.tensors import check_plain, digest, digests, dtype_of, read_only
+from kernweave.frontends.torch.tensors import check_plain, digest, dtype_of, read_only
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, FLOAT32, INT64, Node
+from kernweave.lowerings.narrow_floats import rounded_to
+from kernweave.support.errors import ModelError, UnsupportedError, check
 
 # These keywords choose what the result's inferred type already shows, or only where it lies.
 _SETTLED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
 _CHECKS = ("aten::_assert", "aten::sym_constrain_range")
 _signature = cache(inspect.signature)
-
-
-@dataclass
-class Program:
-    """An FX graph, and the part that each placeholder and result plays."""
-
-    module: Any
-    inputs: dict[str, Any]  # placeholders, by the name that a caller uses
-    weights: dict[Any, Any]  # tensors, by placeholder
-    outputs: dict[str, Any]  # nodes or numbers
-    updates: dict[str, Any] = field(default_factory=dict)  # what a call leaves in these inputs
-    conditions: Sequence[Any] = ()  # on the sizes, in SymPy's terms
-    # The order in which an input's or output's axes lie in memory, where it is not their own.
-    orders: dict[str, list[int]] = field(default_factory=dict)
-    # For each weight that someone may still write to, the digest that went into the cache key.
-    digests: dict[Any, bytes] = field(default_factory=dict)
-
-    def description(self) -> bytes:
-        """All that decides what it computes, apart from the values of `weights`."""
-        lines: list[Any] = [torch.__version__, self.inputs, self.outputs, self.updates]
-        lines += [list(self.weights), self.conditions, self.orders]
-        for node in self.module.graph.nodes:
-            example = node.meta.get("val")
-            if isinstance(example, torch.Tensor):
-                example = example.dtype, example.shape, example.stride()
-            lines.append((node, str(node.target), node.args, node.kwargs, example, _label(node)))
-        held = (_attribute(self, node) for node in self.module.graph.find_nodes(op="get_attr"))
-        return repr([lines, digests(x for x in held if isinstance(x, torch.Tensor))]).encode()
-
-
-def _attribute(program: Program, node: Any) -> Any:
-    return operator.attrgetter(node.target)(program.module)
 
 
 def _values(tensor: Any, expected: bytes | None, name: str) -> np.ndarray:
@@ -69,21 +38,6 @@ def _values(tensor: Any, expected: bytes | None, name: str) -> np.ndarray:
     values = read_only(tensor).copy()
     check(digest(values) == expected, f"the weight {name!r} changed while it was being compiled")
     return values
-
-
-def _place(node: Any) -> str:
-    """The node's name, after the path of the module that it came from."""
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    path = paths[-1].removeprefix("L['self'].") if paths else ""
-    return f"{path}/{node.name}" if path else str(node.name)
-
-
-def _kind(node: Any) -> str:
-    return str(getattr(node.target, "overloadpacket", None) or getattr(node.target, "__name__", ""))
-
-
-def _label(node: Any) -> str:
-    return f"{_kind(node) or node.op} node {_place(node)!r}"
 
 
 def _is_check(node: Any) -> bool:
@@ -112,7 +66,7 @@ class _Conversion:
             if node in self.program.weights:
                 self.values[node] = self._weight(node, self.program.weights[node])
             elif node.op == "get_attr":
-                self.values[node] = self._weight(node, _attribute(self.program, node))
+                self.values[node] = self._weight(node, attribute_of(self.program, node))
             elif isinstance(example, torch.SymInt):
                 return self.sizes.dim(expression_of(example))
             elif isinstance(example, torch.SymFloat):
@@ -128,16 +82,16 @@ class _Conversion:
         return self.b.weight(load, read_only(tensor).dtype, tuple(tensor.shape))
 
     def visit(self, node: Any) -> None:
-        self.b.sources = (_label(node),)
+        self.b.sources = (label_of(node),)
         try:
             if not self._convert(node):
                 self.unknown.add(node)
         except UnsupportedError as error:
-            kind = f"{_kind(node)} with {error}" if str(error) else _kind(node)
-            self.refused[kind].append(_place(node))
+            kind = f"{kind_of(node)} with {error}" if str(error) else kind_of(node)
+            self.refused[kind].append(place_of(node))
             self.unknown.add(node)
         except ModelError as error:
-            raise ModelError(f"{_label(node)}: {error}") from None
+            raise ModelError(f"{label_of(node)}: {error}") from None
 
     def _convert(self, node: Any) -> bool:
         """Returns whether the node's value is known."""

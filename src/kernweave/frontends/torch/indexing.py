@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kernweave.errors import UnsupportedError
-from kernweave.frontends.scatters import scatter, scatter_elements
+from kernweave.contract.symbolic import Dim
 from kernweave.frontends.torch.movement import axis_of
 from kernweave.frontends.torch.site import Converter, Site, named
 from kernweave.ir.builder import Builder
 from kernweave.ir.elementwise import identity_of
 from kernweave.ir.graph import INT64, Node
-from kernweave.symbolic import Dim
+from kernweave.lowerings.scatters import scatter, scatter_elements
+from kernweave.support.errors import UnsupportedError
 
 _KINDS = {None: None, "add": "sum", "sum": "sum", "multiply": "prod", "prod": "prod"}
 _KINDS |= {"amax": "max", "amin": "min"}

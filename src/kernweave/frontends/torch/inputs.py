@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import sympy
 import torch
 
-from kernweave.errors import ModelError, UnsupportedError, check
+from kernweave.contract.signature import ValueSymbol
+from kernweave.contract.symbolic import Dim, Symbol
+from kernweave.frontends.torch.program import Program
 from kernweave.frontends.torch.sizes import Sizes, expression_of
 from kernweave.frontends.torch.tensors import check_plain, dtype_of
 from kernweave.ir.graph import INT64, Node
-from kernweave.signature import ValueSymbol
-from kernweave.symbolic import Dim, Symbol
-
-if TYPE_CHECKING:
-    from kernweave.frontends.torch.importer import Program
+from kernweave.support.errors import ModelError, UnsupportedError, check
 
 
 def _tensors(inputs: Mapping[str, Any]) -> dict[str, Any]:

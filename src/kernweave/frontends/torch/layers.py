@@ -7,17 +7,17 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from kernweave.errors import UnsupportedError
-from kernweave.frontends import windows
-from kernweave.frontends.attending import attend, hiding, within_window
-from kernweave.frontends.decompositions import inverse_root, matmul, mean, standardised
-from kernweave.frontends.resampling import Method, Stretch, clamped, resize
-from kernweave.frontends.sampling import grid_sample
+from kernweave.contract.symbolic import Dim, product
 from kernweave.frontends.torch.site import Converter, Site, fixed, named
-from kernweave.frontends.transposed_convolution import transposed_convolution
 from kernweave.ir.graph import BOOL, FLOAT32, INT64, Node
 from kernweave.ir.ops import Window
-from kernweave.symbolic import Dim, product
+from kernweave.lowerings import windows
+from kernweave.lowerings.attention import attend, hiding, within_window
+from kernweave.lowerings.decompositions import inverse_root, matmul, mean, standardised
+from kernweave.lowerings.resampling import Method, Stretch, clamped, resize
+from kernweave.lowerings.sampling import grid_sample
+from kernweave.lowerings.transposed_convolution import transposed_convolution
+from kernweave.support.errors import UnsupportedError
 
 
 def _product(s: Site, x: Node, y: Node) -> Node:

@@ -5,14 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kernweave.errors import UnsupportedError
-from kernweave.frontends.decompositions import tile
-from kernweave.frontends.torch.site import Converter, Site, fixed, named
-from kernweave.frontends.torch.sizes import expression_of
-from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT64, INT64, Node
-from kernweave.signature import LARGEST_SIZE
-from kernweave.symbolic import (
+from kernweave.contract.signature import LARGEST_SIZE
+from kernweave.contract.symbolic import (
     Dim,
     at_least,
     ceil_div,
@@ -22,6 +16,12 @@ from kernweave.symbolic import (
     product,
     total,
 )
+from kernweave.frontends.torch.site import Converter, Site, fixed, named
+from kernweave.frontends.torch.sizes import expression_of
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import FLOAT64, INT64, Node
+from kernweave.lowerings.decompositions import tile
+from kernweave.support.errors import UnsupportedError
 
 
 def axis_of(x: Node, dim: int) -> int:

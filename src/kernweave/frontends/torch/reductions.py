@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kernweave.frontends.decompositions import arg_extreme, mean, softmax
-from kernweave.frontends.elementary import log_softmax
-from kernweave.frontends.scans import scan
-from kernweave.frontends.sorting import top_k
-from kernweave.frontends.terms import Term
+from kernweave.contract.symbolic import Dim, product
 from kernweave.frontends.torch.movement import axis_of
 from kernweave.frontends.torch.site import Converter, Site, named
 from kernweave.ir.graph import BOOL, Node
-from kernweave.symbolic import Dim, product
+from kernweave.lowerings.decompositions import arg_extreme, mean, softmax
+from kernweave.lowerings.elementary import log_softmax
+from kernweave.lowerings.scans import scan
+from kernweave.lowerings.sorting import top_k
+from kernweave.lowerings.terms import Term
 
 Dims = int | Sequence[int] | None
 

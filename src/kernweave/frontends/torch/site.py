@@ -13,14 +13,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernweave.errors import UnsupportedError
-from kernweave.frontends.narrow_floats import widened
+from kernweave.contract.symbolic import Expr, Shape
 from kernweave.frontends.torch.sizes import Sizes
 from kernweave.frontends.torch.tensors import dtype_of
 from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import NARROW_FLOATS
 from kernweave.ir.graph import FLOAT32, DType, Node
-from kernweave.ir.narrow import NARROW_FLOATS
-from kernweave.symbolic import Expr, Shape
+from kernweave.lowerings.narrow_floats import widened
+from kernweave.support.errors import UnsupportedError
 
 Converter: TypeAlias = Callable[..., Node | Sequence[Node | None]]
 

@@ -9,10 +9,19 @@ from typing import Any
 
 import torch
 
-from kernweave.errors import UnsupportedError
+from kernweave.contract.symbolic import (
+    Dim,
+    Shape,
+    at_least,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+    total,
+)
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT64, Node
-from kernweave.symbolic import Dim, Shape, at_least, ceil_div, maximum, minimum, product, total
+from kernweave.support.errors import UnsupportedError
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _EXACT_DENOMINATOR = 1 << 10  # a size times such a fraction is exact in a double

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from kernweave.contract.symbolic import Symbol
 from kernweave.frontends.torch.tensors import as_array, bytes_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Graph
-from kernweave.symbolic import Symbol
 
 _LARGE = 1 << 16  # from this many bytes on, the compiled comparison is faster than NumPy's
 

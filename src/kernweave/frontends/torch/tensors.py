@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernweave.errors import UnsupportedError
+from kernweave.ir.dtypes import BFLOAT16
 from kernweave.ir.graph import DType
-from kernweave.ir.narrow import BFLOAT16
+from kernweave.support.errors import UnsupportedError
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 _DTYPES: dict[Any, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}

@@ -11,8 +11,8 @@ import torch
 from torch._export.serde import serialize
 from torch.utils._sympy import functions
 
-from kernweave.errors import UnsupportedError, check
-from kernweave.limits import LARGEST_EXPONENT
+from kernweave.support.errors import UnsupportedError, check
+from kernweave.support.limits import LARGEST_EXPONENT
 
 _ARITHMETIC: tuple[type, ...] = (ast.Expression, ast.keyword, ast.Name, ast.Load, ast.UnaryOp)
 _ARITHMETIC += (ast.Compare, ast.unaryop, ast.cmpop, ast.BinOp, ast.Add, ast.Sub, ast.Mult)

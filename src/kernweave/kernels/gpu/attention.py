@@ -6,13 +6,14 @@ import itertools
 import math
 from functools import partial, reduce
 
+from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, minimum, product
+from kernweave.fusion.groups import Group
 from kernweave.ir.graph import FLOAT32, FLOAT64, Node
 from kernweave.ir.indexing import generic_index
 from kernweave.ir.ops import apply_steps
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter
-from kernweave.kernels.gpu.function import MOST_SHARED_BYTES, WARP
 from kernweave.kernels.gpu.launch import (
     choose_access_bytes,
     choose_block,
@@ -29,10 +30,9 @@ from kernweave.kernels.gpu.staging import (
 )
 from kernweave.kernels.gpu.sums import SIDE, Sums, private_array
 from kernweave.kernels.long_sums import Carries, Carry
-from kernweave.kernels.loop import F32, F64, Value
-from kernweave.kernels.math import softmax_shift
-from kernweave.passes.groups import Group
-from kernweave.symbolic import Dim, Shape, ceil_div, estimate, minimum, product
+from kernweave.loopir.function import F32, F64, Value
+from kernweave.loopir.grid import MOST_SHARED_BYTES, WARP
+from kernweave.loopir.math import softmax_shift
 
 _STAGES = 2
 _QUAD = (1, 2)  # the distances between the four lanes that share a row

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from kernweave.contract.symbolic import Dim, Shape, minimum, product
+from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import offset_of
 from kernweave.kernels.emitter import Context, Emitter, Kernel, Launch
-from kernweave.kernels.gpu.function import MOST_SHARED_BYTES, WIDEST_ACCESS, GridFunction, Triple
 from kernweave.kernels.gpu.indices import GridIndices
 from kernweave.kernels.gpu.launch import choose_grid, dividing_lanes
-from kernweave.kernels.loop import I64, POINTER, U8, Value
 from kernweave.kernels.packing import Packing
-from kernweave.passes.groups import Group
-from kernweave.symbolic import Dim, Shape, minimum, product
+from kernweave.loopir.function import I64, POINTER, U8, Value
+from kernweave.loopir.grid import MOST_SHARED_BYTES, WIDEST_ACCESS, GridFunction, Triple
 
 
 def _padded_size(anchor: Node | None) -> list[Dim]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernweave.errors import UnsupportedError
+from kernweave.fusion.groups import Group
 from kernweave.ir.ops import slides
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.attention import generate_attention
@@ -12,7 +12,7 @@ from kernweave.kernels.gpu.reduction import generate_reduction
 from kernweave.kernels.gpu.scan import generate_scan
 from kernweave.kernels.gpu.scatter import generate_scatter
 from kernweave.kernels.gpu.stencil import generate_stencil
-from kernweave.passes.groups import Group
+from kernweave.support.errors import UnsupportedError
 
 
 def generate_for_gpu(group: Group, context: Context) -> list[Kernel]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kernweave.kernels.gpu.function import GridFunction
-from kernweave.kernels.indices import Indices
-from kernweave.kernels.loop import I32, I64, Operand, Value
-from kernweave.symbolic import Atom, Dim, Shape, Symbol, symbols_of, terms_of, unravel
+from kernweave.contract.symbolic import Atom, Dim, Shape, Symbol, symbols_of, terms_of, unravel
+from kernweave.loopir.function import I32, I64, Operand, Value
+from kernweave.loopir.grid import GridFunction
+from kernweave.loopir.indices import Indices
 
 
 def _is_size(index: Dim) -> bool:

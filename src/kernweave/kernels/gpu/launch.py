@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from kernweave.kernels.gpu.function import WIDEST_ACCESS, Triple
+from kernweave.contract.symbolic import Dim
 from kernweave.kernels.knobs import Knobs
-from kernweave.symbolic import Dim
+from kernweave.loopir.grid import WIDEST_ACCESS, Triple
 
 THREADS = ("threads_x", "threads_y", "threads_z")
 BLOCKS = ("blocks_x", "blocks_y", "blocks_z")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, product, unravel
+from kernweave.fusion.groups import Group
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter
 from kernweave.kernels.gpu.launch import choose_access_bytes, choose_block, dividing_lanes
 from kernweave.kernels.knobs import doublings
 from kernweave.kernels.nest import Loop, Nest
-from kernweave.passes.groups import Group
-from kernweave.symbolic import Dim, Shape, ceil_div, estimate, product, unravel
 
 _THREADS = 256
 _BLOCKS_EACH = 32  # for a multiprocessor; beyond that, blocks loop

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from kernweave.contract.symbolic import Dim, Shape, Symbol, ceil_div, estimate, product, unravel
+from kernweave.fusion.groups import Group
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.kernels import elementwise
+from kernweave.kernels.cpu.loops.reduction import partials_of
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter
-from kernweave.kernels.gpu.function import WARP
 from kernweave.kernels.gpu.launch import choose_access_bytes, dividing_lanes
 from kernweave.kernels.gpu.map import sweep
 from kernweave.kernels.gpu.product_schedule import product_schedule
@@ -19,11 +21,9 @@ from kernweave.kernels.gpu.staging import Element, Matrix, StagedMatrix, pipelin
 from kernweave.kernels.gpu.sums import Sums
 from kernweave.kernels.knobs import Knobs
 from kernweave.kernels.long_sums import Carries
-from kernweave.kernels.loop import F64
-from kernweave.kernels.math import fma
-from kernweave.kernels.reduction import partials_of
-from kernweave.passes.groups import Group
-from kernweave.symbolic import Dim, Shape, Symbol, ceil_div, estimate, product, unravel
+from kernweave.loopir.function import F64
+from kernweave.loopir.grid import WARP
+from kernweave.loopir.math import fma
 
 
 def seen_by(node: Node, position: Shape, tap: Dim, channel: Dim) -> Element:

@@ -6,11 +6,11 @@ import itertools
 from dataclasses import dataclass
 
 from kernweave.kernels.emitter import Context
-from kernweave.kernels.gpu.function import MOST_SHARED_BYTES, WARP, Triple
 from kernweave.kernels.gpu.launch import choose_block, power_above
 from kernweave.kernels.gpu.staging import tile_bytes
 from kernweave.kernels.gpu.sums import SIDE
 from kernweave.kernels.knobs import doublings
+from kernweave.loopir.grid import MOST_SHARED_BYTES, WARP, Triple
 
 _SIDES, _MOST_PARTS, _MOST_WARPS = (16, 32, 64, 128), 16, 8
 _MOST_SUMS = 64 * WARP  # of one warp

@@ -11,12 +11,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, minimum, product, unravel
+from kernweave.fusion.groups import Group
 from kernweave.ir.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.graph import Node
 from kernweave.kernels import elementwise
+from kernweave.kernels.cpu.loops.reduction import is_float32_sum, partials_of
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter
-from kernweave.kernels.gpu.function import WARP, Triple
 from kernweave.kernels.gpu.launch import (
     choose_access_bytes,
     choose_block,
@@ -27,11 +29,9 @@ from kernweave.kernels.gpu.map import by_stride, sweep, widest_item
 from kernweave.kernels.gpu.team import Teams
 from kernweave.kernels.knobs import Knobs, doublings
 from kernweave.kernels.long_sums import BLOCK_TERMS, Carries
-from kernweave.kernels.loop import F32, F64, Value, Variable
 from kernweave.kernels.nest import Loop, Nest
-from kernweave.kernels.reduction import is_float32_sum, partials_of
-from kernweave.passes.groups import Group
-from kernweave.symbolic import Dim, Shape, ceil_div, estimate, minimum, product, unravel
+from kernweave.loopir.function import F32, F64, Value, Variable
+from kernweave.loopir.grid import WARP, Triple
 
 _MOST_PARTS, _MOST_ROWS = 256, 1 << 16
 _REGISTER_FILE = 1 << 16

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from kernweave.contract.symbolic import Shape
+from kernweave.fusion.groups import Group
+from kernweave.kernels.cpu.loops.scan import Totals
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter
-from kernweave.kernels.gpu.function import WIDEST_ACCESS
 from kernweave.kernels.gpu.map import sweep
-from kernweave.kernels.scan import Totals
-from kernweave.passes.groups import Group
-from kernweave.symbolic import Shape
+from kernweave.loopir.grid import WIDEST_ACCESS
 
 
 def generate_scan(group: Group, context: Context) -> Kernel:

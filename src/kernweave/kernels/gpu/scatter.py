@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
+from kernweave.contract.symbolic import Shape
+from kernweave.fusion.groups import Group
+from kernweave.kernels.cpu.loops.scatter import apply_update, copy_data
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter
-from kernweave.kernels.gpu.function import WIDEST_ACCESS
 from kernweave.kernels.gpu.map import sweep
-from kernweave.kernels.scatter import apply_update, copy_data
-from kernweave.passes.groups import Group
-from kernweave.symbolic import Shape
+from kernweave.loopir.grid import WIDEST_ACCESS
 
 
 def generate_scatter(group: Group, context: Context) -> list[Kernel]:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kernweave.contract.symbolic import Dim, Shape, Symbol, coefficient, symbols_of
 from kernweave.ir.graph import DType, Node
 from kernweave.ir.indexing import offset_of, resolve
 from kernweave.kernels import elementwise
 from kernweave.kernels.gpu.emitter import GridEmitter
-from kernweave.kernels.gpu.function import WARP, WIDEST_ACCESS
-from kernweave.kernels.loop import U8, Value
-from kernweave.symbolic import Dim, Shape, Symbol, coefficient, symbols_of
+from kernweave.loopir.function import U8, Value
+from kernweave.loopir.grid import WARP, WIDEST_ACCESS
 
 _UNROLLED_COPIES = 8
 

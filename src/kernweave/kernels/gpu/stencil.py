@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from kernweave.contract.symbolic import Shape
+from kernweave.fusion.groups import Group
 from kernweave.ir.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.graph import FLOAT32
 from kernweave.kernels import elementwise
@@ -12,10 +14,8 @@ from kernweave.kernels.gpu.emitter import GridEmitter
 from kernweave.kernels.gpu.map import sweep
 from kernweave.kernels.gpu.product import seen_by
 from kernweave.kernels.long_sums import Carries
-from kernweave.kernels.loop import F64
-from kernweave.kernels.math import fma
-from kernweave.passes.groups import Group
-from kernweave.symbolic import Shape
+from kernweave.loopir.function import F64
+from kernweave.loopir.math import fma
 
 _UNROLLED_TAPS = 9
 

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from kernweave.contract.symbolic import Dim, Shape
 from kernweave.ir.graph import FLOAT32, FLOAT64, DType, Node
 from kernweave.kernels import elementwise
 from kernweave.kernels.gpu.emitter import GridEmitter
-from kernweave.kernels.gpu.function import WARP
 from kernweave.kernels.gpu.staging import SharedTile
 from kernweave.kernels.long_sums import Carry
-from kernweave.kernels.loop import F32, F64, Value, Variable
-from kernweave.kernels.math import fma
-from kernweave.symbolic import Dim, Shape
+from kernweave.loopir.function import F32, F64, Value, Variable
+from kernweave.loopir.grid import WARP
+from kernweave.loopir.math import fma
 
 SIDE = 16  # of a fragment
 _PADDING = 8  # elements, which puts the rows of a block on different banks

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from kernweave.contract.symbolic import Dim
 from kernweave.kernels.gpu.emitter import GridEmitter
-from kernweave.kernels.gpu.function import WARP
-from kernweave.kernels.loop import BIT, U8, Value
-from kernweave.symbolic import Dim
+from kernweave.loopir.function import BIT, U8, Value
+from kernweave.loopir.grid import WARP
 
 
 class Teams:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
-from kernweave.errors import KernweaveError, UnsupportedError
+from kernweave.support.errors import KernweaveError, UnsupportedError
 
 ORDINAL = 0  # CUDA_VISIBLE_DEVICES chooses which GPU this is
 _OLDEST_DRIVER = 12000  # the layout of a kernel node's parameters dates from CUDA 12.0

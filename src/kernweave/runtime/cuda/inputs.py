@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.errors import InputError
+from kernweave.contract.signature import Port, Signature, read_while_updated, shared_updates
 from kernweave.runtime.cuda import dlpack
 from kernweave.runtime.cuda.array import DeviceArray
 from kernweave.runtime.cuda.driver import ORDINAL
 from kernweave.runtime.cuda.memory import ALIGNMENT, Stream
-from kernweave.signature import Port, Signature, read_while_updated, shared_updates
+from kernweave.support.errors import InputError
 
 _REFUSALS = (AttributeError, BufferError, RuntimeError, TypeError, ValueError)
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernweave.errors import InputError
+from kernweave.contract.signature import Signature
+from kernweave.contract.symbolic import evaluate
 from kernweave.runtime.cuda import inputs
 from kernweave.runtime.cuda.array import DeviceArray
 from kernweave.runtime.cuda.dlpack import Borrowed
@@ -21,8 +22,7 @@ from kernweave.runtime.cuda.graph import Graph
 from kernweave.runtime.cuda.memory import Buffer, Pool, Stream
 from kernweave.runtime.cuda.program import ARENA, STATUS_BYTES, Launch, Program
 from kernweave.runtime.model import Model, Sizing
-from kernweave.signature import Signature
-from kernweave.symbolic import evaluate
+from kernweave.support.errors import InputError
 
 REMEMBERED_GRAPHS = 32
 # Where an input is: on the host, on the GPU but in need of a copy, or where kernels can use it.

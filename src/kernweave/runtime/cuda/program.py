@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernweave.artifact.container import Artifact
-from kernweave.errors import ArtifactError, InputError
+from kernweave.contract.container import Artifact
+from kernweave.contract.signature import Port
+from kernweave.contract.symbolic import Dim, evaluate, from_json
 from kernweave.runtime.cuda.driver import Device, DriverError
 from kernweave.runtime.cuda.memory import Buffer, Stream
-from kernweave.signature import Port
-from kernweave.symbolic import Dim, evaluate, from_json
+from kernweave.support.errors import ArtifactError, InputError
 
 _PORT, _WEIGHTS, _ARENA = range(3)  # the regions of a launch's places
 ARENA = -1  # among a call's addresses, the arena's follows the ports'

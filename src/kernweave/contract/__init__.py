@@ -1,0 +1,1 @@
+"""What compiled code and the runtime agree on: sizes, signatures, the ABI and the container."""

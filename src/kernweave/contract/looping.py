@@ -1,0 +1,45 @@
+"""What a loop means, for the interpreter and the runtime alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from kernweave.support.errors import InputError, memory_to
+
+
+def run_loop(
+    body: Callable[[list[np.ndarray]], Sequence[np.ndarray]],
+    operands: Sequence[np.ndarray],
+    carried: int,
+    empties: Sequence[np.ndarray],
+    source: str,
+) -> list[np.ndarray]:
+    """The last carried values, then each further result of the body, stacked.
+
+    The operands are the most turns, the first condition, the carried values and the fixed ones.
+    The body gets the turn's number in place of the first, and returns the next condition first.
+    `empties` stand for the stacks if no turn is taken.
+    """
+    most, *state = operands[: 2 + carried]
+    stacks: list[list[np.ndarray]] = [[] for _ in empties]
+    with memory_to(f"stack the results of {source}"):
+        try:
+            for turn in range(most.item()):
+                if not state[0].item():
+                    break
+                results = body([np.array(turn, np.int64), *state, *operands[2 + carried :]])
+                state = list(results[: 1 + carried])
+                for stack, value in zip(stacks, results[1 + carried :], strict=True):
+                    if stack and value.shape != stack[0].shape:
+                        shapes = f"{list(stack[0].shape)} and {list(value.shape)}"
+                        raise InputError(f"{source}: cannot stack results of the shapes {shapes}")
+                    stack.append(value)
+            stacked = (
+                np.stack(x) if x else empty for x, empty in zip(stacks, empties, strict=True)
+            )
+            return [*state[1:], *stacked]
+        finally:  # an error needs memory for its message, and must not keep the results alive
+            for stack in stacks:
+                stack.clear()

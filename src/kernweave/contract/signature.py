@@ -1,0 +1,265 @@
+"""What a model takes and returns, and the conditions that its sizes must meet."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kernweave.contract import symbolic
+from kernweave.contract.symbolic import Dim, Shape
+from kernweave.support.errors import InputError, SizeError, memory_to
+
+# Input values used as sizes are clamped to this, so that "to the end" bounds cannot overflow.
+LARGEST_SIZE = 1 << 48
+_CACHE_DTYPES = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output. A size is an integer, or text over the inputs' symbols."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input or output, with its sizes as expressions."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+
+    @cached_property
+    def spec(self) -> TensorSpec:
+        shape = tuple(size if isinstance(size, int) else str(size) for size in self.shape)
+        return TensorSpec(self.name, self.dtype, shape)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """`left == right` or `left >= right`, which only the real sizes can settle."""
+
+    left: Dim
+    relation: str
+    right: Dim
+    reason: str
+
+    @cached_property
+    def gap(self) -> Dim:
+        return self.left - self.right
+
+
+@dataclass(frozen=True)
+class ValueSymbol:
+    """A symbol that stands for one element of an integer input."""
+
+    name: str
+    input: str
+    position: int
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    requirements: tuple[Requirement, ...]
+    value_symbols: tuple[ValueSymbol, ...]
+    updated: tuple[str, ...] = ()  # inputs that a call overwrites
+    placeholders: tuple[str, ...] = ()  # outputs that no code writes
+    updates_alone: bool = False  # whether no other input may overlap an updated one
+
+    @cached_property
+    def symbols(self) -> list[str]:
+        """Every symbol, in the order that native code receives them."""
+        sizes = (str(d) for port in self.inputs for d in port.shape if not isinstance(d, int))
+        return [*dict.fromkeys(sizes), *(symbol.name for symbol in self.value_symbols)]
+
+    def check_names(self, feeds: Mapping[str, Any]) -> None:
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"inputs must be a mapping of name to array, not {type(feeds)}")
+        names = [port.name for port in self.inputs]
+        problems = [f"missing input {name!r}" for name in names if name not in feeds]
+        problems += [f"unknown input {name!r}" for name in feeds if name not in names]
+        if problems:
+            raise InputError(f"{', '.join(problems)}; the model takes {names}")
+
+    def arrays(self, feeds: Mapping[str, Any]) -> list[np.ndarray]:
+        """The feeds in input order, checked by name and dtype, each dense and aligned.
+
+        None of them overlaps an updated input.
+        """
+        self.check_names(feeds)
+        arrays = {port.name: checked_array(port, feeds[port.name]) for port in self.inputs}
+        for name in self.updated:
+            given = feeds[name]
+            if not isinstance(given, np.ndarray) or not given.flags.writeable:
+                raise InputError(f"input {name!r} is updated in place: pass a writable NumPy array")
+            axes = zip(given.shape, given.strides, strict=True)
+            if given.size and any(n > 1 and not step for n, step in axes):
+                raise InputError(f"input {name!r} is updated in place, but repeats its elements")
+            for other in arrays:
+                if other in self.updated and other < name and np.shares_memory(given, feeds[other]):
+                    raise shared_updates(other, name)
+                is_barred = self.updates_alone and other not in self.updated
+                if is_barred and np.shares_memory(given, feeds[other]):
+                    raise read_while_updated(other, name)
+                if other not in self.updated and np.may_share_memory(arrays[name], arrays[other]):
+                    with memory_to(f"copy input {other!r}, which overlaps {name!r}"):
+                        arrays[other] = arrays[other].copy()
+        return list(arrays.values())
+
+    def bind(
+        self, arrays: list[np.ndarray], known: Mapping[str, int] | None = None
+    ) -> dict[str, int]:
+        """The value of each symbol, after checking every size. Other inputs gave the `known`."""
+        sizes = dict(known or {})
+        origin = dict.fromkeys(sizes, "a size of another input")
+        for port, array in zip(self.inputs, arrays, strict=True):
+            fixed = zip(port.shape, array.shape, strict=False)
+            if array.ndim != len(port.shape) or any(
+                isinstance(want, int) and want != got for want, got in fixed
+            ):
+                raise InputError(
+                    f"input {port.name!r} must have shape {list(port.shape)}, "
+                    f"but has {list(array.shape)}"
+                )
+            for axis, (want, got) in enumerate(zip(port.spec.shape, array.shape, strict=True)):
+                if isinstance(want, str):
+                    place = f"axis {axis} of input {port.name!r}"
+                    origin.setdefault(want, place)
+                    if sizes.setdefault(want, got) != got:
+                        raise SizeError(
+                            f"{place} is {got} but {origin[want]} is {sizes[want]}; "
+                            f"both are {want!r} and must agree"
+                        )
+        by_name = {port.name: array for port, array in zip(self.inputs, arrays, strict=True)}
+        for symbol in self.value_symbols:
+            value = int(by_name[symbol.input].flat[symbol.position])
+            sizes[symbol.name] = max(-LARGEST_SIZE, min(value, LARGEST_SIZE))
+            origin[symbol.name] = f"a value of input {symbol.input!r}"
+        check_requirements(self.requirements, sizes, origin)
+        return sizes
+
+    def to_json(self) -> dict[str, Any]:
+        def ports(items: tuple[Port, ...]) -> list[Any]:
+            return [[p.name, p.dtype.name, [symbolic.to_json(d) for d in p.shape]] for p in items]
+
+        return {
+            "inputs": ports(self.inputs),
+            "outputs": ports(self.outputs),
+            "requirements": [
+                [symbolic.to_json(r.left), r.relation, symbolic.to_json(r.right), r.reason]
+                for r in self.requirements
+            ],
+            "value_symbols": [[s.name, s.input, s.position] for s in self.value_symbols],
+            "updated": self.updated,
+            "placeholders": self.placeholders,
+            "updates_alone": self.updates_alone,
+        }
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Signature:
+        def ports(items: list[Any]) -> tuple[Port, ...]:
+            return tuple(
+                Port(name, dtype_named(dtype), tuple(map(symbolic.from_json, shape)))
+                for name, dtype, shape in items
+            )
+
+        return Signature(
+            ports(data["inputs"]),
+            ports(data["outputs"]),
+            tuple(
+                Requirement(symbolic.from_json(left), relation, symbolic.from_json(right), reason)
+                for left, relation, right, reason in data["requirements"]
+            ),
+            tuple(ValueSymbol(*item) for item in data["value_symbols"]),
+            tuple(data["updated"]),
+            tuple(data["placeholders"]),
+            data.get("updates_alone", False),
+        )
+
+
+def shared_updates(first: str, second: str) -> InputError:
+    return InputError(
+        f"inputs {first!r} and {second!r} share memory, but both are updated in place"
+    )
+
+
+def read_while_updated(read: str, updated: str) -> InputError:
+    return InputError(
+        f"input {read!r} shares memory with {updated!r}, which is updated in place; "
+        "this model was traced for separate inputs, so pass a copy"
+    )
+
+
+def check_requirements(
+    rules: Iterable[Requirement], sizes: Mapping[str, int], origin: Mapping[str, str]
+) -> None:
+    for rule in rules:
+        gap = symbolic.evaluate(rule.gap, sizes.__getitem__)
+        if gap < 0 or (gap > 0 and rule.relation == "=="):
+            used = sorted(map(str, symbolic.symbols_of(rule.gap)))
+            given = ", ".join(
+                f"{name} = {sizes[name]} ({origin.get(name, 'known at run time')})" for name in used
+            )
+            raise SizeError(
+                f"{rule.reason}: needs {rule.left} {rule.relation} {rule.right}, but {given}"
+            )
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if not hasattr(np, name):
+        importlib.import_module("ml_dtypes")  # teaches NumPy the narrow types
+    return np.dtype(name)
+
+
+def cache_dtype_named(dtype: Any) -> np.dtype[Any]:
+    """One of the types that an attention cache can hold, from its name or from NumPy's."""
+    name = getattr(dtype, "name", getattr(dtype, "__name__", dtype))
+    if not isinstance(name, str) or name not in _CACHE_DTYPES:
+        raise InputError(f"a cache's dtype is one of {', '.join(_CACHE_DTYPES)}, not {dtype!r}")
+    return dtype_named(name)
+
+
+def checked_array(port: Port, value: Any) -> np.ndarray:
+    if type(value) is np.ndarray and value.dtype == port.dtype and value.flags.carray:
+        return value
+    try:
+        return _converted(port, value)
+    except MemoryError:
+        raise InputError(f"not enough memory for a dense copy of input {port.name!r}") from None
+
+
+def _converted(port: Port, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"input {port.name!r} is not an array: {error}") from None
+    # Python numbers have no width of their own, so they take the input's where they fit it.
+    if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
+        fits = array.size == 0 or (array.dtype.kind in "if" and port.dtype.kind in "fc")
+        if array.dtype.kind == "i" and port.dtype.kind in "iu":
+            fits = bool((array.astype(port.dtype) == array).all())
+        if fits:
+            array = array.astype(port.dtype)
+    if (
+        array.dtype.kind == "V"
+        and array.dtype == f"V{port.dtype.itemsize}"
+        and port.dtype.isbuiltin != 1
+    ):
+        array = array.view(port.dtype)  # how a .npy file holds a type that NumPy lacks
+    if array.dtype != port.dtype and port.dtype == np.float32 and array.dtype.name == "bfloat16":
+        array = array.astype(port.dtype)  # exact: it is a float32's upper half
+    if array.dtype != port.dtype and array.dtype.newbyteorder("=") != port.dtype:
+        raise InputError(
+            f"input {port.name!r} must be {port.dtype}, but is {array.dtype}; "
+            f"convert it with .astype({port.dtype.name!r})"
+        )
+    return np.require(array, port.dtype, ["C", "A", "E"])

@@ -1,0 +1,450 @@
+"""Integer expressions over run-time sizes and loop indices.
+
+An expression is a polynomial whose atoms are symbols, floor divisions, minima and maxima. It is
+kept in one canonical form, so `==` means "the same expression", and a constant is a plain `int`.
+There is no remainder atom: `x % d` is `x - d * (x // d)`, which lets the pieces of a split index
+cancel by ordinary arithmetic when a reshape is folded into an address.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+from kernweave.support.limits import LONGEST_SIZE_TEXT, MOST_SIZE_FACTORS, check_limit
+
+# A proof tries both operands of each minimum and maximum, so its cost doubles with every one.
+_MOST_SPLITS = 6
+
+
+class Atom:
+    """A factor of a term, identified by its text."""
+
+    key: str
+    operands: tuple[Dim, ...] = ()
+    symbols: frozenset[Symbol]
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.key < other.key
+
+    @property
+    def expr(self) -> Expr:
+        return Expr((((self,), 1),))
+
+
+class Symbol(Atom):
+    """A size (at least 0), an index (below `extent`), or with `signed` any integer."""
+
+    def __init__(self, name: str, extent: Dim | None = None, signed: bool = False) -> None:
+        self.name, self.extent, self.signed = name, extent, signed
+        self.key = f"{name!r}<{_key(extent)}>" if extent is not None else f"{name!r}" + "~" * signed
+        self.symbols = frozenset([self])
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Call(Atom):
+    """`//`, `min` or `max` of two expressions that could not be simplified."""
+
+    def __init__(self, function: str, left: Dim, right: Dim) -> None:
+        self.function, self.operands = function, (left, right)
+        self.key = f"{function}({_key(left)},{_key(right)})"
+        check_limit(len(self.key), LONGEST_SIZE_TEXT, "a size's formula has {} characters")
+        self.symbols = symbols_of(left) | symbols_of(right)
+
+    def __str__(self) -> str:
+        left, right = self.operands
+        if self.function == "//":
+            return f"({_bracketed(left)}//{_bracketed(right)})"
+        return f"{self.function}({left}, {right})"
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+Term: TypeAlias = tuple[Monomial, int]
+
+
+class Expr:
+    """A polynomial that is not a constant."""
+
+    __slots__ = ("_hash", "symbols", "terms")
+
+    def __init__(self, terms: tuple[Term, ...]) -> None:
+        self.terms = terms
+        self._hash = hash(terms)
+        self.symbols = frozenset(s for atoms, _ in terms for atom in atoms for s in atom.symbols)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
+
+    def __add__(self, other: Dim) -> Dim:
+        return _add(self, other)
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _multiply(self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floor_div(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floor_div(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - self * (other // self)
+
+    def __repr__(self) -> str:
+        text = ""
+        for atoms, factor in self.terms:
+            parts = [str(abs(factor))] if abs(factor) != 1 or not atoms else []
+            text += (" - " if factor < 0 else " + ") + "*".join([*parts, *map(str, atoms)])
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def _key(value: Dim) -> str:
+    return "+".join(f"{c}" + "".join("*" + a.key for a in atoms) for atoms, c in terms_of(value))
+
+
+def _bracketed(value: Dim) -> str:
+    return str(value) if isinstance(value, int) or as_atom(value) else f"({value})"
+
+
+def _collect(terms: Iterable[Term]) -> Dim:
+    total: dict[Monomial, int] = {}
+    for atoms, factor in terms:
+        total[atoms] = total.get(atoms, 0) + factor
+    kept = sorted((t for t in total.items() if t[1]), key=lambda t: (-len(t[0]), t[0]))
+    if not kept or not kept[0][0]:
+        return kept[0][1] if kept else 0
+    return Expr(tuple(kept))
+
+
+# Equal layers repeat the same few sums and products of sizes.
+@lru_cache(maxsize=1 << 14)
+def _add(left: Expr, right: Dim) -> Dim:
+    return _collect((*left.terms, *terms_of(right)))
+
+
+@lru_cache(maxsize=1 << 14)
+def _multiply(left: Expr, right: Dim) -> Dim:
+    if isinstance(right, Expr):  # squaring a size again and again doubles its degree
+        factors = (
+            len(left.terms) * len(right.terms) * (len(left.terms[0][0]) + len(right.terms[0][0]))
+        )
+        check_limit(factors, MOST_SIZE_FACTORS, "a size's formula has {} factors")
+    pairs = itertools.product(left.terms, terms_of(right))
+    return _collect((tuple(sorted(a + b)), x * y) for (a, x), (b, y) in pairs)
+
+
+def terms_of(value: Dim) -> tuple[Term, ...]:
+    return value.terms if isinstance(value, Expr) else (((), int(value)),)
+
+
+def symbols_of(value: Dim) -> frozenset[Symbol]:
+    return value.symbols if isinstance(value, Expr) else frozenset()
+
+
+def as_atom(value: Dim) -> Atom | None:
+    """The atom that `value` consists of, if it is nothing more."""
+    (atoms, factor), *rest = terms_of(value)
+    return atoms[0] if not rest and factor == 1 and len(atoms) == 1 else None
+
+
+def nesting(values: Iterable[Dim]) -> int:
+    """How deep divisions of indices lie within one another. Each level can double the text."""
+    calls = {a for x in values for a in _atoms(x) if isinstance(a, Call) and _has_index(a)}
+    return max((1 + nesting(call.operands) for call in calls), default=0)
+
+
+def product(values: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for value in values:
+        result = result * value
+    return result
+
+
+def total(values: Iterable[Dim]) -> Dim:
+    return _collect(term for value in values for term in terms_of(value))
+
+
+def ceil_div(numerator: Dim, denominator: Dim) -> Dim:
+    return floor_div(numerator + denominator - 1, denominator)
+
+
+def _has_index(atom: Atom) -> bool:
+    return any(symbol.extent is not None for symbol in atom.symbols)
+
+
+def _bound(value: Dim, upper: bool) -> Dim | None:
+    """A bound of `value` over all values of its indices, in terms of sizes alone."""
+    result: Dim = 0
+    for atoms, factor in terms_of(value):
+        term: Dim = factor
+        if any(map(_has_index, atoms)) and len(atoms) > 1 and not all(map(_is_natural, atoms)):
+            return None
+        for atom in atoms:
+            limit = _atom_bound(atom, upper == (factor > 0))
+            if limit is None:
+                return None
+            term = term * limit
+        result = result + term
+    return result
+
+
+def _atom_bound(atom: Atom, upper: bool) -> Dim | None:
+    if not _has_index(atom):
+        return atom.expr
+    if isinstance(atom, Symbol):
+        assert atom.extent is not None
+        return atom.extent - 1 if upper else 0
+    assert isinstance(atom, Call)
+    if atom.function == "//" and any(map(_has_index, _atoms(atom.operands[1]))):
+        return None  # a quotient does not rise with its divisor
+    left, right = (_bound(operand, upper) for operand in atom.operands)
+    return None if left is None or right is None else FUNCTIONS[atom.function](left, right)
+
+
+def _is_natural(atom: Atom) -> bool:
+    if isinstance(atom, Symbol):
+        return not atom.signed
+    assert isinstance(atom, Call)
+    left, right = atom.operands
+    if atom.function == "//":
+        return is_nonnegative(left)
+    return (any if atom.function == "max" else all)(map(is_nonnegative, (left, right)))
+
+
+def is_nonnegative(value: Dim) -> bool:
+    """True only where that is provable for all values of the symbols."""
+    return value >= 0 if isinstance(value, int) else _proves_nonnegative(value, _MOST_SPLITS)
+
+
+@lru_cache(maxsize=1 << 14)
+def _proves_nonnegative(value: Dim, splits: int) -> bool:
+    lowest = _bound(value, upper=False)
+    if lowest is None:
+        return False
+    if all(c >= 0 and all(map(_is_natural, atoms)) for atoms, c in terms_of(lowest)):
+        return True
+    for atoms, factor in terms_of(lowest):
+        atom = atoms[0] if len(atoms) == 1 else None
+        if splits and isinstance(atom, Call) and atom.function != "//":
+            cases = (lowest + factor * (operand - atom.expr) for operand in atom.operands)
+            either_suffices = (atom.function == "max") == (factor > 0)
+            proofs = (_proves_nonnegative(case, splits - 1) for case in cases)
+            return any(proofs) if either_suffices else all(proofs)
+    return False
+
+
+def minimum(left: Dim, right: Dim) -> Dim:
+    if is_nonnegative(right - left):
+        return left
+    if is_nonnegative(left - right):
+        return right
+    return Call("min", *sorted((left, right), key=_key)).expr
+
+
+def maximum(left: Dim, right: Dim) -> Dim:
+    if is_nonnegative(right - left):
+        return right
+    if is_nonnegative(left - right):
+        return left
+    return Call("max", *sorted((left, right), key=_key)).expr
+
+
+def clamp(value: Dim, low: Dim, high: Dim) -> Dim:
+    return minimum(maximum(value, low), high)
+
+
+def at_least(left: Dim, right: Dim) -> Dim:
+    """1 where `left >= right`, else 0."""
+    return clamp(left - right + 1, 0, 1)
+
+
+def _divide(numerator: Dim, denominator: Dim) -> tuple[Dim, Dim]:
+    """Polynomial division: a quotient, and a remainder with no term left to divide."""
+    lead_atoms, lead = terms_of(denominator)[0]
+    quotient: Dim = 0
+    while True:
+        for atoms, factor in terms_of(numerator):
+            left = list(atoms)
+            for atom in lead_atoms:
+                if atom in left:
+                    left.remove(atom)
+            whole = factor % lead == 0 or (not atoms and isinstance(denominator, int))
+            if len(left) + len(lead_atoms) == len(atoms) and whole and factor // lead:
+                step = _collect([(tuple(left), factor // lead)])
+                quotient, numerator = quotient + step, numerator - step * denominator
+                break
+        else:
+            return quotient, numerator
+
+
+def _atoms(value: Dim) -> set[Atom]:
+    return {atom for atoms, _ in terms_of(value) for atom in atoms}
+
+
+@lru_cache(maxsize=1 << 14)
+def floor_div(numerator: Dim, denominator: Dim) -> Dim:
+    """`numerator // denominator` for a positive denominator. Zero divides like one."""
+    if denominator in (0, 1):
+        return numerator
+    if isinstance(numerator, int) and isinstance(denominator, int):
+        return numerator // denominator
+    assert isinstance(denominator, Expr) or denominator > 0
+    quotient, rest = _divide(numerator, denominator)
+    if rest in (0, -1):
+        return quotient + rest
+    if is_nonnegative(rest) and is_nonnegative(denominator - 1 - rest):
+        return quotient
+    for atoms, factor in terms_of(rest):
+        inner = atoms[0] if len(atoms) == 1 and factor == 1 else None
+        if isinstance(inner, Call) and inner.function == "//":
+            top, bottom = inner.operands
+            if is_nonnegative(bottom - 1) or _has_index(inner):
+                others = rest - inner.expr
+                if isinstance(others, int):
+                    return quotient + (top + others * bottom) // (bottom * denominator)
+    if isinstance(denominator, int):
+        # Dividing in two steps often drops the low part: (16*j + lane) // 64 is j // 4.
+        factors = {math.gcd(factor, denominator) for atoms, factor in terms_of(rest) if atoms}
+        for common in sorted(factors - {1}, reverse=True):
+            reduced = floor_div(rest, common)
+            if _atoms(reduced) <= _atoms(rest):
+                return quotient + floor_div(reduced, denominator // common)
+    return quotient + Call("//", rest, denominator).expr
+
+
+FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {"//": floor_div, "min": minimum, "max": maximum}
+_ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
+    "//": lambda a, b: a // max(b, 1),
+    "min": min,
+    "max": max,
+}
+
+
+def substitute(value: Dim, mapping: Mapping[Symbol, Dim]) -> Dim:
+    """Replace symbols, and simplify again."""
+    if isinstance(value, int) or value.symbols.isdisjoint(mapping):
+        return value
+
+    def replaced(atom: Atom) -> Dim:
+        if isinstance(atom, Call):
+            return FUNCTIONS[atom.function](*(substitute(x, mapping) for x in atom.operands))
+        assert isinstance(atom, Symbol)
+        return mapping.get(atom, atom.expr)
+
+    return total(factor * product(map(replaced, atoms)) for atoms, factor in value.terms)
+
+
+def evaluate(value: Dim, size_of: Callable[[str], int]) -> int:
+    """The number that `value` is, given each symbol's value by name."""
+    if not isinstance(value, Expr):
+        return int(value)
+    result = 0
+    for atoms, factor in value.terms:
+        for atom in atoms:
+            if isinstance(atom, Call):
+                left, right = atom.operands
+                factor *= _ON_INTEGERS[atom.function](
+                    evaluate(left, size_of), evaluate(right, size_of)
+                )
+            else:
+                factor *= size_of(str(atom))
+        result += factor
+    return result
+
+
+def estimate(value: Dim) -> int:
+    """A plausible value, for choices that affect only speed or memory."""
+    return evaluate(value, lambda name: 1 if "batch" in name.lower() else 128)
+
+
+def coefficient(value: Dim, symbol: Symbol) -> Dim | None:
+    """How far `value` moves when `symbol` grows by one, or None where that is not uniform."""
+    found: list[Term] = []
+    for atoms, factor in terms_of(value):
+        others = tuple(atom for atom in atoms if symbol not in atom.symbols)
+        if len(others) != len(atoms):
+            if len(others) + 1 != len(atoms) or symbol not in atoms:
+                return None
+            found.append((others, factor))
+    return _collect(found)
+
+
+def dense_strides(shape: Sequence[Dim]) -> Shape:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def ravel(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    return total(i * stride for i, stride in zip(index, dense_strides(shape), strict=True))
+
+
+def unravel(offset: Dim, shape: Sequence[Dim]) -> Shape:
+    index: list[Dim] = []
+    outer: Dim | None = None
+    for size, stride in zip(shape, dense_strides(shape), strict=True):
+        if size == 1:
+            index.append(0)
+            continue
+        steps = floor_div(offset, stride)
+        index.append(steps if outer is None else steps - outer * size)
+        outer = steps
+    return tuple(index)
+
+
+def to_json(value: Dim) -> Any:
+    """An integer, or a list of terms: `[factor, atom...]`, an atom being a name or a call."""
+    if isinstance(value, int):
+        return value
+    return [
+        [factor]
+        + [
+            [a.function, *map(to_json, a.operands)] if isinstance(a, Call) else str(a)
+            for a in atoms
+        ]
+        for atoms, factor in value.terms
+    ]
+
+
+def from_json(data: Any) -> Dim:
+    """The inverse of `to_json`, for evaluating and printing: symbols lose their ranges."""
+    if isinstance(data, int):
+        return data
+
+    def atom(item: Any) -> Atom:
+        if isinstance(item, str):
+            return Symbol(item, signed=True)
+        return Call(item[0], from_json(item[1]), from_json(item[2]))
+
+    return _collect((tuple(sorted(map(atom, atoms))), factor) for factor, *atoms in data)

@@ -1,0 +1,1 @@
+"""Runs the stages of a compile in order, for one set of options and through the cache."""

@@ -1,0 +1,1 @@
+"""Scaled number formats, built from the primitive ops."""

@@ -1,0 +1,64 @@
+"""Scaled number formats, in terms of the primitives. Operands broadcast."""
+
+from __future__ import annotations
+
+from kernweave.contract.symbolic import Dim, ceil_div
+from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import INT8, INT32, NIBBLES, SIGNED, limits_of
+from kernweave.ir.graph import FLOAT32, DType, Node
+
+
+def saturated(b: Builder, x: Node, dtype: DType) -> Node:
+    """A cast that takes values beyond the type's range to its ends."""
+    low, high = limits_of(dtype)
+    inside = b.apply("min", b.apply("max", x, low), high)
+    return b.cast(b.cast(inside, INT8) if dtype in NIBBLES else inside, dtype)
+
+
+def quantise(b: Builder, x: Node, scale: Node, zero: Node | None, dtype: DType) -> Node:
+    steps = b.apply("div", x, scale)
+    steps = steps if "float" in dtype.name else b.apply("round", steps)
+    steps = steps if zero is None else b.apply("add", steps, b.cast(zero, steps.dtype))
+    return saturated(b, steps, dtype)
+
+
+def dequantise(b: Builder, codes: Node, scale: Node, zero: Node | None) -> Node:
+    if zero is not None and codes.dtype in SIGNED:
+        codes = b.apply("centre", codes, zero)
+    elif zero is not None:
+        exact = FLOAT32 if "float" in codes.dtype.name else INT32
+        codes = b.apply("sub", b.cast(codes, exact), b.cast(zero, exact))
+    return b.apply("mul", b.cast(codes, FLOAT32), scale)
+
+
+def pad_axis(b: Builder, x: Node, axis: int, multiple: int) -> Node:
+    """With zeros at its end, up to a multiple."""
+    spare = ceil_div(x.shape[axis], multiple) * multiple - x.shape[axis]
+    after = tuple(spare if a == axis % x.rank else 0 for a in range(x.rank))
+    return b.emit("pad", x, b.constant(0, x.dtype), before=(0,) * x.rank, after=after)
+
+
+def in_blocks(b: Builder, x: Node, axis: int, block: int) -> Node:
+    """The axis as two: the blocks, and the places within one."""
+    axis %= x.rank
+    blocks = (ceil_div(x.shape[axis], block), block)
+    return b.reshape(pad_axis(b, x, axis, block), (*x.shape[:axis], *blocks, *x.shape[axis + 1 :]))
+
+
+def joined_blocks(b: Builder, x: Node, axis: int, length: Dim) -> Node:
+    """The inverse: the axes `axis` and `axis + 1` as one of this length."""
+    joined = (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])
+    return b.narrow(b.reshape(x, joined), axis, 0, length)
+
+
+def repeated(b: Builder, x: Node, axis: int, times: int, length: Dim) -> Node:
+    """Each element so many times along the axis, cut to this length."""
+    axis %= x.rank
+    before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+    spread = b.broadcast(b.reshape(x, (*before, 1, *after)), (*before, times, *after))
+    return joined_blocks(b, spread, axis, length)
+
+
+def peak_bits(b: Builder, x: Node, axes: list[int]) -> Node:
+    """The bits of the greatest magnitude. As integers they order NaN above all, at less cost."""
+    return b.reduce("max", b.apply("and", b.bitcast(x, INT32), 0x7FFFFFFF), axes)

@@ -1,0 +1,1 @@
+"""Plain loop nests: maps, reductions, scans, scatters and sliding windows."""

@@ -1,0 +1,122 @@
+"""A product's right operand, as panels of columns that the register tile reads.
+
+A constant is packed while compiling. Anything else is packed by a kernel before the product if it
+is large, and otherwise block by block.
+"""
+
+from __future__ import annotations
+
+from kernweave.contract.symbolic import Dim, Shape, ceil_div, product, unravel
+from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.indexing import base_of, element_steps
+from kernweave.kernels.cpu.product.views import MatmulView, ProductView
+from kernweave.kernels.cpu.schedule import task_count
+from kernweave.kernels.cpu.transposing import transposed
+from kernweave.kernels.emitter import Kernel
+from kernweave.kernels.packing import Packing
+from kernweave.loopir.function import F32, I32, I64, U8, Operand, Value
+
+_PACKED_ROWS = 16
+_ROWS_AHEAD = 32
+
+
+class Panels:
+    def __init__(self, view: ProductView, width: int, tensor: Node | None) -> None:
+        """`tensor` is where an earlier kernel packs them, if one does."""
+        self._view, self._e, self._tensor = view, view.e, tensor
+        packing = Packing.of(view.right, width, view.groups, view.e.ix.lanes, view.dot)
+        self.packing = packing if view.right.static else packing.widened
+        self.are_ready = view.right.static or tensor is not None
+        self._count, self._depth = ceil_div(view.columns, width), view.segments * view.length
+
+    @staticmethod
+    def tensor_for(view: ProductView, width: int) -> Node:
+        panels = product(view.batch) * ceil_div(view.columns, width)
+        shape = (panels, view.segments * view.length * width)
+        return Node("panels", (), {}, FLOAT32, shape, (), False)
+
+    def bytes_in(self, steps: Value) -> Value:
+        packing = self.packing
+        headers = (steps + (packing.group - 1)) / packing.group if packing.group else 0
+        return steps * packing.step_bytes + headers * packing.header_bytes
+
+    def address(self, matrix: Dim, panel: Value, step: Value) -> Value:
+        e, ix = self._e, self._e.ix
+        start = (
+            e.argument(self._tensor) if self._tensor else e.argument(self._view.right, self.packing)
+        )
+        before = (ix.value(matrix * self._count) + panel) * ix.value(
+            self.packing.panel_bytes(self._depth)
+        )
+        return start.at(before + self.bytes_in(step), U8)
+
+    def _lane_words(self, batch: Shape, step: Dim, column: Dim) -> Value:
+        view, bits = self._view, 32 // self._view.dot
+        indices = (view.right_index(batch, step * view.dot + i, column) for i in range(view.dot))
+        word, *others = (self._e.read(view.right, index) for index in indices)
+        for place, other in enumerate(others, 1):
+            word = word.to(I32) & (1 << bits * place) - 1 | other.to(I32) << bits * place
+        return word
+
+    def _steps_in_memory(self) -> tuple[Dim | None, Dim | None]:
+        """Down a column and across a row, if it is float32 that is only read."""
+        e, right = self._e, self._view.right
+        base = base_of(right)
+        if (
+            not isinstance(self._view, MatmulView)
+            or right.dtype != FLOAT32
+            or e.group.computes(base)
+        ):
+            return None, None
+        down, across = element_steps(right, e.context.strides_of(base))[-2:]
+        return down, across
+
+    def _pack_squares(
+        self, into: Value, batch: Shape, panel: Value, top: Value, count: Value
+    ) -> None:
+        """By transposing in registers. Places past the last column repeat it."""
+        e, f, ix, view = self._e, self._e.f, self._e.ix, self._view
+        width, lanes = self.packing.width, ix.lanes
+        with f.loop(0, width, lanes) as left, f.loop(0, count, lanes) as k:
+            step, first = ix.bind(top + k, self._depth), panel * width + left
+            columns = (f.min(first + n, ix.value(view.columns - 1)) for n in range(lanes))
+            indices = (view.right_index(batch, step, ix.bind(n, view.columns)) for n in columns)
+            places = [e.address(view.right, index) for index in indices]
+            lines = [f.load(place, F32.of(lanes)) for place in places]
+            # The processor does not follow these jumps, so the next squares are asked for.
+            ahead = (places[1].to(I64) - places[0].to(I64)) * (2 * lanes)
+            for place in places:
+                f.prefetch(place.at(ahead, U8), level=2)
+            for n, row in enumerate(transposed(f, lines)):
+                f.store(into.at((k + n) * width + left), row)
+
+    def pack(self, into: Value, batch: Shape, panel: Value, top: Value, count: Value) -> None:
+        """Some steps of one panel."""
+        f, ix, view, width = self._e.f, self._e.ix, self._view, self.packing.width
+        vector = (F32 if view.dot == 1 else I32).of(ix.lanes)
+        done: Operand = 0
+        down, across = self._steps_in_memory()
+        if down == 1 and across not in (0, 1):  # as cached keys lie
+            self._pack_squares(into, batch, panel, top, done := count / ix.lanes * ix.lanes)
+        with f.loop(done, count) as k, f.loop(0, width // ix.lanes) as j:
+            place, number = into.at(k * width + j * ix.lanes), panel * (width // ix.lanes) + j
+            f.store(place, f.value(0, vector))
+            with f.when(number * ix.lanes < ix.value(view.columns)):
+                step = ix.bind(top + k, self._depth)
+                with ix.vector(number, view.columns) as column:
+                    f.store(place, f.value(self._lane_words(batch, step, column), vector))
+                if across == 1 and down is not None:
+                    index = view.right_index(batch, step, ix.bind(number * ix.lanes, view.columns))
+                    here = self._e.address(view.right, index)
+                    f.prefetch(here.at(ix.value(down) * _ROWS_AHEAD), level=2)
+
+    def packing_kernel(self) -> Kernel:
+        e, f, ix, batch = self._e, self._e.f, self._e.ix, self._view.batch
+        extents = (product(batch), ceil_div(self._depth, _PACKED_ROWS), self._count)
+        tasks = task_count(None, product(extents), 16 * self._view.right.size)
+        with ix.share(product(extents), e.task, tasks) as unit:
+            matrix, block, column = unravel(unit, extents)
+            top, panel = ix.value(block * _PACKED_ROWS), ix.value(column)
+            count = f.min(ix.value(self._depth) - top, _PACKED_ROWS)
+            self.pack(self.address(matrix, panel, top), unravel(matrix, batch), panel, top, count)
+        return e.finish("pack", tasks, 0)

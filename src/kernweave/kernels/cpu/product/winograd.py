@@ -1,0 +1,108 @@
+"""The transforms on either side of a Winograd convolution's products. Channels are the lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+from kernweave.contract.symbolic import Dim, Shape, product, unravel
+from kernweave.fusion.groups import Group
+from kernweave.ir.graph import Node
+from kernweave.ir.ops import Matrix
+from kernweave.kernels.cpu.denormals import flush_denormals
+from kernweave.kernels.cpu.schedule import task_count
+from kernweave.kernels.emitter import Context, Emitter, Kernel
+from kernweave.loopir.function import F32, Value
+from kernweave.loopir.math import fma
+
+
+def _dot(factors: Sequence[float], values: Sequence[Value]) -> Value:
+    terms = [(c, x) for c, x in zip(factors, values, strict=True) if c]
+    (factor, first), *others = sorted(terms, key=lambda term: term[0] != 1)
+    result = first if factor == 1 else first * factor
+    for factor, x in others:
+        result = fma(x, factor, result)
+    return result
+
+
+def _transform(
+    e: Emitter,
+    matrix: Matrix,
+    column: Callable[[Dim], list[Value]],
+    row_done: Callable[[Dim, list[Value]], None],
+) -> None:
+    """`matrix @ P @ matrix.T`, reading P by columns and yielding the result by rows."""
+    f, ix, vector = e.f, e.ix, F32.of(e.ix.lanes)
+    high, wide = len(matrix), len(matrix[0])
+    halfway = f.local(vector, high * wide)
+    with ix.loop(wide) as j:
+        values = [f.value(x, vector) for x in column(j)]
+        for i, factors in enumerate(matrix):
+            f.store(halfway.at(ix.value(i * wide + j), vector), _dot(factors, values))
+    with ix.loop(high) as row:
+        values = [f.load(halfway.at(ix.value(row * wide + k), vector), vector) for k in range(wide)]
+        row_done(row, [_dot(factors, values) for factors in matrix])
+
+
+def _padded(e: Emitter, x: Node, image: Dim, place: Shape, channel: Dim) -> Value:
+    inside = e.ix.holds(*place, *(n - 1 - i for n, i in zip(x.shape[1:3], place, strict=True)))
+    return e.choose(x, 0.0, [(inside, partial(e.read, x, (image, *place, channel)))])
+
+
+def _to_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -> None:
+    (x,), matrix = node.inputs, node.attrs["matrix"]
+
+    def element(tap: Shape) -> Value:
+        return _padded(e, x, tile[0], node.attrs["window"].source(tile[1:], tap), channel)
+
+    def store(row: Dim, values: list[Value]) -> None:
+        for j, value in enumerate(values):
+            e.epilogue((*tile, row * len(matrix) + j, channel), value)
+
+    _transform(e, matrix, lambda j: [element((i, j)) for i in range(len(matrix))], store)
+
+
+def _convolved(e: Emitter, node: Node, pixel: Shape, channel: Dim) -> Value:
+    """One output vector by the plain method."""
+    (_, x, w), window, ix = node.inputs, node.attrs["window"], e.ix
+    total = e.f.variable(0.0, F32.of(ix.lanes))
+    with ix.loop(w.shape[0]) as k:
+        *tap, source = unravel(k, (*window.sizes, x.shape[-1]))
+        value = _padded(e, x, pixel[0], window.source(pixel[1:], tuple(tap)), source)
+        total.set(fma(value, e.read(w, (k, channel)), total.get()))
+    return total.get()
+
+
+def _from_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -> None:
+    tiles, matrix, f, ix = node.inputs[0], node.attrs["matrix"], e.f, e.ix
+    side, wide, vector = len(matrix), len(matrix[0]), F32.of(ix.lanes)
+    results = f.local(vector, side)
+
+    def store(row: Dim, values: list[Value]) -> None:
+        y, left = tile[1] * side + row, tile[2] * side
+        for j, value in enumerate(values):
+            f.store(results.at(j, vector), value)
+        summed = reduce(Value.__add__, values)
+        with f.when(f.any((summed - summed).ne(0.0))), ix.loop(side) as column:
+            plain = _convolved(e, node, (tile[0], y, left + column), channel)
+            f.store(results.at(ix.value(column), vector), plain)
+        for j in range(side):
+            with ix.only_where(ix.holds(node.shape[1] - 1 - y, node.shape[2] - 1 - left - j)):
+                e.epilogue((tile[0], y, left + j, channel), f.load(results.at(j, vector), vector))
+
+    def column_of(j: Dim) -> list[Value]:
+        return [e.read(tiles, (*tile, i * wide + j, channel)) for i in range(wide)]
+
+    _transform(e, matrix, column_of, store)
+
+
+def generate_tile_transform(group: Group, context: Context) -> Kernel:
+    node, e = group.anchor, Emitter(group, context)
+    assert node is not None
+    tiled, body = (node, _to_tiles) if node.op == "to_tiles" else (node.inputs[0], _from_tiles)
+    grid = tiled.shape[:3]
+    tasks = task_count(context.knobs, product(grid), 32 * tiled.size)
+    flush_denormals(e)
+    with e.ix.share(product(grid), e.task, tasks) as unit:
+        e.ix.sweep(node.shape[-1], partial(body, e, node, unravel(unit, grid)))
+    return e.finish("winograd", tasks, 8 * tiled.size)

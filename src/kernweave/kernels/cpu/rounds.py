@@ -1,0 +1,45 @@
+"""Work in rounds that each need all of the one before, shared among tasks within one kernel.
+
+Tasks need not run at the same time. Each does its own part of a round and then any part that is
+still unclaimed, so it only ever waits for work that a running thread has begun.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kernweave.loopir.function import I32, I64, Value
+from kernweave.loopir.indices import Indices
+
+COUNTER_WORDS = 16  # keeps counters out of each other's cache lines
+_SPINS_BEFORE_YIELD = 256
+
+
+def _wait_for(counter: Value, least: Value) -> None:
+    f = counter.function
+    spins = f.variable(0)
+    with f.forever():
+        f.leave_if(f.atomic("load", counter) >= least)
+        f.effect("pause")
+        spins.set(spins.get() + 1)
+        with f.when((spins.get() % _SPINS_BEFORE_YIELD).eq(0)):
+            f.call("sched_yield", returns=I32)
+
+
+@contextmanager
+def shared_rounds(
+    ix: Indices, counters: Value, rounds: Value, parts: Value, own: Value
+) -> Iterator[tuple[Value, Value]]:
+    """Loop over the rounds and parts that fall to this task. `parts + 1` counters start at 0."""
+    f = counters.function
+    with f.loop(0, rounds) as number:
+        ix.leave_if_stopped()
+        _wait_for(counters, number * parts)
+        with f.loop(own, own + parts) as turn:
+            part = f.select(turn < parts, turn, turn - parts)
+            begun = counters.at((part + 1) * COUNTER_WORDS, I64)
+            with f.when(f.atomic("load", begun).eq(number)):
+                with f.when(f.atomic("compare_swap", begun, number, number + 1).eq(number)):
+                    yield number, part
+                    f.atomic("add", counters, 1)

@@ -1,0 +1,118 @@
+"""Vectorised float32 functions. The coefficients are minimax fits for relative error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from kernweave.loopir.function import F32, F64, I32, U32, U64, Operand, Value
+from kernweave.machine.target import Target
+
+# exp(r) for |r| <= ln(2) / 2; 2**r for |r| <= 1/2; 2**r for 0 <= r <= 1.
+_EXP = (1.0, 1.0, 0.49999997, 0.16666506, 0.041667137, 0.008369095, 0.0013888854)
+_EXP2_ABOUT_ZERO = (1.0, 0.693147, 0.24022242, 0.05550734, 0.009671517, 0.0013264725)
+_EXP2_FROM_ZERO = (1.0, 0.6931513, 0.24016444, 0.05579993, 0.0090170065, 0.0018671413)
+# (1 - 2**r) / r for |r| <= 1/2, and log2(erfc(x)) / x for x up to 4, where erf rounds to 1.
+_EXP2_LOSS = (-0.6931472, -0.2402265, -0.05550357, -0.009618031, -0.0013390873, -0.00015469738)
+_LOG_ERFC = (
+    *(-1.6279072, -0.918438, -0.1483889, 0.028100979),
+    *(-0.00068640785, -0.001476407, 0.0004173578, -3.8679573e-05),
+)
+# tanh(x) / x as a ratio of polynomials in x², up to where tanh rounds to 1.
+_TANH_TOP = (1.0, 0.13379712, 0.003494028, 2.0583375e-05, 1.33189255e-08)
+_TANH_BOTTOM = (1.0, 0.46713027, 0.025871048, 0.00032830823, 7.761959e-07)
+_TANH_REACH = 9.02
+# ln(2) in two parts; the first is short, so that small multiples of it are exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this rounds to an integer, and leaves that integer plus 127 in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
+# Likewise pi, whose first part has exact multiples up to SINE_REACH.
+_PI_HIGH, _PI_LOW = float.fromhex("0x1.921fb544p+1"), 1.2154201013012384e-10
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+SINE_REACH = 2.0**20
+
+
+def fma(a: Value, b: Operand, c: Operand) -> Value:
+    return a.function.op("fma", a, b, c)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def exp(x: Value) -> Value:
+    f = x.function
+    x = f.min(f.max(x, -104.0), 89.0)
+    rounded = fma(x, 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    mantissa = polynomial(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), _EXP)
+    # Scaling in two halves reaches both infinity and the denormals.
+    doubly_biased = rounded.bits_as(I32) - (0x4B400000 - 127)
+    half = doubly_biased >> 1
+    return mantissa * (half << 23).bits_as(F32) * ((doubly_biased - half) << 23).bits_as(F32)
+
+
+def exp2_of_negative(x: Value, target: Target) -> Value:
+    """2**x for x <= 0 or NaN, as in a softmax. Results below the normal range may be 0."""
+    f = x.function
+    if target.scales_exponents:
+        return f.op("scale", polynomial(f.op("fraction", x), _EXP2_FROM_ZERO), x)
+    x = f.max(x, -127.0)
+    rounded = x + _ROUNDER
+    mantissa = polynomial(x - (rounded - _ROUNDER), _EXP2_ABOUT_ZERO)
+    return mantissa * (rounded.bits_as(I32) << 23).bits_as(F32)
+
+
+def softmax_shift(peak: Value) -> Value:
+    """What a running softmax subtracts from its scores: their peak, unless that is still -inf.
+
+    Subtracting -inf from itself would give NaN.
+    """
+    return peak.function.select(peak.eq(-math.inf), 0.0, peak)
+
+
+def erf(x: Value) -> Value:
+    """As 1 - erfc, since GELU's negative tail is made of the last few bits before -1."""
+    f = x.function
+    size = f.min(f.op("abs", x), 4.0)
+    slope = polynomial(size, _LOG_ERFC)
+    rounded = fma(size, slope, _ROUNDER)
+    rest, power = fma(size, slope, _ROUNDER - rounded), (rounded.bits_as(I32) << 23).bits_as(F32)
+    return f.op("copysign", fma(power * rest, polynomial(rest, _EXP2_LOSS), 1.0 - power), x)
+
+
+def tanh(x: Value) -> Value:
+    f, square = x.function, x * x
+    ratio = x * polynomial(square, _TANH_TOP) / polynomial(square, _TANH_BOTTOM)
+    # Further out the ratio may be NaN, so choose by the argument, which keeps a true NaN.
+    return f.min(f.max(f.select(square > _TANH_REACH**2, x, ratio), -1.0), 1.0)
+
+
+def sine(x: Value, leads: bool) -> Value:
+    """Or the cosine, which `leads` it by a quarter turn. Float64 keeps the zeros right."""
+    wide, rounder = x.to(F64), 1.5 * 2**52
+    rounded = fma(wide, 1 / math.pi, 0.5 * leads) + rounder
+    halves = rounded - rounder - 0.5 * leads
+    rest = fma(halves, -_PI_LOW, fma(halves, -_PI_HIGH, wide))
+    result = (rest * polynomial(rest * rest, _SINE)).to(F32)
+    return (result.bits_as(U32) ^ rounded.bits_as(U64).to(U32) << 31).bits_as(F32)
+
+
+def log(x: Value) -> Value:
+    f = x.function
+    tiny = x < 2.0**-126
+    bits = f.select(tiny, x * 2.0**23, x).bits_as(I32)
+    # x = m * 2**n with m between sqrt(1/2) and sqrt(2).
+    n = (bits - 0x3F3504F3) >> 23
+    d = (bits - (n << 23)).bits_as(F32) - 1.0
+    power = f.select(tiny, n - 23, n).to(F32)
+    # log(1 + d) = 2 atanh(s) with s = d / (2 + d), and 2s = d - s*d.
+    s = d / (d + 2.0)
+    series = s * s * polynomial(s * s, (2 / 3, 2 / 5, 2 / 7, 2 / 9))
+    result = fma(power, _LN2_HIGH, fma(power, _LN2_LOW, fma(s, series - d, d)))
+    special = f.select(x.eq(0.0), -math.inf, f.select(x < 0.0, math.nan, x))
+    return f.select((x > 0.0) & (x < math.inf), result, special)

@@ -1,0 +1,1 @@
+"""Operators built from the primitive ops. The frontends share them."""

@@ -1,0 +1,34 @@
+"""Arithmetic on narrow floats, which is done in float32 and rounded only where that shows."""
+
+from __future__ import annotations
+
+from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import NARROW_FLOATS
+from kernweave.ir.graph import FLOAT32, DType, Node
+from kernweave.ir.ops import VIEWS
+
+_MOVES = VIEWS | {"select", "concat", "pad", "gather"}
+
+
+def rounded_to(b: Builder, x: Node, dtype: DType) -> Node:
+    """An operator's float32 result in its own type. The next operator may skip this rounding."""
+    return b.emit("cast", x, to=dtype, implied=True) if dtype in NARROW_FLOATS else b.cast(x, dtype)
+
+
+def _unrounded(b: Builder, x: Node, depth: int = 5) -> Node | None:
+    if x.op == "cast" and x.attrs.get("implied"):
+        return x.inputs[0]
+    if not depth or x.op not in _MOVES:
+        return None
+    found = {y: _unrounded(b, y, depth - 1) for y in x.inputs if y.dtype == x.dtype}
+    if not any(found.values()):
+        return None
+    operands = (found[y] or b.cast(y, FLOAT32) if y in found else y for y in x.inputs)
+    return b.emit(x.op, *operands, **x.attrs)
+
+
+def widened(b: Builder, x: Node, exact: bool = False) -> Node:
+    """A narrow float as float32: unless `exact`, as it was before an operator rounded it."""
+    if x.dtype not in NARROW_FLOATS:
+        return x
+    return (None if exact else _unrounded(b, x)) or b.cast(x, FLOAT32)

@@ -1,0 +1,146 @@
+"""Operators whose result's size depends on the data, for any frontend. Each measures once."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from kernweave.contract.symbolic import Dim, Shape, minimum, product
+from kernweave.ir.builder import Builder, scalar_of
+from kernweave.ir.graph import BOOL, INT64, Node
+from kernweave.lowerings.decompositions import axis_in, is_nan
+from kernweave.lowerings.scans import scan
+from kernweave.lowerings.scatters import scatter
+from kernweave.lowerings.sorting import LONGEST_SORT, comparable, top_k
+from kernweave.support.errors import check
+
+
+def _flat(b: Builder, x: Node) -> Node:
+    return b.reshape(x, (x.size,))
+
+
+def _numbers(b: Builder, count: Dim) -> Node:
+    return b.iota((count,), 0)
+
+
+def _placed(b: Builder, values: Node, places: Node, length: Dim) -> Node:
+    return scatter(b, b.broadcast(b.constant(0, values.dtype), (length,)), [places], values)
+
+
+def true_places(b: Builder, mask: Node) -> Node:
+    """Where a tensor is not zero, as rising places in its flattened form."""
+    mask = _flat(b, b.cast(mask, BOOL))
+    ones = b.cast(mask, INT64)
+    (count,) = b.measured(b.reduce("sum", ones, [0]))
+    # The false elements all go to a spare slot in front.
+    slots = b.apply("select", mask, scan(b, "sum", ones, 0), 0)
+    return b.narrow(_placed(b, _numbers(b, mask.size), slots, count + 1), 0, 1, count)
+
+
+def _unravelled(b: Builder, places: Node, shape: Shape) -> list[Node]:
+    index: list[Node] = []
+    for size in reversed(shape[1:]):
+        index.insert(0, b.apply("rem", places, b.sizes(size)))
+        places = b.apply("div", places, b.sizes(size))
+    return [places, *index]
+
+
+def _stacked(b: Builder, lines: list[Node]) -> Node:
+    return b.concat([b.reshape(line, (1, line.size)) for line in lines], 0)
+
+
+def non_zero(b: Builder, x: Node) -> Node:
+    """[rank, count]: the indices of the elements that are not zero, in row-major order."""
+    places = true_places(b, x)
+    if x.rank == 0:
+        return b.broadcast(b.constant(0, INT64), (0, places.size))
+    return _stacked(b, _unravelled(b, places, x.shape))
+
+
+def compress(b: Builder, x: Node, condition: Node, axis: int | None) -> Node:
+    """The slices whose condition holds. With no axis, the elements."""
+    x, axis = (_flat(b, x), 0) if axis is None else (x, axis_in(axis, x.rank))
+    return b.emit("gather", x, true_places(b, condition), axis=axis)
+
+
+class Unique(NamedTuple):
+    values: Node
+    firsts: Node  # where each first occurs
+    inverse: Node  # which of them each of the input's slices is
+    counts: Node
+
+
+def _differs_from_previous(b: Builder, rows: Node, order: Node) -> Node:
+    """For each row in this order. All NaNs are one value."""
+    numbers = _numbers(b, order.size)
+    earlier = b.emit("gather", order, b.apply("sub", numbers, 1), axis=0)
+    own, previous = (b.emit("gather", rows, places, axis=0) for places in (order, earlier))
+    same = b.apply("eq", own, previous)
+    if rows.dtype.kind == "f":
+        same = b.apply("or", same, b.apply("and", is_nan(b, own), is_nan(b, previous)))
+    differs = b.apply("not", _flat(b, b.reduce("min", same, [1])))
+    return b.apply("or", differs, b.apply("eq", numbers, 0))
+
+
+def unique(b: Builder, x: Node, axis: int | None, is_sorted: bool = True) -> Unique:
+    """The distinct slices, or with no axis elements: rising, or else as they first occur."""
+    x, axis = (_flat(b, x), 0) if axis is None else (x, axis_in(axis, x.rank))
+    length, others = x.shape[axis], [a for a in range(x.rank) if a != axis]
+    width = product(x.shape[a] for a in others)
+    rows = b.reshape(b.transpose(comparable(b, x), [axis, *others]), (length, width))
+    order = (
+        top_k(b, _flat(b, rows), 0, largest=False)[1] if width == 1 else b.emit("row_order", rows)
+    )
+    is_new = _differs_from_previous(b, rows, order)
+    starts = true_places(b, is_new)
+    firsts, count = b.emit("gather", order, starts, axis=0), starts.size
+    ends = b.narrow(b.concat([starts, b.sizes([length])], 0), 0, 1, count)
+    counts = b.apply("sub", ends, starts)
+    groups = b.apply("sub", scan(b, "sum", b.cast(is_new, INT64), 0), 1)
+    if not is_sorted:
+        firsts, moves = top_k(b, firsts, 0, largest=False)
+        counts = b.emit("gather", counts, moves, axis=0)
+        groups = b.emit("gather", _placed(b, _numbers(b, count), moves, count), groups, axis=0)
+    values = b.emit("gather", x, firsts, axis=axis)
+    return Unique(values, firsts, _placed(b, groups, order, length), counts)
+
+
+def non_max_suppression(
+    b: Builder,
+    boxes: Node,
+    scores: Node,
+    most: Node,
+    overlap: Node,
+    least_score: Node | None = None,
+    centred: bool = False,
+) -> Node:
+    """[count, 3]: the image, class and number of each box that is kept.
+
+    `boxes` are [images, boxes, 4]: two opposite corners or, if `centred`, a centre and two sides.
+    `scores` are [images, classes, boxes], and have to exceed `least_score`.
+    """
+    reason = f"boxes {boxes} and scores {scores} do not fit"
+    check(boxes.rank == scores.rank == 3, reason)
+    images = b.agree([boxes.shape[0], scores.shape[0]], reason)
+    length = b.agree([boxes.shape[1], scores.shape[2]], reason)
+    b.require(boxes.shape[2], "==", 4, reason)
+    b.require(LONGEST_SORT, ">=", length, "there are too many boxes to sort")
+    boxes, scores = (
+        b.conform(boxes, (images, length, 4)),
+        b.conform(scores, (images, scores.shape[1], length)),
+    )
+    first, second = (b.narrow(boxes, 2, start, 2) for start in (0, 2))
+    if centred:
+        ends = [b.apply(op, first, b.apply("mul", second, 0.5)) for op in ("sub", "add")]
+    else:
+        ends = [b.apply(op, first, second) for op in ("min", "max")]
+    if least_score:
+        passes = b.apply("lt", b.reshape(least_score, ()), scores)
+        scores = b.apply("select", passes, scores, math.nan)
+    known = scalar_of(most)
+    room = length if known is None else minimum(length, min(max(int(known), 0), LONGEST_SORT))
+    limits = b.reshape(most, ()), b.reshape(overlap, ())
+    kept = b.emit("suppress", b.concat(ends, 2), scores, *limits, room=room)
+    places = true_places(b, b.apply("le", 0, kept))
+    numbers = b.cast(b.emit("gather", _flat(b, kept), places, axis=0), INT64)
+    return b.swap_last(_stacked(b, [*_unravelled(b, places, kept.shape)[:2], numbers]))

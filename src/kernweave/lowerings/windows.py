@@ -1,0 +1,163 @@
+"""Convolution and pooling of tensors that are laid out [batch, channels, spatial...]."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kernweave.contract.symbolic import Dim, Shape, ceil_div, maximum, minimum, product
+from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import INT32
+from kernweave.ir.elementwise import identity_of
+from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
+from kernweave.ir.ops import Window
+from kernweave.lowerings.decompositions import is_nan, matmul
+from kernweave.lowerings.scatters import scatter
+from kernweave.support.errors import UnsupportedError, check
+
+_EXACT_TAPS = 2**24 // 255**2  # float32 holds every sum of so many 8-bit products
+
+
+def channels_last(b: Builder, x: Node) -> Node:
+    """The layout of the windowed primitives. Neighbouring transposes cancel."""
+    return b.transpose(x, [0, *range(2, x.rank), 1])
+
+
+def channels_first(b: Builder, x: Node) -> Node:
+    return b.transpose(x, [0, x.rank - 1, *range(1, x.rank - 1)])
+
+
+def per_channel(b: Builder, vector: Node, like: Node) -> Node:
+    return b.reshape(vector, (like.shape[1],) + (1,) * (like.rank - 2))
+
+
+def window_places(b: Builder, spatial: Shape, window: Window) -> Shape:
+    """How many places the window takes along each axis. It must have one."""
+    for spare in window.spare(spatial):
+        b.require(spare, ">=", 0, "the window is larger than the padded input")
+    return window.output(spatial)
+
+
+def _slide(b: Builder, op: str, x: Node, *weights: Node, window: Window, **attrs: object) -> Node:
+    window_places(b, x.shape[2:], window)
+    return channels_first(b, b.emit(op, channels_last(b, x), *weights, window=window, **attrs))
+
+
+def patches(b: Builder, x: Node, window: Window, fill: float) -> Node:
+    """[batch, channels, taps..., places...]: what each tap sees at each place of the window."""
+    places, count = window_places(b, x.shape[2:], window), x.rank - 2
+    margins = {"before": (0, 0, *window.before), "after": (0, 0, *window.after)}
+    x = b.emit("pad", x, b.constant(fill, x.dtype), **margins)
+    for axis in reversed(range(count)):
+        shape = (window.sizes[axis], places[axis])
+        tap = b.apply("mul", b.iota(shape, 0), window.dilations[axis])
+        source = b.apply("add", tap, b.apply("mul", b.iota(shape, 1), window.strides[axis]))
+        x = b.emit("gather", x, source, axis=2 + axis)
+    return b.transpose(x, [0, 1, *range(2, x.rank, 2), *range(3, x.rank, 2)])
+
+
+def summed_patches(b: Builder, x: Node, spatial: Shape, window: Window) -> Node:
+    """The reverse of `patches`: each pixel of an image sums the taps that lie on it."""
+    count = len(spatial)
+    x = b.transpose(x, [0, 1, *(2 + a + n for a in range(count) for n in (0, count))])
+    for axis, size in enumerate(spatial):
+        stride, at = window.strides[axis], 2 + axis
+        shape, last = x.shape[at : at + 1] + (size,), b.sizes(x.shape[at + 1] - 1)
+        tap, pixel = (
+            b.iota(shape, 0),
+            b.apply("add", b.iota(shape, 1), b.sizes(window.before[axis])),
+        )
+        start = b.apply("sub", pixel, b.apply("mul", tap, window.dilations[axis]))
+        place = b.apply("min", b.apply("max", b.apply("div", start, stride), 0), last)
+        lands = b.apply("eq", b.apply("mul", place, stride), start)
+        lands = b.reshape(lands, shape + (1,) * (x.rank - at - 2))
+        terms = b.apply("select", lands, b.emit("gather", x, tap, place, axis=at), 0)
+        x = b.reshape(b.reduce("sum", terms, [at]), terms.shape[:at] + terms.shape[at + 1 :])
+    return x
+
+
+def weighted_patches(b: Builder, seen: Node, w: Node, groups: int) -> Node:
+    """A convolution, given what its taps see in the layout of `patches`."""
+    depth, places = product(w.shape[1:]), seen.shape[w.rank :]
+    columns = b.reshape(seen, (seen.shape[0], groups, depth, product(places)))
+    y = matmul(b, b.reshape(w, (groups, w.shape[0] // groups, depth)), columns)
+    return b.reshape(y, (seen.shape[0], w.shape[0], *places))
+
+
+def convolution(b: Builder, x: Node, w: Node, window: Window, groups: int) -> Node:
+    """Of floats, or of int16 that holds the differences of 8-bit numbers, which gives int32."""
+    if not all(isinstance(size, int) and size > 0 for size in w.shape):
+        raise UnsupportedError("weights whose shape is empty or not constant")
+    check(groups > 0, "the number of groups must be positive")
+    channels = b.agree([x.shape[1], w.shape[1] * groups], f"{w} does not fit the channels of {x}")
+    x = b.conform(x, (x.shape[0], channels, *x.shape[2:]))
+    if x.dtype == FLOAT64:
+        return weighted_patches(b, patches(b, x, window, 0), w, groups)
+    matrix = b.reshape(
+        b.transpose(w, [*range(2, w.rank), 1, 0]), (product(w.shape[1:]), w.shape[0])
+    )
+    depthwise = groups > 1 and groups == channels == w.shape[0]
+    if x.dtype != FLOAT32 and depthwise and len(window.taps) <= _EXACT_TAPS:
+        x, matrix = b.cast(x, FLOAT32), b.cast(matrix, FLOAT32)
+        return b.cast(_slide(b, "conv", x, matrix, window=window, groups=groups), INT32)
+    return _slide(b, "conv", x, matrix, window=window, groups=groups)
+
+
+def with_overhang(window: Window, spatial: Shape) -> Window:
+    """The window with the extra padding that rounds the number of its places up."""
+    after: list[Dim] = []
+    for axis, spare in enumerate(window.spare(spatial)):
+        stride = window.strides[axis]
+        # The last window has to start inside the input or its leading padding.
+        moves = minimum(
+            ceil_div(spare, stride), (spatial[axis] + window.before[axis] - 1) // stride
+        )
+        after.append(maximum(window.after[axis] + moves * stride - spare, 0))
+    return replace(window, after=tuple(after))
+
+
+def pool(b: Builder, kind: str, x: Node, window: Window) -> Node:
+    """The "sum" or "max" of each window."""
+    if x.dtype == FLOAT32:
+        return _slide(b, "pool", x, window=window, kind=kind)
+    if kind == "max" and x.dtype.kind in "iu" and x.dtype.itemsize <= 2:
+        largest = pool(b, kind, b.cast(x, FLOAT32), window)
+        return b.cast(b.apply("max", largest, identity_of(kind, x.dtype)), x.dtype)
+    return _over_taps(b, kind, patches(b, x, window, identity_of(kind, x.dtype)))
+
+
+def _over_taps(b: Builder, kind: str, seen: Node) -> Node:
+    end = seen.rank // 2 + 1
+    return b.reshape(b.reduce(kind, seen, range(2, end)), seen.shape[:2] + seen.shape[end:])
+
+
+def max_pool_indices(b: Builder, x: Node, window: Window) -> Node:
+    """Where each window's first maximum lies, as an offset into its own channel's image."""
+    nowhere, spatial = identity_of("min", INT64), x.shape[2:]
+    seen = patches(b, x, window, identity_of("max", x.dtype))
+    offsets = b.reshape(b.iota((product(spatial),), 0), (1, 1, *spatial))
+    largest = b.apply("eq", seen, b.reduce("max", seen, range(2, x.rank)))
+    largest = b.apply("or", largest, is_nan(b, seen))
+    candidates = b.apply("select", largest, patches(b, offsets, window, nowhere), nowhere)
+    return _over_taps(b, "min", candidates)
+
+
+def unpooled(b: Builder, x: Node, offsets: Node, shape: Shape) -> Node:
+    """Zeros, with each element of `x` at its offset into the whole result."""
+    for size in shape:
+        b.require(size, ">=", 0, "a size cannot be negative")
+    zeros = b.broadcast(b.constant(0, x.dtype), (product(shape),))
+    return b.reshape(scatter(b, zeros, [offsets], x), shape)
+
+
+def average_pool(b: Builder, x: Node, declared: Window, window: Window, count_pads: bool) -> Node:
+    """`window` is the declared one with any overhang, which is never counted."""
+    summed, spatial, counting = pool(b, "sum", x, window), x.shape[2:], window
+    if count_pads:
+        axes = zip(spatial, declared.before, declared.after, window.after, strict=True)
+        spatial = tuple(n + low + minimum(high, reach) for n, low, high, reach in axes)
+        overhang = (maximum(a - d, 0) for a, d in zip(window.after, declared.after, strict=True))
+        counting = replace(window, before=(0,) * len(spatial), after=tuple(overhang))
+    if all(pad == 0 for pad in counting.before + counting.after):
+        return b.apply("div", summed, len(window.taps))
+    ones = b.broadcast(b.constant(1, x.dtype), (1, 1, *spatial))
+    return b.apply("div", summed, pool(b, "sum", ones, counting))

@@ -1,0 +1,155 @@
+"""A target is data: what a kernel generator may know about a processor."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from kernweave.machine import system
+from kernweave.support.errors import UnsupportedError
+
+TILE_PRESETS = ("ipu21",)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    tuning: str  # the LLVM processor whose instruction timings guide scheduling
+    features: tuple[str, ...]
+    lanes: int  # float32 values in one vector register
+    registers: int
+    l2_bytes: int = 512 << 10
+    multiprocessors: int = 0  # of a GPU
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.architecture == "nvptx64"
+
+    @property
+    def scales_exponents(self) -> bool:
+        """Whether `x - floor(x)` and `y * 2**floor(x)` are one instruction each."""
+        return "avx512dq" in self.features
+
+    @property
+    def multiplies_bytes(self) -> np.dtype[Any] | None:
+        """The type that one instruction multiplies by int8, four at a time and exactly."""
+        if "dotprod" in self.features:
+            return np.dtype("int8")
+        return np.dtype("uint8") if self.has_vnni else None
+
+    @property
+    def has_vnni(self) -> bool:
+        return not {"avxvnni", "avx512vnni"}.isdisjoint(self.features)
+
+    @property
+    def needs_headroom(self) -> bool:
+        """Whether it multiplies bytes only into 16-bit sums, which large weights would saturate."""
+        return "ssse3" in self.features and not self.has_vnni and self.multiplies_bytes is None
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.architecture != "x86_64" or "f16c" in self.features
+
+
+_V1 = ("sse2",)
+_V2 = (*_V1, "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_V4 = (*_V3, "avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd")
+
+# Widest first within an architecture.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("x86-64-v4+vnni", "x86_64", "cascadelake", (*_V4, "avx512vnni"), 16, 32, 1 << 20),
+        Target("x86-64-v4", "x86_64", "skylake-avx512", _V4, 16, 32, 1 << 20),
+        Target("x86-64-v3+vnni", "x86_64", "alderlake", (*_V3, "avxvnni"), 8, 16),
+        Target("x86-64-v3", "x86_64", "haswell", _V3, 8, 16),
+        Target("x86-64-v2", "x86_64", "nehalem", _V2, 4, 16, 256 << 10),
+        Target("x86-64", "x86_64", "generic", _V1, 4, 16, 256 << 10),
+        Target("aarch64+dotprod", "aarch64", "generic", ("neon", "dotprod"), 4, 32),
+        Target("aarch64", "aarch64", "generic", ("neon",), 4, 32),
+    )
+}
+# Oldest first. PTX for one also runs on any later GPU; the sizes are those of a typical chip.
+GPUS = {
+    f"cuda:{chip}": Target(f"cuda:{chip}", "nvptx64", chip, (chip,), 4, 255, multiprocessors=count)
+    for chip, count in {"sm_80": 108, "sm_86": 84, "sm_89": 128, "sm_90": 132}.items()
+}
+
+
+def host_architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+@cache
+def host_features() -> frozenset[str]:
+    if host_architecture() == "aarch64":
+        # NEON is part of the architecture.
+        return frozenset(["neon", *["dotprod"] * ("asimddp" in system.processor_facts().split())])
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+@cache
+def host_processor() -> str:
+    """Its maker's name for it, which a virtual machine may leave vague, and LLVM's."""
+    named = re.search(r"^model name\s*:(.*)", system.processor_facts(), re.MULTILINE)
+    name = " ".join(named[1].split()) if named else host_architecture()
+    return f"{name} ({llvm.get_host_cpu_name()})"
+
+
+def missing_features(architecture: str, features: tuple[str, ...] | list[str]) -> list[str]:
+    """What this machine lacks to run code built for the given processor."""
+    if architecture != host_architecture():
+        return [f"the {architecture} architecture"]
+    return [feature for feature in features if feature not in host_features()]
+
+
+def names_tile_machine(name: str) -> bool:
+    """Whether the target is a preset of many tiles, or the path of such a description."""
+    is_file = name.lower().endswith(".toml") or os.path.isfile(name)
+    return name in TILE_PRESETS or (is_file and name not in ("cpu", "cuda", *TARGETS))
+
+
+def target_names(given: str) -> list[str]:
+    """One name, or those of a list of CPUs such as "x86-64-v3,aarch64", widest first."""
+    if not isinstance(given, str):
+        raise UnsupportedError(f'a target is text, such as "x86-64-v3,aarch64", not {given!r}')
+    if "," not in given:
+        return [given]
+    found = [resolve_target(name.strip()) for name in given.split(",")]
+    if gpus := [target.name for target in found if target.is_gpu]:
+        raise UnsupportedError(f"only CPUs can share an artifact, and {gpus[0]} is none")
+    return [name for name in TARGETS if any(target.name == name for target in found)]
+
+
+def resolve_target(name: str) -> Target:
+    """The target that `name` stands for; "cpu" is the widest one this machine runs."""
+    if name in TARGETS or name in GPUS:
+        return (TARGETS | GPUS)[name]
+    if name == "cuda":
+        return next(iter(GPUS.values()))
+    if names_tile_machine(name):
+        raise UnsupportedError(
+            f"{name} is a tile machine, for which no code is made; "
+            "the commands plan, verify, census and explain take it"
+        )
+    if "," in name:
+        raise UnsupportedError(f"only compiling and running take several targets, as in {name}")
+    if name != "cpu":
+        raise UnsupportedError(
+            f"unknown target {name!r}; choose from {['cpu', *TARGETS, 'cuda', *GPUS]}, "
+            f"or to plan for many tiles, {', '.join(TILE_PRESETS)} or a TOML file"
+        )
+    for target in TARGETS.values():
+        if not missing_features(target.architecture, target.features):
+            return replace(target, l2_bytes=max(system.l2_bytes() or target.l2_bytes, 128 << 10))
+    raise UnsupportedError(f"no target for this {platform.machine()} processor")

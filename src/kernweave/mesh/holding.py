@@ -1,0 +1,79 @@
+"""The types in which tiles hold tensors, which is all that a precision changes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from kernweave.contract.symbolic import estimate
+from kernweave.ir.builder import Builder, rewrite
+from kernweave.ir.dtypes import NARROW_FLOATS, limits_of
+from kernweave.ir.formats.quantised import saturated
+from kernweave.ir.graph import FLOAT32, DType, Graph, Node
+from kernweave.ir.indexing import base_of
+from kernweave.ir.interpreter import static_value
+from kernweave.mesh.machine import TileMachine
+from kernweave.mesh.plan import Tensor, TilePlan
+from kernweave.mesh.preparing import is_dense
+
+# With no calibration, this holds the few hundred that transformers' activations reach, and keeps
+# full precision down to a few hundredths.
+_ACTIVATION_SCALE = 2.0
+
+
+class Holding:
+    """Dense layers multiply operands of the precision asked for. All else is 16 bits or more."""
+
+    def __init__(self, graph: Graph, machine: TileMachine, precision: str) -> None:
+        self.dense = machine.format_named(precision)
+        self.other = machine.formats["f16"] if precision == "fp8" else self.dense
+        self._weights = {base_of(node.inputs[1]) for node in graph.nodes if is_dense(node)}
+        self._tensors: dict[Node, Tensor] = {}
+
+    def _dtype(self, node: Node) -> DType:
+        if node.dtype != FLOAT32:
+            return node.dtype
+        is_operand = node in self._weights or "operand" in node.attrs
+        return (self.dense if is_operand else self.other).dtype
+
+    def tensor(self, node: Node) -> Tensor:
+        if node not in self._tensors:
+            name = node.attrs["name"] if node.op == "input" else ", ".join(node.sources[-1:])
+            self._tensors[node] = Tensor(name, estimate(node.size), self._dtype(node), node)
+        return self._tensors[node]
+
+
+def scale_of(tensor: Tensor) -> float | None:
+    """The power of two by which 8-bit floats are multiplied. They saturate, and never overflow."""
+    node, dtype = tensor.node, tensor.dtype
+    if node is None or dtype == node.dtype or dtype not in NARROW_FLOATS or dtype.itemsize > 1:
+        return None
+    if not node.static:
+        return _ACTIVATION_SCALE
+    values = np.abs(static_value(node))
+    peak = float(values.max(where=np.isfinite(values), initial=2.0**-100))
+    return 2.0 ** math.ceil(math.log2(peak / limits_of(dtype)[1]))
+
+
+def rounded_graph(plan: TilePlan) -> Graph:
+    """The graph at the same precision, for the interpreter: it rounds wherever tiles store."""
+    tensors = [*plan.homes, *(x.access.tensor for phase in plan.phases for x in phase.fetched)]
+    narrow = {x.node: x for x in tensors if x.node and x.node.dtype != x.dtype}
+
+    def rounded(b: Builder, value: Node, tensor: Tensor) -> Node:
+        if (scale := scale_of(tensor)) is None:
+            return b.cast(b.cast(value, tensor.dtype), FLOAT32)
+        codes = saturated(b, b.apply("div", value, scale), tensor.dtype)
+        return b.apply("mul", b.cast(codes, FLOAT32), scale)
+
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        held = [x in narrow and x.op == "input" for x in node.inputs]
+        inputs = [
+            rounded(b, new[x], narrow[x]) if is_held else new[x]
+            for x, is_held in zip(node.inputs, held, strict=True)
+        ]
+        value = b.emit(node.op, *inputs, **node.attrs)
+        return rounded(b, value, narrow[node]) if node in narrow else value
+
+    return rewrite(plan.graph, rule)

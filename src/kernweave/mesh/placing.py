@@ -1,0 +1,80 @@
+"""Each tile's memory: one arena with the same offsets on all tiles, then its own constants."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernweave.ir.graph import Graph
+from kernweave.mesh.grid import COLUMNS, UNCUT, Grid
+from kernweave.mesh.job import rounded_up
+from kernweave.mesh.plan import Access, Buffer, Phase, Tensor
+from kernweave.plan.arena import Arena, Block, plan_arena
+
+ALIGNMENT = 8
+
+
+@dataclass(frozen=True)
+class Placement:
+    homes: dict[Tensor, Buffer]
+    arena: Arena
+    block_names: list[str]
+    resident_bytes: int
+    max_tile_bytes: int
+
+
+def _spread(tensor: Tensor, load: np.ndarray) -> Buffer:
+    """A tensor from the host, in even runs over the tiles that have the least so far."""
+    run = rounded_up(-(-tensor.size // len(load)), max(ALIGNMENT // tensor.dtype.itemsize, 1))
+    edges, extents = [UNCUT] * 4, (1, 1, tensor.size, 1)
+    edges[COLUMNS] = np.append(np.arange(0, tensor.size, run), tensor.size)
+    tiles = np.sort(load.argsort(kind="stable")[: len(edges[COLUMNS]) - 1]).reshape(1, 1, -1, 1)
+    return Buffer(
+        Access.dense(tensor, extents), Grid(tuple(edges), tiles, len(load)), tensor.is_constant
+    )
+
+
+def place(graph: Graph, phases: Sequence[Phase], tiles: int) -> Placement:
+    """Give every buffer its offsets. Inputs arrive before the first phase, and results stay."""
+    homes: dict[Tensor, Buffer] = {}
+    load, resident = np.zeros(tiles, np.int64), []
+    spans: dict[Buffer, tuple[int, int]] = {}
+
+    def keep(buffer: Buffer) -> None:
+        buffer.offsets = load.copy()
+        load[:] += rounded_up(buffer.room, ALIGNMENT)
+        resident.append(buffer)
+
+    def use(buffer: Buffer, first: int, last: int) -> None:
+        if not buffer.is_resident:
+            spans[buffer] = spans.get(buffer, (first, last))[0], last
+
+    for buffer in (x for phase in phases for x in phase.fetched if x.is_resident):
+        keep(buffer)
+    results = set(graph.results)
+    for number, phase in enumerate(phases):
+        for tensor in (x.access.tensor for x in phase.fetched if not x.is_resident):
+            if tensor not in homes:
+                homes[tensor] = _spread(tensor, load * tensor.is_constant)
+                if tensor.is_constant:
+                    keep(homes[tensor])
+            use(homes[tensor], 0, number)
+        for buffer in (*phase.fetched, *phase.kept):
+            use(buffer, number, number)
+        for buffer in phase.results:
+            homes[buffer.access.tensor] = buffer
+            use(buffer, number, len(phases) - 1 if buffer.access.tensor.node in results else number)
+    blocks = [Block(rounded_up(int(x.room.max()), ALIGNMENT), *span) for x, span in spans.items()]
+    spare = [
+        (n, rounded_up(x.spare_bytes, ALIGNMENT)) for n, x in enumerate(phases) if x.spare_bytes
+    ]
+    arena = plan_arena(blocks + [Block(size, number, number) for number, size in spare])
+    offsets, top = arena.offsets({})
+    for buffer, offset in zip(spans, offsets, strict=False):
+        buffer.offsets = np.broadcast_to(offset, tiles)
+    for buffer in resident:
+        buffer.offsets += top
+    names = [x.access.tensor.name for x in spans] + ["working space"] * len(spare)
+    return Placement(homes, arena, names, int(load.max()), top + int(load.max()))

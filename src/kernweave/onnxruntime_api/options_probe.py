@@ -1,0 +1,199 @@
+"""Reading ONNX Runtime's own options objects.
+
+They take weights and adapters, but have no method that gives them back. So ONNX Runtime is handed
+a model with no nodes, whose outputs are stand-ins for the real model's weights. What comes out
+changed has been replaced by the options. None of the real model runs there.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from kernweave.frontends.onnx.reader import Extent, OnnxFile, dtype_of, from_raw
+from kernweave.support.errors import (
+    InputError,
+    KernweaveError,
+    ModelError,
+    UnsupportedError,
+    one_line,
+)
+
+_STAND_IN_SHAPE = [0, 0x4B57]  # It has no elements, and no real weight is likely to have it.
+# A probe must write no file in the real model's name, and print nothing.
+_QUIET = {"optimized_model_filepath": "", "enable_profiling": False, "log_severity_level": 4}
+# These entries would make a probe fail or write a file. Each is listed with its harmless value.
+_QUIET_ENTRIES = {
+    "ep.context_enable": "0",
+    "session.disable_cpu_ep_fallback": "0",
+    "session.collect_node_memory_stats_to_file": "",
+}
+_changing_options = threading.Lock()
+
+
+def is_onnxruntimes(value: Any) -> bool:
+    return any(kind.__module__.startswith("onnxruntime.") for kind in type(value).__mro__)
+
+
+def array_of(name: str, value: Any) -> np.ndarray:
+    """A copy of an `OrtValue`. Its own `numpy` method refuses the types that NumPy lacks."""
+    if not value.is_tensor() or value.device_name() != "cpu":
+        raise UnsupportedError(f"the initializer {name!r} is not a tensor on the CPU")
+    raw = np.empty(value.tensor_size_in_bytes(), np.uint8)
+    if raw.size:
+        ctypes.memmove(raw.ctypes.data, value.data_ptr(), raw.size)
+    return from_raw(raw, dtype_of(value.element_type()), value.shape())
+
+
+def config_entry(options: Any, key: str) -> str:
+    """An entry of our options or of ONNX Runtime's. It is empty if it has not been set."""
+    try:
+        return str(options.get_session_config_entry(key))
+    except (InputError, RuntimeError):  # The second is ONNX Runtime's.
+        return ""
+
+
+@contextmanager
+def _quietened(options: Any) -> Iterator[None]:
+    """Changes the options for the length of a probe, since they cannot be copied."""
+    with _changing_options, warnings.catch_warnings(action="ignore"):
+        earlier = {name: getattr(options, name) for name in _QUIET}
+        entries = {
+            key: text
+            for key, harmless in _QUIET_ENTRIES.items()
+            if (text := config_entry(options, key)) not in ("", harmless)
+        }
+        try:
+            for name, value in _QUIET.items():
+                setattr(options, name, value)
+            for key in entries:
+                options.add_session_config_entry(key, _QUIET_ENTRIES[key])
+            yield
+        finally:
+            for key, text in entries.items():
+                options.add_session_config_entry(key, text)
+            for name, value in earlier.items():
+                setattr(options, name, value)
+
+
+def _model_of(tensors: Iterable[onnx.TensorProto]) -> bytes:
+    """Each tensor is also an input, so that ONNX Runtime cannot fold it into a constant."""
+    stored = list(tensors)
+    ports = [helper.make_tensor_value_info(x.name, x.data_type, None) for x in stored]
+    graph = helper.make_graph([], "probe", ports, ports, stored)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    return bytes(model.SerializeToString())
+
+
+def _session(model: bytes | Path, options: Any) -> Any:
+    import onnxruntime
+
+    with _quietened(options):
+        providers = ["CPUExecutionProvider"]
+        return onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
+
+
+def _stand_in(name: str) -> onnx.TensorProto:
+    return onnx.TensorProto(name=name, data_type=onnx.TensorProto.FLOAT, dims=_STAND_IN_SHAPE)
+
+
+def _outputs(model: bytes | Path, options: Any, names: list[str]) -> dict[str, np.ndarray]:
+    values = _session(model, options).run_with_ort_values(names, {})
+    return {
+        name: array_of(name, value)
+        for name, value in zip(names, values, strict=True)
+        if value.shape() != _STAND_IN_SHAPE
+    }
+
+
+def _with_data_files(
+    options: Any, names: list[str], external: Mapping[str, onnx.TensorProto], first_byte: int
+) -> dict[str, np.ndarray]:
+    """Probes with the external tensors as declared, over sparse files that stand in for theirs."""
+    with tempfile.TemporaryDirectory() as scratch:
+        tensors = {name: _stand_in(name) for name in names}
+        for name, tensor in external.items():
+            tensors[name].CopyFrom(tensor)
+            tensors[name].name, extent = name, Extent.of(tensor)
+            location = PurePath(extent.location)
+            if location.is_absolute() or ".." in location.parts:
+                raise ModelError(f"tensor {name!r}: {extent.location!r} is outside its folder")
+            (path := Path(scratch, location)).parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            with path.open("r+b") as file:
+                file.truncate(max(path.stat().st_size, extent.offset + extent.size))
+                file.seek(extent.offset)
+                file.write(bytes([first_byte]))
+        (model := Path(scratch, "kernweave-probe.onnx")).write_bytes(_model_of(tensors.values()))
+        return _outputs(model, options, names)
+
+
+def _holds_external_data(options: Any, external: Mapping[str, onnx.TensorProto]) -> bool:
+    """ONNX Runtime refuses a model that does not fit the external data that the options hold."""
+    if not external:
+        return False
+    # One element, in a file that is there but that no options can name.
+    with tempfile.TemporaryDirectory() as scratch:
+        tensor = onnx.numpy_helper.from_array(np.zeros(1, np.uint8), Path(scratch).name)
+        onnx.external_data_helper.set_external_data(tensor, tensor.name)
+        Path(scratch, tensor.name).write_bytes(tensor.raw_data)
+        tensor.ClearField("raw_data")
+        (model := Path(scratch, "probe.onnx")).write_bytes(_model_of([tensor]))
+        try:
+            _session(model, options)
+        except Exception:  # ONNX Runtime's errors share no other base class.
+            return True
+    return False
+
+
+def replaced_weights(options: Any, file: OnnxFile) -> dict[str, np.ndarray]:
+    """What a `SessionOptions` of ONNX Runtime's gives to a model's weights, by name."""
+    names, external = sorted(file.weight_names), file.external_tensors()
+    if not names:
+        return {}
+    try:
+        if not _holds_external_data(options, external):
+            return _outputs(_model_of(map(_stand_in, names)), options, names)
+        # A value that does not follow the stand-in files has come from the options.
+        first, second = (_with_data_files(options, names, external, byte) for byte in (0, 1))
+    except KernweaveError:
+        raise
+    except Exception as error:
+        reason = one_line(error)
+        raise UnsupportedError(
+            f"{file.source.label}: cannot take the initializers of these SessionOptions: {reason}"
+        ) from None
+    return {name: x for name, x in first.items() if x.tobytes() == second[name].tobytes()}
+
+
+@cache
+def _empty_session() -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return _session(_model_of([_stand_in("kernweave-probe")]), options)
+
+
+def check_run_options(options: Any) -> None:
+    if getattr(options, "terminate", False):
+        raise InputError("the run options have `terminate` set")
+    if is_onnxruntimes(options):
+        try:
+            _empty_session().run(None, {}, options)  # An adapter feeds inputs that this lacks.
+        except Exception as error:
+            raise UnsupportedError(
+                "Kernweave does not support RunOptions.add_active_adapter; "
+                f"feed the adapter's tensors as inputs ({one_line(error)})"
+            ) from None

@@ -1,0 +1,49 @@
+"""Integer weights for a float layer, whose activations are then rounded to 8 bits as it runs.
+
+Both operands first go through a Hadamard transform, which cancels in their product. It spreads an
+outlier over 16 channels, so that one scale for a whole row or column is good enough.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import INT4, INT8, INT16
+from kernweave.ir.formats.quantised import pad_axis, peak_bits
+from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.interpreter import static_value
+from kernweave.ir.ops import HADAMARD_BLOCK, hadamard_matrix
+from kernweave.passes.precision.headroom import MOST_LOAD, load
+from kernweave.passes.precision.integer_products import Activations
+from kernweave.passes.precision.rounding import TINY, int4_groups
+
+
+def rotated_weights(b: Builder, w: Node) -> np.ndarray:
+    *batch, depth, columns = (values := static_value(pad_axis(b, w, -2, HADAMARD_BLOCK))).shape
+    blocks = values.reshape(*batch, depth // HADAMARD_BLOCK, HADAMARD_BLOCK, columns)
+    with np.errstate(all="ignore"):
+        return np.asarray(hadamard_matrix() / HADAMARD_BLOCK @ blocks).reshape(values.shape)
+
+
+def int8_weights(b: Builder, values: np.ndarray, needs_headroom: bool) -> tuple[Node, Node]:
+    """The codes, and each column's scale."""
+    scale = np.maximum(np.abs(values).max(-2, keepdims=True), TINY) / 127
+    if needs_headroom:
+        scale = np.maximum(scale, load(values, 2) / (MOST_LOAD - 2))  # four roundings can add 2
+    return b.constant(np.rint(values / scale).astype(INT8)), b.constant(scale, FLOAT32)
+
+
+def int4_weights(b: Builder, values: np.ndarray, group: int) -> tuple[Node, Node]:
+    """Codes that widen to int8, and each column's scale."""
+    codes, multipliers, scale = int4_groups(values, group)
+    stored = b.constant(codes, INT4), b.constant(multipliers)
+    return b.emit("widen", *stored, parts=("scale",), group=group, to=INT8), b.constant(scale)
+
+
+def rounded_activations(b: Builder, x: Node, axes: list[int]) -> tuple[Activations, Node]:
+    """Whole numbers, and a scale for each row or image. One that holds a NaN gets a NaN scale."""
+    rotated = b.emit("hadamard", pad_axis(b, x, -1, HADAMARD_BLOCK))
+    peak = b.apply("max", b.bitcast(peak_bits(b, rotated, axes), FLOAT32), TINY)
+    steps = b.apply("round", b.apply("mul", rotated, b.apply("div", 127, peak)))
+    return Activations(b.cast(steps, INT16), b.constant(-128, INT16)), b.apply("div", peak, 127)

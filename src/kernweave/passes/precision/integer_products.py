@@ -1,0 +1,109 @@
+"""Exact integer products, in the form that the target multiplies fastest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from kernweave.contract.symbolic import estimate, product
+from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import INT8, INT16, INT32, UINT8
+from kernweave.ir.formats.quantised import pad_axis, repeated
+from kernweave.ir.graph import Node
+from kernweave.ir.interpreter import static_value
+from kernweave.machine.target import Target
+from kernweave.passes.precision.coded import WHOLE, Coded, steady_run, thinned
+from kernweave.passes.precision.headroom import MOST_LOAD, load
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Whole numbers as int16. If `low` is given, they lie within `low` to `low + 255`."""
+
+    values: Node
+    low: Node | None = None  # int16, of size 1 along every axis that the product sums over
+
+
+def summed_axes(node: Node) -> list[int]:
+    """The axes of the left operand whose elements can meet in one result."""
+    rank = node.inputs[0].rank
+    return [rank - 1] if node.op == "matmul" else list(range(1, rank))
+
+
+def one_for_each_sum(b: Builder, node: Node, part: Node) -> Node | None:
+    """A scale or zero point of the left operand, if it is the same throughout each sum."""
+    if any(steady_run(part, axis) != WHOLE for axis in summed_axes(node)):
+        return None
+    for axis in summed_axes(node):
+        part = thinned(b, part, axis)
+    return part
+
+
+def coded_activations(b: Builder, node: Node, left: Coded) -> Activations:
+    codes = left.codes
+    zero = left.zero or b.broadcast(b.constant(0, codes.dtype), codes.shape)
+    values, steady = b.apply("centre", codes, zero), one_for_each_sum(b, node, zero)
+    if steady is None or codes.dtype not in (INT8, UINT8):
+        return Activations(values)
+    lowest = b.constant(-128 if codes.dtype == INT8 else 0, codes.dtype)
+    return Activations(values, b.apply("centre", lowest, steady))
+
+
+def _in_whole_lanes(b: Builder, node: Node, x: Node, dot: int, is_left: bool) -> Node:
+    """Pad each run of the depth with zeros, so that it fills its last lane."""
+    if node.op == "matmul":
+        return pad_axis(b, x, -1 if is_left else -2, dot)
+    groups, taps = node.attrs["groups"], product(node.attrs["window"].sizes)
+    if is_left:
+        runs = pad_axis(b, b.reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups)), -1, dot)
+        return b.reshape(runs, (*x.shape[:-1], groups * runs.shape[-1]))
+    runs = pad_axis(b, b.reshape(x, (taps, x.shape[0] // taps, x.shape[1])), 1, dot)
+    return b.reshape(runs, (taps * runs.shape[1], x.shape[1]))
+
+
+def _headroom(b: Builder, node: Node, right: Node) -> int:
+    """Found from the weights themselves, so that exactness rests on nobody's promise."""
+    for headroom in (2, 1) if right.static else ():
+        padded = static_value(_in_whole_lanes(b, node, right, 4 * headroom, False))
+        if (load(padded.astype(INT16), headroom) <= MOST_LOAD).all():
+            return headroom
+    return 0
+
+
+def integer_product(
+    b: Builder, node: Node, left: Activations, right: Node, zero: Node | None, target: Target
+) -> Node:
+    """The product or convolution `node` of `left` with `right - zero`, as int32.
+
+    `right` is int8, or int16 with no `zero`; `zero` has one row.
+    """
+    x, attrs, offset, bytes_as = left.values, node.attrs, None, target.multiplies_bytes
+    both_bytes = left.low is not None and right.dtype == INT8
+    headroom = _headroom(b, node, right) if both_bytes and target.needs_headroom else 0
+    if headroom:
+        attrs, bytes_as = attrs | {"headroom": headroom}, UINT8
+    if bytes_as is not None and left.low is not None and both_bytes:
+        if node.op == "conv":
+            # The padding stands for 0, which the offset moves too.
+            window, none = attrs["window"], (0,) * (x.rank - 2)
+            margins = {"before": (0, *window.before, 0), "after": (0, *window.after, 0)}
+            x = b.emit("pad", x, b.constant(0, INT16), **margins)
+            attrs = attrs | {"window": replace(window, before=none, after=none)}
+        offset = b.apply("sub", -128 if bytes_as == INT8 else 0, left.low)
+        x = b.cast(b.apply("add", x, offset), bytes_as)
+    dot = 4 // x.dtype.itemsize * max(headroom, 1)
+    x = _in_whole_lanes(b, node, x, dot, True)
+
+    def times(matrix: Node) -> Node:
+        result = b.emit(node.op, x, _in_whole_lanes(b, node, matrix, dot, False), **attrs)
+        if offset is None:
+            return result
+        sums = b.reduce("sum", b.cast(matrix, INT32), [matrix.rank - 2])
+        return b.apply("sub", result, b.apply("mul", b.cast(offset, INT32), sums))
+
+    if zero is None:
+        return times(right)
+    groups, columns = attrs.get("groups", 1), right.shape[-1]
+    sums = times(b.broadcast(b.constant(1, INT8), (right.shape[-2], groups)))
+    if groups > 1:
+        sums = repeated(b, sums, -1, estimate(columns) // groups, columns)
+    return b.apply("sub", times(right), b.apply("mul", sums, b.cast(zero, INT32)))

@@ -1,0 +1,255 @@
+"""Has products and gathers read narrow weights as they are stored, and multiply integers as such.
+
+Weights are narrow because the model holds them so, or because a precision was asked for. Any that
+no rule here fits are left alone, and so are simply evaluated to float32.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from kernweave.contract.symbolic import estimate
+from kernweave.ir.builder import Builder, rewrite
+from kernweave.ir.dtypes import (
+    INT8,
+    INT32,
+    NARROW_FLOATS,
+    POWER_OF_TWO,
+    SIGNED,
+    UINT8,
+    bits_of,
+)
+from kernweave.ir.formats.quantised import dequantise, pad_axis, repeated
+from kernweave.ir.graph import FLOAT32, DType, Graph, Node, ancestors
+from kernweave.ir.ops import HADAMARD_BLOCK, VIEWS, is_depthwise
+from kernweave.machine.target import Target
+from kernweave.passes.precision.coded import (
+    WHOLE,
+    Coded,
+    as_coded,
+    steady_run,
+    thinned,
+    with_signed_codes,
+)
+from kernweave.passes.precision.dynamic_integers import (
+    int4_weights,
+    int8_weights,
+    rotated_weights,
+    rounded_activations,
+)
+from kernweave.passes.precision.integer_products import (
+    Activations,
+    coded_activations,
+    integer_product,
+    one_for_each_sum,
+    summed_axes,
+)
+from kernweave.passes.precision.rounding import BITS, FULL, INT4_GROUP, Precision, round_weights
+from kernweave.support.errors import ModelError
+
+_LAYERS = ("matmul", "routed_matmul", "conv", "gather")
+_FEWEST_WEIGHTS = 256
+_FIRST_CHANNELS = 64  # an image network's first layers are small, and sensitive to short formats
+_DEEPEST_SUM = 2**31 // 255**2  # no int32 sum of so many 8-bit products can overflow
+_LARGEST_WEIGHT = 1e36  # beyond it, sums of a few could overflow
+_GROUP_MULTIPLE, _LONGEST_GROUP = 4, 256  # rows under one header; the product loop sets the first
+
+
+def is_layer(node: Node) -> bool:
+    """Whether the node applies float weights that could be stored narrow."""
+    if node.static or node.dtype != FLOAT32 or node.op not in _LAYERS:
+        return False
+    weights = node.inputs[node.op != "gather"]
+    if not weights.static or estimate(weights.size) < _FEWEST_WEIGHTS:
+        return False
+    if node.op == "gather":
+        return weights.rank == len(node.inputs) == 2 and node.attrs["axis"] == 0
+    return node.op != "conv" or not is_depthwise(node.inputs[0], weights, node.attrs["groups"])
+
+
+def _run(node: Node) -> int | None:
+    """The rows of a convolution's weights that one tap has."""
+    taps = math.prod(node.attrs["window"].sizes) if node.op == "conv" else None
+    return taps and estimate(node.inputs[1].shape[0]) // taps
+
+
+def _scaled(b: Builder, x: Node, *scales: Node | None) -> Node:
+    for scale in filter(None, scales):
+        x = b.apply("mul", x, scale)
+    return x
+
+
+def _stored_type(scale: Node) -> DType:
+    """The narrow type that a scale was widened from, if it was."""
+    base = scale
+    while base.op in VIEWS:
+        base = base.inputs[0]
+    if base.op == "concat":
+        types = {_stored_type(part) for part in base.inputs}
+        return types.pop() if len(types) == 1 else scale.dtype
+    source = base.inputs[0].dtype if base.op == "cast" else scale.dtype
+    return source if source in (*NARROW_FLOATS, POWER_OF_TWO) else scale.dtype
+
+
+def _with_weights(b: Builder, node: Node, weights: Node) -> Node:
+    return b.emit(node.op, node.inputs[0], weights, *node.inputs[2:], **node.attrs)
+
+
+def _float_product(b: Builder, node: Node, coded: Coded) -> Node | None:
+    """Scales that hold for a whole column move to the epilogue; others are applied per tile."""
+    runs = {name: steady_run(getattr(coded, name), -2) for name in ("zero", "scale")}
+    parts = {"zero": coded.zero, "scale": coded.scale if runs["scale"] else None}
+    header = {name: part for name, part in parts.items() if part}
+    right = coded.codes
+    if header:
+        group = math.gcd(*runs.values(), _run(node) or 0, _LONGEST_GROUP)
+        if group % _GROUP_MULTIPLE:
+            return None
+        rows = (
+            b.cast(thinned(b, part, -2, group), INT8 if name == "zero" else _stored_type(part))
+            for name, part in header.items()
+        )
+        right = b.emit("widen", right, *rows, parts=tuple(header), group=group, to=FLOAT32)
+    column_scale = coded.scale and thinned(b, coded.scale, -2) if not runs["scale"] else None
+    if column_scale and node.op == "routed_matmul":
+        by_matrix = b.reshape(column_scale, (right.shape[0], right.shape[2]))
+        column_scale = b.emit("gather", by_matrix, node.inputs[2], axis=0)
+    return _scaled(b, _with_weights(b, node, right), column_scale)
+
+
+def _gathered(b: Builder, node: Node, coded: Coded) -> Node:
+    indices, length = node.inputs[1], node.shape[-1]
+
+    def rows(table: Node) -> Node:
+        if bits_of(table.dtype) != 4:
+            return b.emit("gather", table, indices, axis=0)
+        # Two to a byte: a row's first half lies in the low nibbles.
+        even = b.apply("and", b.cast(pad_axis(b, table, 1, 2), UINT8), 15)
+        half = even.shape[1] // 2
+        low, high = (b.narrow(even, 1, start, half) for start in (0, half))
+        both = b.emit("gather", b.apply("add", low, b.apply("mul", high, 16)), indices, axis=0)
+        halves = [b.cast(x, table.dtype) for x in (both, b.apply("shr", both, 4))]
+        return b.narrow(b.concat(halves, both.rank - 1), both.rank - 1, 0, length)
+
+    def spread(part: Node) -> Node:
+        run = steady_run(part, 1)
+        few = b.cast(thinned(b, part, 1, run), _stored_type(part))
+        few = thinned(b, few, 0) if steady_run(part, 0) == WHOLE else rows(few)
+        few = b.cast(few if few.rank <= node.rank else b.reshape(few, few.shape[1:]), part.dtype)
+        return repeated(b, few, -1, run, length) if run else few
+
+    scale = spread(coded.scale) if coded.scale else b.constant(1, FLOAT32)
+    return dequantise(b, rows(coded.codes), scale, coded.zero and spread(coded.zero))
+
+
+class Narrower:
+    def __init__(self, target: Target, precision: Precision) -> None:
+        self._target, self._precision = target, precision
+
+    def _integers(self, b: Builder, node: Node, left: Activations, right: Coded) -> Node:
+        zero = right.zero and thinned(b, right.zero, -2)
+        return integer_product(b, node, left, right.codes, zero, self._target)
+
+    def _given_integers(self, b: Builder, node: Node) -> Node:
+        """A product that the model itself states in integers."""
+        x, w = node.inputs
+        left, right = as_coded(b, x), as_coded(b, w)
+        values = coded_activations(b, node, left) if left and left.codes.dtype in SIGNED else None
+        right = right and with_signed_codes(b, right)
+        if not right or right.codes.dtype != INT8 or steady_run(right.zero, -2) != WHOLE:
+            right = Coded(w)
+        return self._integers(b, node, values or Activations(x), right)
+
+    def _quantised_pair(self, b: Builder, node: Node, right: Coded) -> Node | None:
+        """A float product of two dequantised operands."""
+        left = as_coded(b, node.inputs[0])
+        if not left or left.codes.dtype not in SIGNED or right.codes.dtype != INT8:
+            return None
+        by_column = steady_run(right.zero, -2) == steady_run(right.scale, -2) == WHOLE
+        left_scale = left.scale and one_for_each_sum(b, node, left.scale)
+        if not by_column or (left.scale and not left_scale):
+            return None
+        if estimate(right.codes.shape[-2]) > _DEEPEST_SUM:
+            return None
+        sums = self._integers(b, node, coded_activations(b, node, left), right)
+        return _scaled(
+            b, b.cast(sums, FLOAT32), left_scale, right.scale and thinned(b, right.scale, -2)
+        )
+
+    def _dynamic(self, b: Builder, node: Node) -> Node | None:
+        values = rotated_weights(b, node.inputs[1])
+        if not np.abs(values).max() < _LARGEST_WEIGHT:
+            return None
+        if self._precision.name == "int4":
+            right, column_scale = int4_weights(b, values, math.gcd(_run(node) or 0, INT4_GROUP))
+        else:
+            right, column_scale = int8_weights(b, values, self._target.needs_headroom)
+        left, scale = rounded_activations(b, node.inputs[0], summed_axes(node))
+        sums = self._integers(b, node, left, Coded(right))
+        return _scaled(b, b.cast(sums, FLOAT32), scale, column_scale)
+
+    def converted(self, b: Builder, node: Node) -> Node | None:
+        """A layer in the precision that was asked for, unless it is to stay as it is."""
+        name, (x, w) = self._precision.name, node.inputs[:2]
+        if name == "f32" or self._precision.patterns_for(node):
+            return None
+        stored = as_coded(b, x if node.op == "gather" else w)
+        if stored and bits_of(stored.codes.dtype) <= BITS[name]:
+            return None
+        if node.op == "gather":
+            coded = round_weights(b, b.swap_last(x), name)
+            return _gathered(b, node, coded.mapped(b.swap_last)) if coded else None
+        on_images = node.op == "conv" or x.rank > 3
+        if on_images and estimate(x.shape[-1]) <= _FIRST_CHANNELS and BITS[name] < 16:
+            return None
+        in_blocks = (_run(node) or 0) % HADAMARD_BLOCK == 0 and node.op != "routed_matmul"
+        if name in ("int8", "int4") and in_blocks and estimate(w.shape[-2]) <= _DEEPEST_SUM:
+            return self._dynamic(b, node)
+        coded = round_weights(b, w, name, _run(node))
+        if coded is None:
+            return None
+        # Very few weights are folded as they are made, groups and all. They are rounded even so.
+        rounded = dequantise(b, coded.codes, coded.scale or b.constant(1, FLOAT32), None)
+        return _float_product(b, node, coded) or _with_weights(b, node, rounded)
+
+    def narrowed(self, b: Builder, node: Node) -> Node | None:
+        """A replacement for the node, whose operands have to be the builder's own."""
+        if node.op in ("matmul", "conv") and node.dtype == INT32 and not node.static:
+            return self._given_integers(b, node)
+        if not is_layer(node):
+            return None
+        if converted := self.converted(b, node):
+            return converted
+        coded = as_coded(b, node.inputs[node.op != "gather"])
+        if coded is None:
+            return None
+        if node.op == "gather":
+            return _gathered(b, node, coded)
+        coded = with_signed_codes(b, coded)
+        return self._quantised_pair(b, node, coded) or _float_product(b, node, coded)
+
+
+def check_kept_layers(layers: list[Node], precision: Precision) -> None:
+    used = {pattern for node in layers for pattern in precision.patterns_for(node)}
+    if unused := [pattern for pattern in precision.keep_float if pattern not in used]:
+        raise ModelError(
+            f"no layer with weights is named {unused[0]!r}; `verify --precision` lists them"
+        )
+
+
+def narrow_layers(graph: Graph, target: Target, precision: Precision) -> Graph:
+    check_kept_layers([node for node in graph.nodes if is_layer(node)], precision)
+    narrower, as_stored = Narrower(target, precision), Narrower(target, FULL)
+    # A rounding in a router or an indexer would pick other experts or blocks, and they are small.
+    choosers = (x for x in graph.nodes if x.op in ("routed_matmul", "causal_attention"))
+    choices = [x for node in choosers for x in node.inputs if x.op == "top_k"]
+    deciding = set(ancestors(choices, is_layer))
+
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        own = as_stored if node in deciding else narrower
+        return own.narrowed(b, replace(node, inputs=tuple(new[x] for x in node.inputs)))
+
+    return rewrite(graph, rule)

@@ -1,0 +1,110 @@
+"""Rounding float weights to a narrower format, with scales that come from their own values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import BFLOAT16, FLOAT8, INT4, INT8, limits_of
+from kernweave.ir.formats import bfp16
+from kernweave.ir.formats.quantised import in_blocks, peak_bits, repeated, saturated
+from kernweave.ir.graph import FLOAT16, FLOAT32, Node
+from kernweave.ir.interpreter import static_value
+from kernweave.passes.precision.coded import Coded
+from kernweave.support.errors import UnsupportedError
+
+BITS = {"f32": 32, "f16": 16, "bf16": 16, "bfp16": 9, "fp8": 8, "int8": 8, "int4": 4}
+INT4_GROUP = 32
+_MULTIPLIER = 8  # the most that leaves int4 codes headroom for byte products
+_FAINT = 2.0**-12  # weights all below this would mostly be float16 denormals
+TINY = 1e-30  # keeps the reciprocal of a scale finite
+
+
+def names_of(node: Node) -> list[str]:
+    """What the model calls the nodes that this one came from, without their types."""
+    return [(source.split("'")[1:] or [source])[0] for source in node.sources]
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str = "f32"
+    keep_float: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(name: Any, keep_float: Any = None) -> Precision:
+        if name is not None and name not in list(BITS):
+            raise UnsupportedError(f"precision {name!r} is not one of {', '.join(BITS)}")
+        patterns = [keep_float] if isinstance(keep_float, str) else keep_float or ()
+        if not isinstance(patterns, Sequence) or not all(isinstance(x, str) for x in patterns):
+            raise UnsupportedError(f"keep_float is a list of node names, not {keep_float!r}")
+        if patterns and name in (None, "f32"):
+            raise UnsupportedError("layers can be kept in float only with a narrower precision")
+        return Precision(name or "f32", tuple(patterns))
+
+    def patterns_for(self, node: Node) -> list[str]:
+        """Those that name one of the node's sources: in full, by its name alone, or with `*`."""
+        names = [*names_of(node), *node.sources]
+        return [p for p in self.keep_float if any(x == p or fnmatchcase(x, p) for x in names)]
+
+
+FULL = Precision()
+
+
+def int4_groups(values: np.ndarray, group: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Codes, a small whole multiplier for each group of rows, and a scale for each column."""
+    *batch, depth, columns = values.shape
+    scale = np.maximum(np.abs(values).max(-2, keepdims=True), TINY) / (8 * _MULTIPLIER)
+    padded = np.pad(values / scale, [*[(0, 0)] * len(batch), (0, -depth % group), (0, 0)])
+    blocks = padded.reshape(*batch, -1, group, columns)
+    high, low = blocks.max(-2), blocks.min(-2)
+    # The code -8 has no opposite, so it goes to the group's largest magnitude.
+    multipliers = np.maximum(np.rint(np.maximum(high, -low) / 8), 1) * np.where(high > -low, -1, 1)
+    codes = np.clip(np.rint(blocks / multipliers[..., None, :].astype(FLOAT32)), -8, 7)
+    codes = codes.astype(INT8).reshape(padded.shape)[..., :depth, :]
+    return codes, multipliers.astype(INT8), scale
+
+
+def _int4(b: Builder, w: Node) -> Coded:
+    codes, multipliers, scale = int4_groups(static_value(w), INT4_GROUP)
+    steps = repeated(b, b.constant(multipliers * scale), -2, INT4_GROUP, w.shape[-2])
+    return Coded(b.constant(codes, INT4), None, steps)
+
+
+def _bfp16(b: Builder, w: Node) -> Coded:
+    axis = w.rank - 2
+    parts = bfp16.split(b, in_blocks(b, w, axis, bfp16.BLOCK), axis + 1)
+    codes, steps = bfp16.codes_and_steps(b, *parts, axis, w.shape[axis])
+    return Coded(codes, None, steps)
+
+
+def scaled_columns(b: Builder, w: Node, dtype: Any) -> Coded:
+    """Each column uses the type's whole range."""
+    peak = b.apply("max", b.bitcast(peak_bits(b, w, [w.rank - 2]), FLOAT32), TINY)
+    scale = b.apply("div", peak, limits_of(dtype)[1])
+    steps = b.apply("div", w, scale)
+    codes = saturated(b, steps if dtype == FLOAT8 else b.apply("round", steps), dtype)
+    return Coded(codes, None, b.broadcast(scale, w.shape))
+
+
+def round_weights(b: Builder, w: Node, name: str, run: int | None = None) -> Coded | None:
+    """`w` is [..., depth, columns]. Groups of rows must divide `run`, if that is given.
+
+    None for weights that the format cannot hold.
+    """
+    peak = static_value(b.bitcast(peak_bits(b, w, list(range(w.rank))), FLOAT32)).item()
+    if not peak <= limits_of(FLOAT16 if name == "f16" else BFLOAT16)[1]:
+        return None
+    if name == "f16" and 0 < peak < _FAINT:
+        return None
+    if name in ("f16", "bf16"):
+        return Coded(b.cast(w, FLOAT16 if name == "f16" else BFLOAT16))
+    if name == "bfp16":
+        return _bfp16(b, w) if (run or 0) % bfp16.BLOCK == 0 else None
+    if name == "int4" and (run or 0) % INT4_GROUP == 0:
+        return _int4(b, w)
+    return scaled_columns(b, w, FLOAT8 if name == "fp8" else INT8)

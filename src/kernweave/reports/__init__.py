@@ -1,0 +1,1 @@
+"""What the commands report about a model: explain, census, plan and verify."""

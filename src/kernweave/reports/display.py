@@ -1,0 +1,79 @@
+"""Lines, tables and JSON for standard output, and the progress bar for standard error."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from kernweave.support.printable import lines, printable
+
+
+def say(*parts: str, file: TextIO | None = None) -> None:
+    """Print each line, table or JSON report. The commands print through nothing else."""
+    print(lines(*parts), file=file)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, complex):
+        return _finite([value.real, value.imag])
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(report: Any) -> str:
+    """Strict JSON, which has no NaN or infinity: they become null. Names stay exact."""
+    return lines(*json.dumps(_finite(report), indent=2, allow_nan=False).splitlines())
+
+
+def table(rows: Sequence[Sequence[str]], align: str) -> str:
+    """Plain columns that are never wrapped or cut. `align` has a "<" or ">" for each."""
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (zip(row, align, widths, strict=True) for row in rows)
+    return lines(*("  ".join(f"{c:{a}{w}}" for c, a, w in row).rstrip() for row in cells))
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    value = seconds * scale
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """A function to report (stage, done, total) to. It draws only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda stage, done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    # Drawn only when told to: a refresh thread would disturb whatever is being timed.
+    with Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task("", visible=False)
+        yield lambda stage, done, total: bar.update(
+            task,
+            description=printable(stage),
+            completed=done,
+            total=total,
+            visible=True,
+            refresh=True,
+        )

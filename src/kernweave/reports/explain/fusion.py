@@ -1,0 +1,93 @@
+"""What each kernel fuses, and the fuser's reasons for each boundary."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from kernweave.frontends.formats import ModelFile
+from kernweave.frontends.imported import Imported
+from kernweave.fusion.fuser import why_apart
+from kernweave.fusion.groups import Group
+from kernweave.ir.graph import Node
+from kernweave.ir.indexing import base_of, view_chain
+from kernweave.reports.explain.report import Boundary, Fusion, Op
+
+TypeOf: TypeAlias = Callable[[Node], str]  # a tensor's dtype and shape, as the target holds it
+
+
+class Member(NamedTuple):
+    """One of the kernels that a group runs as. Its last one stores the results."""
+
+    group: Group
+    sources: Sequence[str]
+    arguments: Collection[Node] = ()  # where they are known, they tell which kernel reads what
+
+
+def _sources_of(nodes: Iterable[Node]) -> list[str]:
+    return list(dict.fromkeys(source for node in nodes for source in node.sources))
+
+
+def source_ops(model: ModelFile, imported: Imported) -> list[str]:
+    """The model's own ops, in order. A language model has no such list, so its modules serve."""
+    if model.decoder:
+        return _sources_of(imported.graph.nodes)
+    return list(dict.fromkeys(label for label, _, _ in imported.results))
+
+
+def _op(group: Group, node: Node, type_of: TypeOf) -> Op:
+    result, stored = type_of(node), node in group.stored
+    if node in group.inlined:
+        return Op(node.op, result, "inlined", stored, node.sources)
+    if node is group.anchor:
+        return Op(node.op, result, "anchor", stored, node.sources)
+    return Op(node.op, result, "epilogue" if group.anchor else "member", stored, node.sources)
+
+
+def _nodes(group: Group) -> list[Node]:
+    return sorted([*group.members, *group.inlined], key=lambda node: node.serial)
+
+
+def _boundaries(kernels: Sequence[Member], type_of: TypeOf) -> dict[int, list[Boundary]]:
+    numbers: dict[Group, list[int]] = defaultdict(list)
+    for number, kernel in enumerate(kernels):
+        numbers[kernel.group].append(number)
+    producers = {node: group for group in numbers for node in group.stored}
+    boundaries: dict[int, list[Boundary]] = defaultdict(list)
+    for consumer, own in numbers.items():
+        first_readers: dict[Node, Node] = {}
+        for node, operand in sorted(consumer.reads(), key=lambda use: use[0].serial):
+            first_readers.setdefault(base_of(operand), node)
+        for tensor, reader in first_readers.items():
+            if producer := producers.get(tensor):
+                refusals = why_apart(producer, tensor, consumer, reader)
+                boundaries[numbers[producer][-1]].append(
+                    Boundary(
+                        type_of(tensor),
+                        next((n for n in own if tensor in kernels[n].arguments), own[0]),
+                        reader.op,
+                        reader.sources,
+                        *([stop.name for stop in refusals] if refusals else [None] * 3),
+                    )
+                )
+    return boundaries
+
+
+def describe_fusion(kernels: Sequence[Member], type_of: TypeOf) -> list[Fusion]:
+    boundaries, described = _boundaries(kernels, type_of), []
+    # A rewrite's views bear the names of the ops that it replaced, though those compute elsewhere.
+    computed = {source for kernel in kernels for source in kernel.sources}
+    for number, (group, sources, _) in enumerate(kernels):
+        nodes = _nodes(group)
+        views = (view for node in nodes for x in node.inputs for view in view_chain(x)[1][::-1])
+        described.append(
+            Fusion(
+                list(sources),
+                [source for source in _sources_of(views) if source not in computed],
+                [_op(group, node, type_of) for node in nodes],
+                boundaries[number],
+                any(x.group is group for x in kernels[number + 1 : number + 2]),
+            )
+        )
+    return described

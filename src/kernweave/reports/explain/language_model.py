@@ -1,0 +1,64 @@
+"""A language model's name on the command line, and the inputs of one of its steps."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import PurePath
+
+import numpy as np
+
+from kernweave.contract.signature import Signature
+from kernweave.frontends.decoder.config import DecoderConfig
+from kernweave.frontends.decoder.model import locate_config
+from kernweave.frontends.hub import HUB, parse_address
+from kernweave.support.errors import InputError
+from kernweave.workload.workload import Workload
+
+_CONTEXT = 512
+_FILE_SUFFIXES = (".onnx", ".json", ".info", ".kw")
+
+
+def model_file_of(name: str) -> str:
+    """The config of a language model's folder or hub name. Any other name is a file's already."""
+    if name.startswith(HUB):
+        is_repository = not parse_address(name).path_in_repo
+    else:
+        # A mistyped path should be reported as one, and not be sent to the hub.
+        path = PurePath(name)
+        is_path = os.path.exists(path.parent) or path.suffix in _FILE_SUFFIXES
+        is_repository = len(path.parts) == 2 and not is_path
+    if not (is_repository or os.path.isdir(name)):
+        return name
+    return locate_config(name).label
+
+
+def _step_sizes(workload: Workload, config: DecoderConfig) -> tuple[int, int, int]:
+    label, given = workload.source.label, {}
+    for name, shape in workload.shapes.items():
+        if name not in ("tokens", "past", "wanted") or list(map(type, shape)) != [int]:
+            raise InputError(
+                f"{label}: a language model's --shape is tokens, past or wanted, with one number"
+            )
+        given[name] = int(shape[0])
+    tokens, wanted = given.get("tokens", 1), given.get("wanted", 1)
+    past = given.get("past", max(min(_CONTEXT, config.longest - tokens), 0))
+    if not 1 <= wanted <= tokens:
+        raise InputError(f"{label}: {tokens} tokens cannot give {wanted} rows of logits")
+    if past + tokens > config.longest:
+        raise InputError(
+            f"{label}: {past + tokens} tokens are more than the model's {config.longest}"
+        )
+    return tokens, past, wanted
+
+
+def step_feeds(
+    workload: Workload, config: DecoderConfig, signature: Signature
+) -> dict[str, np.ndarray]:
+    """Random tokens, caches and states. By default, one token is decoded after a context."""
+    tokens, past, wanted = _step_sizes(workload, config)
+    specs = [port.spec for port in signature.inputs]
+    rooms = {size: (past + tokens,) for x in specs for size in x.shape if isinstance(size, str)}
+    ranges = {"tokens": (0, config.vocabulary - 1), **workload.ranges}
+    step = replace(workload, shapes=rooms | {"tokens": (tokens,)}, ranges=ranges)
+    return step.feeds(specs) | {"counts": np.array([past, wanted], np.int64)}

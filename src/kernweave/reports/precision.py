@@ -1,0 +1,128 @@
+"""What a narrower precision does to a model's outputs, and which layers are to blame."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from kernweave.driver.pipeline import compile_graph, compile_source
+from kernweave.frontends.sources import Source
+from kernweave.ir.builder import Builder, rewrite
+from kernweave.ir.graph import FLOAT64, Graph, Node
+from kernweave.ir.interpreter import evaluate_nodes, interpret
+from kernweave.passes.pipeline import STRUCTURE
+from kernweave.passes.precision.narrowing import Narrower, is_layer
+from kernweave.passes.precision.rounding import Precision, names_of
+from kernweave.reports.verify import results_of
+from kernweave.runtime.targets import runnable_target
+from kernweave.support.difference import cosine, relative_error
+
+
+@dataclass(frozen=True)
+class OutputError:
+    tensor: str
+    error: float
+    cosine: float
+
+
+@dataclass(frozen=True)
+class LayerError:
+    name: str  # as `keep_float` takes it
+    kind: str
+    weights: list[int]
+    narrowed: bool
+    error: float  # of its own result, given the float model's operands
+
+
+@dataclass(frozen=True)
+class PrecisionReport:
+    target: str
+    threads: int
+    outputs: list[OutputError]
+    layers: list[LayerError]
+
+
+def _squares(b: Builder, x: Node) -> Node:
+    wide = b.cast(x, FLOAT64)
+    return b.reduce("sum", b.apply("mul", wide, wide), range(x.rank))
+
+
+def _layer_errors(
+    graph: Graph, feeds: Mapping[str, np.ndarray], narrower: Narrower
+) -> list[LayerError]:
+    """Each layer is interpreted twice on the same operands: as it is, and narrowed."""
+    for transform in STRUCTURE:
+        graph = transform(graph)
+    layers = [node for node in graph.nodes if is_layer(node)]
+    ratios: dict[Node, Node] = {}
+
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> None:
+        own = replace(node, inputs=tuple(new[x] for x in node.inputs))
+        if is_layer(own) and (narrow := narrower.converted(b, own)):
+            exact = b.emit(own.op, *own.inputs, **own.attrs)
+            size = b.apply("max", _squares(b, exact), 1e-300)
+            ratios[node] = b.apply("div", _squares(b, b.apply("sub", narrow, exact)), size)
+
+    rewrite(graph, rule)
+    arrays = graph.signature.arrays(feeds)
+    given = dict(zip(graph.inputs, arrays, strict=True))
+    values = evaluate_nodes(list(ratios.values()), graph.signature.bind(arrays), given)
+    errors = {node: math.sqrt(x.item()) for node, x in zip(ratios, values, strict=True)}
+    return [
+        LayerError(
+            next(iter(names_of(node)), node.op),
+            node.op,
+            [n for n in node.inputs[node.op != "gather"].shape if isinstance(n, int)],
+            node in errors,
+            errors.get(node, 0.0),
+        )
+        for node in layers
+    ]
+
+
+def _output_errors(
+    found: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]
+) -> list[OutputError]:
+    return [
+        OutputError(name, relative_error(found[name], array), cosine(found[name], array))
+        for name, array in expected.items()
+    ]
+
+
+def declared_type_errors(
+    source: Source,
+    feeds: Mapping[str, np.ndarray],
+    threads: int | None,
+    target: str,
+    progress: Callable[[str, int, int], None],
+) -> list[OutputError]:
+    """A graph that rounds to its declared types, against the same graph in float32."""
+
+    def outputs(declared: bool) -> dict[str, np.ndarray]:
+        variant = replace(source, options=replace(source.options, declared_types=declared))
+        return compile_source(variant, None, threads, target, progress).run(feeds)
+
+    return _output_errors(outputs(True), outputs(False))
+
+
+def report_precision(
+    graph: Graph,
+    feeds: Mapping[str, np.ndarray],
+    precision: Precision,
+    threads: int | None,
+    target: str,
+    progress: Callable[[str, int, int], None],
+) -> PrecisionReport:
+    progress("comparing", 0, 3)
+    model = compile_graph(graph, threads, target, precision)
+    found = results_of(graph, feeds, model.run)
+    progress("comparing", 1, 3)
+    expected = results_of(graph, feeds, partial(interpret, graph))
+    outputs = _output_errors(found, expected)
+    progress("comparing", 2, 3)
+    layers = _layer_errors(graph, feeds, Narrower(runnable_target(target), precision))
+    return PrecisionReport(model.target, model.threads, outputs, layers)

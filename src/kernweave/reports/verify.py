@@ -1,0 +1,119 @@
+"""Comparing compiled code with the interpreter, and finding where they part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from kernweave.driver.pipeline import compile_graph
+from kernweave.frontends.imported import Imported
+from kernweave.ir.graph import Graph, Node, ancestors
+from kernweave.ir.interpreter import interpret
+from kernweave.machine.target import resolve_target
+from kernweave.support.difference import agree, relative_error, tolerance_after
+
+
+@dataclass(frozen=True)
+class Comparison:
+    tensor: str
+    error: float
+    agrees: bool
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The model agrees when cut just before this source node, and differs when cut after it."""
+
+    node: str
+    tensor: str
+    error: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: str
+    threads: int
+    outputs: list[Comparison]
+    first_difference: Culprit | None
+
+    @property
+    def agrees(self) -> bool:
+        return all(output.agrees for output in self.outputs)
+
+
+def _compare(name: str, found: np.ndarray, expected: np.ndarray, tolerance: float) -> Comparison:
+    return Comparison(name, relative_error(found, expected), agree(found, expected, tolerance))
+
+
+def results_of(
+    graph: Graph,
+    feeds: Mapping[str, np.ndarray],
+    run: Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]],
+) -> dict[str, np.ndarray]:
+    """The outputs and the updated inputs. The feeds stay as they are."""
+    updated = {name: feeds[name].copy() for name in graph.updates}
+    return run({**feeds, **updated}) | updated
+
+
+def _computed_results(imported: Imported) -> list[tuple[str, str, Node]]:
+    """Each value computed at run time, under the first source node that yields it."""
+    first: dict[Node, tuple[str, str, Node]] = {}
+    for label, name, node in imported.results:
+        if not node.static and node.op not in ("input", "sizes"):
+            first.setdefault(node, (label, name, node))
+    return list(first.values())
+
+
+def _cut(graph: Graph, results: list[tuple[str, str, Node]], count: int) -> Graph:
+    """The first `count` results, as a graph whose outputs are those that the rest would read.
+
+    Every live value is an output, so a difference on one branch cannot hide behind a cut through
+    another. No other value is, so the kernels before the cut fuse as they do in the whole model.
+    """
+    before = {node: name for _, name, node in results[:count]}
+    later = [node for _, _, node in results[count - 1 :]]
+    live = ancestors([*later, *graph.results], stop=before.__contains__)
+    outputs = {before[node]: node for node in live if node in before}
+    return replace(graph, outputs=outputs, updates={}, placeholders=frozenset())
+
+
+def default_tolerance(graph: Graph, target: str) -> float:
+    """A GPU rounds a 16-bit model's operands, as it declares, and the interpreter does not."""
+    return tolerance_after(graph.narrow_sources.values() if resolve_target(target).is_gpu else ())
+
+
+def verify(
+    imported: Imported,
+    feeds: Mapping[str, np.ndarray],
+    tolerance: float = 1e-4,
+    threads: int | None = None,
+    target: str = "cpu",
+    progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
+) -> Verdict:
+    def check(graph: Graph) -> Verdict:
+        expected = results_of(graph, feeds, partial(interpret, graph))
+        model = compile_graph(graph, threads=threads, target=target)
+        found = results_of(graph, feeds, model.run)
+        outputs = [_compare(name, found[name], expected[name], tolerance) for name in expected]
+        return Verdict(model.target, model.threads, outputs, None)
+
+    progress("comparing", 0, 1)
+    whole = check(imported.graph)
+    results = _computed_results(imported)
+    if whole.agrees or not results:
+        return whole
+    good, bad, evidence = 0, len(results), whole
+    steps = len(results).bit_length()
+    while bad - good > 1:
+        progress("bisecting", steps - (bad - good).bit_length(), steps)
+        middle = (good + bad) // 2
+        verdict = check(_cut(imported.graph, results, middle))
+        if verdict.agrees:
+            good = middle
+        else:
+            bad, evidence = middle, verdict
+    worst = max((x for x in evidence.outputs if not x.agrees), key=lambda x: x.error)
+    return replace(whole, first_difference=Culprit(results[bad - 1][0], worst.tensor, worst.error))

@@ -1,0 +1,128 @@
+"""Private copies of users' files, which a live model relies on in place of the files themselves.
+
+Anyone may overwrite a user's file, as `cp` does. Only Kernweave writes a copy, and only under a
+temporary name. Processes that want the same bytes find the same copy, and so share its pages.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from kernweave.contract.container import Artifact, map_artifact, read_artifact, read_header
+from kernweave.machine import system
+from kernweave.runtime.store import (
+    COPY_SUFFIX,
+    cache_folder,
+    content_digest,
+    limit_bytes,
+    mark_used,
+    taking_turns,
+    tidy,
+)
+from kernweave.support.errors import ArtifactError
+from kernweave.support.output_files import WriteError, atomic_write
+from kernweave.support.pinned_file import Descriptor, PinnedFile, move_to_copy
+from kernweave.support.printable import printable
+
+T = TypeVar("T")
+_CHUNK = 256 << 10
+
+
+class _Copy:
+    """Finds or makes a copy. One that is found is compared in full, so its name is only a hint."""
+
+    def __init__(self, label: str, hint: bytes, chunks: Callable[[], Iterable[bytes]]) -> None:
+        self._label, self._chunks = label, chunks
+        self._key = hashlib.sha256(f"a copy for user {os.geteuid()}".encode() + hint).hexdigest()
+
+    def _matches(self, file: BinaryIO) -> bool:
+        if os.fstat(file.fileno()).st_uid not in (os.geteuid(), 0):  # Its owner could change it.
+            return False
+        return all(file.read(len(x)) == x for x in self._chunks()) and not file.read(1)
+
+    def _fill(self, file: BinaryIO) -> BinaryIO:
+        file.writelines(self._chunks())
+        file.flush()
+        return file
+
+    def _found(self, path: Path, use: Callable[[BinaryIO, bool], T]) -> T | None:
+        with suppress(OSError), path.open("rb") as file:
+            if self._matches(file):
+                mark_used(path)
+                return use(file, False)
+        return None
+
+    def _in_folder(self, folder: Path, use: Callable[[BinaryIO, bool], T]) -> T:
+        path = folder / f"{self._key}{COPY_SUFFIX}"
+        if (result := self._found(path, use)) is not None:
+            return result
+        limit = limit_bytes()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with taking_turns(path):
+            if (result := self._found(path, use)) is not None:
+                return result
+            with atomic_write(path, is_private_copy=True) as file:
+                result = use(self._fill(file), True)
+        # A compiled model and the copy of its source must not push each other out.
+        tidy(folder, path, limit, others_spared=1)
+        return result
+
+    def open(self, use: Callable[[BinaryIO, bool], T]) -> T:
+        """`use` takes the copy and whether it is new. A new one is dropped if `use` fails."""
+        failures = []
+        for folder in (cache_folder, _spare_folder):
+            try:
+                return self._in_folder(folder(), use)
+            except (OSError, WriteError) as error:
+                failures.append(error)
+        try:
+            with system.memory_file() as file:
+                result = use(self._fill(file), True)
+        except OSError as error:
+            raise ArtifactError(f"{self._label}: cannot copy it: {error.strerror}") from None
+        message = f"{self._label} is held in this process's own memory: {failures[0]}"
+        warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
+        return result
+
+
+def _spare_folder() -> Path:
+    """Where copies go if the cache cannot be written, as on a server without a home folder."""
+    return Path(tempfile.gettempdir(), f"kernweave-{os.geteuid()}")
+
+
+def open_artifact(path: Path, label: str = "") -> Artifact:
+    """The artifact in a user's file, which may change or vanish afterwards."""
+    label = label or str(path)
+    try:
+        with path.open("rb") as original:
+            header = read_header(original, label)  # A wrong file is refused before it is copied.
+
+            def chunks() -> Iterator[bytes]:
+                for start in range(0, header.length, _CHUNK):
+                    try:
+                        yield os.pread(original.fileno(), _CHUNK, start)
+                    except OSError as error:
+                        raise ArtifactError(f"{label}: {error.strerror}") from None
+
+            def use(file: BinaryIO, is_new: bool) -> Artifact:
+                # An older copy passed its checksum when it was made, and equals the original now.
+                return read_artifact(file, label) if is_new else map_artifact(file, label)
+
+            return _Copy(label, repr(tuple(header)).encode(), chunks).open(use)
+    except OSError as error:
+        raise ArtifactError(f"{label}: {error.strerror}") from None
+
+
+def keep_copy(contents: Sequence[bytes | PinnedFile]) -> None:
+    """Makes a model's files readable for as long as it lives, whatever becomes of the originals."""
+    if files := [x for x in contents if isinstance(x, PinnedFile)]:
+        hint = content_digest(files).encode()
+        copy = _Copy(files[0].label, hint, lambda: (x for file in files for x in file.chunks()))
+        move_to_copy(files, copy.open(lambda file, _: Descriptor(file)))

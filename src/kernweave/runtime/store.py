@@ -1,0 +1,182 @@
+"""The content-addressed disk cache of artifacts."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO
+
+import llvmlite
+
+from kernweave.contract.container import Artifact, read_artifact
+from kernweave.support.errors import ArtifactError, KernweaveError
+from kernweave.support.output_files import PARTIAL, atomic_write
+from kernweave.support.pinned_file import PinnedFile, digest_of
+
+Writer = Callable[[BinaryIO], object]
+_LIMIT_VARIABLE = "KERNWEAVE_CACHE_GB"
+_ANY_KEY = "[0-9a-f]" * 64
+_PATIENCE_SECONDS = 600  # for another process's compile, which may have been suspended
+_ABANDONED_SECONDS = 24 * 3600
+COPY_SUFFIX = ".copy"  # of an entry that `copies.py` writes
+
+
+def cache_folder() -> Path:
+    import platformdirs  # loading an artifact needs no cache
+
+    return Path(os.environ.get("KERNWEAVE_CACHE_DIR") or platformdirs.user_cache_dir("kernweave"))
+
+
+def _source_stamps() -> dict[str, tuple[int, int, int]]:
+    """Each of Kernweave's source files, with what any change to it would alter."""
+    stamps = {}
+    for folder, _, names in os.walk(Path(__file__).parents[1]):
+        for path in (os.path.join(folder, name) for name in names if name.endswith(".py")):
+            with suppress(OSError):  # An upgrade may be removing it.
+                status = os.stat(path)
+                stamps[path] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return stamps
+
+
+_IMPORTED_SOURCES = _source_stamps()
+
+
+def _was_upgraded() -> bool:
+    """If so, the source on disk is no longer the code that this process runs."""
+    return _source_stamps() != _IMPORTED_SOURCES
+
+
+@cache
+def _compiler_digest() -> bytes | None:
+    """Identifies the code that this process runs; None if that is no longer on disk."""
+    try:
+        sources = [digest_of(Path(path).read_bytes()) for path in sorted(_IMPORTED_SOURCES)]
+    except OSError:
+        return None
+    return None if _was_upgraded() else str(llvmlite.__version__).encode() + b"".join(sources)
+
+
+def content_digest(contents: Iterable[bytes | PinnedFile]) -> str:
+    """Snapshots store it, so it has to be the same in every release."""
+    return hashlib.sha256(b"".join(map(digest_of, contents))).hexdigest()
+
+
+def uncached(write: Writer) -> Artifact:
+    """An artifact in a nameless file, which vanishes with its mapping."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            write(file)
+            return read_artifact(file, "the model")
+    except OSError as error:
+        raise ArtifactError(f"cannot write a temporary file: {error}") from None
+
+
+def limit_bytes() -> float:
+    given = os.environ.get(_LIMIT_VARIABLE) or "16"
+    with suppress(ValueError):
+        if float(given) >= 0:
+            return float(given) * (1 << 30)
+    raise KernweaveError(f"{_LIMIT_VARIABLE} must be a number of 0 or more, not {given!r}")
+
+
+def tidy(folder: Path, newest: Path, limit: float, others_spared: int = 0) -> None:
+    """Drop the least recently used entries, and what killed writers left.
+
+    A process that has an entry open or mapped keeps its content.
+    """
+    entries, abandoned = [], time.time() - _ABANDONED_SECONDS
+    kept = (f"{_ANY_KEY}.kw", f"{_ANY_KEY}{COPY_SUFFIX}")
+    for pattern in (*kept, f".{_ANY_KEY}.lock", f".{'?' * 32}{PARTIAL}"):
+        for path in folder.glob(pattern):
+            with suppress(OSError):  # another process may be tidying too
+                status = path.stat()
+                if pattern in kept:
+                    entries.append((path == newest, status.st_mtime, status.st_size, path))
+                elif status.st_mtime < abandoned:
+                    path.unlink()
+    held = 0
+    for rank, (_, _, size, path) in enumerate(sorted(entries, reverse=True)):
+        held += size
+        if held > limit and rank > others_spared:
+            with suppress(OSError):
+                path.unlink()
+
+
+@contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """Spares a server's workers from all compiling one model. Writes are safe without it."""
+    from filelock import FileLock
+
+    lock_path = path.with_name(f".{path.stem}.lock")
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):  # a timeout, or a file system without locks
+            held.enter_context(FileLock(lock_path, _PATIENCE_SECONDS))
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock_path.unlink()
+
+
+def mark_used(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path)
+
+
+def _is_from_a_stranger(file: BinaryIO, folder: Path) -> bool:
+    """An entry is executable code, and in a folder such as /tmp anyone could have put it there."""
+    place, owner = folder.stat(), os.fstat(file.fileno()).st_uid
+    return bool(place.st_mode & stat.S_IWOTH) and owner not in (os.geteuid(), place.st_uid, 0)
+
+
+def _found(path: Path) -> Artifact | None:
+    with suppress(OSError, ArtifactError), path.open("rb") as file:
+        if not _is_from_a_stranger(file, path.parent):
+            artifact = read_artifact(file, str(path))
+            mark_used(path)
+            return artifact
+    return None
+
+
+class _NotToBeStored(Exception):
+    """Ends a write whose result suits this process, but not its key."""
+
+
+def cached(key: str, write: Writer) -> Artifact:
+    """The entry under `key`, written first if it is missing or damaged."""
+    path, limit = cache_folder() / f"{key}.kw", limit_bytes()
+    if artifact := _found(path):
+        return artifact
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with taking_turns(path):
+            if artifact := _found(path):
+                return artifact
+            with atomic_write(path) as file:
+                write(file)
+                artifact = read_artifact(file, str(path))  # before another process can evict it
+                if _was_upgraded():  # Stages that are imported late may be the other release's.
+                    raise _NotToBeStored
+    except _NotToBeStored:
+        assert artifact
+        return artifact
+    except (OSError, ArtifactError) as error:
+        warnings.warn(f"going on without the cache: {error}", RuntimeWarning, stacklevel=2)
+        return uncached(write)
+    tidy(path.parent, path, limit)
+    return artifact
+
+
+def compiled_once(contents: str, options: str, write: Writer) -> Artifact:
+    """The entry for a model's `content_digest`, its options and this very compiler."""
+    if (compiler := _compiler_digest()) is None:
+        return uncached(write)
+    return cached(content_digest([compiler, options.encode(), contents.encode()]), write)

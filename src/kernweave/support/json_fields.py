@@ -1,0 +1,191 @@
+"""JSON that people write, read so that every complaint names its place in the file."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+from kernweave.support.errors import KernweaveError
+from kernweave.support.input_files import check_not_stand_in
+from kernweave.support.limits import DEEPEST_VALUES, check_shape
+
+_SHOWN = 60  # characters of a wrong value
+_TOO_DEEP = f"lists and objects lie within one another past the limit of {DEEPEST_VALUES}"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# What the parser stops at when the text ends inside a word, a number or an escape.
+_STUMP = re.compile(r"\s*|[-+.eE]+|t(ru?)?|f(a(ls?)?)?|n(ul?)?|\\?u[0-9a-fA-F]{0,4}")
+
+
+@dataclass(frozen=True)
+class Field:
+    """One value of a file, and the way to it."""
+
+    value: Any
+    label: str  # the file
+    error: type[KernweaveError]
+    path: tuple[str | int, ...] = ()
+
+    @property
+    def place(self) -> str:
+        steps = (
+            f".{step}"
+            if isinstance(step, str) and step.isidentifier()
+            else f"[{json.dumps(step, ensure_ascii=False)}]"
+            for step in self.path
+        )
+        return "".join(steps).removeprefix(".") or "the top level"
+
+    def fail(self, problem: str, error: type[KernweaveError] | None = None) -> NoReturn:
+        raise (error or self.error)(f"{self.label}: {self.place}: {problem}") from None
+
+    def expect(self, wanted: str) -> NoReturn:
+        found = json.dumps(self.value, default=str)  # TOML has dates too
+        self.fail(f"expected {wanted}, found {found[:_SHOWN]}{'...' * (len(found) > _SHOWN)}")
+
+    def _child(self, step: str | int, value: Any) -> Field:
+        return Field(value, self.label, self.error, (*self.path, step))
+
+    def members(self) -> dict[str, Field]:
+        if not isinstance(self.value, dict):
+            self.expect("an object")
+        return {name: self._child(name, value) for name, value in self.value.items()}
+
+    def get(self, name: str, default: Any = None) -> Field:
+        """A member that may be absent or null."""
+        if not isinstance(self.value, dict):
+            self.expect("an object")
+        value = self.value.get(name)
+        return self._child(name, default if value is None else value)
+
+    def __getitem__(self, name: str) -> Field:
+        member = self.get(name)
+        if name not in self.value:
+            self.fail(f"{name!r} is missing")
+        return member
+
+    def elements(self) -> list[Field]:
+        if not isinstance(self.value, list):
+            self.expect("a list")
+        return [self._child(number, value) for number, value in enumerate(self.value)]
+
+    def text(self) -> str:
+        if not isinstance(self.value, str):
+            self.expect("text")
+        return self.value
+
+    def flag(self) -> bool:
+        if type(self.value) not in (bool, int) or self.value not in (0, 1):
+            self.expect("true or false")
+        return bool(self.value)
+
+    def integer(self, least: int | None = None) -> int:
+        whole = type(self.value) is int or (type(self.value) is float and self.value.is_integer())
+        if not whole or (least is not None and self.value < least):
+            self.expect("a whole number" + ("" if least is None else f" of {least} or more"))
+        if abs(self.value) >= 2**64:
+            self.expect("a whole number that fits in 64 bits")
+        return int(self.value)
+
+    def number(self) -> float:
+        if isinstance(self.value, bool) or not isinstance(self.value, int | float):
+            self.expect("a number")
+        if isinstance(self.value, int) and abs(self.value) > sys.float_info.max:
+            self.expect("a number that a float can hold")
+        return self.value
+
+    def shape(self) -> tuple[int, ...]:
+        sizes = tuple(size.integer(0) for size in self.elements())
+        try:
+            check_shape(sizes)
+        except KernweaveError as error:
+            self.fail(str(error))
+        return sizes
+
+    def check_depth(self) -> None:
+        """So that no later walk, copy or message runs out of stack."""
+        level = [self.value]
+        for _ in range(DEEPEST_VALUES + 1):
+            inner = (x.values() if isinstance(x, dict) else x for x in level if _is_nested(x))
+            if not any(map(_is_nested, level)):
+                return
+            level = [value for values in inner for value in values]
+        self.fail(_TOO_DEEP)
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, (dict, list))
+
+
+class _Repeating(dict[str, Any]):
+    """An object that names a member twice."""
+
+    repeated: str
+
+
+def _object(repeating: list[_Repeating], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) == len(pairs):
+        return members
+    marked, seen = _Repeating(members), set()
+    for name, _ in pairs:
+        if name in seen:
+            marked.repeated = name
+        seen.add(name)
+    repeating.append(marked)
+    return marked
+
+
+def _refuse_oddities(field: Field) -> None:
+    """Python's parser lets these through."""
+    if any(isinstance(x, str) and _SURROGATE.search(x) for x in (field.value, *field.path[-1:])):
+        field.fail("half of a surrogate pair is not text")
+    if isinstance(field.value, _Repeating):
+        field.fail(f"{field.value.repeated!r} appears twice, so one of its values would be lost")
+    if isinstance(field.value, dict | list):
+        inner = field.elements() if isinstance(field.value, list) else field.members().values()
+        for child in inner:
+            _refuse_oddities(child)
+
+
+def _cause(fault: json.JSONDecodeError) -> str:
+    before, rest = fault.doc[: fault.pos].rstrip(), fault.doc[fault.pos :]
+    if _STUMP.fullmatch(rest) or "Unterminated" in fault.msg:
+        return "the file ends too early"
+    if before.endswith(",") and rest.startswith(("}", "]")):
+        return f"a comma comes before the closing {rest[0]}"
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    return f"{fault.msg.removesuffix(' at')}, at {rest[:12]!r}"
+
+
+def looks_like_json(first_bytes: bytes) -> bool:
+    """Also with a comment or a code fence before it, so that the error points at that."""
+    text = first_bytes.decode(json.detect_encoding(first_bytes), "replace")
+    return text.lstrip(" \t\r\n").startswith(("{", "[", "//", "/*", "```")) and "\0" not in text
+
+
+def parse_json(data: bytes, label: str, error: type[KernweaveError]) -> Field:
+    """UTF-8, 16 or 32, with or without a byte order mark."""
+    check_not_stand_in(data, label, error)
+    repeating: list[_Repeating] = []
+    try:
+        root = Field(json.loads(data, object_pairs_hook=partial(_object, repeating)), label, error)
+        root.check_depth()
+        # Finding the place is slow in a large file, so it is done only if there is one to find.
+        if repeating or _SURROGATE.search(json.dumps(root.value, ensure_ascii=False)):
+            _refuse_oddities(root)
+    except json.JSONDecodeError as fault:
+        raise error(
+            f"{label}: line {fault.lineno}, column {fault.colno}: not valid JSON: {_cause(fault)}"
+        ) from None
+    except UnicodeDecodeError as fault:
+        line = data.count(b"\n", 0, fault.start) + 1
+        raise error(f"{label}: line {line}: not {fault.encoding} text") from None
+    except RecursionError:
+        raise error(f"{label}: cannot be read as JSON: {_TOO_DEEP}") from None
+    except ValueError as fault:
+        raise error(f"{label}: cannot be read as JSON: {fault}") from None
+    return root

@@ -1,0 +1,59 @@
+"""How much a file may ask for: well above what real models do. docs/limits.md lists these."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kernweave.support.errors import KernweaveError, ModelError
+
+MOST_AXES = 32
+MOST_ELEMENTS = 1 << 48  # of a tensor, so that its offsets in bytes stay far below 2**63
+LARGEST_STEP = 1 << 56  # a kernel's bytes or operations; past this, its size arithmetic could wrap
+MOST_TAPS = 1 << 16  # of a convolution's or a pool's window
+MOST_PARTS = 1 << 16  # tensors or sizes that one node makes out of a number
+MOST_SIZE_FACTORS = 1 << 16  # in the product of two sizes' polynomials
+LARGEST_EXPONENT = 64  # in a size of a PyTorch program
+LONGEST_SIZE_TEXT = 1 << 20  # characters of one division, minimum or maximum in it
+
+# What is computed or unpacked may reach its limit, or GROWTH times what it is made from.
+GROWTH = 64
+MOST_FOLDED_ELEMENTS = 1 << 30
+MOST_UNPACKED_BYTES = 1 << 30
+MOST_INNER_GRAPHS = 1 << 14  # conversions of the graphs of branches and loops, each turn counted
+
+MOST_INLINED_NODES = 1 << 22
+MOST_WRITTEN_OUT = 1 << 12  # turns, taps or phases of one node that each become code
+DEEPEST_GRAPHS = 48  # graphs and function bodies within one another
+DEEPEST_VALUES = 64  # lists and objects within one another
+
+LARGEST_ONNX_BYTES = (1 << 31) - 1  # protobuf's own limit; larger weights are external data
+LARGEST_TEXT_BYTES = 1 << 28
+LARGEST_MACHINE_BYTES = 1 << 14  # TOML's parser takes quadratic time over a long dotted key
+MOST_TEMPLATE_STEPS = 1 << 22
+MOST_TEMPLATE_TEXT = 1 << 17  # characters that it writes, besides GROWTH times those it is given
+
+LARGEST_CONFIG_SIZE = 1 << 24
+MOST_LAYERS = 1 << 10
+MOST_TILES = 1 << 16
+
+
+def check_limit(
+    count: int, limit: int, what: str, error: type[KernweaveError] = ModelError
+) -> None:
+    """`what` is a phrase with `{}` for the count. It must hold no text from a file."""
+    if count > limit:
+        shown = f"{count:,}" if count < 1 << 100 else f"over 2**{count.bit_length() - 1}"
+        raise error(f"{what.format(shown)}, and the limit is {limit:,}")
+
+
+def check_shape(shape: Sequence[object]) -> None:
+    """Open and empty axes count as 1: the strides of the others are still computed."""
+    check_limit(len(shape), MOST_AXES, "a tensor has {} axes")
+    elements = 1
+    for size in shape:
+        if isinstance(size, int) and size:
+            if size < 0:
+                raise ModelError(f"the shape {list(shape)} has a negative size")
+            elements *= size
+    if elements > MOST_ELEMENTS:
+        check_limit(elements, MOST_ELEMENTS, "a tensor is too large: its axes span {} elements")

@@ -1,0 +1,206 @@
+"""Reading a model's file so that what is hashed is what is compiled.
+
+A compile reads a file several times over many seconds, and a deploy may replace it meanwhile. An
+open descriptor outlasts a rename or a deletion. A write in place is caught by hashing: the first
+read of a piece records the hash's state at every block, and later reads are checked against that.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from kernweave.support.errors import ModelError
+from kernweave.support.input_files import open_input
+
+T = TypeVar("T")
+
+PIECE = 8 << 20  # Snapshots store digests that depend on this size.
+_BLOCK = 256 << 10  # A later read is rounded out to whole blocks.
+
+
+class Descriptor:
+    """An open file that is closed with its last reference. Threads and forks may share it."""
+
+    def __init__(self, file: io.IOBase | Any) -> None:
+        self.number = -1  # The finaliser runs even if the next line fails.
+        self.number = os.dup(file.fileno())
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.number >= 0:
+            close(self.number)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a copy of a descriptor would close it a second time")
+
+
+def _for_each_piece(work: Callable[[int], T], start: int, end: int) -> list[T]:
+    """Calls `work` with each piece's offset, on several threads because hashing is slow."""
+    starts = range(start - start % PIECE, max(end, 1), PIECE)
+    if len(starts) <= 1:
+        return list(map(work, starts))
+    with ThreadPoolExecutor(4) as executor:
+        return list(executor.map(work, starts))
+
+
+def _joined(digests: list[bytes]) -> bytes:
+    return digests[0] if len(digests) == 1 else hashlib.sha256(b"".join(digests)).digest()
+
+
+def digest_of(content: bytes | PinnedFile) -> bytes:
+    """A file has the same digest as its bytes."""
+    if isinstance(content, PinnedFile):
+        return content.digest()
+    view = memoryview(content)
+    return _joined(
+        _for_each_piece(lambda at: hashlib.sha256(view[at : at + PIECE]).digest(), 0, len(view))
+    )
+
+
+def _stamp(file: int | Path) -> tuple[int, int, int]:
+    """What tells two versions of a file apart. Its change time would also count a rename."""
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+class PinnedFile:
+    """A file as it was when it was opened. A read gives those bytes, or fails and says why."""
+
+    def __init__(self, path: Path, label: str = "", stays_open: bool = True) -> None:
+        """A file that does not stay open costs no descriptor, but does not outlast a rename."""
+        self.path, self.label = path.absolute(), label or str(path)
+        descriptor = self._open(path)
+        self._real_path = path.resolve()  # A deploy may point a link on the way somewhere else.
+        self._stamp: tuple[int, int, int] | None = _stamp(descriptor.number)  # None in a copy
+        self.size = self._stamp[0]
+        # Reads go to an open file from an offset on, to bytes from a pickle, or else to the path.
+        self._place: tuple[Descriptor, int] | bytes | None = (descriptor, 0) if stays_open else None
+        # For each piece's offset, the states of its hash before and after each of its blocks.
+        self._states: dict[int, list[Any]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the bytes, since the file may be gone or changed when it is opened."""
+        return vars(self) | {"_place": self.read().tobytes(), "_stamp": None, "_states": {}}
+
+    def _open(self, path: Path) -> Descriptor:
+        with open_input(path, ModelError, self.label) as file:
+            return Descriptor(file)
+
+    def _changed(self) -> NoReturn:
+        raise ModelError(f"{self.label}: it changed while it was being read; try again")
+
+    def check_not_replaced(self) -> None:
+        """Fails if the path no longer leads to this version of the file."""
+        try:
+            if self._stamp not in (None, _stamp(self.path)):
+                self._changed()
+        except OSError:
+            self._changed()
+
+    def _unchecked(self, start: int, count: int) -> bytes:
+        """Bytes that have not been compared with the hash."""
+        if isinstance(self._place, bytes):
+            return self._place[start : start + count]
+        try:
+            descriptor, offset = self._place or (self._open(self._real_path), 0)
+            data = os.pread(descriptor.number, count, offset + start)
+            if len(data) != count or self._stamp not in (None, _stamp(descriptor.number)):
+                self._changed()
+        except OSError as error:
+            raise ModelError(f"{self.label}: {error.strerror}") from None
+        return data
+
+    def _hash_piece(self, piece: int) -> memoryview:
+        data = memoryview(self._unchecked(piece, min(PIECE, self.size - piece)))
+        states = [hashlib.sha256()]
+        for at in range(0, len(data), _BLOCK):
+            states.append(states[-1].copy())
+            states[-1].update(data[at : at + _BLOCK])
+        # Another thread may have hashed this piece in the meantime.
+        if self._states.setdefault(piece, states)[-1].digest() != states[-1].digest():
+            self._changed()
+        return data
+
+    def _within_piece(self, piece: int, start: int, end: int) -> memoryview:
+        """The bytes from `start` to `end`, which count from the piece's own start."""
+        if (states := self._states.get(piece)) is None:
+            return self._hash_piece(piece)[start:end]
+        first, last = start // _BLOCK, -(-end // _BLOCK)
+        begin = first * _BLOCK
+        data = self._unchecked(piece + begin, min(last * _BLOCK, self.size - piece) - begin)
+        state = states[first].copy()
+        state.update(data)
+        if state.digest() != states[last].digest():
+            self._changed()
+        return memoryview(data)[start - begin : end - begin]
+
+    def read(self, start: int = 0, count: int | None = None) -> np.ndarray:
+        """Up to `count` bytes, in a new array."""
+        end = self.size if count is None else min(start + count, self.size)
+        result = np.empty(max(end - start, 0), np.uint8)
+
+        def fill(piece: int) -> None:
+            low, high = max(start, piece), min(end, piece + PIECE)
+            data = self._within_piece(piece, low - piece, high - piece)
+            result[low - start : high - start] = np.frombuffer(data, np.uint8)
+
+        if result.size:
+            _for_each_piece(fill, start, end)
+        return result
+
+    def digest(self) -> bytes:
+        def of_piece(piece: int) -> bytes:
+            if piece not in self._states:
+                self._hash_piece(piece)
+            return bytes(self._states[piece][-1].digest())
+
+        return _joined(_for_each_piece(of_piece, 0, self.size))
+
+    def stream(self) -> io.RawIOBase:
+        """For a library that takes a file object."""
+        return _Stream(self)
+
+    def chunks(self) -> Iterator[bytes]:
+        """The whole file, for copying. They are not hashed here, but reads of the copy are."""
+        for start in range(0, self.size, _BLOCK):
+            yield self._unchecked(start, min(_BLOCK, self.size - start))
+
+
+def move_to_copy(files: Iterable[PinnedFile], copy: Descriptor) -> None:
+    """From now on the files are read from `copy`, which holds one after another."""
+    offset = 0
+    for file in files:
+        file.digest()  # The copy is checked against the original, not against itself.
+        file._place, file._stamp = (copy, offset), None
+        offset += file.size
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: PinnedFile) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._file.size)[whence]) < 0:
+            raise OSError("a position before the file's start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        target = np.frombuffer(buffer, np.uint8)
+        data = self._file.read(self._position, target.size)
+        target[: data.size] = data
+        self._position += data.size
+        return data.size

@@ -1,0 +1,166 @@
+"""One engine in a process of its own, timed on request.
+
+This file runs as a script and imports only the engine that it is asked for, so that no engine's
+start-up time or memory is charged to another. Requests and replies are lines of JSON: an object
+opens a model, and a number times it for that many seconds.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import pkgutil
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Feeds: TypeAlias = dict[str, np.ndarray]
+Call: TypeAlias = Callable[[], Any]
+# An engine's function imports it, and returns a function that opens the model.
+Opener: TypeAlias = Callable[[], Call]
+
+
+def _kernweave(job: dict[str, Any], feeds: Feeds) -> tuple[str, Opener]:
+    import kernweave
+
+    def open_model() -> Call:
+        model = kernweave.load(job["model"], threads=job["threads"])
+        return lambda: model.run(feeds)
+
+    return "", open_model
+
+
+def _onnxruntime(job: dict[str, Any], feeds: Feeds) -> tuple[str, Opener]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+
+    def open_model() -> Call:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = job["threads"]
+        options.log_severity_level = 4  # its errors also arrive as exceptions
+        for name, size in job["fixed_sizes"].items():
+            options.add_free_dimension_override_by_name(name, size)
+        session = onnxruntime.InferenceSession(job["model"], options, ["CPUExecutionProvider"])
+        return lambda: session.run(None, feeds)
+
+    return onnxruntime.__version__, open_model
+
+
+def _openvino(job: dict[str, Any], feeds: Feeds) -> tuple[str, Opener]:
+    # Importing OpenVINO sends a usage event, unless its telemetry package cannot be imported.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    def open_model() -> Call:
+        core, model = openvino.Core(), job["model"]
+        if job["fixed_sizes"]:
+            model = core.read_model(model)
+            model.reshape({name: list(array.shape) for name, array in feeds.items()})
+        settings = {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": job["threads"],
+            # Otherwise latency mode uses one thread a core, however many it is given.
+            "ENABLE_HYPER_THREADING": True,
+        }
+        request = core.compile_model(model, "CPU", settings).create_infer_request()
+        return lambda: request.infer(feeds)
+
+    return openvino.__version__.partition("-")[0], open_model
+
+
+ENGINES = {"kernweave": _kernweave, "onnxruntime": _onnxruntime, "openvino": _openvino}
+
+
+def _peak_bytes() -> int:
+    """The module is read by its path: importing the package would add to a peer's memory."""
+    path = Path(__file__).parents[1] / "machine" / "system.py"
+    spec = importlib.util.spec_from_file_location("system", path)
+    assert spec and spec.loader
+    spec.loader.exec_module(system := importlib.util.module_from_spec(spec))
+    return int(system.peak_bytes())
+
+
+def median_seconds(call: Call, duration: float) -> float:
+    times: list[float] = []
+    deadline = time.perf_counter() + duration
+    while not times or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _wait_until_idle() -> None:
+    """Pools spin after a call, each for its own time, and would take cores from the next engine."""
+    pause = 0.02
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(pause)
+        if time.process_time() - used < pause / 10:
+            return
+
+
+def _serve(job: dict[str, Any], reply: Callable[..., None]) -> Any:
+    """Open one model and time it on request. Returns the next job, if there is one."""
+    feeds = {name: np.load(path) for name, path in job["feeds"].items()}
+    originals = {name: feeds[name].copy() for name in job["updated"]}
+    started = time.perf_counter()
+    engine = ENGINES.get(job["engine"]) or pkgutil.resolve_name(job["engine"])
+    version, open_model = engine(job, feeds)
+    imported = time.perf_counter()
+    call = open_model()
+    opened = time.perf_counter()
+    outputs = call()
+    called = time.perf_counter()
+    outputs = outputs if isinstance(outputs, list) else outputs.values()
+    np.savez(job["outputs"], *outputs, *(feeds[name] for name in originals))
+    del outputs
+    _wait_until_idle()
+    reply(
+        version=version,
+        import_seconds=imported - started,
+        load_seconds=opened - imported,
+        first_call_seconds=called - opened,
+    )
+    for line in sys.stdin:
+        request = json.loads(line)
+        if isinstance(request, dict):
+            return request
+        for duration in (request / 4, request):  # the first wakes the pool and refills the caches
+            for name, array in originals.items():
+                feeds[name][...] = array  # or repeated updates could drift into NaN or denormals
+            seconds = median_seconds(call, duration)
+        _wait_until_idle()
+        reply(seconds=seconds, peak_bytes=_peak_bytes())
+    return None
+
+
+def main() -> None:
+    # Replies get a descriptor of their own, because native libraries print to standard output.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def reply(**fields: Any) -> None:
+        print(json.dumps(fields), file=replies, flush=True)
+
+    try:
+        job = json.loads(sys.stdin.readline())
+        while job:
+            job = _serve(job, reply)
+    except KeyboardInterrupt:
+        pass  # the parent was interrupted too
+    except Exception as error:  # the engines' errors share no base class
+        reply(error=" ".join(str(error).split()) or type(error).__name__)
+
+
+if __name__ == "__main__":
+    main()

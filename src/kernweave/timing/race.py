@@ -1,0 +1,164 @@
+"""Timing engines against each other: a process each, in short alternating rounds.
+
+A machine's speed drifts by more than engines differ. So engines are compared round by round,
+and only the median of those ratios is reported.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kernweave.support.difference import relative_error
+from kernweave.support.errors import KernweaveError
+from kernweave.timing import engine_process
+
+PEERS = ("onnxruntime", "openvino")
+ROUND_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Entrant:
+    engine: str  # a name in engine_process.ENGINES, or "module:function" for one like them
+    model: Path  # an artifact for Kernweave, an ONNX file for a peer
+    threads: int
+    fixed_sizes: Mapping[str, int] = field(default_factory=dict)  # for a peer to specialise on
+    updated: Sequence[str] = ()  # inputs that a call changes; they follow the result's outputs
+    environment: Mapping[str, str] = field(default_factory=dict)
+    most_rounds: int | None = None  # for an engine so slow that it would take all the time
+
+
+@dataclass(frozen=True)
+class Estimate:
+    median: float
+    spread: float  # the interquartile range, as a share of the median
+
+    @staticmethod
+    def of(samples: Sequence[float]) -> Estimate:
+        low, median, high = map(float, np.percentile(samples, [25, 50, 75]))
+        return Estimate(median, (high - low) / median)
+
+
+@dataclass
+class Result:
+    version: str
+    import_seconds: float
+    load_seconds: float
+    first_call_seconds: float
+    outputs: list[np.ndarray]
+    rounds: list[float] = field(default_factory=list)  # each round's median call, in seconds
+    peak_bytes: int = 0
+
+    @property
+    def seconds(self) -> Estimate:
+        return Estimate.of(self.rounds)
+
+    def speed_over(self, other: Result) -> Estimate:
+        """Above 1 where this engine is the faster, over the rounds that both ran."""
+        return Estimate.of([b / a for a, b in zip(self.rounds, other.rounds, strict=False)])
+
+    def error_against(self, other: Result) -> float:
+        return max(relative_error(a, b) for a, b in zip(self.outputs, other.outputs, strict=True))
+
+
+def check_peers(names: Sequence[str]) -> None:
+    for name in names:
+        if name not in PEERS:
+            raise KernweaveError(f"unknown engine {name!r}; choose from {list(PEERS)}")
+        if importlib.util.find_spec(name) is None:
+            raise KernweaveError(f"{name} is not installed; add it with `pip install {name}`")
+
+
+@dataclass
+class _Child:
+    engine: str
+    process: subprocess.Popen[str]
+
+    def ask(self, request: Any) -> dict[str, Any]:
+        assert self.process.stdin and self.process.stdout
+        with suppress(BrokenPipeError):  # reported below, with the exit status
+            print(json.dumps(request), file=self.process.stdin, flush=True)
+        line = self.process.stdout.readline()
+        if not line:
+            raise KernweaveError(f"{self.engine} stopped with status {self.process.wait()}")
+        reply: dict[str, Any] = json.loads(line)
+        if "error" in reply:
+            raise KernweaveError(f"{self.engine} cannot run the model: {reply['error']}")
+        return reply
+
+
+class Processes:
+    """The engines' processes, by label. Races that share them start each engine only once."""
+
+    def __init__(self) -> None:
+        self._children: dict[str, _Child] = {}
+
+    def child(self, label: str, entrant: Entrant) -> _Child:
+        if label not in self._children:
+            process = subprocess.Popen(
+                [sys.executable, "-P", engine_process.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                # NumPy's pool would spin at start-up.
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **entrant.environment},
+            )
+            self._children[label] = _Child(entrant.engine, process)
+        return self._children[label]
+
+    def close(self) -> None:
+        """Stop them all. A later race starts new ones, as it must after a failure."""
+        while self._children:
+            process = self._children.popitem()[1].process
+            process.kill()
+            process.communicate()
+
+
+def _open(child: _Child, entrant: Entrant, feeds: dict[str, str], out: Path) -> Result:
+    job = {**vars(entrant), "model": str(entrant.model), "feeds": feeds, "outputs": str(out)}
+    opening = child.ask(job)
+    with np.load(out) as outputs:
+        return Result(**opening, outputs=list(outputs.values()))
+
+
+def race(
+    entrants: Mapping[str, Entrant],
+    feeds: Mapping[str, np.ndarray],
+    rounds: int,
+    progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
+    processes: Processes | None = None,
+) -> dict[str, Result]:
+    """Each entrant's result. With no rounds, the engines only open the model and call it once."""
+    children: dict[str, _Child] = {}
+    results: dict[str, Result] = {}
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kernweave-")))
+        processes = processes or stack.enter_context(closing(Processes()))
+        files = {name: str(folder / f"input-{number}.npy") for number, name in enumerate(feeds)}
+        for name, array in feeds.items():
+            np.save(files[name], np.asarray(array, array.dtype.newbyteorder("="), order="C"))
+        for number, (label, entrant) in enumerate(entrants.items()):
+            progress("starting engines", number, len(entrants))
+            children[label] = child = processes.child(label, entrant)
+            results[label] = _open(child, entrant, files, folder / f"outputs-{number}.npz")
+        order = list(entrants)
+        for number in range(rounds):
+            progress("timing", number, rounds)
+            for label in order:
+                if number < (entrants[label].most_rounds or rounds):
+                    reply = children[label].ask(ROUND_SECONDS)
+                    results[label].rounds.append(reply["seconds"])
+                    results[label].peak_bytes = reply["peak_bytes"]
+            order.append(order.pop(0))  # no engine is always first
+    return results

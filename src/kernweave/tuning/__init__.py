@@ -1,0 +1,1 @@
+"""Tuning tables, and the tuner that fills them."""

@@ -1,0 +1,103 @@
+"""The schedule that a table gives each kernel of one model, and an account of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from kernweave.contract.symbolic import estimate, product
+from kernweave.frontends.akg.description import Description
+from kernweave.fusion.groups import Group
+from kernweave.kernels.knobs import Schedule, departures
+from kernweave.kernels.library import Generated
+from kernweave.machine.target import GPUS
+from kernweave.tuning.tables.hints import Hint, hints_for
+from kernweave.tuning.tables.kernel_keys import kernel_keys
+from kernweave.tuning.tables.keys import Keys, description_keys
+from kernweave.tuning.tables.lookup import look_up
+from kernweave.tuning.tables.measurement import Measurement
+from kernweave.tuning.tables.table import Table
+
+
+def keys_of(group: Group, description: Description | None) -> Keys:
+    """All kernels of a description are filed where AKG would look for it."""
+    return description_keys(description) if description else kernel_keys(group)
+
+
+def _weight(group: Group) -> tuple[bool, bool, int]:
+    return group.anchor is not None, bool(group.axes), estimate(product(group.domain))
+
+
+def main_group(groups: Sequence[Group]) -> Group:
+    """A description's attrs are meant for its main loop nest, not for the trifles around it."""
+    largest = max(_weight(x)[2] for x in groups)
+    return max((x for x in groups if x.anchor or _weight(x)[2] == largest), key=_weight)
+
+
+@dataclass(frozen=True)
+class TableSchedules:
+    table: Table
+    description: Description | None
+    target: str
+    processor: str  # that this machine has for the target
+    threads: int
+    any_processor: bool  # whether what other processors measured for this target will do
+    given: Mapping[str, Any] = field(default_factory=dict)  # the caller's own attrs
+
+    @cached_property
+    def _attrs(self) -> dict[str, Any]:
+        return look_up(self.table, self.description, self.given).attrs if self.description else {}
+
+    def _measurements(self, group: Group, digest: str) -> list[Measurement]:
+        found = self.table.measurements(keys_of(group, self.description))
+        return [x for x in found if x.kernel == digest]
+
+    def measured(self, group: Group, digest: str) -> Measurement | None:
+        """This processor's before another's, then the nearest thread count, then the last."""
+        usable = [
+            x
+            for x in self._measurements(group, digest)
+            if x.target == self.target and (self.any_processor or x.cpu == self.processor)
+        ]
+
+        def distance(x: Measurement) -> tuple[bool, float]:
+            return x.cpu != self.processor, abs(math.log(x.threads) - math.log(self.threads))
+
+        return min(reversed(usable), key=distance, default=None)
+
+    def _hints(self, group: Group, groups: Sequence[Group]) -> list[Hint]:
+        if not self._attrs:
+            return []
+        is_main = group is main_group(groups)
+        return hints_for(self._attrs, group, self.target in GPUS) if is_main else []
+
+    def schedule(self, groups: Sequence[Group], group: Group, digest: str) -> Schedule:
+        if measured := self.measured(group, digest):
+            return measured.schedule
+        return {hint.knob: hint.value for hint in self._hints(group, groups) if hint.knob}
+
+    def account(self, kernels: Mapping[Group, Generated]) -> list[str]:
+        """What was taken from the table, and why anything was not."""
+        notes = []
+        for group, generated in kernels.items():
+            kind, changes = generated.kind, departures(generated.wanted, generated.knobs)
+            measured = self.measured(group, generated.digest)
+            label = f"{kind} {generated.digest[:12]}"
+            if measured:
+                taken = ", ".join(f"{name}={value}" for name, value in measured.schedule.items())
+                notes.append(f"{label}: {taken or 'the default'}, as measured on {measured.cpu}")
+                notes += [f"{label}: {name} is {change}" for name, change in changes.items()]
+            elif others := self._measurements(group, generated.digest):
+                place = f"{others[-1].cpu} ({others[-1].target})"
+                notes.append(f"{label}: not used, since it was measured on {place}")
+            for hint in self._hints(group, list(kernels)):
+                if not hint.knob or measured:
+                    reason = hint.reason or "a measured schedule comes first"
+                    notes.append(f"{hint.attr}: dropped, since {reason}")
+                else:
+                    outcome = changes.get(hint.knob, "used")
+                    notes.append(f"{hint.attr}: {hint.knob}={hint.value} is {outcome}")
+        return list(dict.fromkeys(notes)) or ["it has nothing for this model"]

@@ -1,0 +1,210 @@
+"""One tuning run: search, confirm the best against what stands, then race the whole model."""
+
+from __future__ import annotations
+
+import random
+import statistics
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kernweave.backend.emit import Progress
+from kernweave.frontends.akg.description import Description
+from kernweave.kernels.knobs import overrides
+from kernweave.runtime.targets import processor_for
+from kernweave.tuning.tables.measurement import Measurement
+from kernweave.tuning.tables.schedules import keys_of
+from kernweave.tuning.tables.table import TILING_FIELDS, Table, editing
+from kernweave.tuning.tuner.search import Search, beyond_noise
+from kernweave.tuning.tuner.workbench import WHOLE, Variant, Workbench
+
+_LEAST_SHARE = 0.005
+_AT_ONCE = 6  # kernels that get a new candidate in the same variant
+_FEWEST_ROUNDS, _MOST_ROUNDS = 8, 40  # of a race that decides something
+_CONFIRMATIONS = 2
+_SAVE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Outcome:
+    searches: list[Search]
+    earlier_trials: int
+    ratios: list[float]  # of the tuned model over the default, by round; none if they are the same
+    interrupted: bool
+
+
+class Session:
+    def __init__(
+        self,
+        bench: Workbench,
+        description: Description | None,
+        table: Path,
+        deadline: float,
+        progress: Progress,
+        seed: int | None = None,
+    ) -> None:
+        self._bench, self._table, self._deadline = bench, table, deadline
+        self._description = description
+        self._progress, self._rng, self._started = progress, random.Random(seed), time.monotonic()
+        self._build_seconds = 0.0  # of the last variant
+        samples = [bench.sample(bench.default) for _ in range(3)]
+        self._round_seconds = (time.monotonic() - self._started) * 2 / len(samples)
+        self.searches: list[Search] = []
+        known = Table.read(table) if table.exists() else Table.empty(str(table))
+        for digest, step in bench.default.steps.items():
+            share = statistics.median(x[digest] / x[WHOLE] for x in samples)
+            knobs = {n: k for n, k in step.generated.knobs.items() if k.searched and k.options[1:]}
+            keys = keys_of(step.group, description)
+            search = Search(digest, keys, step.generated.kind, step.sources, share, knobs)
+            if earlier := self._stored(known, search):
+                search.trials = list(earlier.trials)
+                search.winner, search.speedup = earlier.schedule, earlier.speedup
+            if knobs and (share >= _LEAST_SHARE or search.winner):
+                self.searches.append(search)
+        self.searches.sort(key=lambda search: -search.share)
+
+    def _measurement(self, search: Search) -> Measurement:
+        model = self._bench.default.model
+        where = (processor_for(model.target), model.target, model.threads, self._bench.sizes)
+        found = (search.winner, round(search.speedup, 4), tuple(search.trials))
+        return Measurement(search.digest, search.kind, *where, *found)
+
+    def _stored(self, table: Table, search: Search) -> Measurement | None:
+        own = self._measurement(search).identity
+        return next((x for x in table.measurements(search.keys) if x.identity == own), None)
+
+    def _save(self, decided: Mapping[str, object] | None = None) -> None:
+        """Trials are always saved. A stored winner, perhaps another tuner's, stays unless this
+        run has `decided` about that kernel."""
+        with editing(self._table) as table:
+            for search in (x for x in self.searches if x.trials):
+                new, old = self._measurement(search), self._stored(table, search)
+                if search.digest not in (decided or ()):
+                    standing = (old.schedule, old.speedup) if old else ({}, 1.0)
+                    new = replace(new, schedule=standing[0], speedup=standing[1])
+                table.record(search.keys, new)
+                if decided is not None:
+                    self._write_launch(table, search, new.schedule, search.digest in decided)
+
+    def _write_launch(
+        self, table: Table, search: Search, schedule: dict[str, int], is_decided: bool
+    ) -> None:
+        """A GPU's schedule also goes into AKG's own fields, unless that would undo another's."""
+        leaf = table.leaf(search.keys)
+        if not is_decided and any(leaf.get(name).value for name in ("metadata", *TILING_FIELDS)):
+            return
+        if entry := self._bench.gpu_entry(search.digest, schedule, bool(self._description)):
+            table.set_entry(search.keys, entry)
+
+    def _report(self, stage: str) -> None:
+        total = max(round(self._deadline - self._started), 1)
+        self._progress(stage, min(round(time.monotonic() - self._started), total), total)
+
+    def _build(self, schedules: Mapping[str, dict[str, int]]) -> Variant:
+        start = time.monotonic()
+        variant = self._bench.build(schedules) if schedules else self._bench.default
+        self._build_seconds = time.monotonic() - start
+        return variant
+
+    def _try(self, candidates: Mapping[str, dict[str, int]]) -> None:
+        """Several kernels are tried in one variant, since each is timed by itself."""
+        bench, variant = self._bench, self._build(candidates)
+        right = bench.is_right(variant)
+        if not right and len(candidates) > 1:
+            for digest, schedule in candidates.items():
+                self._try({digest: schedule})
+            return
+        short = self._round_seconds < 0.15
+        ratios = bench.race(bench.default, variant, 4 if short else 2) if right else {}
+        for search in (x for x in self.searches if x.digest in candidates):
+            # One knob's options may hang on another's, so record what the generator really took.
+            if taken := overrides(variant.steps[search.digest].generated.knobs):
+                search.note(taken, statistics.median(ratios.get(search.digest, [0])))
+
+    def _search(self) -> None:
+        open_searches, saved = list(self.searches), time.monotonic()
+        span = self._deadline - self._started
+        while open_searches:
+            trials = sum(len(search.trials) for search in self.searches)
+            self._report(f"Searching ({trials} trials)")
+            open_searches.sort(key=lambda search: search.effort)
+            due = [x for x in open_searches[:_AT_ONCE] if x.effort <= 2 * open_searches[0].effort]
+            proposals = {search.digest: search.propose(self._rng) for search in due}
+            open_searches = [x for x in open_searches if proposals.get(x.digest, True)]
+            began = time.monotonic()
+            if candidates := {digest: x for digest, x in proposals.items() if x}:
+                self._try(candidates)
+            now = time.monotonic()
+            if now - saved > _SAVE_SECONDS:
+                self._save()
+                saved = now
+            # Confirming needs its rounds, however slow the model; more of them are welcome.
+            races = (_CONFIRMATIONS + 1) * self._round_seconds
+            wanted = min(max(races * _FEWEST_ROUNDS, span / 4), races * _MOST_ROUNDS, span / 2)
+            if now + (now - began) + wanted > self._deadline:
+                return
+
+    def _rounds(self, races_left: int) -> int:
+        left = self._deadline - time.monotonic() - self._build_seconds * (races_left - 1)
+        affordable = int(left / races_left / self._round_seconds)
+        return min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)
+
+    def _winners(self) -> dict[str, dict[str, int]]:
+        return {search.digest: search.winner for search in self.searches if search.winner}
+
+    def _confirm(self) -> tuple[Variant, dict[str, dict[str, int]]]:
+        """Race the likeliest schedules afresh. Returns the best variant and its new winners."""
+        bench, standing, won = self._bench, self._build(self._winners()), {}
+        raced = {search.digest: [search.winner] for search in self.searches}
+        for attempt in range(_CONFIRMATIONS):
+            self._report("Confirming")
+            rivals = {
+                search.digest: schedule
+                for search in self.searches
+                for schedule in [x for x in search.ranked() if x not in raced[search.digest]][:1]
+            }
+            needed = 2 * (_FEWEST_ROUNDS * self._round_seconds + self._build_seconds)
+            if not rivals or (attempt and time.monotonic() + needed > self._deadline):
+                break
+            challenger = self._build(self._winners() | rivals)
+            if not bench.is_right(challenger):
+                break
+            ratios = bench.race(standing, challenger, self._rounds(_CONFIRMATIONS + 1 - attempt))
+            for search in (x for x in self.searches if x.digest in rivals):
+                schedule, own = rivals[search.digest], ratios[search.digest]
+                raced[search.digest].append(schedule)
+                search.note(schedule, speedup := search.speedup * statistics.median(own))
+                if beyond_noise(own):
+                    search.winner, search.speedup = schedule, speedup
+                    won[search.digest] = schedule
+            if any(won.get(digest) == schedule for digest, schedule in rivals.items()):
+                standing = self._build(self._winners())
+        return standing, won
+
+    def _decide(self) -> list[float]:
+        bench, (tuned, won) = self._bench, self._confirm()
+        if tuned is bench.default:
+            self._save({})
+            return []
+        self._report("Racing the whole model")
+        # A kernel can win at its neighbours' cost, so the model as a whole has the last word.
+        ratios = bench.race(bench.default, tuned, self._rounds(1)) if bench.is_right(tuned) else {}
+        if statistics.median(ratios.get(WHOLE, [0])) >= 1:
+            self._save(won)
+            return ratios[WHOLE]
+        withdrawn = self._winners()
+        for search in (x for x in self.searches if x.winner):
+            search.note(search.winner, statistics.median(ratios.get(search.digest, [0])))
+            search.winner, search.speedup = {}, 1.0
+        self._save(withdrawn)
+        return []
+
+    def run(self) -> Outcome:
+        earlier = sum(len(search.trials) for search in self.searches)
+        try:
+            self._search()
+            return Outcome(self.searches, earlier, self._decide(), interrupted=False)
+        except KeyboardInterrupt:
+            self._save()
+            return Outcome(self.searches, earlier, [], interrupted=True)

@@ -1,0 +1,163 @@
+"""Whole-model variants that differ in their schedules, built in memory, checked and timed.
+
+A kernel is timed where it will run: between its real neighbours, in the caches they leave.
+"""
+
+from __future__ import annotations
+
+import mmap
+import statistics
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kernweave.backend.emit import compile_program, write_programs
+from kernweave.contract.container import Artifact
+from kernweave.contract.symbolic import evaluate
+from kernweave.ir.graph import Graph
+from kernweave.kernels.knobs import Schedule
+from kernweave.machine.target import Target
+from kernweave.passes.pipeline import optimise
+from kernweave.passes.precision.rounding import FULL, Precision
+from kernweave.plan.program import Planner, Program, Step, StoredWeight
+from kernweave.runtime.loading import model_of
+from kernweave.runtime.model import Model
+from kernweave.runtime.profile import profile_call
+from kernweave.runtime.store import uncached
+from kernweave.support.difference import agree, tolerance_after
+from kernweave.tuning.tables.gpu_hints import entry_for
+from kernweave.tuning.tables.schedules import main_group
+
+WHOLE = ""  # stands among the digests for the whole call
+_SAMPLE_SECONDS = 0.02  # a shorter call is repeated for this long
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Variant:
+    model: Model
+    program: Program
+    weights: list[np.ndarray]  # held for as long as the code points at them
+
+    @property
+    def steps(self) -> dict[str, Step]:
+        """The first step of each digest."""
+        return {step.generated.digest: step for step in reversed(self.program.steps)}
+
+
+def _address(array: np.ndarray) -> int:
+    return int(array.ctypes.data)
+
+
+class Workbench:
+    def __init__(
+        self, graph: Graph, feeds: Arrays, target: Target, threads: int, precision: Precision = FULL
+    ) -> None:
+        self._planner, self._threads = Planner(optimise(graph, target, precision), target), threads
+        # Only on a GPU is a left operand 16-bit. Another order of sums then rounds it differently.
+        anchors = (group.anchor for group in self._planner.groups)
+        self._tolerance = tolerance_after(x.inputs[0].dtype for x in anchors if x and target.is_gpu)
+        self._feeds, self._updated = feeds, list(graph.updates)
+        self._packed = weakref.WeakValueDictionary[StoredWeight, np.ndarray]()
+        self._origin = mmap.mmap(-1, mmap.PAGESIZE)  # where weights' offsets count from
+        self.default = self.build({})
+        self._expected = self._results(self.default)
+        if not self._finite(self._expected):
+            # NaN agrees with NaN whatever the code, so try inputs that roots and logs can take.
+            positive = {
+                n: np.asarray(abs(x)) if x.dtype.kind == "f" else x for n, x in feeds.items()
+            }
+            self._feeds = positive
+            self._expected = self._results(self.default)
+        self.sizes = graph.signature.bind(graph.signature.arrays(self._fresh_feeds()))
+        start = time.perf_counter()
+        self.default.model.run(self._fresh_feeds())
+        self._short = time.perf_counter() - start < _SAMPLE_SECONDS
+
+    @staticmethod
+    def _finite(results: Arrays) -> bool:
+        return all(np.isfinite(array).all() for array in results.values())
+
+    def _weight(self, weight: StoredWeight) -> np.ndarray:
+        """Variants share a weight unless they pack it differently."""
+        array = self._packed.get(weight)
+        if array is None:
+            pages = mmap.mmap(-1, max(weight.size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            array = self._packed[weight] = np.frombuffer(pages, np.uint8)
+            array[: weight.size] = weight.array().reshape(-1).view(np.uint8)
+        return array
+
+    def build(self, schedules: Mapping[str, Schedule]) -> Variant:
+        """The model with these schedules, by digest."""
+        program = self._planner.plan(lambda group, digest: schedules.get(digest, {}))
+        if program.target.is_gpu:  # each variant uploads weights of its own
+            write = partial(write_programs, [program], progress=lambda *_: None)
+            return Variant(model_of(uncached(write), self._threads), program, [])
+        weights = {offset: self._weight(weight) for weight, offset in program.weights.items()}
+        origin = _address(np.frombuffer(self._origin, np.uint8))
+        moved = {offset: _address(array) - origin for offset, array in weights.items()}
+        manifest, objects = compile_program(program.with_weights_at(moved))
+        artifact = Artifact("a candidate", manifest, objects, self._origin, 0)
+        return Variant(model_of(artifact, self._threads), program, list(weights.values()))
+
+    def gpu_entry(self, digest: str, schedule: Schedule, only_main: bool) -> dict[str, Any] | None:
+        """A GPU kernel's schedule in AKG's terms."""
+        if not self.default.program.target.is_gpu:
+            return None
+        steps = self._planner.plan(lambda _, own: schedule if own == digest else {}).steps
+        step = next(
+            x for x in steps if (x.generated.digest, x.kernel.kind) == (digest, x.generated.kind)
+        )
+        launch = step.kernel.launch
+        if launch is None or (only_main and step.group is not main_group(self._planner.groups)):
+            return None
+        grid = [evaluate(size, self.sizes.__getitem__) for size in launch.grid]
+        return entry_for(step.generated.knobs, grid, launch.block)
+
+    def _fresh_feeds(self) -> Arrays:
+        return self._feeds | {name: self._feeds[name].copy() for name in self._updated}
+
+    def _results(self, variant: Variant) -> Arrays:
+        feeds = self._fresh_feeds()
+        return variant.model.run(feeds) | {name: feeds[name] for name in self._updated}
+
+    def is_right(self, variant: Variant) -> bool:
+        for array in self._expected.values():
+            # Freed memory often holds the right answer, which would hide a missing store.
+            np.full_like(array, 1)
+        found = self._results(variant)
+        return all(
+            agree(found[name], array, self._tolerance, 4) for name, array in self._expected.items()
+        )
+
+    def sample(self, variant: Variant) -> dict[str, float]:
+        """Seconds in the kernels of each digest, and in all of them."""
+        feeds, calls = self._fresh_feeds(), defaultdict[str, list[float]](list)
+        deadline = time.perf_counter() + _SAMPLE_SECONDS
+        while not calls or time.perf_counter() < deadline:
+            if self._short:
+                variant.model.run(feeds)  # wakes the workers and refills the caches
+            spent: dict[str, float] = defaultdict(float, {WHOLE: 0.0})
+            records = profile_call(variant.model, feeds)
+            for step, record in zip(variant.program.steps, records, strict=True):
+                for digest in (WHOLE, step.generated.digest):
+                    spent[digest] += (record.end - record.start) / 1e9
+            for digest, seconds in spent.items():
+                calls[digest].append(seconds)
+        return {digest: max(statistics.median(times), 1e-9) for digest, times in calls.items()}
+
+    def race(self, old: Variant, new: Variant, rounds: int) -> dict[str, list[float]]:
+        """The speed of `new` over `old` in each round. They take turns at going first."""
+        ratios = defaultdict(list)
+        for number in range(rounds):
+            first, second = map(self.sample, (new, old) if number % 2 else (old, new))
+            for digest in first:
+                ratio = first[digest] / second[digest]
+                ratios[digest].append(1 / ratio if number % 2 else ratio)
+        return ratios

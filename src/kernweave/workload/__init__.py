@@ -1,0 +1,1 @@
+"""A model together with inputs to run it on, read from files or drawn at random."""

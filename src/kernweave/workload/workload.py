@@ -1,0 +1,124 @@
+"""A model and its inputs, as the command line describes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernweave.contract.container import is_artifact
+from kernweave.contract.signature import TensorSpec
+from kernweave.frontends.sources import Source
+from kernweave.support.errors import ModelError
+from kernweave.workload.array_files import read_inputs
+from kernweave.workload.random_feeds import Ranges, Shapes, complete_feeds
+
+if TYPE_CHECKING:
+    from kernweave.frontends.formats import ModelFile
+    from kernweave.ir.graph import Graph
+
+
+@dataclass
+class Workload:
+    source: Source
+    shapes: Shapes = field(default_factory=dict)
+    files: Sequence[str] = ()
+    ranges: Ranges = field(default_factory=dict)
+    seed: int = 0
+    fixed: bool = False  # compile for these sizes alone
+    _arrays: dict[str, np.ndarray] | None = None
+
+    @property
+    def path(self) -> Path:
+        assert isinstance(self.source.content, Path)  # a command line cannot hold bytes
+        return self.source.content
+
+    @cached_property
+    def is_artifact(self) -> bool:
+        return is_artifact(self.source.read(64))
+
+    def need_source_model(self, purpose: str) -> None:
+        if self.is_artifact:
+            raise ModelError(
+                f"{self.source.label} is already compiled; {purpose} needs the source model"
+            )
+
+    @cached_property
+    def model_file(self) -> ModelFile:
+        from kernweave.frontends.formats import open_model_file  # an artifact needs no frontend
+
+        return open_model_file(self.source)
+
+    @property
+    def _declared(self) -> dict[str, list[str] | None]:
+        return self.model_file.axis_names
+
+    def _given(self, inputs: Sequence[str]) -> dict[str, np.ndarray]:
+        if self._arrays is None:
+            self._arrays = read_inputs(self.files, inputs)
+        return self._arrays
+
+    def _known_shapes(self) -> Shapes:
+        given = self._given(list(self._declared))
+        return {**self.shapes, **{n: x.shape for n, x in given.items() if n in self._declared}}
+
+    def named_sizes(self, shapes: Shapes) -> dict[str, int]:
+        """The sizes that these input shapes give to the axes that the file names."""
+        return {
+            axis: size
+            for name, shape in shapes.items()
+            for axis, size in zip(self._declared.get(name) or (), shape, strict=False)
+            if axis and isinstance(size, int)
+        }
+
+    def compile_shapes(self) -> Mapping[str, Any] | None:
+        """The `shapes` argument for the compiler."""
+        if self.fixed:
+            self.need_source_model("compiling for fixed sizes")
+        if self.is_artifact or not (self.shapes or self.files):
+            return None
+        known, declared = self._known_shapes(), self._declared
+        if not self.fixed:
+            # Sizes stay open, so that one cached compile serves them all; only ranks are needed.
+            unranked = [name for name in known if declared.get(name, ()) is None]
+            return {name: (None,) * len(known[name]) for name in unranked} or None
+        # A size given for one input also fixes its namesakes in the inputs left unnamed.
+        others = {axis for name in declared if name not in known for axis in declared[name] or ()}
+        shapes: dict[str, Any] = {a: n for a, n in self.named_sizes(known).items() if a in others}
+        for name, shape in known.items():
+            shapes[name] = shape[0] if name not in declared and len(shape) == 1 else shape
+        return shapes
+
+    def fixed_graph(self, purpose: str) -> Graph:
+        if self.model_file.decoder:
+            raise ModelError(
+                f"{self.source.label} is a language model, whose sizes grow as it generates; "
+                f"{purpose} needs fixed ones"
+            )
+        graph = self.model_file.convert(self.compile_shapes()).graph
+        for spec in (port.spec for port in graph.signature.inputs):
+            if not all(isinstance(size, int) for size in spec.shape):
+                example = "x".join(str(n if isinstance(n, int) else 1) for n in spec.shape)
+                raise ModelError(
+                    f"input {spec.name!r} has the open shape {list(spec.shape)}; "
+                    f"{purpose} needs its sizes, as in --shape {spec.name}={example}"
+                )
+        if symbols := graph.value_symbols:
+            raise ModelError(
+                f"sizes depend on the values of input {symbols[0].input!r}; "
+                f"{purpose} needs fixed ones"
+            )
+        return graph
+
+    def feeds(self, inputs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
+        names = [spec.name for spec in inputs]
+        # The symbols that the compiler has fixed are gone from the inputs.
+        shapes = {n: shape for n, shape in self.shapes.items() if n in names or not self.fixed}
+        return complete_feeds(inputs, self._given(names), shapes, self.ranges, self.seed)
+
+    def is_random(self, name: str) -> bool:
+        return name not in (self._arrays or ())
