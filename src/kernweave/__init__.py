@@ -53,19 +53,35 @@ def compile(
     keep_float: Sequence[str] | None = None,
     parameters: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Compile a model, or take it from the disk cache.
+    """Compile a model to native code, or take the result of an earlier compile from the cache.
 
-    `source` is an ONNX model, a PyTorch program, an AKG kernel description or a DynamicDispatch
-    graph: a path, `hf://owner/repo/file`, bytes, an `onnx.ModelProto` or an `ExportedProgram`.
-    `shapes` maps an input's name to its shape, or an open size's name to a number; sizes left open
-    are arguments of the compiled code. `threads` defaults to the cores that this process may use.
-    `table` is a tuning table's path.
+    Args:
+        source: An ONNX model, an exported PyTorch program, an AKG kernel description, a
+            DynamicDispatch graph or an artifact. Give a path, `hf://owner/repo/file`, bytes, an
+            `onnx.ModelProto` or an `ExportedProgram`. The format is told from the content.
+        shapes: Maps an input's name to its shape, or an open size's name to a number. In a
+            shape, a number fixes an axis, a name opens it, and `None` keeps it as declared. The
+            compiled code takes any value for a size that stays open.
+        threads: How many threads share a call. The default is the number of physical cores that
+            this process may use.
+        target: The processor to compile for: `"cpu"` for this machine's, a name such as
+            `"x86-64-v3"` or `"cuda"`, or several CPU targets joined by commas.
+        precision: The format to store the layers' weights in: `"f32"`, `"f16"`, `"bf16"`,
+            `"fp8"`, `"bfp16"`, `"int8"` or `"int4"`. Without it, a model keeps its own types,
+            and a DynamicDispatch graph rounds to the types that it declares.
+        weights: The weights of a DynamicDispatch graph: the path of a safetensors checkpoint, a
+            state dict, or `"random"`.
+        table: The path of a tuning table to take schedules from.
+        keep_float: Patterns for the node names of layers that `precision` leaves alone. In a
+            pattern, `*` matches anything.
+        parameters: The parameters of a DynamicDispatch graph's ops that its file omits.
 
-    `precision` narrows the layers' weights: "f16", "bf16", "fp8", "bfp16", "int8" or "int4". Those
-    whose node names match a pattern in `keep_float` stay as they are.
+    Returns:
+        The compiled model, ready to be called.
 
-    A DynamicDispatch graph takes `weights` (a safetensors checkpoint, a state dict or "random")
-    and `parameters` that its file omits. It rounds to its declared types unless `precision` is set.
+    Raises:
+        KernweaveError: The model cannot be read, is malformed or needs something that Kernweave
+            lacks; an option is invalid; this machine cannot run the target; or memory ran out.
     """
     # Imported here, so that loading an artifact pays for neither the compiler nor onnx.
     from kernweave.driver.pipeline import compile_source

@@ -35,27 +35,54 @@ def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
 
 
 class KernweaveRep(BackendRep):
+    """A model that `prepare` has compiled."""
+
     def __init__(self, session: InferenceSession, outputs: Sequence[str]) -> None:
         self._session, self._inputs = session, [x.name for x in session.get_inputs()]
         self._outputs = namedtupledict("Outputs", outputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes a mapping, a list in the model's order or one array."""
+        """Run the model.
+
+        Args:
+            inputs: A mapping from name to array, a list in the model's order, or a single array.
+            **kwargs: Ignored.
+
+        Returns:
+            A tuple of the outputs in the model's order, which can also be indexed by name.
+        """
         return self._outputs(*self._session.run(None, _by_name(self._inputs, inputs)))
 
 
 class KernweaveBackend(Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Return whether the back end runs on this device. Only `"CPU"` is supported."""
         return device.partition(":")[0] == "CPU"
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> KernweaveRep:
-        """Of the keywords, `threads` is used."""
+        """Compile a model, to run it any number of times.
+
+        Args:
+            model: The ONNX model.
+            device: It has to be `"CPU"`.
+            **kwargs: `threads` sets how many threads share a call. Other keywords are ignored.
+
+        Raises:
+            KernweaveError: The device is not the CPU, or the model cannot be compiled.
+        """
         if not cls.supports_device(device):
             raise UnsupportedError(f"this backend runs on the CPU, not on {device}")
         session = InferenceSession(model, SessionOptions(kwargs.get("threads", 0)))
         return KernweaveRep(session, [output.name for output in model.graph.output])
+
+    @classmethod
+    def run_model(
+        cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """Compile a model and run it once, as `prepare(model, device, **kwargs).run(inputs)`."""
+        return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
     def run_node(
@@ -66,7 +93,16 @@ class KernweaveBackend(Backend):
         outputs_info: Any = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """The node is read in the newest opset, unless `opset_version` names another."""
+        """Compile a single node, run it once and return its outputs.
+
+        Args:
+            node: The ONNX node.
+            inputs: Its inputs, as for `KernweaveRep.run`.
+            device: It has to be `"CPU"`.
+            outputs_info: Ignored.
+            **kwargs: `opset_version` names the opset to read the node in, which by default is
+                the newest. `threads` is as for `prepare`.
+        """
         feeds = _by_name([name for name in node.input if name], inputs)
         graph = onnx.helper.make_graph(
             [node],

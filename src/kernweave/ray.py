@@ -91,11 +91,25 @@ def map_batches(
     batch_size: int = 32,
     **options: Any,
 ) -> Any:
-    """The data set with a column for each of the model's outputs. Inputs are the columns so named.
+    """Run a model over the rows of a Ray Data set.
 
-    Each of the `workers` loads the model once, and reserves as many CPUs as it has `threads`. By
-    default Ray adds workers as it sees fit. Other options go to `Dataset.map_batches`, whose
-    `concurrency` or `compute` can stand in for `workers`.
+    Args:
+        dataset: A `ray.data.Dataset` with a column named after each of the model's inputs.
+        model: A model from `kernweave.compile` or `kernweave.load`. The first axis of each of its
+            inputs counts rows, and has to be open or 1. It must not update its inputs.
+        workers: The number of worker processes, each of which loads the model once. By default
+            Ray adds workers as it sees fit.
+        threads: The threads of each worker, which reserves as many CPUs.
+        batch_size: The number of rows that a worker takes at a time.
+        **options: Passed to `Dataset.map_batches`. Its `concurrency` or `compute` can be given
+            in place of `workers`.
+
+    Returns:
+        The data set, with a further column for each of the model's outputs. As usual in Ray,
+        nothing runs until it is read.
+
+    Raises:
+        KernweaveError: The model does not suit a data set, or an option cannot be honoured.
     """
     if not isinstance(model, Model):
         raise InputError(f"the model comes from kernweave.compile or load; {model!r} does not")

@@ -38,6 +38,14 @@ _LARGEST_SHAPE_TENSOR = 1024  # elements
 
 @dataclass(frozen=True)
 class NodeArg:
+    """Describes an input or output of a session, as ONNX Runtime's class of this name does.
+
+    Attributes:
+        name: Its name in the model.
+        type: Its ONNX type, such as `"tensor(float)"`.
+        shape: For each axis a number, the name of an open size, or `None` if it has neither.
+    """
+
     name: str
     type: str
     shape: list[int | str | None]
@@ -45,6 +53,18 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What an ONNX file says about itself, as in ONNX Runtime's class of this name.
+
+    Attributes:
+        producer_name: The tool that wrote the model.
+        graph_name: The name of the main graph.
+        domain: The model's namespace.
+        description: The model's doc string.
+        graph_description: The main graph's doc string.
+        version: The model's version. If it has none this is `2**63 - 1`, as in ONNX Runtime.
+        custom_metadata_map: The model's `metadata_props`.
+    """
+
     producer_name: str
     graph_name: str
     domain: str
@@ -92,8 +112,18 @@ def _outline(whole: onnx.ModelProto) -> onnx.ModelProto:
 class InferenceSession:
     """Compiles an ONNX model for this CPU, and runs it as ONNX Runtime's class of this name does.
 
-    `sess_options` is a `SessionOptions`, ours or ONNX Runtime's. Whatever the `providers`, the
-    model runs on the CPU.
+    Args:
+        path_or_bytes: The model: a path, `hf://owner/repo/file`, bytes or an `onnx.ModelProto`.
+        sess_options: A `SessionOptions`, either Kernweave's or ONNX Runtime's.
+        providers: The model runs on the CPU whatever this lists. Any provider that is not for
+            the CPU gives a warning.
+        provider_options: Ignored.
+        disabled_optimizers: Ignored.
+        enable_fallback: Ignored.
+
+    Raises:
+        KernweaveError: The model cannot be read, is malformed or needs something that Kernweave
+            lacks, or an option cannot be honoured.
     """
 
     @memory_to("compile the model", UnsupportedError)
@@ -152,7 +182,21 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[Any]:
-        """The named outputs, or with no names all of them in the model's order."""
+        """Run the model. Every output is computed, even if only some are asked for.
+
+        Args:
+            output_names: The outputs to return. `None` means all of them, in the model's order.
+            input_feed: Maps each input's name to its array. It may also override initializers,
+                which compiles the model once more.
+            run_options: ONNX Runtime's `RunOptions`. It is ignored, except that `terminate` and
+                an active adapter are refused.
+
+        Returns:
+            A list of the outputs, in the order of `output_names`.
+
+        Raises:
+            KernweaveError: A name is unknown, or the inputs do not fit the model.
+        """
         if run_options is not None:
             check_run_options(run_options)
         names = output_names or self._output_names
@@ -205,10 +249,12 @@ class InferenceSession:
         return {axis.dim_param for kind in kinds for axis in kind.tensor_type.shape.dim} - {""}
 
     def get_inputs(self) -> list[NodeArg]:
+        """Describe the model's inputs, without those that have an initializer."""
         inputs = self._outline.graph.input
         return [_described(x, self._size_names) for x in inputs if x.name not in self._stored]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        """Describe the initializers that `run` can override, which are those listed as inputs."""
         inputs = self._outline.graph.input
         return [_described(x, self._size_names) for x in inputs if x.name in self._overridable]
 
@@ -219,9 +265,11 @@ class InferenceSession:
         return list(self._outline.graph.output)
 
     def get_outputs(self) -> list[NodeArg]:
+        """Describe the model's outputs, with the shapes that ONNX's shape inference finds."""
         return [_described(info, self._size_names) for info in self._inferred_outputs]
 
     def get_modelmeta(self) -> ModelMetadata:
+        """Return the model's metadata."""
         model = self._outline
         return ModelMetadata(
             model.producer_name,
@@ -234,11 +282,13 @@ class InferenceSession:
         )
 
     def get_providers(self) -> list[str]:
-        """What really runs the model, whatever was asked for."""
+        """Return `["KernweaveCPUExecutionProvider"]`, whichever providers were asked for."""
         return [PROVIDER]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Return the options of the session's one provider, which are empty."""
         return {PROVIDER: {}}
 
     def get_session_options(self) -> Any:
+        """Return the options that the session was made with."""
         return self._options

@@ -34,6 +34,8 @@ from kernweave.runtime.threads import thread_count
 from kernweave.support.errors import InputError, KernweaveError, ModelError, UnsupportedError
 from kernweave.support.printable import printable
 
+__all__ = ["backend"]
+
 # Weights that are replaced this often in a row, each time after so few calls, become inputs.
 _MOST_CHANGES, _FEW_CALLS = 3, 8
 
@@ -238,7 +240,24 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """Inductor's `mode` is accepted, and changes nothing."""
+    """The back end that `torch.compile(module, backend="kernweave")` calls for each graph.
+
+    PyTorch finds it by name, so you need not import or call it.
+
+    Args:
+        module: The graph that PyTorch has traced.
+        examples: Example values for the graph's arguments.
+        options: The `options` that were given to `torch.compile`: `precision`, `keep_float`,
+            `table`, `threads`, `freeze` and `fallback`.
+        mode: Inductor's `mode`, which is accepted and changes nothing.
+
+    Returns:
+        A function that runs the graph. It compiles the graph at its first call.
+
+    Raises:
+        KernweaveError: An option is unknown or invalid, or `fallback` is false and the graph
+            needs gradients.
+    """
     chosen = _Options.of(options or {})
     _LazyGraphModule.force_recompile(module)  # or else a first call that fails prints its source
     uncompiled: Callable[..., Any] = module.forward

@@ -21,7 +21,14 @@ _CACHE_DTYPES = ("float32", "float16", "bfloat16")
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One input or output. A size is an integer, or text over the inputs' symbols."""
+    """Describes one input or output of a model.
+
+    Attributes:
+        name: The name under which a call takes or returns the array.
+        dtype: The array's NumPy dtype.
+        shape: The size of each axis. A fixed size is an integer. An open size is a string, which
+            is its name or a formula over the inputs' open sizes.
+    """
 
     name: str
     dtype: np.dtype[Any]

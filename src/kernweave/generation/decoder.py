@@ -22,11 +22,26 @@ from kernweave.support.errors import InputError, UnsupportedError, memory_to, wh
 
 
 class Decoder:
-    """Compiles a language model once, for prompts of any length. Threads may share it.
+    """A language model that is compiled for text generation.
 
-    `model` is a folder with config.json and safetensors, or a hub name. `precision` narrows the
-    weights, and `cache_dtype` the cache. Prompts are read `chunk` tokens at a time. `progress` is
-    told each stage of the compile, with the parts done and their total.
+    One compile serves prompts and contexts of any length, and is cached. Threads may share a
+    decoder, each with its own state.
+
+    Args:
+        model: A folder with `config.json` and safetensors files, or a name on the Hugging Face
+            Hub: `owner/model` or `owner/model@revision`. Text also needs `tokenizer.json`.
+        precision: The format to store the weights in, as for `kernweave.compile`.
+        cache_dtype: The type of the KV cache: `"float32"`, `"float16"` or `"bfloat16"`.
+        threads: How many threads share a step. The default is the number of physical cores that
+            this process may use.
+        target: The CPU to compile for, as for `kernweave.compile`.
+        chunk: The most prompt tokens that one step of prefill reads.
+        progress: A function that is called during the compile with the name of the stage, the
+            number of its parts that are done, and their total.
+
+    Raises:
+        KernweaveError: The model cannot be read or is not supported, an option is invalid, or
+            memory ran out.
     """
 
     @memory_to("compile the model", UnsupportedError)
@@ -58,7 +73,15 @@ class Decoder:
 
     @memory_to("start a sequence")
     def start(self, snapshot: str | os.PathLike[str] | None = None) -> DecoderState:
-        """An empty sequence, or the one in a snapshot file that this model made."""
+        """Start a sequence, to feed tokens to or to pass to `generate`.
+
+        Args:
+            snapshot: A file that `DecoderState.save` wrote. Without it, the sequence is empty.
+
+        Raises:
+            KernweaveError: The snapshot is unreadable or damaged, or was made with other weights,
+                another config, another precision or another cache type.
+        """
         state = DecoderState(self._engine)
         if snapshot is not None:
             state._restore(snapshot)
@@ -78,10 +101,27 @@ class Decoder:
         speculate: bool = True,
         state: DecoderState | None = None,
     ) -> Generation:
-        """Read a prompt of text, chat messages or token numbers, and return the reply's stream.
+        """Read a prompt, and return the reply as a stream that generates text as you read it.
 
-        Text is a user's message, unless `chat` is false or the model has no chat template. A
-        temperature of 0 is greedy. What `state` shares with the prompt's start is not read again.
+        Args:
+            prompt: Text, a list of chat messages with `role` and `content`, or token numbers.
+            max_tokens: The most tokens to generate. A reply also ends at a stop token, or when
+                the model's context is full.
+            temperature: The sampling temperature. At 0 the likeliest token is always taken.
+            top_k: Sample only among this many of the likeliest tokens.
+            top_p: Sample only among the likeliest tokens whose probabilities add up to this.
+            seed: The seed for sampling. Without it, each sampled reply differs.
+            chat: Whether text is a user's message for the model's chat template. If this is
+                false, or the model has no template, the text is continued as it is.
+            speculate: Whether to guess several tokens from the text so far, and check them in
+                one step.
+            state: A sequence from this decoder's `start`. The tokens that it shares with the
+                start of the prompt are not read again. It goes on to hold the prompt and the
+                reply.
+
+        Raises:
+            KernweaveError: An argument is invalid, the prompt is longer than the model's
+                context, or memory ran out.
         """
         sample = Sampler(temperature, top_k, top_p, seed)
         limit = whole_number("max_tokens", max_tokens)

@@ -14,10 +14,17 @@ from kernweave.support.errors import InputError, memory_to
 
 
 class Generation:
-    """Made by `Decoder.generate`, which reads the prompt. Iterating yields pieces of text.
+    """One reply from `Decoder.generate`. Its tokens are generated as you iterate over it.
 
-    `text`, `tokens` and `report` cover what has been generated so far.
+    Attributes:
+        text: The text so far, without the stop token and other special tokens.
+        tokens: The token numbers so far, including a stop token.
+        state: The sequence that the reply extends.
     """
+
+    text: str
+    tokens: list[int]
+    state: DecoderState
 
     def __init__(
         self,
@@ -29,7 +36,7 @@ class Generation:
         speculate: bool,
     ) -> None:
         self.state, self.text, self._sample, self._stops = state, "", sample, text.stop_tokens
-        self.tokens: list[int] = []
+        self.tokens = []
         start = time.perf_counter()
         self._logits, self._reused = state._become(prompt)
         self._prefill_seconds, self._decode_seconds = time.perf_counter() - start, 0.0
@@ -82,6 +89,11 @@ class Generation:
         return piece
 
     def __iter__(self) -> Iterator[str]:
+        """Generate the rest of the reply, and yield its text piece by piece.
+
+        Raises:
+            KernweaveError: The state was changed since the last piece, or a step was interrupted.
+        """
         return self
 
     def __next__(self) -> str:
@@ -91,14 +103,22 @@ class Generation:
         raise StopIteration
 
     def read(self) -> str:
-        """Generate to the end, and return all the text."""
+        """Generate to the end of the reply, and return its whole text."""
         for _ in self:
             pass
         return self.text
 
     @property
     def report(self) -> dict[str, Any]:
-        """Counts and speeds. The first token needs no step, and so is no part of the speed."""
+        """Counts and speeds for the reply so far, under these keys:
+
+        - `prompt_tokens`, and `reused_tokens` for those of them that the state already held.
+        - `generated_tokens`.
+        - `guessed_tokens` and `accepted_guesses`, which count speculation's guesses.
+        - `stop_reason`: `"end"`, `"max_tokens"` or `"context"`, or `None` until the reply ends.
+        - `prefill_tokens_per_second` and `decode_tokens_per_second`, or `None` if that phase has
+          computed nothing. The first token needs no step, so it does not count as decoded.
+        """
         computed, stepped = len(self._prompt) - self._reused, len(self.tokens) - 1
         return {
             "prompt_tokens": len(self._prompt),

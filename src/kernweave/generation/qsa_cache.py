@@ -19,12 +19,20 @@ _LINE = 64
 
 
 class CacheState(NamedTuple):
-    """The valid rows. None stands for a buffer that does not exist yet, or for no whole block."""
+    """The valid rows of a `QSACache`. A field is `None` until its buffer exists.
 
-    keys: np.ndarray | None  # [1, kv_heads, offset, head_dim]
+    Attributes:
+        keys: The attention keys, `[1, kv_heads, offset, head_dim]`.
+        values: The attention values, of the same shape.
+        raw: The indexer's key for each token, `[1, offset, index_dim]`.
+        pooled: The indexer's key for each whole block, `[1, pooled_len, index_dim]`. It is
+            `None` while there is no whole block.
+    """
+
+    keys: np.ndarray | None
     values: np.ndarray | None
-    raw: np.ndarray | None  # [1, offset, index_dim]
-    pooled: np.ndarray | None  # [1, pooled_len, index_dim]
+    raw: np.ndarray | None
+    pooled: np.ndarray | None
 
 
 def _whole_grains(rows: int) -> int:
@@ -94,7 +102,19 @@ class _Buffer:
 
 
 class QSACache:
-    """The cache of one Qwen Sparse Attention layer. With `index_dim=0` it serves a dense one."""
+    """The KV cache of one Qwen Sparse Attention (QSA) layer, for one sequence.
+
+    Besides keys and values, it holds the keys of the indexer, which picks the blocks of tokens to
+    attend to. The indexer has a raw key for each token, and a pooled key for each whole block. A
+    call that fails raises `KernweaveError` and changes nothing.
+
+    Args:
+        kv_heads: The number of key and value heads.
+        head_dim: The size of each head.
+        index_dim: The size of the indexer's keys. With 0, the cache serves a dense layer.
+        ratio: The number of tokens in a block.
+        dtype: The type to store: `"float32"`, `"float16"` or `"bfloat16"`.
+    """
 
     def __init__(
         self, *, kv_heads: int, head_dim: int, index_dim: int, ratio: int, dtype: Any = "float32"
@@ -123,22 +143,26 @@ class QSACache:
 
     @property
     def capacities(self) -> list[int]:
-        """The rows of keys, values, raw and pooled, then the columns of the mirror."""
+        """The capacities of the keys, values, raw keys and pooled keys in rows, then the mirror's.
+
+        They are the capacities that the MTPLX engine's cache would have. The mirror is that cache's
+        stored copy of `view()`; here it has a capacity, but takes no memory.
+        """
         return [*(buffer.capacity for buffer in self._buffers), self._mirror]
 
     @property
     def reserved(self) -> list[int]:
-        """The rows reserved for raw and for pooled."""
+        """The rows that are reserved for raw keys and for pooled keys."""
         return self._reserved.copy()
 
     @property
     def nbytes(self) -> int:
-        """The size of the four buffers at their reported capacities."""
+        """The bytes of the four buffers at their `capacities`, without the mirror."""
         return sum(buffer.rows(0, buffer.capacity).nbytes for buffer in self._buffers)
 
     @property
     def total_nbytes(self) -> int:
-        """All the storage that is allocated."""
+        """The bytes that are really allocated, which can exceed `nbytes`."""
         return sum(buffer.storage.nbytes for buffer in self._buffers)
 
     def _grow(self, wanted: Sequence[tuple[_Buffer, int]]) -> bool:
@@ -172,9 +196,14 @@ class QSACache:
 
     @memory_to("append to the cache")
     def append(self, keys: Any, values: Any, raw: Any, pooled: Any = None) -> None:
-        """Add tokens, with a pooled key for each block that they complete.
+        """Add `n` tokens. The arrays hold floats, which are rounded to the cache's dtype.
 
-        Without `pooled`, those are the plain means of the blocks' raw keys.
+        Args:
+            keys: The tokens' attention keys, `[1, kv_heads, n, head_dim]`.
+            values: Their attention values, of the same shape.
+            raw: Their raw keys for the indexer, `[1, n, index_dim]`.
+            pooled: A pooled key for each block that the tokens complete, `[1, blocks, index_dim]`.
+                By default a block gets the plain mean of its raw keys.
         """
         start, first, (*by_token, by_block) = self._offset, self.pooled_len, self._buffers
         tokens = by_token[0].checked(keys).shape[-2]
@@ -202,11 +231,17 @@ class QSACache:
         self._reserved = [count for _, count in wanted]
 
     def reserve(self, raw: int, pooled: int) -> None:
-        """Have at least so many rows of raw and pooled keys, from when each buffer exists."""
+        """Reserve at least `raw` rows for raw keys, and `pooled` rows for pooled keys.
+
+        A buffer that does not exist yet gets its rows when it is first written.
+        """
         self._reserve([whole_number("raw", raw), whole_number("pooled", pooled)], creates=False)
 
     def ensure(self, tokens: int) -> None:
-        """Reserve and allocate powers of two that hold a step of so many more tokens."""
+        """Allocate room for the raw and pooled keys of `tokens` more tokens.
+
+        The rows of each buffer are rounded up to a power of two, and become its reservation.
+        """
         end, blocks = self._offset + whole_number("tokens", tokens), -(-int(tokens) // self._ratio)
         needs = [(end, blocks * self._ratio), (end // self._ratio, blocks)]
         held = zip(needs, self._buffers[2:], self._reserved, strict=True)
@@ -219,7 +254,7 @@ class QSACache:
         return trimmed
 
     def state(self) -> CacheState:
-        """Read-only views of the valid rows, which later writes show through."""
+        """Return read-only views of the valid rows. Later writes to those rows show in them."""
         *by_token, by_block = self._buffers
         views = [_read_only(x.rows(0, self._offset)) if x.exists else None for x in by_token]
         pooled = _read_only(by_block.rows(0, self.pooled_len)) if self.pooled_len else None
@@ -227,12 +262,15 @@ class QSACache:
 
     @memory_to("copy the cache")
     def snapshot(self) -> CacheState:
-        """A copy of the state, which may be restored any number of times."""
+        """Return a copy of the valid rows, which `restore` takes any number of times."""
         return CacheState._make(x if x is None else _read_only(x.copy()) for x in self.state())
 
     @memory_to("restore the cache")
     def restore(self, snapshot: CacheState) -> None:
-        """Go back to a snapshot of this cache, or of one that is built alike."""
+        """Go back to a snapshot of this cache, or of another with the same sizes and dtype.
+
+        The capacities shrink to the snapshot's lengths.
+        """
         if not isinstance(snapshot, tuple) or len(snapshot) != len(self._buffers):
             raise InputError("restore takes what snapshot() gave: keys, values, raw and pooled")
         offset = 0 if snapshot[0] is None else self._buffers[0].checked(snapshot[0]).shape[-2]
@@ -248,10 +286,10 @@ class QSACache:
 
     @memory_to("copy the pooled keys")
     def view(self) -> np.ndarray | None:
-        """The pooled keys as float32 [1, 1, index_dim, pooled_len], or None if there are none.
+        """Return the pooled keys as float32 `[1, 1, index_dim, pooled_len]`, or `None` if empty.
 
-        The kernels score the pooled keys where they lie, so this mirror is made only when asked
-        for, and can never be out of date.
+        Each call makes a new array, so it is never out of date. The kernels do not need it, since
+        they score the pooled keys where they lie.
         """
         pooled = self.state().pooled
         if pooled is None:

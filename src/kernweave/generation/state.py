@@ -32,7 +32,10 @@ class Engine:
 
 
 class DecoderState:
-    """Made by `Decoder.start`. One thread at a time may use it."""
+    """One sequence from `Decoder.start`: its tokens, its KV cache and any recurrent state.
+
+    Only one thread at a time may use a state.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine, config = engine, engine.config
@@ -64,9 +67,11 @@ class DecoderState:
 
     @property
     def tokens(self) -> list[int]:
+        """A copy of the token numbers that the sequence holds."""
         return self._tokens.copy()
 
     def __len__(self) -> int:
+        """The number of tokens that the sequence holds."""
         return len(self._tokens)
 
     def _checked(self, tokens: Any, after: int) -> list[int]:
@@ -126,7 +131,21 @@ class DecoderState:
 
     @memory_to("feed the tokens")
     def feed(self, tokens: Sequence[int] | np.ndarray, logits: int = 1) -> np.ndarray:
-        """Run the model on more tokens. Returns the last `logits` tokens' logits, a row each."""
+        """Run the model on more tokens, and add them to the sequence.
+
+        Args:
+            tokens: One or more token numbers.
+            logits: For how many of the last tokens to return logits.
+
+        Returns:
+            A float32 array with a row for each of those tokens, and a column for each token of
+            the vocabulary.
+
+        Raises:
+            KernweaveError: A token is not in the vocabulary, the sequence would outgrow the
+                model's context, `logits` exceeds the number of tokens, or memory ran out. The
+                sequence then holds the tokens that it held before.
+        """
         numbers, chunk = self._checked(tokens, len(self)), self._engine.chunk
         if whole_number("logits", logits, 1) > len(numbers):
             raise InputError(f"{len(numbers)} tokens cannot give {logits} rows of logits")
@@ -154,10 +173,11 @@ class DecoderState:
         return length
 
     def trim(self, n: int) -> int:
-        """Forget up to `n` of the last tokens, and return how many.
+        """Forget up to `n` of the last tokens, and return how many were forgotten.
 
-        Recurrent layers go straight back to where the last step began, or to any of its last 16
-        tokens whose logits it gave. To reach any other place, they compute the sequence again.
+        Trimming an attention layer costs nothing. A recurrent layer can go straight back to where
+        the last step began, or to any of that step's last 16 tokens whose logits were asked for.
+        To reach any other place, a model with such layers computes the sequence again.
         """
         trimmed = min(whole_number("n", n), len(self))
         kept = self._tokens[: len(self) - trimmed]
@@ -176,7 +196,13 @@ class DecoderState:
 
     @memory_to("write a snapshot")
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a snapshot. An older file of that name is replaced only by a whole one."""
+        """Write the sequence to a snapshot file, which `Decoder.start` restores.
+
+        An older snapshot at `path` is replaced only once the new one is whole.
+
+        Raises:
+            KernweaveError: The file cannot be written, or `path` holds a file that is no snapshot.
+        """
         arrays = {"tokens": np.array(self._tokens, np.int64)}
         arrays |= self._checkpoints[len(self)] if self._recurrent else {}
         arrays |= {} if self._logits is None else {"logits": self._logits}

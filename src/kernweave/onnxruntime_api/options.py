@@ -24,25 +24,37 @@ def _hidden() -> Any:
 
 @dataclass
 class SessionOptions:
-    """As ONNX Runtime's class of this name. A value is a NumPy array or an `OrtValue`.
+    """The options of an `InferenceSession`, as in ONNX Runtime's class of this name.
 
-    Any other attribute may be set. None of ONNX Runtime's changes a result, so they are ignored.
+    Where ONNX Runtime takes an `OrtValue`, this class also takes a NumPy array. Values are copied
+    when the session is made. ONNX Runtime's other attributes may be set too, but they change no
+    result and are ignored.
+
+    Args:
+        intra_op_num_threads: How many threads share a call. 0 means the number of physical cores
+            that this process may use. It can also be set as an attribute.
     """
 
-    intra_op_num_threads: int = 0  # 0 is every core that this process may use
+    intra_op_num_threads: int = 0
     _initializers: dict[str, Any] = _hidden()
     _external_initializers: dict[str, Any] = _hidden()
     _data_files: dict[str, np.ndarray] = _hidden()
     _entries: dict[str, str] = _hidden()
 
     def add_initializer(self, name: str, value: Any) -> None:
-        """Replaces the model's weight of this name, if it has one."""
+        """Replace the model's weight of this name, if it has one.
+
+        The value must have that weight's type and shape.
+
+        Raises:
+            KernweaveError: An initializer of this name has already been added.
+        """
         if name in self._initializers:
             raise InputError(f"the initializer {name!r} has already been added")
         self._initializers[name] = value
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
-        """Gives the values of weights that the model keeps in other files."""
+        """Give a value for each named weight that the model keeps as external data."""
         if len(names) != len(values):
             raise InputError(f"{len(names)} initializers are named, for {len(values)} values")
         self._external_initializers.update(zip(names, values, strict=True))
@@ -50,21 +62,35 @@ class SessionOptions:
     def add_external_initializers_from_files_in_memory(
         self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
     ) -> None:
-        """Gives the content of the model's data files."""
+        """Give the content of the model's external data files, which are then not opened.
+
+        Args:
+            names: Each file's name, as the model refers to it.
+            buffers: Each file's content.
+            lengths: Each file's length in bytes.
+        """
         if not len(names) == len(buffers) == len(lengths):
             raise InputError("each data file needs one name, one buffer and one length")
         for name, buffer, length in zip(names, buffers, lengths, strict=True):
             self._data_files[name] = np.frombuffer(buffer, np.uint8)[:length]
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        """Set one of ONNX Runtime's config entries.
+
+        `session.model_external_initializers_file_folder_path` names the folder of the external
+        data. A session refuses `session.gqa_value_layout=BNHS` and `session.compile_only=1`, and
+        ignores all other entries.
+        """
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
+        """Return a config entry's value, or raise `KernweaveError` if it has not been set."""
         if key not in self._entries:
             raise InputError(f"the options have no entry {key!r}")
         return self._entries[key]
 
     def register_custom_ops_library(self, path: str) -> NoReturn:
+        """Always raises `KernweaveError`: Kernweave cannot run custom operator libraries."""
         raise UnsupportedError(
             f"register_custom_ops_library: Kernweave cannot run the ops of {path}"
         )

@@ -50,7 +50,23 @@ def model_of(artifact: Artifact, threads: int | None = None) -> Model:
 
 @memory_to("load the model", ArtifactError)
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
-    """Open an artifact. It is executable code: trust it as you would a shared library."""
+    """Load a compiled model from an artifact, without compiling anything.
+
+    An artifact is executable code: trust it as you would a shared library. The file is copied into
+    the cache, so it may be replaced or deleted afterwards.
+
+    Args:
+        path: A file that `Model.save` or `kernweave compile` wrote.
+        threads: How many threads share a call. The default is the number of physical cores that
+            this process may use.
+
+    Returns:
+        The model, ready to be called.
+
+    Raises:
+        KernweaveError: The file is unreadable, damaged or of a newer format version, or its code
+            needs a processor feature that this machine lacks.
+    """
     if not isinstance(path, str | os.PathLike):
         raise ArtifactError(f"an artifact is loaded from a path, not from {type(path).__name__}")
     return model_of(open_artifact(Path(path)), threads)

@@ -11,7 +11,11 @@ from kernweave.support.printable import printable
 
 
 class KernweaveError(Exception):
-    """Base of every error a user can cause. A message of several lines is made by `lines`."""
+    """The base class of every error that a user can cause, with a model, an option or an input.
+
+    The message names the file, node or input at fault, with any control characters escaped.
+    Tracebacks show a subclass, such as `InputError` or `UnsupportedError`; catch this class.
+    """
 
     def __str__(self) -> str:
         return printable(super().__str__())
