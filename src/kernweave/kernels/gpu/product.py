@@ -11,7 +11,6 @@ from kernweave.contract.symbolic import Dim, Shape, Symbol, ceil_div, estimate, 
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.kernels import elementwise
-from kernweave.kernels.cpu.loops.reduction import partials_of
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter
 from kernweave.kernels.gpu.launch import choose_access_bytes, dividing_lanes
@@ -21,6 +20,7 @@ from kernweave.kernels.gpu.staging import Element, Matrix, StagedMatrix, pipelin
 from kernweave.kernels.gpu.sums import Sums
 from kernweave.kernels.knobs import Knobs
 from kernweave.kernels.long_sums import Carries
+from kernweave.kernels.partials import partials_of
 from kernweave.loopir.function import F64
 from kernweave.loopir.grid import WARP
 from kernweave.loopir.math import fma

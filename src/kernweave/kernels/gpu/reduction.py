@@ -16,7 +16,6 @@ from kernweave.fusion.groups import Group
 from kernweave.ir.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.graph import Node
 from kernweave.kernels import elementwise
-from kernweave.kernels.cpu.loops.reduction import is_float32_sum, partials_of
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter
 from kernweave.kernels.gpu.launch import (
@@ -30,6 +29,7 @@ from kernweave.kernels.gpu.team import Teams
 from kernweave.kernels.knobs import Knobs, doublings
 from kernweave.kernels.long_sums import BLOCK_TERMS, Carries
 from kernweave.kernels.nest import Loop, Nest
+from kernweave.kernels.partials import is_float32_sum, partials_of
 from kernweave.loopir.function import F32, F64, Value, Variable
 from kernweave.loopir.grid import WARP, Triple
 

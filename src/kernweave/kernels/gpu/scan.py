@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from kernweave.contract.symbolic import Shape
 from kernweave.fusion.groups import Group
-from kernweave.kernels.cpu.loops.scan import Totals
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter
 from kernweave.kernels.gpu.map import sweep
+from kernweave.kernels.scanning import Totals
 from kernweave.loopir.grid import WIDEST_ACCESS
 
 

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 
 from kernweave.contract.symbolic import Shape
 from kernweave.fusion.groups import Group
-from kernweave.kernels.cpu.loops.scatter import apply_update, copy_data
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter
 from kernweave.kernels.gpu.map import sweep
+from kernweave.kernels.scattering import apply_update, copy_data
 from kernweave.loopir.grid import WIDEST_ACCESS
 
 

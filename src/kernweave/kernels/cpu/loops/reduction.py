@@ -14,7 +14,6 @@ from functools import partial, reduce
 
 from kernweave.contract.symbolic import (
     Dim,
-    Shape,
     ceil_div,
     estimate,
     maximum,
@@ -23,9 +22,8 @@ from kernweave.contract.symbolic import (
     unravel,
 )
 from kernweave.fusion.groups import Group
-from kernweave.ir.dtypes import NARROW_FLOATS
 from kernweave.ir.elementwise import REDUCTIONS, identity_of
-from kernweave.ir.graph import FLOAT32, DType, Node
+from kernweave.ir.graph import Node
 from kernweave.ir.indexing import base_of
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.schedule import TASK_WORK, task_count, vector_lanes
@@ -33,6 +31,7 @@ from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.knobs import doublings
 from kernweave.kernels.long_sums import Carries
 from kernweave.kernels.nest import Loop, Nest
+from kernweave.kernels.partials import accumulator_dtype, is_float32_sum, partials_of
 from kernweave.loopir.function import F32, F64, Operand, Type, Value
 
 _COSTLY = frozenset(["exp", "log", "erf", "tanh", "sin", "cos", "pow", "hadamard"])
@@ -99,20 +98,6 @@ def _plan(group: Group, context: Context) -> _Plan:
     return _Plan(nest, vectorised, lanes, outer, blocked, block, inner, steps, run, chains, parts)
 
 
-def _unrounded(node: Node) -> DType:
-    return FLOAT32 if node.dtype in NARROW_FLOATS else node.dtype
-
-
-def is_float32_sum(node: Node) -> bool:
-    """Whether a reduction adds in float32, as those of narrower floats do too."""
-    return node.attrs["kind"] == "sum" and _unrounded(node) == FLOAT32
-
-
-def partials_of(node: Node, shape: Shape) -> Node:
-    """A tensor through which the parts of a split sum meet. It is no part of the graph."""
-    return Node("partials", (), {}, _unrounded(node), shape, node.sources, False)
-
-
 class _Generator:
     """One kernel. `partials` are the tensors through which the parts of split rows meet."""
 
@@ -157,12 +142,12 @@ class _Generator:
         return elementwise.register_type(node.dtype).of(lanes)
 
     def _get(self, node: Node, buffer: Value, slot: Operand, lanes: int) -> Value:
-        type = elementwise.memory_type(_unrounded(node)).of(lanes)
+        type = elementwise.memory_type(accumulator_dtype(node)).of(lanes)
         raw = self.f.load(buffer.at(slot, type), type)
-        return elementwise.from_memory(raw, _unrounded(node), self.e.target)
+        return elementwise.from_memory(raw, accumulator_dtype(node), self.e.target)
 
     def _put(self, node: Node, buffer: Value, slot: Operand, value: Value) -> None:
-        raw = elementwise.to_memory(value, _unrounded(node), self.e.target)
+        raw = elementwise.to_memory(value, accumulator_dtype(node), self.e.target)
         self.f.store(buffer.at(slot, raw.type), raw)
 
     def _identity(self, node: Node, lanes: int) -> Value:

@@ -8,40 +8,15 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
-from kernweave.contract.symbolic import Dim, Shape, ceil_div, product, symbols_of, unravel
+from kernweave.contract.symbolic import Dim, ceil_div, product, symbols_of, unravel
 from kernweave.fusion.groups import Group
-from kernweave.ir.elementwise import REDUCTIONS
 from kernweave.ir.indexing import generic_index, index_symbols, resolve
-from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.schedule import task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
+from kernweave.kernels.scattering import apply_update, copy_data
 from kernweave.loopir.function import Value
 
 _COPIED_RUN, _UPDATED_RUN = 4096, 256  # elements of the last axis in a unit of work
-
-
-def copy_data(e: Emitter, index: Shape) -> None:
-    """The group's members are the scatter and plain copies of it, which are all written alike."""
-    assert e.group.anchor is not None
-    value = e.read(e.group.anchor.inputs[0], index)
-    for result in e.group.stored:
-        e.write(result, index, value)
-
-
-def apply_update(e: Emitter, index: Shape) -> None:
-    node = e.group.anchor
-    assert node is not None
-    (_, updates, *tables), follows, kind = node.inputs, node.attrs["follows"], node.attrs["kind"]
-    sizes = tuple(n for n, axis in zip(node.shape, follows, strict=True) if axis is None)
-    valid, picked = e.checked_places(node, tables, index, sizes)
-    place = tuple(picked.pop(0) if axis is None else index[axis] for axis in follows)
-    with e.ix.only_where(valid):
-        value = e.read(updates, index)
-        if kind is not None:
-            old = e.load(e.group.stored[0], place)
-            value = elementwise.lower(REDUCTIONS[kind], node.dtype, e.target, old, value)
-        for result in e.group.stored:
-            e.write(result, place, value)
 
 
 def _copying(group: Group, context: Context) -> Kernel:
