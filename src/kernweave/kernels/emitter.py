@@ -86,7 +86,7 @@ class Emitter:
         self.group, self.context, self.target = group, context, context.target
         self.f = Function("kernel", [POINTER, POINTER, POINTER, I64])
         frame, self._table, self._scratch, self.task = self.f.parameters
-        self.ix = Indices(self.f, frame, context.symbols, lanes or self.target.lanes)
+        self.indices = Indices(self.f, frame, context.symbols, lanes or self.target.lanes)
         # Each tensor touched and its offset, or None and some other index that is worked out.
         self.accesses: list[tuple[Node | None, Dim]] = []
         self.is_probe = False  # whether only those are wanted, and no code
@@ -104,7 +104,7 @@ class Emitter:
     def scratch(self, size: Dim) -> Value:
         """Bytes that belong to the worker for the length of a task."""
         start, self._scratch_bytes = self._scratch_bytes, self._scratch_bytes + aligned(size)
-        return self._scratch.at(self.ix.value(start), U8)
+        return self._scratch.at(self.indices.value(start), U8)
 
     def argument(self, node: Node, packing: Packing | None = None) -> Value:
         if (node, packing) not in self._arguments:
@@ -116,24 +116,24 @@ class Emitter:
     def address(self, node: Node, index: Shape) -> Value:
         """Where one element of a stored tensor, or of a view of one, lies."""
         base, index = resolve(node, index)
-        offset = self.ix.value(offset_of(index, self.context.strides_of(base)))
+        offset = self.indices.value(offset_of(index, self.context.strides_of(base)))
         return self.argument(base).at(offset, elementwise.memory_type(base.dtype))
 
     def _access(self, node: Node, index: Shape) -> tuple[Value, int]:
         """The address or addresses of an element or vector, and its number of lanes."""
         if node in self.redirected:
-            return self.redirected[node], self.ix.lanes
+            return self.redirected[node], self.indices.lanes
         offset = offset_of(index, self.context.strides_of(node))
         self.accesses.append((node, offset))
-        start = self.ix.run_start(offset)
-        steps = self.ix.value(offset if start is None else start)
+        start = self.indices.run_start(offset)
+        steps = self.indices.value(offset if start is None else start)
         address = self.argument(node).at(steps, elementwise.memory_type(node.dtype))
-        return address, steps.type.lanes if start is None else self.ix.lanes
+        return address, steps.type.lanes if start is None else self.indices.lanes
 
     def load(self, node: Node, index: Shape) -> Value:
         address, lanes = self._access(node, index)
         type = elementwise.memory_type(node.dtype).of(lanes)
-        raw = self.f.load(address, type, self.ix.mask if lanes > 1 else None)
+        raw = self.f.load(address, type, self.indices.mask if lanes > 1 else None)
         return elementwise.from_memory(raw, node.dtype, self.target)
 
     def move_to(self, point: Shape) -> None:
@@ -165,11 +165,11 @@ class Emitter:
         if raw.type.lanes > lanes:  # an axis of one element: only the first lane is real
             raw = self.f.shuffle(raw, raw, [0])
         spread = self.f.value(raw, raw.type.of(lanes))
-        whole = lanes > 1 and address.type.lanes == 1 and self.ix.mask is None
+        whole = lanes > 1 and address.type.lanes == 1 and self.indices.mask is None
         if whole and node in self.streamed:
             self.f.stream(address, spread)
         else:
-            self.f.store(address, spread, self.ix.mask if lanes > 1 else None)
+            self.f.store(address, spread, self.indices.mask if lanes > 1 else None)
 
     def read_what_is_fixed_along(self, axes: Sequence[int]) -> None:
         """Load it ahead of a loop over these axes. LLVM cannot know that no store changes it."""
@@ -225,7 +225,7 @@ class Emitter:
             (x,), (*row, place) = node.inputs, index
             if self.is_probe:
                 return self.read(x, index)  # its other reads lie in the same vector or the next
-            return transformed(self.ix, place, lambda column: self.read(x, (*row, column)))
+            return transformed(self.indices, place, lambda column: self.read(x, (*row, column)))
         operands = [self.read(x, index) for x in node.inputs]
         return elementwise.lower(node.op, node.dtype, self.target, *operands)
 
@@ -237,9 +237,9 @@ class Emitter:
                 (number.view("u8") if node.dtype.kind == "c" else number).item(), type
             )
         self.accesses.append((None, ravel(index, node.shape)))
-        result = place = self.ix.value(ravel(index, node.shape))
+        result = place = self.indices.value(ravel(index, node.shape))
         for position, size in enumerate(node.attrs.get("values", ())):
-            result = self.f.select(place.eq(position), self.ix.value(size), result)
+            result = self.f.select(place.eq(position), self.indices.value(size), result)
         return result.to(type)
 
     def choose(
@@ -252,12 +252,12 @@ class Emitter:
         f, type = self.f, elementwise.register_type(node.dtype)
         # Whether the result is a vector shows only once the cases have been generated.
         narrow = f.variable(0 if isinstance(default, Value) else default, type)
-        wide = f.variable(default, type.of(self.ix.lanes))
+        wide = f.variable(default, type.of(self.indices.lanes))
         varies = isinstance(default, Value) and default.type.lanes > 1
         if isinstance(default, Value) and not varies:
             narrow.set(default)
         for condition, compute in cases:
-            with self.ix.only_where(condition):
+            with self.indices.only_where(condition):
                 value = compute()
                 if condition is not None and condition.type.lanes > 1:
                     value = f.select(condition, value, wide.get())
@@ -272,7 +272,7 @@ class Emitter:
     ) -> tuple[Value | None, Callable[[], Value]]:
         limits = [limit for a in axes for limit in (index[a], x.shape[a] - 1 - index[a])]
         self.accesses += [(None, limit) for limit in limits[::2]]
-        return self.ix.holds(*limits), lambda: self.read(x, index)
+        return self.indices.holds(*limits), lambda: self.read(x, index)
 
     def _padded(self, node: Node, index: Shape) -> Value:
         x, fill = node.inputs
@@ -302,11 +302,11 @@ class Emitter:
         """Whether the tables' elements are in range, and their places on axes of these sizes."""
         f, valid, picked = self.f, None, []
         for table, size in zip(tables, sizes, strict=False):
-            given, limit = self.read(table, index).to(I64), self.ix.value(size)
+            given, limit = self.read(table, index).to(I64), self.indices.value(size)
             inside = (given < limit) & (given >= 0 - limit)
-            with self.ix.only_where(~inside):
+            with self.indices.only_where(~inside):
                 self._report(node, size, given)
-            picked.append(self.ix.bind(f.select(given < 0, given + limit, given), size))
+            picked.append(self.indices.bind(f.select(given < 0, given + limit, given), size))
             valid = inside if valid is None else valid & inside
         return valid, picked
 
@@ -315,10 +315,10 @@ class Emitter:
 
     def _report(self, gather: Node, size: Dim, given: Value) -> None:
         """Record an index that is out of range. The first report of a call stands."""
-        f, frame = self.f, self.ix.frame
+        f, frame = self.f, self.indices.frame
         code = self._check_code(self._checks.setdefault((gather, size), len(self._checks) + 1))
         if given.type.lanes > 1:
-            assert self.ix.mask is not None
-            given = f.across(f.select(self.ix.mask, given, -(2**63)), f.max)
+            assert self.indices.mask is not None
+            given = f.across(f.select(self.indices.mask, given, -(2**63)), f.max)
         with f.when(f.atomic("compare_swap", frame.at(Frame.CHECK, I64), 0, code).eq(0)):
             f.store(frame.at(Frame.INDEX, I64), given)

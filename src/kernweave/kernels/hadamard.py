@@ -11,20 +11,20 @@ from kernweave.loopir.indices import Indices
 from kernweave.loopir.math import fma
 
 
-def transformed(ix: Indices, place: Dim, read: Callable[[Dim], Value]) -> Value:
+def transformed(indices: Indices, place: Dim, read: Callable[[Dim], Value]) -> Value:
     """The result at a place in the row. Strides fall, so any vector width rounds alike."""
-    f, start, within = ix.f, ix.run_start(place), min(ix.lanes, HADAMARD_BLOCK)
+    f, start, within = indices.f, indices.run_start(place), min(indices.lanes, HADAMARD_BLOCK)
     if start is None or start % within != 0:
         within = 1
     offsets = range(0, HADAMARD_BLOCK, within)
     first = place - place % HADAMARD_BLOCK + place % within
     values = [read(first + offset) for offset in offsets] if offsets[1:] else [read(place)]
     while half := len(values) // 2:
-        sign = ix.value(1 - 2 * (place // (half * within) % 2)).to(F32)
+        sign = indices.value(1 - 2 * (place // (half * within) % 2)).to(F32)
         values = [fma(values[half + i], sign, values[i]) for i in range(half)]
-    result, lanes = values[0], range(ix.lanes)
+    result, lanes = values[0], range(indices.lanes)
     while within := within // 2:
-        result = f.value(result, F32.of(ix.lanes))
+        result = f.value(result, F32.of(indices.lanes))
         signs = Value(f, result.type, tuple(-1.0 if lane & within else 1.0 for lane in lanes))
         result = fma(result, signs, f.shuffle(result, result, [lane ^ within for lane in lanes]))
     return result

@@ -67,7 +67,7 @@ class Nest:
         # The body is generated once for a single point, only to see its addresses.
         trial = Emitter(group, context)
         trial.is_probe = True
-        self._point = tuple(trial.ix.bind(trial.task, size) for size in group.domain)
+        self._point = tuple(trial.indices.bind(trial.task, size) for size in group.domain)
         trial.move_to(self._point)
         for node in group.members:
             if node.op == "reduce":

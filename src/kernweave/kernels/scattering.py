@@ -23,7 +23,7 @@ def apply_update(e: Emitter, index: Shape) -> None:
     sizes = tuple(n for n, axis in zip(node.shape, follows, strict=True) if axis is None)
     valid, picked = e.checked_places(node, tables, index, sizes)
     place = tuple(picked.pop(0) if axis is None else index[axis] for axis in follows)
-    with e.ix.only_where(valid):
+    with e.indices.only_where(valid):
         value = e.read(updates, index)
         if kind is not None:
             old = e.load(e.group.stored[0], place)

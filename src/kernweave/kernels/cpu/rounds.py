@@ -29,12 +29,12 @@ def _wait_for(counter: Value, least: Value) -> None:
 
 @contextmanager
 def shared_rounds(
-    ix: Indices, counters: Value, rounds: Value, parts: Value, own: Value
+    indices: Indices, counters: Value, rounds: Value, parts: Value, own: Value
 ) -> Iterator[tuple[Value, Value]]:
     """Loop over the rounds and parts that fall to this task. `parts + 1` counters start at 0."""
     f = counters.function
     with f.loop(0, rounds) as number:
-        ix.leave_if_stopped()
+        indices.leave_if_stopped()
         _wait_for(counters, number * parts)
         with f.loop(own, own + parts) as turn:
             part = f.select(turn < parts, turn, turn - parts)

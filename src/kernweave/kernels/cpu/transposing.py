@@ -28,7 +28,7 @@ class Bands:
 
     def __init__(self, e: Emitter, nest: Nest, along: Loop, across: Loop, run: int) -> None:
         self._e, self._nest, self._along, self._across, self._run = e, nest, along, across, run
-        self._accesses, lanes = nest.crossed(along, across), e.ix.lanes
+        self._accesses, lanes = nest.crossed(along, across), e.indices.lanes
         self._types = {x: elementwise.memory_type(x.dtype).of(lanes) for x in self._accesses}
         self._buffers = {x: e.scratch(lanes * run * lanes * x.dtype.itemsize) for x in self._types}
 
@@ -39,34 +39,37 @@ class Bands:
         """Have the crossed tensors' next accesses go to this place in the band."""
         self._e.redirected = {node: self._place(node, row, vector) for node in self._accesses}
 
-    def transfer(self, indices: Mapping[Loop, Dim], top: Value, first: Value, out: bool) -> None:
+    def transfer(self, counters: Mapping[Loop, Dim], top: Value, first: Value, out: bool) -> None:
         """Bring in the band from row `top` and vector `first` on, or with `out` write it back."""
-        e, f, ix, lanes = self._e, self._e.f, self._e.ix, self._e.ix.lanes
+        e, f, indices, lanes = self._e, self._e.f, self._e.indices, self._e.indices.lanes
         along, across = self._along, self._across
         nodes = [node for node in self._accesses if (node in e.group.stored) == out]
 
         def square(mask: Value | None, _: Dim, vector: Value, __: int) -> None:
-            left, ragged = vector * lanes, ix.mask is not None
-            width = ix.value(along.extent) - left
-            corner = {along: ix.bind(left, along.extent), across: ix.bind(top, across.extent)}
+            left, ragged = vector * lanes, indices.mask is not None
+            width = indices.value(along.extent) - left
+            corner = {
+                along: indices.bind(left, along.extent),
+                across: indices.bind(top, across.extent),
+            }
             for node in nodes:
                 type, access = self._types[node], self._accesses[node]
-                start = ix.value(self._nest.offset(access, {**indices, **corner}))
-                step = ix.value(along.steps[access] or 0)
+                start = indices.value(self._nest.offset(access, {**counters, **corner}))
+                step = indices.value(along.steps[access] or 0)
                 numbers = (f.min(i, width - 1) if ragged else i for i in range(lanes))
                 lines = [e.argument(node).at(start + step * i, type.of(1)) for i in numbers]
                 places = [self._place(node, row, vector - first) for row in range(lanes)]
                 sources, destinations = (places, lines) if out else (lines, places)
                 rows = [f.load(source, type, None if out else mask) for source in sources]
                 for i, value in enumerate(transposed(f, rows)):
-                    with ix.only_where(width > i if ragged and out else None):
+                    with indices.only_where(width > i if ragged and out else None):
                         f.store(destinations[i], value, mask if out else None)
 
         if not nodes:
             return
-        with f.when(top + lanes <= ix.value(across.extent)):
-            ix.sweep(along.extent, partial(square, None), first, first + self._run)
+        with f.when(top + lanes <= indices.value(across.extent)):
+            indices.sweep(along.extent, partial(square, None), first, first + self._run)
         if across.extent % lanes != 0:
             with f.otherwise():
-                mask = ix.last_lanes(across.extent)
-                ix.sweep(along.extent, partial(square, mask), first, first + self._run)
+                mask = indices.last_lanes(across.extent)
+                indices.sweep(along.extent, partial(square, mask), first, first + self._run)

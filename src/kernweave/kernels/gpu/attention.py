@@ -84,7 +84,7 @@ class _Generator:
             [e.read(x, index) for x in self.extras],
             lambda op, *operands: elementwise.lower(op, FLOAT32, e.target, *operands),
         )
-        is_real = e.ix.holds(self.keys - 1 - key)
+        is_real = e.indices.holds(self.keys - 1 - key)
         return score if is_real is None else e.f.select(is_real, score, -math.inf)
 
     def _weigh(self, results: Sums, weights: Sums, stage: Dim) -> None:
@@ -151,32 +151,34 @@ class _Generator:
                 for cell in results.cells[number]:
                     cell.set(cell.get() * shrink)
             self._weigh(results, sums, stage)
-            for carry in carries.after(e.ix.short(step), e.ix.short(steps)):
+            for carry in carries.after(e.indices.short(step), e.indices.short(steps)):
                 carry_over(carry)
 
         self.q.fetch(_matrix(q, head), 0, top, 0)
         pipeline(e, steps, _STAGES, fetch, compute)
         for own, cells in zip(totals, results.cells, strict=True):
             total = reduce(lambda x, n: x + f.butterfly(x, n), _QUAD, own.get())
-            is_void = ~(total > 0) if self.node.attrs["zero_nan"] else e.ix.value(self.keys).eq(0)
+            is_void = (
+                ~(total > 0) if self.node.attrs["zero_nan"] else e.indices.value(self.keys).eq(0)
+            )
             share = 1 / total
             for cell in cells:
                 cell.set(f.select(is_void, 0, cell.get() * share))
         return results
 
     def kernel(self) -> Kernel:
-        e, ix, width = self.e, self.e.ix, self.node.shape[-1]
+        e, indices, width = self.e, self.e.indices, self.node.shape[-1]
         extents = (*self.heads, ceil_div(self.queries, self.rows))
         with e.tiles(product(extents)) as tile:
-            *head, number = ix.split(tile, extents)
+            *head, number = indices.split(tile, extents)
             top = number * self.rows
             results = self._attend(tuple(head), top, tile, product(extents))
             for row, vector, value in results.by_rows(self.rows, self.width):
-                with ix.only_where(
-                    ix.holds(self.queries - 1 - top - row, width // ix.lanes - 1 - vector)
+                with indices.only_where(
+                    indices.holds(self.queries - 1 - top - row, width // indices.lanes - 1 - vector)
                 ):
-                    query = ix.within(top + row, self.queries)
-                    e.epilogue((*head, query, ix.lanes_from(vector, width)), value)
+                    query = indices.within(top + row, self.queries)
+                    e.epilogue((*head, query, indices.lanes_from(vector, width)), value)
         pairs = product(self.heads) * self.queries * self.keys
         return e.kernel("attention", 2 * pairs * (self.node.inputs[0].shape[-1] + width))
 

@@ -30,15 +30,15 @@ def _padded_size(anchor: Node | None) -> list[Dim]:
 
 class GridEmitter(Emitter):
     f: GridFunction
-    ix: GridIndices
+    indices: GridIndices
 
     def __init__(self, group: Group, context: Context, block: Triple, lanes: int) -> None:
         super().__init__(group, context, lanes)
         self.f = f = GridFunction(block)
         self._status, self._step = Value(f, POINTER), Value(f, I64)
-        self.ix = GridIndices(f, self._status, lanes)
+        self.indices = GridIndices(f, self._status, lanes)
         self.threads, self._fixed_grid = math.prod(block), choose_grid(context.knobs)
-        self.thread = self.ix.bind(f.linear("tid", block), self.threads)
+        self.thread = self.indices.bind(f.linear("tid", block), self.threads)
         self._grid: Shape = (0, 1, 1)
         self._extents: list[Dim] = []
         self._shared, self.shared_top, self._shared_bytes = f.shared_memory(), 0, 0
@@ -56,7 +56,7 @@ class GridEmitter(Emitter):
 
     def _access(self, node: Node, index: Shape) -> tuple[Value, int]:
         address, lanes = super()._access(node, index)
-        start = self.ix.run_start(offset_of(index, self.context.strides_of(node)))
+        start = self.indices.run_start(offset_of(index, self.context.strides_of(node)))
         if lanes == 1 or start is None:
             return address, lanes
         return self.f.aligned(address, dividing_lanes(lanes, start) * node.dtype.itemsize), lanes
@@ -72,28 +72,28 @@ class GridEmitter(Emitter):
     @contextmanager
     def tiles(self, count: Dim, most_blocks: int | None = None) -> Iterator[Dim]:
         """The block's tiles. By default each has a block of its own."""
-        f, ix = self.f, self.ix
+        f, indices = self.f, self.indices
         self._extents.append(count)
         self._grid = self._fixed_grid or (minimum(count, most_blocks or count), 1, 1)
         if self._grid == (count, 1, 1):
-            yield ix.bind(f.special("ctaid.x"), count)
+            yield indices.bind(f.special("ctaid.x"), count)
             return
         first = f.linear("ctaid", self._fixed_grid or (1, 1, 1))
-        with ix.stride(first, count, ix.short(product(self._grid))) as tile:
+        with indices.stride(first, count, indices.short(product(self._grid))) as tile:
             yield tile
 
     def each(self, count: int, unrolled: int = 1) -> Iterator[Dim]:
         """The thread's share of a tile's places, with neighbours going to neighbouring threads."""
         if count > unrolled * self.threads:
-            with self.ix.stride(self.ix.short(self.thread), count, self.threads) as place:
+            with self.indices.stride(self.indices.short(self.thread), count, self.threads) as place:
                 yield place
             return
         for first in range(0, count, self.threads):
-            with self.ix.only_where(self.ix.holds(count - 1 - first - self.thread)):
+            with self.indices.only_where(self.indices.holds(count - 1 - first - self.thread)):
                 yield first + self.thread
 
     def kernel(self, kind: str, flops: Dim) -> Kernel:
-        scalars, tensors = self.ix.scalars, [node.size for node, _ in self._arguments]
+        scalars, tensors = self.indices.scalars, [node.size for node, _ in self._arguments]
         self.f.parameters = [self._status, self._step, *scalars.values(), *self._arguments.values()]
         sizes = (x.size for x in (*self.group.members, *self.group.inlined))
         spans = [product(self.group.domain), *_padded_size(self.group.anchor), *self._extents]

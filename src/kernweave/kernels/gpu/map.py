@@ -49,7 +49,7 @@ def sweep(
             min(most, math.prod(sides) // math.prod(block)), extents[-1], sides[-1]
         )
     e = GridEmitter(group, context, block, lanes)
-    ix, units = e.ix, (*extents[:-1], extents[-1] // lanes)
+    indices, units = e.indices, (*extents[:-1], extents[-1] // lanes)
     space: Shape = (product(units),) if is_flat else units
     sides = [e.threads] if is_flat else [*sides[:-1], sides[-1] // lanes]
     counts = [ceil_div(n, side) for n, side in zip(space, sides, strict=True)]
@@ -57,10 +57,12 @@ def sweep(
         for place in e.each(math.prod(sides)):
             parts = zip(unravel(tile, counts), sides, unravel(place, sides), space, strict=True)
             position = [(number * side + within, n, side) for number, side, within, n in parts]
-            with ix.only_where(ix.holds(*(n - 1 - i for i, n, side in position if n % side != 0))):
-                index = tuple(ix.within(i, n) for i, n, _ in position)
-                *outer, last = ix.split(index[0], units) if is_flat else index
-                body(e, (*outer, ix.lanes_from(last, extents[-1])))
+            with indices.only_where(
+                indices.holds(*(n - 1 - i for i, n, side in position if n % side != 0))
+            ):
+                index = tuple(indices.within(i, n) for i, n, _ in position)
+                *outer, last = indices.split(index[0], units) if is_flat else index
+                body(e, (*outer, indices.lanes_from(last, extents[-1])))
     return e
 
 

@@ -76,17 +76,20 @@ def _unstaged(group: Group, context: Context, node: Node, problem: _Problem) -> 
 
     def body(e: GridEmitter, index: Shape) -> None:
         (number, row, column), type = index, elementwise.register_type(node.dtype)
-        total, carried = e.f.variable(0, type.of(e.ix.lanes)), e.f.local(F64.of(e.ix.lanes))
+        total, carried = (
+            e.f.variable(0, type.of(e.indices.lanes)),
+            e.f.local(F64.of(e.indices.lanes)),
+        )
         carries = Carries(problem.depth if node.dtype == FLOAT32 else 0)
-        with e.ix.repeat(problem.depth) as k:
+        with e.indices.repeat(problem.depth) as k:
             x, place, limits = problem.left(number).at(row, k)
             left = e.f.variable(0, type)
-            with e.ix.only_where(e.ix.holds(*limits)):
+            with e.indices.only_where(e.indices.holds(*limits)):
                 left.set(e.read(x, place).to(type))
             a, b = left.get(), e.read(*problem.right(number).at(column, k)[:2]).to(type)
             total.set(fma(a, b, total.get()) if type.kind == "f" else a * b + total.get())
-            for carry in carries.after(e.ix.short(k), e.ix.short(problem.depth)):
-                carry.move(total.address, carried, e.ix.lanes)
+            for carry in carries.after(e.indices.short(k), e.indices.short(problem.depth)):
+                carry.move(total.address, carried, e.indices.lanes)
         e.epilogue(problem.result(*index), total.get())
 
     extents = problem.batch, problem.rows, problem.columns
@@ -114,7 +117,7 @@ def generate_product(group: Group, context: Context) -> list[Kernel]:
     s = product_schedule(context, batch, m, n, k, held.itemsize)
     access = choose_access_bytes(knobs)
     e = GridEmitter(group, context, s.block, dividing_lanes(access // 4, problem.columns))
-    ix, any_product = e.ix, Symbol("product", problem.batch).expr * (problem.batch != 1)
+    indices, any_product = e.indices, Symbol("product", problem.batch).expr * (problem.batch != 1)
     left = StagedMatrix(e, problem.left(any_product), held, (s.rows, s.depth), s.stages, access)
     right = StagedMatrix(
         e, problem.right(any_product), held, (s.columns, s.depth), s.stages, access
@@ -126,7 +129,7 @@ def generate_product(group: Group, context: Context) -> list[Kernel]:
     tiles = problem.batch * s.parts * product(counts)
     carries = Carries(steps * s.depth if node.dtype == FLOAT32 else 0, s.depth)
     with e.tiles(tiles) as tile:
-        number, part, *corner = ix.split(tile, (problem.batch, s.parts, *counts[::order]))
+        number, part, *corner = indices.split(tile, (problem.batch, s.parts, *counts[::order]))
         top, start = corner[::order][0] * s.rows, corner[::order][1] * s.columns
         (high, wide), warp = s.warp_sides, e.thread // WARP
         down, across = unravel(warp, (s.rows // high, s.columns // wide))
@@ -139,16 +142,16 @@ def generate_product(group: Group, context: Context) -> list[Kernel]:
 
         def compute(stage: Dim, step: Dim) -> None:
             sums.add_product(left, stage, right, stage)
-            for carry in carries.after(ix.short(step), ix.short(steps)):
+            for carry in carries.after(indices.short(step), indices.short(steps)):
                 sums.carry(carry, carries.copies(steps), tile, tiles)
 
         pipeline(e, steps, s.stages, fetch, compute)
         for row, vector, value in sums.by_rows(s.rows, s.columns):
-            row, vector = top + row, start // ix.lanes + vector
-            limits = problem.rows - 1 - row, problem.columns // ix.lanes - 1 - vector
-            with ix.only_where(ix.holds(*limits)):
-                column = ix.lanes_from(vector, problem.columns)
-                point = problem.result(number, ix.within(row, problem.rows), column)
+            row, vector = top + row, start // indices.lanes + vector
+            limits = problem.rows - 1 - row, problem.columns // indices.lanes - 1 - vector
+            with indices.only_where(indices.holds(*limits)):
+                column = indices.lanes_from(vector, problem.columns)
+                point = problem.result(number, indices.within(row, problem.rows), column)
                 if s.parts == 1:
                     e.epilogue(point, value)
                 else:

@@ -96,14 +96,14 @@ class _Generator:
     def __init__(self, group: Group, context: Context, plan: _Plan) -> None:
         self.group, self.plan = group, plan
         self.e = e = GridEmitter(group, context, plan.block, plan.lanes)
-        self.f, self.ix, self.teams = e.f, e.ix, Teams(e, plan.team, plan.are_neighbours)
+        self.f, self.indices, self.teams = e.f, e.indices, Teams(e, plan.team, plan.are_neighbours)
         self.reductions = [node for node in group.members if node.op == "reduce"]
 
     def _indices(self, loops: list[Loop], number: Dim) -> dict[Loop, Dim]:
         units, along = self.plan.units(loops), self.plan.along
-        parts = self.ix.split(self.ix.within(number, product(units)), units)
+        parts = self.indices.split(self.indices.within(number, product(units)), units)
         return {
-            loop: self.ix.lanes_from(i, loop.extent) if loop is along else i
+            loop: self.indices.lanes_from(i, loop.extent) if loop is along else i
             for loop, i in zip(loops, parts, strict=True)
         }
 
@@ -116,7 +116,10 @@ class _Generator:
         plan, teams = self.plan, self.teams
         count, size = product(plan.units(plan.kept)), plan.rows or teams.count
         tiles = (plan.parts, ceil_div(count, size))
-        with self.e.tiles(product(tiles)) as tile, self.ix.repeat(-(-size // teams.count)) as turn:
+        with (
+            self.e.tiles(product(tiles)) as tile,
+            self.indices.repeat(-(-size // teams.count)) as turn,
+        ):
             (part, number), within = unravel(tile, tiles), turn * teams.count + teams.number
             row, is_even = number * size + within, size % teams.count == 0 == count % size
             limits = [] if is_even else [size - 1 - within, count - 1 - row]
@@ -149,7 +152,7 @@ class _Generator:
             self.e.provide(node, partial(elementwise.rounded, value, node.dtype, self.e.target))
 
     def _store_results(self, limits: list[Dim]) -> None:
-        with self.ix.only_where(self.ix.holds(-self.teams.member, *limits)):
+        with self.indices.only_where(self.indices.holds(-self.teams.member, *limits)):
             self.e.store([node for node in self.group.stored if node in self.group.per_row])
 
     def _unrolled(self) -> list[tuple[dict[Loop, Dim], list[Dim]]] | None:
@@ -171,26 +174,26 @@ class _Generator:
         self, part: Dim, running: dict[Node, Variable]
     ) -> Iterator[tuple[dict[Loop, Dim], list[Dim]]]:
         """The member's places in a row of any length. A long row's sums are taken in blocks."""
-        plan, teams, f, ix = self.plan, self.teams, self.f, self.ix
+        plan, teams, f, indices = self.plan, self.teams, self.f, self.indices
         first, length = part * teams.size + teams.member, product(plan.units(plan.reduced))
         step, sums = teams.size * plan.parts, [x for n, x in running.items() if is_float32_sum(n)]
         carries = Carries(ceil_div(length, step) if sums else 0, BLOCK_TERMS)
         if not carries.are_possible:
-            with ix.stride(ix.short(first), length, step) as place:
+            with indices.stride(indices.short(first), length, step) as place:
                 yield self._indices(plan.reduced, place), []
             return
         span = step * BLOCK_TERMS
-        with ix.repeat(ceil_div(length, span)) as block:
-            start = ix.short(block * span)
-            end = start + f.min(ix.short(length) - start, span)
-            with f.stride(start + ix.short(first), end, step) as found:
-                yield self._indices(plan.reduced, ix.bind(found, length)), []
-            for carry in carries.after(ix.short(block), ix.short(ceil_div(length, span))):
+        with indices.repeat(ceil_div(length, span)) as block:
+            start = indices.short(block * span)
+            end = start + f.min(indices.short(length) - start, span)
+            with f.stride(start + indices.short(first), end, step) as found:
+                yield self._indices(plan.reduced, indices.bind(found, length)), []
+            for carry in carries.after(indices.short(block), indices.short(ceil_div(length, span))):
                 for total in sums:
                     carry.move(total.address, f.local(F64.of(plan.lanes)), plan.lanes)
 
     def passes(self, partials: dict[Node, Node]) -> Kernel:
-        group, plan, e, f, ix = self.group, self.plan, self.e, self.f, self.ix
+        group, plan, e, f, indices = self.group, self.plan, self.e, self.f, self.indices
         with self._rows() as (row, part, limits):
             places, results = self._unrolled(), {}
             for stage in range(group.passes):
@@ -203,20 +206,22 @@ class _Generator:
                         e.member(node)
                 for place, conditions in self._walk(part, running) if places is None else places:
                     e.move_to(point := plan.nest.point(row | place))
-                    is_real = ix.holds(*conditions)
+                    is_real = indices.holds(*conditions)
                     for node, so_far in running.items():
                         new = self._combine(node)(so_far.get(), e.read(node.inputs[0], point))
                         so_far.set(new if is_real is None else f.select(is_real, new, so_far.get()))
                     for node in stores:
                         e.member(node)  # outside the condition, so that a later pass finds it
-                    with ix.only_where(ix.holds(*conditions, *limits) if stores else None):
+                    with indices.only_where(
+                        indices.holds(*conditions, *limits) if stores else None
+                    ):
                         e.store(stores)
                 results = {node: self._result(node, x.get()) for node, x in running.items()}
                 self._provide(row, results)
             if not partials:
                 self._store_results(limits)
             for node, tensor in partials.items():
-                with ix.only_where(ix.holds(-self.teams.member, *limits)):
+                with indices.only_where(indices.holds(-self.teams.member, *limits)):
                     self._hand_on(
                         tensor, (0 if plan.is_atomic else part, *e.index_of(node)), results[node]
                     )
@@ -231,11 +236,11 @@ class _Generator:
             self.f.add_atomically(address, lane)
 
     def combination(self, partials: dict[Node, Node], parts: int) -> Kernel:
-        e, ix = self.e, self.ix
+        e, indices = self.e, self.indices
         with self._rows() as (row, _, limits):
             e.move_to(self.plan.nest.point(row))
             running = self._running(self.reductions, 1)
-            with ix.stride(ix.short(self.teams.member), parts, self.teams.size) as part:
+            with indices.stride(indices.short(self.teams.member), parts, self.teams.size) as part:
                 for node, so_far in running.items():
                     found = e.read(partials[node], (part, *e.index_of(node)))
                     so_far.set(self._combine(node)(so_far.get(), found))

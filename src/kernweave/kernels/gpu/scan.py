@@ -18,7 +18,7 @@ def generate_scan(group: Group, context: Context) -> Kernel:
 
     def body(e: GridEmitter, line: Shape) -> None:
         total = e.f.variable(totals.start, totals.held)
-        with e.ix.repeat(node.shape[axis]) as step:
+        with e.indices.repeat(node.shape[axis]) as step:
             point = (*line[:axis], totals.place(step), *line[axis + 1 :])
             after, own = totals.advance(total.get(), e.read(node.inputs[0], point))
             total.set(after)

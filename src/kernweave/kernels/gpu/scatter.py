@@ -21,7 +21,7 @@ def generate_scatter(group: Group, context: Context) -> list[Kernel]:
     def update(e: GridEmitter, own: Shape) -> None:
         with ExitStack() as loops:
             index = [
-                own[axis] if axis in follows else loops.enter_context(e.ix.repeat(size))
+                own[axis] if axis in follows else loops.enter_context(e.indices.repeat(size))
                 for axis, size in enumerate(updates.shape)
             ]
             apply_update(e, tuple(index))

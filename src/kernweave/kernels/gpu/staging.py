@@ -52,7 +52,7 @@ class SharedTile:
         """Of so many neighbours in memory, which start at a multiple of their number."""
         row, column = (outer, depth) if self.by_depth else (depth, outer)
         offset = (stage * self._rows + row) * self._pitch + column * self.dtype.itemsize
-        address = self._start.at(self.e.ix.value(offset), U8)
+        address = self._start.at(self.e.indices.value(offset), U8)
         return self.e.f.aligned(address, count * self.dtype.itemsize)
 
     def fragment(self, stage: Dim, outer: Dim, depth: Dim) -> list[Value]:
@@ -116,12 +116,12 @@ class StagedMatrix(SharedTile):
 
     def fetch(self, matrix: Matrix, stage: Dim, top: Dim, first: Dim) -> None:
         """Start on the tile from `top` and the depth `first`. Beyond the matrix it holds zeros."""
-        e, f, ix, runs = self.e, self.e.f, self.e.ix, self._columns // self._run
+        e, f, indices, runs = self.e, self.e.f, self.e.indices, self._columns // self._run
         for number in e.each(self._rows * runs, _UNROLLED_COPIES if self._is_copied else 1):
-            row, column = number // runs, ix.within(number % runs, runs) * self._run
+            row, column = number // runs, indices.within(number % runs, runs) * self._run
             outer, depth = (row, column) if self.by_depth else (column, row)
             node, place, limits = matrix.at(top + outer, first + depth)
-            wanted = ix.holds(
+            wanted = indices.holds(
                 *limits, matrix.outer - 1 - top - outer, matrix.depth - 1 - first - depth
             )
             address = self.address(stage, outer, depth, self._run)
@@ -130,7 +130,7 @@ class StagedMatrix(SharedTile):
                 f.start_copy(address, e.address(node, place), size, wanted)
                 continue
             value = f.variable(0, elementwise.register_type(self.dtype))
-            with ix.only_where(wanted):
+            with indices.only_where(wanted):
                 value.set(e.read(node, place).to(value.type))
             f.store(address, elementwise.to_memory(value.get(), self.dtype, e.target))
 
@@ -146,13 +146,13 @@ def pipeline(
 
     One barrier a step both publishes the stage that has arrived and frees the one last used.
     """
-    f, ix, ahead = e.f, e.ix, stages - 1
-    with ix.stride(0, steps + ahead) as turn:
+    f, indices, ahead = e.f, e.indices, stages - 1
+    with indices.stride(0, steps + ahead) as turn:
         f.await_copies(ahead - 1)
         f.barrier()
         for lag, work in ((0, fetch), (ahead, compute)):
-            with ix.only_where(ix.holds(turn - lag, steps - 1 - turn + lag)):
-                step = ix.within(turn - lag, steps)
+            with indices.only_where(indices.holds(turn - lag, steps - 1 - turn + lag)):
+                step = indices.within(turn - lag, steps)
                 work(step % stages, step)
             if work is fetch:
                 f.group_copies()

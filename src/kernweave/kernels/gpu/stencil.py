@@ -29,13 +29,13 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
     carries = Carries(taps if kind == "sum" and node.dtype == FLOAT32 else 0, unrolled)
 
     def body(e: GridEmitter, point: Shape) -> None:
-        type = elementwise.register_type(node.dtype).of(e.ix.lanes)
+        type = elementwise.register_type(node.dtype).of(e.indices.lanes)
         result, carried = e.f.variable(nothing, type), e.f.local(F64.of(type.lanes))
-        with e.ix.repeat(taps // unrolled) as turn:
+        with e.indices.repeat(taps // unrolled) as turn:
             for tap in (turn * unrolled + n for n in range(unrolled)):
                 x, place, limits = seen_by(node, point[:-1], tap, point[-1])
                 seen = e.f.variable(nothing, type)
-                with e.ix.only_where(e.ix.holds(*limits)):
+                with e.indices.only_where(e.indices.holds(*limits)):
                     seen.set(e.read(x, place).to(type))
                 a, so_far = seen.get(), result.get()
                 if node.op == "pool":
@@ -43,7 +43,7 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
                 else:
                     b = e.read(node.inputs[1], (tap, point[-1])).to(type)
                     result.set(fma(a, b, so_far) if type.kind == "f" else a * b + so_far)
-            for carry in carries.after(e.ix.short(turn), taps // unrolled):
+            for carry in carries.after(e.indices.short(turn), taps // unrolled):
                 carry.move(result.address, carried, type.lanes)
         e.epilogue(point, result.get())
 

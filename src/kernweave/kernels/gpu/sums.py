@@ -33,7 +33,7 @@ def private_array(e: GridEmitter, dtype: DType, tile: Dim, shape: Shape) -> Valu
     keep their totals there, since the registers that they would take would slow short sums too.
     """
     tensor = Node("totals", (), {}, dtype, (*shape, e.threads), (), False)
-    first = e.ix.value(tile * shape[-1] * e.threads + e.thread)
+    first = e.indices.value(tile * shape[-1] * e.threads + e.thread)
     return e.argument(tensor).at(first, elementwise.memory_type(dtype))
 
 
@@ -74,7 +74,7 @@ class Sums:
                 lefts = [left.fragment(own_stage, top, depth) for top in tops]
                 self.add_fragments(lefts, right, stage, depth)
             return
-        with self._e.ix.repeat(left.depth // 4) as step:
+        with self._e.indices.repeat(left.depth // 4) as step:
             factors = [left.values(own_stage, row, 1, 4 * step)[0] for row in self.rows]
             for pair, first in enumerate(self.pairs):
                 for place, column in enumerate(right.values(stage, first, 2, 4 * step), 2 * pair):
@@ -108,16 +108,18 @@ class Sums:
 
         Going through shared memory coalesces the stores, and leaves one copy of the epilogue.
         """
-        e, f, lanes = self._e, self._e.f, self._e.ix.lanes
+        e, f, lanes = self._e, self._e.f, self._e.indices.lanes
         e.shared_top = 0
         tile = e.shared(result_bytes(rows, columns))
 
         def address(row: Dim, column: Dim, count: int = 2) -> Value:
-            return f.aligned(tile.at(e.ix.value(row * (columns + _PADDING) + column)), 4 * count)
+            return f.aligned(
+                tile.at(e.indices.value(row * (columns + _PADDING) + column)), 4 * count
+            )
 
         self.put(address)
         f.barrier()
         for place in e.each(rows * columns // lanes):
-            row, number = e.ix.split(place, (rows, columns // lanes))
+            row, number = e.indices.split(place, (rows, columns // lanes))
             yield row, number, f.load(address(row, number * lanes, lanes), self._type.of(lanes))
         f.barrier()

@@ -24,7 +24,7 @@ class Teams:
 
     def combined(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """The same result for every member. All threads of the block have to take part."""
-        e, f, ix = self._e, self._e.f, self._e.ix
+        e, f, indices = self._e, self._e.f, self._e.indices
         for power in range(self._in_warp.bit_length() - 1):
             value = combine(value, f.butterfly(value, self._gap << power))
         warps, type = self.size // self._in_warp, value.type
@@ -35,13 +35,15 @@ class Teams:
         board, e.shared_top = e.shared(warps * self.count * size), top
 
         def place(warp: Dim) -> Value:
-            return f.aligned(board.at(ix.value((warp * self.count + self.number) * size), U8), size)
+            return f.aligned(
+                board.at(indices.value((warp * self.count + self.number) * size), U8), size
+            )
 
-        with ix.only_where(ix.holds(-(self.member % self._in_warp))):
+        with indices.only_where(indices.holds(-(self.member % self._in_warp))):
             f.store(place(self.member // self._in_warp), value.to(held))
         f.barrier()
         result = f.variable(f.load(place(0), held).to(type))
-        with ix.repeat(warps - 1) as warp:
+        with indices.repeat(warps - 1) as warp:
             result.set(combine(result.get(), f.load(place(warp + 1), held).to(type)))
         f.barrier()
         return result.get()

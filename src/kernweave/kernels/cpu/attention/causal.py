@@ -41,7 +41,12 @@ class _Generator:
     def __init__(self, group: Group, context: Context) -> None:
         assert group.anchor is not None
         self.e = e = Emitter(group, context)
-        self.f, self.ix, self.lanes, self.vector = e.f, e.ix, e.ix.lanes, F32.of(e.ix.lanes)
+        self.f, self.indices, self.lanes, self.vector = (
+            e.f,
+            e.indices,
+            e.indices.lanes,
+            F32.of(e.indices.lanes),
+        )
         self.q, self.k, self.v, *chosen = group.anchor.inputs
         self.blocks, self.ratio = chosen[0] if chosen else None, group.anchor.attrs.get("ratio", 1)
         self.tokens, self.positions = self.q.shape[0], self.k.shape[1]
@@ -67,52 +72,52 @@ class _Generator:
     def _split(self, token: Value) -> tuple[Value, Value]:
         """How many keys a token sees in its chosen blocks, and how many it passes over."""
         assert self.blocks is not None
-        whole = (self.ix.value(self.positions - self.tokens) + token + 1) / self.ratio
-        chosen = self.f.min(whole, self.ix.value(self.blocks.shape[1]))
+        whole = (self.indices.value(self.positions - self.tokens) + token + 1) / self.ratio
+        chosen = self.f.min(whole, self.indices.value(self.blocks.shape[1]))
         return chosen * self.ratio, (whole - chosen) * self.ratio
 
     def _rows_of(self, cached: Node, unit: _Unit, start: Value) -> Rows:
         """Numbers past the unit's last key stand for that key."""
-        e, f, ix, blocks = self.e, self.f, self.ix, self.blocks
+        e, f, indices, blocks = self.e, self.f, self.indices, self.blocks
 
         def address(number: Value) -> Value:
             position = number = f.min(start + number, unit.end - 1)
             if blocks is not None:
                 (chosen, skipped), found = self._split(unit.token), f.variable(0)
                 with f.when(number < chosen):
-                    slot = ix.bind(number / self.ratio, blocks.shape[1])
-                    block = e.read(blocks, (ix.bind(unit.token, self.tokens), slot)).to(I64)
+                    slot = indices.bind(number / self.ratio, blocks.shape[1])
+                    block = e.read(blocks, (indices.bind(unit.token, self.tokens), slot)).to(I64)
                     found.set(block * self.ratio + number % self.ratio)
                 position = f.select(number < chosen, found.get(), number + skipped)
-            return e.address(cached, (unit.head, ix.bind(position, self.positions), 0))
+            return e.address(cached, (unit.head, indices.bind(position, self.positions), 0))
 
         return address
 
     def _unit(self, batch: Dim, head: Dim, part: Dim) -> _Unit:
-        f, ix = self.f, self.ix
-        token = ix.value(batch * self.plan.tokens)
-        count = f.min(ix.value(self.tokens) - token, self.plan.tokens)
-        seen = ix.value(self.positions - self.tokens) + token + 1
+        f, indices = self.f, self.indices
+        token = indices.value(batch * self.plan.tokens)
+        count = f.min(indices.value(self.tokens) - token, self.plan.tokens)
+        seen = indices.value(self.positions - self.tokens) + token + 1
         if self.blocks:
             seen = seen - self._split(token)[1]
         scale = 1 / math.log(2) / math.sqrt(self.features)
         self.scorer.take_queries(token, count, head * self.heads, scale)
         keys = seen + count - 1
-        start, end = (keys * ix.value(part + n) / ix.value(self.parts) for n in (0, 1))
+        start, end = (keys * indices.value(part + n) / indices.value(self.parts) for n in (0, 1))
         return _Unit(token, count * self.heads, head, seen, start, end)
 
     def _peak_at(self, row: Value) -> Value:
         return self.sums.at(row * self.pitch + self.scorer.padded)
 
     def generate(self) -> Kernel:
-        e, f, ix, block = self.e, self.f, self.ix, self.plan.keys
+        e, f, indices, block = self.e, self.f, self.indices, self.plan.keys
         extents = (self.k.shape[0], self.batches, self.parts)
         work = 2 * self.q.size * self.most_keys
         fetched = 2 * product(extents[:2]) * self.most_keys * self.features
         effort = work + _FETCH_WORK * fetched
         tasks = task_count(e.context.knobs, product(extents), effort, per_thread=32)
         flush_denormals(e)
-        with ix.share(product(extents), e.task, tasks) as number:
+        with indices.share(product(extents), e.task, tasks) as number:
             head, batch, part = unravel(number, extents)
             unit = self._unit(batch, head, part)
             with f.loop(0, unit.rows) as row:
@@ -171,7 +176,7 @@ class _Generator:
                 place = self.values.at(key * self.pitch + part * lanes)
                 f.store(place, cached.vector(address, part))
 
-            self.ix.sweep(self.features, widen)
+            self.indices.sweep(self.features, widen)
         whole = self.scorer.padded // lanes
         widths = (min(whole, shape.vectors), whole % shape.vectors)
         counts = range(self.heads, self.heads * self.plan.tokens + 1, self.heads)
@@ -201,11 +206,11 @@ class _Generator:
                 carry.move(self.sums.at(row * self.pitch + n), own.at(n, F64), lanes, fade)
 
     def _hand_over(self, unit: _Unit, part: Dim) -> None:
-        f, ix = self.f, self.ix
+        f, indices = self.f, self.indices
         with f.loop(0, unit.rows) as row:
             total = f.across(f.load(self.totals.at(row * self.lanes), self.vector), Value.__add__)
-            token = ix.bind(unit.token + row / self.heads, self.tokens)
-            head = unit.head * self.heads + ix.bind(row % self.heads, self.heads)
+            token = indices.bind(unit.token + row / self.heads, self.tokens)
+            head = unit.head * self.heads + indices.bind(row % self.heads, self.heads)
             place = self.e.address(self.partials, (token, head, part, 0))
             with f.loop(0, self.pitch, self.lanes) as n:
                 f.store(place.at(n), f.load(self.sums.at(row * self.pitch + n), self.vector))
@@ -214,36 +219,38 @@ class _Generator:
 
 def _combine(group: Group, context: Context, partials: Node) -> Kernel:
     e = Emitter(group, context)
-    f, ix, vector = e.f, e.ix, F32.of(e.ix.lanes)
+    f, indices, vector = e.f, e.indices, F32.of(e.indices.lanes)
     *rows, parts, pitch = partials.shape
-    shares = e.scratch(parts * ix.lanes * 4)
+    shares = e.scratch(parts * indices.lanes * 4)
     tasks = task_count(None, product(rows), 16 * partials.size)
     flush_denormals(e)
-    with ix.share(product(rows), e.task, tasks) as number:
+    with indices.share(product(rows), e.task, tasks) as number:
         row = unravel(number, rows)
 
         def summary(part: Dim, word: int) -> Value:
-            place = e.address(partials, (*row, part, pitch - ix.lanes + word))
+            place = e.address(partials, (*row, part, pitch - indices.lanes + word))
             return f.value(f.load(place, F32), vector)
 
         peak, total = f.variable(-math.inf, vector), f.variable(0.0, vector)
-        with ix.loop(parts) as part:
+        with indices.loop(parts) as part:
             peak.set(f.max(peak.get(), summary(part, 0)))
-        with ix.loop(parts) as part:
+        with indices.loop(parts) as part:
             share = exp2_of_negative(summary(part, 0) - peak.get(), e.target)
-            f.store(shares.at(ix.value(part * ix.lanes)), share)
+            f.store(shares.at(indices.value(part * indices.lanes)), share)
             total.set(fma(share, summary(part, 1), total.get()))
         inverse = 1.0 / total.get()
 
         def finish(feature: Dim, place: Value, _: int) -> None:
             result = f.variable(0.0, vector)
-            with ix.loop(parts) as part:
-                sums = f.load(e.address(partials, (*row, part, 0)).at(place * ix.lanes), vector)
-                share = f.load(shares.at(ix.value(part * ix.lanes)), vector)
+            with indices.loop(parts) as part:
+                sums = f.load(
+                    e.address(partials, (*row, part, 0)).at(place * indices.lanes), vector
+                )
+                share = f.load(shares.at(indices.value(part * indices.lanes)), vector)
                 result.set(fma(sums, share, result.get()))
             e.epilogue((*row, feature), result.get() * inverse)
 
-        ix.sweep(group.domain[2], finish)
+        indices.sweep(group.domain[2], finish)
     return e.finish("combine", tasks, 2 * partials.size)
 
 

@@ -17,7 +17,7 @@ from kernweave.loopir.math import fma
 def generate_delta_scan(group: Group, context: Context) -> Kernel:
     assert group.anchor is not None
     e, (q, k, v, decay, rate, state) = Emitter(group, context), group.anchor.inputs
-    f, ix, lanes, vector = e.f, e.ix, e.ix.lanes, F32.of(e.ix.lanes)
+    f, indices, lanes, vector = e.f, e.indices, e.indices.lanes, F32.of(e.indices.lanes)
     (heads, depth, width), tokens = map(estimate, state.shape), q.shape[0]
     vectors = -(-width // lanes)
     strip = max(n for n in range(1, 5) if vectors % n == 0)
@@ -26,25 +26,25 @@ def generate_delta_scan(group: Group, context: Context) -> Kernel:
     tasks = task_count(context.knobs, heads * extents[1], work + 32 * state.size)
 
     def place(row: Dim, number: int) -> Value:
-        return held.at(ix.value((row * strip + number) * lanes))
+        return held.at(indices.value((row * strip + number) * lanes))
 
     flush_denormals(e)
-    with ix.share(heads * extents[1], e.task, tasks) as unit:
+    with indices.share(heads * extents[1], e.task, tasks) as unit:
         head, part = unravel(unit, extents)
         shared = head // (heads // q.shape[1])
 
         def columns() -> Iterator[tuple[int, Dim]]:
             for number in range(strip):
-                with ix.vector(ix.value(part * strip + number), width) as column:
+                with indices.vector(indices.value(part * strip + number), width) as column:
                     yield number, column
 
-        with ix.loop(depth) as row:
+        with indices.loop(depth) as row:
             for n, column in columns():
                 f.store(place(row, n), f.value(e.read(state, (head, row, column)), vector))
-        with ix.loop(tokens) as token:
+        with indices.loop(tokens) as token:
             fade, step = (e.read(x, (token, head)) for x in (decay, rate))
             recalled, readings = ([f.variable(0.0, vector) for _ in range(strip)] for _ in "rr")
-            with ix.loop(depth) as row:
+            with indices.loop(depth) as row:
                 key = e.read(k, (token, shared, row))
                 for n, total in enumerate(recalled):
                     total.set(fma(f.load(place(row, n), vector), key, total.get()))
@@ -52,7 +52,7 @@ def generate_delta_scan(group: Group, context: Context) -> Kernel:
                 (e.read(v, (token, head, column)) - recalled[n].get() * fade) * step
                 for n, column in columns()
             ]
-            with ix.loop(depth) as row:
+            with indices.loop(depth) as row:
                 key, query = (e.read(x, (token, shared, row)) for x in (k, q))
                 for n, total in enumerate(readings):
                     new = fma(changes[n], key, f.load(place(row, n), vector) * fade)
@@ -61,9 +61,9 @@ def generate_delta_scan(group: Group, context: Context) -> Kernel:
             for n, column in columns():
                 e.epilogue((head, token, column), readings[n].get())
             kept = group.anchor.attrs["kept"]
-            slot = ix.value(token - tokens + kept)
-            with f.when(slot >= 0), ix.loop(depth) as row:
-                line = tokens + ix.bind(slot, kept) * depth + row
+            slot = indices.value(token - tokens + kept)
+            with f.when(slot >= 0), indices.loop(depth) as row:
+                line = tokens + indices.bind(slot, kept) * depth + row
                 for n, column in columns():
                     e.epilogue((head, line, column), f.load(place(row, n), vector))
     return e.finish("delta_scan", tasks, 2 * work)

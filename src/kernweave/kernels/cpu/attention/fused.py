@@ -34,7 +34,7 @@ class _Generator:
     def __init__(self, group: Group, context: Context) -> None:
         assert group.anchor is not None
         self.node, self.e = group.anchor, Emitter(group, context)
-        self.f, self.ix, self.lanes = self.e.f, self.e.ix, self.e.ix.lanes
+        self.f, self.indices, self.lanes = self.e.f, self.e.indices, self.e.indices.lanes
         self.vector = F32.of(self.lanes)
         self.q, self.k, self.v, *self.extras = self.node.inputs
         self.queries, self.keys = self.q.shape[-2], self.k.shape[-2]
@@ -59,24 +59,24 @@ class _Generator:
         return buffer.at(column * self.lanes + row * self.pitch)
 
     def generate(self) -> Kernel:
-        e, f, ix = self.e, self.f, self.ix
+        e, f, indices = self.e, self.f, self.indices
         heads = self.q.shape[:-2]
         blocks = ceil_div(self.query_vectors, self.plan.tile.vectors)
         work = product(heads) * self.queries * self.keys * (self.depth + self.features)
         tasks = task_count(e.context.knobs, product(heads) * blocks, 2 * work, per_thread=32)
         flush_denormals(e)
-        with ix.share(product(heads) * blocks, e.task, tasks) as unit:
+        with indices.share(product(heads) * blocks, e.task, tasks) as unit:
             flat_head, block = unravel(unit, (product(heads), blocks))
             head = unravel(flat_head, heads)
-            split = (ix.value(self.query_vectors), f.max(ix.value(blocks), 1))
-            first = even_start(ix.value(block), *split)
-            vectors = even_start(ix.value(block + 1), *split) - first
+            split = (indices.value(self.query_vectors), f.max(indices.value(blocks), 1))
+            first = even_start(indices.value(block), *split)
+            vectors = even_start(indices.value(block + 1), *split) - first
             with f.loop(0, vectors) as column:
                 self._begin(head, first + column, column)
-            key_blocks = ix.value(ceil_div(self.keys, self.plan.keys))
+            key_blocks = indices.value(ceil_div(self.keys, self.plan.keys))
             with f.loop(0, key_blocks) as number:
                 start = number * self.plan.keys
-                count = f.min(ix.value(self.keys) - start, self.plan.keys)
+                count = f.min(indices.value(self.keys) - start, self.plan.keys)
                 self._score(head, start, count, vectors)
                 with f.loop(0, vectors) as column:
                     self._soften(head, start, count, first + column, column)
@@ -89,11 +89,13 @@ class _Generator:
 
     def _begin(self, head: Shape, number: Value, column: Value) -> None:
         """Transpose and scale one vector of queries, and clear its running state."""
-        f, ix, lanes = self.f, self.ix, self.lanes
-        last = ix.value(self.queries - 1)
-        with f.loop(0, -(-self.depth // lanes)) as part, ix.vector(part, self.depth) as d:
+        f, indices, lanes = self.f, self.indices, self.lanes
+        last = indices.value(self.queries - 1)
+        with f.loop(0, -(-self.depth // lanes)) as part, indices.vector(part, self.depth) as d:
             # Lanes past the last query repeat it, and are never stored.
-            rows = [ix.bind(f.min(number * lanes + i, last), self.queries) for i in range(lanes)]
+            rows = [
+                indices.bind(f.min(number * lanes + i, last), self.queries) for i in range(lanes)
+            ]
             square = [f.value(self.e.read(self.q, (*head, row, d)), self.vector) for row in rows]
             for i, line in enumerate(transposed(f, square)):
                 f.store(self._at(self.scaled, part * lanes + i, column), line * self.scale)
@@ -119,7 +121,7 @@ class _Generator:
 
     def _score(self, head: Shape, start: Value, count: Value, vectors: Value) -> None:
         steps, most = self._steps(self.k), self.plan.tile.rows
-        keys = self.e.address(self.k, (*head, self.ix.bind(start, self.keys), 0))
+        keys = self.e.address(self.k, (*head, self.indices.bind(start, self.keys), 0))
 
         def call(top: Value) -> TileCall:
             c = self.scores.at(top * self.pitch)
@@ -130,7 +132,7 @@ class _Generator:
 
     def _weigh(self, head: Shape, start: Value, count: Value, vectors: Value) -> None:
         along_keys, along_features = self._steps(self.v)
-        values = self.e.address(self.v, (*head, self.ix.bind(start, self.keys), 0))
+        values = self.e.address(self.v, (*head, self.indices.bind(start, self.keys), 0))
 
         def call(top: Value) -> TileCall:
             c = self.sums.at(top * self.pitch)
@@ -138,7 +140,7 @@ class _Generator:
 
         heights = even_sizes(self.features, self.plan.tile.rows)
         self._tiles(
-            self.ix.value(self.features), heights, vectors, (along_features, along_keys), call
+            self.indices.value(self.features), heights, vectors, (along_features, along_keys), call
         )
 
     def _each_key(self, count: Value, body: Callable[[Value, int], None]) -> None:
@@ -155,7 +157,7 @@ class _Generator:
         self, head: Shape, start: Value, count: Value, number: Value, column: Value
     ) -> None:
         """Turn one vector of queries' scores into weights, and rescale what came before them."""
-        e, f, ix, vector = self.e, self.f, self.ix, self.vector
+        e, f, indices, vector = self.e, self.f, self.indices, self.vector
         peak_at, total_at = self._at(self.peaks, 0, column), self._at(self.totals, 0, column)
         old_peak = f.load(peak_at, vector)
         peaks = [f.variable(old_peak) for _ in range(_CHAINS)]
@@ -164,7 +166,7 @@ class _Generator:
         def mask(key: Value, chain: int) -> None:
             place, where = (
                 self._at(self.scores, key, column),
-                (*head, ix.bind(start + key, self.keys)),
+                (*head, indices.bind(start + key, self.keys)),
             )
             score = f.load(place, vector)
             if self.node.attrs["steps"]:
@@ -178,7 +180,7 @@ class _Generator:
                 f.store(place, score)
             peaks[chain].set(f.max(peaks[chain].get(), score))  # a NaN shows in the total instead
 
-        with ix.vector(number, self.queries) as query:
+        with indices.vector(number, self.queries) as query:
             self._each_key(count, mask)
         peak = reduce(f.max, [chain.get() for chain in peaks])
         shift = softmax_shift(peak)
@@ -215,23 +217,23 @@ class _Generator:
                 carry.move(self._at(self.sums, feature, column), total_at, lanes, fade)
 
     def _finish(self, head: Shape, number: Value, column: Value) -> None:
-        f, ix, lanes, vector = self.f, self.ix, self.lanes, self.vector
+        f, indices, lanes, vector = self.f, self.indices, self.lanes, self.vector
         total = f.load(self._at(self.totals, 0, column), vector)
-        real = total > 0.0 if self.node.attrs["zero_nan"] else ix.value(self.keys) > 0
+        real = total > 0.0 if self.node.attrs["zero_nan"] else indices.value(self.keys) > 0
         inverse, results = 1.0 / total, self.e.scratch(lanes * self.padded_features * 4)
         with f.loop(0, self.padded_features, lanes) as part:
             lines = [f.load(self._at(self.sums, part + i, column), vector) for i in range(lanes)]
             square = transposed(f, [f.select(real, line * inverse, 0.0) for line in lines])
             for i, line in enumerate(square):
                 f.store(results.at(part + i * self.padded_features), line)
-        with f.loop(0, f.min(ix.value(self.queries) - number * lanes, lanes)) as lane:
-            query = ix.bind(number * lanes + lane, self.queries)
+        with f.loop(0, f.min(indices.value(self.queries) - number * lanes, lanes)) as lane:
+            query = indices.bind(number * lanes + lane, self.queries)
 
             def body(feature: Dim, part: Value, _: int) -> None:
                 value = f.load(results.at(lane * self.padded_features + part * lanes), vector)
                 self.e.epilogue((*head, query, feature), value)
 
-            ix.sweep(self.features, body)
+            indices.sweep(self.features, body)
 
 
 def generate_attention(group: Group, context: Context) -> Kernel:

@@ -49,13 +49,13 @@ class CachedRows:
     node: Node
 
     def place(self, row: Value, vector: Value) -> Value:
-        return row.at(vector * self.e.ix.lanes, elementwise.memory_type(self.node.dtype))
+        return row.at(vector * self.e.indices.lanes, elementwise.memory_type(self.node.dtype))
 
     def vector(self, row: Value, number: Value) -> Value:
         """Within a sweep over the features. Lanes past their end are 0."""
         e, dtype = self.e, self.node.dtype
-        type = elementwise.memory_type(dtype).of(e.ix.lanes)
-        raw = e.f.load(self.place(row, number), type, e.ix.mask)
+        type = elementwise.memory_type(dtype).of(e.indices.lanes)
+        raw = e.f.load(self.place(row, number), type, e.indices.mask)
         return elementwise.from_memory(raw, dtype, e.target)
 
 
@@ -64,24 +64,26 @@ class KeyScores:
 
     def __init__(self, e: Emitter, q: Node, k: Node, heads: int, tokens: int, block: int) -> None:
         self._e, self._q, self._heads, self._block = e, q, heads, block
-        self._most_rows, self._lanes = heads * tokens, e.ix.lanes
+        self._most_rows, self._lanes = heads * tokens, e.indices.lanes
         self.keys, self.features = CachedRows(e, k), estimate(q.shape[-1])
         self.padded = -(-self.features // self._lanes) * self._lanes
         self._queries = e.scratch(self._most_rows * self.padded * 4)
         self.scores = e.scratch(self._most_rows * block * 4)
 
     def take_queries(self, token: Value, tokens: Value, head: Dim, scale: float) -> None:
-        e, f, ix = self._e, self._e.f, self._e.ix
-        with f.loop(0, tokens) as number, ix.loop(self._heads) as member:
-            row = number * self._heads + ix.value(member)
-            where = (ix.bind(token + number, self._q.shape[0]), head + member)
+        e, f, indices = self._e, self._e.f, self._e.indices
+        with f.loop(0, tokens) as number, indices.loop(self._heads) as member:
+            row = number * self._heads + indices.value(member)
+            where = (indices.bind(token + number, self._q.shape[0]), head + member)
 
             def take(feature: Dim, part: Value, _: int) -> None:
                 value = f.value(e.read(self._q, (*where, feature)) * scale, F32.of(self._lanes))
                 place = self._queries.at(row * self.padded + part * self._lanes)
-                f.store(place, value if ix.mask is None else f.select(ix.mask, value, 0.0))
+                f.store(
+                    place, value if indices.mask is None else f.select(indices.mask, value, 0.0)
+                )
 
-            ix.sweep(self.features, take)
+            indices.sweep(self.features, take)
 
     def compute(self, keys: Rows, count: Value, rows: Value, soon: list[Rows]) -> None:
         """Score `count` keys, and a few more if they fill a vector, while fetching `soon`."""
@@ -115,7 +117,7 @@ class KeyScores:
                     for query, own in zip(queries, sums, strict=True):
                         own[column].set(fma(query, features, own[column].get()))
 
-            e.ix.sweep(self.features, step)
+            e.indices.sweep(self.features, step)
             for row, own in enumerate(sums):
                 place = self.scores.at((top + row) * self._block + key)
                 f.store(place, _four_sums(f, [total.get() for total in own]))
@@ -134,7 +136,7 @@ class KeyScores:
                 for n, line in enumerate(square):
                     f.store(staged.at((part * lanes + n) * block + key), line)
 
-            e.ix.sweep(self.features, turn)
+            e.indices.sweep(self.features, turn)
         with f.loop(0, count, shape.vectors * lanes) as key:
 
             def call(top: Value) -> TileCall:

@@ -27,7 +27,7 @@ def generate_map(group: Group, context: Context) -> Kernel:
     woven = [outer.pop()] if outer and nest.is_nearer(outer[-1], across) else []
     lanes = context.target.lanes if crossing else vector_lanes(context, group, along)
     e = Emitter(group, context, lanes)
-    f, ix = e.f, e.ix
+    f, indices = e.f, e.indices
     e.streamed = set() if crossing else streamed_stores(context, group)
 
     longest = min(-(-along.length // lanes) * lanes, 8 * _RUN)
@@ -43,15 +43,15 @@ def generate_map(group: Group, context: Context) -> Kernel:
     extents += [product(loop.extent for loop in woven), ceil_div(along.extent, run * lanes)]
     tasks = task_count(knobs, product(extents), product(group.domain) * (len(group) + 4) * 3)
     bands = Bands(e, nest, along, across, run) if crossing else None
-    with ix.share(product(extents), e.task, tasks) as unit:
+    with indices.share(product(extents), e.task, tasks) as unit:
         *position, block, weft, part = unravel(unit, extents)
-        indices = dict(zip([*outer, *woven], [*position, weft], strict=False))
-        start, first = ix.value(block * rows), ix.value(part * run)
-        stop = f.min(start + rows, ix.value(across.extent))
+        counters = dict(zip([*outer, *woven], [*position, weft], strict=False))
+        start, first = indices.value(block * rows), indices.value(part * run)
+        stop = f.min(start + rows, indices.value(across.extent))
 
         def compute_rows(top: Value, bottom: Value) -> None:
             with f.loop(top, bottom) as number:
-                row = {**indices, across: ix.bind(number, across.extent)}
+                row = {**counters, across: indices.bind(number, across.extent)}
 
                 def body(column: Dim, vector: Value, _: int) -> None:
                     if bands:
@@ -61,14 +61,14 @@ def generate_map(group: Group, context: Context) -> Kernel:
 
                 e.move_to(nest.point(row))
                 e.read_what_is_fixed_along(nest.axes_of([along]))
-                ix.sweep(along.extent, body, first, first + run)
+                indices.sweep(along.extent, body, first, first + run)
 
         if bands is None:
             compute_rows(start, stop)
         else:
             with f.loop(start, stop, band) as top:
-                bands.transfer(indices, top, first, out=False)
+                bands.transfer(counters, top, first, out=False)
                 compute_rows(top, f.min(top + band, stop))
-                bands.transfer(indices, top, first, out=True)
+                bands.transfer(counters, top, first, out=True)
     kind, flops = group.kind_and_flops
     return e.finish(kind, tasks, flops)

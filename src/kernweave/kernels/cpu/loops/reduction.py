@@ -40,7 +40,7 @@ _STRIP = 2048  # columns whose running results stay in the nearest cache
 _UNITS = 64  # enough for many threads; fixed, so that results do not depend on their number
 _SHORTEST_PART = 128
 
-Indices = dict[Loop, Dim]
+Counters = dict[Loop, Dim]
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class _Generator:
     ) -> None:
         self.group, self.plan, self.partials = group, plan, partials
         self.e = e = Emitter(group, context, plan.lanes)
-        self.f, self.ix = e.f, e.ix
+        self.f, self.indices = e.f, e.indices
         self.by_rows = plan.vectorised.reduced
         self.width = 1 if self.by_rows else plan.lanes  # rows in one item of a block
         self.reductions = [node for node in group.members if node.op == "reduce"]
@@ -165,30 +165,30 @@ class _Generator:
         so_far = self._get(node, self.held[node], slot, self.width)
         self._put(node, self.held[node], slot, self._combine(node)(so_far, value))
 
-    def _each_item(self, block: Dim, stage: int, body: Callable[[Indices, Value], None]) -> None:
+    def _each_item(self, block: Dim, stage: int, body: Callable[[Counters, Value], None]) -> None:
         """Visit a block's rows or vectors of rows, with the reductions up to `stage` provided."""
-        e, f, ix, plan = self.e, self.f, self.ix, self.plan
+        e, f, indices, plan = self.e, self.f, self.indices, self.plan
         *position, number = unravel(block, self.blocks)
-        first = ix.value(number * plan.block)
+        first = indices.value(number * plan.block)
 
         def item(index: Dim, place: Value, _: int = 0) -> None:
-            indices = {**dict(zip(plan.outer, position, strict=True)), plan.blocked: index}
-            e.move_to(plan.nest.point(indices))
+            counters = {**dict(zip(plan.outer, position, strict=True)), plan.blocked: index}
+            e.move_to(plan.nest.point(counters))
             for node in self.reductions:
                 if self.group.stage[node] <= stage:
                     result = self._get(node, self.held[node], place - first, self.width)
                     e.provide(node, partial(elementwise.rounded, result, node.dtype, e.target))
-            body(indices, place - first)
+            body(counters, place - first)
 
         if not self.by_rows:
-            ix.sweep(plan.blocked.extent, item, first, first + plan.block)
+            indices.sweep(plan.blocked.extent, item, first, first + plan.block)
             return
-        with f.loop(first, f.min(first + plan.block, ix.value(plan.blocked.extent))) as row:
-            item(ix.bind(row, plan.blocked.extent), row)
+        with f.loop(first, f.min(first + plan.block, indices.value(plan.blocked.extent))) as row:
+            item(indices.bind(row, plan.blocked.extent), row)
 
-    def _piece(self, stage: int, piece: Dim, indices: Indices, slot: Value) -> None:
+    def _piece(self, stage: int, piece: Dim, counters: Counters, slot: Value) -> None:
         """One item's share of one pass."""
-        group, e, f, ix, plan = self.group, self.e, self.f, self.ix, self.plan
+        group, e, f, indices, plan = self.group, self.e, self.f, self.indices, self.plan
         reductions = [x for x in self.reductions if group.pass_of(x) == stage]
         stores = [x for x in group.stored if group.stage[x] == stage and x not in group.per_row]
         count = plan.chains if reductions else 1
@@ -201,7 +201,7 @@ class _Generator:
                 e.member(node)
         e.read_what_is_fixed_along(group.axes)
 
-        def visit(where: Indices, kept_slot: Value, chain: int) -> None:
+        def visit(where: Counters, kept_slot: Value, chain: int) -> None:
             point = plan.nest.point(where)
             e.move_to(point)
             for node, row in self.kept.items():
@@ -214,26 +214,32 @@ class _Generator:
                 so_far = chains[node][chain].get()
                 combined = self._combine(node)(so_far, e.read(node.inputs[0], point))
                 chains[node][chain].set(
-                    combined if ix.mask is None else f.select(ix.mask, combined, so_far)
+                    combined if indices.mask is None else f.select(indices.mask, combined, so_far)
                 )
             e.store(stores)
 
         *position, layer, stretch = unravel(piece, self.pieces)
-        top, deepest = ix.value(layer * plan.depth), plan.inner[-1].extent
-        stop = top + ix.value(plan.depth)
+        top, deepest = indices.value(layer * plan.depth), plan.inner[-1].extent
+        stop = top + indices.value(plan.depth)
         with f.loop(
-            top, stop if deepest % plan.depth == 0 else f.min(stop, ix.value(deepest))
+            top, stop if deepest % plan.depth == 0 else f.min(stop, indices.value(deepest))
         ) as k:
-            steps = (*position, ix.bind(k, deepest))
-            where = {**indices, **dict(zip(plan.inner, steps, strict=True))}
-            line = ix.value(ravel(steps, [loop.extent for loop in plan.inner])) * plan.block + slot
+            steps = (*position, indices.bind(k, deepest))
+            where = {**counters, **dict(zip(plan.inner, steps, strict=True))}
+            line = (
+                indices.value(ravel(steps, [loop.extent for loop in plan.inner])) * plan.block
+                + slot
+            )
             if self.by_rows:
-                start, first = line * ix.value(self.row_vectors), ix.value(stretch * plan.run)
+                start, first = (
+                    line * indices.value(self.row_vectors),
+                    indices.value(stretch * plan.run),
+                )
 
                 def body(index: Dim, number: Value, chain: int) -> None:
                     visit({**where, plan.vectorised: index}, start + number, chain)
 
-                ix.sweep(plan.vectorised.extent, body, first, first + plan.run, unroll=count)
+                indices.sweep(plan.vectorised.extent, body, first, first + plan.run, unroll=count)
             else:
                 visit(where, line, 0)
         for node in reductions:
@@ -244,10 +250,10 @@ class _Generator:
 
     def _carry(self, stage: int, part: Dim, piece: Dim) -> None:
         """Each piece adds one term to the sums that are held."""
-        ix, parts, pieces = self.ix, self.plan.parts, product(self.pieces)
+        indices, parts, pieces = self.indices, self.plan.parts, product(self.pieces)
         if sums := [x for x in self.totals if self.group.pass_of(x) == stage]:
-            first, end = (ix.value(pieces) * ix.value(part + n) / parts for n in (0, 1))
-            for carry in self.carries.after(ix.value(piece) - first, end - first):
+            first, end = (indices.value(pieces) * indices.value(part + n) / parts for n in (0, 1))
+            for carry in self.carries.after(indices.value(piece) - first, end - first):
                 with self.f.loop(0, self.plan.block * self.width, self.width) as n:
                     for x in sums:
                         carry.move(self.held[x].at(n, F32), self.totals[x].at(n, F64), self.width)
@@ -257,14 +263,14 @@ class _Generator:
         self._each_item(block, self.group.passes, lambda *_: self.e.store(results))
 
     def passes(self) -> Kernel:
-        group, e, f, ix, plan = self.group, self.e, self.f, self.ix, self.plan
+        group, e, f, indices, plan = self.group, self.e, self.f, self.indices, self.plan
         units, pieces = product(self.blocks) * plan.parts, product(self.pieces)
         tasks = task_count(e.context.knobs, units, product(group.domain) * (len(group) + 4) * 3)
-        with ix.share(units, e.task, tasks) as unit:
+        with indices.share(units, e.task, tasks) as unit:
             part, block = unravel(unit, (plan.parts, product(self.blocks)))
             self._clear(self.reductions)
             for stage in range(group.passes):
-                with ix.share(pieces, ix.value(part), plan.parts) as piece:
+                with indices.share(pieces, indices.value(part), plan.parts) as piece:
                     self._each_item(block, stage, partial(self._piece, stage, piece))
                     self._carry(stage, part, piece)
             if not self.partials:
@@ -272,17 +278,19 @@ class _Generator:
             for node, tensor in self.partials.items():
                 with f.loop(0, plan.block) as slot:
                     result = self._get(node, self.held[node], slot, self.width)
-                    self._put(node, e.argument(tensor), ix.value(unit * plan.block) + slot, result)
+                    self._put(
+                        node, e.argument(tensor), indices.value(unit * plan.block) + slot, result
+                    )
         return e.finish("reduce", tasks, product(group.domain) * len(group))
 
     def combination(self) -> Kernel:
-        e, f, ix, plan, blocks = self.e, self.f, self.ix, self.plan, product(self.blocks)
+        e, f, indices, plan, blocks = self.e, self.f, self.indices, self.plan, product(self.blocks)
         work = blocks * plan.block * self.width * plan.parts * len(self.partials)
         tasks = task_count(None, blocks, 8 * work)
-        with ix.share(blocks, e.task, tasks) as block:
+        with indices.share(blocks, e.task, tasks) as block:
             self._clear(self.reductions)
-            with ix.loop(plan.parts) as part, f.loop(0, plan.block) as slot:
-                place = ix.value((part * blocks + block) * plan.block) + slot
+            with indices.loop(plan.parts) as part, f.loop(0, plan.block) as slot:
+                place = indices.value((part * blocks + block) * plan.block) + slot
                 for node, tensor in self.partials.items():
                     found = self._get(node, e.argument(tensor), place, self.width)
                     self._accumulate(node, slot, found)

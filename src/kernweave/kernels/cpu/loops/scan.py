@@ -16,55 +16,55 @@ _COST = 16  # of an element, in multiply-adds
 
 def _along_rows(e: Emitter, node: Node, totals: Totals) -> Dim:
     """A row passes through scratch, so that its prologue and epilogue are still vectorised."""
-    f, ix, axis, held = e.f, e.ix, node.attrs["axis"], totals.held
+    f, indices, axis, held = e.f, e.indices, node.attrs["axis"], totals.held
     outer, length, ones = node.shape[:axis], node.shape[axis], (0,) * (node.rank - axis - 1)
-    row, vector = e.scratch((length + ix.lanes) * (held.bits // 8)), held.of(ix.lanes)
+    row, vector = e.scratch((length + indices.lanes) * (held.bits // 8)), held.of(indices.lanes)
     tasks = task_count(e.context.knobs, product(outer), 4 * _COST * node.size)
-    with ix.share(product(outer), e.task, tasks) as unit:
+    with indices.share(product(outer), e.task, tasks) as unit:
         position = unravel(unit, outer)
 
         def fetch(index: Dim, number: Value, _: int) -> None:
             values = e.read(node.inputs[0], (*position, index, *ones)).to(held)
-            f.store(row.at(number * ix.lanes, held), f.value(values, vector))
+            f.store(row.at(number * indices.lanes, held), f.value(values, vector))
 
         def finish(index: Dim, number: Value, _: int) -> None:
-            values = f.load(row.at(number * ix.lanes, held), vector)
+            values = f.load(row.at(number * indices.lanes, held), vector)
             e.epilogue((*position, index, *ones), totals.result(values))
 
-        ix.sweep(length, fetch)
+        indices.sweep(length, fetch)
         total = f.variable(totals.start, held)
-        with ix.loop(length) as step:
-            slot = row.at(ix.value(totals.place(step)), held)
+        with indices.loop(length) as step:
+            slot = row.at(indices.value(totals.place(step)), held)
             after, own = totals.advance(total.get(), f.load(slot, held))
             total.set(after)
             f.store(slot, own)
-        ix.sweep(length, finish)
+        indices.sweep(length, finish)
     return tasks
 
 
 def _down_columns(e: Emitter, node: Node, totals: Totals) -> Dim:
-    f, ix, axis, held = e.f, e.ix, node.attrs["axis"], totals.held
-    outer, inner, vector = node.shape[:axis], node.shape[axis + 1 :], held.of(ix.lanes)
+    f, indices, axis, held = e.f, e.indices, node.attrs["axis"], totals.held
+    outer, inner, vector = node.shape[:axis], node.shape[axis + 1 :], held.of(indices.lanes)
     along = max(a for a, size in enumerate(inner) if size != 1)
     width, ones = inner[along], (0,) * (len(inner) - along - 1)
-    extents = (*outer, *inner[:along], ceil_div(width, _STRIP * ix.lanes))
-    strip = e.scratch(_STRIP * ix.lanes * (held.bits // 8))
+    extents = (*outer, *inner[:along], ceil_div(width, _STRIP * indices.lanes))
+    strip = e.scratch(_STRIP * indices.lanes * (held.bits // 8))
     tasks = task_count(e.context.knobs, product(extents), _COST * node.size)
-    with ix.share(product(extents), e.task, tasks) as unit:
+    with indices.share(product(extents), e.task, tasks) as unit:
         *position, part = unravel(unit, extents)
-        first = ix.value(part * _STRIP)
+        first = indices.value(part * _STRIP)
         with f.loop(0, _STRIP) as number:
-            f.store(strip.at(number * ix.lanes, held), f.value(totals.start, vector))
-        with ix.loop(node.shape[axis]) as step:
+            f.store(strip.at(number * indices.lanes, held), f.value(totals.start, vector))
+        with indices.loop(node.shape[axis]) as step:
 
             def body(column: Dim, number: Value, _: int) -> None:
                 point = (*position[:axis], totals.place(step), *position[axis:], column, *ones)
-                slot = strip.at((number - first) * ix.lanes, held)
+                slot = strip.at((number - first) * indices.lanes, held)
                 after, own = totals.advance(f.load(slot, vector), e.read(node.inputs[0], point))
                 f.store(slot, after)
                 e.epilogue(point, totals.result(own))
 
-            ix.sweep(width, body, first, first + _STRIP)
+            indices.sweep(width, body, first, first + _STRIP)
     return tasks
 
 

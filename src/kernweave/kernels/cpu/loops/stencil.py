@@ -28,9 +28,9 @@ _WIDEST_UNROLLED = 11
 def generate_stencil(group: Group, context: Context) -> Kernel:
     node, e = group.anchor, Emitter(group, context)
     assert node is not None
-    f, ix, x = e.f, e.ix, node.inputs[0]
+    f, indices, x = e.f, e.indices, node.inputs[0]
     window: Window = node.attrs["window"]
-    kind, vector = node.attrs.get("kind", "sum"), F32.of(ix.lanes)
+    kind, vector = node.attrs.get("kind", "sum"), F32.of(indices.lanes)
     fill = identity_of(kind, node.dtype)
     *outer, width, channels = node.shape
     registers = context.target.registers
@@ -42,7 +42,7 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
     extents = (*outer, ceil_div(width, strip))
     work = node.size * math.prod(window.sizes)
     tasks = task_count(context.knobs, product(extents), 4 * work + 32 * node.size)
-    results, totals = f.local(vector, strip), f.local(F64.of(ix.lanes), strip)
+    results, totals = f.local(vector, strip), f.local(F64.of(indices.lanes), strip)
     carries = Carries(math.prod(window.sizes) if kind == "sum" else 0, unrolled)
     if node.op == "conv":
         flush_denormals(e)
@@ -50,7 +50,7 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
     def strip_at(position: tuple[Dim, ...], channel: Dim, *_: object) -> None:
         image, *spatial = position
         sums = [f.variable(fill, vector) for _ in range(strip)]
-        with ix.loop(math.prod(looped)) as flat:
+        with indices.loop(math.prod(looped)) as flat:
             *line, left = window.source(tuple(spatial), unravel(flat, looped))
             ends = (n - 1 - i for n, i in zip(x.shape[1:], line, strict=False))
 
@@ -62,7 +62,7 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
                 ]
                 for step in sorted({step for step, _, _ in uses}):
                     read = partial(e.read, x, (image, *line, left + step, channel))
-                    inside = ix.holds(left + step, limit - left - step) if checked else None
+                    inside = indices.holds(left + step, limit - left - step) if checked else None
                     value = e.choose(x, fill, [(inside, read)])
                     for i, tap in [(i, tap) for at, i, tap in uses if at == step]:
                         so_far = sums[i].get()
@@ -73,25 +73,25 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
                                 elementwise.apply(REDUCTIONS[kind], e.target, so_far, value)
                             )
 
-            with ix.only_where(ix.holds(*line, *ends)):
+            with indices.only_where(indices.holds(*line, *ends)):
                 reach = (strip - 1) * stride + (unrolled - 1) * dilation
-                interior = ix.holds(left, limit - left - reach)
-                with ix.only_where(interior):
+                interior = indices.holds(left, limit - left - reach)
+                with indices.only_where(interior):
                     accumulate(checked=False)
                 if interior is not None:
                     with f.otherwise():
                         accumulate(checked=True)
-            for carry in carries.after(ix.value(flat), math.prod(looped)):
+            for carry in carries.after(indices.value(flat), math.prod(looped)):
                 for i, total in enumerate(sums):
-                    carry.move(total.address, totals.at(i * ix.lanes, F64), ix.lanes)
+                    carry.move(total.address, totals.at(i * indices.lanes, F64), indices.lanes)
         for i, total in enumerate(sums):
             f.store(results.at(i, vector), total.get())
-        first: Value = ix.value(spatial[-1])
-        with f.loop(0, f.min(ix.value(width) - first, strip)) as pixel:
-            point = (*position[:-1], ix.bind(first + pixel, width), channel)
+        first: Value = indices.value(spatial[-1])
+        with f.loop(0, f.min(indices.value(width) - first, strip)) as pixel:
+            point = (*position[:-1], indices.bind(first + pixel, width), channel)
             e.epilogue(point, f.load(results.at(pixel, vector), vector))
 
-    with ix.share(product(extents), e.task, tasks) as unit:
+    with indices.share(product(extents), e.task, tasks) as unit:
         *row, number = unravel(unit, extents)
-        ix.sweep(channels, partial(strip_at, (*row, number * strip)))
+        indices.sweep(channels, partial(strip_at, (*row, number * strip)))
     return e.finish("depthwise" if node.op == "conv" else "pool", tasks, 2 * work)

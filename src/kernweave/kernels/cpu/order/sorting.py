@@ -30,14 +30,18 @@ def ranks_of(x: Value) -> Value:
 
 
 def merge_sort(
-    ix: Indices, items: Value, spare: Value, count: Value, precedes: Callable[[Value, Value], Value]
+    indices: Indices,
+    items: Value,
+    spare: Value,
+    count: Value,
+    precedes: Callable[[Value, Value], Value],
 ) -> Value:
     """Sort int64 items, keeping ties in order. Returns whichever buffer they end in."""
     f = items.function
     source, target, run = f.variable(items), f.variable(spare), f.variable(1)
     with f.forever():
         f.leave_if(run.get() >= count)
-        ix.leave_if_stopped()
+        indices.leave_if_stopped()
         old, new, width = source.get(), target.get(), run.get()
         with f.loop(0, (count + 2 * width - 1) / (2 * width)) as pair:
             start = 2 * width * pair
@@ -76,7 +80,7 @@ def sort_by_rank(
         # A short rank rides in the item, which saves a load in each comparison.
         f.store(items.at(k, I64), place | ~rank_at(place) << 32 if rank == I32 else place)
     precedes = Value.__lt__ if rank == I32 else lambda a, b: rank_at(a) > rank_at(b)
-    ordered = merge_sort(e.ix, items, spare, count, precedes)
+    ordered = merge_sort(e.indices, items, spare, count, precedes)
     with f.loop(0, count) as k:
         f.store(places.at(k, I32), f.load(ordered.at(k, I64), I64).to(I32))
 
@@ -84,20 +88,23 @@ def sort_by_rank(
 def generate_row_order(group: Group, context: Context) -> Kernel:
     assert group.anchor is not None
     e, (x,) = Emitter(group, context), group.anchor.inputs
-    f, ix, (rows, width) = e.f, e.ix, x.shape
+    f, indices, (rows, width) = e.f, e.indices, x.shape
     items, spare = e.scratch(8 * rows), e.scratch(8 * rows)
 
     def precedes(*pair: Value) -> Value:
         result = f.variable(0)
-        with f.loop(0, ix.value(width)) as column:
-            a, b = (ranks_of(e.read(x, (ix.bind(i, rows), ix.bind(column, width)))) for i in pair)
+        with f.loop(0, indices.value(width)) as column:
+            a, b = (
+                ranks_of(e.read(x, (indices.bind(i, rows), indices.bind(column, width))))
+                for i in pair
+            )
             result.set((a < b).to(I64))
             f.leave_if(a.ne(b))
         return result.get().ne(0)
 
-    with f.loop(0, ix.value(rows)) as row:
+    with f.loop(0, indices.value(rows)) as row:
         f.store(items.at(row, I64), row)
-    ordered = merge_sort(ix, items, spare, ix.value(rows), precedes)
-    with ix.loop(rows) as place:
-        e.epilogue((place,), f.load(ordered.at(ix.value(place), I64), I64))
+    ordered = merge_sort(indices, items, spare, indices.value(rows), precedes)
+    with indices.loop(rows) as place:
+        e.epilogue((place,), f.load(ordered.at(indices.value(place), I64), I64))
     return e.finish("row_order", 1, 32 * rows)

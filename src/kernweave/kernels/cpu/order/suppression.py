@@ -24,12 +24,12 @@ def _intersection_over_union(a: list[Value], b: list[Value]) -> Value:
 def generate_suppress(group: Group, context: Context) -> Kernel:
     assert group.anchor is not None
     e, (boxes, scores, most, overlap) = Emitter(group, context), group.anchor.inputs
-    f, ix, lanes = e.f, e.ix, e.ix.lanes
+    f, indices, lanes = e.f, e.indices, e.indices.lanes
     (images, classes, length), room = scores.shape, group.domain[2]
     ranks, places = (e.scratch(4 * (length + lanes)) for _ in range(2))
     chosen, *kept_edges = (e.scratch(4 * (room + lanes)) for _ in range(5))
     tasks = task_count(context.knobs, images * classes, 64 * scores.size)
-    with ix.share(images * classes, e.task, tasks) as unit:
+    with indices.share(images * classes, e.task, tasks) as unit:
         image, kind = unravel(unit, (images, classes))
         candidates, kept = f.variable(0), f.variable(0)
 
@@ -40,7 +40,7 @@ def generate_suppress(group: Group, context: Context) -> Kernel:
             )
             with f.when(f.any(values.eq(values))):
                 f.store(ranks.at(first), values)
-                with f.loop(first, f.min(first + lanes, ix.value(length))) as place:
+                with f.loop(first, f.min(first + lanes, indices.value(length))) as place:
                     score = f.load(ranks.at(place), F32)
                     f.store(ranks.at(place), ranks_of(score))
                     f.store(places.at(candidates.get()), place.to(I32))
@@ -51,14 +51,14 @@ def generate_suppress(group: Group, context: Context) -> Kernel:
             values = f.load(chosen.at(number * lanes), I32.of(lanes))
             e.epilogue((image, kind, index), f.select(real, values, -1))
 
-        ix.sweep(length, collect)
+        indices.sweep(length, collect)
         sort_by_rank(e, places, ranks, I32, candidates.get(), length)
-        limit, threshold = f.min(e.read(most, ()), ix.value(room)), e.read(overlap, ())
+        limit, threshold = f.min(e.read(most, ()), indices.value(room)), e.read(overlap, ())
         with f.loop(0, candidates.get()) as turn:
-            ix.leave_if_stopped()
+            indices.leave_if_stopped()
             count, place = kept.get(), f.load(places.at(turn), I32)
             f.leave_if(count >= limit)
-            own = ix.bind(place.to(I64), length)
+            own = indices.bind(place.to(I64), length)
             box, survives = [e.read(boxes, (image, own, n)) for n in range(4)], f.variable(1)
             with f.loop(0, count, lanes) as first:
                 others = [f.load(edge.at(first), F32.of(lanes)) for edge in kept_edges]
@@ -69,5 +69,5 @@ def generate_suppress(group: Group, context: Context) -> Kernel:
             for column, value in zip((chosen, *kept_edges), (place, *box), strict=True):
                 f.store(column.at(count), value)
             kept.set(count + survives.get())
-        ix.sweep(room, finish)
+        indices.sweep(room, finish)
     return e.finish("suppress", tasks, 32 * scores.size)

@@ -24,7 +24,7 @@ class _Row:
     """One row's ranks in scratch, padded to whole blocks with the lowest."""
 
     def __init__(self, e: Emitter, rank: Type, length: Dim) -> None:
-        self.f, self.lanes, self.block = e.f, e.ix.lanes, _CHAINS * e.ix.lanes
+        self.f, self.lanes, self.block = e.f, e.indices.lanes, _CHAINS * e.indices.lanes
         self.rank = rank
         self.vector, self.lowest = self.rank.of(self.lanes), ~highest_rank(self.rank)
         self.ranks = e.scratch(ceil_div(length, self.block) * self.block * self.rank.bits // 8)
@@ -124,13 +124,13 @@ class _Row:
 def generate_top_k(group: Group, context: Context) -> Kernel:
     assert group.anchor is not None
     e, (scores,), (rows, count) = Emitter(group, context), group.anchor.inputs, group.domain
-    f, ix, lanes, length = e.f, e.ix, e.ix.lanes, scores.shape[1]
+    f, indices, lanes, length = e.f, e.indices, e.indices.lanes, scores.shape[1]
     order = group.anchor.attrs.get("order")
     line = _Row(e, rank_type(register_type(scores.dtype)), length)
-    places, wanted = e.scratch(4 * (count + 2 * lanes)), ix.value(count)
+    places, wanted = e.scratch(4 * (count + 2 * lanes)), indices.value(count)
     tasks = task_count(context.knobs, rows, 64 * scores.size)
 
-    with ix.share(rows, e.task, tasks) as row:
+    with indices.share(rows, e.task, tasks) as row:
 
         def convert(index: Dim, number: Value, _: int) -> None:
             ranks = f.value(ranks_of(e.read(scores, (row, index))), line.vector)
@@ -139,13 +139,13 @@ def generate_top_k(group: Group, context: Context) -> Kernel:
         def finish(index: Dim, number: Value, _: int) -> None:
             e.epilogue((row, index), f.load(places.at(number * lanes), I32.of(lanes)))
 
-        ix.sweep(length, convert)
-        line.end_at(ix.value(length))
+        indices.sweep(length, convert)
+        line.end_at(indices.value(length))
         if order is None:
             line.take(wanted, places)
         else:
             origins = e.scratch(4 * length)
-            is_sifted = f.max(wanted, lanes) * _SIFTED <= ix.value(length)
+            is_sifted = f.max(wanted, lanes) * _SIFTED <= indices.value(length)
             with f.when(is_sifted):
                 line.sift(wanted, origins)
             with f.when(wanted <= _FEW):
@@ -156,5 +156,5 @@ def generate_top_k(group: Group, context: Context) -> Kernel:
             with f.loop(0, f.select(is_sifted, wanted, 0)) as k:
                 place = f.load(places.at(k), I32).to(I64)
                 f.store(places.at(k), f.load(origins.at(place), I32))
-        ix.sweep(count, finish)
+        indices.sweep(count, finish)
     return e.finish("top_k", tasks, 32 * scores.size)

@@ -69,7 +69,7 @@ class _Generator:
         assert group.anchor is not None
         self.kind = group.anchor.op
         self.e = e = Emitter(group, context)
-        self.f, self.ix, self.lanes = e.f, e.ix, e.ix.lanes
+        self.f, self.indices, self.lanes = e.f, e.indices, e.indices.lanes
         self.view = view = _view(e)
         self.rows, self.depth = product(view.rows), view.segments * view.length
         self.headroom = group.anchor.attrs.get("headroom", 0)
@@ -108,9 +108,9 @@ class _Generator:
 
     def _depth_block(self, number: Value) -> _DepthBlock:
         f, view = self.f, self.view
-        parts, length = self.ix.value(self.parts), self.ix.value(view.length)
+        parts, length = self.indices.value(self.parts), self.indices.value(view.length)
         grain = self.packing.group or UNROLL
-        part_length = self.ix.value(ceil_div(view.length, self.parts * grain) * grain)
+        part_length = self.indices.value(ceil_div(view.length, self.parts * grain) * grain)
         segment, skip = number / parts * self.per_block, f.min(number % parts * part_length, length)
         count = f.min(view.segments - segment, self.per_block)
         return _DepthBlock(
@@ -126,11 +126,11 @@ class _Generator:
         return whole_rows and tall and self.right.are_ready and not self.is_routed
 
     def _first_row(self, tile: Value) -> Value:
-        tiles = self.f.max(self.ix.value(self.own_tiles), 1)
-        return even_start(tile, self.ix.value(self.own_rows), tiles)
+        tiles = self.f.max(self.indices.value(self.own_tiles), 1)
+        return even_start(tile, self.indices.value(self.own_rows), tiles)
 
     def generate(self) -> Kernel:
-        e, f, ix, view, plan = self.e, self.f, self.ix, self.view, self.plan
+        e, f, indices, view, plan = self.e, self.f, self.indices, self.view, self.plan
         row_tiles = 1 if self.is_routed else self.tiles
         at_once = panels_per_task(plan, self.panels, product(view.batch) * row_tiles)
         column_tasks = ceil_div(self.panels, at_once)
@@ -141,22 +141,24 @@ class _Generator:
             plan, row_tiles, 1 if self.is_routed else self.most_tiles, others, effort
         )
         tasks = others * blocks
-        task = ix.bind(e.task, tasks)
+        task = indices.bind(e.task, tasks)
         matrix, block, column_task = unravel(task, (product(view.batch), blocks, column_tasks))
         batch = unravel(matrix, view.batch)
         matrix, self.own_rows = view.choose(matrix)
         self.own_tiles = ceil_div(self.own_rows, plan.tile.rows)
-        first_tile, end_tile = (ix.value((block + i) * self.own_tiles // blocks) for i in (0, 1))
+        first_tile, end_tile = (
+            indices.value((block + i) * self.own_tiles // blocks) for i in (0, 1)
+        )
         with f.when(first_tile.eq(end_tile)):
             f.effect("return")
         first_panel, end_panel = (
-            ix.value((column_task + i) * self.panels // column_tasks) for i in (0, 1)
+            indices.value((column_task + i) * self.panels // column_tasks) for i in (0, 1)
         )
 
         flush_denormals(e)
         view.prepare()
         top = self._first_row(first_tile)
-        pitch = ix.value(minimum(self.most_tiles * plan.tile.rows, self.rows))
+        pitch = indices.value(minimum(self.most_tiles * plan.tile.rows, self.rows))
         table = self._row_table(batch, top, self._first_row(end_tile), pitch)
         tile_floats = plan.tile.rows * self.width
         held = 1 if self.depth_blocks == 1 else minimum(self.most_tiles, self.tiles) * plan.panels
@@ -165,8 +167,8 @@ class _Generator:
         totals = e.scratch(carries.copies(self.depth_blocks) * held * tile_floats * 8)
         buffered = self.stages or not self.right.are_ready
         staging = e.scratch(buffered * (2 * plan.depth + self.packing.group) * self.width * 4)
-        staged = ix.value(self.own_tiles) > _FEW_TILES
-        last_block = ix.value(self.depth_blocks - 1)
+        staged = indices.value(self.own_tiles) > _FEW_TILES
+        last_block = indices.value(self.depth_blocks - 1)
         count = end_tile - first_tile
 
         with f.loop(0, last_block + 1) as number, f.loop(first_panel, end_panel) as panel:
@@ -178,7 +180,9 @@ class _Generator:
                 more, deeper = panel + 1 < end_panel, number < last_block
                 later = self._depth_block(f.select(more, number, f.select(deeper, number + 1, 0)))
                 later_panel = f.select(more | ~deeper, panel + 1, first_panel)
-                wraps = later_panel.eq(ix.value(self.panels)) & ix.value(block + 1 - blocks).ne(0)
+                wraps = later_panel.eq(indices.value(self.panels)) & indices.value(
+                    block + 1 - blocks
+                ).ne(0)
                 ahead = self.right.address(matrix, f.select(wraps, 0, later_panel), later.start)
                 if self.stages:
                     with f.when(staged):
@@ -225,11 +229,13 @@ class _Generator:
         return e.finish(self.kind, tasks, 2 * view.dot * self.work)
 
     def _row_table(self, batch: Shape, top: Value, bottom: Value, pitch: Value) -> Value:
-        view, ix = self.view, self.ix
+        view, indices = self.view, self.indices
         table = self.e.scratch(view.segments * self.most_tiles * self.plan.tile.rows * 8 + 8)
-        with self.f.loop(top, bottom) as row, ix.loop(view.segments) as segment:
-            address = view.row_address(batch, unravel(ix.bind(row, self.rows), view.rows), segment)
-            self.f.store(table.at(ix.value(segment) * pitch + row - top, POINTER), address)
+        with self.f.loop(top, bottom) as row, indices.loop(view.segments) as segment:
+            address = view.row_address(
+                batch, unravel(indices.bind(row, self.rows), view.rows), segment
+            )
+            self.f.store(table.at(indices.value(segment) * pitch + row - top, POINTER), address)
         return table
 
     def _prefetch_rates(self) -> list[int]:
@@ -283,16 +289,16 @@ class _Generator:
         for_each_case(f.value(vectors, I64), widths, with_width)
 
     def _fetch_results(self, batch: Shape, top: Value, bottom: Value, panel: Value) -> None:
-        ix, view = self.ix, self.view
-        last = ix.value(view.columns - 1)
+        indices, view = self.indices, self.view
+        last = indices.value(view.columns - 1)
         with self.f.loop(top, bottom) as row:
-            index = unravel(ix.bind(row, self.rows), view.rows)
+            index = unravel(indices.bind(row, self.rows), view.rows)
             for offset in range(0, self.width, _LINE // 4):
-                column = ix.bind(self.f.min(panel * self.width + offset, last), view.columns)
+                column = indices.bind(self.f.min(panel * self.width + offset, last), view.columns)
                 self.e.fetch_for_epilogue(view.result_index(batch, index, column))
 
     def _finish(self, batch: Shape, top: Value, bottom: Value, panel: Value, sums: Value) -> None:
-        f, ix, view, vectors = self.f, self.ix, self.view, self.plan.tile.vectors
+        f, indices, view, vectors = self.f, self.indices, self.view, self.plan.tile.vectors
         first = panel * vectors
 
         def body(row: Value, column: Dim, number: Value) -> None:
@@ -300,18 +306,18 @@ class _Generator:
                 sums.at((row - top) * self.width + (number - first) * self.lanes),
                 (F32 if view.dot == 1 else I32).of(self.lanes),
             )
-            index = unravel(ix.bind(row, self.rows), view.rows)
+            index = unravel(indices.bind(row, self.rows), view.rows)
             self.e.epilogue(view.result_index(batch, index, column), value)
 
-        whole = (panel + 1) * self.width <= ix.value(view.columns)
+        whole = (panel + 1) * self.width <= indices.value(view.columns)
         with f.when(whole), f.loop(top, bottom) as row:
             for j in range(vectors):
-                with ix.vector(first + j, view.columns, partial=False) as column:
+                with indices.vector(first + j, view.columns, partial=False) as column:
                     body(row, column, first + j)
         if view.columns % self.width != 0:
             with f.otherwise(), f.loop(top, bottom) as row:
-                with f.loop(first, ix.value(ceil_div(view.columns, self.lanes))) as number:
-                    with ix.vector(number, view.columns) as column:
+                with f.loop(first, indices.value(ceil_div(view.columns, self.lanes))) as number:
+                    with indices.vector(number, view.columns) as column:
                         body(row, column, number)
 
 

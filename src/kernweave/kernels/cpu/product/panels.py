@@ -24,7 +24,7 @@ class Panels:
     def __init__(self, view: ProductView, width: int, tensor: Node | None) -> None:
         """`tensor` is where an earlier kernel packs them, if one does."""
         self._view, self._e, self._tensor = view, view.e, tensor
-        packing = Packing.of(view.right, width, view.groups, view.e.ix.lanes, view.dot)
+        packing = Packing.of(view.right, width, view.groups, view.e.indices.lanes, view.dot)
         self.packing = packing if view.right.static else packing.widened
         self.are_ready = view.right.static or tensor is not None
         self._count, self._depth = ceil_div(view.columns, width), view.segments * view.length
@@ -41,19 +41,19 @@ class Panels:
         return steps * packing.step_bytes + headers * packing.header_bytes
 
     def address(self, matrix: Dim, panel: Value, step: Value) -> Value:
-        e, ix = self._e, self._e.ix
+        e, indices = self._e, self._e.indices
         start = (
             e.argument(self._tensor) if self._tensor else e.argument(self._view.right, self.packing)
         )
-        before = (ix.value(matrix * self._count) + panel) * ix.value(
+        before = (indices.value(matrix * self._count) + panel) * indices.value(
             self.packing.panel_bytes(self._depth)
         )
         return start.at(before + self.bytes_in(step), U8)
 
     def _lane_words(self, batch: Shape, step: Dim, column: Dim) -> Value:
         view, bits = self._view, 32 // self._view.dot
-        indices = (view.right_index(batch, step * view.dot + i, column) for i in range(view.dot))
-        word, *others = (self._e.read(view.right, index) for index in indices)
+        elements = (view.right_index(batch, step * view.dot + i, column) for i in range(view.dot))
+        word, *others = (self._e.read(view.right, index) for index in elements)
         for place, other in enumerate(others, 1):
             word = word.to(I32) & (1 << bits * place) - 1 | other.to(I32) << bits * place
         return word
@@ -75,13 +75,15 @@ class Panels:
         self, into: Value, batch: Shape, panel: Value, top: Value, count: Value
     ) -> None:
         """By transposing in registers. Places past the last column repeat it."""
-        e, f, ix, view = self._e, self._e.f, self._e.ix, self._view
-        width, lanes = self.packing.width, ix.lanes
+        e, f, indices, view = self._e, self._e.f, self._e.indices, self._view
+        width, lanes = self.packing.width, indices.lanes
         with f.loop(0, width, lanes) as left, f.loop(0, count, lanes) as k:
-            step, first = ix.bind(top + k, self._depth), panel * width + left
-            columns = (f.min(first + n, ix.value(view.columns - 1)) for n in range(lanes))
-            indices = (view.right_index(batch, step, ix.bind(n, view.columns)) for n in columns)
-            places = [e.address(view.right, index) for index in indices]
+            step, first = indices.bind(top + k, self._depth), panel * width + left
+            columns = (f.min(first + n, indices.value(view.columns - 1)) for n in range(lanes))
+            elements = (
+                view.right_index(batch, step, indices.bind(n, view.columns)) for n in columns
+            )
+            places = [e.address(view.right, index) for index in elements]
             lines = [f.load(place, F32.of(lanes)) for place in places]
             # The processor does not follow these jumps, so the next squares are asked for.
             ahead = (places[1].to(I64) - places[0].to(I64)) * (2 * lanes)
@@ -92,31 +94,38 @@ class Panels:
 
     def pack(self, into: Value, batch: Shape, panel: Value, top: Value, count: Value) -> None:
         """Some steps of one panel."""
-        f, ix, view, width = self._e.f, self._e.ix, self._view, self.packing.width
-        vector = (F32 if view.dot == 1 else I32).of(ix.lanes)
+        f, indices, view, width = self._e.f, self._e.indices, self._view, self.packing.width
+        vector = (F32 if view.dot == 1 else I32).of(indices.lanes)
         done: Operand = 0
         down, across = self._steps_in_memory()
         if down == 1 and across not in (0, 1):  # as cached keys lie
-            self._pack_squares(into, batch, panel, top, done := count / ix.lanes * ix.lanes)
-        with f.loop(done, count) as k, f.loop(0, width // ix.lanes) as j:
-            place, number = into.at(k * width + j * ix.lanes), panel * (width // ix.lanes) + j
+            self._pack_squares(
+                into, batch, panel, top, done := count / indices.lanes * indices.lanes
+            )
+        with f.loop(done, count) as k, f.loop(0, width // indices.lanes) as j:
+            place, number = (
+                into.at(k * width + j * indices.lanes),
+                panel * (width // indices.lanes) + j,
+            )
             f.store(place, f.value(0, vector))
-            with f.when(number * ix.lanes < ix.value(view.columns)):
-                step = ix.bind(top + k, self._depth)
-                with ix.vector(number, view.columns) as column:
+            with f.when(number * indices.lanes < indices.value(view.columns)):
+                step = indices.bind(top + k, self._depth)
+                with indices.vector(number, view.columns) as column:
                     f.store(place, f.value(self._lane_words(batch, step, column), vector))
                 if across == 1 and down is not None:
-                    index = view.right_index(batch, step, ix.bind(number * ix.lanes, view.columns))
+                    index = view.right_index(
+                        batch, step, indices.bind(number * indices.lanes, view.columns)
+                    )
                     here = self._e.address(view.right, index)
-                    f.prefetch(here.at(ix.value(down) * _ROWS_AHEAD), level=2)
+                    f.prefetch(here.at(indices.value(down) * _ROWS_AHEAD), level=2)
 
     def packing_kernel(self) -> Kernel:
-        e, f, ix, batch = self._e, self._e.f, self._e.ix, self._view.batch
+        e, f, indices, batch = self._e, self._e.f, self._e.indices, self._view.batch
         extents = (product(batch), ceil_div(self._depth, _PACKED_ROWS), self._count)
         tasks = task_count(None, product(extents), 16 * self._view.right.size)
-        with ix.share(product(extents), e.task, tasks) as unit:
+        with indices.share(product(extents), e.task, tasks) as unit:
             matrix, block, column = unravel(unit, extents)
-            top, panel = ix.value(block * _PACKED_ROWS), ix.value(column)
-            count = f.min(ix.value(self._depth) - top, _PACKED_ROWS)
+            top, panel = indices.value(block * _PACKED_ROWS), indices.value(column)
+            count = f.min(indices.value(self._depth) - top, _PACKED_ROWS)
             self.pack(self.address(matrix, panel, top), unravel(matrix, batch), panel, top, count)
         return e.finish("pack", tasks, 0)

@@ -99,7 +99,11 @@ class _Generator:
         self.packed = _tensor("panels", (self.all_panels * self.panel_floats,))
 
     def _row(self, e: Emitter, plane: Operand, side: Dim, row: Value) -> Value:
-        number = e.ix.value(side * self.batch) + e.ix.value(self.sides * self.batch) * plane + row
+        number = (
+            e.indices.value(side * self.batch)
+            + e.indices.value(self.sides * self.batch) * plane
+            + row
+        )
         return e.argument(self.state).at(number * self.pitch)
 
     def _panel(self, e: Emitter, number: Value) -> Value:
@@ -111,33 +115,36 @@ class _Generator:
 
     def packing(self) -> Kernel:
         e = Emitter(self.group, self.context)
-        f, ix, vector = e.f, e.ix, F32.of(self.lanes)
+        f, indices, vector = e.f, e.indices, F32.of(self.lanes)
         tasks = task_count(None, self.all_panels, 16 * self.weights.size)
-        with ix.share(self.all_panels, e.task, tasks) as unit, ix.loop(self.hidden) as row:
+        with (
+            indices.share(self.all_panels, e.task, tasks) as unit,
+            indices.loop(self.hidden) as row,
+        ):
             side, gate, panel = unravel(unit, (self.sides, self.gates, self.panels))
-            line = self._panel(e, ix.value(unit)).at(ix.value(row * self.width))
-            first = ix.value(panel * self.tile.vectors)
+            line = self._panel(e, indices.value(unit)).at(indices.value(row * self.width))
+            first = indices.value(panel * self.tile.vectors)
             f.store(line, f.value(0, F32.of(self.width)))
 
             def copy(column: Dim, number: Value, _: int) -> None:
                 values = f.value(e.read(self.weights, (side, gate, row, column)), vector)
-                f.store(line.at((number - first) * self.lanes), values, ix.mask)
+                f.store(line.at((number - first) * self.lanes), values, indices.mask)
 
-            ix.sweep(self.hidden, copy, first, first + self.tile.vectors)
+            indices.sweep(self.hidden, copy, first, first + self.tile.vectors)
         return e.finish("pack", tasks, 0)
 
     def _each_state(
         self, e: Emitter, last: Operand, body: Callable[[Shape, Value], None]
     ) -> Kernel:
         """Visit each vector of the states, given the plane that the hidden one is in."""
-        ix, rows = e.ix, self.sides * self.batch
+        indices, rows = e.indices, self.sides * self.batch
         tasks = task_count(None, rows, 16 * self.initial.size)
-        with ix.share(rows, e.task, tasks) as unit:
+        with indices.share(rows, e.task, tasks) as unit:
             side, row = unravel(unit, (self.sides, self.batch))
             for state, plane in enumerate([last, _MEMORY][: self.cells[0].states]):
-                start = self._row(e, plane, side, ix.value(row))
+                start = self._row(e, plane, side, indices.value(row))
                 with e.f.loop(0, -(-self.hidden // self.lanes)) as number:
-                    with ix.vector(number, self.hidden) as column:
+                    with indices.vector(number, self.hidden) as column:
                         body((state, side, row, column), start.at(number * self.lanes))
         return e.finish("fill", tasks, 0)
 
@@ -145,7 +152,7 @@ class _Generator:
         e = Emitter(self.group, self.context)
         f = e.f
         with f.when(e.task.eq(0)):
-            with f.loop(0, e.ix.value(self.chains * self.chain_words), COUNTER_WORDS) as word:
+            with f.loop(0, e.indices.value(self.chains * self.chain_words), COUNTER_WORDS) as word:
                 f.store(e.argument(self.counters).at(word, I64), f.value(0, I64))
 
         def copy(index: Shape, slot: Value) -> None:
@@ -159,7 +166,7 @@ class _Generator:
         def copy(index: Shape, slot: Value) -> None:
             e.epilogue((self.steps + index[0], *index[1:]), e.f.load(slot, F32.of(self.lanes)))
 
-        return self._each_state(e, e.ix.value(self.steps) & 1, copy)
+        return self._each_state(e, e.indices.value(self.steps) & 1, copy)
 
     def _multiply(self, e: Emitter, chain: _Chain, call: TileCall) -> None:
         """All of a chain's rows times one panel, while the next is fetched."""
@@ -199,18 +206,18 @@ class _Generator:
         sums: Value,
     ) -> None:
         """Turn one panel's products into its part of the next state."""
-        f, ix, side, vector = e.f, e.ix, chain.side, F32.of(self.lanes)
+        f, indices, side, vector = e.f, e.indices, chain.side, F32.of(self.lanes)
         backwards = sum(x << n for n, x in enumerate(self.node.attrs["reverse"]))
-        is_reversed = ((f.value(backwards, I64) >> ix.value(side)) & 1).ne(0)
-        step = f.select(is_reversed, ix.value(self.steps - 1) - turn, turn)
-        time, first = ix.bind(step, self.steps), panel * self.tile.vectors
+        is_reversed = ((f.value(backwards, I64) >> indices.value(side)) & 1).ne(0)
+        step = f.select(is_reversed, indices.value(self.steps - 1) - turn, turn)
+        time, first = indices.bind(step, self.steps), panel * self.tile.vectors
         end = f.min(first + self.tile.vectors, -(-self.hidden // self.lanes))
         with f.loop(0, chain.rows) as own:
-            row = ix.bind(chain.top + own, self.batch)
+            row = indices.bind(chain.top + own, self.batch)
             live = step < e.read(self.lengths, (row,))
             planes = (turn & 1, ~turn & 1, _MEMORY, _BETWEEN_PHASES)
             starts = [self._row(e, plane, side, chain.top + own) for plane in planes]
-            with f.loop(first, end) as number, ix.vector(number, self.hidden) as column:
+            with f.loop(first, end) as number, indices.vector(number, self.hidden) as column:
                 old, new, noted, between = (x.at(number * self.lanes) for x in starts)
                 place = sums.at(own * self.width + (number - first) * self.lanes)
                 products = {
@@ -231,15 +238,15 @@ class _Generator:
     def _phase(
         self, e: Emitter, chain: _Chain, gates: range, turn: Value, part: Value, sums: Value
     ) -> None:
-        f, ix, backwards = e.f, e.ix, (turn & 1).ne(0)
-        first, end = ((part + n) * self.panels / ix.value(self.parts) for n in (0, 1))
+        f, indices, backwards = e.f, e.indices, (turn & 1).ne(0)
+        first, end = ((part + n) * self.panels / indices.value(self.parts) for n in (0, 1))
         operand = self._row(e, _BETWEEN_PHASES if gates[0] else turn & 1, chain.side, chain.top)
         count = (end - first) * len(gates)
 
         def locate(number: Value) -> tuple[Value, Value, Value]:
             number = f.select(backwards, count - 1 - number, number)
             panel, gate = first + number / len(gates), gates[0] + number % len(gates)
-            matrix = ix.value(chain.side * self.gates) + gate
+            matrix = indices.value(chain.side * self.gates) + gate
             return panel, gate, self._panel(e, matrix * self.panels + panel)
 
         with f.loop(0, count) as number:
@@ -250,26 +257,26 @@ class _Generator:
             c = sums.at(gate * (self.most_rows * self.width))
             self._multiply(e, chain, TileCall(operand, weights, c, self.hidden, 0, ahead=ahead))
             with f.when(((number + 1) % len(gates)).eq(0)):
-                is_first = ix.value(chain.side).eq(0)
+                is_first = indices.value(chain.side).eq(0)
                 distinct = list(dict.fromkeys(self.cells))
                 for cell, applies in zip(distinct, (is_first, ~is_first), strict=False):
-                    with ix.only_where(applies if distinct[1:] else None):
+                    with indices.only_where(applies if distinct[1:] else None):
                         self._update(e, chain, cell, gates, turn, panel, sums)
 
     def stepping(self) -> Kernel:
         e = Emitter(self.group, self.context)
-        f, ix, phases = e.f, e.ix, self.cells[0].phases
+        f, indices, phases = e.f, e.indices, self.cells[0].phases
         sums = e.scratch(4 * self.gates * self.most_rows * self.width)
-        parts, blocks = ix.value(self.parts), ix.value(self.blocks)
+        parts, blocks = indices.value(self.parts), indices.value(self.blocks)
         number = e.task / parts
         top, bottom = (
-            even_start(number % blocks + n, ix.value(self.batch), blocks) for n in (0, 1)
+            even_start(number % blocks + n, indices.value(self.batch), blocks) for n in (0, 1)
         )
-        chain = _Chain(ix.bind(number / blocks, self.sides), top, bottom - top)
+        chain = _Chain(indices.bind(number / blocks, self.sides), top, bottom - top)
         counters = e.argument(self.counters).at(number * self.chain_words, I64)
         flush_denormals(e)
-        rounds = ix.value(self.steps * len(phases))
-        with shared_rounds(ix, counters, rounds, parts, e.task % parts) as (lap, part):
+        rounds = indices.value(self.steps * len(phases))
+        with shared_rounds(indices, counters, rounds, parts, e.task % parts) as (lap, part):
             for place, gates in enumerate(phases):
                 with f.when((lap % len(phases)).eq(place)):
                     self._phase(e, chain, gates, lap / len(phases), part, sums)

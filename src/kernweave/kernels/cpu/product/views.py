@@ -78,10 +78,10 @@ class ConvView(ProductView):
         self.zeros: Value | None = None
 
     def prepare(self) -> None:
-        e, lanes = self.e, self.e.ix.lanes
+        e, lanes = self.e, self.e.indices.lanes
         if any(pad != 0 for pad in self.window.before + self.window.after):
             self.zeros = e.scratch(self.length * 4)
-            with e.f.loop(0, e.ix.value(ceil_div(self.length, lanes))) as number:
+            with e.f.loop(0, e.indices.value(ceil_div(self.length, lanes))) as number:
                 e.f.store(self.zeros.at(number * lanes), e.f.value(0.0, F32.of(lanes)))
 
     def row_address(self, batch: Shape, row: Shape, segment: Dim) -> Value:
@@ -91,7 +91,7 @@ class ConvView(ProductView):
         if self.zeros is None:
             return address
         sizes = self.left.shape[1:-1]
-        inside = self.e.ix.holds(
+        inside = self.e.indices.holds(
             *spatial, *(n - 1 - i for n, i in zip(sizes, spatial, strict=True))
         )
         return address if inside is None else self.e.f.select(inside, address, self.zeros)
@@ -116,23 +116,23 @@ class RoutedView(ProductView):
         self.members = e.scratch(8 * self.picks.size + 8)
 
     def _pick(self, row: Value) -> Value:
-        index = unravel(self.e.ix.bind(row, self.picks.size), self.picks.shape)
+        index = unravel(self.e.indices.bind(row, self.picks.size), self.picks.shape)
         return self.e.read(self.picks, index).to(I64)
 
     def choose(self, number: Dim) -> tuple[Dim, Dim]:
-        f, ix = self.e.f, self.e.ix
-        own, rows, count = ix.value(number), ix.value(self.picks.size), f.variable(0)
-        by_row = rows < ix.value(self.matrices)
+        f, indices = self.e.f, self.e.indices
+        own, rows, count = indices.value(number), indices.value(self.picks.size), f.variable(0)
+        by_row = rows < indices.value(self.matrices)
         matrix = f.select(by_row, self._pick(own), own)
         with f.loop(0, rows) as row:
             f.store(self.members.at(count.get(), I64), row)
             count.set(count.get() + self._pick(row).eq(matrix).to(I64))
         taken = f.select(by_row & f.load(self.members, I64).ne(own), 0, count.get())
-        return ix.bind(matrix, self.matrices), ix.bind(taken, self.picks.size + 1)
+        return indices.bind(matrix, self.matrices), indices.bind(taken, self.picks.size + 1)
 
     def _member(self, row: Shape) -> Shape:
-        number = self.e.f.load(self.members.at(self.e.ix.value(row[0]), I64), I64)
-        return unravel(self.e.ix.bind(number, self.picks.size), self.picks.shape)
+        number = self.e.f.load(self.members.at(self.e.indices.value(row[0]), I64), I64)
+        return unravel(self.e.indices.bind(number, self.picks.size), self.picks.shape)
 
     def row_address(self, batch: Shape, row: Shape, segment: Dim) -> Value:
         return self.e.address(self.left, (*self._member(row), 0))

@@ -32,20 +32,22 @@ def _transform(
     row_done: Callable[[Dim, list[Value]], None],
 ) -> None:
     """`matrix @ P @ matrix.T`, reading P by columns and yielding the result by rows."""
-    f, ix, vector = e.f, e.ix, F32.of(e.ix.lanes)
+    f, indices, vector = e.f, e.indices, F32.of(e.indices.lanes)
     high, wide = len(matrix), len(matrix[0])
     halfway = f.local(vector, high * wide)
-    with ix.loop(wide) as j:
+    with indices.loop(wide) as j:
         values = [f.value(x, vector) for x in column(j)]
         for i, factors in enumerate(matrix):
-            f.store(halfway.at(ix.value(i * wide + j), vector), _dot(factors, values))
-    with ix.loop(high) as row:
-        values = [f.load(halfway.at(ix.value(row * wide + k), vector), vector) for k in range(wide)]
+            f.store(halfway.at(indices.value(i * wide + j), vector), _dot(factors, values))
+    with indices.loop(high) as row:
+        values = [
+            f.load(halfway.at(indices.value(row * wide + k), vector), vector) for k in range(wide)
+        ]
         row_done(row, [_dot(factors, values) for factors in matrix])
 
 
 def _padded(e: Emitter, x: Node, image: Dim, place: Shape, channel: Dim) -> Value:
-    inside = e.ix.holds(*place, *(n - 1 - i for n, i in zip(x.shape[1:3], place, strict=True)))
+    inside = e.indices.holds(*place, *(n - 1 - i for n, i in zip(x.shape[1:3], place, strict=True)))
     return e.choose(x, 0.0, [(inside, partial(e.read, x, (image, *place, channel)))])
 
 
@@ -64,9 +66,9 @@ def _to_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -> 
 
 def _convolved(e: Emitter, node: Node, pixel: Shape, channel: Dim) -> Value:
     """One output vector by the plain method."""
-    (_, x, w), window, ix = node.inputs, node.attrs["window"], e.ix
-    total = e.f.variable(0.0, F32.of(ix.lanes))
-    with ix.loop(w.shape[0]) as k:
+    (_, x, w), window, indices = node.inputs, node.attrs["window"], e.indices
+    total = e.f.variable(0.0, F32.of(indices.lanes))
+    with indices.loop(w.shape[0]) as k:
         *tap, source = unravel(k, (*window.sizes, x.shape[-1]))
         value = _padded(e, x, pixel[0], window.source(pixel[1:], tuple(tap)), source)
         total.set(fma(value, e.read(w, (k, channel)), total.get()))
@@ -74,8 +76,8 @@ def _convolved(e: Emitter, node: Node, pixel: Shape, channel: Dim) -> Value:
 
 
 def _from_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -> None:
-    tiles, matrix, f, ix = node.inputs[0], node.attrs["matrix"], e.f, e.ix
-    side, wide, vector = len(matrix), len(matrix[0]), F32.of(ix.lanes)
+    tiles, matrix, f, indices = node.inputs[0], node.attrs["matrix"], e.f, e.indices
+    side, wide, vector = len(matrix), len(matrix[0]), F32.of(indices.lanes)
     results = f.local(vector, side)
 
     def store(row: Dim, values: list[Value]) -> None:
@@ -83,11 +85,13 @@ def _from_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -
         for j, value in enumerate(values):
             f.store(results.at(j, vector), value)
         summed = reduce(Value.__add__, values)
-        with f.when(f.any((summed - summed).ne(0.0))), ix.loop(side) as column:
+        with f.when(f.any((summed - summed).ne(0.0))), indices.loop(side) as column:
             plain = _convolved(e, node, (tile[0], y, left + column), channel)
-            f.store(results.at(ix.value(column), vector), plain)
+            f.store(results.at(indices.value(column), vector), plain)
         for j in range(side):
-            with ix.only_where(ix.holds(node.shape[1] - 1 - y, node.shape[2] - 1 - left - j)):
+            with indices.only_where(
+                indices.holds(node.shape[1] - 1 - y, node.shape[2] - 1 - left - j)
+            ):
                 e.epilogue((tile[0], y, left + j, channel), f.load(results.at(j, vector), vector))
 
     def column_of(j: Dim) -> list[Value]:
@@ -103,6 +107,6 @@ def generate_tile_transform(group: Group, context: Context) -> Kernel:
     grid = tiled.shape[:3]
     tasks = task_count(context.knobs, product(grid), 32 * tiled.size)
     flush_denormals(e)
-    with e.ix.share(product(grid), e.task, tasks) as unit:
-        e.ix.sweep(node.shape[-1], partial(body, e, node, unravel(unit, grid)))
+    with e.indices.share(product(grid), e.task, tasks) as unit:
+        e.indices.sweep(node.shape[-1], partial(body, e, node, unravel(unit, grid)))
     return e.finish("winograd", tasks, 8 * tiled.size)
