@@ -12,11 +12,12 @@ from typing import NamedTuple
 from kernweave.contract.symbolic import Dim, is_nonnegative
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import INT64, DType, Node
-from kernweave.lowerings.decompositions import matmul, softmax
+from kernweave.lowerings.activations import softmax
+from kernweave.lowerings.products import matmul
 from kernweave.support.errors import UnsupportedError, check
 
 
-class Attended(NamedTuple):
+class AttentionStages(NamedTuple):
     """The result and the stages before it. A stage that is used keeps the rest from fusing."""
 
     scaled: Node
@@ -49,7 +50,7 @@ def per_sequence(b: Builder, numbers: Node) -> Node:
     return b.reshape(b.cast(numbers, INT64), (numbers.size, 1, 1, 1))
 
 
-def within_window(
+def window_conditions(
     b: Builder, queries: Dim, keys: Dim, past: Node, behind: int, ahead: int
 ) -> list[Node]:
     """Conditions for a query, which follows `past` keys, to see a key. -1 sets no limit."""
@@ -59,7 +60,7 @@ def within_window(
     return early + [b.apply("le", key, b.apply("add", own, ahead))] * (ahead >= 0)
 
 
-def hiding(b: Builder, visible: list[Node], dtype: DType, by: float = -math.inf) -> Node | None:
+def mask_bias(b: Builder, visible: list[Node], dtype: DType, by: float = -math.inf) -> Node | None:
     """A bias that leaves only those scores alone that meet all the conditions."""
     if not visible:
         return None
@@ -75,8 +76,8 @@ def attend(
     biases: list[Node | None],
     scale: float | None = None,
     cap: float = 0.0,
-    may_be_blind: bool = True,
-) -> Attended:
+    may_mask_all: bool = True,
+) -> AttentionStages:
     """A blind query, whose biases hide every key, gives zeros where a plain softmax gives NaN."""
     heads, depth = q.shape[1], q.shape[3]
     if scale is None:
@@ -90,13 +91,13 @@ def attend(
     biased = b.apply("add", capped, b.broadcast(bias, capped.shape)) if bias else capped
     weights = softmax(b, biased, [3])
     result = matmul(b, weights, _repeat_heads(b, v, heads))
-    if bias and may_be_blind:
+    if bias and may_mask_all:
         blind = b.apply("eq", b.reduce("max", bias, [bias.rank - 1]), -math.inf)
         weights, result = (b.apply("select", blind, 0, x) for x in (weights, result))
-    return Attended(scaled, capped, biased, weights, result)
+    return AttentionStages(scaled, capped, biased, weights, result)
 
 
-def checked_below(b: Builder, numbers: Node, limit: Dim) -> Node:
+def checked_indices(b: Builder, numbers: Node, limit: Dim) -> Node:
     """The same as int64. A call fails if one is negative or reaches the limit."""
     numbers = b.cast(numbers, INT64)
     unwrapped = b.apply("sub", numbers, b.sizes(limit))  # a gather would count from the end
@@ -104,7 +105,7 @@ def checked_below(b: Builder, numbers: Node, limit: Dim) -> Node:
     return b.emit("gather", b.iota((limit,), 0), picks, axis=0)
 
 
-def written_at(b: Builder, cache: Node, new: Node, starts: Node, axis: int, wraps: bool) -> Node:
+def write_cache(b: Builder, cache: Node, new: Node, starts: Node, axis: int, wraps: bool) -> Node:
     """The cache with new rows along `axis`, from a place of its own for each of the batch."""
     batch, room, count = cache.shape[0], cache.shape[axis], new.shape[axis]
     new = b.broadcast(new, (*cache.shape[:axis], count, *cache.shape[axis + 1 :]))
@@ -129,7 +130,9 @@ def written_at(b: Builder, cache: Node, new: Node, starts: Node, axis: int, wrap
     return b.apply("select", fresh, rows, cache)
 
 
-def rotated(b: Builder, x: Node, cos: Node, sin: Node, turned: Dim, interleaved: bool) -> Node:
+def rotary_embedding(
+    b: Builder, x: Node, cos: Node, sin: Node, turned: Dim, interleaved: bool
+) -> Node:
     """Rotary encoding of each head's first `turned` numbers, by [batch, tokens, pairs] angles."""
     *rows, depth = x.shape
     b.require(depth, ">=", turned, "the rotated part must fit in a head")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from kernweave.contract.symbolic import product
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT64, Node
-from kernweave.lowerings.decompositions import arg_extreme
+from kernweave.lowerings.reductions import arg_extreme
 from kernweave.lowerings.terms import Term
 from kernweave.support.errors import UnsupportedError, check
 

@@ -6,7 +6,7 @@ They are formulas over the primitives, so they fuse, and every target has them.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -115,14 +115,6 @@ def acos(b: Builder, x: Node) -> Node:
 
 def tan(b: Builder, x: Node) -> Node:
     return b.apply("div", b.apply("sin", x), b.apply("cos", x))
-
-
-def log_softmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:
-    """The peak's own 1 is kept out of the sum, where it would round the small terms away."""
-    shifted = Term(b, x) - b.reduce("max", x, axes)
-    peaks = shifted.eq(0)
-    others = peaks.select(0, shifted.apply("exp")).reduce("sum", axes)
-    return (shifted - _log1p(others + (peaks.to(x.dtype).reduce("sum", axes) - 1))).node
 
 
 FUNCTIONS: dict[str, Callable[[Builder, Node], Node]] = {

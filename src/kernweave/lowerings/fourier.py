@@ -10,7 +10,7 @@ import math
 from kernweave.contract.symbolic import Dim, ceil_div, minimum, product
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT64, Node
-from kernweave.lowerings.decompositions import matmul
+from kernweave.lowerings.products import matmul
 from kernweave.lowerings.terms import Term
 from kernweave.support.limits import check_shape
 

@@ -9,7 +9,7 @@ from kernweave.contract.symbolic import Shape
 from kernweave.ir.builder import Builder
 from kernweave.ir.cells import GATES, Cell
 from kernweave.ir.graph import FLOAT32, INT64, Node
-from kernweave.lowerings.decompositions import matmul
+from kernweave.lowerings.products import matmul
 from kernweave.support.errors import UnsupportedError, check
 
 

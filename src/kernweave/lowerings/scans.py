@@ -5,7 +5,7 @@ from __future__ import annotations
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import NARROW_FLOATS
 from kernweave.ir.graph import FLOAT32, Node
-from kernweave.lowerings.decompositions import axis_in
+from kernweave.lowerings.shapes import axis_in
 
 
 def scan(

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from kernweave.contract.symbolic import Dim, Shape, minimum, product
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import BOOL, INT64, Node
-from kernweave.lowerings.decompositions import axis_in, is_nan
+from kernweave.lowerings.arithmetic import is_nan
 from kernweave.lowerings.scans import scan
 from kernweave.lowerings.scatters import scatter
+from kernweave.lowerings.shapes import axis_in
 from kernweave.lowerings.sorting import LONGEST_SORT, comparable, top_k
 from kernweave.support.errors import check
 

@@ -6,7 +6,7 @@ from kernweave.contract.symbolic import Dim, product
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import NARROW_FLOATS
 from kernweave.ir.graph import FLOAT32, INT64, Node
-from kernweave.lowerings.decompositions import axis_in
+from kernweave.lowerings.shapes import axis_in
 
 LONGEST_SORT = (1 << 31) - 1
 

@@ -10,7 +10,8 @@ from kernweave.ir.dtypes import INT32
 from kernweave.ir.elementwise import identity_of
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
 from kernweave.ir.ops import Window
-from kernweave.lowerings.decompositions import is_nan, matmul
+from kernweave.lowerings.arithmetic import is_nan
+from kernweave.lowerings.products import matmul
 from kernweave.lowerings.scatters import scatter
 from kernweave.support.errors import UnsupportedError, check
 

@@ -9,7 +9,8 @@ from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.ops import apply_steps
-from kernweave.lowerings import decompositions
+from kernweave.lowerings.activations import softmax
+from kernweave.lowerings.arithmetic import is_nan
 
 _MAX_STEPS = 8
 # The most terms that a kernel adds up in one float32 sum. Attention takes each score in one sum,
@@ -128,7 +129,7 @@ def in_stages(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
     q, k, v, *extras = (new[x] for x in node.inputs)
     scores = b.apply("mul", b.emit("matmul", q, b.swap_last(k)), node.attrs["scale"])
     scores = apply_steps(node.attrs["steps"], scores, list(map(b.swap_last, extras)), b.apply)
-    weights = decompositions.softmax(b, scores, [scores.rank - 1])
+    weights = softmax(b, scores, [scores.rank - 1])
     if node.attrs["zero_nan"]:
-        weights = b.apply("select", decompositions.is_nan(b, weights), 0, weights)
+        weights = b.apply("select", is_nan(b, weights), 0, weights)
     return b.emit("matmul", weights, v)

@@ -9,10 +9,10 @@ import pytest
 
 from kernweave.contract.abi import Call, Job
 from kernweave.driver.pipeline import compile_graph
-from kernweave.frontends.onnx.normalisation import softmax
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32
 from kernweave.ir.ops import Window
+from kernweave.lowerings.activations import softmax
 from kernweave.runtime.model import Model
 
 WORD = ctypes.c_int64

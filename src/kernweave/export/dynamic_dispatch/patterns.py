@@ -12,7 +12,7 @@ from kernweave.ir.builder import Builder, scalar_of, unbroadcast
 from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.lowerings.decompositions import gelu, silu
+from kernweave.lowerings.activations import gelu, silu
 
 _SIZES = np.concatenate([np.linspace(0, 12, 769), np.geomspace(1e-6, 1e9, 200)])
 _PROBE = np.concatenate([-_SIZES, _SIZES]).astype(FLOAT32)

@@ -9,7 +9,8 @@ from kernweave.frontends.akg.fractal import NZ, beside_fractal
 from kernweave.frontends.akg.site import Converter, Site
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, COMPLEX64, FLOAT16, FLOAT32, FLOAT64, DType, Node
-from kernweave.lowerings.decompositions import axis_in, is_inf, is_nan, power
+from kernweave.lowerings.arithmetic import is_inf, is_nan, power
+from kernweave.lowerings.shapes import axis_in
 from kernweave.support.errors import check
 
 

@@ -6,7 +6,7 @@ from kernweave.contract.symbolic import ceil_div, estimate
 from kernweave.frontends.akg.fractal import NZ, SIDE, pack, unpack
 from kernweave.frontends.akg.site import Converter, Site, constant, same_but_for_ones
 from kernweave.ir.graph import INT64, Node
-from kernweave.lowerings.decompositions import axes_in, axis_in, tile
+from kernweave.lowerings.shapes import axes_in, axis_in, repeat
 from kernweave.support.errors import UnsupportedError, check
 
 
@@ -36,7 +36,7 @@ def _tile(s: Site) -> Node:
     x, repeats = s[0], s.integers("multiples", operand=1)
     check(min(repeats, default=0) >= 0, f"multiples cannot be negative: {repeats}")
     x = s.b.reshape(x, (1,) * (len(repeats) - x.rank) + x.shape)
-    return tile(s.b, x, [1] * (x.rank - len(repeats)) + repeats)
+    return repeat(s.b, x, [1] * (x.rank - len(repeats)) + repeats)
 
 
 def _concat(s: Site) -> Node:

@@ -7,7 +7,7 @@ from kernweave.frontends.akg.fractal import NZ, SIDE, pack, resized, unpack
 from kernweave.frontends.akg.site import Converter, Site
 from kernweave.ir.graph import FLOAT16, FLOAT32, Node
 from kernweave.ir.ops import Window
-from kernweave.lowerings.decompositions import matmul
+from kernweave.lowerings.products import matmul
 from kernweave.support.errors import UnsupportedError, check
 
 _ROW_MAJOR = ("", "DefaultFormat", "ND", "NCHW", "NHWC", "NCDHW", "NDHWC")

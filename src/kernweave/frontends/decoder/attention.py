@@ -9,7 +9,8 @@ from kernweave.frontends.decoder.config import Indexer
 from kernweave.frontends.decoder.step import PAST, TOKENS, Step
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
-from kernweave.lowerings import decompositions
+from kernweave.lowerings.activations import sigmoid
+from kernweave.lowerings.reductions import mean
 
 
 def chosen_blocks(b: Builder, queries: Node, pooled: Node, indexer: Indexer) -> Node:
@@ -32,7 +33,7 @@ def _index(step: Step, layer: str, x: Node, indexer: Indexer) -> Node:
     first, end = PAST // ratio, (PAST + TOKENS) // ratio
     count = maximum(end - first, 0)
     members = b.reshape(b.narrow(raw, 0, first * ratio, count * ratio), (count, ratio, width))
-    means = b.cast(decompositions.mean(b, b.cast(members, FLOAT32), [1]), raw.dtype)
+    means = b.cast(mean(b, b.cast(members, FLOAT32), [1]), raw.dtype)
     keys = step.norm(f"{module}.k_layernorm", b.cast(means, FLOAT32))
     keys = b.reshape(step.rotated(keys, first * ratio, ratio), (count, width))
     pooled = step.cached(f"{layer}.pooled", keys, first, end)
@@ -57,7 +58,7 @@ def attention(step: Step, layer: str, x: Node) -> Node:
     ]
     if indexer and blocks:
         mixed = b.emit("causal_attention", step.rotated(q), *cached, blocks, ratio=indexer.ratio)
-        mixed = b.apply("mul", mixed, decompositions.sigmoid(b, b.narrow(wide, 2, width, width)))
+        mixed = b.apply("mul", mixed, sigmoid(b, b.narrow(wide, 2, width, width)))
     else:
         mixed = b.emit("causal_attention", step.rotated(q), *cached)
     joined = b.reshape(mixed, (TOKENS, config.heads * width))

@@ -9,7 +9,8 @@ from kernweave.frontends.decoder.config import DeltaNet
 from kernweave.frontends.decoder.step import MOST_CHECKPOINTS, TOKENS, WANTED, Step
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
-from kernweave.lowerings import decompositions
+from kernweave.lowerings.activations import sigmoid, silu
+from kernweave.lowerings.normalisation import inverse_root, rms_norm
 from kernweave.support.limits import MOST_WRITTEN_OUT, check_limit
 
 _KEPT = minimum(WANTED, MOST_CHECKPOINTS)
@@ -26,12 +27,12 @@ def _convolved(step: Step, layer: str, x: Node, net: DeltaNet) -> Node:
         b.apply("mul", b.narrow(rows, 0, tap, TOKENS), b.narrow(weights, 0, tap, 1))
         for tap in range(net.taps)
     ]
-    return decompositions.silu(b, reduce(partial(b.apply, "add"), terms))
+    return silu(b, reduce(partial(b.apply, "add"), terms))
 
 
 def _unit_length(b: Builder, x: Node) -> Node:
     square = b.reduce("sum", b.apply("mul", x, x), [2])
-    return b.apply("mul", x, decompositions.inverse_root(b, square, 1e-6))
+    return b.apply("mul", x, inverse_root(b, square, 1e-6))
 
 
 def _decay(step: Step, module: str, x: Node, heads: int) -> Node:
@@ -51,7 +52,7 @@ def delta_net(step: Step, layer: str, x: Node, net: DeltaNet) -> Node:
     both = b.reshape(b.narrow(mixed, 1, 0, 2 * keys), (TOKENS, 2 * net.key_heads, depth))
     q, k = (b.narrow(_unit_length(b, both), 1, at, net.key_heads) for at in (0, net.key_heads))
     v = b.reshape(b.narrow(mixed, 1, 2 * keys, heads * width), (TOKENS, heads, width))
-    rate = decompositions.sigmoid(b, step.linear(f"{module}.in_proj_b", x, heads))
+    rate = sigmoid(b, step.linear(f"{module}.in_proj_b", x, heads))
     decay = _decay(step, module, x, heads)
     state = b.input(f"{layer}.state", FLOAT32, net.state_shape)
     scan = b.emit(
@@ -59,9 +60,10 @@ def delta_net(step: Step, layer: str, x: Node, net: DeltaNet) -> Node:
     )
     states = b.reshape(b.narrow(scan, 1, TOKENS, _KEPT * depth), (heads, _KEPT, depth, width))
     step.outputs[f"{layer}.states"] = b.transpose(states, (1, 0, 2, 3))
-    activation = decompositions.silu if net.gate == "silu" else decompositions.sigmoid
+    activation = silu if net.gate == "silu" else sigmoid
     gate = activation(b, step.heads(f"{module}.in_proj_z", x, heads, width))
     readings = b.transpose(b.narrow(scan, 1, 0, TOKENS), (1, 0, 2))
-    gated = b.apply("mul", step.normalised(readings, step.weight(f"{module}.norm", width)), gate)
+    gain = step.weight(f"{module}.norm", width)
+    gated = b.apply("mul", rms_norm(b, readings, gain, [2], step.config.epsilon)[0], gate)
     joined = b.reshape(gated, (TOKENS, heads * width))
     return step.linear(f"{module}.out_proj", joined, step.config.width)

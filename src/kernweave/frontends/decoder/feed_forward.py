@@ -5,12 +5,12 @@ from __future__ import annotations
 from kernweave.frontends.decoder.config import Experts
 from kernweave.frontends.decoder.step import TOKENS, Step
 from kernweave.ir.graph import Node
-from kernweave.lowerings import decompositions
+from kernweave.lowerings.activations import sigmoid, silu, softmax
 
 
 def mlp(step: Step, module: str, x: Node) -> Node:
     b, config = step.b, step.config
-    gate = decompositions.silu(b, step.linear(f"{module}.gate_proj", x, config.mlp_width))
+    gate = silu(b, step.linear(f"{module}.gate_proj", x, config.mlp_width))
     inner = b.apply("mul", step.linear(f"{module}.up_proj", x, config.mlp_width), gate)
     return step.linear(f"{module}.down_proj", inner, config.width)
 
@@ -36,17 +36,17 @@ def _expert_weights(step: Step, module: str, experts: Experts, stacked: bool) ->
 def mixture(step: Step, module: str, x: Node, experts: Experts, stacked: bool) -> Node:
     """`stacked` says that the checkpoint holds all of a layer's experts in two tensors."""
     b, width = step.b, step.config.width
-    odds = decompositions.softmax(b, step.linear(f"{module}.gate", x, experts.count), [1])
+    odds = softmax(b, step.linear(f"{module}.gate", x, experts.count), [1])
     picks = b.emit("top_k", odds, count=experts.chosen)
     shares = b.emit("gather", odds, b.iota(picks.shape, 0), picks, axis=0)
     if experts.normalised:
         shares = b.apply("div", shares, b.reduce("sum", shares, [1]))
     gate, up, down = _expert_weights(step, f"{module}.experts", experts, stacked)
     rows = b.broadcast(b.reshape(x, (TOKENS, 1, width)), (*picks.shape, width))
-    gated = decompositions.silu(b, b.emit("routed_matmul", rows, gate, picks))
+    gated = silu(b, b.emit("routed_matmul", rows, gate, picks))
     inner = b.apply("mul", b.emit("routed_matmul", rows, up, picks), gated)
     results = b.emit("routed_matmul", inner, down, picks)
     total = b.reduce("sum", b.apply("mul", results, b.reshape(shares, (*picks.shape, 1))), [1])
-    share = decompositions.sigmoid(b, step.linear(f"{module}.shared_expert_gate", x, 1))
+    share = sigmoid(b, step.linear(f"{module}.shared_expert_gate", x, 1))
     shared = b.apply("mul", mlp(step, f"{module}.shared_expert", x), share)
     return b.apply("add", shared, b.reshape(total, x.shape))

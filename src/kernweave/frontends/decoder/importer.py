@@ -21,7 +21,8 @@ from kernweave.frontends.decoder.step import PAST, TOKENS, WANTED, Step, StoredW
 from kernweave.frontends.imported import Imported
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import INT64, Node
-from kernweave.lowerings import decompositions
+from kernweave.lowerings.activations import sigmoid, silu
+from kernweave.lowerings.reductions import mean
 from kernweave.support.errors import ModelError, UnsupportedError
 
 Block = Callable[[Node], Node]
@@ -33,9 +34,9 @@ def _mixed(step: Step, module: str, hidden: Node, streams: Streams) -> tuple[Nod
     normed = step.norm(f"{module}.hc_norm", hidden, count)
     flat = b.reshape(normed, (rows, count * width))
     low = b.apply("div", step.linear(f"{module}.input_mix_weight_down", flat, streams.rank), count)
-    gates = step.linear(f"{module}.input_mix_weight_up", decompositions.silu(b, low), count * width)
-    gated = b.reshape(b.apply("mul", decompositions.sigmoid(b, gates), flat), hidden.shape)
-    return b.reshape(decompositions.mean(b, gated, [1]), (rows, width)), flat
+    gates = step.linear(f"{module}.input_mix_weight_up", silu(b, low), count * width)
+    gated = b.reshape(b.apply("mul", sigmoid(b, gates), flat), hidden.shape)
+    return b.reshape(mean(b, gated, [1]), (rows, width)), flat
 
 
 def _around(step: Step, hidden: Node, block: Block, norm: str, connection: str) -> Node:
@@ -45,7 +46,7 @@ def _around(step: Step, hidden: Node, block: Block, norm: str, connection: str) 
         return b.apply("add", block(step.norm(norm, hidden)), hidden)
     mixed, flat = _mixed(step, connection, hidden, streams)
     raw = step.linear(f"{connection}.block_inject_weight", flat, streams.count)
-    shares = b.apply("mul", decompositions.sigmoid(b, b.apply("div", raw, streams.count)), 2)
+    shares = b.apply("mul", sigmoid(b, b.apply("div", raw, streams.count)), 2)
     result = b.reshape(block(mixed), (TOKENS, 1, step.config.width))
     return b.apply("add", b.apply("mul", result, b.reshape(shares, (*shares.shape, 1))), hidden)
 

@@ -10,7 +10,7 @@ from kernweave.frontends.checkpoint import Checkpoint
 from kernweave.frontends.decoder.config import DecoderConfig
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node
-from kernweave.lowerings import decompositions
+from kernweave.lowerings.normalisation import rms_norm
 from kernweave.support.errors import ModelError
 
 TOKENS, PAST, WANTED = (Symbol(name).expr for name in ("tokens", "past", "wanted"))
@@ -71,18 +71,14 @@ class Step:
     def heads(self, module: str, x: Node, count: int, width: int) -> Node:
         return self.b.reshape(self.linear(module, x, count * width), (TOKENS, count, width))
 
-    def normalised(self, x: Node, gain: Node) -> Node:
-        b = self.b
-        power = decompositions.mean(b, b.apply("mul", x, x), [x.rank - 1])
-        unit = b.apply("mul", x, decompositions.inverse_root(b, power, self.config.epsilon))
-        return b.apply("mul", unit, gain)
-
     def norm(self, module: str, x: Node, groups: int = 1) -> Node:
         """Over the last axis. The QSA models store their gains less 1."""
         b, width = self.b, x.shape[-1]
         assert isinstance(width, int)
         gain = b.reshape(self.weight(module, groups * width), (groups, width))
-        return self.normalised(x, b.apply("add", gain, 1) if self.config.streams else gain)
+        if self.config.streams:
+            gain = b.apply("add", gain, 1)
+        return rms_norm(b, x, gain, [x.rank - 1], self.config.epsilon)[0]
 
     def rotated(self, x: Node, first: Dim = PAST, stride: int = 1) -> Node:
         """The rotary embedding of [rows, heads, width], at evenly spaced positions."""

@@ -15,7 +15,8 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops import Window
-from kernweave.lowerings.decompositions import gelu, inverse_root, silu, softmax, standardised
+from kernweave.lowerings.activations import gelu, silu, softmax
+from kernweave.lowerings.normalisation import inverse_root, standardised
 from kernweave.support.errors import UnsupportedError, check
 from kernweave.support.limits import MOST_WRITTEN_OUT
 

@@ -10,16 +10,11 @@ from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT64, Node
 from kernweave.lowerings import elementary
-from kernweave.lowerings.decompositions import (
-    arg_extreme,
-    axis_in,
-    gelu,
-    is_nan,
-    mean,
-    power,
-    sigmoid,
-)
+from kernweave.lowerings.activations import gelu, sigmoid
+from kernweave.lowerings.arithmetic import is_nan, power
 from kernweave.lowerings.determinant import determinant
+from kernweave.lowerings.reductions import arg_extreme, mean
+from kernweave.lowerings.shapes import axis_in
 from kernweave.lowerings.terms import Term
 from kernweave.support.errors import check
 

@@ -8,14 +8,14 @@ from kernweave.contract.symbolic import Dim, minimum
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.graph import BOOL, INT64, Node
 from kernweave.lowerings import attention
-from kernweave.lowerings.attention import attend, hiding, join_heads, split_heads
-from kernweave.lowerings.decompositions import axis_in
+from kernweave.lowerings.attention import attend, join_heads, mask_bias, split_heads
+from kernweave.lowerings.shapes import axis_in
 from kernweave.support.errors import check
 
 
 def _mask(s: Site, keys: Dim) -> Node | None:
     b, given, dtype = s.b, s.optional(3), s[0].dtype
-    bias = given and (hiding(b, [given], dtype) if given.dtype == BOOL else b.cast(given, dtype))
+    bias = given and (mask_bias(b, [given], dtype) if given.dtype == BOOL else b.cast(given, dtype))
     if bias is None or s.opset < 24:
         return bias
     none, short = (0,) * bias.rank, keys - minimum(bias.shape[-1], keys)
@@ -33,7 +33,7 @@ def _visible(s: Site, queries: Dim, keys: Dim) -> list[Node]:
     behind, ahead = s.attr("left_window_size", -1), s.attr("right_window_size", -1)
     check(min(behind, ahead) >= -1, "a window's size must be -1 or more")
     ahead = 0 if s.attr("is_causal", 0) else ahead
-    return visible + attention.within_window(b, queries, keys, past, behind, ahead)
+    return visible + attention.window_conditions(b, queries, keys, past, behind, ahead)
 
 
 def _attention(s: Site) -> list[Node]:
@@ -44,7 +44,7 @@ def _attention(s: Site) -> list[Node]:
     k, v = (split_heads(b, s[i], s.attr("kv_num_heads", 0)) for i in (1, 2))
     if s.optional(4):
         k, v = b.concat([s[4], k], 2), b.concat([s[5], v], 2)
-    biases = [_mask(s, k.shape[2]), hiding(b, _visible(s, q.shape[2], k.shape[2]), q.dtype)]
+    biases = [_mask(s, k.shape[2]), mask_bias(b, _visible(s, q.shape[2], k.shape[2]), q.dtype)]
     stages = attend(
         b, q, k, b.cast(v, q.dtype), biases, s.attr("scale", None), s.attr("softcap", 0.0)
     )
@@ -56,7 +56,7 @@ def _rotary_embedding(s: Site) -> Node:
     x = split_heads(b, s[0], s.attr("num_heads", 0))
     cos, sin = (b.emit("gather", s[i], s[3], axis=0) if s.optional(3) else s[i] for i in (1, 2))
     turned = s.attr("rotary_embedding_dim", 0) or x.shape[3]
-    y = attention.rotated(b, x, cos, sin, turned, s.attr("interleaved", 0))
+    y = attention.rotary_embedding(b, x, cos, sin, turned, s.attr("interleaved", 0))
     return y if s[0].rank == 4 else b.reshape(join_heads(b, y), s[0].shape)
 
 
@@ -67,8 +67,8 @@ def _tensor_scatter(s: Site) -> Node:
     check(mode in ("linear", "circular"), f"{mode!r} is not a mode")
     starts = s.optional(2) or b.broadcast(b.constant(0, INT64), cache.shape[:1])
     if mode == "linear" and s.optional(2):
-        starts = attention.checked_below(b, starts, cache.shape[axis] - new.shape[axis] + 1)
-    return attention.written_at(b, cache, new, starts, axis, wraps=mode == "circular")
+        starts = attention.checked_indices(b, starts, cache.shape[axis] - new.shape[axis] + 1)
+    return attention.write_cache(b, cache, new, starts, axis, wraps=mode == "circular")
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -18,7 +18,7 @@ from kernweave.frontends.onnx.site import NotConstant, Site
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, INT64, DType, Graph, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.lowerings.decompositions import axis_in
+from kernweave.lowerings.shapes import axis_in
 from kernweave.support.errors import ModelError, UnsupportedError, check
 from kernweave.support.limits import MOST_WRITTEN_OUT, check_limit
 

@@ -9,7 +9,7 @@ from kernweave.contract.symbolic import Dim, product
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
-from kernweave.lowerings.decompositions import matmul
+from kernweave.lowerings.products import matmul
 from kernweave.support.errors import check
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")

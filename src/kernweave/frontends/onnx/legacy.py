@@ -8,7 +8,7 @@ import numpy as np
 
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.graph import INT64, Node
-from kernweave.lowerings.decompositions import axis_in
+from kernweave.lowerings.shapes import axis_in
 from kernweave.support.errors import UnsupportedError, check
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)

@@ -6,17 +6,12 @@ from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import INT32
 from kernweave.ir.graph import Node
-from kernweave.lowerings.attention import checked_below
-from kernweave.lowerings.decompositions import (
-    axis_in,
-    gelu,
-    inverse_root,
-    matmul,
-    mean,
-    sigmoid,
-    standardised,
-)
+from kernweave.lowerings.activations import gelu, sigmoid
+from kernweave.lowerings.attention import checked_indices
 from kernweave.lowerings.narrow_floats import rounded_to, widened
+from kernweave.lowerings.normalisation import rms_norm, standardised
+from kernweave.lowerings.products import matmul
+from kernweave.lowerings.shapes import axis_in
 from kernweave.support.errors import UnsupportedError
 
 _EPSILON = 1e-12
@@ -33,16 +28,12 @@ def _layer_norm(s: Site, x: Node, gain: Node, shift: Node | None) -> Node:
     return _plus(s.b, s.b.apply("mul", y, gain), shift)
 
 
-def _rms_norm(b: Builder, x: Node, gain: Node, axis: int, epsilon: float) -> list[Node]:
-    inverse = inverse_root(b, mean(b, b.apply("mul", x, x), range(axis, x.rank)), epsilon)
-    return [b.apply("mul", b.apply("mul", x, inverse), gain), inverse]
-
-
 def _simplified_layer_norm(s: Site) -> list[Node]:
     b, axis = s.b, axis_in(s.attr("axis", -1), s[0].rank)
     s.attr("stash_type", None)  # statistics are never narrower than float32
     x = widened(b, s[0])
-    y, inverse = _rms_norm(b, x, b.cast(s[1], x.dtype), axis, s.attr("epsilon", 1e-5))
+    gain = b.cast(s[1], x.dtype)
+    y, inverse = rms_norm(b, x, gain, range(axis, x.rank), s.attr("epsilon", 1e-5))
     return [rounded_to(b, y, s[1].dtype), inverse]
 
 
@@ -60,7 +51,7 @@ def _skip_layer_norm(s: Site) -> list[Node]:
 
 def _skip_simplified_layer_norm(s: Site) -> list[Node]:
     summed = _plus(s.b, s[0], s.optional(3), s[1])
-    y = _rms_norm(s.b, summed, s[2], summed.rank - 1, s.attr("epsilon", _EPSILON))[0]
+    y = rms_norm(s.b, summed, s[2], [summed.rank - 1], s.attr("epsilon", _EPSILON))[0]
     return _with_sum(s, y, summed)
 
 
@@ -69,7 +60,7 @@ def _embed_layer_norm(s: Site) -> list[Node]:
     s.attr("mask_index_type", None)  # only says whether the second output is there
 
     def rows(table: Node, ids: Node) -> Node:
-        return widened(b, b.emit("gather", table, checked_below(b, ids, table.shape[0]), axis=0))
+        return widened(b, b.emit("gather", table, checked_indices(b, ids, table.shape[0]), axis=0))
 
     positions = rows(s[3], s.optional(8) or b.iota((1, tokens), 1))
     summed = _plus(b, rows(s[2], s[0]), positions, s.optional(1) and rows(s[4], s[1]))

@@ -7,8 +7,8 @@ from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 from kernweave.lowerings import attention
-from kernweave.lowerings.attention import attend, hiding, join_heads, per_sequence, split_heads
-from kernweave.lowerings.decompositions import matmul
+from kernweave.lowerings.attention import attend, join_heads, mask_bias, per_sequence, split_heads
+from kernweave.lowerings.products import matmul
 from kernweave.support.errors import UnsupportedError, check
 
 
@@ -40,17 +40,17 @@ def _unpadded(b: Builder, mask: Node, batch: Dim, keys: Dim) -> list[Node]:
 
 def _masked_attention(
     s: Site, q: Node, k: Node, v: Node, past: Dim, mask: Node | None, bias: Node | None
-) -> attention.Attended:
+) -> attention.AttentionStages:
     b, (batch, _, queries, _), keys = s.b, q.shape, k.shape[2]
     filler = s.attr("mask_filter_value", -10000.0)
-    biases = [bias, mask and hiding(b, _unpadded(b, mask, batch, keys), q.dtype, filler)]
+    biases = [bias, mask and mask_bias(b, _unpadded(b, mask, batch, keys), q.dtype, filler)]
     if s.attr("unidirectional", 0):
         # Otherwise ONNX Runtime's own kernels differ on which keys lie ahead of a query.
         reason = "unidirectional attention takes a lone query, or one for each new key"
         b.require((keys - past - queries) * (queries - 1), "==", 0, reason)
-        order = attention.within_window(b, queries, keys, b.sizes(keys - queries), -1, 0)
-        biases.append(hiding(b, order, q.dtype))
-    return attend(b, q, k, v, biases, s.attr("scale", 0.0) or None, may_be_blind=False)
+        order = attention.window_conditions(b, queries, keys, b.sizes(keys - queries), -1, 0)
+        biases.append(mask_bias(b, order, q.dtype))
+    return attend(b, q, k, v, biases, s.attr("scale", 0.0) or None, may_mask_all=False)
 
 
 def _attention(s: Site) -> list[Node]:
@@ -90,7 +90,7 @@ def _multi_head_attention(s: Site) -> list[Node]:
 
 
 def _angles(b: Builder, cos: Node, sin: Node, positions: Node) -> tuple[Node, Node]:
-    rows = attention.checked_below(b, positions, cos.shape[0])
+    rows = attention.checked_indices(b, positions, cos.shape[0])
     return b.emit("gather", cos, rows, axis=0), b.emit("gather", sin, rows, axis=0)
 
 
@@ -101,7 +101,7 @@ def _rotary_embedding(s: Site) -> Node:
     if positions.rank < 2:  # only the first token's
         positions = b.apply("add", b.iota((1, x.shape[2]), 1), b.reshape(positions, ()))
     turned = s.attr("rotary_embedding_dim", 0) or x.shape[3]
-    y = attention.rotated(
+    y = attention.rotary_embedding(
         b, x, *_angles(b, s[2], s[3], positions), turned, s.attr("interleaved", 0)
     )
     return y if s[0].rank == 4 else b.reshape(join_heads(b, y), s[0].shape)
@@ -118,7 +118,7 @@ def _present(b: Builder, old: Node | None, new: Node, past: Node, room: Dim) -> 
     if old:
         kept = b.apply("lt", b.iota((room, 1), 0), past)
         cache = b.apply("select", kept, b.broadcast(_extended(b, old, 2, room), cache.shape), 0)
-    return attention.written_at(b, cache, new, past, 2, wraps=False)
+    return attention.write_cache(b, cache, new, past, 2, wraps=False)
 
 
 def _positions(b: Builder, given: Node | None, past: Node, tokens: Dim, longest: Dim) -> Node:
@@ -152,21 +152,24 @@ def _group_query_attention(s: Site) -> list[Node]:
     b.require(s[5].size, "==", batch, "seqlens_k must fit the batch")
     longest, cached = s.sizes(6)[0], s[3].shape[2] if s.optional(3) else 0
     room = maximum(longest, cached)
-    last = per_sequence(b, attention.checked_below(b, s[5], minimum(longest, cached + tokens)))
+    last = per_sequence(b, attention.checked_indices(b, s[5], minimum(longest, cached + tokens)))
     # A first prompt that is padded at its end has fewer keys than tokens.
     past = b.apply("max", b.apply("sub", last, b.sizes(tokens - 1)), 0)
 
     interleaved = s.attr("rotary_interleaved", 0)
     if s.attr("do_rotary", 0):
         angles = _angles(b, s[7], s[8], _positions(b, s.optional(9), past, tokens, longest))
-        q, k = (attention.rotated(b, x, *angles, 2 * s[7].shape[1], interleaved) for x in (q, k))
+        q, k = (
+            attention.rotary_embedding(b, x, *angles, 2 * s[7].shape[1], interleaved)
+            for x in (q, k)
+        )
     present = [_present(b, s.optional(i), x, past, room) for i, x in ((3, k), (4, v))]
 
     window = s.attr("local_window_size", -1)
     check(window == -1 or window > 0, "local_window_size must be positive or -1")
-    visible = attention.within_window(b, tokens, room, past, max(window - 1, -1), 0)
+    visible = attention.window_conditions(b, tokens, room, past, max(window - 1, -1), 0)
     visible.append(b.apply("le", b.iota((room,), 0), last))
-    biases = [hiding(b, visible, q.dtype)]
+    biases = [mask_bias(b, visible, q.dtype)]
     if given := s.optional(10):
         biases.append(_extended(b, given, 3, maximum(room, given.shape[3])))
     k, v = present

@@ -22,7 +22,7 @@ from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
 from kernweave.ir.size_folding import known_sizes
-from kernweave.lowerings.decompositions import axes_in, axis_in, tile
+from kernweave.lowerings.shapes import axes_in, axis_in, repeat
 from kernweave.lowerings.terms import Term
 from kernweave.support.errors import UnsupportedError, check
 from kernweave.support.limits import MOST_AXES, MOST_PARTS, check_limit
@@ -225,7 +225,7 @@ def _split(s: Site) -> list[Node]:
 
 
 def _tile(s: Site) -> Node:
-    return tile(s.b, s[0], _extents(s, 1))
+    return repeat(s.b, s[0], _extents(s, 1))
 
 
 def _mirrored_places(b: Builder, mode: str, size: Dim, low: Dim, high: Dim) -> Node:

@@ -8,17 +8,11 @@ from kernweave.contract.symbolic import product
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
-from kernweave.lowerings.decompositions import (
-    arg_extreme,
-    axes_in,
-    axis_in,
-    inverse_root,
-    mean,
-    softmax,
-    standardised,
-)
-from kernweave.lowerings.elementary import log_softmax
+from kernweave.lowerings.activations import log_softmax, softmax
 from kernweave.lowerings.narrow_floats import rounded_to, widened
+from kernweave.lowerings.normalisation import inverse_root, rms_norm, standardised
+from kernweave.lowerings.reductions import arg_extreme, mean
+from kernweave.lowerings.shapes import axes_in, axis_in
 from kernweave.lowerings.terms import Term
 from kernweave.support.errors import check
 from kernweave.support.limits import MOST_WRITTEN_OUT, check_limit
@@ -40,10 +34,6 @@ def _over_softmax_axes(compute: Callable[[Builder, Node, Sequence[int]], Node]) 
     return convert
 
 
-def _inverse_root(s: Site, variance: Node) -> Node:
-    return inverse_root(s.b, variance, s.attr("epsilon", 1e-5))
-
-
 def _standardised(s: Site, x: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
     s.attr("stash_type", None)  # statistics are never narrower than float32
     return standardised(s.b, x, axes, s.attr("epsilon", 1e-5))
@@ -63,10 +53,8 @@ def _layer_norm(s: Site) -> list[Node]:
 
 
 def _rms_norm(s: Site) -> Node:
-    b, x = s.b, s[0]
-    s.attr("stash_type", None)
-    inverse = _inverse_root(s, mean(b, b.apply("mul", x, x), _trailing_axes(s)))
-    return b.apply("mul", b.apply("mul", x, inverse), s[1])
+    s.attr("stash_type", None)  # statistics are never narrower than float32
+    return rms_norm(s.b, s[0], s[1], _trailing_axes(s), s.attr("epsilon", 1e-5))[0]
 
 
 def _by_channel(s: Site, x: Node, scale: Node, shift: Node) -> Node:
@@ -89,7 +77,7 @@ def _batch_norm(s: Site) -> list[Node]:
         b.narrow_sources |= dict.fromkeys(b.sources, s[0].dtype)
     gain, bias, centre, variance = (b.cast(widened(b, s[i]), x.dtype) for i in range(1, 5))
     if not s.attr("training_mode", 0):
-        scale = b.apply("mul", gain, _inverse_root(s, variance))
+        scale = b.apply("mul", gain, inverse_root(b, variance, s.attr("epsilon", 1e-5)))
         y = _by_channel(s, x, scale, b.apply("sub", bias, b.apply("mul", centre, scale)))
         return [rounded_to(b, y, s[0].dtype)]
     axes = [0, *range(2, x.rank)]

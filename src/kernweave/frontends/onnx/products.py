@@ -11,7 +11,8 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 from kernweave.ir.ops import Window
 from kernweave.lowerings import windows
-from kernweave.lowerings.decompositions import matmul, mean
+from kernweave.lowerings.products import matmul
+from kernweave.lowerings.reductions import mean
 from kernweave.lowerings.transposed_convolution import transposed_convolution, transposed_sizes
 from kernweave.support.errors import UnsupportedError, check
 

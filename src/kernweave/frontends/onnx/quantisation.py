@@ -13,8 +13,9 @@ from kernweave.ir.dtypes import INT16, INT32, NARROW_FLOATS, POWER_OF_TWO, SIGNE
 from kernweave.ir.formats.quantised import dequantise, quantise, repeated, saturated
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.lowerings.decompositions import axis_in, matmul
 from kernweave.lowerings.narrow_floats import rounded_to, widened
+from kernweave.lowerings.products import matmul
+from kernweave.lowerings.shapes import axis_in
 from kernweave.lowerings.windows import per_channel
 from kernweave.support.errors import UnsupportedError, check
 

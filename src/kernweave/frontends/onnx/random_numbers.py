@@ -12,8 +12,8 @@ from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, DType, Node
 from kernweave.lowerings import randomness
-from kernweave.lowerings.decompositions import arg_extreme
 from kernweave.lowerings.narrow_floats import widened
+from kernweave.lowerings.reductions import arg_extreme
 from kernweave.lowerings.terms import Term
 from kernweave.support.errors import UnsupportedError, check
 

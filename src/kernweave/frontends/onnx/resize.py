@@ -12,8 +12,8 @@ from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import FLOAT32, INT64, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.lowerings.decompositions import axes_in
 from kernweave.lowerings.resampling import ROUNDINGS, Method, Stretch, as_float, resize
+from kernweave.lowerings.shapes import axes_in
 from kernweave.support.errors import UnsupportedError, check
 from kernweave.support.limits import MOST_AXES, check_limit
 

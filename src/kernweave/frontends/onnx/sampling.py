@@ -6,7 +6,7 @@ from kernweave.frontends.onnx.products import declared_window
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.graph import Node
 from kernweave.lowerings import sampling
-from kernweave.lowerings.attention import checked_below
+from kernweave.lowerings.attention import checked_indices
 from kernweave.lowerings.windows import per_channel
 from kernweave.support.errors import UnsupportedError, check
 from kernweave.support.limits import MOST_TAPS, check_limit
@@ -53,7 +53,7 @@ def _roi_align(s: Site) -> Node:
     bins = s.attr("output_height", 1), s.attr("output_width", 1)
     check(min(bins) > 0 <= samples, "the numbers of bins and samples must be positive")
     check_limit(samples * samples, MOST_TAPS, "a bin has {} samples")
-    images = checked_below(b, s[2], s[0].shape[0])
+    images = checked_indices(b, s[2], s[0].shape[0])
     return sampling.roi_align(b, s[0], boxes, images, bins, samples, mode, None if centred else 1)
 
 

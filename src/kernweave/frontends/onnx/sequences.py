@@ -8,7 +8,7 @@ from kernweave.contract.symbolic import Dim, total
 from kernweave.frontends.onnx.scope import Scope, Structure, Value
 from kernweave.frontends.onnx.site import NotConstant, Site
 from kernweave.ir.graph import INT64, Node
-from kernweave.lowerings.decompositions import axis_in
+from kernweave.lowerings.shapes import axis_in
 from kernweave.support.errors import ModelError, check
 from kernweave.support.limits import MOST_PARTS, check_limit
 

@@ -7,8 +7,8 @@ import math
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.graph import FLOAT64, Node
-from kernweave.lowerings.decompositions import axis_in
 from kernweave.lowerings.fourier import inverse_transform, transform
+from kernweave.lowerings.shapes import axis_in
 from kernweave.lowerings.terms import Term
 from kernweave.support.errors import UnsupportedError, check
 

@@ -14,7 +14,8 @@ from kernweave.frontends.torch.tensors import dtype_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, Node
 from kernweave.lowerings import elementary
-from kernweave.lowerings.decompositions import gelu, is_inf, is_nan, power, sigmoid, silu
+from kernweave.lowerings.activations import gelu, sigmoid, silu
+from kernweave.lowerings.arithmetic import is_inf, is_nan, power
 from kernweave.lowerings.terms import Term
 
 

@@ -12,8 +12,10 @@ from kernweave.frontends.torch.site import Converter, Site, fixed, named
 from kernweave.ir.graph import BOOL, FLOAT32, INT64, Node
 from kernweave.ir.ops import Window
 from kernweave.lowerings import windows
-from kernweave.lowerings.attention import attend, hiding, within_window
-from kernweave.lowerings.decompositions import inverse_root, matmul, mean, standardised
+from kernweave.lowerings.attention import attend, mask_bias, window_conditions
+from kernweave.lowerings.normalisation import inverse_root, standardised
+from kernweave.lowerings.products import matmul
+from kernweave.lowerings.reductions import mean
 from kernweave.lowerings.resampling import Method, Stretch, clamped, resize
 from kernweave.lowerings.sampling import grid_sample
 from kernweave.lowerings.transposed_convolution import transposed_convolution
@@ -63,11 +65,13 @@ def _attention(
     bias = None
     if mask:
         mask = b.reshape(mask, (1,) * (2 - mask.rank) + mask.shape)
-        bias = hiding(b, [mask], q.dtype) if mask.dtype == BOOL else s.operand(mask)
+        bias = mask_bias(b, [mask], q.dtype) if mask.dtype == BOOL else s.operand(mask)
         bias = by_heads(bias) if bias and len(outer) > 2 else bias
-    earlier = within_window(b, q.shape[2], k.shape[2], b.constant(0), -1, 0) if is_causal else []
-    biases = [bias, hiding(b, earlier, q.dtype)]
-    return attend(b, q, k, v, biases, scale, may_be_blind=mask is not None).result
+    earlier = (
+        window_conditions(b, q.shape[2], k.shape[2], b.constant(0), -1, 0) if is_causal else []
+    )
+    biases = [bias, mask_bias(b, earlier, q.dtype)]
+    return attend(b, q, k, v, biases, scale, may_mask_all=mask is not None).result
 
 
 def _flash_attention(

@@ -20,7 +20,7 @@ from kernweave.frontends.torch.site import Converter, Site, fixed, named
 from kernweave.frontends.torch.sizes import expression_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT64, INT64, Node
-from kernweave.lowerings.decompositions import tile
+from kernweave.lowerings.shapes import repeat
 from kernweave.support.errors import UnsupportedError
 
 
@@ -122,7 +122,7 @@ def _cat(s: Site, parts: Sequence[Node], dim: int) -> Node:
 
 
 def _repeat(s: Site, x: Node, repeats: Sequence[Dim]) -> Node:
-    return tile(s.b, s.b.reshape(x, (1,) * (len(repeats) - x.rank) + x.shape), repeats)
+    return repeat(s.b, s.b.reshape(x, (1,) * (len(repeats) - x.rank) + x.shape), repeats)
 
 
 def _flip(s: Site, x: Node, dims: Sequence[int]) -> Node:

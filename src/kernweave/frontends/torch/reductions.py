@@ -9,8 +9,8 @@ from kernweave.contract.symbolic import Dim, product
 from kernweave.frontends.torch.movement import axis_of
 from kernweave.frontends.torch.site import Converter, Site, named
 from kernweave.ir.graph import BOOL, Node
-from kernweave.lowerings.decompositions import arg_extreme, mean, softmax
-from kernweave.lowerings.elementary import log_softmax
+from kernweave.lowerings.activations import log_softmax, softmax
+from kernweave.lowerings.reductions import arg_extreme, mean
 from kernweave.lowerings.scans import scan
 from kernweave.lowerings.sorting import top_k
 from kernweave.lowerings.terms import Term

@@ -1,0 +1,24 @@
+"""Reductions that take more than one primitive: the mean, argmax and argmin."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kernweave.contract.symbolic import product
+from kernweave.ir.builder import Builder
+from kernweave.ir.graph import INT64, Node
+from kernweave.lowerings.arithmetic import is_nan
+
+
+def mean(b: Builder, x: Node, axes: Sequence[int]) -> Node:
+    count = b.cast(b.sizes(product(x.shape[axis] for axis in axes)), x.dtype)
+    return b.apply("div", b.reduce("sum", x, axes), count)
+
+
+def arg_extreme(b: Builder, kind: str, x: Node, axis: int, last: bool = False) -> Node:
+    """The first or last place of the maximum or minimum. NaN is both. The axis stays."""
+    b.require(x.shape[axis], ">=", 1, "an empty axis has no extreme")
+    hit = b.apply("or", b.apply("eq", x, b.reduce(kind, x, [axis])), is_nan(b, x))
+    miss = b.constant(-1 if last else 2**63 - 1, INT64)
+    places = b.apply("select", hit, b.iota(x.shape, axis), miss)
+    return b.reduce("max" if last else "min", places, [axis])
