@@ -1,4 +1,4 @@
-"""The tile planner's own choice for SigLIP So400m's layers, against ipu-stack's grids."""
+"""The core planner's own choice for SigLIP So400m's layers, against ipu-stack's grids."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from benchmarks.arguments import positive
 from benchmarks.networks import siglip_layers
 from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
-from kernweave.mesh.machine import find_machine
-from kernweave.mesh.planner import Pins, plan_tiles
+from kernweave.mesh.machine import find_mesh
+from kernweave.mesh.planner import Pins, plan_mesh
 from kernweave.reports.census.summary import summarise
 from kernweave.reports.census.taking import census_of_plan
 from kernweave.reports.display import duration, table
@@ -32,13 +32,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tiles", description=__doc__)
     parser.add_argument("--layers", nargs="+", type=positive, default=[1, 4, 27])
     parser.add_argument("--precision", choices=("fp8", "f16"), default="fp8")
-    arguments, machine, rows = parser.parse_args(), find_machine("ipu21"), []
+    arguments, mesh, rows = parser.parse_args(), find_mesh("ipu21"), []
     for layers in arguments.layers:
         model, pinned = siglip_layers(layers).SerializeToString(), 0
         for pins in (PUBLISHED_GRIDS, {}):
             start = time.perf_counter()
             graph = open_model_file(locate(model)).convert(None).graph
-            plan = plan_tiles(graph, machine, arguments.precision, pins)
+            plan = plan_mesh(graph, mesh, arguments.precision, pins)
             seconds, cycles = time.perf_counter() - start, plan.predicted_cycles
             census, pinned = summarise(census_of_plan(plan)), pinned or cycles
             rows.append(
@@ -50,7 +50,7 @@ def main() -> None:
                     f"{sum(phase.exchange_cycles for phase in plan.phases) / cycles:.0%}",
                     str(census["phases"]),
                     f"{census['movement_records']:,}",
-                    f"{plan.max_tile_bytes:,}",
+                    f"{plan.max_core_bytes:,}",
                     duration(seconds),
                 ]
             )

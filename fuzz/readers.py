@@ -20,8 +20,8 @@ from kernweave.frontends.sources import locate
 from kernweave.generation.decoder import Decoder
 from kernweave.generation.text import Text
 from kernweave.ir.graph import FLOAT32, Graph
-from kernweave.mesh.machine import find_machine
-from kernweave.mesh.planner import plan_tiles
+from kernweave.mesh.machine import find_mesh
+from kernweave.mesh.planner import plan_mesh
 from kernweave.reports.census.file import parse_census
 from kernweave.reports.census.summary import changes, summarise
 from kernweave.reports.display import to_json
@@ -94,7 +94,7 @@ def _small_graph() -> Graph:
 
 
 def _machine(path: Path, models: Models) -> None:
-    plan_tiles(_small_graph(), find_machine(str(path)))
+    plan_mesh(_small_graph(), find_mesh(str(path)))
 
 
 def _text(path: Path, models: Models) -> None:

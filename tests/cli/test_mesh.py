@@ -69,7 +69,7 @@ def test_verify_fails_a_model_that_overflows_the_precision(cli):
     assert cli("verify large.onnx --target ipu21 --json")["agrees"]
 
 
-def test_other_frontends_run_on_tiles(cli):
+def test_other_frontends_run_on_a_mesh(cli):
     b = Builder()
     x, total = b.input("x", [6, 40]), b.input("total", [6, 1])
     stored = b.store(total, b.op("Add", total, b.sum(x, [1], True)))

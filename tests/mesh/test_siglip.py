@@ -1,4 +1,4 @@
-"""One SigLIP So400m layer on all 1,472 tiles."""
+"""One SigLIP So400m layer on all 1,472 cores."""
 
 from collections import Counter
 
@@ -9,7 +9,7 @@ from benchmarks.networks import siglip_layers
 from benchmarks.tiles import PUBLISHED_GRIDS
 from kernweave.ir.interpreter import interpret
 from kernweave.mesh.holding import rounded_graph
-from kernweave.mesh.planner import plan_tiles
+from kernweave.mesh.planner import plan_mesh
 from kernweave.reports.census.file import parse_census
 from kernweave.reports.census.taking import census_of_plan
 from kernweave.support.difference import relative_error
@@ -26,12 +26,12 @@ def graph():
 
 @pytest.fixture(scope="module")
 def own(graph):
-    return plan_tiles(graph, IPU21, "fp8")
+    return plan_mesh(graph, IPU21, "fp8")
 
 
 @pytest.fixture(scope="module")
 def pinned(graph):
-    return plan_tiles(graph, IPU21, "fp8", PUBLISHED_GRIDS)
+    return plan_mesh(graph, IPU21, "fp8", PUBLISHED_GRIDS)
 
 
 @needs_sample

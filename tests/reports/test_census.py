@@ -89,7 +89,7 @@ def test_two_are_compared(cli):
     assert "movement records 14 6 -8" in " ".join(cli("census a b").split())
 
 
-def test_a_tile_plan_has_a_census(cli):
+def test_a_mesh_plan_has_a_census(cli):
     onnx.save(siglip_layers(1, 40, 48, 3, 64), "m.onnx")
     options = "--target ipu21 --precision fp8 --grid 40x64x48=5x4x2"
     made = cli(f"census m.onnx {options} -o m.txt --json")

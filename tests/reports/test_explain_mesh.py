@@ -47,7 +47,7 @@ def test_a_pinned_grid_is_told_from_a_searched_one(explain):
     assert {"MatMul", "Tanh"} <= {name.split()[0] for name in pinned[0]["fusion"]["sources"]}
 
 
-def test_tensors_between_kernels_have_the_types_that_the_tiles_hold(explain):
+def test_tensors_between_kernels_have_the_types_that_the_cores_hold(explain):
     boundaries = [y for x in explain(LAYERS)["kernels"] for y in x["fusion"]["boundaries"]]
     types = {(x["reader_op"] == "matmul", x["tensor"].split("[")[0][:7]) for x in boundaries}
     assert types == {(True, "float8_"), (False, "float16")}

@@ -85,7 +85,7 @@ def measured(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def tiled(tmp_path_factory):
+def on_mesh(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiles")
     (folder / "small.toml").write_text('like = "ipu21"\ntiles = 12\nname = "<i>small</i>"')
     options = f"--target {folder / 'small.toml'} --precision fp8 --grid 24x64x32=3x2x1"
@@ -285,28 +285,28 @@ def pinned_kernel(made):
     return [kernel["schedule"]["origin"] for kernel in made.kernels].index("pinned")
 
 
-def test_the_phases_show_which_tiles_work(visit, tiled):
-    page, number = visit(tiled, "#0"), pinned_kernel(tiled)
+def test_the_phases_show_which_cores_work(visit, on_mesh):
+    page, number = visit(on_mesh, "#0"), pinned_kernel(on_mesh)
     assert all(painted(page, x)["count"] > 100 for x in ("#roofline", "#arena", "#phases"))
     expect(page.locator("#phases-title")).to_have_text("Phases by tile")
     expect(page.locator("#figures")).to_contain_text("<i>small</i> 12 tiles")
     page.get_by_label("Widths by time").uncheck()
-    phase = [x["kernel"] for x in tiled.report["phases"]].index(number)
-    stages = tiled.report["phases"][phase]["stages"]
+    phase = [x["kernel"] for x in on_mesh.report["phases"]].index(number)
+    stages = on_mesh.report["phases"][phase]["stages"]
     assert [stage["kind"] for stage in stages] == ["exchange", "compute"]
-    page.locator("#phases").click(position=spot(page, "#phases", tiled, phase - 0.25, 0.5))
-    expect_selected(page, tiled, number)
+    page.locator("#phases").click(position=spot(page, "#phases", on_mesh, phase - 0.25, 0.5))
+    expect_selected(page, on_mesh, number)
     expect(page.locator("#tip")).to_contain_text(f"exchange: {stages[0]['time']:,} predicted")
     expect(page.locator("#detail")).to_contain_text("Schedulepinned")
-    for tile, load in enumerate(tiled.report["loads"][stages[1]["loads"]]):
-        place = spot(page, "#phases", tiled, phase + 0.25, 1 - (tile + 0.5) / 12)
+    for core, load in enumerate(on_mesh.report["loads"][stages[1]["loads"]]):
+        place = spot(page, "#phases", on_mesh, phase + 0.25, 1 - (core + 0.5) / 12)
         assert (page.locator("#phases").evaluate(OPACITY, place) > 0) == (load > 0)
     page.locator("#phases").hover(position=place)
     expect(page.locator("#tip")).to_contain_text(re.compile("tile 11: .*6 of 12 tiles take part"))
 
 
-def test_every_cycle_on_a_tile_machines_page_is_called_predicted(visit, tiled):
-    page, texts = visit(tiled, f"#{pinned_kernel(tiled)}"), []
+def test_every_cycle_on_a_mesh_page_is_called_predicted(visit, on_mesh):
+    page, texts = visit(on_mesh, f"#{pinned_kernel(on_mesh)}"), []
     expect(page.locator("#basis")).to_contain_text("All cycles are predicted")
     page.locator("#kinds button", has_text="matmul").click()
     for canvas in ("#roofline", "#phases"):

@@ -16,7 +16,7 @@ from kernweave.reports.census.taking import census_of_call, census_of_plan
 from kernweave.reports.display import counted, say, table, to_json
 from kernweave.support.output_files import atomic_write
 
-_SAMPLE_TILES = 1472  # the chip that the format comes from
+_SAMPLE_CORES = 1472  # the chip that the format comes from
 _SHOWN_KERNELS = 12
 
 
@@ -72,9 +72,10 @@ def census(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the census of FILE here.")
     ] = None,
-    tiles: Annotated[
-        int, typer.Option(min=1, help="The tiles of the machine that a census file is from.")
-    ] = _SAMPLE_TILES,
+    cores: Annotated[
+        int,
+        typer.Option("--tiles", min=1, help="The tiles of the machine that a census file is from."),
+    ] = _SAMPLE_CORES,
     inputs: options.Inputs = None,
     shapes: options.Shapes = None,
     ranges: options.Ranges = None,
@@ -92,10 +93,10 @@ def census(
 
     def taken(name: str) -> Census:
         if looks_like_census((file := locate(name)).read(1 << 12)):
-            return parse_census(file.read(), file.label, tiles)
+            return parse_census(file.read(), file.label, cores)
         workload = options.workload_of(name, shapes, inputs, ranges)
         workload = options.completed(workload, weights, random_weights, parameters, precision)
-        if plan := options.tile_plan(workload, target, precision, grids, keep_float, threads):
+        if plan := options.mesh_plan(workload, target, precision, grids, keep_float, threads):
             return census_of_plan(plan)
         model = options.open_model(workload, threads, target, None, precision, keep_float)
         return census_of_call(model, workload.feeds(model.inputs))

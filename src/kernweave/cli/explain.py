@@ -9,7 +9,7 @@ import typer
 
 from kernweave.cli import options
 from kernweave.cli.destination import check_destination
-from kernweave.machine.target import names_tile_machine
+from kernweave.machine.target import names_mesh
 from kernweave.reports.display import counted, duration, progress_bar, say, to_json
 from kernweave.support.output_files import atomic_write
 
@@ -63,14 +63,14 @@ def explain(
     from kernweave.passes.precision.rounding import Precision
     from kernweave.reports.explain.cpu import CpuOptions, explain_on_cpu
     from kernweave.reports.explain.language_model import model_file_of
-    from kernweave.reports.explain.mesh import explain_on_tiles
+    from kernweave.reports.explain.mesh import explain_on_mesh
     from kernweave.reports.explain.page import render
 
     if output is None and not as_json:
         raise typer.BadParameter("name the page to write, or ask for --json", param_hint="--output")
     if rounds and not measure:
         raise typer.BadParameter("it excludes --no-measure", param_hint="--rounds")
-    if rounds and names_tile_machine(target):
+    if rounds and names_mesh(target):
         raise typer.BadParameter("it does not apply to a tile machine", param_hint="--rounds")
     model = model_file_of(model)
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
@@ -79,8 +79,8 @@ def explain(
     if output:
         check_destination(output, model)
     narrow, code = Precision.of(precision, keep_float), code and output is not None
-    if plan := options.tile_plan(workload, target, precision, grids, keep_float, threads, tuning):
-        report = explain_on_tiles(workload, plan, code)
+    if plan := options.mesh_plan(workload, target, precision, grids, keep_float, threads, tuning):
+        report = explain_on_mesh(workload, plan, code)
     else:
         with progress_bar() as progress:
             chosen = CpuOptions(target, narrow, threads, tuning, measure, rounds, code)

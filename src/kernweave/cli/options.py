@@ -15,13 +15,13 @@ import typer
 import kernweave
 from kernweave.frontends.hub import HUB
 from kernweave.frontends.sources import RANDOM_WEIGHTS, locate
-from kernweave.machine.target import names_tile_machine
+from kernweave.machine.target import names_mesh
 from kernweave.reports.display import progress_bar, say
 from kernweave.runtime.model import Model
 from kernweave.workload.workload import Workload
 
 if TYPE_CHECKING:
-    from kernweave.mesh.plan import TilePlan
+    from kernweave.mesh.plan import MeshPlan
 
 T = TypeVar("T")
 
@@ -172,7 +172,7 @@ def completed(
     return replace(workload, source=source)
 
 
-def tile_plan(
+def mesh_plan(
     workload: Workload,
     target: str,
     precision: str | None,
@@ -180,14 +180,14 @@ def tile_plan(
     keep_float: list[str] | None = None,
     threads: int | None = None,
     table: Path | None = None,
-) -> TilePlan | None:
+) -> MeshPlan | None:
     """None if the target is a CPU. The last three options are only for CPUs."""
-    if not names_tile_machine(target):
+    if not names_mesh(target):
         if grids:
             raise typer.BadParameter("it needs a tile machine as --target", param_hint="--grid")
         return None
-    from kernweave.mesh.machine import find_machine
-    from kernweave.mesh.planner import plan_tiles
+    from kernweave.mesh.machine import find_mesh
+    from kernweave.mesh.planner import plan_mesh
 
     for option, value in {
         "--keep-float": keep_float,
@@ -196,13 +196,13 @@ def tile_plan(
     }.items():
         if value:
             raise typer.BadParameter("it does not apply to a tile machine", param_hint=option)
-    machine, pins = find_machine(target), _pins(grids)
+    mesh, pins = find_mesh(target), _pins(grids)
     workload.need_source_model("a tile machine")
-    # Tiles hold tensors in the machine's types, whichever a DynamicDispatch graph declares.
+    # Cores hold tensors in the mesh's types, whichever a DynamicDispatch graph declares.
     given = workload.source.options
     workload.source = workload.source.completed(given.weights, given.parameters, "f32")
     workload.fixed = True
-    return plan_tiles(workload.fixed_graph("a tile machine"), machine, precision, pins)
+    return plan_mesh(workload.fixed_graph("a tile machine"), mesh, precision, pins)
 
 
 def print_table_notes(notes: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ import typer
 from kernweave.cli import options
 from kernweave.cli.destination import check_destination
 from kernweave.frontends.dynamic_dispatch.metadata import read_metadata
-from kernweave.machine.target import names_tile_machine
+from kernweave.machine.target import names_mesh
 from kernweave.reports.display import counted, duration, say, table, to_json
 from kernweave.support.errors import UnsupportedError
 from kernweave.support.output_files import atomic_write
@@ -59,15 +59,15 @@ def _print(report: dict[str, Any]) -> None:
     say(f"planned in {duration(report['seconds'])}")
 
 
-def _print_tiles(report: dict[str, Any]) -> None:
+def _print_mesh(report: dict[str, Any]) -> None:
     alike: Counter[tuple[str, ...]] = Counter()
     for step in report["steps"]:
         schedule = dict(step["schedule"])
-        grid, tiles = schedule.pop("grid"), schedule.pop("tiles")
+        grid, cores = schedule.pop("grid"), schedule.pop("tiles")
         notes = ["pinned"] * step["pinned"] + [f"{name} {x}" for name, x in schedule.items()]
         cycles = (f"{step[f'predicted_{part}_cycles']:,}" for part in ("exchange", "compute"))
         sizes = "x".join(map(str, step["extents"]))
-        alike[step["kind"], sizes, grid, f"{tiles:,}", *cycles, ", ".join(notes)] += 1
+        alike[step["kind"], sizes, grid, f"{cores:,}", *cycles, ", ".join(notes)] += 1
     heading = ["steps", "kind", "sizes", "grid", "tiles", "exchange", "compute", ""]
     say(table([heading, *([str(count), *row] for row, count in alike.items())], "><<<>>><"))
     say("sizes and grids are batch x rows x columns x depth; cycles are predicted, for each step")
@@ -107,7 +107,7 @@ def plan(
     if output:
         check_destination(output, model)
     workload = options.completed(workload, weights, random_weights, parameters, precision)
-    metadata = None if names_tile_machine(target) else read_metadata(workload.source)
+    metadata = None if names_mesh(target) else read_metadata(workload.source)
     if metadata:
         if shapes or precision or keep_float or grids or target != "cpu":
             raise UnsupportedError(
@@ -117,10 +117,10 @@ def plan(
         report = replan_dispatch(metadata)
     elif output:
         raise UnsupportedError(f"{model}: only a DynamicDispatch graph has a plan to write")
-    elif tiled := options.tile_plan(workload, target, precision, grids, keep_float):
-        from kernweave.reports.mesh import describe_tile_plan
+    elif mesh_plan := options.mesh_plan(workload, target, precision, grids, keep_float):
+        from kernweave.reports.mesh import describe_mesh_plan
 
-        report = describe_tile_plan(tiled)
+        report = describe_mesh_plan(mesh_plan)
     else:
         report = _plan_compiled(workload, target, precision, keep_float)
     report["seconds"] = time.perf_counter() - start
@@ -130,6 +130,6 @@ def plan(
     if as_json:
         say(to_json(report))
         return
-    (_print_tiles if "tiles" in report else _print)(report)
+    (_print_mesh if "tiles" in report else _print)(report)
     if output:
         say(f"wrote {output}")

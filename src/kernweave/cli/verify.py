@@ -13,7 +13,7 @@ from kernweave.cli import options
 from kernweave.reports.display import counted, progress_bar, say, table, to_json
 
 if TYPE_CHECKING:
-    from kernweave.mesh.plan import TilePlan
+    from kernweave.mesh.plan import MeshPlan
     from kernweave.reports.mesh import Simulation
     from kernweave.reports.precision import OutputError, PrecisionReport
     from kernweave.reports.verify import Verdict
@@ -52,7 +52,7 @@ def _print_precision(report: PrecisionReport, name: str, agrees: bool) -> None:
     )
 
 
-def _print_simulated(simulation: Simulation, plan: TilePlan) -> None:
+def _print_simulated(simulation: Simulation, plan: MeshPlan) -> None:
     outputs, agrees = simulation.outputs, simulation.agrees
     rows = [
         [x.tensor, *(f"{e:.1e}" for e in (x.error, x.tolerance, x.float32_error))]
@@ -63,8 +63,8 @@ def _print_simulated(simulation: Simulation, plan: TilePlan) -> None:
     for name in simulation.misprepared:
         say(f"{name!r} already differs in float32, in the graph that was prepared for the tiles")
     if fault := simulation.first_fault:
-        tile = "" if fault.tile is None else f", tile {fault.tile}"
-        where = f"phase {fault.phase}{tile}, tensor {fault.tensor!r}"
+        core = "" if fault.core is None else f", tile {fault.core}"
+        where = f"phase {fault.phase}{core}, tensor {fault.tensor!r}"
         say(f"first fault in {where}: {fault.problem}")
     spoilt = [x for x in outputs if x.error <= x.tolerance and math.isinf(x.float32_error)]
     if spoilt and not fault:
@@ -74,7 +74,7 @@ def _print_simulated(simulation: Simulation, plan: TilePlan) -> None:
         )
         return
     say(
-        f"the simulated {plan.machine.name} {'agrees with' if agrees else 'differs from'} "
+        f"the simulated {plan.mesh.name} {'agrees with' if agrees else 'differs from'} "
         f"the interpreter in {plan.precision}"
     )
 
@@ -109,7 +109,7 @@ def verify(
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
     workload = options.completed(workload, weights, random_weights, parameters, precision or "f32")
     workload.need_source_model("verify")
-    plan = options.tile_plan(workload, target, precision, grids, keep_float, threads)
+    plan = options.mesh_plan(workload, target, precision, grids, keep_float, threads)
     narrow = Precision.of(precision, keep_float)
     imported = workload.model_file.convert(workload.compile_shapes())
     feeds = workload.feeds([port.spec for port in imported.graph.signature.inputs])
@@ -119,7 +119,7 @@ def verify(
 
         simulation = check_simulated(plan, imported.graph, feeds, tolerance)
         agrees = simulation.agrees
-        details = {"target": plan.machine.name, "precision": plan.precision, **asdict(simulation)}
+        details = {"target": plan.mesh.name, "precision": plan.precision, **simulation.to_dict()}
         if not as_json:
             _print_simulated(simulation, plan)
     elif narrow == FULL:

@@ -15,7 +15,7 @@ import numpy as np
 from kernweave.machine import system
 from kernweave.support.errors import UnsupportedError
 
-TILE_PRESETS = ("ipu21",)
+MESH_PRESETS = ("ipu21",)
 
 
 @dataclass(frozen=True)
@@ -113,10 +113,10 @@ def missing_features(architecture: str, features: tuple[str, ...] | list[str]) -
     return [feature for feature in features if feature not in host_features()]
 
 
-def names_tile_machine(name: str) -> bool:
-    """Whether the target is a preset of many tiles, or the path of such a description."""
+def names_mesh(name: str) -> bool:
+    """Whether the target is a mesh (a tile machine): a preset, or the path of a description."""
     is_file = name.lower().endswith(".toml") or os.path.isfile(name)
-    return name in TILE_PRESETS or (is_file and name not in ("cpu", "cuda", *TARGETS))
+    return name in MESH_PRESETS or (is_file and name not in ("cpu", "cuda", *TARGETS))
 
 
 def target_names(given: str) -> list[str]:
@@ -137,7 +137,7 @@ def resolve_target(name: str) -> Target:
         return (TARGETS | GPUS)[name]
     if name == "cuda":
         return next(iter(GPUS.values()))
-    if names_tile_machine(name):
+    if names_mesh(name):
         raise UnsupportedError(
             f"{name} is a tile machine, for which no code is made; "
             "the commands plan, verify, census and explain take it"
@@ -147,7 +147,7 @@ def resolve_target(name: str) -> Target:
     if name != "cpu":
         raise UnsupportedError(
             f"unknown target {name!r}; choose from {['cpu', *TARGETS, 'cuda', *GPUS]}, "
-            f"or to plan for many tiles, {', '.join(TILE_PRESETS)} or a TOML file"
+            f"or to plan for many tiles, {', '.join(MESH_PRESETS)} or a TOML file"
         )
     for target in TARGETS.values():
         if not missing_features(target.architecture, target.features):

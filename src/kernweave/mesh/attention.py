@@ -1,6 +1,6 @@
-"""Attention on one grid of heads x queries x keys, so that no score ever leaves its tile.
+"""Attention on one grid of heads x queries x keys, so that no score ever leaves its core.
 
-Each tile takes the softmax of its own keys, and the tiles' results are merged by their peaks.
+Each core takes the softmax of its own keys, and the cores' results are merged by their peaks.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from kernweave.mesh.formula import Formula, Local
 from kernweave.mesh.grid import COLUMNS, DEPTH, ROWS
 from kernweave.mesh.holding import Holding
 from kernweave.mesh.job import Choice, Options, Sides, kernel, rounded_up
-from kernweave.mesh.machine import TileMachine
+from kernweave.mesh.machine import Mesh
 from kernweave.mesh.plan import Access, KernelRun
 from kernweave.mesh.product import gemm_kernels
 from kernweave.mesh.split_job import SplitJob
@@ -31,16 +31,16 @@ _SOFTMAX_STEPS = 4  # beside the exponential
 
 
 class AttentionJob(SplitJob):
-    """The columns are the features, which no tile splits, and the depth is the keys."""
+    """The columns are the features, which no core splits, and the depth is the keys."""
 
     kind, merge_name, whole_axes, row_statistics = "attention", "attention_merge", (COLUMNS,), 2
 
-    def __init__(self, group: Group, machine: TileMachine, holding: Holding) -> None:
+    def __init__(self, group: Group, mesh: Mesh, holding: Holding) -> None:
         assert group.anchor is not None
         (q, k), self._attrs = group.anchor.inputs[:2], group.anchor.attrs
         *heads, query, feature = generic_index(group.domain)
         axes = [range(len(heads)), [len(heads)], [len(heads) + 1]]
-        super().__init__(group, axes, machine, holding)
+        super().__init__(group, axes, mesh, holding)
         self.extents = (*self.finish.extents[:DEPTH], estimate(k.shape[-2]))
         self._width, self._format = estimate(q.shape[-1]), holding.other
         self.flops = (
@@ -59,16 +59,14 @@ class AttentionJob(SplitJob):
         self.operands = [access for own in self._by_operand for access in own]
 
     def options(self) -> Options:
-        grains = (1, self._format.row_multiple, self.extents[COLUMNS], self.machine.panel_columns)
-        return self._estimated(
-            useful_grids(self.extents, grains, self.machine.tiles), grains, False
-        )
+        grains = (1, self._format.row_multiple, self.extents[COLUMNS], self.mesh.panel_columns)
+        return self._estimated(useful_grids(self.extents, grains, self.mesh.cores), grains, False)
 
     def _in_panels(self, is_swapped: bool) -> list[Access]:
         return self._by_operand[1] + self._by_operand[2]
 
     def _padded(self, sides: Sides, is_swapped: bool) -> dict[Access, Any]:
-        (batch, rows, features, keys), across = sides, self.machine.panel_columns
+        (batch, rows, features, keys), across = sides, self.mesh.panel_columns
         width = rounded_up(self._width, self._format.panel_depth)
         deep = rounded_up(keys, self._format.panel_depth)
         sizes = [
@@ -83,24 +81,22 @@ class AttentionJob(SplitJob):
         return batch * rows * (keys + features) * self._format.dtype.itemsize
 
     def _softmax_cycles(self, sides: Sides) -> Any:
-        machine, steps = self.machine, _SOFTMAX_STEPS + 1 + len(self._attrs["steps"])
-        each = machine.transcendental_cycles + steps * machine.simple_cycles
-        return machine.call_of(sides[0] * sides[ROWS] * sides[DEPTH] * each)
+        mesh, steps = self.mesh, _SOFTMAX_STEPS + 1 + len(self._attrs["steps"])
+        each = mesh.transcendental_cycles + steps * mesh.simple_cycles
+        return mesh.call_of(sides[0] * sides[ROWS] * sides[DEPTH] * each)
 
     def _products(self, sides: Sides) -> list[Sides]:
         batch, rows, features, keys = sides
         return [(batch, rows, keys, np.full_like(keys, self._width)), (batch, rows, features, keys)]
 
     def _main_cycles(self, sides: Sides, is_swapped: bool) -> Any:
-        gemms = (
-            x[0] * self.machine.gemm_cycles(self._format, *x[1:]) for x in self._products(sides)
-        )
+        gemms = (x[0] * self.mesh.gemm_cycles(self._format, *x[1:]) for x in self._products(sides))
         return sum(gemms) + self._softmax_cycles(sides)
 
     def _main_kernels(self, sides: Sides, choice: Choice) -> list[KernelRun]:
         blocks = even_blocks(self.extents[ROWS], choice.parts[ROWS], choice.grains[ROWS])
         scores, sums = (
-            gemm_kernels(self.machine, self._format, own, [size for size, _ in blocks])
+            gemm_kernels(self.mesh, self._format, own, [size for size, _ in blocks])
             for own in self._products(sides)
         )
         softmax = kernel(f"attention_softmax_{self._format.label}", self._softmax_cycles(sides))

@@ -1,6 +1,6 @@
 """Checks each phase of a simulated plan: the bytes that it moves, and every value that it writes.
 
-A phase is judged on the operands that the tiles really had, so errors do not add up over a model,
+A phase is judged on the operands that the cores really had, so errors do not add up over a model,
 and a narrow precision needs no wider tolerance than its own roundings.
 """
 
@@ -17,7 +17,7 @@ from kernweave.ir.interpreter import static_value
 from kernweave.mesh.grid import COLUMNS, DEPTH
 from kernweave.mesh.holding import Holding
 from kernweave.mesh.intervals import Interval, intervals_of
-from kernweave.mesh.plan import Phase, Tensor, TilePlan
+from kernweave.mesh.plan import MeshPlan, Phase, Tensor
 from kernweave.mesh.simulator import Simulator
 from kernweave.mesh.splits import Split
 
@@ -25,7 +25,7 @@ from kernweave.mesh.splits import Split
 @dataclass(frozen=True)
 class Fault:
     phase: int
-    tile: int | None  # none where the fault is the whole phase's
+    core: int | None  # none where the fault is the whole phase's
     tensor: str
     problem: str
 
@@ -34,10 +34,10 @@ class Checker:
     """Give `after_phase` to the simulator's run. `fault` is then the first one, if any."""
 
     def __init__(
-        self, plan: TilePlan, simulator: Simulator, feeds: Mapping[str, np.ndarray]
+        self, plan: MeshPlan, simulator: Simulator, feeds: Mapping[str, np.ndarray]
     ) -> None:
         self._plan, self._simulator, self._feeds = plan, simulator, feeds
-        self._partial_dtype = Holding(plan.graph, plan.machine, plan.precision).other.dtype
+        self._partial_dtype = Holding(plan.graph, plan.mesh, plan.precision).other.dtype
         self._computed: dict[Tensor, np.ndarray] = {}  # as each was written, and found right
         self._number = 0
         self._faults = self._all_faults()
@@ -51,8 +51,8 @@ class Checker:
                 if number == len(self._plan.phases) - 1:
                     self.fault = self.fault or self._overwritten_result()
 
-    def _fault(self, tile: int | None, tensor: str, problem: str) -> Fault:
-        return Fault(self._number, tile, tensor, problem)
+    def _fault(self, core: int | None, tensor: str, problem: str) -> Fault:
+        return Fault(self._number, core, tensor, problem)
 
     def _name(self, *tensors: Tensor) -> str:
         """Partial results, and tensors that a pass has made, are named after the phase's step."""
@@ -66,7 +66,7 @@ class Checker:
         phase, simulator = self._plan.phases[self._number], self._simulator
         fetched = [x for x in phase.fetched if not x.is_resident]
         names = self._name(*(x.access.tensor for x in fetched))
-        # The plan counts all of a spread constant, though a tile may hold a little of it already.
+        # The plan counts all of a spread constant, though a core may hold a little of it already.
         spread = [x for x in fetched if x.access.tensor.is_constant]
         homes = [self._plan.homes[x.access.tensor] for x in spread]
         for verb, claimed, moved, whole in (
@@ -75,12 +75,10 @@ class Checker:
         ):
             wrong = (claimed < moved) | (claimed > moved + sum(x.sizes for x in whole))
             if wrong.any():
-                tile = int(wrong.argmax())
-                problem = f"it {verb} {moved[tile]:,} bytes, and the plan claims {claimed[tile]:,}"
-                return self._fault(tile, names, problem)
-        cycles = int(
-            self._plan.machine.exchange_cycles(max(phase.received.max(), phase.sent.max()))
-        )
+                core = int(wrong.argmax())
+                problem = f"it {verb} {moved[core]:,} bytes, and the plan claims {claimed[core]:,}"
+                return self._fault(core, names, problem)
+        cycles = int(self._plan.mesh.exchange_cycles(max(phase.received.max(), phase.sent.max())))
         if phase.exchange_cycles != cycles:
             claim = f"the plan claims {phase.exchange_cycles:,}"
             return self._fault(None, names, f"the exchange takes {cycles:,} cycles, and {claim}")
@@ -125,7 +123,7 @@ class Checker:
         ]
 
     def _operand(self, tensor: Tensor, node: Node) -> Interval:
-        """It does not come from the tiles' memory, where something may have overwritten it."""
+        """It does not come from the cores' memory, where something may have overwritten it."""
         if tensor in self._computed:
             values = self._computed[tensor]
         else:
@@ -137,14 +135,14 @@ class Checker:
         for buffer, ends in zip(phase.results, expected, strict=True):
             tensor, is_written = buffer.access.tensor, np.zeros(buffer.access.tensor.size, bool)
             low, high = (self._simulator.rounded(tensor, end).ravel() for end in ends)
-            for tile, elements, found in self._simulator.blocks(buffer):
+            for core, elements, found in self._simulator.blocks(buffer):
                 is_written[elements] = True
                 if not (holds := Interval(low[elements], high[elements]).holds(found)).all():
                     at = holds.argmin()
                     element = int(elements.flat[at])
                     right = " to ".join(dict.fromkeys(str(end[element]) for end in (low, high)))
                     problem = f"element {element:,} is {found.flat[at]!s}, and should be {right}"
-                    return self._fault(tile, self._name(tensor), problem)
+                    return self._fault(core, self._name(tensor), problem)
             if not is_written.all():
                 return self._fault(
                     None, self._name(tensor), f"no tile writes element {is_written.argmin():,}"
@@ -155,9 +153,9 @@ class Checker:
     def _overwritten_result(self) -> Fault | None:
         for tensor, values in self._computed.items():
             if tensor.node in self._plan.graph.results:
-                for tile, elements, found in self._simulator.blocks(self._plan.homes[tensor]):
+                for core, elements, found in self._simulator.blocks(self._plan.homes[tensor]):
                     if not Interval.exactly(values[elements]).holds(found).all():
                         return self._fault(
-                            tile, self._name(tensor), "this result has been overwritten"
+                            core, self._name(tensor), "this result has been overwritten"
                         )
         return None

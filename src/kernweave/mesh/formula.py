@@ -1,4 +1,4 @@
-"""A fused group as a program for one tile, and the accesses that have to feed it.
+"""A fused group as a program for one core, and the accesses that have to feed it.
 
 As in the CPU's emitter, reading a node follows views, computes what the group fuses and leaves the
 rest to memory. Here that makes the view a part of the exchange that fetches it.
@@ -40,7 +40,7 @@ _CALLS: dict[str, Any] = {"//": np.floor_divide, "min": np.minimum, "max": np.ma
 
 @dataclass
 class Local:
-    """What one tile has at hand."""
+    """What one core has at hand."""
 
     points: Points
     blocks: Mapping[Access, np.ndarray]
@@ -158,7 +158,7 @@ class Formula:
         ).astype(node.dtype, copy=False)
 
     def _reduction(self, node: Node) -> Term:
-        """Over the tile's own columns."""
+        """Over the core's own columns."""
         everywhere = tuple(
             x.expr if x.extent != 1 else 0 for x in index_symbols(self._group.domain)
         )
@@ -215,7 +215,7 @@ class Formula:
                 lambda points: places.take(self._value(slot, points), mode="clip"),
             )
             return element(flat)
-        # Exchanges are fixed beforehand, so a tile fetches all that its indices could pick.
+        # Exchanges are fixed beforehand, so a core fetches all that its indices could pick.
         choices = element(self.along(DEPTH, math.prod(sizes)))
         picks = [self.read(table, index[axis:end], guards) for table in tables]
 

@@ -1,4 +1,4 @@
-"""Which tile has which block of a space of four axes: batch, rows, columns and depth."""
+"""Which core has which block of a space of four axes: batch, rows, columns and depth."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ BATCH, ROWS, COLUMNS, DEPTH = range(4)
 Extents: TypeAlias = tuple[int, ...]  # 1 along an axis means the same for all of its blocks
 Points: TypeAlias = Sequence[np.ndarray]  # a coordinate for each axis; they broadcast
 Box: TypeAlias = tuple[slice, ...]
-UNCUT = np.array([0, 1 << 60])  # the edges of an axis that each tile has whole, however long
+UNCUT = np.array([0, 1 << 60])  # the edges of an axis that each core has whole, however long
 
 
 def points_in(box: Box) -> Points:
@@ -29,8 +29,8 @@ def all_points(extents: Extents) -> Points:
 @dataclass(frozen=True, eq=False)
 class Grid:
     edges: tuple[np.ndarray, ...]
-    tiles: np.ndarray  # of each block
-    count: int  # the machine's tiles
+    cores: np.ndarray  # of each block
+    count: int  # the machine's cores
 
     @staticmethod
     def even(extents: Extents, parts: Sequence[int], grains: Sequence[int], count: int) -> Grid:
@@ -40,40 +40,40 @@ class Grid:
 
     def by_part(self, axis: int) -> Grid:
         """For partial results: the blocks along an axis are now one place of depth each."""
-        edges = [*self.edges[:DEPTH], np.arange(self.tiles.shape[axis] + 1)]
+        edges = [*self.edges[:DEPTH], np.arange(self.cores.shape[axis] + 1)]
         if axis == DEPTH:
-            return Grid(tuple(edges), self.tiles, self.count)
+            return Grid(tuple(edges), self.cores, self.count)
         edges[axis] = UNCUT
-        return Grid(tuple(edges), self.tiles.swapaxes(axis, DEPTH), self.count)
+        return Grid(tuple(edges), self.cores.swapaxes(axis, DEPTH), self.count)
 
     def shared_out(self, axis: int, extent: int) -> Grid:
-        """The tiles that split a block's depth split it along another axis instead."""
-        ends, parts = np.minimum(self.edges[axis], extent), self.tiles.shape[DEPTH]
+        """The cores that split a block's depth split it along another axis instead."""
+        ends, parts = np.minimum(self.edges[axis], extent), self.cores.shape[DEPTH]
         starts = ends[:-1, None] + (np.diff(ends)[:, None] * np.arange(parts) + parts - 1) // parts
-        edges, shape = [*self.edges[:DEPTH], UNCUT], [*self.tiles.shape[:DEPTH], 1]
+        edges, shape = [*self.edges[:DEPTH], UNCUT], [*self.cores.shape[:DEPTH], 1]
         edges[axis], shape[axis] = np.append(starts, extent), -1
         return Grid(
-            tuple(edges), np.moveaxis(self.tiles, DEPTH, axis + 1).reshape(shape), self.count
+            tuple(edges), np.moveaxis(self.cores, DEPTH, axis + 1).reshape(shape), self.count
         )
 
-    def _by_tile(self, values: np.ndarray) -> np.ndarray:
+    def _by_core(self, values: np.ndarray) -> np.ndarray:
         result = np.zeros(self.count, np.int64)
-        result[self.tiles] = values
+        result[self.cores] = values
         return result
 
     @cached_property
     def is_busy(self) -> np.ndarray:
-        """For each tile, whether it has a block that is not empty."""
+        """For each core, whether it has a block that is not empty."""
         sides = np.ix_(*(np.sign(np.diff(edges)) for edges in self.edges))
-        return self._by_tile(sides[0] & sides[1] & sides[2] & sides[3]) > 0
+        return self._by_core(sides[0] & sides[1] & sides[2] & sides[3]) > 0
 
     def sides(self, extents: Extents) -> list[np.ndarray]:
-        """For each axis, its length in each tile's block."""
+        """For each axis, its length in each core's block."""
         lengths = (
             np.diff(np.minimum(edges, extent)) if extent != 1 else np.ones(len(edges) - 1, int)
             for edges, extent in zip(self.edges, extents, strict=True)
         )
-        return [self._by_tile(side) * self.is_busy for side in np.ix_(*lengths)]
+        return [self._by_core(side) * self.is_busy for side in np.ix_(*lengths)]
 
     def sizes(self, extents: Extents) -> np.ndarray:
         return np.asarray(np.prod(self.sides(extents), 0))
@@ -81,15 +81,15 @@ class Grid:
     def blocks_at(self, points: Points) -> list[np.ndarray]:
         return [e.searchsorted(p, "right") - 1 for e, p in zip(self.edges, points, strict=True)]
 
-    def tile_at(self, points: Points) -> np.ndarray:
-        return np.asarray(self.tiles[tuple(self.blocks_at(points))])
+    def core_at(self, points: Points) -> np.ndarray:
+        return np.asarray(self.cores[tuple(self.blocks_at(points))])
 
     def boxes(self, extents: Extents) -> Iterator[tuple[int, Box]]:
-        """Each busy tile's block."""
+        """Each busy core's block."""
         along = [
             [slice(a, min(b, n)) if n != 1 else slice(0, 1) for a, b in zip(e, e[1:], strict=False)]
             for e, n in zip((edges.tolist() for edges in self.edges), extents, strict=True)
         ]
-        for block, tile in np.ndenumerate(self.tiles):
-            if self.is_busy[tile]:
-                yield int(tile), tuple(sides[n] for sides, n in zip(along, block, strict=True))
+        for block, core in np.ndenumerate(self.cores):
+            if self.is_busy[core]:
+                yield int(core), tuple(sides[n] for sides, n in zip(along, block, strict=True))

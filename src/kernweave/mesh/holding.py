@@ -1,4 +1,4 @@
-"""The types in which tiles hold tensors, which is all that a precision changes."""
+"""The types in which cores hold tensors, which is all that a precision changes."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from kernweave.ir.formats.quantised import saturated
 from kernweave.ir.graph import FLOAT32, DType, Graph, Node
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
-from kernweave.mesh.machine import TileMachine
-from kernweave.mesh.plan import Tensor, TilePlan
+from kernweave.mesh.machine import Mesh
+from kernweave.mesh.plan import MeshPlan, Tensor
 from kernweave.mesh.preparing import is_dense
 
 # With no calibration, this holds the few hundred that transformers' activations reach, and keeps
@@ -25,9 +25,9 @@ _ACTIVATION_SCALE = 2.0
 class Holding:
     """Dense layers multiply operands of the precision asked for. All else is 16 bits or more."""
 
-    def __init__(self, graph: Graph, machine: TileMachine, precision: str) -> None:
-        self.dense = machine.format_named(precision)
-        self.other = machine.formats["f16"] if precision == "fp8" else self.dense
+    def __init__(self, graph: Graph, mesh: Mesh, precision: str) -> None:
+        self.dense = mesh.format_named(precision)
+        self.other = mesh.formats["f16"] if precision == "fp8" else self.dense
         self._weights = {base_of(node.inputs[1]) for node in graph.nodes if is_dense(node)}
         self._tensors: dict[Node, Tensor] = {}
 
@@ -56,8 +56,8 @@ def scale_of(tensor: Tensor) -> float | None:
     return 2.0 ** math.ceil(math.log2(peak / limits_of(dtype)[1]))
 
 
-def rounded_graph(plan: TilePlan) -> Graph:
-    """The graph at the same precision, for the interpreter: it rounds wherever tiles store."""
+def rounded_graph(plan: MeshPlan) -> Graph:
+    """The graph at the same precision, for the interpreter: it rounds wherever cores store."""
     tensors = [*plan.homes, *(x.access.tensor for phase in plan.phases for x in phase.fetched)]
     narrow = {x.node: x for x in tensors if x.node and x.node.dtype != x.dtype}
 

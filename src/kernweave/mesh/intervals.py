@@ -1,4 +1,4 @@
-"""Interval arithmetic on a graph: every value that a tile may compute, in any order of summing.
+"""Interval arithmetic on a graph: every value that a core may compute, in any order of summing.
 
 The intervals hold for each element, so a check against them needs no tolerance. They are as narrow
 as rounding leaves them, and wide only where terms cancel or a result may fall on either side of a

@@ -17,13 +17,13 @@ from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.mesh.formula import Formula, Local
 from kernweave.mesh.grid import Extents, Grid
 from kernweave.mesh.holding import Holding
-from kernweave.mesh.machine import TileMachine
+from kernweave.mesh.machine import Mesh
 from kernweave.mesh.plan import Access, Buffer, KernelRun, Phase
 
 _TRANSCENDENTAL = frozenset(["exp", "log", "erf", "tanh", "sin", "cos", "pow"])
 _NAMED_OPS = 4  # the most that a kernel's name lists
 
-Sides = Sequence[Any]  # a block's length along each axis, for each of some options or tiles
+Sides = Sequence[Any]  # a block's length along each axis, for each of some options or cores
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Choice:
     parts: tuple[int, ...]
     grains: tuple[int, ...]
     is_swapped: bool  # whether the left operand is the one in panels
-    is_resident: bool  # whether each tile keeps the constants that it needs
+    is_resident: bool  # whether each core keeps the constants that it needs
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,9 @@ class Job(ABC):
     pin: tuple[int, ...] | None = None
 
     def __init__(
-        self, group: Group, axes: Sequence[Sequence[int]], machine: TileMachine, holding: Holding
+        self, group: Group, axes: Sequence[Sequence[int]], mesh: Mesh, holding: Holding
     ) -> None:
-        self.group, self.machine, self.holding = group, machine, holding
+        self.group, self.mesh, self.holding = group, mesh, holding
         self.finish = Formula(group, axes, holding)
         self.stored = dict(map(self.finish.stored, group.stored))
         nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
@@ -139,24 +139,23 @@ class Job(ABC):
 
     def _finishing(self, values: Any) -> dict[str, Any]:
         """The kernels that compute so many values of the domain, and their cycles."""
-        machine, held = self.machine, self.holding.other.label
+        mesh, held = self.mesh, self.holding.other.label
         reduces = bool(self.group.axes)
         name = "_".join(list(dict.fromkeys(self._ops))[:_NAMED_OPS])
-        simple = machine.simple_cycles
+        simple = mesh.simple_cycles
         if reduces and "sqrt" in self._ops:
-            name, simple = "norm", machine.norm_cycles  # its statistics are float32
+            name, simple = "norm", mesh.norm_cycles  # its statistics are float32
         elif reduces:
             name = "softmax" if {"max", "exp"} <= set(self._ops) else f"reduce_{name}"
         each = sum(
-            machine.transcendental_cycles if op in _TRANSCENDENTAL else simple
-            for op in self._walking
+            mesh.transcendental_cycles if op in _TRANSCENDENTAL else simple for op in self._walking
         )
-        kernels = {f"{name}_{held}": machine.call_of(values * each)} if each else {}
+        kernels = {f"{name}_{held}": mesh.call_of(values * each)} if each else {}
         if any("operand" in node.attrs for node in self.group.stored):
             cast = f"cast_{held}_{self.holding.dense.label}"
-            kernels[cast] = machine.call_of(values * machine.simple_cycles)
+            kernels[cast] = mesh.call_of(values * mesh.simple_cycles)
         size = sum(access.tensor.dtype.itemsize for access in self.stored)
-        return kernels or {"copy_u64": machine.copy_cycles(values * size)}
+        return kernels or {"copy_u64": mesh.copy_cycles(values * size)}
 
     def _results(self, local: Local) -> list[np.ndarray]:
         return [value(local) for value in self.stored.values()]
@@ -175,9 +174,9 @@ class Job(ABC):
         """Both ways to hold the constants. `first` and `later` give each access's bytes, in the
         first exchange and in the others; `cycles` and each phase's `work_bytes` omit them."""
         (parts, grains, is_swapped), both = cut, []
-        count, machine = len(parts), self.machine
+        count, mesh = len(parts), self.mesh
         constants = {access.tensor for access in self.reads if access.tensor.is_constant}
-        spread = sum(tensor.size * tensor.dtype.itemsize for tensor in constants) / machine.tiles
+        spread = sum(tensor.size * tensor.dtype.itemsize for tensor in constants) / mesh.cores
         zeros = np.zeros(count)
         for is_resident in (False, True)[: 1 + bool(constants)]:
             stays = [x for x in self.reads if is_resident and x.tensor.is_constant]
@@ -190,7 +189,7 @@ class Job(ABC):
                     np.tile(grains, (count, 1)),
                     np.full(count, is_swapped),
                     np.full(count, is_resident),
-                    cycles + afterwards / machine.exchange_bytes_per_cycle,
+                    cycles + afterwards / mesh.exchange_bytes_per_cycle,
                     np.array(fetched).reshape(-1, count).T,
                     np.maximum(work_bytes[0] + sum(fetched), work_bytes[1] + afterwards),
                     kept if is_resident else zeros + spread,

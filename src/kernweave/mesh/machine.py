@@ -1,4 +1,4 @@
-"""A tile machine as data, and the cost model that it defines. All its cycles are predictions."""
+"""A mesh as data, and the cost model that it defines. All its cycles are predictions."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ import numpy as np
 
 from kernweave.ir.dtypes import NARROW_FLOATS
 from kernweave.ir.graph import FLOAT16, FLOAT32, DType
-from kernweave.machine.target import TILE_PRESETS
+from kernweave.machine.target import MESH_PRESETS
 from kernweave.support.errors import UnsupportedError
 from kernweave.support.input_files import read_input
 from kernweave.support.json_fields import Field
-from kernweave.support.limits import LARGEST_MACHINE_BYTES, MOST_TILES
+from kernweave.support.limits import LARGEST_MACHINE_BYTES, MOST_CORES
 
 VERSION = 1
 _LARGEST = 1 << 40
@@ -34,7 +34,7 @@ class Format:
     """What the matrix unit does with operands of one type."""
 
     dtype: DType
-    flops_per_cycle: float  # of one tile
+    flops_per_cycle: float  # of one core
     panel_depth: int
     row_multiple: int
 
@@ -44,13 +44,13 @@ class Format:
 
 
 @dataclass(frozen=True)
-class TileMachine:
+class Mesh:
     """The methods take numbers, or arrays of them."""
 
     name: str
-    tiles: int
-    tile_bytes: int  # that a plan may use
-    exchange_bytes_per_cycle: float  # into one tile, and out of it
+    cores: int
+    core_bytes: int  # that a plan may use
+    exchange_bytes_per_cycle: float  # into one core, and out of it
     barrier_cycles: int
     copy_bytes_per_cycle: float
     call_cycles: int
@@ -135,14 +135,14 @@ def _preset(name: str) -> Field:
     return _parsed(resources.files(__package__).joinpath(f"{name}.toml").read_bytes(), name)
 
 
-def _machine(own: Field) -> TileMachine:
+def _mesh(own: Field) -> Mesh:
     _only(own, ["version", "name", "like", "formats", *_COUNTS, *_RATES])
     if own.get("version", VERSION).integer() != VERSION:
         own["version"].fail(f"this release reads version {VERSION}; upgrade Kernweave")
     values = dict(own.value)
     if (like := own.get("like")).value is not None:
-        if like.text() not in TILE_PRESETS:
-            like.expect(f"one of {list(TILE_PRESETS)}")
+        if like.text() not in MESH_PRESETS:
+            like.expect(f"one of {list(MESH_PRESETS)}")
         base = _preset(like.text()).value
         changed = own.get("formats", {})
         _only(changed, _DTYPES)
@@ -156,14 +156,15 @@ def _machine(own: Field) -> TileMachine:
     formats = {name: _format(name, table) for name, table in root["formats"].members().items()}
     if not formats or ("fp8" in formats and "f16" not in formats):
         root["formats"].fail("f32 or f16 is needed; fp8 products are summed in f16")
-    _count(root["tiles"], 1, MOST_TILES)
+    _count(root["tiles"], 1, MOST_CORES)
     numbers: dict[str, Any] = {name: _count(root[name], least) for name, least in _COUNTS.items()}
     numbers |= {name: _rate(root[name]) for name in _RATES}
-    return TileMachine(own.get("name", Path(own.label).stem).text(), formats=formats, **numbers)
+    numbers["cores"], numbers["core_bytes"] = numbers.pop("tiles"), numbers.pop("tile_bytes")
+    return Mesh(own.get("name", Path(own.label).stem).text(), formats=formats, **numbers)
 
 
-def find_machine(target: str) -> TileMachine:
+def find_mesh(target: str) -> Mesh:
     """A preset, or the path of a description."""
-    if target in TILE_PRESETS:
-        return _machine(_preset(target))
-    return _machine(_parsed(read_input(target, UnsupportedError, LARGEST_MACHINE_BYTES), target))
+    if target in MESH_PRESETS:
+        return _mesh(_preset(target))
+    return _mesh(_parsed(read_input(target, UnsupportedError, LARGEST_MACHINE_BYTES), target))

@@ -1,4 +1,4 @@
-"""Each tile's memory: one arena with the same offsets on all tiles, then its own constants."""
+"""Each core's memory: one arena with the same offsets on all cores, then its own constants."""
 
 from __future__ import annotations
 
@@ -22,24 +22,24 @@ class Placement:
     arena: Arena
     block_names: list[str]
     resident_bytes: int
-    max_tile_bytes: int
+    max_core_bytes: int
 
 
 def _spread(tensor: Tensor, load: np.ndarray) -> Buffer:
-    """A tensor from the host, in even runs over the tiles that have the least so far."""
+    """A tensor from the host, in even runs over the cores that have the least so far."""
     run = rounded_up(-(-tensor.size // len(load)), max(ALIGNMENT // tensor.dtype.itemsize, 1))
     edges, extents = [UNCUT] * 4, (1, 1, tensor.size, 1)
     edges[COLUMNS] = np.append(np.arange(0, tensor.size, run), tensor.size)
-    tiles = np.sort(load.argsort(kind="stable")[: len(edges[COLUMNS]) - 1]).reshape(1, 1, -1, 1)
+    cores = np.sort(load.argsort(kind="stable")[: len(edges[COLUMNS]) - 1]).reshape(1, 1, -1, 1)
     return Buffer(
-        Access.dense(tensor, extents), Grid(tuple(edges), tiles, len(load)), tensor.is_constant
+        Access.dense(tensor, extents), Grid(tuple(edges), cores, len(load)), tensor.is_constant
     )
 
 
-def place(graph: Graph, phases: Sequence[Phase], tiles: int) -> Placement:
+def place(graph: Graph, phases: Sequence[Phase], cores: int) -> Placement:
     """Give every buffer its offsets. Inputs arrive before the first phase, and results stay."""
     homes: dict[Tensor, Buffer] = {}
-    load, resident = np.zeros(tiles, np.int64), []
+    load, resident = np.zeros(cores, np.int64), []
     spans: dict[Buffer, tuple[int, int]] = {}
 
     def keep(buffer: Buffer) -> None:
@@ -73,7 +73,7 @@ def place(graph: Graph, phases: Sequence[Phase], tiles: int) -> Placement:
     arena = plan_arena(blocks + [Block(size, number, number) for number, size in spare])
     offsets, top = arena.offsets({})
     for buffer, offset in zip(spans, offsets, strict=False):
-        buffer.offsets = np.broadcast_to(offset, tiles)
+        buffer.offsets = np.broadcast_to(offset, cores)
     for buffer in resident:
         buffer.offsets += top
     names = [x.access.tensor.name for x in spans] + ["working space"] * len(spare)

@@ -1,4 +1,4 @@
-"""A plan: phases that each exchange data between tiles, and then run kernels on every tile."""
+"""A plan: phases that each exchange data between cores, and then run kernels on every core."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import DType, Graph, Node
 from kernweave.mesh.grid import Extents, Grid, Points
-from kernweave.mesh.machine import TileMachine
+from kernweave.mesh.machine import Mesh
 from kernweave.plan.arena import Arena
 
 NOTHING = -1  # in place of an element, where padding stands
@@ -21,7 +21,7 @@ NOTHING = -1  # in place of an element, where padding stands
 class Tensor:
     name: str
     size: int
-    dtype: DType  # as the tiles hold it
+    dtype: DType  # as the cores hold it
     node: Node | None = None  # none for partial results
 
     @property
@@ -48,18 +48,18 @@ class Access:
 
 @dataclass(eq=False)
 class Buffer:
-    """On each tile, the elements of its block, in order."""
+    """On each core, the elements of its block, in order."""
 
     access: Access
     grid: Grid
     is_resident: bool = False  # loaded once, and kept between calls
     is_panels: bool = False  # whether the matrix unit loads it, and so needs its own order
-    padded: np.ndarray | None = None  # each tile's elements, where a kernel wants more than it has
-    offsets: np.ndarray = field(init=False)  # on each tile, once memory has been placed
+    padded: np.ndarray | None = None  # each core's elements, where a kernel wants more than it has
+    offsets: np.ndarray = field(init=False)  # on each core, once memory has been placed
 
     @property
     def sizes(self) -> np.ndarray:
-        """Each tile's bytes."""
+        """Each core's bytes."""
         return np.asarray(self.grid.sizes(self.access.extents) * self.access.tensor.dtype.itemsize)
 
     @property
@@ -72,10 +72,10 @@ class Buffer:
 @dataclass(frozen=True, eq=False)
 class KernelRun:
     name: str
-    cycles: np.ndarray  # predicted, for each tile; 0 where it does not run
+    cycles: np.ndarray  # predicted, for each core; 0 where it does not run
 
 
-# All that one tile computes in a phase, from its coordinates and the blocks in its own memory.
+# All that one core computes in a phase, from its coordinates and the blocks in its own memory.
 Program: TypeAlias = Callable[[Points, Mapping[Access, np.ndarray]], Sequence[np.ndarray]]
 
 
@@ -91,21 +91,21 @@ class Phase:
     spare_bytes: int = 0  # that its kernels work in
     # The planner fills in the rest.
     step: int = 0
-    received: np.ndarray = field(init=False)  # bytes, for each tile
+    received: np.ndarray = field(init=False)  # bytes, for each core
     sent: np.ndarray = field(init=False)
-    exchange_cycles: int = 0  # with its barrier. With 0, nothing crosses between tiles
+    exchange_cycles: int = 0  # with its barrier. With 0, nothing crosses between cores
 
     @property
-    def tile_cycles(self) -> np.ndarray:
+    def core_cycles(self) -> np.ndarray:
         return sum((kernel.cycles for kernel in self.kernels), np.zeros(self.grid.count, np.int64))
 
     @property
     def compute_cycles(self) -> int:
-        return int(self.tile_cycles.max())
+        return int(self.core_cycles.max())
 
 
 @dataclass(frozen=True)
-class TileStep:
+class MeshStep:
     """One fused group, which takes one phase or several."""
 
     group: Group
@@ -118,17 +118,17 @@ class TileStep:
 
 
 @dataclass(frozen=True)
-class TilePlan:
-    machine: TileMachine
+class MeshPlan:
+    mesh: Mesh
     precision: str
     graph: Graph
-    steps: list[TileStep]
+    steps: list[MeshStep]
     phases: list[Phase]
     homes: dict[Tensor, Buffer]  # where each tensor is loaded or computed
-    arena: Arena  # the same on every tile. Resident buffers lie above it
+    arena: Arena  # the same on every core. Resident buffers lie above it
     block_names: list[str]
-    resident_bytes: int  # on the fullest tile
-    max_tile_bytes: int
+    resident_bytes: int  # on the fullest core
+    max_core_bytes: int
 
     @property
     def predicted_cycles(self) -> int:

@@ -1,4 +1,4 @@
-"""From a graph to a plan for a tile machine."""
+"""From a graph to a plan for a mesh."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from kernweave.ir.graph import Graph
 from kernweave.mesh.attention import AttentionJob
 from kernweave.mesh.holding import Holding
 from kernweave.mesh.job import Choice, Job
-from kernweave.mesh.machine import TileMachine
+from kernweave.mesh.machine import Mesh
 from kernweave.mesh.placing import Placement, place
-from kernweave.mesh.plan import Buffer, Phase, Tensor, TilePlan, TileStep
+from kernweave.mesh.plan import Buffer, MeshPlan, MeshStep, Phase, Tensor
 from kernweave.mesh.preparing import prepared_forms
 from kernweave.mesh.product import ProductJob
 from kernweave.mesh.rows import RowsJob
@@ -35,31 +35,31 @@ class _Draft:
     placement: Placement
 
 
-def _jobs(graph: Graph, machine: TileMachine, precision: str, pins: Pins) -> list[Job]:
-    holding = Holding(graph, machine, precision)
+def _jobs(graph: Graph, mesh: Mesh, precision: str, pins: Pins) -> list[Job]:
+    holding = Holding(graph, mesh, precision)
     jobs: list[Job] = []
     for group in fuse(graph):
         job: Job
         if group.anchor is None:
-            job = RowsJob(group, machine, holding)
+            job = RowsJob(group, mesh, holding)
         elif group.anchor.op == "attention":
-            job = AttentionJob(group, machine, holding)
+            job = AttentionJob(group, mesh, holding)
         else:
-            job = ProductJob(group, machine, holding)
+            job = ProductJob(group, mesh, holding)
             job.pin = pins.get(job.extents[1:])
         jobs.append(job)
     return jobs
 
 
-def _least_bytes(jobs: Sequence[Job], tiles: int) -> tuple[int, int]:
-    """A tile's even share of the constants, and of the largest result. No plan needs less."""
+def _least_bytes(jobs: Sequence[Job], cores: int) -> tuple[int, int]:
+    """A core's even share of the constants, and of the largest result. No plan needs less."""
     constants: dict[Tensor, int] = {}
     for access in (x for job in jobs for x in job.reads if x.tensor.is_constant):
         # Of a constant that is sliced, only the part that is read has to be kept.
         tensor, read = access.tensor, min(math.prod(access.extents), access.tensor.size)
         constants[tensor] = max(constants.get(tensor, 0), read * tensor.dtype.itemsize)
     results = (x.tensor.size * x.tensor.dtype.itemsize for job in jobs for x in job.stored)
-    return sum(constants.values()) // tiles, max(results, default=0) // tiles
+    return sum(constants.values()) // cores, max(results, default=0) // cores
 
 
 def _phases(jobs: Sequence[Job], choices: Sequence[Choice]) -> list[Phase]:
@@ -71,22 +71,22 @@ def _phases(jobs: Sequence[Job], choices: Sequence[Choice]) -> list[Phase]:
     return phases
 
 
-def _draft(graph: Graph, jobs: Sequence[Job], machine: TileMachine) -> _Draft:
+def _draft(graph: Graph, jobs: Sequence[Job], mesh: Mesh) -> _Draft:
     """The fastest that fits or, failing that, the smallest that was tried."""
-    search, limit, tried = Search(jobs, machine), float(machine.tile_bytes), []
+    search, limit, tried = Search(jobs, mesh), float(mesh.core_bytes), []
     for attempt in count():
         candidate = search.fastest_within(limit)
         phases = _phases(jobs, choices := search.choices(candidate))
-        memory = place(graph, phases, machine.tiles)
+        memory = place(graph, phases, mesh.cores)
         tried.append(_Draft(graph, jobs, choices, candidate.cycles, phases, memory))
-        excess = memory.max_tile_bytes - machine.tile_bytes
+        excess = memory.max_core_bytes - mesh.core_bytes
         if excess <= 0 or candidate.least_bytes > limit:
             break
         # The estimate was too low. The steps grow, so that the smallest is reached soon.
         limit = candidate.least_bytes - max(
-            min(excess, candidate.least_bytes / 8), machine.tile_bytes * 2.0 ** (attempt - 9)
+            min(excess, candidate.least_bytes / 8), mesh.core_bytes * 2.0 ** (attempt - 9)
         )
-    return min(tried, key=lambda draft: draft.placement.max_tile_bytes)
+    return min(tried, key=lambda draft: draft.placement.max_core_bytes)
 
 
 def _likeness(draft: _Draft) -> dict[Buffer, Hashable]:
@@ -111,48 +111,48 @@ def _check_pins(pins: Pins, jobs: Sequence[Job]) -> None:
         )
 
 
-def plan_tiles(
-    graph: Graph, machine: TileMachine, precision: str | None = None, pins: Pins | None = None
-) -> TilePlan:
-    """The graph's sizes have to be fixed. Every weight stays on the tiles between calls."""
+def plan_mesh(
+    graph: Graph, mesh: Mesh, precision: str | None = None, pins: Pins | None = None
+) -> MeshPlan:
+    """The graph's sizes have to be fixed. Every weight stays on the cores between calls."""
     precision, pins = precision or "f32", pins or {}
-    machine.format_named(precision)
+    mesh.format_named(precision)
     forms = [
-        (x, _jobs(x, machine, precision, pins)) for x in prepared_forms(graph, precision == "fp8")
+        (x, _jobs(x, mesh, precision, pins)) for x in prepared_forms(graph, precision == "fp8")
     ]
     _check_pins(pins, forms[0][1])  # it has all the products, attention's among them
     pinned = [sum(bool(job.pin) for job in jobs) for _, jobs in forms]
     forms = [form for form, count in zip(forms, pinned, strict=True) if count >= pinned[0]]
     # The search's time and memory grow with the tensors, so it is spared what cannot fit.
-    bounds = [_least_bytes(jobs, machine.tiles) for _, jobs in forms]
+    bounds = [_least_bytes(jobs, mesh.cores) for _, jobs in forms]
     drafts = [
-        _draft(*form, machine)
+        _draft(*form, mesh)
         for form, bound in zip(forms, bounds, strict=True)
-        if sum(bound) <= machine.tile_bytes
+        if sum(bound) <= mesh.core_bytes
     ]
-    misfit = f"the model does not fit {machine.name} in {precision}"
+    misfit = f"the model does not fit {mesh.name} in {precision}"
     if not drafts:
         constants, result = min(bounds, key=sum)
         raise UnsupportedError(
-            f"{misfit}: it is at least {constants + result - machine.tile_bytes:,} bytes a tile "
+            f"{misfit}: it is at least {constants + result - mesh.core_bytes:,} bytes a tile "
             f"short. Spread evenly, its constants take {constants:,} and its largest result "
-            f"{result:,}, and a tile has {machine.tile_bytes:,}"
+            f"{result:,}, and a tile has {mesh.core_bytes:,}"
         )
 
     def excess(draft: _Draft) -> int:
-        return max(draft.placement.max_tile_bytes - machine.tile_bytes, 0)
+        return max(draft.placement.max_core_bytes - mesh.core_bytes, 0)
 
     best = min(drafts, key=lambda draft: (excess(draft), draft.estimated_cycles))
     memory = best.placement
     if excess(best):
         raise UnsupportedError(
             f"{misfit}: it is {excess(best):,} bytes a tile short. The smallest plan found needs "
-            f"{memory.max_tile_bytes:,}, of which {memory.resident_bytes:,} are constants, and a "
-            f"tile has {machine.tile_bytes:,}"
+            f"{memory.max_core_bytes:,}, of which {memory.resident_bytes:,} are constants, and a "
+            f"tile has {mesh.core_bytes:,}"
         )
-    account(best.phases, memory.homes, _likeness(best), machine)
+    account(best.phases, memory.homes, _likeness(best), mesh)
     steps = [
-        TileStep(
+        MeshStep(
             job.group,
             job.sources,
             job.kind,
@@ -163,4 +163,4 @@ def plan_tiles(
         )
         for job, choice in zip(best.jobs, best.choices, strict=True)
     ]
-    return TilePlan(machine, precision, best.graph, steps, best.phases, **vars(memory))
+    return MeshPlan(mesh, precision, best.graph, steps, best.phases, **vars(memory))

@@ -1,4 +1,4 @@
-"""The passes that put a graph into the forms that tiles compute."""
+"""The passes that put a graph into the forms that cores compute."""
 
 from __future__ import annotations
 

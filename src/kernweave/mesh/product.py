@@ -16,7 +16,7 @@ from kernweave.mesh.formula import Formula, Local
 from kernweave.mesh.grid import COLUMNS, DEPTH, ROWS
 from kernweave.mesh.holding import Holding
 from kernweave.mesh.job import Choice, Options, Sides, kernel, rounded_up
-from kernweave.mesh.machine import Format, TileMachine
+from kernweave.mesh.machine import Format, Mesh
 from kernweave.mesh.plan import Access, KernelRun
 from kernweave.mesh.preparing import is_dense
 from kernweave.mesh.split_job import SplitJob
@@ -25,15 +25,15 @@ from kernweave.support.splitting import even_blocks, useful_grids
 
 
 def gemm_kernels(
-    machine: TileMachine, format: Format, sides: Sides, heights: Sequence[int]
+    mesh: Mesh, format: Format, sides: Sides, heights: Sequence[int]
 ) -> list[KernelRun]:
     """One for each shape of block, under ipu-stack's names. `sides` are the batch, and the lengths
     that stream, lie in panels and are summed. A kernel is built for two of the first, `heights`."""
     batch, rows, columns, depth = sides
     small, large = min(heights), max(heights)
-    rows, columns = np.where(rows > small, large, small), rounded_up(columns, machine.panel_columns)
+    rows, columns = np.where(rows > small, large, small), rounded_up(columns, mesh.panel_columns)
     deepest = rounded_up(int(depth.max()), format.panel_depth)
-    cycles, kernels = batch * machine.gemm_cycles(format, rows, columns, deepest), []
+    cycles, kernels = batch * mesh.gemm_cycles(format, rows, columns, deepest), []
     for high, wide in np.unique([rows[batch > 0], columns[batch > 0]], axis=1).T:
         height = "small" if high == small else "large"
         shape = f"k{deepest}_c{wide}_r{small}_r{large}"
@@ -47,12 +47,12 @@ class ProductJob(SplitJob):
 
     kind, merge_name = "matmul", "reduce_sum"
 
-    def __init__(self, group: Group, machine: TileMachine, holding: Holding) -> None:
+    def __init__(self, group: Group, mesh: Mesh, holding: Holding) -> None:
         assert group.anchor is not None
         (left, right), index = group.anchor.inputs, generic_index(group.domain)
         batch, last = right.rank - 2, len(index) - 1
         axes = [range(batch), range(batch, last), [last]]
-        super().__init__(group, axes, machine, holding)
+        super().__init__(group, axes, mesh, holding)
         self.extents = (*self.finish.extents[:DEPTH], estimate(left.shape[-1]))
         self.flops = 2 * math.prod(self.extents)
         self._format = holding.dense if is_dense(group.anchor) else holding.other
@@ -65,21 +65,21 @@ class ProductJob(SplitJob):
         self.operands = self._by_side[0] + self._by_side[1]
 
     def _grains(self, is_swapped: bool, depth: int | None = None) -> tuple[int, ...]:
-        across = (self._format.row_multiple, self.machine.panel_columns)
+        across = (self._format.row_multiple, self.mesh.panel_columns)
         return (1, *(across[::-1] if is_swapped else across), depth or self._format.panel_depth)
 
     def _pinned(self, pin: tuple[int, ...]) -> Options:
-        grains, tiles = self._grains(False), self.machine.tiles
+        grains, cores = self._grains(False), self.mesh.cores
         most = [-(-n // grain) for n, grain in zip(self.extents, grains, strict=True)][1:]
         grid, sizes = ("x".join(map(str, x)) for x in (pin, self.extents[1:]))
-        if math.prod(pin) > tiles:
-            raise UnsupportedError(f"the grid {grid} needs more than the machine's {tiles} tiles")
+        if math.prod(pin) > cores:
+            raise UnsupportedError(f"the grid {grid} needs more than the machine's {cores} tiles")
         if any(parts > limit for parts, limit in zip(pin, most, strict=True)):
             finest = "x".join(map(str, most))
             raise UnsupportedError(
                 f"the grid {grid} is too fine for {sizes}; {finest} is the finest"
             )
-        parts = np.array([[min(self.extents[0], tiles // math.prod(pin)), *pin]])
+        parts = np.array([[min(self.extents[0], cores // math.prod(pin)), *pin]])
         return self._estimated(parts, grains, False)
 
     def options(self) -> Options:
@@ -90,7 +90,7 @@ class ProductJob(SplitJob):
             # With whole columns, the depth may be cut as an earlier product has cut its columns.
             for depth in dict.fromkeys([self._format.panel_depth, *self._grains(False)[1:DEPTH]]):
                 grains = self._grains(is_swapped, depth)
-                parts = useful_grids(self.extents, grains, self.machine.tiles)
+                parts = useful_grids(self.extents, grains, self.mesh.cores)
                 if depth != self._format.panel_depth:
                     parts = parts[parts[:, COLUMNS] == 1]
                 found.append(self._estimated(parts, grains, is_swapped))
@@ -108,7 +108,7 @@ class ProductJob(SplitJob):
         batch, rows, columns, depth = self._oriented(sides, is_swapped)
         depth = batch * rounded_up(depth, self._format.panel_depth)
         streamed = depth * rounded_up(rows, self._format.row_multiple)
-        panels = depth * rounded_up(columns, self.machine.panel_columns)
+        panels = depth * rounded_up(columns, self.mesh.panel_columns)
         return {x: panels if x in self._in_panels(is_swapped) else streamed for x in self.operands}
 
     def _spare_bytes(self, sides: Sides) -> Any:
@@ -117,15 +117,15 @@ class ProductJob(SplitJob):
     def _main_cycles(self, sides: Sides, is_swapped: bool) -> Any:
         batch, rows, columns, depth = self._oriented(sides, is_swapped)
         rows = rounded_up(rows, self._format.row_multiple)
-        turning = self.machine.copy_cycles(self._spare_bytes(sides) * is_swapped)
-        return batch * self.machine.gemm_cycles(self._format, rows, columns, depth) + turning
+        turning = self.mesh.copy_cycles(self._spare_bytes(sides) * is_swapped)
+        return batch * self.mesh.gemm_cycles(self._format, rows, columns, depth) + turning
 
     def _main_kernels(self, sides: Sides, choice: Choice) -> list[KernelRun]:
-        axis, machine = COLUMNS if choice.is_swapped else ROWS, self.machine
+        axis, mesh = COLUMNS if choice.is_swapped else ROWS, self.mesh
         blocks = even_blocks(self.extents[axis], choice.parts[axis], choice.grains[axis])
         oriented = self._oriented(sides, choice.is_swapped)
-        kernels = gemm_kernels(machine, self._format, oriented, [size for size, _ in blocks])
-        turning = machine.copy_cycles(self._spare_bytes(sides))
+        kernels = gemm_kernels(mesh, self._format, oriented, [size for size, _ in blocks])
+        turning = mesh.copy_cycles(self._spare_bytes(sides))
         name = f"rearrange_transposed_to_row_major_{self.holding.other.label}"
         return kernels + [kernel(name, turning)] * choice.is_swapped
 

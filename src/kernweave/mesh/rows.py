@@ -1,4 +1,4 @@
-"""Element-wise work and reductions. Tiles that share a row exchange its partial results."""
+"""Element-wise work and reductions. Cores that share a row exchange its partial results."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kernweave.mesh.formula import Local, reduced
 from kernweave.mesh.grid import COLUMNS, DEPTH, Grid, Points
 from kernweave.mesh.holding import Holding
 from kernweave.mesh.job import Choice, Job, Options, block_bytes, kernel, largest_sides
-from kernweave.mesh.machine import TileMachine
+from kernweave.mesh.machine import Mesh
 from kernweave.mesh.plan import Access, Buffer, Phase, Tensor
 from kernweave.support.splitting import useful_grids
 
@@ -22,11 +22,11 @@ _GRAINS = (1, 1, 1, 1)
 
 
 class RowsJob(Job):
-    def __init__(self, group: Group, machine: TileMachine, holding: Holding) -> None:
+    def __init__(self, group: Group, mesh: Mesh, holding: Holding) -> None:
         real = [axis for axis, size in enumerate(group.domain) if size != 1]
         columns = list(group.axes) or real[-1:]
         kept = [axis for axis in real if axis not in columns]
-        super().__init__(group, [kept[:-1], kept[-1:], columns], machine, holding)
+        super().__init__(group, [kept[:-1], kept[-1:], columns], mesh, holding)
         self.kind, self.extents = "reduce" if group.axes else "map", self.finish.extents
         self._reductions = {
             x: self.finish.read(x, index) for x, index in group.members.items() if x.op == "reduce"
@@ -35,19 +35,19 @@ class RowsJob(Job):
         self.operands, self.flops = self.finish.accesses, math.prod(self.extents) * len(group)
 
     def options(self) -> Options:
-        machine, parts = self.machine, useful_grids(self.extents, _GRAINS, self.machine.tiles)
+        mesh, parts = self.mesh, useful_grids(self.extents, _GRAINS, self.mesh.cores)
         sides = largest_sides(self.extents, parts, _GRAINS)
         cycles = sum(self._finishing(math.prod(sides)).values())
         row = sum(node.dtype.itemsize for node in self._reductions) * sides[0] * sides[1]
         partials = row * parts[:, COLUMNS] * (parts[:, COLUMNS] > 1)
-        rounds = len(self._stages) * (machine.barrier_cycles + 3 * machine.call_cycles)
-        cycles = cycles + (partials > 0) * rounds + partials / machine.exchange_bytes_per_cycle
+        rounds = len(self._stages) * (mesh.barrier_cycles + 3 * mesh.call_cycles)
+        cycles = cycles + (partials > 0) * rounds + partials / mesh.exchange_bytes_per_cycle
         work = partials + sum(block_bytes(x, sides, [DEPTH]) for x in self.stored)
         fetched = {x: block_bytes(x, sides, [DEPTH]) for x in self.operands}
         return self._options((parts, _GRAINS, False), cycles, (work, 0), fetched)
 
     def grids(self, choice: Choice) -> tuple[Grid, Grid]:
-        grid = Grid.even(self.extents, choice.parts, choice.grains, self.machine.tiles)
+        grid = Grid.even(self.extents, choice.parts, choice.grains, self.mesh.cores)
         return grid, grid
 
     def _run(
@@ -57,7 +57,7 @@ class RowsJob(Job):
         points: Points,
         blocks: Mapping[Access, np.ndarray],
     ) -> list[np.ndarray]:
-        """The tile's part of the `wanted` reductions or, with none, its results."""
+        """The core's part of the `wanted` reductions or, with none, its results."""
         local = Local(points, blocks)
         for node, access in partials.items():
             if access in blocks:

@@ -15,7 +15,7 @@ import numpy as np
 
 from kernweave.mesh.grid import COLUMNS, DEPTH, Grid, all_points
 from kernweave.mesh.job import Choice, Job, Options
-from kernweave.mesh.machine import TileMachine
+from kernweave.mesh.machine import Mesh
 from kernweave.mesh.plan import NOTHING, Access
 
 _PRICES = [0.0, *np.geomspace(1 / 64, 64, 25).tolist(), 1e9]  # cycles for a byte
@@ -32,13 +32,13 @@ class Candidate:
 
     @property
     def least_bytes(self) -> float:
-        """That a tile needs. The placement may take more."""
+        """That a core needs. The placement may take more."""
         return self.resident_bytes + self.work_bytes
 
 
-def _shortlist(options: Options, machine: TileMachine) -> Options:
+def _shortlist(options: Options, mesh: Mesh) -> Options:
     """The best at each price of memory, and the best of those that could spare an exchange."""
-    total = options.cycles + machine.exchange_cycles(options.fetched.sum(1))
+    total = options.cycles + mesh.exchange_cycles(options.fetched.sum(1))
     sweep = _PRICES[::2]
     scores = [(total + price * options.resident_bytes, 3) for price in sweep]
     scores += [
@@ -55,14 +55,14 @@ def _shortlist(options: Options, machine: TileMachine) -> Options:
 
 
 def _sampled(grid: Grid, access: Access, rng: np.random.Generator) -> np.ndarray:
-    """Rows of a tile and four coordinates: the corners of some blocks, and points within them."""
-    blocks = np.argwhere(grid.is_busy[grid.tiles])
+    """Rows of a core and four coordinates: the corners of some blocks, and points within them."""
+    blocks = np.argwhere(grid.is_busy[grid.cores])
     blocks = blocks[[-1, *rng.integers(0, len(blocks), _SAMPLED_BLOCKS - 1)]].repeat(
         _SAMPLED_POINTS, 0
     )
     shares = rng.random((len(blocks), 4))
     shares[::_SAMPLED_POINTS], shares[1::_SAMPLED_POINTS] = 0, 1 - 1e-9
-    columns = [grid.tiles[tuple(blocks.T)]]
+    columns = [grid.cores[tuple(blocks.T)]]
     for axis, extent in enumerate(access.extents):
         start, end = (np.minimum(grid.edges[axis][blocks[:, axis] + n], extent) for n in (0, 1))
         columns.append((start + shares[:, axis] * (end - start)).astype(int) * (extent != 1))
@@ -72,21 +72,21 @@ def _sampled(grid: Grid, access: Access, rng: np.random.Generator) -> np.ndarray
 def _in_place(
     stored: Access, leaves: Sequence[Grid], read: Access, reads: Sequence[Grid]
 ) -> np.ndarray:
-    """For each pair of grids, whether the reader's tiles seem to hold all that they need."""
+    """For each pair of grids, whether the reader's cores seem to hold all that they need."""
     rng = np.random.default_rng(0)
-    tiles, *points = np.concatenate([_sampled(grid, read, rng) for grid in reads], 1)
-    elements = np.broadcast_to(read.elements(points), tiles.shape)
+    cores, *points = np.concatenate([_sampled(grid, read, rng) for grid in reads], 1)
+    elements = np.broadcast_to(read.elements(points), cores.shape)
     places = np.zeros(stored.tensor.size, np.int64)
     written = np.broadcast_to(stored.elements(all_points(stored.extents)), stored.extents)
     places[written.ravel()] = np.arange(written.size)
     origins = np.unravel_index(places[elements], stored.extents)
-    found = [(grid.tile_at(origins) == tiles) | (elements == NOTHING) for grid in leaves]
+    found = [(grid.core_at(origins) == cores) | (elements == NOTHING) for grid in leaves]
     return np.asarray(np.reshape(found, (len(leaves), len(reads), -1)).all(2))
 
 
 class Search:
-    def __init__(self, jobs: Sequence[Job], machine: TileMachine) -> None:
-        self._jobs, self._machine = jobs, machine
+    def __init__(self, jobs: Sequence[Job], mesh: Mesh) -> None:
+        self._jobs, self._mesh = jobs, mesh
         self._known: dict[Hashable, tuple[Options, list[Grid], list[Grid]]] = {}
         self._known_edges: dict[Hashable, np.ndarray] = {}
         self._options = [self._shortlisted(job)[0] for job in jobs]
@@ -99,17 +99,17 @@ class Search:
 
     def _shortlisted(self, job: Job) -> tuple[Options, list[Grid], list[Grid]]:
         if job.signature not in self._known:
-            options = _shortlist(job.options(), self._machine)
+            options = _shortlist(job.options(), self._mesh)
             grids = [job.grids(options.choice(row)) for row in range(len(options.cycles))]
             self._known[job.signature] = options, [x for x, _ in grids], [x for _, x in grids]
         return self._known[job.signature]
 
     def _link(self, job: Job) -> tuple[int | None, np.ndarray]:
         """The producer, and the first exchange's cycles for each of its options and the job's."""
-        machine, (options, reading, _) = self._machine, self._shortlisted(job)
+        mesh, (options, reading, _) = self._mesh, self._shortlisted(job)
         made = [x.tensor for x in job.operands if x.tensor in self._makers]
         if not made:
-            return None, machine.exchange_cycles(options.fetched.sum(1))[None]
+            return None, mesh.exchange_cycles(options.fetched.sum(1))[None]
         tensor = max(made, key=lambda tensor: tensor.size * tensor.dtype.itemsize)
         number, stored = self._makers[tensor]
         maker, own = (
@@ -122,10 +122,10 @@ class Search:
             stays = np.all([_in_place(stored, leaving, job.reads[n], reading) for n in own], 0)
             main, everything = options.fetched[:, own].sum(1), options.fetched.sum(1)
             sent = np.array([grid.sizes(stored.extents).max() for grid in leaving])
-            moved = machine.exchange_cycles(
+            moved = mesh.exchange_cycles(
                 np.maximum(everything, sent[:, None] * tensor.dtype.itemsize)
             )
-            copied = machine.exchange_cycles(everything - main) + machine.copy_cycles(main)
+            copied = mesh.exchange_cycles(everything - main) + mesh.copy_cycles(main)
             self._known_edges[key] = np.where(stays, copied, moved)
         return number, self._known_edges[key]
 
@@ -183,12 +183,12 @@ class Search:
 
     @cached_property
     def _priced(self) -> list[Candidate]:
-        caps = [*(self._machine.tile_bytes * 0.7**n for n in range(10)), 0]
+        caps = [*(self._mesh.core_bytes * 0.7**n for n in range(10)), 0]
         found = {tuple(self._best(price, cap)) for cap in caps for price in _PRICES}
         return sorted(map(self._candidate, sorted(found)), key=lambda x: x.cycles)
 
     def fastest_within(self, limit: float) -> Candidate:
-        """If none seems to fit in so many bytes a tile, the smallest."""
+        """If none seems to fit in so many bytes a core, the smallest."""
         if (fastest := self._candidate(self._best(0, limit))).least_bytes <= limit:
             return fastest
         fitting = [x for x in self._priced if x.least_bytes <= limit][:_STARTS]

@@ -1,4 +1,4 @@
-"""Runs a plan, to check it. Each tile is an array of bytes, and its kernels see nothing else."""
+"""Runs a plan, to check it. Each core is an array of bytes, and its kernels see nothing else."""
 
 from __future__ import annotations
 
@@ -14,29 +14,29 @@ from kernweave.ir.interpreter import static_value
 from kernweave.mesh.grid import Box, points_in
 from kernweave.mesh.holding import scale_of
 from kernweave.mesh.placing import ALIGNMENT
-from kernweave.mesh.plan import NOTHING, Buffer, Phase, Tensor, TilePlan
+from kernweave.mesh.plan import NOTHING, Buffer, MeshPlan, Phase, Tensor
 from kernweave.mesh.traffic import elements_of
 
 _UNWRITTEN = 0xFF  # NaN in most types, so that reading what was never sent shows
 
 
 class Simulator:
-    def __init__(self, plan: TilePlan) -> None:
+    def __init__(self, plan: MeshPlan) -> None:
         """Loads the constants."""
         self._plan, self._scale_of = plan, cache(scale_of)
-        size = -(-plan.max_tile_bytes // ALIGNMENT) * ALIGNMENT
-        self._memory = np.full((plan.machine.tiles, size), _UNWRITTEN, np.uint8)
-        self.received: list[np.ndarray] = []  # each tile's bytes, in each phase of the last call
-        self.sent: list[np.ndarray] = []  # what goes to several tiles is sent once
+        size = -(-plan.max_core_bytes // ALIGNMENT) * ALIGNMENT
+        self._memory = np.full((plan.mesh.cores, size), _UNWRITTEN, np.uint8)
+        self.received: list[np.ndarray] = []  # each core's bytes, in each phase of the last call
+        self.sent: list[np.ndarray] = []  # what goes to several cores is sent once
         fetched = (buffer for phase in plan.phases for buffer in phase.fetched)
         for buffer in (x for x in (*fetched, *plan.homes.values()) if x.is_resident):
             assert buffer.access.tensor.node is not None
             self._load(buffer, static_value(buffer.access.tensor.node))
 
-    def _block(self, buffer: Buffer, tile: int, box: Box) -> np.ndarray:
+    def _block(self, buffer: Buffer, core: int, box: Box) -> np.ndarray:
         shape = [side.stop - side.start for side in box]
         return np.ndarray(
-            shape, buffer.access.tensor.dtype, self._memory[tile], buffer.offsets[tile]
+            shape, buffer.access.tensor.dtype, self._memory[core], buffer.offsets[core]
         )
 
     def _encoded(self, tensor: Tensor, values: np.ndarray) -> np.ndarray:
@@ -49,14 +49,14 @@ class Simulator:
         return values * scale if (scale := self._scale_of(tensor)) else values
 
     def rounded(self, tensor: Tensor, values: np.ndarray) -> np.ndarray:
-        """The values as a tile would read them back."""
+        """The values as a core would read them back."""
         return self._decoded(tensor, self._encoded(tensor, values))
 
     def blocks(self, buffer: Buffer) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each tile, the numbers of the elements in its block, and their present values."""
+        """Each core, the numbers of the elements in its block, and their present values."""
         elements, tensor = elements_of(buffer), buffer.access.tensor
-        for tile, box in buffer.grid.boxes(buffer.access.extents):
-            yield tile, elements[box], self._decoded(tensor, self._block(buffer, tile, box))
+        for core, box in buffer.grid.boxes(buffer.access.extents):
+            yield core, elements[box], self._decoded(tensor, self._block(buffer, core, box))
 
     def value(self, tensor: Tensor) -> np.ndarray:
         """The present elements, in order."""
@@ -65,48 +65,48 @@ class Simulator:
     def _load(self, buffer: Buffer, values: np.ndarray) -> None:
         with np.errstate(all="ignore"):
             spread = self._encoded(buffer.access.tensor, values).ravel()[elements_of(buffer)]
-        for tile, box in buffer.grid.boxes(buffer.access.extents):
-            self._block(buffer, tile, box)[...] = spread[box]
+        for core, box in buffer.grid.boxes(buffer.access.extents):
+            self._block(buffer, core, box)[...] = spread[box]
 
     def _held(self, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """Each element as its tile has it now, and that tile. One more stands for padding."""
+        """Each element as its core has it now, and that core. One more stands for padding."""
         home = self._plan.homes[tensor]
         values = np.zeros(tensor.size + 1, tensor.dtype)
         owners = np.full(tensor.size + 1, NOTHING, np.int32)
         elements = elements_of(home)
-        for tile, box in reversed(list(home.grid.boxes(home.access.extents))):
-            values[elements[box]], owners[elements[box]] = self._block(home, tile, box), tile
+        for core, box in reversed(list(home.grid.boxes(home.access.extents))):
+            values[elements[box]], owners[elements[box]] = self._block(home, core, box), core
         return values, owners
 
     def _exchange(self, phase: Phase) -> None:
-        """Without an exchange in the plan, a tile gets only the elements that it has itself."""
+        """Without an exchange in the plan, a core gets only the elements that it has itself."""
         for buffer in (x for x in phase.fetched if not x.is_resident):
             elements, (held, holders) = elements_of(buffer), self._held(buffer.access.tensor)
             values, owners, is_sent = held[elements], holders[elements], np.zeros(len(held), bool)
-            for tile, box in buffer.grid.boxes(buffer.access.extents):
-                block = self._block(buffer, tile, box)
-                foreign = (owners[box] != tile) & (owners[box] != NOTHING)
+            for core, box in buffer.grid.boxes(buffer.access.extents):
+                block = self._block(buffer, core, box)
+                foreign = (owners[box] != core) & (owners[box] != NOTHING)
                 block[...] = values[box]
-                self.received[-1][tile] += foreign.sum() * block.itemsize
+                self.received[-1][core] += foreign.sum() * block.itemsize
                 is_sent[elements[box][foreign]] = True
                 if not phase.exchange_cycles:
                     block.view(f"u{block.itemsize}")[foreign] = np.iinfo(f"u{block.itemsize}").max
             self.sent[-1] += (
-                np.bincount(holders[is_sent], minlength=self._plan.machine.tiles) * held.itemsize
+                np.bincount(holders[is_sent], minlength=self._plan.mesh.cores) * held.itemsize
             )
 
     def _compute(self, phase: Phase) -> None:
         operands = [*phase.fetched, *phase.kept]
         boxes = {x: dict(x.grid.boxes(x.access.extents)) for x in (*operands, *phase.results)}
-        for tile, box in phase.grid.boxes(phase.extents):
+        for core, box in phase.grid.boxes(phase.extents):
             blocks = {
-                x.access: self._decoded(x.access.tensor, self._block(x, tile, boxes[x][tile]))
+                x.access: self._decoded(x.access.tensor, self._block(x, core, boxes[x][core]))
                 for x in operands
             }
             for buffer, values in zip(
                 phase.results, phase.program(points_in(box), blocks), strict=True
             ):
-                block = self._block(buffer, tile, boxes[buffer][tile])
+                block = self._block(buffer, core, boxes[buffer][core])
                 block[...] = self._encoded(buffer.access.tensor, values)
 
     def run(
@@ -124,7 +124,7 @@ class Simulator:
         with np.errstate(all="ignore"):
             for number, phase in enumerate(self._plan.phases):
                 for counts in (self.received, self.sent):
-                    counts.append(np.zeros(self._plan.machine.tiles, np.int64))
+                    counts.append(np.zeros(self._plan.mesh.cores, np.int64))
                 self._exchange(phase)
                 self._compute(phase)
                 after_phase(number)

@@ -1,4 +1,4 @@
-"""Work whose depth may be split over tiles: they then share out the merging of partial results."""
+"""Work whose depth may be split over cores: they then share out the merging of partial results."""
 
 from __future__ import annotations
 
@@ -38,21 +38,21 @@ class SplitJob(Job):
 
     @abstractmethod
     def _partial(self, local: Local) -> list[np.ndarray]:
-        """The tile's sums over its own depth, then each of their rows' statistics."""
+        """The core's sums over its own depth, then each of their rows' statistics."""
 
     @abstractmethod
     def _merged(self, partials: Sequence[np.ndarray]) -> np.ndarray: ...
 
     def _merge_cycles(self, values: Any) -> Any:
-        each = self.holding.other.dtype.itemsize / self.machine.copy_bytes_per_cycle
-        return self.machine.call_of(values * each * (1 + self.row_statistics / 2))
+        each = self.holding.other.dtype.itemsize / self.mesh.copy_bytes_per_cycle
+        return self.mesh.call_of(values * each * (1 + self.row_statistics / 2))
 
     def _shares_by_rows(self, sides: Sides, parts: Any) -> Any:
         rows, columns = sides[ROWS], sides[COLUMNS]
         return -(-rows // parts) * columns <= rows * -(-columns // parts)
 
     def _estimated(self, parts: np.ndarray, grains: Sequence[int], is_swapped: bool) -> Options:
-        machine, sides = self.machine, largest_sides(self.extents, parts, grains)
+        mesh, sides = self.mesh, largest_sides(self.extents, parts, grains)
         split, held = parts[:, DEPTH], self.holding.other.dtype.itemsize
         by_rows, own = self._shares_by_rows(sides, split), list(sides)
         own[ROWS] = np.where(by_rows, -(-sides[ROWS] // split), sides[ROWS])
@@ -60,18 +60,16 @@ class SplitJob(Job):
         values = math.prod(own[:DEPTH])
         part = (values * held + own[0] * own[ROWS] * 4 * self.row_statistics) * (split > 1)
         cycles = self._main_cycles(sides, is_swapped) + sum(self._finishing(values).values())
-        cycles = cycles + machine.exchange_cycles(part * (split - 1)) + machine.copy_cycles(part)
+        cycles = cycles + mesh.exchange_cycles(part * (split - 1)) + mesh.copy_cycles(part)
         cycles = cycles + self._merge_cycles(values * split * (split > 1))
         first = {x: block_bytes(x, sides, self.whole_axes) for x in self.operands}
         results = sum(block_bytes(x, own, [DEPTH]) for x in self.stored)
         work = self._spare_bytes(sides) + results * (split == 1)
         for access, size in self._padded(sides, is_swapped).items():
             padding = size * access.tensor.dtype.itemsize - first[access]
-            work, cycles = work + padding, cycles + machine.copy_cycles(padding)
+            work, cycles = work + padding, cycles + mesh.copy_cycles(padding)
         for tensor in (x.tensor for x in self._in_panels(is_swapped) if not x.tensor.is_constant):
-            cycles = cycles + machine.copy_cycles(
-                tensor.size * tensor.dtype.itemsize / machine.tiles
-            )
+            cycles = cycles + mesh.copy_cycles(tensor.size * tensor.dtype.itemsize / mesh.cores)
         later = [(x, block_bytes(x, own, [DEPTH])) for x in self.finish.accesses]
         first |= {x: size * (split == 1) for x, size in later}
         later = [(x, size * (split > 1)) for x, size in later]
@@ -79,7 +77,7 @@ class SplitJob(Job):
         return self._options((parts, grains, is_swapped), cycles, both, first, later)
 
     def grids(self, choice: Choice) -> tuple[Grid, Grid]:
-        grid = Grid.even(self.extents, choice.parts, choice.grains, self.machine.tiles)
+        grid = Grid.even(self.extents, choice.parts, choice.grains, self.mesh.cores)
         sides = largest_sides(self.extents, np.array(choice.parts), choice.grains)
         axis = ROWS if self._shares_by_rows(sides, choice.parts[DEPTH]) else COLUMNS
         return grid, grid.shared_out(axis, self.extents[axis])

@@ -24,7 +24,7 @@ class Split:
     def __init__(self, node: Node, edges: np.ndarray, held: DType) -> None:
         self.node, self._held, self._b = node, held, Builder()
         self._edges = edges.tolist()
-        # Stand-ins, so that the builder folds no constant before the tiles have rounded it.
+        # Stand-ins, so that the builder folds no constant before the cores have rounded it.
         self._operands = self._inputs("operand", node.inputs)
         by_part: dict[str, Callable[..., list[list[Node]]]] = {
             "matmul": self._product,

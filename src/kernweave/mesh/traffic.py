@@ -9,17 +9,17 @@ import numpy as np
 
 from kernweave.mesh.grid import all_points
 from kernweave.mesh.job import kernel
-from kernweave.mesh.machine import TileMachine
+from kernweave.mesh.machine import Mesh
 from kernweave.mesh.plan import NOTHING, Buffer, Phase, Tensor
 
 
 class Traffic(NamedTuple):
-    """Bytes, for each tile. What goes to several tiles is sent once."""
+    """Bytes, for each core. What goes to several cores is sent once."""
 
     received: np.ndarray
     sent: np.ndarray
-    copied: np.ndarray  # that were on the tile already
-    supplied: np.ndarray  # to any tile, itself included
+    copied: np.ndarray  # that were on the core already
+    supplied: np.ndarray  # to any core, itself included
 
 
 def elements_of(buffer: Buffer) -> np.ndarray:
@@ -30,31 +30,31 @@ def elements_of(buffer: Buffer) -> np.ndarray:
 def _traffic(home: Buffer, buffer: Buffer) -> Traffic:
     tensor, grid, extents = buffer.access.tensor, buffer.grid, buffer.access.extents
     if tensor.is_constant:
-        # Only a tile's small share of an evenly spread constant could be at hand, so none counts.
+        # Only a core's small share of an evenly spread constant could be at hand, so none counts.
         return Traffic(buffer.sizes, home.sizes, 0 * home.sizes, home.sizes)
     owners = np.full(tensor.size + 1, grid.count, np.int32)  # the last stands for no element
-    owners[elements_of(home)] = home.grid.tile_at(all_points(home.access.extents))
-    # Tiles that differ only along axes which the access ignores need the same block.
-    counts = [n if extent != 1 else 1 for n, extent in zip(grid.tiles.shape, extents, strict=True)]
+    owners[elements_of(home)] = home.grid.core_at(all_points(home.access.extents))
+    # Cores that differ only along axes which the access ignores need the same block.
+    counts = [n if extent != 1 else 1 for n, extent in zip(grid.cores.shape, extents, strict=True)]
     numbers = np.arange(np.prod(counts), dtype=np.int32).reshape(counts)
     wanted_by = np.full(grid.count + 1, NOTHING, np.int32)
-    wanted_by[grid.tiles] = np.where(grid.is_busy[grid.tiles], numbers, NOTHING)
+    wanted_by[grid.cores] = np.where(grid.is_busy[grid.cores], numbers, NOTHING)
     blocks = (x * (n > 1) for x, n in zip(grid.blocks_at(all_points(extents)), counts, strict=True))
     block, elements = numbers[tuple(blocks)], elements_of(buffer)
     sources = owners[elements]
     at_hand = wanted_by[sources] == block
 
-    def by_tile(tiles: np.ndarray) -> np.ndarray:
-        return np.bincount(tiles, minlength=grid.count + 1)[:-1] * int(tensor.dtype.itemsize)
+    def by_core(cores: np.ndarray) -> np.ndarray:
+        return np.bincount(cores, minlength=grid.count + 1)[:-1] * int(tensor.dtype.itemsize)
 
     def once_each(picked: np.ndarray) -> np.ndarray:
         marked = np.zeros(len(owners), bool)
         marked[picked] = True
-        return by_tile(owners[marked])
+        return by_core(owners[marked])
 
     absent = np.append(np.bincount(block[sources == grid.count], minlength=numbers.size), 0)
     readers = np.bincount(wanted_by[wanted_by != NOTHING], minlength=numbers.size)
-    copied = by_tile(sources[at_hand])
+    copied = by_core(sources[at_hand])
     received = buffer.sizes - absent[wanted_by[:-1]] * tensor.dtype.itemsize - copied
     sent = once_each(elements[~at_hand | (readers > 1)[block]])
     return Traffic(received, sent, copied, once_each(elements) if buffer.is_panels else sent)
@@ -64,7 +64,7 @@ def account(
     phases: Sequence[Phase],
     homes: Mapping[Tensor, Buffer],
     likeness: Mapping[Buffer, Hashable],
-    machine: TileMachine,
+    mesh: Mesh,
 ) -> None:
     """Fill in the exchanges, and add the copies, fills and changes of layout.
 
@@ -73,7 +73,7 @@ def account(
     known: dict[Hashable, Traffic] = {}
     makers = {buffer: phase for phase in phases for buffer in phase.results}
     for phase in phases:
-        phase.received, phase.sent = np.zeros((2, machine.tiles), np.int64)
+        phase.received, phase.sent = np.zeros((2, mesh.cores), np.int64)
         moves = []
         for buffer in (x for x in phase.fetched if not x.is_resident):
             tensor = buffer.access.tensor
@@ -82,14 +82,14 @@ def account(
             phase.received += traffic.received
             phase.sent += traffic.sent
             padding = buffer.room - traffic.received - traffic.copied
-            moves.append(kernel("copy_u64", machine.copy_cycles(traffic.copied)))
-            moves.append(kernel("fill_zero_u64", machine.copy_cycles(padding)))
+            moves.append(kernel("copy_u64", mesh.copy_cycles(traffic.copied)))
+            moves.append(kernel("fill_zero_u64", mesh.copy_cycles(padding)))
             if buffer.is_panels and not tensor.is_constant:
-                # Before it is sent, while each element is on one tile and not on many.
+                # Before it is sent, while each element is on one core and not on many.
                 name = f"rearrange_row_major_to_amp_f{8 * tensor.dtype.itemsize}"
-                turning = kernel(name, machine.copy_cycles(traffic.supplied))
+                turning = kernel(name, mesh.copy_cycles(traffic.supplied))
                 (makers[home].kernels if home in makers else moves).append(turning)
         phase.kernels[:0] = [run for run in moves if run.cycles.any()]
         phase.exchange_cycles = int(
-            machine.exchange_cycles(max(phase.received.max(), phase.sent.max()))
+            mesh.exchange_cycles(max(phase.received.max(), phase.sent.max()))
         )

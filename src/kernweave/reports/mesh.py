@@ -1,10 +1,10 @@
-"""A plan for a tile machine in figures, and its check against the interpreter."""
+"""A plan for a mesh in figures, and its check against the interpreter."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from kernweave.ir.graph import Graph
 from kernweave.ir.interpreter import interpret
 from kernweave.mesh.checking import Checker, Fault
 from kernweave.mesh.holding import rounded_graph
-from kernweave.mesh.plan import TilePlan
+from kernweave.mesh.plan import MeshPlan
 from kernweave.mesh.simulator import Simulator
 from kernweave.reports.verify import results_of
 from kernweave.support.difference import agree, cosine, relative_error
@@ -23,7 +23,7 @@ from kernweave.support.errors import InputError
 _FLOAT32_TOLERANCE, _NARROW_TOLERANCE = 1e-4, 2e-3
 
 
-def describe_tile_plan(plan: TilePlan) -> dict[str, Any]:
+def describe_mesh_plan(plan: MeshPlan) -> dict[str, Any]:
     steps = [
         {
             "kind": step.kind,
@@ -39,14 +39,14 @@ def describe_tile_plan(plan: TilePlan) -> dict[str, Any]:
         for step, phases in zip(plan.steps, plan.phases_by_step(), strict=True)
     ]
     return {
-        "target": plan.machine.name,
+        "target": plan.mesh.name,
         "precision": plan.precision,
-        "tiles": plan.machine.tiles,
+        "tiles": plan.mesh.cores,
         "phases": len(plan.phases),
         "exchanges": sum(phase.exchange_cycles > 0 for phase in plan.phases),
-        "max_tile_bytes": plan.max_tile_bytes,
+        "max_tile_bytes": plan.max_core_bytes,
         "constant_tile_bytes": plan.resident_bytes,
-        "budget_tile_bytes": plan.machine.tile_bytes,
+        "budget_tile_bytes": plan.mesh.core_bytes,
         "predicted_cycles": plan.predicted_cycles,
         "predicted_exchange_cycles": sum(phase.exchange_cycles for phase in plan.phases),
         "flops": sum(step.flops for step in plan.steps),
@@ -74,6 +74,13 @@ class Simulation:
     def agrees(self) -> bool:
         return all(x.agrees for x in self.outputs) and not (self.first_fault or self.misprepared)
 
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the simulation's part of the report that `verify --json` prints."""
+        report = asdict(self)
+        if fault := report["first_fault"]:
+            report["first_fault"] = {"tile" if key == "core" else key: fault[key] for key in fault}
+        return report
+
 
 def _compared(
     name: str,
@@ -88,7 +95,7 @@ def _compared(
         # other way. In a deep model, that grows to the size of the format's own error.
         own = relative_error(wanted, exact)
         allowed = max(least, 2 * own if math.isfinite(own) else 0)
-    # What overflows on the tiles does so in the rounding interpreter too, and proves nothing.
+    # What overflows on the cores does so in the rounding interpreter too, and proves nothing.
     float32_error = relative_error(found, exact)
     agrees = agree(found, wanted, allowed) and math.isfinite(float32_error)
     error = relative_error(found, wanted)
@@ -96,7 +103,7 @@ def _compared(
 
 
 def check_simulated(
-    plan: TilePlan, source: Graph, feeds: Mapping[str, np.ndarray], tolerance: float | None
+    plan: MeshPlan, source: Graph, feeds: Mapping[str, np.ndarray], tolerance: float | None
 ) -> Simulation:
     """`tolerance` is for the outputs. The check of each phase has none."""
 

@@ -34,7 +34,7 @@ MOST_TEMPLATE_TEXT = 1 << 17  # characters that it writes, besides GROWTH times 
 
 LARGEST_CONFIG_SIZE = 1 << 24
 MOST_LAYERS = 1 << 10
-MOST_TILES = 1 << 16
+MOST_CORES = 1 << 16
 
 
 def check_limit(

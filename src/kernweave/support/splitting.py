@@ -1,4 +1,4 @@
-"""Cutting the axes of a loop nest into even blocks, for registers, threads or a machine's tiles."""
+"""Cutting the axes of a loop nest into even blocks, for registers, threads or a mesh's cores."""
 
 from __future__ import annotations
 

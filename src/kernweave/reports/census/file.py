@@ -58,7 +58,7 @@ def _line(text: str, place: str) -> Line:
     return Line((int(key[1]), int(key[2])) if key[1] else None, counts)
 
 
-def parse_census(data: bytes, label: str, tiles: int) -> Census:
+def parse_census(data: bytes, label: str, cores: int) -> Census:
     try:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as fault:
@@ -74,4 +74,4 @@ def parse_census(data: bytes, label: str, tiles: int) -> Census:
             raise ModelError(str(error).replace(": line 1, column", ", column", 1)) from None
         if lines.setdefault(line.key, line) is not line:
             raise ModelError(f"{label}: line {number}: {line.label} has had a line already")
-    return Census(list(lines.values()), tiles, ending="\n" * text.endswith(("\n", "\r")))
+    return Census(list(lines.values()), cores, ending="\n" * text.endswith(("\n", "\r")))

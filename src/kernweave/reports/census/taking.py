@@ -15,23 +15,23 @@ from kernweave.runtime.model import Model
 from kernweave.runtime.profile import profile_call
 
 if TYPE_CHECKING:
-    from kernweave.mesh.plan import TilePlan
+    from kernweave.mesh.plan import MeshPlan
 
 # Where the CPU's name for a kernel does not tell its kind.
 _CPU_NAMES = {"pack": "rearrange_to_panels", "matmul": "gemm", "conv": "gemm_conv"}
 
 
-def census_of_plan(plan: TilePlan) -> Census:
-    """A record is one call on one tile."""
+def census_of_plan(plan: MeshPlan) -> Census:
+    """A record is one call on one core."""
     lines = []
     for number, phase in enumerate(plan.phases):
         counts: Counter[str] = Counter()
         for run in phase.kernels:
             counts[f"operation.{phase.step} {run.name}"] += int(np.count_nonzero(run.cycles))
         computing = [run.cycles for run in phase.kernels if kind_of(run.name) != "movement"]
-        busy = np.any(computing or [phase.tile_cycles], 0).sum()
+        busy = np.any(computing or [phase.core_cycles], 0).sum()
         lines.append(Line((0, number), dict(sorted((+counts).items())), int(busy)))
-    return Census(lines, plan.machine.tiles)
+    return Census(lines, plan.mesh.cores)
 
 
 def census_of_call(model: Model, feeds: Mapping[str, Any]) -> Census:

@@ -1,4 +1,4 @@
-"""The report on a plan for a tile machine. Every time in it is a prediction."""
+"""The report on a plan for a mesh. Every time in it is a prediction."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _listing(phases: Sequence[planned.Phase]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _schedule(step: planned.TileStep) -> Schedule:
+def _schedule(step: planned.MeshStep) -> Schedule:
     space = "x".join(map(str, step.extents))
     return Schedule(
         "pinned" if step.pinned else "searched",
@@ -63,7 +63,7 @@ def _schedule(step: planned.TileStep) -> Schedule:
     )
 
 
-def _kernels(plan: planned.TilePlan) -> tuple[list[Kernel], list[Listing]]:
+def _kernels(plan: planned.MeshPlan) -> tuple[list[Kernel], list[Listing]]:
     held = {tensor.node: tensor.dtype for tensor in plan.homes}
     fusions = describe_fusion(
         [Member(step.group, step.sources) for step in plan.steps],
@@ -75,7 +75,7 @@ def _kernels(plan: planned.TilePlan) -> tuple[list[Kernel], list[Listing]]:
     for step, fusion, phases in zip(plan.steps, fusions, plan.phases_by_step(), strict=True):
         place = places.setdefault(Listing(step.kind, _listing(phases)), len(places))
         cycles = sum(phase.exchange_cycles + phase.compute_cycles for phase in phases)
-        busy = sum((x.tile_cycles for x in phases), np.zeros(plan.machine.tiles, np.int64))
+        busy = sum((x.core_cycles for x in phases), np.zeros(plan.mesh.cores, np.int64))
         kernels.append(
             Kernel(
                 kind=step.kind,
@@ -93,7 +93,7 @@ def _kernels(plan: planned.TilePlan) -> tuple[list[Kernel], list[Listing]]:
     return kernels, list(places)
 
 
-def _phases(plan: planned.TilePlan) -> tuple[list[Phase], list[tuple[int, ...]]]:
+def _phases(plan: planned.MeshPlan) -> tuple[list[Phase], list[tuple[int, ...]]]:
     loads: dict[tuple[int, ...], int] = {}
 
     def place_of(values: np.ndarray) -> int:
@@ -107,35 +107,35 @@ def _phases(plan: planned.TilePlan) -> tuple[list[Phase], list[tuple[int, ...]]]
             stages.append(Stage("exchange", "exchange", cycles, place_of(moved), int(moved.max())))
         if cycles := phase.compute_cycles:
             label = ", ".join(dict.fromkeys(run.name for run in phase.kernels))
-            stages.append(Stage("compute", label, cycles, place_of(phase.tile_cycles), cycles))
+            stages.append(Stage("compute", label, cycles, place_of(phase.core_cycles), cycles))
         phases.append(Phase(phase.step, stages))
     return phases, list(loads)
 
 
-def explain_on_tiles(workload: Workload, plan: planned.TilePlan, code: bool) -> Report:
-    machine, model = plan.machine, workload.model_file
+def explain_on_mesh(workload: Workload, plan: planned.MeshPlan, code: bool) -> Report:
+    mesh, model = plan.mesh, workload.model_file
     (kernels, listings), (phases, loads) = _kernels(plan), _phases(plan)
     return Report(
         model=workload.source.label,
-        target=machine.name,
+        target=mesh.name,
         precision=plan.precision,
         worker="tile",
-        workers=machine.tiles,
+        workers=mesh.cores,
         inputs=input_types(plan.graph.signature.inputs, {}),
         sizes={},
         source_ops=source_ops(model, model.convert(workload.compile_shapes())),
         timing=Timing(
             "predicted",
-            f"All cycles are predicted by a cost model. Nothing has run on {machine.name}.",
+            f"All cycles are predicted by a cost model. Nothing has run on {mesh.name}.",
             plan.predicted_cycles,
-            machine.tiles * machine.formats[plan.precision].flops_per_cycle,
-            machine.tiles * machine.exchange_bytes_per_cycle,
+            mesh.cores * mesh.formats[plan.precision].flops_per_cycle,
+            mesh.cores * mesh.exchange_bytes_per_cycle,
         ),
         kernels=kernels if code else [replace(kernel, code=[]) for kernel in kernels],
         phases=phases,
         loads=loads,
         memory=describe_memory(
-            plan.arena, plan.block_names, {}, plan.resident_bytes, machine.tile_bytes
+            plan.arena, plan.block_names, {}, plan.resident_bytes, mesh.core_bytes
         ),
         listings=listings if code else [],
     )
