@@ -15,7 +15,7 @@ import onnx
 
 from benchmarks import networks
 from benchmarks.arguments import positive
-from kernweave.driver.pipeline import build_artifact
+from kernweave.driver.compiling import build_artifact
 from kernweave.machine.system import peak_bytes
 from kernweave.reports.display import duration, table
 

@@ -16,7 +16,8 @@ from kernweave import QSACache
 from kernweave.backend.peaks import measure_peaks
 from kernweave.contract.signature import cache_dtype_named
 from kernweave.contract.symbolic import Symbol
-from kernweave.driver.pipeline import compile_graph
+from kernweave.driver.compiling import compile_graph
+from kernweave.driver.options import CompileOptions
 from kernweave.frontends.decoder.attention import chosen_blocks
 from kernweave.frontends.decoder.config import Indexer
 from kernweave.frontends.decoder.importer import declare_counts
@@ -60,7 +61,7 @@ def step_model(dtype: DType, sparse: bool, threads: int) -> Model:
         whole = b.narrow(pooled, 0, 0, end // INDEXER.ratio)
         operands.append(chosen_blocks(b, index_queries, whole, INDEXER))
     result = b.emit("causal_attention", *operands, ratio=INDEXER.ratio)
-    return compile_graph(b.graph({"result": result}), threads)
+    return compile_graph(b.graph({"result": result}), CompileOptions(threads=threads))
 
 
 def _timer(model: Model, cache: QSACache, rng: np.random.Generator) -> Callable[[], float]:

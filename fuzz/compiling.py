@@ -17,10 +17,10 @@ import numpy as np
 from fuzz.seeds.onnx_models import parsed
 from kernweave.backend.emit import write_programs
 from kernweave.contract.symbolic import estimate
+from kernweave.driver.options import CompileOptions, read_table
 from kernweave.driver.pipeline import Compilation
 from kernweave.frontends.formats import ModelFile, open_model_file
 from kernweave.frontends.sources import locate
-from kernweave.passes.precision.rounding import FULL
 from kernweave.plan.program import Program, SegmentedProgram
 from kernweave.runtime.loading import model_of
 from kernweave.runtime.model import Model
@@ -37,7 +37,7 @@ class NativeFault(Exception):
 
 
 def _compilation(file: ModelFile, table: Path | None = None) -> Compilation:
-    return Compilation(file, None, 1, "cpu", None, table, FULL)
+    return Compilation(file, CompileOptions(threads=1, table=read_table(table)))
 
 
 def _write(program: Program | SegmentedProgram, file: BinaryIO) -> None:
@@ -48,7 +48,8 @@ def _write(program: Program | SegmentedProgram, file: BinaryIO) -> None:
 def _warm_up() -> None:
     """What every compile starts with is then done once, not in each child."""
     model = parsed("g (float[1] x) => (float[1] y) { y = Neg(x) }")
-    uncached(partial(_write, _compilation(open_model_file(locate(model))).plan_all()))
+    (program,) = _compilation(open_model_file(locate(model))).plan_builds()
+    uncached(partial(_write, program))
 
 
 def _cost(program: Program | SegmentedProgram) -> int:
@@ -79,7 +80,7 @@ class Models:
             if (outline := repr(compilation.convert().graph.nodes)) in self._outlines:
                 return
             self._outlines.add(outline)
-        program = compilation.plan_all()
+        (program,) = compilation.plan_builds()
         seed = zlib.crc32((table or path).read_bytes())  # so that a finding can be repeated
         if seed < self._native_share * 2**32 and _cost(program) <= _AFFORDABLE:
             self._run_in_child(compilation, program, seed)

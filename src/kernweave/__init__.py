@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from kernweave.generation.qsa_cache import QSACache
 from kernweave.runtime.loading import load
 from kernweave.runtime.model import Model
-from kernweave.support.errors import KernweaveError, UnsupportedError, memory_to
+from kernweave.support import own_source  # noqa: F401  It notes the source files as they are now.
+from kernweave.support.errors import KernweaveError, memory_to_compile
 
 if TYPE_CHECKING:
     from kernweave.generation.decoder import Decoder
@@ -40,7 +41,7 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(_HOMES[name]), name)
 
 
-@memory_to("compile the model", UnsupportedError)
+@memory_to_compile
 def compile(
     source: Any,
     shapes: Mapping[str, Any] | None = None,
@@ -84,10 +85,16 @@ def compile(
             lacks; an option is invalid; this machine cannot run the target; or memory ran out.
     """
     # Imported here, so that loading an artifact pays for neither the compiler nor onnx.
-    from kernweave.driver.pipeline import compile_source
+    from kernweave.driver.compiling import compile_source
+    from kernweave.driver.options import CompileOptions, read_table
     from kernweave.frontends.sources import locate
     from kernweave.passes.precision.rounding import Precision
 
-    narrowed = Precision.of(precision, keep_float)
-    found = locate(source).completed(weights, parameters, precision)
-    return compile_source(found, shapes, threads, target, table=table, precision=narrowed)
+    options = CompileOptions(
+        shapes=shapes,
+        threads=threads,
+        target=target,
+        precision=Precision.of(precision, keep_float),
+        table=read_table(table),
+    )
+    return compile_source(locate(source).completed(weights, parameters, precision), options)

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from kernweave.driver.pipeline import Shapes, compile_file
+from kernweave.driver.compiling import compile_file
+from kernweave.driver.options import CompileOptions, Shapes
 from kernweave.driver.specialising import SpecialisingModel
 from kernweave.frontends.formats import open_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
@@ -25,10 +26,14 @@ from kernweave.onnxruntime_api.options import (
     replaced_weights,
 )
 from kernweave.onnxruntime_api.options_probe import check_run_options
-from kernweave.passes.precision.rounding import FULL
 from kernweave.runtime.copies import keep_copy
 from kernweave.runtime.model import Model
-from kernweave.support.errors import InputError, ModelError, SizeError, UnsupportedError, memory_to
+from kernweave.support.errors import (
+    InputError,
+    ModelError,
+    SizeError,
+    memory_to_compile,
+)
 from kernweave.support.printable import printable
 
 PROVIDER = "KernweaveCPUExecutionProvider"
@@ -126,7 +131,7 @@ class InferenceSession:
             lacks, or an option cannot be honoured.
     """
 
-    @memory_to("compile the model", UnsupportedError)
+    @memory_to_compile
     def __init__(
         self,
         path_or_bytes: Any,
@@ -230,9 +235,9 @@ class InferenceSession:
         return self._broadcasting.setdefault(key, None)
 
     def _compile(self, file: OnnxFile, shapes: Shapes = None) -> Model:
-        return compile_file(open_onnx(file), shapes, self._threads, "cpu", None, None, FULL)
+        return compile_file(open_onnx(file), CompileOptions(shapes=shapes, threads=self._threads))
 
-    @memory_to("compile the model", UnsupportedError)
+    @memory_to_compile
     def _compile_again(self, shapes: Shapes = None, fed: Collection[str] = ()) -> Model:
         """`fed` names the initializers that become inputs."""
         assert self._source

@@ -18,7 +18,8 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_leaves
 
-from kernweave.driver.pipeline import compile_file, compile_graph
+from kernweave.driver.compiling import compile_file, compile_graph
+from kernweave.driver.options import CompileOptions, read_table
 from kernweave.frontends.formats import ModelFile
 from kernweave.frontends.torch.aliasing import Assumptions, separated
 from kernweave.frontends.torch.boundary import Boundary
@@ -68,6 +69,10 @@ class _Options:
     def chosen_precision(self) -> Precision:
         return Precision.of(self.precision, self.keep_float)
 
+    def for_compiler(self, threads: int) -> CompileOptions:
+        table = read_table(self.table)
+        return CompileOptions(threads=threads, precision=self.chosen_precision, table=table)
+
     def thread_count(self) -> int:
         return self.threads or int(torch.get_num_threads())
 
@@ -96,7 +101,7 @@ class _Instance:
 
 @cache
 def _comparer(threads: int) -> Model:
-    return compile_graph(comparison(), threads)
+    return compile_graph(comparison(), CompileOptions(threads=threads))
 
 
 def _can_be_constant(example: Any) -> bool:
@@ -184,8 +189,7 @@ class _Runner:
             program.digests = dict(zip(program.weights, instance.digests.values(), strict=True))
         contents: list[Any] = [program.description(), *instance.digests.values()]
         file = ModelFile({}, contents.copy, partial(import_program, program))
-        table, precision = self._options.table, self._options.chosen_precision
-        model = compile_file(file, None, threads, "cpu", None, table, precision)
+        model = compile_file(file, self._options.for_compiler(threads))
         return model, boundary.positions(list(program.inputs))
 
     def _renewed(self, arguments: list[Any]) -> _Instance:

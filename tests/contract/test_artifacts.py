@@ -8,7 +8,8 @@ import pytest
 
 import kernweave
 from kernweave.contract.container import FORMAT_VERSION, MAGIC
-from kernweave.driver.pipeline import build_artifact
+from kernweave.driver.compiling import build_artifact
+from kernweave.driver.options import CompileOptions
 from kernweave.machine import target as targets
 from kernweave.runtime import model as runtime
 from kernweave.runtime.copies import open_artifact
@@ -102,7 +103,7 @@ def test_a_refused_build_keeps_the_older_file(saved):
 
 
 def test_code_for_a_wider_processor_is_refused_before_it_is_linked(tmp_path, monkeypatch):
-    build_artifact(source(), tmp_path / "m.kw", target="x86-64-v4")
+    build_artifact(source(), tmp_path / "m.kw", CompileOptions(target="x86-64-v4"))
     monkeypatch.setattr(targets, "host_architecture", lambda: "x86_64")
     monkeypatch.setattr(targets, "host_features", lambda: targets.TARGETS["x86-64-v3"].features)
     monkeypatch.delattr(runtime, "Code")
@@ -118,7 +119,7 @@ def test_every_kind_of_kernel_builds_for_the_other_architecture(tmp_path):
     )
     net = Net()
     outputs = layers.encoder(net), layers.residual_network(net)
-    build_artifact(net.model(*outputs), tmp_path / "m.kw", target=other)
+    build_artifact(net.model(*outputs), tmp_path / "m.kw", CompileOptions(target=other))
     objects = open_artifact(tmp_path / "m.kw").objects
     assert {(code[:4], code[18]) for code in objects} == {(b"\x7fELF", machine)}
     with pytest.raises(ArtifactError, match="architecture"):
@@ -131,7 +132,7 @@ def test_loading_imports_neither_onnx_nor_a_compiler_stage(saved):
         "print(json.dumps(list(sys.modules)))"
     )
     modules = set(run_script(script, saved))
-    stages = ["compiler", "frontends", "ir", "passes", "kernels", "plan", "backend"]
+    stages = ["driver", "frontends", "ir", "passes", "kernels", "plan", "backend"]
     assert "kernweave.runtime" in modules
     assert modules.isdisjoint(["onnx", "huggingface_hub", *(f"kernweave.{x}" for x in stages)])
 

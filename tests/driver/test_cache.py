@@ -9,9 +9,8 @@ import onnx
 import pytest
 
 import kernweave
-from kernweave.driver import pipeline
+from kernweave.driver import cache, pipeline
 from kernweave.machine import target
-from kernweave.runtime import store
 from tests.conftest import RUNNABLE
 from tests.helpers.checks import only
 from tests.helpers.nets import Net
@@ -47,7 +46,7 @@ def test_other_weights_shapes_or_compiler_miss(builds, monkeypatch):
     assert (result(scaling()), result(scaling(3))) == (2, 3)
     assert kernweave.compile(scaling(), shapes={"n": 2}).inputs[0].shape == (2, 300)
     assert kernweave.compile(scaling(), shapes={"n": 5}).inputs[0].shape == (5, 300)
-    monkeypatch.setattr(store, "_compiler_digest", lambda: b"another release")
+    monkeypatch.setattr(cache, "source_digest", lambda: "another release")
     assert result(scaling()) == 2
     assert builds.call_count == 5
 

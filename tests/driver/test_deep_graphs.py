@@ -6,7 +6,7 @@ import pstats
 import numpy as np
 import pytest
 
-from kernweave.driver.pipeline import compile_graph
+from kernweave.driver.compiling import compile_graph
 from kernweave.passes import operands
 from kernweave.plan import arena
 from tests.helpers import layers

@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 
 import kernweave
-from kernweave.driver.pipeline import compile_graph
+from kernweave.driver.compiling import compile_graph
+from kernweave.driver.options import CompileOptions
 from kernweave.ir.inspect import verify_graph
 from kernweave.ir.interpreter import interpret
 from kernweave.machine.target import resolve_target
@@ -87,7 +88,9 @@ def check_compiled(model, feeds, target="cpu", tolerance=1e-5, scale=lambda feed
 
 
 def compile_afresh(model, target="cpu", precision=None):
-    return compile_graph(graph_of(model), 2, target, Precision.of(precision))
+    return compile_graph(
+        graph_of(model), CompileOptions(threads=2, target=target, precision=Precision.of(precision))
+    )
 
 
 def optimised(model, target="cpu", precision=None, keep_float=None):

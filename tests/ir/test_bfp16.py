@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from kernweave.contract.symbolic import Symbol
-from kernweave.driver.pipeline import compile_graph
+from kernweave.driver.compiling import compile_graph
+from kernweave.driver.options import CompileOptions
 from kernweave.ir.builder import Builder
 from kernweave.ir.formats import bfp16
 from kernweave.ir.interpreter import interpret
@@ -50,7 +51,9 @@ def decode_blocks(packed):
 
 
 def engines(graph, target):
-    return compile_graph(graph, 2, target).run, lambda feeds: interpret(graph, feeds)
+    return compile_graph(
+        graph, CompileOptions(threads=2, target=target)
+    ).run, lambda feeds: interpret(graph, feeds)
 
 
 def round_trips(shape):

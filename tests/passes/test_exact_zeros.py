@@ -6,7 +6,7 @@ import torch
 from onnx import TensorProto, helper
 
 import kernweave
-from kernweave.driver.pipeline import _plan_all
+from kernweave.driver.pipeline import Build, plan_graph
 from kernweave.machine.target import resolve_target
 from kernweave.passes.precision.rounding import FULL
 from kernweave.plan.program import plan_program
@@ -44,7 +44,7 @@ def winograd_layers(model, precision=None):
 
 
 def winograd_layers_in_segments(model):
-    planned = _plan_all(graph_of(model), resolve_target("cpu"), FULL, None, lambda *_: None)
+    planned = plan_graph(graph_of(model), Build(resolve_target("cpu"), FULL))
     anchors = (step.group.anchor for part in planned.segments for step in part.steps)
     return sum(x is not None and x.op == "from_tiles" for x in anchors)
 

@@ -15,7 +15,7 @@ import onnx
 import pytest
 
 import kernweave
-from kernweave.driver.pipeline import build_artifact
+from kernweave.driver.compiling import build_artifact
 from kernweave.ir.interpreter import interpret
 from kernweave.runtime import model as runtime
 from tests.helpers import layers

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from kernweave.cli import main
-from kernweave.driver.pipeline import compile_graph
+from kernweave.driver.compiling import compile_graph
 from kernweave.frontends.onnx.importer import import_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import locate
@@ -53,7 +53,7 @@ def miscompile(monkeypatch):
     def inject(*labels, when=lambda graph, node: True):
         graphs = []
 
-        def faulty(graph, **options):
+        def faulty(graph, options):
             graphs.append(graph)
             copies = {}
             for node in graph.nodes:
@@ -62,7 +62,7 @@ def miscompile(monkeypatch):
                 inputs = tuple(copies[operand] for operand in node.inputs)
                 copies[node] = replace(node, op=op, inputs=inputs) if inputs else node
             outputs = {name: copies[node] for name, node in graph.outputs.items()}
-            return compile_graph(replace(graph, outputs=outputs), **options)
+            return compile_graph(replace(graph, outputs=outputs), options)
 
         monkeypatch.setattr(verify_module, "compile_graph", faulty)
         return graphs

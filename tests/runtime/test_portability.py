@@ -11,7 +11,8 @@ import onnx
 import pytest
 
 import kernweave
-from kernweave.driver.pipeline import build_artifact
+from kernweave.driver.compiling import build_artifact
+from kernweave.driver.options import CompileOptions
 from kernweave.machine import system
 from kernweave.machine import target as targets
 from kernweave.support.errors import ArtifactError, UnsupportedError
@@ -49,7 +50,7 @@ def as_if_on(monkeypatch, name):
 @pytest.mark.parametrize("branching", [False, True])
 def test_a_load_takes_the_widest_build_that_can_run(tmp_path, monkeypatch, branching):
     model, path = source(branching), tmp_path / "m.kw"
-    build_artifact(model, path, target=SEVERAL)
+    build_artifact(model, path, CompileOptions(target=SEVERAL))
     assert TABLE_BYTES < path.stat().st_size < 1.5 * TABLE_BYTES  # held once, by all and by both
     for machine in (name for name in RUNNABLE if name != "x86-64"):
         as_if_on(monkeypatch, machine)

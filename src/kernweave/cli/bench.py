@@ -156,7 +156,14 @@ def bench(
             raise UnsupportedError(f"{model}: the other engines read only ONNX models")
     if trace:
         check_destination(trace, model)
-    compiled = options.open_model(workload, threads, target, tuning, precision, keep_float)
+    compiled = options.open_model(
+        workload,
+        threads=threads,
+        target=target,
+        table=tuning,
+        precision=precision,
+        keep_float=keep_float,
+    )
     feeds = workload.feeds(compiled.inputs)
     compiled.run(feeds)  # bad inputs are reported from here, not from a child process
     report: dict[str, Any] = {

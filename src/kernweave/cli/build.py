@@ -45,11 +45,9 @@ def build(
     as_json: options.Json = False,
 ) -> None:
     """Compile a model to an artifact, which loads without the compiler."""
-    from kernweave.driver.pipeline import build_artifact
-    from kernweave.passes.precision.rounding import Precision
+    from kernweave.driver.compiling import build_artifact
     from kernweave.runtime.targets import chosen_target
 
-    narrow = Precision.of(precision, keep_float)
     machines = list(map(chosen_target, target_names(target)))
     named = ",".join(machine.name for machine in machines)
     if ptx and not machines[0].is_gpu:
@@ -65,10 +63,15 @@ def build(
         ptx.mkdir(parents=True, exist_ok=True)
     start = time.perf_counter()
     with progress_bar() as progress:
-        sizes = workload.compile_shapes()
-        notes = build_artifact(
-            workload.source, output, sizes, target, progress, tuning, threads, narrow, ptx
+        chosen = options.compile_options(
+            workload,
+            threads=threads,
+            target=target,
+            table=tuning,
+            precision=precision,
+            keep_float=keep_float,
         )
+        notes = build_artifact(workload.source, output, chosen, progress, ptx)
     options.print_table_notes(notes)
     seconds, size = time.perf_counter() - start, output and output.stat().st_size
     if as_json:

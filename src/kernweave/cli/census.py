@@ -98,7 +98,14 @@ def census(
         workload = options.completed(workload, weights, random_weights, parameters, precision)
         if plan := options.mesh_plan(workload, target, precision, grids, keep_float, threads):
             return census_of_plan(plan)
-        model = options.open_model(workload, threads, target, None, precision, keep_float)
+        model = options.open_model(
+            workload,
+            threads=threads,
+            target=target,
+            table=None,
+            precision=precision,
+            keep_float=keep_float,
+        )
         return census_of_call(model, workload.feeds(model.inputs))
 
     names = [source] if other is None else [source, other]

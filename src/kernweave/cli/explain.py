@@ -60,6 +60,7 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Write one page that shows what the compiler did to a model, and where the time goes."""
+    from kernweave.driver.options import CompileOptions, read_table
     from kernweave.passes.precision.rounding import Precision
     from kernweave.reports.explain.cpu import CpuOptions, explain_on_cpu
     from kernweave.reports.explain.language_model import model_file_of
@@ -83,7 +84,11 @@ def explain(
         report = explain_on_mesh(workload, plan, code)
     else:
         with progress_bar() as progress:
-            chosen = CpuOptions(target, narrow, threads, tuning, measure, rounds, code)
+            table = read_table(tuning)
+            compiling = CompileOptions(
+                threads=threads, target=target, precision=narrow, table=table
+            )
+            chosen = CpuOptions(compiling, measure, rounds, code)
             report = explain_on_cpu(workload, chosen, progress)
     options.print_table_notes(report.table_notes)
     if output:

@@ -119,11 +119,10 @@ def _to_c(
         plan_export,
         write_export,
     )
-    from kernweave.passes.precision.rounding import Precision
     from kernweave.support.pinned_file import PinnedFile
 
     start, files = time.perf_counter(), Files.named(output)
-    prefix, narrow = chosen_prefix(prefix, files), Precision.of(precision, keep_float)
+    prefix = chosen_prefix(prefix, files)
     check_target(resolve_target(target))
     model, label = workload.model_file, workload.source.label
     if model.decoder:
@@ -135,8 +134,15 @@ def _to_c(
         for source in (workload.path, *sources):
             check_destination(path, str(source))
     with progress_bar() as progress:
-        shapes = workload.compile_shapes()
-        compilation = Compilation(model, shapes, threads, target, progress, table, narrow)
+        chosen = options.compile_options(
+            workload,
+            threads=threads,
+            target=target,
+            table=table,
+            precision=precision,
+            keep_float=keep_float,
+        )
+        compilation = Compilation(model, chosen, progress)
         program = plan_export(compilation, label)
         write_export(program, files, prefix, compilation.progress)
     options.print_table_notes(program.table_notes)

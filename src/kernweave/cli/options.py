@@ -21,6 +21,7 @@ from kernweave.runtime.model import Model
 from kernweave.workload.workload import Workload
 
 if TYPE_CHECKING:
+    from kernweave.driver.options import CompileOptions
     from kernweave.mesh.plan import MeshPlan
 
 T = TypeVar("T")
@@ -210,15 +211,40 @@ def print_table_notes(notes: Sequence[str]) -> None:
         say(f"table: {note}", file=sys.stderr)
 
 
+def compile_options(
+    workload: Workload,
+    *,
+    threads: int | None,
+    target: str,
+    table: Path | None,
+    precision: str | None,
+    keep_float: list[str] | None,
+) -> CompileOptions:
+    """Gathers a command's options for the compiler, which this imports."""
+    from kernweave.driver.options import CompileOptions, read_table
+    from kernweave.passes.precision.rounding import Precision
+
+    return CompileOptions(
+        precision=Precision.of(precision, keep_float),
+        shapes=workload.compile_shapes(),
+        threads=threads,
+        target=target,
+        table=read_table(table),
+    )
+
+
 def open_model(
     workload: Workload,
+    *,
     threads: int | None,
     target: str,
     table: Path | None,
     precision: str | None,
     keep_float: list[str] | None,
 ) -> Model:
-    shapes = workload.compile_shapes()
+    """Compiles the workload's model, or loads it without the compiler if it is an artifact."""
+    if workload.fixed:
+        workload.need_source_model("compiling for fixed sizes")
     if target != "cpu":
         workload.need_source_model("--target")
     if table:
@@ -227,13 +253,19 @@ def open_model(
         workload.need_source_model("--precision")
     if workload.is_artifact:
         return kernweave.load(workload.path, threads=threads)
-    from kernweave.driver.pipeline import compile_source
+    from kernweave.driver.compiling import compile_source
     from kernweave.driver.specialising import SpecialisingModel
-    from kernweave.passes.precision.rounding import Precision
 
-    narrow = Precision.of(precision, keep_float)
+    chosen = compile_options(
+        workload,
+        threads=threads,
+        target=target,
+        table=table,
+        precision=precision,
+        keep_float=keep_float,
+    )
     with progress_bar() as progress:
-        model = compile_source(workload.source, shapes, threads, target, progress, table, narrow)
+        model = compile_source(workload.source, chosen, progress)
     if not isinstance(model, SpecialisingModel):
         print_table_notes(model._artifact.manifest["table_notes"])
     return model

@@ -60,7 +60,14 @@ def run(
     workload = options.completed(workload, weights, random_weights, parameters, precision)
     if output:
         check_destination(output, model)
-    compiled = options.open_model(workload, threads, target, tuning, precision, keep_float)
+    compiled = options.open_model(
+        workload,
+        threads=threads,
+        target=target,
+        table=tuning,
+        precision=precision,
+        keep_float=keep_float,
+    )
     feeds = workload.feeds(compiled.inputs)
     start = time.perf_counter()
     outputs = compiled.run(feeds)

@@ -101,6 +101,7 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Compare with the interpreter; name the first node that differs, or each layer's error."""
+    from kernweave.driver.options import CompileOptions
     from kernweave.passes.precision.rounding import FULL, Precision
     from kernweave.reports.precision import declared_type_errors, report_precision
     from kernweave.reports.verify import default_tolerance
@@ -123,21 +124,23 @@ def verify(
         if not as_json:
             _print_simulated(simulation, plan)
     elif narrow == FULL:
+        chosen = CompileOptions(threads=threads, target=target)
         tolerance = default_tolerance(imported.graph, target) if tolerance is None else tolerance
         with progress_bar() as progress:
-            verdict = compare(imported, feeds, tolerance, threads, target, progress)
+            verdict = compare(imported, feeds, tolerance, chosen, progress)
         agrees, details = verdict.agrees, asdict(verdict)
         if not as_json:
             _print_verdict(verdict, tolerance)
         if precision is None and workload.model_file.dispatch:
             with progress_bar() as progress:
-                errors = declared_type_errors(workload.source, feeds, threads, target, progress)
+                errors = declared_type_errors(workload.source, feeds, chosen, progress)
             details["declared_types"] = [asdict(x) for x in errors]
             if not as_json:
                 say("", "the declared types against float32:", _output_table(errors))
     else:
+        chosen = CompileOptions(threads=threads, target=target, precision=narrow)
         with progress_bar() as progress:
-            report = report_precision(imported.graph, feeds, narrow, threads, target, progress)
+            report = report_precision(imported.graph, feeds, chosen, progress)
         limit = sys.float_info.max if tolerance is None else tolerance
         agrees = all(output.error <= limit for output in report.outputs)
         details = {"precision": narrow.name, **asdict(report)}

@@ -7,7 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kernweave.driver.pipeline import check_language_target, compile_file
+from kernweave.driver.compiling import compile_file
+from kernweave.driver.options import CompileOptions
+from kernweave.driver.pipeline import check_language_target
 from kernweave.frontends.decoder.model import locate_config
 from kernweave.frontends.formats import open_decoder
 from kernweave.generation.generation import Generation
@@ -16,9 +18,14 @@ from kernweave.generation.snapshot_file import Identity
 from kernweave.generation.state import DecoderState, Engine
 from kernweave.generation.text import Text
 from kernweave.passes.precision.rounding import Precision
-from kernweave.runtime.store import content_digest
 from kernweave.runtime.targets import runnable_target
-from kernweave.support.errors import InputError, UnsupportedError, memory_to, whole_number
+from kernweave.support.errors import (
+    InputError,
+    memory_to,
+    memory_to_compile,
+    whole_number,
+)
+from kernweave.support.pinned_file import content_digest
 
 
 class Decoder:
@@ -44,7 +51,7 @@ class Decoder:
             memory ran out.
     """
 
-    @memory_to("compile the model", UnsupportedError)
+    @memory_to_compile
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -57,6 +64,7 @@ class Decoder:
         progress: Callable[[str, int, int], None] | None = None,
     ) -> None:
         narrowed, chunk = Precision.of(precision), whole_number("chunk", chunk, 1)
+        options = CompileOptions(threads=threads, target=target, precision=narrowed)
         check_language_target(target)  # before any download
         runnable_target(target)
         source = locate_config(model).completed(None, {"cache_dtype": cache_dtype}, precision)
@@ -68,7 +76,7 @@ class Decoder:
         digest = content_digest(found.contents())
         identity = Identity(narrowed.name, found.cache_dtype.name, digest)
         file = replace(file, contents=lambda: [digest.encode()])
-        compiled = compile_file(file, None, threads, target, progress, None, narrowed)
+        compiled = compile_file(file, options, progress)
         self._engine = Engine(compiled, found.config, found.cache_dtype, chunk, identity)
 
     @memory_to("start a sequence")

@@ -9,14 +9,15 @@ from functools import partial
 
 import numpy as np
 
-from kernweave.driver.pipeline import compile_graph, compile_source
+from kernweave.driver.compiling import compile_graph, compile_source
+from kernweave.driver.options import CompileOptions
 from kernweave.frontends.sources import Source
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.graph import FLOAT64, Graph, Node
 from kernweave.ir.interpreter import evaluate_nodes, interpret
 from kernweave.passes.pipeline import STRUCTURE
 from kernweave.passes.precision.narrowing import Narrower, is_layer
-from kernweave.passes.precision.rounding import Precision, names_of
+from kernweave.passes.precision.rounding import names_of
 from kernweave.reports.verify import results_of
 from kernweave.runtime.targets import runnable_target
 from kernweave.support.difference import cosine, relative_error
@@ -96,15 +97,14 @@ def _output_errors(
 def declared_type_errors(
     source: Source,
     feeds: Mapping[str, np.ndarray],
-    threads: int | None,
-    target: str,
+    options: CompileOptions,
     progress: Callable[[str, int, int], None],
 ) -> list[OutputError]:
     """A graph that rounds to its declared types, against the same graph in float32."""
 
     def outputs(declared: bool) -> dict[str, np.ndarray]:
         variant = replace(source, options=replace(source.options, declared_types=declared))
-        return compile_source(variant, None, threads, target, progress).run(feeds)
+        return compile_source(variant, options, progress).run(feeds)
 
     return _output_errors(outputs(True), outputs(False))
 
@@ -112,17 +112,17 @@ def declared_type_errors(
 def report_precision(
     graph: Graph,
     feeds: Mapping[str, np.ndarray],
-    precision: Precision,
-    threads: int | None,
-    target: str,
+    options: CompileOptions,
     progress: Callable[[str, int, int], None],
 ) -> PrecisionReport:
     progress("comparing", 0, 3)
-    model = compile_graph(graph, threads, target, precision)
+    model = compile_graph(graph, options)
     found = results_of(graph, feeds, model.run)
     progress("comparing", 1, 3)
     expected = results_of(graph, feeds, partial(interpret, graph))
     outputs = _output_errors(found, expected)
     progress("comparing", 2, 3)
-    layers = _layer_errors(graph, feeds, Narrower(runnable_target(target), precision))
+    layers = _layer_errors(
+        graph, feeds, Narrower(runnable_target(options.target), options.precision)
+    )
     return PrecisionReport(model.target, model.threads, outputs, layers)

@@ -8,7 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from kernweave.driver.pipeline import compile_graph
+from kernweave.driver.compiling import compile_graph
+from kernweave.driver.options import DEFAULTS, CompileOptions
 from kernweave.frontends.imported import Imported
 from kernweave.ir.graph import Graph, Node, ancestors
 from kernweave.ir.interpreter import interpret
@@ -89,13 +90,12 @@ def verify(
     imported: Imported,
     feeds: Mapping[str, np.ndarray],
     tolerance: float = 1e-4,
-    threads: int | None = None,
-    target: str = "cpu",
+    options: CompileOptions = DEFAULTS,
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
 ) -> Verdict:
     def check(graph: Graph) -> Verdict:
         expected = results_of(graph, feeds, partial(interpret, graph))
-        model = compile_graph(graph, threads=threads, target=target)
+        model = compile_graph(graph, options)
         found = results_of(graph, feeds, model.run)
         outputs = [_compare(name, found[name], expected[name], tolerance) for name in expected]
         return Verdict(model.target, model.threads, outputs, None)

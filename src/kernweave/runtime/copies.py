@@ -20,7 +20,6 @@ from kernweave.machine import system
 from kernweave.runtime.store import (
     COPY_SUFFIX,
     cache_folder,
-    content_digest,
     limit_bytes,
     mark_used,
     taking_turns,
@@ -28,7 +27,7 @@ from kernweave.runtime.store import (
 )
 from kernweave.support.errors import ArtifactError
 from kernweave.support.output_files import WriteError, atomic_write
-from kernweave.support.pinned_file import Descriptor, PinnedFile, move_to_copy
+from kernweave.support.pinned_file import Descriptor, PinnedFile, content_digest, move_to_copy
 from kernweave.support.printable import printable
 
 T = TypeVar("T")

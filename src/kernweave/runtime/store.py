@@ -1,25 +1,20 @@
-"""The content-addressed disk cache of artifacts."""
+"""The cache folder on disk: its entries, their locks, and the eviction of old ones."""
 
 from __future__ import annotations
 
-import hashlib
 import os
 import stat
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import BinaryIO
-
-import llvmlite
 
 from kernweave.contract.container import Artifact, read_artifact
 from kernweave.support.errors import ArtifactError, KernweaveError
 from kernweave.support.output_files import PARTIAL, atomic_write
-from kernweave.support.pinned_file import PinnedFile, digest_of
 
 Writer = Callable[[BinaryIO], object]
 _LIMIT_VARIABLE = "KERNWEAVE_CACHE_GB"
@@ -33,40 +28,6 @@ def cache_folder() -> Path:
     import platformdirs  # loading an artifact needs no cache
 
     return Path(os.environ.get("KERNWEAVE_CACHE_DIR") or platformdirs.user_cache_dir("kernweave"))
-
-
-def _source_stamps() -> dict[str, tuple[int, int, int]]:
-    """Each of Kernweave's source files, with what any change to it would alter."""
-    stamps = {}
-    for folder, _, names in os.walk(Path(__file__).parents[1]):
-        for path in (os.path.join(folder, name) for name in names if name.endswith(".py")):
-            with suppress(OSError):  # An upgrade may be removing it.
-                status = os.stat(path)
-                stamps[path] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return stamps
-
-
-_IMPORTED_SOURCES = _source_stamps()
-
-
-def _was_upgraded() -> bool:
-    """If so, the source on disk is no longer the code that this process runs."""
-    return _source_stamps() != _IMPORTED_SOURCES
-
-
-@cache
-def _compiler_digest() -> bytes | None:
-    """Identifies the code that this process runs; None if that is no longer on disk."""
-    try:
-        sources = [digest_of(Path(path).read_bytes()) for path in sorted(_IMPORTED_SOURCES)]
-    except OSError:
-        return None
-    return None if _was_upgraded() else str(llvmlite.__version__).encode() + b"".join(sources)
-
-
-def content_digest(contents: Iterable[bytes | PinnedFile]) -> str:
-    """Snapshots store it, so it has to be the same in every release."""
-    return hashlib.sha256(b"".join(map(digest_of, contents))).hexdigest()
 
 
 def uncached(write: Writer) -> Artifact:
@@ -150,8 +111,11 @@ class _NotToBeStored(Exception):
     """Ends a write whose result suits this process, but not its key."""
 
 
-def cached(key: str, write: Writer) -> Artifact:
-    """The entry under `key`, written first if it is missing or damaged."""
+def cached(key: str, write: Writer, may_store: Callable[[], bool] = lambda: True) -> Artifact:
+    """Returns the entry under `key`, calling `write` first if it is missing or damaged.
+
+    `may_store` is asked after the write. If it says no, the result serves this process alone.
+    """
     path, limit = cache_folder() / f"{key}.kw", limit_bytes()
     if artifact := _found(path):
         return artifact
@@ -163,7 +127,7 @@ def cached(key: str, write: Writer) -> Artifact:
             with atomic_write(path) as file:
                 write(file)
                 artifact = read_artifact(file, str(path))  # before another process can evict it
-                if _was_upgraded():  # Stages that are imported late may be the other release's.
+                if not may_store():
                     raise _NotToBeStored
     except _NotToBeStored:
         assert artifact
@@ -173,10 +137,3 @@ def cached(key: str, write: Writer) -> Artifact:
         return uncached(write)
     tidy(path.parent, path, limit)
     return artifact
-
-
-def compiled_once(contents: str, options: str, write: Writer) -> Artifact:
-    """The entry for a model's `content_digest`, its options and this very compiler."""
-    if (compiler := _compiler_digest()) is None:
-        return uncached(write)
-    return cached(content_digest([compiler, options.encode(), contents.encode()]), write)

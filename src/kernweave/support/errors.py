@@ -82,6 +82,10 @@ def memory_to(purpose: str, error: type[KernweaveError] = InputError) -> Iterato
         raise error(f"not enough memory to {purpose}{detail}") from None
 
 
+# Decorates each function through which a user starts a compile.
+memory_to_compile = memory_to("compile the model", UnsupportedError)
+
+
 def whole_number(name: str, value: Any, least: int = 0) -> int:
     """An argument that counts something."""
     is_whole = type(value) is int or (not isinstance(value, bool) and isinstance(value, Integral))

@@ -64,6 +64,11 @@ def digest_of(content: bytes | PinnedFile) -> bytes:
     )
 
 
+def content_digest(contents: Iterable[bytes | PinnedFile]) -> str:
+    """Returns one hash of several contents. Snapshots store it, so no release may change it."""
+    return hashlib.sha256(b"".join(map(digest_of, contents))).hexdigest()
+
+
 def _stamp(file: int | Path) -> tuple[int, int, int]:
     """What tells two versions of a file apart. Its change time would also count a rename."""
     status = os.stat(file)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from kernweave.backend.peaks import measure_peaks
-from kernweave.driver.pipeline import compile_graph
+from kernweave.driver.compiling import compile_graph
+from kernweave.driver.options import CompileOptions
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT16, FLOAT32
 from kernweave.machine.target import GPUS
@@ -32,7 +33,7 @@ def roofs_of(model: Model) -> tuple[float, float]:
         "square": rng.random((_SIDE, _SIDE), np.float32).astype(FLOAT16),
         "line": rng.random(_COPIED_BYTES // 4, np.float32),
     }
-    probe = compile_graph(graph, target=model.target)
+    probe = compile_graph(graph, CompileOptions(target=model.target))
     steps = [step for _ in range(_CALLS) for step in profile_call(probe, feeds)]
     return (
         max(x.flops * 1e9 / max(x.end - x.start, 1) for x in steps),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kernweave.contract.abi import Call, Job
-from kernweave.driver.pipeline import compile_graph
+from kernweave.driver.compiling import compile_graph
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32
 from kernweave.ir.ops import Window

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernweave.contract.symbolic import Symbol, minimum
-from kernweave.driver.pipeline import compile_graph
+from kernweave.driver.compiling import compile_graph
+from kernweave.driver.options import CompileOptions
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32
 from kernweave.ir.interpreter import interpret
@@ -26,7 +27,9 @@ def normal(rng, *shape, dtype=FLOAT32):
 
 def both(graph, target, precision=None):
     """A function that runs the compiled graph and the interpreter, which have to agree."""
-    model = compile_graph(graph, 2, target, Precision.of(precision))
+    model = compile_graph(
+        graph, CompileOptions(threads=2, target=target, precision=Precision.of(precision))
+    )
 
     def run(tolerance=1e-5, **feeds):
         got = model.run(feeds)

@@ -5,7 +5,8 @@ import pytest
 
 import kernweave
 from kernweave.contract.symbolic import Symbol
-from kernweave.driver.pipeline import compile_graph
+from kernweave.driver.compiling import compile_graph
+from kernweave.driver.options import CompileOptions
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32
 from tests.helpers.checks import THREAD_COUNTS, only
@@ -139,7 +140,9 @@ def test_causal_attention_over_many_keys():
     q[:, 1, 0], k[0, :, 0], v[0, :, 0] = 1, np.linspace(0, 3, keys), np.linspace(1, 2, keys)
     cached = (b.input(name, FLOAT32, (1, Symbol("n").expr, 2)) for name in "kv")
     y = b.emit("causal_attention", b.input("q", FLOAT32, q.shape), *cached)
-    got = only(compile_graph(b.graph({"y": y}), 2).run({"q": q, "k": k, "v": v}))
+    got = only(
+        compile_graph(b.graph({"y": y}), CompileOptions(threads=2)).run({"q": q, "k": k, "v": v})
+    )
     for token in (0, tokens - 1):
         seen = keys - tokens + token + 1
         weights = softmax(wide(q[token]) @ wide(k[0, :seen]).T / np.sqrt(2))
@@ -187,7 +190,7 @@ def test_running_log_sum_exp():
     x, b = np.zeros(3_000_000, "f"), Builder()
     order = {"axis": 0, "exclusive": False, "reverse": False}
     y = b.emit("scan", b.input("x", FLOAT32, x.shape), kind="logsumexp", **order)
-    got = only(compile_graph(b.graph({"y": y}), 2).run({"x": x}))
+    got = only(compile_graph(b.graph({"y": y}), CompileOptions(threads=2)).run({"x": x}))
     np.testing.assert_allclose(got, np.log(np.arange(1, x.size + 1)), rtol=1e-6)
 
 

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kernweave.backend.emit import Progress
 from kernweave.contract.signature import Signature
 from kernweave.contract.symbolic import evaluate
+from kernweave.driver.options import CompileOptions
 from kernweave.driver.pipeline import Compilation
 from kernweave.kernels.knobs import departures
 from kernweave.loopir.indices import THREADS
 from kernweave.machine.target import Target, missing_features
-from kernweave.passes.precision.rounding import Precision
 from kernweave.plan.program import Program, Region, Step
 from kernweave.reports.explain.fusion import Member, describe_fusion, source_ops
 from kernweave.reports.explain.language_model import step_feeds
@@ -41,10 +40,7 @@ from kernweave.workload.workload import Workload
 
 @dataclass(frozen=True)
 class CpuOptions:
-    target: str
-    precision: Precision
-    threads: int | None
-    table: Path | None
+    compiling: CompileOptions  # without shapes, which the workload gives
     measure: bool
     rounds: int | None
     code: bool
@@ -118,9 +114,7 @@ def explain_on_cpu(workload: Workload, options: CpuOptions, progress: Progress) 
     if model.decoder and (workload.fixed or workload.files):
         raise UnsupportedError(f"{label} is a language model; --fixed and --input do not apply")
     shapes = None if model.decoder else workload.compile_shapes()
-    compilation = Compilation(
-        model, shapes, options.threads, options.target, progress, options.table, options.precision
-    )
+    compilation = Compilation(model, replace(options.compiling, shapes=shapes), progress)
     imported = compilation.convert()
     signature = imported.graph.signature
     feeds = _feeds(workload, signature)
@@ -136,7 +130,7 @@ def explain_on_cpu(workload: Workload, options: CpuOptions, progress: Progress) 
         target=compilation.target.name,
         precision="as declared"
         if workload.source.options.declared_types
-        else options.precision.name,
+        else options.compiling.precision.name,
         worker="GPU" if compilation.target.is_gpu else "thread",
         workers=1 if compilation.target.is_gpu else compilation.threads,
         inputs=input_types(program.signature.inputs, sizes),

@@ -1,0 +1,99 @@
+"""The ways into the pipeline: from a user's source, from a parsed file, or from a graph."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kernweave.backend.emit import Progress, write_programs, write_ptx
+from kernweave.contract.container import MAGIC, is_artifact
+from kernweave.driver.options import DEFAULTS, CompileOptions
+from kernweave.driver.pipeline import Build, Compilation, no_progress, plan_graph
+from kernweave.driver.specialising import SpecialisingModel
+from kernweave.frontends.formats import ModelFile, open_model_file
+from kernweave.frontends.imported import NeedsCall
+from kernweave.frontends.sources import Source, locate
+from kernweave.ir.graph import Graph
+from kernweave.plan.program import Program
+from kernweave.runtime.copies import keep_copy, open_artifact
+from kernweave.runtime.loading import model_of
+from kernweave.runtime.model import Model
+from kernweave.runtime.store import uncached
+from kernweave.runtime.targets import runnable_target
+from kernweave.runtime.threads import thread_count
+from kernweave.support.errors import UnsupportedError, memory_to_compile
+from kernweave.support.output_files import atomic_write
+
+
+def compile_source(
+    source: Any, options: CompileOptions = DEFAULTS, progress: Progress | None = None
+) -> Model:
+    """Compiles anything that `kernweave.compile` takes. An artifact is simply loaded."""
+    found = locate(source)
+    if is_artifact(found.read(len(MAGIC))):
+        return _load_artifact(found, options)
+    return compile_file(open_model_file(found), options, progress)
+
+
+def _load_artifact(source: Source, options: CompileOptions) -> Model:
+    source.need_no_options("an artifact")
+    if options.shapes or replace(options, shapes=None, threads=None) != DEFAULTS:
+        raise UnsupportedError(f"{source.label} is already compiled; no option but threads applies")
+    if isinstance(source.content, Path):
+        return model_of(open_artifact(source.content, source.label), options.threads)
+    return model_of(uncached(lambda file: file.writelines([source.read()])), options.threads)
+
+
+def compile_file(
+    model: ModelFile, options: CompileOptions = DEFAULTS, progress: Progress | None = None
+) -> Model:
+    """Compiles a parsed model through the cache.
+
+    If the graph depends on what a call brings, the result compiles itself as it is called.
+    """
+
+    def load(file: ModelFile) -> Model:
+        return Compilation(file, options, progress).load()
+
+    target = runnable_target(options.target)
+    try:
+        return load(model)
+    except NeedsCall as need:
+        keep_copy(model.contents())
+        return SpecialisingModel(model, need, load, target.name, thread_count(options.threads))
+
+
+@memory_to_compile
+def compile_graph(graph: Graph, options: CompileOptions = DEFAULTS) -> Model:
+    """Compiles a graph for this machine, without the cache, a tuning table or new shapes."""
+    assert options.table is None and options.shapes is None
+    program = plan_graph(graph, Build(runnable_target(options.target), options.precision))
+    write = partial(write_programs, [program], progress=no_progress)
+    return model_of(uncached(write), options.threads)
+
+
+def build_artifact(
+    source: Any,
+    path: str | os.PathLike[str] | None,
+    options: CompileOptions = DEFAULTS,
+    progress: Progress | None = None,
+    ptx_folder: Path | None = None,
+) -> Sequence[str]:
+    """Compiles straight to a file, for this machine or another. Returns the notes on the table."""
+    found = locate(source)
+    if is_artifact(found.read(len(MAGIC))):
+        raise UnsupportedError(f"{found.label} is already compiled")
+    compilation = Compilation(open_model_file(found), options, progress)
+    builds = compilation.plan_builds()
+    if ptx_folder:
+        (whole,) = builds
+        segments = [whole] if isinstance(whole, Program) else whole.segments
+        write_ptx(segments, ptx_folder, compilation.progress)
+    if path:
+        with atomic_write(Path(path)) as file:
+            write_programs(builds, file, compilation.progress)
+    return list(dict.fromkeys(note for build in builds for note in build.table_notes))
