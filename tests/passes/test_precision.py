@@ -284,3 +284,11 @@ def test_an_artifact_cannot_be_narrowed(tmp_path):
     kernweave.compile(two_layers()[1]).save(tmp_path / "model.kw")
     with pytest.raises(UnsupportedError, match="already compiled"):
         kernweave.compile(tmp_path / "model.kw", precision="f16")
+
+
+@pytest.mark.parametrize("name", ["it's", 'say "it\'s"', "back\\slash"])
+def test_a_layer_is_kept_by_its_name_whatever_characters_that_holds(name):
+    net = Net()
+    y = net.MatMul(net.input([2, 64]), net.weight(64, 64), name=name)
+    graph = optimised(net.model(y), precision="int8", keep_float=[name])
+    assert [node.dtype.name for node in products_in(graph)] == ["float32"]

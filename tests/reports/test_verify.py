@@ -57,7 +57,7 @@ def miscompile(monkeypatch):
             graphs.append(graph)
             copies = {}
             for node in graph.nodes:
-                wrong = set(node.sources) & set(labels) and when(graph, node)
+                wrong = {x.label for x in node.origins} & set(labels) and when(graph, node)
                 op = WRONG_OP.get(node.op, node.op) if wrong else node.op
                 inputs = tuple(copies[operand] for operand in node.inputs)
                 copies[node] = replace(node, op=op, inputs=inputs) if inputs else node

@@ -38,7 +38,7 @@ def _describe(step: Step) -> dict[str, Any]:
     return {
         "name": kernel.kind,
         "sources": step.sources,
-        "checks": [[", ".join(node.sources), to_json(limit)] for node, limit in kernel.checks],
+        "checks": [[node.where, to_json(limit)] for node, limit in kernel.checks],
         "flops": to_json(kernel.flops),
         "bytes": to_json(step.bytes_touched),
     }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernweave.ir.graph import Graph, Node
+from kernweave.ir.origin import Origin
 from kernweave.support.errors import ModelError, UnsupportedError
 from kernweave.support.printable import lines
 
@@ -14,7 +15,7 @@ from kernweave.support.printable import lines
 @dataclass
 class Imported:
     graph: Graph
-    results: list[tuple[str, str, Node]]  # source node, tensor name and value, in order
+    results: list[tuple[Origin, str, Node]]  # source node, tensor name and value, in order
 
 
 def check_fixed_shapes(declared: Mapping[str, tuple[int, ...]], shapes: Mapping[str, Any]) -> None:

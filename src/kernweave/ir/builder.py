@@ -6,7 +6,8 @@ equal one. So every frontend and every pass yields a canonical graph without a c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -38,6 +39,7 @@ from kernweave.ir.graph import (
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import check_foldable, static_value
 from kernweave.ir.ops import OPS, STRUCTURED, VIEWS
+from kernweave.ir.origin import Origin, joined_labels
 from kernweave.ir.size_folding import fold_sizes, has_symbols, known_sizes
 from kernweave.support.errors import InputError, ModelError, UnsupportedError, check, memory_to
 from kernweave.support.limits import MOST_FOLDED_ELEMENTS, MOST_PARTS, check_limit, check_shape
@@ -68,17 +70,26 @@ class Builder:
     def __init__(self, prefix: str = "$") -> None:
         self.prefix, self._nested = prefix, 0  # keeps the names that it makes up apart from others'
         self.measurements: dict[str, Measured] = {}
-        self.sources: tuple[str, ...] = ()  # stamped on each new node
+        self.origins: tuple[Origin, ...] = ()  # stamped on each new node
         self.inputs: dict[str, Node] = {}
         self.requirements: dict[tuple[Dim, str], Requirement] = {}
         self.value_symbols: dict[str, ValueSymbol] = {}
-        self.narrow_sources: dict[str, DType] = {}
+        self.narrow_origins: dict[Origin, DType] = {}
         self._nodes: dict[Any, Node] = {}
 
     def graph(self, outputs: dict[str, Node]) -> Graph:
         requirements = tuple(self.requirements.values())
         graph = Graph(self.inputs, outputs, requirements, tuple(self.value_symbols.values()))
-        return replace(graph, narrow_sources=self.narrow_sources, measured=self.measurements)
+        return replace(graph, narrow_origins=self.narrow_origins, measured=self.measurements)
+
+    @contextmanager
+    def attributed_to(self, origins: tuple[Origin, ...]) -> Iterator[None]:
+        """Gives these origins to the nodes that are made inside the block."""
+        outer, self.origins = self.origins, origins
+        try:
+            yield
+        finally:
+            self.origins = outer
 
     def emit(self, op: str, *inputs: Node, **attrs: Any) -> Node:
         key = (op, inputs, tuple(sorted(attrs.items())))
@@ -87,7 +98,7 @@ class Builder:
             check_shape(shape)
             static = op not in _NEVER_STATIC and all(x.static for x in inputs)
             static = static and not has_symbols((shape, *attrs.values()))
-            node = Node(op, inputs, attrs, dtype, shape, self.sources, static)
+            node = Node(op, inputs, attrs, dtype, shape, self.origins, static)
             self._nodes[key] = self._simplified(node) or self._folded(node) or node
         return self._nodes[key]
 
@@ -110,8 +121,8 @@ class Builder:
             return None
         try:
             return self.constant(static_value(node))
-        except InputError as error:
-            raise ModelError(str(error).rpartition(": ")[2]) from None
+        except InputError as error:  # The frontend will name the node itself.
+            raise ModelError(str(error).removeprefix(f"{node.where}: ")) from None
 
     def _simplified(self, node: Node) -> Node | None:
         """Rewrites that change no value, NaN and the sign of zero included."""
@@ -175,7 +186,7 @@ class Builder:
             return
         impossible = is_nonnegative(-gap - 1) or (relation == "==" and is_nonnegative(gap - 1))
         check(not impossible, f"{reason}: needs {left} {relation} {right}")
-        reason = f"{', '.join(self.sources)}: {reason}"
+        reason = f"{joined_labels(self.origins)}: {reason}"
         self.requirements.setdefault((gap, relation), Requirement(left, relation, right, reason))
 
     def agree(self, sizes: Sequence[Dim], reason: str) -> Dim:
@@ -242,7 +253,7 @@ class Builder:
         """For a graph within this one."""
         self._nested += 1
         inner = Builder(f"{self.prefix}{self._nested}.")
-        inner.sources, inner.narrow_sources = self.sources, self.narrow_sources
+        inner.origins, inner.narrow_origins = self.origins, self.narrow_origins
         return inner
 
     def iota(self, shape: Shape, axis: int) -> Node:
@@ -344,15 +355,15 @@ def rewrite(graph: Graph, rule: Callable[[Builder, Node, dict[Node, Node]], Node
     builder = Builder()
     builder.requirements = {(r.left - r.right, r.relation): r for r in graph.requirements}
     builder.value_symbols = {symbol.name: symbol for symbol in graph.value_symbols}
-    builder.narrow_sources = graph.narrow_sources
+    builder.narrow_origins = graph.narrow_origins
     new = {x: builder.input(name, x.dtype, x.shape) for name, x in graph.inputs.items()}
     for node in graph.nodes:
         if node not in new:
-            builder.sources = node.sources
+            builder.origins = node.origins
             try:
                 result = rule(builder, node, new)
             except MemoryError:
-                with memory_to(f"compile {', '.join(node.sources) or node}", UnsupportedError):
+                with memory_to(f"compile {node.where or node}", UnsupportedError):
                     raise
             new[node] = result or builder.emit(
                 node.op, *(new[x] for x in node.inputs), **node.attrs

@@ -68,7 +68,7 @@ def need_one_segment(graph: Graph) -> None:
         nodes, measured = live_nodes(graph)
         causes = [graph.measured[name].node for name in measured]
         causes += [x for x in nodes if x.op in ("result", "entropy")]
-        place = f" at {', '.join(causes[0].sources)}" if causes and causes[0].sources else ""
+        place = f" at {causes[0].where}" if causes and causes[0].origins else ""
         raise UnsupportedError(
             f"the model has control flow, sequences, randomness or sizes from data{place}, so it "
             "runs in segments; it can be compiled, run, timed and verified, but not planned as one"

@@ -13,6 +13,7 @@ import numpy as np
 from kernweave.contract.script import Layout
 from kernweave.contract.signature import Port, Requirement, Signature, ValueSymbol
 from kernweave.contract.symbolic import Dim, Shape, product
+from kernweave.ir.origin import Origin, joined_labels
 
 DType: TypeAlias = np.dtype[Any]
 BOOL, INT64, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int64", "f2", "f4", "f8"))
@@ -37,7 +38,7 @@ class Node:
     attrs: dict[str, Any]
     dtype: DType
     shape: Shape
-    sources: tuple[str, ...]  # the model's own nodes, for errors and profiles
+    origins: tuple[Origin, ...]  # several if a pass has merged nodes of the model
     static: bool  # computable while compiling
     serial: int = field(default_factory=lambda: next(_serials))
 
@@ -49,8 +50,23 @@ class Node:
     def size(self) -> Dim:
         return product(self.shape)
 
+    @property
+    def where(self) -> str:
+        """Names the node's origins, for an error message. It is empty if there are none."""
+        return joined_labels(self.origins)
+
     def __repr__(self) -> str:
         return f"{self.op}:{self.dtype}{list(self.shape)}"
+
+
+def origins_of(nodes: Iterable[Node]) -> tuple[Origin, ...]:
+    """Returns the nodes' origins in order, each once."""
+    return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
+
+
+def labels_of(nodes: Iterable[Node]) -> tuple[str, ...]:
+    """Returns the labels of the nodes' origins, which manifests and reports call sources."""
+    return tuple(origin.label for origin in origins_of(nodes))
 
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
@@ -90,8 +106,8 @@ class Graph:
     updates: dict[str, Node] = field(default_factory=dict)
     updates_alone: bool = False  # whether a call is refused if they overlap any other input
     placeholders: frozenset[str] = frozenset()  # outputs that are all zeros, and take no memory
-    # The source nodes that the model declares in a narrow float, though they compute in float32.
-    narrow_sources: dict[str, DType] = field(default_factory=dict)
+    # The nodes that the model declares in a narrow float, though they compute in float32.
+    narrow_origins: dict[Origin, DType] = field(default_factory=dict)
     measured: dict[str, Measured] = field(default_factory=dict)
     layout: Layout | None = None  # of the outputs, unless all are plain tensors
 

@@ -37,7 +37,7 @@ def format_graph(graph: Graph) -> str:
     for node in graph.nodes:
         shown = [names[operand] for operand in node.inputs]
         shown += [f"{k}={v}" for k, v in node.attrs.items() if k not in ("data", "dtype", "shape")]
-        origin = f"  # {', '.join(node.sources)}" if node.sources else ""
+        origin = f"  # {node.where}" if node.origins else ""
         typed = f"{node.dtype}{list(node.shape)}"
         lines.append(f"{names[node]}: {typed} = {node.op}({', '.join(shown)}){origin}")
     lines += [f"output {name} = {names[node]}" for name, node in graph.outputs.items()]

@@ -46,9 +46,9 @@ def _apply(
             result = result.astype(node.dtype, copy=False)
     except IndexOutOfRange as error:
         index, size = error.args
-        raise InputError.out_of_range(", ".join(node.sources), index, size) from None
+        raise InputError.out_of_range(node.where, index, size) from None
     except MemoryError:
-        where, kind = ", ".join(node.sources), UnsupportedError if node.static else InputError
+        where, kind = node.where, UnsupportedError if node.static else InputError
         raise kind(
             f"{where or 'the model'}: there is not enough memory to compute {node}"
         ) from None
@@ -90,7 +90,7 @@ def static_value(node: Node) -> np.ndarray:
     try:
         check_foldable(node)
     except ModelError as error:
-        raise ModelError(f"{', '.join(node.sources) or node}: {error}") from None
+        raise ModelError(f"{node.where or node}: {error}") from None
     return evaluate_nodes([node])[0]
 
 
@@ -108,7 +108,7 @@ def _inner(
         if due := [x for x in unchecked if all(y.name in sizes for y in symbols_of(x.gap))]:
             check_requirements(due, sizes, {})
             unchecked = [x for x in unchecked if x not in due]
-        operands, source = [values[x] for x in node.inputs], ", ".join(node.sources)
+        operands, source = [values[x] for x in node.inputs], node.where
         if node.op == "if":
             values[node] = _inner(node.attrs["graphs"][not operands[0].item()], sizes, operands[1:])
         elif node.op == "loop":

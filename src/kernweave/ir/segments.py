@@ -67,13 +67,13 @@ class _Routine:
         results = list(dict.fromkeys([*roots, *(node for node in wanted if node in storable)]))
         b, new, reads = Builder(), {}, [node for node in own if node in held]
         for node in own:
-            b.sources = node.sources
+            b.origins = node.origins
             if node in held:
                 new[node] = b.input(str(held[node]), node.dtype, node.shape)
             else:
                 new[node] = b.emit(node.op, *(new[x] for x in node.inputs), **node.attrs)
         outputs = {str(self._slot(node)): new[node] for node in results}
-        graph = Graph(b.inputs, outputs, tuple(rules), narrow_sources=self._graph.narrow_sources)
+        graph = Graph(b.inputs, outputs, tuple(rules), narrow_origins=self._graph.narrow_origins)
         names = sorted(all_symbols(graph))
         b.input(SIZES, INT64, (len(names),))
         values = tuple(ValueSymbol(name, SIZES, place) for place, name in enumerate(names))
@@ -87,7 +87,7 @@ class _Routine:
         symbols = [self._graph.measured[name] for name in self._measured.get(node, ())]
         if symbols:
             places = [[x.name, x.position, x.of_shape, x.is_signed] for x in symbols]
-            source = ", ".join(node.sources)
+            source = node.where
             self._steps.append({"measure": places, "reads": [self._slots[node]], "source": source})
 
     def _control(self, node: Node) -> None:
@@ -97,7 +97,7 @@ class _Routine:
             "reads": [self._slots[x] for x in node.inputs],
             "picks": [x.attrs["number"] for x in results],
             "writes": list(map(self._slot, results)),
-            "source": ", ".join(node.sources),
+            "source": node.where,
         }
         if node.op == "loop":
             empties = [

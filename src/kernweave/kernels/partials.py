@@ -19,4 +19,4 @@ def is_float32_sum(node: Node) -> bool:
 
 def partials_of(node: Node, shape: Shape) -> Node:
     """Returns a tensor, outside the graph, that passes partial results to a combining kernel."""
-    return Node("partials", (), {}, accumulator_dtype(node), shape, node.sources, False)
+    return Node("partials", (), {}, accumulator_dtype(node), shape, node.origins, False)

@@ -200,7 +200,7 @@ class Formula:
             for pick, size in zip(picks, sizes, strict=True):
                 if (outside := wanted & ((pick < -size) | (pick >= size))).any():
                     given = int(np.broadcast_to(pick, outside.shape)[outside][0])
-                    raise InputError.out_of_range(", ".join(node.sources), given, size)
+                    raise InputError.out_of_range(node.where, given, size)
             return np.asarray(np.ravel_multi_index(tuple(picks), sizes, "wrap"))
 
         def element(flat: Dim) -> Term:

@@ -13,6 +13,7 @@ from kernweave.ir.formats.quantised import saturated
 from kernweave.ir.graph import FLOAT32, DType, Graph, Node
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
+from kernweave.ir.origin import joined_labels
 from kernweave.mesh.machine import Mesh
 from kernweave.mesh.plan import MeshPlan, Tensor
 from kernweave.mesh.preparing import is_dense
@@ -39,7 +40,7 @@ class Holding:
 
     def tensor(self, node: Node) -> Tensor:
         if node not in self._tensors:
-            name = node.attrs["name"] if node.op == "input" else ", ".join(node.sources[-1:])
+            name = node.attrs["name"] if node.op == "input" else joined_labels(node.origins[-1:])
             self._tensors[node] = Tensor(name, estimate(node.size), self._dtype(node), node)
         return self._tensors[node]
 

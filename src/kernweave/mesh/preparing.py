@@ -11,7 +11,7 @@ from kernweave.frontends.imported import refusal
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.control import need_one_segment
 from kernweave.ir.elementwise import ELEMENTWISE, identity_of
-from kernweave.ir.graph import FLOAT32, Graph, Node
+from kernweave.ir.graph import FLOAT32, Graph, Node, labels_of
 from kernweave.ir.ops import VIEWS, Window
 from kernweave.passes.attention import in_stages
 from kernweave.passes.operands import with_stored_results
@@ -32,7 +32,7 @@ def _refuse_the_rest(graph: Graph) -> None:
             what = "empty tensors"
         else:
             continue
-        places.setdefault(f"{what} on a tile machine", []).extend(node.sources or ["an input"])
+        places.setdefault(f"{what} on a tile machine", []).extend(labels_of([node]) or ["an input"])
     for name, node in graph.outputs.items():
         if node.static and node.size == 0:
             places.setdefault("empty tensors on a tile machine", []).append(name)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernweave.contract.symbolic import estimate, total
 from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
-from kernweave.ir.graph import FLOAT32, Graph, Node
+from kernweave.ir.graph import FLOAT32, Graph, Node, origins_of
 from kernweave.ir.interpreter import static_value
 
 _MOST_MERGED = 1 << 24  # weights, which are held at once while they are packed
@@ -108,7 +108,7 @@ def merge_projections(graph: Graph) -> Graph:
         family = family_of[member_of[node]]
         first = family[0]
         if first not in merged:
-            b.sources = tuple(dict.fromkeys(s for x in family for s in x.sources))
+            b.origins = origins_of(family)
             weights = b.concat([b.adopt(x.inputs[1]) for x in family], 1)
             merged[first] = b.emit("matmul", new[first.inputs[0]], weights)
             biases = [with_bias(x)[1] for x in family]
@@ -119,7 +119,7 @@ def merge_projections(graph: Graph) -> Graph:
                     b.broadcast(b.reshape(part, part.shape[-1:]), x.shape[-1:])
                     for part, x in zip(parts, family, strict=True)
                 ]
-                b.sources = tuple(dict.fromkeys(s for x in family for s in with_bias(x)[0].sources))
+                b.origins = origins_of(with_bias(x)[0] for x in family)
                 merged[first] = b.apply("add", merged[first], b.concat(parts, 0))
         start = total(x.shape[-1] for x in family[: family.index(member_of[node])])
         return b.narrow(merged[first], node.rank - 1, start, node.shape[-1])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
 from kernweave.ir.elementwise import ELEMENTWISE
-from kernweave.ir.graph import FLOAT32, Graph, Node
+from kernweave.ir.graph import FLOAT32, Graph, Node, origins_of
 from kernweave.ir.ops import apply_steps
 from kernweave.lowerings.activations import softmax
 from kernweave.lowerings.arithmetic import is_nan
@@ -107,7 +107,7 @@ def find_attention(graph: Graph) -> Graph:
         extras = [x for step, place in steps for i, x in enumerate(step.inputs) if i != place]
         scaled = [x for x in match.product.inputs if _factor(x)]
         parts = (match.product, *scaled, *(step for step, _ in match.steps), node.inputs[0], node)
-        b.sources = tuple(dict.fromkeys(source for part in parts for source in part.sources))
+        b.origins = origins_of(parts)
         return b.emit(
             "attention",
             operands[0],

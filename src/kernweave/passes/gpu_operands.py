@@ -43,8 +43,8 @@ def _halved(b: Builder, x: Node, dtype: DType) -> Node | None:
     if base.op == "cast" and base.inputs[0].dtype == dtype:
         result = base.inputs[0]
     elif not base.static or _exact_half(b, base) == dtype:
-        consumer, b.sources = b.sources, base.sources
-        result, b.sources = b.cast(base, dtype), consumer
+        with b.attributed_to(base.origins):
+            result = b.cast(base, dtype)
     else:
         name = next(name for name, half in _HALVES.items() if half == dtype)
         if (coded := round_weights(b, base, name)) is None:
@@ -71,7 +71,7 @@ def use_tensor_cores(graph: Graph, precision: Precision) -> Graph:
         exact = {node.op != "attention" and _exact_half(b, x) for x in inputs[:count]}
         wanted = [exact.pop()] if len(exact) == 1 else []
         if not precision.patterns_for(node):
-            wanted += [*map(graph.narrow_sources.get, node.sources), _HALVES.get(precision.name)]
+            wanted += [*map(graph.narrow_origins.get, node.origins), _HALVES.get(precision.name)]
         dtype = next((x for x in wanted if x and x in _HALVES.values()), None)
         halves = [x for y in inputs[:count] if dtype and (x := _halved(b, y, dtype))]
         if len(halves) < count:

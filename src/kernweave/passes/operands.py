@@ -55,9 +55,8 @@ def _convolution(b: Builder, x: Node, w: Node, window: Window, groups: int, **at
 
 def copy_of(b: Builder, x: Node) -> Node:
     """A copy is part of the work of whatever made its value, and is reported so."""
-    consumer, b.sources = b.sources, x.sources
-    result, b.sources = b.emit("copy", x), consumer
-    return result
+    with b.attributed_to(x.origins):
+        return b.emit("copy", x)
 
 
 def _attention(b: Builder, node: Node, q: Node, *others: Node) -> Node:

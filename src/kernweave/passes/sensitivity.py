@@ -49,7 +49,7 @@ def _only_joins_branches(test: Node, users: Users) -> bool:
     """
 
     def joins(user: Node | None) -> bool:
-        if user is None or not test.sources or user.sources != test.sources:
+        if user is None or not test.origins or user.origins != test.origins:
             return False
         if user.op == "select":
             return not any(base_of(x).static for x in user.inputs)

@@ -14,7 +14,7 @@ from kernweave.contract.signature import Signature
 from kernweave.contract.symbolic import Dim, estimate, total
 from kernweave.fusion.fuser import fuse
 from kernweave.fusion.groups import Group
-from kernweave.ir.graph import Graph, Node
+from kernweave.ir.graph import Graph, Node, labels_of
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
 from kernweave.kernels.emitter import Context, Kernel, aligned
@@ -62,7 +62,7 @@ class StoredWeight:
 
     def array(self) -> np.ndarray:
         node, packing = self.node, self.packing
-        owner = ", ".join(node.sources) or "the model"
+        owner = node.where or "the model"
         with memory_to(f"pack the weights {node} of {owner}", UnsupportedError):
             return np.ascontiguousarray(packing.apply(node) if packing else static_value(node))
 
@@ -151,7 +151,7 @@ class Planner:
         for group in self.groups:
             generated = self._library.kernels_for(group, scheduler)
             nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
-            sources = tuple(dict.fromkeys(source for node in nodes for source in node.sources))
+            sources = labels_of(nodes)
             read = _parts_touched(nodes)
             for kernel in generated.kernels:
                 touched = total(

@@ -45,7 +45,7 @@ def place_updates(graph: Graph, groups: Sequence[Group]) -> tuple[dict[Node, Nod
         may_fail = any(x.op in ("gather", "scatter") for x in to_come)
         if read_later or may_fail or not _overwrites_only_what_is_done(own, old, new):
             builder = Builder()
-            builder.sources = new.sources
+            builder.origins = new.origins
             new = builder.emit("copy", new)
             copies.append(Group.starting_with(new))
             copies[-1].stored.append(new)

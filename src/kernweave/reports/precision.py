@@ -17,7 +17,6 @@ from kernweave.ir.graph import FLOAT64, Graph, Node
 from kernweave.ir.interpreter import evaluate_nodes, interpret
 from kernweave.passes.pipeline import STRUCTURE
 from kernweave.passes.precision.narrowing import Narrower, is_layer
-from kernweave.passes.precision.rounding import names_of
 from kernweave.reports.verify import results_of
 from kernweave.runtime.targets import runnable_target
 from kernweave.support.difference import cosine, relative_error
@@ -75,7 +74,7 @@ def _layer_errors(
     errors = {node: math.sqrt(x.item()) for node, x in zip(ratios, values, strict=True)}
     return [
         LayerError(
-            next(iter(names_of(node)), node.op),
+            node.origins[0].name if node.origins else node.op,
             node.op,
             [n for n in node.inputs[node.op != "gather"].shape if isinstance(n, int)],
             node in errors,

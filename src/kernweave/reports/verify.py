@@ -62,9 +62,9 @@ def results_of(
 def _computed_results(imported: Imported) -> list[tuple[str, str, Node]]:
     """Each value computed at run time, under the first source node that yields it."""
     first: dict[Node, tuple[str, str, Node]] = {}
-    for label, name, node in imported.results:
+    for origin, name, node in imported.results:
         if not node.static and node.op not in ("input", "sizes"):
-            first.setdefault(node, (label, name, node))
+            first.setdefault(node, (origin.label, name, node))
     return list(first.values())
 
 
@@ -83,7 +83,7 @@ def _cut(graph: Graph, results: list[tuple[str, str, Node]], count: int) -> Grap
 
 def default_tolerance(graph: Graph, target: str) -> float:
     """A GPU rounds a 16-bit model's operands, as it declares, and the interpreter does not."""
-    return tolerance_after(graph.narrow_sources.values() if resolve_target(target).is_gpu else ())
+    return tolerance_after(graph.narrow_origins.values() if resolve_target(target).is_gpu else ())
 
 
 def verify(

@@ -203,5 +203,5 @@ def test_operators_match_eager(family):
     graph = open_model_file(locate(exported)).convert(None).graph
     found = interpret(graph, {name: as_array(x) for name, x in given.items()})
     for (name, got), want in zip(found.items(), All()(**given), strict=True):
-        where = f"{name} from {graph.outputs[name].sources}"
+        where = f"{name} from {graph.outputs[name].where}"
         np.testing.assert_allclose(got, as_array(want), 1e-5, 2e-5, err_msg=where, strict=True)

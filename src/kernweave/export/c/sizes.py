@@ -180,7 +180,7 @@ def report_index(program: Program) -> Function:
                 fail(
                     error,
                     Status.BAD_INDEX,
-                    *(f"{', '.join(node.sources)}: index ", frame.word(Frame.INDEX)),
+                    *(f"{node.where}: index ", frame.word(Frame.INDEX)),
                     *(" is out of range for an axis of size ", ix.value(limit)),
                 )
     f.give(Status.BAD_INDEX)

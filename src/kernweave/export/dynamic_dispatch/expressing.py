@@ -86,7 +86,7 @@ class Expresser:
             places = _dense(shape).transpose(np.argsort(axes))
             self.placed[x] = Placed(Result(INPUT, name, shape or (1,)), places)
         for node in (node for node in graph.nodes if not node.static):
-            self._name = (node.sources[0].split("'")[1:] or node.sources)[0] if node.sources else ""
+            self._name = node.origins[0].name if node.origins else ""
             try:
                 self.placed[node] = self._place(node)
             except Inexpressible:

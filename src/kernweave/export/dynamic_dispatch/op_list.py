@@ -69,7 +69,7 @@ def _outputs(graph: Graph, found: Expresser) -> dict[str, Placed]:
     for name, node in graph.outputs.items():
         if node in found.culprits:
             culprit = found.culprits[node]
-            where = ", ".join(culprit.sources) or f"output {name!r}"
+            where = culprit.where or f"output {name!r}"
             raise UnsupportedError(f"{where}: no DynamicDispatch op does this {culprit.op}")
         if node.static or (x := found.placed[node]).result.kind == INPUT:
             raise UnsupportedError(f"output {name!r} is not the result of any op")

@@ -14,6 +14,7 @@ from kernweave.frontends.akg.site import Converter, Site, dtype_of, same_but_for
 from kernweave.frontends.imported import Imported, check_fixed_shapes, refusal
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
+from kernweave.ir.origin import Origin
 from kernweave.support.errors import ModelError, UnsupportedError, check
 
 CONVERTERS: dict[str, Converter] = {
@@ -32,7 +33,7 @@ class _Importer:
         self.reshaped_from: dict[str, str] = {}
         self.fake: set[str] = set()
         self.refused: dict[str, list[str]] = defaultdict(list)
-        self.results: list[tuple[str, str, Node]] = []
+        self.results: list[tuple[Origin, str, Node]] = []
 
     def run(self) -> Imported:
         b, description = self.b, self.description
@@ -58,7 +59,7 @@ class _Importer:
 
     def _convert(self, op: Op) -> None:
         b, result = self.b, op.results[0]
-        b.sources = (f"{op.name} at {op.place.place}",)
+        b.origins = (Origin(op.place.place, op.name, f"{op.name} at {op.place.place}"),)
         site = Site(b, op, [None if x.value is not None else self._read(x) for x in op.operands])
         for tensor in op.results:
             # What is declared stands in for a refused op, so that later refusals are listed too.
@@ -88,7 +89,7 @@ class _Importer:
                 raise  # it names a closer place
             op.place.fail(f"{op.name}: {error}")
         self.values[result.name] = b.reshape(node, result.shape)
-        self.results.append((b.sources[0], result.name, self.values[result.name]))
+        self.results.append((b.origins[0], result.name, self.values[result.name]))
         if op.name in _RESHAPES and op.operands[0].value is None:
             self.reshaped_from[result.name] = op.operands[0].name
 

@@ -9,6 +9,7 @@ from kernweave.frontends.decoder.config import Indexer
 from kernweave.frontends.decoder.step import PAST, TOKENS, Step
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.origin import Origin
 from kernweave.lowerings.activations import sigmoid
 from kernweave.lowerings.reductions import mean
 
@@ -37,7 +38,7 @@ def _index(step: Step, layer: str, x: Node, indexer: Indexer) -> Node:
     keys = step.norm(f"{module}.k_layernorm", b.cast(means, FLOAT32))
     keys = b.reshape(step.rotated(keys, first * ratio, ratio), (count, width))
     pooled = step.cached(f"{layer}.pooled", keys, first, end)
-    b.sources = (module,)
+    b.origins = (Origin.part(module),)
     return chosen_blocks(b, queries, pooled, indexer)
 
 
@@ -51,7 +52,7 @@ def attention(step: Step, layer: str, x: Node) -> Node:
     if config.norms_heads:
         q, k = step.norm(f"{module}.q_norm", q), step.norm(f"{module}.k_norm", k)
     blocks = indexer and _index(step, layer, x, indexer)
-    b.sources = (module,)
+    b.origins = (Origin.part(module),)
     cached = [
         step.cached(f"{layer}.{name}", b.transpose(rows, (1, 0, 2)), PAST, PAST + TOKENS)
         for name, rows in (("keys", step.rotated(k)), ("values", v))

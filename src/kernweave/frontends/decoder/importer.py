@@ -21,6 +21,7 @@ from kernweave.frontends.decoder.step import PAST, TOKENS, WANTED, Step, StoredW
 from kernweave.frontends.imported import Imported
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import INT64, Node
+from kernweave.ir.origin import Origin
 from kernweave.lowerings.activations import sigmoid, silu
 from kernweave.lowerings.reductions import mean
 from kernweave.support.errors import ModelError, UnsupportedError
@@ -95,7 +96,7 @@ def import_decoder(model: DecoderModel, shapes: Mapping[str, Any] | None) -> Imp
     results = []
     for number in range(len(config.is_recurrent)):
         hidden = _layer(step, number, hidden, weights)
-        results.append((f"layers.{number}", f"layers.{number}", hidden))
+        results.append((Origin.part(f"layers.{number}"), f"layers.{number}", hidden))
     hidden = b.narrow(hidden, 0, TOKENS - WANTED, WANTED)
     if config.streams:
         hidden = _mixed(step, "hyper_connection_mixer", hidden, config.streams)[0]
@@ -103,10 +104,10 @@ def import_decoder(model: DecoderModel, shapes: Mapping[str, Any] | None) -> Imp
         hidden = step.norm("norm", hidden)
     if head != embedding:
         table = step.weight(head, config.vocabulary, config.width)
-    b.sources = ("lm_head",)
+    b.origins = (Origin.part("lm_head"),)
     outputs = {"logits": b.emit("matmul", hidden, b.swap_last(table)), **step.outputs}
     # A tensor that no layer took stands for an option that the config did not show.
-    layers = tuple(f"{name}." for name, _, _ in results)
+    layers = tuple(f"{name}." for _, name, _ in results)
     if extra := [x for x in weights.unused if x.startswith(layers) and "rotary_emb" not in x]:
         raise UnsupportedError(f"{weights.label}: the config gives no use for {min(extra)!r}")
     return Imported(replace(b.graph(outputs), updates=step.updates), results)

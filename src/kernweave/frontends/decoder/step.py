@@ -10,6 +10,7 @@ from kernweave.frontends.checkpoint import Checkpoint
 from kernweave.frontends.decoder.config import DecoderConfig
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node
+from kernweave.ir.origin import Origin
 from kernweave.lowerings.normalisation import rms_norm
 from kernweave.support.errors import ModelError
 
@@ -57,7 +58,7 @@ class Step:
 
     def weight(self, module: str, *shape: int, name: str = "weight") -> Node:
         """The nodes that follow are reported as this module's."""
-        self.b.sources = (module,)
+        self.b.origins = (Origin.part(module),)
         return self._weights(f"{module}.{name}", shape)
 
     def linear(self, module: str, x: Node, columns: int) -> Node:
@@ -82,13 +83,13 @@ class Step:
 
     def rotated(self, x: Node, first: Dim = PAST, stride: int = 1) -> Node:
         """The rotary embedding of [rows, heads, width], at evenly spaced positions."""
-        b, own, (rows, heads, width) = self.b, self.b.sources, x.shape
-        b.sources, half = ("rotary_emb",), len(self.config.frequencies)
+        b, own, (rows, heads, width) = self.b, self.b.origins, x.shape
+        b.origins, half = (Origin.part("rotary_emb"),), len(self.config.frequencies)
         positions = b.apply("mul", b.iota((rows, 1, 1, 1), 0), stride)
         positions = b.cast(b.apply("add", positions, b.sizes(first)), FLOAT32)
         angles = b.apply("mul", positions, b.constant(self.config.frequencies))
         cosines, sines = (b.emit("copy", b.apply(op, angles)) for op in ("cos", "sin"))
-        b.sources = own
+        b.origins = own
         pairs = b.reshape(b.narrow(x, 2, 0, 2 * half), (rows, heads, 2, half))
         partners = b.apply("mul", b.narrow(pairs, 2, 1, 2, -1), b.constant([[-1], [1]], FLOAT32))
         turned = b.apply("add", b.apply("mul", pairs, cosines), b.apply("mul", partners, sines))

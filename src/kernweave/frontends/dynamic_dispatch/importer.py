@@ -18,6 +18,7 @@ from kernweave.frontends.imported import Imported, check_fixed_shapes, refusal
 from kernweave.ir.builder import Builder
 from kernweave.ir.formats import bfp16
 from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.origin import Origin
 from kernweave.support.errors import ModelError, UnsupportedError
 
 
@@ -41,12 +42,12 @@ class _Importer:
             if constant.op is None:
                 self.values[constant.tensor.name] = model.value(b, constant, self.declared)
         for x in self.graph.packed_in("in"):
-            b.sources, layout = (f"input {x.name!r}",), model.layout(x)
+            b.origins, layout = (Origin(x.name, "", f"input {x.name!r}"),), model.layout(x)
             given = b.transpose(b.input(x.name, FLOAT32, layout.shape), layout.axes)
             self.values[x.name] = self._rounded(b.reshape(given, x.shape), x)
         refused: dict[str, list[str]] = defaultdict(list)
         for op in self.graph.ops:
-            b.sources, out = (op.label,), self.graph.tensors[op.outputs[0]]
+            b.origins, out = (op.origin,), self.graph.tensors[op.outputs[0]]
             try:
                 self.values[out.name] = self._convert(op, out)
                 if ignored := model.parameters.ignored_attrs(op):
@@ -58,7 +59,7 @@ class _Importer:
                 if error.is_within(op.place.label):
                     raise  # it names a closer place
                 op.place.fail(f"{op.label}: {error}")
-            results.append((op.label, out.name, self.values[out.name]))
+            results.append((op.origin, out.name, self.values[out.name]))
         if refused:
             raise UnsupportedError(refusal(refused))
         if unused := model.parameters.unused():
@@ -106,9 +107,8 @@ class _Importer:
             return CONVERTERS[op.kind](replace(site, inputs=[b.narrow(matrices, 1, 0, rows)]))
 
         def rounded_rows(rows: int) -> Node:
-            reader, b.sources = b.sources, (op.label,)
-            result, b.sources = self._rounded(first_rows(rows), out), reader
-            return result
+            with b.attributed_to((op.origin,)):
+                return self._rounded(first_rows(rows), out)
 
         self.first_rows[out.name] = rounded_rows
         return self._rounded(b.reshape(first_rows(product_rows(op, self.graph)), out.shape), out)

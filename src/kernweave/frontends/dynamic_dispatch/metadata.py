@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernweave.frontends.sources import Source
+from kernweave.ir.origin import Origin
 from kernweave.support.errors import ModelError
 from kernweave.support.json_fields import Field, looks_like_json
 
@@ -55,6 +56,10 @@ class Op:
     @property
     def label(self) -> str:
         return f"{self.type} op {self.name!r}"
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.name, self.type, self.label)
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,11 @@ from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from kernweave.frontends.onnx.scope import Scope, Value, kind_of, reason_for
 from kernweave.frontends.onnx.site import NotConstant
-from kernweave.frontends.onnx.wiring import label_of, needed_nodes, reads_of, with_inner_nodes
+from kernweave.frontends.onnx.wiring import needed_nodes, origin_of, reads_of, with_inner_nodes
 from kernweave.ir.builder import Builder
 from kernweave.ir.control import symbols_in
 from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors
+from kernweave.ir.origin import Origin
 from kernweave.ir.size_folding import LIMIT
 from kernweave.support.errors import ModelError, UnsupportedError
 
@@ -119,7 +120,7 @@ class _Conversion:
         return bool(inputs or symbols)
 
     def _node(self, node: onnx.NodeProto) -> dict[str, Value] | None:
-        name, self._b.sources = node.name or next(iter(node.output)), (label_of(node),)
+        name, self._b.origins = node.name or next(iter(node.output)), (origin_of(node),)
         missing = [x for x in with_inner_nodes(node) if not self._scope.knows(x)]
         for x in missing:
             self._refused[kind_of(x)].append(x.name or next(iter(x.output), name))
@@ -132,7 +133,7 @@ class _Conversion:
             (self._waiting if waits else self._refused)[reason_for(node, error)].append(name)
             return None
         except ModelError as error:
-            raise ModelError(f"{label_of(node)}: {error}") from None
+            raise ModelError(f"{origin_of(node).label}: {error}") from None
 
     def _with_outputs(self) -> Graph:
         found = {x.name: self._scope[x.name] for x in self._graph.output}
@@ -149,12 +150,14 @@ class _Conversion:
         return replace(self._b.graph(tensors), layout=None if is_plain else layout)
 
     def of(self, nodes: list[onnx.NodeProto]) -> Imported:
-        results: list[tuple[str, str, Node]] = []
+        results: list[tuple[Origin, str, Node]] = []
         for node in nodes:
             if (found := self._node(node)) is None:
                 self._unknown.update(filter(None, node.output))
             else:
-                results += [(label_of(node), k, x) for k, x in found.items() if isinstance(x, Node)]
+                results += [
+                    (origin_of(node), k, x) for k, x in found.items() if isinstance(x, Node)
+                ]
         if self._refused:
             raise UnsupportedError(refusal(self._refused))
         if self._waiting:

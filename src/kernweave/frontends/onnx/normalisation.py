@@ -74,7 +74,7 @@ def _batch_norm(s: Site) -> list[Node]:
     b, momentum = s.b, s.attr("momentum", 0.9)
     x = widened(b, s[0])
     if x is not s[0]:  # not by `in_float32`, since the statistics keep a type of their own
-        b.narrow_sources |= dict.fromkeys(b.sources, s[0].dtype)
+        b.narrow_origins |= dict.fromkeys(b.origins, s[0].dtype)
     gain, bias, centre, variance = (b.cast(widened(b, s[i]), x.dtype) for i in range(1, 5))
     if not s.attr("training_mode", 0):
         scale = b.apply("mul", gain, inverse_root(b, variance, s.attr("epsilon", 1e-5)))

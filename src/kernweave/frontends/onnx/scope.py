@@ -14,7 +14,7 @@ from kernweave.frontends.onnx.functions import function_body, has_function_body
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.onnx.registry import CONVERTERS
 from kernweave.frontends.onnx.site import NotConstant, Site
-from kernweave.frontends.onnx.wiring import label_of, needed_nodes
+from kernweave.frontends.onnx.wiring import needed_nodes, origin_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 from kernweave.support.errors import ModelError, UnsupportedError, check
@@ -115,10 +115,10 @@ class Scope:
     def _outputs(
         self, nodes: Iterable[onnx.NodeProto], names: Sequence[str], relabels: bool
     ) -> list[Value]:
-        caller = self.b.sources
+        caller = self.b.origins
         try:
             for node in needed_nodes(nodes, names):
-                self.b.sources = (label_of(node),) if relabels else caller
+                self.b.origins = (origin_of(node),) if relabels else caller
                 try:
                     self.convert(node)
                 except NotConstant:
@@ -127,10 +127,10 @@ class Scope:
                     raise UnsupportedError(reason_for(node, error)) from None
                 except ModelError as error:
                     raise ModelError(
-                        f"{label_of(node)}: {error}" if relabels else str(error)
+                        f"{origin_of(node).label}: {error}" if relabels else str(error)
                     ) from None
         finally:
-            self.b.sources = caller
+            self.b.origins = caller
         return [self[name] if name else None for name in names]
 
     def call(

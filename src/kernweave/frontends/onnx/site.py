@@ -128,7 +128,7 @@ def in_float32(converter: Converter, exact: bool = False) -> Converter:
         b, dtype = site.b, site[0].dtype
         if dtype not in NARROW_FLOATS:
             return converter(site)
-        b.narrow_sources |= dict.fromkeys(b.sources, dtype)
+        b.narrow_origins |= dict.fromkeys(b.origins, dtype)
         site.inputs = [x and widened(b, x, exact) for x in site.inputs]
         result = converter(site)
         results = [result] if isinstance(result, Node) else result

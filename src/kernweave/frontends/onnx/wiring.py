@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
+from kernweave.ir.origin import Origin
 from kernweave.support.errors import ModelError
 
 
-def label_of(node: onnx.NodeProto) -> str:
-    return f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
+def origin_of(node: onnx.NodeProto) -> Origin:
+    """A node without a name goes by the name of its first output."""
+    return Origin.node(node.op_type, node.name or next(iter(node.output), ""))
 
 
 def inner_graphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -47,7 +49,7 @@ def needed_nodes(given: Iterable[onnx.NodeProto], outputs: Sequence[str]) -> lis
         for name in filter(None, node.output):
             if producer.setdefault(name, number) != number:
                 raise ModelError(
-                    f"{label_of(node)} writes {name!r}, which another node also writes"
+                    f"{origin_of(node).label} writes {name!r}, which another node also writes"
                 )
     needs: dict[int, set[int]] = {}
     pending = [producer[name] for name in outputs if name in producer]
@@ -61,4 +63,4 @@ def needed_nodes(given: Iterable[onnx.NodeProto], outputs: Sequence[str]) -> lis
     try:
         return [nodes[number] for number in graphlib.TopologicalSorter(needs).static_order()]
     except graphlib.CycleError as error:
-        raise ModelError(f"{label_of(nodes[error.args[1][0]])} depends on itself") from None
+        raise ModelError(f"{origin_of(nodes[error.args[1][0]]).label} depends on itself") from None

@@ -15,13 +15,14 @@ import torch
 
 from kernweave.frontends.imported import Imported, refusal
 from kernweave.frontends.torch.inputs import declare_inputs
-from kernweave.frontends.torch.program import Program, attribute_of, kind_of, label_of, place_of
+from kernweave.frontends.torch.program import Program, attribute_of, kind_of, origin_of, place_of
 from kernweave.frontends.torch.registry import converter_for
 from kernweave.frontends.torch.site import Site
 from kernweave.frontends.torch.sizes import SYMBOLIC, Sizes, expression_of
 from kernweave.frontends.torch.tensors import check_plain, digest, dtype_of, read_only
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, FLOAT32, INT64, Node
+from kernweave.ir.origin import Origin
 from kernweave.lowerings.narrow_floats import rounded_to
 from kernweave.support.errors import ModelError, UnsupportedError, check
 
@@ -54,7 +55,7 @@ class _Conversion:
         self.program, self.b = program, Builder()
         self.sizes = Sizes(self.b)
         self.values: dict[Any, Any] = declare_inputs(self.sizes, program, shapes)
-        self.results: list[tuple[str, str, Node]] = []
+        self.results: list[tuple[Origin, str, Node]] = []
         self.assertions: list[Node] = []  # each is true, or else fails the call
         self.refused: dict[str, list[str]] = defaultdict(list)
         # Values downstream of a refusal. Conversion goes on around them, to list every refusal.
@@ -82,7 +83,7 @@ class _Conversion:
         return self.b.weight(load, read_only(tensor).dtype, tuple(tensor.shape))
 
     def visit(self, node: Any) -> None:
-        self.b.sources = (label_of(node),)
+        self.b.origins = (origin_of(node),)
         try:
             if not self._convert(node):
                 self.unknown.add(node)
@@ -91,7 +92,7 @@ class _Conversion:
             self.refused[kind].append(place_of(node))
             self.unknown.add(node)
         except ModelError as error:
-            raise ModelError(f"{label_of(node)}: {error}") from None
+            raise ModelError(f"{origin_of(node).label}: {error}") from None
 
     def _convert(self, node: Any) -> bool:
         """Returns whether the node's value is known."""
@@ -113,7 +114,7 @@ class _Conversion:
         elif known:
             self.values[node] = self._apply(converter, node)
         if isinstance(value := self.values.get(node), Node):
-            self.results.append((self.b.sources[0], node.name, value))
+            self.results.append((self.b.origins[0], node.name, value))
         return known
 
     def _asserted(self, condition: Any, message: str = "") -> Node:
@@ -122,7 +123,8 @@ class _Conversion:
         Compiled code fails only at an index out of range, so a false condition selects one.
         """
         b = self.b
-        b.sources = (f"the failed assertion {message!r} of {b.sources[0]}",)
+        (origin,) = b.origins
+        b.origins = (origin._replace(label=f"the failed assertion {message!r} of {origin.label}"),)
         holds = b.reshape(b.cast(self.value(condition), BOOL), ())
         index = b.apply("select", holds, b.constant(0, INT64), 2)
         return b.emit("gather", b.constant([True, False]), index, axis=0)
@@ -172,7 +174,7 @@ class _Conversion:
 
 def import_program(program: Program, shapes: Mapping[str, Any] | None = None) -> Imported:
     conversion = _Conversion(program, shapes or {})
-    conversion.b.sources = ("the inputs",)
+    conversion.b.origins = (Origin.part("the inputs"),)
     for condition in program.conditions:
         if all(symbol in conversion.sizes.known for symbol in condition.free_symbols):
             conversion.sizes.require(condition)

@@ -16,6 +16,7 @@ from kernweave.frontends.torch.program import Program
 from kernweave.frontends.torch.sizes import Sizes, expression_of
 from kernweave.frontends.torch.tensors import check_plain, dtype_of
 from kernweave.ir.graph import INT64, Node
+from kernweave.ir.origin import Origin
 from kernweave.support.errors import ModelError, UnsupportedError, check
 
 
@@ -89,7 +90,7 @@ def _bind(sizes: Sizes, chosen: dict[Any, Dim]) -> None:
 def declare_inputs(sizes: Sizes, program: Program, shapes: Mapping[str, Any]) -> dict[Any, Node]:
     """The node of each tensor among the program's inputs."""
     b, values = sizes.b, {}
-    b.sources = ("the inputs",)
+    b.origins = (Origin.part("the inputs"),)
     chosen, tensors = (
         _chosen(program, _open_sizes(program.inputs), shapes),
         _tensors(program.inputs),

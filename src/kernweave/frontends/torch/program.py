@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kernweave.frontends.torch.tensors import digests
+from kernweave.ir.origin import Origin
 
 
 def place_of(node: Any) -> str:
@@ -23,8 +24,8 @@ def kind_of(node: Any) -> str:
     return str(getattr(node.target, "overloadpacket", None) or getattr(node.target, "__name__", ""))
 
 
-def label_of(node: Any) -> str:
-    return f"{kind_of(node) or node.op} node {place_of(node)!r}"
+def origin_of(node: Any) -> Origin:
+    return Origin.node(kind_of(node) or node.op, place_of(node))
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Program:
             example = node.meta.get("val")
             if isinstance(example, torch.Tensor):
                 example = example.dtype, example.shape, example.stride()
-            lines.append((node, str(node.target), node.args, node.kwargs, example, label_of(node)))
+            lines.append((node, str(node.target), node.args, node.kwargs, example, origin_of(node)))
         held = (attribute_of(self, node) for node in self.module.graph.find_nodes(op="get_attr"))
         return repr([lines, digests(x for x in held if isinstance(x, torch.Tensor))]).encode()
 

@@ -65,7 +65,7 @@ class Site:
         """
         dtype = self.dtype if dtype is None else dtype
         if dtype in NARROW_FLOATS:
-            self.b.narrow_sources |= dict.fromkeys(self.b.sources, dtype)
+            self.b.narrow_origins |= dict.fromkeys(self.b.origins, dtype)
             dtype = FLOAT32
         if isinstance(value, Node):
             value = widened(self.b, value, exact)

@@ -29,4 +29,4 @@ def generate_for_gpu(group: Group, context: Context) -> list[Kernel]:
         return [generate_stencil(group, context)]
     if anchor.op in ("matmul", "conv"):
         return generate_product(group, context)
-    raise UnsupportedError(f"{', '.join(anchor.sources)}: {anchor.op} is not supported on a GPU")
+    raise UnsupportedError(f"{anchor.where}: {anchor.op} is not supported on a GPU")

@@ -25,11 +25,6 @@ _FAINT = 2.0**-12  # weights all below this would mostly be float16 denormals
 TINY = 1e-30  # keeps the reciprocal of a scale finite
 
 
-def names_of(node: Node) -> list[str]:
-    """What the model calls the nodes that this one came from, without their types."""
-    return [(source.split("'")[1:] or [source])[0] for source in node.sources]
-
-
 @dataclass(frozen=True)
 class Precision:
     name: str = "f32"
@@ -47,8 +42,8 @@ class Precision:
         return Precision(name or "f32", tuple(patterns))
 
     def patterns_for(self, node: Node) -> list[str]:
-        """Those that name one of the node's sources: in full, by its name alone, or with `*`."""
-        names = [*names_of(node), *node.sources]
+        """Returns the patterns that match the name or the label of one of the node's origins."""
+        names = [text for x in node.origins for text in (x.name, x.label)]
         return [p for p in self.keep_float if any(x == p or fnmatchcase(x, p) for x in names)]
 
 

@@ -16,7 +16,7 @@ from kernweave.kernels.knobs import departures
 from kernweave.loopir.indices import THREADS
 from kernweave.machine.target import Target, missing_features
 from kernweave.plan.program import Program, Region, Step
-from kernweave.reports.explain.fusion import Member, describe_fusion, source_ops
+from kernweave.reports.explain.fusion import Member, describe_fusion, origins_by_label, source_ops
 from kernweave.reports.explain.language_model import step_feeds
 from kernweave.reports.explain.listings import list_code
 from kernweave.reports.explain.measuring import with_times
@@ -136,6 +136,7 @@ def explain_on_cpu(workload: Workload, options: CpuOptions, progress: Progress) 
         inputs=input_types(program.signature.inputs, sizes),
         sizes=sizes,
         source_ops=source_ops(model, imported),
+        origins=origins_by_label(imported),
         timing=Timing("none", f"No times were measured: {obstacle}."),
         kernels=_kernels(program, compilation, sizes, code),
         phases=[Phase(number, []) for number in range(len(program.steps))],

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
 from kernweave.frontends.formats import ModelFile
 from kernweave.frontends.imported import Imported
 from kernweave.fusion.fuser import why_apart
 from kernweave.fusion.groups import Group
-from kernweave.ir.graph import Node
+from kernweave.ir.graph import Node, labels_of, origins_of
 from kernweave.ir.indexing import base_of, view_chain
 from kernweave.reports.explain.report import Boundary, Fusion, Op
 
@@ -25,24 +25,26 @@ class Member(NamedTuple):
     arguments: Collection[Node] = ()  # where they are known, they tell which kernel reads what
 
 
-def _sources_of(nodes: Iterable[Node]) -> list[str]:
-    return list(dict.fromkeys(source for node in nodes for source in node.sources))
-
-
 def source_ops(model: ModelFile, imported: Imported) -> list[str]:
     """The model's own ops, in order. A language model has no such list, so its modules serve."""
     if model.decoder:
-        return _sources_of(imported.graph.nodes)
-    return list(dict.fromkeys(label for label, _, _ in imported.results))
+        return list(labels_of(imported.graph.nodes))
+    return list(dict.fromkeys(origin.label for origin, _, _ in imported.results))
+
+
+def origins_by_label(imported: Imported) -> dict[str, tuple[str, str]]:
+    """Returns the kind and the name behind each label, which the page shows apart."""
+    origins = [*(origin for origin, _, _ in imported.results), *origins_of(imported.graph.nodes)]
+    return {origin.label: (origin.kind, origin.name) for origin in origins}
 
 
 def _op(group: Group, node: Node, type_of: TypeOf) -> Op:
     result, stored = type_of(node), node in group.stored
     if node in group.inlined:
-        return Op(node.op, result, "inlined", stored, node.sources)
+        return Op(node.op, result, "inlined", stored, labels_of([node]))
     if node is group.anchor:
-        return Op(node.op, result, "anchor", stored, node.sources)
-    return Op(node.op, result, "epilogue" if group.anchor else "member", stored, node.sources)
+        return Op(node.op, result, "anchor", stored, labels_of([node]))
+    return Op(node.op, result, "epilogue" if group.anchor else "member", stored, labels_of([node]))
 
 
 def _nodes(group: Group) -> list[Node]:
@@ -67,7 +69,7 @@ def _boundaries(kernels: Sequence[Member], type_of: TypeOf) -> dict[int, list[Bo
                         type_of(tensor),
                         next((n for n in own if tensor in kernels[n].arguments), own[0]),
                         reader.op,
-                        reader.sources,
+                        labels_of([reader]),
                         *([stop.name for stop in refusals] if refusals else [None] * 3),
                     )
                 )
@@ -84,7 +86,7 @@ def describe_fusion(kernels: Sequence[Member], type_of: TypeOf) -> list[Fusion]:
         described.append(
             Fusion(
                 list(sources),
-                [source for source in _sources_of(views) if source not in computed],
+                [source for source in labels_of(views) if source not in computed],
                 [_op(group, node, type_of) for node in nodes],
                 boundaries[number],
                 any(x.group is group for x in kernels[number + 1 : number + 2]),

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernweave.mesh import plan as planned
 from kernweave.reports.display import counted
-from kernweave.reports.explain.fusion import Member, describe_fusion, source_ops
+from kernweave.reports.explain.fusion import Member, describe_fusion, origins_by_label, source_ops
 from kernweave.reports.explain.memory import describe_memory
 from kernweave.reports.explain.report import (
     Kernel,
@@ -115,6 +115,7 @@ def _phases(plan: planned.MeshPlan) -> tuple[list[Phase], list[tuple[int, ...]]]
 def explain_on_mesh(workload: Workload, plan: planned.MeshPlan, code: bool) -> Report:
     mesh, model = plan.mesh, workload.model_file
     (kernels, listings), (phases, loads) = _kernels(plan), _phases(plan)
+    imported = model.convert(workload.compile_shapes())
     return Report(
         model=workload.source.label,
         target=mesh.name,
@@ -123,7 +124,8 @@ def explain_on_mesh(workload: Workload, plan: planned.MeshPlan, code: bool) -> R
         workers=mesh.cores,
         inputs=input_types(plan.graph.signature.inputs, {}),
         sizes={},
-        source_ops=source_ops(model, model.convert(workload.compile_shapes())),
+        source_ops=source_ops(model, imported),
+        origins=origins_by_label(imported),
         timing=Timing(
             "predicted",
             f"All cycles are predicted by a cost model. Nothing has run on {mesh.name}.",

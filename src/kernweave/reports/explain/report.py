@@ -136,6 +136,7 @@ class Report:
     inputs: dict[str, str]
     sizes: Mapping[str, int]
     source_ops: list[str]
+    origins: dict[str, tuple[str, str]]  # the kind and the name behind each source's label
     timing: Timing
     kernels: list[Kernel]
     phases: list[Phase]

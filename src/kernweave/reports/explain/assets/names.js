@@ -1,10 +1,8 @@
 // The model's own names for its ops, shortened for reading and marked where a search finds them.
 
-// ONNX and DynamicDispatch labels are a type and a quoted name, and AKG's a type and a place.
-// A language model's are only a name.
 function partsOf(source) {
-  const found = /^(\S+) (?:(?:node|op) (['"])(.*)\2|at (op_desc\[\d+\]))$/s.exec(source);
-  return found ? { type: found[1], name: found[3] ?? found[4] } : { type: "", name: source };
+  const [type, name] = Object.hasOwn(report.origins, source) ? report.origins[source] : ["", source];
+  return { type, name };
 }
 
 // A kernel that only moves data may have no source op but the views that it reads through.
