@@ -18,7 +18,7 @@ from kernweave.fusion.groups import Group
 from kernweave.ir.cells import Activation, Cell
 from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import Window
+from kernweave.ir.ops.windows import Window
 
 
 def describe_group(

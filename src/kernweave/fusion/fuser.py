@@ -9,11 +9,10 @@ from kernweave.contract.symbolic import nesting, product
 from kernweave.fusion.groups import MAX_NODES, Group, Stop, is_free, starts_a_group
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.indexing import MAX_NESTING, base_of, view_chain, view_nesting
-from kernweave.ir.ops import STRUCTURED
+from kernweave.ir.registry import op_of
 
 # How many groups back a partner is looked for. It bounds compile time, and tensors' lifetimes.
 _REACH = 48
-_REREADING = (STRUCTURED - {"scan", "scatter"}) | {"gather", "hadamard"}
 
 
 def _grow(graph: Graph) -> list[Group]:
@@ -100,7 +99,7 @@ class _Merger:
 def _read_once(consumer: Node, operand: Node) -> bool:
     """Whether the consumer asks for each element of the operand's base at most once."""
     repeats = any(view.op == "broadcast" for view in view_chain(operand)[1])
-    return not repeats and consumer.op not in _REREADING
+    return not repeats and op_of(consumer).reads_once
 
 
 def _stays(group: Group, uses: list[tuple[Group, Node, Node]]) -> Stop | None:

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kernweave.contract.symbolic import Dim, Shape, estimate, nesting, product, ravel
-from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import (
     MAX_NESTING,
@@ -22,14 +21,14 @@ from kernweave.ir.indexing import (
     reshape_index,
     resolve,
 )
-from kernweave.ir.ops import STRUCTURED, VIEWS
+from kernweave.ir.op import Kind
+from kernweave.ir.registry import is_structured, op_of
 
 # Bounds the size of one kernel's code, and so keeps compile time linear in the graph.
 MAX_NODES = 64
 # A reduction is worth sharing among threads from this length and this many elements in all.
 _LONG, _LARGE = 1 << 11, 1 << 16
 _ENOUGH_ROWS = 16
-_MOVES = frozenset(["copy", "pad", "concat", "gather", "overlay"])
 
 
 class Stop(enum.Enum):
@@ -64,14 +63,14 @@ def is_free(node: Node) -> bool:
     """Whether any kernel can produce the node's elements without reading memory."""
     if node.static:
         return node.op == "broadcast" or node.size == 1
-    return node.op in VIEWS or node.op in ("iota", "sizes")
+    return op_of(node).kind in (Kind.VIEW, Kind.GENERATED)
 
 
 def starts_a_group(node: Node) -> Stop | None:
     """Why the node can join no group at all, if so."""
-    if node.op in ELEMENTWISE or node.op == "reduce":
+    if op_of(node).kind in (Kind.ELEMENTWISE, Kind.REDUCTION):
         return None
-    return Stop.STRUCTURED_OP if node.op in STRUCTURED else Stop.MOVING_OP
+    return Stop.STRUCTURED_OP if is_structured(node) else Stop.MOVING_OP
 
 
 def _without_ones(shape: Shape) -> Shape:
@@ -103,7 +102,7 @@ class Group:
             return Group(domain, None, (), {node: tuple(i + at for i, at in index)}, {node: 0})
         if node.op == "reduce":
             return Group(node.inputs[0].shape, None, node.attrs["axes"], members, {node: 1}, {node})
-        return Group(node.shape, node if node.op in STRUCTURED else None, (), members, {node: 0})
+        return Group(node.shape, node if is_structured(node) else None, (), members, {node: 0})
 
     def __len__(self) -> int:
         return len(self.members) + len(self.inlined)
@@ -111,7 +110,9 @@ class Group:
     @property
     def kind_and_flops(self) -> tuple[str, Dim]:
         """Of a group that is element-wise."""
-        if all(node.op in _MOVES for node in (*self.members, *self.inlined)):
+        if all(
+            x.op == "copy" or op_of(x).kind is Kind.MOVE for x in (*self.members, *self.inlined)
+        ):
             return "copy", 0
         return "map", product(self.domain) * len(self)
 
@@ -203,7 +204,7 @@ class Group:
         if stop := starts_a_group(node):
             return stop
         is_plain_copy = node.op == "copy" and node.inputs[0] is self.anchor
-        if self.anchor and self.anchor.op == "scatter" and not is_plain_copy:
+        if self.anchor and not op_of(self.anchor).takes_epilogue and not is_plain_copy:
             return Stop.AFTER_SCATTER
         if len(self) >= MAX_NODES:
             return Stop.TOO_MANY_NODES

@@ -24,7 +24,6 @@ from kernweave.contract.symbolic import (
     terms_of,
 )
 from kernweave.ir.dtypes import BFLOAT16, INT8, NIBBLES, limits_of
-from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import (
     FLOAT32,
     FLOAT64,
@@ -38,15 +37,14 @@ from kernweave.ir.graph import (
 )
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import check_foldable, static_value
-from kernweave.ir.ops import OPS, STRUCTURED, VIEWS
 from kernweave.ir.origin import Origin, joined_labels
+from kernweave.ir.registry import OPS, is_elementwise, is_structured, is_view
 from kernweave.ir.size_folding import fold_sizes, has_symbols, known_sizes
 from kernweave.support.errors import InputError, ModelError, UnsupportedError, check, memory_to
 from kernweave.support.limits import MOST_FOLDED_ELEMENTS, MOST_PARTS, check_limit, check_shape
 
 # Larger constant expressions stay unevaluated until their weights are written.
 EAGER_ELEMENTS = 1 << 13
-_NEVER_STATIC = frozenset(["input", "sizes", "copy", "entropy", "if", "loop"])
 
 
 def scalar_of(node: Node) -> float | None:
@@ -96,7 +94,7 @@ class Builder:
         if key not in self._nodes:
             dtype, shape = OPS[op].rule(*inputs, **attrs)
             check_shape(shape)
-            static = op not in _NEVER_STATIC and all(x.static for x in inputs)
+            static = OPS[op].folds and all(x.static for x in inputs)
             static = static and not has_symbols((shape, *attrs.values()))
             node = Node(op, inputs, attrs, dtype, shape, self.origins, static)
             self._nodes[key] = self._simplified(node) or self._folded(node) or node
@@ -114,7 +112,7 @@ class Builder:
             sizes = None if node.op == "copy" else fold_sizes(node)
             return None if sizes is None else self.sizes(sizes, node.dtype)
         size = estimate(node.size)
-        if size > MOST_FOLDED_ELEMENTS and node.op not in VIEWS:
+        if size > MOST_FOLDED_ELEMENTS and not is_view(node):
             check_foldable(node)
         small, expands = size <= EAGER_ELEMENTS, node.op == "broadcast" and size != 0
         if node.op == "constant" or expands or not small:
@@ -139,7 +137,7 @@ class Builder:
             return x
         if op in ("reshape", "slice") and x.op == "broadcast" and x.inputs[0].size == 1:
             return self.broadcast(self.reshape(x.inputs[0], ()), node.shape)
-        if op in STRUCTURED and node.size == 0:
+        if is_structured(node) and node.size == 0:
             return self.broadcast(self.constant(0, node.dtype), node.shape)
         if op == "concat" and len(node.inputs) == 1:
             return x
@@ -157,7 +155,7 @@ class Builder:
             return x
         if op in ("add", "mul") and unbroadcast(x).static > unbroadcast(node.inputs[1]).static:
             return self.emit(op, node.inputs[1], x)
-        if op in ELEMENTWISE and op != "copy":
+        if is_elementwise(node) and op != "copy":
             # Work on the small operands, and broadcast the result.
             small = [unbroadcast(operand) for operand in node.inputs]
             joint = tuple(

@@ -1,8 +1,4 @@
-"""What a graph cannot do in one native call: sizes that come from data, branches and loops.
-
-An `if` or a `loop` node yields nothing itself; a `result` node picks each of its tensors. Its inner
-graphs take its operands in order, but for a condition, and may use the outer graph's symbols.
-"""
+"""What a graph cannot do in one native call: sizes that come from data, branches and loops."""
 
 from __future__ import annotations
 

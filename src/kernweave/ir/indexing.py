@@ -15,7 +15,7 @@ from kernweave.contract.symbolic import (
     unravel,
 )
 from kernweave.ir.graph import Node
-from kernweave.ir.ops import VIEWS
+from kernweave.ir.registry import is_view
 
 # The most layers of division in one address. A chain of reshapes and transposes would otherwise
 # make an address grow exponentially.
@@ -63,7 +63,7 @@ def view_chain(node: Node) -> tuple[Node, list[Node]]:
     A view of a constant counts as a constant of its own, unless it would make it larger.
     """
     views = []
-    while node.op in VIEWS and (node.op == "broadcast" or not node.static):
+    while is_view(node) and (node.op == "broadcast" or not node.static):
         views.append(node)
         node = node.inputs[0]
     return node, views
@@ -83,7 +83,7 @@ def resolve(node: Node, index: Shape) -> tuple[Node, Shape]:
 
 def view_nesting(node: Node) -> int:
     """How many layers of division it takes to find a view's element in its base."""
-    return nesting(resolve(node, generic_index(node.shape))[1]) if node.op in VIEWS else 0
+    return nesting(resolve(node, generic_index(node.shape))[1]) if is_view(node) else 0
 
 
 def follow_forward(node: Node, base_index: Shape) -> Shape | None:

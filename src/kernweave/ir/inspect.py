@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kernweave.contract.symbolic import symbols_of
 from kernweave.ir.graph import Graph
-from kernweave.ir.ops import OPS
+from kernweave.ir.registry import op_of
 from kernweave.support.errors import ModelError
 
 
@@ -13,7 +13,7 @@ def verify_graph(graph: Graph) -> None:
     known = {*graph.signature.symbols, *graph.measured}
     for node in graph.nodes:
         try:
-            typed = OPS[node.op].rule(*node.inputs, **node.attrs)
+            typed = op_of(node).rule(*node.inputs, **node.attrs)
         except ModelError as error:
             raise AssertionError(f"{node}: {error}") from None
         if typed != (node.dtype, node.shape):

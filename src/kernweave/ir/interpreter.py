@@ -16,7 +16,9 @@ from kernweave.contract.signature import check_requirements
 from kernweave.contract.symbolic import Expr, estimate, evaluate, symbols_of
 from kernweave.ir.control import is_segmented, live_nodes
 from kernweave.ir.graph import Graph, Node, ancestors
-from kernweave.ir.ops import OPS, IndexOutOfRange, Window
+from kernweave.ir.op import IndexOutOfRange
+from kernweave.ir.ops.windows import Window
+from kernweave.ir.registry import op_of
 from kernweave.support.errors import InputError, ModelError, UnsupportedError
 from kernweave.support.limits import GROWTH, MOST_FOLDED_ELEMENTS, check_limit
 
@@ -42,7 +44,7 @@ def _apply(
     shape = _concrete(node.shape, sizes)
     try:
         with np.errstate(all="ignore"):
-            result = np.asarray(OPS[node.op].meaning(shape, *operands, **attrs))
+            result = np.asarray(op_of(node).meaning(shape, *operands, **attrs))
             result = result.astype(node.dtype, copy=False)
     except IndexOutOfRange as error:
         index, size = error.args

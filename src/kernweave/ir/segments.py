@@ -17,13 +17,14 @@ from kernweave.contract.symbolic import symbols_of, to_json
 from kernweave.ir.builder import Builder
 from kernweave.ir.control import CONTROL, all_symbols, live_nodes, symbols_in
 from kernweave.ir.graph import INT64, Graph, Node, ancestors
-from kernweave.ir.ops import VIEWS
+from kernweave.ir.op import Kind
+from kernweave.ir.registry import op_of
 
 Json = dict[str, Any]
 
 
 def _is_worth_storing(node: Node) -> bool:
-    return not node.static and node.op not in VIEWS | {"iota", "sizes"}
+    return not node.static and op_of(node).kind not in (Kind.VIEW, Kind.GENERATED)
 
 
 class _Routine:

@@ -12,7 +12,8 @@ import numpy as np
 from kernweave.contract.symbolic import Dim, at_least, is_nonnegative, maximum, minimum, terms_of
 from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import OPS, VIEWS, IndexOutOfRange
+from kernweave.ir.op import IndexOutOfRange
+from kernweave.ir.registry import is_view, op_of
 
 LIMIT = 64  # elements; a longer tensor is data, not a shape
 _HIGHEST_DEGREE, _LONGEST_TEXT = 32, 1 << 17
@@ -98,9 +99,9 @@ def _folded(node: Node) -> np.ndarray | None:
             step = {"sum": operator.add, "prod": operator.mul}.get(node.attrs["kind"])
             value = functools.reduce(step or _RULES[node.attrs["kind"]], operands[0].flat)
             return np.full(operands[0].ndim * [1], value, object)
-        elif node.op not in VIEWS | {"concat"} or has_symbols(tuple(node.attrs.values())):
+        elif not (is_view(node) or node.op == "concat") or has_symbols(tuple(node.attrs.values())):
             return None
-        return np.array(OPS[node.op].meaning(node.shape, *operands, **node.attrs), object)
+        return np.array(op_of(node).meaning(node.shape, *operands, **node.attrs), object)
     except (_NotASize, IndexOutOfRange):
         return None
 

@@ -22,10 +22,10 @@ from kernweave.contract.symbolic import (
     symbols_of,
 )
 from kernweave.fusion.groups import Group, is_free
-from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import index_symbols, offset_of, resolve
 from kernweave.ir.interpreter import static_value
+from kernweave.ir.registry import is_elementwise
 from kernweave.kernels import elementwise
 from kernweave.kernels.hadamard import transformed
 from kernweave.kernels.knobs import Knobs
@@ -178,7 +178,7 @@ class Emitter:
         domain = index_symbols(self.group.domain)
         moving = {domain[axis] for axis in axes}
         for node, operand in self.group.reads():
-            if node in self.group.members and node.op in ELEMENTWISE:
+            if node in self.group.members and is_elementwise(node):
                 index = resolve(operand, self.group.members[node])[1]
                 if all(moving.isdisjoint(symbols_of(i)) for i in index):
                     self.read(operand, self._point[node])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kernweave.contract.symbolic import Dim
-from kernweave.ir.ops import HADAMARD_BLOCK
+from kernweave.ir.ops.formats import HADAMARD_BLOCK
 from kernweave.loopir.function import F32, Value
 from kernweave.loopir.indices import Indices
 from kernweave.loopir.math import fma

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from kernweave.contract.symbolic import Dim
-from kernweave.ir.elementwise import REDUCTIONS
 from kernweave.ir.graph import Node
-from kernweave.ir.scanning import LOG_SUM_EXP, start_of
+from kernweave.ir.ops.elementwise import REDUCTIONS
+from kernweave.ir.ops.scan import LOG_SUM_EXP, start_of
 from kernweave.kernels import elementwise
 from kernweave.kernels.long_sums import may_be_long
 from kernweave.loopir.function import BIT, F32, F64, U8, Type, Value

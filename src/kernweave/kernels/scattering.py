@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernweave.contract.symbolic import Shape
-from kernweave.ir.elementwise import REDUCTIONS
+from kernweave.ir.ops.elementwise import REDUCTIONS
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Emitter
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import NARROW_FLOATS
 from kernweave.ir.graph import FLOAT32, DType, Node
-from kernweave.ir.ops import VIEWS
-
-_MOVES = VIEWS | {"select", "concat", "pad", "gather"}
+from kernweave.ir.op import Kind
+from kernweave.ir.registry import op_of
 
 
 def rounded_to(b: Builder, x: Node, dtype: DType) -> Node:
@@ -18,7 +17,7 @@ def rounded_to(b: Builder, x: Node, dtype: DType) -> Node:
 def _unrounded(b: Builder, x: Node, depth: int = 5) -> Node | None:
     if x.op == "cast" and x.attrs.get("implied"):
         return x.inputs[0]
-    if not depth or x.op not in _MOVES:
+    if not depth or not (x.op == "select" or op_of(x).kind in (Kind.VIEW, Kind.MOVE)):
         return None
     found = {y: _unrounded(b, y, depth - 1) for y in x.inputs if y.dtype == x.dtype}
     if not any(found.values()):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kernweave.contract.symbolic import Dim, maximum
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import INT64, Node
-from kernweave.ir.ops import Window
+from kernweave.ir.ops.windows import Window
 from kernweave.lowerings.resampling import as_float, clamped, cubic_weight
 from kernweave.lowerings.windows import (
     channels_first,

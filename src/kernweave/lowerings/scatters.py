@@ -14,7 +14,7 @@ from kernweave.contract.symbolic import Shape
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import NARROW_FLOATS
 from kernweave.ir.graph import BOOL, FLOAT32, FLOAT64, Node
-from kernweave.ir.scattering import Follows
+from kernweave.ir.ops.scatter import Follows
 from kernweave.lowerings.shapes import axis_in
 from kernweave.support.errors import UnsupportedError, check
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, maximum, product
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
-from kernweave.ir.ops import Window
+from kernweave.ir.ops.windows import Window
 from kernweave.lowerings.windows import channels_first, channels_last
 from kernweave.support.errors import UnsupportedError, check
 from kernweave.support.limits import MOST_TAPS, MOST_WRITTEN_OUT, check_limit

@@ -7,9 +7,9 @@ from dataclasses import replace
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, maximum, minimum, product
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import INT32
-from kernweave.ir.elementwise import identity_of
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
-from kernweave.ir.ops import Window
+from kernweave.ir.ops.elementwise import identity_of
+from kernweave.ir.ops.windows import Window
 from kernweave.lowerings.arithmetic import is_nan
 from kernweave.lowerings.products import matmul
 from kernweave.lowerings.scatters import scatter

@@ -13,10 +13,10 @@ import numpy as np
 
 from kernweave.contract.symbolic import estimate
 from kernweave.fusion.groups import Group
-from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32
 from kernweave.ir.indexing import generic_index
-from kernweave.ir.ops import apply_steps
+from kernweave.ir.ops.attention import apply_steps
+from kernweave.ir.ops.elementwise import ELEMENTWISE
 from kernweave.mesh.formula import Formula, Local
 from kernweave.mesh.grid import COLUMNS, DEPTH, ROWS
 from kernweave.mesh.holding import Holding

@@ -25,11 +25,11 @@ from kernweave.contract.symbolic import (
     unravel,
 )
 from kernweave.fusion.groups import Group, is_free
-from kernweave.ir.elementwise import identity_of
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import index_symbols, resolve
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import OPS
+from kernweave.ir.ops.elementwise import identity_of
+from kernweave.ir.registry import op_of
 from kernweave.mesh.grid import COLUMNS, DEPTH, Extents, Points
 from kernweave.mesh.holding import Holding
 from kernweave.mesh.plan import NOTHING, Access
@@ -152,7 +152,7 @@ class Formula:
             return self._chosen(node, index, guards)
         if node.op == "gather":
             return self._gathered(node, index, guards)
-        operands, meaning = [self.read(x, index, guards) for x in node.inputs], OPS[node.op].meaning
+        operands, meaning = [self.read(x, index, guards) for x in node.inputs], op_of(node).meaning
         return lambda local: np.asarray(
             meaning((), *np.broadcast_arrays(*(x(local) for x in operands)), **node.attrs)
         ).astype(node.dtype, copy=False)

@@ -17,13 +17,12 @@ import ml_dtypes
 import numpy as np
 
 from kernweave.contract.symbolic import estimate
-from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import BOOL, Node, ancestors
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import OPS, VIEWS
+from kernweave.ir.registry import is_elementwise, is_view, op_of
 from kernweave.support.difference import is_inexact
 
-_MOVING = {*VIEWS, "pad", "concat", "gather", "copy", "real", "imag", "complex"}
+_MOVING = {"copy", "real", "imag", "complex"}
 _APPROXIMATE = {"exp", "log", "erf", "tanh", "sin", "cos", "pow"}
 _APPROXIMATION_STEPS = 4  # by which NumPy's vector and scalar forms of such a function may differ
 
@@ -78,7 +77,7 @@ def _is_nan(values: np.ndarray) -> np.ndarray:
 
 
 def _value(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
-    return np.asarray(OPS[node.op].meaning(node.shape, *operands, **node.attrs))
+    return np.asarray(op_of(node).meaning(node.shape, *operands, **node.attrs))
 
 
 def _widened(x: Interval, margin: np.ndarray) -> Interval:
@@ -168,7 +167,7 @@ def _interval(node: Node, known: Mapping[Node, Interval]) -> Interval:
         return _reduction(node, *operands)
     if node.op in ("reduce", "matmul"):
         return _multilinear(node, operands)
-    if node.op in ELEMENTWISE and node.op not in _MOVING:
+    if is_elementwise(node) and node.op not in _MOVING:
         return _elementwise(node, known)
     if node.op == "gather" and any(x.is_wide.any() for x in operands[1:]):
         return Interval.exactly(np.zeros(tuple(map(estimate, node.shape)), node.dtype)).opened(
@@ -184,7 +183,7 @@ def intervals_of(roots: Sequence[Node], given: Mapping[Node, Interval]) -> list[
     """The roots' intervals, from those that are given. Other constants are exact."""
 
     def is_leaf(node: Node) -> bool:
-        return node in given or (node.static and node.op not in VIEWS)
+        return node in given or (node.static and not is_view(node))
 
     nodes, known = ancestors(roots, is_leaf), dict(given)
     uses = Counter([*roots, *(x for node in nodes if not is_leaf(node) for x in node.inputs)])

@@ -13,8 +13,8 @@ import numpy as np
 
 from kernweave.fusion.description import describe_group
 from kernweave.fusion.groups import Group
-from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import labels_of
+from kernweave.ir.registry import is_elementwise
 from kernweave.mesh.formula import Formula, Local
 from kernweave.mesh.grid import Extents, Grid
 from kernweave.mesh.holding import Holding
@@ -100,7 +100,7 @@ class Job(ABC):
         self.stored = dict(map(self.finish.stored, group.stored))
         nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
         self.sources = labels_of(nodes)
-        is_work = [x for x in nodes if x.op == "reduce" or (x.op in ELEMENTWISE and x.op != "copy")]
+        is_work = [x for x in nodes if x.op == "reduce" or (is_elementwise(x) and x.op != "copy")]
         self._ops = [x.attrs["kind"] if x.op == "reduce" else x.op for x in is_work]
         self._walking = [
             op

@@ -10,15 +10,17 @@ from kernweave.contract.symbolic import estimate
 from kernweave.frontends.imported import refusal
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.control import need_one_segment
-from kernweave.ir.elementwise import ELEMENTWISE, identity_of
 from kernweave.ir.graph import FLOAT32, Graph, Node, labels_of
-from kernweave.ir.ops import VIEWS, Window
+from kernweave.ir.ops.elementwise import identity_of
+from kernweave.ir.ops.windows import Window
+from kernweave.ir.registry import is_elementwise, is_view
 from kernweave.passes.attention import in_stages
 from kernweave.passes.operands import with_stored_results
 from kernweave.passes.pipeline import STRUCTURE
 from kernweave.support.errors import UnsupportedError
 
-_KNOWN = {*ELEMENTWISE, *VIEWS, "input", "pad", "concat", "gather", "reduce"}
+# Beside element-wise ops and views, the planner knows these.
+_KNOWN = {"input", "pad", "concat", "gather", "reduce"}
 _KNOWN |= {"matmul", "conv", "pool", "attention"}
 
 
@@ -26,7 +28,8 @@ def _refuse_the_rest(graph: Graph) -> None:
     places: dict[str, list[str]] = {}
     for node in (node for node in graph.nodes if not node.static):
         is_product = node.op in ("matmul", "conv")
-        if node.op not in _KNOWN or (is_product and node.dtype != FLOAT32):
+        is_known = node.op in _KNOWN or is_elementwise(node) or is_view(node)
+        if not is_known or (is_product and node.dtype != FLOAT32):
             what = "integer products" if is_product else node.op
         elif node.size == 0:
             what = "empty tensors"

@@ -14,7 +14,7 @@ import numpy as np
 from kernweave.contract.symbolic import estimate, product
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node
-from kernweave.ir.ops import apply_steps
+from kernweave.ir.ops.attention import apply_steps
 from kernweave.mesh.intervals import Interval, intervals_of
 
 

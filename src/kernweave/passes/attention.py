@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
-from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, Graph, Node, origins_of
-from kernweave.ir.ops import apply_steps
+from kernweave.ir.ops.attention import apply_steps
+from kernweave.ir.registry import is_elementwise
 from kernweave.lowerings.activations import softmax
 from kernweave.lowerings.arithmetic import is_nan
 
@@ -50,7 +50,7 @@ def _softmax_input(graph: Graph, weights: Node) -> Node | None:
 def _path_to_product(graph: Graph, node: Node, budget: int) -> _Match | None:
     if node.op == "matmul":
         return _Match(node, [], False)
-    if node.op in ELEMENTWISE and budget:
+    if is_elementwise(node) and budget:
         for place, operand in enumerate(node.inputs):
             private = operand.dtype == FLOAT32 == node.dtype and len(graph.users[operand]) == 1
             if private and (match := _path_to_product(graph, operand, budget - 1)):

@@ -8,7 +8,7 @@ from kernweave.ir.dtypes import BFLOAT16
 from kernweave.ir.formats.quantised import pad_axis
 from kernweave.ir.graph import FLOAT16, FLOAT32, DType, Graph, Node
 from kernweave.ir.indexing import element_steps, view_chain
-from kernweave.ir.ops import slides
+from kernweave.ir.ops.windows import is_stencil
 from kernweave.passes.attention import in_stages
 from kernweave.passes.operands import copy_of, with_stored_results, within_code_limits
 from kernweave.passes.precision.coded import as_coded
@@ -64,7 +64,7 @@ def use_tensor_cores(graph: Graph, precision: Precision) -> Graph:
     check_kept_layers([node for node in graph.nodes if node.op in _PRODUCTS], precision)
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
-        if node.op not in _PRODUCTS or node.static or node.dtype != FLOAT32 or slides(node):
+        if node.op not in _PRODUCTS or node.static or node.dtype != FLOAT32 or is_stencil(node):
             return None
         count, inputs = _PRODUCTS[node.op], [new[x] for x in node.inputs]
         # Attention rounds its weights too, so exact operands are not enough there.

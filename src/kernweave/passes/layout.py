@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, rewrite, unbroadcast
-from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.indexing import base_of, element_steps
-from kernweave.ir.ops import VIEWS
+from kernweave.ir.registry import is_elementwise, is_view
 
 _WIDEST_VECTOR = 16
 _PER_AXIS = ("starts", "steps", "shape", "before", "after")
@@ -20,12 +19,12 @@ def _moves_last_axis(node: Node) -> bool:
 def _takes_any_layout(node: Node, first_is_transposed: bool) -> bool:
     if node.op == "gather":
         return first_is_transposed and [x.rank for x in node.inputs[1:]] == [1]
-    return node.op in ELEMENTWISE or node.op in ("reduce", "concat", "pad", "slice")
+    return is_elementwise(node) or node.op in ("reduce", "concat", "pad", "slice")
 
 
 def _keeps_channels(node: Node, channels_last: set[Node]) -> bool:
     """Whether it only rearranges or adjusts the pixels of a channels-last tensor."""
-    if _moves_last_axis(node) or node.op not in (*VIEWS, *ELEMENTWISE, "concat"):
+    if _moves_last_axis(node) or not (is_view(node) or is_elementwise(node) or node.op == "concat"):
         return False
     splits = node.op == "reshape"  # as when the filters of a convolution hold several pixels
     return any(
@@ -45,7 +44,7 @@ def _trims(x: Node) -> bool:
 def _ahead_of_trim(b: Builder, node: Node, operands: list[Node]) -> Node | None:
     """An element-wise op on the whole of a trimmed tensor, where it can join an epilogue."""
     varying = [x for x in operands if unbroadcast(x).size != 1]
-    if node.op not in ELEMENTWISE or not varying or not all(map(_trims, varying)):
+    if not is_elementwise(node) or not varying or not all(map(_trims, varying)):
         return None
     cut, shape = varying[0].attrs, varying[0].inputs[0].shape
     if any((x.attrs, x.inputs[0].shape) != (cut, shape) for x in varying):
@@ -109,13 +108,15 @@ def store_heads_apart(graph: Graph) -> Graph:
     for node in graph.nodes:
         for x in node.inputs[1:3] if node.op == "attention" else ():
             base, size = base_of(x), x.shape[-1]
-            computed = base.op in (*ELEMENTWISE, "matmul") and not base.static and base.rank > 1
+            computed = (
+                (is_elementwise(base) or base.op == "matmul") and not base.static and base.rank > 1
+            )
             if computed and isinstance(size, int) and size % _WIDEST_VECTOR == 0:
                 row = base.shape[-1]
                 if element_steps(x)[-2:] == [row, 1] and row != size and row % size == 0:
                     head_size[base] = size
     for node in graph.nodes:
-        if node.op not in VIEWS and node.op != "attention":
+        if not is_view(node) and node.op != "attention":
             for operand in node.inputs:
                 head_size.pop(base_of(operand), None)
 

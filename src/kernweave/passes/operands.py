@@ -11,7 +11,8 @@ from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, rewrite, unbroadcast
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.indexing import MAX_NESTING, base_of, element_steps, view_nesting
-from kernweave.ir.ops import Window
+from kernweave.ir.op import Kind
+from kernweave.ir.registry import op_of
 
 # Below this many channels, one tap of a window is too short a run for the product loop.
 _FEW_CHANNELS = 16
@@ -19,22 +20,12 @@ _FEW_CHANNELS = 16
 _MANY_QUERIES = 384
 # LLVM's time grows with the square of the tensors that one kernel joins.
 _MOST_JOINED = 64
-# The operands that kernels reach through the addresses of their rows.
-_READ_BY_ROWS = {
-    "matmul": [0],
-    "routed_matmul": [0],
-    "pool": [0],
-    "to_tiles": [0],
-    "from_tiles": [1],
-    "block_scores": [1],
-    "causal_attention": [1, 2],
-}
 
 
 def _addressable(node: Node) -> bool:
     """Sizes and ranges are computed where they are used, and so are numbers."""
     base = base_of(node)
-    return base.op not in ("sizes", "iota") and not (base.static and base.size == 1)
+    return op_of(base).kind is not Kind.GENERATED and not (base.static and base.size == 1)
 
 
 def _with_dense_rows(b: Builder, x: Node) -> Node:
@@ -42,15 +33,21 @@ def _with_dense_rows(b: Builder, x: Node) -> Node:
     return x if dense and _addressable(x) else copy_of(b, x)
 
 
-def _convolution(b: Builder, x: Node, w: Node, window: Window, groups: int, **attrs: int) -> Node:
-    padded = any(pad != 0 for pad in window.before + window.after)
-    if groups == 1 and padded and isinstance(x.shape[-1], int) and x.shape[-1] < _FEW_CHANNELS:
-        # With the padding in memory, a whole row of the window is one run.
-        margins = {"before": (0, *window.before, 0), "after": (0, *window.after, 0)}
-        x = b.emit("copy", b.emit("pad", x, b.constant(0, x.dtype), **margins))
-        none = (0,) * len(window.sizes)
-        window = replace(window, before=none, after=none)
-    return b.emit("conv", _with_dense_rows(b, x), w, window=window, groups=groups, **attrs)
+def _with_padding_stored(b: Builder, node: Node, x: Node, w: Node) -> Node | None:
+    """Rewrites a padded convolution of few channels to read an image that includes its padding.
+
+    A whole row of the window is then one run in memory, which is long enough for the product loop.
+    """
+    window, channels = node.attrs["window"], x.shape[-1]
+    is_padded = any(pad != 0 for pad in window.before + window.after)
+    has_few_channels = isinstance(channels, int) and channels < _FEW_CHANNELS
+    if not (node.attrs["groups"] == 1 and is_padded and has_few_channels):
+        return None
+    margins = {"before": (0, *window.before, 0), "after": (0, *window.after, 0)}
+    padded = b.emit("copy", b.emit("pad", x, b.constant(0, x.dtype), **margins))
+    zeros = (0,) * len(window.sizes)
+    attrs = node.attrs | {"window": replace(window, before=zeros, after=zeros)}
+    return b.emit("conv", padded, w, **attrs)
 
 
 def copy_of(b: Builder, x: Node) -> Node:
@@ -99,17 +96,14 @@ def place_operands(graph: Graph) -> Graph:
         inputs = [new[x] for x in node.inputs]
         if node.static:
             return None
-        if node.op in _READ_BY_ROWS:
-            dense = _READ_BY_ROWS[node.op]
+        if node.op == "conv" and (padded := _with_padding_stored(b, node, *inputs)):
+            return padded
+        if dense := op_of(node).dense_operands:
             inputs = [_with_dense_rows(b, x) if n in dense else x for n, x in enumerate(inputs)]
             return b.emit(node.op, *inputs, **node.attrs)
-        if node.op == "conv":
-            return _convolution(b, inputs[0], inputs[1], **node.attrs)
-        return (
-            _attention(b, node, *inputs)
-            if node.op == "attention"
-            else within_code_limits(b, node, inputs)
-        )
+        if node.op == "attention":
+            return _attention(b, node, *inputs)
+        return within_code_limits(b, node, inputs)
 
     return with_stored_results(rewrite(graph, rule))
 

@@ -19,6 +19,7 @@ from kernweave.ir.dtypes import BFLOAT16
 from kernweave.ir.graph import BOOL, Graph, Node
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
+from kernweave.ir.registry import op_of
 from kernweave.passes.fixed_filters import has_fixed_filters
 
 
@@ -37,9 +38,6 @@ OutputUses = Mapping[str, Use]
 Users = Mapping[Node, Sequence[Node | None]]
 
 _COMPARISONS = ("eq", "lt", "le")
-_STEPS = ("floor", "ceil", "rem", "top_k", "row_order", "suppress")
-_POLES = {"div": 1, "log": 0, "sqrt": 0, "pow": 0}  # with the operand whose zeros matter
-_LAYERS = ("conv", "matmul", "routed_matmul")
 
 
 def _only_joins_branches(test: Node, users: Users) -> bool:
@@ -63,14 +61,14 @@ def _is_step(node: Node, users: Users) -> bool:
         left, right = node.inputs
         finds_specials = left is right or scalar_of(right) in (math.inf, -math.inf)
         return not finds_specials and not _only_joins_branches(node, users)
-    return node.op in _STEPS or (node.op == "cast" and node.dtype == BOOL)
+    return op_of(node).is_discontinuous or (node.op == "cast" and node.dtype == BOOL)
 
 
 def own_use(node: Node, place: int, users: Users) -> Use:
     """How the node itself treats one operand, whatever becomes of its result."""
     if _is_step(node, users):
         return Use.STEP
-    return Use.POLE if _POLES.get(node.op) == place else Use.NONE
+    return Use.POLE if op_of(node).singular_operand == place else Use.NONE
 
 
 def _rounds(node: Node) -> bool:
@@ -98,7 +96,7 @@ def _moves_zeros(node: Node) -> bool:
 
 def _passed_back(node: Node, use: Use, is_fixed: Callable[[Node], bool]) -> Use:
     """What a use of the node's result means for its operands."""
-    if node.op in _LAYERS and node.inputs[1].static:
+    if op_of(node).is_product and node.inputs[1].static:
         return use if use and is_fixed(node) else Use.NONE
     if node.op == "bitcast":  # block formats read a float's exponent to choose a scale
         return use & Use.OUTPUT

@@ -17,7 +17,8 @@ from kernweave.contract.symbolic import ceil_div, estimate
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.dtypes import INT16, bits_of
 from kernweave.ir.graph import FLOAT32, Graph, Node
-from kernweave.ir.ops import Matrix, Window
+from kernweave.ir.ops.windows import Window
+from kernweave.ir.ops.winograd import Matrix
 from kernweave.passes.fixed_filters import has_fixed_filters
 from kernweave.passes.precision.coded import Coded, thinned
 from kernweave.passes.precision.rounding import scaled_columns

@@ -9,7 +9,7 @@ from kernweave.contract.symbolic import Shape, dense_strides
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.indexing import base_of, element_steps
-from kernweave.ir.ops import VIEWS
+from kernweave.ir.registry import is_view
 
 # In float32 elements. Rows a multiple of the first apart compete for a few cache sets.
 _CONFLICTING, _LINE = 128, 16
@@ -19,9 +19,9 @@ def choose_strides(graph: Graph, groups: Sequence[Group]) -> dict[Node, Shape]:
     """Add a cache line to rows that would alias, where every reader keeps its access pattern."""
     views: dict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        if node.op not in VIEWS:
+        if not is_view(node):
             for operand in node.inputs:
-                if operand.op in VIEWS:
+                if is_view(operand):
                     views[base_of(operand)].append(operand)
     chosen = {}
     for node in (node for group in groups for node in group.stored):

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from kernweave.contract.symbolic import ravel
 from kernweave.fusion.groups import Group
 from kernweave.ir.builder import Builder
-from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.indexing import base_of, generic_index, resolve
+from kernweave.ir.registry import is_elementwise, op_of
 
 
 def _overwrites_only_what_is_done(group: Group, old: Node, new: Node) -> bool:
@@ -18,7 +18,7 @@ def _overwrites_only_what_is_done(group: Group, old: Node, new: Node) -> bool:
     for node, operand in group.reads():
         if base_of(operand) is not old:
             continue
-        pointwise = node in group.members and (node.op in ELEMENTWISE or node.op == "reduce")
+        pointwise = node in group.members and (is_elementwise(node) or node.op == "reduce")
         # A later pass computes its operands afresh, and would find the new values.
         if not pointwise or new in group.per_row or group.pass_of(new) < group.passes - 1:
             return False
@@ -42,7 +42,7 @@ def place_updates(graph: Graph, groups: Sequence[Group]) -> tuple[dict[Node, Nod
         read_later = any(base_of(x) is old for group in later for _, x in group.reads())
         # A call that fails on a bad index must leave the caller's arrays as they were.
         to_come = (x for group in (own, *later) for x in (*group.members, *group.inlined))
-        may_fail = any(x.op in ("gather", "scatter") for x in to_come)
+        may_fail = any(op_of(x).checks_indices for x in to_come)
         if read_later or may_fail or not _overwrites_only_what_is_done(own, old, new):
             builder = Builder()
             builder.origins = new.origins

@@ -11,7 +11,7 @@ from kernweave.contract.abi import Call, Job
 from kernweave.driver.compiling import compile_graph
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32
-from kernweave.ir.ops import Window
+from kernweave.ir.ops.windows import Window
 from kernweave.lowerings.activations import softmax
 from kernweave.runtime.model import Model
 

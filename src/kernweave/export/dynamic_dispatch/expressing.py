@@ -19,7 +19,7 @@ from kernweave.frontends.dynamic_dispatch.shapes import CONVOLUTIONS, PRODUCTS
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import OPS, VIEWS
+from kernweave.ir.registry import is_view, op_of
 
 INPUT = "input"
 _serials = itertools.count()
@@ -124,7 +124,7 @@ class Expresser:
             return Placed(result, x.places)
         if norm := find_norm(node):
             return self._norm(norm)
-        if node.op in VIEWS or (node.op == "gather" and all(x.static for x in node.inputs[1:])):
+        if is_view(node) or (node.op == "gather" and all(x.static for x in node.inputs[1:])):
             return self._view(node)
         if node.op in ("add", "sub", "mul", "div") and node.inputs[1].static:
             return self._folded(node)
@@ -136,7 +136,7 @@ class Expresser:
 
     def _view(self, node: Node) -> Placed:
         x, indices = self._of(node.inputs[0]), map(static_value, node.inputs[1:])
-        places = OPS[node.op].meaning(sizes_of(node), x.places, *indices, **node.attrs)
+        places = op_of(node).meaning(sizes_of(node), x.places, *indices, **node.attrs)
         view = Placed(x.result, places)
         if places.size < x.places.size and x.result.kind in (*PRODUCTS, *CONVOLUTIONS):
             return self._some_channels(view)

@@ -9,9 +9,10 @@ import numpy as np
 
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, scalar_of, unbroadcast
-from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
+from kernweave.ir.ops.elementwise import ELEMENTWISE
+from kernweave.ir.registry import is_elementwise
 from kernweave.lowerings.activations import gelu, silu
 
 _SIZES = np.concatenate([np.linspace(0, 12, 769), np.geomspace(1e-6, 1e9, 200)])
@@ -46,7 +47,7 @@ class Curves:
         """Nodes have to come in order."""
         own = self._curves[node] = {}
         varying = [x for x in node.inputs if scalar_of(x) is None]
-        if node.op in ELEMENTWISE and node.dtype == FLOAT32 and varying:
+        if is_elementwise(node) and node.dtype == FLOAT32 and varying:
             known = [self._curves.get(x, {}) for x in varying]
             for root in (root for root in known[0] if all(root in x for x in known)):
                 operands = (

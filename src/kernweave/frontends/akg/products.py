@@ -6,7 +6,7 @@ from kernweave.contract.symbolic import Dim, ceil_div, estimate, product
 from kernweave.frontends.akg.fractal import NZ, SIDE, pack, resized, unpack
 from kernweave.frontends.akg.site import Converter, Site
 from kernweave.ir.graph import FLOAT16, FLOAT32, Node
-from kernweave.ir.ops import Window
+from kernweave.ir.ops.windows import Window
 from kernweave.lowerings.products import matmul
 from kernweave.support.errors import UnsupportedError, check
 

@@ -14,7 +14,7 @@ from kernweave.frontends.dynamic_dispatch.shapes import CAST
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import Window
+from kernweave.ir.ops.windows import Window
 from kernweave.lowerings.activations import gelu, silu, softmax
 from kernweave.lowerings.normalisation import inverse_root, standardised
 from kernweave.support.errors import UnsupportedError, check

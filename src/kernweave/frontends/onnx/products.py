@@ -9,7 +9,7 @@ from kernweave.contract.symbolic import Dim, Shape, ceil_div, dense_strides, max
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
-from kernweave.ir.ops import Window
+from kernweave.ir.ops.windows import Window
 from kernweave.lowerings import windows
 from kernweave.lowerings.products import matmul
 from kernweave.lowerings.reductions import mean

@@ -6,7 +6,7 @@ from functools import partial
 
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.graph import Node
-from kernweave.ir.scanning import LOG_SUM_EXP
+from kernweave.ir.ops.scan import LOG_SUM_EXP
 from kernweave.lowerings.scans import scan
 from kernweave.support.errors import check
 

@@ -9,8 +9,8 @@ from kernweave.contract.symbolic import Dim
 from kernweave.frontends.torch.movement import axis_of
 from kernweave.frontends.torch.site import Converter, Site, named
 from kernweave.ir.builder import Builder
-from kernweave.ir.elementwise import identity_of
 from kernweave.ir.graph import INT64, Node
+from kernweave.ir.ops.elementwise import identity_of
 from kernweave.lowerings.scatters import scatter, scatter_elements
 from kernweave.support.errors import UnsupportedError
 

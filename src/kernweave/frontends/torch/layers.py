@@ -10,7 +10,7 @@ from typing import Any
 from kernweave.contract.symbolic import Dim, product
 from kernweave.frontends.torch.site import Converter, Site, fixed, named
 from kernweave.ir.graph import BOOL, FLOAT32, INT64, Node
-from kernweave.ir.ops import Window
+from kernweave.ir.ops.windows import Window
 from kernweave.lowerings import windows
 from kernweave.lowerings.attention import attend, mask_bias, window_conditions
 from kernweave.lowerings.normalisation import inverse_root, standardised

@@ -10,7 +10,7 @@ from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, minimum,
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import FLOAT32, FLOAT64, Node
 from kernweave.ir.indexing import generic_index
-from kernweave.ir.ops import apply_steps
+from kernweave.ir.ops.attention import apply_steps
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter

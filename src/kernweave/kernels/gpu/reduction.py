@@ -13,8 +13,8 @@ from functools import partial
 
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, minimum, product, unravel
 from kernweave.fusion.groups import Group
-from kernweave.ir.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.graph import Node
+from kernweave.ir.ops.elementwise import REDUCTIONS, identity_of
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter

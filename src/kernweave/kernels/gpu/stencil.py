@@ -6,8 +6,8 @@ import math
 
 from kernweave.contract.symbolic import Shape
 from kernweave.fusion.groups import Group
-from kernweave.ir.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.graph import FLOAT32
+from kernweave.ir.ops.elementwise import REDUCTIONS, identity_of
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu.emitter import GridEmitter

@@ -19,11 +19,10 @@ from kernweave.contract.symbolic import (
 )
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import INT4, INT8, INT16, NARROW_FLOATS, SIGNED, UINT4, bits_of
-from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.indexing import generic_index, index_symbols, operand_index
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import VIEWS
+from kernweave.ir.registry import is_elementwise, is_view
 
 _DEEPEST = 12
 WHOLE = 0  # the run of a tensor that does not change along an axis
@@ -76,7 +75,7 @@ def as_coded(b: Builder, node: Node, depth: int = _DEEPEST) -> Coded | None:
         return _joined(b, parts, node.attrs["axis"]) if len(parts) == len(node.inputs) else None
     exact = node.op == "cast" and (node.dtype == FLOAT32 or node.inputs[0].dtype in SIGNED)
     scales = node.op == "mul" and node.dtype == FLOAT32
-    inner = as_coded(b, node.inputs[0], depth - 1) if exact or scales or node.op in VIEWS else None
+    inner = as_coded(b, node.inputs[0], depth - 1) if exact or scales or is_view(node) else None
     if inner is None or exact:
         return inner
     if scales:
@@ -87,9 +86,9 @@ def as_coded(b: Builder, node: Node, depth: int = _DEEPEST) -> Coded | None:
 
 def _leaf_indices(node: Node, index: Shape, depth: int = _DEEPEST) -> Iterator[Dim]:
     """The indices at which an element's value is looked up."""
-    while node.op in VIEWS:
+    while is_view(node):
         node, index = node.inputs[0], operand_index(node, index)
-    if depth and (node.op in ELEMENTWISE or node.op == "concat") and node.static:
+    if depth and (is_elementwise(node) or node.op == "concat") and node.static:
         yield from [index[node.attrs["axis"]]] if node.op == "concat" else ()
         for operand in node.inputs:
             yield from _leaf_indices(operand, index, depth - 1)

@@ -13,7 +13,7 @@ from kernweave.ir.dtypes import INT4, INT8, INT16
 from kernweave.ir.formats.quantised import pad_axis, peak_bits
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops import HADAMARD_BLOCK, hadamard_matrix
+from kernweave.ir.ops.formats import HADAMARD_BLOCK, hadamard_matrix
 from kernweave.passes.precision.headroom import MOST_LOAD, load
 from kernweave.passes.precision.integer_products import Activations
 from kernweave.passes.precision.rounding import TINY, int4_groups

@@ -24,7 +24,9 @@ from kernweave.ir.dtypes import (
 )
 from kernweave.ir.formats.quantised import dequantise, pad_axis, repeated
 from kernweave.ir.graph import FLOAT32, DType, Graph, Node, ancestors
-from kernweave.ir.ops import HADAMARD_BLOCK, VIEWS, is_depthwise
+from kernweave.ir.ops.formats import HADAMARD_BLOCK
+from kernweave.ir.ops.windows import is_depthwise
+from kernweave.ir.registry import is_view, op_of
 from kernweave.machine.target import Target
 from kernweave.passes.precision.coded import (
     WHOLE,
@@ -50,7 +52,6 @@ from kernweave.passes.precision.integer_products import (
 from kernweave.passes.precision.rounding import BITS, FULL, INT4_GROUP, Precision, round_weights
 from kernweave.support.errors import ModelError
 
-_LAYERS = ("matmul", "routed_matmul", "conv", "gather")
 _FEWEST_WEIGHTS = 256
 _FIRST_CHANNELS = 64  # an image network's first layers are small, and sensitive to short formats
 _DEEPEST_SUM = 2**31 // 255**2  # no int32 sum of so many 8-bit products can overflow
@@ -60,7 +61,8 @@ _GROUP_MULTIPLE, _LONGEST_GROUP = 4, 256  # rows under one header; the product l
 
 def is_layer(node: Node) -> bool:
     """Whether the node applies float weights that could be stored narrow."""
-    if node.static or node.dtype != FLOAT32 or node.op not in _LAYERS:
+    applies_weights = op_of(node).is_product or node.op == "gather"
+    if node.static or node.dtype != FLOAT32 or not applies_weights:
         return False
     weights = node.inputs[node.op != "gather"]
     if not weights.static or estimate(weights.size) < _FEWEST_WEIGHTS:
@@ -85,7 +87,7 @@ def _scaled(b: Builder, x: Node, *scales: Node | None) -> Node:
 def _stored_type(scale: Node) -> DType:
     """The narrow type that a scale was widened from, if it was."""
     base = scale
-    while base.op in VIEWS:
+    while is_view(base):
         base = base.inputs[0]
     if base.op == "concat":
         types = {_stored_type(part) for part in base.inputs}

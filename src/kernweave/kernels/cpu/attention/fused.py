@@ -15,7 +15,7 @@ from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, product,
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import base_of, element_steps
-from kernweave.ir.ops import apply_steps
+from kernweave.ir.ops.attention import apply_steps
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.register_tile import TileCall, even_sizes, even_start, run_tiles

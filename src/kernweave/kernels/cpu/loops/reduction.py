@@ -22,9 +22,10 @@ from kernweave.contract.symbolic import (
     unravel,
 )
 from kernweave.fusion.groups import Group
-from kernweave.ir.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import base_of
+from kernweave.ir.ops.elementwise import REDUCTIONS, identity_of
+from kernweave.ir.registry import op_of
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.schedule import TASK_WORK, task_count, vector_lanes
 from kernweave.kernels.emitter import Context, Emitter, Kernel
@@ -34,7 +35,6 @@ from kernweave.kernels.nest import Loop, Nest
 from kernweave.kernels.partials import accumulator_dtype, is_float32_sum, partials_of
 from kernweave.loopir.function import F32, F64, Operand, Type, Value
 
-_COSTLY = frozenset(["exp", "log", "erf", "tanh", "sin", "cos", "pow", "hadamard"])
 _PIECE = 8192  # elements of a row that are summed apart, which also keeps rounding errors small
 _STRIP = 2048  # columns whose running results stay in the nearest cache
 _UNITS = 64  # enough for many threads; fixed, so that results do not depend on their number
@@ -135,7 +135,9 @@ class _Generator:
         return {
             node: self.e.scratch(vectors * plan.lanes * 8)
             for node, stage in group.stage.items()
-            if node.op in _COSTLY and node not in group.per_row and last_pass.get(node, 0) > stage
+            if op_of(node).is_costly
+            and node not in group.per_row
+            and last_pass.get(node, 0) > stage
         }
 
     def _type(self, node: Node, lanes: int) -> Type:

@@ -11,8 +11,8 @@ from functools import partial
 
 from kernweave.contract.symbolic import Dim, ceil_div, product, unravel
 from kernweave.fusion.groups import Group
-from kernweave.ir.elementwise import REDUCTIONS, identity_of
-from kernweave.ir.ops import Window
+from kernweave.ir.ops.elementwise import REDUCTIONS, identity_of
+from kernweave.ir.ops.windows import Window
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.register_tile import even_sizes

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, minimum, product, unravel
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import base_of, element_steps
-from kernweave.ir.ops import Window
+from kernweave.ir.ops.windows import Window
 from kernweave.kernels.emitter import Emitter
 from kernweave.loopir.function import F32, I64, Value
 

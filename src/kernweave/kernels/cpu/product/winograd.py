@@ -8,7 +8,7 @@ from functools import partial, reduce
 from kernweave.contract.symbolic import Dim, Shape, product, unravel
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
-from kernweave.ir.ops import Matrix
+from kernweave.ir.ops.winograd import Matrix
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.schedule import task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel

@@ -1,4 +1,4 @@
-"""A recurrent layer without its input projection: the type rule and meaning, as in `ops`."""
+"""The steps of an RNN, GRU or LSTM layer. Its input projection is an ordinary matmul."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from kernweave.ir.cells import GATES, Cell
-from kernweave.ir.decoding import Array, Sizes, Typed
-from kernweave.ir.elementwise import ELEMENTWISE
 from kernweave.ir.graph import FLOAT32, INT64, Node
+from kernweave.ir.op import Array, Kind, Op, Sizes, Typed
+from kernweave.ir.ops.elementwise import ELEMENTWISE
 from kernweave.support.errors import check
 
 
-def recurrence_rule(
+def _recurrence_rule(
     given: Node,
     weights: Node,
     states: Node,
@@ -22,11 +22,12 @@ def recurrence_rule(
     cells: tuple[Cell, ...],
     reverse: tuple[bool, ...],
 ) -> Typed:
-    """[steps + states, directions, batch, hidden]: each step's hidden state, then the last states.
+    """The result holds each step's hidden state and then the last states.
 
-    `given` is [steps, batch, directions, gates, hidden], `weights` [directions, gates, hidden,
-    hidden], and each of the cells' `vectors` [directions, hidden]. Steps beyond a row's length
-    leave its states alone and give zeros.
+    It is [steps + states, directions, batch, hidden]. `given` is the projected input, [steps,
+    batch, directions, gates, hidden]. `weights` is [directions, gates, hidden, hidden], and each of
+    the cells' `vectors` is [directions, hidden]. Steps beyond a row's length leave its states alone
+    and give zeros.
     """
     steps, batch, directions, gates, hidden = given.shape
     check(
@@ -46,7 +47,7 @@ def _apply(op: str, *operands: Any) -> Array:
     return np.asarray(ELEMENTWISE[op].reference(*operands))
 
 
-def recurrence(
+def _recurrence(
     out: Sizes,
     given: Array,
     weights: Array,
@@ -71,3 +72,6 @@ def recurrence(
             result[step, side] = np.where(live, hidden, 0)
         result[steps:, side] = [hidden, memory][: cell.states]
     return result
+
+
+OPS = [Op("recurrence", Kind.STRUCTURED, _recurrence_rule, _recurrence)]

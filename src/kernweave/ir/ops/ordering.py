@@ -1,6 +1,6 @@
-"""The primitives that put things in order: type rules and meanings, as in `ops`.
+"""Top-k, sorting and non-maximum suppression.
 
-Both zeros are equal, NaN is the highest number of all, and of equal things the first wins.
+In all of them the two zeros are equal, NaN is the highest number, and the first of equals wins.
 """
 
 from __future__ import annotations
@@ -8,9 +8,9 @@ from __future__ import annotations
 import numpy as np
 
 from kernweave.contract.symbolic import Dim
-from kernweave.ir.decoding import Array, Sizes, Typed
 from kernweave.ir.dtypes import INT32
 from kernweave.ir.graph import FLOAT32, INT64, Node
+from kernweave.ir.op import Array, Kind, Op, Sizes, Typed
 from kernweave.support.errors import check
 
 
@@ -18,34 +18,34 @@ def _ranks(x: Array) -> Array:
     return np.unique(x, return_inverse=True)[1].reshape(x.shape)
 
 
-def top_k_rule(scores: Node, *, count: Dim, order: str | None = None) -> Typed:
-    """The places of each row's `count` highest scores, in rising order of place.
+def _top_k_rule(scores: Node, *, count: Dim, order: str | None = None) -> Typed:
+    """The result holds the positions of each row's `count` highest scores, in rising order.
 
-    With an `order`, they are the first `count` in `falling` or `rising` order of score instead.
-    A row has at least `count`.
+    With an `order` of "falling" or "rising", it holds the first `count` positions in that order of
+    score instead. A row must have at least `count` scores.
     """
     check(scores.dtype.kind in "fiub" and scores.rank == 2, f"cannot rank {scores}")
     return INT32, (scores.shape[0], count)
 
 
-def top_k(out: Sizes, scores: Array, *, count: int, order: str | None = None) -> Array:
+def _top_k(out: Sizes, scores: Array, *, count: int, order: str | None = None) -> Array:
     ranks = _ranks(scores)
     places = np.argsort(ranks if order == "rising" else -ranks, kind="stable")[:, :count]
     return places if order else np.sort(places)
 
 
-def row_order_rule(x: Node) -> Typed:
-    """The numbers of a matrix's rows, in the order of a dictionary."""
+def _row_order_rule(x: Node) -> Typed:
+    """The result holds the numbers of a matrix's rows, sorted lexicographically by row."""
     check(x.dtype.kind in "fiub" and x.rank == 2, f"cannot sort the rows of {x}")
     return INT64, x.shape[:1]
 
 
-def row_order(out: Sizes, x: Array) -> Array:
+def _row_order(out: Sizes, x: Array) -> Array:
     return np.asarray(np.lexsort([np.arange(len(x)), *_ranks(x).T[::-1]]))
 
 
-def suppress_rule(boxes: Node, scores: Node, most: Node, overlap: Node, *, room: Dim) -> Typed:
-    """For each image and class, the boxes that greedy suppression keeps, and then -1.
+def _suppress_rule(boxes: Node, scores: Node, most: Node, overlap: Node, *, room: Dim) -> Typed:
+    """The result lists the boxes that are kept for each image and class, padded with -1.
 
     `boxes` are [images, boxes, 4]: two low ends and then two high ones. `scores` are [images,
     classes, boxes], and NaN rules a box out. Going down the scores, a box is kept unless its
@@ -58,7 +58,7 @@ def suppress_rule(boxes: Node, scores: Node, most: Node, overlap: Node, *, room:
     return INT32, (*scores.shape[:2], room)
 
 
-def suppress(
+def _suppress(
     out: Sizes, boxes: Array, scores: Array, most: Array, overlap: Array, *, room: int
 ) -> Array:
     result = np.full(out, -1)
@@ -75,3 +75,10 @@ def suppress(
             shared = np.maximum(sides, 0).prod(1)
             left = left[~(shared / (areas[left] + areas[best] - shared) > overlap)]
     return result
+
+
+OPS = [
+    Op("top_k", Kind.STRUCTURED, _top_k_rule, _top_k, is_discontinuous=True),
+    Op("row_order", Kind.STRUCTURED, _row_order_rule, _row_order, is_discontinuous=True),
+    Op("suppress", Kind.STRUCTURED, _suppress_rule, _suppress, is_discontinuous=True),
+]

@@ -1,4 +1,4 @@
-"""Writing to places that tensors name: the type rule and meaning, as in `ops`."""
+"""Writes elements to the places that index tensors name."""
 
 from __future__ import annotations
 
@@ -6,33 +6,34 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kernweave.ir.bounds import check_range
-from kernweave.ir.decoding import Array, Sizes, Typed
-from kernweave.ir.elementwise import ELEMENTWISE, REDUCTIONS
 from kernweave.ir.graph import Node
+from kernweave.ir.op import Array, Kind, Op, Sizes, Typed, check_range
+from kernweave.ir.ops.elementwise import ELEMENTWISE, REDUCTIONS
 from kernweave.support.errors import check
 
 Follows: TypeAlias = tuple[int | None, ...]
 
 
-def scatter_rule(
+def _scatter_rule(
     x: Node, updates: Node, *indices: Node, follows: Follows, kind: str | None
 ) -> Typed:
-    """`x` with each update written over an element in turn, or combined with it by a reduction.
+    """The result is `x` with each update applied in turn.
 
-    Each axis of `x` follows an axis of the updates, which the caller sees to be no longer. Where
-    it follows None, the next of the `indices` gives the place. These have the updates' shape.
+    An update replaces an element or, with a `kind` of reduction, is combined with it. `follows` has
+    an entry for each axis of `x`. A number means that the position along that axis is the update's
+    own position along the numbered axis, which the caller has to see is no longer. None means that
+    the next of the `indices` gives the position. The indices have the updates' shape.
     """
     check(x.dtype == updates.dtype, f"data {x} and updates {updates} must share a dtype")
     check(all(i.dtype.kind == "i" for i in indices), "indices must be signed integers")
     fits = len(follows) == x.rank > 0 and follows.count(None) == len(indices)
     check(fits and all(i.shape == updates.shape for i in indices), "the indices do not fit")
     if kind is not None:
-        check(x.dtype.kind in ELEMENTWISE[REDUCTIONS[kind]].kinds, f"cannot {kind} {x.dtype}")
+        check(x.dtype.kind in ELEMENTWISE[REDUCTIONS[kind]].dtype_kinds, f"cannot {kind} {x.dtype}")
     return x.dtype, x.shape
 
 
-def scatter(
+def _scatter(
     out: Sizes, x: Array, updates: Array, *indices: Array, follows: Follows, kind: str | None
 ) -> Array:
     own, given, places = (
@@ -58,3 +59,16 @@ def scatter(
         assert isinstance(step, np.ufunc)
         step.at(result, flat, values)
     return result.reshape(out)
+
+
+OPS = [
+    Op(
+        "scatter",
+        Kind.STRUCTURED,
+        _scatter_rule,
+        _scatter,
+        reads_once=True,
+        takes_epilogue=False,
+        checks_indices=True,
+    )
+]

@@ -1,0 +1,111 @@
+"""Convolution and pooling, which slide a window over a channels-last tensor."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kernweave.contract.symbolic import Shape, product
+from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.op import Array, Kind, Op, Sizes, Typed, widened
+from kernweave.ir.ops.elementwise import ELEMENTWISE, REDUCTIONS, identity_of
+from kernweave.ir.ops.products import as_sums, product_dtype
+from kernweave.ir.ops.views import slice_array
+from kernweave.support.errors import check
+from kernweave.support.limits import MOST_ELEMENTS, MOST_TAPS, check_limit
+
+
+@dataclass(frozen=True)
+class Window:
+    """Describes how a window slides. Each field has one entry for each spatial axis."""
+
+    sizes: Sizes
+    strides: Sizes
+    dilations: Sizes
+    before: Shape  # the padding
+    after: Shape
+
+    def __post_init__(self) -> None:
+        check_limit(math.prod(self.sizes), MOST_TAPS, "a window has {} taps")
+        numbers = (*self.strides, *self.dilations, *self.before, *self.after)
+        farthest = max((abs(n) for n in numbers if isinstance(n, int)), default=0)
+        check_limit(farthest, MOST_ELEMENTS, "a window has a stride, a dilation or a pad of {}")
+
+    @property
+    def taps(self) -> list[Sizes]:
+        """The positions within the window."""
+        return list(itertools.product(*map(range, self.sizes)))
+
+    def spare(self, spatial: Shape) -> Shape:
+        """Returns how far the window can move along each padded axis."""
+        axes = zip(spatial, self.before, self.after, self.sizes, self.dilations, strict=True)
+        return tuple(n + low + high - (k - 1) * d - 1 for n, low, high, k, d in axes)
+
+    def source(self, position: Shape, tap: Shape) -> Shape:
+        """Returns the input position that a tap reads. Leading axes may be given alone."""
+        axes = zip(position, tap, self.strides, self.dilations, self.before, strict=False)
+        return tuple(p * stride + t * dilation - low for p, t, stride, dilation, low in axes)
+
+    def output(self, spatial: Shape) -> Shape:
+        return tuple(n // s + 1 for n, s in zip(self.spare(spatial), self.strides, strict=True))
+
+
+def tap_views(out: Sizes, x: Array, window: Any, fill: float) -> Iterator[Array]:
+    """Yields, for each tap of the window, what it reads at every output position."""
+    margins = [(0, 0), *zip(window.before, window.after, strict=True), (0, 0)]
+    padded = np.pad(widened(x), margins, constant_values=fill)
+    for tap in window.taps:
+        starts = (0, *(t * d for t, d in zip(tap, window.dilations, strict=True)), 0)
+        shape = (*out[:-1], x.shape[-1])
+        yield slice_array(shape, padded, starts=starts, steps=(1, *window.strides, 1), shape=shape)
+
+
+def conv_rule(x: Node, w: Node, *, window: Window, groups: int, headroom: int = 0) -> Typed:
+    """`x` is [batch, spatial..., channels]; `w` is [taps * channels of a group, filters]."""
+    fits = w.rank == 2 and w.shape[0] * groups == product(window.sizes) * x.shape[-1]
+    check(fits and w.shape[1] % groups == 0, f"{w} does not fit {x} in {groups} groups")
+    return product_dtype(x, w), (x.shape[0], *window.output(x.shape[1:-1]), w.shape[1])
+
+
+def convolve(
+    out: Sizes, x: Array, w: Array, *, window: Window, groups: int, headroom: int = 0
+) -> Array:
+    depth, filters, pixels = x.shape[-1] // groups, out[-1] // groups, int(np.prod(out[:-1]))
+    weights = w.astype(np.float64).reshape(len(window.taps), depth, groups, filters)
+    result = np.zeros((groups, pixels, filters))
+    for seen, weight in zip(tap_views(out, x, window, 0), weights, strict=True):
+        result += seen.reshape(pixels, groups, depth).swapaxes(0, 1) @ weight.swapaxes(0, 1)
+    return as_sums(result.swapaxes(0, 1).reshape(out), x)
+
+
+def is_depthwise(x: Node, w: Node, groups: int) -> bool:
+    return groups > 1 and groups == x.shape[-1] == w.shape[1]
+
+
+def is_stencil(node: Node) -> bool:
+    """Tells whether the node is a pool or a depthwise convolution, which never mix channels."""
+    return node.op == "pool" or (
+        node.op == "conv" and is_depthwise(node.inputs[0], node.inputs[1], node.attrs["groups"])
+    )
+
+
+def _pool_rule(x: Node, *, kind: str, window: Window) -> Typed:
+    check(x.dtype == FLOAT32, "pooling is a float32 primitive")
+    return x.dtype, (x.shape[0], *window.output(x.shape[1:-1]), x.shape[-1])
+
+
+def _pool(out: Sizes, x: Array, *, kind: str, window: Window) -> Array:
+    step = ELEMENTWISE[REDUCTIONS[kind]].reference
+    return functools.reduce(step, tap_views(out, x, window, identity_of(kind, x.dtype)))
+
+
+OPS = [
+    Op("conv", Kind.STRUCTURED, conv_rule, convolve, dense_operands=(0,), is_product=True),
+    Op("pool", Kind.STRUCTURED, _pool_rule, _pool, dense_operands=(0,)),
+]

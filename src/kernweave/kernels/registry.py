@@ -1,0 +1,74 @@
+"""Says which generator writes the kernels for each group, on a CPU and on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from kernweave.fusion.groups import Group
+from kernweave.ir.ops.windows import is_stencil
+from kernweave.kernels.cpu.attention import block_scores, causal, delta_scan, fused
+from kernweave.kernels.cpu.loops import reduction, scan, scatter, stencil
+from kernweave.kernels.cpu.loops.map import generate_map
+from kernweave.kernels.cpu.order import sorting, suppression, top_k
+from kernweave.kernels.cpu.product import blocked, recurrence, winograd
+from kernweave.kernels.emitter import Context, Kernel
+from kernweave.kernels.gpu import attention as gpu_attention
+from kernweave.kernels.gpu import map as gpu_map
+from kernweave.kernels.gpu import product as gpu_product
+from kernweave.kernels.gpu import reduction as gpu_reduction
+from kernweave.kernels.gpu import scan as gpu_scan
+from kernweave.kernels.gpu import scatter as gpu_scatter
+from kernweave.kernels.gpu import stencil as gpu_stencil
+from kernweave.support.errors import UnsupportedError
+
+# Returns a group's one kernel, or its several kernels in the order in which they run.
+Generator: TypeAlias = Callable[[Group, Context], Kernel | list[Kernel]]
+
+
+class Generators(NamedTuple):
+    cpu: Generator
+    gpu: Generator | None = None  # Without one, a compile for a GPU refuses the op.
+
+
+_MAP = Generators(generate_map, gpu_map.generate_map)
+_REDUCTION = Generators(reduction.generate_reduction, gpu_reduction.generate_reduction)
+_STENCIL = Generators(stencil.generate_stencil, gpu_stencil.generate_stencil)
+
+# One line for each structured op.
+GENERATORS = {
+    "matmul": Generators(blocked.generate_product, gpu_product.generate_product),
+    "conv": Generators(blocked.generate_product, gpu_product.generate_product),
+    "routed_matmul": Generators(blocked.generate_product),
+    "pool": _STENCIL,
+    "to_tiles": Generators(winograd.generate_tile_transform),
+    "from_tiles": Generators(winograd.generate_tile_transform),
+    "recurrence": Generators(recurrence.generate_recurrence),
+    "attention": Generators(fused.generate_attention, gpu_attention.generate_attention),
+    "causal_attention": Generators(causal.generate_causal_attention),
+    "block_scores": Generators(block_scores.generate_block_scores),
+    "delta_scan": Generators(delta_scan.generate_delta_scan),
+    "scan": Generators(scan.generate_scan, gpu_scan.generate_scan),
+    "scatter": Generators(scatter.generate_scatter, gpu_scatter.generate_scatter),
+    "top_k": Generators(top_k.generate_top_k),
+    "row_order": Generators(sorting.generate_row_order),
+    "suppress": Generators(suppression.generate_suppress),
+}
+
+
+def _generators_for(group: Group) -> Generators:
+    if group.anchor is None:
+        return _REDUCTION if group.axes else _MAP
+    # A depthwise convolution has too little to sum for the product's loops.
+    return _STENCIL if is_stencil(group.anchor) else GENERATORS[group.anchor.op]
+
+
+def generate(group: Group, context: Context) -> list[Kernel]:
+    """Returns the group's kernels, in the order in which they run."""
+    cpu, gpu = _generators_for(group)
+    generator = gpu if context.target.is_gpu else cpu
+    if generator is None:
+        assert group.anchor
+        raise UnsupportedError(f"{group.anchor.where}: {group.anchor.op} is not supported on a GPU")
+    kernels = generator(group, context)
+    return kernels if isinstance(kernels, list) else [kernels]
