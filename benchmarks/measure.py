@@ -23,7 +23,7 @@ from kernweave.frontends.onnx.importer import import_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import locate
 from kernweave.ir.control import is_segmented
-from kernweave.runtime.profile import profile_call
+from kernweave.runtime.base import RuntimeModel
 from kernweave.support.errors import KernweaveError
 from kernweave.timing.race import Entrant, Estimate, Result, race
 
@@ -94,7 +94,7 @@ def model_flops(model: Path, artifact: Path, feeds: Feeds) -> int:
     """
     graph = import_onnx(OnnxFile(locate(model))).graph
     if is_segmented(graph):  # only a call shows its path and its sizes
-        steps = profile_call(kernweave.load(artifact, 1), feeds)
+        steps = RuntimeModel.of(kernweave.load(artifact, 1)).profile(feeds)
         return sum(x.flops for x in steps if x.name in ("matmul", "conv", "attention"))
     terms: list[Dim] = []
     for node in graph.nodes:

@@ -25,8 +25,8 @@ from kernweave.frontends.decoder.step import PAST, TOKENS
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType
 from kernweave.reports.display import duration, table
-from kernweave.runtime.model import Model
 from kernweave.runtime.resident import ResidentCall
+from kernweave.runtime.single_call import SingleCallModel
 from kernweave.support.output_files import atomic_write
 from kernweave.timing.race import Estimate
 
@@ -47,7 +47,7 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def step_model(dtype: DType, sparse: bool, threads: int) -> Model:
+def step_model(dtype: DType, sparse: bool, threads: int) -> SingleCallModel:
     """The decoder frontend's own ops, on a cache that already holds the new token."""
     b, end, room = Builder(), PAST + TOKENS, Symbol("room").expr
     queries = b.input("queries", FLOAT32, (TOKENS, HEADS, WIDTH))
@@ -61,10 +61,14 @@ def step_model(dtype: DType, sparse: bool, threads: int) -> Model:
         whole = b.narrow(pooled, 0, 0, end // INDEXER.ratio)
         operands.append(chosen_blocks(b, index_queries, whole, INDEXER))
     result = b.emit("causal_attention", *operands, ratio=INDEXER.ratio)
-    return compile_graph(b.graph({"result": result}), CompileOptions(threads=threads))
+    model = compile_graph(b.graph({"result": result}), CompileOptions(threads=threads))
+    assert isinstance(model, SingleCallModel)
+    return model
 
 
-def _timer(model: Model, cache: QSACache, rng: np.random.Generator) -> Callable[[], float]:
+def _timer(
+    model: SingleCallModel, cache: QSACache, rng: np.random.Generator
+) -> Callable[[], float]:
     names = [spec.name for spec in model.inputs]
     call = ResidentCall(model, {k: x for k, x in cache._storage().items() if k in names})
     shapes = {"queries": (HEADS, WIDTH), "index_queries": (INDEXER.heads, INDEXER.width)}

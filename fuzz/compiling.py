@@ -19,7 +19,8 @@ from kernweave.backend.emit import write_programs
 from kernweave.contract.symbolic import estimate
 from kernweave.driver.options import CompileOptions, read_table
 from kernweave.driver.pipeline import Compilation
-from kernweave.frontends.formats import ModelFile, open_model_file
+from kernweave.frontends.formats import open_model_file
+from kernweave.frontends.model_file import ModelFile
 from kernweave.frontends.sources import locate
 from kernweave.plan.program import Program, SegmentedProgram
 from kernweave.runtime.loading import model_of
@@ -76,7 +77,7 @@ class Models:
 
     def compile(self, path: Path, table: Path | None = None) -> None:
         compilation = _compilation(file := open_model_file(locate(path)), table)
-        if file.decoder:  # slow to plan, and most of its options change no op and no shape
+        if file.is_language_model:  # slow to plan, and most options change no op and no shape
             if (outline := repr(compilation.convert().graph.nodes)) in self._outlines:
                 return
             self._outlines.add(outline)

@@ -15,6 +15,7 @@ from fuzz.compiling import Models
 from fuzz.mutators import Files
 from fuzz.seeds import dispatch_graphs, kernels, language_models, onnx_models, plain_files
 from kernweave.contract.signature import Port, checked_array
+from kernweave.frontends.dynamic_dispatch.file import DispatchFile
 from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
 from kernweave.generation.decoder import Decoder
@@ -57,9 +58,9 @@ def _model(path: Path, models: Models) -> None:
 
 
 def _dispatch(path: Path, models: Models) -> None:
-    if found := open_model_file(locate(path)).dispatch:
-        to_json(replan_dispatch(found.metadata))
-        found.metadata.to_bytes()
+    if isinstance(file := open_model_file(locate(path)), DispatchFile):
+        to_json(replan_dispatch(file.model.metadata))
+        file.model.metadata.to_bytes()
     models.compile(path)
 
 

@@ -119,7 +119,7 @@ def predictor(monkeypatch):
     """What a worker holds, without a cluster around it."""
     batches = pytest.importorskip("kernweave.ray")
     monkeypatch.setattr(batches.ray, "get", lambda stored: stored)
-    return lambda model: batches._Predictor([model.__reduce__()[1][0]], 1)
+    return lambda model: batches._Predictor([np.frombuffer(model.artifact.mapping, np.uint8)], 1)
 
 
 def test_a_model_fixed_to_one_row_takes_them_one_by_one(predictor):

@@ -20,8 +20,8 @@ from benchmarks.cuda.engines import (
     open_torch,
 )
 from benchmarks.cuda.networks import NETWORKS
+from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.model import Model
-from kernweave.runtime.profile import profile_call
 from kernweave.support.errors import KernweaveError
 from kernweave.timing.engine_process import median_seconds
 from kernweave.timing.race import ROUND_SECONDS, Estimate
@@ -108,7 +108,9 @@ def _round_seconds(engine: Engine, synchronise: Callable[[], None]) -> float:
 
 def _kernel_figures(model: Model, feeds: Mapping[str, Any]) -> list[KernelFigures]:
     figures = []
-    for records in zip(*(profile_call(model, feeds) for _ in range(_PROFILED_CALLS)), strict=True):
+    for records in zip(
+        *(RuntimeModel.of(model).profile(feeds) for _ in range(_PROFILED_CALLS)), strict=True
+    ):
         step, seconds = records[0], median(x.end - x.start for x in records) / 1e9
         figures.append(
             KernelFigures(step.name, step.sources, step.tasks, step.flops, step.bytes, seconds)

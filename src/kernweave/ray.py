@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.loading import unpickle
 from kernweave.runtime.model import Model
 from kernweave.support.errors import InputError, UnsupportedError, whole_number
@@ -111,8 +112,7 @@ def map_batches(
     Raises:
         KernweaveError: The model does not suit a data set, or an option cannot be honoured.
     """
-    if not isinstance(model, Model):
-        raise InputError(f"the model comes from kernweave.compile or load; {model!r} does not")
+    model = RuntimeModel.of(model)
     if model.updated or not model.inputs:
         raise UnsupportedError("a data set needs a model that has inputs, and updates none")
     for spec in model.inputs:
@@ -128,7 +128,7 @@ def map_batches(
     threads = whole_number("threads", threads, 1)
     batch_size = whole_number("batch_size", batch_size, 1)
     # Sent once to each machine. The list keeps Ray from replacing the reference by its value.
-    stored = [ray.put(np.frombuffer(model._artifact.mapping, np.uint8))]
+    stored = [ray.put(np.frombuffer(model.artifact.mapping, np.uint8))]
     defaults = {"batch_format": "numpy", "num_cpus": threads}
     return dataset.map_batches(
         _Predictor,

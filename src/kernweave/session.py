@@ -15,8 +15,7 @@ import onnx
 
 from kernweave.driver.compiling import compile_file
 from kernweave.driver.options import CompileOptions, Shapes
-from kernweave.driver.specialising import SpecialisingModel
-from kernweave.frontends.formats import open_onnx
+from kernweave.frontends.onnx.file import OnnxModelFile
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import Source, locate
 from kernweave.onnxruntime_api.options import (
@@ -26,6 +25,7 @@ from kernweave.onnxruntime_api.options import (
     replaced_weights,
 )
 from kernweave.onnxruntime_api.options_probe import check_run_options
+from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.copies import keep_copy
 from kernweave.runtime.model import Model
 from kernweave.support.errors import (
@@ -163,12 +163,12 @@ class InferenceSession:
         self._optional = {x.name: None for x in graph.input if x.type.HasField("optional_type")}
         self._broadcasting: dict[tuple[Any, ...], Model | None] = {}
         model = self._compile(file)
-        self._models = {frozenset[str](): model}
+        self._models: dict[frozenset[str], Model] = {frozenset(): model}
         # These are kept only if a call may need another compile, so that no file stays open.
         self._source: Source | None = None
         self._replaced: dict[str, np.ndarray] = {}
         has_open_sizes = any(isinstance(size, str) for x in model.inputs for size in x.shape)
-        if self._overridable or has_open_sizes or isinstance(model, SpecialisingModel):
+        if self._overridable or has_open_sizes or model.compiles_at_calls:
             self._source, self._replaced = file.source, replaced
             keep_copy(file.source.opened_files())
 
@@ -234,8 +234,9 @@ class InferenceSession:
                 self._broadcasting[key] = self._compile_again(shapes)
         return self._broadcasting.setdefault(key, None)
 
-    def _compile(self, file: OnnxFile, shapes: Shapes = None) -> Model:
-        return compile_file(open_onnx(file), CompileOptions(shapes=shapes, threads=self._threads))
+    def _compile(self, file: OnnxFile, shapes: Shapes = None) -> RuntimeModel:
+        options = CompileOptions(shapes=shapes, threads=self._threads)
+        return compile_file(OnnxModelFile(file), options)
 
     @memory_to_compile
     def _compile_again(self, shapes: Shapes = None, fed: Collection[str] = ()) -> Model:

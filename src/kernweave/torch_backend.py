@@ -20,11 +20,10 @@ from torch.utils._pytree import tree_leaves
 
 from kernweave.driver.compiling import compile_file, compile_graph
 from kernweave.driver.options import CompileOptions, read_table
-from kernweave.frontends.formats import ModelFile
 from kernweave.frontends.torch.aliasing import Assumptions, separated
 from kernweave.frontends.torch.boundary import Boundary
+from kernweave.frontends.torch.file import TracedFile
 from kernweave.frontends.torch.freezing import worth_freezing
-from kernweave.frontends.torch.importer import import_program
 from kernweave.frontends.torch.registry import KEPT_WHOLE, decompositions
 from kernweave.frontends.torch.snapshot import Snapshot, comparison
 from kernweave.frontends.torch.tensors import digests, is_readable
@@ -187,8 +186,7 @@ class _Runner:
         else:
             program = boundary.program({n: arguments[n] for n in instance.digests})
             program.digests = dict(zip(program.weights, instance.digests.values(), strict=True))
-        contents: list[Any] = [program.description(), *instance.digests.values()]
-        file = ModelFile({}, contents.copy, partial(import_program, program))
+        file = TracedFile(program, list(instance.digests.values()))
         model = compile_file(file, self._options.for_compiler(threads))
         return model, boundary.positions(list(program.inputs))
 

@@ -11,7 +11,7 @@ from kernweave.contract.container import FORMAT_VERSION, MAGIC
 from kernweave.driver.compiling import build_artifact
 from kernweave.driver.options import CompileOptions
 from kernweave.machine import target as targets
-from kernweave.runtime import model as runtime
+from kernweave.runtime import cpu as runtime
 from kernweave.runtime.copies import open_artifact
 from kernweave.support.errors import ArtifactError, InputError, UnsupportedError
 from tests.helpers import layers

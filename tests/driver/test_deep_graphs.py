@@ -28,7 +28,7 @@ def test_ten_thousand_blocks_need_no_more_code_than_ten():
     for blocks in (10, 10_000):
         model = compile_graph(graph_of(chain(blocks)))
         np.testing.assert_array_equal(only(model(x0=x)), np.roll(x, blocks, 1))
-        objects.append(len(model._artifact.objects))
+        objects.append(len(model.artifact.objects))
     assert objects[0] == objects[1]
 
 

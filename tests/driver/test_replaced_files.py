@@ -274,7 +274,7 @@ def test_a_process_whose_kernweave_was_upgraded_stores_nothing(cache_dir, tmp_pa
 SERVER = """
 import json, sys, kernweave, numpy
 model = kernweave.load(sys.argv[1])
-address = model._artifact.own_weights.ctypes.data
+address = model.artifact.own_weights.ctypes.data
 for line in open("/proc/self/maps"):
     start, end = (int(x, 16) for x in line.split()[0].split("-"))
     if start <= address < end:

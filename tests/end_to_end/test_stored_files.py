@@ -16,7 +16,6 @@ import pytest
 import kernweave
 from kernweave.contract.container import write_artifact
 from kernweave.runtime.copies import open_artifact
-from kernweave.runtime.profile import profile_call
 from kernweave.support.errors import ArtifactError, InputError
 from kernweave.support.output_files import PARTIAL
 from kernweave.tuning.tables.check import check_table
@@ -66,7 +65,7 @@ def test_a_table_of_version_1():
     )
     feeds = net.feeds(n=90)
     assert_close(tuned.run(feeds), onnxruntime_of(source)(feeds))
-    assert profile_call(tuned, feeds)[0].tasks < profile_call(plain, feeds)[0].tasks
+    assert tuned.profile(feeds)[0].tasks < plain.profile(feeds)[0].tasks
 
 
 @pytest.mark.parametrize("change", [{"builds": 3}, {"builds": [{}]}, {"builds": [{"target": 1}]}])

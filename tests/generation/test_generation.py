@@ -16,7 +16,7 @@ from kernweave import KernweaveError
 from kernweave.generation import generation
 from kernweave.generation.lookup import PromptLookup
 from kernweave.generation.sampling import Sampler
-from kernweave.runtime.model import Model
+from kernweave.runtime.cpu import CpuModel
 from tests import STORED
 from tests.helpers.language_models import (
     HYBRID,
@@ -46,13 +46,13 @@ def tokens_of(decoder, prompt=PROMPT, **options):
 @pytest.fixture
 def steps(monkeypatch):
     """The number of tokens in each native call."""
-    counts, execute = [], Model._execute
+    counts, execute = [], CpuModel._execute
 
     def counted(self, addresses, sizing, trace):
         counts.append(sizing.symbols["tokens"])
         return execute(self, addresses, sizing, trace)
 
-    monkeypatch.setattr(Model, "_execute", counted)
+    monkeypatch.setattr(CpuModel, "_execute", counted)
     return counts
 
 
@@ -118,7 +118,7 @@ def test_concurrent_sequences_keep_their_own_rows(hybrid):
 
 def test_an_interrupted_step_leaves_the_state_usable(hybrid, monkeypatch):
     _, model, decoder = hybrid
-    state, execute = decoder.start(), Model._execute
+    state, execute = decoder.start(), CpuModel._execute
     state.feed(PROMPT)
 
     def interrupted(*arguments):
@@ -126,14 +126,14 @@ def test_an_interrupted_step_leaves_the_state_usable(hybrid, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Model, "_execute", interrupted)
+        patch.setattr(CpuModel, "_execute", interrupted)
         state.feed(list(range(60)) * 5)
     assert_logits(state.feed([4, 5], 2), reference_logits(model, [*PROMPT, 4, 5])[-2:])
 
 
 def test_a_feed_that_runs_out_of_memory_is_taken_back(hybrid, monkeypatch):
     _, model, decoder = hybrid
-    state, execute = decoder.start(), Model._execute
+    state, execute = decoder.start(), CpuModel._execute
     state._engine = replace(state._engine, chunk=16)
     state.feed(PROMPT)
 
@@ -143,7 +143,7 @@ def test_a_feed_that_runs_out_of_memory_is_taken_back(hybrid, monkeypatch):
         return execute(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KernweaveError, match="not enough memory"):
-        patch.setattr(Model, "_execute", failing_late)
+        patch.setattr(CpuModel, "_execute", failing_late)
         state.feed(PROMPT * 3)
     assert_logits(state.feed([4, 5], 2), reference_logits(model, [*PROMPT, 4, 5])[-2:])
 
@@ -151,7 +151,7 @@ def test_a_feed_that_runs_out_of_memory_is_taken_back(hybrid, monkeypatch):
 def test_an_interrupted_reply_is_not_passed_off_as_whole(hybrid, monkeypatch):
     reply = hybrid[2].generate(PROMPT)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Model, "_execute", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(CpuModel, "_execute", mock.Mock(side_effect=KeyboardInterrupt))
         reply.read()
     with pytest.raises(KernweaveError, match="a step was cut off"):
         reply.read()

@@ -17,7 +17,7 @@ import pytest
 import kernweave
 from kernweave.driver.compiling import build_artifact
 from kernweave.ir.interpreter import interpret
-from kernweave.runtime import model as runtime
+from kernweave.runtime import cpu as runtime
 from tests.helpers import layers
 from tests.helpers.checks import assert_close
 from tests.helpers.nets import Net, graph_of
@@ -124,7 +124,7 @@ def test_the_arena_is_reused_along_a_chain():
         for _ in range(blocks):
             x = layers.dense(net, x, 64, 64)
         model = kernweave.compile(net.model(x), threads=1)
-        return model._sizing(model._signature.bind(list(net.feeds().values()))).workspace_bytes
+        return model._sizing(model.signature.bind(list(net.feeds().values()))).workspace_bytes
 
     assert workspace(20) == workspace(3)
 

@@ -101,7 +101,7 @@ def steps_done_after_ctrl_c():
     model._run = pressing_ctrl_c
     with pytest.raises(KeyboardInterrupt):
         model.run(feeds)
-    return results[0], len(model._artifact.manifest["steps"])
+    return results[0], len(model.artifact.manifest["steps"])
 
 
 def test_many_cheap_steps_stop():

@@ -11,7 +11,6 @@ import pytest
 
 import kernweave
 from kernweave.ir.interpreter import interpret
-from kernweave.runtime.profile import profile_call
 from kernweave.support.errors import InputError
 from tests.helpers import layers
 from tests.helpers.checks import THREAD_COUNTS, assert_close, assert_identical, only
@@ -49,7 +48,7 @@ def test_results_are_identical_on_any_number_of_threads(name):
         assert_close(first, interpret(graph_of(source), feeds), 5e-5)
         for model in models * 3:
             assert_identical(model.run(feeds), first, f"on {model.threads} threads")
-    assert max(step.tasks for step in profile_call(models[-1], feeds)) >= 8
+    assert max(step.tasks for step in models[-1].profile(feeds)) >= 8
 
 
 def looked_up_product(count=2):

@@ -97,7 +97,7 @@ def test_each_sample_entry_launches_with_its_sizes(gpu, number):
     entry = {"bind_block": "2 3"} | leaf | leaf.get("metadata", {}).get("attrs", {})
     grid, block = (parse_bind(entry[name]) for name in ("bind_block", "bind_thread"))
     model = kernweave.compile(json.dumps(description).encode(), target="cuda", table=SAMPLE)
-    manifest, kernel = model._artifact.manifest, Kernel.of(description)
+    manifest, kernel = model.artifact.manifest, Kernel.of(description)
     assert not [note for note in manifest["table_notes"] if "adjusted" in note]
     check_model(model, kernel, make_inputs(kernel))
     planned = [(tuple(x["launch"]["grid"]), tuple(x["launch"]["block"])) for x in manifest["steps"]]
@@ -137,7 +137,7 @@ def test_tuning_writes_entries_that_akg_reads(gpu, cli):
     Path("akg.json").write_text(json.dumps(table))
     assert cli("table check akg.json --json")["findings"] == []
     measured, hinted = (
-        kernweave.compile("k.json", target="cuda", table=name)._artifact.manifest["steps"][0]
+        kernweave.compile("k.json", target="cuda", table=name).artifact.manifest["steps"][0]
         for name in ("t.json", "akg.json")
     )
     for field, name in (("grid", "bind_block"), ("block", "bind_thread")):

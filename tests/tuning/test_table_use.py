@@ -13,7 +13,6 @@ from kernweave.ir.interpreter import interpret
 from kernweave.machine.target import host_processor, resolve_target
 from kernweave.passes.pipeline import optimise
 from kernweave.plan.program import plan_program
-from kernweave.runtime.profile import profile_call
 from kernweave.tuning.tables.check import check_table
 from kernweave.tuning.tables.kernel_keys import kernel_keys
 from kernweave.tuning.tables.keys import description_keys
@@ -49,7 +48,7 @@ def column_sum():
 
 
 def kinds(model):
-    return [step["name"] for step in model._artifact.manifest["steps"]]
+    return [step["name"] for step in model.artifact.manifest["steps"]]
 
 
 def test_hints_are_used_adjusted_or_dropped_with_a_reason(table_for, notes):
@@ -132,7 +131,7 @@ def test_measurements_go_by_processor_target_and_nearest_thread_count(tmp_path, 
                 table.record(kernel_keys(step.group), measurement)
         tuned = kernweave.compile(model, threads=2, table=path, **options)
         assert_close(tuned.run(feeds), interpret(graph_of(model), feeds))
-        return profile_call(tuned, feeds)[0].tasks
+        return tuned.profile(feeds)[0].tasks
 
     default, whole = tasks(), {"columns": 512, "tasks": 1, "rows": 96}
     assert tasks(replace(here, cpu="another", schedule=whole)) == default > 2

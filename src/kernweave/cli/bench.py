@@ -14,8 +14,7 @@ import typer
 from kernweave.cli import options
 from kernweave.cli.destination import check_destination
 from kernweave.reports.display import counted, duration, progress_bar, say, table, to_json
-from kernweave.runtime.model import Model
-from kernweave.runtime.profile import profile_call
+from kernweave.runtime.base import RuntimeModel
 from kernweave.support.errors import UnsupportedError
 from kernweave.support.output_files import atomic_write
 from kernweave.support.printable import lines
@@ -25,7 +24,11 @@ from kernweave.workload.workload import Workload
 
 
 def _race(
-    workload: Workload, model: Model, feeds: dict[str, np.ndarray], peers: list[str], rounds: int
+    workload: Workload,
+    model: RuntimeModel,
+    feeds: dict[str, np.ndarray],
+    peers: list[str],
+    rounds: int,
 ) -> dict[str, Any]:
     # What Kernweave is told about the sizes, the peers are told too.
     shapes = {name: array.shape for name, array in feeds.items()}
@@ -76,7 +79,7 @@ def _engine_table(engines: dict[str, Any]) -> str:
     return table([row[:columns] for row in rows], "<>>>>>>>"[:columns])
 
 
-def _profile(calls: list[Call], model: Model) -> dict[str, Any]:
+def _profile(calls: list[Call], model: RuntimeModel) -> dict[str, Any]:
     from kernweave.timing.roofs import roofs_of, workers_of
 
     (flops, bandwidth), threads = roofs_of(model), workers_of(model)
@@ -151,8 +154,9 @@ def bench(
     workload = options.completed(workload, weights, random_weights, parameters, precision)
     if peers:
         workload.need_source_model("--against")
-        source = workload.model_file
-        if source.description or source.dispatch or source.is_pytorch:
+        from kernweave.frontends.onnx.file import OnnxModelFile
+
+        if not isinstance(workload.model_file, OnnxModelFile):
             raise UnsupportedError(f"{model}: the other engines read only ONNX models")
     if trace:
         check_destination(trace, model)
@@ -174,7 +178,7 @@ def bench(
     }
     if profile or trace:
         compiled.run(feeds)  # the race has emptied the caches
-        calls: list[Call] = [profile_call(compiled, feeds) for _ in range(rounds)]
+        calls: list[Call] = [compiled.profile(feeds) for _ in range(rounds)]
         if profile:
             report["profile"] = _profile(calls, compiled)
         if trace:

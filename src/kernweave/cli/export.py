@@ -125,7 +125,7 @@ def _to_c(
     prefix = chosen_prefix(prefix, files)
     check_target(resolve_target(target))
     model, label = workload.model_file, workload.source.label
-    if model.decoder:
+    if model.is_language_model:
         raise _language_model(label)
     # A model's external data may well be called NAME.weights.
     sources = [x.path for x in model.contents() if isinstance(x, PinnedFile)]
@@ -168,10 +168,11 @@ def _to_dispatch(
 ) -> Path | None:
     """Returns the file of constants."""
     from kernweave.export.dynamic_dispatch.writer import export_dispatch, export_graph
+    from kernweave.frontends.dynamic_dispatch.file import DispatchFile
 
     with progress_bar() as progress:
-        if dispatch := workload.model_file.dispatch:
-            return export_dispatch(dispatch, output, precision, progress)
+        if isinstance(file := workload.model_file, DispatchFile):
+            return export_dispatch(file.model, output, precision, progress)
         return export_graph(workload.fixed_graph("an export"), model, output, precision, progress)
 
 

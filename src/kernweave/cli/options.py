@@ -17,7 +17,7 @@ from kernweave.frontends.hub import HUB
 from kernweave.frontends.sources import RANDOM_WEIGHTS, locate
 from kernweave.machine.target import names_mesh
 from kernweave.reports.display import progress_bar, say
-from kernweave.runtime.model import Model
+from kernweave.runtime.base import RuntimeModel
 from kernweave.workload.workload import Workload
 
 if TYPE_CHECKING:
@@ -241,7 +241,7 @@ def open_model(
     table: Path | None,
     precision: str | None,
     keep_float: list[str] | None,
-) -> Model:
+) -> RuntimeModel:
     """Compiles the workload's model, or loads it without the compiler if it is an artifact."""
     if workload.fixed:
         workload.need_source_model("compiling for fixed sizes")
@@ -252,9 +252,8 @@ def open_model(
     if precision or keep_float:
         workload.need_source_model("--precision")
     if workload.is_artifact:
-        return kernweave.load(workload.path, threads=threads)
+        return RuntimeModel.of(kernweave.load(workload.path, threads=threads))
     from kernweave.driver.compiling import compile_source
-    from kernweave.driver.specialising import SpecialisingModel
 
     chosen = compile_options(
         workload,
@@ -266,6 +265,5 @@ def open_model(
     )
     with progress_bar() as progress:
         model = compile_source(workload.source, chosen, progress)
-    if not isinstance(model, SpecialisingModel):
-        print_table_notes(model._artifact.manifest["table_notes"])
+    print_table_notes(model.table_notes)
     return model

@@ -96,6 +96,7 @@ def tune(
 ) -> None:
     """Search for faster schedules on this machine, and keep them in a table."""
     start, seconds = time.monotonic(), _seconds(budget)
+    from kernweave.frontends.akg.file import description_of
     from kernweave.passes.precision.rounding import Precision
     from kernweave.runtime.targets import processor_for, runnable_target
     from kernweave.tuning.tuner.session import Session
@@ -115,7 +116,7 @@ def tune(
     with progress_bar() as progress:
         progress("Compiling", 0, 1)
         bench = Workbench(graph, feeds, machine, threads, narrow)
-        description = workload.model_file.description
+        description = description_of(workload.model_file)
         outcome = Session(bench, description, path, start + seconds, progress).run()
     trials = sum(len(search.trials) for search in outcome.searches) - outcome.earlier_trials
     if outcome.interrupted:

@@ -102,6 +102,7 @@ def verify(
 ) -> None:
     """Compare with the interpreter; name the first node that differs, or each layer's error."""
     from kernweave.driver.options import CompileOptions
+    from kernweave.frontends.dynamic_dispatch.file import DispatchFile
     from kernweave.passes.precision.rounding import FULL, Precision
     from kernweave.reports.precision import declared_type_errors, report_precision
     from kernweave.reports.verify import default_tolerance
@@ -131,7 +132,7 @@ def verify(
         agrees, details = verdict.agrees, asdict(verdict)
         if not as_json:
             _print_verdict(verdict, tolerance)
-        if precision is None and workload.model_file.dispatch:
+        if precision is None and isinstance(workload.model_file, DispatchFile):
             with progress_bar() as progress:
                 errors = declared_type_errors(workload.source, feeds, chosen, progress)
             details["declared_types"] = [asdict(x) for x in errors]

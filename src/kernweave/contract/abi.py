@@ -14,6 +14,11 @@ LAUNCH, WORKER = "kw_launch", "kw_worker"
 
 MAX_THREADS = 1024
 
+# The steps whose work depends on their inputs' values and can be quadratic, so that the manifest's
+# costs do not bound their time. Stored artifacts show this only by the step's name, which therefore
+# has to stay. "suppress" is non-maximum suppression.
+UNBOUNDED_STEPS = frozenset({"suppress"})
+
 
 class Call(IntEnum):
     LAUNCH = 0

@@ -88,6 +88,17 @@ class Signature:
         sizes = (str(d) for port in self.inputs for d in port.shape if not isinstance(d, int))
         return [*dict.fromkeys(sizes), *(symbol.name for symbol in self.value_symbols)]
 
+    @cached_property
+    def valued_inputs(self) -> list[int]:
+        """The positions of the inputs whose values are used as sizes."""
+        names = {symbol.input for symbol in self.value_symbols}
+        return [number for number, port in enumerate(self.inputs) if port.name in names]
+
+    def sizes_key(self, arrays: list[np.ndarray]) -> tuple[Any, ...]:
+        """Returns a key that is equal for any two calls in which the symbols are the same."""
+        values = [arrays[number].tobytes() for number in self.valued_inputs]
+        return (*[array.shape for array in arrays], *values)
+
     def check_names(self, feeds: Mapping[str, Any]) -> None:
         if not isinstance(feeds, Mapping):
             raise InputError(f"inputs must be a mapping of name to array, not {type(feeds)}")

@@ -14,24 +14,24 @@ from kernweave.contract.container import MAGIC, is_artifact
 from kernweave.driver.options import DEFAULTS, CompileOptions
 from kernweave.driver.pipeline import Build, Compilation, no_progress, plan_graph
 from kernweave.driver.specialising import SpecialisingModel
-from kernweave.frontends.formats import ModelFile, open_model_file
+from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.imported import NeedsCall
+from kernweave.frontends.model_file import ModelFile, SpecialisableFile
 from kernweave.frontends.sources import Source, locate
 from kernweave.ir.graph import Graph
 from kernweave.plan.program import Program
+from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.copies import keep_copy, open_artifact
 from kernweave.runtime.loading import model_of
-from kernweave.runtime.model import Model
 from kernweave.runtime.store import uncached
 from kernweave.runtime.targets import runnable_target
-from kernweave.runtime.threads import thread_count
 from kernweave.support.errors import UnsupportedError, memory_to_compile
 from kernweave.support.output_files import atomic_write
 
 
 def compile_source(
     source: Any, options: CompileOptions = DEFAULTS, progress: Progress | None = None
-) -> Model:
+) -> RuntimeModel:
     """Compiles anything that `kernweave.compile` takes. An artifact is simply loaded."""
     found = locate(source)
     if is_artifact(found.read(len(MAGIC))):
@@ -39,7 +39,7 @@ def compile_source(
     return compile_file(open_model_file(found), options, progress)
 
 
-def _load_artifact(source: Source, options: CompileOptions) -> Model:
+def _load_artifact(source: Source, options: CompileOptions) -> RuntimeModel:
     source.need_no_options("an artifact")
     if options.shapes or replace(options, shapes=None, threads=None) != DEFAULTS:
         raise UnsupportedError(f"{source.label} is already compiled; no option but threads applies")
@@ -50,25 +50,26 @@ def _load_artifact(source: Source, options: CompileOptions) -> Model:
 
 def compile_file(
     model: ModelFile, options: CompileOptions = DEFAULTS, progress: Progress | None = None
-) -> Model:
+) -> RuntimeModel:
     """Compiles a parsed model through the cache.
 
     If the graph depends on what a call brings, the result compiles itself as it is called.
     """
 
-    def load(file: ModelFile) -> Model:
+    def load(file: ModelFile) -> RuntimeModel:
         return Compilation(file, options, progress).load()
 
     target = runnable_target(options.target)
     try:
         return load(model)
     except NeedsCall as need:
+        assert isinstance(model, SpecialisableFile)
         keep_copy(model.contents())
-        return SpecialisingModel(model, need, load, target.name, thread_count(options.threads))
+        return SpecialisingModel(model, need, load, target.name, options.threads)
 
 
 @memory_to_compile
-def compile_graph(graph: Graph, options: CompileOptions = DEFAULTS) -> Model:
+def compile_graph(graph: Graph, options: CompileOptions = DEFAULTS) -> RuntimeModel:
     """Compiles a graph for this machine, without the cache, a tuning table or new shapes."""
     assert options.table is None and options.shapes is None
     program = plan_graph(graph, Build(runnable_target(options.target), options.precision))

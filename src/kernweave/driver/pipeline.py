@@ -18,8 +18,9 @@ from typing import BinaryIO, NamedTuple
 from kernweave.backend.emit import Progress, write_programs
 from kernweave.driver.cache import compiled_once
 from kernweave.driver.options import CompileOptions, read_table
-from kernweave.frontends.formats import ModelFile
+from kernweave.frontends.akg.file import description_of
 from kernweave.frontends.imported import Imported
+from kernweave.frontends.model_file import ModelFile
 from kernweave.ir.control import is_segmented
 from kernweave.ir.graph import Graph
 from kernweave.ir.segments import split
@@ -29,9 +30,9 @@ from kernweave.passes.precision.narrowing import check_kept_layers, is_layer
 from kernweave.passes.precision.rounding import Precision
 from kernweave.passes.sensitivity import OutputUses, uses_across_segments
 from kernweave.plan.program import Planned, Program, SegmentedProgram, plan_program
+from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.interrupts import no_lost_interrupts
 from kernweave.runtime.loading import model_of
-from kernweave.runtime.model import Model
 from kernweave.runtime.targets import processor_for
 from kernweave.runtime.threads import thread_count
 from kernweave.support.errors import ModelError, UnsupportedError, memory_to_compile
@@ -99,9 +100,10 @@ class Compilation:
     def __init__(
         self, model: ModelFile, options: CompileOptions, progress: Progress | None = None
     ) -> None:
-        if options.table is None and model.description:
+        self._description = description_of(model)
+        if options.table is None and self._description:
             options = replace(options, table=read_table(os.environ.get(AKG_TABLE_VARIABLE) or None))
-        if model.decoder:
+        if model.is_language_model:
             check_language_target(options.target)
         self._model, self._options, self.progress = model, options, progress or no_progress
         self.threads = thread_count(options.threads)
@@ -115,7 +117,7 @@ class Compilation:
             return None
         return TableSchedules(
             self._options.table,
-            self._model.description,
+            self._description,
             target.name,
             processor_for(target.name),
             self.threads,
@@ -149,7 +151,7 @@ class Compilation:
         return [plan_graph(graph, build, self.progress) for build in self._builds]
 
     @memory_to_compile
-    def load(self, program: Program | None = None) -> Model:
+    def load(self, program: Program | None = None) -> RuntimeModel:
         """Loads the model from the cache, compiling it first if it is not there.
 
         A caller that has already planned the model passes the `program`, to avoid planning twice.
@@ -164,6 +166,6 @@ class Compilation:
 
         with no_lost_interrupts():
             model = model_of(compiled_once(digest, self._options, write), self._options.threads)
-        for note in model._artifact.manifest["table_notes"]:
+        for note in model.table_notes:
             logging.getLogger("kernweave").info("table: %s", printable(note))
         return model

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from kernweave.driver.compiling import compile_file
 from kernweave.driver.options import CompileOptions
 from kernweave.driver.pipeline import check_language_target
+from kernweave.frontends.decoder.file import DecoderFile
 from kernweave.frontends.decoder.model import locate_config
-from kernweave.frontends.formats import open_decoder
 from kernweave.generation.generation import Generation
 from kernweave.generation.sampling import Sampler
 from kernweave.generation.snapshot_file import Identity
 from kernweave.generation.state import DecoderState, Engine
 from kernweave.generation.text import Text
 from kernweave.passes.precision.rounding import Precision
+from kernweave.runtime.single_call import SingleCallModel
 from kernweave.runtime.targets import runnable_target
 from kernweave.support.errors import (
     InputError,
@@ -25,7 +25,6 @@ from kernweave.support.errors import (
     memory_to_compile,
     whole_number,
 )
-from kernweave.support.pinned_file import content_digest
 
 
 class Decoder:
@@ -68,15 +67,13 @@ class Decoder:
         check_language_target(target)  # before any download
         runnable_target(target)
         source = locate_config(model).completed(None, {"cache_dtype": cache_dtype}, precision)
-        file = open_decoder(source)
-        found = file.decoder
-        assert found is not None
+        file = DecoderFile(source)
+        found = file.model
         self._text = Text(found.folder, source.json)
-        # Taken now, since the files may change later. The compile's key reuses it.
-        digest = content_digest(found.contents())
-        identity = Identity(narrowed.name, found.cache_dtype.name, digest)
-        file = replace(file, contents=lambda: [digest.encode()])
+        # The digest is taken now, since the files may change later.
+        identity = Identity(narrowed.name, found.cache_dtype.name, file.digest)
         compiled = compile_file(file, options, progress)
+        assert isinstance(compiled, SingleCallModel)
         self._engine = Engine(compiled, found.config, found.cache_dtype, chunk, identity)
 
     @memory_to("start a sequence")

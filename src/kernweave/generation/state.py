@@ -13,8 +13,8 @@ import numpy as np
 from kernweave.frontends.decoder.config import DecoderConfig
 from kernweave.generation.qsa_cache import CacheState, QSACache
 from kernweave.generation.snapshot_file import Identity, read_snapshot, write_snapshot
-from kernweave.runtime.model import Model
 from kernweave.runtime.resident import ResidentCall
+from kernweave.runtime.single_call import SingleCallModel
 from kernweave.support.errors import InputError, memory_to, whole_number
 
 Arrays = dict[str, np.ndarray]
@@ -24,7 +24,7 @@ Arrays = dict[str, np.ndarray]
 class Engine:
     """What the sequences of one model share."""
 
-    model: Model
+    model: SingleCallModel
     config: DecoderConfig
     cache_dtype: np.dtype[Any]
     chunk: int  # the most tokens in one step

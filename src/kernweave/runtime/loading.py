@@ -1,16 +1,20 @@
-"""From an artifact to the model that runs it on this machine."""
+"""Turns an artifact, or a pickle of one, into the model that runs it on this machine."""
 
 from __future__ import annotations
 
+import copyreg
 import hashlib
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from kernweave.contract.container import Artifact, well_formed
 from kernweave.machine.target import missing_features
+from kernweave.runtime.base import ArtifactModel
 from kernweave.runtime.copies import open_artifact
+from kernweave.runtime.cpu import CpuModel
 from kernweave.runtime.model import Model
 from kernweave.runtime.segmented import SegmentedModel
 from kernweave.runtime.store import cached
@@ -18,7 +22,7 @@ from kernweave.support.errors import ArtifactError, memory_to
 
 
 def _build_for_this_machine(artifact: Artifact) -> Artifact:
-    """The first that can run here. No code is linked before that is known."""
+    """Returns the first build that can run here. No code is linked before that is known."""
     builds, lacks = artifact.manifest.get("builds", [artifact.manifest]), []
     for build in map(artifact.part, builds):
         target = build.manifest["target"]
@@ -31,20 +35,21 @@ def _build_for_this_machine(artifact: Artifact) -> Artifact:
     )
 
 
-def _one_segment(artifact: Artifact, threads: int | None) -> Model:
+def _single_call_model(artifact: Artifact, threads: int | None) -> ArtifactModel:
     if not artifact.is_for_gpu:
-        return Model(artifact, threads)
-    from kernweave.runtime.cuda.model import CudaModel  # use of the CPU imports none of it
+        return CpuModel(artifact, threads)
+    from kernweave.runtime.cuda.model import CudaModel  # Only a GPU's users pay for its import.
 
+    copyreg.pickle(CudaModel, _reduce)
     return CudaModel(artifact, threads)
 
 
-def model_of(artifact: Artifact, threads: int | None = None) -> Model:
+def model_of(artifact: Artifact, threads: int | None = None) -> ArtifactModel:
     with well_formed(artifact.label):
         build = _build_for_this_machine(artifact)
         if "script" not in build.manifest:
-            return _one_segment(build, threads)
-        segments = [_one_segment(build.part(x), threads) for x in build.manifest["segments"]]
+            return _single_call_model(build, threads)
+        segments = [_single_call_model(build.part(x), threads) for x in build.manifest["segments"]]
         return SegmentedModel(build, threads, segments)
 
 
@@ -74,9 +79,20 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
 
 @memory_to("load the model", ArtifactError)
 def unpickle(content: np.ndarray, threads: int | None) -> Model:
-    """Stored pickles name this function, so it can neither move nor change its arguments.
+    """Loads a model from the bytes of its artifact.
 
-    The artifact goes through the cache, so that the workers of one machine share its pages.
+    Stored pickles name this function, so it can neither move nor change its arguments. The
+    artifact goes through the cache, so that the workers of one machine share its pages.
     """
     key = hashlib.sha256(content.data).hexdigest()
     return model_of(cached(key, lambda file: file.write(content.data)), threads)
+
+
+def _reduce(model: ArtifactModel) -> tuple[Any, ...]:
+    """A model's pickle holds its artifact, as an array because that can travel without a copy."""
+    return unpickle, (np.frombuffer(model.artifact.mapping, np.uint8), model.requested_threads)
+
+
+# The models' modules cannot name `unpickle` themselves, since this module imports them.
+copyreg.pickle(CpuModel, _reduce)
+copyreg.pickle(SegmentedModel, _reduce)

@@ -10,18 +10,17 @@ from kernweave.driver.options import CompileOptions
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT16, FLOAT32
 from kernweave.machine.target import GPUS
-from kernweave.runtime.model import Model
-from kernweave.runtime.profile import profile_call
+from kernweave.runtime.base import RuntimeModel
 
 _SIDE, _COPIED_BYTES, _CALLS = 4096, 256 << 20, 3
 
 
-def workers_of(model: Model) -> int:
+def workers_of(model: RuntimeModel) -> int:
     """In a profile, a GPU is one."""
     return 1 if model.target in GPUS else model.threads
 
 
-def roofs_of(model: Model) -> tuple[float, float]:
+def roofs_of(model: RuntimeModel) -> tuple[float, float]:
     """FLOPs and bytes a second. A GPU's are those of our own large float16 product and copy."""
     if model.target not in GPUS:
         return measure_peaks(model.threads)
@@ -34,7 +33,7 @@ def roofs_of(model: Model) -> tuple[float, float]:
         "line": rng.random(_COPIED_BYTES // 4, np.float32),
     }
     probe = compile_graph(graph, CompileOptions(target=model.target))
-    steps = [step for _ in range(_CALLS) for step in profile_call(probe, feeds)]
+    steps = [step for _ in range(_CALLS) for step in probe.profile(feeds)]
     return (
         max(x.flops * 1e9 / max(x.end - x.start, 1) for x in steps),
         max(x.bytes * 1e9 / max(x.end - x.start, 1) for x in steps if x.name == "copy"),

@@ -18,7 +18,7 @@ from kernweave.workload.array_files import read_inputs
 from kernweave.workload.random_feeds import Ranges, Shapes, complete_feeds
 
 if TYPE_CHECKING:
-    from kernweave.frontends.formats import ModelFile
+    from kernweave.frontends.model_file import ModelFile
     from kernweave.ir.graph import Graph
 
 
@@ -53,9 +53,9 @@ class Workload:
 
         return open_model_file(self.source)
 
-    @property
+    @cached_property
     def _declared(self) -> dict[str, list[str] | None]:
-        return self.model_file.axis_names
+        return self.model_file.axis_names()
 
     def _given(self, inputs: Sequence[str]) -> dict[str, np.ndarray]:
         if self._arrays is None:
@@ -94,7 +94,7 @@ class Workload:
         return shapes
 
     def fixed_graph(self, purpose: str) -> Graph:
-        if self.model_file.decoder:
+        if self.model_file.is_language_model:
             raise ModelError(
                 f"{self.source.label} is a language model, whose sizes grow as it generates; "
                 f"{purpose} needs fixed ones"

@@ -114,7 +114,7 @@ def test_the_examples_graph_has_the_samples_ops(full_size):
 @needs_sample
 def test_the_samples_constants_use_the_whole_checkpoint(full_size):
     state = full_size.state_dict()
-    model = open_model_file(locate(SAMPLE).completed(state, None, None)).dispatch
+    model = open_model_file(locate(SAMPLE).completed(state, None, None)).model
     model.check()
     parts = [model.constants.key_of(x) for x in constants_in(model.graph)]
     parts = [part for part in parts if part[0]]

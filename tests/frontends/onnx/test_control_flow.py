@@ -1,5 +1,6 @@
 """Branches, loops, sequences and sizes that come from data, against ONNX Runtime."""
 
+import pickle
 import threading
 
 import numpy as np
@@ -225,6 +226,11 @@ def test_a_loop_that_builds_a_sequence_is_compiled_for_each_count(tmp_path):
     ):
         compiled.save(tmp_path / "m.kw")
     assert not list(tmp_path.iterdir())
+    for refused in (pickle.dumps, lambda model: model.profile({"x0": row, "x1": 1})):
+        with pytest.raises(UnsupportedError, match="compiled as it is called"):
+            refused(compiled)
+    with pytest.raises(InputError, match="inputs go by name"):
+        compiled(row, 3)
 
 
 def test_a_rank_that_depends_on_a_size_follows_the_call():

@@ -13,7 +13,7 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32
 from kernweave.ir.ops.windows import Window
 from kernweave.lowerings.activations import softmax
-from kernweave.runtime.model import Model
+from kernweave.runtime.cpu import CpuModel
 
 WORD = ctypes.c_int64
 KERNEL = ctypes.CFUNCTYPE(None, WORD, WORD, WORD, WORD)
@@ -73,11 +73,11 @@ def elements_written_by_each_task(model, feeds):
 def test_tasks_cover_the_result_once_and_keep_every_thread_busy(name):
     shape, build = CASES[name]
     b = Builder()
-    artifact = compile_graph(b.graph({"y": build(b, b.input("x", FLOAT32, shape))}))._artifact
+    artifact = compile_graph(b.graph({"y": build(b, b.input("x", FLOAT32, shape))})).artifact
     assert len(artifact.manifest["steps"]) == 1
     feeds = {"x": np.ones(shape, np.float32)}
     for threads, least in {1: 1.0, 2: 0.9, 3: 0.85, 8: 0.8, 64: 0.65}.items():
-        counts = elements_written_by_each_task(Model(artifact, threads), feeds)
+        counts = elements_written_by_each_task(CpuModel(artifact, threads), feeds)
         loads = [0] * threads
         for count in counts:  # each task goes to whichever worker is free first
             heapq.heapreplace(loads, loads[0] + count)

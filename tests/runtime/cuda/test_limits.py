@@ -67,7 +67,7 @@ def test_a_model_of_hundreds_of_tensors_or_sizes_runs(gpu, build):
 def test_parameters_in_a_table_follow_a_tensor_that_moves(gpu):
     source, random_feeds, _, _ = built(fused_concats)
     model, feeds = kernweave.compile(source, target="cuda"), random_feeds()
-    assert any("table_start" in step["launch"] for step in model._artifact.manifest["steps"])
+    assert any("table_start" in step["launch"] for step in model.artifact.manifest["steps"])
     expected = model.run(feeds)
     ends = {name: feeds[name] for name in ("x0", f"x{WIDE - 1}")}
     held = [model.run(feeds | on_gpu(ends)) for _ in range(2)]  # so each has memory of its own
@@ -128,14 +128,13 @@ def test_the_real_bindings_make_every_call_on_the_oldest_driver(oldest_driver):
 import gc, json, sys
 sys.path.append("..")
 from kernweave.runtime.cuda import driver
-from kernweave.runtime.profile import profile_call
 from tests.runtime.cuda.test_model import OnGpu, altered, for_gpu, layer_feeds, layers, only
 
 called, call = set(), driver.Device.call
 driver.Device.call = lambda self, name, *rest: called.add(name) or call(self, name, *rest)
 model = altered(for_gpu(layers()), lambda x, _: x["steps"][0]["launch"].update(shared_bytes=16))
 feeds = layer_feeds(2)
-times = [step.end - step.start for step in profile_call(model, feeds)]
+times = [step.end - step.start for step in model.profile(feeds)]
 for offset in (4, 16):
     only(model.run(feeds | {"extra": OnGpu(feeds["extra"], offset)})).__dlpack__()
 del model

@@ -23,7 +23,6 @@ from kernweave.runtime.cuda import model as cuda_model
 from kernweave.runtime.cuda.array import DeviceArray
 from kernweave.runtime.cuda.memory import Buffer, Stream
 from kernweave.runtime.loading import model_of
-from kernweave.runtime.profile import profile_call
 from kernweave.runtime.store import uncached
 from kernweave.support.errors import ArtifactError, InputError, KernweaveError, UnsupportedError
 from tests.helpers.checks import assert_close, assert_identical, only
@@ -152,7 +151,7 @@ def for_cpu(source):
 
 def altered(model, edit):
     """The model, loaded again after `edit(manifest, objects)`."""
-    old = model._artifact
+    old = model.artifact
     manifest, objects = copy.deepcopy(old.manifest), list(old.objects)
     edit(manifest, objects)
     weights = [(0, np.frombuffer(old.mapping, np.uint8)[old.weights_start :])]
@@ -429,7 +428,7 @@ def test_a_loop_that_keeps_its_last_result_allocates_nothing(emulated_gpu):
 def test_only_the_nodes_that_touch_a_moved_port_are_updated(emulated_gpu):
     model, feeds = for_gpu(layers()), on_gpu(layer_feeds(4))
     model.run(feeds)
-    steps = model._artifact.manifest["steps"]
+    steps = model.artifact.manifest["steps"]
     users = sum([0, 0] in step["launch"]["places"] for step in steps)
     moved = feeds | {"ids": OnGpu(np.arange(4))}
     calls = calls_in(emulated_gpu, lambda: model.run(moved))
@@ -448,7 +447,7 @@ def test_the_least_recently_used_graphs_go(emulated_gpu, monkeypatch):
 
 def test_everything_goes_with_the_model_except_its_results(emulated_gpu):
     model = for_gpu(layers())
-    profile_call(model, layer_feeds(3))
+    model.profile(layer_feeds(3))
     results = [model.run(on_gpu(layer_feeds(3))) for _ in range(3)]
     del results[1:], model
     assert emulated_gpu.live() == {"memory": 1, "CUstream": 1}
@@ -469,15 +468,15 @@ def test_a_profile_times_each_step(gpu, version):
         gpu.version = version
     model, feeds = for_gpu(layers()), layer_feeds(300)
     for given in (feeds, on_gpu(feeds)):
-        records = profile_call(model, given)
-        assert [x.name for x in records] == [x["name"] for x in model._artifact.manifest["steps"]]
+        records = model.profile(given)
+        assert [x.name for x in records] == [x["name"] for x in model.artifact.manifest["steps"]]
         assert [x.start for x in records] == [0] + [x.end for x in records[:-1]]
         assert all(x.end > x.start and x.spans == [(0, 0, x.start, x.end)] for x in records)
         if gpu:
             blocks = [np.prod(launch.grid) for launch in gpu.launches[-len(records) :]]
             assert [x.tasks for x in records] == blocks
             assert [x.end - x.start for x in records] == [2000 + 1000 * n for n in blocks]
-    assert {(x.tasks, x.end) for x in profile_call(for_gpu(doubling()), {"x": []})} == {(0, 0)}
+    assert {(x.tasks, x.end) for x in for_gpu(doubling()).profile({"x": []})} == {(0, 0)}
 
 
 # The driver
@@ -543,7 +542,7 @@ def test_bindings_newer_than_the_driver_are_explained(emulated_gpu):
 
     emulated_gpu.cuGraphUpload = absent
     with pytest.raises(UnsupportedError, match="too old for cuGraphUpload"):
-        profile_call(for_gpu(doubling()), {"x": [1.0]})
+        for_gpu(doubling()).profile({"x": [1.0]})
 
 
 def test_the_log_of_a_failed_load_is_shown(gpu):
@@ -636,7 +635,7 @@ def test_the_failure_of_any_driver_call_is_reported_and_survived(emulated_gpu):
     fake, feeds = emulated_gpu, layer_feeds(2)
     fake.version = 13000  # so that every call goes through the bindings
     want = for_cpu(layers()).run(feeds)
-    artifact = altered(for_gpu(layers()), lambda manifest, objects: None)._artifact
+    artifact = altered(for_gpu(layers()), lambda manifest, objects: None).artifact
     artifact.manifest["steps"][0]["launch"]["shared_bytes"] += 16
     with driver.device():
         stream, buffer = Stream(driver.device()), Buffer(driver.device(), 256)
@@ -651,7 +650,7 @@ def test_the_failure_of_any_driver_call_is_reported_and_survived(emulated_gpu):
     def use(models):
         driver._open.cache_clear()
         models.append(model := model_of(artifact))
-        profile_call(model, feeds)
+        model.profile(feeds)
         for _ in range(2):
             y = only(model.run(feeds | {"extra": misaligned}))
             y.__dlpack__()

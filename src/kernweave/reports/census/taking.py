@@ -11,8 +11,7 @@ import numpy as np
 from kernweave.machine.target import GPUS
 from kernweave.reports.census.file import Census, Line
 from kernweave.reports.census.summary import kind_of
-from kernweave.runtime.model import Model
-from kernweave.runtime.profile import profile_call
+from kernweave.runtime.base import RuntimeModel
 
 if TYPE_CHECKING:
     from kernweave.mesh.plan import MeshPlan
@@ -34,11 +33,11 @@ def census_of_plan(plan: MeshPlan) -> Census:
     return Census(lines, plan.mesh.cores)
 
 
-def census_of_call(model: Model, feeds: Mapping[str, Any]) -> Census:
+def census_of_call(model: RuntimeModel, feeds: Mapping[str, Any]) -> Census:
     """A record is a task, or a GPU's block. All workers that could have one count as busy."""
     gpu, lines = GPUS.get(model.target), []
     workers = gpu.multiprocessors if gpu else model.threads
-    for number, step in enumerate(profile_call(model, feeds)):
+    for number, step in enumerate(model.profile(feeds)):
         name = f"operation.{number} {_CPU_NAMES.get(step.name, step.name)}"
         counts = {name: step.tasks} if step.tasks else {}
         lines.append(Line((0, number), counts, min(step.tasks, workers)))

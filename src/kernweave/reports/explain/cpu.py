@@ -12,6 +12,7 @@ from kernweave.contract.signature import Signature
 from kernweave.contract.symbolic import evaluate
 from kernweave.driver.options import CompileOptions
 from kernweave.driver.pipeline import Compilation
+from kernweave.frontends.decoder.file import DecoderFile
 from kernweave.kernels.knobs import departures
 from kernweave.loopir.indices import THREADS
 from kernweave.machine.target import Target, missing_features
@@ -93,8 +94,8 @@ def _memory(program: Program, sizes: Mapping[str, int]) -> Memory:
 
 
 def _feeds(workload: Workload, signature: Signature) -> dict[str, np.ndarray]:
-    if decoder := workload.model_file.decoder:
-        return step_feeds(workload, decoder.config, signature)
+    if isinstance(file := workload.model_file, DecoderFile):
+        return step_feeds(workload, file.model.config, signature)
     return workload.feeds([port.spec for port in signature.inputs])
 
 
@@ -111,9 +112,9 @@ def _why_not_timed(target: Target, options: CpuOptions) -> str | None:
 
 def explain_on_cpu(workload: Workload, options: CpuOptions, progress: Progress) -> Report:
     label, model = workload.source.label, workload.model_file
-    if model.decoder and (workload.fixed or workload.files):
+    if model.is_language_model and (workload.fixed or workload.files):
         raise UnsupportedError(f"{label} is a language model; --fixed and --input do not apply")
-    shapes = None if model.decoder else workload.compile_shapes()
+    shapes = None if model.is_language_model else workload.compile_shapes()
     compilation = Compilation(model, replace(options.compiling, shapes=shapes), progress)
     imported = compilation.convert()
     signature = imported.graph.signature

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
-from kernweave.frontends.formats import ModelFile
 from kernweave.frontends.imported import Imported
+from kernweave.frontends.model_file import ModelFile
 from kernweave.fusion.fuser import why_apart
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node, labels_of, origins_of
@@ -27,7 +27,7 @@ class Member(NamedTuple):
 
 def source_ops(model: ModelFile, imported: Imported) -> list[str]:
     """The model's own ops, in order. A language model has no such list, so its modules serve."""
-    if model.decoder:
+    if model.is_language_model:
         return list(labels_of(imported.graph.nodes))
     return list(dict.fromkeys(origin.label for origin, _, _ in imported.results))
 

@@ -11,8 +11,8 @@ import numpy as np
 from kernweave.backend.emit import Progress
 from kernweave.reports.display import counted
 from kernweave.reports.explain.report import Phase, Report, Stage, Timing
-from kernweave.runtime.model import Model
-from kernweave.runtime.profile import StepRecord, profile_call
+from kernweave.runtime.base import RuntimeModel
+from kernweave.runtime.profile import StepRecord
 from kernweave.runtime.targets import processor_for
 from kernweave.timing.kernel_report import Call, report_kernels
 from kernweave.timing.roofs import roofs_of, workers_of
@@ -22,14 +22,14 @@ _ROUNDS, _PATIENCE_SECONDS = 15, 10
 
 
 def _profiled_calls(
-    model: Model, feeds: Mapping[str, np.ndarray], rounds: int | None, progress: Progress
+    model: RuntimeModel, feeds: Mapping[str, np.ndarray], rounds: int | None, progress: Progress
 ) -> list[Call]:
     progress("Timing", 0, rounds or _ROUNDS)
     model.run(feeds)  # pages in the weights and the arena
     calls: list[Call] = []
     start = time.perf_counter()
     while len(calls) < (rounds or _ROUNDS):
-        calls.append(profile_call(model, feeds))
+        calls.append(model.profile(feeds))
         if rounds is None and time.perf_counter() - start > _PATIENCE_SECONDS:
             break
     return calls
@@ -48,7 +48,7 @@ def _busy_ns(step: StepRecord, threads: int) -> tuple[int, ...]:
 
 def with_times(
     report: Report,
-    model: Model,
+    model: RuntimeModel,
     feeds: Mapping[str, np.ndarray],
     rounds: int | None,
     progress: Progress,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernweave.contract.container import Artifact
 from kernweave.contract.signature import Signature
 from kernweave.contract.symbolic import evaluate
 from kernweave.runtime.cuda import inputs
@@ -21,7 +22,9 @@ from kernweave.runtime.cuda.driver import DriverError, device
 from kernweave.runtime.cuda.graph import Graph
 from kernweave.runtime.cuda.memory import Buffer, Pool, Stream
 from kernweave.runtime.cuda.program import ARENA, STATUS_BYTES, Launch, Program
-from kernweave.runtime.model import Model, Sizing
+from kernweave.runtime.profile import StepRecord, StepTimes, step_records
+from kernweave.runtime.single_call import SingleCallModel
+from kernweave.runtime.sizing import Sizing
 from kernweave.support.errors import InputError
 
 REMEMBERED_GRAPHS = 32
@@ -37,22 +40,23 @@ class _Plan(NamedTuple):
     graphs: dict[bool, Graph]  # by whether they are timed
 
 
-class CudaModel(Model):
+class CudaModel(SingleCallModel):
     """Calls share one stream and one arena, so they take turns. Each returns when it is done.
 
     Waiting is what makes DLPack safe in both directions: the protocol cannot tell a producer that
     its tensor is still being read, or that an update of it is still on its way.
     """
 
-    def _load(self, weights: np.ndarray) -> None:
-        self._device, ports = device(), self._signature.inputs + self._signature.outputs
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        super().__init__(artifact, threads)
+        self._device, ports = device(), self.signature.inputs + self.signature.outputs
         with self._device:
             self._stream = Stream(self._device)
-            self._program = Program(self._stream, self._artifact, ports, weights)
+            self._program = Program(self._stream, artifact, ports, artifact.own_weights)
         self._lock = threading.RLock()
         self._plans: OrderedDict[tuple[int, ...], _Plan] = OrderedDict()
         self._staging: dict[int, Buffer] = {}  # by port, and the arena
-        self._pools = {port.name: Pool(self._device) for port in self._signature.outputs}
+        self._pools = {port.name: Pool(self._device) for port in self.signature.outputs}
         self._host_parts: dict[tuple[str, ...], Signature] = {}
         self._status, self._status_is_clear = (ctypes.c_int64 * 2)(), True
         self._timed: tuple[dict[str, int], list[tuple[int, int, int]]] = {}, []
@@ -63,22 +67,26 @@ class CudaModel(Model):
     def _workspace_bytes(self, symbols: dict[str, int], frame: tuple[int, ...]) -> int:
         return self._program.arena_bytes(symbols)
 
-    def _time_steps(
-        self, feeds: Mapping[str, Any]
-    ) -> tuple[dict[str, int], list[tuple[int, int, int]]]:
-        """Makes a call. Returns the symbols' values, and `Graph.timings`."""
+    def profile(self, feeds: Mapping[str, Any]) -> list[StepRecord]:
+        """The GPU counts as one worker, and a step's blocks count as its tasks."""
         self._device.check_process()
         with self._lock:
-            self._call(feeds, 1)
-            return self._timed
+            self._call(feeds, trace=1)
+            symbols, timings = self._timed
+        times: list[StepTimes] = [(0, []) for _ in self._steps]
+        clock = 0
+        for step, blocks, nanoseconds in timings:
+            times[step] = blocks, [(0, 0, clock, clock + nanoseconds)]
+            clock += nanoseconds
+        return step_records(self._steps, symbols, times)
 
-    def _call(self, feeds: Mapping[str, Any], trace: int) -> dict[str, Any]:
+    def _call(self, feeds: Mapping[str, Any], trace: int = 0) -> dict[str, Any]:
         self._device.check_process()
         items = feeds.items() if isinstance(feeds, Mapping) else ()
         on_gpu = {name for name, value in items if inputs.is_on_gpu(name, value)}
         if not on_gpu:
             return super()._call(feeds, trace)
-        signature = self._signature
+        signature = self.signature
         signature.check_names(feeds)
         tensors = {
             port.name: inputs.borrow(
@@ -112,7 +120,7 @@ class CudaModel(Model):
         """The inputs that are not among the `tensors`, checked as on the CPU."""
         names = tuple(name for name, _ in self._expected if name not in tensors)
         if names not in self._host_parts:
-            whole = self._signature
+            whole = self.signature
             self._host_parts[names] = replace(
                 whole,
                 inputs=tuple(port for port in whole.inputs if port.name in names),
@@ -125,7 +133,7 @@ class CudaModel(Model):
         self, tensors: Mapping[str, Borrowed], arrays: Mapping[str, np.ndarray]
     ) -> list[np.ndarray]:
         """Host arrays of the inputs' shapes, which have their values too where those are sizes."""
-        valued, found = {symbol.input for symbol in self._signature.value_symbols}, []
+        valued, found = {symbol.input for symbol in self.signature.value_symbols}, []
         for name, dtype in self._expected:
             if name in arrays:
                 found.append(arrays[name])
@@ -177,7 +185,7 @@ class CudaModel(Model):
         size_of = sizing.symbols.__getitem__
         input_bytes = [
             math.prod(evaluate(size, size_of) for size in port.shape) * port.dtype.itemsize
-            for port in self._signature.inputs
+            for port in self.signature.inputs
         ]
         plan = _Plan(self._program.launches(sizing.symbols), input_bytes, {})
         if len(self._plans) >= REMEMBERED_GRAPHS:

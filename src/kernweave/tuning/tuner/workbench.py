@@ -26,9 +26,8 @@ from kernweave.machine.target import Target
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision.rounding import FULL, Precision
 from kernweave.plan.program import Planner, Program, Step, StoredWeight
+from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.loading import model_of
-from kernweave.runtime.model import Model
-from kernweave.runtime.profile import profile_call
 from kernweave.runtime.store import uncached
 from kernweave.support.difference import agree, tolerance_after
 from kernweave.tuning.tables.gpu_hints import entry_for
@@ -41,7 +40,7 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Variant:
-    model: Model
+    model: RuntimeModel
     program: Program
     weights: list[np.ndarray]  # held for as long as the code points at them
 
@@ -144,7 +143,7 @@ class Workbench:
             if self._short:
                 variant.model.run(feeds)  # wakes the workers and refills the caches
             spent: dict[str, float] = defaultdict(float, {WHOLE: 0.0})
-            records = profile_call(variant.model, feeds)
+            records = variant.model.profile(feeds)
             for step, record in zip(variant.program.steps, records, strict=True):
                 for digest in (WHOLE, step.generated.digest):
                     spent[digest] += (record.end - record.start) / 1e9
