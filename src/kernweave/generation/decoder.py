@@ -121,8 +121,7 @@ class Decoder:
             speculate: Whether to guess several tokens from the text so far, and check them in
                 one step.
             state: A sequence from this decoder's `start`. The tokens that it shares with the
-                start of the prompt are not read again. It goes on to hold the prompt and the
-                reply.
+                start of the prompt are not read again. The reply then extends it.
 
         Raises:
             KernweaveError: An argument is invalid, the prompt is longer than the model's

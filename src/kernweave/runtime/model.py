@@ -37,7 +37,7 @@ class Model(Protocol):
 
     @property
     def target(self) -> str:
-        """The name of the processor that the code was compiled for, such as "x86-64-v3"."""
+        """The name of the processor that the code was compiled for, such as `"x86-64-v3"`."""
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Run the model once.
