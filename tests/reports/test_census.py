@@ -67,7 +67,7 @@ def test_any_census_reads_back(lines):
     "line, message",
     [
         ("Some((1, 5))", "line 5: expected a line like"),
-        ('Some((1, 5)) {"a b": 1', "line 5, column 23: not valid JSON: the file ends too early"),
+        ('Some((1, 5)) {"a b": 1', "line 5, column 23: not valid JSON: Expecting ',' delimiter"),
         ('Some((1, 5)) {"a b": -1}', 'line 5: ["a b"]: expected a whole number of 0 or more'),
         ('Some((1, 5)) {"a b": 1, "a b": 2}', "'a b' appears twice"),
         ('Some((1, 5)) {"gemm": 1}', "an operation, a space and a kernel"),

@@ -105,7 +105,7 @@ def test_faulty_table_is_reported_with_its_place(old, new, message):
 def test_every_truncation_is_reported_with_its_line():
     for length in range(1, len(VERSION_1)):
         line = VERSION_1.count("\n", 0, length) + 1
-        with pytest.raises(TableError, match=f"^t: line {line}, column .* ends too early"):
+        with pytest.raises(TableError, match=f"^t: line {line}, column .*: not valid JSON"):
             Table.from_json(VERSION_1[:length].encode(), "t")
 
 

@@ -16,8 +16,6 @@ from kernweave.support.limits import DEEPEST_VALUES, check_shape
 _SHOWN = 60  # characters of a wrong value
 _TOO_DEEP = f"lists and objects lie within one another past the limit of {DEEPEST_VALUES}"
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# What the parser stops at when the text ends inside a word, a number or an escape.
-_STUMP = re.compile(r"\s*|[-+.eE]+|t(ru?)?|f(a(ls?)?)?|n(ul?)?|\\?u[0-9a-fA-F]{0,4}")
 
 
 @dataclass(frozen=True)
@@ -150,17 +148,6 @@ def _refuse_oddities(field: Field) -> None:
             _refuse_oddities(child)
 
 
-def _cause(fault: json.JSONDecodeError) -> str:
-    before, rest = fault.doc[: fault.pos].rstrip(), fault.doc[fault.pos :]
-    if _STUMP.fullmatch(rest) or "Unterminated" in fault.msg:
-        return "the file ends too early"
-    if before.endswith(",") and rest.startswith(("}", "]")):
-        return f"a comma comes before the closing {rest[0]}"
-    if rest.startswith(("//", "/*", "#")):
-        return "JSON has no comments"
-    return f"{fault.msg.removesuffix(' at')}, at {rest[:12]!r}"
-
-
 def looks_like_json(first_bytes: bytes) -> bool:
     """Also with a comment or a code fence before it, so that the error points at that."""
     text = first_bytes.decode(json.detect_encoding(first_bytes), "replace")
@@ -178,9 +165,9 @@ def parse_json(data: bytes, label: str, error: type[KernweaveError]) -> Field:
         if repeating or _SURROGATE.search(json.dumps(root.value, ensure_ascii=False)):
             _refuse_oddities(root)
     except json.JSONDecodeError as fault:
-        raise error(
-            f"{label}: line {fault.lineno}, column {fault.colno}: not valid JSON: {_cause(fault)}"
-        ) from None
+        place = f"line {fault.lineno}, column {fault.colno}"
+        reason = re.sub(" at$", " here", fault.msg)  # The parser would append the place.
+        raise error(f"{label}: {place}: not valid JSON: {reason}") from None
     except UnicodeDecodeError as fault:
         line = data.count(b"\n", 0, fault.start) + 1
         raise error(f"{label}: line {line}: not {fault.encoding} text") from None
