@@ -1,6 +1,7 @@
 """What a long-lived server relies on."""
 
 import gc
+import itertools
 import os
 import signal
 import threading
@@ -81,6 +82,35 @@ def exit_codes_of_children_that_load(path):
     is_loading = False
     other.join()
     return codes
+
+
+def exit_codes_of_children_that_compile():
+    is_compiling = True
+
+    def scaling(width):  # Each width needs new code.
+        net = Net()
+        return net.model(net.Mul(net.input([width]), np.float32(2)))
+
+    def compile_many():
+        for width in itertools.takewhile(lambda _: is_compiling, itertools.count(100)):
+            kernweave.compile(scaling(width))
+
+    kernweave.compile(scaling(1))  # A fork in the middle of an import is Python's own hazard.
+    (other := threading.Thread(target=compile_many)).start()
+    codes = []
+    for width in range(2, 8):
+        time.sleep(0.02)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(int(only(kernweave.compile(scaling(width))(x0=np.ones(width, "f")))[0] != 2))
+        codes.append(os.waitpid(child, 0)[1])
+    is_compiling = False
+    other.join()
+    return codes
+
+
+def test_a_fork_while_another_thread_compiles(cache_dir):
+    assert call_isolated(exit_codes_of_children_that_compile) == [0] * 6
 
 
 def test_a_fork_while_another_thread_loads(tmp_path):

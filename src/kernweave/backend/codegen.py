@@ -12,6 +12,7 @@ from kernweave.backend.llvm_text import SELF, feature_list, module_text
 from kernweave.backend.ptx_text import kernel_text
 from kernweave.loopir.function import Function
 from kernweave.loopir.grid import GridFunction
+from kernweave.machine.llvm_lock import uses_llvm
 from kernweave.machine.target import Target, host_architecture
 
 EXPORTED = "kw_"  # a function with this prefix keeps its name
@@ -60,6 +61,7 @@ def _optimised(text: str, target: Target, context: llvm.ContextRef | None = None
 
 
 @lru_cache(maxsize=1024)
+@uses_llvm
 def _object_code(text: str, target: Target) -> bytes:
     """For a GPU it is PTX, which the driver compiles."""
     machine, module = _machine(target), _optimised(text, target)
@@ -112,6 +114,7 @@ class Modules:
                 report(len(objects), len(self.texts))
         return objects
 
+    @uses_llvm
     def assembly(self, symbol: str) -> str:
         text: str = _machine(self._target).emit_assembly(
             _optimised(self.texts[symbol], self._target)
@@ -132,6 +135,7 @@ def compile_functions(
     return _modules(roots, target).compile(report)
 
 
+@uses_llvm
 def joined_object(
     parts: Sequence[tuple[list[Function], Target]],
     exports: Mapping[Function, str],

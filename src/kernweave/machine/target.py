@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from kernweave.machine import system
+from kernweave.machine.llvm_lock import uses_llvm
 from kernweave.support.errors import UnsupportedError
 
 MESH_PRESETS = ("ipu21",)
@@ -91,6 +92,7 @@ def host_architecture() -> str:
 
 
 @cache
+@uses_llvm
 def host_features() -> frozenset[str]:
     if host_architecture() == "aarch64":
         # NEON is part of the architecture.
@@ -99,6 +101,7 @@ def host_features() -> frozenset[str]:
 
 
 @cache
+@uses_llvm
 def host_processor() -> str:
     """Its maker's name for it, which a virtual machine may leave vague, and LLVM's."""
     named = re.search(r"^model name\s*:(.*)", system.processor_facts(), re.MULTILINE)

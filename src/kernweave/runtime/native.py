@@ -1,24 +1,19 @@
-"""Linking object code into this process, and memory for it to work in."""
+"""Links object code into this process, and maps memory for that code to work in."""
 
 from __future__ import annotations
 
 import ctypes
 import mmap
-import os
 import weakref
 from collections.abc import Sequence
+from functools import partial
 
 import llvmlite.binding as llvm
 
+from kernweave.machine.llvm_lock import uses_llvm, when_llvm_is_free
 from kernweave.machine.system import advise_huge_pages
 
 _HUGE_PAGE = 2 << 20
-
-# llvmlite makes every call under one lock, which a child must not inherit from another thread.
-_llvm_lock = llvm.ffi.lib._lock._lock
-os.register_at_fork(
-    before=_llvm_lock.acquire, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release
-)
 
 
 def _unlink(library: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
@@ -27,8 +22,9 @@ def _unlink(library: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
 
 
 class Code:
-    """Linked objects, which are freed with this. Indexing gives an export's address."""
+    """Object code that stays linked for as long as this lives. `code[name]` is an address."""
 
+    @uses_llvm
     def __init__(self, objects: Sequence[bytes], exports: Sequence[str]) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -37,20 +33,22 @@ class Code:
             builder.add_object_img(code)
         for name in exports:
             builder.export_symbol(name)
-        # A linker of its own, since one never forgets a library that it has linked.
+        # Each library gets its own linker, since a linker never forgets what it has linked.
         linker = llvm.create_lljit_compiler(use_jit_link=True)
         self._library = builder.link(linker, "kernweave")
-        # The order matters, and the collector would choose its own.
-        weakref.finalize(self, _unlink, self._library, linker).atexit = False
+        # The library has to be closed before its linker, and the collector might not do so.
+        unlink = partial(_unlink, self._library, linker)
+        weakref.finalize(self, when_llvm_is_free, unlink).atexit = False
 
     def __getitem__(self, export: str) -> int:
         return int(self._library[export])
 
 
 class Memory:
-    """Zeroed, aligned pages that a forked child gets its own copy of.
+    """Zeroed, aligned pages, of which a forked child gets its own copy.
 
-    Memory of which a caller may hold any amount is `tight`: it is not rounded up to huge pages.
+    `tight` memory is not rounded up to huge pages. It suits outputs, since a caller may hold any
+    number of them.
     """
 
     def __init__(self, size: int, tight: bool = False) -> None:
