@@ -12,6 +12,7 @@ from benchmarks import networks
 from fuzz.mutators import Files
 from fuzz.seeds import dispatch_graphs, kernels, language_models, onnx_models
 from kernweave.machine.target import GPUS, TARGETS
+from scripts.code_diff import corners
 
 # A command line for each name. The command writes its result to `out` or to standard output.
 Jobs = dict[str, list[str]]
@@ -88,11 +89,15 @@ def write_models(folder: Path) -> Jobs:
     formats |= _write(folder, "akg", kernels.descriptions())
     formats |= _write(folder, "dynamic-dispatch", dispatch_graphs.graphs())
     formats |= _write(folder, "torch", torch_programs.programs())
+    rare = _write(folder, "corner", corners.models())
     operators = _write(folder, "operator", onnx_models.node_tests())
 
     jobs = _compiles(layers | large, _ALL_TARGETS) | _compiles(formats, _MAIN_TARGETS)
     jobs |= _compiles(operators, ["x86-64-v3"])
     jobs |= _compiles(dict(list(operators.items())[::5]), ["cuda:sm_80"])
+    jobs |= _compiles(rare, [*_MAIN_TARGETS, "x86-64"])
+    for precision in ("fp8", "int4"):
+        jobs |= _compiles(dict(list(rare.items())[:2]), _MAIN_TARGETS, precision)
     for precision in _PRECISIONS:
         jobs |= _compiles(layers, _MAIN_TARGETS, precision)
     for target in ("x86-64-v3,x86-64-v4", "aarch64"):
