@@ -72,6 +72,11 @@ _TEXTS = [
         s = Sin(x) f = Floor(s) c = Ceil(x) r = Round(x) t = Sum(f, c, r) y = Pow(t, x)
         e = Exp(d) z = Cast<to = 10>(e) p = Pow(i, i) a = Abs(p) q = Div(a, i) u = Mod(q, i)
         v = Div(b, b) k = Cast<to = 9>(x) any = Not(k) }""",
+    """convolutions (float[n, 24, h, 14] x, float[40, 24, 3, 3] w, float[1, 700, 9, 9] deep,
+        float[20, 700, 3, 2] w2, float[1, 16, 100, 100] image, float[16, 1, 96, 96] w3)
+        => (float[] y, float[] z, float[] u) {
+        y = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, w) z = Conv(deep, w2)
+        u = Conv<group = 16>(image, w3) }""",
 ]
 
 _EXPERTS = """<ir_version: 10, opset_import: ["": 29]>

@@ -1,4 +1,4 @@
-"""The element-wise primitives on loop-IR values, and how each dtype is held and stored."""
+"""The element-wise primitives on loop-IR values, and how each dtype is held in registers."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _NEVER_ROUND = ("copy", "select", "max", "min", "neg", "abs", "floor", "ceil", "
 
 
 def register_type(dtype: DType) -> Type:
-    """A narrow float is held as the float32 of the same value, and complex64 as its 64 bits."""
+    """Returns the type in which registers hold a dtype.
+
+    A narrow float is held as the float32 of the same value, and complex64 as its 64 bits.
+    """
     if dtype in _HELD_AS_FLOAT32:
         return F32
     if dtype in NIBBLES:
@@ -26,11 +29,13 @@ def register_type(dtype: DType) -> Type:
 
 
 def memory_type(dtype: DType) -> Type:
+    """Returns the type with which a dtype is loaded and stored."""
     held = register_type(dtype)
     return held if held.bits == 8 * dtype.itemsize else Type("u", 8 * dtype.itemsize)
 
 
 def from_memory(raw: Value, dtype: DType, target: Target) -> Value:
+    """Converts loaded bits to the register type."""
     if dtype in NARROW_FLOATS:
         return narrow_floats.decode(raw, NARROW_FLOATS[dtype], target)
     if dtype == POWER_OF_TWO:
@@ -44,6 +49,7 @@ def from_memory(raw: Value, dtype: DType, target: Target) -> Value:
 
 
 def to_memory(value: Value, dtype: DType, target: Target) -> Value:
+    """Converts a value of the register type to the bits to store."""
     if dtype in NARROW_FLOATS:
         return narrow_floats.encode(value, NARROW_FLOATS[dtype], target)
     if dtype == POWER_OF_TWO:  # frontends round to it by their own rules
@@ -54,7 +60,7 @@ def to_memory(value: Value, dtype: DType, target: Target) -> Value:
 
 
 def _narrow_to_odd(x: Value) -> Value:
-    """float64 to float32 such that rounding again, to a narrow float, is as if rounding once."""
+    """Rounds float64 to float32 such that rounding again, to a narrow float, acts as one step."""
     f, near = x.function, x.to(F32)
     back, bits = near.to(F64), near.bits_as(U32)
     toward_zero = f.select(f.op("abs", back) > f.op("abs", x), bits - 1, bits)
@@ -72,6 +78,7 @@ def _cast(x: Value, dtype: DType) -> Value:
 
 
 def _from_libm(op: str, *operands: Value) -> Value:
+    """Calls the C library's function on each lane."""
     f, type = operands[0].function, max(x.type for x in operands)
     name = {"rem": "fmod"}.get(op, op) + ("f" if type.bits == 32 else "")
     slots = [f.variable(x, type).address for x in operands]
@@ -83,7 +90,7 @@ def _from_libm(op: str, *operands: Value) -> Value:
 
 
 def _sine(op: str, x: Value) -> Value:
-    """Vectorised, but for the rare huge argument."""
+    """Computes a sine or a cosine in vectors, and calls the C library for a rare huge argument."""
     f = x.function
     result, huge = f.variable(math.sine(x, op == "cos")), f.op("abs", x) > math.SINE_REACH
     with f.when(f.any(huge)):
@@ -92,7 +99,7 @@ def _sine(op: str, x: Value) -> Value:
 
 
 def _without_libm(op: str, *operands: Value) -> Value:
-    """In float64, so that a float32 result is rounded once."""
+    """Computes a C library function on a GPU. It works in float64, so float32 is rounded once."""
     f, type = operands[0].function, max(x.type for x in operands)
     slots = [f.variable(x, type) for x in operands]
     for lane in range(type.lanes):  # unrolled, since a GPU cannot index its registers
@@ -103,7 +110,7 @@ def _without_libm(op: str, *operands: Value) -> Value:
 
 
 def _integer_division(op: str, a: Value, b: Value) -> Value:
-    """The processor traps on a zero divisor, and on the lowest integer over -1."""
+    """Divides without the processor's traps: a zero divisor, and the lowest integer over -1."""
     f = a.function
     minus_one = b.eq(-1) if b.type.kind == "i" else b.ne(b)
     result = f.op(op, a, f.select(b.eq(0) | minus_one, 1, b))
@@ -128,43 +135,40 @@ def _round(op: str, x: Value, target: Target) -> Value:
     shift, size = 2.0 ** (23 if x.type.bits == 32 else 52), f.op("abs", x)
     near = f.op("copysign", f.select(size < shift, size + shift - shift, size), x)
     if op != "round":
-        wrong, mend = (near > x, -1.0) if op == "floor" else (near < x, 1.0)
-        near = f.op("copysign", f.select(wrong, near + mend, near), x)
+        overshoots, correction = (near > x, -1.0) if op == "floor" else (near < x, 1.0)
+        near = f.op("copysign", f.select(overshoots, near + correction, near), x)
     return near
 
 
-def apply(op: str, target: Target, *operands: Value) -> Value:
-    """Any primitive but the casts. Results are not yet rounded to a narrow type."""
-    x, f = operands[0], operands[0].function
-    floating = x.type.kind == "f"
-    if op == "copy":
-        return x
-    if op == "select":
-        return f.select(*operands)
-    if op in ("real", "imag"):
-        return (x >> 32 * (op == "imag")).to(U32).bits_as(F32)
+def _complex_part(op: str, *operands: Value) -> Value:
+    """Builds a complex64 from its parts, or takes one of them."""
     if op == "complex":
         real, imag = (part.to(F32).bits_as(U32).to(U64) for part in operands)
         return real | (imag << 32)
-    if op == "centre":
-        return x.to(I16) - operands[1].to(I16)
-    if op == "not":
-        return ~x
-    if op in ("max", "min"):
-        other = operands[1]
-        chosen = f.max(x, other) if op == "max" else f.min(x, other)
-        settled = not floating or (other.constant is not None and other.constant == other.constant)
-        return chosen if settled else f.select(other.ne(other), other, chosen)
-    if op in ("floor", "ceil", "round"):
-        return _round(op, x, target)
+    return (operands[0] >> 32 * (op == "imag")).to(U32).bits_as(F32)
+
+
+def _extreme(op: str, x: Value, other: Value) -> Value:
+    """Returns the maximum or the minimum, which is NaN if either operand is."""
+    f = x.function
+    chosen = f.max(x, other) if op == "max" else f.min(x, other)
+    is_a_number = other.constant is not None and other.constant == other.constant
+    return chosen if x.type.kind != "f" or is_a_number else f.select(other.ne(other), other, chosen)
+
+
+def _on_floats(op: str, target: Target, *operands: Value) -> Value:
+    x = operands[0]
     if op in _VECTORISED and x.type.bits == 32:
         return _VECTORISED[op](x)
     if op in ("sin", "cos") and x.type.bits == 32 and not target.is_gpu:
         return _sine(op, x)
-    if floating and op in _FROM_LIBM:
+    if op in _FROM_LIBM:
         return (_without_libm if target.is_gpu else _from_libm)(op, *operands)
-    if floating:
-        return f.op(op, *operands)
+    return x.function.op(op, *operands)
+
+
+def _on_integers(op: str, *operands: Value) -> Value:
+    x, f = operands[0], operands[0].function
     if op in ("div", "rem"):
         return _integer_division(op, *operands)
     if op in ("neg", "abs"):
@@ -172,13 +176,35 @@ def apply(op: str, target: Target, *operands: Value) -> Value:
     return _integer_power(*operands) if op == "pow" else f.op(op, *operands)
 
 
+def apply(op: str, target: Target, *operands: Value) -> Value:
+    """Applies any primitive but a cast. The result is not yet rounded to a narrow dtype."""
+    x = operands[0]
+    if op == "copy":
+        return x
+    if op == "select":
+        return x.function.select(*operands)
+    if op in ("real", "imag", "complex"):
+        return _complex_part(op, *operands)
+    if op == "centre":
+        return x.to(I16) - operands[1].to(I16)
+    if op == "not":
+        return ~x
+    if op in ("max", "min"):
+        return _extreme(op, *operands)
+    if op in ("floor", "ceil", "round"):
+        return _round(op, x, target)
+    return _on_floats(op, target, *operands) if x.type.kind == "f" else _on_integers(op, *operands)
+
+
 def rounded(value: Value, dtype: DType, target: Target) -> Value:
+    """Rounds a value of the register type to one that the dtype can hold."""
     if dtype not in _HELD_AS_FLOAT32 and dtype not in NIBBLES:
         return value
     return from_memory(to_memory(value, dtype, target), dtype, target)
 
 
 def lower(op: str, dtype: DType, target: Target, *operands: Value) -> Value:
+    """Applies any element-wise primitive, and rounds its result to `dtype`."""
     if op == "bitcast":
         return from_memory(operands[0].bits_as(memory_type(dtype)), dtype, target)
     result = _cast(operands[0], dtype) if op == "cast" else apply(op, target, *operands)

@@ -1,7 +1,14 @@
-"""What every generator shares: a kernel's frame, and its fused prologue and epilogue.
+"""What every generator builds on: a kernel's arguments and scratch, and the ops fused into it.
 
-`Emitter.read` yields any element of any node. It follows views, computes what the group fuses and
-loads the rest, picking a scalar, contiguous or gathering access from the address expression.
+A generator writes the loops of a group's main op, and leaves all else to the `Emitter`:
+
+- `read` returns any element of any node, which makes a fused prologue. It follows views, computes
+  what the group fuses and loads the rest. The address expression decides whether a load is a
+  scalar, a contiguous vector or a gather.
+- `epilogue` takes the main op's value at one point, and computes and stores all that follows.
+
+Generators name the emitter `e` and its loop-IR function `f`. Its `indices` turn symbolic sizes and
+indices into values. Every call on those appends code, so the order of the calls matters.
 """
 
 from __future__ import annotations
@@ -38,6 +45,7 @@ ALIGNMENT = 64
 
 
 def aligned(size: Dim) -> Dim:
+    """Rounds a size in bytes up to the alignment of tensors and scratch."""
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
@@ -58,55 +66,63 @@ class Context:
 
 @dataclass(frozen=True)
 class Launch:
-    """How a GPU runs `function(status, step, *scalars, *arguments)`. Its tasks are the blocks."""
+    """How a GPU runs `function(status, step, *scalars, *arguments)`. A task is a thread block."""
 
     grid: Shape
     block: tuple[int, int, int]
     shared_bytes: int
     scalars: list[Dim]
-    extents: list[Dim]  # all that its indices run over
+    extents: list[Dim]  # every range that its indices run over
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """`function(frame, arguments, scratch, task)`, to be run once for each task in any order."""
+    """A generated kernel, with all that is needed to run it.
 
-    kind: str
+    `function(frame, arguments, scratch, task)` is called once for each task, in any order.
+    """
+
+    kind: str  # its name in profiles and reports
     function: Function
-    arguments: list[tuple[Node, Packing | None]]
-    checks: list[tuple[Node, Dim]]  # each index check's gather and limit
+    arguments: list[tuple[Node, Packing | None]]  # each tensor, and its packing if it has one
+    checks: list[tuple[Node, Dim]]  # for each run-time index check, the op and the axis's size
     tasks: Dim
     scratch_bytes: Dim  # for each worker
     flops: Dim
-    launch: Launch | None = None
+    launch: Launch | None = None  # only on a GPU
 
 
 class Emitter:
+    """Builds one kernel for a group. `lanes` is its vector width, by default the target's."""
+
     def __init__(self, group: Group, context: Context, lanes: int | None = None) -> None:
         self.group, self.context, self.target = group, context, context.target
         self.f = Function("kernel", [POINTER, POINTER, POINTER, I64])
         frame, self._table, self._scratch, self.task = self.f.parameters
         self.indices = Indices(self.f, frame, context.symbols, lanes or self.target.lanes)
-        # Each tensor touched and its offset, or None and some other index that is worked out.
+        # Each access's tensor and offset. None stands for an index that is used as a number or
+        # in a bounds check, and not as an address.
         self.accesses: list[tuple[Node | None, Dim]] = []
-        self.is_probe = False  # whether only those are wanted, and no code
+        self.is_probe = False  # whether only the accesses are wanted, and the code is thrown away
         self.redirected: dict[Node, Value] = {}  # tensors whose current vector lies in a buffer
-        self.streamed: set[Node] = set()  # tensors that are stored past the caches
+        self.streamed: set[Node] = set()  # tensors whose stores skip the caches
         self._arguments: dict[tuple[Node, Packing | None], Value] = {}
         self._checks: dict[tuple[Node, Dim], int] = {}
         self._scratch_bytes: Dim = 0
-        self._point: dict[Node, Shape] = {}
+        self._point: dict[Node, Shape] = {}  # each member's index at the current point
 
     def finish(self, kind: str, tasks: Dim, flops: Dim) -> Kernel:
+        """Returns the kernel, once all its code has been emitted."""
         arguments, checks = list(self._arguments), list(self._checks)
         return Kernel(kind, self.f, arguments, checks, tasks, self._scratch_bytes, flops)
 
     def scratch(self, size: Dim) -> Value:
-        """Bytes that belong to the worker for the length of a task."""
+        """Reserves `size` bytes that belong to the worker for the length of a task."""
         start, self._scratch_bytes = self._scratch_bytes, self._scratch_bytes + aligned(size)
         return self._scratch.at(self.indices.value(start), U8)
 
     def argument(self, node: Node, packing: Packing | None = None) -> Value:
+        """Returns a tensor's address, and makes the tensor an argument on first use."""
         if (node, packing) not in self._arguments:
             with self.f.inside(self.f.entry):
                 slot = self._table.at(len(self._arguments), POINTER)
@@ -114,13 +130,13 @@ class Emitter:
         return self._arguments[node, packing]
 
     def address(self, node: Node, index: Shape) -> Value:
-        """Where one element of a stored tensor, or of a view of one, lies."""
+        """Returns the address of one element of a stored tensor, or of a view of one."""
         base, index = resolve(node, index)
         offset = self.indices.value(offset_of(index, self.context.strides_of(base)))
         return self.argument(base).at(offset, elementwise.memory_type(base.dtype))
 
     def _access(self, node: Node, index: Shape) -> tuple[Value, int]:
-        """The address or addresses of an element or vector, and its number of lanes."""
+        """Returns the address or addresses of an element or a vector, and its number of lanes."""
         if node in self.redirected:
             return self.redirected[node], self.indices.lanes
         offset = offset_of(index, self.context.strides_of(node))
@@ -131,13 +147,14 @@ class Emitter:
         return address, steps.type.lanes if start is None else self.indices.lanes
 
     def load(self, node: Node, index: Shape) -> Value:
+        """Loads an element or a vector of a stored tensor, as registers hold it."""
         address, lanes = self._access(node, index)
         type = elementwise.memory_type(node.dtype).of(lanes)
         raw = self.f.load(address, type, self.indices.mask if lanes > 1 else None)
         return elementwise.from_memory(raw, node.dtype, self.target)
 
     def move_to(self, point: Shape) -> None:
-        """Make `point` of the group's domain the one that members are computed at."""
+        """Makes `point` of the group's domain the one at which members are computed."""
         mapping = dict(zip(index_symbols(self.group.domain), point, strict=True))
         self._point = {
             node: tuple(substitute(i, mapping) for i in index)
@@ -145,34 +162,41 @@ class Emitter:
         }
 
     def provide(self, member: Node, compute: Callable[[], Value]) -> None:
-        """Give a member's value at the current point, for the generator computes it."""
+        """Supplies the value, at the current point, of a member that the generator computes."""
         self.f.cached((member, self._point[member]), compute)
 
     def index_of(self, member: Node) -> Shape:
+        """Returns a member's index at the current point."""
         return self._point[member]
 
     def member(self, node: Node) -> Value:
+        """Returns a member's value at the current point."""
         return self.read(node, self._point[node])
 
     def store(self, members: Iterable[Node]) -> None:
+        """Computes and stores these members at the current point."""
         # All loads come first, since a store may overwrite an input that is updated in place.
         for node, value in [(node, self.member(node)) for node in members]:
             self.write(node, self._point[node], value)
 
     def write(self, node: Node, index: Shape, value: Value) -> None:
+        """Stores a value in an element or a vector of a tensor."""
         raw = elementwise.to_memory(value, node.dtype, self.target)
         address, lanes = self._access(node, index)
         if raw.type.lanes > lanes:  # an axis of one element: only the first lane is real
             raw = self.f.shuffle(raw, raw, [0])
         spread = self.f.value(raw, raw.type.of(lanes))
-        whole = lanes > 1 and address.type.lanes == 1 and self.indices.mask is None
-        if whole and node in self.streamed:
+        is_whole_vector = lanes > 1 and address.type.lanes == 1 and self.indices.mask is None
+        if is_whole_vector and node in self.streamed:
             self.f.stream(address, spread)
         else:
             self.f.store(address, spread, self.indices.mask if lanes > 1 else None)
 
     def read_what_is_fixed_along(self, axes: Sequence[int]) -> None:
-        """Load it ahead of a loop over these axes. LLVM cannot know that no store changes it."""
+        """Loads the operands that do not change along these axes, ahead of a loop over them.
+
+        LLVM would not hoist the loads itself, since it cannot know that no store changes them.
+        """
         if not self.context.knobs.switch("hoist", True, searched=False):
             return
         domain = index_symbols(self.group.domain)
@@ -184,7 +208,7 @@ class Emitter:
                     self.read(operand, self._point[node])
 
     def epilogue(self, point: Shape, value: Value) -> None:
-        """Finish and store everything that follows from the anchor's value at `point`."""
+        """Computes and stores everything that follows from the anchor's value at `point`."""
         assert self.group.anchor is not None
         with self.f.inside(self.f.effect("block").body):
             self.move_to(point)
@@ -192,7 +216,7 @@ class Emitter:
             self.store(self.group.stored)
 
     def fetch_for_epilogue(self, point: Shape) -> None:
-        """Start fetching the lines that the epilogue at `point` will read and write."""
+        """Prefetches the cache lines that the epilogue at `point` will read and write."""
         self.move_to(point)
         members = [node for node in self.group.members if node is not self.group.anchor]
         wanted = [resolve(x, self._point[node]) for node in members for x in node.inputs]
@@ -203,6 +227,10 @@ class Emitter:
             self.f.prefetch(self.address(node, index), level=2)
 
     def read(self, node: Node, index: Shape) -> Value:
+        """Returns an element or a vector of any node, which it loads or computes as need be.
+
+        A member of the group is always taken at the current point.
+        """
         base, index = resolve(node, index)
         index = self._point.get(base, index)
         return self.f.cached((base, index), lambda: self._compute(base, index))
@@ -230,6 +258,7 @@ class Emitter:
         return elementwise.lower(node.op, node.dtype, self.target, *operands)
 
     def _generated(self, node: Node, index: Shape) -> Value:
+        """Returns an element that needs no memory: a single constant, an iota or a size."""
         type = elementwise.register_type(node.dtype)
         if node.static:
             number = np.asarray(static_value(node))
@@ -248,28 +277,33 @@ class Emitter:
         default: Operand,
         cases: Iterable[tuple[Value | None, Callable[[], Value]]],
     ) -> Value:
-        """For each lane, the case whose condition it meets. Other cases are not read there."""
+        """Returns, for each lane, the case whose condition it meets, or else `default`.
+
+        A case is computed only in the lanes that meet its condition. None always holds.
+        """
         f, type = self.f, elementwise.register_type(node.dtype)
-        # Whether the result is a vector shows only once the cases have been generated.
-        narrow = f.variable(0 if isinstance(default, Value) else default, type)
-        wide = f.variable(default, type.of(self.indices.lanes))
+        # Whether the result is a vector shows only once the cases have been generated, so both a
+        # scalar and a vector are kept. LLVM removes the one that goes unused.
+        scalar = f.variable(0 if isinstance(default, Value) else default, type)
+        vector = f.variable(default, type.of(self.indices.lanes))
         varies = isinstance(default, Value) and default.type.lanes > 1
         if isinstance(default, Value) and not varies:
-            narrow.set(default)
+            scalar.set(default)
         for condition, compute in cases:
             with self.indices.only_where(condition):
                 value = compute()
                 if condition is not None and condition.type.lanes > 1:
-                    value = f.select(condition, value, wide.get())
-                wide.set(value)
+                    value = f.select(condition, value, vector.get())
+                vector.set(value)
                 if value.type.lanes == 1:
-                    narrow.set(value)
+                    scalar.set(value)
                 varies |= value.type.lanes > 1
-        return wide.get() if varies else narrow.get()
+        return vector.get() if varies else scalar.get()
 
     def _within(
         self, x: Node, index: Shape, axes: Iterable[int]
     ) -> tuple[Value | None, Callable[[], Value]]:
+        """Returns the case for `choose` that reads `x` where `index` is in range on these axes."""
         limits = [limit for a in axes for limit in (index[a], x.shape[a] - 1 - index[a])]
         self.accesses += [(None, limit) for limit in limits[::2]]
         return self.indices.holds(*limits), lambda: self.read(x, index)
@@ -299,7 +333,10 @@ class Emitter:
     def checked_places(
         self, node: Node, tables: Sequence[Node], index: Shape, sizes: Shape
     ) -> tuple[Value | None, list[Dim]]:
-        """Whether the tables' elements are in range, and their places on axes of these sizes."""
+        """Reads indices from `tables`, and checks each against its axis's size in `sizes`.
+
+        Returns whether all are in range, and the indices with negative ones counted from the end.
+        """
         f, valid, picked = self.f, None, []
         for table, size in zip(tables, sizes, strict=False):
             given, limit = self.read(table, index).to(I64), self.indices.value(size)
@@ -311,10 +348,11 @@ class Emitter:
         return valid, picked
 
     def _check_code(self, number: int) -> Operand:
+        """Returns the code by which the runtime identifies the kernel's check of this number."""
         return number
 
     def _report(self, gather: Node, size: Dim, given: Value) -> None:
-        """Record an index that is out of range. The first report of a call stands."""
+        """Records an index that is out of range. Only the first report of a call is kept."""
         f, frame = self.f, self.indices.frame
         code = self._check_code(self._checks.setdefault((gather, size), len(self._checks) + 1))
         if given.type.lanes > 1:

@@ -12,19 +12,25 @@ from kernweave.loopir.math import fma
 
 
 def transformed(indices: Indices, place: Dim, read: Callable[[Dim], Value]) -> Value:
-    """The result at a place in the row. Strides fall, so any vector width rounds alike."""
-    f, start, within = indices.f, indices.run_start(place), min(indices.lanes, HADAMARD_BLOCK)
-    if start is None or start % within != 0:
-        within = 1
-    offsets = range(0, HADAMARD_BLOCK, within)
-    first = place - place % HADAMARD_BLOCK + place % within
+    """Returns the transform at a place in a row, whose elements `read` supplies.
+
+    The butterflies go from the longest stride to the shortest, so every vector width rounds alike.
+    """
+    f, start = indices.f, indices.run_start(place)
+    span = min(indices.lanes, HADAMARD_BLOCK)  # elements of a block that lie in one vector
+    if start is None or start % span != 0:
+        span = 1
+    offsets = range(0, HADAMARD_BLOCK, span)
+    first = place - place % HADAMARD_BLOCK + place % span
     values = [read(first + offset) for offset in offsets] if offsets[1:] else [read(place)]
+    # Across vectors, only the half of each butterfly that leads to this place is computed.
     while half := len(values) // 2:
-        sign = indices.value(1 - 2 * (place // (half * within) % 2)).to(F32)
+        sign = indices.value(1 - 2 * (place // (half * span) % 2)).to(F32)
         values = [fma(values[half + i], sign, values[i]) for i in range(half)]
-    result, lanes = values[0], range(indices.lanes)
-    while within := within // 2:
+    # Within a vector, a shuffle pairs each lane with its partner.
+    result, lanes, stride = values[0], range(indices.lanes), span
+    while stride := stride // 2:
         result = f.value(result, F32.of(indices.lanes))
-        signs = Value(f, result.type, tuple(-1.0 if lane & within else 1.0 for lane in lanes))
-        result = fma(result, signs, f.shuffle(result, result, [lane ^ within for lane in lanes]))
+        signs = Value(f, result.type, tuple(-1.0 if lane & stride else 1.0 for lane in lanes))
+        result = fma(result, signs, f.shuffle(result, result, [lane ^ stride for lane in lanes]))
     return result

@@ -2,8 +2,8 @@
 
 A running float32 sum loses more of each term as it grows, and stops growing after 2**24 equal
 terms. So every few thousand terms a kernel carries its sums over into float64 totals, and starts
-them again from zero. The last carry puts the totals back in their place. Inner loops stay as they
-are, a short sum never carries, and the blocks do not depend on the number of threads.
+them again from zero. The last carry writes the totals back over the float32 sums. Inner loops stay
+as they are, a short sum never carries, and the blocks do not depend on the number of threads.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class Carry:
     is_last: Value
 
     def move(self, sums: Value, totals: Value, lanes: int, fade: Value | None = None) -> None:
-        """Add the float32 vector at `sums` to the float64 one at `totals`.
+        """Adds the float32 vector at `sums` to the float64 one at `totals`.
 
         A running softmax gives `fade`, which rescales the earlier totals first.
         """
@@ -52,7 +52,7 @@ class Carries:
         self._period = max(BLOCK_TERMS // step_terms, 1)
 
     def copies(self, steps: Dim) -> Dim:
-        """How many sets of totals a loop of so many steps needs: none or one."""
+        """Returns how many sets of totals a loop of so many steps needs: none or one."""
         return minimum(steps // (2 * self._period + 1), 1) if self.are_possible else 0
 
     def after(self, step: Value, steps: Operand) -> Iterator[Carry]:

@@ -1,4 +1,9 @@
-"""The loops over a group's domain, read off the addresses that its body touches."""
+"""Works out the loops of a map or a reduction from the addresses that its body touches.
+
+The body is generated once for a symbolic point, which gives the offset of each access. Axes that
+every access walks through as one are merged into one loop, and an axis that a blocked layout cuts
+up is split in two. The accesses' steps then show which loop to vectorise and how to order the rest.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +29,7 @@ from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter
+from kernweave.kernels.knobs import Knobs
 
 _MOST_SPLITS = 4
 _ACROSS_COST = 8  # of combining a vector's lanes, in operations
@@ -47,11 +53,16 @@ class Loop:
 
     @property
     def length(self) -> int:
+        """The extent's estimate, for planning. It is at least 1."""
         return max(estimate(self.extent), 1)
 
 
+# The position of each of some loops.
+Counters = Mapping[Loop, Dim]
+
+
 def _divisor(symbol: Symbol, offsets: Iterable[Dim]) -> int | None:
-    """A number that the addresses divide this index by, and that divides its extent."""
+    """Returns a number by which the addresses divide this index, if it divides the extent."""
     for offset in offsets:
         for atom in (atom for atoms, _ in terms_of(offset) for atom in atoms):
             if isinstance(atom, Call) and atom.function == "//" and atom.operands[0] == symbol.expr:
@@ -62,26 +73,31 @@ def _divisor(symbol: Symbol, offsets: Iterable[Dim]) -> int | None:
 
 
 class Nest:
+    """The loops over a group's domain. Accesses are numbered as in `tensors`."""
+
     def __init__(self, group: Group, context: Context) -> None:
         self._group, self._lanes = group, context.target.lanes
-        # The body is generated once for a single point, only to see its addresses.
-        trial = Emitter(group, context)
-        trial.is_probe = True
-        self._point = tuple(trial.indices.bind(trial.task, size) for size in group.domain)
-        trial.move_to(self._point)
+        # This emitter's code is thrown away. Only its record of accesses is used.
+        probe = Emitter(group, context)
+        probe.is_probe = True
+        self._point = tuple(probe.indices.bind(probe.task, size) for size in group.domain)
+        probe.move_to(self._point)
         for node in group.members:
             if node.op == "reduce":
-                trial.read(node.inputs[0], self._point)
+                probe.read(node.inputs[0], self._point)
                 type = elementwise.register_type(node.dtype)
-                trial.provide(node, partial(trial.f.value, 0, type))
-        trial.store(group.stored)
-        self.tensors = [node for node, _ in trial.accesses]  # None where no memory is touched
-        self._offsets = [offset for _, offset in trial.accesses]
+                probe.provide(node, partial(probe.f.value, 0, type))
+        probe.store(group.stored)
+        self.tensors = [node for node, _ in probe.accesses]  # None where no memory is touched
+        self._offsets = [offset for _, offset in probe.accesses]
         self._merges = context.knobs.switch("merge_loops", True, searched=False)
         self.loops = self._merged(self._split_axes()) or [Loop(steps=(0,) * len(self._offsets))]
 
     def _split_axes(self) -> list[tuple[Symbol, bool]]:
-        """An axis that a blocked layout cuts up becomes two, and so has even steps again."""
+        """Returns each axis's index and whether it is reduced.
+
+        An axis that a blocked layout cuts up becomes two, each of which has even steps.
+        """
         atoms = [(as_atom(i), axis in self._group.axes) for axis, i in enumerate(self._point)]
         axes = [(atom, reduced) for atom, reduced in atoms if isinstance(atom, Symbol)]
         for _ in range(_MOST_SPLITS):
@@ -107,25 +123,26 @@ class Nest:
             loops.append(loop)
         return loops
 
-    def _values(self, indices: Mapping[Loop, Dim]) -> dict[Symbol, Dim]:
-        """Loops that are left out stand at 0."""
+    def _values(self, counters: Counters) -> dict[Symbol, Dim]:
+        """Returns the value of each loop's indices. Loops that are left out stand at 0."""
         return {
             symbol: part
             for loop in self.loops
             for symbol, part in zip(
-                loop.symbols, unravel(indices.get(loop, 0), loop.sizes), strict=True
+                loop.symbols, unravel(counters.get(loop, 0), loop.sizes), strict=True
             )
         }
 
-    def point(self, indices: Mapping[Loop, Dim]) -> Shape:
-        values = self._values(indices)
+    def point(self, counters: Counters) -> Shape:
+        """Returns the point of the domain at these positions of the loops."""
+        values = self._values(counters)
         return tuple(substitute(index, values) for index in self._point)
 
-    def offset(self, access: int, indices: Mapping[Loop, Dim]) -> Dim:
-        return substitute(self._offsets[access], self._values(indices))
+    def offset(self, access: int, counters: Counters) -> Dim:
+        return substitute(self._offsets[access], self._values(counters))
 
     def axes_of(self, loops: Iterable[Loop]) -> list[int]:
-        """The axes of the domain that these loops move along."""
+        """Returns the axes of the domain that these loops move along."""
         moving = {symbol for loop in loops for symbol in loop.symbols}
         return [
             axis
@@ -134,12 +151,15 @@ class Nest:
         ]
 
     def crossed(self, along: Loop, across: Loop) -> dict[Node, int]:
-        """The tensors that are strided along one loop but dense across it, and their accesses."""
-        guarded = any(
+        """Returns the tensors that are strided `along` one loop but contiguous `across` it.
+
+        Each comes with the number of its access. These are the tensors that are worth transposing.
+        """
+        has_irregular_reads = any(
             x.op in ("pad", "concat", "gather", "hadamard")
             for x in (*self._group.members, *self._group.inlined)
         )
-        if guarded or self._group.axes or across.length < 3:
+        if has_irregular_reads or self._group.axes or across.length < 3:
             return {}
         return {
             node: number
@@ -151,19 +171,19 @@ class Nest:
         }
 
     def crossing(self, along: Loop) -> Loop | None:
-        """The loop to take square tiles with, if some tensors are better transposed in them."""
+        """Returns the loop across which the most tensors are worth transposing, if any are."""
         across = max(self.loops, key=lambda loop: len(self.crossed(along, loop)))
         return across if self.crossed(along, across) else None
 
     def _cost(self, loop: Loop) -> float:
-        """For each element, if this loop is the vectorised one."""
+        """Estimates the operations for each element if this loop is the vectorised one."""
         lanes, across = self._lanes, self.crossing(loop)
         crossed = self.crossed(loop, across).values() if across else ()
         work: float = len(self._group)
-        own = {symbol for x in self.loops for symbol in x.symbols}
+        loop_symbols = {symbol for x in self.loops for symbol in x.symbols}
         for number, step in enumerate(loop.steps):
             indices = {x for x in symbols_of(self._offsets[number]) if x.extent is not None}
-            if step == 0 and not indices <= own:
+            if step == 0 and not indices <= loop_symbols:
                 work += 3 * lanes  # a gather, which each lane may send somewhere else
             elif across and number in crossed:
                 work += 5 * lanes / min(across.length, lanes)
@@ -172,12 +192,13 @@ class Nest:
                 work += 1 if step in (0, 1) else lanes / 2 if step is None else 2 * lanes
         return (work * -(-loop.length // lanes) + _ACROSS_COST * loop.reduced) / loop.length
 
-    def by_cost(self) -> list[Loop]:
-        """The loops, best to vectorise first."""
-        return sorted(self.loops, key=lambda loop: (self._cost(loop), -self.loops.index(loop)))
+    def choose_vectorised(self, knobs: Knobs) -> Loop:
+        """Returns the best loop to vectorise, or the second best if a knob asks for it."""
+        ranked = sorted(self.loops, key=lambda x: (self._cost(x), -self.loops.index(x)))[:2]
+        return ranked[knobs.choose("loop", 0, range(len(ranked)))]
 
     def _strides(self, loop: Loop) -> dict[int, int]:
-        """The length of its step in each tensor that every loop moves through evenly."""
+        """Returns the loop's stride in each access that every loop moves through evenly."""
         return {
             number: abs(estimate(loop.steps[number] or 0))
             for number, node in enumerate(self.tensors)
@@ -185,12 +206,15 @@ class Nest:
         }
 
     def is_nearer(self, loop: Loop, other: Loop) -> bool:
-        """Whether some tensor takes shorter steps along the first loop than along the second."""
+        """Tells whether some tensor takes shorter steps along `loop` than along `other`."""
         theirs = self._strides(other)
         return any(stride < theirs[number] for number, stride in self._strides(loop).items())
 
     def by_locality(self, loops: Sequence[Loop]) -> list[Loop]:
-        """Innermost last: the one with the shortest steps in some tensor, stored ones first."""
+        """Orders loops from outermost to innermost.
+
+        The innermost has the shortest stride in some tensor. In a tie, a stored tensor decides.
+        """
 
         def shortest(loop: Loop) -> tuple[int, bool]:
             strides, stored = self._strides(loop).items(), self._group.stored

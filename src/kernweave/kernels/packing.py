@@ -1,8 +1,8 @@
-"""Constant matrices, rearranged once into the order in which the product loop reads them.
+"""Packs constant matrices, once, into the order in which the register tile reads them.
 
 A matrix is cut into panels of `width` columns, and a panel into steps of `dot` rows. A step holds
-each column's `dot` numbers side by side, and they stay as narrow as they came. Where rows share
-scales or zero points in groups, each group's steps follow a header that holds those.
+each column's `dot` numbers side by side, in the dtype in which they came. Where quantised rows
+share scales or zero points in groups, each group's steps follow a header that holds those.
 """
 
 from __future__ import annotations
@@ -21,16 +21,19 @@ _LANE_TYPES = {1: FLOAT32, 2: INT16, 4: INT8}
 
 @dataclass(frozen=True)
 class Packing:
-    width: int
+    """The layout of one packed matrix."""
+
+    width: int  # columns in a panel
     groups: int  # of a convolution; each has panels of its own
-    lanes: int
+    lanes: int  # in a vector of the target
     dot: int = 1  # rows that one 32-bit lane multiplies at once
-    codes: DType = FLOAT32
+    codes: DType = FLOAT32  # the dtype of the stored numbers
     group: int = 0  # steps after each header; 0 for none
-    header: tuple[tuple[str, DType], ...] = ()  # "zero" and "scale", in this order
+    header: tuple[tuple[str, DType], ...] = ()  # the dtypes of any "zero" and "scale", in order
 
     @staticmethod
     def of(right: Node, width: int, groups: int, lanes: int, dot: int) -> Packing:
+        """Returns the layout for a product's right operand, which may be quantised."""
         if right.op != "widen":
             return Packing(width, groups, lanes, dot, right.dtype)
         codes, *parts = right.inputs
@@ -39,7 +42,7 @@ class Packing:
 
     @property
     def widened(self) -> Packing:
-        """The same panels as registers hold them."""
+        """The layout of the same panels after they are widened to what registers hold."""
         return replace(self, groups=1, codes=_LANE_TYPES[self.dot], group=0, header=())
 
     @property
@@ -56,12 +59,13 @@ class Packing:
         return ceil_div(steps, self.group) * (self.header_bytes + self.group * self.step_bytes)
 
     def size(self, right: Node) -> int:
+        """Returns the bytes that the packed matrix takes."""
         *batch, depth, total = map(estimate, right.shape)
         panels = int(np.prod(batch)) * self.groups * -(-total // self.groups // self.width)
         return panels * estimate(self.panel_bytes(depth // self.dot))
 
     def _panels(self, matrix: np.ndarray, rows: int) -> np.ndarray:
-        """[matrices and groups, panel, row, column], padded with zeros."""
+        """Returns [matrices and groups, panel, row, column], padded with zeros to `rows` rows."""
         *batch, depth, total = matrix.shape
         columns, count = total // self.groups, int(np.prod(batch))
         grouped = np.moveaxis(matrix.reshape(count, depth, self.groups, columns), 2, 1)
@@ -73,21 +77,25 @@ class Packing:
         return panels.reshape(count * self.groups, *shape[2:])
 
     def _nibbles(self, numbers: np.ndarray) -> np.ndarray:
-        """A vector's nibbles lie in a few 32-bit words, so that one shift brings a lane's numbers
-        to the bottoms of its `dot` fields. Of n words, lane l uses word l % n."""
+        """Packs 4-bit numbers two to a byte, in the order that is quickest to widen.
+
+        A vector's nibbles lie in a few 32-bit words, so that one shift brings a lane's numbers to
+        the bottoms of its `dot` fields. Of n words, lane l uses word l % n.
+        """
         words = max(self.lanes * self.dot // 8, 1)
         lanes = (numbers.view(np.uint8) & 15).reshape(-1, self.lanes // words, words, self.dot)
         pairs = np.ascontiguousarray(lanes.transpose(0, 2, 3, 1)).reshape(-1, 2)
         return np.asarray(pairs[:, 0] | pairs[:, 1] << 4)
 
     def apply(self, right: Node) -> np.ndarray:
+        """Returns the packed bytes of a constant matrix."""
         codes, *parts = evaluate_nodes(right.inputs if self.group else [right])
         blocks = parts[0].shape[-2] if parts else 1
         rows = blocks * self.group * self.dot if parts else codes.shape[-2]
         panels = self._panels(codes, rows)
         lead = panels.shape[:2]
         if self.dot > 1:
-            # One copy for each of the rows is much quicker than a transposed one of all.
+            # One copy for each of the rows is much quicker than one transposed copy of them all.
             steps = panels.reshape(*lead, rows // self.dot, self.dot, self.width)
             panels = np.stack([steps[..., row, :] for row in range(self.dot)], -1)
         body = self._nibbles(panels) if self.codes in NIBBLES else panels

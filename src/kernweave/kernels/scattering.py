@@ -9,7 +9,7 @@ from kernweave.kernels.emitter import Emitter
 
 
 def copy_data(e: Emitter, index: Shape) -> None:
-    """The group's members are the scatter and plain copies of it, which are all written alike."""
+    """Copies the data to each result. The results are the scatter and plain copies of it."""
     assert e.group.anchor is not None
     value = e.read(e.group.anchor.inputs[0], index)
     for result in e.group.stored:
@@ -17,6 +17,7 @@ def copy_data(e: Emitter, index: Shape) -> None:
 
 
 def apply_update(e: Emitter, index: Shape) -> None:
+    """Writes the update at `index` into each result, if its indices are in range."""
     node = e.group.anchor
     assert node is not None
     (_, updates, *tables), follows, kind = node.inputs, node.attrs["follows"], node.attrs["kind"]

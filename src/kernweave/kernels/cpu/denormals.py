@@ -1,6 +1,6 @@
-"""Which product kernels treat denormals as zero, which x86 processors multiply much faster.
+"""Decides which kernels treat denormals as zero, since x86 processors multiply denormals slowly.
 
-The mode holds for all that is fused into the kernel. That changes a result by less than 2**-126,
+The mode holds for every op that is fused into the kernel. It changes a result by less than 2**-126,
 unless a fused op magnifies the difference, as a logarithm or a comparison with zero does.
 """
 
@@ -15,15 +15,17 @@ from kernweave.ir.indexing import base_of
 from kernweave.kernels.emitter import Emitter
 from kernweave.passes.sensitivity import own_use
 
+# Ops whose result can be denormal when an operand is.
 _KEEP_TINY = ("add", "sub", "mul", "div", "neg", "abs", "max", "min", "select", "cast", "copy")
 
 
 def _is_offset(node: Node) -> bool:
-    """Whether it adds a number, beside which a denormal would vanish anyway."""
+    """Tells whether the node adds a constant, beside which a denormal would vanish anyway."""
     return node.op in ("add", "sub") and any(map(scalar_of, node.inputs))
 
 
 def _needs_denormals(group: Group) -> bool:
+    """Tells whether the group stores an exponential, or has an op that magnifies tiny values."""
     nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
     users: dict[Node, list[Node | None]] = defaultdict(list, {x: [None] for x in group.stored})
     # An exponential makes denormals of ordinary numbers, and a later kernel may need those.

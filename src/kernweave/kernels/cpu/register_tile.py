@@ -1,84 +1,86 @@
-"""The register tile: the one inner loop behind matmul, convolution and attention."""
+"""The register tile: the one inner loop behind matmul, convolution, recurrence and attention.
+
+A tile computes a small block of C = A @ B, and keeps that block in registers for the whole depth:
+
+    sums = C if accumulate else 0
+    for each run of the depth:
+        for each step of the run:
+            weights = the step's vectors of B
+            for each row:
+                sums[row] += broadcast(A[row, step]) * weights
+    C = sums
+
+Each vector of B serves every row and each number of A serves every vector, so the loop is bound by
+arithmetic rather than by loads. A *step* is one 32-bit word of each row of A: a float32, two int16
+or four bytes. A *run* is a stretch of the depth that lies contiguously in a row of A. A matmul has
+one run, and a convolution has one for each tap of its window.
+
+Each distinct `Tile` becomes one function, which all the kernels of a program share.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from kernweave.contract.symbolic import Dim
+from kernweave.kernels.cpu.even_splits import each_case, even_parts
+from kernweave.kernels.cpu.schedule import CACHE_LINE
 from kernweave.kernels.cpu.widening import Header, PanelReader
 from kernweave.kernels.emitter import Context
 from kernweave.kernels.packing import Packing
 from kernweave.loopir.function import F32, I32, I64, POINTER, U8, Function, Operand, Type, Value
 from kernweave.loopir.math import fma
 from kernweave.machine.target import Target
-from kernweave.support.splitting import even_blocks
 
-UNROLL = 4
-_LINE = 64
+UNROLL = 4  # steps in one iteration of the main loop
 # Later weights are fetched from several pages at once, each with a hardware prefetcher behind it.
-_STREAMS = 4
-_LOOKAHEAD = 1536  # bytes between the weights in use and those on their way to the nearest cache
-# A tile of no more rows waits for memory, and that second fetch only takes up its requests.
-_STARVED = 2
+_MOST_STREAMS = 4
+_LOOKAHEAD = 1536  # bytes between the weights in use and those on their way to the L1 cache
+# A tile of this many rows or fewer waits for memory. Prefetching into L1 would only take up the
+# requests that the processor can have outstanding.
+_MEMORY_BOUND_ROWS = 2
 
 
 @dataclass(frozen=True)
 class Tile:
-    """C[rows, vectors] (+)= A[rows, depth] @ B[depth, vectors], with the sums held in registers."""
+    """What is fixed in the code of C[rows, vectors] (+)= A[rows, depth] @ B[depth, vectors]."""
 
     rows: int
     vectors: int
     pitch: int  # floats between rows of B, and of C
-    # A's steps along its rows and its depth. With None, A is a table of row addresses for each
-    # of several segments of the depth, which is how a convolution reads its input in place.
-    steps: tuple[int, int] | None = None
-    prefetches: int = 0  # lines of a later B to fetch in each unrolled step
-    packing: Packing | None = None  # of B; plain float32 rows by default
-    left: Type = F32  # A's numbers. Depths and steps count 32-bit words of them
+    # A's strides along its rows and its depth, in 32-bit words. With None, A is a table of row
+    # addresses for each run of the depth, which is how a convolution reads its input in place.
+    strides: tuple[int, int] | None = None
+    prefetches: int = 0  # cache lines to prefetch in every `UNROLL` steps
+    packing: Packing | None = None  # B's layout; plain float32 rows by default
+    left: Type = F32  # the type of A's numbers
     headroom: int = 0  # steps whose byte products are known to add up within 16 bits
 
 
 @dataclass(frozen=True, eq=False)
 class TileCall:
+    """The run-time arguments of a tile."""
+
     a: Value
     b: Value
     c: Value
-    depth: Operand  # of one segment
-    accumulate: Operand  # 0 starts from zero
-    segments: Operand = 1
-    table_pitch: Operand = 0
-    skip: Operand = 0  # floats to add to each address from the table
-    ahead: Value | None = None
-    ahead_step: Operand = 0  # bytes between prefetches
+    depth: Operand  # steps in one run
+    accumulate: Operand  # 0 starts the sums from zero; any other value adds to C
+    runs: Operand = 1
+    table_pitch: Operand = 0  # entries between two runs in A's table
+    skip: Operand = 0  # words to add to each address from the table
+    prefetch_from: Value | None = None  # memory that a later call will read
+    prefetch_step: Operand = 0  # bytes between prefetches
 
 
 def run_tile(f: Function, context: Context, tile: Tile, call: TileCall) -> None:
+    """Emits a call of the tile's function, which is generated on first use."""
     if tile not in context.helpers:
-        context.helpers[tile] = _generate(tile, context.target)
-    ahead = call.b if call.ahead is None else call.ahead
-    extras = (call.segments, call.table_pitch, call.skip, ahead, call.ahead_step)
-    f.call(context.helpers[tile], call.a, call.b, call.c, call.depth, call.accumulate, *extras)
-
-
-def for_each_case(value: Value, cases: Iterable[int], body: Callable[[int], None]) -> None:
-    """Generate `body` for each number that `value` can be, and run the one that it is."""
-    options = sorted(set(cases) - {0}, reverse=True)
-    for case in options:
-        with value.function.when(value.eq(case)):
-            body(case)
-
-
-def even_sizes(count: Dim, most: int) -> list[int]:
-    """The sizes that occur when `count` is split evenly into the fewest parts of at most `most`."""
-    if not isinstance(count, int):
-        return list(range(1, most + 1))
-    return [size for size, _ in even_blocks(count, max(-(-count // most), 1))]
-
-
-def even_start(part: Value, count: Value, parts: Value) -> Value:
-    """Where `part` begins in such a split."""
-    return part * (count / parts) + part.function.min(part, count % parts)
+        context.helpers[tile] = _TileGenerator(tile, context.target).generate()
+    operands = (call.a, call.b, call.c, call.depth, call.accumulate)
+    table = (call.runs, call.table_pitch, call.skip)
+    prefetch_from = call.b if call.prefetch_from is None else call.prefetch_from
+    f.call(context.helpers[tile], *operands, *table, prefetch_from, call.prefetch_step)
 
 
 def run_tiles(
@@ -86,91 +88,128 @@ def run_tiles(
     rows: tuple[Value, Collection[int]],
     vectors: tuple[Value, Collection[int]],
     pitch: int,
-    steps: tuple[int, int],
-    call: Callable[[Value], TileCall],
+    strides: tuple[int, int],
+    call_at: Callable[[Value], TileCall],
 ) -> None:
-    """Cover some rows with evenly high tiles. `call` describes the one at a given first row.
+    """Covers some rows with tiles of even height. `call_at` describes a tile by its first row.
 
-    The number of rows comes with the heights that tiles can have, and of vectors with the widths.
+    `rows` pairs the number of rows with the heights that the tiles can have. `vectors` pairs the
+    tiles' width with the values that it can take.
     """
-    (total, heights), f = rows, rows[0].function
-    count = (total + (max(heights) - 1)) / max(heights)
-    with f.loop(0, count) as number:
-        top = even_start(number, total, count)
-        height, described = even_start(number + 1, total, count) - top, call(top)
-
-        def with_width(width: int) -> None:
-            def with_height(high: int) -> None:
-                run_tile(f, context, Tile(high, width, pitch, steps), described)
-
-            for_each_case(height, heights, with_height)
-
-        for_each_case(*vectors, with_width)
+    total, heights = rows
+    with even_parts(total, max(heights)) as part:
+        call = call_at(part.start)
+        for width in each_case(*vectors):
+            for height in each_case(part.size, heights):
+                run_tile(total.function, context, Tile(height, width, pitch, strides), call)
 
 
-def _generate(tile: Tile, target: Target) -> Function:
-    f = Function("tile", [POINTER, POINTER, POINTER, I64, I64, I64, I64, I64, POINTER, I64])
-    a, b, c, depth, accumulate, segments, table_pitch, skip, ahead, ahead_step = f.parameters
-    lanes = target.lanes
-    packing = tile.packing or Packing(tile.pitch, 1, lanes)
-    word = F32 if packing.dot == 1 else I32
-    vector = word.of(lanes)
-    places = [(row, column) for row in range(tile.rows) for column in range(tile.vectors)]
-    sums = {place: f.variable(0, vector) for place in places}
-    with f.when(accumulate.ne(0)):
-        for (row, column), total in sums.items():
-            total.set(f.load(c.at(row * tile.pitch + column * lanes), vector))
-    reader, next_ahead = PanelReader(packing, target, b, tile.vectors), f.variable(ahead)
+class _TileGenerator:
+    """Generates one tile's function. Its parameters are the fields of `TileCall`, in order."""
 
-    streams = max(n for n in range(1, _STREAMS + 1) if tile.prefetches % n == 0)
-    each = tile.prefetches // streams
-    gap = ahead_step * each * (depth / UNROLL * segments)
-    steps_ahead = ([gap] * (streams - 1) + [ahead_step - gap * (streams - 1)]) * each
+    def __init__(self, tile: Tile, target: Target) -> None:
+        self.tile, self.lanes = tile, target.lanes
+        self.f = f = Function(
+            "tile", [POINTER, POINTER, POINTER, I64, I64, I64, I64, I64, POINTER, I64]
+        )
+        self.call = TileCall(*f.parameters)
+        _, b, _, depth, accumulate, runs, _, _, prefetch_from, prefetch_step = f.parameters
+        self.packing = tile.packing or Packing(tile.pitch, 1, self.lanes)
+        self.word = F32 if self.packing.dot == 1 else I32
+        self.vector = self.word.of(self.lanes)
 
-    def advance(rows: list[Value], k: Value, count: int, header: Header) -> None:
-        hops = iter(steps_ahead)
-        stride = tile.steps[1] if tile.steps else 1
-        together = min(max(tile.headroom, 1), count)
-        for top in range(0, count, together):
-            steps, weights = range(top, top + together), []
-            for step in steps:
-                for _ in range(step, tile.prefetches if count == UNROLL else 0, count):
-                    f.prefetch(next_ahead.get(), level=2)
-                    next_ahead.set(next_ahead.get().at(next(hops), U8))
-                weights.append(reader.read(step, header))
-                first = step * packing.step_bytes
-                lines = range(first + -first % _LINE, first + packing.step_bytes, _LINE)
-                for line in lines if tile.prefetches and tile.rows > _STARVED else ():
-                    f.prefetch(reader.position.get().at(line + _LOOKAHEAD, U8), level=1)
-            for row, start in enumerate(rows):
-                xs = [f.value(f.load(start.at((k + n) * stride), word), vector) for n in steps]
-                for column in range(tile.vectors):
-                    total = sums[row, column]
-                    words = [
-                        w for x, line in zip(xs, weights, strict=True) for w in (x, line[column])
-                    ]
-                    if packing.dot == 1:
-                        total.set(fma(words[0], words[1], total.get()))
-                    else:
-                        total.set(f.dot(total.get(), words, tile.left, tile.headroom > 0))
-        reader.advance(count)
+        self.sums = {
+            (row, column): f.variable(0, self.vector)
+            for row in range(tile.rows)
+            for column in range(tile.vectors)
+        }
+        with f.when(accumulate.ne(0)):
+            for place, total in self.sums.items():
+                total.set(f.load(self._address_in_c(*place), self.vector))
+        self.weights = PanelReader(self.packing, target, b, tile.vectors)
+        self.next_prefetch = f.variable(prefetch_from)
+        self.hops = self._prefetch_hops(prefetch_step, depth, runs)
 
-    def segment(rows: list[Value]) -> None:
-        def group(first: Value, end: Value, header: Header) -> None:
-            unrolled = end & -UNROLL
-            with f.loop(first, unrolled, UNROLL) as k:
-                advance(rows, k, UNROLL, header)
-            with f.loop(unrolled, end) as k:
-                advance(rows, k, 1, header)
+    def generate(self) -> Function:
+        f, tile, call = self.f, self.tile, self.call
+        if tile.strides:
+            self._multiply_run([call.a.at(row * tile.strides[0]) for row in range(tile.rows)])
+        else:
+            with f.loop(0, call.runs) as run:
+                table = call.a.at(run * call.table_pitch, POINTER)
+                starts = (f.load(table.at(row, POINTER), POINTER) for row in range(tile.rows))
+                self._multiply_run([start.at(call.skip) for start in starts])
+        for place, total in self.sums.items():
+            f.store(self._address_in_c(*place), total.get())
+        return f
 
-        reader.each_group(depth, group)
+    def _address_in_c(self, row: int, column: int) -> Value:
+        return self.call.c.at(row * self.tile.pitch + column * self.lanes)
 
-    if tile.steps:
-        segment([a.at(row * tile.steps[0]) for row in range(tile.rows)])
-    else:
-        with f.loop(0, segments) as number:
-            table = a.at(number * table_pitch, POINTER)
-            segment([f.load(table.at(row, POINTER), POINTER).at(skip) for row in range(tile.rows)])
-    for (row, column), total in sums.items():
-        f.store(c.at(row * tile.pitch + column * lanes), total.get())
-    return f
+    def _multiply_run(self, rows: list[Value]) -> None:
+        """Adds one run of the depth to the sums. `rows` holds the run's address in each row."""
+        for first, end, header in self.weights.groups(self.call.depth):
+            unrolled_end = end & -UNROLL
+            with self.f.loop(first, unrolled_end, UNROLL) as k:
+                self._multiply_steps(rows, k, UNROLL, header)
+            with self.f.loop(unrolled_end, end) as k:
+                self._multiply_steps(rows, k, 1, header)
+
+    def _multiply_steps(self, rows: list[Value], k: Value, count: int, header: Header) -> None:
+        """Emits `count` steps from step `k` on, with the prefetches spread between them."""
+        hops = iter(self.hops)
+        together = min(max(self.tile.headroom, 1), count)  # steps that share one 16-bit sum
+        for first in range(0, count, together):
+            weights = {}
+            for step in range(first, first + together):
+                if count == UNROLL:
+                    self._prefetch_for_later_call(step, hops)
+                weights[step] = self.weights.read(step, header)
+                self._prefetch_own_weights(step)
+            for row, address in enumerate(rows):
+                self._update_row(row, address, k, weights)
+        self.weights.advance(count)
+
+    def _update_row(
+        self, row: int, address: Value, k: Value, weights: dict[int, list[Value]]
+    ) -> None:
+        """Adds to one row's sums. `weights` holds B's vectors for some steps, counted from `k`."""
+        f, tile = self.f, self.tile
+        stride = tile.strides[1] if tile.strides else 1
+        broadcasts = {
+            step: f.value(f.load(address.at((k + step) * stride), self.word), self.vector)
+            for step in weights
+        }
+        for column in range(tile.vectors):
+            total = self.sums[row, column]
+            factors = [x for step in weights for x in (broadcasts[step], weights[step][column])]
+            if self.packing.dot == 1:
+                total.set(fma(factors[0], factors[1], total.get()))
+            else:
+                total.set(f.dot(total.get(), factors, tile.left, tile.headroom > 0))
+
+    def _prefetch_hops(self, step: Value, depth: Value, runs: Value) -> list[Value]:
+        """Returns the bytes from each prefetch of an unrolled iteration to the next.
+
+        The memory to fetch is cut into equal streams. The prefetches visit the streams in turn,
+        and then hop back to one `step` further along the first.
+        """
+        prefetches = self.tile.prefetches
+        streams = max(n for n in range(1, _MOST_STREAMS + 1) if prefetches % n == 0)
+        per_stream = prefetches // streams
+        stream_bytes = step * per_stream * (depth / UNROLL * runs)
+        return ([stream_bytes] * (streams - 1) + [step - stream_bytes * (streams - 1)]) * per_stream
+
+    def _prefetch_for_later_call(self, step: int, hops: Iterator[Value]) -> None:
+        """Emits one step's share of the prefetches into the L2 cache."""
+        for _ in range(step, self.tile.prefetches, UNROLL):
+            self.f.prefetch(self.next_prefetch.get(), level=2)
+            self.next_prefetch.set(self.next_prefetch.get().at(next(hops), U8))
+
+    def _prefetch_own_weights(self, step: int) -> None:
+        """Brings the weights that this call is about to reach into the L1 cache."""
+        if self.tile.prefetches and self.tile.rows > _MEMORY_BOUND_ROWS:
+            start = step * self.packing.step_bytes
+            first_line = start + -start % CACHE_LINE
+            for line in range(first_line, start + self.packing.step_bytes, CACHE_LINE):
+                self.f.prefetch(self.weights.position.get().at(line + _LOOKAHEAD, U8), level=1)

@@ -1,7 +1,8 @@
-"""Work in rounds that each need all of the one before, shared among tasks within one kernel.
+"""Shares rounds of work among the tasks of one kernel, where each round needs all of the last.
 
-Tasks need not run at the same time. Each does its own part of a round and then any part that is
-still unclaimed, so it only ever waits for work that a running thread has begun.
+This replaces a barrier, which would hang because tasks need not run at the same time. Each task
+does its own part of a round and then any part that is still unclaimed, so it only ever waits for
+work that a running thread has claimed.
 """
 
 from __future__ import annotations
@@ -29,17 +30,21 @@ def _wait_for(counter: Value, least: Value) -> None:
 
 @contextmanager
 def shared_rounds(
-    indices: Indices, counters: Value, rounds: Value, parts: Value, own: Value
+    indices: Indices, counters: Value, rounds: Value, parts: Value, own_part: Value
 ) -> Iterator[tuple[Value, Value]]:
-    """Loop over the rounds and parts that fall to this task. `parts + 1` counters start at 0."""
+    """Loops over the work that falls to this task, and yields each round's number and part.
+
+    `counters` holds `parts + 1` counters, which must start at 0. The first counts the finished
+    parts of all rounds. Each other one counts the rounds in which its part has been claimed.
+    """
     f = counters.function
     with f.loop(0, rounds) as number:
         indices.leave_if_stopped()
         _wait_for(counters, number * parts)
-        with f.loop(own, own + parts) as turn:
+        with f.loop(own_part, own_part + parts) as turn:
             part = f.select(turn < parts, turn, turn - parts)
-            begun = counters.at((part + 1) * COUNTER_WORDS, I64)
-            with f.when(f.atomic("load", begun).eq(number)):
-                with f.when(f.atomic("compare_swap", begun, number, number + 1).eq(number)):
+            claimed = counters.at((part + 1) * COUNTER_WORDS, I64)
+            with f.when(f.atomic("load", claimed).eq(number)):
+                with f.when(f.atomic("compare_swap", claimed, number, number + 1).eq(number)):
                     yield number, part
                     f.atomic("add", counters, 1)

@@ -1,20 +1,19 @@
-"""Transposing squares of elements in registers, so that strided tensors move as whole vectors."""
+"""Transposes squares of elements in registers, so that strided tensors move as whole vectors."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import partial
 
 from kernweave.contract.symbolic import Dim
 from kernweave.ir.graph import Node
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Emitter
-from kernweave.kernels.nest import Loop, Nest
+from kernweave.kernels.nest import Counters, Loop, Nest
 from kernweave.loopir.function import Function, Operand, Value
 
 
 def transposed(f: Function, rows: list[Value]) -> list[Value]:
-    """Interleaving the two halves of the rows, log2(lanes) times over, transposes a square."""
+    """Transposes a square of vectors, by interleaving its two halves log2(lanes) times."""
     lanes, half = len(rows), len(rows) // 2
     picks = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, half)]
     for _ in range(lanes.bit_length() - 1):
@@ -23,8 +22,12 @@ def transposed(f: Function, rows: list[Value]) -> list[Value]:
 
 
 class Bands:
-    """A map in bands as high as a vector is wide. Crossed tensors pass through scratch, where
-    they lie like the others, and are transposed square by square on their way in or out."""
+    """Lets a map treat its crossed tensors like the others, by passing them through scratch.
+
+    A crossed tensor is strided `along` the vectorised loop and contiguous `across` it. The map
+    works in bands that are as high as a vector is wide, and `run` vectors long. A crossed tensor's
+    band is transposed square by square on its way into scratch or out of it.
+    """
 
     def __init__(self, e: Emitter, nest: Nest, along: Loop, across: Loop, run: int) -> None:
         self._e, self._nest, self._along, self._across, self._run = e, nest, along, across, run
@@ -36,40 +39,66 @@ class Bands:
         return self._buffers[node].at(vector + row * self._run, self._types[node])
 
     def redirect(self, row: Value, vector: Value) -> None:
-        """Have the crossed tensors' next accesses go to this place in the band."""
+        """Sends the crossed tensors' next accesses to this place in the band."""
         self._e.redirected = {node: self._place(node, row, vector) for node in self._accesses}
 
-    def transfer(self, counters: Mapping[Loop, Dim], top: Value, first: Value, out: bool) -> None:
-        """Bring in the band from row `top` and vector `first` on, or with `out` write it back."""
-        e, f, indices, lanes = self._e, self._e.f, self._e.indices, self._e.indices.lanes
-        along, across = self._along, self._across
-        nodes = [node for node in self._accesses if (node in e.group.stored) == out]
-
-        def square(mask: Value | None, _: Dim, vector: Value, __: int) -> None:
-            left, ragged = vector * lanes, indices.mask is not None
-            width = indices.value(along.extent) - left
-            corner = {
-                along: indices.bind(left, along.extent),
-                across: indices.bind(top, across.extent),
-            }
-            for node in nodes:
-                type, access = self._types[node], self._accesses[node]
-                start = indices.value(self._nest.offset(access, {**counters, **corner}))
-                step = indices.value(along.steps[access] or 0)
-                numbers = (f.min(i, width - 1) if ragged else i for i in range(lanes))
-                lines = [e.argument(node).at(start + step * i, type.of(1)) for i in numbers]
-                places = [self._place(node, row, vector - first) for row in range(lanes)]
-                sources, destinations = (places, lines) if out else (lines, places)
-                rows = [f.load(source, type, None if out else mask) for source in sources]
-                for i, value in enumerate(transposed(f, rows)):
-                    with indices.only_where(width > i if ragged and out else None):
-                        f.store(destinations[i], value, mask if out else None)
-
+    def transfer(self, counters: Counters, top: Value, first: Value, out: bool) -> None:
+        """Brings in the band that starts at row `top` and vector `first`, or writes it `out`."""
+        f, indices, rows = self._e.f, self._e.indices, self._across.extent
+        nodes = [node for node in self._accesses if (node in self._e.group.stored) == out]
         if not nodes:
             return
-        with f.when(top + lanes <= indices.value(across.extent)):
-            indices.sweep(along.extent, partial(square, None), first, first + self._run)
-        if across.extent % lanes != 0:
+
+        def squares(row_mask: Value | None, _: Dim, vector: Value, __: int) -> None:
+            left = vector * indices.lanes
+            width = indices.value(self._along.extent) - left
+            corner = {
+                **counters,
+                self._along: indices.bind(left, self._along.extent),
+                self._across: indices.bind(top, rows),
+            }
+            for node in nodes:
+                lines = self._lines_in_tensor(node, corner, width)
+                places = [self._place(node, row, vector - first) for row in range(indices.lanes)]
+                if out:
+                    self._write_square(node, places, lines, row_mask, width)
+                else:
+                    self._read_square(node, lines, places, row_mask)
+
+        with f.when(top + indices.lanes <= indices.value(rows)):
+            indices.sweep(self._along.extent, partial(squares, None), first, first + self._run)
+        if rows % indices.lanes != 0:
             with f.otherwise():
-                mask = indices.last_lanes(across.extent)
-                indices.sweep(along.extent, partial(square, mask), first, first + self._run)
+                mask = indices.last_lanes(rows)
+                indices.sweep(self._along.extent, partial(squares, mask), first, first + self._run)
+
+    def _lines_in_tensor(self, node: Node, corner: Counters, width: Value) -> list[Value]:
+        """Returns the addresses of a square's columns. Those past `width` repeat the last."""
+        e, indices, access = self._e, self._e.indices, self._accesses[node]
+        start = indices.value(self._nest.offset(access, corner))
+        step = indices.value(self._along.steps[access] or 0)
+        is_ragged = indices.mask is not None
+        columns = (e.f.min(i, width - 1) if is_ragged else i for i in range(indices.lanes))
+        return [e.argument(node).at(start + step * i, self._types[node].of(1)) for i in columns]
+
+    def _read_square(
+        self, node: Node, lines: list[Value], places: list[Value], row_mask: Value | None
+    ) -> None:
+        f = self._e.f
+        columns = [f.load(line, self._types[node], row_mask) for line in lines]
+        for place, row in zip(places, transposed(f, columns), strict=True):
+            f.store(place, row)
+
+    def _write_square(
+        self,
+        node: Node,
+        places: list[Value],
+        lines: list[Value],
+        row_mask: Value | None,
+        width: Value,
+    ) -> None:
+        f, indices = self._e.f, self._e.indices
+        rows = [f.load(place, self._types[node]) for place in places]
+        for i, column in enumerate(transposed(f, rows)):
+            with indices.only_where(None if indices.mask is None else width > i):
+                f.store(lines[i], column, row_mask)

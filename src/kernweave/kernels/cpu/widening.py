@@ -1,8 +1,12 @@
-"""Reading packed weights into registers, in the form that the product loop multiplies."""
+"""Reads packed weights into registers, and widens them to what the register tile multiplies.
+
+A float32 product gets float32 lanes, with any zero points and scales applied. An integer product
+gets lanes that each hold two int16 or four int8. `kernweave.kernels.packing` describes the layout.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from kernweave.ir.dtypes import NARROW_FLOATS, NIBBLES
 from kernweave.ir.graph import FLOAT16, DType
@@ -15,7 +19,7 @@ Header = list[dict[str, Value]]  # each vector's "zero" and "scale"
 
 
 class PanelReader:
-    """Walks down one panel from a step that begins a group."""
+    """Walks down one panel. It has to start at a step that begins a group."""
 
     def __init__(self, packing: Packing, target: Target, start: Value, vectors: int) -> None:
         self.packing, self._target, self._vectors = packing, target, range(vectors)
@@ -27,21 +31,23 @@ class PanelReader:
         return elementwise.from_memory(raw, dtype, self._target)
 
     def _nibbles(self, address: Value, header: dict[str, Value]) -> Value:
+        """Reads a vector of signed 4-bit codes. For an integer product, it also scales them."""
         f, lanes, dot = self._f, self.packing.lanes, self.packing.dot
         words, vector = max(lanes * dot // 8, 1), I32.of(lanes)
         raw = f.load(address, I32.of(words) if lanes * dot >= 8 else U16).to(I32)
         picks = [lane % words for lane in range(lanes)]
         spread = f.value(raw, vector) if words == 1 else f.shuffle(raw, raw, picks)
-        if dot == 1:
-            return (
-                spread << Value(f, vector, tuple(28 - 4 * (n // words) for n in range(lanes))) >> 28
-            )
-        # All the fields of a lane are scaled at once. Biased, none can borrow from its neighbour.
+        shifts = [4 * (lane // words) for lane in range(lanes)]  # to each lane's first code
+        if dot == 1:  # shifting a code to the top and back extends its sign
+            return spread << Value(f, vector, tuple(28 - shift for shift in shifts)) >> 28
+        # One multiplication scales all the fields of a lane. The fields are biased meanwhile, so
+        # that none is negative and borrows from its neighbour.
         bits, scale = 32 // dot, header["scale"]
         ones = sum(1 << bits * field for field in range(dot))
-        fields = spread >> Value(f, vector, tuple(4 * (n // words) for n in range(lanes)))
-        middle = ones << bits - 1
-        return (((fields & 15 * ones) ^ 8 * ones) * scale + (middle - 8 * ones * scale)) ^ middle
+        sign_bits = ones << bits - 1
+        fields = spread >> Value(f, vector, tuple(shifts))
+        biased = (fields & 15 * ones) ^ 8 * ones
+        return (biased * scale + (sign_bits - 8 * ones * scale)) ^ sign_bits
 
     def _read_header(self) -> Header:
         packing, start = self.packing, self.position.get()
@@ -55,14 +61,17 @@ class PanelReader:
         self.position.set(start)
         return header
 
-    def each_group(self, steps: Operand, body: Callable[[Value, Value, Header], None]) -> None:
-        """Run `body(first step, end, header)`, which has to `advance` over those steps."""
+    def groups(self, steps: Operand) -> Iterator[tuple[Value, Value, Header]]:
+        """Loops over the groups of steps that share a header. Without headers, there is one group.
+
+        Yields the first step, the end and the header. The caller has to `advance` over those steps.
+        """
         f, group = self._f, self.packing.group
         if not group:
-            body(f.value(0, I64), f.value(steps, I64), [{} for _ in self._vectors])
+            yield f.value(0, I64), f.value(steps, I64), [{} for _ in self._vectors]
             return
         with f.loop(0, steps, group) as first:
-            body(first, f.min(first + group, steps), self._read_header())
+            yield first, f.min(first + group, steps), self._read_header()
 
     def _vector(self, address: Value, header: dict[str, Value]) -> Value:
         packing = self.packing
@@ -78,7 +87,7 @@ class PanelReader:
         return values * header["scale"] if "scale" in header else values
 
     def read(self, step: int, header: Header) -> list[Value]:
-        """The vectors of the step that lies so many ahead."""
+        """Returns the widened vectors of the step that lies `step` ahead of the position."""
         packing, start = self.packing, self.position.get()
         size = packing.step_bytes * packing.lanes // packing.width
         places = (start.at(step * packing.step_bytes + n * size, U8) for n in self._vectors)
@@ -89,7 +98,7 @@ class PanelReader:
 
 
 def is_costly(packing: Packing, target: Target) -> bool:
-    """Whether widening a vector takes more than an instruction or two."""
+    """Tells whether widening a vector takes more than an instruction or two."""
     if packing.group or packing.codes in NIBBLES:
         return True
     if packing.codes == FLOAT16:
@@ -98,14 +107,11 @@ def is_costly(packing: Packing, target: Target) -> bool:
 
 
 def widen_block(packing: Packing, target: Target, source: Value, into: Value, steps: Value) -> None:
-    """Write out some steps of a panel as registers hold them, for many tiles to read."""
+    """Widens some steps of a panel into scratch, where many tiles can then read them."""
     f = source.function
     reader = PanelReader(packing, target, source, packing.width // packing.lanes)
-
-    def body(first: Value, end: Value, header: Header) -> None:
+    for first, end, header in reader.groups(steps):
         with f.loop(first, end) as step:
             for number, vector in enumerate(reader.read(0, header)):
                 f.store(into.at(step * packing.width + number * packing.lanes), vector)
             reader.advance(1)
-
-    reader.each_group(steps, body)

@@ -1,34 +1,38 @@
-"""Products of a few tokens' queries with a block of cached keys, which may lie anywhere.
+"""Multiplies a few tokens' queries by a block of cached keys, whose rows may lie anywhere.
 
-Keys are read in the cache's own type. With few rows, each product runs along the features and is
-summed across the lanes. With many, the keys are transposed once and the register tile does it.
+Keys are read in the cache's own dtype. With few queries, as in decoding, each dot product runs
+along the features and is then summed across the lanes. With many, as in prefill, it pays to
+transpose the keys into scratch once and use the register tile.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from kernweave.contract.symbolic import Dim, estimate
 from kernweave.ir.graph import Node
 from kernweave.kernels import elementwise
-from kernweave.kernels.cpu.register_tile import TileCall, even_sizes, for_each_case, run_tiles
-from kernweave.kernels.cpu.schedule import register_tiles
+from kernweave.kernels.cpu.even_splits import each_case, even_sizes
+from kernweave.kernels.cpu.register_tile import TileCall, run_tiles
+from kernweave.kernels.cpu.schedule import tile_shapes
 from kernweave.kernels.cpu.transposing import transposed
 from kernweave.kernels.emitter import Emitter
 from kernweave.loopir.function import F32, Function, Operand, Value
 from kernweave.loopir.math import fma
 
 _KEYS = 4  # that one pass over the features multiplies
-_MANY_ROWS = 16
+_MANY_ROWS = 16  # from this many on, the keys are transposed
 
-Rows = Callable[[Value], Value]  # the address of each of a block's rows, and of any later one
+# Gives the address of a row of the cache from its number in a block. Later numbers are safe too.
+RowAddress = Callable[[Value], Value]
 
 
 def _four_sums(f: Function, vectors: list[Value]) -> Value:
-    """Each of four vectors summed. The first steps stay within groups of four lanes, where
-    shuffles are cheapest."""
+    """Returns a vector of four lanes that holds the sum of each of four vectors.
+
+    The first steps stay within groups of four lanes, where shuffles are cheapest.
+    """
     lanes = vectors[0].type.lanes
 
     def pair(a: Value, b: Value) -> Value:
@@ -43,7 +47,7 @@ def _four_sums(f: Function, vectors: list[Value]) -> Value:
 
 @dataclass(frozen=True)
 class CachedRows:
-    """Reads the rows of a tensor that has the cache's type."""
+    """Reads the rows of a cached tensor, whatever its dtype, as float32."""
 
     e: Emitter
     node: Node
@@ -52,7 +56,7 @@ class CachedRows:
         return row.at(vector * self.e.indices.lanes, elementwise.memory_type(self.node.dtype))
 
     def vector(self, row: Value, number: Value) -> Value:
-        """Within a sweep over the features. Lanes past their end are 0."""
+        """Loads one vector of a row, inside a sweep. Lanes past the last feature are 0."""
         e, dtype = self.e, self.node.dtype
         type = elementwise.memory_type(dtype).of(e.indices.lanes)
         raw = e.f.load(self.place(row, number), type, e.indices.mask)
@@ -60,7 +64,10 @@ class CachedRows:
 
 
 class KeyScores:
-    """A row is one head of one token. `scores` is [rows, `block`], and so are the tile's steps."""
+    """Holds some queries in scratch, and scores blocks of keys against them.
+
+    A row is one head of one token. The results lie in `scores`, which is [rows, `block`].
+    """
 
     def __init__(self, e: Emitter, q: Node, k: Node, heads: int, tokens: int, block: int) -> None:
         self._e, self._q, self._heads, self._block = e, q, heads, block
@@ -71,6 +78,7 @@ class KeyScores:
         self.scores = e.scratch(self._most_rows * block * 4)
 
     def take_queries(self, token: Value, tokens: Value, head: Dim, scale: float) -> None:
+        """Copies the queries into scratch, scaled and padded with zeros to whole vectors."""
         e, f, indices = self._e, self._e.f, self._e.indices
         with f.loop(0, tokens) as number, indices.loop(self._heads) as member:
             row = number * self._heads + indices.value(member)
@@ -79,74 +87,89 @@ class KeyScores:
             def take(feature: Dim, part: Value, _: int) -> None:
                 value = f.value(e.read(self._q, (*where, feature)) * scale, F32.of(self._lanes))
                 place = self._queries.at(row * self.padded + part * self._lanes)
-                f.store(
-                    place, value if indices.mask is None else f.select(indices.mask, value, 0.0)
-                )
+                mask = indices.mask
+                f.store(place, value if mask is None else f.select(mask, value, 0.0))
 
             indices.sweep(self.features, take)
 
-    def compute(self, keys: Rows, count: Value, rows: Value, soon: list[Rows]) -> None:
-        """Score `count` keys, and a few more if they fill a vector, while fetching `soon`."""
+    def compute(
+        self, keys: RowAddress, count: Value, rows: Value, prefetched: list[RowAddress]
+    ) -> None:
+        """Scores `count` keys, and a few more if those fill a vector.
+
+        With few rows, the same stretch of each of `prefetched` is fetched meanwhile.
+        """
         f = self._e.f
         if self._most_rows < _MANY_ROWS:
-            self._along_features(keys, count, rows, soon)
+            self._along_features(keys, count, rows, prefetched)
             return
         with f.when(rows < _MANY_ROWS):
-            self._along_features(keys, count, rows, soon)
+            self._along_features(keys, count, rows, prefetched)
         with f.otherwise():
-            self._along_keys(keys, count, rows, soon)
+            self._along_keys(keys, count, rows)
 
-    def _along_features(self, keys: Rows, count: Value, rows: Value, soon: list[Rows]) -> None:
-        e, f, lanes = self._e, self._e.f, self._lanes
-        highest = max(even_sizes(self._heads, (e.target.registers - 1) // (_KEYS + 1)))
-        totals = range(self._heads, min(self._most_rows + 1, _MANY_ROWS), self._heads)
-        heights = [highest, *(total % highest for total in totals)]
-
-        def tile(key: Value, top: Value, height: int) -> None:
-            addresses = [keys(key + n) for n in range(_KEYS)]
-            sums = [[f.variable(0.0, F32.of(lanes)) for _ in addresses] for _ in range(height)]
-            later = [rows_of(key + n) for rows_of in soon for n in range(_KEYS)]
-
-            def step(_: Dim, part: Value, __: int) -> None:
-                first = self._queries.at(top * self.padded + part * lanes)
-                queries = [f.load(first.at(n * self.padded), F32.of(lanes)) for n in range(height)]
-                for address in later:
-                    f.prefetch(self.keys.place(address, part), level=2)
-                for column, address in enumerate(addresses):
-                    features = self.keys.vector(address, part)
-                    for query, own in zip(queries, sums, strict=True):
-                        own[column].set(fma(query, features, own[column].get()))
-
-            e.indices.sweep(self.features, step)
-            for row, own in enumerate(sums):
-                place = self.scores.at((top + row) * self._block + key)
-                f.store(place, _four_sums(f, [total.get() for total in own]))
-
+    def _along_features(
+        self, keys: RowAddress, count: Value, rows: Value, prefetched: list[RowAddress]
+    ) -> None:
+        """Scores with the features along the lanes, a few rows by `_KEYS` keys at a time."""
+        f, registers = self._e.f, self._e.target.registers
+        highest = max(even_sizes(self._heads, (registers - 1) // (_KEYS + 1)))
+        row_counts = range(self._heads, min(self._most_rows + 1, _MANY_ROWS), self._heads)
+        heights = [highest, *(total % highest for total in row_counts)]
         with f.loop(0, count, _KEYS) as key, f.loop(0, rows, highest) as top:
-            for_each_case(f.min(rows - top, highest), heights, partial(tile, key, top))
+            for height in each_case(f.min(rows - top, highest), heights):
+                self._dot_products(keys, key, top, height, prefetched)
 
-    def _along_keys(self, keys: Rows, count: Value, rows: Value, soon: list[Rows]) -> None:
+    def _dot_products(
+        self, keys: RowAddress, key: Value, top: Value, height: int, prefetched: list[RowAddress]
+    ) -> None:
+        """Scores `_KEYS` keys from `key` on against `height` rows from `top` on."""
+        f, vector = self._e.f, F32.of(self._lanes)
+        addresses = [keys(key + n) for n in range(_KEYS)]
+        sums = [[f.variable(0.0, vector) for _ in addresses] for _ in range(height)]
+        later = [address_of(key + n) for address_of in prefetched for n in range(_KEYS)]
+
+        def step(_: Dim, part: Value, __: int) -> None:
+            first = self._queries.at(top * self.padded + part * self._lanes)
+            queries = [f.load(first.at(n * self.padded), vector) for n in range(height)]
+            for address in later:
+                f.prefetch(self.keys.place(address, part), level=2)
+            for column, address in enumerate(addresses):
+                features = self.keys.vector(address, part)
+                for query, row_sums in zip(queries, sums, strict=True):
+                    row_sums[column].set(fma(query, features, row_sums[column].get()))
+
+        self._e.indices.sweep(self.features, step)
+        for row, row_sums in enumerate(sums):
+            place = self.scores.at((top + row) * self._block + key)
+            f.store(place, _four_sums(f, [total.get() for total in row_sums]))
+
+    def _along_keys(self, keys: RowAddress, count: Value, rows: Value) -> None:
+        """Scores with the keys along the lanes, by transposing them for the register tile."""
         e, f, lanes, block = self._e, self._e.f, self._lanes, self._block
-        staged, shape = e.scratch(self.padded * block * 4), register_tiles(e.target)[0]
+        staged, shape = e.scratch(self.padded * block * 4), tile_shapes(e.target)[0]
         with f.loop(0, count, lanes) as key:
             addresses = [keys(key + n) for n in range(lanes)]
 
-            def turn(_: Dim, part: Value, __: int) -> None:
+            def transpose(_: Dim, part: Value, __: int) -> None:
                 square = transposed(f, [self.keys.vector(row, part) for row in addresses])
                 for n, line in enumerate(square):
                     f.store(staged.at((part * lanes + n) * block + key), line)
 
-            e.indices.sweep(self.features, turn)
+            e.indices.sweep(self.features, transpose)
         with f.loop(0, count, shape.vectors * lanes) as key:
 
-            def call(top: Value) -> TileCall:
+            def call_at(top: Value) -> TileCall:
                 a, c = self._queries.at(top * self.padded), self.scores.at(top * block + key)
                 return TileCall(a, staged.at(key), c, self.features, 0)
 
             vectors = f.min((count - key + (lanes - 1)) / lanes, shape.vectors)
             heights = range(shape.rows // 2, shape.rows + 1)
             widths = range(1, shape.vectors + 1)
-            run_tiles(e.context, (rows, heights), (vectors, widths), block, (self.padded, 1), call)
+            run_tiles(
+                e.context, (rows, heights), (vectors, widths), block, (self.padded, 1), call_at
+            )
 
     def at(self, row: Operand, key: Value) -> Value:
+        """Returns the address of one score."""
         return self.scores.at(key + row * self._block)

@@ -1,74 +1,125 @@
-"""Element-wise work: one pass over the domain, in blocks of rows and runs of vectors."""
+"""Element-wise work: one pass over the group's domain.
+
+The loop that is cheapest to vectorise runs along the rows. A unit of work is a block of rows by a
+run of vectors:
+
+    for each row of the block:
+        load what does not change along the row
+        for each vector of the run:
+            compute and store the group's results
+
+Where a tensor is read or written transposed, the rows are taken in bands, and that tensor passes
+through scratch (see `Bands`).
+"""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from kernweave.contract.symbolic import Dim, ceil_div, product, unravel
 from kernweave.fusion.groups import Group
-from kernweave.kernels.cpu.schedule import streamed_stores, task_count, vector_lanes
+from kernweave.ir.graph import Node
+from kernweave.kernels.cpu.schedule import element_work, streamed_stores, task_count, vector_lanes
 from kernweave.kernels.cpu.transposing import Bands
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.knobs import doublings
-from kernweave.kernels.nest import Loop, Nest
+from kernweave.kernels.nest import Counters, Loop, Nest
 from kernweave.loopir.function import Value
 
 _RUN = 2048  # elements that make a unit of work
-_CROSSED_RUN, _CROSSED_ROWS = 256, 64
-_WOVEN_ROWS = 8
+_CROSSED_RUN, _CROSSED_ROWS = 256, 64  # the block of a map that transposes
+_INTERLEAVED_ROWS = 8
 
 
-def generate_map(group: Group, context: Context) -> Kernel:
+@dataclass(frozen=True)
+class _Plan:
+    nest: Nest
+    along: Loop  # the vectorised loop
+    across: Loop  # the loop over rows
+    outer: list[Loop]
+    # Where some tensor's rows go on along another loop, a few rows at a time follow that loop.
+    # The list holds that loop, or is empty.
+    interleaved: list[Loop]
+    transposes: bool
+    lanes: int
+    streamed: set[Node]
+    run: int  # vectors of a row in one unit
+    rows: int  # in one unit
+
+
+def _plan(group: Group, context: Context) -> _Plan:
     nest, knobs = Nest(group, context), context.knobs
-    ranked = nest.by_cost()[:2]
-    along = ranked[knobs.choose("loop", 0, range(len(ranked)))]
+    along = nest.choose_vectorised(knobs)
     crossing = nest.crossing(along)
     outer = nest.by_locality([loop for loop in nest.loops if loop not in (along, crossing)])
     across = crossing or (outer.pop() if outer else Loop())
-    # Where some tensor's rows go on along another loop, a few rows at a time follow that one.
-    woven = [outer.pop()] if outer and nest.is_nearer(outer[-1], across) else []
+    interleaved = [outer.pop()] if outer and nest.is_nearer(outer[-1], across) else []
     lanes = context.target.lanes if crossing else vector_lanes(context, group, along)
-    e = Emitter(group, context, lanes)
-    f, indices = e.f, e.indices
-    e.streamed = set() if crossing else streamed_stores(context, group)
+    streamed = set() if crossing else streamed_stores(context, group)
 
     longest = min(-(-along.length // lanes) * lanes, 8 * _RUN)
     run = _CROSSED_RUN if crossing else _RUN
     run = knobs.choose("run", min(run, longest), doublings(lanes, longest)) // lanes
     band = lanes if crossing else 1  # rows that are handled at once
     highest = min(-(-across.length // band) * band, 256)
-    rows = min(max(_RUN // (run * lanes), 1), _WOVEN_ROWS if woven else highest)
+    rows = min(max(_RUN // (run * lanes), 1), _INTERLEAVED_ROWS if interleaved else highest)
     rows = _CROSSED_ROWS if crossing else rows
     rows = knobs.choose("rows", min(rows, highest), doublings(band, highest))
+    transposes = crossing is not None
+    return _Plan(nest, along, across, outer, interleaved, transposes, lanes, streamed, run, rows)
 
-    extents = [*(loop.extent for loop in outer), ceil_div(across.extent, rows)]
-    extents += [product(loop.extent for loop in woven), ceil_div(along.extent, run * lanes)]
-    tasks = task_count(knobs, product(extents), product(group.domain) * (len(group) + 4) * 3)
-    bands = Bands(e, nest, along, across, run) if crossing else None
-    with indices.share(product(extents), e.task, tasks) as unit:
-        *position, block, weft, part = unravel(unit, extents)
-        counters = dict(zip([*outer, *woven], [*position, weft], strict=False))
-        start, first = indices.value(block * rows), indices.value(part * run)
-        stop = f.min(start + rows, indices.value(across.extent))
 
-        def compute_rows(top: Value, bottom: Value) -> None:
-            with f.loop(top, bottom) as number:
-                row = {**counters, across: indices.bind(number, across.extent)}
+class _Generator:
+    def __init__(self, group: Group, context: Context) -> None:
+        self.plan = plan = _plan(group, context)
+        self.e = e = Emitter(group, context, plan.lanes)
+        e.streamed = plan.streamed
+        self.bands: Bands | None = None
+        if plan.transposes:
+            self.bands = Bands(e, plan.nest, plan.along, plan.across, plan.run)
 
-                def body(column: Dim, vector: Value, _: int) -> None:
-                    if bands:
-                        bands.redirect(number - top, vector - first)
-                    e.move_to(nest.point({**row, along: column}))
-                    e.store(group.stored)
+    def generate(self) -> Kernel:
+        e, f, indices, plan, group = self.e, self.e.f, self.e.indices, self.plan, self.e.group
+        extents = [
+            *(loop.extent for loop in plan.outer),
+            ceil_div(plan.across.extent, plan.rows),
+            product(loop.extent for loop in plan.interleaved),
+            ceil_div(plan.along.extent, plan.run * plan.lanes),
+        ]
+        work = product(group.domain) * element_work(group)
+        tasks = task_count(e.context.knobs, product(extents), work)
+        with indices.share(product(extents), e.task, tasks) as unit:
+            *position, row_block, interleaved, run = unravel(unit, extents)
+            counters = dict(zip(plan.outer, position, strict=True))
+            counters |= dict.fromkeys(plan.interleaved, interleaved)
+            start, first = indices.value(row_block * plan.rows), indices.value(run * plan.run)
+            stop = f.min(start + plan.rows, indices.value(plan.across.extent))
+            if self.bands is None:
+                self._compute_rows(counters, start, stop, first)
+            else:
+                with f.loop(start, stop, plan.lanes) as top:
+                    self.bands.transfer(counters, top, first, out=False)
+                    self._compute_rows(counters, top, f.min(top + plan.lanes, stop), first)
+                    self.bands.transfer(counters, top, first, out=True)
+        kind, flops = group.kind_and_flops
+        return e.finish(kind, tasks, flops)
 
-                e.move_to(nest.point(row))
-                e.read_what_is_fixed_along(nest.axes_of([along]))
-                indices.sweep(along.extent, body, first, first + run)
+    def _compute_rows(self, counters: Counters, top: Value, bottom: Value, first: Value) -> None:
+        """Computes one run, from vector `first` on, of each row from `top` to `bottom`."""
+        e, plan, nest = self.e, self.plan, self.plan.nest
+        with e.f.loop(top, bottom) as number:
+            row = {**counters, plan.across: e.indices.bind(number, plan.across.extent)}
 
-        if bands is None:
-            compute_rows(start, stop)
-        else:
-            with f.loop(start, stop, band) as top:
-                bands.transfer(counters, top, first, out=False)
-                compute_rows(top, f.min(top + band, stop))
-                bands.transfer(counters, top, first, out=True)
-    kind, flops = group.kind_and_flops
-    return e.finish(kind, tasks, flops)
+            def compute(column: Dim, vector: Value, _: int) -> None:
+                if self.bands:
+                    self.bands.redirect(number - top, vector - first)
+                e.move_to(nest.point({**row, plan.along: column}))
+                e.store(e.group.stored)
+
+            e.move_to(nest.point(row))
+            e.read_what_is_fixed_along(nest.axes_of([plan.along]))
+            e.indices.sweep(plan.along.extent, compute, first, first + plan.run)
+
+
+def generate_map(group: Group, context: Context) -> Kernel:
+    return _Generator(group, context).generate()

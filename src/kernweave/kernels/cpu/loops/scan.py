@@ -1,4 +1,8 @@
-"""Running totals. Each is taken strictly in order, so threads share out whole lines."""
+"""Scans, such as a cumulative sum.
+
+The elements along the scanned axis form a line. A line is taken strictly in order, so that it
+rounds as a plain loop does, and threads share out whole lines.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,10 @@ _COST = 16  # of an element, in multiply-adds
 
 
 def _along_rows(e: Emitter, node: Node, totals: Totals) -> Dim:
-    """A row passes through scratch, so that its prologue and epilogue are still vectorised."""
+    """Scans the innermost axis, one element at a time, and returns the number of tasks.
+
+    A row passes through scratch, so that its prologue and epilogue are still vectorised.
+    """
     f, indices, axis, held = e.f, e.indices, node.attrs["axis"], totals.held
     outer, length, ones = node.shape[:axis], node.shape[axis], (0,) * (node.rank - axis - 1)
     row, vector = e.scratch((length + indices.lanes) * (held.bits // 8)), held.of(indices.lanes)
@@ -35,14 +42,15 @@ def _along_rows(e: Emitter, node: Node, totals: Totals) -> Dim:
         total = f.variable(totals.start, held)
         with indices.loop(length) as step:
             slot = row.at(indices.value(totals.place(step)), held)
-            after, own = totals.advance(total.get(), f.load(slot, held))
-            total.set(after)
-            f.store(slot, own)
+            next_total, result = totals.advance(total.get(), f.load(slot, held))
+            total.set(next_total)
+            f.store(slot, result)
         indices.sweep(length, finish)
     return tasks
 
 
 def _down_columns(e: Emitter, node: Node, totals: Totals) -> Dim:
+    """Scans an outer axis, with neighbouring lines in the lanes. Returns the number of tasks."""
     f, indices, axis, held = e.f, e.indices, node.attrs["axis"], totals.held
     outer, inner, vector = node.shape[:axis], node.shape[axis + 1 :], held.of(indices.lanes)
     along = max(a for a, size in enumerate(inner) if size != 1)
@@ -60,9 +68,11 @@ def _down_columns(e: Emitter, node: Node, totals: Totals) -> Dim:
             def body(column: Dim, number: Value, _: int) -> None:
                 point = (*position[:axis], totals.place(step), *position[axis:], column, *ones)
                 slot = strip.at((number - first) * indices.lanes, held)
-                after, own = totals.advance(f.load(slot, vector), e.read(node.inputs[0], point))
-                f.store(slot, after)
-                e.epilogue(point, totals.result(own))
+                next_total, result = totals.advance(
+                    f.load(slot, vector), e.read(node.inputs[0], point)
+                )
+                f.store(slot, next_total)
+                e.epilogue(point, totals.result(result))
 
             indices.sweep(width, body, first, first + _STRIP)
     return tasks

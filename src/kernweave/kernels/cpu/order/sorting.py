@@ -1,4 +1,8 @@
-"""Numbers as integers of the same order, and a merge sort of places by them."""
+"""Sorting: the ranks by which numbers are compared, a stable merge sort, and the sort of rows.
+
+A number's *rank* is a signed integer that sorts as the number does, so one sort serves every dtype.
+A *place* is a position in the input.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,9 @@ from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.loopir.function import I32, I64, Type, Value
 from kernweave.loopir.indices import Indices
 
+# Tells whether the first item belongs strictly before the second.
+Precedes = Callable[[Value, Value], Value]
+
 
 def rank_type(held: Type) -> Type:
     return I64 if held.bits == 64 else I32
@@ -20,7 +27,7 @@ def highest_rank(rank: Type) -> int:
 
 
 def ranks_of(x: Value) -> Value:
-    """Both zeros are equal, and every NaN is the highest."""
+    """Returns the ranks of some numbers. Both zeros are equal, and every NaN is the highest."""
     f, rank = x.function, rank_type(x.type)
     highest = highest_rank(rank)
     if x.type.kind == "f":
@@ -29,14 +36,31 @@ def ranks_of(x: Value) -> Value:
     return x.to(rank) ^ ~highest if x.type[:2] == ("u", rank.bits) else x.to(rank)
 
 
+def _merge(
+    old: Value, new: Value, start: Value, middle: Value, end: Value, precedes: Precedes
+) -> None:
+    """Merges the sorted runs old[start:middle] and old[middle:end] into new[start:end]."""
+    f = old.function
+    left, right = f.variable(start), f.variable(middle)
+    with f.forever():
+        i, j = left.get(), right.get()
+        f.leave_if(i.eq(middle) | j.eq(end))
+        a, b = f.load(old.at(i, I64), I64), f.load(old.at(j, I64), I64)
+        # A branch here would be mispredicted half the time.
+        overtakes = precedes(b, a)
+        f.store(new.at(i + j - middle, I64), f.select(overtakes, b, a))
+        left.set(i + 1 - overtakes.to(I64))
+        right.set(j + overtakes.to(I64))
+    rest = end - (left.get() + right.get() - middle)
+    first = f.select(left.get() < middle, left.get(), right.get())
+    with f.loop(0, rest) as k:
+        f.store(new.at(end - rest + k, I64), f.load(old.at(first + k, I64), I64))
+
+
 def merge_sort(
-    indices: Indices,
-    items: Value,
-    spare: Value,
-    count: Value,
-    precedes: Callable[[Value, Value], Value],
+    indices: Indices, items: Value, spare: Value, count: Value, precedes: Precedes
 ) -> Value:
-    """Sort int64 items, keeping ties in order. Returns whichever buffer they end in."""
+    """Sorts int64 items, keeping ties in order. Returns whichever buffer they end in."""
     f = items.function
     source, target, run = f.variable(items), f.variable(spare), f.variable(1)
     with f.forever():
@@ -46,20 +70,7 @@ def merge_sort(
         with f.loop(0, (count + 2 * width - 1) / (2 * width)) as pair:
             start = 2 * width * pair
             middle, end = f.min(start + width, count), f.min(start + 2 * width, count)
-            left, right = f.variable(start), f.variable(middle)
-            with f.forever():
-                i, j = left.get(), right.get()
-                f.leave_if(i.eq(middle) | j.eq(end))
-                a, b = f.load(old.at(i, I64), I64), f.load(old.at(j, I64), I64)
-                # No branch, since it would be mispredicted half the time.
-                overtakes = precedes(b, a)
-                f.store(new.at(i + j - middle, I64), f.select(overtakes, b, a))
-                left.set(i + 1 - overtakes.to(I64))
-                right.set(j + overtakes.to(I64))
-            rest = end - (left.get() + right.get() - middle)
-            first = f.select(left.get() < middle, left.get(), right.get())
-            with f.loop(0, rest) as k:
-                f.store(new.at(end - rest + k, I64), f.load(old.at(first + k, I64), I64))
+            _merge(old, new, start, middle, end, precedes)
         source.set(new)
         target.set(old)
         run.set(2 * width)
@@ -69,7 +80,10 @@ def merge_sort(
 def sort_by_rank(
     e: Emitter, places: Value, ranks: Value, rank: Type, count: Value, most: Dim
 ) -> None:
-    """Put rising int32 places in falling order of their ranks."""
+    """Sorts `count` int32 places, at most `most`, into falling order of their ranks.
+
+    The places must be given in rising order, and ties keep that order.
+    """
     f, items, spare = e.f, e.scratch(8 * most), e.scratch(8 * most)
 
     def rank_at(place: Value) -> Value:
@@ -77,7 +91,7 @@ def sort_by_rank(
 
     with f.loop(0, count) as k:
         place = f.load(places.at(k, I32), I32).to(I64)
-        # A short rank rides in the item, which saves a load in each comparison.
+        # A 32-bit rank goes in the item's upper half, which saves a load in each comparison.
         f.store(items.at(k, I64), place | ~rank_at(place) << 32 if rank == I32 else place)
     precedes = Value.__lt__ if rank == I32 else lambda a, b: rank_at(a) > rank_at(b)
     ordered = merge_sort(e.indices, items, spare, count, precedes)
@@ -86,6 +100,7 @@ def sort_by_rank(
 
 
 def generate_row_order(group: Group, context: Context) -> Kernel:
+    """Returns a kernel of one task that sorts a matrix's row numbers lexicographically."""
     assert group.anchor is not None
     e, (x,) = Emitter(group, context), group.anchor.inputs
     f, indices, (rows, width) = e.f, e.indices, x.shape

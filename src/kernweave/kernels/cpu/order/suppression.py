@@ -1,13 +1,20 @@
-"""Non-maximum suppression. Each candidate in turn faces the kept boxes, a vector at a time."""
+"""Greedy non-maximum suppression. A unit of work is one class of one image.
+
+    collect the boxes whose score is not NaN, and sort them by falling score
+    for each of these candidates, until enough are kept:
+        keep it unless it overlaps a kept box too much
+
+The kept boxes are stored with an array for each edge, so that a vector of them is tested at once.
+"""
 
 from __future__ import annotations
 
-from kernweave.contract.symbolic import Dim, unravel
+from kernweave.contract.symbolic import Dim, Shape, product, unravel
 from kernweave.fusion.groups import Group
 from kernweave.kernels.cpu.order.sorting import ranks_of, sort_by_rank
 from kernweave.kernels.cpu.schedule import task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
-from kernweave.loopir.function import F32, I32, I64, Value
+from kernweave.loopir.function import F32, I32, I64, Value, Variable
 
 
 def _area(box: list[Value]) -> Value:
@@ -16,58 +23,92 @@ def _area(box: list[Value]) -> Value:
 
 def _intersection_over_union(a: list[Value], b: list[Value]) -> Value:
     f = a[0].function
-    high, wide = (f.max(f.min(a[n + 2], b[n + 2]) - f.max(a[n], b[n]), 0.0) for n in (0, 1))
-    shared = high * wide
+    height, width = (f.max(f.min(a[n + 2], b[n + 2]) - f.max(a[n], b[n]), 0.0) for n in (0, 1))
+    shared = height * width
     return shared / (_area(a) + _area(b) - shared)
 
 
-def generate_suppress(group: Group, context: Context) -> Kernel:
-    assert group.anchor is not None
-    e, (boxes, scores, most, overlap) = Emitter(group, context), group.anchor.inputs
-    f, indices, lanes = e.f, e.indices, e.indices.lanes
-    (images, classes, length), room = scores.shape, group.domain[2]
-    ranks, places = (e.scratch(4 * (length + lanes)) for _ in range(2))
-    chosen, *kept_edges = (e.scratch(4 * (room + lanes)) for _ in range(5))
-    tasks = task_count(context.knobs, images * classes, 64 * scores.size)
-    with indices.share(images * classes, e.task, tasks) as unit:
-        image, kind = unravel(unit, (images, classes))
-        candidates, kept = f.variable(0), f.variable(0)
+class _Generator:
+    def __init__(self, group: Group, context: Context) -> None:
+        assert group.anchor is not None
+        self.e = e = Emitter(group, context)
+        self.f, self.indices, self.lanes = e.f, e.indices, e.indices.lanes
+        self.boxes, self.scores, self.most, self.overlap = group.anchor.inputs
+        self.length, self.room = self.scores.shape[2], group.domain[2]
+        self.ranks = e.scratch(4 * (self.length + self.lanes))
+        self.places = e.scratch(4 * (self.length + self.lanes))  # of the candidates
+        self.kept_places = e.scratch(4 * (self.room + self.lanes))
+        self.kept_edges = [e.scratch(4 * (self.room + self.lanes)) for _ in range(4)]
+
+    def generate(self) -> Kernel:
+        e, grid = self.e, self.scores.shape[:2]
+        tasks = task_count(e.context.knobs, product(grid), 64 * self.scores.size)
+        with self.indices.share(product(grid), e.task, tasks) as unit:
+            row = unravel(unit, grid)  # the image and the class
+            candidates, kept = self.f.variable(0), self.f.variable(0)
+            self._collect(row, candidates)
+            sort_by_rank(e, self.places, self.ranks, I32, candidates.get(), self.length)
+            self._keep_best(row[0], candidates, kept)
+            self._run_epilogue(row, kept)
+        return e.finish("suppress", tasks, 32 * self.scores.size)
+
+    def _collect(self, row: Shape, candidates: Variable) -> None:
+        """Lists and ranks the boxes whose score is not NaN."""
+        f, lanes = self.f, self.lanes
 
         def collect(index: Dim, number: Value, _: int) -> None:
-            values, first = (
-                f.value(e.read(scores, (image, kind, index)), F32.of(lanes)),
-                number * lanes,
-            )
+            values = f.value(self.e.read(self.scores, (*row, index)), F32.of(lanes))
+            first = number * lanes
             with f.when(f.any(values.eq(values))):
-                f.store(ranks.at(first), values)
-                with f.loop(first, f.min(first + lanes, indices.value(length))) as place:
-                    score = f.load(ranks.at(place), F32)
-                    f.store(ranks.at(place), ranks_of(score))
-                    f.store(places.at(candidates.get()), place.to(I32))
+                f.store(self.ranks.at(first), values)
+                with f.loop(first, f.min(first + lanes, self.indices.value(self.length))) as place:
+                    score = f.load(self.ranks.at(place), F32)
+                    f.store(self.ranks.at(place), ranks_of(score))
+                    f.store(self.places.at(candidates.get()), place.to(I32))
                     candidates.set(candidates.get() + score.eq(score).to(I64))
 
-        def finish(index: Dim, number: Value, _: int) -> None:
-            real = f.lane_numbers(lanes) + number * lanes < kept.get()
-            values = f.load(chosen.at(number * lanes), I32.of(lanes))
-            e.epilogue((image, kind, index), f.select(real, values, -1))
+        self.indices.sweep(self.length, collect)
 
-        indices.sweep(length, collect)
-        sort_by_rank(e, places, ranks, I32, candidates.get(), length)
-        limit, threshold = f.min(e.read(most, ()), indices.value(room)), e.read(overlap, ())
+    def _keep_best(self, image: Dim, candidates: Variable, kept: Variable) -> None:
+        e, f, indices = self.e, self.f, self.indices
+        limit = f.min(e.read(self.most, ()), indices.value(self.room))
+        threshold = e.read(self.overlap, ())
         with f.loop(0, candidates.get()) as turn:
             indices.leave_if_stopped()
-            count, place = kept.get(), f.load(places.at(turn), I32)
+            count, place = kept.get(), f.load(self.places.at(turn), I32)
             f.leave_if(count >= limit)
-            own = indices.bind(place.to(I64), length)
-            box, survives = [e.read(boxes, (image, own, n)) for n in range(4)], f.variable(1)
-            with f.loop(0, count, lanes) as first:
-                others = [f.load(edge.at(first), F32.of(lanes)) for edge in kept_edges]
-                real = f.lane_numbers(lanes, I32) < (count - first).to(I32)
-                beaten = f.any(real & (_intersection_over_union(box, others) > threshold))
-                survives.set((~beaten).to(I64))
-                f.leave_if(beaten)
-            for column, value in zip((chosen, *kept_edges), (place, *box), strict=True):
-                f.store(column.at(count), value)
+            index = indices.bind(place.to(I64), self.length)
+            box = [e.read(self.boxes, (image, index, edge)) for edge in range(4)]
+            survives = self._survives(box, count, threshold)
+            # The box is always appended. Unless it survives, the next one overwrites it.
+            arrays = (self.kept_places, *self.kept_edges)
+            for array, value in zip(arrays, (place, *box), strict=True):
+                f.store(array.at(count), value)
             kept.set(count + survives.get())
-        indices.sweep(room, finish)
-    return e.finish("suppress", tasks, 32 * scores.size)
+
+    def _survives(self, box: list[Value], count: Value, threshold: Value) -> Variable:
+        """Returns 0 if one of the `count` kept boxes overlaps this one too much, and else 1."""
+        f, lanes = self.f, self.lanes
+        survives = f.variable(1)
+        with f.loop(0, count, lanes) as first:
+            others = [f.load(edge.at(first), F32.of(lanes)) for edge in self.kept_edges]
+            is_kept = f.lane_numbers(lanes, I32) < (count - first).to(I32)
+            is_beaten = f.any(is_kept & (_intersection_over_union(box, others) > threshold))
+            survives.set((~is_beaten).to(I64))
+            f.leave_if(is_beaten)
+        return survives
+
+    def _run_epilogue(self, row: Shape, kept: Variable) -> None:
+        """Writes out the places of the kept boxes, followed by -1."""
+        f, lanes = self.f, self.lanes
+
+        def finish(index: Dim, number: Value, _: int) -> None:
+            is_kept = f.lane_numbers(lanes) + number * lanes < kept.get()
+            places = f.load(self.kept_places.at(number * lanes), I32.of(lanes))
+            self.e.epilogue((*row, index), f.select(is_kept, places, -1))
+
+        self.indices.sweep(self.room, finish)
+
+
+def generate_suppress(group: Group, context: Context) -> Kernel:
+    return _Generator(group, context).generate()

@@ -1,8 +1,8 @@
-"""The highest scores of each row, found without sorting.
+"""Top-k: finds the places of each row's highest scores without sorting the row.
 
-Scores become integers of the same order. Counting passes find the lowest one that is taken, bit by
-bit, and one more pass writes out the places. Ties are then settled by place, on any machine. Only
-what is taken is ever sorted.
+Scores become ranks, which are integers of the same order (see `sorting`). Counting passes find the
+lowest rank that is taken, one bit at a time, and one more pass writes out the places. Ties go to
+the earlier place, on any machine. If the results have to be in order, only those are then sorted.
 """
 
 from __future__ import annotations
@@ -15,13 +15,13 @@ from kernweave.kernels.elementwise import register_type
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.loopir.function import I32, I64, U32, Type, Value
 
-_CHAINS = 4
-_FEW = 12  # up to this many are found one by one
-_SIFTED = 16  # a row that is this many times longer than what it gives is sifted first
+_CHAINS = 4  # running counts, to hide the latency of their instruction
+_FEW = 12  # up to this many ordered results are found one by one
+_SIFTED = 16  # a row that is this many times longer than its result is sifted first
 
 
 class _Row:
-    """One row's ranks in scratch, padded to whole blocks with the lowest."""
+    """One row's ranks in scratch, padded to whole blocks with the lowest rank."""
 
     def __init__(self, e: Emitter, rank: Type, length: Dim) -> None:
         self.f, self.lanes, self.block = e.f, e.indices.lanes, _CHAINS * e.indices.lanes
@@ -34,12 +34,14 @@ class _Row:
         return self.ranks.at(place, self.rank)
 
     def end_at(self, length: Value) -> None:
+        """Sets the row's length, and pads what follows."""
         self.length.set(length)
         f, end = self.f, (length + (self.block - 1)) & -self.block
         with f.loop(length & -self.lanes, end, self.lanes) as first:
-            real = f.lane_numbers(self.lanes, I32) < (length - first).to(I32)
+            is_inside = f.lane_numbers(self.lanes, I32) < (length - first).to(I32)
             f.store(
-                self.at(first), f.select(real, f.load(self.at(first), self.vector), self.lowest)
+                self.at(first),
+                f.select(is_inside, f.load(self.at(first), self.vector), self.lowest),
             )
 
     def _count_above(self, bound: Value) -> Value:
@@ -52,10 +54,10 @@ class _Row:
         return f.across(sum((x.get() for x in counts[1:]), counts[0].get()), Value.__add__).to(I64)
 
     def sift(self, wanted: Value, origins: Value) -> None:
-        """Drop most ranks that cannot be taken, and note the places that the others came from.
+        """Drops most of the ranks that cannot be taken. `origins` gets the others' old places.
 
-        The row is dealt into at least `wanted` hands. That many ranks reach the lowest of the
-        hands' highest, so none below it matters.
+        The row is cut into at least `wanted` sets: each lane of each part is one. Every set has
+        a rank that reaches the lowest of the sets' maxima, so no rank below that can be taken.
         """
         f, lanes, length = self.f, self.lanes, self.length.get()
         floor = f.variable(~self.lowest, self.vector)
@@ -77,15 +79,16 @@ class _Row:
         self.end_at(kept.get())
 
     def take_one_by_one(self, wanted: Value, places: Value) -> None:
-        """In falling order. Each is the best of those that come after the one before."""
+        """Writes the places of the highest ranks in falling order, with two passes for each."""
         f, lanes, length = self.f, self.lanes, self.length.get()
         last_rank, last_place = f.variable(~self.lowest, self.rank), f.variable(-1, I32)
 
         def remaining(first: Value) -> tuple[Value, Value, Value]:
+            """Returns a vector of ranks, their places, and which of them are not yet taken."""
             ranks = f.load(self.at(first), self.vector)
-            own = f.lane_numbers(lanes, I32) + first.to(I32)
-            is_later_tie = ranks.eq(last_rank.get()) & (own > last_place.get())
-            return ranks, own, (ranks < last_rank.get()) | is_later_tie
+            here = f.lane_numbers(lanes, I32) + first.to(I32)
+            is_later_tie = ranks.eq(last_rank.get()) & (here > last_place.get())
+            return ranks, here, (ranks < last_rank.get()) | is_later_tie
 
         with f.loop(0, wanted) as k:
             best, earliest = f.variable(self.lowest, self.vector), f.variable(-1, U32.of(lanes))
@@ -94,21 +97,26 @@ class _Row:
                 best.set(f.max(best.get(), f.select(is_left, ranks, self.lowest)))
             rank = f.across(best.get(), f.max)
             with f.loop(0, length, lanes) as first:
-                ranks, own, is_left = remaining(first)
-                found = f.select(is_left & ranks.eq(rank), own, -1).to(U32)
+                ranks, here, is_left = remaining(first)
+                found = f.select(is_left & ranks.eq(rank), here, -1).to(U32)
                 earliest.set(f.min(earliest.get(), found))
             last_rank.set(rank)
             last_place.set(f.across(earliest.get(), f.min).to(I32))
             f.store(places.at(k), last_place.get())
 
-    def take(self, wanted: Value, places: Value) -> None:
-        f, lanes, length, bits = self.f, self.lanes, self.length.get(), self.rank.bits
-        # At least `wanted` ranks reach the floor, and in the end fewer lie above it.
+    def _lowest_taken(self, wanted: Value, length: Value) -> Value:
+        """Returns the highest rank that `wanted` of the ranks reach, by a binary search."""
+        f, bits = self.f, self.rank.bits
         floor = f.variable(self.lowest, self.rank)
         with f.loop(0, f.select(wanted < length, bits, 0)) as bit:
             trial = floor.get() + (f.value(1, I64) << (bits - 1 - bit)).to(self.rank)
             floor.set(f.select(self._count_above(trial - 1) >= wanted, trial, floor.get()))
-        cutoff = floor.get()
+        return floor.get()
+
+    def take(self, wanted: Value, places: Value) -> None:
+        """Writes the places of the `wanted` highest ranks, in rising order of place."""
+        f, lanes, length = self.f, self.lanes, self.length.get()
+        cutoff = self._lowest_taken(wanted, length)
         ties, taken = f.variable(wanted - self._count_above(cutoff)), f.variable(0)
         with f.loop(0, length, lanes) as first:
             bound = f.select(ties.get() > 0, cutoff, cutoff + 1)
@@ -119,6 +127,24 @@ class _Row:
                     f.store(places.at(taken.get()), place.to(I32))
                     taken.set(taken.get() + (tie | (rank > cutoff)).to(I64))
                     ties.set(ties.get() - tie.to(I64))
+
+
+def _take_in_order(e: Emitter, line: _Row, wanted: Value, places: Value) -> None:
+    """Writes the places of the highest ranks in falling order, by the quickest method."""
+    assert e.group.anchor is not None
+    f, length, count = e.f, e.group.anchor.inputs[0].shape[1], e.group.domain[1]
+    origins = e.scratch(4 * length)
+    is_sifted = f.max(wanted, e.indices.lanes) * _SIFTED <= e.indices.value(length)
+    with f.when(is_sifted):
+        line.sift(wanted, origins)
+    with f.when(wanted <= _FEW):
+        line.take_one_by_one(wanted, places)
+    with f.otherwise():
+        line.take(wanted, places)
+        sort_by_rank(e, places, line.ranks, line.rank, wanted, count)
+    with f.loop(0, f.select(is_sifted, wanted, 0)) as k:  # undo the renumbering that sifting did
+        place = f.load(places.at(k), I32).to(I64)
+        f.store(places.at(k), f.load(origins.at(place), I32))
 
 
 def generate_top_k(group: Group, context: Context) -> Kernel:
@@ -144,17 +170,6 @@ def generate_top_k(group: Group, context: Context) -> Kernel:
         if order is None:
             line.take(wanted, places)
         else:
-            origins = e.scratch(4 * length)
-            is_sifted = f.max(wanted, lanes) * _SIFTED <= indices.value(length)
-            with f.when(is_sifted):
-                line.sift(wanted, origins)
-            with f.when(wanted <= _FEW):
-                line.take_one_by_one(wanted, places)
-            with f.otherwise():
-                line.take(wanted, places)
-                sort_by_rank(e, places, line.ranks, line.rank, wanted, count)
-            with f.loop(0, f.select(is_sifted, wanted, 0)) as k:
-                place = f.load(places.at(k), I32).to(I64)
-                f.store(places.at(k), f.load(origins.at(place), I32))
+            _take_in_order(e, line, wanted, places)
         indices.sweep(count, finish)
     return e.finish("top_k", tasks, 32 * scores.size)

@@ -1,329 +1,256 @@
 """The cache-blocked product: matmul, and convolution as an implicit matmul.
 
-A task takes a block of rows and a few panels of columns. For each block of depth and each panel it
-runs the register tile down the rows, while fetching the weights that it will need next.
+The left operand's rows are cut into tiles, the right operand's columns into panels that are one
+register tile wide, and the depth into blocks. The right operand is called the weights here,
+whether or not it is a constant. A task takes some tiles and some panels:
+
+    write the address of each of the task's rows into a table
+    for each block of depth:
+        for each panel:
+            find this block of the panel; pack or widen it into scratch if need be
+            for each tile of rows:
+                sums[panel, tile] += rows @ block, while prefetching the next block
+                after the last block of depth, run the epilogue on the sums
+
+A block of a panel stays in cache while all the tiles read it. The left operand is never packed:
+the register tile reads it in place through the table, which is also how a convolution finds its
+input pixels. The epilogue runs while a tile's sums are still in the L1 cache.
+
+`views` describes each op as a product, `blocking` cuts it up, `panels` supplies the weights and
+`prefetching` decides what to fetch ahead.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kernweave.contract.symbolic import (
-    Dim,
-    Shape,
-    ceil_div,
-    estimate,
-    maximum,
-    minimum,
-    product,
-    unravel,
-)
+from kernweave.contract.symbolic import Dim, ceil_div, minimum, unravel
 from kernweave.fusion.groups import Group
-from kernweave.ir.graph import Node
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.denormals import flush_denormals
+from kernweave.kernels.cpu.even_splits import each_case, even_sizes
+from kernweave.kernels.cpu.product.blocking import Blocking, DepthBlock, Task
 from kernweave.kernels.cpu.product.panels import Panels
-from kernweave.kernels.cpu.product.views import ConvView, MatmulView, ProductView, RoutedView
-from kernweave.kernels.cpu.register_tile import (
-    UNROLL,
-    Tile,
-    TileCall,
-    even_sizes,
-    even_start,
-    for_each_case,
-    run_tile,
-)
-from kernweave.kernels.cpu.schedule import panels_per_task, product_schedule, row_blocks
-from kernweave.kernels.cpu.widening import is_costly, widen_block
+from kernweave.kernels.cpu.product.prefetching import Fetch, Prefetcher
+from kernweave.kernels.cpu.product.views import view_of
+from kernweave.kernels.cpu.register_tile import Tile, TileCall, run_tile
+from kernweave.kernels.cpu.widening import widen_block
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries
-from kernweave.kernels.packing import Packing
-from kernweave.loopir.function import F32, F64, I32, I64, POINTER, U8, U64, Operand, Value
+from kernweave.loopir.function import F32, F64, I32, I64, POINTER, Value
 
-_LINE = 64
-_FEW_TILES = 2  # that widen a block each for itself, at less cost than staging it
+# Up to this many tiles each widen a block for themselves, which costs less than staging it.
+_FEW_TILES = 2
 
 
 @dataclass(frozen=True, eq=False)
-class _DepthBlock:
-    """Either several whole segments, or a part of one."""
+class _Place:
+    """One tile of the result, and where its sums are kept."""
 
-    first_segment: Value
-    segments: Value
-    skip: Value
-    length: Value
-    start: Value  # in the whole depth
-
-
-def _view(e: Emitter) -> ProductView:
-    assert e.group.anchor is not None
-    views = {"matmul": MatmulView, "conv": ConvView, "routed_matmul": RoutedView}
-    view: Callable[[Emitter, Node], ProductView] = views[e.group.anchor.op]
-    return view(e, e.group.anchor)
+    top: Value  # its first row
+    bottom: Value  # the row after its last
+    panel: Value
+    slot: Value  # its number among the task's tiles of the result
+    sums: Value
 
 
-class _Generator:
-    def __init__(self, group: Group, context: Context) -> None:
-        assert group.anchor is not None
-        self.kind = group.anchor.op
-        self.e = e = Emitter(group, context)
+class _TaskGenerator:
+    """Generates the work of one task. The constructor emits what precedes the loop nest."""
+
+    def __init__(self, blocking: Blocking, task: Task) -> None:
+        self.blocking, self.task, self.view = blocking, task, blocking.view
+        self.e = e = blocking.e
         self.f, self.indices, self.lanes = e.f, e.indices, e.indices.lanes
-        self.view = view = _view(e)
-        self.rows, self.depth = product(view.rows), view.segments * view.length
-        self.headroom = group.anchor.attrs.get("headroom", 0)
-        fused = view.dot == 1 or e.target.has_vnni or (view.dot == 4 and not self.headroom)
-        unfused = 0 if fused else max(self.headroom, 1)
-        # Weights that take work to widen are widened once for all the tiles of a block.
-        stored = Packing.of(view.right, self.lanes, 1, self.lanes, view.dot)
-        narrow = view.right.static and stored != stored.widened
-        self.stages = narrow and context.knobs.switch("stage", is_costly(stored, e.target))
-        sizes = (self.rows, self.depth, view.columns)
-        self.plan = plan = product_schedule(e.target, context.knobs, sizes, unfused, self.stages)
-        self.width = plan.tile.vectors * self.lanes
-        self.panels, self.tiles = (
-            ceil_div(view.columns, self.width),
-            ceil_div(self.rows, plan.tile.rows),
-        )
-        large = 4 * estimate(self.depth * view.columns) > e.target.l2_bytes // 4
-        reused = estimate(self.rows) > plan.block_rows
-        first = not view.right.static and context.knobs.switch("pack_first", large and reused)
-        self.panel_tensor = Panels.tensor_for(view, self.width) if first else None
-        self.right = Panels(view, self.width, self.panel_tensor)
-        self.packing = self.right.packing
-        self.most_tiles: Dim = max(plan.block_rows // plan.tile.rows, 1)
-        self.work = group.anchor.size * self.depth
-        self.is_routed = isinstance(view, RoutedView)
-        if self.is_routed:  # each task looks for its rows, so tasks are few
-            self.most_tiles, self.plan = self.tiles, replace(plan, panels=estimate(self.panels))
-        # Within a task: the rows and tiles that its matrix really has.
-        self.own_rows, self.own_tiles = self.rows, self.tiles
+        self.shape, self.width = blocking.plan.tile, blocking.width
+        plan, right = blocking.plan, blocking.right
 
-        self.parts = maximum(ceil_div(view.length, plan.depth), 1)  # of one segment
-        self.per_block = 1
-        if isinstance(view.length, int) and 0 < view.length <= plan.depth:
-            self.per_block = max(even_sizes(view.segments, plan.depth // view.length))
-        self.depth_blocks = -(-view.segments // self.per_block) * self.parts
+        self.top = task.first_row(task.first_tile)
+        most_rows = minimum(blocking.most_task_tiles * self.shape.rows, blocking.rows)
+        self.table_pitch = e.indices.value(most_rows)
+        self.row_table = self._fill_row_table(task.first_row(task.end_tile))
 
-    def _depth_block(self, number: Value) -> _DepthBlock:
-        f, view = self.f, self.view
-        parts, length = self.indices.value(self.parts), self.indices.value(view.length)
-        grain = self.packing.group or UNROLL
-        part_length = self.indices.value(ceil_div(view.length, self.parts * grain) * grain)
-        segment, skip = number / parts * self.per_block, f.min(number % parts * part_length, length)
-        count = f.min(view.segments - segment, self.per_block)
-        return _DepthBlock(
-            segment, count, skip, f.min(length - skip, part_length), segment * length + skip
-        )
+        # With one block of depth a tile is finished at once, so all the tiles share one slot.
+        self.tile_floats = self.shape.rows * self.width
+        most_tiles = minimum(blocking.most_task_tiles, blocking.tiles)
+        slots = 1 if blocking.depth_blocks == 1 else most_tiles * plan.panels
+        self.sums = e.scratch(slots * self.tile_floats * 4)
+        self.carries = Carries(blocking.depth if self.view.dot == 1 else 0, plan.depth)
+        copies = self.carries.copies(blocking.depth_blocks)
+        self.totals = e.scratch(copies * slots * self.tile_floats * 8)
 
-    def _streams_rows(self) -> bool:
-        """Whether the left operand is the larger, and each of its rows is read in one go."""
-        whole_rows = (
-            self.depth_blocks == self.view.segments == 1 and self.plan.panels == self.panels
-        )
-        tall = estimate(self.rows) >= 2 * estimate(self.view.columns)
-        return whole_rows and tall and self.right.are_ready and not self.is_routed
+        needs_staging = blocking.may_stage or not right.are_ready
+        staged_steps = 2 * plan.depth + right.packing.group
+        self.staging = e.scratch(needs_staging * staged_steps * self.width * 4)
+        self.has_many_tiles = e.indices.value(task.product_tiles) > _FEW_TILES
 
-    def _first_row(self, tile: Value) -> Value:
-        tiles = self.f.max(self.indices.value(self.own_tiles), 1)
-        return even_start(tile, self.indices.value(self.own_rows), tiles)
+        self.last_block = e.indices.value(blocking.depth_blocks - 1)
+        self.tile_count = task.end_tile - task.first_tile
+        self.prefetcher = Prefetcher(blocking, task, self.last_block, self.tile_count)
 
-    def generate(self) -> Kernel:
-        e, f, indices, view, plan = self.e, self.f, self.indices, self.view, self.plan
-        row_tiles = 1 if self.is_routed else self.tiles
-        at_once = panels_per_task(plan, self.panels, product(view.batch) * row_tiles)
-        column_tasks = ceil_div(self.panels, at_once)
-        others = product(view.batch) * column_tasks
-        # With few rows the time goes into reading the weights, not into multiplying.
-        effort = self.work + 8 * product(view.batch) * self.depth * view.columns
-        blocks = row_blocks(
-            plan, row_tiles, 1 if self.is_routed else self.most_tiles, others, effort
-        )
-        tasks = others * blocks
-        task = indices.bind(e.task, tasks)
-        matrix, block, column_task = unravel(task, (product(view.batch), blocks, column_tasks))
-        batch = unravel(matrix, view.batch)
-        matrix, self.own_rows = view.choose(matrix)
-        self.own_tiles = ceil_div(self.own_rows, plan.tile.rows)
-        first_tile, end_tile = (
-            indices.value((block + i) * self.own_tiles // blocks) for i in (0, 1)
-        )
-        with f.when(first_tile.eq(end_tile)):
-            f.effect("return")
-        first_panel, end_panel = (
-            indices.value((column_task + i) * self.panels // column_tasks) for i in (0, 1)
-        )
-
-        flush_denormals(e)
-        view.prepare()
-        top = self._first_row(first_tile)
-        pitch = indices.value(minimum(self.most_tiles * plan.tile.rows, self.rows))
-        table = self._row_table(batch, top, self._first_row(end_tile), pitch)
-        tile_floats = plan.tile.rows * self.width
-        held = 1 if self.depth_blocks == 1 else minimum(self.most_tiles, self.tiles) * plan.panels
-        sums = e.scratch(held * tile_floats * 4)
-        carries = Carries(self.depth if view.dot == 1 else 0, plan.depth)
-        totals = e.scratch(carries.copies(self.depth_blocks) * held * tile_floats * 8)
-        buffered = self.stages or not self.right.are_ready
-        staging = e.scratch(buffered * (2 * plan.depth + self.packing.group) * self.width * 4)
-        staged = indices.value(self.own_tiles) > _FEW_TILES
-        last_block = indices.value(self.depth_blocks - 1)
-        count = end_tile - first_tile
-
-        with f.loop(0, last_block + 1) as number, f.loop(first_panel, end_panel) as panel:
-            span = self._depth_block(number)
-            steps = span.segments * span.length
-            if self.right.are_ready:
-                weights = self.right.address(matrix, panel, span.start)
-                # What follows: the next panel, the next block of depth, or the next task's first.
-                more, deeper = panel + 1 < end_panel, number < last_block
-                later = self._depth_block(f.select(more, number, f.select(deeper, number + 1, 0)))
-                later_panel = f.select(more | ~deeper, panel + 1, first_panel)
-                wraps = later_panel.eq(indices.value(self.panels)) & indices.value(
-                    block + 1 - blocks
-                ).ne(0)
-                ahead = self.right.address(matrix, f.select(wraps, 0, later_panel), later.start)
-                if self.stages:
-                    with f.when(staged):
-                        widen_block(self.packing, e.target, weights, staging, steps)
-            else:
-                weights = ahead = staging
-                self.right.pack(staging, batch, panel, span.start, steps)
-                later = span
-            ahead_bytes = self.right.bytes_in(later.segments * later.length) / count
-            with f.loop(first_tile, end_tile) as tile:
-                row, end_row = self._first_row(tile), self._first_row(tile + 1)
-                slot = (panel - first_panel) * count + tile - first_tile
-                c = sums if self.depth_blocks == 1 else sums.at(slot * tile_floats)
-                a = table.at(span.first_segment * pitch + row - top, POINTER)
-                call = TileCall(a, weights, c, span.length, number, span.segments, pitch, span.skip)
-                target, amount = ahead.at((tile - first_tile) * ahead_bytes, U8), ahead_bytes
-                if self._streams_rows():
-                    # The weights stay in cache, so the first panel fetches the next tile's rows.
-                    this, following = (f.load(a.at(i, POINTER), I64) for i in (0, 1))
-                    rows_bytes = (following - this) * (end_row - row)
-                    adjacent = (following - this).to(U64) <= (8 * span.length).to(U64)
-                    leading = panel.eq(first_panel) & adjacent
-                    target = f.select(leading, (this + rows_bytes).to(POINTER), target)
-                    amount = f.select(leading, rows_bytes, amount)
-                call = replace(call, ahead=target)
-                if plan.fetches_results:
-                    with f.when(number.eq(last_block)):
-                        self._fetch_results(batch, row, end_row, panel)
-                shape = (end_row - row, panel, count, amount)
-                known = self.own_tiles if isinstance(self.own_tiles, int) else None
-                if not self.stages or known in range(_FEW_TILES + 1):
-                    self._multiply(call, *shape, staged=False)
-                else:
-                    with f.when(staged):
-                        self._multiply(replace(call, b=staging), *shape, staged=True)
-                    if known is None:
-                        with f.otherwise():
-                            self._multiply(call, *shape, staged=False)
-                for carry in carries.after(number, last_block + 1):
-                    with f.loop(0, (end_row - row) * self.width, self.lanes) as n:
-                        carry.move(c.at(n), totals.at(slot * tile_floats + n, F64), self.lanes)
-                with f.when(number.eq(last_block)):
-                    self._finish(batch, row, end_row, panel, c)
-        return e.finish(self.kind, tasks, 2 * view.dot * self.work)
-
-    def _row_table(self, batch: Shape, top: Value, bottom: Value, pitch: Value) -> Value:
-        view, indices = self.view, self.indices
-        table = self.e.scratch(view.segments * self.most_tiles * self.plan.tile.rows * 8 + 8)
-        with self.f.loop(top, bottom) as row, indices.loop(view.segments) as segment:
-            address = view.row_address(
-                batch, unravel(indices.bind(row, self.rows), view.rows), segment
-            )
-            self.f.store(table.at(indices.value(segment) * pitch + row - top, POINTER), address)
+    def _fill_row_table(self, bottom: Value) -> Value:
+        """Returns a table, [run, row], of the addresses of the task's rows of the left operand."""
+        blocking, view, indices = self.blocking, self.view, self.indices
+        table = self.e.scratch(view.runs * blocking.most_task_tiles * self.shape.rows * 8 + 8)
+        with self.f.loop(self.top, bottom) as number, indices.loop(view.runs) as run:
+            row = unravel(indices.bind(number, blocking.rows), view.rows)
+            address = view.row_address(self.task.batch, row, run)
+            entry = indices.value(run) * self.table_pitch + number - self.top
+            self.f.store(table.at(entry, POINTER), address)
         return table
 
-    def _prefetch_rates(self) -> list[int]:
-        """Lines for each unrolled step, rising to what a lone tile needs to fetch a whole block."""
-        lines = -(-UNROLL * self.packing.step_bytes // _LINE)
-        if not self.right.are_ready:
-            return [1]
-        rates = {max(lines // 6, 1), max(lines // 2, 1)}
-        if isinstance(tiles := self.own_tiles, int) and tiles:
-            needed = -(-lines // (tiles // -(-tiles // estimate(self.most_tiles))))
-            rates = {needed + needed % 2 * (needed > 4)}  # a count that splits into streams
-        least = min(-(-self.plan.tile.rows * UNROLL * 4 // _LINE), lines) * self._streams_rows()
-        return sorted({lines, *(min(max(rate, least), lines) for rate in rates)})
+    def generate(self) -> None:
+        f, task = self.f, self.task
+        with f.loop(0, self.last_block + 1) as number:
+            with f.loop(task.first_panel, task.end_panel) as panel:
+                block = self.blocking.depth_block(number)
+                weights, first_fetch = self._prepare_weights(block, panel)
+                with f.loop(task.first_tile, task.end_tile) as tile:
+                    place = self._place(tile, panel)
+                    call = self._describe_call(block, place, weights)
+                    fetch = first_fetch.shifted(tile - task.first_tile)
+                    self._add_block(block, place, call, fetch)
+                    self._carry(block, place)
+                    with f.when(number.eq(self.last_block)):
+                        self._run_epilogue(place)
+
+    def _prepare_weights(self, block: DepthBlock, panel: Value) -> tuple[Value, Fetch]:
+        """Returns the address of one block of a panel, and what the first tile should prefetch."""
+        right, steps = self.blocking.right, block.steps()
+        if not right.are_ready:
+            right.pack(self.staging, self.task.batch, panel, block.start, steps)
+            return self.staging, self.prefetcher.first_share(block, self.staging)
+        weights = right.address(self.task.matrix, panel, block.start)
+        next_block, next_weights = self.prefetcher.next_weights(block, panel)
+        if self.blocking.may_stage:
+            with self.f.when(self.has_many_tiles):
+                widen_block(right.packing, self.e.target, weights, self.staging, steps)
+        return weights, self.prefetcher.first_share(next_block, next_weights)
+
+    def _place(self, tile: Value, panel: Value) -> _Place:
+        task = self.task
+        top, bottom = task.first_row(tile), task.first_row(tile + 1)
+        slot = (panel - task.first_panel) * self.tile_count + tile - task.first_tile
+        has_one_slot = self.blocking.depth_blocks == 1
+        sums = self.sums if has_one_slot else self.sums.at(slot * self.tile_floats)
+        return _Place(top, bottom, panel, slot, sums)
+
+    def _describe_call(self, block: DepthBlock, place: _Place, weights: Value) -> TileCall:
+        first_entry = block.first_run * self.table_pitch + place.top - self.top
+        return TileCall(
+            a=self.row_table.at(first_entry, POINTER),
+            b=weights,
+            c=place.sums,
+            depth=block.length,
+            accumulate=block.number,
+            runs=block.runs,
+            table_pitch=self.table_pitch,
+            skip=block.skip,
+        )
+
+    def _add_block(self, block: DepthBlock, place: _Place, call: TileCall, fetch: Fetch) -> None:
+        """Adds one block of depth to a tile's sums, reading the staged weights if there are any."""
+        f, prefetcher, tiles = self.f, self.prefetcher, self.task.product_tiles
+        if prefetcher.streams_rows:
+            fetch = prefetcher.next_rows_or(fetch, call, place.panel, place.top, place.bottom)
+        if self.blocking.plan.fetches_results:
+            with f.when(block.number.eq(self.last_block)):
+                prefetcher.fetch_results(place.top, place.bottom, place.panel)
+
+        height = place.bottom - place.top
+        if not self.blocking.may_stage or (isinstance(tiles, int) and tiles <= _FEW_TILES):
+            self._multiply(call, height, place.panel, fetch, staged=False)
+            return
+        with f.when(self.has_many_tiles):
+            self._multiply(replace(call, b=self.staging), height, place.panel, fetch, staged=True)
+        if not isinstance(tiles, int):
+            with f.otherwise():
+                self._multiply(call, height, place.panel, fetch, staged=False)
 
     def _multiply(
-        self, call: TileCall, height: Value, panel: Value, tiles: Value, ahead: Value, staged: bool
+        self, call: TileCall, height: Value, panel: Value, fetch: Fetch, staged: bool
     ) -> None:
-        f, shape, columns = self.f, self.plan.tile, self.view.columns
-        packing = self.packing.widened if staged else replace(self.packing, groups=1)
-        left = elementwise.register_type(self.view.left.dtype)
-        widths = [shape.vectors]
-        vectors: Operand = shape.vectors
-        if isinstance(columns, int):
-            needed = -(-columns // self.lanes)
-            widths = [min(needed, shape.vectors), needed % shape.vectors]
-            vectors = f.min(needed - panel * shape.vectors, shape.vectors)
-        # The tiles of a task share the fetching of one block, so fewer tiles must fetch faster.
-        rates = self._prefetch_rates()[-1 if self.stages and not staged else 0 :]
-        rate = f.value(rates[0], I64)
-        for slower, faster in itertools.pairwise(rates):
-            rate = f.select(tiles * slower < rates[-1], faster, rate)
-        slots = f.max(f.value(call.depth, I64) / UNROLL * call.segments * rate, 1)
-        call = replace(call, ahead_step=f.min((ahead + slots - 1) / slots, _LINE))
+        """Calls the register tile that has the right width, prefetch rate and height."""
+        blocking, stored = self.blocking, self.blocking.right.packing
+        full_tile = Tile(
+            self.shape.rows,
+            self.shape.vectors,
+            self.width,
+            packing=stored.widened if staged else replace(stored, groups=1),
+            left=elementwise.register_type(self.view.left.dtype),
+            headroom=blocking.headroom,
+        )
+        rates = self.prefetcher.rates()
+        if blocking.may_stage and not staged:  # the tiles are few, so they have to fetch fast
+            rates = rates[-1:]
+        vectors, widths = self._panel_width(panel)
+        rate = self.prefetcher.choose_rate(rates)
+        call = self.prefetcher.add_to(call, fetch, rate)
+        for width in each_case(self.f.value(vectors, I64), widths):
+            for prefetches in each_case(rate, rates):
+                for rows in each_case(height, self._heights(-(-rates[-1] // prefetches))):
+                    tile = replace(full_tile, rows=rows, vectors=width, prefetches=prefetches)
+                    run_tile(self.f, self.e.context, tile, call)
 
-        def with_width(width: int) -> None:
-            def with_rate(prefetches: int) -> None:
-                def with_height(rows: int) -> None:
-                    tile = Tile(
-                        rows, width, self.width, None, prefetches, packing, left, self.headroom
-                    )
-                    run_tile(f, self.e.context, tile, call)
+    def _panel_width(self, panel: Value) -> tuple[Value | int, list[int]]:
+        """Returns how many of a panel's vectors to compute, and the values that this can take."""
+        full, columns = self.shape.vectors, self.view.columns
+        if not isinstance(columns, int):
+            return full, [full]
+        needed = -(-columns // self.lanes)
+        return self.f.min(needed - panel * full, full), [min(needed, full), needed % full]
 
-                # A slow rate means many tiles, and those are all nearly of full height.
-                fewest = -(-rates[-1] // prefetches)
-                lowest = ((fewest - 1) * shape.rows + 1) // fewest
-                heights = [n for n in even_sizes(self.own_rows, shape.rows) if n >= lowest]
-                for_each_case(height, heights, with_height)
+    def _heights(self, fewest_tiles: int) -> list[int]:
+        """Returns the heights that tiles can have where there are at least `fewest_tiles`.
 
-            for_each_case(rate, rates, with_rate)
+        Many tiles are all nearly of full height, so a slow prefetch rate needs few variants.
+        """
+        lowest = ((fewest_tiles - 1) * self.shape.rows + 1) // fewest_tiles
+        return [n for n in even_sizes(self.task.product_rows, self.shape.rows) if n >= lowest]
 
-        for_each_case(f.value(vectors, I64), widths, with_width)
+    def _carry(self, block: DepthBlock, place: _Place) -> None:
+        """Moves the float32 sums of a very deep product into float64 totals, every few blocks."""
+        for carry in self.carries.after(block.number, self.last_block + 1):
+            with self.f.loop(0, (place.bottom - place.top) * self.width, self.lanes) as n:
+                sums = place.sums.at(n)
+                carry.move(sums, self.totals.at(place.slot * self.tile_floats + n, F64), self.lanes)
 
-    def _fetch_results(self, batch: Shape, top: Value, bottom: Value, panel: Value) -> None:
-        indices, view = self.indices, self.view
-        last = indices.value(view.columns - 1)
-        with self.f.loop(top, bottom) as row:
-            index = unravel(indices.bind(row, self.rows), view.rows)
-            for offset in range(0, self.width, _LINE // 4):
-                column = indices.bind(self.f.min(panel * self.width + offset, last), view.columns)
-                self.e.fetch_for_epilogue(view.result_index(batch, index, column))
+    def _run_epilogue(self, place: _Place) -> None:
+        """Finishes and stores one tile. Only the last panel can need masked vectors."""
+        f, indices, view = self.f, self.indices, self.view
+        first = place.panel * self.shape.vectors
+        vector = (F32 if view.dot == 1 else I32).of(self.lanes)
 
-    def _finish(self, batch: Shape, top: Value, bottom: Value, panel: Value, sums: Value) -> None:
-        f, indices, view, vectors = self.f, self.indices, self.view, self.plan.tile.vectors
-        first = panel * vectors
+        def finish(row: Value, column: Dim, number: Value) -> None:
+            offset = (row - place.top) * self.width + (number - first) * self.lanes
+            value = f.load(place.sums.at(offset), vector)
+            index = unravel(indices.bind(row, self.blocking.rows), view.rows)
+            self.e.epilogue(view.result_index(self.task.batch, index, column), value)
 
-        def body(row: Value, column: Dim, number: Value) -> None:
-            value = f.load(
-                sums.at((row - top) * self.width + (number - first) * self.lanes),
-                (F32 if view.dot == 1 else I32).of(self.lanes),
-            )
-            index = unravel(indices.bind(row, self.rows), view.rows)
-            self.e.epilogue(view.result_index(batch, index, column), value)
-
-        whole = (panel + 1) * self.width <= indices.value(view.columns)
-        with f.when(whole), f.loop(top, bottom) as row:
-            for j in range(vectors):
+        is_whole = (place.panel + 1) * self.width <= indices.value(view.columns)
+        with f.when(is_whole), f.loop(place.top, place.bottom) as row:
+            for j in range(self.shape.vectors):
                 with indices.vector(first + j, view.columns, partial=False) as column:
-                    body(row, column, first + j)
+                    finish(row, column, first + j)
         if view.columns % self.width != 0:
-            with f.otherwise(), f.loop(top, bottom) as row:
+            with f.otherwise(), f.loop(place.top, place.bottom) as row:
                 with f.loop(first, indices.value(ceil_div(view.columns, self.lanes))) as number:
                     with indices.vector(number, view.columns) as column:
-                        body(row, column, number)
+                        finish(row, column, number)
+
+
+def _product_kernel(blocking: Blocking) -> Kernel:
+    e, view = blocking.e, blocking.view
+    task = blocking.start_task()
+    flush_denormals(e)
+    view.prepare()
+    _TaskGenerator(blocking, task).generate()
+    return e.finish(view.node.op, blocking.task_count, 2 * view.dot * blocking.work)
 
 
 def generate_product(group: Group, context: Context) -> list[Kernel]:
-    main = _Generator(group, context)
-    if main.panel_tensor is None:
-        return [main.generate()]
-    before = Panels(_view(Emitter(group, context)), main.width, main.panel_tensor)
-    return [before.packing_kernel(), main.generate()]
+    """Returns the product's kernel, after one that packs its right operand if that pays."""
+    blocking = Blocking(view_of(Emitter(group, context)))
+    if blocking.panel_tensor is None:
+        return [_product_kernel(blocking)]
+    panels = Panels(view_of(Emitter(group, context)), blocking.width, blocking.panel_tensor)
+    return [panels.packing_kernel(), _product_kernel(blocking)]

@@ -1,7 +1,7 @@
 """A product's right operand, as panels of columns that the register tile reads.
 
-A constant is packed while compiling. Anything else is packed by a kernel before the product if it
-is large, and otherwise block by block.
+A constant is packed while compiling. An operand that is computed at run time is packed by a kernel
+of its own before the product if it is large, and otherwise by each task, one block at a time.
 """
 
 from __future__ import annotations
@@ -16,31 +16,36 @@ from kernweave.kernels.emitter import Kernel
 from kernweave.kernels.packing import Packing
 from kernweave.loopir.function import F32, I32, I64, U8, Operand, Value
 
-_PACKED_ROWS = 16
-_ROWS_AHEAD = 32
+_STEPS_PER_UNIT = 16  # of a panel, in one unit of work of the packing kernel
+_ROWS_AHEAD = 32  # how far ahead packing prefetches
 
 
 class Panels:
+    """Finds or packs the panels, each of which is `width` columns wide."""
+
     def __init__(self, view: ProductView, width: int, tensor: Node | None) -> None:
-        """`tensor` is where an earlier kernel packs them, if one does."""
+        """`tensor` holds the panels if an earlier kernel packs them."""
         self._view, self._e, self._tensor = view, view.e, tensor
         packing = Packing.of(view.right, width, view.groups, view.e.indices.lanes, view.dot)
         self.packing = packing if view.right.static else packing.widened
-        self.are_ready = view.right.static or tensor is not None
-        self._count, self._depth = ceil_div(view.columns, width), view.segments * view.length
+        self.are_ready = view.right.static or tensor is not None  # packed before the product starts
+        self._count, self._depth = ceil_div(view.columns, width), view.depth
 
     @staticmethod
     def tensor_for(view: ProductView, width: int) -> Node:
+        """Returns a tensor, outside the graph, with room for all the panels."""
         panels = product(view.batch) * ceil_div(view.columns, width)
-        shape = (panels, view.segments * view.length * width)
+        shape = (panels, view.depth * width)
         return Node("panels", (), {}, FLOAT32, shape, (), False)
 
     def bytes_in(self, steps: Value) -> Value:
+        """Returns the size of so many steps of a panel, with their headers."""
         packing = self.packing
         headers = (steps + (packing.group - 1)) / packing.group if packing.group else 0
         return steps * packing.step_bytes + headers * packing.header_bytes
 
     def address(self, matrix: Dim, panel: Value, step: Value) -> Value:
+        """Returns where a step lies in panels that are ready."""
         e, indices = self._e, self._e.indices
         start = (
             e.argument(self._tensor) if self._tensor else e.argument(self._view.right, self.packing)
@@ -51,6 +56,7 @@ class Panels:
         return start.at(before + self.bytes_in(step), U8)
 
     def _lane_words(self, batch: Shape, step: Dim, column: Dim) -> Value:
+        """Reads a step's `dot` rows, and packs each column's numbers into one 32-bit word."""
         view, bits = self._view, 32 // self._view.dot
         elements = (view.right_index(batch, step * view.dot + i, column) for i in range(view.dot))
         word, *others = (self._e.read(view.right, index) for index in elements)
@@ -58,8 +64,8 @@ class Panels:
             word = word.to(I32) & (1 << bits * place) - 1 | other.to(I32) << bits * place
         return word
 
-    def _steps_in_memory(self) -> tuple[Dim | None, Dim | None]:
-        """Down a column and across a row, if it is float32 that is only read."""
+    def _strides(self) -> tuple[Dim | None, Dim | None]:
+        """Returns the strides down a column and across a row, for float32 that lies in memory."""
         e, right = self._e, self._view.right
         base = base_of(right)
         if (
@@ -74,7 +80,7 @@ class Panels:
     def _pack_squares(
         self, into: Value, batch: Shape, panel: Value, top: Value, count: Value
     ) -> None:
-        """By transposing in registers. Places past the last column repeat it."""
+        """Packs by transposing squares in registers. Places past the last column repeat it."""
         e, f, indices, view = self._e, self._e.f, self._e.indices, self._view
         width, lanes = self.packing.width, indices.lanes
         with f.loop(0, width, lanes) as left, f.loop(0, count, lanes) as k:
@@ -85,7 +91,7 @@ class Panels:
             )
             places = [e.address(view.right, index) for index in elements]
             lines = [f.load(place, F32.of(lanes)) for place in places]
-            # The processor does not follow these jumps, so the next squares are asked for.
+            # The hardware prefetcher does not follow these jumps, so later squares are prefetched.
             ahead = (places[1].to(I64) - places[0].to(I64)) * (2 * lanes)
             for place in places:
                 f.prefetch(place.at(ahead, U8), level=2)
@@ -93,12 +99,12 @@ class Panels:
                 f.store(into.at((k + n) * width + left), row)
 
     def pack(self, into: Value, batch: Shape, panel: Value, top: Value, count: Value) -> None:
-        """Some steps of one panel."""
+        """Packs `count` steps of one panel from step `top` on. Columns past the end are padding."""
         f, indices, view, width = self._e.f, self._e.indices, self._view, self.packing.width
         vector = (F32 if view.dot == 1 else I32).of(indices.lanes)
         done: Operand = 0
-        down, across = self._steps_in_memory()
-        if down == 1 and across not in (0, 1):  # as cached keys lie
+        down, across = self._strides()
+        if down == 1 and across not in (0, 1):  # stored transposed, as the keys of a KV cache are
             self._pack_squares(
                 into, batch, panel, top, done := count / indices.lanes * indices.lanes
             )
@@ -120,12 +126,13 @@ class Panels:
                     f.prefetch(here.at(indices.value(down) * _ROWS_AHEAD), level=2)
 
     def packing_kernel(self) -> Kernel:
+        """Returns the kernel that packs the whole operand into the tensor."""
         e, f, indices, batch = self._e, self._e.f, self._e.indices, self._view.batch
-        extents = (product(batch), ceil_div(self._depth, _PACKED_ROWS), self._count)
+        extents = (product(batch), ceil_div(self._depth, _STEPS_PER_UNIT), self._count)
         tasks = task_count(None, product(extents), 16 * self._view.right.size)
         with indices.share(product(extents), e.task, tasks) as unit:
             matrix, block, column = unravel(unit, extents)
-            top, panel = indices.value(block * _PACKED_ROWS), indices.value(column)
-            count = f.min(indices.value(self._depth) - top, _PACKED_ROWS)
+            top, panel = indices.value(block * _STEPS_PER_UNIT), indices.value(column)
+            count = f.min(indices.value(self._depth) - top, _STEPS_PER_UNIT)
             self.pack(self.address(matrix, panel, top), unravel(matrix, batch), panel, top, count)
         return e.finish("pack", tasks, 0)

@@ -1,289 +1,238 @@
-"""A recurrent layer's steps, all in one kernel.
+"""An RNN, a GRU or an LSTM, with all of its time steps in one kernel.
 
-Each direction and block of rows is a chain of its own. Spare threads join a chain, and each keeps
-to its own panels of hidden units, so that those weights stay in its cache. Every other step takes
-the panels backwards: if they do not all fit, it then starts with those that are still there.
+Each direction and block of rows is a *chain*, which depends on no other:
+
+    for each time step:
+        for each phase (a GRU can have two, since its last product needs the reset gate):
+            for each panel of hidden units:
+                multiply the hidden state by the panel of each of the phase's gates
+                apply the cell to those products, and write the panel's next state
+
+Spare threads join a chain, and split each phase into *parts* by panels (see `rounds`). Each thread
+keeps to its own panels, so that those weights stay in its cache. Every other step takes the panels
+backwards: if they do not all fit, it then starts with those that are still there.
+
+Small kernels around that one pack weights that are not constant, set the initial state, and write
+out the last.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernweave.contract.symbolic import (
-    Dim,
-    Shape,
-    ceil_div,
-    clamp,
-    estimate,
-    maximum,
-    minimum,
-    unravel,
-)
+from kernweave.contract.symbolic import Dim, Shape, unravel
 from kernweave.fusion.groups import Group
 from kernweave.ir.cells import Cell
-from kernweave.ir.graph import FLOAT32, INT64, Node
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.denormals import flush_denormals
-from kernweave.kernels.cpu.register_tile import (
-    UNROLL,
-    Tile,
-    TileCall,
-    even_start,
-    for_each_case,
-    run_tile,
-)
+from kernweave.kernels.cpu.even_splits import each_case, even_parts, even_start
+from kernweave.kernels.cpu.product.recurrence_layout import BETWEEN_PHASES, MEMORY, Layout
+from kernweave.kernels.cpu.register_tile import UNROLL, Tile, TileCall, run_tile
 from kernweave.kernels.cpu.rounds import COUNTER_WORDS, shared_rounds
-from kernweave.kernels.cpu.schedule import register_tiles, task_count
+from kernweave.kernels.cpu.schedule import CACHE_LINE, task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
-from kernweave.kernels.packing import Packing
 from kernweave.loopir.function import F32, I64, Operand, Value
-from kernweave.loopir.indices import THREADS
-
-# The planes of the state. The hidden state alternates between the first two.
-_MEMORY, _BETWEEN_PHASES, _PLANES = 2, 3, 4
-_MOST_ROWS = 48  # in one chain
-_LINE = 64
-# In multiply-adds: a part of a step that is worth the wait for it, and the loading of a weight.
-_PART_WORK, _LOAD_WORK = 1 << 17, 3
 
 
-def _tensor(name: str, shape: Shape, counts: bool = False) -> Node:
-    return Node(name, (), {}, INT64 if counts else FLOAT32, shape, (), False)
+@dataclass(frozen=True, eq=False)
+class _Phase:
+    """The gates whose products are taken together, in one step of a chain."""
+
+    gates: range
+    turn: Value  # steps that the chain has finished; a reversed direction counts from the end
 
 
-@dataclass(frozen=True)
-class _Chain:
-    side: Dim
-    top: Value
-    rows: Value
+class _Stepper:
+    """Generates the main kernel. The constructor emits the code that finds a task's chain."""
 
-
-class _Generator:
-    def __init__(self, group: Group, context: Context) -> None:
-        assert group.anchor is not None
-        self.group, self.context, self.node = group, context, group.anchor
-        self.given, self.weights, self.initial, self.lengths, *self.vectors = self.node.inputs
-        self.cells: tuple[Cell, ...] = self.node.attrs["cells"]
-        self.steps, self.batch = self.given.shape[:2]
-        self.sides, self.gates, self.hidden = map(estimate, self.given.shape[2:])
-        self.lanes = lanes = context.target.lanes
-
-        def padded(vectors: int) -> int:
-            return -(-self.hidden // (vectors * lanes)) * vectors * lanes
-
-        # A narrow tile waits for its own sums, which costs about as much as some padding.
-        tiles = register_tiles(context.target)
-        self.tile = min(tiles, key=lambda tile: padded(tile.vectors) * (1 + 1 / tile.vectors))
-        self.width = self.tile.vectors * lanes
-        self.panels = -(-self.hidden // self.width)
-        self.pitch = self.panels * self.width + _LINE // 4
-        self.panel_floats = self.hidden * self.width
-
-        matrix = self.gates * self.hidden**2
-        least_blocks = ceil_div(self.batch, _MOST_ROWS)
-        # Weights that outgrow a cache are better split than read whole by several threads.
-        spilling = min(-(-8 * matrix // context.target.l2_bytes), self.panels)
-        wanted = THREADS.expr // (self.sides * spilling)
-        self.blocks = maximum(minimum(wanted, self.batch // self.tile.rows), least_blocks)
-        self.chains = self.sides * self.blocks
-        work = matrix * (self.batch // maximum(self.blocks, 1) + _LOAD_WORK)
-        spare = THREADS.expr // maximum(self.chains, 1)
-        self.parts = clamp(minimum(spare, work // _PART_WORK), 1, self.panels)
-        self.spills = 4 * matrix > context.target.l2_bytes
-
-        self.state = _tensor("state", (_PLANES * self.sides * self.batch * self.pitch,))
-        self.chain_words = (self.panels + 1) * COUNTER_WORDS
-        self.counters = _tensor("counters", (self.sides * self.batch * self.chain_words,), True)
-        self.all_panels = self.sides * self.gates * self.panels
-        self.packed = _tensor("panels", (self.all_panels * self.panel_floats,))
-
-    def _row(self, e: Emitter, plane: Operand, side: Dim, row: Value) -> Value:
-        number = (
-            e.indices.value(side * self.batch)
-            + e.indices.value(self.sides * self.batch) * plane
-            + row
+    def __init__(self, e: Emitter, layout: Layout) -> None:
+        self.e, self.f, self.indices, self.layout = e, e.f, e.indices, layout
+        # The products of one panel: [gates, rows, width].
+        self.sums = e.scratch(4 * layout.gates * layout.most_rows * layout.width)
+        self.gate_floats = layout.most_rows * layout.width
+        self.parts, blocks = e.indices.value(layout.parts), e.indices.value(layout.row_blocks)
+        chain = e.task / self.parts
+        self.top, bottom = (
+            even_start(chain % blocks + n, e.indices.value(layout.batch), blocks) for n in (0, 1)
         )
-        return e.argument(self.state).at(number * self.pitch)
+        self.direction = e.indices.bind(chain / blocks, layout.directions)
+        self.rows = bottom - self.top
+        self.counters = e.argument(layout.counters).at(chain * layout.chain_words, I64)
 
-    def _panel(self, e: Emitter, number: Value) -> Value:
-        if self.weights.static:
-            start = e.argument(self.weights, Packing(self.width, 1, self.lanes))
-        else:
-            start = e.argument(self.packed)
-        return start.at(number * self.panel_floats)
+    def generate(self) -> Kernel:
+        e, layout, phases = self.e, self.layout, self.layout.cells[0].phases
+        flush_denormals(e)
+        rounds, own_part = e.indices.value(layout.steps * len(phases)), e.task % self.parts
+        with shared_rounds(e.indices, self.counters, rounds, self.parts, own_part) as (lap, part):
+            for place, gates in enumerate(phases):
+                with self.f.when((lap % len(phases)).eq(place)):
+                    self._run_part(_Phase(gates, lap / len(phases)), part)
+        flops = 2 * layout.given.size * layout.hidden
+        return e.finish("recurrence", layout.chains * layout.parts, flops)
 
-    def packing(self) -> Kernel:
-        e = Emitter(self.group, self.context)
-        f, indices, vector = e.f, e.indices, F32.of(self.lanes)
-        tasks = task_count(None, self.all_panels, 16 * self.weights.size)
-        with (
-            indices.share(self.all_panels, e.task, tasks) as unit,
-            indices.loop(self.hidden) as row,
-        ):
-            side, gate, panel = unravel(unit, (self.sides, self.gates, self.panels))
-            line = self._panel(e, indices.value(unit)).at(indices.value(row * self.width))
-            first = indices.value(panel * self.tile.vectors)
-            f.store(line, f.value(0, F32.of(self.width)))
-
-            def copy(column: Dim, number: Value, _: int) -> None:
-                values = f.value(e.read(self.weights, (side, gate, row, column)), vector)
-                f.store(line.at((number - first) * self.lanes), values, indices.mask)
-
-            indices.sweep(self.hidden, copy, first, first + self.tile.vectors)
-        return e.finish("pack", tasks, 0)
-
-    def _each_state(
-        self, e: Emitter, last: Operand, body: Callable[[Shape, Value], None]
-    ) -> Kernel:
-        """Visit each vector of the states, given the plane that the hidden one is in."""
-        indices, rows = e.indices, self.sides * self.batch
-        tasks = task_count(None, rows, 16 * self.initial.size)
-        with indices.share(rows, e.task, tasks) as unit:
-            side, row = unravel(unit, (self.sides, self.batch))
-            for state, plane in enumerate([last, _MEMORY][: self.cells[0].states]):
-                start = self._row(e, plane, side, indices.value(row))
-                with e.f.loop(0, -(-self.hidden // self.lanes)) as number:
-                    with indices.vector(number, self.hidden) as column:
-                        body((state, side, row, column), start.at(number * self.lanes))
-        return e.finish("fill", tasks, 0)
-
-    def starting(self) -> Kernel:
-        e = Emitter(self.group, self.context)
-        f = e.f
-        with f.when(e.task.eq(0)):
-            with f.loop(0, e.indices.value(self.chains * self.chain_words), COUNTER_WORDS) as word:
-                f.store(e.argument(self.counters).at(word, I64), f.value(0, I64))
-
-        def copy(index: Shape, slot: Value) -> None:
-            f.store(slot, f.value(e.read(self.initial, index), F32.of(self.lanes)))
-
-        return self._each_state(e, 0, copy)
-
-    def ending(self) -> Kernel:
-        e = Emitter(self.group, self.context)
-
-        def copy(index: Shape, slot: Value) -> None:
-            e.epilogue((self.steps + index[0], *index[1:]), e.f.load(slot, F32.of(self.lanes)))
-
-        return self._each_state(e, e.indices.value(self.steps) & 1, copy)
-
-    def _multiply(self, e: Emitter, chain: _Chain, call: TileCall) -> None:
-        """All of a chain's rows times one panel, while the next is fetched."""
-        f, count = e.f, (chain.rows + (self.tile.rows - 1)) / self.tile.rows
-        lines = UNROLL * self.width * 4 // _LINE
-        assert call.ahead is not None
-        with f.loop(0, count) as number:
-            top = even_start(number, chain.rows, count)
-            height = even_start(number + 1, chain.rows, count) - top
-            ahead = call.ahead.at(number * self.panel_floats / count)
-
-            def with_height(rows: int) -> None:
-                rate = 0 if rows <= 2 else -(-lines // 3) if self.spills else 1
-                tile = Tile(rows, self.tile.vectors, self.width, (self.pitch, 1), rate)
-                a, c = call.a.at(top * self.pitch), call.c.at(top * self.width)
-                own = TileCall(a, call.b, c, self.hidden, 0, ahead=ahead, ahead_step=_LINE)
-                run_tile(f, self.context, tile, own)
-
-            for_each_case(height, range(1, min(self.tile.rows, self.most_rows) + 1), with_height)
-
-    @property
-    def most_rows(self) -> int:
-        return min(self.batch, _MOST_ROWS) if isinstance(self.batch, int) else _MOST_ROWS
-
-    def _apply(self, op: str, *operands: Operand) -> Value:
-        f = next(x for x in operands if isinstance(x, Value)).function
-        return elementwise.apply(op, self.context.target, *(f.value(x, F32) for x in operands))
-
-    def _update(
-        self,
-        e: Emitter,
-        chain: _Chain,
-        cell: Cell,
-        gates: range,
-        turn: Value,
-        panel: Value,
-        sums: Value,
-    ) -> None:
-        """Turn one panel's products into its part of the next state."""
-        f, indices, side, vector = e.f, e.indices, chain.side, F32.of(self.lanes)
-        backwards = sum(x << n for n, x in enumerate(self.node.attrs["reverse"]))
-        is_reversed = ((f.value(backwards, I64) >> indices.value(side)) & 1).ne(0)
-        step = f.select(is_reversed, indices.value(self.steps - 1) - turn, turn)
-        time, first = indices.bind(step, self.steps), panel * self.tile.vectors
-        end = f.min(first + self.tile.vectors, -(-self.hidden // self.lanes))
-        with f.loop(0, chain.rows) as own:
-            row = indices.bind(chain.top + own, self.batch)
-            live = step < e.read(self.lengths, (row,))
-            planes = (turn & 1, ~turn & 1, _MEMORY, _BETWEEN_PHASES)
-            starts = [self._row(e, plane, side, chain.top + own) for plane in planes]
-            with f.loop(first, end) as number, indices.vector(number, self.hidden) as column:
-                old, new, noted, between = (x.at(number * self.lanes) for x in starts)
-                place = sums.at(own * self.width + (number - first) * self.lanes)
-                products = {
-                    n: f.load(place.at(n * self.most_rows * self.width), vector) for n in gates
-                }
-                given = {n: e.read(self.given, (time, row, side, n, column)) for n in gates}
-                vectors = [e.read(x, (side, column)) for x in self.vectors]
-                before = f.load(old, vector), f.load(noted, vector)
-                hidden, memory = cell.advance(self._apply, given, products, vectors, before)
-                if memory is not before[1]:
-                    f.store(noted, f.select(live, memory, before[1]))
-                if gates != cell.phases[-1]:
-                    f.store(between, hidden)
-                    return
-                f.store(new, f.select(live, hidden, before[0]))
-                e.epilogue((time, side, row, column), f.select(live, hidden, 0.0))
-
-    def _phase(
-        self, e: Emitter, chain: _Chain, gates: range, turn: Value, part: Value, sums: Value
-    ) -> None:
-        f, indices, backwards = e.f, e.indices, (turn & 1).ne(0)
-        first, end = ((part + n) * self.panels / indices.value(self.parts) for n in (0, 1))
-        operand = self._row(e, _BETWEEN_PHASES if gates[0] else turn & 1, chain.side, chain.top)
+    def _run_part(self, phase: _Phase, part: Value) -> None:
+        """Takes one part's panels through a phase."""
+        e, f, indices, layout, gates = self.e, self.f, self.indices, self.layout, phase.gates
+        is_backwards = (phase.turn & 1).ne(0)
+        first, end = ((part + n) * layout.panels / indices.value(layout.parts) for n in (0, 1))
+        plane = BETWEEN_PHASES if gates[0] else phase.turn & 1
+        state = layout.state_row(e, plane, self.direction, self.top)
         count = (end - first) * len(gates)
 
         def locate(number: Value) -> tuple[Value, Value, Value]:
-            number = f.select(backwards, count - 1 - number, number)
+            """Returns the panel, the gate and the weights of one of the part's products."""
+            number = f.select(is_backwards, count - 1 - number, number)
             panel, gate = first + number / len(gates), gates[0] + number % len(gates)
-            matrix = indices.value(chain.side * self.gates) + gate
-            return panel, gate, self._panel(e, matrix * self.panels + panel)
+            matrix = indices.value(self.direction * layout.gates) + gate
+            return panel, gate, layout.panel(e, matrix * layout.panels + panel)
 
         with f.loop(0, count) as number:
-            (panel, gate, weights), (*_, ahead) = (
-                locate(number),
-                locate(f.min(number + 1, count - 1)),
-            )
-            c = sums.at(gate * (self.most_rows * self.width))
-            self._multiply(e, chain, TileCall(operand, weights, c, self.hidden, 0, ahead=ahead))
-            with f.when(((number + 1) % len(gates)).eq(0)):
-                is_first = indices.value(chain.side).eq(0)
-                distinct = list(dict.fromkeys(self.cells))
-                for cell, applies in zip(distinct, (is_first, ~is_first), strict=False):
-                    with indices.only_where(applies if distinct[1:] else None):
-                        self._update(e, chain, cell, gates, turn, panel, sums)
+            panel, gate, weights = locate(number)
+            *_, next_weights = locate(f.min(number + 1, count - 1))
+            self._multiply(state, weights, self.sums.at(gate * self.gate_floats), next_weights)
+            with f.when(((number + 1) % len(gates)).eq(0)):  # the panel has all its gates
+                for cell in self._each_cell():
+                    self._update_panel(cell, phase, panel)
 
-    def stepping(self) -> Kernel:
-        e = Emitter(self.group, self.context)
-        f, indices, phases = e.f, e.indices, self.cells[0].phases
-        sums = e.scratch(4 * self.gates * self.most_rows * self.width)
-        parts, blocks = indices.value(self.parts), indices.value(self.blocks)
-        number = e.task / parts
-        top, bottom = (
-            even_start(number % blocks + n, indices.value(self.batch), blocks) for n in (0, 1)
-        )
-        chain = _Chain(indices.bind(number / blocks, self.sides), top, bottom - top)
-        counters = e.argument(self.counters).at(number * self.chain_words, I64)
-        flush_denormals(e)
-        rounds = indices.value(self.steps * len(phases))
-        with shared_rounds(indices, counters, rounds, parts, e.task % parts) as (lap, part):
-            for place, gates in enumerate(phases):
-                with f.when((lap % len(phases)).eq(place)):
-                    self._phase(e, chain, gates, lap / len(phases), part, sums)
-        return e.finish("recurrence", self.chains * self.parts, 2 * self.given.size * self.hidden)
+    def _multiply(self, state: Value, weights: Value, sums: Value, next_weights: Value) -> None:
+        """Multiplies all the chain's rows by one panel, while the tiles prefetch the next."""
+        layout, highest = self.layout, min(self.layout.tile.rows, self.layout.most_rows)
+        lines = UNROLL * layout.width * 4 // CACHE_LINE  # that `UNROLL` steps of a panel take
+        rate = -(-lines // 3) if layout.outgrows_cache else 1
+        with even_parts(self.rows, layout.tile.rows) as rows:
+            share = next_weights.at(rows.number * layout.panel_floats / rows.count)
+            for height in each_case(rows.size, range(1, highest + 1)):
+                prefetches = 0 if height <= 2 else rate
+                tile = Tile(
+                    height, layout.tile.vectors, layout.width, (layout.pitch, 1), prefetches
+                )
+                call = TileCall(
+                    a=state.at(rows.start * layout.pitch),
+                    b=weights,
+                    c=sums.at(rows.start * layout.width),
+                    depth=layout.hidden,
+                    accumulate=0,
+                    prefetch_from=share,
+                    prefetch_step=CACHE_LINE,
+                )
+                run_tile(self.f, self.e.context, tile, call)
+
+    def _each_cell(self) -> Iterator[Cell]:
+        """Yields the chain's cell. If the two directions' cells differ, each gets a branch."""
+        is_first = self.indices.value(self.direction).eq(0)
+        distinct = list(dict.fromkeys(self.layout.cells))
+        for cell, applies in zip(distinct, (is_first, ~is_first), strict=False):
+            with self.indices.only_where(applies if len(distinct) > 1 else None):
+                yield cell
+
+    def _time_step(self, turn: Value) -> Value:
+        """Returns the position in the sequence that the chain's direction takes in this turn."""
+        f, indices, layout = self.f, self.indices, self.layout
+        reversed_bits = sum(x << n for n, x in enumerate(layout.node.attrs["reverse"]))
+        is_reversed = ((f.value(reversed_bits, I64) >> indices.value(self.direction)) & 1).ne(0)
+        return f.select(is_reversed, indices.value(layout.steps - 1) - turn, turn)
+
+    def _update_panel(self, cell: Cell, phase: _Phase, panel: Value) -> None:
+        """Turns one panel's products into its share of the next state."""
+        e, f, indices, layout = self.e, self.f, self.indices, self.layout
+        direction, vector = self.direction, F32.of(layout.lanes)
+        step = self._time_step(phase.turn)
+        time, first = indices.bind(step, layout.steps), panel * layout.tile.vectors
+        end = f.min(first + layout.tile.vectors, layout.hidden_vectors)
+        with f.loop(0, self.rows) as chain_row:
+            row = indices.bind(self.top + chain_row, layout.batch)
+            is_live = step < e.read(layout.lengths, (row,))  # a finished row keeps its state
+            planes = (phase.turn & 1, ~phase.turn & 1, MEMORY, BETWEEN_PHASES)
+            starts = [layout.state_row(e, x, direction, self.top + chain_row) for x in planes]
+            with f.loop(first, end) as number, indices.vector(number, layout.hidden) as column:
+                old_at, new_at, memory_at, between_at = (
+                    x.at(number * layout.lanes) for x in starts
+                )
+                sums = self.sums.at(chain_row * layout.width + (number - first) * layout.lanes)
+                products = {n: f.load(sums.at(n * self.gate_floats), vector) for n in phase.gates}
+                given = {
+                    n: e.read(layout.given, (time, row, direction, n, column)) for n in products
+                }
+                vectors = [e.read(x, (direction, column)) for x in layout.vectors]
+                old_hidden, old_memory = old = f.load(old_at, vector), f.load(memory_at, vector)
+                hidden, memory = cell.advance(self._apply, given, products, vectors, old)
+                if memory is not old_memory:
+                    f.store(memory_at, f.select(is_live, memory, old_memory))
+                if phase.gates == cell.phases[-1]:
+                    f.store(new_at, f.select(is_live, hidden, old_hidden))
+                    e.epilogue((time, direction, row, column), f.select(is_live, hidden, 0.0))
+                else:
+                    f.store(between_at, hidden)
+
+    def _apply(self, op: str, *operands: Operand) -> Value:
+        return elementwise.apply(op, self.e.target, *(self.f.value(x, F32) for x in operands))
+
+
+def _packing_kernel(e: Emitter, layout: Layout) -> Kernel:
+    """Returns the kernel that packs weights which are known only at run time."""
+    f, indices, vectors = e.f, e.indices, layout.tile.vectors
+    tasks = task_count(None, layout.all_panels, 16 * layout.weights.size)
+    with indices.share(layout.all_panels, e.task, tasks) as unit:
+        direction, gate, panel = unravel(unit, (layout.directions, layout.gates, layout.panels))
+        with indices.loop(layout.hidden) as row:
+            line = layout.panel(e, indices.value(unit)).at(indices.value(row * layout.width))
+            first = indices.value(panel * vectors)
+            f.store(line, f.value(0, F32.of(layout.width)))
+
+            def copy(column: Dim, number: Value, _: int) -> None:
+                values = e.read(layout.weights, (direction, gate, row, column))
+                values = f.value(values, F32.of(layout.lanes))
+                f.store(line.at((number - first) * layout.lanes), values, indices.mask)
+
+            indices.sweep(layout.hidden, copy, first, first + vectors)
+    return e.finish("pack", tasks, 0)
+
+
+def _copying_tasks(layout: Layout) -> Dim:
+    return task_count(None, layout.directions * layout.batch, 16 * layout.initial.size)
+
+
+def _each_state_vector(
+    e: Emitter, layout: Layout, hidden_plane: Operand
+) -> Iterator[tuple[Shape, Value]]:
+    """Loops over a task's share of the states, and yields each vector's index and address."""
+    indices, grid = e.indices, (layout.directions, layout.batch)
+    with indices.share(layout.directions * layout.batch, e.task, _copying_tasks(layout)) as unit:
+        direction, row = unravel(unit, grid)
+        for state, plane in enumerate([hidden_plane, MEMORY][: layout.cells[0].states]):
+            start = layout.state_row(e, plane, direction, indices.value(row))
+            with e.f.loop(0, layout.hidden_vectors) as number:
+                with indices.vector(number, layout.hidden) as column:
+                    yield (state, direction, row, column), start.at(number * layout.lanes)
+
+
+def _starting_kernel(e: Emitter, layout: Layout) -> Kernel:
+    """Returns the kernel that clears the chains' counters and copies in the initial state."""
+    f = e.f
+    with f.when(e.task.eq(0)):
+        with f.loop(0, e.indices.value(layout.chains * layout.chain_words), COUNTER_WORDS) as word:
+            f.store(e.argument(layout.counters).at(word, I64), f.value(0, I64))
+    for index, address in _each_state_vector(e, layout, hidden_plane=0):
+        f.store(address, f.value(e.read(layout.initial, index), F32.of(layout.lanes)))
+    return e.finish("fill", _copying_tasks(layout), 0)
+
+
+def _ending_kernel(e: Emitter, layout: Layout) -> Kernel:
+    """Returns the kernel that writes out the last state, which follows the steps in the result."""
+    last_plane = e.indices.value(layout.steps) & 1
+    for (state, *index), address in _each_state_vector(e, layout, last_plane):
+        e.epilogue((layout.steps + state, *index), e.f.load(address, F32.of(layout.lanes)))
+    return e.finish("fill", _copying_tasks(layout), 0)
 
 
 def generate_recurrence(group: Group, context: Context) -> list[Kernel]:
-    generator = _Generator(group, context)
-    packing = [] if generator.weights.static else [generator.packing()]
-    return [*packing, generator.starting(), generator.stepping(), generator.ending()]
+    assert group.anchor is not None
+    layout = Layout(group.anchor, context.target)
+    packing = [] if layout.weights.static else [_packing_kernel(Emitter(group, context), layout)]
+    return [
+        *packing,
+        _starting_kernel(Emitter(group, context), layout),
+        _Stepper(Emitter(group, context), layout).generate(),
+        _ending_kernel(Emitter(group, context), layout),
+    ]

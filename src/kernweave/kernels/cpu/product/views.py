@@ -1,9 +1,14 @@
-"""Matmuls and convolution, each described as a batch of rows x depth x columns products."""
+"""Describes a matmul or a convolution as a batch of [rows, depth] @ [depth, columns] products.
+
+A view maps the product's rows, depth and columns onto the op's own tensors, so one generator serves
+all these ops.
+"""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, minimum, product, unravel
 from kernweave.ir.graph import Node
@@ -14,32 +19,41 @@ from kernweave.loopir.function import F32, I64, Value
 
 
 class ProductView(ABC):
+    """The sizes of an op as a product, and where its operands and results lie."""
+
     batch: Shape
     rows: Shape
     columns: Dim
-    groups = 1
-    segments = 1  # runs of the depth; within one, a row's elements are neighbours in memory
-    length: Dim  # of one segment, in 32-bit words of the left operand
+    groups = 1  # of a convolution
+    runs = 1  # stretches of the depth, within each of which a row is contiguous in memory
+    run_length: Dim  # in steps, which are 32-bit words of the left operand
 
     def __init__(self, e: Emitter, node: Node) -> None:
-        self.e, (self.left, self.right) = e, node.inputs[:2]
+        self.e, self.node, (self.left, self.right) = e, node, node.inputs[:2]
         self.dot = 4 // self.left.dtype.itemsize  # numbers in a word
 
-    def prepare(self) -> None:  # noqa: B027
-        """Runs once at the start of each task."""
+    @property
+    def depth(self) -> Dim:
+        return self.runs * self.run_length
 
-    def choose(self, number: Dim) -> tuple[Dim, Dim]:
-        """Which matrix one product of the batch multiplies, and by how many rows."""
+    def prepare(self) -> None:  # noqa: B027
+        """Emits what each task has to do before it asks for row addresses."""
+
+    def matrix_and_rows(self, number: Dim) -> tuple[Dim, Dim]:
+        """Returns which matrix one product of the batch reads, and how many rows it has."""
         return number, product(self.rows)
 
     @abstractmethod
-    def row_address(self, batch: Shape, row: Shape, segment: Dim) -> Value: ...
+    def row_address(self, batch: Shape, row: Shape, run: Dim) -> Value:
+        """Returns the address at which one run of a row of the left operand begins."""
 
     @abstractmethod
-    def right_index(self, batch: Shape, k: Dim, column: Dim) -> Shape: ...
+    def right_index(self, batch: Shape, k: Dim, column: Dim) -> Shape:
+        """Returns the index of an element of the right operand. `k` counts numbers, not steps."""
 
     @abstractmethod
-    def result_index(self, batch: Shape, row: Shape, column: Dim) -> Shape: ...
+    def result_index(self, batch: Shape, row: Shape, column: Dim) -> Shape:
+        """Returns the index of an element of the op's result."""
 
 
 class MatmulView(ProductView):
@@ -47,9 +61,9 @@ class MatmulView(ProductView):
         super().__init__(e, node)
         self.batch = self.right.shape[:-2]
         self.rows = node.shape[len(self.batch) : -1]
-        self.length, self.columns = self.right.shape[-2] // self.dot, self.right.shape[-1]
+        self.run_length, self.columns = self.right.shape[-2] // self.dot, self.right.shape[-1]
 
-    def row_address(self, batch: Shape, row: Shape, segment: Dim) -> Value:
+    def row_address(self, batch: Shape, row: Shape, run: Dim) -> Value:
         return self.e.address(self.left, (*batch, *row, 0))
 
     def right_index(self, batch: Shape, k: Dim, column: Dim) -> Shape:
@@ -60,32 +74,36 @@ class MatmulView(ProductView):
 
 
 class ConvView(ProductView):
-    """Rows are output pixels and segments are taps. A tap in the padding points at zeros."""
+    """A convolution. The batch is its groups, the rows are output pixels, and the runs are taps.
+
+    A tap that falls in the padding points at a row of zeros.
+    """
 
     def __init__(self, e: Emitter, node: Node) -> None:
         super().__init__(e, node)
         self.window: Window = node.attrs["window"]
         self.groups, window, channels = node.attrs["groups"], self.window, self.left.shape[-1]
         self.batch, self.rows = (self.groups,), node.shape[:-1]
-        self.columns, self.length = node.shape[-1] // self.groups, channels // self.groups
+        self.columns, self.run_length = node.shape[-1] // self.groups, channels // self.groups
         self.taps = window.sizes
         pixel_step = element_steps(self.left, e.context.strides_of(base_of(self.left)))[-2]
-        unbroken = window.before[-1] == window.after[-1] == 0 and window.dilations[-1] == 1
-        if unbroken and pixel_step == self.length == channels:
-            self.taps, self.length = (*window.sizes[:-1], 1), self.length * window.sizes[-1]
-        self.length //= self.dot
-        self.segments = math.prod(self.taps)
+        is_unbroken = window.before[-1] == window.after[-1] == 0 and window.dilations[-1] == 1
+        if is_unbroken and pixel_step == self.run_length == channels:
+            # The taps of a row of the window are neighbours in memory, so they form one run.
+            self.taps, self.run_length = (*window.sizes[:-1], 1), self.run_length * window.sizes[-1]
+        self.run_length //= self.dot
+        self.runs = math.prod(self.taps)
         self.zeros: Value | None = None
 
     def prepare(self) -> None:
         e, lanes = self.e, self.e.indices.lanes
         if any(pad != 0 for pad in self.window.before + self.window.after):
-            self.zeros = e.scratch(self.length * 4)
-            with e.f.loop(0, e.indices.value(ceil_div(self.length, lanes))) as number:
+            self.zeros = e.scratch(self.run_length * 4)
+            with e.f.loop(0, e.indices.value(ceil_div(self.run_length, lanes))) as number:
                 e.f.store(self.zeros.at(number * lanes), e.f.value(0.0, F32.of(lanes)))
 
-    def row_address(self, batch: Shape, row: Shape, segment: Dim) -> Value:
-        spatial = self.window.source(row[1:], unravel(segment, self.taps))
+    def row_address(self, batch: Shape, row: Shape, run: Dim) -> Value:
+        spatial = self.window.source(row[1:], unravel(run, self.taps))
         channel = batch[0] * (self.left.shape[-1] // self.groups)
         address = self.e.address(self.left, (row[0], *spatial, channel))
         if self.zeros is None:
@@ -104,41 +122,57 @@ class ConvView(ProductView):
 
 
 class RoutedView(ProductView):
-    """A batch of products, each of the rows that picked one matrix, so that it is read once.
+    """A matmul in which each row picks its own matrix, as in a mixture of experts.
 
-    There is one for each matrix or, if rows are fewer, for each row that is the first to pick one.
+    The rows that pick the same matrix form one product, so that each matrix is read only once. The
+    batch has a product for each matrix. If there are fewer rows than matrices, it has one for each
+    row instead, which is empty unless that row is the first to pick its matrix.
     """
 
     def __init__(self, e: Emitter, node: Node) -> None:
         super().__init__(e, node)
-        self.picks, (self.matrices, self.length, self.columns) = node.inputs[2], self.right.shape
+        self.picks, (self.matrices, self.run_length, self.columns) = (
+            node.inputs[2],
+            self.right.shape,
+        )
         self.rows, self.batch = (self.picks.size,), (minimum(self.matrices, self.picks.size),)
-        self.members = e.scratch(8 * self.picks.size + 8)
+        self.picking_rows = e.scratch(8 * self.picks.size + 8)
 
     def _pick(self, row: Value) -> Value:
         index = unravel(self.e.indices.bind(row, self.picks.size), self.picks.shape)
         return self.e.read(self.picks, index).to(I64)
 
-    def choose(self, number: Dim) -> tuple[Dim, Dim]:
+    def matrix_and_rows(self, number: Dim) -> tuple[Dim, Dim]:
         f, indices = self.e.f, self.e.indices
-        own, rows, count = indices.value(number), indices.value(self.picks.size), f.variable(0)
+        place, rows, count = indices.value(number), indices.value(self.picks.size), f.variable(0)
         by_row = rows < indices.value(self.matrices)
-        matrix = f.select(by_row, self._pick(own), own)
+        matrix = f.select(by_row, self._pick(place), place)
         with f.loop(0, rows) as row:
-            f.store(self.members.at(count.get(), I64), row)
+            f.store(self.picking_rows.at(count.get(), I64), row)
             count.set(count.get() + self._pick(row).eq(matrix).to(I64))
-        taken = f.select(by_row & f.load(self.members, I64).ne(own), 0, count.get())
+        # An earlier row that picks the same matrix has a product that covers this row too.
+        is_repeat = by_row & f.load(self.picking_rows, I64).ne(place)
+        taken = f.select(is_repeat, 0, count.get())
         return indices.bind(matrix, self.matrices), indices.bind(taken, self.picks.size + 1)
 
-    def _member(self, row: Shape) -> Shape:
-        number = self.e.f.load(self.members.at(self.e.indices.value(row[0]), I64), I64)
+    def _picking_row(self, row: Shape) -> Shape:
+        """Returns the index, in the op's own tensors, of one of this product's rows."""
+        number = self.e.f.load(self.picking_rows.at(self.e.indices.value(row[0]), I64), I64)
         return unravel(self.e.indices.bind(number, self.picks.size), self.picks.shape)
 
-    def row_address(self, batch: Shape, row: Shape, segment: Dim) -> Value:
-        return self.e.address(self.left, (*self._member(row), 0))
+    def row_address(self, batch: Shape, row: Shape, run: Dim) -> Value:
+        return self.e.address(self.left, (*self._picking_row(row), 0))
 
     def right_index(self, batch: Shape, k: Dim, column: Dim) -> Shape:
         raise AssertionError("its matrices are constants, and so are packed already")
 
     def result_index(self, batch: Shape, row: Shape, column: Dim) -> Shape:
-        return (*self._member(row), column)
+        return (*self._picking_row(row), column)
+
+
+def view_of(e: Emitter) -> ProductView:
+    """Returns the view of the op that anchors the emitter's group."""
+    assert e.group.anchor is not None
+    views = {"matmul": MatmulView, "conv": ConvView, "routed_matmul": RoutedView}
+    view: Callable[[Emitter, Node], ProductView] = views[e.group.anchor.op]
+    return view(e, e.group.anchor)

@@ -1,0 +1,52 @@
+"""Chooses the block sizes of the attention kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kernweave.contract.symbolic import Dim, maximum, minimum
+from kernweave.kernels.cpu.schedule import TileShape, tile_shapes, tuned_tile_shape
+from kernweave.kernels.knobs import Knobs, doublings
+from kernweave.machine.target import Target
+
+
+@dataclass(frozen=True)
+class AttentionSchedule:
+    """The blocks of attention without a KV cache."""
+
+    tile: TileShape  # its rows are keys or features, and its vectors hold queries
+    keys: int  # in one block
+
+
+def attention_schedule(target: Target, knobs: Knobs) -> AttentionSchedule:
+    tile = tuned_tile_shape(target, knobs, tile_shapes(target)[0], 4)
+    keys = (11 if target.lanes > 8 else 22) * tile.rows
+    options = (tiles * tile.rows for tiles in (4, 6, 8, 11, 16, 22, 32, 44, 64))
+    return AttentionSchedule(tile, knobs.choose("keys", keys, options))
+
+
+@dataclass(frozen=True)
+class CachedSchedule:
+    """The blocks of a kernel that reads keys from a cache."""
+
+    tokens: int  # whose queries meet a block of keys together
+    keys: int  # in one block
+
+
+def cached_schedule(
+    target: Target, knobs: Knobs, heads: int, features: int, shares_keys: bool
+) -> CachedSchedule:
+    """Returns the blocks for tokens that have `heads` queries each.
+
+    Without `shares_keys`, each token has keys of its own, and so is taken alone.
+    """
+    width = tile_shapes(target)[0].vectors * target.lanes
+    # A block of keys or values, widened to float32, should stay in the L1 cache.
+    keys = min(max(8192 // features // width, 1) * width, 128)
+    rows = knobs.choose("rows", 96, doublings(24, 384)) if shares_keys else heads
+    return CachedSchedule(max(rows // heads, 1), knobs.choose("keys", keys, doublings(width, 512)))
+
+
+def key_parts(keys: Dim, units: Dim) -> Dim:
+    """Returns how many ways each of `units` splits its keys, to give threads enough to share."""
+    return maximum(minimum(keys // 48, (24 + keys // 1024) // units), 1)

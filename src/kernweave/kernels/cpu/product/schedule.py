@@ -1,0 +1,132 @@
+"""Chooses a product's register tile and cache blocks, and how many tasks share the product."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kernweave.contract.symbolic import Dim, ceil_div, clamp, estimate, maximum, minimum
+from kernweave.kernels.cpu.schedule import TASK_WORK, TileShape, tile_shapes, tuned_tile_shape
+from kernweave.kernels.knobs import Knobs, doublings
+from kernweave.loopir.indices import THREADS
+from kernweave.machine.target import Target
+from kernweave.support.splitting import even_blocks
+
+_TASKS_PER_THREAD = 3  # so that other threads can relieve a slow one
+_TILES_PER_TASK = 3  # with fewer, a task waits for its weights longer than it uses them
+# Up to this depth a tile ends so soon that waiting for the cache lines of its results would show.
+_SHALLOW = 512
+
+
+@dataclass(frozen=True)
+class ProductSchedule:
+    tile: TileShape
+    depth: int  # the most steps in one block
+    block_rows: int  # the most rows in one task
+    panels: int  # the most panels of columns in one task
+    tasks_per_thread: int
+    fetches_results: bool  # whether to prefetch the memory that the epilogue touches
+
+
+def _step_cycles(rows: int, vectors: int, rows_are_far: bool) -> float:
+    """Estimates the cycles that a tile takes for one step of depth.
+
+    A step is bound by two FMA units, by their latency, or by issuing instructions. Each operand
+    that streams in from an outer cache adds a little.
+    """
+    busy = max(rows * vectors / 2, 4, (rows * vectors + rows + vectors + 2) / 3)
+    return busy + 0.35 * vectors + 0.25 * rows * rows_are_far
+
+
+def _fastest_tile(target: Target, m: int, k: int, vectors: int, unfused: int) -> TileShape:
+    """Returns the shape that covers `m` rows by so many vectors in the fewest estimated cycles."""
+    rows_are_far = 4 * m * k > target.l2_bytes and k > 1024
+
+    def cycles(tile: TileShape) -> float:
+        widths = [(tile.vectors, vectors // tile.vectors), (vectors % tile.vectors, 1)]
+        return sum(
+            _step_cycles(height, width, rows_are_far) * tiles_down * tiles_across
+            for height, tiles_down in even_blocks(m, -(-m // tile.rows))
+            for width, tiles_across in widths
+            if width
+        )
+
+    return min(tile_shapes(target, unfused), key=lambda x: (cycles(x), x.vectors > vectors))
+
+
+def _cache_block(
+    target: Target, tile: TileShape, m: int, k: int, n: int, staged: bool
+) -> tuple[int, int, int]:
+    """Returns the depth, rows and panels of a block of an [m, k] @ [k, n] product."""
+    width, cache_floats = tile.vectors * target.lanes, target.l2_bytes // 4
+    # The block being read and the one being fetched take a quarter of the cache together.
+    depth = min(cache_floats // 8 // width, 1024)
+    all_panels = -(-n // width)
+    if k * n <= cache_floats // 4:
+        # The right operand stays in cache, so each row is finished while it is close at hand.
+        return depth, 20 * tile.rows, all_panels
+    resident = cache_floats * 2 // 5
+    if m * k <= resident or resident // k >= 96:
+        # The left block stays in cache from one task to the next.
+        return depth, max(resident // k, tile.rows), 1
+    if staged:
+        # Each block of rows widens the weights afresh, so blocks are high and shallow.
+        depth, panels = min(depth, 384), min(max(64 // width, 1), max(all_panels // 6, 1))
+        return depth, cache_floats * 3 // 4 // (depth + panels * width), panels
+    # Wider tasks read the left operand less often; narrower ones share out more evenly.
+    panels = min(max(128 // width, 1), max(all_panels // 6, 1))
+    return depth, resident // (depth + panels * width), panels
+
+
+def _block_sizes(extent: Dim, least: int, most: int) -> list[int]:
+    """Returns `least` times each 2**n and 1.5 * 2**n, up to the size that holds the extent."""
+    whole = min(max(extent, least), most) if isinstance(extent, int) else most
+    sizes = (*doublings(least, whole), *doublings(least * 3 // 2, whole))
+    return [size for size in sizes if size >= least]
+
+
+def product_schedule(
+    target: Target, knobs: Knobs, extents: tuple[Dim, Dim, Dim], unfused: int, staged: bool
+) -> ProductSchedule:
+    """Returns the schedule for a product whose `extents` are its rows, depth and columns.
+
+    `staged` says whether narrow weights are widened into scratch. `tile_shapes` explains `unfused`.
+    """
+    rows, depth, columns = extents
+    m, k, n = (max(estimate(size), 1) for size in extents)
+    vectors = -(-n // target.lanes)
+    fastest = _fastest_tile(target, m, k, vectors, unfused)
+    tile = tuned_tile_shape(target, knobs, fastest, vectors, unfused)
+    block_depth, block_rows, panels = _cache_block(target, tile, m, k, n, staged)
+    width = tile.vectors * target.lanes
+    widths = [count * width for count in _block_sizes(ceil_div(columns, width), 1, 64)]
+    return ProductSchedule(
+        tile,
+        knobs.choose("depth", block_depth, _block_sizes(depth, 64, 4096)),
+        knobs.choose("rows", block_rows, _block_sizes(rows, 4 * tile.rows, 1536)),
+        knobs.choose("columns", panels * width, widths) // width,
+        knobs.choose("tasks", _TASKS_PER_THREAD, (1, 2, 4, 6, 8, 16)),
+        knobs.switch("fetch_results", k <= _SHALLOW),
+    )
+
+
+def panels_per_task(plan: ProductSchedule, panels: Dim, tiles: Dim) -> Dim:
+    """Returns the planned panels, or fewer if splitting only the rows would leave threads idle."""
+    row_tasks = maximum(tiles // _TILES_PER_TASK, 1)
+    return clamp(panels * row_tasks // (plan.tasks_per_thread * THREADS.expr), 1, plan.panels)
+
+
+def row_blocks(plan: ProductSchedule, tiles: Dim, most: Dim, other_tasks: Dim, work: Dim) -> Dim:
+    """Returns the number of blocks into which `tiles` row tiles are split.
+
+    A block holds at most `most` tiles, and there are enough blocks to keep all threads busy. The
+    batch and the columns already give `other_tasks` tasks for each block.
+    """
+    threads = THREADS.expr
+    per_thread = clamp(tiles // _TILES_PER_TASK * other_tasks // threads, 1, plan.tasks_per_thread)
+    wanted = minimum(work // TASK_WORK, per_thread * threads)
+    # With one task each, a single task too many would double the time, so that case rounds down.
+    for_threads = (wanted + (other_tasks - 1) * minimum(per_thread - 1, 1)) // other_tasks
+    for_cache = ceil_div(tiles, most)
+    # If the cache needs several blocks, their number is rounded up so that threads share them well.
+    for_cache += -for_cache % ceil_div(threads, other_tasks) * minimum(for_cache - 1, 1)
+    return minimum(maximum(for_cache, for_threads), tiles)
