@@ -1,11 +1,11 @@
-"""Plans for small meshs, simulated and compared with the interpreter."""
+"""Plans for small meshes, simulated and compared with the interpreter."""
 
 import random
 
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.networks import siglip_layers
@@ -72,6 +72,7 @@ def test_random_graph(seed):
 @given(st.data(), st.tuples(*[st.integers(1, 70)] * 3), st.sampled_from(list(TOLERANCES)))
 def test_a_product_on_any_grid_rounds_as_its_precision_says(data, sizes, precision):
     (rows, columns, depth), net = sizes, Net()
+    assume(columns * depth > 1)  # a single weight becomes a number in the kernel, and stays exact
     weights = net.rng.normal(size=(depth, columns)).astype(np.float32)
     model, feeds = net.model(net.MatMul(net.input([rows, depth]), weights)), net.feeds()
     grains = {"f32": (1, 4, 2), "f16": (1, 4, 4), "fp8": (2, 4, 8)}[precision]

@@ -1,6 +1,7 @@
 """Attention on one grid of heads x queries x keys, so that no score ever leaves its core.
 
-Each core takes the softmax of its own keys, and the cores' results are merged by their peaks.
+Each core takes the softmax over its own keys. The cores' results are then merged, using each row's
+largest score (its peak) and the sum of its weights.
 """
 
 from __future__ import annotations
@@ -27,13 +28,16 @@ from kernweave.mesh.product import gemm_kernels
 from kernweave.mesh.split_job import SplitJob
 from kernweave.support.splitting import even_blocks, useful_grids
 
-_SOFTMAX_STEPS = 4  # beside the exponential
+_SOFTMAX_STEPS = 4  # simple operations on each score, besides the exponential
 
 
 class AttentionJob(SplitJob):
-    """The columns are the features, which no core splits, and the depth is the keys."""
+    """Fused attention. The columns are the features, which stay whole; the depth is the keys."""
 
-    kind, merge_name, whole_axes, row_statistics = "attention", "attention_merge", (COLUMNS,), 2
+    kind = "attention"
+    merge_name = "attention_merge"
+    whole_axes = (COLUMNS,)
+    row_statistics = 2  # the peak and the sum of the weights
 
     def __init__(self, group: Group, mesh: Mesh, holding: Holding) -> None:
         assert group.anchor is not None
@@ -43,20 +47,17 @@ class AttentionJob(SplitJob):
         super().__init__(group, axes, mesh, holding)
         self.extents = (*self.finish.extents[:DEPTH], estimate(k.shape[-2]))
         self._width, self._format = estimate(q.shape[-1]), holding.other
-        self.flops = (
-            2
-            * math.prod(self.extents)
-            // self.extents[COLUMNS]
-            * (self._width + self.extents[COLUMNS])
-        )
+        scores = math.prod(self.extents) // self.extents[COLUMNS]
+        self.flops = 2 * scores * (self._width + self.extents[COLUMNS])
         self._terms, self._by_operand = [], []
         for number, operand in enumerate(group.anchor.inputs):
             formula = Formula(group, axes, holding)
-            key, place = formula.along(DEPTH, k.shape[-2]), formula.along(COLUMNS, self._width)
-            ends = [(query, place), (key, place), (key, feature), (key, query)][min(number, 3)]
-            self._terms.append(formula.read(operand, (*heads, *ends)))
+            key, channel = formula.along(DEPTH, k.shape[-2]), formula.along(COLUMNS, self._width)
+            # The last two indices of q, k and v, and of any further operand, such as a mask.
+            indices = [(query, channel), (key, channel), (key, feature), (key, query)]
+            self._terms.append(formula.read(operand, (*heads, *indices[min(number, 3)])))
             self._by_operand.append(formula.accesses)
-        self.operands = [access for own in self._by_operand for access in own]
+        self.operands = [access for accesses in self._by_operand for access in accesses]
 
     def options(self) -> Options:
         grains = (1, self._format.row_multiple, self.extents[COLUMNS], self.mesh.panel_columns)
@@ -66,15 +67,19 @@ class AttentionJob(SplitJob):
         return self._by_operand[1] + self._by_operand[2]
 
     def _padded(self, sides: Sides, is_swapped: bool) -> dict[Access, Any]:
-        (batch, rows, features, keys), across = sides, self.mesh.panel_columns
+        (batch, rows, features, keys), panel_columns = sides, self.mesh.panel_columns
         width = rounded_up(self._width, self._format.panel_depth)
-        deep = rounded_up(keys, self._format.panel_depth)
+        padded_keys = rounded_up(keys, self._format.panel_depth)
         sizes = [
             rows * width,
-            rounded_up(keys, across) * width,
-            deep * rounded_up(features, across),
+            rounded_up(keys, panel_columns) * width,
+            padded_keys * rounded_up(features, panel_columns),
         ]
-        return {x: batch * n for own, n in zip(self._by_operand, sizes, strict=False) for x in own}
+        return {
+            x: batch * n
+            for accesses, n in zip(self._by_operand, sizes, strict=False)
+            for x in accesses
+        }
 
     def _spare_bytes(self, sides: Sides) -> Any:
         batch, rows, features, keys = sides
@@ -82,10 +87,11 @@ class AttentionJob(SplitJob):
 
     def _softmax_cycles(self, sides: Sides) -> Any:
         mesh, steps = self.mesh, _SOFTMAX_STEPS + 1 + len(self._attrs["steps"])
-        each = mesh.transcendental_cycles + steps * mesh.simple_cycles
-        return mesh.call_of(sides[0] * sides[ROWS] * sides[DEPTH] * each)
+        per_score = mesh.transcendental_cycles + steps * mesh.simple_cycles
+        return mesh.kernel_cycles(sides[0] * sides[ROWS] * sides[DEPTH] * per_score)
 
     def _products(self, sides: Sides) -> list[Sides]:
+        """Returns the sides of the two matmuls: queries by keys, and weights by values."""
         batch, rows, features, keys = sides
         return [(batch, rows, keys, np.full_like(keys, self._width)), (batch, rows, features, keys)]
 
@@ -96,8 +102,8 @@ class AttentionJob(SplitJob):
     def _main_kernels(self, sides: Sides, choice: Choice) -> list[KernelRun]:
         blocks = even_blocks(self.extents[ROWS], choice.parts[ROWS], choice.grains[ROWS])
         scores, sums = (
-            gemm_kernels(self.mesh, self._format, own, [size for size, _ in blocks])
-            for own in self._products(sides)
+            gemm_kernels(self.mesh, self._format, product, [size for size, _ in blocks])
+            for product in self._products(sides)
         )
         softmax = kernel(f"attention_softmax_{self._format.label}", self._softmax_cycles(sides))
         return [*scores, softmax, *sums]
@@ -123,5 +129,5 @@ class AttentionJob(SplitJob):
         shares = np.exp(peaks - peaks.max(DEPTH, keepdims=True)) * totals
         shares /= shares.sum(DEPTH, keepdims=True)
         result = (means * shares).sum(DEPTH, FLOAT32, keepdims=True)
-        is_void = np.isnan(shares).any(DEPTH, keepdims=True) & self._attrs["zero_nan"]
-        return np.where(is_void, 0, result)
+        is_nan_row = np.isnan(shares).any(DEPTH, keepdims=True) & self._attrs["zero_nan"]
+        return np.where(is_nan_row, 0, result)

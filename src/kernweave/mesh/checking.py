@@ -1,7 +1,7 @@
 """Checks each phase of a simulated plan: the bytes that it moves, and every value that it writes.
 
-A phase is judged on the operands that the cores really had, so errors do not add up over a model,
-and a narrow precision needs no wider tolerance than its own roundings.
+A phase is judged on the operands that the cores really had. So errors do not add up over a model,
+and a narrow precision needs no more tolerance than its own roundings cause.
 """
 
 from __future__ import annotations
@@ -25,55 +25,59 @@ from kernweave.mesh.splits import Split
 @dataclass(frozen=True)
 class Fault:
     phase: int
-    core: int | None  # none where the fault is the whole phase's
+    core: int | None  # None if no single core is at fault
     tensor: str
     problem: str
 
 
 class Checker:
-    """Give `after_phase` to the simulator's run. `fault` is then the first one, if any."""
+    """Checks a simulator's run. Pass `after_phase` to `Simulator.run`, and then read `fault`.
+
+    `fault` is the first fault that was found, or None.
+    """
 
     def __init__(
         self, plan: MeshPlan, simulator: Simulator, feeds: Mapping[str, np.ndarray]
     ) -> None:
         self._plan, self._simulator, self._feeds = plan, simulator, feeds
         self._partial_dtype = Holding(plan.graph, plan.mesh, plan.precision).other.dtype
-        self._computed: dict[Tensor, np.ndarray] = {}  # as each was written, and found right
-        self._number = 0
+        self._computed: dict[Tensor, np.ndarray] = {}  # the checked values of each live tensor
+        self._phase_number = 0
         self._faults = self._all_faults()
         self.fault: Fault | None = None
 
     def after_phase(self, number: int) -> None:
         if self.fault is None:
-            self._number = number
+            self._phase_number = number
             with np.errstate(all="ignore"):
                 self.fault = self._traffic_fault() or next(self._faults)
                 if number == len(self._plan.phases) - 1:
                     self.fault = self.fault or self._overwritten_result()
 
     def _fault(self, core: int | None, tensor: str, problem: str) -> Fault:
-        return Fault(self._number, core, tensor, problem)
+        return Fault(self._phase_number, core, tensor, problem)
 
     def _name(self, *tensors: Tensor) -> str:
-        """Partial results, and tensors that a pass has made, are named after the phase's step."""
-        step = ", ".join(self._plan.steps[self._plan.phases[self._number].step].sources[-1:])
+        """Names tensors for a fault. Those with no name of their own are named after the step."""
+        step = ", ".join(self._plan.steps[self._plan.phases[self._phase_number].step].sources[-1:])
         names = (
             x.name if x.node and x.name else f"{x.name or 'a tensor'} of {step}" for x in tensors
         )
         return "; ".join(dict.fromkeys(names))
 
     def _traffic_fault(self) -> Fault | None:
-        phase, simulator = self._plan.phases[self._number], self._simulator
+        """Compares the bytes that the simulator has moved with those that the plan claims."""
+        phase, simulator = self._plan.phases[self._phase_number], self._simulator
         fetched = [x for x in phase.fetched if not x.is_resident]
         names = self._name(*(x.access.tensor for x in fetched))
         # The plan counts all of a spread constant, though a core may hold a little of it already.
         spread = [x for x in fetched if x.access.tensor.is_constant]
         homes = [self._plan.homes[x.access.tensor] for x in spread]
-        for verb, claimed, moved, whole in (
+        for verb, claimed, moved, counted_in_full in (
             ("receives", phase.received, simulator.received[-1], spread),
             ("sends", phase.sent, simulator.sent[-1], homes),
         ):
-            wrong = (claimed < moved) | (claimed > moved + sum(x.sizes for x in whole))
+            wrong = (claimed < moved) | (claimed > moved + sum(x.sizes for x in counted_in_full))
             if wrong.any():
                 core = int(wrong.argmax())
                 problem = f"it {verb} {moved[core]:,} bytes, and the plan claims {claimed[core]:,}"
@@ -85,7 +89,7 @@ class Checker:
         return None
 
     def _all_faults(self) -> Iterator[Fault | None]:
-        """One answer for each phase, to be asked for when that phase has just run."""
+        """Yields a fault or None for each phase. Advance it just after that phase has run."""
         plan = self._plan
         last_steps = {x.access.tensor: phase.step for phase in plan.phases for x in phase.fetched}
         for number, (step, phases) in enumerate(
@@ -99,10 +103,11 @@ class Checker:
                 held = [
                     Interval.exactly(self._computed.pop(x.access.tensor)) for x in phase.results
                 ]
-                for number_in_phase, split in enumerate(splits):
-                    own = held if step.group.anchor else held[number_in_phase:][:1]
-                    known[split.node] = split.merged(own)
-            if (anchor := step.group.anchor) and anchor not in known:
+                for position, split in enumerate(splits):
+                    # An anchor has all of the phase's results; each reduction has one of them.
+                    partials = held if step.group.anchor else [held[position]]
+                    known[split.node] = split.merged(partials)
+            if (anchor := step.group.anchor) and anchor not in known:  # its depth was not split
                 ((split,),) = self._splits(phases)
                 known[anchor] = split.merged(split.partials(known))
             stored = [x.access.tensor.node for x in phases[-1].results if x.access.tensor.node]
@@ -112,7 +117,7 @@ class Checker:
                     self._computed.pop(tensor, None)
 
     def _splits(self, phases: list[Phase]) -> list[list[Split]]:
-        """The nodes that each phase of a step begins, if the step is split."""
+        """Returns, for each phase of a split step, the nodes whose partial results it computes."""
         group, edges = self._plan.steps[phases[0].step].group, phases[0].grid.edges
         if group.anchor:
             return [[Split(group.anchor, edges[DEPTH], self._partial_dtype)]]
@@ -123,7 +128,10 @@ class Checker:
         ]
 
     def _operand(self, tensor: Tensor, node: Node) -> Interval:
-        """It does not come from the cores' memory, where something may have overwritten it."""
+        """Returns an operand's values as they were computed or given.
+
+        They are not read from the cores' memory, where something may have overwritten them.
+        """
         if tensor in self._computed:
             values = self._computed[tensor]
         else:
@@ -132,6 +140,7 @@ class Checker:
         return Interval.exactly(values.reshape(tuple(map(estimate, node.shape))))
 
     def _wrong_value(self, phase: Phase, expected: list[Interval]) -> Fault | None:
+        """Checks that the phase wrote every element, and within its expected interval."""
         for buffer, ends in zip(phase.results, expected, strict=True):
             tensor, is_written = buffer.access.tensor, np.zeros(buffer.access.tensor.size, bool)
             low, high = (self._simulator.rounded(tensor, end).ravel() for end in ends)
@@ -151,6 +160,7 @@ class Checker:
         return None
 
     def _overwritten_result(self) -> Fault | None:
+        """Checks that the graph's results still have the values that were computed for them."""
         for tensor, values in self._computed.items():
             if tensor.node in self._plan.graph.results:
                 for core, elements, found in self._simulator.blocks(self._plan.homes[tensor]):

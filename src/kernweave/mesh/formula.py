@@ -1,7 +1,8 @@
-"""A fused group as a program for one core, and the accesses that have to feed it.
+"""Turns a fused group into a function for one core, and lists the accesses that feed it.
 
-As in the CPU's emitter, reading a node follows views, computes what the group fuses and leaves the
-rest to memory. Here that makes the view a part of the exchange that fetches it.
+As in the CPU's emitter, reading a node follows views, computes the ops that the group fuses, and
+loads the rest from memory. On a mesh, a view thus becomes part of the exchange that fetches its
+tensor.
 """
 
 from __future__ import annotations
@@ -40,14 +41,14 @@ _CALLS: dict[str, Any] = {"//": np.floor_divide, "min": np.minimum, "max": np.ma
 
 @dataclass
 class Local:
-    """What one core has at hand."""
+    """What one core has in a phase: its points, its blocks, and the values computed so far."""
 
     points: Points
     blocks: Mapping[Access, np.ndarray]
     known: dict[Any, np.ndarray] = field(default_factory=dict)  # by member, or by term
 
 
-Term: TypeAlias = Callable[[Local], np.ndarray]
+Term: TypeAlias = Callable[[Local], np.ndarray]  # computes a node's values at one core's points
 Guards: TypeAlias = tuple[Dim, ...]  # an element is wanted only where none is negative
 
 
@@ -58,39 +59,47 @@ def reduced(node: Node, values: np.ndarray, axis: int) -> np.ndarray:
 
 
 class Formula:
+    """Builds the terms that compute a group's nodes, and records the accesses that they need."""
+
     def __init__(self, group: Group, axes: Sequence[Sequence[int]], holding: Holding) -> None:
-        """`axes` are those of the group's domain that make up the batch, rows and columns."""
+        """`axes` lists the axes of the group's domain that form the batch, rows and columns."""
         self._group, self._holding = group, holding
         self._bound: dict[Symbol, tuple[Extents, Callable[[Points], np.ndarray]]] = {}
         self._terms: dict[tuple[Node, Shape, Guards], Term] = {}
         self._accesses: dict[tuple[Node, Dim, Guards], Access] = {}
-        self.extents = (*(math.prod(estimate(group.domain[a]) for a in own) for own in axes), 1)
+        self.extents = (
+            *(math.prod(estimate(group.domain[a]) for a in merged) for merged in axes),
+            1,
+        )
         symbols = index_symbols(group.domain)
-        for axis, own in enumerate(axes):
-            parts = unravel(self.along(axis, self.extents[axis]), [group.domain[a] for a in own])
-            for a, part in zip(own, parts, strict=True):
+        for axis, merged in enumerate(axes):
+            parts = unravel(self.along(axis, self.extents[axis]), [group.domain[a] for a in merged])
+            for a, part in zip(merged, parts, strict=True):
                 self._bound[symbols[a]] = self._extents_of(part), self._evaluator(part)
 
     @property
     def accesses(self) -> list[Access]:
-        """All that has been read so far."""
+        """The accesses of all the terms that have been built so far."""
         return list(self._accesses.values())
 
     def _bind(self, size: Dim, extents: Extents, value: Callable[[Points], np.ndarray]) -> Dim:
+        """Returns a new index below `size`, which `value` computes from points."""
         symbol = Symbol(f"c{len(self._bound)}", size)
         self._bound[symbol] = extents, value
         return symbol.expr
 
     def along(self, axis: int, extent: Dim) -> Dim:
-        """An index that runs along one axis of the space."""
+        """Returns an index that runs along one axis of the space."""
         extents = tuple(estimate(extent) if a == axis else 1 for a in range(4))
         return 0 if extent == 1 else self._bind(extent, extents, lambda points: points[axis])
 
     def _extents_of(self, *indices: Dim) -> Extents:
+        """Returns the extents of the axes that the indices depend on, with 1 for the others."""
         used = [self._bound[symbol][0] for index in indices for symbol in symbols_of(index)]
         return tuple(map(max, zip((1, 1, 1, 1), *used, strict=True)))
 
     def _value(self, index: Dim, points: Points) -> Any:
+        """Evaluates a symbolic index at each point."""
         total: Any = np.zeros((1, 1, 1, 1)[: points[0].ndim], np.int64)
         for atoms, factor in terms_of(index):
             for atom in atoms:
@@ -119,10 +128,12 @@ class Formula:
         return Access(self._holding.tensor(node), self._extents_of(offset, *guards), elements)
 
     def stored(self, member: Node) -> tuple[Access, Term]:
+        """Returns the access that stores a member of the group, and the term that computes it."""
         index = self._group.members[member]
         return self._access(member, ravel(index, member.shape), ()), self.read(member, index)
 
     def read(self, node: Node, index: Shape, guards: Guards = ()) -> Term:
+        """Returns the term for a node at an index. Each core evaluates a term only once."""
         base, index = resolve(node, index)
         key = base, self._group.members.get(base, index), guards
         if key not in self._terms:
@@ -145,11 +156,11 @@ class Formula:
             number = static_value(node).reshape(1, 1, 1, 1)
             return lambda local: number
         if node is self._group.anchor:
-            return lambda local: local.known[node]  # its kernel has put it there
+            return lambda local: local.known[node]  # the job computes the anchor first
         if node.op == "reduce":
             return self._reduction(node)
         if node.op in ("pad", "concat"):
-            return self._chosen(node, index, guards)
+            return self._joined(node, index, guards)
         if node.op == "gather":
             return self._gathered(node, index, guards)
         operands, meaning = [self.read(x, index, guards) for x in node.inputs], op_of(node).meaning
@@ -158,7 +169,7 @@ class Formula:
         ).astype(node.dtype, copy=False)
 
     def _reduction(self, node: Node) -> Term:
-        """Over the core's own columns."""
+        """Returns the term that reduces the core's own columns, which may be part of a row."""
         everywhere = tuple(
             x.expr if x.extent != 1 else 0 for x in index_symbols(self._group.domain)
         )
@@ -167,8 +178,8 @@ class Formula:
             node, np.broadcast_arrays(operand(local), *local.points)[0], COLUMNS
         )
 
-    def _chosen(self, node: Node, index: Shape, guards: Guards) -> Term:
-        """Padding and joining: each part is read only where the index falls within it."""
+    def _joined(self, node: Node, index: Shape, guards: Guards) -> Term:
+        """Returns the term for a pad or a concat. Each part is read only where it has the index."""
         if node.op == "pad":
             parts, default = [(node.inputs[0], node.attrs["before"])], self.read(node.inputs[1], ())
         else:
@@ -181,22 +192,23 @@ class Formula:
         for x, starts in parts:
             inner = tuple(i - at for i, at in zip(index, starts, strict=True))
             cut = [a for a in range(x.rank) if x.shape[a] != node.shape[a]]
-            own = tuple(limit for a in cut for limit in (inner[a], x.shape[a] - 1 - inner[a]))
-            cases.append((own, self.read(x, inner, guards + own)))
+            bounds = tuple(limit for a in cut for limit in (inner[a], x.shape[a] - 1 - inner[a]))
+            cases.append((bounds, self.read(x, inner, guards + bounds)))
 
         def compute(local: Local) -> np.ndarray:
             result = (default or cases[0][1])(local)
-            for own, value in cases:
-                result = np.where(self._holds(own, local.points), value(local), result)
+            for bounds, value in cases:
+                result = np.where(self._holds(bounds, local.points), value(local), result)
             return result
 
         return compute
 
     def _gathered(self, node: Node, index: Shape, guards: Guards) -> Term:
+        """Returns the term for a gather. Constant indices become part of the access."""
         (x, *tables), axis = node.inputs, node.attrs["axis"]
         end, sizes = axis + tables[0].rank, [estimate(n) for n in x.shape[axis:][: len(tables)]]
 
-        def place(picks: Sequence[np.ndarray], wanted: Any = True) -> np.ndarray:
+        def flat_position(picks: Sequence[np.ndarray], wanted: Any = True) -> np.ndarray:
             for pick, size in zip(picks, sizes, strict=True):
                 if (outside := wanted & ((pick < -size) | (pick >= size))).any():
                     given = int(np.broadcast_to(pick, outside.shape)[outside][0])
@@ -207,12 +219,12 @@ class Formula:
             return self.read(x, (*index[:axis], *unravel(flat, sizes), *index[end:]), guards)
 
         if all(table.static for table in tables):
-            places = place([static_value(table) for table in tables]).ravel()
+            positions = flat_position([static_value(table) for table in tables]).ravel()
             slot = ravel(index[axis:end], tables[0].shape)
             flat = self._bind(
                 math.prod(sizes),
                 self._extents_of(slot),
-                lambda points: places.take(self._value(slot, points), mode="clip"),
+                lambda points: positions.take(self._value(slot, points), mode="clip"),
             )
             return element(flat)
         # Exchanges are fixed beforehand, so a core fetches all that its indices could pick.
@@ -220,7 +232,9 @@ class Formula:
         picks = [self.read(table, index[axis:end], guards) for table in tables]
 
         def compute(local: Local) -> np.ndarray:
-            chosen = place([pick(local) for pick in picks], self._holds(guards, local.points))
+            chosen = flat_position(
+                [pick(local) for pick in picks], self._holds(guards, local.points)
+            )
             options = choices(local)
             return np.take_along_axis(options, chosen % options.shape[DEPTH], DEPTH)
 

@@ -1,4 +1,4 @@
-"""The types in which cores hold tensors, which is all that a precision changes."""
+"""The types in which the cores hold tensors. These types are all that a precision changes."""
 
 from __future__ import annotations
 
@@ -18,13 +18,17 @@ from kernweave.mesh.machine import Mesh
 from kernweave.mesh.plan import MeshPlan, Tensor
 from kernweave.mesh.preparing import is_dense
 
-# With no calibration, this holds the few hundred that transformers' activations reach, and keeps
-# full precision down to a few hundredths.
+# Activations are not calibrated. With this scale, 8-bit floats cover the values of a few hundred
+# that transformers reach, and keep their full precision down to a few hundredths.
 _ACTIVATION_SCALE = 2.0
 
 
 class Holding:
-    """Dense layers multiply operands of the precision asked for. All else is 16 bits or more."""
+    """Chooses the type of each tensor.
+
+    The operands of dense layers have the format `dense`, which is the precision that was asked for.
+    Other float tensors have the format `other`, which has at least 16 bits.
+    """
 
     def __init__(self, graph: Graph, mesh: Mesh, precision: str) -> None:
         self.dense = mesh.format_named(precision)
@@ -46,7 +50,10 @@ class Holding:
 
 
 def scale_of(tensor: Tensor) -> float | None:
-    """The power of two by which 8-bit floats are multiplied. They saturate, and never overflow."""
+    """Returns the power of two by which a tensor's 8-bit floats are multiplied, or None.
+
+    Values beyond the scaled range saturate, so they never overflow.
+    """
     node, dtype = tensor.node, tensor.dtype
     if node is None or dtype == node.dtype or dtype not in NARROW_FLOATS or dtype.itemsize > 1:
         return None
@@ -58,7 +65,7 @@ def scale_of(tensor: Tensor) -> float | None:
 
 
 def rounded_graph(plan: MeshPlan) -> Graph:
-    """The graph at the same precision, for the interpreter: it rounds wherever cores store."""
+    """Returns the plan's graph for the interpreter, rounding wherever the cores store a tensor."""
     tensors = [*plan.homes, *(x.access.tensor for phase in plan.phases for x in phase.fetched)]
     narrow = {x.node: x for x in tensors if x.node and x.node.dtype != x.dtype}
 
@@ -69,10 +76,10 @@ def rounded_graph(plan: MeshPlan) -> Graph:
         return b.apply("mul", b.cast(codes, FLOAT32), scale)
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
-        held = [x in narrow and x.op == "input" for x in node.inputs]
+        narrow_inputs = [x in narrow and x.op == "input" for x in node.inputs]
         inputs = [
-            rounded(b, new[x], narrow[x]) if is_held else new[x]
-            for x, is_held in zip(node.inputs, held, strict=True)
+            rounded(b, new[x], narrow[x]) if is_narrow else new[x]
+            for x, is_narrow in zip(node.inputs, narrow_inputs, strict=True)
         ]
         value = b.emit(node.op, *inputs, **node.attrs)
         return rounded(b, value, narrow[node]) if node in narrow else value

@@ -1,8 +1,8 @@
-"""Interval arithmetic on a graph: every value that a core may compute, in any order of summing.
+"""Interval arithmetic on a graph, which bounds what a core may compute in any order of summing.
 
-The intervals hold for each element, so a check against them needs no tolerance. They are as narrow
-as rounding leaves them, and wide only where terms cancel or a result may fall on either side of a
-jump.
+Each element has its own interval, so a check against them needs no tolerance. An interval is as
+narrow as rounding allows. It is wide only where terms cancel, or where a result may fall on either
+side of a jump.
 """
 
 from __future__ import annotations
@@ -24,11 +24,14 @@ from kernweave.support.difference import is_inexact
 
 _MOVING = {"copy", "real", "imag", "complex"}
 _APPROXIMATE = {"exp", "log", "erf", "tanh", "sin", "cos", "pow"}
-_APPROXIMATION_STEPS = 4  # by which NumPy's vector and scalar forms of such a function may differ
+_APPROXIMATION_STEPS = 4  # the ulps by which NumPy's vector and scalar forms of those may differ
 
 
 class Interval(NamedTuple):
-    """The ends, for each element. A NaN at the high end alone means that any value is possible."""
+    """The lowest and highest possible value of each element.
+
+    A NaN at the high end alone means that the interval is open: any value is possible.
+    """
 
     low: np.ndarray
     high: np.ndarray
@@ -43,6 +46,7 @@ class Interval(NamedTuple):
 
     @property
     def is_wide(self) -> np.ndarray:
+        """For each element, whether it has more than one possible value."""
         return np.asarray((self.low != self.high) & ~_is_nan(self.low))
 
     def holds(self, values: np.ndarray) -> np.ndarray:
@@ -53,7 +57,7 @@ class Interval(NamedTuple):
         return np.asarray(inside | self.is_open | (_is_nan(values) & _is_nan(self.low)))
 
     def opened(self, where: np.ndarray) -> Interval:
-        """With any value possible at those places."""
+        """Returns a copy in which any value is possible at the elements that `where` marks."""
         if not where.any():
             return self
         dtype = self.low.dtype
@@ -62,12 +66,10 @@ class Interval(NamedTuple):
             ends = 0, complex(math.nan, math.nan)
         elif is_inexact(dtype):
             ends = 0, math.nan
+        elif dtype == BOOL:
+            ends = 0, 1
         else:
-            ends = (
-                (0, 1)
-                if dtype == BOOL
-                else (ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
-            )
+            ends = ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
         pairs = zip(ends, self, strict=True)
         return Interval(*(np.where(where, np.array(end, dtype), old) for end, old in pairs))
 
@@ -86,8 +88,11 @@ def _widened(x: Interval, margin: np.ndarray) -> Interval:
 
 
 def _multilinear(node: Node, operands: Sequence[Interval]) -> Interval:
-    """A float sum, product or matmul. Its value at the operands' magnitudes bounds both what their
-    widths change and what each of its roundings can lose."""
+    """Bounds a float sum, product or matmul.
+
+    The op's value at the magnitudes of its operands (its reach) bounds both what the operands'
+    widths can change and what each rounding can lose.
+    """
     centres, reaches = [], []
     for x in operands:
         centre = x.low.astype(np.float64)
@@ -98,9 +103,11 @@ def _multilinear(node: Node, operands: Sequence[Interval]) -> Interval:
         reaches.append(np.abs(centres[-1]) + radius)
     centre, reach = _value(node, centres), _value(node, reaches)
     first, limits = node.inputs[0], ml_dtypes.finfo(node.dtype)
-    count = estimate(first.shape[-1]) if node.op == "matmul" else reaches[0].size // centre.size - 1
-    margin = math.expm1(count * float(limits.eps) / 2) * reach
-    margin += (reach > 0) * (count * float(limits.smallest_subnormal))
+    roundings = (
+        estimate(first.shape[-1]) if node.op == "matmul" else reaches[0].size // centre.size - 1
+    )
+    margin = math.expm1(roundings * float(limits.eps) / 2) * reach
+    margin += (reach > 0) * (roundings * float(limits.smallest_subnormal))
     is_open = np.isfinite(centre) & (reach > float(limits.max))  # it may overflow on the way
     if any(x.low is not x.high for x in operands):
         margin += np.abs(reach - _value(node, [np.abs(x) for x in centres]))
@@ -112,14 +119,17 @@ def _multilinear(node: Node, operands: Sequence[Interval]) -> Interval:
 
 
 def _reduction(node: Node, x: Interval) -> Interval:
-    """A maximum, a minimum, or an integer sum or product, which may wrap. None of them rounds."""
+    """Bounds a maximum, a minimum, or an integer sum or product.
+
+    None of these rounds, but the integer ones may wrap.
+    """
     result = Interval(*(_value(node, [end]).astype(node.dtype) for end in x))
     doubtful = x.is_open if node.attrs["kind"] in ("max", "min") else x.is_wide
     return result.opened(np.any(doubtful, node.attrs["axes"], keepdims=True))
 
 
 def _is_irregular(node: Node, operands: Sequence[Interval]) -> np.ndarray:
-    """Where an element-wise result need not lie between its values at the operands' ends."""
+    """Marks the elements whose result need not lie between its values at the operands' ends."""
     if node.op == "select":
         return np.asarray(operands[0].is_wide & (node.dtype.kind == "c"))
     first, last = operands[0], operands[-1]
@@ -137,7 +147,7 @@ def _is_irregular(node: Node, operands: Sequence[Interval]) -> np.ndarray:
 
 
 def _elementwise(node: Node, known: Mapping[Node, Interval]) -> Interval:
-    """From the values at the operands' ends, and at 0 for the functions that turn there."""
+    """Bounds an element-wise op by its values at the operands' ends, and at 0 if it turns there."""
     operands = [known[x] for x in node.inputs]
     turns = node.op in ("abs", "pow") or node.inputs == node.inputs[:1] * 2
     turns |= node.op == "cast" and node.dtype == BOOL
@@ -180,7 +190,7 @@ def _interval(node: Node, known: Mapping[Node, Interval]) -> Interval:
 
 
 def intervals_of(roots: Sequence[Node], given: Mapping[Node, Interval]) -> list[Interval]:
-    """The roots' intervals, from those that are given. Other constants are exact."""
+    """Returns the roots' intervals, computed from the given ones. Other constants are exact."""
 
     def is_leaf(node: Node) -> bool:
         return node in given or (node.static and not is_view(node))

@@ -1,4 +1,4 @@
-"""What all kinds of work share: their options for the search, and their element-wise part."""
+"""The base class of jobs. A job is one fused group, with the ways to split it over the cores."""
 
 from __future__ import annotations
 
@@ -22,45 +22,48 @@ from kernweave.mesh.machine import Mesh
 from kernweave.mesh.plan import Access, Buffer, KernelRun, Phase
 
 _TRANSCENDENTAL = frozenset(["exp", "log", "erf", "tanh", "sin", "cos", "pow"])
-_NAMED_OPS = 4  # the most that a kernel's name lists
+_NAMED_OPS = 4  # the most ops that a kernel's name lists
 
-Sides = Sequence[Any]  # a block's length along each axis, for each of some options or cores
+Sides = Sequence[Any]  # for each axis, an array of block lengths: one for each option or core
 
 
 @dataclass(frozen=True)
 class Choice:
-    parts: tuple[int, ...]
-    grains: tuple[int, ...]
+    """One way to run a job."""
+
+    parts: tuple[int, ...]  # the number of blocks along each axis
+    grains: tuple[int, ...]  # along each axis, blocks start at multiples of this
     is_swapped: bool  # whether the left operand is the one in panels
     is_resident: bool  # whether each core keeps the constants that it needs
 
 
 @dataclass(frozen=True)
 class Options:
-    """A row for each way to run a job, with estimates from its largest block."""
+    """A table with a row for each way to run a job: a choice, and what it is estimated to cost.
+
+    The estimates are for the core that has the largest block.
+    """
 
     parts: np.ndarray
     grains: np.ndarray
     is_swapped: np.ndarray
     is_resident: np.ndarray
-    cycles: np.ndarray  # of all but the first exchange
-    fetched: np.ndarray  # bytes in that exchange, for each of the job's operands
-    work_bytes: np.ndarray
-    resident_bytes: np.ndarray
+    cycles: np.ndarray  # without the first exchange, which depends on the job's producers
+    fetched: np.ndarray  # bytes in the first exchange, with a column for each of `Job.reads`
+    work_bytes: np.ndarray  # needed only while the job runs
+    resident_bytes: np.ndarray  # constants, which stay on the core
 
     def __getitem__(self, rows: Any) -> Options:
         return Options(*(getattr(self, x.name)[rows] for x in fields(self)))
 
     def choice(self, row: int) -> Choice:
-        cuts = (tuple(x[row].tolist()) for x in (self.parts, self.grains))
-        return Choice(
-            next(cuts), next(cuts), bool(self.is_swapped[row]), bool(self.is_resident[row])
-        )
+        parts, grains = tuple(self.parts[row].tolist()), tuple(self.grains[row].tolist())
+        return Choice(parts, grains, bool(self.is_swapped[row]), bool(self.is_resident[row]))
 
     @staticmethod
-    def joined(some: Sequence[Options]) -> Options:
+    def joined(tables: Sequence[Options]) -> Options:
         return Options(
-            *(np.concatenate([getattr(x, f.name) for x in some]) for f in fields(Options))
+            *(np.concatenate([getattr(x, f.name) for x in tables]) for f in fields(Options))
         )
 
 
@@ -69,12 +72,13 @@ def rounded_up(length: Any, grain: Any) -> Any:
 
 
 def largest_sides(extents: Extents, parts: np.ndarray, grains: Sequence[int]) -> Sides:
+    """Returns the sides of the largest block, for each row of `parts`."""
     cuts = zip(extents, parts.T, grains, strict=True)
     return [np.minimum(rounded_up(-(-n // count), grain), n) for n, count, grain in cuts]
 
 
 def block_bytes(access: Access, sides: Sides, whole: Sequence[int]) -> Any:
-    """The access has all of its own extent along the axes in `whole`."""
+    """Returns the bytes that an access touches in a block. The axes in `whole` are not cut."""
     lengths = (n if a in whole or n == 1 else sides[a] for a, n in enumerate(access.extents))
     return math.prod(lengths) * access.tensor.dtype.itemsize + np.zeros_like(sides[0])
 
@@ -84,13 +88,17 @@ def kernel(name: str, cycles: Any) -> KernelRun:
 
 
 class Job(ABC):
-    """One fused group. Its `finish` computes and stores all but its matrix products."""
+    """One fused group, to be split over the cores.
+
+    `finish` is the formula for all of the group but its anchor: the element-wise ops and
+    reductions, and the stores of the results.
+    """
 
     kind: str
     extents: Extents
-    operands: list[Access]  # those that the search tries to find in place
+    operands: list[Access]  # the reads that the search tries to find already on the right core
     flops = 0
-    pin: tuple[int, ...] | None = None
+    pin: tuple[int, ...] | None = None  # the grid that the user asked for
 
     def __init__(
         self, group: Group, axes: Sequence[Sequence[int]], mesh: Mesh, holding: Holding
@@ -100,23 +108,26 @@ class Job(ABC):
         self.stored = dict(map(self.finish.stored, group.stored))
         nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
         self.sources = labels_of(nodes)
-        is_work = [x for x in nodes if x.op == "reduce" or (is_elementwise(x) and x.op != "copy")]
-        self._ops = [x.attrs["kind"] if x.op == "reduce" else x.op for x in is_work]
-        self._walking = [
+        working = [x for x in nodes if x.op == "reduce" or (is_elementwise(x) and x.op != "copy")]
+        self._ops = [x.attrs["kind"] if x.op == "reduce" else x.op for x in working]
+        # The other ops run once for each row, which is too little to count.
+        self._ops_per_value = [
             op
-            for op, x in zip(self._ops, is_work, strict=True)
+            for op, x in zip(self._ops, working, strict=True)
             if x.op == "reduce" or x not in group.per_row
         ]
 
     @abstractmethod
-    def options(self) -> Options: ...
+    def options(self) -> Options:
+        """Returns every way to run the job that is worth considering."""
 
     @abstractmethod
     def grids(self, choice: Choice) -> tuple[Grid, Grid]:
-        """Where it reads its operands, and where it leaves its results."""
+        """Returns the grid on which the job reads its operands, and the grid of its results."""
 
     @abstractmethod
-    def phases(self, choice: Choice) -> list[Phase]: ...
+    def phases(self, choice: Choice) -> list[Phase]:
+        """Returns the phases that run the job in the chosen way."""
 
     @property
     def reads(self) -> list[Access]:
@@ -124,11 +135,12 @@ class Job(ABC):
 
     @cached_property
     def signature(self) -> Hashable:
-        """Equal for jobs that are alike, which are then searched and costed once."""
+        """A key that is equal for equal jobs, so that they are searched and costed once."""
         held = tuple(access.tensor.dtype for access in (*self.reads, *self.stored))
         return describe_group(self.group, {}, ())[0], held, self.pin
 
     def schedule(self, choice: Choice) -> dict[str, str | int]:
+        """Describes a choice for the reports."""
         kept = {"constants": "in place" if choice.is_resident else "spread"}
         has_constants = any(access.tensor.is_constant for access in self.reads)
         return {
@@ -139,8 +151,8 @@ class Job(ABC):
         }
 
     def _finishing(self, values: Any) -> dict[str, Any]:
-        """The kernels that compute so many values of the domain, and their cycles."""
-        mesh, held = self.mesh, self.holding.other.label
+        """Returns the cycles of each kernel that applies `finish` to so many values."""
+        mesh, label = self.mesh, self.holding.other.label
         reduces = bool(self.group.axes)
         name = "_".join(list(dict.fromkeys(self._ops))[:_NAMED_OPS])
         simple = mesh.simple_cycles
@@ -148,13 +160,14 @@ class Job(ABC):
             name, simple = "norm", mesh.norm_cycles  # its statistics are float32
         elif reduces:
             name = "softmax" if {"max", "exp"} <= set(self._ops) else f"reduce_{name}"
-        each = sum(
-            mesh.transcendental_cycles if op in _TRANSCENDENTAL else simple for op in self._walking
+        per_value = sum(
+            mesh.transcendental_cycles if op in _TRANSCENDENTAL else simple
+            for op in self._ops_per_value
         )
-        kernels = {f"{name}_{held}": mesh.call_of(values * each)} if each else {}
+        kernels = {f"{name}_{label}": mesh.kernel_cycles(values * per_value)} if per_value else {}
         if any("operand" in node.attrs for node in self.group.stored):
-            cast = f"cast_{held}_{self.holding.dense.label}"
-            kernels[cast] = mesh.call_of(values * mesh.simple_cycles)
+            cast = f"cast_{label}_{self.holding.dense.label}"
+            kernels[cast] = mesh.kernel_cycles(values * mesh.simple_cycles)
         size = sum(access.tensor.dtype.itemsize for access in self.stored)
         return kernels or {"copy_u64": mesh.copy_cycles(values * size)}
 
@@ -172,28 +185,33 @@ class Job(ABC):
         first: dict[Access, Any],
         later: Sequence[tuple[Access, Any]] = (),
     ) -> Options:
-        """Both ways to hold the constants. `first` and `later` give each access's bytes, in the
-        first exchange and in the others; `cycles` and each phase's `work_bytes` omit them."""
-        (parts, grains, is_swapped), both = cut, []
+        """Returns two options for each grid: with the constants spread, and with them resident.
+
+        `cut` is a choice's `parts` (a row for each grid), `grains` and `is_swapped`. `first` and
+        `later` give each access's bytes in the first exchange and in the later ones. `cycles`,
+        and the `work_bytes` of the first phase and of the later ones, leave those bytes out.
+        """
+        parts, grains, is_swapped = cut
         count, mesh = len(parts), self.mesh
         constants = {access.tensor for access in self.reads if access.tensor.is_constant}
         spread = sum(tensor.size * tensor.dtype.itemsize for tensor in constants) / mesh.cores
-        zeros = np.zeros(count)
-        for is_resident in (False, True)[: 1 + bool(constants)]:
-            stays = [x for x in self.reads if is_resident and x.tensor.is_constant]
-            fetched = [zeros + (0 if x in stays else first.get(x, 0)) for x in self.reads]
-            afterwards = sum((size for x, size in later if x not in stays), zeros)
-            kept = sum((size for x, size in (*first.items(), *later) if x in stays), zeros)
-            both.append(
+        zeros, tables = np.zeros(count), []
+        for is_resident in (False, True) if constants else (False,):
+            resident = [x for x in self.reads if is_resident and x.tensor.is_constant]
+            fetched = [zeros + (0 if x in resident else first.get(x, 0)) for x in self.reads]
+            fetched_later = sum((size for x, size in later if x not in resident), zeros)
+            kept = sum((size for x, size in (*first.items(), *later) if x in resident), zeros)
+            most_work = np.maximum(work_bytes[0] + sum(fetched), work_bytes[1] + fetched_later)
+            tables.append(
                 Options(
-                    parts,
-                    np.tile(grains, (count, 1)),
-                    np.full(count, is_swapped),
-                    np.full(count, is_resident),
-                    cycles + afterwards / mesh.exchange_bytes_per_cycle,
-                    np.array(fetched).reshape(-1, count).T,
-                    np.maximum(work_bytes[0] + sum(fetched), work_bytes[1] + afterwards),
-                    kept if is_resident else zeros + spread,
+                    parts=parts,
+                    grains=np.tile(grains, (count, 1)),
+                    is_swapped=np.full(count, is_swapped),
+                    is_resident=np.full(count, is_resident),
+                    cycles=cycles + fetched_later / mesh.exchange_bytes_per_cycle,
+                    fetched=np.array(fetched).reshape(-1, count).T,
+                    work_bytes=most_work,
+                    resident_bytes=kept if is_resident else zeros + spread,
                 )
             )
-        return Options.joined(both)
+        return Options.joined(tables)

@@ -1,4 +1,4 @@
-"""Each core's memory: one arena with the same offsets on all cores, then its own constants."""
+"""Lays out each core's memory: an arena with the same offsets on all cores, then constants."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ ALIGNMENT = 8
 
 @dataclass(frozen=True)
 class Placement:
+    """The fields of a `MeshPlan` that describe its memory."""
+
     homes: dict[Tensor, Buffer]
     arena: Arena
     block_names: list[str]
@@ -26,7 +28,7 @@ class Placement:
 
 
 def _spread(tensor: Tensor, load: np.ndarray) -> Buffer:
-    """A tensor from the host, in even runs over the cores that have the least so far."""
+    """Returns the buffer for an input or a constant, in even runs over the least loaded cores."""
     run = rounded_up(-(-tensor.size // len(load)), max(ALIGNMENT // tensor.dtype.itemsize, 1))
     edges, extents = [UNCUT] * 4, (1, 1, tensor.size, 1)
     edges[COLUMNS] = np.append(np.arange(0, tensor.size, run), tensor.size)
@@ -37,14 +39,17 @@ def _spread(tensor: Tensor, load: np.ndarray) -> Buffer:
 
 
 def place(graph: Graph, phases: Sequence[Phase], cores: int) -> Placement:
-    """Give every buffer its offsets. Inputs arrive before the first phase, and results stay."""
+    """Gives every buffer its offsets.
+
+    Inputs arrive before the first phase, and the graph's results stay until after the last.
+    """
     homes: dict[Tensor, Buffer] = {}
-    load, resident = np.zeros(cores, np.int64), []
-    spans: dict[Buffer, tuple[int, int]] = {}
+    resident_bytes, resident = np.zeros(cores, np.int64), []
+    spans: dict[Buffer, tuple[int, int]] = {}  # the first and last phase of each arena buffer
 
     def keep(buffer: Buffer) -> None:
-        buffer.offsets = load.copy()
-        load[:] += rounded_up(buffer.room, ALIGNMENT)
+        buffer.offsets = resident_bytes.copy()
+        resident_bytes[:] += rounded_up(buffer.room, ALIGNMENT)
         resident.append(buffer)
 
     def use(buffer: Buffer, first: int, last: int) -> None:
@@ -57,7 +62,7 @@ def place(graph: Graph, phases: Sequence[Phase], cores: int) -> Placement:
     for number, phase in enumerate(phases):
         for tensor in (x.access.tensor for x in phase.fetched if not x.is_resident):
             if tensor not in homes:
-                homes[tensor] = _spread(tensor, load * tensor.is_constant)
+                homes[tensor] = _spread(tensor, resident_bytes * tensor.is_constant)
                 if tensor.is_constant:
                     keep(homes[tensor])
             use(homes[tensor], 0, number)
@@ -77,4 +82,6 @@ def place(graph: Graph, phases: Sequence[Phase], cores: int) -> Placement:
     for buffer in resident:
         buffer.offsets += top
     names = [x.access.tensor.name for x in spans] + ["working space"] * len(spare)
-    return Placement(homes, arena, names, int(load.max()), top + int(load.max()))
+    return Placement(
+        homes, arena, names, int(resident_bytes.max()), top + int(resident_bytes.max())
+    )

@@ -1,4 +1,8 @@
-"""A plan: phases that each exchange data between cores, and then run kernels on every core."""
+"""A plan for a mesh: a list of phases, each an exchange of data followed by kernels.
+
+The work of a phase is a space of four axes (batch, rows, columns and depth), which a grid cuts into
+a block for each core.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +18,17 @@ from kernweave.mesh.grid import Extents, Grid, Points
 from kernweave.mesh.machine import Mesh
 from kernweave.plan.arena import Arena
 
-NOTHING = -1  # in place of an element, where padding stands
+NOTHING = -1  # the element number of a point that falls on padding
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """A value that is stored in the cores' memory. Its elements are numbered in row-major order."""
+
     name: str
     size: int
     dtype: DType  # as the cores hold it
-    node: Node | None = None  # none for partial results
+    node: Node | None = None  # None for partial results
 
     @property
     def is_constant(self) -> bool:
@@ -31,7 +37,7 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """The element of a tensor that stands at each point of a space."""
+    """Maps each point of a space to the element of a tensor that is read or written there."""
 
     tensor: Tensor
     extents: Extents
@@ -39,7 +45,7 @@ class Access:
 
     @staticmethod
     def dense(tensor: Tensor, extents: Extents) -> Access:
-        """The tensor is laid out as the space is."""
+        """Returns the access to a tensor that has the same layout as the space."""
         _, rows, columns, depth = extents
         return Access(
             tensor, extents, lambda p: ((p[0] * rows + p[1]) * columns + p[2]) * depth + p[3]
@@ -48,22 +54,23 @@ class Access:
 
 @dataclass(eq=False)
 class Buffer:
-    """On each core, the elements of its block, in order."""
+    """The memory for one access. Each core holds the elements of its own block, in order."""
 
     access: Access
     grid: Grid
     is_resident: bool = False  # loaded once, and kept between calls
-    is_panels: bool = False  # whether the matrix unit loads it, and so needs its own order
-    padded: np.ndarray | None = None  # each core's elements, where a kernel wants more than it has
+    is_panels: bool = False  # whether the matrix unit loads it, which needs it rearranged
+    padded: np.ndarray | None = None  # each core's count of elements, if a kernel needs padding
     offsets: np.ndarray = field(init=False)  # on each core, once memory has been placed
 
     @property
     def sizes(self) -> np.ndarray:
-        """Each core's bytes."""
+        """The bytes of data on each core."""
         return np.asarray(self.grid.sizes(self.access.extents) * self.access.tensor.dtype.itemsize)
 
     @property
     def room(self) -> np.ndarray:
+        """The bytes that each core sets aside, padding included."""
         if self.padded is None:
             return self.sizes
         return np.asarray(self.padded * self.access.tensor.dtype.itemsize)
@@ -75,12 +82,14 @@ class KernelRun:
     cycles: np.ndarray  # predicted, for each core; 0 where it does not run
 
 
-# All that one core computes in a phase, from its coordinates and the blocks in its own memory.
+# Computes one core's results in a phase, from its points and the blocks in its own memory.
 Program: TypeAlias = Callable[[Points, Mapping[Access, np.ndarray]], Sequence[np.ndarray]]
 
 
 @dataclass(eq=False)
 class Phase:
+    """One exchange between the cores, and the kernels that every core then runs."""
+
     grid: Grid
     extents: Extents
     fetched: list[Buffer]  # filled by its exchange, unless they are resident
@@ -88,12 +97,12 @@ class Phase:
     program: Program
     kernels: list[KernelRun]
     kept: list[Buffer] = field(default_factory=list)  # read too, but fetched by an earlier phase
-    spare_bytes: int = 0  # that its kernels work in
+    spare_bytes: int = 0  # working space for its kernels
     # The planner fills in the rest.
     step: int = 0
-    received: np.ndarray = field(init=False)  # bytes, for each core
+    received: np.ndarray = field(init=False)  # bytes, for each core, as is `sent`
     sent: np.ndarray = field(init=False)
-    exchange_cycles: int = 0  # with its barrier. With 0, nothing crosses between cores
+    exchange_cycles: int = 0  # barrier included; 0 if nothing moves between cores
 
     @property
     def core_cycles(self) -> np.ndarray:
@@ -113,18 +122,20 @@ class MeshStep:
     kind: str
     extents: Extents
     schedule: dict[str, str | int]
-    pinned: bool
+    pinned: bool  # whether the user chose its grid
     flops: int
 
 
 @dataclass(frozen=True)
 class MeshPlan:
+    """A model planned for a mesh: its phases, and the layout of each core's memory."""
+
     mesh: Mesh
     precision: str
     graph: Graph
     steps: list[MeshStep]
     phases: list[Phase]
-    homes: dict[Tensor, Buffer]  # where each tensor is loaded or computed
+    homes: dict[Tensor, Buffer]  # the buffer that each tensor is loaded or computed into
     arena: Arena  # the same on every core. Resident buffers lie above it
     block_names: list[str]
     resident_bytes: int  # on the fullest core

@@ -1,11 +1,15 @@
-"""From a graph to a plan for a mesh."""
+"""Plans a graph for a mesh.
+
+The planner makes a job of each fused group, searches for the jobs' grids, places their buffers in
+memory, and counts what each exchange moves.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, groupby
 
 from kernweave.fusion.fuser import fuse
 from kernweave.ir.graph import Graph
@@ -22,11 +26,15 @@ from kernweave.mesh.search import Search
 from kernweave.mesh.traffic import account
 from kernweave.support.errors import UnsupportedError
 
-Pins = Mapping[tuple[int, ...], tuple[int, ...]]  # from a product's M, N and K to the parts of each
+Pins = Mapping[tuple[int, ...], tuple[int, ...]]  # a matmul's (M, N, K): the parts to cut each into
+
+_Form = tuple[Graph, list[Job]]
 
 
 @dataclass(frozen=True)
 class _Draft:
+    """A plan with its grids chosen and its memory placed, but with its traffic still uncounted."""
+
     graph: Graph
     jobs: Sequence[Job]
     choices: list[Choice]
@@ -52,7 +60,10 @@ def _jobs(graph: Graph, mesh: Mesh, precision: str, pins: Pins) -> list[Job]:
 
 
 def _least_bytes(jobs: Sequence[Job], cores: int) -> tuple[int, int]:
-    """A core's even share of the constants, and of the largest result. No plan needs less."""
+    """Returns a core's even share of the constants, and of the largest result.
+
+    No plan needs less memory than the sum of the two.
+    """
     constants: dict[Tensor, int] = {}
     for access in (x for job in jobs for x in job.reads if x.tensor.is_constant):
         # Of a constant that is sliced, only the part that is read has to be kept.
@@ -72,7 +83,7 @@ def _phases(jobs: Sequence[Job], choices: Sequence[Choice]) -> list[Phase]:
 
 
 def _draft(graph: Graph, jobs: Sequence[Job], mesh: Mesh) -> _Draft:
-    """The fastest that fits or, failing that, the smallest that was tried."""
+    """Returns the fastest draft that fits or, if none fits, the smallest that was tried."""
     search, limit, tried = Search(jobs, mesh), float(mesh.core_bytes), []
     for attempt in count():
         candidate = search.fastest_within(limit)
@@ -82,7 +93,7 @@ def _draft(graph: Graph, jobs: Sequence[Job], mesh: Mesh) -> _Draft:
         excess = memory.max_core_bytes - mesh.core_bytes
         if excess <= 0 or candidate.least_bytes > limit:
             break
-        # The estimate was too low. The steps grow, so that the smallest is reached soon.
+        # The search underestimated the memory, so lower its limit, by more on each attempt.
         limit = candidate.least_bytes - max(
             min(excess, candidate.least_bytes / 8), mesh.core_bytes * 2.0 ** (attempt - 9)
         )
@@ -90,15 +101,13 @@ def _draft(graph: Graph, jobs: Sequence[Job], mesh: Mesh) -> _Draft:
 
 
 def _likeness(draft: _Draft) -> dict[Buffer, Hashable]:
-    numbers: dict[Hashable, int] = {}
+    """Gives each buffer a key, which is equal for corresponding buffers of equal steps."""
+    kinds: dict[Hashable, int] = {}
     likeness: dict[Buffer, Hashable] = {}
-    step, place = -1, 0
-    for phase in draft.phases:
-        step, place = phase.step, place * (phase.step == step)
-        kind = draft.jobs[step].signature, draft.choices[step]
-        number = numbers.setdefault(kind, len(numbers))
-        for buffer in (*phase.fetched, *phase.results):
-            likeness[buffer], place = (number, place), place + 1
+    for step, phases in groupby(draft.phases, lambda phase: phase.step):
+        kind = kinds.setdefault((draft.jobs[step].signature, draft.choices[step]), len(kinds))
+        buffers = (buffer for phase in phases for buffer in (*phase.fetched, *phase.results))
+        likeness |= {buffer: (kind, position) for position, buffer in enumerate(buffers)}
     return likeness
 
 
@@ -111,19 +120,18 @@ def _check_pins(pins: Pins, jobs: Sequence[Job]) -> None:
         )
 
 
-def plan_mesh(
-    graph: Graph, mesh: Mesh, precision: str | None = None, pins: Pins | None = None
-) -> MeshPlan:
-    """The graph's sizes have to be fixed. Every weight stays on the cores between calls."""
-    precision, pins = precision or "f32", pins or {}
-    mesh.format_named(precision)
-    forms = [
-        (x, _jobs(x, mesh, precision, pins)) for x in prepared_forms(graph, precision == "fp8")
-    ]
-    _check_pins(pins, forms[0][1])  # it has all the products, attention's among them
+def _forms(graph: Graph, mesh: Mesh, precision: str, pins: Pins) -> list[_Form]:
+    """Returns the forms of the graph in which every pin applies, each with its jobs."""
+    graphs = prepared_forms(graph, narrows_operands=precision == "fp8")
+    forms = [(form, _jobs(form, mesh, precision, pins)) for form in graphs]
+    _check_pins(pins, forms[0][1])  # the first form has every matmul, including attention's two
     pinned = [sum(bool(job.pin) for job in jobs) for _, jobs in forms]
-    forms = [form for form, count in zip(forms, pinned, strict=True) if count >= pinned[0]]
-    # The search's time and memory grow with the tensors, so it is spared what cannot fit.
+    return [form for form, number in zip(forms, pinned, strict=True) if number >= pinned[0]]
+
+
+def _best_draft(forms: Sequence[_Form], mesh: Mesh, precision: str) -> _Draft:
+    """Returns the fastest draft that fits, or raises an error that says how much is missing."""
+    # The search's time and memory grow with the tensors, so skip the forms that cannot fit.
     bounds = [_least_bytes(jobs, mesh.cores) for _, jobs in forms]
     drafts = [
         _draft(*form, mesh)
@@ -143,13 +151,24 @@ def plan_mesh(
         return max(draft.placement.max_core_bytes - mesh.core_bytes, 0)
 
     best = min(drafts, key=lambda draft: (excess(draft), draft.estimated_cycles))
-    memory = best.placement
     if excess(best):
+        memory = best.placement
         raise UnsupportedError(
             f"{misfit}: it is {excess(best):,} bytes a tile short. The smallest plan found needs "
             f"{memory.max_core_bytes:,}, of which {memory.resident_bytes:,} are constants, and a "
             f"tile has {mesh.core_bytes:,}"
         )
+    return best
+
+
+def plan_mesh(
+    graph: Graph, mesh: Mesh, precision: str | None = None, pins: Pins | None = None
+) -> MeshPlan:
+    """Plans a graph whose sizes are all fixed. Every weight stays on the cores between calls."""
+    precision, pins = precision or "f32", pins or {}
+    mesh.format_named(precision)
+    best = _best_draft(_forms(graph, mesh, precision, pins), mesh, precision)
+    memory = best.placement
     account(best.phases, memory.homes, _likeness(best), mesh)
     steps = [
         MeshStep(

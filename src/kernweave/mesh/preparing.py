@@ -1,4 +1,4 @@
-"""The passes that put a graph into the forms that cores compute."""
+"""The passes that rewrite a graph into the ops that a mesh computes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _KNOWN = {"input", "pad", "concat", "gather", "reduce"}
 _KNOWN |= {"matmul", "conv", "pool", "attention"}
 
 
-def _refuse_the_rest(graph: Graph) -> None:
+def _refuse_unsupported(graph: Graph) -> None:
     places: dict[str, list[str]] = {}
     for node in (node for node in graph.nodes if not node.static):
         is_product = node.op in ("matmul", "conv")
@@ -44,7 +44,7 @@ def _refuse_the_rest(graph: Graph) -> None:
 
 
 def _patches(b: Builder, x: Node, window: Window, fill: float) -> Node:
-    """[images, positions, taps, channels]: what each tap of a window sees."""
+    """Gathers what each tap of a window sees, as [images, positions, taps, channels]."""
     margins = {"before": (0, *window.before, 0), "after": (0, *window.after, 0)}
     padded = b.emit("pad", x, b.constant(fill, x.dtype), **margins)
     sides = [estimate(side) for side in padded.shape[1:-1]]
@@ -58,7 +58,7 @@ def _patches(b: Builder, x: Node, window: Window, fill: float) -> Node:
 
 
 def _without_windows(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
-    """A convolution is a product of patches, and pooling a reduction of them."""
+    """Rewrites a convolution as a matmul of patches, and pooling as a reduction of them."""
     if node.op not in ("conv", "pool") or node.static:
         return None
     x, window = new[node.inputs[0]], node.attrs["window"]
@@ -76,11 +76,15 @@ def _without_windows(b: Builder, node: Node, new: dict[Node, Node]) -> Node | No
 
 
 def is_dense(node: Node) -> bool:
+    """Whether the node is a dense layer: a matmul of a run-time value by constant weights."""
     return node.op == "matmul" and node.inputs[1].static and not node.static
 
 
 def _with_operand_copies(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
-    """The copy is held in the operands' type. Fusion makes it the last act of its producer."""
+    """Copies a dense layer's input, so that the copy can be held in the narrow operand type.
+
+    Fusion makes the copy the last op of the kernel that produces the input.
+    """
     if not is_dense(node):
         return None
     left, right = (new[x] for x in node.inputs)
@@ -88,9 +92,13 @@ def _with_operand_copies(b: Builder, node: Node, new: dict[Node, Node]) -> Node 
 
 
 def prepared_forms(graph: Graph, narrows_operands: bool) -> list[Graph]:
-    """The graph with its attention in stages and, if it has any, with that fused."""
+    """Returns the forms of the graph that the planner chooses between.
+
+    The first runs attention in separate stages. A graph with attention has a second form, in which
+    attention stays fused.
+    """
     need_one_segment(graph)
-    _refuse_the_rest(graph)
+    _refuse_unsupported(graph)
     for transform in STRUCTURE:
         graph = transform(graph)
     graph = rewrite(graph, _without_windows)

@@ -27,23 +27,30 @@ from kernweave.support.splitting import even_blocks, useful_grids
 def gemm_kernels(
     mesh: Mesh, format: Format, sides: Sides, heights: Sequence[int]
 ) -> list[KernelRun]:
-    """One for each shape of block, under ipu-stack's names. `sides` are the batch, and the lengths
-    that stream, lie in panels and are summed. A kernel is built for two of the first, `heights`."""
+    """Returns a kernel for each shape of block, named as the ipu-stack compiler names it.
+
+    `sides` are the batch, the length that streams, the length in panels, and the depth. `heights`
+    are the streamed lengths that occur; each kernel is built for the smallest and the largest.
+    """
     batch, rows, columns, depth = sides
     small, large = min(heights), max(heights)
     rows, columns = np.where(rows > small, large, small), rounded_up(columns, mesh.panel_columns)
     deepest = rounded_up(int(depth.max()), format.panel_depth)
     cycles, kernels = batch * mesh.gemm_cycles(format, rows, columns, deepest), []
-    for high, wide in np.unique([rows[batch > 0], columns[batch > 0]], axis=1).T:
-        height = "small" if high == small else "large"
-        shape = f"k{deepest}_c{wide}_r{small}_r{large}"
+    for block_rows, block_columns in np.unique([rows[batch > 0], columns[batch > 0]], axis=1).T:
+        height = "small" if block_rows == small else "large"
+        shape = f"k{deepest}_c{block_columns}_r{small}_r{large}"
         name = f"gemm_{format.label}_init_{height}_rows_interleaved_{shape}"
-        kernels.append(kernel(name, cycles * (rows == high) * (columns == wide)))
+        kernels.append(kernel(name, cycles * (rows == block_rows) * (columns == block_columns)))
     return kernels
 
 
 class ProductJob(SplitJob):
-    """Swapped, it computes the transposed product: the columns stream past panels of the rows."""
+    """A matmul with the ops that are fused after it.
+
+    Normally the rows stream past panels of the right operand. A swapped choice computes the
+    transposed product, in which the columns stream past panels of the left operand.
+    """
 
     kind, merge_name = "matmul", "reduce_sum"
 
@@ -56,7 +63,7 @@ class ProductJob(SplitJob):
         self.extents = (*self.finish.extents[:DEPTH], estimate(left.shape[-1]))
         self.flops = 2 * math.prod(self.extents)
         self._format = holding.dense if is_dense(group.anchor) else holding.other
-        # A formula for each, so that the two have their own buffers even if they are one tensor.
+        # Each operand has its own formula, and so its own buffers, even if both are one tensor.
         formulas = [Formula(group, axes, holding) for _ in range(2)]
         first, second = (formula.along(DEPTH, left.shape[-1]) for formula in formulas)
         self._left = formulas[0].read(left, (*index[:-1], first))
@@ -65,10 +72,15 @@ class ProductJob(SplitJob):
         self.operands = self._by_side[0] + self._by_side[1]
 
     def _grains(self, is_swapped: bool, depth: int | None = None) -> tuple[int, ...]:
-        across = (self._format.row_multiple, self.mesh.panel_columns)
-        return (1, *(across[::-1] if is_swapped else across), depth or self._format.panel_depth)
+        rows_and_columns = (self._format.row_multiple, self.mesh.panel_columns)
+        return (
+            1,
+            *(rows_and_columns[::-1] if is_swapped else rows_and_columns),
+            depth or self._format.panel_depth,
+        )
 
     def _pinned(self, pin: tuple[int, ...]) -> Options:
+        """Returns the options for the user's grid, with as many copies for the batch as fit."""
         grains, cores = self._grains(False), self.mesh.cores
         most = [-(-n // grain) for n, grain in zip(self.extents, grains, strict=True)][1:]
         grid, sizes = ("x".join(map(str, x)) for x in (pin, self.extents[1:]))
@@ -97,7 +109,7 @@ class ProductJob(SplitJob):
         return Options.joined(found)
 
     def _oriented(self, sides: Sides, is_swapped: bool) -> Sides:
-        """The batch, the length that streams, the one in panels, and the depth."""
+        """Returns the batch, the length that streams, the length in panels, and the depth."""
         batch, rows, columns, depth = sides
         return (batch, columns, rows, depth) if is_swapped else sides
 
@@ -117,17 +129,17 @@ class ProductJob(SplitJob):
     def _main_cycles(self, sides: Sides, is_swapped: bool) -> Any:
         batch, rows, columns, depth = self._oriented(sides, is_swapped)
         rows = rounded_up(rows, self._format.row_multiple)
-        turning = self.mesh.copy_cycles(self._spare_bytes(sides) * is_swapped)
-        return batch * self.mesh.gemm_cycles(self._format, rows, columns, depth) + turning
+        transposing = self.mesh.copy_cycles(self._spare_bytes(sides) * is_swapped)
+        return batch * self.mesh.gemm_cycles(self._format, rows, columns, depth) + transposing
 
     def _main_kernels(self, sides: Sides, choice: Choice) -> list[KernelRun]:
         axis, mesh = COLUMNS if choice.is_swapped else ROWS, self.mesh
         blocks = even_blocks(self.extents[axis], choice.parts[axis], choice.grains[axis])
         oriented = self._oriented(sides, choice.is_swapped)
         kernels = gemm_kernels(mesh, self._format, oriented, [size for size, _ in blocks])
-        turning = mesh.copy_cycles(self._spare_bytes(sides))
+        transposing = mesh.copy_cycles(self._spare_bytes(sides))
         name = f"rearrange_transposed_to_row_major_{self.holding.other.label}"
-        return kernels + [kernel(name, turning)] * choice.is_swapped
+        return kernels + [kernel(name, transposing)] * choice.is_swapped
 
     def _partial(self, local: Local) -> list[np.ndarray]:
         batch, rows, columns, depth = (x.size for x in local.points)

@@ -22,10 +22,15 @@ _GRAINS = (1, 1, 1, 1)
 
 
 class RowsJob(Job):
+    """A group without an anchor. Its columns are the reduced axes, or else the last axis.
+
+    If the grid cuts the columns, each stage of reductions takes a phase of its own.
+    """
+
     def __init__(self, group: Group, mesh: Mesh, holding: Holding) -> None:
-        real = [axis for axis, size in enumerate(group.domain) if size != 1]
-        columns = list(group.axes) or real[-1:]
-        kept = [axis for axis in real if axis not in columns]
+        long_axes = [axis for axis, size in enumerate(group.domain) if size != 1]
+        columns = list(group.axes) or long_axes[-1:]
+        kept = [axis for axis in long_axes if axis not in columns]
         super().__init__(group, [kept[:-1], kept[-1:], columns], mesh, holding)
         self.kind, self.extents = "reduce" if group.axes else "map", self.finish.extents
         self._reductions = {
@@ -38,11 +43,17 @@ class RowsJob(Job):
         mesh, parts = self.mesh, useful_grids(self.extents, _GRAINS, self.mesh.cores)
         sides = largest_sides(self.extents, parts, _GRAINS)
         cycles = sum(self._finishing(math.prod(sides)).values())
-        row = sum(node.dtype.itemsize for node in self._reductions) * sides[0] * sides[1]
-        partials = row * parts[:, COLUMNS] * (parts[:, COLUMNS] > 1)
-        rounds = len(self._stages) * (mesh.barrier_cycles + 3 * mesh.call_cycles)
-        cycles = cycles + (partials > 0) * rounds + partials / mesh.exchange_bytes_per_cycle
-        work = partials + sum(block_bytes(x, sides, [DEPTH]) for x in self.stored)
+        statistics_bytes = (
+            sum(node.dtype.itemsize for node in self._reductions) * sides[0] * sides[1]
+        )
+        partial_bytes = statistics_bytes * parts[:, COLUMNS] * (parts[:, COLUMNS] > 1)
+        round_cycles = len(self._stages) * (mesh.barrier_cycles + 3 * mesh.call_cycles)
+        cycles = (
+            cycles
+            + (partial_bytes > 0) * round_cycles
+            + partial_bytes / mesh.exchange_bytes_per_cycle
+        )
+        work = partial_bytes + sum(block_bytes(x, sides, [DEPTH]) for x in self.stored)
         fetched = {x: block_bytes(x, sides, [DEPTH]) for x in self.operands}
         return self._options((parts, _GRAINS, False), cycles, (work, 0), fetched)
 
@@ -57,7 +68,7 @@ class RowsJob(Job):
         points: Points,
         blocks: Mapping[Access, np.ndarray],
     ) -> list[np.ndarray]:
-        """The core's part of the `wanted` reductions or, with none, its results."""
+        """Returns the core's part of each `wanted` reduction or, if none is wanted, its results."""
         local = Local(points, blocks)
         for node, access in partials.items():
             if access in blocks:
@@ -71,7 +82,7 @@ class RowsJob(Job):
             node: Access.dense(Tensor("partial results", math.prod(extents), node.dtype), extents)
             for node in self._reductions
         }
-        # The rounds are taken to share the work evenly.
+        # The cost model assumes that the phases share the work evenly.
         share = self._finishing(grid.sizes(self.extents) / (len(stages) + 1))
         fetched, phases = self._buffers(self.operands, grid, choice), []
         kept: list[Buffer] = []

@@ -1,4 +1,4 @@
-"""Runs a plan, to check it. Each core is an array of bytes, and its kernels see nothing else."""
+"""Runs a plan in order to check it."""
 
 from __future__ import annotations
 
@@ -21,8 +21,10 @@ _UNWRITTEN = 0xFF  # NaN in most types, so that reading what was never sent show
 
 
 class Simulator:
+    """Holds an array of bytes for each core. A core's kernels can see no other memory."""
+
     def __init__(self, plan: MeshPlan) -> None:
-        """Loads the constants."""
+        """Loads the constants, which then stay in place between runs."""
         self._plan, self._scale_of = plan, cache(scale_of)
         size = -(-plan.max_core_bytes // ALIGNMENT) * ALIGNMENT
         self._memory = np.full((plan.mesh.cores, size), _UNWRITTEN, np.uint8)
@@ -49,17 +51,17 @@ class Simulator:
         return values * scale if (scale := self._scale_of(tensor)) else values
 
     def rounded(self, tensor: Tensor, values: np.ndarray) -> np.ndarray:
-        """The values as a core would read them back."""
+        """Returns the values as a core would read them back after storing them."""
         return self._decoded(tensor, self._encoded(tensor, values))
 
     def blocks(self, buffer: Buffer) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each core, the numbers of the elements in its block, and their present values."""
+        """Yields each core, the numbers of the elements in its block, and their present values."""
         elements, tensor = elements_of(buffer), buffer.access.tensor
         for core, box in buffer.grid.boxes(buffer.access.extents):
             yield core, elements[box], self._decoded(tensor, self._block(buffer, core, box))
 
     def value(self, tensor: Tensor) -> np.ndarray:
-        """The present elements, in order."""
+        """Returns the tensor's present elements, as a flat array."""
         return self._decoded(tensor, self._held(tensor)[0][:-1])
 
     def _load(self, buffer: Buffer, values: np.ndarray) -> None:
@@ -69,7 +71,10 @@ class Simulator:
             self._block(buffer, core, box)[...] = spread[box]
 
     def _held(self, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """Each element as its core has it now, and that core. One more stands for padding."""
+        """Returns each element's stored value, and the core that has it.
+
+        Both arrays have one more entry at the end, which stands for padding.
+        """
         home = self._plan.homes[tensor]
         values = np.zeros(tensor.size + 1, tensor.dtype)
         owners = np.full(tensor.size + 1, NOTHING, np.int32)
@@ -79,7 +84,11 @@ class Simulator:
         return values, owners
 
     def _exchange(self, phase: Phase) -> None:
-        """Without an exchange in the plan, a core gets only the elements that it has itself."""
+        """Fills the phase's buffers, and counts the bytes that move between cores.
+
+        If the plan claims that no exchange is needed, a core gets only the elements that it has
+        itself, and the others are spoilt.
+        """
         for buffer in (x for x in phase.fetched if not x.is_resident):
             elements, (held, holders) = elements_of(buffer), self._held(buffer.access.tensor)
             values, owners, is_sent = held[elements], holders[elements], np.zeros(len(held), bool)
@@ -112,7 +121,10 @@ class Simulator:
     def run(
         self, feeds: Mapping[str, Any], after_phase: Callable[[int], None] = lambda number: None
     ) -> dict[str, np.ndarray]:
-        """The outputs. As in a compiled model, updated inputs are overwritten."""
+        """Runs the plan and returns its outputs.
+
+        As in a compiled model, the inputs that the graph updates are overwritten.
+        """
         graph, homes = self._plan.graph, self._plan.homes
         arrays = graph.signature.arrays(feeds)
         graph.signature.bind(arrays)

@@ -1,6 +1,7 @@
-"""What the partial results of a split product, attention or reduction mean, as graphs.
+"""Defines the partial results of a split matmul, attention or reduction, as graphs.
 
-The check of a plan takes them from here, and never from the plan's own programs.
+The checker takes its expected values from these graphs, so that it never relies on the programs
+that it is checking.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ class Split:
     def __init__(self, node: Node, edges: np.ndarray, held: DType) -> None:
         self.node, self._held, self._b = node, held, Builder()
         self._edges = edges.tolist()
-        # Stand-ins, so that the builder folds no constant before the cores have rounded it.
+        # Inputs stand in for the operands, so that no constant is folded before it is rounded.
         self._operands = self._inputs("operand", node.inputs)
         by_part: dict[str, Callable[..., list[list[Node]]]] = {
             "matmul": self._product,
@@ -37,10 +38,12 @@ class Split:
         ]
 
     def partials(self, known: Mapping[Node, Interval]) -> list[Interval]:
+        """Returns the intervals of the partial results, given those of the step's operands."""
         operands = intervals_of(self.node.inputs, known)
         return intervals_of(self._partials, dict(zip(self._operands, operands, strict=True)))
 
     def merged(self, partials: Sequence[Interval]) -> Interval:
+        """Returns the node's interval, given those of its partial results."""
         b, inputs = self._b, self._inputs("partial", self._partials)
         if self.node.op == "attention":
             result = self._merged_attention(*inputs)
@@ -72,12 +75,12 @@ class Split:
     def _reduction(self, x: Node) -> list[list[Node]]:
         axes = self.node.attrs["axes"]
         kept = [axis for axis in range(x.rank) if axis not in axes]
-        shape = [product([x.shape[axis] for axis in own]) for own in (kept, axes)]
+        shape = [product([x.shape[axis] for axis in merged]) for merged in (kept, axes)]
         rows = self._b.reshape(self._b.transpose(x, [*kept, *axes]), shape)
         return [[self._over_last(self.node.attrs["kind"], part)] for part in self._cut(rows, -1)]
 
     def _attention(self, q: Node, *by_key: Node) -> list[list[Node]]:
-        """For each part, the weighted mean of its values, its top score, and its weights' sum."""
+        """Returns each part's weighted mean of values, largest score and sum of weights."""
         b, attrs, parts = self._b, self.node.attrs, []
         for k, v, *extras in zip(*(self._cut(x, -2) for x in by_key), strict=True):
             scores = b.apply("mul", b.emit("matmul", q, b.swap_last(k)), attrs["scale"])
