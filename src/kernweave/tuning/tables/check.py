@@ -1,8 +1,11 @@
-"""Entries that no kernel can use, and entries that probably do not do what was meant."""
+"""Finds a table's dead entries, which no kernel can use, and its suspicious ones.
+
+An entry is suspicious if it probably does not do what its author meant.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 
 from kernweave.support.errors import TableError
@@ -24,7 +27,7 @@ from kernweave.tuning.tables.wiring import TooManyReadings
 
 DEAD, SUSPICIOUS = "dead", "suspicious"
 
-_Found = Iterator[tuple[str, Field, str]]
+_Found = Iterator[tuple[str, Field, str]]  # each finding's severity, place and problem
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,14 @@ def _suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def _stray_fields(level: Field, read: Iterable[str], known: Iterable[str] = ()) -> _Found:
+    """Reports the fields that are not among those `read`, and suggests a `known` name."""
     members = level.members()
     for name in (name for name in members if name not in read):
         hint = "; attrs belong in metadata.attrs" if name in ATTRS else _suggestion(name, known)
         yield SUSPICIOUS, members[name], f"{name!r} is ignored here{hint}"
 
 
-def _metadata(level: Field) -> _Found:
+def _check_metadata(level: Field) -> _Found:
     metadata = level.get("metadata", {})
     yield from _stray_fields(metadata, ("attrs", "best_cycles"), ["attrs"])
     for name, attr in attrs_of(level).items():
@@ -60,17 +64,17 @@ def _metadata(level: Field) -> _Found:
             yield SUSPICIOUS, attr, f"expected true, false or a number, found {attr.value!r}"
 
 
-def _leaf(leaf: Field) -> _Found:
+def _check_leaf(leaf: Field) -> _Found:
     fields = (*TILING_FIELDS, "metadata", FIELD)
     yield from _stray_fields(leaf, fields, fields)
-    yield from _metadata(leaf)
+    yield from _check_metadata(leaf)
     attrs = attrs_of(leaf)
     for name in TILING_FIELDS:
-        own = leaf.get(name)
-        if fault := tiling_fault(name, own.value):
-            yield DEAD, own, fault
-        elif own.value and name in attrs and attrs[name].value not in (None, "", own.value):
-            yield SUSPICIOUS, own, f"it is never used: metadata.attrs.{name} comes first"
+        field = leaf.get(name)
+        if fault := tiling_fault(name, field.value):
+            yield DEAD, field, fault
+        elif field.value and name in attrs and attrs[name].value not in (None, "", field.value):
+            yield SUSPICIOUS, field, f"it is never used: metadata.attrs.{name} comes first"
 
 
 def _op_faults(key: str) -> Iterator[str]:
@@ -105,6 +109,7 @@ def _shape_faults(key: str, compute: str, computation: Computation | None) -> It
 
 
 def _count_faults(key: str, items: str, computation: Computation | None) -> Iterator[str]:
+    """Checks that a shape key or dtype key has an item for each input and output."""
     if computation:
         counts = sorted(computation.inputs + count for count in computation.output_counts)
         if (count := len(expand_runs(key))) not in counts:
@@ -124,42 +129,60 @@ def _dtype_faults(key: str, shape: str, computation: Computation | None) -> Iter
         yield f"the shapes number {shapes}, but the dtypes {len(dtypes)}"
 
 
-def _entry(key: str, entry: Field) -> _Found:
+def _is_measured(leaves: Iterable[Field]) -> bool:
+    """Whether the tuner has seen a kernel with these leaves' keys, which then cannot be dead."""
+    return any(leaf.get(FIELD).value for leaf in leaves)
+
+
+def _check_compute_key(
+    key: str, entry: Field, is_measured: bool
+) -> Generator[tuple[str, Field, str], None, Computation | None]:
+    """Yields the key's problems, and returns its computation if the key can be decoded."""
+    if is_native(key):
+        if not is_measured:
+            problem = "only Kernweave's own ops are in lower case, but none is measured"
+            yield SUSPICIOUS, entry, problem
+        return None
+    try:
+        if not is_measured:
+            yield from ((DEAD, entry, fault) for fault in _op_faults(key))
+        computation = decode_compute(key)
+    except TableError as error:
+        yield DEAD, entry, f"the key cannot be decoded: {error}"
+        return None
+    except TooManyReadings:
+        yield SUSPICIOUS, entry, "the key is too long to check"
+        return None
+    if not computation.live:
+        yield SUSPICIOUS, entry, "every reading of the key leaves a tensor unused"
+    return computation
+
+
+def _check_shape(key: str, shape: Field, compute: str, computation: Computation | None) -> _Found:
+    leaves = entries(shape)
+    if not _is_measured(leaves.values()):
+        yield from ((DEAD, shape, fault) for fault in _shape_faults(key, compute, computation))
+    yield from _stray_fields(shape, leaves)
+    for dtype_key, leaf in leaves.items():
+        if not _is_measured([leaf]):
+            yield from ((DEAD, leaf, fault) for fault in _dtype_faults(dtype_key, key, computation))
+        yield from _check_leaf(leaf)
+
+
+def _check_entry(key: str, entry: Field) -> _Found:
     shapes = entries(entry)
     leaves = [leaf for shape in shapes.values() for leaf in entries(shape).values()]
-    # The tuner has seen a kernel with these keys, so they are not dead whatever they say.
-    measured = any(leaf.get(FIELD).value for leaf in leaves)
-    computation = None
-    if is_native(key) and not measured:
-        yield SUSPICIOUS, entry, "only Kernweave's own ops are in lower case, but none is measured"
-    elif not is_native(key):
-        try:
-            if not measured:
-                yield from ((DEAD, entry, fault) for fault in _op_faults(key))
-            computation = decode_compute(key)
-        except TableError as error:
-            yield DEAD, entry, f"the key cannot be decoded: {error}"
-        except TooManyReadings:
-            yield SUSPICIOUS, entry, "the key is too long to check"
-    if computation and not computation.live:
-        yield SUSPICIOUS, entry, "every reading of the key leaves a tensor unused"
+    computation = yield from _check_compute_key(key, entry, _is_measured(leaves))
     if not attrs_of(entry) and not any(leaf.value for leaf in leaves):
         yield SUSPICIOUS, entry, "the entry sets nothing"
     yield from _stray_fields(entry, {"metadata", *shapes}, ["metadata"])
-    yield from _metadata(entry)
+    yield from _check_metadata(entry)
     for shape_key, shape in shapes.items():
-        dtypes = entries(shape)
-        if not any(leaf.get(FIELD).value for leaf in dtypes.values()):
-            yield from ((DEAD, shape, x) for x in _shape_faults(shape_key, key, computation))
-        yield from _stray_fields(shape, dtypes)
-        for dtype_key, leaf in dtypes.items():
-            if not leaf.get(FIELD).value:
-                faults = _dtype_faults(dtype_key, shape_key, computation)
-                yield from ((DEAD, leaf, fault) for fault in faults)
-            yield from _leaf(leaf)
+        yield from _check_shape(shape_key, shape, key, computation)
 
 
 def check_table(table: Table) -> list[Finding]:
+    """Returns everything that is dead or suspicious in the table, entry by entry."""
     computes = entries(table.root)
     findings = [
         Finding(severity, None, None, place.place, problem)
@@ -168,6 +191,6 @@ def check_table(table: Table) -> list[Finding]:
     for number, (key, entry) in enumerate(computes.items(), 1):
         findings += [
             Finding(severity, number, key, place.place, problem)
-            for severity, place, problem in _entry(key, entry)
+            for severity, place, problem in _check_entry(key, entry)
         ]
     return findings

@@ -1,4 +1,8 @@
-"""Keys read back into expressions, shapes and dtypes, as far as they allow."""
+"""Decodes a table's keys into expressions, shapes and dtypes.
+
+A compute key writes its numbers with no separator, so it may have several readings: ways to split
+the digits. A reading is live if it uses every tensor.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +22,11 @@ _SHAPE = re.compile(r"((0|[1-9][0-9]{0,18}|\?)(_(0|[1-9][0-9]{0,18}|\?))*)?")
 
 @dataclass(frozen=True)
 class Step:
+    """One op of a compute key. Tensors are numbered: first the inputs, then each op's result."""
+
     result: int
     op: str
-    suffix: str
+    suffix: str  # a matmul's transposes, such as "_0_1"
     operands: Sequence[Numbers]  # one for each reading; the nearest tensor comes first
 
     def _call(self, operands: Numbers) -> str:
@@ -38,10 +44,12 @@ class Step:
 
 @dataclass(frozen=True)
 class Computation:
+    """A decoded compute key, with all the readings that could not be ruled out."""
+
     inputs: int
     steps: tuple[Step, ...]
     outputs: Sequence[Numbers]  # one for each reading
-    output_counts: frozenset[int]  # of every split, live or not
+    output_counts: frozenset[int]  # the number of outputs in every reading, live or not
     readings: int
     searched: bool = True  # False where there were too many readings to rule any out
     live: bool = True  # False where every reading leaves a tensor unused
@@ -53,7 +61,10 @@ class Computation:
 
     @property
     def unused(self) -> list[int]:
-        """Tensors that no reading shows in use. They may hide in a group of operands."""
+        """The tensors that no reading uses.
+
+        They may still be used in a group of operands, of which a key shows only the first.
+        """
         choices = [*self.outputs, *(x for step in self.steps for x in step.operands)]
         return sorted(set(range(self.inputs + len(self.steps))).difference(*choices))
 
@@ -68,6 +79,7 @@ def is_native(key: str) -> bool:
 
 
 def _operand_counts(op: str) -> tuple[int, int | None]:
+    """Returns the fewest and the most operands that an op can have. None means no limit."""
     if op.islower():
         # Kernweave's products may take more operands than AKG's, and its ops are not all AKG's.
         return OPERANDS.get(op.title().replace("_", ""), (0, None))
@@ -75,7 +87,10 @@ def _operand_counts(op: str) -> tuple[int, int | None]:
 
 
 def op_fields(key: str) -> tuple[int, list[tuple[str, str, str]], str]:
-    """The input count, each op's name, digits and suffix, and the outputs' digits."""
+    """Splits a compute key into the input count, the ops, and the outputs' digits.
+
+    Each op is its name, its digits and its suffix.
+    """
     *fields, outputs = key.split(".")
     if not fields or not re.fullmatch("[0-9]+", outputs):
         raise TableError("it does not end with the numbers of the outputs")
@@ -103,11 +118,13 @@ def _step(result: int, op: str, digits: str, suffix: str) -> Step:
 
 
 def _keep_live(found: Computation) -> Computation:
+    """Keeps only the readings that use every tensor, or marks the key as having none."""
     tensors = range(found.inputs + len(found.steps))
     # Kernels seldom return an input, or one tensor twice.
     usual = [x for x in found.outputs if len(set(x)) == len(x) and x[0] >= found.inputs]
     assigned = {step.result for step in found.steps if step.op.endswith("Assign")}
-    # The strictest rule that leaves a reading: rare forms are supposed only where they must be.
+    # The strict rule comes first, so rare forms are assumed only if nothing else fits. A rule is
+    # the outputs to consider, the ops that may hide operands, and the tensors that may go unused.
     rules: list[tuple[Sequence[Numbers], frozenset[str], set[int]]] = [
         (usual or found.outputs, GROUPED, set()),
         (found.outputs, GROUPED | SOMETIMES_GROUPED, assigned),
@@ -123,7 +140,11 @@ def _keep_live(found: Computation) -> Computation:
 
 
 def decode_compute(key: str) -> Computation:
-    """Raises TableError where no kernel has this key, and TooManyReadings for a vast one."""
+    """Decodes a compute key.
+
+    Raises TableError if no kernel can have this key, and TooManyReadings if it is too large to
+    decode.
+    """
     inputs, ops, digits = op_fields(key)
     if (tensors := inputs + len(ops)) > _MOST_TENSORS:
         raise TooManyReadings
@@ -139,7 +160,7 @@ def decode_compute(key: str) -> Computation:
 
 
 def expand_runs(key: str) -> list[str]:
-    """The items of a shape key or a dtype key."""
+    """Returns the items of a shape key or a dtype key, with the repeats written out."""
     items = []
     for field in key.split("."):
         item = field.rstrip("-")
@@ -148,7 +169,7 @@ def expand_runs(key: str) -> list[str]:
 
 
 def decode_shapes(key: str) -> list[list[int | str]]:
-    """An open size is "?"."""
+    """Returns the shapes in a shape key. An open (dynamic) size is "?"."""
     items = expand_runs(key)
     for item in items:
         if not _SHAPE.fullmatch(item):

@@ -1,4 +1,4 @@
-"""AKG's GPU attrs and a GPU kernel's knobs, each in terms of the other."""
+"""Translates between AKG's GPU attrs and a GPU kernel's knobs, in both directions."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ SWITCHES = {
     "pragma_enable_tensor_core": ("tensor_core", 0, 1),
     "use_shared_memory": ("shared", 0, 1),
 }
+# The attrs that set no knob, each with the reason.
 UNUSED = {
     "enable_double_buffer": "staged tiles always have two buffers or more",
     "enable_invariant_hoist": "the assembler always lifts what it can",
@@ -28,7 +29,11 @@ _PRODUCT_TILES = ("rows", "columns", "depth")
 
 
 def tiled_knobs(tiles: Sequence[int], group: Group) -> dict[str, int]:
-    """Tiles apply by position, kept loops first. A team always walks the whole of its row."""
+    """Returns the knobs that the tile sizes of a `dim` attr set.
+
+    Tiles apply by position, with the loops that are not reduced first. The last tile of a reduction
+    is dropped, because a team of threads always reduces a whole row.
+    """
     if group.anchor:
         return dict(zip(_PRODUCT_TILES, tiles[-3:], strict=False))
     if not group.axes:
@@ -40,7 +45,7 @@ def tiled_knobs(tiles: Sequence[int], group: Group) -> dict[str, int]:
 def entry_for(
     knobs: Mapping[str, Knob], grid: Sequence[int], block: Sequence[int]
 ) -> dict[str, Any]:
-    """The fields of a leaf that ask for this schedule, as far as AKG has words for it."""
+    """Returns the fields of a leaf that ask for this schedule, as far as AKG's attrs can."""
     values = {name: knob.value for name, knob in knobs.items()}
     tiles = [values[name] for name in _PRODUCT_TILES if name in values]
     tiles += [UNTILED] * (len(tiles) == 1)

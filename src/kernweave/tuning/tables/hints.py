@@ -1,4 +1,4 @@
-"""AKG's attrs as values for a kernel's knobs. Each attr gets a use, or a reason why it has none."""
+"""Translates AKG's attrs into hints: values for a kernel's knobs."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _LAUNCH = "a CPU has no launch grid; tasks follow the thread count"
 _DEVICE = "it concerns hardware that this target does not have"
 _TAILS = "ragged ends always get code of their own"
 _SHARING = "all outer loops are always shared among the threads"
+# The attrs that set no knob, each with the reason.
 _UNUSED = {
     "bind_block": _LAUNCH,
     "bind_thread": _LAUNCH,
@@ -47,14 +48,19 @@ _VECTOR_LOADS = {f"float{count}": count for count in (1, 2, 3, 4)}
 
 @dataclass(frozen=True)
 class Hint:
+    """A value that an attr gives to a knob, or else the reason why the attr is dropped."""
+
     attr: str
-    knob: str = ""  # none where the attr is dropped
+    knob: str = ""  # empty if the attr is dropped
     value: int = 0
     reason: str = ""
 
 
 def _tiled_knobs(tiles: list[int], group: Group) -> dict[str, int]:
-    """Tiles apply by position: outer loops first, and kept loops before reduced ones."""
+    """Returns the CPU knobs that the tile sizes of a `dim` attr set.
+
+    Tiles apply by position: outer loops first, and kept loops before reduced ones.
+    """
     if group.anchor:
         return dict(zip(("rows", "columns", "depth"), tiles[-3:], strict=False))
     if not group.axes:
@@ -79,6 +85,7 @@ def _from_dim(text: str, group: Group, is_gpu: bool) -> list[Hint]:
 
 
 def hints_for(attrs: Mapping[str, Any], group: Group, is_gpu: bool = False) -> list[Hint]:
+    """Returns the hints that the attrs give to the group's kernel."""
     switches, unused = (gpu_hints.SWITCHES, gpu_hints.UNUSED) if is_gpu else (_SWITCHES, {})
     width, loads = (
         ("vector_bytes", gpu_hints.VECTOR_LOADS) if is_gpu else ("vectors", _VECTOR_LOADS)

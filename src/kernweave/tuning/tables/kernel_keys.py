@@ -1,4 +1,4 @@
-"""Keys for one fused kernel of any frontend's model, made as AKG makes them for a description."""
+"""A table's keys for a fused kernel from any frontend, in the form that AKG gives its own."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The three keys that a table files a kernel under: computation, shapes and dtypes."""
+"""The three keys under which a table files a kernel: its computation, shapes and dtypes."""
 
 from __future__ import annotations
 
@@ -25,14 +25,18 @@ def _digits(numbers: Sequence[int]) -> str:
 def compute_key(
     inputs: int | None, ops: Sequence[tuple[str, Sequence[int], str]], outputs: Sequence[int]
 ) -> str:
-    """Each op is its name, the distances back to its operands, and a suffix such as "_0_1"."""
+    """Returns a key such as "2.Mul12.2": the input count, the ops, and the outputs' numbers.
+
+    Tensors are numbered with the inputs first, and then each op's result. Each of `ops` is a name,
+    the distances back to its operands, and a suffix such as "_0_1".
+    """
     fields = [] if inputs is None else [str(inputs)]
     fields += [f"{name}{_digits(distances)}{suffix}" for name, distances, suffix in ops]
     return ".".join([*fields, _digits(outputs)])
 
 
 def run_key(items: Sequence[str]) -> str:
-    """Items joined by ".", with a "-" for each repeat."""
+    """Joins the items with ".", and writes each repeat of an item as a "-" after it."""
     return ".".join(item + "-" * (len(list(run)) - 1) for item, run in groupby(items))
 
 
@@ -42,6 +46,7 @@ def _transposes(op: Op) -> str:
 
 
 def _keys(description: Description, suffixed: set[str]) -> Keys:
+    """Returns a description's keys. The ops named in `suffixed` show their transposes."""
     inputs = description.inputs or ()
     numbers = {tensor.name: number for number, tensor in enumerate(inputs)}
     ops = []
@@ -61,9 +66,10 @@ def _keys(description: Description, suffixed: set[str]) -> Keys:
 
 
 def description_keys(description: Description) -> Keys:
+    """Returns the keys under which AKG looks up a kernel description."""
     return _keys(description, {op.name for op in description.ops if "MatMul" in op.name})
 
 
 def early_keys(description: Description) -> Keys:
-    """As AKG spelt them until March 2024, when `BatchMatMul` had no suffix."""
+    """Returns the keys as AKG spelt them until March 2024, with no suffix on `BatchMatMul`."""
     return _keys(description, {"MatMul"})

@@ -1,4 +1,4 @@
-"""A table's entries with their keys decoded, as plain data."""
+"""Lists a table's entries as plain data, with their keys decoded."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The attrs that a table gives a kernel, with AKG's precedence."""
+"""Looks up the attrs that a table gives a kernel description, with AKG's precedence."""
 
 from __future__ import annotations
 
@@ -14,13 +14,15 @@ from kernweave.support.json_fields import Field
 from kernweave.tuning.tables.keys import ANY_SHAPE, Keys, description_keys, early_keys
 from kernweave.tuning.tables.table import TILING_FIELDS, Table, attrs_of
 
-UNTILED = 65535
+UNTILED = 65535  # AKG's tile size for a loop that is left whole
 _BANDS = 16
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _MAPPING = re.compile(r"[bt][0-2]|-")
 
 
 class Tile(NamedTuple):
+    """The tile sizes that a `dim` attr gives one loop. A band is a nest of loops."""
+
     band: int
     axis: int | str  # only a label: tiles apply by their position in the band
     outer: int
@@ -32,6 +34,8 @@ Tiling = tuple[Tile, ...]
 
 @dataclass(frozen=True)
 class Found:
+    """The result of a lookup: the attrs, and where each came from."""
+
     keys: Keys  # as they were looked up: perhaps with `any_shape`, or the earlier spelling
     attrs: dict[str, Any]
     origins: dict[str, str]  # "given", "leaf attrs", "compute attrs", "leaf" or "synthesised"
@@ -56,7 +60,10 @@ def _tile(tokens: list[str]) -> Tile:
 
 
 def parse_dim(text: str) -> Tiling:
-    """Tuples of band, axis, outer tile and inner tile. Two mappings may follow each."""
+    """Parses a `dim` attr, which lists a band, an axis, an outer and an inner tile for each loop.
+
+    Two GPU mappings may follow each of these tuples. They are checked and then ignored.
+    """
     tokens = text.split()
     width = 6 if any(map(_MAPPING.fullmatch, tokens[4:5])) else 4
     if len(tokens) % width:
@@ -68,7 +75,7 @@ def parse_dim(text: str) -> Tiling:
 
 
 def parse_bind(text: str) -> tuple[int, int, int]:
-    """The x, y and z of `bind_block` or `bind_thread`."""
+    """Parses `bind_block` or `bind_thread` into x, y and z. Missing sizes are 1."""
     sizes = [_integer(token) for token in text.split()]
     if len(sizes) > 3 or any(size < 1 for size in sizes):
         raise TableError(f"{text!r} is not up to three sizes of 1 or more")
@@ -77,7 +84,7 @@ def parse_bind(text: str) -> tuple[int, int, int]:
 
 
 def tiling_fault(name: str, value: Any) -> str | None:
-    """What is wrong with an attr, if it is `dim`, `bind_block` or `bind_thread`."""
+    """Returns what is wrong with a `dim`, `bind_block` or `bind_thread` attr, or None."""
     if name not in TILING_FIELDS or value is None:
         return None
     if not isinstance(value, str):
@@ -90,6 +97,7 @@ def tiling_fault(name: str, value: Any) -> str | None:
 
 
 def _batch_values(shape: tuple[int, ...]) -> dict[str, str]:
+    """Returns the tiling that AKG synthesises for a batched matmul with this result shape."""
     batch = shape[:-2]
     wide = [axis for axis, size in enumerate(batch) if size > 1]
     if not wide:
@@ -101,12 +109,18 @@ def _batch_values(shape: tuple[int, ...]) -> dict[str, str]:
 
 
 def _depth(table: Table, keys: Keys) -> int:
+    """Returns how far the keys lead: 2 to a leaf, 1 to a compute entry, and 0 nowhere."""
     return 2 if table.leaf(keys).value else 1 if keys.compute in table.content else 0
 
 
 def look_up(
     table: Table, description: Description, given: Mapping[str, Any] = MappingProxyType({})
 ) -> Found:
+    """Returns the attrs for a description.
+
+    The caller's `given` attrs come first. Then come the leaf's attrs or, if it has none, the
+    compute entry's; then the leaf's own tiling fields; and last a synthesised tiling.
+    """
     batched = description.process in ("cuda", "cpu") and any(
         op.name == "BatchMatMul" for op in description.ops
     )
@@ -126,11 +140,11 @@ def look_up(
             place.fail(fault)
         attrs[name], origins[name] = place.value, origin
 
-    own = attrs_of(leaf)
-    for name, place in (own or attrs_of(table.root.get(keys.compute, {}))).items():
+    leaf_attrs = attrs_of(leaf)
+    for name, place in (leaf_attrs or attrs_of(table.root.get(keys.compute, {}))).items():
         if not attrs.get(name):
-            take(name, place, "leaf attrs" if own else "compute attrs")
-    synthesised = _batch_values(description.outputs[0].shape) if batched and own else {}
+            take(name, place, "leaf attrs" if leaf_attrs else "compute attrs")
+    synthesised = _batch_values(description.outputs[0].shape) if batched and leaf_attrs else {}
     for name in TILING_FIELDS if description.process == "cuda" else ("dim",):
         if attrs.get(name):
             continue

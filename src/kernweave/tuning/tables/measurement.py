@@ -1,4 +1,4 @@
-"""What the tuner learnt about one kernel on one processor, as a leaf stores it."""
+"""The tuner's measurements, and the form in which a leaf stores them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from kernweave.support.json_fields import Field
 
-FIELD = "kernweave"
+FIELD = "kernweave"  # the field of a leaf that holds its measurements
 VERSION = 1
 _IDENTITY = ("kernel", "cpu", "target", "threads", "sizes")
 
@@ -21,19 +21,21 @@ class Trial:
 
 @dataclass(frozen=True)
 class Measurement:
+    """What the tuner learnt about one kernel on one processor."""
+
     kernel: str  # a digest of the generated kernel's description
     kind: str
     cpu: str
     target: str
     threads: int
     sizes: dict[str, int]
-    schedule: dict[str, int]  # empty where the default stands
+    schedule: dict[str, int]  # the winner; empty if nothing beat the default
     speedup: float
     trials: tuple[Trial, ...]
 
     @property
     def identity(self) -> list[object]:
-        """A leaf holds one measurement of each."""
+        """What was measured, and where. A leaf holds one measurement of each identity."""
         return [getattr(self, name) for name in _IDENTITY]
 
     def stored(self) -> dict[str, Any]:
@@ -78,7 +80,11 @@ def read_measurements(leaf: Field) -> list[Measurement]:
 
 
 def store_measurement(leaf: dict[str, Any], new: dict[str, Any]) -> dict[str, int] | None:
-    """Works on the stored form, so that unknown fields stay. Returns the winner it unseats."""
+    """Adds a measurement to a leaf, or merges it with the one that has the same identity.
+
+    Returns the earlier winning schedule if that has been replaced. Both arguments are JSON, so that
+    unknown fields survive.
+    """
     if leaf.get(FIELD) is None:
         leaf[FIELD] = {"version": VERSION, "measured": []}
     measured = leaf[FIELD]["measured"]
@@ -89,10 +95,10 @@ def store_measurement(leaf: dict[str, Any], new: dict[str, Any]) -> dict[str, in
     trials: dict[frozenset[tuple[str, int]], dict[str, Any]] = {}
     for trial in (*old["trials"], *new["trials"]):
         trials.setdefault(frozenset(trial["schedule"].items()), {}).update(trial)
-    # A search that found nothing says nothing against a winner that it never tried.
+    # The old winner stays if the new search found no winner and never tried the old one.
     retried = any(trial["schedule"] == old["schedule"] for trial in new["trials"])
-    stands = old["schedule"] and not new["schedule"] and not retried
-    winner = {name: (old if stands else new)[name] for name in ("schedule", "speedup")}
-    unseated = old["schedule"] if old["schedule"] not in ({}, winner["schedule"]) else None
+    keeps_old = old["schedule"] and not new["schedule"] and not retried
+    winner = {name: (old if keeps_old else new)[name] for name in ("schedule", "speedup")}
+    replaced = old["schedule"] if old["schedule"] not in ({}, winner["schedule"]) else None
     old.update(new | winner | {"trials": list(trials.values())})
-    return unseated
+    return replaced

@@ -1,4 +1,4 @@
-"""Several tables as one: a later value wins, and measurements are united."""
+"""Merges tables."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _LEAF_DEPTH = 3
 
 @dataclass(frozen=True)
 class Conflict:
+    """A place at which two tables had different values."""
+
     place: str
     kept: Any
     dropped: Any
@@ -24,7 +26,7 @@ class Conflict:
 
 
 def _same(a: Any, b: Any) -> bool:
-    """As JSON, where true is not 1."""
+    """Compares two values as JSON, where true is not 1."""
     return json.dumps(a, sort_keys=True) == json.dumps(b, sort_keys=True)
 
 
@@ -37,14 +39,17 @@ def _unite_measurements(leaf: dict[str, Any], section: Field) -> Iterable[Confli
 
 
 def _unshadow(leaf: dict[str, Any], later: Field) -> Iterable[Conflict]:
-    """A `dim` among the attrs comes before the leaf's own, so an earlier one there has to go."""
+    """Removes the earlier attrs that would hide the later leaf's own tiling fields.
+
+    A `dim` among a leaf's attrs takes precedence over the leaf's own `dim`.
+    """
     attrs = (leaf.get("metadata") or {}).get("attrs") or {}
     later_attrs = later.get("metadata", {}).get("attrs", {})
     for name in TILING_FIELDS:
-        own = later.get(name)
-        shadowed = attrs.get(name) not in (None, "", own.value)
-        if own.value and shadowed and not later_attrs.get(name).value:
-            yield Conflict(own.place, own.value, attrs.pop(name), own.label)
+        field = later.get(name)
+        shadowed = attrs.get(name) not in (None, "", field.value)
+        if field.value and shadowed and not later_attrs.get(name).value:
+            yield Conflict(field.place, field.value, attrs.pop(name), field.label)
 
 
 def _merge(into: dict[str, Any], later: Field) -> Iterable[Conflict]:
@@ -65,6 +70,7 @@ def _merge(into: dict[str, Any], later: Field) -> Iterable[Conflict]:
 
 
 def merge_tables(tables: Iterable[Table], label: str) -> tuple[Table, list[Conflict]]:
+    """Returns the merged table and the conflicts. A later value wins; measurements are united."""
     merged = Table.empty(label)
     conflicts = [conflict for table in tables for conflict in _merge(merged.content, table.root)]
     return merged, conflicts

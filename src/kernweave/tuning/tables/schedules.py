@@ -1,4 +1,4 @@
-"""The schedule that a table gives each kernel of one model, and an account of it."""
+"""Takes each kernel's schedule from a table, and reports what was taken."""
 
 from __future__ import annotations
 
@@ -23,28 +23,31 @@ from kernweave.tuning.tables.table import Table
 
 
 def keys_of(group: Group, description: Description | None) -> Keys:
-    """All kernels of a description are filed where AKG would look for it."""
+    """Returns a kernel's keys. All the kernels of an AKG description have that description's."""
     return description_keys(description) if description else kernel_keys(group)
 
 
 def _weight(group: Group) -> tuple[bool, bool, int]:
+    """Ranks a group: by whether it has an anchor, then whether it reduces, then by size."""
     return group.anchor is not None, bool(group.axes), estimate(product(group.domain))
 
 
 def main_group(groups: Sequence[Group]) -> Group:
-    """A description's attrs are meant for its main loop nest, not for the trifles around it."""
+    """Returns the main loop nest of a description, for which alone its attrs are meant."""
     largest = max(_weight(x)[2] for x in groups)
     return max((x for x in groups if x.anchor or _weight(x)[2] == largest), key=_weight)
 
 
 @dataclass(frozen=True)
 class TableSchedules:
+    """A table, as it applies to one model on one target."""
+
     table: Table
     description: Description | None
     target: str
-    processor: str  # that this machine has for the target
+    processor: str  # the name of this machine's processor for the target
     threads: int
-    any_processor: bool  # whether what other processors measured for this target will do
+    any_processor: bool  # whether to accept measurements from other processors of this target
     given: Mapping[str, Any] = field(default_factory=dict)  # the caller's own attrs
 
     @cached_property
@@ -56,7 +59,10 @@ class TableSchedules:
         return [x for x in found if x.kernel == digest]
 
     def measured(self, group: Group, digest: str) -> Measurement | None:
-        """This processor's before another's, then the nearest thread count, then the last."""
+        """Returns the measurement that suits a kernel best, if there is one.
+
+        This processor's comes before another's, then the nearest thread count, then the latest.
+        """
         usable = [
             x
             for x in self._measurements(group, digest)
@@ -75,12 +81,13 @@ class TableSchedules:
         return hints_for(self._attrs, group, self.target in GPUS) if is_main else []
 
     def schedule(self, groups: Sequence[Group], group: Group, digest: str) -> Schedule:
+        """Returns a kernel's measured schedule or, if it has none, what AKG's attrs hint at."""
         if measured := self.measured(group, digest):
             return measured.schedule
         return {hint.knob: hint.value for hint in self._hints(group, groups) if hint.knob}
 
     def account(self, kernels: Mapping[Group, Generated]) -> list[str]:
-        """What was taken from the table, and why anything was not."""
+        """Returns notes on what was taken from the table, and on why anything was not."""
         notes = []
         for group, generated in kernels.items():
             kind, changes = generated.kind, departures(generated.wanted, generated.knobs)

@@ -1,4 +1,4 @@
-"""A tuning table: compute key, then shape key, then dtype key, then a leaf."""
+"""Reads and writes tuning tables."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from kernweave.tuning.tables.measurement import (
 
 TILING_FIELDS = ("dim", "bind_block", "bind_thread")
 _LOCK_SECONDS = 60
-# At each depth, the names that must hold an object. Other names may be anyone's notes.
+# The form of a key at each level. Such a name must hold an object; any other may hold a note.
 _KEY_FORMS = (
     re.compile(r".*\.[0-9]+"),
     re.compile(rf"[0-9_.?-]*|{ANY_SHAPE}"),
@@ -34,7 +34,7 @@ _KEY_FORMS = (
 
 
 def entries(level: Field) -> dict[str, Field]:
-    """The next level down from the root, a compute entry or a shape entry."""
+    """Returns the entries one level below the root, a compute entry or a shape entry."""
     form = _KEY_FORMS[len(level.path)]
     return {
         name: member
@@ -62,7 +62,10 @@ def _validate(root: Field) -> None:
 
 
 class Table:
-    """Holds the file's own JSON, so that unknown fields and the order survive a rewrite."""
+    """A tuning table.
+
+    It keeps the file's own JSON, so that the order and any unknown fields survive a rewrite.
+    """
 
     def __init__(self, content: dict[str, Any], label: str) -> None:
         self.content = content
@@ -90,7 +93,7 @@ class Table:
         return Field(self.content, self.label, TableError)
 
     def leaf(self, keys: Keys) -> Field:
-        """An empty object where the table has none."""
+        """Returns the leaf under these keys, or an empty object if there is none."""
         return self.root.get(keys.compute, {}).get(keys.shape, {}).get(keys.dtype, {})
 
     def measurements(self, keys: Keys) -> list[Measurement]:
@@ -98,7 +101,7 @@ class Table:
 
     def record(self, keys: Keys, measurement: Measurement) -> None:
         stored = measurement.stored()
-        # What could not be read back must not reach a file that others share.
+        # Read it back first, so that an invalid measurement never reaches a shared file.
         read_measurement(Field(stored, f"{self.label}: a new measurement", TableError))
         store_measurement(self._made_leaf(keys), stored)
 
@@ -109,7 +112,11 @@ class Table:
         return level
 
     def set_entry(self, keys: Keys, entry: Mapping[str, Any]) -> None:
-        """Write AKG's own fields. A leaf's attrs hide the compute key's, so those come along."""
+        """Writes AKG's own fields into a leaf.
+
+        A leaf's attrs hide those of its compute entry, so a leaf without attrs gets a copy of
+        those.
+        """
         earlier = attrs_of(self.leaf(keys)) or attrs_of(self.root.get(keys.compute, {}))
         kept = {name: x.value for name, x in earlier.items() if name not in TILING_FIELDS}
         leaf = self._made_leaf(keys)
@@ -118,7 +125,7 @@ class Table:
 
 
 def _mode(path: Path) -> int | None:
-    """The permissions of a file that may be replaced, or None where there is none yet."""
+    """Returns the file's permissions, or None if it is absent. Raises if it cannot be replaced."""
     try:
         mode = path.stat().st_mode
     except FileNotFoundError:
@@ -132,7 +139,10 @@ def _mode(path: Path) -> int | None:
 
 @contextmanager
 def editing(path: Path) -> Iterator[Table]:
-    """The table as it is now, written back unless the block raises. Other editors wait."""
+    """Yields the table in a file, and writes it back unless the block raises.
+
+    A lock makes other editors wait meanwhile.
+    """
     from filelock import FileLock, Timeout
 
     with ExitStack() as held:

@@ -40,7 +40,7 @@ ATTRS = SWITCHES | {"bind_block", "bind_thread", "dim", "vector_load_type"}
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    """The known name that this one is probably a misspelling of."""
+    """Returns the known name of which `name` is probably a misspelling, or None."""
     folded = {other.lower(): other for other in known}
     matches = get_close_matches(name.lower(), folded, n=1, cutoff=0.65)
     return folded[matches[0]] if matches else None

@@ -1,4 +1,4 @@
-"""The search for what a compute key's digits can mean: "12" is 1 and 2, or 12."""
+"""Searches for the readings of a compute key's digits, in which "12" may be 1 and 2, or 12."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class TooManyReadings(Exception):
 
 
 def splits(digits: str, least: int, most: int, count: int | None) -> list[Numbers]:
-    """Each way to read the digits as up to `count` rising numbers from `least` to `most`."""
+    """Returns each way to read the digits as up to `count` rising numbers, `least` to `most`."""
     found: list[Numbers] = []
     pending: list[tuple[int, Numbers]] = [(0, ())]
     for _ in range(_SPLIT_STEPS):
@@ -42,11 +42,13 @@ def _mask(tensors: Iterable[int]) -> int:
 def live_choices(
     fields: Sequence[Sequence[Numbers]], needed: Iterable[int]
 ) -> tuple[list[list[Numbers]], int]:
-    """Each field offers choices of tensors to use. Keeps the choices that belong to a reading
-    in which every needed tensor is used, and counts those readings.
+    """Returns the choices that belong to a live reading, and the number of such readings.
 
-    A state is the set of tensors still unused, so readings that differ only in settled
-    matters are searched once.
+    Each field offers several choices of tensors to use. A reading takes one choice from each field,
+    and is live if it uses every `needed` tensor.
+
+    This is dynamic programming. A state is the bit mask of the tensors that are still unused, so
+    readings that lead to the same state are searched once.
     """
     masks = [[_mask(choice) for choice in field] for field in fields]
     certain = reduce(or_, (reduce(and_, field) for field in masks), 0)
@@ -55,7 +57,7 @@ def live_choices(
         reachable.append(reduce(or_, field, reachable[-1]))
     layers = [Counter({_mask(needed) & ~certain: 1})]
     steps = 0
-    # From the outputs backwards: a wrong choice then strands a tensor within a few fields.
+    # Count from the outputs backwards, so that a wrong choice soon leaves a tensor out of reach.
     for field, within_reach in zip(masks[::-1], reachable[-2::-1], strict=True):
         steps += len(layers[-1]) * len(field)
         if steps > _LIVENESS_STEPS:
@@ -66,6 +68,7 @@ def live_choices(
                 if not unused & ~choice & ~within_reach:
                     layer[unused & ~choice] += ways
         layers.append(layer)
+    # Then go forwards, and keep the choices that lead to a state from which all can be used.
     kept, solvable = [], {0}
     for choices, field, layer in zip(fields, masks, layers[-2::-1], strict=True):
         moves = [(x, i) for x in layer for i, mask in enumerate(field) if x & ~mask in solvable]

@@ -10,13 +10,15 @@ import numpy as np
 from kernweave.kernels.knobs import Knob, Schedule
 from kernweave.tuning.tables.measurement import Trial
 
-# On the logarithm of the speed-up: how far schedules differ, and how far one measurement errs.
+# Standard deviations of the logarithm of the speed-up: between schedules, and of one measurement.
 _SPREAD, _NOISE = 0.08, 0.03
-_FLOOR = 0.75  # how bad a bad schedule is matters little, and would swamp the rest
+_FLOOR = 0.75  # lower speed-ups are raised to this, so that they do not dominate the fit
 _MOST_TRIALS = 400
 
 
 class CostModel:
+    """A Gaussian process that is fitted to one kernel's trials."""
+
     def __init__(self, knobs: Mapping[str, Knob], trials: Sequence[Trial]) -> None:
         self._knobs, trials = knobs, trials[-_MOST_TRIALS:]
         self._points = self._features([{}, *(trial.schedule for trial in trials)])
@@ -26,7 +28,7 @@ class CostModel:
         self._weights = self._inverse @ gains
 
     def _features(self, schedules: Sequence[Schedule]) -> np.ndarray:
-        """Each knob's place among its options, scaled so that far options are unrelated."""
+        """Returns each knob's rank among its options, scaled so that far options are unrelated."""
         columns = [
             np.searchsorted(knob.options, [x.get(name, knob.default) for x in schedules])
             / math.sqrt(len(knob.options) - 1)
@@ -36,13 +38,13 @@ class CostModel:
 
     @staticmethod
     def _covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """Half the effect is each knob's own, and half comes from how they go together."""
+        """Half of the covariance comes from each knob alone, and half from all together."""
         distances = np.abs(a[:, None] - b[None])
         alone, together = np.exp(-distances).mean(-1), np.exp(-distances.sum(-1) / 2)
         return np.asarray(_SPREAD**2 * (alone + together))
 
     def predict(self, schedules: Sequence[Schedule]) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the standard deviation of each one's logarithmic speed-up."""
-        near = self._covariance(self._features(schedules), self._points)
-        variance = 2 * _SPREAD**2 - ((near @ self._inverse) * near).sum(-1)
-        return near @ self._weights, np.sqrt(np.maximum(variance, 0))
+        """Returns the mean and standard deviation of each schedule's logarithmic speed-up."""
+        similarity = self._covariance(self._features(schedules), self._points)
+        variance = 2 * _SPREAD**2 - ((similarity @ self._inverse) * similarity).sum(-1)
+        return similarity @ self._weights, np.sqrt(np.maximum(variance, 0))

@@ -17,11 +17,11 @@ from kernweave.tuning.tuner.cost_model import CostModel
 
 LEAST_GAIN = 1.02
 _POOL = 96  # candidates that the cost model ranks for each one that is measured
-_PARENTS = 3
+_PARENTS = 3  # the best schedules, which are mutated to make candidates
 
 
 def beyond_noise(ratios: Sequence[float]) -> bool:
-    """Whether the median gain is worth having, and chance would give it under once in 100 times.
+    """Whether the median gain is worth having, and significant at the 1% level.
 
     This is Wilcoxon's signed-rank test, which assumes nothing about the shape of the noise.
     """
@@ -33,6 +33,8 @@ def beyond_noise(ratios: Sequence[float]) -> bool:
 
 @dataclass
 class Search:
+    """The state of the search for one kernel, which stands for all those with its digest."""
+
     digest: str
     keys: Keys
     kind: str
@@ -46,16 +48,20 @@ class Search:
 
     @property
     def effort(self) -> float:
-        """The lowest is served next, so trials come to follow the shares of time."""
+        """Trials per share of the model's time. The search with the least effort goes next."""
         return (len(self.trials) + 1) / self.share
 
     def note(self, schedule: dict[str, int], speedup: float) -> None:
+        """Records a trial, which replaces any earlier trial of the same schedule."""
         self.trials = [x for x in self.trials if x.schedule != schedule]
         self.trials.append(Trial(schedule, round(speedup, 4)))
 
     def ranked(self) -> list[dict[str, int]]:
-        """The schedules that seem faster than the default, best first. One timing can flatter a
-        schedule, so they are ordered by the cost model, which also weighs their neighbours."""
+        """Returns the schedules that seem faster than the default, best first.
+
+        One timing can flatter a schedule, so the order comes from the cost model, which also weighs
+        the schedule's neighbours.
+        """
         hopeful = [x.schedule for x in self.trials if x.speedup >= LEAST_GAIN]
         gains = CostModel(self.knobs, self.trials).predict(hopeful)[0]
         return [hopeful[number] for number in np.argsort(-gains)]
@@ -70,15 +76,15 @@ class Search:
         return child
 
     def propose(self, rng: random.Random) -> dict[str, int] | None:
-        """The most promising untried neighbour of the best schedules, if any is left."""
+        """Returns the most promising untried neighbour of the best schedules, or None."""
         parents = [{}, *self.ranked()[:_PARENTS]]
         known = [{}, *self.proposed, *(trial.schedule for trial in self.trials)]
         pool = [self._mutated(rng.choice(parents), rng) for _ in range(_POOL)]
         pool = [schedule for schedule in pool if schedule not in known]
         if not pool:
             return None
-        gain, doubt = CostModel(self.knobs, self.trials).predict(pool)
+        gain, deviation = CostModel(self.knobs, self.trials).predict(pool)
         # Each further change is more likely to harm than to help.
         changes = np.array([len(schedule) for schedule in pool])
-        self.proposed.append(pool[int(np.argmax(gain + doubt - 0.015 * changes))])
+        self.proposed.append(pool[int(np.argmax(gain + deviation - 0.015 * changes))])
         return self.proposed[-1]

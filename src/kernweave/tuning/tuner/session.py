@@ -1,4 +1,7 @@
-"""One tuning run: search, confirm the best against what stands, then race the whole model."""
+"""One tuning run: it searches, confirms the best schedules, and then races the whole model.
+
+A race times two variants of the model in alternating rounds.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +22,10 @@ from kernweave.tuning.tables.table import TILING_FIELDS, Table, editing
 from kernweave.tuning.tuner.search import Search, beyond_noise
 from kernweave.tuning.tuner.workbench import WHOLE, Variant, Workbench
 
-_LEAST_SHARE = 0.005
+_LEAST_SHARE = 0.005  # of the model's time, for a kernel to be worth tuning
 _AT_ONCE = 6  # kernels that get a new candidate in the same variant
 _FEWEST_ROUNDS, _MOST_ROUNDS = 8, 40  # of a race that decides something
-_CONFIRMATIONS = 2
+_CONFIRMATIONS = 2  # races in which a kernel's best schedules can become its winner
 _SAVE_SECONDS = 2
 
 
@@ -30,11 +33,13 @@ _SAVE_SECONDS = 2
 class Outcome:
     searches: list[Search]
     earlier_trials: int
-    ratios: list[float]  # of the tuned model over the default, by round; none if they are the same
+    ratios: list[float]  # the whole model's speed-up in each round; empty if nothing was tuned
     interrupted: bool
 
 
 class Session:
+    """Tunes one model until a deadline, continuing from the trials that the table has."""
+
     def __init__(
         self,
         bench: Workbench,
@@ -50,19 +55,23 @@ class Session:
         self._build_seconds = 0.0  # of the last variant
         samples = [bench.sample(bench.default) for _ in range(3)]
         self._round_seconds = (time.monotonic() - self._started) * 2 / len(samples)
-        self.searches: list[Search] = []
-        known = Table.read(table) if table.exists() else Table.empty(str(table))
-        for digest, step in bench.default.steps.items():
+        self.searches = self._started_searches(samples)
+
+    def _started_searches(self, samples: list[dict[str, float]]) -> list[Search]:
+        """Returns a search for each kernel that is worth tuning, the slowest first."""
+        path, searches = self._table, []
+        known = Table.read(path) if path.exists() else Table.empty(str(path))
+        for digest, step in self._bench.default.steps.items():
             share = statistics.median(x[digest] / x[WHOLE] for x in samples)
             knobs = {n: k for n, k in step.generated.knobs.items() if k.searched and k.options[1:]}
-            keys = keys_of(step.group, description)
+            keys = keys_of(step.group, self._description)
             search = Search(digest, keys, step.generated.kind, step.sources, share, knobs)
             if earlier := self._stored(known, search):
                 search.trials = list(earlier.trials)
                 search.winner, search.speedup = earlier.schedule, earlier.speedup
             if knobs and (share >= _LEAST_SHARE or search.winner):
-                self.searches.append(search)
-        self.searches.sort(key=lambda search: -search.share)
+                searches.append(search)
+        return sorted(searches, key=lambda search: -search.share)
 
     def _measurement(self, search: Search) -> Measurement:
         model = self._bench.default.model
@@ -71,12 +80,14 @@ class Session:
         return Measurement(search.digest, search.kind, *where, *found)
 
     def _stored(self, table: Table, search: Search) -> Measurement | None:
-        own = self._measurement(search).identity
-        return next((x for x in table.measurements(search.keys) if x.identity == own), None)
+        identity = self._measurement(search).identity
+        return next((x for x in table.measurements(search.keys) if x.identity == identity), None)
 
     def _save(self, decided: Mapping[str, object] | None = None) -> None:
-        """Trials are always saved. A stored winner, perhaps another tuner's, stays unless this
-        run has `decided` about that kernel."""
+        """Writes every trial to the table, and the winners of the kernels in `decided`.
+
+        Any other kernel keeps its stored winner, which may be another tuner's.
+        """
         with editing(self._table) as table:
             for search in (x for x in self.searches if x.trials):
                 new, old = self._measurement(search), self._stored(table, search)
@@ -90,7 +101,10 @@ class Session:
     def _write_launch(
         self, table: Table, search: Search, schedule: dict[str, int], is_decided: bool
     ) -> None:
-        """A GPU's schedule also goes into AKG's own fields, unless that would undo another's."""
+        """Writes a GPU kernel's schedule into AKG's own fields too.
+
+        Fields that are set already are replaced only if this run has decided about the kernel.
+        """
         leaf = table.leaf(search.keys)
         if not is_decided and any(leaf.get(name).value for name in ("metadata", *TILING_FIELDS)):
             return
@@ -108,21 +122,26 @@ class Session:
         return variant
 
     def _try(self, candidates: Mapping[str, dict[str, int]]) -> None:
-        """Several kernels are tried in one variant, since each is timed by itself."""
+        """Times a candidate for each of several kernels, all in one variant.
+
+        Each kernel is timed by itself. If the results are wrong, the candidates are tried again one
+        at a time.
+        """
         bench, variant = self._bench, self._build(candidates)
-        right = bench.is_right(variant)
-        if not right and len(candidates) > 1:
+        is_right = bench.is_right(variant)
+        if not is_right and len(candidates) > 1:
             for digest, schedule in candidates.items():
                 self._try({digest: schedule})
             return
-        short = self._round_seconds < 0.15
-        ratios = bench.race(bench.default, variant, 4 if short else 2) if right else {}
+        is_quick = self._round_seconds < 0.15
+        ratios = bench.race(bench.default, variant, 4 if is_quick else 2) if is_right else {}
         for search in (x for x in self.searches if x.digest in candidates):
-            # One knob's options may hang on another's, so record what the generator really took.
+            # One knob's options may depend on another's, so record what the generator really used.
             if taken := overrides(variant.steps[search.digest].generated.knobs):
                 search.note(taken, statistics.median(ratios.get(search.digest, [0])))
 
     def _search(self) -> None:
+        """Runs trials until no candidate is left, or the remaining time is needed to confirm."""
         open_searches, saved = list(self.searches), time.monotonic()
         span = self._deadline - self._started
         while open_searches:
@@ -139,13 +158,19 @@ class Session:
             if now - saved > _SAVE_SECONDS:
                 self._save()
                 saved = now
-            # Confirming needs its rounds, however slow the model; more of them are welcome.
-            races = (_CONFIRMATIONS + 1) * self._round_seconds
-            wanted = min(max(races * _FEWEST_ROUNDS, span / 4), races * _MOST_ROUNDS, span / 2)
-            if now + (now - began) + wanted > self._deadline:
+            # Reserve a quarter of the time for the deciding races, within their limits on rounds,
+            # but never more than half.
+            seconds_per_round = (_CONFIRMATIONS + 1) * self._round_seconds
+            reserved = min(
+                max(seconds_per_round * _FEWEST_ROUNDS, span / 4),
+                seconds_per_round * _MOST_ROUNDS,
+                span / 2,
+            )
+            if now + (now - began) + reserved > self._deadline:
                 return
 
     def _rounds(self, races_left: int) -> int:
+        """Returns the rounds that each remaining race can have before the deadline."""
         left = self._deadline - time.monotonic() - self._build_seconds * (races_left - 1)
         affordable = int(left / races_left / self._round_seconds)
         return min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)
@@ -154,7 +179,10 @@ class Session:
         return {search.digest: search.winner for search in self.searches if search.winner}
 
     def _confirm(self) -> tuple[Variant, dict[str, dict[str, int]]]:
-        """Race the likeliest schedules afresh. Returns the best variant and its new winners."""
+        """Races each kernel's likeliest schedules against its present winner.
+
+        Returns the best variant, and the schedules that have newly won.
+        """
         bench, standing, won = self._bench, self._build(self._winners()), {}
         raced = {search.digest: [search.winner] for search in self.searches}
         for attempt in range(_CONFIRMATIONS):
@@ -172,10 +200,10 @@ class Session:
                 break
             ratios = bench.race(standing, challenger, self._rounds(_CONFIRMATIONS + 1 - attempt))
             for search in (x for x in self.searches if x.digest in rivals):
-                schedule, own = rivals[search.digest], ratios[search.digest]
+                schedule, gains = rivals[search.digest], ratios[search.digest]
                 raced[search.digest].append(schedule)
-                search.note(schedule, speedup := search.speedup * statistics.median(own))
-                if beyond_noise(own):
+                search.note(schedule, speedup := search.speedup * statistics.median(gains))
+                if beyond_noise(gains):
                     search.winner, search.speedup = schedule, speedup
                     won[search.digest] = schedule
             if any(won.get(digest) == schedule for digest, schedule in rivals.items()):
@@ -183,12 +211,13 @@ class Session:
         return standing, won
 
     def _decide(self) -> list[float]:
+        """Confirms and saves the winners, and returns the whole model's speed-up in each round."""
         bench, (tuned, won) = self._bench, self._confirm()
         if tuned is bench.default:
             self._save({})
             return []
         self._report("Racing the whole model")
-        # A kernel can win at its neighbours' cost, so the model as a whole has the last word.
+        # A kernel can win at its neighbours' cost, so the whole model's time decides.
         ratios = bench.race(bench.default, tuned, self._rounds(1)) if bench.is_right(tuned) else {}
         if statistics.median(ratios.get(WHOLE, [0])) >= 1:
             self._save(won)
@@ -201,6 +230,7 @@ class Session:
         return []
 
     def run(self) -> Outcome:
+        """Tunes the model. Ctrl-C saves the trials so far, and ends the run early."""
         earlier = sum(len(search.trials) for search in self.searches)
         try:
             self._search()

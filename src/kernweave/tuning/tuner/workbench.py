@@ -1,6 +1,7 @@
-"""Whole-model variants that differ in their schedules, built in memory, checked and timed.
+"""Builds, checks and times variants of a model that differ only in their schedules.
 
-A kernel is timed where it will run: between its real neighbours, in the caches they leave.
+Each variant is the whole model, so a kernel is timed between its real neighbours, with the caches
+as they leave them.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from kernweave.support.difference import agree, tolerance_after
 from kernweave.tuning.tables.gpu_hints import entry_for
 from kernweave.tuning.tables.schedules import main_group
 
-WHOLE = ""  # stands among the digests for the whole call
+WHOLE = ""  # the key, in place of a kernel's digest, for the time of the whole call
 _SAMPLE_SECONDS = 0.02  # a shorter call is repeated for this long
 Arrays = dict[str, np.ndarray]
 
@@ -55,20 +56,22 @@ def _address(array: np.ndarray) -> int:
 
 
 class Workbench:
+    """Holds one model and its inputs. `default` is the variant with the default schedules."""
+
     def __init__(
         self, graph: Graph, feeds: Arrays, target: Target, threads: int, precision: Precision = FULL
     ) -> None:
         self._planner, self._threads = Planner(optimise(graph, target, precision), target), threads
-        # Only on a GPU is a left operand 16-bit. Another order of sums then rounds it differently.
+        # A GPU may hold a left operand in 16 bits, and a new order of sums rounds it differently.
         anchors = (group.anchor for group in self._planner.groups)
         self._tolerance = tolerance_after(x.inputs[0].dtype for x in anchors if x and target.is_gpu)
         self._feeds, self._updated = feeds, list(graph.updates)
         self._packed = weakref.WeakValueDictionary[StoredWeight, np.ndarray]()
-        self._origin = mmap.mmap(-1, mmap.PAGESIZE)  # where weights' offsets count from
+        self._origin = mmap.mmap(-1, mmap.PAGESIZE)  # the base address of the weights' offsets
         self.default = self.build({})
         self._expected = self._results(self.default)
         if not self._finite(self._expected):
-            # NaN agrees with NaN whatever the code, so try inputs that roots and logs can take.
+            # NaN results would pass any check, so use inputs that roots and logarithms can take.
             positive = {
                 n: np.asarray(abs(x)) if x.dtype.kind == "f" else x for n, x in feeds.items()
             }
@@ -84,7 +87,7 @@ class Workbench:
         return all(np.isfinite(array).all() for array in results.values())
 
     def _weight(self, weight: StoredWeight) -> np.ndarray:
-        """Variants share a weight unless they pack it differently."""
+        """Returns a packed weight. Variants share it unless they pack it differently."""
         array = self._packed.get(weight)
         if array is None:
             pages = mmap.mmap(-1, max(weight.size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -93,7 +96,7 @@ class Workbench:
         return array
 
     def build(self, schedules: Mapping[str, Schedule]) -> Variant:
-        """The model with these schedules, by digest."""
+        """Compiles the model in memory, with these schedules for the kernels of these digests."""
         program = self._planner.plan(lambda group, digest: schedules.get(digest, {}))
         if program.target.is_gpu:  # each variant uploads weights of its own
             write = partial(write_programs, [program], progress=lambda *_: None)
@@ -106,10 +109,13 @@ class Workbench:
         return Variant(model_of(artifact, self._threads), program, list(weights.values()))
 
     def gpu_entry(self, digest: str, schedule: Schedule, only_main: bool) -> dict[str, Any] | None:
-        """A GPU kernel's schedule in AKG's terms."""
+        """Returns a GPU kernel's schedule as the fields of an AKG leaf.
+
+        Returns None on a CPU and, with `only_main`, for any kernel but the main one.
+        """
         if not self.default.program.target.is_gpu:
             return None
-        steps = self._planner.plan(lambda _, own: schedule if own == digest else {}).steps
+        steps = self._planner.plan(lambda _, other: schedule if other == digest else {}).steps
         step = next(
             x for x in steps if (x.generated.digest, x.kernel.kind) == (digest, x.generated.kind)
         )
@@ -127,8 +133,9 @@ class Workbench:
         return variant.model.run(feeds) | {name: feeds[name] for name in self._updated}
 
     def is_right(self, variant: Variant) -> bool:
+        """Whether the variant's results agree with the default's."""
         for array in self._expected.values():
-            # Freed memory often holds the right answer, which would hide a missing store.
+            # Overwrite freed memory: it often holds the right answer, which hides a missing store.
             np.full_like(array, 1)
         found = self._results(variant)
         return all(
@@ -136,7 +143,7 @@ class Workbench:
         )
 
     def sample(self, variant: Variant) -> dict[str, float]:
-        """Seconds in the kernels of each digest, and in all of them."""
+        """Returns the median seconds in the kernels of each digest, and in all under `WHOLE`."""
         feeds, calls = self._fresh_feeds(), defaultdict[str, list[float]](list)
         deadline = time.perf_counter() + _SAMPLE_SECONDS
         while not calls or time.perf_counter() < deadline:
@@ -152,7 +159,10 @@ class Workbench:
         return {digest: max(statistics.median(times), 1e-9) for digest, times in calls.items()}
 
     def race(self, old: Variant, new: Variant, rounds: int) -> dict[str, list[float]]:
-        """The speed of `new` over `old` in each round. They take turns at going first."""
+        """Returns, by digest, the speed-up of `new` over `old` in each round.
+
+        The two take turns at going first.
+        """
         ratios = defaultdict(list)
         for number in range(rounds):
             first, second = map(self.sample, (new, old) if number % 2 else (old, new))
