@@ -13,7 +13,7 @@ from kernweave.support.printable import lines, printable
 
 
 def say(*parts: str, file: TextIO | None = None) -> None:
-    """Print each line, table or JSON report. The commands print through nothing else."""
+    """Prints each line, table or JSON report. All of the commands' output goes through here."""
     print(lines(*parts), file=file)
 
 
@@ -28,12 +28,12 @@ def _finite(value: Any) -> Any:
 
 
 def to_json(report: Any) -> str:
-    """Strict JSON, which has no NaN or infinity: they become null. Names stay exact."""
+    """Formats a report as strict JSON, in which NaN and infinity become null. Names stay exact."""
     return lines(*json.dumps(_finite(report), indent=2, allow_nan=False).splitlines())
 
 
 def table(rows: Sequence[Sequence[str]], align: str) -> str:
-    """Plain columns that are never wrapped or cut. `align` has a "<" or ">" for each."""
+    """Formats rows as columns that are never wrapped or cut. `align` has a "<" or ">" for each."""
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = (zip(row, align, widths, strict=True) for row in rows)
@@ -52,7 +52,7 @@ def counted(number: int, noun: str) -> str:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """A function to report (stage, done, total) to. It draws only on a terminal."""
+    """Yields a function that takes (stage, done, total), and draws a bar if on a terminal."""
     if not sys.stderr.isatty():
         yield lambda stage, done, total: None
         return

@@ -1,4 +1,4 @@
-"""A plan for a mesh in figures, and its check against the interpreter."""
+"""Reports on a plan for a mesh, and compares its simulation with the interpreter."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _FLOAT32_TOLERANCE, _NARROW_TOLERANCE = 1e-4, 2e-3
 
 
 def describe_mesh_plan(plan: MeshPlan) -> dict[str, Any]:
+    """Returns the report that `plan --json` prints."""
     steps = [
         {
             "kind": step.kind,
@@ -66,6 +67,8 @@ class SimulatedOutput:
 
 @dataclass(frozen=True)
 class Simulation:
+    """The result of simulating a plan and checking it."""
+
     outputs: list[SimulatedOutput]
     first_fault: Fault | None
     misprepared: list[str]  # outputs that the passes before the planner have changed
@@ -90,12 +93,17 @@ def _compared(
     allowed: float | None,
     least: float,
 ) -> SimulatedOutput:
+    """Compares one output with the rounding interpreter's (`wanted`) and float32's (`exact`).
+
+    If no error is `allowed` explicitly, the tolerance follows from the format, and is at least
+    `least`.
+    """
     if allowed is None:
         # Partial sums round too, and a value that differs in its last bit may then round the
         # other way. In a deep model, that grows to the size of the format's own error.
-        own = relative_error(wanted, exact)
-        allowed = max(least, 2 * own if math.isfinite(own) else 0)
-    # What overflows on the cores does so in the rounding interpreter too, and proves nothing.
+        format_error = relative_error(wanted, exact)
+        allowed = max(least, 2 * format_error if math.isfinite(format_error) else 0)
+    # An overflow on the cores also happens in the rounding interpreter, so check against float32.
     float32_error = relative_error(found, exact)
     agrees = agree(found, wanted, allowed) and math.isfinite(float32_error)
     error = relative_error(found, wanted)
@@ -105,7 +113,10 @@ def _compared(
 def check_simulated(
     plan: MeshPlan, source: Graph, feeds: Mapping[str, np.ndarray], tolerance: float | None
 ) -> Simulation:
-    """`tolerance` is for the outputs. The check of each phase has none."""
+    """Simulates a plan, and checks each phase and the outputs.
+
+    `tolerance` applies only to the outputs; the check of each phase needs none.
+    """
 
     def interpreted(graph: Graph) -> dict[str, np.ndarray]:
         return results_of(source, feeds, partial(interpret, graph))
@@ -124,6 +135,6 @@ def check_simulated(
     except InputError:
         if checker.fault is None:
             raise
-        found = {}  # a wrong value has gone on to become an index
+        found = {}  # the faulty value was later used as an index, and was out of range
     outputs = [_compared(x, found[x], expected[x], exact[x], tolerance, least) for x in found]
     return Simulation(outputs, checker.fault, misprepared)

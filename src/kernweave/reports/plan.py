@@ -1,4 +1,4 @@
-"""What a model will cost, by type of op, without running it."""
+"""Reports what a model will cost, by type of op, without running it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Cost:
+    """The total cost of all the ops of one type."""
+
     count: int = 0
     flops: int = 0
     padded_flops: int = 0
@@ -58,7 +60,10 @@ def _add_costs(graph: Subgraph, costs: Mapping[str, Cost]) -> None:
 
 
 def replan_dispatch(metadata: Metadata) -> dict[str, Any]:
-    """Check each graph, and give it new scratch offsets. Each has a scratch buffer of its own."""
+    """Checks each DynamicDispatch graph, replans its scratch buffer, and returns the report.
+
+    A new plan that is smaller than the file's is written into `metadata`.
+    """
     costs: dict[str, Cost] = defaultdict(Cost)
     graphs = {}
     for name, graph in metadata.graphs.items():
@@ -78,16 +83,16 @@ def replan_dispatch(metadata: Metadata) -> dict[str, Any]:
 
 
 def describe_program(program: Program, sizes: Mapping[str, int]) -> dict[str, Any]:
-    """The ops are the kernels that fusion has left."""
+    """Returns the report on a planned program. Its ops are the kernels after fusion."""
     costs: dict[str, Cost] = defaultdict(Cost)
-    unseen = {offset: weight.size for weight, offset in program.weights.items()}
+    uncounted = {offset: weight.size for weight, offset in program.weights.items()}
     for step in program.steps:
         cost = costs[step.kernel.kind]
         cost.count += 1
         cost.flops = cost.padded_flops = cost.flops + evaluate(step.kernel.flops, sizes.__getitem__)
         for (node, _), place in zip(step.kernel.arguments, step.places, strict=True):
             if node.static:
-                cost.constant_bytes += unseen.pop(place.where, 0)
+                cost.constant_bytes += uncounted.pop(place.where, 0)
             else:
                 cost.activation_bytes += (
                     evaluate(node.size, sizes.__getitem__) * node.dtype.itemsize

@@ -1,4 +1,4 @@
-"""What a narrower precision does to a model's outputs, and which layers are to blame."""
+"""Reports the error that a narrower precision causes in a model's outputs, and in each layer."""
 
 from __future__ import annotations
 
@@ -54,20 +54,20 @@ def _squares(b: Builder, x: Node) -> Node:
 def _layer_errors(
     graph: Graph, feeds: Mapping[str, np.ndarray], narrower: Narrower
 ) -> list[LayerError]:
-    """Each layer is interpreted twice on the same operands: as it is, and narrowed."""
+    """Interprets each layer twice on the same operands, as it is and narrowed, and compares."""
     for transform in STRUCTURE:
         graph = transform(graph)
     layers = [node for node in graph.nodes if is_layer(node)]
     ratios: dict[Node, Node] = {}
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> None:
-        own = replace(node, inputs=tuple(new[x] for x in node.inputs))
-        if is_layer(own) and (narrow := narrower.converted(b, own)):
-            exact = b.emit(own.op, *own.inputs, **own.attrs)
+        layer = replace(node, inputs=tuple(new[x] for x in node.inputs))
+        if is_layer(layer) and (narrow := narrower.converted(b, layer)):
+            exact = b.emit(layer.op, *layer.inputs, **layer.attrs)
             size = b.apply("max", _squares(b, exact), 1e-300)
             ratios[node] = b.apply("div", _squares(b, b.apply("sub", narrow, exact)), size)
 
-    rewrite(graph, rule)
+    rewrite(graph, rule)  # only to fill `ratios`; the new graph is not needed
     arrays = graph.signature.arrays(feeds)
     given = dict(zip(graph.inputs, arrays, strict=True))
     values = evaluate_nodes(list(ratios.values()), graph.signature.bind(arrays), given)
@@ -99,7 +99,7 @@ def declared_type_errors(
     options: CompileOptions,
     progress: Callable[[str, int, int], None],
 ) -> list[OutputError]:
-    """A graph that rounds to its declared types, against the same graph in float32."""
+    """Compares a DynamicDispatch graph in its declared types with the same graph in float32."""
 
     def outputs(declared: bool) -> dict[str, np.ndarray]:
         variant = replace(source, options=replace(source.options, declared_types=declared))
@@ -114,6 +114,7 @@ def report_precision(
     options: CompileOptions,
     progress: Callable[[str, int, int], None],
 ) -> PrecisionReport:
+    """Compares the compiled narrow model with the float interpreter, and measures each layer."""
     progress("comparing", 0, 3)
     model = compile_graph(graph, options)
     found = results_of(graph, feeds, model.run)

@@ -1,4 +1,4 @@
-"""Comparing compiled code with the interpreter, and finding where they part."""
+"""Compares compiled code with the interpreter, and finds the first node at which they differ."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Culprit:
-    """The model agrees when cut just before this source node, and differs when cut after it."""
+    """The first source node that differs: the model agrees if cut before it, but not after."""
 
     node: str
     tensor: str
@@ -54,13 +54,13 @@ def results_of(
     feeds: Mapping[str, np.ndarray],
     run: Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]],
 ) -> dict[str, np.ndarray]:
-    """The outputs and the updated inputs. The feeds stay as they are."""
+    """Returns the outputs and the updated inputs of `run`, and leaves `feeds` unchanged."""
     updated = {name: feeds[name].copy() for name in graph.updates}
     return run({**feeds, **updated}) | updated
 
 
 def _computed_results(imported: Imported) -> list[tuple[str, str, Node]]:
-    """Each value computed at run time, under the first source node that yields it."""
+    """Returns each run-time value, with the first source node and tensor name that yield it."""
     first: dict[Node, tuple[str, str, Node]] = {}
     for origin, name, node in imported.results:
         if not node.static and node.op not in ("input", "sizes"):
@@ -69,7 +69,7 @@ def _computed_results(imported: Imported) -> list[tuple[str, str, Node]]:
 
 
 def _cut(graph: Graph, results: list[tuple[str, str, Node]], count: int) -> Graph:
-    """The first `count` results, as a graph whose outputs are those that the rest would read.
+    """Returns the graph cut after `count` results. Its outputs are the values that the rest reads.
 
     Every live value is an output, so a difference on one branch cannot hide behind a cut through
     another. No other value is, so the kernels before the cut fuse as they do in the whole model.
@@ -82,7 +82,11 @@ def _cut(graph: Graph, results: list[tuple[str, str, Node]], count: int) -> Grap
 
 
 def default_tolerance(graph: Graph, target: str) -> float:
-    """A GPU rounds a 16-bit model's operands, as it declares, and the interpreter does not."""
+    """Returns the relative error that `verify` allows by default.
+
+    It is wider for a 16-bit model on a GPU, which rounds the operands as the model declares,
+    whereas the interpreter does not.
+    """
     return tolerance_after(graph.narrow_origins.values() if resolve_target(target).is_gpu else ())
 
 
@@ -93,6 +97,8 @@ def verify(
     options: CompileOptions = DEFAULTS,
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
 ) -> Verdict:
+    """Compares the compiled model with the interpreter, and bisects the model if they differ."""
+
     def check(graph: Graph) -> Verdict:
         expected = results_of(graph, feeds, partial(interpret, graph))
         model = compile_graph(graph, options)

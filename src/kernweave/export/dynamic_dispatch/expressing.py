@@ -1,7 +1,8 @@
-"""A graph in terms of DynamicDispatch's ops.
+"""Expresses a graph in DynamicDispatch's ops.
 
-Those have no views, only a reshape of each result. So every node is tracked as the place of each
-of its elements in some op's result, and an op applies only where the places are as it needs them.
+DynamicDispatch has no views, such as transposes or slices; an op can only declare another shape for
+its result. So each node is tracked as a `Placed`, which says where each of the node's elements lies
+in some op's result. An op applies only if its operands' elements lie as it needs them.
 """
 
 from __future__ import annotations
@@ -27,7 +28,10 @@ _serials = itertools.count()
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """An op and its tensor. One that a variant has replaced is never written."""
+    """A DynamicDispatch op, and the tensor that it yields.
+
+    Changing an op makes a new record. Only the records that the outputs depend on are written.
+    """
 
     kind: str
     name: str
@@ -44,10 +48,13 @@ class Result:
 
 @dataclass(frozen=True)
 class Placed:
+    """A node's value, as elements of an op's result."""
+
     result: Result
-    places: np.ndarray
+    places: np.ndarray  # in the node's shape: each element's flat index in the result
 
     def is_dense(self, places: np.ndarray | None = None) -> bool:
+        """Whether the places, or these rearranged ones, run through the whole result in order."""
         places = self.places if places is None else places
         return bool(np.array_equal(places.ravel(), np.arange(self.result.size)))
 
@@ -57,7 +64,7 @@ class Placed:
 
 
 class Inexpressible(Exception):
-    pass
+    """No DynamicDispatch op computes this node from its operands as they are placed."""
 
 
 def _need(condition: object) -> None:
@@ -74,11 +81,13 @@ def sizes_of(node: Node) -> tuple[int, ...]:
 
 
 class Expresser:
+    """Places every node of a graph that it can, and records a culprit for each of the others."""
+
     def __init__(self, graph: Graph, channels_last: bool) -> None:
         """With `channels_last`, inputs of four axes are taken for NCHW images and transposed."""
         self.b, self._curves, self._name = Builder(), Curves(), ""
         self.placed: dict[Node, Placed] = {}
-        self.culprits: dict[Node, Node] = {}  # why each other node could not be placed
+        self.culprits: dict[Node, Node] = {}  # the first node, on the way to each, that failed
         self._reshaped: dict[tuple[Result, tuple[int, ...]], Result] = {}
         for name, x in graph.inputs.items():
             axes = (0, 2, 3, 1) if channels_last and x.rank == 4 else tuple(range(x.rank))
@@ -101,7 +110,10 @@ class Expresser:
         return Result(kind, self._name or kind, shape, inputs, **rest)
 
     def _shaped(self, result: Result, shape: tuple[int, ...]) -> Result:
-        """The same op with another output record. Some ops read their parameters off it."""
+        """Returns the same op with another result shape.
+
+        Some ops read their parameters from that shape, so it cannot always change.
+        """
         if result.shape == shape:
             return result
         _need(result.kind != "NNI" and (result.kind not in CONVOLUTIONS or len(shape) != 4))
@@ -109,6 +121,7 @@ class Expresser:
         return self._reshaped.setdefault((result, shape), replace(result, shape=shape))
 
     def _in_rows(self, result: Result, length: int) -> Result:
+        """Returns the op with a result shape whose last axis has this length."""
         _need(result.size % length == 0)
         fits = result.shape[-1] == length
         return result if fits else self._shaped(result, (1, result.size // length, length))
@@ -144,7 +157,7 @@ class Expresser:
         return self._upsampled(view) if grown and len(x.result.shape) == places.ndim == 4 else view
 
     def _some_channels(self, x: Placed) -> Placed:
-        """Part of a layer's channels is a layer of its own."""
+        """Turns a slice of a layer's channels into a layer with only those channels."""
         channels = sizes_of(x.result.constants[1])[0]
         pixel, channel = np.divmod(x.places, channels)
         first, count = int(channel.min()), int(channel.max() - channel.min()) + 1
@@ -155,10 +168,11 @@ class Expresser:
         return Placed(result, pixel * count + channel - first)
 
     def _upsampled(self, x: Placed) -> Placed:
-        _, high, wide, _ = x.result.shape
+        """Turns a view that repeats each pixel into NNI, the nearest-neighbour upsampling op."""
+        _, height, width, _ = x.result.shape
         for axes in ((0, 2, 3, 1), (0, 1, 2, 3)):
             image = x.places.transpose(axes)
-            down, across = image.shape[1] // high, image.shape[2] // wide
+            down, across = image.shape[1] // height, image.shape[2] // width
             repeats = _dense(x.result.shape).repeat(down, 1).repeat(across, 2)
             if down == across and np.array_equal(image, repeats):
                 result = self._new("NNI", image.shape, x.result)
@@ -166,28 +180,29 @@ class Expresser:
         return x
 
     def _folded(self, node: Node) -> Placed:
-        """A constant for each channel goes into the op before it."""
+        """Folds arithmetic with a constant for each channel into the op before it."""
         b, x, values = self.b, self._of(node.inputs[0]), static_value(node.inputs[1])
         _need(x.result.constants)
         factor, bias = x.result.constants
         vector = np.ones(sizes_of(bias), FLOAT32)
         channel = x.places % len(vector)
         vector[channel] = values
-        scales = node.op in ("mul", "div")
+        is_scaling = node.op in ("mul", "div")
         _need(np.array_equal(vector[channel], values) and np.isfinite(vector).all())
         _need(node.op != "div" or vector.all())
-        if scales:
+        if is_scaling:
             column = b.constant(vector.reshape(-1, *[1] * (factor.rank - 1)))
             factor = b.apply(node.op, factor, column)
         constants = factor, b.apply(node.op, bias, b.constant(vector))
         return Placed(replace(x.result, constants=constants), x.places)
 
     def _pair(self, op: str, *operands: Placed) -> Placed:
+        """Places the sum or product of two tensors, or the sum of a tensor and a repeated row."""
         small, large = sorted(operands, key=lambda x: (x.result.size, len(x.result.shape)))
         shape, length = large.result.shape, small.result.size
         if length == large.result.size:
             _need(np.array_equal(small.places, large.places))
-            # An input has only one record, and an op can be given another.
+            # An input's shape is fixed, whereas an op's result can take another.
             shape = small.result.shape if small.result.kind == INPUT else shape
             both = (self._shaped(x.result, shape) for x in operands)
             return Placed(self._new(f"Elw{op.title()}", shape, *both), large.places)
@@ -198,6 +213,7 @@ class Expresser:
         return Placed(self._new("BroadcastAdd", rows.shape, row, rows), large.places)
 
     def _norm(self, norm: Norm) -> Placed:
+        """Places a LayerNorm if each normalised set is one row, and otherwise a GroupNorm."""
         x, count = self._of(norm.x), len(norm.axes)
         _need(x.is_whole())
         length = math.prod(x.places.shape[axis] for axis in norm.axes)
@@ -219,6 +235,7 @@ class Expresser:
         return Placed(result, x.places)
 
     def _layer(self, kind: str, shape: tuple[int, ...], x: Result, w: Node, **attrs: int) -> Result:
+        """Returns a matmul or convolution with a zero bias, into which constants can be folded."""
         constants = w, self.b.constant(np.zeros(shape[-1], FLOAT32))
         return self._new(kind, shape, x, constants=constants, attrs=attrs)
 
@@ -248,6 +265,11 @@ class Expresser:
         return Placed(result, _dense(result.shape))
 
     def _attention(self, node: Node) -> Placed:
+        """Places attention as an MHA op.
+
+        That op takes its values transposed, so they must come from a MatMul, which becomes a
+        MatMul_Transpose.
+        """
         _need(len(node.inputs) == 3 and not node.attrs["steps"] and node.rank in (2, 3, 4))
         operands = [self._of(x) for x in node.inputs]
         batch, heads, _, size = (1, 1, *sizes_of(node.inputs[0]))[-4:]

@@ -1,4 +1,4 @@
-"""The op list and tensor records of a model that came in another format."""
+"""Builds DynamicDispatch's op list and tensor records for a model from another frontend."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from kernweave.support.errors import UnsupportedError
 
 @dataclass
 class OpList:
-    """A graph in float32 whose tensors have no sizes or offsets yet."""
+    """A DynamicDispatch graph in float32, whose tensors have no sizes or offsets yet."""
 
-    fields: dict[str, Any]
+    fields: dict[str, Any]  # the graph's JSON
     constants: dict[str, Node] = field(default_factory=dict)
     ports: dict[str, PortLayout] = field(default_factory=dict)
 
@@ -40,14 +40,18 @@ class OpList:
         return name
 
     def add_port(self, name: str, buffer: str, x: Placed) -> None:
-        """The caller keeps the model's own shape and order of axes."""
+        """Adds an input or output.
+
+        If the op's layout differs from the model's, `ports` records the difference, so that callers
+        keep the model's shape and order of axes.
+        """
         corner = (0,) * x.places.ndim
-        steps = [
+        strides = [
             x.places[(*corner[:axis], min(size - 1, 1), *corner[axis + 1 :])]
             for axis, size in enumerate(x.places.shape)
         ]
-        by_step = tuple(map(int, np.argsort(steps)[::-1]))
-        axes = tuple(range(x.places.ndim)) if x.is_dense() else by_step
+        by_stride = tuple(map(int, np.argsort(strides)[::-1]))
+        axes = tuple(range(x.places.ndim)) if x.is_dense() else by_stride
         if not x.is_dense(x.places.transpose(axes)):
             raise UnsupportedError(f"no op yields the elements of {name!r} in that order")
         if not x.is_dense() or x.places.shape != x.result.shape:
@@ -56,6 +60,7 @@ class OpList:
 
 
 def _needed(roots: list[Result]) -> list[Result]:
+    """Returns the ops that the roots depend on, in the order in which they were made."""
     seen, pending = set(roots), list(roots)
     while pending:
         fresh = set(pending.pop().inputs) - seen
@@ -64,31 +69,27 @@ def _needed(roots: list[Result]) -> list[Result]:
     return sorted(seen, key=lambda result: result.serial)
 
 
-def _outputs(graph: Graph, found: Expresser) -> dict[str, Placed]:
+def _outputs(graph: Graph, expresser: Expresser) -> dict[str, Placed]:
+    """Returns the placed outputs, each with an op of its own, or raises an error for a culprit."""
     outputs: dict[str, Placed] = {}
     for name, node in graph.outputs.items():
-        if node in found.culprits:
-            culprit = found.culprits[node]
+        if node in expresser.culprits:
+            culprit = expresser.culprits[node]
             where = culprit.where or f"output {name!r}"
             raise UnsupportedError(f"{where}: no DynamicDispatch op does this {culprit.op}")
-        if node.static or (x := found.placed[node]).result.kind == INPUT:
+        if node.static or (x := expresser.placed[node]).result.kind == INPUT:
             raise UnsupportedError(f"output {name!r} is not the result of any op")
         repeats = any(other.result is x.result for other in outputs.values())
         outputs[name] = replace(x, result=replace(x.result)) if repeats else x
     return outputs
 
 
-def _listed(graph: Graph, found: Expresser) -> OpList:
-    buffers = {
-        label: {"buffer_size": 0, "xrt_arg_id": number, "packed_tensors": []}
-        for number, label in enumerate(BUFFERS)
-    }
-    listed = OpList({"op_list": [], "fused_tensors": buffers, "tensor_map": {}})
-    outputs = _outputs(graph, found)
-    results = _needed([x.result for x in outputs.values()])
+def _add_ports(
+    listed: OpList, inputs: dict[str, Placed], outputs: dict[str, Placed], results: list[Result]
+) -> dict[Result, str]:
+    """Adds the graph's inputs and outputs, and returns the tensor name of each one's result."""
     names = {x.result: name for name, x in outputs.items()}
-    for name, node in graph.inputs.items():
-        given = found.placed[node]
+    for name, given in inputs.items():
         uses = [x for x in results if x.kind == INPUT and x.name == name] or [given.result]
         if len(uses) > 1:
             raise UnsupportedError(f"ops need input {name!r} in {len(uses)} shapes")
@@ -96,7 +97,12 @@ def _listed(graph: Graph, found: Expresser) -> OpList:
         listed.add_port(name, "in", replace(given, result=uses[0]))
     for name, x in outputs.items():
         listed.add_port(name, "out", x)
-    taken = set(names.values())
+    return names
+
+
+def _add_ops(listed: OpList, results: list[Result], port_names: dict[Result, str]) -> None:
+    """Adds each op, with its constants and, unless it yields an output, its scratch tensor."""
+    names, taken = dict(port_names), set(port_names.values())
 
     def unique(name: str) -> str:
         while name in taken:
@@ -105,16 +111,16 @@ def _listed(graph: Graph, found: Expresser) -> OpList:
         return name
 
     for result in (x for x in results if x.kind != INPUT):
-        own, constants = unique(result.name), []
+        op_name, constants = unique(result.name), []
         for role, value in zip(("weight", "bias"), result.constants, strict=False):
             shape = sizes_of(value)[:: -1 if result.kind in PRODUCTS else 1]
-            constants.append(listed.add_tensor(unique(f"{own}.{role}"), "const", shape))
+            constants.append(listed.add_tensor(unique(f"{op_name}.{role}"), "const", shape))
             listed.constants[constants[-1]] = value
         if result not in names:
-            names[result] = listed.add_tensor(unique(f"{own}.out"), "scratch", result.shape)
+            names[result] = listed.add_tensor(unique(f"{op_name}.out"), "scratch", result.shape)
         listed.fields["op_list"].append(
             {
-                "name": own,
+                "name": op_name,
                 "type": type_of(result.kind),
                 "in_args": [names[x] for x in result.inputs],
                 "const_args": constants,
@@ -122,10 +128,23 @@ def _listed(graph: Graph, found: Expresser) -> OpList:
                 "attrs": {name: as_attr(value) for name, value in result.attrs.items()},
             }
         )
+
+
+def _listed(graph: Graph, expresser: Expresser) -> OpList:
+    buffers = {
+        label: {"buffer_size": 0, "xrt_arg_id": number, "packed_tensors": []}
+        for number, label in enumerate(BUFFERS)
+    }
+    listed = OpList({"op_list": [], "fused_tensors": buffers, "tensor_map": {}})
+    inputs = {name: expresser.placed[node] for name, node in graph.inputs.items()}
+    outputs = _outputs(graph, expresser)
+    results = _needed([x.result for x in outputs.values()])
+    _add_ops(listed, results, _add_ports(listed, inputs, outputs, results))
     return listed
 
 
 def op_list_of(graph: Graph) -> OpList:
+    """Expresses a graph of fixed sizes in DynamicDispatch's ops, or raises UnsupportedError."""
     refused = {
         f"{x.dtype} inputs in a DynamicDispatch graph": [name]
         for name, x in graph.inputs.items()
@@ -136,6 +155,7 @@ def op_list_of(graph: Graph) -> OpList:
     if refused:
         raise UnsupportedError(refusal(refused))
     graph = find_attention(use_reciprocals(graph))
+    # Convolutions suggest that the inputs are images. If that guess fails, try the other.
     images = any(x.op == "conv" for x in graph.nodes)
     try:
         return _listed(graph, Expresser(graph, images))

@@ -1,4 +1,4 @@
-"""Finding activations and norms again, once a frontend has spelt them out in primitives."""
+"""Recognises activations and norms in a graph, where a frontend has lowered them to primitives."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kernweave.lowerings.activations import gelu, silu
 
 _SIZES = np.concatenate([np.linspace(0, 12, 769), np.geomspace(1e-6, 1e9, 200)])
 _PROBE = np.concatenate([-_SIZES, _SIZES]).astype(FLOAT32)
-_CLOSE = 1e-6  # of an activation's input; the two forms of GELU are 200 times as far apart
+_CLOSE = 1e-6  # relative to the input; the two forms of GELU are 200 times as far apart
 
 
 class Activation(NamedTuple):
@@ -38,14 +38,19 @@ def _known_curves() -> list[tuple[str, dict[str, str], np.ndarray]]:
 
 
 class Curves:
-    """Exporters spell an activation in many ways, so it is recognised by its values."""
+    """Recognises activations by their values at probe points, however they are spelt.
+
+    Exporters write one activation in many ways, so no single pattern of ops would find them all.
+    """
 
     def __init__(self) -> None:
-        self._curves: dict[Node, dict[Node, np.ndarray]] = {}  # as a function of each of these
+        # For each node, and each root of which it is an element-wise function: the node's values
+        # when the root is the probe.
+        self._curves: dict[Node, dict[Node, np.ndarray]] = {}
 
     def visit(self, node: Node) -> Activation | None:
-        """Nodes have to come in order."""
-        own = self._curves[node] = {}
+        """Returns the activation that the node completes, if any. Visit nodes in graph order."""
+        curves = self._curves[node] = {}
         varying = [x for x in node.inputs if scalar_of(x) is None]
         if is_elementwise(node) and node.dtype == FLOAT32 and varying:
             known = [self._curves.get(x, {}) for x in varying]
@@ -55,15 +60,15 @@ class Curves:
                     for x in node.inputs
                 )
                 with np.errstate(all="ignore"):
-                    own[root] = ELEMENTWISE[node.op].reference(*operands).astype(FLOAT32)
+                    curves[root] = ELEMENTWISE[node.op].reference(*operands).astype(FLOAT32)
         matches = [
             Activation(root, kind, attrs)
-            for root, values in own.items()
+            for root, values in curves.items()
             for kind, attrs, expected in _known_curves()
             if (np.abs(values - expected) <= _CLOSE * np.abs(_PROBE)).all()
         ]
         if node.dtype == FLOAT32:
-            own[node] = _PROBE
+            curves[node] = _PROBE
         return next(iter(matches), None)
 
 
@@ -74,7 +79,7 @@ class Norm(NamedTuple):
 
 
 def _mean(node: Node) -> Node | None:
-    """The sum, if the node is a mean."""
+    """If the node is a mean, returns the sum that it divides."""
     if node.op not in ("mul", "div") or node.inputs[0].attrs.get("kind") != "sum":
         return None
     total, number = node.inputs[0], scalar_of(node.inputs[1])
@@ -84,7 +89,7 @@ def _mean(node: Node) -> Node | None:
 
 
 def find_norm(node: Node) -> Norm | None:
-    """`(x - mean) * (1 / sqrt(variance + epsilon))`, after `use_reciprocals`."""
+    """Matches `(x - mean) * (1 / sqrt(variance + epsilon))`, the form after `use_reciprocals`."""
     if node.op != "mul" or node.inputs[0].op != "sub":
         return None
     centred, inverse = node.inputs[0], unbroadcast(node.inputs[1])

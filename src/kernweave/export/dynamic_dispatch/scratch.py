@@ -1,4 +1,4 @@
-"""A DynamicDispatch graph's scratch buffer, planned as the compiler plans its own arena."""
+"""Plans a DynamicDispatch graph's scratch buffer, with the compiler's own arena planner."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class ScratchPlan:
     lower_bound: int
 
     def apply(self) -> None:
-        """Put it into the fields that the graph is written from."""
+        """Writes the offsets and the size into the graph's JSON."""
         for name, offset in self.offsets.items():
             self.graph.tensors[name].place.value["offset"] = offset
         if "scratch" in self.graph.buffers:
@@ -25,7 +25,7 @@ class ScratchPlan:
 
 
 def plan_scratch(graph: Subgraph) -> ScratchPlan:
-    """For the file's order of ops and its declared sizes. No op works in place."""
+    """Plans for the file's own order of ops and declared sizes. No op works in place."""
     spans = lifetimes(graph)
     sizes = [(graph.tensors[name].size, span) for name, span in spans.items()]
     arena = plan_arena([Block(aligned(size), *span) for size, span in sizes])

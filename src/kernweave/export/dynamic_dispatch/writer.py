@@ -1,4 +1,4 @@
-"""Writing a DynamicDispatch graph with its constants."""
+"""Writes a DynamicDispatch graph as a JSON file, and its constants as a binary file beside it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +41,7 @@ def _read(fields: dict[str, Any], path: Path) -> Subgraph:
 
 
 def _retype(graph: Subgraph, precision: str) -> None:
-    """As in a compile, a precision narrows the layers' weights and leaves all else float32."""
+    """Gives the layers' weights the precision's type, and all else float32, as a compile does."""
     if precision not in _WEIGHT_TYPES:
         known = ", ".join(_WEIGHT_TYPES)
         raise UnsupportedError(f"a DynamicDispatch graph can hold {known}, but not {precision}")
@@ -51,7 +51,7 @@ def _retype(graph: Subgraph, precision: str) -> None:
 
 
 def _lay_out(graph: Subgraph) -> None:
-    """Plain sizes, and every buffer packed without holes. Constants that no op uses go."""
+    """Gives each tensor its unpadded size, and packs every buffer. Drops unused constants."""
     constants = {x.tensor.name: x for x in constants_in(graph)}
     for label, buffer in graph.buffers.items():
         end, names = 0, []
@@ -67,6 +67,7 @@ def _lay_out(graph: Subgraph) -> None:
 
 
 def _encoded(constant: Constant, value: Node, rounding: str) -> np.ndarray:
+    """Returns the bytes that the constants' file holds for one constant."""
     b, x = Builder(), constant.tensor
     array = static_value(value)
     if array.dtype != np.uint8:  # bytes are BFP16 already
@@ -80,6 +81,28 @@ def _encoded(constant: Constant, value: Node, rounding: str) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def _write_constants(
+    arrays: Iterable[np.ndarray], count: int, graph_path: Path, progress: Progress
+) -> Path:
+    """Writes the constants beside the graph, and returns the path of their file.
+
+    The file is named after its content, so an earlier export's constants are never overwritten.
+    """
+    temporary, digest = graph_path.with_name(f".{uuid.uuid4().hex}.partial"), hashlib.sha256()
+    try:
+        with atomic_write(temporary) as file:
+            for done, array in enumerate(arrays, 1):
+                for part in (array.data, bytes(aligned(len(array)) - len(array))):
+                    file.write(part)
+                    digest.update(part)
+                progress("Writing constants", done, count)
+        path = graph_path.with_name(f"{graph_path.stem}-{digest.hexdigest()[:12]}.bin")
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    return path
+
+
 def _write(
     fields: dict[str, Any],
     value_of: Callable[[Constant], Node],
@@ -88,7 +111,8 @@ def _write(
     path: Path,
     progress: Progress,
 ) -> Path:
-    """The constants' file is named by its content, so the graph's file alone is ever replaced."""
+    """Lays out the graph whose JSON is `fields`, writes it, and returns its constants' path."""
+    # Each step changes `fields`, so the next one reads the graph from them again.
     if precision:
         _retype(_read(fields, path), precision)
     _lay_out(_read(fields, path))
@@ -100,31 +124,23 @@ def _write(
     arrays = in_order(
         lambda job: _encoded(*job, own.rounding), jobs, lambda job: job[0].tensor.size
     )
-    unnamed, digest = path.with_name(f".{uuid.uuid4().hex}.partial"), hashlib.sha256()
-    try:
-        with atomic_write(unnamed) as file:
-            for done, array in enumerate(arrays, 1):
-                for part in (array.data, bytes(aligned(len(array)) - len(array))):
-                    file.write(part)
-                    digest.update(part)
-                progress("Writing constants", done, len(constants))
-        data = path.with_name(f"{path.stem}-{digest.hexdigest()[:12]}.bin")
-        os.replace(unnamed, data)
-    finally:
-        unnamed.unlink(missing_ok=True)
+    constants_path = _write_constants(arrays, len(constants), path, progress)
     for x in (constant.tensor for constant in constants):
-        x.place.value.update(file_name=data.name, file_size=x.size, file_offset=x.offset)
+        x.place.value.update(file_name=constants_path.name, file_size=x.size, file_offset=x.offset)
     fields["aux_info"] = {**(fields.get("aux_info") or {}), KEY: own.to_json()}
     with atomic_write(path) as file:
         versions = {"dd_meta_major_version": 1, "dd_meta_minor_version": 0}
         file.write(json.dumps(versions | fields, separators=(",", ":")).encode())
-    return data
+    return constants_path
 
 
 def export_dispatch(
     model: DispatchModel, path: Path, precision: str | None, progress: Progress
 ) -> Path:
-    """The same ops, with plain constants. Returns the path of those."""
+    """Writes a DynamicDispatch model again, with the same ops and plain constants.
+
+    Returns the path of the constants' file.
+    """
     import_dispatch(model)  # checks everything, and finds which ops each override reaches
     fields, b = copy.deepcopy(model.graph.place.value), Builder()
     for op, listed in zip(model.graph.ops, fields["op_list"], strict=True):
@@ -142,6 +158,7 @@ def export_dispatch(
 def export_graph(
     graph: Graph, label: str, path: Path, precision: str | None, progress: Progress
 ) -> Path:
+    """Writes a graph from any other frontend, and returns the path of the constants' file."""
     try:
         listed = op_list_of(graph)
     except UnsupportedError as error:

@@ -1,1 +1,1 @@
-"""A census counts, phase by phase, the kernels that a program's workers run."""
+"""A census counts, phase by phase, the kernels that a program's cores or threads run."""

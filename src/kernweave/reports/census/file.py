@@ -1,4 +1,4 @@
-"""The census and its text form, which is ipu-stack's: a line for each phase."""
+"""The census and its text form, which has a line for each phase, as in the ipu-stack compiler."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _EXAMPLE = 'Some((1, 8)) {"operation.3 copy_u64": 1}'
 
 @dataclass(frozen=True)
 class Line:
-    key: tuple[int, int] | None  # the epoch and the phase; none for kernels outside any phase
+    key: tuple[int, int] | None  # the epoch and the phase; None for kernels outside any phase
     counts: dict[str, int]  # by "<operation> <kernel>", summed over the workers
-    busy: int | None = None  # the workers that compute, which a file does not say
+    busy: int | None = None  # how many workers compute; None if read from a file
 
     @property
     def label(self) -> str:
@@ -29,7 +29,7 @@ class Line:
 class Census:
     lines: list[Line]
     workers: int
-    worker: str = "tile"
+    worker: str = "tile"  # what the reports call a worker
     ending: str = "\n"  # after the last line
 
     def to_bytes(self) -> bytes:
@@ -49,7 +49,7 @@ def looks_like_census(first_bytes: bytes) -> bool:
 def _line(text: str, place: str) -> Line:
     if not (key := _KEY.match(text)):
         raise ModelError(f"{place}: expected a line like {_EXAMPLE}, found {text[:40]!r}")
-    # Blanks stand in for the key, so that a complaint counts columns from the line's start.
+    # Blanks stand in for the key, so that an error counts columns from the line's start.
     entries = parse_json((" " * key.end() + text[key.end() :]).encode(), place, ModelError)
     for name, count in entries.members().items():
         if not name.partition(" ")[2].strip():
@@ -59,6 +59,7 @@ def _line(text: str, place: str) -> Line:
 
 
 def parse_census(data: bytes, label: str, cores: int) -> Census:
+    """Parses a census file. The file does not say how many `cores` its mesh has."""
     try:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as fault:

@@ -1,4 +1,4 @@
-"""What a census adds up to, and how two differ."""
+"""Sums up a census, and compares two summaries."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _phase(line: Line, workers: int) -> dict[str, Any]:
 
 
 def summarise(census: Census) -> dict[str, Any]:
-    """Records outside any phase count towards the totals."""
+    """Returns the report on a census. Records outside any phase count towards the totals."""
     phases = [_phase(line, census.workers) for line in census.lines if line.key]
     kernels = _by_kernel(*census.lines)
     kinds = _by_kind(kernels)
@@ -77,7 +77,7 @@ def totals(summary: dict[str, Any]) -> dict[str, int]:
 
 
 def changes(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    """The second summary less the first. Kernels that ran equally often are left out."""
+    """Returns the second summary minus the first, without the kernels whose counts are equal."""
     before, after = totals(first), totals(second)
     kernels = Counter(second["kernels"])
     kernels.subtract(first["kernels"])

@@ -1,4 +1,4 @@
-"""The census of a compiled program. An operation is one group of fused source ops."""
+"""Takes the census of a plan or of a compiled model. An operation is one group of fused ops."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from kernweave.runtime.base import RuntimeModel
 if TYPE_CHECKING:
     from kernweave.mesh.plan import MeshPlan
 
-# Where the CPU's name for a kernel does not tell its kind.
+# New names for the CPU's kernels, where `kind_of` would not recognise their own.
 _CPU_NAMES = {"pack": "rearrange_to_panels", "matmul": "gemm", "conv": "gemm_conv"}
 
 
 def census_of_plan(plan: MeshPlan) -> Census:
-    """A record is one call on one core."""
+    """Returns the census of a plan for a mesh. A record is one call on one core."""
     lines = []
     for number, phase in enumerate(plan.phases):
         counts: Counter[str] = Counter()
@@ -34,7 +34,11 @@ def census_of_plan(plan: MeshPlan) -> Census:
 
 
 def census_of_call(model: RuntimeModel, feeds: Mapping[str, Any]) -> Census:
-    """A record is a task, or a GPU's block. All workers that could have one count as busy."""
+    """Runs the model once, and returns its census.
+
+    A record is a task, or a GPU's block. A step's busy workers are estimated as one for each task,
+    up to the number of workers.
+    """
     gpu, lines = GPUS.get(model.target), []
     workers = gpu.multiprocessors if gpu else model.threads
     for number, step in enumerate(model.profile(feeds)):

@@ -1,1 +1,1 @@
-"""What the compiler did to a model, gathered into a report and shown as one page."""
+"""`kernweave explain`: a report of what the compiler did to a model, shown as one HTML page."""

@@ -1,4 +1,4 @@
-"""The report on a model that is compiled to code, for a CPU or a GPU."""
+"""Builds the report on a model that is compiled to code, for a CPU or a GPU."""
 
 from __future__ import annotations
 
@@ -42,9 +42,9 @@ from kernweave.workload.workload import Workload
 @dataclass(frozen=True)
 class CpuOptions:
     compiling: CompileOptions  # without shapes, which the workload gives
-    measure: bool
-    rounds: int | None
-    code: bool
+    measure: bool  # whether to run the model and time its kernels
+    rounds: int | None  # how many calls to time
+    code: bool  # whether to list the generated code
 
 
 def _schedule(step: Step, table: TableSchedules | None) -> Schedule:
@@ -65,8 +65,8 @@ def _kernels(
     fusions = describe_fusion(members, lambda node: tensor_type(node.dtype, node.shape, sizes))
     size_of = {**sizes, THREADS.name: compilation.threads}.__getitem__
     kernels: list[Kernel] = []
-    firsts: dict[Hashable, int] = {}
-    for step, fusion, own in zip(program.steps, fusions, code, strict=True):
+    first_alike: dict[Hashable, int] = {}
+    for step, fusion, listing_numbers in zip(program.steps, fusions, code, strict=True):
         kernels.append(
             Kernel(
                 kind=step.kernel.kind,
@@ -75,8 +75,8 @@ def _kernels(
                 flops=evaluate(step.kernel.flops, size_of),
                 bytes=evaluate(step.bytes_touched, size_of),
                 tasks=evaluate(step.kernel.tasks, size_of),
-                first_alike=firsts.setdefault(step.kernel.function, len(kernels)),
-                code=own,
+                first_alike=first_alike.setdefault(step.kernel.function, len(kernels)),
+                code=listing_numbers,
             )
         )
     return kernels
@@ -111,6 +111,7 @@ def _why_not_timed(target: Target, options: CpuOptions) -> str | None:
 
 
 def explain_on_cpu(workload: Workload, options: CpuOptions, progress: Progress) -> Report:
+    """Compiles the model and reports on it, with times if this machine can run it."""
     label, model = workload.source.label, workload.model_file
     if model.is_language_model and (workload.fixed or workload.files):
         raise UnsupportedError(f"{label} is a language model; --fixed and --input do not apply")

@@ -1,4 +1,4 @@
-"""What each kernel fuses, and the fuser's reasons for each boundary."""
+"""Describes what each kernel fuses, and the fuser's reasons for each boundary between kernels."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ TypeOf: TypeAlias = Callable[[Node], str]  # a tensor's dtype and shape, as the 
 
 
 class Member(NamedTuple):
-    """One of the kernels that a group runs as. Its last one stores the results."""
+    """One of the kernels that a group runs as. The group's last kernel stores its results."""
 
     group: Group
     sources: Sequence[str]
-    arguments: Collection[Node] = ()  # where they are known, they tell which kernel reads what
+    arguments: Collection[Node] = ()  # the tensors that this kernel is passed, if they are known
 
 
 def source_ops(model: ModelFile, imported: Imported) -> list[str]:
-    """The model's own ops, in order. A language model has no such list, so its modules serve."""
+    """Lists the model's own ops in order. A language model has none, so it lists its modules."""
     if model.is_language_model:
         return list(labels_of(imported.graph.nodes))
     return list(dict.fromkeys(origin.label for origin, _, _ in imported.results))
@@ -52,12 +52,13 @@ def _nodes(group: Group) -> list[Node]:
 
 
 def _boundaries(kernels: Sequence[Member], type_of: TypeOf) -> dict[int, list[Boundary]]:
+    """Returns, by kernel number, the tensors that the kernel stores for others to read."""
     numbers: dict[Group, list[int]] = defaultdict(list)
     for number, kernel in enumerate(kernels):
         numbers[kernel.group].append(number)
     producers = {node: group for group in numbers for node in group.stored}
     boundaries: dict[int, list[Boundary]] = defaultdict(list)
-    for consumer, own in numbers.items():
+    for consumer, consumer_numbers in numbers.items():
         first_readers: dict[Node, Node] = {}
         for node, operand in sorted(consumer.reads(), key=lambda use: use[0].serial):
             first_readers.setdefault(base_of(operand), node)
@@ -67,7 +68,10 @@ def _boundaries(kernels: Sequence[Member], type_of: TypeOf) -> dict[int, list[Bo
                 boundaries[numbers[producer][-1]].append(
                     Boundary(
                         type_of(tensor),
-                        next((n for n in own if tensor in kernels[n].arguments), own[0]),
+                        next(
+                            (n for n in consumer_numbers if tensor in kernels[n].arguments),
+                            consumer_numbers[0],
+                        ),
                         reader.op,
                         labels_of([reader]),
                         *([stop.name for stop in refusals] if refusals else [None] * 3),
@@ -77,8 +81,9 @@ def _boundaries(kernels: Sequence[Member], type_of: TypeOf) -> dict[int, list[Bo
 
 
 def describe_fusion(kernels: Sequence[Member], type_of: TypeOf) -> list[Fusion]:
+    """Returns a record for each kernel."""
     boundaries, described = _boundaries(kernels, type_of), []
-    # A rewrite's views bear the names of the ops that it replaced, though those compute elsewhere.
+    # A view that a pass made has the origin of the op it replaced, so leave out ops that compute.
     computed = {source for kernel in kernels for source in kernel.sources}
     for number, (group, sources, _) in enumerate(kernels):
         nodes = _nodes(group)

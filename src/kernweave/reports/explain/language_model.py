@@ -1,4 +1,4 @@
-"""A language model's name on the command line, and the inputs of one of its steps."""
+"""Finds a language model from its name, and makes up the inputs for one of its steps."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from kernweave.frontends.hub import HUB, parse_address
 from kernweave.support.errors import InputError
 from kernweave.workload.workload import Workload
 
-_CONTEXT = 512
+_CONTEXT = 512  # the default number of past tokens
 _FILE_SUFFIXES = (".onnx", ".json", ".info", ".kw")
 
 
 def model_file_of(name: str) -> str:
-    """The config of a language model's folder or hub name. Any other name is a file's already."""
+    """Returns the config file of a language model's folder or hub name, or else `name` itself."""
     if name.startswith(HUB):
         is_repository = not parse_address(name).path_in_repo
     else:
@@ -34,6 +34,7 @@ def model_file_of(name: str) -> str:
 
 
 def _step_sizes(workload: Workload, config: DecoderConfig) -> tuple[int, int, int]:
+    """Returns the counts of new tokens, past tokens and rows of logits that `--shape` asks for."""
     label, given = workload.source.label, {}
     for name, shape in workload.shapes.items():
         if name not in ("tokens", "past", "wanted") or list(map(type, shape)) != [int]:
@@ -55,10 +56,12 @@ def _step_sizes(workload: Workload, config: DecoderConfig) -> tuple[int, int, in
 def step_feeds(
     workload: Workload, config: DecoderConfig, signature: Signature
 ) -> dict[str, np.ndarray]:
-    """Random tokens, caches and states. By default, one token is decoded after a context."""
+    """Returns random tokens, KV caches and states. By default, the step decodes one token."""
     tokens, past, wanted = _step_sizes(workload, config)
     specs = [port.spec for port in signature.inputs]
-    rooms = {size: (past + tokens,) for x in specs for size in x.shape if isinstance(size, str)}
+    cache_sizes = {
+        size: (past + tokens,) for x in specs for size in x.shape if isinstance(size, str)
+    }
     ranges = {"tokens": (0, config.vocabulary - 1), **workload.ranges}
-    step = replace(workload, shapes=rooms | {"tokens": (tokens,)}, ranges=ranges)
+    step = replace(workload, shapes=cache_sizes | {"tokens": (tokens,)}, ranges=ranges)
     return step.feeds(specs) | {"counts": np.array([past, wanted], np.int64)}

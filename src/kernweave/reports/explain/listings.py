@@ -1,4 +1,4 @@
-"""The assembly of a program's kernels. A function that several of them share is listed once."""
+"""Lists the assembly of a program's kernels. A function that several share is listed once."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _BOOKKEEPING = re.compile(
 
 
 def list_code(program: Program, progress: Progress) -> tuple[list[Listing], list[list[int]]]:
-    """The listings, and for each step the places of its own function and of those it calls."""
+    """Returns the listings, and for each step the numbers of its function and those it calls."""
     modules = Modules(program.target)
     roots = [modules.add(step.kernel.function) for step in program.steps]
     listings = []

@@ -1,4 +1,4 @@
-"""Each step's time on this machine, and how it was shared among the threads."""
+"""Measures each step's time on this machine, and how the threads shared its work."""
 
 from __future__ import annotations
 
@@ -53,21 +53,22 @@ def with_times(
     rounds: int | None,
     progress: Progress,
 ) -> Report:
+    """Profiles the model, and returns the report with the times and the workers' loads added."""
     calls, threads = _profiled_calls(model, feeds, rounds, progress), workers_of(model)
     peaks = roofs_of(model)
     kernels, phases, loads = [], [], []
     for number, kernel in enumerate(report.kernels):
         runs: list[Call] = [[call[number]] for call in calls]
-        (own,) = report_kernels(runs, threads, *peaks)
-        kernels.append(replace(kernel, time=own.seconds, idle=own.barrier_seconds))
-        # Any one call has stalls of its own, which would put the maps at odds with the table.
+        (timed,) = report_kernels(runs, threads, *peaks)
+        kernels.append(replace(kernel, time=timed.seconds, idle=timed.barrier_seconds))
+        # Plot each kernel's median run. One whole call has stalls that the table would not show.
         step = sorted((run for (run,) in runs), key=_length_ns)[len(runs) // 2]
         loads.append(_busy_ns(step, threads))
-        stage = Stage("compute", step.name, own.seconds, number, _length_ns(step))
+        stage = Stage("compute", step.name, timed.seconds, number, _length_ns(step))
         phases.append(Phase(number, [stage]))
     sample = f"each kernel's median over {len(calls)} calls" if len(calls) > 1 else "a single call"
-    crew = f", with {counted(threads, 'thread')}" * (report.worker == "thread")
-    note = f"Measured on {processor_for(model.target)}{crew}: {sample}."
+    with_threads = f", with {counted(threads, 'thread')}" * (report.worker == "thread")
+    note = f"Measured on {processor_for(model.target)}{with_threads}: {sample}."
     return replace(
         report,
         timing=Timing("measured", note, sum(kernel.time or 0 for kernel in kernels), *peaks),

@@ -1,4 +1,4 @@
-"""An arena's blocks at the sizes of one call."""
+"""Describes an arena's blocks, at the sizes of one call."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The report on a plan for a mesh. Every time in it is a prediction."""
+"""Builds the report on a plan for a mesh. Every time in it is a prediction."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from kernweave.workload.workload import Workload
 
 
 def _spread(values: np.ndarray, unit: str) -> str:
+    """Says how many cores have a value above 0, and what range those values have."""
     active = values[values > 0]
     if not active.size:
         return "no tile"
@@ -35,7 +36,7 @@ def _spread(values: np.ndarray, unit: str) -> str:
 
 
 def _listing(phases: Sequence[planned.Phase]) -> str:
-    """Its phases are counted from the step's first, so that equal steps have equal text."""
+    """Lists a step's phases. They are counted from its first, so equal steps have equal text."""
     lines = []
     for number, phase in enumerate(phases):
         lines.append(f"phase +{number}")
@@ -71,7 +72,7 @@ def _kernels(plan: planned.MeshPlan) -> tuple[list[Kernel], list[Listing]]:
     )
     kernels: list[Kernel] = []
     places: dict[Listing, int] = {}
-    firsts: dict[tuple[int, int], int] = {}
+    first_alike: dict[tuple[int, int], int] = {}
     for step, fusion, phases in zip(plan.steps, fusions, plan.phases_by_step(), strict=True):
         place = places.setdefault(Listing(step.kind, _listing(phases)), len(places))
         cycles = sum(phase.exchange_cycles + phase.compute_cycles for phase in phases)
@@ -84,7 +85,7 @@ def _kernels(plan: planned.MeshPlan) -> tuple[list[Kernel], list[Listing]]:
                 flops=step.flops,
                 bytes=sum(int(phase.received.sum()) for phase in phases),
                 tasks=int(np.count_nonzero(busy)),
-                first_alike=firsts.setdefault((place, step.flops), len(kernels)),
+                first_alike=first_alike.setdefault((place, step.flops), len(kernels)),
                 code=[place],
                 time=cycles,
                 idle=cycles - float(busy.mean()),
@@ -94,6 +95,7 @@ def _kernels(plan: planned.MeshPlan) -> tuple[list[Kernel], list[Listing]]:
 
 
 def _phases(plan: planned.MeshPlan) -> tuple[list[Phase], list[tuple[int, ...]]]:
+    """Returns the phases, and the distinct lists of loads that their stages refer to."""
     loads: dict[tuple[int, ...], int] = {}
 
     def place_of(values: np.ndarray) -> int:

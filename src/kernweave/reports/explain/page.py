@@ -1,4 +1,4 @@
-"""A report as one HTML file that needs no network."""
+"""Renders a report as one HTML file that needs no network."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from string import Template
 
 from kernweave.reports.explain.report import Report
 
-# They share one scope: first what all the views use, then the views, then what starts them.
+# The scripts share one scope. Shared code comes first, then the views, then what starts them.
 _SCRIPTS = ["text", "state", "names", "canvas"]
 _SCRIPTS += ["summary", "roofline", "table", "timeline", "detail", "main"]
 
@@ -21,12 +21,12 @@ def _asset(name: str) -> str:
 
 
 def _packed(text: str) -> str:
-    """Small, and of characters that mean nothing in HTML, whatever the model's names hold."""
+    """Compresses text into base64, so that no name in a model can be taken for HTML."""
     return base64.b64encode(gzip.compress(text.encode(errors="replace"), 6, mtime=0)).decode()
 
 
 def _permit(text: str) -> str:
-    """The source by which a content security policy allows one inline script or style."""
+    """Returns the hash by which a content security policy allows one inline script or style."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 

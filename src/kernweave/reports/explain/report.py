@@ -18,6 +18,8 @@ from kernweave.ir.graph import DType
 
 @dataclass(frozen=True)
 class Op:
+    """One primitive op in a kernel."""
+
     op: str
     result: str  # its dtype and shape
     role: Literal["anchor", "epilogue", "member", "inlined"]
@@ -27,10 +29,14 @@ class Op:
 
 @dataclass(frozen=True)
 class Boundary:
-    """A tensor that goes through memory to another kernel. The refusals are names of stops."""
+    """A tensor that goes through memory to another kernel.
+
+    `joining`, `uniting` and `inlining` are the three ways to fuse. Each holds the name of the
+    `Stop` that prevented it.
+    """
 
     tensor: str
-    reader: int
+    reader: int  # the kernel that reads it
     reader_op: str
     reader_sources: tuple[str, ...]
     joining: str | None  # all three are None for a reader that was added after fusion
@@ -40,6 +46,8 @@ class Boundary:
 
 @dataclass(frozen=True)
 class Fusion:
+    """The ops that one kernel fuses, and where its fusion stopped."""
+
     sources: list[str]
     views: list[str]  # source ops that only fold into the kernel's addresses
     ops: list[Op]
@@ -49,6 +57,8 @@ class Fusion:
 
 @dataclass(frozen=True)
 class Setting:
+    """One knob of a schedule."""
+
     name: str
     value: int | str
     default: int | None = None
@@ -68,23 +78,23 @@ class Kernel:
     fusion: Fusion
     schedule: Schedule
     flops: int
-    bytes: int  # touched in memory; on a tile machine, received in exchanges
-    tasks: int  # on a tile machine, the tiles at work
+    bytes: int  # touched in memory; on a mesh, received in exchanges
+    tasks: int  # on a mesh, the number of busy cores
     first_alike: int  # the first kernel that runs the same code on as much data
     code: list[int]  # places among the listings
     time: float | None = None
-    idle: float | None = None  # the part of it in which the average worker computed nothing
+    idle: float | None = None  # the part of `time` in which the average worker computed nothing
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A phase's exchange, or its computing."""
+    """One of the two parts of a phase: its exchange or its computing."""
 
     kind: Literal["compute", "exchange"]
     label: str
     time: float
     loads: int  # a place among the report's loads
-    full_load: int  # that of a worker which is busy throughout
+    full_load: int  # the load of a worker that is busy throughout
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,8 @@ class Phase:
 
 @dataclass(frozen=True)
 class Block:
+    """The part of the arena that holds one tensor."""
+
     name: str
     offset: int
     bytes: int
@@ -108,7 +120,7 @@ class Memory:
     lower_bound_bytes: int
     constant_bytes: int
     blocks: list[Block]
-    limit_bytes: int | None = None  # of one tile
+    limit_bytes: int | None = None  # on a mesh, the memory of one core
 
 
 @dataclass(frozen=True)
@@ -116,7 +128,7 @@ class Timing:
     basis: Literal["measured", "predicted", "none"]
     note: str
     total: float | None = None
-    peak_flops: float | None = None  # for each unit of time
+    peak_flops: float | None = None  # per second or per cycle, as is `peak_bytes`
     peak_bytes: float | None = None
 
 
@@ -131,7 +143,7 @@ class Report:
     model: str
     target: str
     precision: str
-    worker: Literal["thread", "tile", "GPU"]
+    worker: Literal["thread", "tile", "GPU"]  # the page calls a mesh's core a tile
     workers: int
     inputs: dict[str, str]
     sizes: Mapping[str, int]
@@ -147,7 +159,7 @@ class Report:
     table_notes: Sequence[str] = ()
 
     def to_json(self) -> dict[str, Any]:
-        """All but the listings' text, and with the meaning of each stop."""
+        """Returns the report without the listings' text, and with the meaning of each stop."""
         return asdict(replace(self, listings=[])) | {
             "listings": [listing.name for listing in self.listings],
             "stops": {stop.name: stop.value for stop in Stop},

@@ -1,8 +1,9 @@
-// What the plots share: a sharp canvas that follows its size and the theme, and the tooltip.
+// Shared by the plots: a canvas that redraws when its size or the theme changes, and the tooltip.
 
 const FADED = 0.12; // the opacity of what the filters leave out
 
-// `draw(pen, width, height, colour)` is called whenever the picture may have changed.
+// Calls `draw(pen, width, height, colour)` whenever the picture may have changed.
+// Returns a function that redraws at once.
 function plot(canvas, draw) {
   const redraw = () => {
     const { clientWidth: width, clientHeight: height } = canvas;
@@ -35,7 +36,7 @@ function label(pen, style, align, text, x, y) {
   pen.fillText(text, x, y);
 }
 
-// Round numbers between two bounds: at most `count` steps of them.
+// Returns round numbers between two bounds, spaced so that at most `count` steps span the range.
 function ticks(low, high, count) {
   const rough = (high - low) / count;
   const power = 10 ** Math.floor(Math.log10(rough));
@@ -45,7 +46,8 @@ function ticks(low, high, count) {
   return found;
 }
 
-// `find(x, y)` gives the kernel there and some lines about the spot, or nothing.
+// Shows a tooltip under the pointer, and selects a kernel on a click.
+// `find(x, y)` returns the kernel at a point with some lines about it, or nothing.
 function explore(canvas, find) {
   const tip = byId("tip");
   canvas.addEventListener("pointermove", (event) => {

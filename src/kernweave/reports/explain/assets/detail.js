@@ -1,4 +1,4 @@
-// All that is known of the selected kernel, and its code.
+// The side panel about the selected kernel, and the dialog that shows its code.
 
 const heading = (title, note) => element("h3", null, title, note && element("small", null, note));
 const tableRow = (tag, ...cells) => element("tr", null, cells.map((cell) => element(tag, null, cell)));
@@ -11,15 +11,15 @@ function costs(kernel) {
   const { time, flops, idle } = kernel;
   const speed = (number, unit) => [amount(number, unit), time ? soft(` ${rate(number / time, unit)}`) : null];
   const alike = report.kernels.filter((other) => other.first_alike === kernel.first_alike).length;
-  const isOwn = (phase) => phase.kernel === kernel.number;
-  const phases = new Set([report.phases.findIndex(isOwn), report.phases.findLastIndex(isOwn)]);
+  const isKernelsPhase = (phase) => phase.kernel === kernel.number;
+  const phases = new Set([report.phases.findIndex(isKernelsPhase), report.phases.findLastIndex(isKernelsPhase)]);
   const roof = kernel.roofShare > 1 && kernel.bound === "memory" ? "memory, which caches outrun" : kernel.bound;
   const pairs = [
     time !== null && ["Time", [duration(time), soft(` ${percent(time / (report.timing.total || 1))} of the call`)]],
     ["Work", speed(flops, "FLOP")],
     [isPredicted() ? "Exchanged" : "Bytes", speed(kernel.bytes, "B")],
     time && ["Of its roof", [percent(kernel.roofShare), soft(` set by ${roof}`)]],
-    [isPredicted() ? "Tiles" : "Tasks", [whole(kernel.tasks), time ? soft(` ${percent(idle / time)} of the time ${isPredicted() ? "exchanging or idle" : "idle"}`) : null]],
+    [isMesh() ? "Tiles" : "Tasks", [whole(kernel.tasks), time ? soft(` ${percent(idle / time)} of the time ${isPredicted() ? "exchanging or idle" : "idle"}`) : null]],
     isPredicted() && [phases.size > 1 ? "Phases" : "Phase", [...phases].join(" to ")],
     alike > 1 && ["Equal kernels", whole(alike)],
   ];

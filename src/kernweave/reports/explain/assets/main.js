@@ -1,4 +1,4 @@
-// Starts the views.
+// Unpacks the report and starts the views.
 
 function startTheme() {
   const [root, preference] = [document.documentElement, matchMedia("(prefers-color-scheme: dark)")];
@@ -12,7 +12,7 @@ function startTheme() {
   use(preference.matches);
 }
 
-// The address names the selected kernel, so that a link can point to it.
+// The URL's fragment names the selected kernel, so that a link can point to it.
 function startSelection() {
   const named = () => report.kernels[/^#(\d+)$/.exec(location.hash)?.[1]];
   const heaviest = greatest(report.kernels, weightOf);
@@ -23,7 +23,7 @@ function startSelection() {
 
 try {
   startTheme();
-  adopt(JSON.parse(await unpacked(byId("packed-report").textContent)));
+  loadReport(JSON.parse(await unpacked(byId("packed-report").textContent)));
   byId("page").hidden = false;
   for (const show of [showSummary, showRoofline, showTable, showTimeline, showDetail]) show();
   applyFilters();

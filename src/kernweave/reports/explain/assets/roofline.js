@@ -1,6 +1,8 @@
-// Each kernel's speed by its work for each byte, under the machine's two peaks.
-// Without times there is no roof, and the height is the work itself.
+// The roofline plot: each kernel's speed against its arithmetic intensity (FLOPs per byte), under
+// a roof made of the machine's peak FLOP rate and peak bandwidth.
+// A report without times has no roof, and plots each kernel's FLOPs in place of its speed.
 
+// Returns a function that maps values to pixels between `start` and `end`.
 function logScale(values, start, end) {
   const logs = values.map(Math.log10);
   const low = logs.reduce((a, b) => Math.min(a, b)) - 0.35;
@@ -21,19 +23,17 @@ function drawRoof(pen, colour, x, y) {
   label(pen, colour("--soft"), "left", `roof: ${amount(flops, "FLOP")} and ${amount(bandwidth, "B")} per ${timeUnit()}`, x(x.least) + 6, 6);
 }
 
-function showRoofline() {
-  const { peak_flops: peakFlops, peak_bytes: peakBytes } = report.timing;
-  const kernels = report.kernels.filter((kernel) => kernel.flops > 0 && kernel.time !== 0);
+function rooflineNote(kernels) {
   const absent = report.kernels.length - kernels.length;
   const notes = [{ measured: "area is time", predicted: "area is predicted cycles", none: "no times, so no roof" }[report.timing.basis]];
   if (absent) notes.push(`${counted(absent, "kernel")} without arithmetic left out`);
-  const still = kernels.filter((kernel) => !kernel.bytes).length;
-  if (still) notes.push(`${whole(still)} with no bytes moved at the far right`);
-  byId("roofline-note").textContent = notes.join("; ");
-  byId("roofline").hidden = !kernels.length;
-  if (!kernels.length) return;
+  const withoutBytes = kernels.filter((kernel) => !kernel.bytes).length;
+  if (withoutBytes) notes.push(`${whole(withoutBytes)} with no bytes moved at the far right`);
+  return notes.join("; ");
+}
 
-  const ridge = isTimed() ? peakFlops / peakBytes : 1;
+// Returns a point for each kernel, the largest first so that it hides no other.
+function rooflinePoints(kernels, ridge) {
   // A kernel that moves nothing has no intensity, and stands to the right of all others.
   const beyond = 3 * Math.max(ridge, greatest(kernels, (x) => (x.bytes ? x.flops / x.bytes : 0)));
   const heaviest = greatest(kernels, weightOf);
@@ -43,7 +43,38 @@ function showRoofline() {
     height: kernel.flops / (kernel.time ?? 1),
     radius: isTimed() ? Math.max(2.5, 10 * Math.sqrt(kernel.time / heaviest)) : 4,
   }));
-  points.sort((a, b) => b.radius - a.radius);
+  return points.sort((a, b) => b.radius - a.radius);
+}
+
+// Draws the points, and stores each one's position in it for the tooltip to find.
+function drawPoints(pen, colour, points, x, y) {
+  const trace = (point, margin) => {
+    pen.beginPath();
+    pen.arc(point.x, point.y, point.radius + margin, 0, 2 * Math.PI);
+  };
+  for (const point of points) {
+    [point.x, point.y] = [x(point.intensity), y(point.height)];
+    pen.globalAlpha = point.kernel.isShown ? 0.6 : FADED / 2;
+    pen.fillStyle = colour(report.colours.get(point.kernel.kind));
+    trace(point, 0);
+    pen.fill();
+  }
+  const chosen = points.find((point) => point.kernel === state.selected);
+  if (!chosen) return;
+  Object.assign(pen, { globalAlpha: 1, lineWidth: 2, strokeStyle: colour("--ink") });
+  trace(chosen, 2);
+  pen.stroke();
+}
+
+function showRoofline() {
+  const { peak_flops: peakFlops, peak_bytes: peakBytes } = report.timing;
+  const kernels = report.kernels.filter((kernel) => kernel.flops > 0 && kernel.time !== 0);
+  byId("roofline-note").textContent = rooflineNote(kernels);
+  byId("roofline").hidden = !kernels.length;
+  if (!kernels.length) return;
+
+  const ridge = isTimed() ? peakFlops / peakBytes : 1; // the intensity at which the two peaks meet
+  const points = rooflinePoints(kernels, ridge);
   const speed = (value) => (isTimed() ? rate(value, "FLOP") : amount(value, "FLOP"));
   const perByte = `FLOP per byte${isPredicted() ? " exchanged" : ""}`;
 
@@ -66,22 +97,7 @@ function showRoofline() {
     label(pen, colour("--soft"), "center", isTimed() ? `FLOP per ${timeUnit()}` : "FLOP", -(top + bottom) / 2, 7);
     pen.restore();
     if (isTimed()) drawRoof(pen, colour, x, y);
-    const trace = (point, margin) => {
-      pen.beginPath();
-      pen.arc(point.x, point.y, point.radius + margin, 0, 2 * Math.PI);
-    };
-    for (const point of points) {
-      [point.x, point.y] = [x(point.intensity), y(point.height)];
-      pen.globalAlpha = point.kernel.isShown ? 0.6 : FADED / 2;
-      pen.fillStyle = colour(report.colours.get(point.kernel.kind));
-      trace(point, 0);
-      pen.fill();
-    }
-    const chosen = points.find((point) => point.kernel === state.selected);
-    if (!chosen) return;
-    Object.assign(pen, { globalAlpha: 1, lineWidth: 2, strokeStyle: colour("--ink") });
-    trace(chosen, 2);
-    pen.stroke();
+    drawPoints(pen, colour, points, x, y);
   });
 
   explore(byId("roofline"), (x, y) => {

@@ -1,4 +1,4 @@
-// The report, what follows from it, and the selection and filters that all views share.
+// The report, the figures derived from it, and the selection and filters that all views share.
 
 const KIND_COLOURS = 8;
 const AFTER_FUSION = "The reader was added after fusion";
@@ -9,16 +9,19 @@ const listeners = { filter: [], selection: [], theme: [] };
 const on = (events, listener) => events.forEach((event) => listeners[event].push(listener));
 const announce = (event) => listeners[event].forEach((listener) => listener());
 
+const isMesh = () => report.worker === "tile"; // the page calls a mesh's core a tile
 const isTimed = () => report.timing.basis !== "none";
 const isPredicted = () => report.timing.basis === "predicted";
 const duration = (time) => (isPredicted() ? `${whole(time)} predicted cycles` : seconds(time));
 const timeUnit = () => (isPredicted() ? "predicted cycle" : "second");
 const rate = (number, unit) => `${amount(number, unit)}/${isPredicted() ? timeUnit() : "s"}`;
 const reasonOf = (boundary) => report.stops[boundary.joining] ?? AFTER_FUSION;
-// What a kernel costs, as far as the report knows.
+// A kernel's weight is its time or, in a report without times, its FLOPs.
 const weightOf = (kernel) => kernel.time ?? kernel.flops;
 
-function adopt(data) {
+// Sets `report`, and adds each kernel's search text, producers and share of its roof, and each
+// kind's colour.
+function loadReport(data) {
   report = data;
   const { peak_flops: peakFlops, peak_bytes: peakBytes } = report.timing;
   const kinds = new Map();

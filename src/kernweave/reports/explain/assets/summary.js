@@ -4,16 +4,16 @@ const MOST_NAMES = 300;
 
 function showFigures() {
   const { timing, memory, kernels } = report;
-  const onTile = report.worker === "tile" ? " on a tile" : "";
+  const perCore = isMesh() ? " on a tile" : "";
   const figures = [
     isTimed() && (isPredicted() ? ["Predicted cycles", whole(timing.total)] : ["Time", seconds(timing.total)]),
     ["Source ops", whole(report.source_ops.length)],
     ["Kernels", [whole(kernels.length), soft(` ${whole(new Set(kernels.map((x) => x.first_alike)).size)} distinct`)]],
-    onTile && ["Phases", whole(report.phases.length)],
+    isMesh() && ["Phases", whole(report.phases.length)],
     ["Work", amount(sum(kernels, (kernel) => kernel.flops), "FLOP")],
-    [`Arena${onTile}`, bytes(memory.arena_bytes)],
-    [`Constants${onTile}`, bytes(memory.constant_bytes)],
-    onTile && ["Fullest tile", [bytes(memory.arena_bytes + memory.constant_bytes), soft(` of ${bytes(memory.limit_bytes)}`)]],
+    [`Arena${perCore}`, bytes(memory.arena_bytes)],
+    [`Constants${perCore}`, bytes(memory.constant_bytes)],
+    isMesh() && ["Fullest tile", [bytes(memory.arena_bytes + memory.constant_bytes), soft(` of ${bytes(memory.limit_bytes)}`)]],
     ["Target", [report.target, soft(` ${counted(report.workers, report.worker)}`)]],
     ["Precision", report.precision],
   ];
@@ -47,6 +47,7 @@ function showKinds() {
   fill(byId("kinds"), buttons);
 }
 
+// Lists the reasons why fusion stopped, the commonest first. Each is a filter.
 function showStops() {
   const counts = new Map();
   for (const boundary of report.kernels.flatMap((kernel) => kernel.fusion.boundaries)) {

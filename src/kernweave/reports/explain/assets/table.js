@@ -1,9 +1,9 @@
-// The table of kernels. Only the rows in view exist, so its length does not matter.
+// The table of kernels. Only the rows in view have elements, so a long table stays fast.
 
 const ROW_HEIGHT = 24;
 const ROWS_IN_VIEW = 14;
 
-// A row stands for one kernel, or for all the equal ones that pass the filters.
+// Returns a row for each kernel that passes the filters or, with `merges`, for each set of equal ones.
 function tableRows(merges) {
   const families = new Map();
   for (const kernel of state.shown) {
@@ -19,6 +19,8 @@ function tableRows(merges) {
   });
 }
 
+// Each column has a `key` to sort rows by, and a function to `show` a row's cell.
+// `heaviest()` returns the largest weight among the present rows.
 function tableColumns(heaviest) {
   const total = sum(report.kernels, weightOf) || 1;
   const text = (title, width, key, show = key) => ({ title, width, key, show });
@@ -31,11 +33,11 @@ function tableColumns(heaviest) {
     return [element("span", { className: "bar", style }), percent(row.weight / total)];
   };
   return [
-    { ...number("#", "34px", (row) => row.kernel.number, String), rises: true },
+    { ...number("#", "34px", (row) => row.kernel.number, String), ascends: true },
     text("Kernel", `${greatest([...report.kinds.keys()], (name) => name.length) * 6.5 + 46}px`, (row) => row.kernel.kind, kind),
     text("Source ops", "minmax(0, 1fr)", (row) => firstSource(row.kernel), source),
     isTimed() && (isPredicted() ? number("Predicted cycles", "112px", (row) => row.time, whole) : number("Time", "58px", (row) => row.time, seconds)),
-    { ...number(isTimed() ? "Share" : "FLOP share", isTimed() ? "80px" : "92px", (row) => row.weight), show: share, isFirstOrder: true },
+    { ...number(isTimed() ? "Share" : "FLOP share", isTimed() ? "80px" : "92px", (row) => row.weight), show: share, sortsByDefault: true },
     number("Work", "80px", (row) => row.flops, (flops) => amount(flops, "FLOP")),
     number(isPredicted() ? "Exchanged" : "Bytes", isPredicted() ? "80px" : "60px", (row) => row.moved, bytes),
     isTimed() && number("Of roof", "54px", (row) => row.roof, percent),
@@ -47,11 +49,12 @@ function showTable() {
   const [table, body] = [byId("table"), byId("rows")];
   let [rows, heaviest] = [[], 1];
   const columns = tableColumns(() => heaviest);
-  let [order, rises] = [columns.find((column) => column.isFirstOrder), false];
+  let [sortColumn, ascends] = [columns.find((column) => column.sortsByDefault), false];
   const selectedPlace = () => rows.findIndex((row) => row.kernels.includes(state.selected));
   const cell = (column, role, ...children) =>
     element("span", { role, className: column.isNumber ? "number" : "" }, children);
 
+  // Makes the elements for the rows in view.
   function paint() {
     const [first, selected] = [Math.max(Math.floor(table.scrollTop / ROW_HEIGHT) - 1, 0), selectedPlace()];
     const made = rows.slice(first, first + ROWS_IN_VIEW).map((row, offset) => {
@@ -69,13 +72,14 @@ function showTable() {
     fill(body, rows.length ? made : [soft("No kernel matches.")]);
   }
 
+  // Builds the rows again from the filters, and sorts them.
   function arrange() {
     rows = tableRows(byId("merge").checked);
     heaviest = greatest(rows, (row) => row.weight) || 1;
-    for (const row of rows) row.key = order.key(row);
-    rows.sort((a, b) => ((a.key > b.key) - (a.key < b.key)) * (rises ? 1 : -1));
+    for (const row of rows) row.key = sortColumn.key(row);
+    rows.sort((a, b) => ((a.key > b.key) - (a.key < b.key)) * (ascends ? 1 : -1));
     for (const column of columns) {
-      column.head.ariaSort = column === order ? (rises ? "ascending" : "descending") : null;
+      column.head.ariaSort = column === sortColumn ? (ascends ? "ascending" : "descending") : null;
     }
     table.ariaRowCount = String(rows.length + 1);
     body.style.height = `${Math.max(rows.length, 1) * ROW_HEIGHT}px`;
@@ -83,6 +87,7 @@ function showTable() {
     paint();
   }
 
+  // Scrolls the selected row into view.
   function reveal() {
     const top = selectedPlace() * ROW_HEIGHT;
     const room = table.clientHeight - byId("heads").offsetHeight - ROW_HEIGHT;
@@ -92,8 +97,8 @@ function showTable() {
 
   for (const column of columns) {
     const onclick = () => {
-      rises = column === order ? !rises : (column.rises ?? !column.isNumber);
-      order = column;
+      ascends = column === sortColumn ? !ascends : (column.ascends ?? !column.isNumber);
+      sortColumn = column;
       arrange();
     };
     column.head = cell(column, "columnheader", element("button", { type: "button", onclick }, column.title));

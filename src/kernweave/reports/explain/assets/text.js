@@ -1,4 +1,5 @@
-// Elements and numbers. Strings enter the page only as text nodes, so no name can become markup.
+// Helpers that build elements and format numbers.
+// Strings enter the page only as text nodes, so no name can become markup.
 
 const byId = (id) => document.getElementById(id);
 
@@ -10,7 +11,7 @@ function element(tag, properties, ...children) {
   return made;
 }
 
-// Children may be nested in arrays. False, null and empty ones are left out.
+// Replaces an element's children. They may be nested in arrays; false, null and "" are left out.
 function fill(parent, children) {
   parent.replaceChildren();
   for (const child of children.flat(Infinity)) {
@@ -18,11 +19,13 @@ function fill(parent, children) {
   }
 }
 
+// Returns text in the page's muted colour.
 const soft = (...children) => element("span", { className: "soft" }, children);
 
 const definitions = (pairs) =>
   pairs.filter(Boolean).map(([term, value]) => [element("dt", null, term), element("dd", null, value)]);
 
+// Decodes text that page.py has compressed with gzip and written in base64.
 async function unpacked(text) {
   const bytes = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();

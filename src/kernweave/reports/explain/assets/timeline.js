@@ -1,15 +1,16 @@
-// The arena and the workers' loads, over one axis of phases that can be zoomed.
+// The plots of the arena and of the workers' loads. They share a horizontal axis that can be zoomed.
 
-const GUTTER = 64;
+const GUTTER = 64; // pixels on the left, for the labels
 const AXIS_HEIGHT = 18;
-const LEAST_DRAG = 5;
+const LEAST_DRAG = 5; // pixels; a shorter drag is a click
 
 const kernelOf = (phase) => report.kernels[report.phases[phase].kernel];
-const phaseNoun = () => (report.worker === "tile" ? "phase" : "step");
+const phaseNoun = () => (isMesh() ? "phase" : "step");
 
+// Maps positions along the phases to pixels. `low` and `high` are the positions in view.
 class PhaseAxis {
   // Gives each phase the same width, or one in proportion to its time.
-  lay(byTime) {
+  layOut(byTime) {
     this.byTime = byTime;
     this.edges = [0];
     this.stages = [];
@@ -37,7 +38,7 @@ class PhaseAxis {
     return this.low + ((x - GUTTER) / (this.width - GUTTER)) * (this.high - this.low);
   }
 
-  // The left edge and the width of what lies between two positions, or null if out of view.
+  // Returns the left edge and the width between two positions, in pixels, or null if out of view.
   span(start, end) {
     if (end < this.low || start > this.high) return null;
     const [left, right] = [Math.max(this.x(start), GUTTER), Math.min(this.x(end), this.width)];
@@ -72,6 +73,7 @@ class PhaseAxis {
     }
   }
 
+  // Outlines the selected kernel, and shades the range that is being dragged over.
   drawMarks(pen, colour, height) {
     const range = this.selectedRange();
     const chosen = range && this.span(...range);
@@ -85,7 +87,7 @@ class PhaseAxis {
 
 function showArena(axis) {
   const { blocks, arena_bytes: size, lower_bound_bytes: bound } = report.memory;
-  const where = report.worker === "tile" ? " on every tile" : "";
+  const where = isMesh() ? " on every tile" : "";
   byId("arena-note").textContent = blocks.length
     ? `${counted(blocks.length, "block")} in ${bytes(size)}${where}; at most ${bytes(bound)} are live at once`
     : "no tensor needs a place in it";
@@ -117,22 +119,23 @@ function showArena(axis) {
     for (const block of blocks) {
       const [span, kernel] = [spanOf(block), kernelOf(block.first)];
       if (!span) continue;
-      const tall = y(block.offset) - y(block.offset + block.bytes);
+      const blockHeight = y(block.offset) - y(block.offset + block.bytes);
       pen.globalAlpha = kernel === state.selected ? 1 : kernel.isShown ? 0.62 : FADED;
       pen.fillStyle = colour(report.colours.get(kernel.kind));
-      pen.fillRect(span[0], y(block.offset) - tall, span[1], tall > 4 ? tall - 1 : Math.max(tall, 0.75));
+      pen.fillRect(span[0], y(block.offset) - blockHeight, span[1], blockHeight > 4 ? blockHeight - 1 : Math.max(blockHeight, 0.75));
     }
     axis.drawMarks(pen, colour, floor());
   });
 }
 
-// A stage's loads as bands of one shade. Many workers share a band, which shows their mean.
+// Turns a stage's loads into `count` horizontal bands, each shaded by the mean load of its workers.
+// If there are many bands, neighbours of equal shade are joined.
 function bandsOf(stage, count) {
   const loads = report.loads[stage.loads];
   const bands = [];
   for (let band = 0; band < count; band++) {
-    const own = loads.slice(...[band, band + 1].map((edge) => Math.floor((edge * loads.length) / count)));
-    const mean = sum(own, (load) => load) / own.length;
+    const inBand = loads.slice(...[band, band + 1].map((edge) => Math.floor((edge * loads.length) / count)));
+    const mean = sum(inBand, (load) => load) / inBand.length;
     const shade = Math.min(Math.ceil((32 * mean) / (stage.full_load || 1)) / 32, 1);
     if (count > 16 && bands.at(-1)?.shade === shade) bands.at(-1).count++;
     else bands.push({ first: band, count: 1, shade });
@@ -143,10 +146,10 @@ function bandsOf(stage, count) {
 function describeLoad(stage, worker) {
   const loads = report.loads[stage.loads];
   const [load, active] = [loads[worker], loads.filter(Boolean).length];
-  const own = stage.kind === "exchange" ? `${bytes(load)} in or out` : `busy for ${percent(load / (stage.full_load || 1))} of it`;
+  const activity = stage.kind === "exchange" ? `${bytes(load)} in or out` : `busy for ${percent(load / (stage.full_load || 1))} of it`;
   return [
     `${phaseNoun()} ${stage.phase}, ${stage.label}: ${duration(stage.time)}`,
-    `${report.worker} ${worker}: ${own}`,
+    `${report.worker} ${worker}: ${activity}`,
     `${whole(active)} of ${counted(report.workers, report.worker)} take part`,
   ];
 }
@@ -154,31 +157,31 @@ function describeLoad(stage, worker) {
 function showPhases(axis) {
   const { worker, workers } = report;
   const canvas = byId("phases");
-  byId("phases-title").textContent = worker === "tile" ? "Phases by tile" : `Steps by ${worker}`;
+  byId("phases-title").textContent = isMesh() ? "Phases by tile" : `Steps by ${worker}`;
   byId("phases-note").textContent = {
     measured: "each kernel's median run; paler is idler",
     predicted: "predicted; grey is an exchange, and paler is idler",
     none: "not measured, so there is nothing to draw",
   }[report.timing.basis];
   canvas.hidden = !isTimed();
-  const tall = Math.min(workers * 20, 184);
-  canvas.style.height = `${tall + AXIS_HEIGHT}px`;
-  const [bandCount, knownBands] = [Math.min(workers, tall), new Map()];
+  const plotHeight = Math.min(workers * 20, 184);
+  canvas.style.height = `${plotHeight + AXIS_HEIGHT}px`;
+  const [bandCount, knownBands] = [Math.min(workers, plotHeight), new Map()];
 
   explore(canvas, (x, y) => {
     const position = axis.at(x);
-    const stage = x >= GUTTER && y >= 0 && y < tall && axis.stages.find((stage) => position < stage.end);
-    return stage && { kernel: kernelOf(stage.phase), lines: describeLoad(stage, Math.floor((y / tall) * workers)) };
+    const stage = x >= GUTTER && y >= 0 && y < plotHeight && axis.stages.find((stage) => position < stage.end);
+    return stage && { kernel: kernelOf(stage.phase), lines: describeLoad(stage, Math.floor((y / plotHeight) * workers)) };
   });
 
   return plot(canvas, (pen, width, height, colour) => {
     axis.width = width;
     for (const tick of ticks(0, workers, workers <= 9 ? workers : 4)) {
-      const y = Math.max(((tick + 0.5) / workers) * tall, 6);
+      const y = Math.max(((tick + 0.5) / workers) * plotHeight, 6);
       if (tick < workers) label(pen, colour("--soft"), "right", `${worker} ${tick}`, GUTTER - 6, y);
     }
-    axis.drawTicks(pen, colour, tall);
-    const [bandHeight, gap] = [tall / bandCount, bandCount > 16 ? 0 : 1];
+    axis.drawTicks(pen, colour, plotHeight);
+    const [bandHeight, gap] = [plotHeight / bandCount, bandCount > 16 ? 0 : 1];
     for (const stage of axis.stages) {
       const [span, kernel] = [axis.span(stage.start, stage.end), kernelOf(stage.phase)];
       if (!span) continue;
@@ -190,7 +193,7 @@ function showPhases(axis) {
         pen.fillRect(span[0], first * bandHeight, span[1], count * bandHeight - gap);
       }
     }
-    axis.drawMarks(pen, colour, tall);
+    axis.drawMarks(pen, colour, plotHeight);
   });
 }
 
@@ -226,7 +229,7 @@ function showTimeline() {
   const [axis, byTime] = [new PhaseAxis(), byId("by-time")];
   byTime.checked = isTimed();
   byId("by-time-label").hidden = !isTimed();
-  axis.lay(byTime.checked);
+  axis.layOut(byTime.checked);
   on(["selection"], () => axis.follow());
   const plots = [showArena(axis), showPhases(axis)];
   const redraw = () => {
@@ -235,7 +238,7 @@ function showTimeline() {
   };
   for (const id of ["arena", "phases"]) zoomByDragging(byId(id), axis, redraw);
   byTime.onchange = byId("unzoom").onclick = () => {
-    axis.lay(byTime.checked);
+    axis.layOut(byTime.checked);
     redraw();
   };
 }
