@@ -165,9 +165,9 @@ READERS = {
     ),
     "tokenizer": Reader(language_models.tokenizers_and_templates, _text, ("generation",)),
     "snapshot": Reader(_snapshots, _snapshot, ("generation",)),
-    "table": Reader(kernels.tables, _table, ("tables",)),
-    "census": Reader(plain_files.censuses, _census, ("census", "json_fields")),
-    "machine": Reader(plain_files.machines, _machine, ("tiles.machine", "json_fields")),
+    "table": Reader(kernels.tables, _table, ("tuning.tables",)),
+    "census": Reader(plain_files.censuses, _census, ("reports.census", "support.json_fields")),
+    "machine": Reader(plain_files.machines, _machine, ("mesh.machine", "support.json_fields")),
     "arrays": Reader(plain_files.arrays, _arrays, ("tools.array_files", "input_files")),
     "artifact": Reader(_artifacts, _artifact, ("artifact", "runtime", "signature")),
 }
