@@ -241,4 +241,4 @@ def test_the_pages_assets_are_package_data():
     shipped = {
         x for pattern in settings["package-data"]["kernweave"] for x in package.glob(pattern)
     }
-    assert set((package / "explain" / "assets").iterdir()) <= shipped
+    assert set((package / "reports/explain/assets").iterdir()) <= shipped
