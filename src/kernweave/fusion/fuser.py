@@ -1,4 +1,9 @@
-"""General fusion: which nodes are computed together, and which reach memory."""
+"""Decides which nodes are computed together, and which results reach memory.
+
+Fusion has three steps. `_grow` lets each node join the group of its latest producer. `_Merger`
+unites groups that walk over the same tensors. `_inline` moves a group that is read only once into
+its reader.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,7 @@ _REACH = 48
 
 
 def _grow(graph: Graph) -> list[Group]:
-    """Each node joins the group of its latest producer, which can never make a cycle."""
+    """Lets each node join the group of its latest producer. That can never make a cycle."""
     position: dict[Group, int] = {}
     home: dict[Node, Group] = {}
     for node in graph.nodes:
@@ -37,6 +42,7 @@ def _grow(graph: Graph) -> list[Group]:
 
 
 def _united(first: Group, second: Group) -> Group | Stop:
+    """Returns one group with the members of both, or the reason why there is none."""
     if first.anchor or second.anchor:
         return Stop.ANCHORED
     if product(first.domain) != product(second.domain):
@@ -71,7 +77,7 @@ class _Merger:
             place = self._merge_backward(place)
 
     def _merge_backward(self, place: int) -> int | None:
-        """Unite a group with an earlier one. Returns the place of the result, if there is one."""
+        """Unites a group with an earlier one, and returns the place of the result, if any."""
         group = self.groups[place]
         read, size = self._read[group], product(group.domain)
         needed: list[Group] = []  # the groups passed so far that this one depends on
@@ -97,13 +103,13 @@ class _Merger:
 
 
 def _read_once(consumer: Node, operand: Node) -> bool:
-    """Whether the consumer asks for each element of the operand's base at most once."""
+    """Tells whether the consumer asks for each element of the operand's base at most once."""
     repeats = any(view.op == "broadcast" for view in view_chain(operand)[1])
     return not repeats and op_of(consumer).reads_once
 
 
 def _stays(group: Group, uses: list[tuple[Group, Node, Node]]) -> Stop | None:
-    """Why a group with these readers cannot be computed on demand, if so."""
+    """Returns the reason why a group with these readers cannot be computed on demand, if any."""
     if group.anchor or group.axes:
         return Stop.NOT_ELEMENTWISE
     if any(x.op in ("copy", "overlay") for x in group.stored):
@@ -117,7 +123,7 @@ def _stays(group: Group, uses: list[tuple[Group, Node, Node]]) -> Stop | None:
 
 
 def _inline(graph: Graph, groups: list[Group]) -> list[Group]:
-    """Settle what each group stores. One that a single consumer reads, once, moves there."""
+    """Settles what each group stores. A group that one consumer reads, once, moves into it."""
     outside: dict[Node, list[tuple[Group, Node, Node]]] = defaultdict(list)
     for group in groups:
         for node, operand in group.reads():
@@ -130,10 +136,10 @@ def _inline(graph: Graph, groups: list[Group]) -> list[Group]:
         group.not_inlined = _stays(group, uses)
         if group.not_inlined is None:
             consumer, _, operand = uses[0]
-            own = nesting(i for index in group.members.values() for i in index)
-            deep = view_nesting(operand) + own + inlined_nesting[group]
-            if deep <= MAX_NESTING:
-                inlined_nesting[consumer] = max(inlined_nesting[consumer], deep)
+            group_nesting = nesting(i for index in group.members.values() for i in index)
+            depth = view_nesting(operand) + group_nesting + inlined_nesting[group]
+            if depth <= MAX_NESTING:
+                inlined_nesting[consumer] = max(inlined_nesting[consumer], depth)
                 consumer.inlined |= {*group.members, *group.inlined}
                 consumer.inherit_stops(group)
                 continue
@@ -143,7 +149,7 @@ def _inline(graph: Graph, groups: list[Group]) -> list[Group]:
 
 
 def fuse(graph: Graph) -> list[Group]:
-    """The groups, in an order in which they can run."""
+    """Returns the groups, in an order in which they can run."""
     merger = _Merger()
     for group in _grow(graph):
         merger.add(group)
@@ -157,9 +163,9 @@ class Refusals(NamedTuple):
 
 
 def why_apart(producer: Group, tensor: Node, consumer: Group, reader: Node) -> Refusals | None:
-    """What each rule last said about a tensor that passes through memory.
+    """Returns what each of the three steps last said about a tensor that passes through memory.
 
-    None if the reader was added after fusion.
+    The result is None if the reader was added after fusion.
     """
     joining = consumer.not_joined.get((reader, tensor))
     if joining is None or producer.not_inlined is None:

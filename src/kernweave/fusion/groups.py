@@ -1,8 +1,12 @@
-"""A group: the nodes that one kernel computes, and the rule for joining one.
+"""A group is the set of nodes that one kernel computes. This module has the rule for joining one.
 
-A group has one iteration domain. Each member is tied to it by an index, and may join only if all
-it reads from the group lies at the very point being computed. Views belong to no group: they fold
-into the addresses of loads, or into the indices of members and so into stores.
+A group loops over one shape, its domain. Each member has an index that says which of its elements
+is computed at each point of the domain. A node may join only if it reads the group's results at the
+very point being computed. An Add after a MatMul qualifies. A Softmax after it does not, because it
+reads a whole row.
+
+Views belong to no group. They fold into the addresses of loads, or into the indices of members and
+so into the addresses of stores.
 """
 
 from __future__ import annotations
@@ -60,14 +64,14 @@ class Stop(enum.Enum):
 
 
 def is_free(node: Node) -> bool:
-    """Whether any kernel can produce the node's elements without reading memory."""
+    """Tells whether any kernel can produce the node's elements without reading memory."""
     if node.static:
         return node.op == "broadcast" or node.size == 1
     return op_of(node).kind in (Kind.VIEW, Kind.GENERATED)
 
 
 def starts_a_group(node: Node) -> Stop | None:
-    """Why the node can join no group at all, if so."""
+    """Returns the reason why the node can join no group at all, or None if it may."""
     if op_of(node).kind in (Kind.ELEMENTWISE, Kind.REDUCTION):
         return None
     return Stop.STRUCTURED_OP if is_structured(node) else Stop.MOVING_OP
@@ -79,6 +83,8 @@ def _without_ones(shape: Shape) -> Shape:
 
 @dataclass(eq=False)
 class Group:
+    """The nodes that one kernel computes, and how each lies on the loops over the domain."""
+
     domain: Shape
     anchor: Node | None = None  # a structured op; the other members are then its epilogue
     axes: tuple[int, ...] = ()  # the axes of the domain that its reductions run over
@@ -109,7 +115,7 @@ class Group:
 
     @property
     def kind_and_flops(self) -> tuple[str, Dim]:
-        """Of a group that is element-wise."""
+        """The name and the operation count of an element-wise group."""
         if all(
             x.op == "copy" or op_of(x).kind is Kind.MOVE for x in (*self.members, *self.inlined)
         ):
@@ -120,7 +126,7 @@ class Group:
         return node in self.members or node in self.inlined or is_free(node)
 
     def reads(self) -> Iterator[tuple[Node, Node]]:
-        """Each use of a tensor from outside: the node, and its operand, which may be a view."""
+        """Yields each use of a tensor from outside, as the reader and its operand, maybe a view."""
         for node in (*self.members, *self.inlined):
             yield from ((node, x) for x in node.inputs if not self.computes(base_of(x)))
 
@@ -129,7 +135,7 @@ class Group:
         self.not_united |= part.not_united
 
     def pass_of(self, member: Node) -> int:
-        """The walk over the domain, counted from 0, in which a member reads its operands."""
+        """Returns the pass over the domain, counted from 0, in which a member reads its inputs."""
         return self.stage[member] - (member.op == "reduce")
 
     @property
@@ -138,24 +144,29 @@ class Group:
         return max(map(self.pass_of, walking)) + 1
 
     def _has_long_rows(self) -> bool:
-        """Whether rows have to be split to keep threads busy. Their results then come too late
-        for a second pass."""
+        """Tells whether rows have to be split to keep the threads busy.
+
+        A row's result then comes too late for a second pass in the same kernel.
+        """
         length = estimate(product(self.domain[axis] for axis in self.axes))
         rows = estimate(product(self.domain)) // max(length, 1)
         across = any(size != 1 for size in self.domain[self.axes[-1] + 1 :])
         return length >= _LONG and length * rows >= _LARGE and (rows < _ENOUGH_ROWS or across)
 
     def _reads_in_place(self, node: Node, index: Shape) -> bool:
+        """Tells whether the node, at `index`, reads only members' elements of the same point."""
         for operand in node.inputs:
             base, where = resolve(operand, index)
-            own = self.members.get(base)
-            if own is not None and ravel(own, base.shape) != ravel(where, base.shape):
+            computed = self.members.get(base)
+            if computed is not None and ravel(computed, base.shape) != ravel(where, base.shape):
                 return False
         return True
 
     def _places(self, node: Node) -> Iterator[tuple[Shape, bool] | Stop]:
-        """Each index that an element-wise node could have and whether it would be per row, or
-        what rules one out."""
+        """Yields each index that an element-wise node could have, or the reason that rules one out.
+
+        An index comes with whether the node would then be computed once for each row.
+        """
         inside = [x for x in node.inputs if base_of(x) in self.members]
         for x in inside:
             index, per_row = follow_forward(x, self.members[base_of(x)]), base_of(x) in self.per_row
@@ -200,7 +211,7 @@ class Group:
         return stop
 
     def admit(self, node: Node) -> Stop | None:
-        """Make the node a member, or say why it cannot be one."""
+        """Makes the node a member, or returns the reason why it cannot be one."""
         if stop := starts_a_group(node):
             return stop
         is_plain_copy = node.op == "copy" and node.inputs[0] is self.anchor

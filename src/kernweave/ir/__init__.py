@@ -1,1 +1,1 @@
-"""The graph IR: nodes, their meaning, and the builder that keeps graphs canonical."""
+"""The graph IR: nodes, the primitive ops, the builder and the interpreter."""

@@ -1,4 +1,4 @@
-"""The one way to make nodes.
+"""The builder, which is the only way to make nodes.
 
 Each new node is type-checked, simplified, folded if it is a small constant, and shared with an
 equal one. So every frontend and every pass yields a canonical graph without a clean-up step.
@@ -48,7 +48,7 @@ EAGER_ELEMENTS = 1 << 13
 
 
 def scalar_of(node: Node) -> float | None:
-    """The value of a constant whose elements are all one number."""
+    """Returns the value of a constant whose elements are all one number, and otherwise None."""
     base = base_of(node)
     if base.op == "constant" and base.size == 1:
         value: float = static_value(base).item()
@@ -65,8 +65,11 @@ def _complexity(size: Dim) -> int:
 
 
 class Builder:
+    """Makes the nodes of one graph. `emit` makes any op, and the other methods are shorthands."""
+
     def __init__(self, prefix: str = "$") -> None:
-        self.prefix, self._nested = prefix, 0  # keeps the names that it makes up apart from others'
+        self.prefix = prefix  # keeps the symbols that it invents apart from other builders'
+        self._nested = 0
         self.measurements: dict[str, Measured] = {}
         self.origins: tuple[Origin, ...] = ()  # stamped on each new node
         self.inputs: dict[str, Node] = {}
@@ -90,6 +93,7 @@ class Builder:
             self.origins = outer
 
     def emit(self, op: str, *inputs: Node, **attrs: Any) -> Node:
+        """Returns a node for the op. It may be an existing one, or a simpler one of equal value."""
         key = (op, inputs, tuple(sorted(attrs.items())))
         if key not in self._nodes:
             dtype, shape = OPS[op].rule(*inputs, **attrs)
@@ -101,13 +105,14 @@ class Builder:
         return self._nodes[key]
 
     def adopt(self, constant: Node) -> Node:
-        """A constant expression from another graph, made again in this one."""
+        """Copies a constant expression from another graph into this one."""
         new: dict[Node, Node] = {}
         for node in ancestors([constant]):
             new[node] = self.emit(node.op, *(new[x] for x in node.inputs), **node.attrs)
         return new[constant]
 
     def _folded(self, node: Node) -> Node | None:
+        """Computes a small constant or a piece of shape arithmetic now, if the node is one."""
         if not node.static:
             sizes = None if node.op == "copy" else fold_sizes(node)
             return None if sizes is None else self.sizes(sizes, node.dtype)
@@ -123,7 +128,7 @@ class Builder:
             raise ModelError(str(error).removeprefix(f"{node.where}: ")) from None
 
     def _simplified(self, node: Node) -> Node | None:
-        """Rewrites that change no value, NaN and the sign of zero included."""
+        """Applies the rewrites that change no value, not even NaN or the sign of a zero."""
         if not node.inputs:
             return None
         op, x = node.op, node.inputs[0]
@@ -178,7 +183,10 @@ class Builder:
         return None
 
     def require(self, left: Dim, relation: str, right: Dim, reason: str) -> None:
-        """Insist on `left == right` or `left >= right`: now if that is decidable, else per call."""
+        """Demands `left == right` or `left >= right`.
+
+        The check is made now if that is possible, and otherwise for each new set of input shapes.
+        """
         gap = left - right
         if gap == 0 or (relation == ">=" and is_nonnegative(gap)):
             return
@@ -188,7 +196,7 @@ class Builder:
         self.requirements.setdefault((gap, relation), Requirement(left, relation, right, reason))
 
     def agree(self, sizes: Sequence[Dim], reason: str) -> Dim:
-        """The simplest of several sizes that are required to be equal."""
+        """Requires several sizes to be equal, and returns the one with the simplest formula."""
         simplest = min(sizes, key=_complexity)
         for size in sizes:
             self.require(size, "==", simplest, reason)
@@ -204,13 +212,14 @@ class Builder:
         return self.weight(lambda: array, array.dtype, array.shape)
 
     def weight(self, load: Callable[[], np.ndarray], dtype: DType, shape: tuple[int, ...]) -> Node:
+        """Returns a constant. If it is large, `load` is called only when its values are needed."""
         check_shape(shape)
         small = np.prod(shape, dtype=object) <= EAGER_ELEMENTS
         data = load().tobytes() if small else Weight(load)
         return self.emit("constant", data=data, dtype=dtype, shape=shape)
 
     def sizes(self, values: Any, dtype: DType = INT64) -> Node:
-        """A tensor of expressions over the symbols."""
+        """Returns a tensor whose elements are expressions over the open sizes."""
         array = np.array(values, object)
         flat = tuple(array.flat)
         if not has_symbols(flat):
@@ -218,7 +227,10 @@ class Builder:
         return self.emit("sizes", values=flat, dtype=dtype, shape=array.shape)
 
     def measured(self, x: Node, signed: bool = False) -> list[Dim]:
-        """An integer tensor's elements as sizes. Unless they are known, a segment ends here."""
+        """Returns an integer tensor's elements as sizes.
+
+        If they depend on data, each becomes a new symbol, and a segment ends here.
+        """
         if (known := known_sizes(x)) is not None:
             for size in () if signed else known.flat:
                 self.require(size, ">=", 0, "a size cannot be negative")
@@ -226,15 +238,18 @@ class Builder:
         if not isinstance(x.size, int) or x.dtype.kind not in "iu":
             raise UnsupportedError(f"sizes that come from a tensor of {x.dtype}{list(x.shape)}")
         check_limit(x.size, MOST_PARTS, "a tensor gives {} sizes")
-        earlier = (own for own in self.measurements.values() if own.node is x and not own.of_shape)
-        names = [own.name for own in earlier if own.is_signed == signed]
+        earlier = (m for m in self.measurements.values() if m.node is x and not m.of_shape)
+        names = [m.name for m in earlier if m.is_signed == signed]
         for position in range(len(names), x.size):
             names.append(name := f"{self.prefix}size{len(self.measurements)}")
             self.measurements[name] = Measured(name, x, position, False, signed)
         return [Symbol(name, signed=signed).expr for name in names]
 
     def arriving(self, op: str, *inputs: Node, shape: Sequence[Dim | None], **attrs: Any) -> Node:
-        """A tensor that comes from elsewhere. Each size that is None shows only when it arrives."""
+        """Returns a tensor from outside the graph, or from a branch or loop.
+
+        Each size that is None becomes a symbol, which is measured when the tensor arrives.
+        """
         first = len(self.measurements)
         axes = [axis for axis, size in enumerate(shape) if size is None]
         names = {axis: f"{self.prefix}size{number}" for number, axis in enumerate(axes, first)}
@@ -244,18 +259,18 @@ class Builder:
         return node
 
     def entropy(self) -> Node:
-        """An int64 that is drawn afresh in each call."""
+        """Returns an int64 that is drawn afresh in each call."""
         return self.emit("entropy")
 
     def nested(self) -> Builder:
-        """For a graph within this one."""
+        """Returns a builder for a branch or a loop body within this graph."""
         self._nested += 1
         inner = Builder(f"{self.prefix}{self._nested}.")
         inner.origins, inner.narrow_origins = self.origins, self.narrow_origins
         return inner
 
     def iota(self, shape: Shape, axis: int) -> Node:
-        """Each element's own index along `axis`."""
+        """Returns a tensor in which each element is its own index along `axis`."""
         line = self.emit("iota", length=shape[axis])
         line = self.reshape(line, [n if a == axis else 1 for a, n in enumerate(shape)])
         return self.broadcast(line, shape)
@@ -272,7 +287,7 @@ class Builder:
         return self.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
     def narrow(self, x: Node, axis: int, start: Dim, size: Dim, step: int = 1) -> Node:
-        """`size` elements along one axis. The caller sees to it that they exist."""
+        """Slices `size` elements along one axis. The caller has to see that they exist."""
 
         def along(value: Any, others: Sequence[Any]) -> tuple[Any, ...]:
             return (*others[:axis], value, *others[axis + 1 :])
@@ -281,11 +296,11 @@ class Builder:
         return self.emit("slice", x, starts=starts, steps=steps, shape=along(size, x.shape))
 
     def conform(self, x: Node, shape: Sequence[Dim]) -> Node:
-        """`x` under another spelling of its shape, which `agree` has required to be equal."""
+        """Gives `x` other formulas for its sizes, which `agree` has required to be equal."""
         return self.emit("slice", x, starts=(0,) * x.rank, steps=(1,) * x.rank, shape=tuple(shape))
 
     def joint_shape(self, *shapes: Shape) -> Shape:
-        """NumPy's broadcasting. A symbolic size never stretches: it has to match."""
+        """Broadcasts shapes as NumPy does, except that an open size must match and never grows."""
         rank = max(map(len, shapes))
         columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
         reason = f"cannot broadcast {' with '.join(str(list(shape)) for shape in shapes)}"
@@ -304,14 +319,14 @@ class Builder:
         return self.emit("broadcast", x, shape=tuple(shape))
 
     def apply(self, op: str, *operands: Node | float) -> Node:
-        """An element-wise op with broadcasting. Numbers take the dtype of the tensors."""
+        """Applies an element-wise op with broadcasting. Numbers take the dtype of the tensors."""
         dtype = next(x for x in reversed(operands) if isinstance(x, Node)).dtype
         nodes = [x if isinstance(x, Node) else self.constant(x, dtype) for x in operands]
         shape = self.joint_shape(*(x.shape for x in nodes))
         return self.emit(op, *(self.broadcast(x, shape) for x in nodes))
 
     def cast(self, x: Node, dtype: DType) -> Node:
-        """Types that NumPy lacks are converted through one that holds all their values."""
+        """Converts `x`. A type that NumPy lacks goes through one that holds all of its values."""
         if x.dtype == dtype:
             return x
         if x.dtype.isbuiltin != 1:
@@ -331,7 +346,7 @@ class Builder:
         return self.emit("bitcast", x, to=dtype)
 
     def reduce(self, kind: str, x: Node, axes: Sequence[int]) -> Node:
-        """Reduced axes stay, with size 1."""
+        """Reduces over the axes, which stay in the shape with size 1."""
         return self.emit("reduce", x, kind=kind, axes=tuple(sorted(set(axes))))
 
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
@@ -345,7 +360,7 @@ class Builder:
 
 
 def rewrite(graph: Graph, rule: Callable[[Builder, Node, dict[Node, Node]], Node | None]) -> Graph:
-    """Build the graph again, offering each node to `rule`.
+    """Builds the graph again, and offers each node to `rule`. Every pass is written with it.
 
     The rule gets the old node and the new counterparts of all older nodes. It returns a
     replacement, or None to keep the node.

@@ -1,4 +1,7 @@
-"""The arithmetic of recurrent cells, on NumPy's arrays or on a kernel's values alike."""
+"""The arithmetic of RNN, GRU and LSTM cells.
+
+It is written once, and runs on NumPy arrays in the interpreter and on loop-IR values in the kernel.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,13 @@ GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 
 
 def _expm1(f: Apply, x: Any) -> Any:
-    """For a negative argument. The hyperbolic tangent keeps the digits that exp(x) - 1 cancels."""
+    """Returns exp(x) - 1 for x <= 0. Going through tanh keeps the digits that would cancel."""
     half = f("tanh", x * 0.5)
     return half * 2.0 / (1.0 - half)
 
 
 def _log1p(f: Apply, x: Any) -> Any:
-    """For an argument from 0 to 1. The quotient undoes the rounding of 1 + x."""
+    """Returns log(1 + x) for x from 0 to 1. The quotient undoes the rounding of 1 + x."""
     kept = (x + 1.0) - 1.0
     return f("select", kept < 1e-30, x, f("log", x + 1.0) * (x / kept))
 
@@ -48,7 +51,11 @@ class Activation(NamedTuple):
 
 @dataclass(frozen=True)
 class Cell:
-    """Gates are in ONNX's order: input, output, forget and cell; or update, reset and hidden."""
+    """Describes one direction of a recurrent layer.
+
+    Gates are in ONNX's order. An LSTM has input, output, forget and cell, and a GRU has update,
+    reset and hidden.
+    """
 
     kind: str
     activations: tuple[Activation, ...]
@@ -62,7 +69,7 @@ class Cell:
 
     @property
     def phases(self) -> list[range]:
-        """The gates whose products can be taken together."""
+        """The groups of gates whose products can be taken together, in order."""
         waits = self.kind == "gru" and not self.resets_product
         return [range(2), range(2, 3)] if waits else [range(GATES[self.kind])]
 
@@ -74,11 +81,12 @@ class Cell:
         vectors: Sequence[Any],
         state: tuple[Any, Any],
     ) -> tuple[Any, Any]:
-        """One phase, from its gates' shares of the input and of the recurrent product.
+        """Computes one phase of a step, and returns the next product's operand and the memory.
 
-        The state is the hidden one and a memory: an LSTM's cell, or a GRU's update gate between
-        its phases. Returns the next product's operand, which after the last phase is the hidden
-        state, and the memory. `vectors` are peepholes, or the bias of a product that is reset.
+        `given` holds each gate's share of the projected input, and `products` its share of the
+        recurrent product. `vectors` are an LSTM's peepholes, or the bias of a GRU's product that is
+        reset. `state` is the hidden state and a memory, which is an LSTM's cell or a GRU's update
+        gate between its phases. After the last phase, the operand is the new hidden state.
         """
         hidden, memory = state
 

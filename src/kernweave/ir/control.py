@@ -1,4 +1,7 @@
-"""What a graph cannot do in one native call: sizes that come from data, branches and loops."""
+"""Finds what keeps a graph from running in one native call.
+
+The causes are sizes that come from data, branches, loops, sequences and randomness.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,21 @@ from typing import Any
 
 from kernweave.contract.symbolic import Expr
 from kernweave.ir.graph import Graph, Node, ancestors
+from kernweave.ir.op import Kind
+from kernweave.ir.registry import op_of
 from kernweave.support.errors import UnsupportedError
 
-CONTROL = frozenset(["if", "loop"])
+
+def has_inner_graphs(node: Node) -> bool:
+    return "graphs" in node.attrs
+
+
+def _ends_a_segment(node: Node) -> bool:
+    return op_of(node).kind is Kind.CONTROL and not has_inner_graphs(node)
 
 
 def _names(value: Any) -> Iterator[str]:
+    """Yields the names of the symbols in a shape or in an attribute's value."""
     if isinstance(value, Expr):
         yield from (symbol.name for symbol in value.symbols)
     elif isinstance(value, Graph):
@@ -34,7 +46,10 @@ def required_symbols(graph: Graph) -> set[str]:
 
 
 def live_nodes(graph: Graph) -> tuple[list[Node], list[str]]:
-    """The graph's nodes with those that its sizes come from, and the measured symbols in use."""
+    """Returns the nodes that have to run, and the measured symbols that are in use.
+
+    Beside `graph.nodes`, the nodes include those that are needed only for a size.
+    """
     if not graph.measured:
         return graph.nodes, []
     live, used = set(graph.nodes), set[str]()
@@ -50,20 +65,21 @@ def all_symbols(graph: Graph) -> set[str]:
 
 
 def free_symbols(graph: Graph) -> set[str]:
-    """Those that an inner graph takes from outside."""
+    """Returns the symbols that an inner graph takes from the graph around it."""
     return all_symbols(graph) - {*graph.measured, *(symbol.name for symbol in graph.value_symbols)}
 
 
 def is_segmented(graph: Graph) -> bool:
     nodes, measured = live_nodes(graph)
-    return bool(measured or graph.layout) or any(x.op in ("result", "entropy") for x in nodes)
+    return bool(measured or graph.layout) or any(_ends_a_segment(x) for x in nodes)
 
 
 def need_one_segment(graph: Graph) -> None:
+    """Refuses a graph that does not run in one native call, and names the first cause."""
     if is_segmented(graph):
         nodes, measured = live_nodes(graph)
         causes = [graph.measured[name].node for name in measured]
-        causes += [x for x in nodes if x.op in ("result", "entropy")]
+        causes += [x for x in nodes if _ends_a_segment(x)]
         place = f" at {causes[0].where}" if causes and causes[0].origins else ""
         raise UnsupportedError(
             f"the model has control flow, sequences, randomness or sizes from data{place}, so it "

@@ -1,4 +1,4 @@
-"""The number formats that are narrower than float32, as data."""
+"""The dtypes that are narrower than float32, and what is known about each."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ SIGNED = {INT8: INT8, UINT8: INT8, INT4: INT4, UINT4: INT4}  # the types of quan
 
 @dataclass(frozen=True)
 class FloatFormat:
+    """The bit layout of a narrow floating-point type."""
+
     exponent_bits: int
     mantissa_bits: int
     has_infinity: bool = True  # without it, only the very last code is NaN
@@ -53,6 +55,6 @@ def bits_of(dtype: DType) -> int:
 
 
 def limits_of(dtype: DType) -> tuple[float, float]:
-    """The lowest and the highest finite value."""
+    """Returns the lowest and the highest finite value."""
     info = ml_dtypes.finfo(dtype) if "float" in dtype.name else ml_dtypes.iinfo(dtype)
     return float(info.min), float(info.max)

@@ -24,7 +24,7 @@ _serials = itertools.count()
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A large constant, read only when it is needed so that a model is never held whole."""
+    """A large constant. It is read only when needed, so that a model is never held whole."""
 
     load: Callable[[], np.ndarray]
 
@@ -39,8 +39,8 @@ class Node:
     dtype: DType
     shape: Shape
     origins: tuple[Origin, ...]  # several if a pass has merged nodes of the model
-    static: bool  # computable while compiling
-    serial: int = field(default_factory=lambda: next(_serials))
+    static: bool  # whether it is a constant expression, which is computed while compiling
+    serial: int = field(default_factory=lambda: next(_serials))  # rises in order of making
 
     @property
     def rank(self) -> int:
@@ -70,7 +70,10 @@ def labels_of(nodes: Iterable[Node]) -> tuple[str, ...]:
 
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
-    """The roots and all they depend on, producers first. Inputs of a `stop` node are left out."""
+    """Returns the roots and all that they depend on, producers first.
+
+    The search does not go on to the inputs of a node for which `stop` is true.
+    """
     seen = set(roots)
     pending = list(seen)
     while pending:
@@ -84,8 +87,11 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None)
 
 @dataclass(frozen=True)
 class Measured:
-    """A symbol whose value is an element of a tensor or, for one that comes from outside the
-    graph or out of a control node, the size of an axis."""
+    """A size that is known only once part of the graph has run.
+
+    Its value is element `position` of the node's tensor. With `of_shape` it is instead the length
+    of that axis, for a tensor that comes from outside the graph or out of a branch or loop.
+    """
 
     name: str
     node: Node
@@ -96,13 +102,16 @@ class Measured:
 
 @dataclass(eq=False)
 class Graph:
-    """Whatever the outputs and updates depend on. Dead code has no place to live."""
+    """A model as the compiler holds it.
+
+    Its nodes are exactly those that the outputs and updates depend on, so it never has dead code.
+    """
 
     inputs: dict[str, Node]
     outputs: dict[str, Node]
     requirements: tuple[Requirement, ...] = ()
     value_symbols: tuple[ValueSymbol, ...] = ()
-    # What a call leaves in these inputs. An input node always stands for the value before it.
+    # The new values that a call writes into these inputs. An input node is always the old value.
     updates: dict[str, Node] = field(default_factory=dict)
     updates_alone: bool = False  # whether a call is refused if they overlap any other input
     placeholders: frozenset[str] = frozenset()  # outputs that are all zeros, and take no memory
@@ -113,7 +122,7 @@ class Graph:
 
     @property
     def results(self) -> list[Node]:
-        """All that a call has to compute."""
+        """The nodes that a call has to compute: the real outputs, then the updates."""
         real = [node for name, node in self.outputs.items() if name not in self.placeholders]
         return [*real, *self.updates.values()]
 
@@ -123,7 +132,7 @@ class Graph:
 
     @cached_property
     def users(self) -> dict[Node, list[Node | None]]:
-        """Each use of each node; None stands for a use as a result."""
+        """The readers of each node, once for each use. None stands for a use as a result."""
         users: dict[Node, list[Node | None]] = {node: [] for node in self.nodes}
         for node in self.nodes:
             for operand in node.inputs:

@@ -1,4 +1,4 @@
-"""Views as index maps: which element of its operand a view's element is."""
+"""Maps indices through views, so that a kernel can read a view straight from its base tensor."""
 
 from __future__ import annotations
 
@@ -27,12 +27,15 @@ def index_symbols(shape: Shape, prefix: str = "i") -> list[Symbol]:
 
 
 def generic_index(shape: Shape) -> Shape:
-    """An index that stands for any element of the shape."""
+    """Returns an index of symbols, which stands for any element of the shape."""
     return tuple(0 if symbol.extent == 1 else symbol.expr for symbol in index_symbols(shape))
 
 
 def reshape_index(index: Shape, old: Shape, new: Shape) -> Shape:
-    """The same element under another shape. Axes that keep their size keep their index."""
+    """Returns the same element's index under another shape.
+
+    Axes that keep their size keep their index.
+    """
     result: Shape = ()
     while old and new:
         # The shortest runs of leading axes that hold equally many elements.
@@ -46,6 +49,7 @@ def reshape_index(index: Shape, old: Shape, new: Shape) -> Shape:
 
 
 def operand_index(view: Node, index: Shape) -> Shape:
+    """Returns the index in the view's operand of the element that the view has at `index`."""
     shape = view.inputs[0].shape
     if view.op == "reshape":
         return reshape_index(index, view.shape, shape)
@@ -58,9 +62,9 @@ def operand_index(view: Node, index: Shape) -> Shape:
 
 
 def view_chain(node: Node) -> tuple[Node, list[Node]]:
-    """The tensor that `node` is a view of, and the views between, outermost first.
+    """Returns the tensor that `node` is a view of, and the views between, outermost first.
 
-    A view of a constant counts as a constant of its own, unless it would make it larger.
+    A view of a constant counts as a constant of its own, unless it is a broadcast.
     """
     views = []
     while is_view(node) and (node.op == "broadcast" or not node.static):
@@ -70,11 +74,12 @@ def view_chain(node: Node) -> tuple[Node, list[Node]]:
 
 
 def base_of(node: Node) -> Node:
+    """Returns the tensor that the node is a view of, or the node itself if it is no view."""
     return view_chain(node)[0]
 
 
 def resolve(node: Node, index: Shape) -> tuple[Node, Shape]:
-    """Follow an element through any views, to the tensor that holds it."""
+    """Follows an element through any views, and returns the tensor and index that hold it."""
     base, views = view_chain(node)
     for view in views:
         index = operand_index(view, index)
@@ -82,12 +87,15 @@ def resolve(node: Node, index: Shape) -> tuple[Node, Shape]:
 
 
 def view_nesting(node: Node) -> int:
-    """How many layers of division it takes to find a view's element in its base."""
+    """Counts the layers of division that it takes to find a view's element in its base."""
     return nesting(resolve(node, generic_index(node.shape))[1]) if is_view(node) else 0
 
 
 def follow_forward(node: Node, base_index: Shape) -> Shape | None:
-    """Where an element of the base appears in the view `node`, if in exactly one place."""
+    """Returns where an element of the base appears in the view `node`.
+
+    The result is None after a slice or a broadcast, where it may appear never or many times.
+    """
     index = base_index
     for view in reversed(view_chain(node)[1]):
         if view.op == "reshape":
@@ -104,9 +112,9 @@ def offset_of(index: Shape, strides: Shape) -> Dim:
 
 
 def element_steps(node: Node, strides: Shape | None = None) -> list[Dim | None]:
-    """How far apart in memory neighbours along each axis are; None where that varies.
+    """Returns the distance in memory between neighbours along each axis, or None where it varies.
 
-    `strides` are those of the tensor that `node` is a view of, dense by default.
+    `strides` are those of the tensor that `node` is a view of, which is dense by default.
     """
     base, index = resolve(node, generic_index(node.shape))
     offset = offset_of(index, strides or dense_strides(base.shape))

@@ -1,4 +1,4 @@
-"""The verifier and the printer."""
+"""Verifies and prints graphs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from kernweave.support.errors import ModelError
 
 
 def verify_graph(graph: Graph) -> None:
-    """Raise AssertionError if a pass has left the graph malformed."""
+    """Raises AssertionError if a pass has left the graph malformed."""
     known = {*graph.signature.symbols, *graph.measured}
     for node in graph.nodes:
         try:
@@ -31,7 +31,7 @@ def verify_graph(graph: Graph) -> None:
 
 
 def format_graph(graph: Graph) -> str:
-    """One line a node, in order of execution."""
+    """Returns a line for each node, in order of execution."""
     names = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
     lines = [f"require {r.left} {r.relation} {r.right}" for r in graph.requirements]
     for node in graph.nodes:

@@ -63,7 +63,7 @@ def evaluate_nodes(
     sizes: Mapping[str, int] | None = None,
     feeds: Mapping[str, Any] | None = None,
 ) -> list[np.ndarray]:
-    """The roots' values. Intermediates are dropped after their last use."""
+    """Returns the roots' values. Intermediates are dropped after their last use."""
     nodes = ancestors(roots)
     uses = Counter([*roots, *(operand for node in nodes for operand in node.inputs)])
     values: dict[Node, np.ndarray] = {}
@@ -77,7 +77,10 @@ def evaluate_nodes(
 
 
 def check_foldable(root: Node) -> None:
-    """A few bytes of a file can describe a constant that fills any memory or disk."""
+    """Refuses a constant expression that is far larger than the data that it is made from.
+
+    A few bytes of a file could otherwise describe a constant that fills any memory or disk.
+    """
     if root.op == "constant":
         return
     nodes = ancestors([root])
@@ -88,6 +91,7 @@ def check_foldable(root: Node) -> None:
 
 
 def static_value(node: Node) -> np.ndarray:
+    """Computes a constant expression."""
     assert node.static
     try:
         check_foldable(node)
@@ -96,10 +100,10 @@ def static_value(node: Node) -> np.ndarray:
     return evaluate_nodes([node])[0]
 
 
-def _inner(
+def _run_with_control_flow(
     graph: Graph, outer: Mapping[str, int], inputs: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
-    """The results of a graph whose sizes may come from its data, and which may hold others."""
+    """Runs a graph that may have branches, loops and sizes that come from its data."""
     feeds, sizes = dict(zip(graph.inputs, inputs, strict=True)), dict(outer)
     sizes |= {
         x.name: size_in(feeds[x.input], x.position, False, True, "") for x in graph.value_symbols
@@ -112,10 +116,12 @@ def _inner(
             unchecked = [x for x in unchecked if x not in due]
         operands, source = [values[x] for x in node.inputs], node.where
         if node.op == "if":
-            values[node] = _inner(node.attrs["graphs"][not operands[0].item()], sizes, operands[1:])
+            values[node] = _run_with_control_flow(
+                node.attrs["graphs"][not operands[0].item()], sizes, operands[1:]
+            )
         elif node.op == "loop":
             empties = [np.zeros(_concrete(shape, sizes), t) for t, shape in node.attrs["empties"]]
-            body = partial(_inner, node.attrs["graphs"][0], sizes)
+            body = partial(_run_with_control_flow, node.attrs["graphs"][0], sizes)
             values[node] = run_loop(body, operands, node.attrs["carried"], empties, source)
         elif node.op == "result":
             values[node] = operands[0][node.attrs["number"]]
@@ -130,11 +136,13 @@ def _inner(
 
 
 def interpret(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The outputs. As in a compiled model, updated inputs are overwritten."""
+    """Runs the graph and returns its outputs. As in compiled code, updated inputs change."""
     signature = graph.signature
     arrays = signature.arrays(feeds)
     if is_segmented(graph):
-        results = _inner(graph, replace(signature, requirements=()).bind(arrays), arrays)
+        results = _run_with_control_flow(
+            graph, replace(signature, requirements=()).bind(arrays), arrays
+        )
         return arranged(dict(zip(graph.outputs, results, strict=True)), graph.layout)
     checked = dict(zip(graph.inputs, arrays, strict=True))
     roots = [*graph.outputs.values(), *graph.updates.values()]

@@ -1,7 +1,8 @@
-"""A graph as segments that each run in one native call, and a script that joins them.
+"""Cuts a graph into segments that each run in one native call, and writes a script to join them.
 
-A segment ends where a size is read from data or control flow begins. It computes only what that
-needs, so that everything else stays free to fuse with later work.
+A segment ends where a size is read from data or control flow begins. It computes only what is
+needed at that point, so that everything else stays free to fuse with later work.
+`contract/script.py` runs the script.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from kernweave.contract.script import SIZES
 from kernweave.contract.signature import Requirement, ValueSymbol
 from kernweave.contract.symbolic import symbols_of, to_json
 from kernweave.ir.builder import Builder
-from kernweave.ir.control import CONTROL, all_symbols, live_nodes, symbols_in
+from kernweave.ir.control import all_symbols, has_inner_graphs, live_nodes, symbols_in
 from kernweave.ir.graph import INT64, Graph, Node, ancestors
 from kernweave.ir.op import Kind
 from kernweave.ir.registry import op_of
@@ -28,7 +29,10 @@ def _is_worth_storing(node: Node) -> bool:
 
 
 class _Routine:
-    """One graph's share of the script. Tensors pass between its steps in numbered slots."""
+    """Writes the script for one graph: the main one, a branch or a loop body.
+
+    Tensors pass between the script's steps in numbered slots.
+    """
 
     def __init__(self, graph: Graph, segments: list[Graph]) -> None:
         self._graph, self._segments = graph, segments
@@ -58,16 +62,20 @@ class _Routine:
     def _segment(
         self, roots: Iterable[Node], later: Sequence[Node], rules: list[Requirement]
     ) -> None:
+        """Adds a segment that computes `roots` and checks `rules`.
+
+        It also stores whichever of its intermediate results the `later` nodes need.
+        """
         held = self._slots
         roots = [node for node in dict.fromkeys(roots) if node not in held]
         if not roots and not rules:
             return
-        own = ancestors(roots, held.__contains__)
-        storable = {node for node in own if node not in held and _is_worth_storing(node)}
+        needed = ancestors(roots, held.__contains__)
+        storable = {node for node in needed if node not in held and _is_worth_storing(node)}
         wanted = ancestors(later, lambda node: node in held or node in storable or node in roots)
         results = list(dict.fromkeys([*roots, *(node for node in wanted if node in storable)]))
-        b, new, reads = Builder(), {}, [node for node in own if node in held]
-        for node in own:
+        b, new, reads = Builder(), {}, [node for node in needed if node in held]
+        for node in needed:
             b.origins = node.origins
             if node in held:
                 new[node] = b.input(str(held[node]), node.dtype, node.shape)
@@ -85,6 +93,7 @@ class _Routine:
         )
 
     def _measure(self, node: Node) -> None:
+        """Adds a step that reads sizes from the node's tensor, if any come from it."""
         symbols = [self._graph.measured[name] for name in self._measured.get(node, ())]
         if symbols:
             places = [[x.name, x.position, x.of_shape, x.is_signed] for x in symbols]
@@ -92,6 +101,7 @@ class _Routine:
             self._steps.append({"measure": places, "reads": [self._slots[node]], "source": source})
 
     def _control(self, node: Node) -> None:
+        """Adds a step for a branch or a loop, with the scripts of its inner graphs."""
         step = {node.op: [_Routine(x, self._segments).script() for x in node.attrs["graphs"]]}
         results = [x for x in self._nodes if x.op == "result" and x.inputs[0] is node]
         details = {
@@ -109,9 +119,9 @@ class _Routine:
         for result in results:
             self._measure(result)
 
-    def script(self, checked: Sequence[Requirement] = ()) -> Json:
-        """`checked` are the requirements that the caller sees to."""
-        graph, level = self._graph, self._level
+    def _measure_inputs(self) -> None:
+        """Adds the steps that need no segment: sizes of the inputs, and random seeds."""
+        graph = self._graph
         for node in graph.inputs.values():
             self._measure(node)
         for symbol in graph.value_symbols:
@@ -122,32 +132,40 @@ class _Routine:
             self._steps.append({"measure": [place], "reads": [slot], "source": symbol.input})
         for node in (x for x in self._nodes if x.op == "entropy"):
             self._steps.append({"entropy": True, "reads": [], "writes": [self._slot(node)]})
-        due: dict[int, list[Requirement]] = defaultdict(list)
-        for rule in (x for x in graph.requirements if x not in checked):
-            due[max((self._known_from[x.name] for x in symbols_of(rule.gap)), default=0)].append(
-                rule
-            )
-        ends = [x for x in self._nodes if x.op in CONTROL or x in self._measured]
-        ends = [x for x in ends if x.op not in ("result", "input")]
-        last = max((level[x] + 1 for x in ends), default=0)
-        for now in range(last):
-            own = [x for x in ends if level[x] == now]
-            roots = [y for x in own for y in (x.inputs if x.op in CONTROL else [x])]
-            later = [*(x for x in ends if level[x] > now), *graph.results]
-            self._segment(roots, later, due[now])
-            for node in own:
-                (self._control if node.op in CONTROL else self._measure)(node)
-        self._segment(graph.results, [], due[last])
-        outputs = [self._slots[node] for node in graph.results]
+
+    def _note_last_uses(self, outputs: list[int]) -> None:
+        """Tells each step which slots it may free, because no later step reads them."""
         needed = set(outputs)
         for step in reversed(self._steps):
             step["frees"] = [slot for slot in dict.fromkeys(step["reads"]) if slot not in needed]
             needed.update(step["reads"])
+
+    def script(self, checked: Sequence[Requirement] = ()) -> Json:
+        """Returns the script. `checked` are the requirements that the caller checks itself."""
+        graph, level = self._graph, self._level
+        self._measure_inputs()
+        due: dict[int, list[Requirement]] = defaultdict(list)
+        for rule in (x for x in graph.requirements if x not in checked):
+            known_from = (self._known_from[x.name] for x in symbols_of(rule.gap))
+            due[max(known_from, default=0)].append(rule)
+        ends = [x for x in self._nodes if has_inner_graphs(x) or x in self._measured]
+        ends = [x for x in ends if x.op not in ("result", "input")]
+        last = max((level[x] + 1 for x in ends), default=0)
+        for now in range(last):
+            ending = [x for x in ends if level[x] == now]
+            roots = [y for x in ending for y in (x.inputs if has_inner_graphs(x) else [x])]
+            later = [*(x for x in ends if level[x] > now), *graph.results]
+            self._segment(roots, later, due[now])
+            for node in ending:
+                (self._control if has_inner_graphs(node) else self._measure)(node)
+        self._segment(graph.results, [], due[last])
+        outputs = [self._slots[node] for node in graph.results]
+        self._note_last_uses(outputs)
         return {"steps": self._steps, "outputs": outputs}
 
 
 def split(graph: Graph) -> tuple[Json, list[Graph]]:
-    """The script with the whole's signature, and the segments that it runs."""
+    """Returns a manifest with the script and the model's signature, and the segments' graphs."""
     assert not graph.updates and not graph.placeholders
     given = set(graph.signature.symbols)
     early = [x for x in graph.requirements if {y.name for y in symbols_of(x.gap)} <= given]

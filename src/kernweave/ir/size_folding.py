@@ -1,4 +1,7 @@
-"""Shape arithmetic: small integer tensors whose elements are expressions over the symbols."""
+"""Folds a model's shape arithmetic into expressions over the open sizes.
+
+It applies to small integer tensors, such as those that Shape, Gather and Concat nodes pass on.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +62,7 @@ def _is_small(node: Node) -> bool:
 
 
 def known_sizes(node: Node) -> np.ndarray | None:
-    """The node's elements as an array of `Dim` objects, where the symbols determine them."""
+    """Returns the node's elements as an array of `Dim`, or None if they depend on data."""
     if node.static and node.dtype.kind in "iub":
         return static_value(node).astype(np.int64).astype(object)
     if node.op == "sizes":
@@ -68,7 +71,11 @@ def known_sizes(node: Node) -> np.ndarray | None:
 
 
 def _is_tame(size: Dim) -> bool:
-    """Folded sizes are exact, where tensors wrap; and a formula can double with every op."""
+    """Tells whether a formula is small enough to keep.
+
+    Folded sizes are exact where a tensor's integers would wrap, and a formula can double in length
+    with every op.
+    """
     terms = terms_of(size)
     length = sum(len(atom.key) for atoms, _ in terms for atom in atoms)
     fits = all(-(2**63) <= factor < 2**63 for _, factor in terms)
@@ -76,7 +83,7 @@ def _is_tame(size: Dim) -> bool:
 
 
 def fold_sizes(node: Node) -> np.ndarray | None:
-    """The elements of an op on known sizes, or None where it must be left to run time."""
+    """Returns the elements of an op on known sizes, or None if it must be left to run time."""
     sizes = _folded(node)
     return sizes if sizes is not None and all(map(_is_tame, sizes.flat)) else None
 
@@ -107,7 +114,7 @@ def _folded(node: Node) -> np.ndarray | None:
 
 
 def has_symbols(value: Any) -> bool:
-    """Whether a shape or an attribute is known only at run time."""
+    """Tells whether a shape or an attribute is known only at run time."""
     if isinstance(value, tuple):
         return any(map(has_symbols, value))
     return bool(getattr(value, "symbols", None))

@@ -1,4 +1,4 @@
-"""The kernels for each group, generated only once for groups that are alike."""
+"""Generates the kernels for each group, and only once for groups that are alike."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ Scheduler: TypeAlias = Callable[[Group, str], Schedule]
 
 @dataclass(frozen=True)
 class Generated:
+    """A group's kernels, with the schedule that was asked for and the knobs that were chosen."""
+
     digest: str  # equal for groups that are alike, in any model
     kernels: list[Kernel]  # to be run in this order
     wanted: Schedule
@@ -30,6 +32,8 @@ class Generated:
 
 
 class KernelLibrary:
+    """Remembers the kernels of one program by their groups' descriptions."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._known: dict[Hashable, tuple[list[Kernel], Knobs, list[Node]]] = {}
@@ -43,14 +47,16 @@ class KernelLibrary:
             knobs = Knobs(wanted)
             self._known[key] = generate(group, replace(self._context, knobs=knobs)), knobs, nodes
         kernels, knobs, originals = self._known[key]
-        own = dict(zip(originals, nodes, strict=True))
+        counterpart = dict(zip(originals, nodes, strict=True))
         # Tensors that pass between a group's kernels are no part of the graph, and are not shared.
-        own |= {x: replace(x) for k in kernels for x, _ in k.arguments if x not in own}
+        counterpart |= {
+            x: replace(x) for k in kernels for x, _ in k.arguments if x not in counterpart
+        }
         kernels = [
             replace(
                 kernel,
-                arguments=[(own[node], packing) for node, packing in kernel.arguments],
-                checks=[(own[node], limit) for node, limit in kernel.checks],
+                arguments=[(counterpart[node], packing) for node, packing in kernel.arguments],
+                checks=[(counterpart[node], limit) for node, limit in kernel.checks],
             )
             for kernel in kernels
         ]

@@ -1,4 +1,4 @@
-"""Rewrites that trade a few ulp for less work."""
+"""Algebraic rewrites that save work, and may change the last few bits of a result."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _has_float_weights(node: Node) -> bool:
 
 
 def use_reciprocals(graph: Graph) -> Graph:
-    """Divide once instead of per element, where the reciprocal is safe to form."""
+    """Divides once and then multiplies, where the reciprocal is safe to form."""
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         if node.op != "div" or node.dtype != FLOAT32 or node.static:
@@ -41,13 +41,13 @@ def use_reciprocals(graph: Graph) -> Graph:
 
 
 def column_constant(node: Node) -> Node | None:
-    """The constant behind an operand that varies along the last axis at most."""
+    """Returns the constant behind an operand that varies at most along its last axis."""
     small = unbroadcast(node)
     return small if small.static and small.rank and small.size == small.shape[-1] else None
 
 
 def fold_scales(graph: Graph) -> Graph:
-    """Move per-column factors into constant weights, and join biases. This folds batch norm."""
+    """Moves per-column factors into constant weights, and joins biases. This folds batch norm."""
     # Old nodes that have become `product + bias`, the bias being optional.
     affine: dict[Node, tuple[Node, Node | None]] = {}
 
@@ -76,31 +76,53 @@ def fold_scales(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def merge_projections(graph: Graph) -> Graph:
-    """Products of one tensor with several constants, such as Q, K and V, become one product."""
+def _with_bias(graph: Graph, product: Node) -> tuple[Node, Node | None]:
+    """Returns the addition of a product's bias and that bias, or else the product and None."""
+    user, *others = graph.users[product]
+    if user is None or others or user.op != "add" or user.inputs[0] is not product:
+        return product, None
+    bias = column_constant(user.inputs[1])
+    return (product, None) if bias is None else (user, bias)
 
-    def with_bias(product: Node) -> tuple[Node, Node | None]:
-        user, *others = graph.users[product]
-        if user is None or others or user.op != "add" or user.inputs[0] is not product:
-            return product, None
-        bias = column_constant(user.inputs[1])
-        return (product, None) if bias is None else (user, bias)
 
-    families: dict[Node, list[list[Node]]] = defaultdict(lambda: [[]])
+def _projection_families(graph: Graph) -> list[list[Node]]:
+    """Finds the sets of two or more products that multiply one tensor by constant matrices."""
+    by_input: dict[Node, list[list[Node]]] = defaultdict(lambda: [[]])
     for node in graph.nodes:
-        if node.op == "matmul" and _has_float_weights(node):
-            users = graph.users[with_bias(node)[0]]
-            # Merging would cost a product its own epilogue, so take those that have none.
-            if node.inputs[1].rank == 2 and all(
-                x and x.op in ("reshape", "transpose") for x in users
-            ):
-                own = families[node.inputs[0]]
-                if sum(estimate(x.inputs[1].size) for x in (*own[-1], node)) > _MOST_MERGED:
-                    own.append([])
-                own[-1].append(node)
-    family_of = {x: xs for own in families.values() for xs in own if len(xs) > 1 for x in xs}
-    member_of = {with_bias(x)[0]: x for x in family_of}
-    merged: dict[Node, Node] = {}
+        if node.op != "matmul" or not _has_float_weights(node) or node.inputs[1].rank != 2:
+            continue
+        # Merging would cost a product its own epilogue, so only those that have none are taken.
+        users = graph.users[_with_bias(graph, node)[0]]
+        if all(x and x.op in ("reshape", "transpose") for x in users):
+            families = by_input[node.inputs[0]]
+            if sum(estimate(x.inputs[1].size) for x in (*families[-1], node)) > _MOST_MERGED:
+                families.append([])
+            families[-1].append(node)
+    return [family for families in by_input.values() for family in families if len(family) > 1]
+
+
+def _merged_product(b: Builder, graph: Graph, x: Node, family: list[Node]) -> Node:
+    """Multiplies `x` by the family's weights side by side, and adds their biases."""
+    b.origins = origins_of(family)
+    merged = b.emit("matmul", x, b.concat([b.adopt(member.inputs[1]) for member in family], 1))
+    results, biases = zip(*(_with_bias(graph, member) for member in family), strict=True)
+    if not any(biases):
+        return merged
+    # Adding -0.0 changes nothing, not even a zero's sign.
+    parts = [b.adopt(bias) if bias else b.constant([-0.0], FLOAT32) for bias in biases]
+    parts = [
+        b.broadcast(b.reshape(part, part.shape[-1:]), member.shape[-1:])
+        for part, member in zip(parts, family, strict=True)
+    ]
+    b.origins = origins_of(results)
+    return b.apply("add", merged, b.concat(parts, 0))
+
+
+def merge_projections(graph: Graph) -> Graph:
+    """Turns the products of one tensor with several constants, such as Q, K and V, into one."""
+    family_of = {member: family for family in _projection_families(graph) for member in family}
+    member_of = {_with_bias(graph, member)[0]: member for member in family_of}
+    merged: dict[Node, Node] = {}  # by each family's first member
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         if node not in member_of:
@@ -108,19 +130,7 @@ def merge_projections(graph: Graph) -> Graph:
         family = family_of[member_of[node]]
         first = family[0]
         if first not in merged:
-            b.origins = origins_of(family)
-            weights = b.concat([b.adopt(x.inputs[1]) for x in family], 1)
-            merged[first] = b.emit("matmul", new[first.inputs[0]], weights)
-            biases = [with_bias(x)[1] for x in family]
-            if any(biases):
-                # Adding -0.0 changes nothing, not even a zero's sign.
-                parts = [b.adopt(x) if x else b.constant([-0.0], FLOAT32) for x in biases]
-                parts = [
-                    b.broadcast(b.reshape(part, part.shape[-1:]), x.shape[-1:])
-                    for part, x in zip(parts, family, strict=True)
-                ]
-                b.origins = origins_of(with_bias(x)[0] for x in family)
-                merged[first] = b.apply("add", merged[first], b.concat(parts, 0))
+            merged[first] = _merged_product(b, graph, new[first.inputs[0]], family)
         start = total(x.shape[-1] for x in family[: family.index(member_of[node])])
         return b.narrow(merged[first], node.rank - 1, start, node.shape[-1])
 

@@ -1,4 +1,4 @@
-"""Recognising attention, whose kernel never stores the score matrix."""
+"""Recognises attention in a graph, so that one kernel computes it without storing the scores."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def _row_reduction(node: Node, kind: str, of: Node) -> bool:
 
 
 def _softmax_input(graph: Graph, weights: Node) -> Node | None:
-    """The scores, if `weights` is their softmax over the last axis and shares no part."""
+    """Returns the scores, if `weights` is their softmax over the last axis.
+
+    The result is None if anything else reads a part of that softmax.
+    """
     if weights.op not in ("mul", "div") or weights.inputs[0].op != "exp":
         return None
     powers, summed = weights.inputs[0], unbroadcast(weights.inputs[1])
@@ -48,6 +51,7 @@ def _softmax_input(graph: Graph, weights: Node) -> Node | None:
 
 
 def _path_to_product(graph: Graph, node: Node, budget: int) -> _Match | None:
+    """Follows at most `budget` element-wise ops back from the scores to a matmul."""
     if node.op == "matmul":
         return _Match(node, [], False)
     if is_elementwise(node) and budget:
@@ -60,7 +64,7 @@ def _path_to_product(graph: Graph, node: Node, budget: int) -> _Match | None:
 
 
 def _without_nan_guard(node: Node) -> Node | None:
-    """`x`, if the node is `0 if x != x else x`."""
+    """Returns `x` if the node is `0 if x != x else x`."""
     if node.op == "select" and scalar_of(node.inputs[1]) == 0 and node.inputs[0].op == "not":
         x, test = node.inputs[2], node.inputs[0].inputs[0]
         if test.op == "eq" and test.inputs == (x, x):
@@ -85,7 +89,7 @@ def _match(graph: Graph, node: Node) -> _Match | None:
 
 
 def _factor(node: Node) -> float | None:
-    """The factor of a multiplication or division by a number of ordinary size."""
+    """Returns the factor if the node multiplies or divides by a number of ordinary size."""
     number = scalar_of(node.inputs[1]) if node.op in ("mul", "div") else None
     if number is None or not 1e-6 < abs(number) < 1e6:
         return None
@@ -93,6 +97,8 @@ def _factor(node: Node) -> float | None:
 
 
 def find_attention(graph: Graph) -> Graph:
+    """Replaces each matmul, element-wise steps, softmax and matmul with one attention op."""
+
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         match = _match(graph, node)
         if match is None:
@@ -123,7 +129,7 @@ def find_attention(graph: Graph) -> Graph:
 
 
 def in_stages(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
-    """Attention as two products and a softmax again."""
+    """Spells an attention op out again as two products and a softmax."""
     if node.op != "attention":
         return None
     q, k, v, *extras = (new[x] for x in node.inputs)

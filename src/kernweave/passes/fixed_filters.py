@@ -23,7 +23,7 @@ _MOST_LEVELS, _MOST_QUANTISED_LEVELS = 16, 4
 
 
 def _is_designed(weights: np.ndarray, is_quantised: bool) -> bool:
-    """`weights` are one filter's, as [taps, channels]."""
+    """Judges one filter, whose `weights` are [taps, channels]."""
     if weights.min() >= 0 or weights.max() <= 0:
         return True
     levels = np.unique(np.abs(weights[weights != 0]))
@@ -40,7 +40,7 @@ def _peak(codes: np.ndarray) -> float:
 
 
 def has_fixed_filters(layer: Node) -> bool:
-    """Whether a convolution's or a matmul's constant weights look designed."""
+    """Tells whether the constant weights of a convolution or a matmul look designed."""
     w = layer.inputs[1]
     if w.size == 0:
         return True

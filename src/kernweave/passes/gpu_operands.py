@@ -1,4 +1,4 @@
-"""The operands of a GPU's products: in 16 bits where that is allowed, and laid out to be copied."""
+"""Prepares the operands of a GPU's products: their 16-bit types, and their layout in memory."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _CHANNEL_MULTIPLE = 4
 
 
 def split_wide_attention(graph: Graph) -> Graph:
+    """Spells out attention whose heads are too wide for a warp's registers."""
+
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         widths = (estimate(x.shape[-1]) for x in node.inputs[:3] if node.op == "attention")
         return in_stages(b, node, new) if max(widths, default=0) > _WIDEST_HEAD else None
@@ -31,14 +33,17 @@ def split_wide_attention(graph: Graph) -> Graph:
 
 
 def _exact_half(b: Builder, x: Node) -> DType | None:
-    """The 16-bit type that a tensor was widened from."""
+    """Returns the 16-bit type that a tensor was widened from, if it was."""
     coded = as_coded(b, x)
     is_half = coded and coded.scale is None and coded.codes.dtype in _HALVES.values()
     return coded.codes.dtype if coded and is_half else None
 
 
 def _halved(b: Builder, x: Node, dtype: DType) -> Node | None:
-    """The cast goes beneath any views, where it can be the last act of the tensor's producer."""
+    """Casts `x` to a 16-bit type, or returns None for weights that the type cannot hold.
+
+    The cast goes beneath any views, where it can fuse into the tensor's producer.
+    """
     base, views = view_chain(x)
     if base.op == "cast" and base.inputs[0].dtype == dtype:
         result = base.inputs[0]
@@ -56,7 +61,7 @@ def _halved(b: Builder, x: Node, dtype: DType) -> Node | None:
 
 
 def use_tensor_cores(graph: Graph, precision: Precision) -> Graph:
-    """Operands become 16-bit if they are so already, or the model or the caller says so."""
+    """Makes operands 16-bit if they are so already, or if the model or the caller asks for it."""
     if precision.name not in ("f32", *_HALVES):
         raise UnsupportedError(
             f"a GPU takes the precisions f32, f16 and bf16, not {precision.name}"
@@ -82,13 +87,13 @@ def use_tensor_cores(graph: Graph, precision: Precision) -> Graph:
 
 
 def _is_dense(x: Node, axes: int) -> bool:
-    """Along one of its last axes."""
+    """Tells whether neighbours lie side by side along one of the last `axes` axes."""
     steps = zip(element_steps(x)[-axes:], x.shape[-axes:], strict=True)
     return x.static or any(step in (0, 1) or size == 1 for step, size in steps)
 
 
 def _with_whole_vectors(b: Builder, node: Node, x: Node, w: Node) -> Node | None:
-    """An image's three channels become four, so that each pixel is one aligned copy."""
+    """Pads an image's three channels to four, so that each pixel is one aligned copy."""
     channels = x.shape[-1]
     if node.attrs["groups"] != 1 or not isinstance(channels, int) or not w.static:
         return None
@@ -104,6 +109,8 @@ def _with_whole_vectors(b: Builder, node: Node, x: Node, w: Node) -> Node | None
 
 
 def place_gpu_operands(graph: Graph) -> Graph:
+    """Inserts a `copy` wherever a GPU kernel needs a dense operand."""
+
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         inputs = [new[x] for x in node.inputs]
         if node.static or node.op not in (*_PRODUCTS, "pool"):

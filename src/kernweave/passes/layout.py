@@ -1,4 +1,4 @@
-"""Layout choice: channels last around convolutions, and head by head before attention."""
+"""Chooses memory layouts: channels last around convolutions, and head by head for attention."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _takes_any_layout(node: Node, first_is_transposed: bool) -> bool:
 
 
 def _keeps_channels(node: Node, channels_last: set[Node]) -> bool:
-    """Whether it only rearranges or adjusts the pixels of a channels-last tensor."""
+    """Tells whether the node only rearranges or adjusts the pixels of a channels-last tensor."""
     if _moves_last_axis(node) or not (is_view(node) or is_elementwise(node) or node.op == "concat"):
         return False
     splits = node.op == "reshape"  # as when the filters of a convolution hold several pixels
@@ -33,7 +33,7 @@ def _keeps_channels(node: Node, channels_last: set[Node]) -> bool:
 
 
 def _trims(x: Node) -> bool:
-    """Whether it is a slice that leaves out little, such as a transposed convolution's edges."""
+    """Tells whether `x` is a slice that drops little, such as a transposed convolution's edges."""
     if x.op != "slice" or x.static or set(x.attrs["steps"]) != {1}:
         return False
     return x.shape[-1] == x.inputs[0].shape[-1] and 4 * estimate(x.size) >= 3 * estimate(
@@ -42,7 +42,10 @@ def _trims(x: Node) -> bool:
 
 
 def _ahead_of_trim(b: Builder, node: Node, operands: list[Node]) -> Node | None:
-    """An element-wise op on the whole of a trimmed tensor, where it can join an epilogue."""
+    """Moves an element-wise op before the slice that trims its operands.
+
+    There it can join the epilogue of the kernel that produces them.
+    """
     varying = [x for x in operands if unbroadcast(x).size != 1]
     if not is_elementwise(node) or not varying or not all(map(_trims, varying)):
         return None
@@ -54,7 +57,7 @@ def _ahead_of_trim(b: Builder, node: Node, operands: list[Node]) -> Node | None:
 
 
 def keep_channels_last(graph: Graph) -> Graph:
-    """Sink the transposes that follow windowed ops, until they meet their inverses."""
+    """Moves the transposes after convolutions and pools down the graph, until they cancel."""
     channels_last: set[Node] = set()
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
@@ -83,7 +86,7 @@ def keep_channels_last(graph: Graph) -> Graph:
 
 
 def pointwise_to_matmul(graph: Graph) -> Graph:
-    """With channels last, a 1x1 convolution is a product of the pixels that it visits."""
+    """Turns each 1x1 convolution into a matmul of the pixels that it visits."""
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         if node.op != "conv" or node.attrs["groups"] != 1:
@@ -100,7 +103,7 @@ def pointwise_to_matmul(graph: Graph) -> Graph:
 
 
 def store_heads_apart(graph: Graph) -> Graph:
-    """Have the producer of keys and values write each head's rows next to each other.
+    """Has the producer of keys and values write each head's rows next to each other.
 
     The stores stay whole vectors, and attention then streams through memory instead of hopping.
     """

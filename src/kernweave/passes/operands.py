@@ -1,4 +1,4 @@
-"""Operand placement: a `copy` wherever a kernel needs memory laid out in a certain way.
+"""Inserts a `copy` wherever a CPU kernel needs an operand laid out in a certain way.
 
 Fusion then tries to make each copy the store of whichever kernel produces its value.
 """
@@ -23,7 +23,7 @@ _MOST_JOINED = 64
 
 
 def _addressable(node: Node) -> bool:
-    """Sizes and ranges are computed where they are used, and so are numbers."""
+    """Tells whether the node lies in memory. Sizes, ranges and single numbers do not."""
     base = base_of(node)
     return op_of(base).kind is not Kind.GENERATED and not (base.static and base.size == 1)
 
@@ -51,7 +51,7 @@ def _with_padding_stored(b: Builder, node: Node, x: Node, w: Node) -> Node | Non
 
 
 def copy_of(b: Builder, x: Node) -> Node:
-    """A copy is part of the work of whatever made its value, and is reported so."""
+    """Returns a copy, which reports count as part of the work of whatever made the value."""
     with b.attributed_to(x.origins):
         return b.emit("copy", x)
 
@@ -81,7 +81,10 @@ def _joined_in_stages(b: Builder, parts: list[Node], axis: int) -> Node:
 
 
 def within_code_limits(b: Builder, node: Node, inputs: list[Node]) -> Node | None:
-    """Copies split a wide concat, and end a chain of views whose addresses would grow too long."""
+    """Inserts copies that keep one kernel's code small, or returns None if none is needed.
+
+    They split a wide concat, and end a chain of views whose addresses would grow too long.
+    """
     if node.static:
         return None
     if node.op == "concat" and len(inputs) > _MOST_JOINED:
@@ -109,7 +112,7 @@ def place_operands(graph: Graph) -> Graph:
 
 
 def with_stored_results(graph: Graph) -> Graph:
-    """Each output is an array of its own, even one that repeats an input or another output."""
+    """Makes each output an array of its own, even one that repeats an input or another output."""
     b = Builder()
     outputs = {
         name: x if name in graph.placeholders else b.emit("copy", x, output=name)

@@ -1,4 +1,4 @@
-"""The passes, in order."""
+"""Lists the passes in the order in which they run."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ def passes_for(
 def optimise(
     graph: Graph, target: Target, precision: Precision = FULL, uses: OutputUses | None = None
 ) -> Graph:
+    """Runs the target's passes. `uses` says what later segments do with the graph's outputs."""
     need_one_segment(graph)
     for transform in passes_for(target, precision, uses):
         graph = transform(graph)

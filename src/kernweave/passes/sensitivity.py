@@ -24,7 +24,7 @@ from kernweave.passes.fixed_filters import has_fixed_filters
 
 
 class Use(enum.Flag):
-    """What becomes of a tensor's values."""
+    """What becomes of a tensor's values later in the graph."""
 
     NONE = 0
     OUTPUT = enum.auto()  # they reach the caller, with no trained layer on the way
@@ -41,7 +41,7 @@ _COMPARISONS = ("eq", "lt", "le")
 
 
 def _only_joins_branches(test: Node, users: Users) -> bool:
-    """Whether a test only picks between two formulas inside one operator, as in LeakyRelu.
+    """Tells whether a test only picks between two formulas inside one operator, as in LeakyRelu.
 
     The formulas agree where they meet. An operator that jumps, such as Sign, picks a constant.
     """
@@ -65,14 +65,14 @@ def _is_step(node: Node, users: Users) -> bool:
 
 
 def own_use(node: Node, place: int, users: Users) -> Use:
-    """How the node itself treats one operand, whatever becomes of its result."""
+    """Returns how the node itself treats one operand, whatever becomes of its result."""
     if _is_step(node, users):
         return Use.STEP
     return Use.POLE if op_of(node).singular_operand == place else Use.NONE
 
 
 def _rounds(node: Node) -> bool:
-    """Whether the node rounds its operand, or casts it to a type that holds less.
+    """Tells whether the node rounds its operand, or casts it to a type that holds less.
 
     Two casts do not count: the one that a narrow float's own operators imply, and the one to
     bfloat16, which has float32's range and so leaves a tiny value as tiny as it was.
@@ -87,7 +87,7 @@ def _truncates(node: Node) -> bool:
 
 
 def _moves_zeros(node: Node) -> bool:
-    """Whether the node turns a zero into another value, as adding an epsilon does."""
+    """Tells whether the node turns a zero into another value, as adding an epsilon does."""
     if node.op in ("add", "sub"):
         terms = map(unbroadcast, node.inputs)
         return any(x.static and static_value(x).all() for x in terms)
@@ -95,7 +95,7 @@ def _moves_zeros(node: Node) -> bool:
 
 
 def _passed_back(node: Node, use: Use, is_fixed: Callable[[Node], bool]) -> Use:
-    """What a use of the node's result means for its operands."""
+    """Returns what a use of the node's result means for its operands."""
     if op_of(node).is_product and node.inputs[1].static:
         return use if use and is_fixed(node) else Use.NONE
     if node.op == "bitcast":  # block formats read a float's exponent to choose a scale
@@ -113,7 +113,7 @@ def _passed_back(node: Node, use: Use, is_fixed: Callable[[Node], bool]) -> Use:
 def find_uses(
     graph: Graph, outputs: OutputUses, is_fixed: Callable[[Node], bool] = has_fixed_filters
 ) -> dict[Node, Use]:
-    """Each node's uses. An output that `outputs` does not name goes to the caller."""
+    """Returns each node's uses. An output that `outputs` does not name goes to the caller."""
     uses: dict[Node, Use] = defaultdict(lambda: Use.NONE)
     for name, node in (*graph.outputs.items(), *graph.updates.items()):
         uses[node] |= outputs.get(name, Use.OUTPUT)
@@ -126,7 +126,7 @@ def find_uses(
 
 
 def uses_across_segments(script: Mapping[str, Any], segments: Sequence[Graph]) -> list[OutputUses]:
-    """For each segment, what later segments, branches and turns of loops do with its outputs."""
+    """Returns, for each segment, what later segments, branches and loops do with its outputs."""
     found: list[OutputUses] = [{} for _ in segments]
     if not any(node.op == "conv" for graph in segments for node in graph.nodes):
         return found  # only convolutions are compiled differently for their uses
@@ -135,21 +135,21 @@ def uses_across_segments(script: Mapping[str, Any], segments: Sequence[Graph]) -
     slots: dict[int, dict[int, Use]] = defaultdict(lambda: defaultdict(lambda: Use.NONE))
 
     def visit(routine: Mapping[str, Any], results: Mapping[int, Use]) -> dict[int, Use]:
-        own = slots[id(routine)]
+        slot_uses = slots[id(routine)]
         for number, use in results.items():
-            own[routine["outputs"][number]] |= use
+            slot_uses[routine["outputs"][number]] |= use
         for step in reversed(routine["steps"]):
-            reads, written = step["reads"], [own[slot] for slot in step.get("writes", ())]
+            reads, written = step["reads"], [slot_uses[slot] for slot in step.get("writes", ())]
             if "run" in step:
                 graph = segments[step["run"]]
                 outputs = found[step["run"]] = dict(zip(graph.outputs, written, strict=True))
                 uses = find_uses(graph, outputs, is_fixed)
                 for slot in reads:
-                    own[slot] |= uses[graph.inputs[str(slot)]]
+                    slot_uses[slot] |= uses[graph.inputs[str(slot)]]
             for branch in step.get("if", ()):
                 inner = visit(branch, dict(zip(step["picks"], written, strict=True)))
                 for number, slot in enumerate(reads[1:]):
-                    own[slot] |= inner[number]
+                    slot_uses[slot] |= inner[number]
             for body in step.get("loop", ()):
                 # The body's first result is the condition. Its first two operands are the turn
                 # and the condition, and the carried values follow.
@@ -158,15 +158,15 @@ def uses_across_segments(script: Mapping[str, Any], segments: Sequence[Graph]) -
                 for number, use in zip(step["picks"], written, strict=True):
                     later[1 + number] = later.get(1 + number, Use.NONE) | use
                     if number < step["carried"]:  # there may be no turn at all
-                        own[reads[2 + number]] |= use
+                        slot_uses[reads[2 + number]] |= use
                 visit(body, later)
                 for number, slot in enumerate(reads):
-                    own[slot] |= inner[number]
-        return own
+                    slot_uses[slot] |= inner[number]
+        return slot_uses
 
     # A loop hands uses back to its own results, so they are followed until none is new.
     before = None
-    while before != (now := {key: dict(own) for key, own in slots.items()}):
+    while before != (now := {key: dict(slot_uses) for key, slot_uses in slots.items()}):
         before = now
         visit(script, dict.fromkeys(range(len(script["outputs"])), Use.OUTPUT))
     return found

@@ -41,7 +41,11 @@ class _Transforms:
 
 
 def _transforms(side: int) -> _Transforms:
-    """Toom-Cook interpolation, transposed. The fractions all go into the filter's matrix."""
+    """Returns the matrices for output tiles of this side.
+
+    They are those of Toom-Cook interpolation, transposed. All the fractions go into the filter's
+    matrix, which is applied while compiling.
+    """
     points = np.array(_POINTS[side], float)
     others = [polynomial.polyfromroots(np.delete(points, i)) for i in range(len(points))]
     data = [*(np.append(row, 0) for row in others), polynomial.polyfromroots(points)]
@@ -54,7 +58,7 @@ def _transforms(side: int) -> _Transforms:
 
 
 def _savings(node: Node) -> dict[int, int]:
-    """The tile sizes that are predicted to beat the direct convolution, and by how much."""
+    """Returns each tile side that is predicted to beat the direct convolution, with the saving."""
     window, (x, w) = node.attrs["window"], node.inputs
     plain = window.sizes == (3, 3) and window.strides == window.dilations == (1, 1)
     if not plain or node.attrs["groups"] != 1 or not w.static or node.static:
@@ -82,7 +86,11 @@ def _bytes(w: Node) -> int:
 
 
 def _choose_sides(graph: Graph, outputs: OutputUses) -> dict[Node, int]:
-    """Transformed weights are larger, so layers get them by the time saved for each byte added."""
+    """Picks the convolutions to rewrite, and a tile side for each.
+
+    Transformed weights are larger, and their growth has a budget. The layers that save the most
+    time for each added byte come first.
+    """
     layers = [x for x in graph.nodes if x.op in ("conv", "matmul") and not x.static]
     weights = {x.inputs[1] for x in layers if x.inputs[1].static}
     share, spent = sum(map(_bytes, weights)) // _GROWTH_SHARE, 0
@@ -93,32 +101,32 @@ def _choose_sides(graph: Graph, outputs: OutputUses) -> dict[Node, int]:
         itemsize = 4 if _bits(w) == 32 else 2
         return estimate(w.size) // 9 * (side + 2) ** 2 * itemsize - _bytes(w) if side else 0
 
-    options = [(node, side) for node, own in savings.items() for side in own]
+    options = [(node, side) for node, by_side in savings.items() for side in by_side]
     sides: dict[Node, int] = {}
     is_fixed = cache(has_fixed_filters)
     uses = find_uses(graph, outputs, is_fixed) if options else {}
     for node, side in sorted(options, key=lambda x: growth(*x) / savings[x[0]][x[1]]):
         # Whoever asks for 8-bit weights wants even a small model to stay small.
         budget = max(share, _FREE_GROWTH) if _bits(node.inputs[1]) >= 16 else share
-        more = growth(node, side) - growth(node, sides.get(node))
+        added = growth(node, side) - growth(node, sides.get(node))
         better = node not in sides or savings[node][side] > savings[node][sides[node]]
-        if better and spent + more <= budget and not (uses[node] & SENSITIVE or is_fixed(node)):
-            sides[node], spent = side, spent + more
+        if better and spent + added <= budget and not (uses[node] & SENSITIVE or is_fixed(node)):
+            sides[node], spent = side, spent + added
     return sides
 
 
 def use_winograd(graph: Graph, outputs: OutputUses | None = None) -> Graph:
-    """`outputs` says what later segments do with the outputs, if the graph is a segment."""
+    """Rewrites the 3x3 convolutions that gain from it.
+
+    If the graph is a segment, `outputs` says what later segments do with its outputs.
+    """
     sides = _choose_sides(graph, outputs or {})
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         if (side := sides.get(node)) is None:
             return None
-        (x, w), window, matrices = (
-            (new[x] for x in node.inputs),
-            node.attrs["window"],
-            _transforms(side),
-        )
+        x, w = (new[operand] for operand in node.inputs)
+        window, matrices = node.attrs["window"], _transforms(side)
         spatial, points = node.shape[1:3], (side + 2) ** 2
         sizes = zip(window.after, spatial, strict=True)
         after = tuple(pad + ceil_div(n, side) * side - n for pad, n in sizes)

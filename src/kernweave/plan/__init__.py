@@ -1,1 +1,1 @@
-"""Planning: where every tensor lives, and the list of steps that makes a program."""
+"""Plans where every tensor lives, and lists the steps that make a program."""

@@ -1,7 +1,8 @@
-"""Offsets in one arena, from liveness.
+"""Plans the arena, the one piece of memory that holds a call's intermediate tensors.
 
-Blocks are stacked using estimated sizes. What is kept is only which block lies above which, so the
-plan is valid for any real sizes: a block starts where the highest block beneath it ends.
+Tensors that are never live at the same time share space. Their blocks are stacked using estimated
+sizes, and only which block lies above which is kept. The plan is therefore valid for any real
+sizes: a block starts where the highest block beneath it ends.
 """
 
 from __future__ import annotations
@@ -32,13 +33,15 @@ Level: TypeAlias = tuple[tuple[int, Dim], ...]
 
 @dataclass(frozen=True)
 class Arena:
+    """A plan of the arena. Its offsets are levels, which are formulas over the open sizes."""
+
     levels: list[Level]
     starts: list[int]  # each block's level
     top: int
     blocks: Sequence[Block]
 
     def offsets(self, sizes: Mapping[str, int]) -> tuple[list[int], int]:
-        """Each block's offset and the arena's size, for these values of the symbols."""
+        """Returns each block's offset and the arena's size, for these values of the symbols."""
         heights: list[int] = []
         for level in self.levels:
             ends = (heights[below] + evaluate(size, sizes.__getitem__) for below, size in level)
@@ -47,7 +50,7 @@ class Arena:
 
 
 def lower_bound(blocks: Sequence[Block], sizes: Mapping[str, int]) -> int:
-    """The most bytes that are live at one step."""
+    """Returns the most bytes that are live at one step. No plan can need less."""
     changes: dict[int, int] = defaultdict(int)
     for block in blocks:
         size = evaluate(block.size, sizes.__getitem__)
@@ -57,7 +60,10 @@ def lower_bound(blocks: Sequence[Block], sizes: Mapping[str, int]) -> int:
 
 
 def _stack(blocks: Sequence[Block]) -> tuple[list[int], list[set[int]]]:
-    """Largest first, each in the lowest gap. Returns the offsets, and who is live with whom."""
+    """Puts each block, largest first, in the lowest gap that fits it.
+
+    Returns the offsets and each block's rivals, which are the blocks that are live when it is.
+    """
     sizes = [max(estimate(block.size), 1) for block in blocks]
     offsets, rivals = [0] * len(blocks), [set[int]() for _ in blocks]
     live: dict[int, list[int]] = defaultdict(list)
@@ -73,6 +79,7 @@ def _stack(blocks: Sequence[Block]) -> tuple[list[int], list[set[int]]]:
 
 
 def _shared_arena(blocks: Sequence[Block]) -> Arena:
+    """Stacks the blocks, and turns their offsets into levels."""
     offsets, rivals = _stack(blocks)
     numbers: dict[Level, int] = {(): 0}
     starts = [0] * len(blocks)
@@ -93,7 +100,7 @@ def _shared_arena(blocks: Sequence[Block]) -> Arena:
 
 
 def _crowded_out(blocks: Sequence[Block]) -> set[int]:
-    """Wherever too many blocks are live at once, those that stay the longest."""
+    """Picks blocks to leave out of the stacking: the longest-lived, wherever too many are live."""
     live: list[tuple[int, int]] = []  # sorted by their last steps
     out = set()
     for number in sorted(range(len(blocks)), key=lambda n: blocks[n].first):

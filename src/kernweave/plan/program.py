@@ -1,4 +1,4 @@
-"""A program: kernels in order, with a place for each of their arguments."""
+"""Turns an optimised graph into a program: kernels in order, with a place for each argument."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ from kernweave.support.errors import UnsupportedError, memory_to
 
 
 class Region(enum.IntEnum):
+    """The kind of memory that holds an argument. It says what `Place.where` counts."""
+
     PORT = 0  # numbered through the inputs and then the outputs
     WEIGHTS = 1  # by offset
     ARENA = 2  # by block
@@ -41,6 +43,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
+    """One run of a kernel. `sources` are the labels of the model nodes that it computes."""
+
     kernel: Kernel
     places: list[Place]
     sources: tuple[str, ...]
@@ -51,6 +55,8 @@ class Step:
 
 @dataclass(frozen=True)
 class StoredWeight:
+    """A constant in the form in which the artifact holds it."""
+
     node: Node
     packing: Packing | None
 
@@ -69,6 +75,8 @@ class StoredWeight:
 
 @dataclass(frozen=True)
 class Program:
+    """All that the back end needs for one native call."""
+
     target: Target
     signature: Signature
     steps: list[Step]
@@ -77,7 +85,7 @@ class Program:
     table_notes: Sequence[str] = ()  # what a tuning table gave, and why anything was left
 
     def with_weights_at(self, offsets: Mapping[int, int]) -> Program:
-        """Its steps read each weight from the offset that its own maps to."""
+        """Returns the program with each weight read from a new offset, given by its old one."""
 
         def moved(place: Place) -> Place:
             is_weight = place.region == Region.WEIGHTS
@@ -89,6 +97,8 @@ class Program:
 
 @dataclass(frozen=True)
 class SegmentedProgram:
+    """A program for each segment of a model, with the script that joins them."""
+
     target: Target
     manifest: dict[str, Any]  # the script that joins the segments, and the whole's signature
     segments: list[Program]
@@ -102,7 +112,7 @@ Planned: TypeAlias = Program | SegmentedProgram
 
 
 def _parts_touched(nodes: Sequence[Node]) -> dict[Node, Node]:
-    """For each tensor that is touched only in part, a node that is as large as that part."""
+    """Maps each tensor that is touched only in part to a node that is as large as that part."""
     cached = (x for node in nodes for x in node.inputs if base_of(x).op == "overlay")
     parts = {base_of(x): x for x in cached}
     parts |= {x: x.inputs[0] for x in nodes if x.op == "overlay"}
@@ -110,7 +120,7 @@ def _parts_touched(nodes: Sequence[Node]) -> dict[Node, Node]:
 
 
 class Planner:
-    """Plans a graph that has been through the passes, for any number of schedules."""
+    """Fuses an optimised graph once, and then plans it for any number of schedules."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._target, self._signature, groups = target, graph.signature, fuse(graph)

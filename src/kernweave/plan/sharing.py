@@ -1,4 +1,4 @@
-"""One store of weights for several programs: a model's segments, or its builds for several CPUs."""
+"""Stores the weights of several programs once: a model's segments, or its several builds."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class WeightStore:
         self._expressions: dict[Hashable, int] = {}
 
     def _identity(self, constant: Node) -> int:
-        """Each program has nodes of its own, so constants are told apart by how they are made."""
+        """Numbers a constant by how it is made, since each program has nodes of its own."""
         numbers: dict[Node, int] = {}
         for node in ancestors([constant]):
             inputs = tuple(numbers[x] for x in node.inputs)
@@ -28,7 +28,11 @@ class WeightStore:
         return numbers[constant]
 
     def add(self, program: Program) -> tuple[Program, list[int]]:
-        """The program as it has to be to read the store, and the range of it that it reads."""
+        """Adds a program's weights.
+
+        Returns the program with its offsets moved into the store, and the range of bytes that it
+        reads.
+        """
         start = 0
         if program.target.is_gpu:  # each program uploads its whole range
             start, self._offsets = self._size, {}

@@ -1,4 +1,4 @@
-"""Row padding for intermediate tensors."""
+"""Pads the rows of intermediate tensors, so that they do not collide in the cache."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _CONFLICTING, _LINE = 128, 16
 
 
 def choose_strides(graph: Graph, groups: Sequence[Group]) -> dict[Node, Shape]:
-    """Add a cache line to rows that would alias, where every reader keeps its access pattern."""
+    """Adds a cache line to rows that would collide, if every reader keeps its access pattern."""
     views: dict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if not is_view(node):

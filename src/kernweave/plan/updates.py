@@ -1,4 +1,4 @@
-"""Where the new value of an updated input is written: over the old one wherever that is safe."""
+"""Decides where the new value of an updated input goes: over the old one, wherever that is safe."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from kernweave.ir.registry import is_elementwise, op_of
 
 
 def _overwrites_only_what_is_done(group: Group, old: Node, new: Node) -> bool:
-    """Whether the group reads each old element only at the point that replaces it."""
+    """Tells whether the group reads each old element only at the point that replaces it."""
     place = ravel(group.members[new], new.shape)
     for node, operand in group.reads():
         if base_of(operand) is not old:
@@ -29,7 +29,7 @@ def _overwrites_only_what_is_done(group: Group, old: Node, new: Node) -> bool:
 
 
 def place_updates(graph: Graph, groups: Sequence[Group]) -> tuple[dict[Node, Node], list[Group]]:
-    """The input that each of some nodes is stored in, and the copies that have to end the call."""
+    """Returns the input that each new value is stored in, and the copies that must end the call."""
     homes: dict[Node, Node] = {}
     copies: list[Group] = []
     for name, new in graph.updates.items():
@@ -38,12 +38,14 @@ def place_updates(graph: Graph, groups: Sequence[Group]) -> tuple[dict[Node, Nod
             assert graph.users[old] == [new]
             homes[new] = old
             continue
-        own, *later = groups[next(n for n, group in enumerate(groups) if new in group.members) :]
+        producer, *later = groups[
+            next(n for n, group in enumerate(groups) if new in group.members) :
+        ]
         read_later = any(base_of(x) is old for group in later for _, x in group.reads())
         # A call that fails on a bad index must leave the caller's arrays as they were.
-        to_come = (x for group in (own, *later) for x in (*group.members, *group.inlined))
+        to_come = (x for group in (producer, *later) for x in (*group.members, *group.inlined))
         may_fail = any(op_of(x).checks_indices for x in to_come)
-        if read_later or may_fail or not _overwrites_only_what_is_done(own, old, new):
+        if read_later or may_fail or not _overwrites_only_what_is_done(producer, old, new):
             builder = Builder()
             builder.origins = new.origins
             new = builder.emit("copy", new)

@@ -1,6 +1,7 @@
-"""BFP16: eight values in nine bytes. After an exponent E come mantissas m, worth m * 2**(E - 133).
+"""BFP16, a block format that holds eight values in nine bytes.
 
-The format has no infinity or NaN, so callers pass finite float32 values.
+A block is an exponent E and eight mantissas m, each worth m * 2**(E - 133). The format has no
+infinity or NaN, so callers pass finite float32 values.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ ROUNDINGS = ("trunc", "floor", "even", "bump")
 
 
 def _power(b: Builder, exponent: Node) -> tuple[Node, Node]:
-    """Two normal numbers whose product is the step 2**(E - 133), which itself may be denormal."""
+    """Returns two normal numbers whose product is the step 2**(E - 133), which may be denormal."""
     normal = b.apply("mul", b.apply("min", b.apply("max", exponent, 1), 254), 1 << 23)
     rest = b.constant(2.0**-6, FLOAT32)
     for edge, factor in ((0, 2.0**-7), (255, 2.0**-5)):
@@ -33,7 +34,7 @@ def _steps(b: Builder, x: Node, exponent: Node) -> Node:
 
 
 def split(b: Builder, blocks: Node, axis: int, rounding: str = "even") -> tuple[Node, Node]:
-    """The int32 exponent and the int8 mantissas of blocks that lie along `axis`."""
+    """Returns the int32 exponent and the int8 mantissas of blocks that lie along `axis`."""
     check(rounding in ROUNDINGS, f"{rounding!r} is not one of the roundings {ROUNDINGS}")
     exponent = b.apply("shr", peak_bits(b, blocks, [axis]), 23)
     steps = _steps(b, blocks, exponent)
@@ -52,34 +53,36 @@ def split(b: Builder, blocks: Node, axis: int, rounding: str = "even") -> tuple[
 
 
 def join(b: Builder, exponent: Node, mantissas: Node) -> Node:
+    """Returns the float32 values of blocks. It is the inverse of `split`."""
     large, small = _power(b, exponent)
     return b.apply("mul", b.apply("mul", b.cast(mantissas, FLOAT32), small), large)
 
 
 def encode(b: Builder, x: Node, rounding: str = "even") -> Node:
-    """Blocks along the last axis, which is padded with zeros: uint8 [..., blocks, 9]."""
+    """Packs the last axis, padded with zeros, into blocks of uint8 [..., blocks, 9]."""
     exponent, mantissas = split(b, in_blocks(b, x, -1, BLOCK), x.rank, rounding)
     return b.concat([b.cast(exponent, UINT8), b.bitcast(mantissas, UINT8)], x.rank)
 
 
 def unpack(b: Builder, packed: Node) -> tuple[Node, Node]:
-    """What `split` gives, from uint8 [..., blocks, 9]."""
+    """Returns the exponent and the mantissas of uint8 [..., blocks, 9], as `split` does."""
     last = packed.rank - 1
     exponent = b.cast(b.narrow(packed, last, 0, 1), INT32)
     return exponent, b.bitcast(b.narrow(packed, last, 1, BLOCK), INT8)
 
 
 def decode(b: Builder, packed: Node) -> Node:
-    """uint8 [..., blocks, 9] as float32 [..., blocks * 8]."""
+    """Turns uint8 [..., blocks, 9] into float32 [..., blocks * 8]."""
     return b.reshape(join(b, *unpack(b, packed)), (*packed.shape[:-2], packed.shape[-2] * BLOCK))
 
 
 def codes_and_steps(
     b: Builder, exponent: Node, mantissas: Node, axis: int, length: Dim
 ) -> tuple[Node, Node]:
-    """Weights whose blocks lie along `axis`, as int8 and the float32 that each is multiplied by.
+    """Returns weights as int8 codes, and the float32 step that each code is multiplied by.
 
-    Products store the step itself. Blocks below 2**-120 have none, and count as zeros.
+    The blocks lie along `axis`. Products store the step itself, so blocks below 2**-120, whose step
+    is not a normal number, count as zeros.
     """
     mantissas = b.apply("select", b.apply("le", exponent, 6), 0, mantissas)
     step = b.bitcast(b.cast(b.apply("max", b.apply("sub", exponent, 6), 1), UINT8), POWER_OF_TWO)
@@ -88,9 +91,9 @@ def codes_and_steps(
 
 
 def rounded(b: Builder, x: Node, rounding: str) -> Node:
-    """Float32 as it is after being stored in blocks along its last axis.
+    """Returns float32 values as they are after being stored in blocks along the last axis.
 
-    What is not finite passes through, and has no say in its block's exponent.
+    A value that is not finite passes through, and has no effect on its block's exponent.
     """
     blocks = in_blocks(b, x if x.rank else b.reshape(x, (1,)), -1, BLOCK)
     finite = b.apply("lt", b.apply("abs", blocks), math.inf)

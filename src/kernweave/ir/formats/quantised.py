@@ -1,4 +1,4 @@
-"""Scaled number formats, in terms of the primitives. Operands broadcast."""
+"""Quantisation with scales and zero points, and helpers for blocks. Operands broadcast."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from kernweave.ir.graph import FLOAT32, DType, Node
 
 
 def saturated(b: Builder, x: Node, dtype: DType) -> Node:
-    """A cast that takes values beyond the type's range to its ends."""
+    """Casts `x`, and takes values beyond the type's range to its ends."""
     low, high = limits_of(dtype)
     inside = b.apply("min", b.apply("max", x, low), high)
     return b.cast(b.cast(inside, INT8) if dtype in NIBBLES else inside, dtype)
@@ -32,27 +32,27 @@ def dequantise(b: Builder, codes: Node, scale: Node, zero: Node | None) -> Node:
 
 
 def pad_axis(b: Builder, x: Node, axis: int, multiple: int) -> Node:
-    """With zeros at its end, up to a multiple."""
+    """Pads the end of an axis with zeros, up to a multiple."""
     spare = ceil_div(x.shape[axis], multiple) * multiple - x.shape[axis]
     after = tuple(spare if a == axis % x.rank else 0 for a in range(x.rank))
     return b.emit("pad", x, b.constant(0, x.dtype), before=(0,) * x.rank, after=after)
 
 
 def in_blocks(b: Builder, x: Node, axis: int, block: int) -> Node:
-    """The axis as two: the blocks, and the places within one."""
+    """Splits an axis in two: the blocks, and the positions within a block."""
     axis %= x.rank
     blocks = (ceil_div(x.shape[axis], block), block)
     return b.reshape(pad_axis(b, x, axis, block), (*x.shape[:axis], *blocks, *x.shape[axis + 1 :]))
 
 
 def joined_blocks(b: Builder, x: Node, axis: int, length: Dim) -> Node:
-    """The inverse: the axes `axis` and `axis + 1` as one of this length."""
+    """Joins the axes `axis` and `axis + 1` into one of this length, which undoes `in_blocks`."""
     joined = (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])
     return b.narrow(b.reshape(x, joined), axis, 0, length)
 
 
 def repeated(b: Builder, x: Node, axis: int, times: int, length: Dim) -> Node:
-    """Each element so many times along the axis, cut to this length."""
+    """Repeats each element `times` along the axis, and cuts the result to `length`."""
     axis %= x.rank
     before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
     spread = b.broadcast(b.reshape(x, (*before, 1, *after)), (*before, times, *after))
@@ -60,5 +60,8 @@ def repeated(b: Builder, x: Node, axis: int, times: int, length: Dim) -> Node:
 
 
 def peak_bits(b: Builder, x: Node, axes: list[int]) -> Node:
-    """The bits of the greatest magnitude. As integers they order NaN above all, at less cost."""
+    """Returns the bits of the greatest magnitude, as int32.
+
+    Comparing bits is cheaper than comparing floats, and it ranks NaN above everything.
+    """
     return b.reduce("max", b.apply("and", b.bitcast(x, INT32), 0x7FFFFFFF), axes)

@@ -1,4 +1,4 @@
-"""Seeing a tensor as the narrow codes that it is made from."""
+"""Recognises a float tensor that is made from narrow codes, a zero point and a scale."""
 
 from __future__ import annotations
 
@@ -30,13 +30,14 @@ WHOLE = 0  # the run of a tensor that does not change along an axis
 
 @dataclass(frozen=True)
 class Coded:
-    """`(codes - zero) * scale`. All three have the tensor's shape, by broadcasting."""
+    """A tensor of the form `(codes - zero) * scale`. All three are broadcast to its shape."""
 
     codes: Node
     zero: Node | None = None  # in the codes' dtype
     scale: Node | None = None  # float32
 
     def mapped(self, view: Callable[[Node], Node]) -> Coded:
+        """Applies a view to each of the three parts."""
         return Coded(
             view(self.codes), self.zero and view(self.zero), self.scale and view(self.scale)
         )
@@ -61,7 +62,10 @@ def _joined(b: Builder, parts: list[Coded], axis: int) -> Coded | None:
 
 
 def as_coded(b: Builder, node: Node, depth: int = _DEEPEST) -> Coded | None:
-    """None unless the node is a narrow tensor that has only been widened, scaled and moved."""
+    """Returns the parts of a narrow tensor that has only been widened, scaled and moved.
+
+    The result is None for any other node.
+    """
     if node.op == "cast" and node.dtype == INT8 and node.inputs[0].dtype in (INT4, UINT4):
         return Coded(node.inputs[0])  # nibbles are widened through bytes
     if node.dtype in NARROW_FLOATS or node.dtype in SIGNED:
@@ -85,7 +89,7 @@ def as_coded(b: Builder, node: Node, depth: int = _DEEPEST) -> Coded | None:
 
 
 def _leaf_indices(node: Node, index: Shape, depth: int = _DEEPEST) -> Iterator[Dim]:
-    """The indices at which an element's value is looked up."""
+    """Yields the indices at which an element's value is looked up."""
     while is_view(node):
         node, index = node.inputs[0], operand_index(node, index)
     if depth and (is_elementwise(node) or node.op == "concat") and node.static:
@@ -105,7 +109,11 @@ def _divisors(value: Dim) -> Iterator[int]:
 
 
 def steady_run(node: Node | None, axis: int) -> int:
-    """How many neighbours along the axis are always equal, as the graph's structure shows."""
+    """Returns the length of the runs of equal neighbours along an axis, such as a scale's group.
+
+    Only the graph's structure is used, not the values. The result is `WHOLE` if the tensor does not
+    change along the axis.
+    """
     if node is None:
         return WHOLE
     symbol = index_symbols(node.shape)[axis]
@@ -121,13 +129,13 @@ def steady_run(node: Node | None, axis: int) -> int:
 
 
 def thinned(b: Builder, node: Node, axis: int, run: int = WHOLE) -> Node:
-    """One element of each run along the axis."""
+    """Keeps one element of each run along the axis."""
     axis %= node.rank
     return b.narrow(node, axis, 0, ceil_div(node.shape[axis], run) if run else 1, run or 1)
 
 
 def with_signed_codes(b: Builder, coded: Coded) -> Coded:
-    """Unsigned codes and their zero point move down together. A zero point of 0 is dropped."""
+    """Shifts unsigned codes and their zero point down together, and drops a zero point of 0."""
     codes, zero = coded.codes, coded.zero
     if SIGNED.get(codes.dtype, codes.dtype) != codes.dtype:
         middle = b.constant(1 << bits_of(codes.dtype) - 1, codes.dtype)

@@ -1,4 +1,4 @@
-"""Integer weights for a float layer, whose activations are then rounded to 8 bits as it runs.
+"""Dynamic quantisation: integer weights, and activations that are rounded to 8 bits at run time.
 
 Both operands first go through a Hadamard transform, which cancels in their product. It spreads an
 outlier over 16 channels, so that one scale for a whole row or column is good enough.
@@ -27,7 +27,7 @@ def rotated_weights(b: Builder, w: Node) -> np.ndarray:
 
 
 def int8_weights(b: Builder, values: np.ndarray, needs_headroom: bool) -> tuple[Node, Node]:
-    """The codes, and each column's scale."""
+    """Returns the codes, and each column's scale."""
     scale = np.maximum(np.abs(values).max(-2, keepdims=True), TINY) / 127
     if needs_headroom:
         scale = np.maximum(scale, load(values, 2) / (MOST_LOAD - 2))  # four roundings can add 2
@@ -35,14 +35,14 @@ def int8_weights(b: Builder, values: np.ndarray, needs_headroom: bool) -> tuple[
 
 
 def int4_weights(b: Builder, values: np.ndarray, group: int) -> tuple[Node, Node]:
-    """Codes that widen to int8, and each column's scale."""
+    """Returns codes that widen to int8, and each column's scale."""
     codes, multipliers, scale = int4_groups(values, group)
     stored = b.constant(codes, INT4), b.constant(multipliers)
     return b.emit("widen", *stored, parts=("scale",), group=group, to=INT8), b.constant(scale)
 
 
 def rounded_activations(b: Builder, x: Node, axes: list[int]) -> tuple[Activations, Node]:
-    """Whole numbers, and a scale for each row or image. One that holds a NaN gets a NaN scale."""
+    """Returns whole numbers, and a scale for each row or image. A NaN makes its scale NaN."""
     rotated = b.emit("hadamard", pad_axis(b, x, -1, HADAMARD_BLOCK))
     peak = b.apply("max", b.bitcast(peak_bits(b, rotated, axes), FLOAT32), TINY)
     steps = b.apply("round", b.apply("mul", rotated, b.apply("div", 127, peak)))

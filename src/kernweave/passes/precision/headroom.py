@@ -1,4 +1,4 @@
-"""Whether int8 weights can be multiplied by bytes into 16-bit sums that never saturate.
+"""Finds whether int8 weights can be multiplied by bytes into 16-bit sums that never saturate.
 
 Without VNNI, x86 adds the products of two neighbouring rows in 16 bits. With a headroom of 2, it
 goes on to add the next step's pair, four rows further down, before widening.
@@ -12,7 +12,7 @@ MOST_LOAD = 128  # times 255, it still fits 16 bits
 
 
 def load(weights: np.ndarray, headroom: int) -> np.ndarray:
-    """For each column, the greatest sum of weights of one sign that meet in 16 bits.
+    """Returns, for each column, the greatest sum of weights of one sign that meet in 16 bits.
 
     The depth has to be a multiple of `4 * headroom`.
     """

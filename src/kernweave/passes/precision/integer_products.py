@@ -1,4 +1,4 @@
-"""Exact integer products, in the form that the target multiplies fastest."""
+"""Builds exact integer products, in the form that the target multiplies fastest."""
 
 from __future__ import annotations
 
@@ -24,13 +24,16 @@ class Activations:
 
 
 def summed_axes(node: Node) -> list[int]:
-    """The axes of the left operand whose elements can meet in one result."""
+    """Returns the axes of the left operand whose elements can meet in one result."""
     rank = node.inputs[0].rank
     return [rank - 1] if node.op == "matmul" else list(range(1, rank))
 
 
 def one_for_each_sum(b: Builder, node: Node, part: Node) -> Node | None:
-    """A scale or zero point of the left operand, if it is the same throughout each sum."""
+    """Thins a scale or zero point of the left operand to one value for each sum.
+
+    The result is None if it varies within a sum.
+    """
     if any(steady_run(part, axis) != WHOLE for axis in summed_axes(node)):
         return None
     for axis in summed_axes(node):
@@ -49,7 +52,7 @@ def coded_activations(b: Builder, node: Node, left: Coded) -> Activations:
 
 
 def _in_whole_lanes(b: Builder, node: Node, x: Node, dot: int, is_left: bool) -> Node:
-    """Pad each run of the depth with zeros, so that it fills its last lane."""
+    """Pads each run of the depth with zeros, so that it fills its last lane."""
     if node.op == "matmul":
         return pad_axis(b, x, -1 if is_left else -2, dot)
     groups, taps = node.attrs["groups"], product(node.attrs["window"].sizes)
@@ -61,7 +64,10 @@ def _in_whole_lanes(b: Builder, node: Node, x: Node, dot: int, is_left: bool) ->
 
 
 def _headroom(b: Builder, node: Node, right: Node) -> int:
-    """Found from the weights themselves, so that exactness rests on nobody's promise."""
+    """Returns how many steps can share a 16-bit sum, or 0 if even one could saturate.
+
+    It is found from the weights themselves, so the product is exact whatever the model claims.
+    """
     for headroom in (2, 1) if right.static else ():
         padded = static_value(_in_whole_lanes(b, node, right, 4 * headroom, False))
         if (load(padded.astype(INT16), headroom) <= MOST_LOAD).all():
@@ -72,9 +78,9 @@ def _headroom(b: Builder, node: Node, right: Node) -> int:
 def integer_product(
     b: Builder, node: Node, left: Activations, right: Node, zero: Node | None, target: Target
 ) -> Node:
-    """The product or convolution `node` of `left` with `right - zero`, as int32.
+    """Returns the matmul or convolution `node` of `left` with `right - zero`, as int32.
 
-    `right` is int8, or int16 with no `zero`; `zero` has one row.
+    `right` is int8, or int16 with no `zero`. `zero` has one row.
     """
     x, attrs, offset, bytes_as = left.values, node.attrs, None, target.multiplies_bytes
     both_bytes = left.low is not None and right.dtype == INT8

@@ -1,7 +1,7 @@
-"""Has products and gathers read narrow weights as they are stored, and multiply integers as such.
+"""Rewrites layers so that they read narrow weights as stored, and multiply integers as integers.
 
 Weights are narrow because the model holds them so, or because a precision was asked for. Any that
-no rule here fits are left alone, and so are simply evaluated to float32.
+no rule here fits are left alone, and so are evaluated to float32.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ _GROUP_MULTIPLE, _LONGEST_GROUP = 4, 256  # rows under one header; the product l
 
 
 def is_layer(node: Node) -> bool:
-    """Whether the node applies float weights that could be stored narrow."""
+    """Tells whether the node applies float weights that could be stored narrow."""
     applies_weights = op_of(node).is_product or node.op == "gather"
     if node.static or node.dtype != FLOAT32 or not applies_weights:
         return False
@@ -72,8 +72,8 @@ def is_layer(node: Node) -> bool:
     return node.op != "conv" or not is_depthwise(node.inputs[0], weights, node.attrs["groups"])
 
 
-def _run(node: Node) -> int | None:
-    """The rows of a convolution's weights that one tap has."""
+def _rows_per_tap(node: Node) -> int | None:
+    """Returns the number of weight rows for each tap of a convolution, or None for a matmul."""
     taps = math.prod(node.attrs["window"].sizes) if node.op == "conv" else None
     return taps and estimate(node.inputs[1].shape[0]) // taps
 
@@ -85,7 +85,7 @@ def _scaled(b: Builder, x: Node, *scales: Node | None) -> Node:
 
 
 def _stored_type(scale: Node) -> DType:
-    """The narrow type that a scale was widened from, if it was."""
+    """Returns the narrow type that a scale was widened from, or else its own type."""
     base = scale
     while is_view(base):
         base = base.inputs[0]
@@ -101,13 +101,17 @@ def _with_weights(b: Builder, node: Node, weights: Node) -> Node:
 
 
 def _float_product(b: Builder, node: Node, coded: Coded) -> Node | None:
-    """Scales that hold for a whole column move to the epilogue; others are applied per tile."""
+    """Returns a float product that widens the weights as it reads them, if their groups allow it.
+
+    A scale that holds for a whole column moves to the epilogue. Other scales are applied in the
+    register tile.
+    """
     runs = {name: steady_run(getattr(coded, name), -2) for name in ("zero", "scale")}
     parts = {"zero": coded.zero, "scale": coded.scale if runs["scale"] else None}
     header = {name: part for name, part in parts.items() if part}
     right = coded.codes
     if header:
-        group = math.gcd(*runs.values(), _run(node) or 0, _LONGEST_GROUP)
+        group = math.gcd(*runs.values(), _rows_per_tap(node) or 0, _LONGEST_GROUP)
         if group % _GROUP_MULTIPLE:
             return None
         rows = (
@@ -123,6 +127,7 @@ def _float_product(b: Builder, node: Node, coded: Coded) -> Node | None:
 
 
 def _gathered(b: Builder, node: Node, coded: Coded) -> Node:
+    """Returns an embedding lookup that reads narrow rows, and widens only those that it picks."""
     indices, length = node.inputs[1], node.shape[-1]
 
     def rows(table: Node) -> Node:
@@ -148,6 +153,8 @@ def _gathered(b: Builder, node: Node, coded: Coded) -> Node:
 
 
 class Narrower:
+    """Rewrites single layers for one target and one precision."""
+
     def __init__(self, target: Target, precision: Precision) -> None:
         self._target, self._precision = target, precision
 
@@ -156,7 +163,7 @@ class Narrower:
         return integer_product(b, node, left, right.codes, zero, self._target)
 
     def _given_integers(self, b: Builder, node: Node) -> Node:
-        """A product that the model itself states in integers."""
+        """Rewrites a product that the model itself states in integers."""
         x, w = node.inputs
         left, right = as_coded(b, x), as_coded(b, w)
         values = coded_activations(b, node, left) if left and left.codes.dtype in SIGNED else None
@@ -166,7 +173,7 @@ class Narrower:
         return self._integers(b, node, values or Activations(x), right)
 
     def _quantised_pair(self, b: Builder, node: Node, right: Coded) -> Node | None:
-        """A float product of two dequantised operands."""
+        """Turns a float product of two dequantised operands into an integer one, if it is exact."""
         left = as_coded(b, node.inputs[0])
         if not left or left.codes.dtype not in SIGNED or right.codes.dtype != INT8:
             return None
@@ -182,11 +189,14 @@ class Narrower:
         )
 
     def _dynamic(self, b: Builder, node: Node) -> Node | None:
+        """Rounds the weights now and the activations at run time, and multiplies integers."""
         values = rotated_weights(b, node.inputs[1])
         if not np.abs(values).max() < _LARGEST_WEIGHT:
             return None
         if self._precision.name == "int4":
-            right, column_scale = int4_weights(b, values, math.gcd(_run(node) or 0, INT4_GROUP))
+            right, column_scale = int4_weights(
+                b, values, math.gcd(_rows_per_tap(node) or 0, INT4_GROUP)
+            )
         else:
             right, column_scale = int8_weights(b, values, self._target.needs_headroom)
         left, scale = rounded_activations(b, node.inputs[0], summed_axes(node))
@@ -194,7 +204,7 @@ class Narrower:
         return _scaled(b, b.cast(sums, FLOAT32), scale, column_scale)
 
     def converted(self, b: Builder, node: Node) -> Node | None:
-        """A layer in the precision that was asked for, unless it is to stay as it is."""
+        """Returns the layer in the precision that was asked for, or None to leave it as it is."""
         name, (x, w) = self._precision.name, node.inputs[:2]
         if name == "f32" or self._precision.patterns_for(node):
             return None
@@ -207,10 +217,10 @@ class Narrower:
         on_images = node.op == "conv" or x.rank > 3
         if on_images and estimate(x.shape[-1]) <= _FIRST_CHANNELS and BITS[name] < 16:
             return None
-        in_blocks = (_run(node) or 0) % HADAMARD_BLOCK == 0 and node.op != "routed_matmul"
+        in_blocks = (_rows_per_tap(node) or 0) % HADAMARD_BLOCK == 0 and node.op != "routed_matmul"
         if name in ("int8", "int4") and in_blocks and estimate(w.shape[-2]) <= _DEEPEST_SUM:
             return self._dynamic(b, node)
-        coded = round_weights(b, w, name, _run(node))
+        coded = round_weights(b, w, name, _rows_per_tap(node))
         if coded is None:
             return None
         # Very few weights are folded as they are made, groups and all. They are rounded even so.
@@ -218,7 +228,7 @@ class Narrower:
         return _float_product(b, node, coded) or _with_weights(b, node, rounded)
 
     def narrowed(self, b: Builder, node: Node) -> Node | None:
-        """A replacement for the node, whose operands have to be the builder's own."""
+        """Returns a replacement for the node, whose operands have to belong to the builder `b`."""
         if node.op in ("matmul", "conv") and node.dtype == INT32 and not node.static:
             return self._given_integers(b, node)
         if not is_layer(node):
@@ -235,6 +245,7 @@ class Narrower:
 
 
 def check_kept_layers(layers: list[Node], precision: Precision) -> None:
+    """Refuses a `keep_float` pattern that matches no layer, since it is probably a mistake."""
     used = {pattern for node in layers for pattern in precision.patterns_for(node)}
     if unused := [pattern for pattern in precision.keep_float if pattern not in used]:
         raise ModelError(
@@ -251,7 +262,7 @@ def narrow_layers(graph: Graph, target: Target, precision: Precision) -> Graph:
     deciding = set(ancestors(choices, is_layer))
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
-        own = as_stored if node in deciding else narrower
-        return own.narrowed(b, replace(node, inputs=tuple(new[x] for x in node.inputs)))
+        chosen = as_stored if node in deciding else narrower
+        return chosen.narrowed(b, replace(node, inputs=tuple(new[x] for x in node.inputs)))
 
     return rewrite(graph, rule)

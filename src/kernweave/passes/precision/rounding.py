@@ -1,4 +1,4 @@
-"""Rounding float weights to a narrower format, with scales that come from their own values."""
+"""Rounds float weights to a narrower format, with scales that come from their own values."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ TINY = 1e-30  # keeps the reciprocal of a scale finite
 
 @dataclass(frozen=True)
 class Precision:
+    """The format that the user asked for, and the patterns of the layers to leave alone."""
+
     name: str = "f32"
     keep_float: tuple[str, ...] = ()
 
@@ -51,7 +53,7 @@ FULL = Precision()
 
 
 def int4_groups(values: np.ndarray, group: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Codes, a small whole multiplier for each group of rows, and a scale for each column."""
+    """Returns codes, a small whole multiplier for each group of rows, and a scale per column."""
     *batch, depth, columns = values.shape
     scale = np.maximum(np.abs(values).max(-2, keepdims=True), TINY) / (8 * _MULTIPLIER)
     padded = np.pad(values / scale, [*[(0, 0)] * len(batch), (0, -depth % group), (0, 0)])
@@ -78,7 +80,7 @@ def _bfp16(b: Builder, w: Node) -> Coded:
 
 
 def scaled_columns(b: Builder, w: Node, dtype: Any) -> Coded:
-    """Each column uses the type's whole range."""
+    """Scales each column so that it uses the type's whole range, and rounds it."""
     peak = b.apply("max", b.bitcast(peak_bits(b, w, [w.rank - 2]), FLOAT32), TINY)
     scale = b.apply("div", peak, limits_of(dtype)[1])
     steps = b.apply("div", w, scale)
@@ -87,9 +89,9 @@ def scaled_columns(b: Builder, w: Node, dtype: Any) -> Coded:
 
 
 def round_weights(b: Builder, w: Node, name: str, run: int | None = None) -> Coded | None:
-    """`w` is [..., depth, columns]. Groups of rows must divide `run`, if that is given.
+    """Rounds `w`, which is [..., depth, columns], or returns None if the format cannot hold it.
 
-    None for weights that the format cannot hold.
+    If `run` is given, the groups of rows that share a scale must divide it.
     """
     peak = static_value(b.bitcast(peak_bits(b, w, list(range(w.rank))), FLOAT32)).item()
     if not peak <= limits_of(FLOAT16 if name == "f16" else BFLOAT16)[1]:
