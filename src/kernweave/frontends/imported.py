@@ -1,4 +1,4 @@
-"""What every frontend hands to the compiler, or says when it cannot."""
+"""What every frontend returns to the compiler, and the errors that it raises when it cannot."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from kernweave.support.printable import lines
 
 @dataclass
 class Imported:
+    """A model's graph, and the value of each tensor that the model's file names."""
+
     graph: Graph
     results: list[tuple[Origin, str, Node]]  # source node, tensor name and value, in order
 
 
 def check_fixed_shapes(declared: Mapping[str, tuple[int, ...]], shapes: Mapping[str, Any]) -> None:
-    """For a format with no open sizes, `shapes` can only repeat what the file says."""
+    """Checks that `shapes` only repeats what the file says, for a format with no dynamic shapes."""
     for name, shape in shapes.items():
         if name not in declared:
             raise ModelError(f"shapes names {name!r}, but the inputs are {list(declared)}")
@@ -29,7 +31,7 @@ def check_fixed_shapes(declared: Mapping[str, tuple[int, ...]], shapes: Mapping[
 
 
 def refusal(places: Mapping[str, Sequence[str]]) -> str:
-    """One message for all that is unsupported, given where each thing occurs."""
+    """Returns one message for everything unsupported, given the nodes where each reason occurs."""
     return lines("Kernweave does not support", *_listed(places))
 
 
@@ -41,10 +43,11 @@ def _listed(places: Mapping[str, Sequence[str]]) -> list[str]:
 
 
 class NeedsCall(UnsupportedError):
-    """The graph depends on more than the inputs' types, so only a call can settle it.
+    """Raised when the graph depends on more than the inputs' types, so only a call can settle it.
 
-    A call shows an array for each input among `values`; and a dtype and a shape, a list of them or
-    None for each that is `structured` or, with `sizes`, for all.
+    The caller imports the model again, giving what the call shows. For each input in `values` that
+    is an array. For each input in `structured`, or for every input if `sizes` is set, it is a dtype
+    and a shape, a list of those, or None.
     """
 
     def __init__(

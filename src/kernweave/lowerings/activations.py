@@ -20,6 +20,7 @@ def silu(b: Builder, x: Node) -> Node:
 
 
 def gelu(b: Builder, x: Node, form: str) -> Node:
+    """Returns GELU: its tanh approximation if `form` is "tanh", and otherwise the exact one."""
     if form == "tanh":
         root = math.sqrt(2 / math.pi)
         slope = b.apply("add", b.apply("mul", b.apply("mul", x, x), 0.044715 * root), root)
@@ -35,7 +36,11 @@ def softmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:
 
 
 def log_softmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:
-    """The peak's own 1 is kept out of the sum, where it would round the small terms away."""
+    """Returns the logarithm of the softmax.
+
+    The maximum's own term, which is 1, is kept out of the sum, where it would round the small terms
+    away.
+    """
     shifted = Term(b, x) - b.reduce("max", x, axes)
     peaks = shifted.eq(0)
     others = peaks.select(0, shifted.apply("exp")).reduce("sum", axes)

@@ -1,4 +1,4 @@
-"""Element-wise arithmetic that takes more than one primitive: powers and tests for NaN."""
+"""Element-wise arithmetic that takes more than one primitive: powers, NaN and infinity tests."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ def is_inf(b: Builder, x: Node) -> Node:
 
 
 def power(b: Builder, x: Node, exponent: Node) -> Node:
+    """Returns `x ** exponent` in the type of `x`. The exponents 2, 3 and 4 become products."""
     if scalar_of(exponent) in (2, 3, 4):
         x = b.broadcast(x, b.joint_shape(x.shape, exponent.shape))
         square = b.apply("mul", x, x)
-        others = {3.0: x, 4.0: square}.get(scalar_of(exponent) or 0)
-        return b.apply("mul", square, others) if others else square
-    exact = x.dtype == exponent.dtype or "float" not in x.dtype.name + exponent.dtype.name
-    common = x.dtype if exact else FLOAT64
+        factor = {3.0: x, 4.0: square}.get(scalar_of(exponent) or 0)
+        return b.apply("mul", square, factor) if factor else square
+    keeps_dtype = x.dtype == exponent.dtype or "float" not in x.dtype.name + exponent.dtype.name
+    common = x.dtype if keeps_dtype else FLOAT64
     return b.cast(b.apply("pow", b.cast(x, common), b.cast(exponent, common)), x.dtype)

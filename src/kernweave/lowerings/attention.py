@@ -1,5 +1,6 @@
-"""Attention, its masks, caches and position encoding. The attention pass fuses the first again.
+"""Attention, with its masks, its KV cache and the rotary position embedding.
 
+Attention is spelt out here as products and a softmax, which passes/attention.py fuses again.
 Queries, keys and values are [batch, heads, tokens, depth].
 """
 
@@ -18,7 +19,10 @@ from kernweave.support.errors import UnsupportedError, check
 
 
 class AttentionStages(NamedTuple):
-    """The result and the stages before it. A stage that is used keeps the rest from fusing."""
+    """The result of attention, and the scores at each stage before it.
+
+    A graph that uses one of the earlier stages cannot have its attention fused.
+    """
 
     scaled: Node
     capped: Node
@@ -28,6 +32,7 @@ class AttentionStages(NamedTuple):
 
 
 def split_heads(b: Builder, x: Node, heads: Dim) -> Node:
+    """Turns [batch, tokens, heads * depth] into heads. A tensor of rank 4 is already split."""
     if x.rank == 4:
         return x
     check(heads != 0, f"the number of heads in {x} is missing")
@@ -35,37 +40,50 @@ def split_heads(b: Builder, x: Node, heads: Dim) -> Node:
 
 
 def join_heads(b: Builder, x: Node) -> Node:
+    """Undoes `split_heads`."""
     batch, heads, tokens, depth = x.shape
     return b.reshape(b.transpose(x, [0, 2, 1, 3]), (batch, tokens, heads * depth))
 
 
 def _repeat_heads(b: Builder, x: Node, heads: Dim) -> Node:
-    batch, own, *rest = x.shape
-    repeated = b.broadcast(b.reshape(x, (batch, own, 1, *rest)), (batch, own, heads // own, *rest))
+    """Repeats each key or value head for the query heads that share it."""
+    batch, kv_heads, *rest = x.shape
+    repeated = b.broadcast(
+        b.reshape(x, (batch, kv_heads, 1, *rest)), (batch, kv_heads, heads // kv_heads, *rest)
+    )
     return b.reshape(repeated, (batch, heads, *rest))
 
 
 def per_sequence(b: Builder, numbers: Node) -> Node:
-    """One whole number for each sequence, shaped to go with the scores."""
+    """Shapes one integer for each sequence so that it broadcasts against the scores."""
     return b.reshape(b.cast(numbers, INT64), (numbers.size, 1, 1, 1))
 
 
 def window_conditions(
     b: Builder, queries: Dim, keys: Dim, past: Node, behind: int, ahead: int
 ) -> list[Node]:
-    """Conditions for a query, which follows `past` keys, to see a key. -1 sets no limit."""
-    own = b.apply("add", b.iota((queries, 1), 0), past)
+    """Returns the conditions, each [queries, keys], under which a query sees a key.
+
+    The first query follows `past` keys. A query sees `behind` keys before its own position and
+    `ahead` keys after it, where -1 sets no limit. A causal mask has `ahead` at 0.
+    """
+    query = b.apply("add", b.iota((queries, 1), 0), past)
     key = b.iota((1, keys), 1)
-    early = [b.apply("le", b.apply("sub", own, behind), key)] * (behind >= 0)
-    return early + [b.apply("le", key, b.apply("add", own, ahead))] * (ahead >= 0)
+    recent = [b.apply("le", b.apply("sub", query, behind), key)] * (behind >= 0)
+    return recent + [b.apply("le", key, b.apply("add", query, ahead))] * (ahead >= 0)
 
 
-def mask_bias(b: Builder, visible: list[Node], dtype: DType, by: float = -math.inf) -> Node | None:
-    """A bias that leaves only those scores alone that meet all the conditions."""
+def mask_bias(
+    b: Builder, visible: list[Node], dtype: DType, fill: float = -math.inf
+) -> Node | None:
+    """Returns a bias that is 0 where all the conditions hold, and `fill` elsewhere.
+
+    With no conditions it returns None.
+    """
     if not visible:
         return None
     condition = functools.reduce(functools.partial(b.apply, "and"), visible)
-    return b.apply("select", condition, b.constant(0, dtype), by)
+    return b.apply("select", condition, b.constant(0, dtype), fill)
 
 
 def attend(
@@ -78,7 +96,11 @@ def attend(
     cap: float = 0.0,
     may_mask_all: bool = True,
 ) -> AttentionStages:
-    """A blind query, whose biases hide every key, gives zeros where a plain softmax gives NaN."""
+    """Builds scaled dot-product attention, with the biases added to the scores.
+
+    A `cap` other than 0 soft-caps the scores with tanh. With `may_mask_all`, a query whose biases
+    hide every key gives zeros, where a plain softmax would give NaN.
+    """
     heads, depth = q.shape[1], q.shape[3]
     if scale is None:
         if not isinstance(depth, int):
@@ -92,57 +114,58 @@ def attend(
     weights = softmax(b, biased, [3])
     result = matmul(b, weights, _repeat_heads(b, v, heads))
     if bias and may_mask_all:
-        blind = b.apply("eq", b.reduce("max", bias, [bias.rank - 1]), -math.inf)
-        weights, result = (b.apply("select", blind, 0, x) for x in (weights, result))
+        all_masked = b.apply("eq", b.reduce("max", bias, [bias.rank - 1]), -math.inf)
+        weights, result = (b.apply("select", all_masked, 0, x) for x in (weights, result))
     return AttentionStages(scaled, capped, biased, weights, result)
 
 
-def checked_indices(b: Builder, numbers: Node, limit: Dim) -> Node:
-    """The same as int64. A call fails if one is negative or reaches the limit."""
-    numbers = b.cast(numbers, INT64)
-    unwrapped = b.apply("sub", numbers, b.sizes(limit))  # a gather would count from the end
-    picks = b.apply("select", b.apply("lt", numbers, 0), unwrapped, numbers)
-    return b.emit("gather", b.iota((limit,), 0), picks, axis=0)
-
-
 def write_cache(b: Builder, cache: Node, new: Node, starts: Node, axis: int, wraps: bool) -> Node:
-    """The cache with new rows along `axis`, from a place of its own for each of the batch."""
-    batch, room, count = cache.shape[0], cache.shape[axis], new.shape[axis]
+    """Returns the cache with new rows written along `axis`.
+
+    Each sequence of the batch has its own first row in `starts`. With `wraps`, the cache is a ring.
+    """
+    batch, capacity, count = cache.shape[0], cache.shape[axis], new.shape[axis]
     new = b.broadcast(new, (*cache.shape[:axis], count, *cache.shape[axis + 1 :]))
-    b.require(room, ">=", count, "the new rows must fit in the cache")
-    row = b.apply("sub", b.iota((batch, room), 1), b.reshape(starts, (batch, 1)))
+    b.require(capacity, ">=", count, "the new rows must fit in the cache")
+    row = b.apply("sub", b.iota((batch, capacity), 1), b.reshape(starts, (batch, 1)))
     if wraps:
         row = b.apply(
-            "rem", b.apply("add", b.apply("rem", row, b.sizes(room)), b.sizes(room)), b.sizes(room)
+            "rem",
+            b.apply("add", b.apply("rem", row, b.sizes(capacity)), b.sizes(capacity)),
+            b.sizes(capacity),
         )
-    fresh = b.apply("and", b.apply("le", 0, row), b.apply("lt", row, b.sizes(count)))
-    # The batch moves next to the rows, where one gather picks both. A spare row is always there.
+    is_new = b.apply("and", b.apply("le", 0, row), b.apply("lt", row, b.sizes(count)))
+    # The batch axis moves next to the rows, so that one gather can index both. If there may be
+    # no new rows, a spare one gives the gather something to read.
     order = [*range(1, axis), 0, *range(axis, cache.rank)]
     margin = tuple(int(a == axis) for a in range(cache.rank))
     rows = b.transpose(new, order)
     if not is_nonnegative(count - 1):
         zero = b.cast(b.constant(0), new.dtype)
         rows = b.emit("pad", rows, zero, before=(0,) * cache.rank, after=margin)
-    picks = b.iota((batch, room), 0), b.apply("select", fresh, row, 0)
+    picks = b.iota((batch, capacity), 0), b.apply("select", is_new, row, 0)
     rows = b.emit("gather", rows, *picks, axis=axis - 1)
     rows = b.transpose(rows, [order.index(a) for a in range(cache.rank)])
-    fresh = b.reshape(fresh, [n if a in (0, axis) else 1 for a, n in enumerate(cache.shape)])
-    return b.apply("select", fresh, rows, cache)
+    is_new = b.reshape(is_new, [n if a in (0, axis) else 1 for a, n in enumerate(cache.shape)])
+    return b.apply("select", is_new, rows, cache)
 
 
 def rotary_embedding(
-    b: Builder, x: Node, cos: Node, sin: Node, turned: Dim, interleaved: bool
+    b: Builder, x: Node, cos: Node, sin: Node, size: Dim, interleaved: bool
 ) -> Node:
-    """Rotary encoding of each head's first `turned` numbers, by [batch, tokens, pairs] angles."""
+    """Applies the rotary position embedding (RoPE) to the first `size` features of each head.
+
+    `cos` and `sin` are [batch, tokens, pairs].
+    """
     *rows, depth = x.shape
-    b.require(depth, ">=", turned, "the rotated part must fit in a head")
+    b.require(depth, ">=", size, "the rotated part must fit in a head")
     cos, sin = (b.reshape(t, (t.shape[0], 1, *t.shape[1:])) for t in (cos, sin))
     # An axis of two holds each pair: neighbours when interleaved, else the two halves.
-    half, axis = turned // 2, 4 if interleaved else 3
-    pairs = b.reshape(b.narrow(x, 3, 0, turned), (*rows, *((half, 2) if axis == 4 else (2, half))))
+    half, axis = size // 2, 4 if interleaved else 3
+    pairs = b.reshape(b.narrow(x, 3, 0, size), (*rows, *((half, 2) if axis == 4 else (2, half))))
     first, second = (b.narrow(pairs, axis, i, 1) for i in (0, 1))
     cos, sin = (b.reshape(b.broadcast(t, (*rows, half)), first.shape) for t in (cos, sin))
     real = b.apply("sub", b.apply("mul", first, cos), b.apply("mul", second, sin))
     imaginary = b.apply("add", b.apply("mul", first, sin), b.apply("mul", second, cos))
-    y = b.reshape(b.concat([real, imaginary], axis), (*rows, turned))
-    return b.concat([y, b.narrow(x, 3, turned, depth - turned)], 3)
+    y = b.reshape(b.concat([real, imaginary], axis), (*rows, size))
+    return b.concat([y, b.narrow(x, 3, size, depth - size)], 3)

@@ -1,4 +1,4 @@
-"""Elementary functions of float32 and float64 that are not primitives, good to a few ulp.
+"""Elementary functions of float32 and float64 that are not primitives, accurate to a few ulp.
 
 They are formulas over the primitives, so they fuse, and every target has them.
 """
@@ -20,7 +20,10 @@ def _epsilon(x: Term) -> float:
 
 
 def series(x: Term, coefficient: Callable[[int], float], reach: float) -> Term:
-    """A power series that starts at 1, with the terms that matter for |x| up to `reach`."""
+    """Evaluates a power series whose first coefficient is 1.
+
+    It takes as many terms as matter in the type of `x`, for |x| up to `reach`.
+    """
     count = 2
     while abs(coefficient(count)) * reach**count > _epsilon(x) / 4:
         count += 1
@@ -28,11 +31,12 @@ def series(x: Term, coefficient: Callable[[int], float], reach: float) -> Term:
 
 
 def _odd(x: Term, of_magnitude: Term) -> Node:
+    """Returns an odd function of `x`, given its value at |x|. A zero keeps its sign."""
     return (x > 0).select(of_magnitude, x.eq(0).select(x, -of_magnitude)).node
 
 
 def _log1p(x: Term) -> Term:
-    """The quotient undoes the rounding of 1 + x."""
+    """Returns log(1 + x). The quotient undoes the rounding of 1 + x."""
     near = x + 1
     return (near.eq(1) | x.eq(math.inf)).select(x, near.apply("log") * (x / (near - 1)))
 
@@ -48,7 +52,7 @@ def expm1(b: Builder, x: Node) -> Node:
 
 
 def _half_exponentials(x: Term) -> tuple[Term, Term]:
-    """exp(|x|) / 2, which is finite a little longer than exp(|x|), and exp(-|x|) / 2."""
+    """Returns exp(|x|) / 2 and exp(-|x|) / 2. The first stays finite just after exp overflows."""
     root = (abs(x) * 0.5).apply("exp")
     rising = root * 0.5 * root
     return rising, 0.25 / rising
@@ -67,7 +71,10 @@ def cosh(b: Builder, x: Node) -> Node:
 
 
 def _area(size: Term, less_one: Term) -> Term:
-    """log(1 + less_one). That tends to log(2 size), which is used before squares overflow."""
+    """Returns log(1 + less_one), the form that asinh and acosh share.
+
+    For a large `size` that tends to log(2 * size), which takes over before any square overflows.
+    """
     far = size > 1 / _epsilon(size)
     logarithm = _log1p(far.select(size, less_one))
     return far.select(logarithm + math.log(2), logarithm)
@@ -90,7 +97,10 @@ def atanh(b: Builder, x: Node) -> Node:
 
 
 def _angle(rise: Term, run: Term) -> Term:
-    """Of a point in the first quadrant, measured from the nearest multiple of 45 degrees."""
+    """Returns the angle of a point in the first quadrant.
+
+    The series measures the angle from the nearest multiple of 45 degrees, so it converges fast.
+    """
     slope = math.tan(math.pi / 8)
     steep, middle = rise * slope > run, rise > run * slope
     top = steep.select(-run, middle.select(rise - run, rise))

@@ -20,7 +20,10 @@ _RADIX = 32
 
 
 def _cosine(turns: Term, period: Dim, quarters: Term) -> Node:
-    """Of `turns / period` of a circle and so many quarters. Whole circles drop out exactly."""
+    """Returns the cosine of `turns / period` of a circle plus `quarters` quarter circles.
+
+    The angle is reduced in integers, so whole circles drop out exactly.
+    """
     whole = Term(turns.b, turns.b.sizes(period))
     steps = (turns % whole * 4 + (quarters + 4) * whole) % (whole * 4)
     cosine = (steps.to(FLOAT64) / whole.to(FLOAT64) * (math.pi / 2)).apply("cos")
@@ -28,15 +31,17 @@ def _cosine(turns: Term, period: Dim, quarters: Term) -> Node:
 
 
 def _phasors(turns: Term, period: Dim) -> Node:
-    """exp(-2 pi i turns / period). The last axis of `turns` has size 1, and becomes the parts."""
+    """Returns exp(-2 pi i turns / period). The last axis of `turns`, of size 1, gets the parts."""
     return _cosine(turns, period, Term(turns.b, turns.b.iota((2,), 0)))
 
 
-def _places(b: Builder, length: Dim, trailing: int) -> Term:
+def _indices(b: Builder, length: Dim, trailing: int) -> Term:
+    """Returns the indices up to `length`, followed by `trailing` axes of size 1."""
     return Term(b, b.iota((length, *[1] * trailing), 0))
 
 
-def _times(b: Builder, x: Node, y: Node) -> Node:
+def _complex_product(b: Builder, x: Node, y: Node) -> Node:
+    """Multiplies a real or complex `x` by a complex `y`."""
     y = b.cast(y, x.dtype)
     if x.shape[-1] == 1:
         return b.apply("mul", x, y)
@@ -55,28 +60,32 @@ def _padded(b: Builder, x: Node, length: Dim) -> Node:
 
 
 def _direct(b: Builder, x: Node, length: Dim, bins: Dim) -> Node:
+    """Returns the first `bins` bins of the transform, by one product with the DFT matrix."""
     *batch, given, parts = x.shape
-    turns = _places(b, given, 3) * _places(b, bins, 1)
-    basis = _cosine(turns, length, _places(b, 2, 0) - _places(b, parts, 2))
+    turns = _indices(b, given, 3) * _indices(b, bins, 1)
+    basis = _cosine(turns, length, _indices(b, 2, 0) - _indices(b, parts, 2))
     basis = b.reshape(b.cast(basis, x.dtype), (given * parts, bins * 2))
     rows = b.reshape(x, (product(batch), given * parts))
     return b.reshape(matmul(b, rows, basis), (*batch, bins, 2))
 
 
 def _factored(b: Builder, x: Node, factors: list[Dim]) -> Node:
-    """Cooley and Tukey's method, for a length that is the product of the factors."""
+    """Transforms by Cooley and Tukey's method. The length is the product of the factors."""
     first, rest = factors[0], product(factors[1:])
     if len(factors) == 1:
         return _direct(b, x, first, first)
     batch, swap = x.shape[:-2], [0, 2, 1, 3]
     grid = b.reshape(_padded(b, x, first * rest), (product(batch), first, rest, x.shape[-1]))
     columns = _direct(b, b.transpose(grid, swap), first, first)
-    turned = _times(b, columns, _phasors(_places(b, rest, 2) * _places(b, first, 1), first * rest))
-    rows = _factored(b, b.transpose(turned, swap), factors[1:])
+    twiddled = _complex_product(
+        b, columns, _phasors(_indices(b, rest, 2) * _indices(b, first, 1), first * rest)
+    )
+    rows = _factored(b, b.transpose(twiddled, swap), factors[1:])
     return b.reshape(b.transpose(rows, swap), (*batch, first * rest, 2))
 
 
 def _factors(length: int) -> list[int]:
+    """Splits a length into factors that are short enough for `_direct`, or else prime."""
     if length <= _LONGEST_DIRECT:
         return [length]
     first = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
@@ -84,9 +93,9 @@ def _factors(length: int) -> list[int]:
 
 
 def _by_convolution(b: Builder, x: Node, length: Dim, bins: Dim) -> Node:
-    """Bluestein's method: any length, by transforms of a longer one that has factors.
+    """Transforms any length by Bluestein's method, which uses a longer length that has factors.
 
-    It is done in float64, since three transforms and their chirps would add up their errors.
+    It works in float64, because the errors of three transforms and their chirps add up.
     """
     factors = [_RADIX, _RADIX, ceil_div(2 * length, _RADIX**2)]
     size = product(factors)
@@ -94,17 +103,19 @@ def _by_convolution(b: Builder, x: Node, length: Dim, bins: Dim) -> Node:
     def chirp(places: Term) -> Node:
         return _phasors(places * places, 2 * length)
 
-    places = _places(b, size, 1)
+    places = _indices(b, size, 1)
     response = _conjugate(b, chirp(places.apply("min", Term(b, b.sizes(size)) - places)))
-    signal = _times(b, b.cast(x, FLOAT64), chirp(_places(b, x.shape[-2], 1)))
-    spectrum = _times(b, _factored(b, signal, factors), _factored(b, response, factors))
+    signal = _complex_product(b, b.cast(x, FLOAT64), chirp(_indices(b, x.shape[-2], 1)))
+    spectrum = _complex_product(b, _factored(b, signal, factors), _factored(b, response, factors))
     convolved = _conjugate(b, _factored(b, _conjugate(b, spectrum), factors))
-    result = _times(b, b.narrow(convolved, x.rank - 2, 0, bins), chirp(_places(b, bins, 1)))
+    result = _complex_product(
+        b, b.narrow(convolved, x.rank - 2, 0, bins), chirp(_indices(b, bins, 1))
+    )
     return b.cast(b.apply("div", result, b.cast(b.sizes(size), FLOAT64)), x.dtype)
 
 
 def transform(b: Builder, x: Node, length: Dim, onesided: bool = False) -> Node:
-    """The signal is first cut, or padded with zeros, to this length."""
+    """Returns the DFT of a signal that is first cut, or padded with zeros, to `length`."""
     b.require(length, ">=", 1, "a transform needs at least one sample")
     check_shape([length])
     x = b.narrow(x, x.rank - 2, 0, minimum(x.shape[-2], length))
@@ -117,10 +128,10 @@ def transform(b: Builder, x: Node, length: Dim, onesided: bool = False) -> Node:
 
 
 def inverse_transform(b: Builder, x: Node, length: Dim, onesided: bool = False) -> Node:
-    """With `onesided`, from the first half of a spectrum to a real signal."""
+    """Returns the inverse DFT. With `onesided`, half a spectrum gives a real signal."""
     if onesided:
         x = b.narrow(x, x.rank - 2, 0, minimum(x.shape[-2], length // 2 + 1))
-        places = _places(b, x.shape[-2], 1)
+        places = _indices(b, x.shape[-2], 1)
         unpaired = places.eq(0) | (places * 2).eq(b.sizes(length))
         x = unpaired.select(x, Term(b, x) * 2).node
     result = _conjugate(b, transform(b, _conjugate(b, x), length))

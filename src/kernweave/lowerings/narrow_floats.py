@@ -1,4 +1,8 @@
-"""Arithmetic on narrow floats, which is done in float32 and rounded only where that shows."""
+"""Arithmetic on floats that are narrower than float32.
+
+An operator widens its operands to float32 and rounds its result back. Where one operator feeds
+another, the rounding between them is skipped, unless the reader needs the exact operand.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +14,15 @@ from kernweave.ir.registry import op_of
 
 
 def rounded_to(b: Builder, x: Node, dtype: DType) -> Node:
-    """An operator's float32 result in its own type. The next operator may skip this rounding."""
+    """Casts an operator's float32 result to its own type. `widened` may skip this rounding."""
     return b.emit("cast", x, to=dtype, implied=True) if dtype in NARROW_FLOATS else b.cast(x, dtype)
 
 
 def _unrounded(b: Builder, x: Node, depth: int = 5) -> Node | None:
+    """Returns `x` as it was before `rounded_to`, or None if that did not produce it.
+
+    It looks back through at most `depth` ops that only move elements.
+    """
     if x.op == "cast" and x.attrs.get("implied"):
         return x.inputs[0]
     if not depth or not (x.op == "select" or op_of(x).kind in (Kind.VIEW, Kind.MOVE)):
@@ -27,7 +35,10 @@ def _unrounded(b: Builder, x: Node, depth: int = 5) -> Node | None:
 
 
 def widened(b: Builder, x: Node, exact: bool = False) -> Node:
-    """A narrow float as float32: unless `exact`, as it was before an operator rounded it."""
+    """Returns a narrow float as float32, and any other tensor as it is.
+
+    Unless `exact` is set, the value is the one from before its producer rounded it.
+    """
     if x.dtype not in NARROW_FLOATS:
         return x
     return (None if exact else _unrounded(b, x)) or b.cast(x, FLOAT32)

@@ -10,13 +10,17 @@ from kernweave.lowerings.reductions import mean
 
 
 def inverse_root(b: Builder, variance: Node, epsilon: float) -> Node:
+    """Returns `1 / sqrt(variance + epsilon)`."""
     return b.apply("div", 1, b.apply("sqrt", b.apply("add", variance, epsilon)))
 
 
 def standardised(
     b: Builder, x: Node, axes: Sequence[int], epsilon: float
 ) -> tuple[Node, Node, Node]:
-    """With the mean and the factor. The variance is about the mean, since E[x²] - E[x]² cancels."""
+    """Returns `x` scaled to mean 0 and variance 1, its mean, and its inverse standard deviation.
+
+    The variance is taken about the mean, because E[x²] - E[x]² loses digits to cancellation.
+    """
     centre = mean(b, x, axes)
     centred = b.apply("sub", x, centre)
     inverse = inverse_root(b, mean(b, b.apply("mul", centred, centred), axes), epsilon)

@@ -9,7 +9,7 @@ from kernweave.support.errors import check
 
 
 def matmul(b: Builder, left: Node, right: Node, widening: bool = False) -> Node:
-    """NumPy's matmul: vectors are promoted, and batch axes broadcast.
+    """Multiplies as NumPy's matmul does: a vector acts as a matrix, and batch axes broadcast.
 
     With `widening`, int16 operands give int32.
     """
@@ -29,4 +29,5 @@ def matmul(b: Builder, left: Node, right: Node, widening: bool = False) -> Node:
         result = b.emit("matmul", x, b.reshape(y, (depth, columns)))
     else:
         result = b.emit("matmul", x, y if y.rank == 2 else b.broadcast(y, (*batch, depth, columns)))
+    # The axis that was added to make a vector a matrix is dropped again.
     return b.reshape(result, (*batch, *[rows] * (left.rank > 1), *[columns] * (right.rank > 1)))

@@ -1,6 +1,7 @@
-"""Random numbers from a counter: each element is a hash of a key and its own position.
+"""Counter-based random numbers: each element is a hash of a key and of its own position.
 
-So they do not depend on the schedule or the number of threads. The hash is SplitMix64's.
+The numbers therefore do not depend on the schedule or the number of threads. The hash is
+SplitMix64's.
 """
 
 from __future__ import annotations
@@ -31,15 +32,18 @@ def _next_key(key: Term) -> Term:
 
 
 def uniform(b: Builder, key: Node, shape: Shape, dtype: DType) -> Node:
-    """Strictly between 0 and 1, in float32 or float64. The key is an integer scalar."""
+    """Returns float32 or float64 numbers strictly between 0 and 1. The key is an integer scalar."""
     places = Term(b, b.reshape(b.iota((product(shape),), 0), shape)).to(_UINT64)
     bits = _mixed(places * _GOLDEN + _next_key(Term(b, key)))
-    kept, holder = (23, INT32) if dtype == FLOAT32 else (52, INT64)
-    return (((bits >> 64 - kept).to(holder).to(dtype) + 0.5) * 2.0**-kept).node
+    mantissa_bits, integer = (23, INT32) if dtype == FLOAT32 else (52, INT64)
+    return (((bits >> 64 - mantissa_bits).to(integer).to(dtype) + 0.5) * 2.0**-mantissa_bits).node
 
 
 def normal(b: Builder, key: Node, shape: Shape, dtype: DType) -> Node:
-    """By Box and Muller's method. Half a turn of the sine has the distribution of a whole one."""
+    """Returns standard normal numbers, by Box and Muller's method.
+
+    The angle spans only half a turn, over which the sine has the distribution of a whole turn.
+    """
     other = _next_key(Term(b, key)).node
     first, second = (Term(b, uniform(b, k, shape, dtype)) for k in (key, other))
     angle = (second - 0.5) * math.pi

@@ -1,4 +1,4 @@
-"""Recurrent layers, for any frontend."""
+"""Recurrent layers: RNN, GRU and LSTM."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kernweave.support.errors import UnsupportedError, check
 
 
 class Weights(NamedTuple):
-    """Each starts with an axis of directions. Gates are stacked in the order of a `Cell`'s."""
+    """A layer's weights. Each has a first axis of directions, and gates in a `Cell`'s order."""
 
     input: Node  # [gates * hidden, features]
     hidden: Node  # [gates * hidden, hidden]
@@ -23,6 +23,7 @@ class Weights(NamedTuple):
 
 
 def _shaped(b: Builder, x: Node, shape: Shape, what: str) -> Node:
+    """Requires `x` to be float32 of this shape. `what` names it in the error."""
     reason = f"{what} must be float32{list(shape)}, not {x}"
     check(x.rank == len(shape) and x.dtype == FLOAT32, reason)
     for have, want in zip(x.shape, shape, strict=True):
@@ -36,13 +37,13 @@ def _pieces(b: Builder, x: Node, count: int) -> list[Node]:
 
 
 def _split_biases(b: Builder, biases: Node, cell: Cell) -> tuple[Node, list[Node]]:
-    """What can be added to the input's projection, and what has to wait for a reset gate."""
-    outer, inner = _pieces(b, biases, 2)
+    """Returns the bias of the input's projection, and any that must wait for a reset gate."""
+    of_input, of_hidden = _pieces(b, biases, 2)
     if not cell.resets_product:
-        return b.apply("add", outer, inner), []
-    *early, late = _pieces(b, inner, 3)
+        return b.apply("add", of_input, of_hidden), []
+    *early, late = _pieces(b, of_hidden, 3)
     zeros = b.broadcast(b.constant(0, FLOAT32), late.shape)
-    return b.apply("add", outer, b.concat([*early, zeros], 1)), [late]
+    return b.apply("add", of_input, b.concat([*early, zeros], 1)), [late]
 
 
 def recurrent_layer(
@@ -54,10 +55,13 @@ def recurrent_layer(
     states: Sequence[Node | None] = (),
     lengths: Node | None = None,
 ) -> list[Node]:
-    """For `x` [steps, batch, features]: [steps, directions, batch, hidden], then the last states.
+    """Runs a recurrent layer over `x`, which is [steps, batch, features].
 
-    `cells` and `reverse` have an entry for each direction. States are [directions, batch, hidden],
-    and zeros by default. `lengths` [batch] say how many steps of each row are real.
+    Returns the outputs, [steps, directions, batch, hidden], followed by the final states.
+
+    `cells` and `reverse` have an entry for each direction. The initial `states` are [directions,
+    batch, hidden], and zeros by default. `lengths` [batch] says how many steps of each sequence are
+    real.
     """
     if x.dtype != FLOAT32:
         raise UnsupportedError(f"{x.dtype} inputs")
@@ -67,32 +71,33 @@ def recurrent_layer(
     (steps, batch, _), hidden, cell = x.shape, weights.hidden.shape[2], cells[0]
     if not isinstance(hidden, int):
         raise UnsupportedError("a hidden size that is known only at run time")
-    sides, gates, features = len(cells), GATES[cell.kind], weights.input.shape[2]
-    w = _shaped(b, weights.input, (sides, gates * hidden, features), "the input weights")
-    r = _shaped(b, weights.hidden, (sides, gates * hidden, hidden), "the recurrent weights")
-    given = matmul(b, x, b.swap_last(b.reshape(w, (sides * gates * hidden, features))))
+    directions, gates, features = len(cells), GATES[cell.kind], weights.input.shape[2]
+    w = _shaped(b, weights.input, (directions, gates * hidden, features), "the input weights")
+    r = _shaped(b, weights.hidden, (directions, gates * hidden, hidden), "the recurrent weights")
+    projected = matmul(b, x, b.swap_last(b.reshape(w, (directions * gates * hidden, features))))
     vectors: list[Node] = []
     if weights.biases:
-        biases = _shaped(b, weights.biases, (sides, 2 * gates * hidden), "the biases")
+        biases = _shaped(b, weights.biases, (directions, 2 * gates * hidden), "the biases")
         bias, vectors = _split_biases(b, biases, cell)
-        given = b.apply("add", given, b.reshape(bias, (bias.size,)))
+        projected = b.apply("add", projected, b.reshape(bias, (bias.size,)))
     if weights.peepholes:
-        vectors = _pieces(b, _shaped(b, weights.peepholes, (sides, 3 * hidden), "peepholes"), 3)
-    shape = (sides, batch, hidden)
+        vectors = _pieces(
+            b, _shaped(b, weights.peepholes, (directions, 3 * hidden), "peepholes"), 3
+        )
+    shape = (directions, batch, hidden)
     zeros = b.broadcast(b.constant(0, FLOAT32), shape)
-    firsts = [*states, None, None][: cell.states]
-    firsts_stacked = [
-        b.reshape(_shaped(b, s or zeros, shape, "a state"), (1, *shape)) for s in firsts
-    ]
+    initial = [*states, None, None][: cell.states]
+    stacked = [b.reshape(_shaped(b, s or zeros, shape, "a state"), (1, *shape)) for s in initial]
     result = b.emit(
         "recurrence",
-        b.reshape(given, (steps, batch, sides, gates, hidden)),
-        b.swap_last(b.reshape(r, (sides, gates, hidden, hidden))),
-        b.concat(firsts_stacked, 0),
+        b.reshape(projected, (steps, batch, directions, gates, hidden)),
+        b.swap_last(b.reshape(r, (directions, gates, hidden, hidden))),
+        b.concat(stacked, 0),
         b.broadcast(b.cast(lengths or b.sizes(steps), INT64), (batch,)),
         *vectors,
         cells=tuple(cells),
         reverse=tuple(reverse),
     )
-    lasts = [b.reshape(b.narrow(result, 0, steps + n, 1), shape) for n in range(cell.states)]
-    return [b.narrow(result, 0, 0, steps), *lasts]
+    # The op appends the final states to its outputs, as further steps.
+    final = [b.reshape(b.narrow(result, 0, steps + n, 1), shape) for n in range(cell.states)]
+    return [b.narrow(result, 0, 0, steps), *final]

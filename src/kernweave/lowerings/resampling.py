@@ -1,4 +1,4 @@
-"""Resizing, one axis at a time: a gather, or a weighted sum of a few."""
+"""Resizing, one axis at a time. Each axis takes a gather, or a weighted sum of a few gathers."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from kernweave.contract.symbolic import Dim, ceil_div, estimate, maximum, minimum
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT64, INT64, Node
+from kernweave.lowerings.indices import clamped
 from kernweave.lowerings.windows import channels_first, channels_last
 from kernweave.support.errors import UnsupportedError
 
@@ -32,20 +33,21 @@ class Method:
 
 @dataclass(frozen=True)
 class Stretch:
-    """What happens to one axis."""
+    """How one axis is resized."""
 
     axis: int
     size: Dim
-    scale: tuple[Dim, Dim] | Node  # a fraction keeps ties exact
-    crop: tuple[Node, Node] | None = None  # as shares of the axis
+    scale: tuple[Dim, Dim] | Node  # a numerator and a denominator keep ties exact
+    crop: tuple[Node, Node] | None = None  # its start and end, as fractions of the axis
 
 
 def as_float(b: Builder, size: Dim, like: Node) -> Node:
+    """Returns a size as a scalar of the same type as `like`."""
     return b.cast(b.sizes(size), like.dtype)
 
 
 def cubic_weight(b: Builder, distance: Node, a: float) -> Node:
-    """Keys' cubic convolution kernel, at a distance of at least 0."""
+    """Evaluates Keys' cubic convolution kernel at a distance of at least 0."""
 
     def polynomial(*factors: float) -> Node:
         result = b.constant(factors[0], distance.dtype)
@@ -57,11 +59,8 @@ def cubic_weight(b: Builder, distance: Node, a: float) -> Node:
     return b.apply("select", b.apply("le", distance, 1), polynomial(a + 2, -a - 3, 0, 1), far)
 
 
-def clamped(b: Builder, index: Node, size: Dim) -> Node:
-    return b.apply("min", b.apply("max", index, 0), b.sizes(size - 1))
-
-
 def _scale(b: Builder, stretch: Stretch) -> tuple[Node, Node]:
+    """Returns the scale's numerator and denominator."""
     if isinstance(stretch.scale, Node):
         return stretch.scale, b.constant(1, stretch.scale.dtype)
     up, down = (b.cast(b.sizes(n), FLOAT64) for n in stretch.scale)
@@ -69,7 +68,7 @@ def _scale(b: Builder, stretch: Stretch) -> tuple[Node, Node]:
 
 
 def _places(b: Builder, old: Dim, stretch: Stretch, transformation: str) -> Node:
-    """Where each output lies in the input."""
+    """Returns the coordinate of each output element within an input axis of size `old`."""
     new, (up, down) = stretch.size, _scale(b, stretch)
     index = b.cast(b.iota((new,), 0), up.dtype)
     last, steps = as_float(b, old - 1, up), as_float(b, maximum(new - 1, 1), up)
@@ -95,7 +94,7 @@ def _places(b: Builder, old: Dim, stretch: Stretch, transformation: str) -> Node
         start, end = (b.cast(x, up.dtype) for x in stretch.crop)
         share = b.apply("select", several, b.apply("div", index, steps), 0.5)
         share = b.apply("add", start, b.apply("mul", share, b.apply("sub", end, start)))
-        # Rounded as the crop was, so that one that ends at the edge stays inside.
+        # The share is rounded to the crop's type, so a crop that ends at the edge stays inside.
         return b.apply("mul", b.cast(b.cast(share, stretch.crop[0].dtype), up.dtype), last)
     raise UnsupportedError(f"the coordinate transformation {transformation!r}")
 
@@ -109,7 +108,7 @@ def _nearest(b: Builder, places: Node, rounding: str) -> Node:
 
 
 def _taps(b: Builder, old: Dim, stretch: Stretch, places: Node, how: Method) -> tuple[Node, Node]:
-    """[taps, outputs] each: the inputs that an output blends, and their weights."""
+    """Returns the inputs that each output blends, and their weights. Both are [taps, outputs]."""
     radius: Dim = _RADII[how.mode]
     if how.antialias:
         # A size that has been rounded down gives a lower bound on its scale.
@@ -129,12 +128,13 @@ def _taps(b: Builder, old: Dim, stretch: Stretch, places: Node, how: Method) -> 
         weights = b.apply("select", b.apply("eq", inside, sources), weights, 0)
     if how.exclude_outside or how.antialias:
         weights = b.apply("div", weights, b.reduce("sum", weights, [0]))
-    # A tap without weight reads the nearest input, so that it brings in no NaN from afar.
-    own = clamped(b, b.cast(b.apply("round", places), INT64), old)
-    return b.apply("select", b.apply("eq", weights, 0), own, inside), weights
+    # A tap without weight reads the nearest input, so that a distant NaN cannot get in.
+    nearest = clamped(b, b.cast(b.apply("round", places), INT64), old)
+    return b.apply("select", b.apply("eq", weights, 0), nearest, inside), weights
 
 
 def _blend(b: Builder, x: Node, axis: int, sources: Node, weights: Node) -> Node:
+    """Returns the weighted sum of the taps along an axis. A few taps are unrolled."""
     count, size = sources.shape
     trailing = (1,) * (x.rank - 1 - axis)
 
@@ -151,7 +151,7 @@ def _blend(b: Builder, x: Node, axis: int, sources: Node, weights: Node) -> Node
 
 
 def _repeats(old: Dim, stretch: Stretch, how: Method) -> int | None:
-    """How often each input appears, if the outputs are plain repeats."""
+    """Returns how often each input appears if the outputs are plain repeats, and else None."""
     if isinstance(stretch.scale, Node) or how.mode != "nearest":
         return None
     up, down = stretch.scale
@@ -163,7 +163,10 @@ def _repeats(old: Dim, stretch: Stretch, how: Method) -> int | None:
 
 
 def _repeated(b: Builder, x: Node, times: dict[int, int]) -> Node:
-    """A view, which a convolution reads in place. Its pixels stay whole if channels are last."""
+    """Repeats each element along some axes, as a view that a convolution reads in place.
+
+    An image is repeated with its channels last, so that each pixel stays contiguous.
+    """
     is_image = x.rank > 2 and min(times) >= 2
     counts = [times.get(axis, 1) for axis in range(x.rank)]
     if is_image:
@@ -175,16 +178,20 @@ def _repeated(b: Builder, x: Node, times: dict[int, int]) -> Node:
 
 
 def resize(b: Builder, x: Node, stretches: Sequence[Stretch], how: Method) -> Node:
+    """Resizes the axes that `stretches` name."""
     if how.mode != "nearest" and (how.mode not in _RADII or x.dtype.kind != "f"):
         raise UnsupportedError(f"{how.mode} interpolation of {x.dtype}")
 
     def order(stretch: Stretch) -> tuple[bool, int]:
-        """The last axis costs most where it lies along the lanes, so it meets the least data."""
+        """Shrinks first, then enlarges. The last axis is resized while the tensor is smallest.
+
+        That axis costs most, because it lies along the vector lanes.
+        """
         grows = estimate(stretch.size) > estimate(x.shape[stretch.axis])
         return grows, -stretch.axis if grows else stretch.axis
 
-    times: dict[int, int] = {}
-    kept: list[Node] = []
+    repeats: dict[int, int] = {}
+    inside_crops: list[Node] = []
     for stretch in sorted(stretches, key=order):
         axis, old, scale = stretch.axis, x.shape[stretch.axis], stretch.scale
         b.require(stretch.size, ">=", 0, "a size cannot be negative")
@@ -192,7 +199,7 @@ def resize(b: Builder, x: Node, stretches: Sequence[Stretch], how: Method) -> No
         if not isinstance(scale, Node) and scale[0] == scale[1] and not stretch.crop:
             continue
         if count := _repeats(old, stretch, how):
-            times[axis] = count
+            repeats[axis] = count
             continue
         places = _places(b, old, stretch, how.transformation)
         if how.mode == "nearest":
@@ -204,7 +211,7 @@ def resize(b: Builder, x: Node, stretches: Sequence[Stretch], how: Method) -> No
         if stretch.crop:
             last = as_float(b, old - 1, places)
             inside = b.apply("and", b.apply("le", 0, places), b.apply("le", places, last))
-            kept.append(b.reshape(inside, inside.shape + (1,) * (x.rank - 1 - axis)))
-    for inside in kept:
+            inside_crops.append(b.reshape(inside, inside.shape + (1,) * (x.rank - 1 - axis)))
+    for inside in inside_crops:
         x = b.apply("select", inside, x, how.outside_value)
-    return _repeated(b, x, times) if times else x
+    return _repeated(b, x, repeats) if repeats else x

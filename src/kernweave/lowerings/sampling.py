@@ -1,4 +1,4 @@
-"""Reading images at places that are computed at run time."""
+"""Sampling images at coordinates that are computed at run time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from kernweave.contract.symbolic import Dim, maximum
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import INT64, Node
 from kernweave.ir.ops.windows import Window
-from kernweave.lowerings.resampling import as_float, clamped, cubic_weight
+from kernweave.lowerings.indices import clamped
+from kernweave.lowerings.resampling import as_float, cubic_weight
 from kernweave.lowerings.windows import (
     channels_first,
     channels_last,
@@ -25,19 +26,20 @@ _FAR = 2.0**40  # beyond any image, and still a whole number that int64 holds
 
 
 class Tap(NamedTuple):
-    """Along one axis: a pixel for each sample, its weight, and whether it counts at all."""
+    """One of the pixels that each sample blends, along one axis."""
 
     pixel: Node
     weight: Node | None
-    counts: Node | None = None
+    counts: Node | None = None  # false where the tap contributes zero
 
 
 def _whole(b: Builder, x: Node) -> Node:
-    """Infinities and NaN become indices outside the image."""
+    """Casts whole numbers to int64. Infinities and NaN become indices outside the image."""
     return b.cast(b.apply("select", b.apply("lt", b.apply("abs", x), _FAR), x, -_FAR), INT64)
 
 
 def _taps(b: Builder, place: Node, mode: str) -> list[Tap]:
+    """Returns the taps that interpolate at a coordinate."""
     if mode == "nearest":
         return [Tap(_whole(b, b.apply("round", place)), None)]
     floor = b.apply("floor", place)
@@ -49,12 +51,16 @@ def _taps(b: Builder, place: Node, mode: str) -> list[Tap]:
 
 
 def _zero_outside(b: Builder, tap: Tap, size: Dim) -> Tap:
+    """Returns the tap with zero padding: a pixel outside the image does not count."""
     inside = clamped(b, tap.pixel, size)
     return Tap(inside, tap.weight, b.apply("eq", inside, tap.pixel))
 
 
 def _terms(b: Builder, pixels: Node, image: Node, axes: Sequence[Sequence[Tap]]) -> list[Node]:
-    """Of [images, spatial..., channels], the weighted pixel at each corner of every sample."""
+    """Returns the weighted pixel of every sample, for each combination of the axes' taps.
+
+    `pixels` is [images, spatial..., channels], and `image` says which image each sample reads.
+    """
     check_limit(math.prod(map(len, axes)), MOST_WRITTEN_OUT, "it blends {} pixels for a sample")
     terms = []
     for corner in itertools.product(*axes):
@@ -76,11 +82,12 @@ def _folded(b: Builder, op: str, operands: Sequence[Node]) -> Node:
 
 
 def _column(b: Builder, x: Node, axis: int, number: int) -> Node:
+    """Returns `x` at one index of an axis, without that axis."""
     return b.reshape(b.narrow(x, axis, number, 1), x.shape[:axis] + x.shape[axis + 1 :])
 
 
 def _reflected(b: Builder, place: Node, size: Dim, align_corners: bool) -> Node:
-    """Mirrored at the centres of the outer pixels, or at their outer edges."""
+    """Mirrors a coordinate into the image, at its outer pixels' centres or at their edges."""
     margin, span = (0.0, size - 1) if align_corners else (0.5, size)
     period = as_float(b, maximum(2 * span, 1), place)
     phase = b.apply("rem", b.apply("abs", b.apply("add", place, margin)), period)
@@ -90,7 +97,10 @@ def _reflected(b: Builder, place: Node, size: Dim, align_corners: bool) -> Node:
 def grid_sample(
     b: Builder, x: Node, grid: Node, mode: str, padding: str, align_corners: bool
 ) -> Node:
-    """`mode` is nearest, linear or cubic, and `padding` is zeros, border or reflection."""
+    """Samples `x` at the grid's coordinates, which run from -1 to 1 across the image.
+
+    `mode` is nearest, linear or cubic, and `padding` is zeros, border or reflection.
+    """
     count = x.rank - 2
     b.agree([x.shape[0], grid.shape[0]], f"the grid {grid} does not fit the batch of {x}")
     b.require(grid.shape[-1], "==", count, "the grid must have a coordinate for each axis")
@@ -101,7 +111,7 @@ def grid_sample(
         place = b.apply("mul", place if align_corners else b.apply("sub", place, 1), 0.5)
         if padding == "reflection":
             place = _reflected(b, place, size, align_corners)
-        if padding == "border":  # from two pixels out, every tap is the edge
+        if padding == "border":  # two pixels outside the image, every tap reads the edge
             place = b.apply("min", b.apply("max", place, -2), as_float(b, size + 1, place))
         taps = [
             t._replace(weight=t.weight and b.cast(t.weight, x.dtype)) for t in _taps(b, place, mode)
@@ -118,6 +128,7 @@ def grid_sample(
 
 
 def affine_grid(b: Builder, theta: Node, spatial: Sequence[Dim], align_corners: bool) -> Node:
+    """Returns the grid for `grid_sample` that applies the affine matrices `theta`."""
     count = len(spatial)
     columns = b.reshape(theta, (theta.shape[0], *[1] * count, count, count + 1))
     terms = [_column(b, columns, count + 2, count)]
@@ -133,25 +144,69 @@ def affine_grid(b: Builder, theta: Node, spatial: Sequence[Dim], align_corners: 
 def deformed_convolution(
     b: Builder, x: Node, w: Node, offsets: Node, mask: Node | None, window: Window, groups: int
 ) -> Node:
-    """`offsets` is [batch, groups of channels * taps * axes, places...], and `mask` has no axes."""
+    """Convolves with each tap moved by an offset, and optionally scaled by a mask.
+
+    `offsets` is [batch, groups of channels * taps * axes, places...]. `mask` is the same without
+    the factor of the axes.
+    """
     (batch, channels, *spatial), count = x.shape, x.rank - 2
     places = window_places(b, tuple(spatial), window)
-    parts = offsets.shape[1] // (len(window.taps) * count)
-    samples = (batch * parts, *window.sizes, *places)
+    offset_groups = offsets.shape[1] // (len(window.taps) * count)
+    samples = (batch * offset_groups, *window.sizes, *places)
     offsets = b.reshape(offsets, (*samples[: 1 + count], count, *places))
     axes = []
     for axis, size in enumerate(spatial):
         tap = b.apply("mul", b.iota(samples, 1 + axis), window.dilations[axis])
         start = b.apply("mul", b.iota(samples, 1 + count + axis), window.strides[axis])
-        plain = b.apply("sub", b.apply("add", start, tap), b.sizes(window.before[axis]))
-        place = b.apply("add", b.cast(plain, x.dtype), _column(b, offsets, 1 + count, axis))
+        unmoved = b.apply("sub", b.apply("add", start, tap), b.sizes(window.before[axis]))
+        place = b.apply("add", b.cast(unmoved, x.dtype), _column(b, offsets, 1 + count, axis))
         axes.append([_zero_outside(b, tap, size) for tap in _taps(b, place, "linear")])
-    pixels = channels_last(b, b.reshape(x, (batch * parts, channels // parts, *spatial)))
-    seen = _folded(b, "add", _terms(b, pixels, b.iota(samples, 0), axes))
+    pixels = channels_last(
+        b, b.reshape(x, (batch * offset_groups, channels // offset_groups, *spatial))
+    )
+    sampled = _folded(b, "add", _terms(b, pixels, b.iota(samples, 0), axes))
     if mask:
-        seen = b.apply("mul", seen, b.reshape(mask, (*samples, 1)))
-    seen = b.reshape(channels_first(b, seen), (batch, channels, *samples[1:]))
-    return weighted_patches(b, seen, w, groups)
+        sampled = b.apply("mul", sampled, b.reshape(mask, (*samples, 1)))
+    sampled = b.reshape(channels_first(b, sampled), (batch, channels, *samples[1:]))
+    return weighted_patches(b, sampled, w, groups)
+
+
+class _BinSamples(NamedTuple):
+    """The samples of RoIAlign's bins along one axis of the image.
+
+    The tensors broadcast to [boxes, bins down, bins across, samples down, samples across].
+    """
+
+    taps: list[Tap]
+    is_taken: Node  # each box has room for as many samples as the largest, but may take fewer
+    per_bin: Node
+
+
+def _bin_samples(
+    b: Builder, x: Node, boxes: Node, axis: int, bins: int, samples: int, least_size: float | None
+) -> _BinSamples:
+    size = x.shape[2 + axis]
+    low, high = (
+        b.reshape(_column(b, boxes, 1, n - axis), (boxes.shape[0], 1, 1, 1, 1)) for n in (1, 3)
+    )
+    extent = b.apply("sub", high, low)
+    extent = extent if least_size is None else b.apply("max", extent, least_size)
+    pitch = b.apply("div", extent, bins)
+    per_bin = b.constant(samples, x.dtype) if samples else b.apply("max", b.apply("ceil", pitch), 1)
+    largest = b.apply("max", b.reduce("max", _whole(b, per_bin), range(per_bin.rank)), 1)
+    most_samples = b.measured(b.reshape(largest, (1,)))[0]
+    bin_number, sample = (
+        b.cast(b.iota(tuple(n if a == at else 1 for a in range(5)), at), x.dtype)
+        for at, n in ((1 + axis, bins), (3 + axis, most_samples))
+    )
+    within = b.apply("div", b.apply("mul", b.apply("add", sample, 0.5), pitch), per_bin)
+    place = b.apply("add", b.apply("add", low, b.apply("mul", bin_number, pitch)), within)
+    # A sample that lies more than a pixel outside the image contributes zero.
+    near = b.apply("and", b.apply("le", -1, place), b.apply("le", place, as_float(b, size, x)))
+    near = near if samples else b.apply("and", near, b.apply("lt", 0, pitch))
+    place = b.apply("min", b.apply("max", place, 0), as_float(b, size - 1, x))
+    taps = [Tap(clamped(b, t.pixel, size), t.weight, near) for t in _taps(b, place, "linear")]
+    return _BinSamples(taps, b.apply("lt", sample, per_bin), per_bin)
 
 
 def roi_align(
@@ -164,40 +219,18 @@ def roi_align(
     mode: str,
     least_size: float | None,
 ) -> Node:
-    """`boxes` holds left, top, right and bottom, in pixels. `mode` is avg or max.
+    """Pools each box of an image into bins, by the "avg" or "max" of bilinear samples.
 
-    With `samples` at 0, a bin has one for each pixel that it spans, along each axis.
+    `boxes` holds left, top, right and bottom, in pixels. `samples` is the number that a bin takes
+    along each axis. If it is 0, a bin takes one for each pixel that it spans.
     """
-    axes, counts = [], []
-    for axis, size in enumerate(x.shape[2:]):
-        # [boxes, bins down, bins across, samples down, samples across]
-        low, high = (
-            b.reshape(_column(b, boxes, 1, n - axis), (boxes.shape[0], 1, 1, 1, 1)) for n in (1, 3)
-        )
-        extent = b.apply("sub", high, low)
-        extent = extent if least_size is None else b.apply("max", extent, least_size)
-        pitch = b.apply("div", extent, bins[axis])
-        own = b.constant(samples, x.dtype) if samples else b.apply("max", b.apply("ceil", pitch), 1)
-        largest = b.apply("max", b.reduce("max", _whole(b, own), range(own.rank)), 1)
-        most = b.measured(b.reshape(largest, (1,)))[0]
-        bin_number, sample = (
-            b.cast(b.iota(tuple(n if a == at else 1 for a in range(5)), at), x.dtype)
-            for at, n in ((1 + axis, bins[axis]), (3 + axis, most))
-        )
-        within = b.apply("div", b.apply("mul", b.apply("add", sample, 0.5), pitch), own)
-        place = b.apply("add", b.apply("add", low, b.apply("mul", bin_number, pitch)), within)
-        near = b.apply("and", b.apply("le", -1, place), b.apply("le", place, as_float(b, size, x)))
-        near = near if samples else b.apply("and", near, b.apply("lt", 0, pitch))
-        place = b.apply("min", b.apply("max", place, 0), as_float(b, size - 1, x))
-        axes.append(
-            [Tap(clamped(b, t.pixel, size), t.weight, near) for t in _taps(b, place, "linear")]
-        )
-        counts.append((b.apply("lt", sample, own), own))
-    terms = _terms(b, channels_last(b, x), b.reshape(images, (images.size, 1, 1, 1, 1)), axes)
-    taken, count = (
-        _folded(b, op, both)
-        for op, both in zip(("and", "mul"), zip(*counts, strict=True), strict=True)
+    down, across = (_bin_samples(b, x, boxes, a, bins[a], samples, least_size) for a in (0, 1))
+    pixels = channels_last(b, x)
+    terms = _terms(
+        b, pixels, b.reshape(images, (images.size, 1, 1, 1, 1)), [down.taps, across.taps]
     )
+    taken = b.apply("and", down.is_taken, across.is_taken)
+    count = b.apply("mul", down.per_bin, across.per_bin)
     taken, count = (b.reshape(t, (*t.shape, 1)) for t in (taken, count))
     if mode == "max":
         y = b.reduce("max", b.apply("select", taken, _folded(b, "max", terms), -math.inf), [3, 4])

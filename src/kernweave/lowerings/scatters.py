@@ -1,7 +1,7 @@
-"""The usual forms of a scatter, for any frontend.
+"""The usual forms of a scatter.
 
-`kind` is None to overwrite, or `sum`, `prod`, `max`, `min` or `mean`, each of which takes in the
-old value. Updates apply in row-major order.
+`kind` is None to overwrite. Otherwise it is `sum`, `prod`, `max`, `min` or `mean`, and combines the
+updates with the old value. Updates apply in row-major order.
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ _UINT64 = np.dtype("u8")
 
 
 def _mean(b: Builder, x: Node, updates: Node, add: Callable[[Node, Node], Node]) -> Node:
-    """Integers round down. They are summed in two halves, so that nothing overflows."""
+    """Returns the mean of each element and its updates. `add` scatters a sum.
+
+    Integers round down. Their high and low halves are summed apart, so that nothing overflows.
+    """
     check(x.dtype.kind not in "bc", f"cannot take a mean of {x.dtype}")
     wide = _UINT64 if x.dtype.kind in "iu" else FLOAT64
 
@@ -73,9 +76,9 @@ def scatter(
     axis: int = 0,
     kind: str | None = None,
 ) -> Node:
-    """The mirror of `gather`: `x[:, ..., *indices] = updates`, with the first index on `axis`.
+    """Writes what `gather` would read: `x[:, ..., *indices] = updates`, starting at `axis`.
 
-    The indices broadcast together, and the updates to the shape of what they pick.
+    The indices broadcast together, and the updates broadcast to the shape that the indices pick.
     """
     end = axis + len(indices)
     check(end <= x.rank, f"{len(indices)} indices are too many for {x}")
@@ -89,7 +92,7 @@ def scatter(
 def scatter_elements(
     b: Builder, x: Node, indices: Node, updates: Node, axis: int, kind: str | None = None
 ) -> Node:
-    """Each update goes to its own place, except along `axis`, where its index sends it."""
+    """Writes each update at its own position, except along `axis`, where its index applies."""
     axis = axis_in(axis, x.rank)
     check(x.rank == indices.rank, f"data {x} and indices {indices} must have one rank")
     follows = tuple(None if a == axis else a for a in range(x.rank))
@@ -99,7 +102,7 @@ def scatter_elements(
 
 
 def scatter_nd(b: Builder, x: Node, indices: Node, updates: Node, kind: str | None = None) -> Node:
-    """The last axis of `indices` holds places along the leading axes of `x`."""
+    """Writes at index tuples, which fill the last axis of `indices` and index the first of `x`."""
     check(indices.rank > 0, "the indices need at least one axis")
     *outer, depth = indices.shape
     if not isinstance(depth, int):

@@ -1,4 +1,7 @@
-"""Operators whose result's size depends on the data, for any frontend. Each measures once."""
+"""Operators whose result's size depends on the data.
+
+Each of them measures that size once, with `Builder.measured`, which ends a segment.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +28,12 @@ def _numbers(b: Builder, count: Dim) -> Node:
 
 
 def _placed(b: Builder, values: Node, places: Node, length: Dim) -> Node:
+    """Returns a vector of zeros with the values written at their places."""
     return scatter(b, b.broadcast(b.constant(0, values.dtype), (length,)), [places], values)
 
 
 def true_places(b: Builder, mask: Node) -> Node:
-    """Where a tensor is not zero, as rising places in its flattened form."""
+    """Returns the flat indices of the elements that are not zero, in ascending order."""
     mask = _flat(b, b.cast(mask, BOOL))
     ones = b.cast(mask, INT64)
     (count,) = b.measured(b.reduce("sum", ones, [0]))
@@ -39,6 +43,7 @@ def true_places(b: Builder, mask: Node) -> Node:
 
 
 def _unravelled(b: Builder, places: Node, shape: Shape) -> list[Node]:
+    """Turns flat indices into an index for each axis."""
     index: list[Node] = []
     for size in reversed(shape[1:]):
         index.insert(0, b.apply("rem", places, b.sizes(size)))
@@ -51,7 +56,7 @@ def _stacked(b: Builder, lines: list[Node]) -> Node:
 
 
 def non_zero(b: Builder, x: Node) -> Node:
-    """[rank, count]: the indices of the elements that are not zero, in row-major order."""
+    """Returns the indices of the non-zero elements, as [rank, count] in row-major order."""
     places = true_places(b, x)
     if x.rank == 0:
         return b.broadcast(b.constant(0, INT64), (0, places.size))
@@ -59,32 +64,35 @@ def non_zero(b: Builder, x: Node) -> Node:
 
 
 def compress(b: Builder, x: Node, condition: Node, axis: int | None) -> Node:
-    """The slices whose condition holds. With no axis, the elements."""
+    """Returns the slices along `axis` whose condition holds or, with no axis, the elements."""
     x, axis = (_flat(b, x), 0) if axis is None else (x, axis_in(axis, x.rank))
     return b.emit("gather", x, true_places(b, condition), axis=axis)
 
 
 class Unique(NamedTuple):
     values: Node
-    firsts: Node  # where each first occurs
-    inverse: Node  # which of them each of the input's slices is
+    firsts: Node  # where each value first occurs
+    inverse: Node  # for each slice of the input, its index among the values
     counts: Node
 
 
 def _differs_from_previous(b: Builder, rows: Node, order: Node) -> Node:
-    """For each row in this order. All NaNs are one value."""
+    """Returns whether each row, in this order, differs from the one before. NaNs are equal."""
     numbers = _numbers(b, order.size)
     earlier = b.emit("gather", order, b.apply("sub", numbers, 1), axis=0)
-    own, previous = (b.emit("gather", rows, places, axis=0) for places in (order, earlier))
-    same = b.apply("eq", own, previous)
+    current, previous = (b.emit("gather", rows, places, axis=0) for places in (order, earlier))
+    same = b.apply("eq", current, previous)
     if rows.dtype.kind == "f":
-        same = b.apply("or", same, b.apply("and", is_nan(b, own), is_nan(b, previous)))
+        same = b.apply("or", same, b.apply("and", is_nan(b, current), is_nan(b, previous)))
     differs = b.apply("not", _flat(b, b.reduce("min", same, [1])))
     return b.apply("or", differs, b.apply("eq", numbers, 0))
 
 
 def unique(b: Builder, x: Node, axis: int | None, is_sorted: bool = True) -> Unique:
-    """The distinct slices, or with no axis elements: rising, or else as they first occur."""
+    """Returns the distinct slices along `axis` or, with no axis, the distinct elements.
+
+    They are in ascending order if `is_sorted`, and otherwise in order of first occurrence.
+    """
     x, axis = (_flat(b, x), 0) if axis is None else (x, axis_in(axis, x.rank))
     length, others = x.shape[axis], [a for a in range(x.rank) if a != axis]
     width = product(x.shape[a] for a in others)
@@ -115,7 +123,7 @@ def non_max_suppression(
     least_score: Node | None = None,
     centred: bool = False,
 ) -> Node:
-    """[count, 3]: the image, class and number of each box that is kept.
+    """Returns the image, class and number of each box that is kept, as [count, 3].
 
     `boxes` are [images, boxes, 4]: two opposite corners or, if `centred`, a centre and two sides.
     `scores` are [images, classes, boxes], and have to exceed `least_score`.
@@ -139,9 +147,9 @@ def non_max_suppression(
         passes = b.apply("lt", b.reshape(least_score, ()), scores)
         scores = b.apply("select", passes, scores, math.nan)
     known = scalar_of(most)
-    room = length if known is None else minimum(length, min(max(int(known), 0), LONGEST_SORT))
+    capacity = length if known is None else minimum(length, min(max(int(known), 0), LONGEST_SORT))
     limits = b.reshape(most, ()), b.reshape(overlap, ())
-    kept = b.emit("suppress", b.concat(ends, 2), scores, *limits, room=room)
+    kept = b.emit("suppress", b.concat(ends, 2), scores, *limits, room=capacity)
     places = true_places(b, b.apply("le", 0, kept))
     numbers = b.cast(b.emit("gather", _flat(b, kept), places, axis=0), INT64)
     return b.swap_last(_stacked(b, [*_unravelled(b, places, kept.shape)[:2], numbers]))

@@ -1,4 +1,4 @@
-"""Sorting along an axis, for any frontend. It is stable, and NaN is the highest number."""
+"""Sorting along an axis. The sort is stable, and NaN counts as the highest number."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ LONGEST_SORT = (1 << 31) - 1
 
 
 def comparable(b: Builder, x: Node) -> Node:
+    """Returns `x` in a type that the sorting kernels take."""
     return b.cast(x, FLOAT32) if x.dtype in NARROW_FLOATS else x
 
 
 def top_k(
     b: Builder, x: Node, axis: int, count: Dim | None = None, largest: bool = True
 ) -> tuple[Node, Node]:
-    """The first `count` elements in sorted order, or all, and their int64 places."""
+    """Returns the first `count` elements in sorted order, or all, and their int64 indices."""
     axis = axis_in(axis, x.rank)
     length, others = x.shape[axis], [a for a in range(x.rank) if a != axis]
     count, outer = length if count is None else count, [x.shape[a] for a in others]

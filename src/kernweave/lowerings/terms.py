@@ -1,4 +1,4 @@
-"""Nodes with Python's operators, so that a long formula reads as one."""
+"""Nodes with Python's operators, so that a long formula can be written as a formula."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ def _plain(operand: Operand) -> Node | float:
 
 @dataclass(frozen=True, eq=False)
 class Term:
+    """A node and its builder. Each operator emits an element-wise op; `eq` stands in for `==`."""
+
     b: Builder
     node: Node
 
@@ -48,7 +50,7 @@ class Term:
         return Term(self.b, self.b.apply(op, self.node, *map(_plain, others)))
 
     def select(self, then: Operand, otherwise: Operand) -> Term:
-        """One of the two must be a tensor, to give the type."""
+        """Picks `then` where this term is true. One choice must be a tensor, to give the type."""
         return self.apply("select", then, otherwise)
 
     def to(self, dtype: DType) -> Term:
@@ -58,7 +60,7 @@ class Term:
         return Term(self.b, self.b.reduce(kind, self.node, axes))
 
     def polynomial(self, coefficients: Sequence[float]) -> Term:
-        """Lowest power first."""
+        """Evaluates a polynomial at this term. The lowest power's coefficient comes first."""
         result = self * coefficients[-1] + coefficients[-2]
         for coefficient in reversed(coefficients[:-2]):
             result = result * self + coefficient

@@ -30,6 +30,8 @@ class _Phases:
 
 
 def _phases(size: int, stride: int, dilation: int, together: bool) -> list[_Phases]:
+    """Groups one axis's phases. With `together`, neighbours that read the same inputs share one."""
+
     def lags(taps: list[int]) -> tuple[int, ...]:
         return tuple(tap * dilation // stride for tap in taps)
 
@@ -45,12 +47,16 @@ def _phases(size: int, stride: int, dilation: int, together: bool) -> list[_Phas
 def _convolve_phases(
     b: Builder, x: Node, w: Node, groups: int, phases: Sequence[_Phases], first: Shape, count: Shape
 ) -> Node:
-    """[batch, q, phase, q, phase, ..., filters], for `count` values of each `q` from `first`."""
+    """Computes one group of phases along each axis, by a single convolution.
+
+    Returns [batch, q, phase, q, phase, ..., filters], for `count` values of each `q` from `first`.
+    """
     axes, widths = range(len(phases)), [len(p.taps) for p in phases]
     filters = w.shape[1]
     shape = (x.shape[0], *itertools.chain(*zip(count, widths, strict=True)), groups * filters)
     if not all(p.lags for p in phases):
         return b.broadcast(b.constant(0, x.dtype), shape)
+    # Each phase's taps become the filters of one matrix.
     w = b.reshape(w, (groups, w.shape[0] // groups, *w.shape[1:]))
     for axis in reversed(axes):
         w = b.emit("gather", w, b.constant(phases[axis].taps), axis=3 + axis)
@@ -70,29 +76,37 @@ def _convolve_phases(
     y = b.emit("conv", x, matrix, window=window, groups=groups)
     for axis in axes:
         y = b.narrow(y, 1 + axis, maximum(-before[axis], 0), count[axis])
+    # Each axis of phases moves from among the filters to just after its own `q`.
     y = b.reshape(y, (x.shape[0], *count, groups, *widths, filters))
     pairs = itertools.chain(*((1 + a, 2 + len(axes) + a) for a in axes))
     return b.reshape(b.transpose(y, [0, *pairs, 1 + len(axes), y.rank - 1]), shape)
 
 
-def transposed_convolution(
-    b: Builder, x: Node, w: Node, bias: Node | None, window: Window, groups: int
-) -> Node:
-    """`x` is [batch, channels, spatial...] and `w` is [channels, filters of a group, taps...].
-
-    The window's pads are cut off the result. A negative one, such as an output padding, extends it.
-    """
+def _checked_channels(b: Builder, x: Node, w: Node, window: Window, groups: int) -> Dim:
+    """Checks that the weights fit the data, and returns the number of input channels."""
     if x.dtype != FLOAT32:
         raise UnsupportedError(f"{x.dtype} data")
     if not all(isinstance(size, int) and size > 0 for size in w.shape):
         raise UnsupportedError("weights whose shape is empty or not constant")
     check(w.dtype == x.dtype and w.shape[2:] == window.sizes, f"{w} does not fit {x}")
     check(groups > 0 and w.shape[0] % groups == 0, f"{w} does not split into {groups} groups")
-    channels = b.agree([x.shape[1], w.shape[0]], f"{w} does not fit the channels of {x}")
+    return b.agree([x.shape[1], w.shape[0]], f"{w} does not fit the channels of {x}")
+
+
+def transposed_convolution(
+    b: Builder, x: Node, w: Node, bias: Node | None, window: Window, groups: int
+) -> Node:
+    """Returns the transposed convolution of `x`, which is [batch, channels, spatial...].
+
+    `w` is [channels, filters of a group, taps...]. The window's pads are cut off the result. A
+    negative pad, such as an output padding, extends the result instead.
+    """
+    channels = _checked_channels(b, x, w, window, groups)
     x = channels_last(b, b.conform(x, (x.shape[0], channels, *x.shape[2:])))
     sizes = transposed_sizes(x.shape[1:-1], window)
     for size in sizes:
         b.require(size, ">=", 0, "the pads remove more than the result has")
+    # Only the values of `q` whose outputs survive the cut are computed.
     spans = list(zip(window.before, sizes, window.strides, strict=True))
     first = tuple(low // stride for low, _, stride in spans)
     count = tuple(ceil_div(low + size, stride) - low // stride for low, size, stride in spans)
@@ -103,6 +117,7 @@ def transposed_convolution(
     check_limit(math.prod(map(len, choices)), MOST_WRITTEN_OUT, "its strides make {} phases")
 
     def joined(chosen: list[_Phases]) -> Node:
+        """Concatenates all the groups of phases along the axes for which none is chosen yet."""
         if len(chosen) == len(choices):
             return _convolve_phases(b, x, w, groups, chosen, first, count)
         parts = [joined([*chosen, phases]) for phases in choices[len(chosen)]]
@@ -110,17 +125,15 @@ def transposed_convolution(
 
     whole = [product(pair) for pair in zip(count, window.strides, strict=True)]
     y = b.reshape(joined([]), (x.shape[0], *whole, groups * w.shape[1]))
-    if bias is not None:  # ahead of the cut, which would end the convolution's epilogue
+    if bias is not None:  # added before the slice, so that it fuses into the convolution
         y = b.apply("add", y, b.reshape(bias, y.shape[-1:]))
-    starts, shape = (
-        (0, *(low % stride for low, _, stride in spans), 0),
-        (y.shape[0], *sizes, y.shape[-1]),
-    )
+    starts = (0, *(low % stride for low, _, stride in spans), 0)
+    shape = (y.shape[0], *sizes, y.shape[-1])
     y = b.emit("slice", y, starts=starts, steps=(1,) * y.rank, shape=shape)
     return channels_first(b, y)
 
 
 def transposed_sizes(spatial: Shape, window: Window) -> list[Dim]:
-    """The smallest sizes that a convolution with this window takes to `spatial`."""
+    """Returns the smallest input sizes for which a convolution's output is `spatial`."""
     axes = zip(spatial, window.strides, window.spare((0,) * len(spatial)), strict=True)
     return [(size - 1) * stride - spare for size, stride, spare in axes]

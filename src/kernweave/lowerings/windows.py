@@ -1,4 +1,7 @@
-"""Convolution and pooling of tensors that are laid out [batch, channels, spatial...]."""
+"""Convolution and pooling of tensors that are laid out [batch, channels, spatial...].
+
+A tap is one element of a window, and a place is one position that the window slides to.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,10 @@ _EXACT_TAPS = 2**24 // 255**2  # float32 holds every sum of so many 8-bit produc
 
 
 def channels_last(b: Builder, x: Node) -> Node:
-    """The layout of the windowed primitives. Neighbouring transposes cancel."""
+    """Moves the channels last, where the windowed primitives take them.
+
+    The builder cancels the transposes between two such primitives.
+    """
     return b.transpose(x, [0, *range(2, x.rank), 1])
 
 
@@ -28,11 +34,12 @@ def channels_first(b: Builder, x: Node) -> Node:
 
 
 def per_channel(b: Builder, vector: Node, like: Node) -> Node:
+    """Shapes a vector so that it broadcasts along the channels of `like`."""
     return b.reshape(vector, (like.shape[1],) + (1,) * (like.rank - 2))
 
 
 def window_places(b: Builder, spatial: Shape, window: Window) -> Shape:
-    """How many places the window takes along each axis. It must have one."""
+    """Returns how many places the window takes along each axis, and requires at least one."""
     for spare in window.spare(spatial):
         b.require(spare, ">=", 0, "the window is larger than the padded input")
     return window.output(spatial)
@@ -44,7 +51,7 @@ def _slide(b: Builder, op: str, x: Node, *weights: Node, window: Window, **attrs
 
 
 def patches(b: Builder, x: Node, window: Window, fill: float) -> Node:
-    """[batch, channels, taps..., places...]: what each tap sees at each place of the window."""
+    """Returns what each tap reads at each place, as [batch, channels, taps..., places...]."""
     places, count = window_places(b, x.shape[2:], window), x.rank - 2
     margins = {"before": (0, 0, *window.before), "after": (0, 0, *window.after)}
     x = b.emit("pad", x, b.constant(fill, x.dtype), **margins)
@@ -57,7 +64,7 @@ def patches(b: Builder, x: Node, window: Window, fill: float) -> Node:
 
 
 def summed_patches(b: Builder, x: Node, spatial: Shape, window: Window) -> Node:
-    """The reverse of `patches`: each pixel of an image sums the taps that lie on it."""
+    """Reverses `patches`, as col2im does: each pixel is the sum of the taps that lie on it."""
     count = len(spatial)
     x = b.transpose(x, [0, 1, *(2 + a + n for a in range(count) for n in (0, count))])
     for axis, size in enumerate(spatial):
@@ -76,16 +83,16 @@ def summed_patches(b: Builder, x: Node, spatial: Shape, window: Window) -> Node:
     return x
 
 
-def weighted_patches(b: Builder, seen: Node, w: Node, groups: int) -> Node:
-    """A convolution, given what its taps see in the layout of `patches`."""
-    depth, places = product(w.shape[1:]), seen.shape[w.rank :]
-    columns = b.reshape(seen, (seen.shape[0], groups, depth, product(places)))
+def weighted_patches(b: Builder, patch_values: Node, w: Node, groups: int) -> Node:
+    """Returns a convolution, given the `patches` of its input."""
+    depth, places = product(w.shape[1:]), patch_values.shape[w.rank :]
+    columns = b.reshape(patch_values, (patch_values.shape[0], groups, depth, product(places)))
     y = matmul(b, b.reshape(w, (groups, w.shape[0] // groups, depth)), columns)
-    return b.reshape(y, (seen.shape[0], w.shape[0], *places))
+    return b.reshape(y, (patch_values.shape[0], w.shape[0], *places))
 
 
 def convolution(b: Builder, x: Node, w: Node, window: Window, groups: int) -> Node:
-    """Of floats, or of int16 that holds the differences of 8-bit numbers, which gives int32."""
+    """Convolves floats or int16. The int16 holds differences of 8-bit numbers, and gives int32."""
     if not all(isinstance(size, int) and size > 0 for size in w.shape):
         raise UnsupportedError("weights whose shape is empty or not constant")
     check(groups > 0, "the number of groups must be positive")
@@ -104,7 +111,7 @@ def convolution(b: Builder, x: Node, w: Node, window: Window, groups: int) -> No
 
 
 def with_overhang(window: Window, spatial: Shape) -> Window:
-    """The window with the extra padding that rounds the number of its places up."""
+    """Returns the window with the extra padding that rounds its number of places up."""
     after: list[Dim] = []
     for axis, spare in enumerate(window.spare(spatial)):
         stride = window.strides[axis]
@@ -117,7 +124,7 @@ def with_overhang(window: Window, spatial: Shape) -> Window:
 
 
 def pool(b: Builder, kind: str, x: Node, window: Window) -> Node:
-    """The "sum" or "max" of each window."""
+    """Returns the "sum" or "max" of each window."""
     if x.dtype == FLOAT32:
         return _slide(b, "pool", x, window=window, kind=kind)
     if kind == "max" and x.dtype.kind in "iu" and x.dtype.itemsize <= 2:
@@ -126,24 +133,27 @@ def pool(b: Builder, kind: str, x: Node, window: Window) -> Node:
     return _over_taps(b, kind, patches(b, x, window, identity_of(kind, x.dtype)))
 
 
-def _over_taps(b: Builder, kind: str, seen: Node) -> Node:
-    end = seen.rank // 2 + 1
-    return b.reshape(b.reduce(kind, seen, range(2, end)), seen.shape[:2] + seen.shape[end:])
+def _over_taps(b: Builder, kind: str, patch_values: Node) -> Node:
+    end = patch_values.rank // 2 + 1
+    return b.reshape(
+        b.reduce(kind, patch_values, range(2, end)),
+        patch_values.shape[:2] + patch_values.shape[end:],
+    )
 
 
 def max_pool_indices(b: Builder, x: Node, window: Window) -> Node:
-    """Where each window's first maximum lies, as an offset into its own channel's image."""
+    """Returns where each window's first maximum lies, as an offset into its channel's image."""
     nowhere, spatial = identity_of("min", INT64), x.shape[2:]
-    seen = patches(b, x, window, identity_of("max", x.dtype))
+    patch_values = patches(b, x, window, identity_of("max", x.dtype))
     offsets = b.reshape(b.iota((product(spatial),), 0), (1, 1, *spatial))
-    largest = b.apply("eq", seen, b.reduce("max", seen, range(2, x.rank)))
-    largest = b.apply("or", largest, is_nan(b, seen))
+    largest = b.apply("eq", patch_values, b.reduce("max", patch_values, range(2, x.rank)))
+    largest = b.apply("or", largest, is_nan(b, patch_values))
     candidates = b.apply("select", largest, patches(b, offsets, window, nowhere), nowhere)
     return _over_taps(b, "min", candidates)
 
 
 def unpooled(b: Builder, x: Node, offsets: Node, shape: Shape) -> Node:
-    """Zeros, with each element of `x` at its offset into the whole result."""
+    """Returns zeros of this shape, with each element of `x` written at its flat offset."""
     for size in shape:
         b.require(size, ">=", 0, "a size cannot be negative")
     zeros = b.broadcast(b.constant(0, x.dtype), (product(shape),))
@@ -151,7 +161,11 @@ def unpooled(b: Builder, x: Node, offsets: Node, shape: Shape) -> Node:
 
 
 def average_pool(b: Builder, x: Node, declared: Window, window: Window, count_pads: bool) -> Node:
-    """`window` is the declared one with any overhang, which is never counted."""
+    """Returns the mean of each window.
+
+    `window` is the `declared` one after `with_overhang`. The overhang never counts towards the
+    divisor, and the declared padding does only with `count_pads`.
+    """
     summed, spatial, counting = pool(b, "sum", x, window), x.shape[2:], window
     if count_pads:
         axes = zip(spatial, declared.before, declared.after, window.after, strict=True)

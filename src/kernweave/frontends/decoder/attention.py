@@ -1,4 +1,8 @@
-"""Grouped-query attention over the cache: dense, or gated and over the indexer's blocks."""
+"""Grouped-query attention over the KV cache.
+
+It is dense unless the model has an indexer. Then it is gated, and reads only the blocks of the
+cache that the indexer chooses.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from kernweave.lowerings.reductions import mean
 
 
 def chosen_blocks(b: Builder, queries: Node, pooled: Node, indexer: Indexer) -> Node:
-    """Each token's best blocks. Those that it cannot see yet rank lowest, and so come last."""
+    """Returns each token's best blocks. Blocks that a token cannot see whole come last."""
     scores = b.apply("mul", b.emit("block_scores", queries, pooled), indexer.width**-0.5)
     blocks = b.iota(scores.shape, 1)
     last = b.apply("add", b.apply("mul", blocks, indexer.ratio), indexer.ratio - 1)
@@ -25,10 +29,13 @@ def chosen_blocks(b: Builder, queries: Node, pooled: Node, indexer: Indexer) -> 
 
 
 def _index(step: Step, layer: str, x: Node, indexer: Indexer) -> Node:
+    """Updates the indexer's caches of raw and pooled keys, and returns the chosen blocks."""
     b, ratio, width, module = step.b, indexer.ratio, indexer.width, f"{layer}.self_attn.indexer"
-    both = step.heads(f"{module}.index_qk_proj", x, indexer.heads + 1, width)
-    queries = step.rotated(step.norm(f"{module}.q_layernorm", b.narrow(both, 1, 0, indexer.heads)))
-    new_raw = b.reshape(b.narrow(both, 1, indexer.heads, 1), (TOKENS, width))
+    projected = step.heads(f"{module}.index_qk_proj", x, indexer.heads + 1, width)
+    queries = step.rotated(
+        step.norm(f"{module}.q_layernorm", b.narrow(projected, 1, 0, indexer.heads))
+    )
+    new_raw = b.reshape(b.narrow(projected, 1, indexer.heads, 1), (TOKENS, width))
     raw = step.cached(f"{layer}.raw", new_raw, PAST, PAST + TOKENS)
     # Only the blocks that this step completes are pooled.
     first, end = PAST // ratio, (PAST + TOKENS) // ratio
@@ -43,12 +50,13 @@ def _index(step: Step, layer: str, x: Node, indexer: Indexer) -> Node:
 
 
 def attention(step: Step, layer: str, x: Node) -> Node:
+    """Returns a layer's self-attention, and appends the step's keys and values to its KV cache."""
     b, config, module = step.b, step.config, f"{layer}.self_attn"
     width, indexer = config.head_width, config.indexer
     # With an indexer, each head's query is followed by its gate.
-    wide = step.heads(f"{module}.q_proj", x, config.heads, 2 * width if indexer else width)
+    projected = step.heads(f"{module}.q_proj", x, config.heads, 2 * width if indexer else width)
     k, v = (step.heads(f"{module}.{name}_proj", x, config.kv_heads, width) for name in "kv")
-    q = b.narrow(wide, 2, 0, width)
+    q = b.narrow(projected, 2, 0, width)
     if config.norms_heads:
         q, k = step.norm(f"{module}.q_norm", q), step.norm(f"{module}.k_norm", k)
     blocks = indexer and _index(step, layer, x, indexer)
@@ -58,9 +66,9 @@ def attention(step: Step, layer: str, x: Node) -> Node:
         for name, rows in (("keys", step.rotated(k)), ("values", v))
     ]
     if indexer and blocks:
-        mixed = b.emit("causal_attention", step.rotated(q), *cached, blocks, ratio=indexer.ratio)
-        mixed = b.apply("mul", mixed, sigmoid(b, b.narrow(wide, 2, width, width)))
+        attended = b.emit("causal_attention", step.rotated(q), *cached, blocks, ratio=indexer.ratio)
+        attended = b.apply("mul", attended, sigmoid(b, b.narrow(projected, 2, width, width)))
     else:
-        mixed = b.emit("causal_attention", step.rotated(q), *cached)
-    joined = b.reshape(mixed, (TOKENS, config.heads * width))
+        attended = b.emit("causal_attention", step.rotated(q), *cached)
+    joined = b.reshape(attended, (TOKENS, config.heads * width))
     return step.linear(f"{module}.o_proj", joined, config.width)

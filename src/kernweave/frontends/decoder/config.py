@@ -1,4 +1,4 @@
-"""What a config.json says about a model's arithmetic. What cannot be honoured is refused."""
+"""Reads what a config.json says about a model's arithmetic, and refuses unsupported options."""
 
 from __future__ import annotations
 
@@ -52,20 +52,24 @@ LINEAR = "linear_attention"
 
 @dataclass(frozen=True)
 class Indexer:
+    """The part of QSA that scores blocks of the KV cache for each token."""
+
     heads: int
     width: int
     ratio: int  # tokens in a block
-    budget: int  # tokens
+    budget: int  # the most tokens that a query's chosen blocks hold
 
 
 @dataclass(frozen=True)
 class DeltaNet:
+    """The sizes of a Gated DeltaNet layer, which is a form of linear attention."""
+
     key_heads: int
     key_width: int
     value_heads: int
     value_width: int
-    taps: int
-    gate: str
+    taps: int  # of the causal convolution
+    gate: str  # the output gate's activation
 
     @property
     def channels(self) -> int:
@@ -78,20 +82,26 @@ class DeltaNet:
 
 @dataclass(frozen=True)
 class Experts:
+    """The sizes of a mixture of experts."""
+
     count: int
-    chosen: int
+    chosen: int  # for each token
     width: int
-    normalised: bool
+    normalised: bool  # whether the chosen experts' weights are scaled to sum to 1
 
 
 @dataclass(frozen=True)
 class Streams:
+    """Hyper-connections: `count` residual streams, mixed through a projection of low `rank`."""
+
     count: int
     rank: int
 
 
 @dataclass(frozen=True, eq=False)
 class DecoderConfig:
+    """Everything in a config that decides the graph."""
+
     vocabulary: int
     width: int
     mlp_width: int  # of the shared expert, where there are experts
@@ -101,10 +111,10 @@ class DecoderConfig:
     head_width: int
     epsilon: float
     frequencies: np.ndarray  # of the rotary embedding, in radians a position
-    longest: int
+    longest: int  # the most tokens in a sequence
     ties_embeddings: bool
     biased: Collection[str]  # the projections that have a bias
-    norms_heads: bool
+    norms_heads: bool  # whether each head's query and key pass through an RMSNorm
     indexer: Indexer | None
     delta_net: DeltaNet | None
     experts: Experts | None
@@ -126,6 +136,8 @@ def _positive(option: Field) -> float:
 
 
 class _Options:
+    """The text model's options, with its family's defaults filled in."""
+
     def __init__(self, root: Field) -> None:
         kind = _one_of(root["model_type"], [*_FAMILIES, *_WITH_VISION])
         self.own = root["text_config"] if kind in _WITH_VISION else root
@@ -154,7 +166,7 @@ class _Options:
 
 
 def _frequencies(options: _Options, head_width: int, may_be_partial: bool) -> np.ndarray:
-    """In float32 throughout, as the models were trained."""
+    """Returns the rotary embedding's frequencies, in float32 as the models were trained with."""
     own = options.own
     rope = own.get("rope_scaling" if own.get("rope_scaling").value else "rope_parameters", {})
     for member in rope.members().values():
@@ -167,28 +179,31 @@ def _frequencies(options: _Options, head_width: int, may_be_partial: bool) -> np
     share = option("partial_rotary_factor", 1)
     if _positive(share) != 1 and not may_be_partial:
         _refuse(share)
-    turned = int(head_width * _positive(share))
-    if turned % 2 or not 0 < turned <= head_width:
-        share.fail(f"it would rotate {turned} of a head's {head_width} features, not pairs of them")
-    powers = np.arange(0, turned, 2, dtype=np.float32) / turned
-    plain = 1 / (_positive(option("rope_theta", 1e4)) ** powers.astype(float)).astype(np.float32)
+    rotated = int(head_width * _positive(share))
+    if rotated % 2 or not 0 < rotated <= head_width:
+        share.fail(
+            f"it would rotate {rotated} of a head's {head_width} features, not pairs of them"
+        )
+    powers = np.arange(0, rotated, 2, dtype=np.float32) / rotated
+    unscaled = 1 / (_positive(option("rope_theta", 1e4)) ** powers.astype(float)).astype(np.float32)
     named = rope.get("type" if rope.get("rope_type").value is None else "rope_type", "default")
     kind = _one_of(named, ("default", "linear", "llama3"))
     if kind == "default":
-        return np.asarray(plain)
-    slowed = plain / _positive(rope["factor"])
+        return np.asarray(unscaled)
+    slowed = unscaled / _positive(rope["factor"])
     if kind == "linear":
         return np.asarray(slowed)
     low, high = (_positive(rope[f"{end}_freq_factor"]) for end in ("low", "high"))
     if high <= low:
         rope["high_freq_factor"].expect(f"more than {low}")
     trained = option("original_max_position_embeddings", options.size("max_position_embeddings"))
-    turns = _positive(trained) * plain / (2 * np.pi)
+    turns = _positive(trained) * unscaled / (2 * np.pi)
     kept = np.clip((turns - low) / (high - low), 0, 1)
-    return np.asarray((1 - kept) * slowed + kept * plain)
+    return np.asarray((1 - kept) * slowed + kept * unscaled)
 
 
 def _recurrent_layers(options: _Options, is_qsa: bool) -> tuple[bool, ...]:
+    """Returns, for each layer, whether it has linear attention in place of full attention."""
     count, listed = options.size("num_hidden_layers"), options.own.get("layer_types")
     if listed.value is None:
         interval = options.size("full_attention_interval") if is_qsa else 1
@@ -199,12 +214,14 @@ def _recurrent_layers(options: _Options, is_qsa: bool) -> tuple[bool, ...]:
     return tuple(_one_of(kind, kinds) == LINEAR for kind in listed.elements())
 
 
-def _indexer(options: _Options, turned: int) -> Indexer:
+def _indexer(options: _Options, rotated: int) -> Indexer:
     if options.size("indexer_kv_heads") != 1:
         options.field("indexer_kv_heads").expect("1")
     width, ratio = options.size("indexer_head_dim"), options.size("indexer_compress_ratio")
-    if width < turned:
-        options.field("indexer_head_dim").expect(f"at least the {turned} features that are rotated")
+    if width < rotated:
+        options.field("indexer_head_dim").expect(
+            f"at least the {rotated} features that are rotated"
+        )
     budget = options.size("indexer_budget", multiple_of=ratio)
     return Indexer(options.size("indexer_n_heads"), width, ratio, budget)
 
@@ -230,6 +247,7 @@ def _experts(options: _Options) -> Experts:
 
 
 def _biased(options: _Options) -> list[str]:
+    """Returns the names of the projections that have a bias."""
     if options.family == "qwen2":
         return ["q_proj", "k_proj", "v_proj"]
     attention = ["q_proj", "k_proj", "v_proj", "o_proj"] * options.flag("attention_bias")
@@ -246,11 +264,11 @@ def read_config(root: Field) -> DecoderConfig:
     head_width = options.size("head_dim", width // heads)
     frequencies = _frequencies(options, head_width, is_qsa)
     recurrent = _recurrent_layers(options, is_qsa)
-    inner = "shared_expert_intermediate_size" if has_experts else "intermediate_size"
+    mlp_option = "shared_expert_intermediate_size" if has_experts else "intermediate_size"
     return DecoderConfig(
         vocabulary=options.size("vocab_size"),
         width=width,
-        mlp_width=options.size(inner),
+        mlp_width=options.size(mlp_option),
         is_recurrent=recurrent,
         heads=options.size("num_attention_heads", multiple_of=kv_heads),
         kv_heads=kv_heads,

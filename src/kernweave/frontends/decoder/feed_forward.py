@@ -16,7 +16,7 @@ def mlp(step: Step, module: str, x: Node) -> Node:
 
 
 def _expert_weights(step: Step, module: str, experts: Experts, stacked: bool) -> list[Node]:
-    """The gate, up and down matrices, each [experts, depth, columns]."""
+    """Returns the gate, up and down matrices, each [experts, depth, columns]."""
     b, count, inner, width = step.b, experts.count, experts.width, step.config.width
     if stacked:
         both = step.weight(module, count, 2 * inner, width, name="gate_up_proj")
@@ -34,11 +34,14 @@ def _expert_weights(step: Step, module: str, experts: Experts, stacked: bool) ->
 
 
 def mixture(step: Step, module: str, x: Node, experts: Experts, stacked: bool) -> Node:
-    """`stacked` says that the checkpoint holds all of a layer's experts in two tensors."""
+    """Returns the weighted sum of each token's chosen experts, plus the gated shared expert.
+
+    `stacked` says that the checkpoint holds all of a layer's experts in two tensors.
+    """
     b, width = step.b, step.config.width
-    odds = softmax(b, step.linear(f"{module}.gate", x, experts.count), [1])
-    picks = b.emit("top_k", odds, count=experts.chosen)
-    shares = b.emit("gather", odds, b.iota(picks.shape, 0), picks, axis=0)
+    probabilities = softmax(b, step.linear(f"{module}.gate", x, experts.count), [1])
+    picks = b.emit("top_k", probabilities, count=experts.chosen)
+    shares = b.emit("gather", probabilities, b.iota(picks.shape, 0), picks, axis=0)
     if experts.normalised:
         shares = b.apply("div", shares, b.reduce("sum", shares, [1]))
     gate, up, down = _expert_weights(step, f"{module}.experts", experts, stacked)

@@ -1,7 +1,8 @@
-"""The graph of one step, for prefill and decoding alike.
+"""Builds the graph of one step, for prefill and decoding alike.
 
-It takes `tokens`, `counts` (the tokens already cached, and how many of the last tokens' logits are
-wanted) and each layer's state. It writes the caches in place.
+The graph takes `tokens`, `counts` and each layer's state, and writes the KV caches in place.
+`counts` holds the number of tokens already cached, and the number of last tokens whose logits are
+wanted.
 """
 
 from __future__ import annotations
@@ -29,8 +30,8 @@ from kernweave.support.errors import ModelError, UnsupportedError
 Block = Callable[[Node], Node]
 
 
-def _mixed(step: Step, module: str, hidden: Node, streams: Streams) -> tuple[Node, Node]:
-    """The gated mean of the residual streams, and the streams normalised and side by side."""
+def _mix_streams(step: Step, module: str, hidden: Node, streams: Streams) -> tuple[Node, Node]:
+    """Returns the gated mean of the residual streams, and the normalised streams side by side."""
     b, rows, count, width = step.b, hidden.shape[0], streams.count, step.config.width
     normed = step.norm(f"{module}.hc_norm", hidden, count)
     flat = b.reshape(normed, (rows, count * width))
@@ -40,12 +41,12 @@ def _mixed(step: Step, module: str, hidden: Node, streams: Streams) -> tuple[Nod
     return b.reshape(mean(b, gated, [1]), (rows, width)), flat
 
 
-def _around(step: Step, hidden: Node, block: Block, norm: str, connection: str) -> Node:
-    """A block with its residual connection, of whichever kind the model has."""
+def _with_residual(step: Step, hidden: Node, block: Block, norm: str, connection: str) -> Node:
+    """Applies a block with its norm and residual connection, or with its hyper-connection."""
     b, streams = step.b, step.config.streams
     if streams is None:
         return b.apply("add", block(step.norm(norm, hidden)), hidden)
-    mixed, flat = _mixed(step, connection, hidden, streams)
+    mixed, flat = _mix_streams(step, connection, hidden, streams)
     raw = step.linear(f"{connection}.block_inject_weight", flat, streams.count)
     shares = b.apply("mul", sigmoid(b, b.apply("div", raw, streams.count)), 2)
     result = b.reshape(block(mixed), (TOKENS, 1, step.config.width))
@@ -57,21 +58,24 @@ def _layer(step: Step, number: int, hidden: Node, weights: StoredWeights) -> Nod
     mixer: Block = partial(attention, step, layer)
     if config.delta_net and config.is_recurrent[number]:
         mixer = partial(delta_net, step, layer, net=config.delta_net)
-    feed: Block = partial(mlp, step, f"{layer}.mlp")
+    feed_forward: Block = partial(mlp, step, f"{layer}.mlp")
     if config.experts:
         stacked = f"{layer}.mlp.experts.down_proj" in weights
-        feed = partial(mixture, step, f"{layer}.mlp", experts=config.experts, stacked=stacked)
-    for block, norm, kind in ((mixer, "input", "attn"), (feed, "post_attention", "mlp")):
+        feed_forward = partial(
+            mixture, step, f"{layer}.mlp", experts=config.experts, stacked=stacked
+        )
+    for block, norm, kind in ((mixer, "input", "attn"), (feed_forward, "post_attention", "mlp")):
         names = f"{layer}.{norm}_layernorm", f"{layer}.{kind}_hyper_connection"
-        hidden = _around(step, hidden, block, *names)
+        hidden = _with_residual(step, hidden, block, *names)
     return hidden
 
 
 def declare_counts(b: Builder) -> None:
+    """Declares the input `counts`, which gives the sizes `PAST` and `WANTED` their values."""
     b.input("counts", INT64, (2,))
     for place, (count, least) in enumerate([(PAST, 0), (WANTED, 1)]):
         b.value_symbols[str(count)] = ValueSymbol(str(count), "counts", place)
-        # Sizes are taken to be natural, so `require` would drop the first of these.
+        # `require` assumes that no size is negative, so it would drop the check on PAST.
         b.requirements[count - least, ">="] = Requirement(count, ">=", least, "input 'counts'")
     b.require(TOKENS, ">=", WANTED, "only the tokens given have logits")
 
@@ -87,7 +91,7 @@ def import_decoder(model: DecoderModel, shapes: Mapping[str, Any] | None) -> Imp
     if config.ties_embeddings and "lm_head.weight" not in weights:
         head = embedding
     elif config.ties_embeddings and "embed_tokens.weight" not in weights:
-        embedding = head  # of two tensors that are one, a file may keep either name
+        embedding = head  # a file may store tied weights under either name
     table = step.weight(embedding, config.vocabulary, config.width)
     hidden = b.emit("gather", table, tokens, axis=0)
     if config.streams:
@@ -99,14 +103,14 @@ def import_decoder(model: DecoderModel, shapes: Mapping[str, Any] | None) -> Imp
         results.append((Origin.part(f"layers.{number}"), f"layers.{number}", hidden))
     hidden = b.narrow(hidden, 0, TOKENS - WANTED, WANTED)
     if config.streams:
-        hidden = _mixed(step, "hyper_connection_mixer", hidden, config.streams)[0]
+        hidden = _mix_streams(step, "hyper_connection_mixer", hidden, config.streams)[0]
     else:
         hidden = step.norm("norm", hidden)
     if head != embedding:
         table = step.weight(head, config.vocabulary, config.width)
     b.origins = (Origin.part("lm_head"),)
     outputs = {"logits": b.emit("matmul", hidden, b.swap_last(table)), **step.outputs}
-    # A tensor that no layer took stands for an option that the config did not show.
+    # An unused tensor means that the model has a feature which its config did not reveal.
     layers = tuple(f"{name}." for _, name, _ in results)
     if extra := [x for x in weights.unused if x.startswith(layers) and "rotary_emb" not in x]:
         raise UnsupportedError(f"{weights.label}: the config gives no use for {min(extra)!r}")

@@ -23,7 +23,7 @@ _BOOKKEEPING = ("transformers_version", "_name_or_path")
 
 
 def locate_config(model: Any) -> Source:
-    """The config of a folder or, failing that, of a hub repository."""
+    """Finds the config.json of a local folder or, failing that, of a hub repository."""
     if not isinstance(model, str | os.PathLike):
         raise ModelError(f"a language model is a folder or a hub name, not {type(model).__name__}")
     name = os.fsdecode(model)
@@ -48,6 +48,8 @@ def locate_config(model: Any) -> Source:
 
 
 class DecoderModel:
+    """A language model's config, and its weights, which are opened only when needed."""
+
     def __init__(self, source: Source) -> None:
         self.label, self.config, self._source = source.label, read_config(source.json), source
         options = dict(source.options.parameters)
@@ -59,7 +61,7 @@ class DecoderModel:
 
     @cached_property
     def folder(self) -> Path:
-        """Downloaded only now, so that a model that is refused costs no more than its config."""
+        """The model's folder. It is downloaded only now, so a refusal costs only the config."""
         source = self._source
         if not isinstance(source.content, Path):
             raise ModelError("a language model's weights lie beside its config; pass the path")
@@ -67,7 +69,7 @@ class DecoderModel:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        """The usual names come first, since adapters and copies in other layouts lie beside."""
+        """The weights. The usual names win, as adapters and other copies may lie beside them."""
         found = [path for name in _WEIGHTS if (path := self.folder / name).exists()]
         if not found and len(found := [*self.folder.glob("*.safetensors")]) != 1:
             raise ModelError(
@@ -79,7 +81,10 @@ class DecoderModel:
         return checkpoint
 
     def contents(self) -> list[Content]:
-        """Snapshots name their model by a digest of this, so its form has to stay."""
+        """Returns everything that decides what the model computes.
+
+        Snapshots identify their model by a digest of this list, so its form must not change.
+        """
         options = self._source.json.value.items()
         config = {name: value for name, value in options if name not in _BOOKKEEPING}
         text = json.dumps([config, self.cache_dtype.name], sort_keys=True)

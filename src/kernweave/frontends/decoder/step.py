@@ -1,4 +1,4 @@
-"""What every layer of a step's graph draws on: sizes, weights, state and the commonest parts."""
+"""What all the layers of a step's graph share: its sizes, weights, state and common parts."""
 
 from __future__ import annotations
 
@@ -14,14 +14,18 @@ from kernweave.ir.origin import Origin
 from kernweave.lowerings.normalisation import rms_norm
 from kernweave.support.errors import ModelError
 
+# The numbers of new tokens, of tokens already cached, and of last tokens whose logits are wanted.
 TOKENS, PAST, WANTED = (Symbol(name).expr for name in ("tokens", "past", "wanted"))
-MOST_CHECKPOINTS = 16  # of the recurrent state, that one step leaves
+MOST_CHECKPOINTS = 16  # the most copies of the recurrent state that one step returns
 
-Weights = Callable[[str, tuple[int, ...]], Node]  # by name and shape, as float32
+Weights = Callable[[str, tuple[int, ...]], Node]  # gives a float32 weight, by name and shape
 
 
 class StoredWeights:
-    """A checkpoint's tensors by their names within the text model. Narrow ones stay narrow."""
+    """A checkpoint's tensors, by their names within the text model.
+
+    Each is a constant of its stored type followed by a cast, so narrow weights stay narrow.
+    """
 
     def __init__(self, b: Builder, checkpoint: Checkpoint) -> None:
         self._b, self._checkpoint, self.label = b, checkpoint, checkpoint.label
@@ -49,6 +53,8 @@ class StoredWeights:
 
 
 class Step:
+    """The graph of one step while it is built. Its methods add the parts that layers share."""
+
     def __init__(
         self, b: Builder, config: DecoderConfig, weights: Weights, cache_dtype: DType
     ) -> None:
@@ -57,7 +63,7 @@ class Step:
         self.updates: dict[str, Node] = {}
 
     def weight(self, module: str, *shape: int, name: str = "weight") -> Node:
-        """The nodes that follow are reported as this module's."""
+        """Returns a module's weight. The nodes that are made next are attributed to that module."""
         self.b.origins = (Origin.part(module),)
         return self._weights(f"{module}.{name}", shape)
 
@@ -70,10 +76,14 @@ class Step:
         return b.apply("add", result, self.weight(module, columns, name="bias"))
 
     def heads(self, module: str, x: Node, count: int, width: int) -> Node:
+        """Returns a linear projection as [tokens, count, width]."""
         return self.b.reshape(self.linear(module, x, count * width), (TOKENS, count, width))
 
     def norm(self, module: str, x: Node, groups: int = 1) -> Node:
-        """Over the last axis. The QSA models store their gains less 1."""
+        """Applies a module's RMSNorm over the last axis.
+
+        The QSA models store their gains less 1.
+        """
         b, width = self.b, x.shape[-1]
         assert isinstance(width, int)
         gain = b.reshape(self.weight(module, groups * width), (groups, width))
@@ -82,7 +92,7 @@ class Step:
         return rms_norm(b, x, gain, [x.rank - 1], self.config.epsilon)[0]
 
     def rotated(self, x: Node, first: Dim = PAST, stride: int = 1) -> Node:
-        """The rotary embedding of [rows, heads, width], at evenly spaced positions."""
+        """Applies the rotary embedding to [rows, heads, width], at evenly spaced positions."""
         b, own, (rows, heads, width) = self.b, self.b.origins, x.shape
         b.origins, half = (Origin.part("rotary_emb"),), len(self.config.frequencies)
         positions = b.apply("mul", b.iota((rows, 1, 1, 1), 0), stride)
@@ -97,11 +107,11 @@ class Step:
         return b.concat([b.reshape(turned, (rows, heads, 2 * half)), rest], 2)
 
     def cached(self, name: str, rows: Node, start: Dim, end: Dim) -> Node:
-        """Write [..., rows, width] into a cache's buffer at `start`, and give all up to `end`."""
+        """Writes [..., rows, width] into a cache at `start`, and returns the cache up to `end`."""
         b, (*outer, _, width) = self.b, rows.shape
-        room = Symbol(f"{name.rpartition('.')[2]}_room").expr
-        b.require(room, ">=", end, "the cache is too short")
-        buffer = b.input(name, self._cache_dtype, (*outer, room, width))
+        capacity = Symbol(f"{name.rpartition('.')[2]}_room").expr
+        b.require(capacity, ">=", end, "the cache is too short")
+        buffer = b.input(name, self._cache_dtype, (*outer, capacity, width))
         starts: Sequence[Dim] = (*[0] * len(outer), start, 0)
         self.updates[name] = b.emit("overlay", b.cast(rows, buffer.dtype), buffer, starts=starts)
         return b.narrow(self.updates[name], len(outer), 0, end)

@@ -28,6 +28,7 @@ def _unary(function: Callable[[Builder, Node], Node]) -> Converter:
 
 
 def _chain(op: str) -> Callable[[Site], Node]:
+    """Returns a converter that folds a binary op over any number of inputs."""
     return lambda s: functools.reduce(functools.partial(s.b.apply, op), s.operands)
 
 
@@ -112,7 +113,7 @@ def _shrink(s: Site) -> Node:
 
 
 def _softplus(b: Builder, x: Node) -> Node:
-    """max(x, 0) + log1p(exp(-|x|)), which neither overflows nor loses small results."""
+    """Returns max(x, 0) + log1p(exp(-|x|)), which neither overflows nor loses small results."""
     small = b.apply("exp", b.apply("neg", b.apply("abs", x)))
     return b.apply("add", b.apply("max", x, 0), elementary.log1p(b, small))
 
@@ -128,7 +129,8 @@ def _sum_of_squares(b: Builder, x: Node, axes: Sequence[int]) -> Node:
     return b.reduce("sum", b.apply("mul", x, x), axes)
 
 
-def _kept(s: Site, reduced: Node, axes: Sequence[int]) -> Node:
+def _apply_keepdims(s: Site, reduced: Node, axes: Sequence[int]) -> Node:
+    """Drops the reduced axes, unless the node asks to keep them."""
     if s.attr("keepdims", 1):
         return reduced
     return s.b.reshape(reduced, [n for axis, n in enumerate(reduced.shape) if axis not in axes])
@@ -139,7 +141,7 @@ def _reduction(compute: Callable[[Builder, Node, Sequence[int]], Node]) -> Conve
         axes = sorted({axis_in(axis, s[0].rank) for axis in s.integers(1, "axes") or []})
         if not s.attr("noop_with_empty_axes", 0) and not axes:
             axes = list(range(s[0].rank))
-        return _kept(s, compute(s.b, s[0], axes), axes)
+        return _apply_keepdims(s, compute(s.b, s[0], axes), axes)
 
     return convert
 
@@ -151,14 +153,14 @@ def _plain_reduction(kind: str) -> Converter:
 def _arg_extreme(kind: str) -> Converter:
     def convert(s: Site) -> Node:
         axis, last = axis_in(s.attr("axis", 0), s[0].rank), s.attr("select_last_index", 0)
-        return _kept(s, arg_extreme(s.b, kind, s[0], axis, last), [axis])
+        return _apply_keepdims(s, arg_extreme(s.b, kind, s[0], axis, last), [axis])
 
     return convert
 
 
 _SAME_NAME = "Add Sub Mul Div Neg Abs Sqrt Exp Log Erf Tanh Sin Cos Floor Ceil Round And Or Xor Not"
-_JUMPING = {"Floor", "Ceil", "Round", "Mod", "Sign", "IsInf", "ArgMax", "ArgMin", "Equal"}
-_JUMPING |= {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Shrink", "ThresholdedRelu"}
+_DISCONTINUOUS = {"Floor", "Ceil", "Round", "Mod", "Sign", "IsInf", "ArgMax", "ArgMin", "Equal"}
+_DISCONTINUOUS |= {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Shrink", "ThresholdedRelu"}
 _COMPUTED: dict[str, Converter] = {
     **{name: _primitive(name.lower()) for name in _SAME_NAME.split()},
     **{f"Bitwise{name}": _primitive(name.lower()) for name in ("And", "Or", "Xor", "Not")},
@@ -210,6 +212,6 @@ _COMPUTED: dict[str, Converter] = {
     "ArgMin": _arg_extreme("min"),
 }
 CONVERTERS: dict[str, Converter] = {
-    **{name: in_float32(convert, name in _JUMPING) for name, convert in _COMPUTED.items()},
+    **{name: in_float32(convert, name in _DISCONTINUOUS) for name, convert in _COMPUTED.items()},
     "Where": _primitive("select"),
 }

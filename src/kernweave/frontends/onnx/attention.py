@@ -1,4 +1,4 @@
-"""The standard's attention, its position encoding and its cache."""
+"""The standard's Attention, RotaryEmbedding and TensorScatter, which writes a KV cache."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.graph import BOOL, INT64, Node
 from kernweave.lowerings import attention
 from kernweave.lowerings.attention import attend, join_heads, mask_bias, split_heads
+from kernweave.lowerings.indices import checked_indices
 from kernweave.lowerings.shapes import axis_in
 from kernweave.support.errors import check
 
 
 def _mask(s: Site, keys: Dim) -> Node | None:
+    """Returns `attn_mask` as a bias. From opset 24, keys beyond the mask's end are hidden."""
     b, given, dtype = s.b, s.optional(3), s[0].dtype
     bias = given and (mask_bias(b, [given], dtype) if given.dtype == BOOL else b.cast(given, dtype))
     if bias is None or s.opset < 24:
@@ -23,6 +25,7 @@ def _mask(s: Site, keys: Dim) -> Node | None:
 
 
 def _visible(s: Site, queries: Dim, keys: Dim) -> list[Node]:
+    """Returns the conditions, from lengths, windows and causality, for a query to see a key."""
     b, visible = s.b, []
     past = b.sizes(s[4].shape[2] if s.optional(4) else 0)
     if s.optional(6):
@@ -55,8 +58,8 @@ def _rotary_embedding(s: Site) -> Node:
     b = s.b
     x = split_heads(b, s[0], s.attr("num_heads", 0))
     cos, sin = (b.emit("gather", s[i], s[3], axis=0) if s.optional(3) else s[i] for i in (1, 2))
-    turned = s.attr("rotary_embedding_dim", 0) or x.shape[3]
-    y = attention.rotary_embedding(b, x, cos, sin, turned, s.attr("interleaved", 0))
+    size = s.attr("rotary_embedding_dim", 0) or x.shape[3]
+    y = attention.rotary_embedding(b, x, cos, sin, size, s.attr("interleaved", 0))
     return y if s[0].rank == 4 else b.reshape(join_heads(b, y), s[0].shape)
 
 
@@ -67,7 +70,7 @@ def _tensor_scatter(s: Site) -> Node:
     check(mode in ("linear", "circular"), f"{mode!r} is not a mode")
     starts = s.optional(2) or b.broadcast(b.constant(0, INT64), cache.shape[:1])
     if mode == "linear" and s.optional(2):
-        starts = attention.checked_indices(b, starts, cache.shape[axis] - new.shape[axis] + 1)
+        starts = checked_indices(b, starts, cache.shape[axis] - new.shape[axis] + 1)
     return attention.write_cache(b, cache, new, starts, axis, wraps=mode == "circular")
 
 

@@ -1,4 +1,4 @@
-"""An attribute's value, once its type is known to be one that its name can have."""
+"""Reads an attribute's value, after checking that its type is one that its name can have."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnx import AttributeProto
 from kernweave.support.errors import ModelError
 
 _KINDS: dict[type, int] = {float: AttributeProto.FLOAT, str: AttributeProto.STRING}
-_WHOLE: dict[int, int] = {
+_INTEGER_FORM: dict[int, int] = {
     AttributeProto.FLOAT: AttributeProto.INT,
     AttributeProto.FLOATS: AttributeProto.INTS,
 }
@@ -20,7 +20,10 @@ _WHOLE: dict[int, int] = {
 
 @cache
 def _kinds_by_name() -> dict[str, set[int]]:
-    """A name has one type in nearly all operators, and ONNX Runtime's own follow suit."""
+    """Returns the types that each attribute name has, over all the standard's operators.
+
+    A name has the same type in nearly all of them, and ONNX Runtime's own operators follow suit.
+    """
     kinds: dict[str, set[int]] = defaultdict(set, qkv_hidden_sizes={AttributeProto.INTS})
     for schema in onnx.defs.get_all_schemas_with_history():
         for name, attribute in schema.attributes.items() if schema.domain != "ai.onnx.ml" else ():
@@ -29,10 +32,16 @@ def _kinds_by_name() -> dict[str, set[int]]:
 
 
 def value_of(attribute: AttributeProto, default: Any) -> Any:
-    """A name that the standard lacks has the type of its default, or is a whole number."""
-    own = _KINDS.get(type(default))
-    kinds = {own} if own else _kinds_by_name().get(attribute.name, {AttributeProto.INT})
-    if attribute.type not in kinds and attribute.type not in map(_WHOLE.get, kinds):
+    """Returns an attribute's value. An integer is accepted where a float belongs.
+
+    A float or string `default` sets the expected type. Otherwise the standard's use of the name
+    does, and a name that the standard lacks must be an integer.
+    """
+    of_default = _KINDS.get(type(default))
+    kinds = (
+        {of_default} if of_default else _kinds_by_name().get(attribute.name, {AttributeProto.INT})
+    )
+    if attribute.type not in kinds and attribute.type not in map(_INTEGER_FORM.get, kinds):
         name_of = AttributeProto.AttributeType.Name
         found, wanted = name_of(attribute.type), " or ".join(map(name_of, sorted(kinds)))
         raise ModelError(f"attribute {attribute.name!r} is {found}, but the schema has {wanted}")

@@ -1,4 +1,4 @@
-"""DequantizePacked: weights in GGUF's blocks of bytes."""
+"""DequantizePacked, which decodes weights that are stored in GGUF's blocks of bytes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _DOUBLED_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 @dataclass(frozen=True)
 class _Blocks:
-    """A row of bytes for each block. Fields are found by their offsets."""
+    """Packed blocks, as a row of bytes for each. The methods read a field at a byte offset."""
 
     b: Builder
     rows: Node
@@ -35,7 +35,11 @@ class _Blocks:
         return Term(self.b, self.b.bitcast((low + high * 256).node, FLOAT16)).to(FLOAT32)
 
     def codes(self, offset: int, count: int, bits: int, run: int) -> Term:
-        """Each run of bytes gives the lowest bits of all its bytes, then the next bits."""
+        """Unpacks `count` bytes into codes of `bits` bits.
+
+        Each run of `run` bytes gives the lowest bits of all its bytes, then their next bits, and so
+        on.
+        """
         b, blocks = self.b, self.rows.shape[0]
         runs = Term(b, b.reshape(self.bytes(offset, count).node, (blocks, count // run, 1, run)))
         codes = (runs >> b.constant([[n] for n in range(0, 8, bits)], UINT8)) & 2**bits - 1
@@ -61,12 +65,15 @@ def _mxfp4(x: _Blocks) -> Term:
 def _q2_k(x: _Blocks) -> Term:
     b = x.b
     by_element = b.constant(np.arange(256) // 16)
-    both = Term(b, b.emit("gather", x.bytes(0, 16).node, by_element, axis=1))
-    scale, least = x.half(80) * (both & 15).to(FLOAT32), x.half(82) * (both >> 4).to(FLOAT32)
+    scales_and_minima = Term(b, b.emit("gather", x.bytes(0, 16).node, by_element, axis=1))
+    scale, least = (
+        x.half(80) * (scales_and_minima & 15).to(FLOAT32),
+        x.half(82) * (scales_and_minima >> 4).to(FLOAT32),
+    )
     return scale * x.codes(16, 64, 2, 32).to(FLOAT32) - least
 
 
-# A block's elements, its bytes, and its values.
+# For each format: the elements in a block, the bytes in a block, and how to decode one.
 _FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Term]]] = {
     "gguf:q4_0": (32, 18, lambda x: (x.nibbles(2) - 8) * x.half(0)),
     "gguf:q4_1": (32, 20, lambda x: x.nibbles(4) * x.half(0) + x.half(2)),

@@ -18,6 +18,7 @@ _CARRIES = {"up": 2**52 - 1, "nearest": 2**51, "down": 0}
 
 
 def _power_of_two(b: Builder, x: Node, mode: str, saturates: bool) -> Node:
+    """Casts to FLOAT8E8M0, which holds only an exponent. The code 255 is NaN."""
     check(mode in _CARRIES, f"{mode!r} is not a way to round")
     size = abs(Term(b, x).to(FLOAT64))
     inside = size.apply("max", 2.0**-127).apply("min", 2.0**127)

@@ -1,7 +1,8 @@
 """If, Loop and Scan.
 
-They become control nodes, which run graphs of their own. Where a choice or a count is known when
-compiling, or has to be because ranks or sequences depend on it, they are written out instead.
+They become control nodes, which run graphs of their own. They are written out instead, as one
+inlined branch or an unrolled loop, where the condition or count is known at compile time, or has to
+be known because ranks or sequences depend on it. A turn is one iteration of a loop.
 """
 
 from __future__ import annotations
@@ -23,15 +24,18 @@ from kernweave.support.errors import ModelError, UnsupportedError, check
 from kernweave.support.limits import MOST_WRITTEN_OUT, check_limit
 
 _ENDLESS = 2**63 - 1
-_SHORT = 4  # the turns that are always written out
+_MOST_UNROLLED_TURNS = 4  # a loop of at most this many turns is written out
 
 
 class _Varying(Exception):
-    """A rank, a type or a sequence depends on the path that is taken."""
+    """Raised when a rank, a type or a sequence depends on the path that is taken."""
 
 
-class _Inner:
-    """A graph with a builder of its own. The outer tensors that it uses become its last inputs."""
+class _Subgraph:
+    """A branch or a loop body while it is built, with a builder of its own.
+
+    The outer tensors that it captures become its last inputs.
+    """
 
     def __init__(
         self, scope: Scope, captured: dict[Node, str], aliases: Mapping[Symbol, Dim] | None = None
@@ -42,22 +46,26 @@ class _Inner:
             self.b.require(symbol.expr, "==", size, "these axes have one name, and are used as one")
 
     def brought_in(self, x: Node) -> Node:
+        """Returns the counterpart of an outer tensor: a copy of a constant, or a new input."""
         if x.static or x.op == "sizes":
             return self.b.adopt(x)
         name = self._captured.setdefault(x, f"{self.b.prefix}outer{len(self._captured)}")
         shape = [substitute(size, self._aliases) for size in x.shape]
         return self.b.conform(self.b.input(name, x.dtype, x.shape), shape)
 
-    def with_namesakes_merged(self) -> _Inner | None:
-        """A fresh start, if this graph has tied input axes of one name together. They may still
-        differ where it does not run, as the dummy past of a decoder's first step does."""
+    def with_namesakes_merged(self) -> _Subgraph | None:
+        """Returns a subgraph to build afresh, if this one requires like-named input axes to match.
+
+        The axes are merged only within the subgraph. They may still differ in a call that does not
+        run it, as the dummy past of a decoder's first step does.
+        """
         aliases, names = dict(self._aliases), self._scope.axis_names
         for rule in self.b.requirements.values():
             used = [x for x in names if x in symbols_of(rule.gap) and x not in aliases]
             firsts = {names[x]: x for x in reversed(used)} if rule.relation == "==" else {}
             fresh = {x: firsts[names[x]].expr for x in used if firsts.get(names[x], x) != x}
             aliases = {x: substitute(size, fresh) for x, size in aliases.items()} | fresh
-        return _Inner(self._scope, self._captured, aliases) if aliases != self._aliases else None
+        return _Subgraph(self._scope, self._captured, aliases) if aliases != self._aliases else None
 
     def _outer(self, name: str) -> Value:
         x = self._scope[name]
@@ -75,14 +83,15 @@ class _Inner:
         return replace(self.b.graph({str(n): x for n, x in enumerate(results)}), inputs=inputs)
 
     def shows(self, size: Dim) -> bool:
-        """Whether the outer graph can tell a size."""
-        own = {*self.b.measurements, *self.b.value_symbols}
-        return own.isdisjoint(symbol.name for symbol in symbols_of(size))
+        """Returns whether the outer graph can compute this size."""
+        inner_symbols = {*self.b.measurements, *self.b.value_symbols}
+        return inner_symbols.isdisjoint(symbol.name for symbol in symbols_of(size))
 
 
 def _results(
     b: Builder, control: Node, types: Sequence[tuple[DType, Sequence[Dim | None]]]
 ) -> list[Node]:
+    """Returns a node for each result of a control node. A size of None is measured at run time."""
     return [
         b.arriving("result", control, number=n, dtype=dtype, shape=shape)
         for n, (dtype, shape) in enumerate(types)
@@ -94,11 +103,12 @@ def _scalar(b: Builder, x: Node, dtype: DType) -> Node:
     return b.reshape(x, ())
 
 
-def _branches(scope: Scope, condition: Node, graphs: Sequence[onnx.GraphProto]) -> list[Node]:
+def _if_node(scope: Scope, condition: Node, graphs: Sequence[onnx.GraphProto]) -> list[Node]:
+    """Builds both branches and the `if` node. A size on which they differ is left dynamic."""
     captured: dict[Node, str] = {}
     inners, outputs = [], []
     for graph in graphs:
-        attempt: _Inner | None = _Inner(scope, captured)
+        attempt: _Subgraph | None = _Subgraph(scope, captured)
         while attempt:
             inner, results = attempt, attempt.call(graph, [])
             attempt = inner.with_namesakes_merged()
@@ -121,23 +131,28 @@ def _if(scope: Scope, s: Site, operands: list[Value]) -> Sequence[Value]:
     if condition.static:
         return scope.call(graphs[not static_value(condition)], [])
     try:
-        return _branches(scope, condition, graphs)
+        return _if_node(scope, condition, graphs)
     except (_Varying, NotConstant):
         raise NotConstant(condition, "branches of different structure") from None
     except ModelError as error:  # perhaps in a branch that is never taken
         raise NotConstant(condition, f"a branch that cannot be built ({error})") from None
 
 
-# Gets the inner graph, the turn, the condition and the carried values.
-Turn = Callable[[_Inner, Node, Node, list[Node]], list[Node]]
+# Builds a loop's body from its subgraph, the turn's number, the condition and the carried values.
+# It returns the next condition, the next carried values, and the values to stack.
+Turn = Callable[[_Subgraph, Node, Node, list[Node]], list[Node]]
 
 
-def _repeated(scope: Scope, most: Node, going: Node, state: list[Node], turn: Turn) -> list[Node]:
-    """A carried size that a turn changes becomes a symbol, and the body is then built again."""
+def _loop_node(scope: Scope, most: Node, going: Node, state: list[Node], turn: Turn) -> list[Node]:
+    """Builds a `loop` node of at most `most` turns, which runs while `going` holds.
+
+    A size of a carried value that a turn changes becomes a symbol, and the body is then built
+    again.
+    """
     shapes: list[list[Dim | None]] = [list(x.shape) for x in state]
     while True:
         captured: dict[Node, str] = {}
-        inner = _Inner(scope, captured)
+        inner = _Subgraph(scope, captured)
         b = inner.b
         head = [b.input(f"{b.prefix}turn", INT64, ()), b.input(f"{b.prefix}going", BOOL, ())]
         carried = [
@@ -170,9 +185,10 @@ def _repeated(scope: Scope, most: Node, going: Node, state: list[Node], turn: Tu
     return _results(scope.b, loop, [*types, *stacked])
 
 
-def _written_out(
+def _unrolled(
     scope: Scope, body: onnx.GraphProto, most: Node, going: Node, state: list[Value]
 ) -> list[Value]:
+    """Unrolls a loop whose count and conditions are known at compile time."""
     b, turns = scope.b, []
 
     def known(x: Node) -> int:
@@ -199,20 +215,20 @@ def _loop(scope: Scope, s: Site, operands: list[Value]) -> Sequence[Value]:
     most = _scalar(b, s.optional(0) or b.constant(_ENDLESS, INT64), INT64)
     going = _scalar(b, s.optional(1) or b.constant(True), BOOL)
 
-    def turn(inner: _Inner, number: Node, condition: Node, carried: list[Node]) -> list[Node]:
+    def turn(inner: _Subgraph, number: Node, condition: Node, carried: list[Node]) -> list[Node]:
         return inner.call(body, [number, condition, *carried])
 
-    if most.static and 0 < static_value(most) <= _SHORT:
+    if most.static and 0 < static_value(most) <= _MOST_UNROLLED_TURNS:
         try:
-            return _written_out(scope, body, most, going, state)
+            return _unrolled(scope, body, most, going, state)
         except NotConstant:
             pass
     if all(isinstance(x, Node) for x in state):
         try:
-            return _repeated(scope, most, going, tensors(state), turn)
+            return _loop_node(scope, most, going, tensors(state), turn)
         except (_Varying, NotConstant):
             pass
-    return _written_out(scope, body, most, going, state)
+    return _unrolled(scope, body, most, going, state)
 
 
 def _leading(b: Builder, x: Node, axis: int) -> Node:
@@ -224,26 +240,27 @@ def _reversed(b: Builder, x: Node) -> Node:
 
 
 def _scanned(scope: Scope, s: Site, operands: list[Node], forwards: Sequence[bool]) -> list[Node]:
-    """Along the first axis of the last operands."""
+    """Scans the first axis of the last `len(forwards)` operands. The others are carried."""
     b, body, carried = s.b, s.attr("body"), len(operands) - len(forwards)
     rows = [
-        x if own else _reversed(b, x) for x, own in zip(operands[carried:], forwards, strict=True)
+        x if is_forward else _reversed(b, x)
+        for x, is_forward in zip(operands[carried:], forwards, strict=True)
     ]
     length = b.agree([x.shape[0] for x in rows], "the scanned inputs must be equally long")
 
-    def turn(inner: _Inner, number: Node, condition: Node, state: list[Node]) -> list[Node]:
+    def turn(inner: _Subgraph, number: Node, condition: Node, state: list[Node]) -> list[Node]:
         slices = (inner.b.emit("gather", inner.brought_in(x), number, axis=0) for x in rows)
         return [condition, *inner.call(body, [*state, *slices])]
 
     try:
-        results = _repeated(scope, b.sizes(length), b.constant(True), operands[:carried], turn)
+        results = _loop_node(scope, b.sizes(length), b.constant(True), operands[:carried], turn)
     except (_Varying, NotConstant):
         raise UnsupportedError("a body whose structure is not fixed") from None
     return [*results[:carried], *(b.conform(x, (length, *x.shape[1:])) for x in results[carried:])]
 
 
 def _batched_scan(scope: Scope, s: Site, count: int) -> list[Node]:
-    """Opset 8 has a batch axis before all others."""
+    """Converts the Scan of opset 8, whose operands have a batch axis before all others."""
     b, operands = s.b, [s[n] for n in range(1, len(s.inputs))]
     if s.optional(0):
         raise UnsupportedError("sequence_lens")
@@ -251,14 +268,15 @@ def _batched_scan(scope: Scope, s: Site, count: int) -> list[Node]:
         raise NotConstant(b.sizes(batch), "an open batch")
     check_limit(batch, MOST_WRITTEN_OUT, "a batch of {} is written out")
     forwards = [not x for x in s.attr("directions", [0] * count)]
-    each = [
+    per_item = [
         _scanned(
             scope, s, [b.reshape(b.narrow(x, 0, n, 1), x.shape[1:]) for x in operands], forwards
         )
         for n in range(batch)
     ]
     return [
-        b.concat([b.reshape(x, (1, *x.shape)) for x in own], 0) for own in zip(*each, strict=True)
+        b.concat([b.reshape(x, (1, *x.shape)) for x in stack], 0)
+        for stack in zip(*per_item, strict=True)
     ]
 
 

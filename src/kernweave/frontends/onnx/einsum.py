@@ -27,12 +27,12 @@ class _Labelled:
 
 
 def _spelled(term: str, count: int) -> str:
-    """The ellipsis as `count` labels, aligned from the right as broadcasting is."""
+    """Replaces the ellipsis with `count` labels, aligned from the right as in broadcasting."""
     return term.replace("...", "".join(chr(0x100 + i) for i in reversed(range(count))))
 
 
 def _diagonals(b: Builder, x: _Labelled) -> _Labelled:
-    """Axes that share a label become one."""
+    """Takes the diagonal of the axes that share a label, so that they become one axis."""
     for label in dict.fromkeys(x.labels):
         same = [axis for axis, other in enumerate(x.labels) if other == label]
         if len(same) > 1:
@@ -44,13 +44,14 @@ def _diagonals(b: Builder, x: _Labelled) -> _Labelled:
 
 
 def _arranged(b: Builder, x: _Labelled, order: str) -> Node:
-    """The axes in `order`, with all others summed away."""
+    """Returns the axes that `order` names, in that order, with all others summed away."""
     gone = [axis for axis, label in enumerate(x.labels) if label not in order]
     moved = b.transpose(b.reduce("sum", x.node, gone), [*map(x.labels.index, order), *gone])
     return b.reshape(moved, [x.size(label) for label in order])
 
 
 def _contract(b: Builder, x: _Labelled, y: _Labelled, needed: str) -> _Labelled:
+    """Multiplies two tensors by one matrix product, and keeps only the `needed` labels."""
     shared = [label for label in x.labels if label in y.labels]
     batch = "".join(label for label in shared if label in needed)
     inner = "".join(label for label in shared if label not in needed)
@@ -59,9 +60,9 @@ def _contract(b: Builder, x: _Labelled, y: _Labelled, needed: str) -> _Labelled:
     )
     depth = b.joint_shape(tuple(map(x.size, inner)), tuple(map(y.size, inner)))
 
-    def matrix(t: _Labelled, own: str) -> Node:
-        outer, sizes = tuple(map(t.size, batch)), tuple(map(t.size, own))
-        full = b.broadcast(_arranged(b, t, batch + own + inner), (*outer, *sizes, *depth))
+    def matrix(t: _Labelled, free: str) -> Node:
+        outer, sizes = tuple(map(t.size, batch)), tuple(map(t.size, free))
+        full = b.broadcast(_arranged(b, t, batch + free + inner), (*outer, *sizes, *depth))
         return b.reshape(full, (*outer, product(sizes), product(depth)))
 
     result = matmul(b, matrix(x, rows), b.swap_last(matrix(y, columns)))

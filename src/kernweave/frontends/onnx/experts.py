@@ -1,4 +1,4 @@
-"""GroupedMatMul: each row times the matrices that are picked for it."""
+"""GroupedMatMul, which multiplies each row by the matrices that are picked for it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def _grouped_matmul(s: Site) -> Node:
     check((x.rank, weights.rank, indices.rank) == (2, 3, 2), f"cannot multiply {x} by {weights}")
     is_empty = 0 in (weights.size, indices.size)
     if not weights.static or indices.static or x.dtype != FLOAT32 or is_empty:
-        # The function body serves for these.
+        # Declining makes the importer use the operator's function body.
         raise UnsupportedError("anything but constant float32 weights and computed indices")
     (groups, depth, columns), count = weights.shape, product(indices.shape)
     rows = b.broadcast(b.reshape(x, (indices.shape[0], 1, depth)), (*indices.shape, depth))

@@ -1,4 +1,4 @@
-"""The standard's definitions of operators in terms of others."""
+"""Function bodies: the standard's definitions of operators in terms of other operators."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Body(NamedTuple):
 
 
 def _definition(node: onnx.NodeProto, opsets: Mapping[str, int]) -> tuple[Any, int, bool] | None:
-    """The schema, the version of its body, and whether that depends on the node."""
+    """Returns the schema, the version of its body, and whether the body depends on the node."""
     domain = "" if node.domain == "ai.onnx" else node.domain
     opset = max(0, min(opsets.get(domain, 1), 2**31 - 1))  # the registry takes 32 bits
     # A name that is not UTF-8 arrives as bytes.
@@ -52,6 +52,7 @@ def _type_of(x: Node | None) -> bytes:
 
 
 def _bind_attributes(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> None:
+    """Replaces a node's references to the caller's attributes with their values."""
     for attribute in list(node.attribute):
         if attribute.ref_attr_name in given:
             name = attribute.name
@@ -64,13 +65,14 @@ def _bind_attributes(node: onnx.NodeProto, given: Mapping[str, onnx.AttributePro
 def function_body(
     node: onnx.NodeProto, opsets: Mapping[str, int], operands: Sequence[Node | None]
 ) -> Body | None:
+    """Returns the nodes that stand for this node, or None if the standard gives none."""
     if (found := _definition(node, opsets)) is None:
         return None
-    schema, version, depends = found
+    schema, version, depends_on_node = found
     if unknown := [x.name for x in node.attribute if x.name not in schema.attributes]:
         raise UnsupportedError(f"the attribute {unknown[0]!r}")
     try:
-        if depends:
+        if depends_on_node:
             context = node.SerializeToString(), list(map(_type_of, operands))
             data = schema.get_context_dependent_function_with_opset_version(version, *context)
         else:
@@ -92,6 +94,6 @@ def function_body(
     for inner in (x for outer in function.node for x in with_inner_nodes(outer)):
         _bind_attributes(inner, given)
         inner.input[:] = ["" if name in absent else name for name in inner.input]
-    outputs = [own and name for own, name in zip(node.output, function.output, strict=False)]
+    outputs = [wanted and name for wanted, name in zip(node.output, function.output, strict=False)]
     versions = {x.domain: x.version for x in function.opset_import}
     return Body(list(function.node), list(function.input), outputs, versions)

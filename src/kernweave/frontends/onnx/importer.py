@@ -1,4 +1,4 @@
-"""From an ONNX model to a graph."""
+"""Converts an ONNX model to a graph."""
 
 from __future__ import annotations
 
@@ -33,14 +33,17 @@ STRUCTURES = {**control.STRUCTURES, **sequences.STRUCTURES}
 def import_onnx(
     file: OnnxFile, shapes: Mapping[str, Any] | None = None, given: Mapping[str, Any] | None = None
 ) -> Imported:
-    """`given` is what a call has shown of some inputs; see `NeedsCall`."""
+    """Converts a model. `given` is what a call has shown of some inputs; see `NeedsCall`.
+
+    The model is converted again whenever an attempt merges some of the inputs' dynamic axes.
+    """
     try:
         inputs = InputShapes(file.proto.graph, shapes or {}, given or {})
         graph = file.proto.graph
         nodes = needed_nodes(graph.node, [x.name for x in graph.output])
         while True:
             try:
-                imported = _Conversion(file, inputs, given or {}).of(nodes)
+                imported = _Conversion(file, inputs, given or {}).run(nodes)
             except (ModelError, UnsupportedError):
                 if not inputs.trust_names():
                     raise
@@ -52,7 +55,7 @@ def import_onnx(
 
 
 def declared_ports(file: OnnxFile) -> tuple[list[TensorSpec], list[TensorSpec]]:
-    """The inputs and outputs. An output that declares no type is listed as float32."""
+    """Returns the declared inputs and outputs. An output with no type is listed as float32."""
     graph = file.proto.graph
     stored = {tensor.name for tensor in graph.initializer}
     outputs = []
@@ -77,7 +80,7 @@ def _opsets(model: onnx.ModelProto) -> dict[str, int]:
 
 
 class _Conversion:
-    """It goes on around whatever it refuses, so as to list every refusal."""
+    """One attempt to convert a graph. It skips what it refuses, so as to list every refusal."""
 
     def __init__(self, file: OnnxFile, inputs: InputShapes, given: Mapping[str, Any]) -> None:
         self._b, self._graph, self._inputs = Builder(), file.proto.graph, inputs
@@ -98,15 +101,15 @@ class _Conversion:
             self._refused[reason].append(name)
         self._unknown = {*(name for _, name in inputs.refused), *inputs.structured}
         self._waiting: dict[str, list[str]] = defaultdict(list)  # what a call would settle
-        self._waiting |= (
-            {"an input that is a sequence or optional": inputs.structured}
-            if inputs.structured
-            else {}
-        )
+        if inputs.structured:
+            self._waiting["an input that is a sequence or optional"] = inputs.structured
         self._wanted, self._wants_sizes = set[str](), False
 
     def _can_wait(self, node: Node) -> bool:
-        """Whether small inputs and the inputs' sizes settle a node. If so, they are asked for."""
+        """Returns whether small inputs and the inputs' sizes settle a node's value.
+
+        If they do, it notes them as what a call has to show.
+        """
         nodes = ancestors([node])
         inputs = [x for x in nodes if x.op == "input"]
         symbols = set[str]().union(*map(symbols_in, nodes))
@@ -120,6 +123,7 @@ class _Conversion:
         return bool(inputs or symbols)
 
     def _node(self, node: onnx.NodeProto) -> dict[str, Value] | None:
+        """Converts a node. Returns None if it is refused, or reads a tensor that is unknown."""
         name, self._b.origins = node.name or next(iter(node.output)), (origin_of(node),)
         missing = [x for x in with_inner_nodes(node) if not self._scope.knows(x)]
         for x in missing:
@@ -149,7 +153,7 @@ class _Conversion:
         is_plain = all(isinstance(x, Node) for x in found.values())
         return replace(self._b.graph(tensors), layout=None if is_plain else layout)
 
-    def of(self, nodes: list[onnx.NodeProto]) -> Imported:
+    def run(self, nodes: list[onnx.NodeProto]) -> Imported:
         results: list[tuple[Origin, str, Node]] = []
         for node in nodes:
             if (found := self._node(node)) is None:

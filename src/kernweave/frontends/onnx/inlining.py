@@ -1,4 +1,4 @@
-"""A model's own functions, written out where they are called."""
+"""Inlines the functions that a model defines for itself."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _Key = tuple[str, str, str]
 
 @dataclass
 class _Extent:
-    """Of a body with all its calls written out. None of the figures is too low."""
+    """Upper bounds on the size of a body once all its calls are inlined."""
 
     nodes: int = 0
     size: int = 0  # in bytes
@@ -46,16 +46,22 @@ def _extent(nodes: Iterable[onnx.NodeProto], callees: Mapping[_Key, _Extent]) ->
     for node in nodes:
         callee = callees.get(_key(node.domain, node.op_type, node.overload), _Extent())
         graphs = [_extent(graph.node, callees) for graph in inner_graphs(node)]
-        copies, own = max(callee.references, 1), sum(bool(x.ref_attr_name) for x in node.attribute)
+        copies, references = (
+            max(callee.references, 1),
+            sum(bool(x.ref_attr_name) for x in node.attribute),
+        )
         whole.nodes += 1 + callee.nodes + copies * sum(x.nodes for x in graphs)
         whole.size += callee.size + copies * (node.ByteSize() + sum(x.size for x in graphs))
-        whole.references += copies * (own + sum(x.references for x in graphs))
+        whole.references += copies * (references + sum(x.references for x in graphs))
         whole.depth = max(whole.depth, callee.depth + max((x.depth for x in graphs), default=0))
     return replace(whole, depth=whole.depth + 1)
 
 
 def _check_expansion(model: onnx.ModelProto) -> None:
-    """Forty functions that each call the next twice would fill any memory."""
+    """Refuses a model that inlining would make too large.
+
+    Forty functions that each call the next one twice would fill any memory.
+    """
     bodies: dict[_Key, list[onnx.NodeProto]] = {}
     for function in model.functions:
         bodies.setdefault(_key(function.domain, function.name, function.overload), []).extend(

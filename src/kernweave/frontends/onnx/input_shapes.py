@@ -1,6 +1,6 @@
-"""The symbols for a model's input sizes.
+"""The symbols for a model's dynamic input sizes.
 
-Files often give one name to axes that are free to differ. So each open axis starts with its own
+Files often give one name to axes that are free to differ. So each dynamic axis starts with its own
 symbol, and axes are merged only once the operators have been seen to tie them together.
 """
 
@@ -21,7 +21,7 @@ from kernweave.support.limits import check_shape
 
 
 def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec:
-    """Of the tensor or, for a sequence or an optional, of those within it."""
+    """Returns the declared type of a tensor, or of the tensors in a sequence or an optional."""
     type = info.type
     for wrapper in ("optional_type", "sequence_type"):
         type = getattr(type, wrapper).elem_type if type.HasField(wrapper) else type
@@ -35,6 +35,8 @@ def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec:
 
 
 class InputShapes:
+    """The type and shape of each input, refined as conversion shows which axes are equal."""
+
     def __init__(
         self, graph: onnx.GraphProto, overrides: Mapping[str, Any], given: Collection[str]
     ) -> None:
@@ -108,6 +110,7 @@ class InputShapes:
             self._inputs[name] = dtype, tuple(substitute(d, {symbol: size}) for d in shape)
 
     def _merge_namesakes(self, symbols: list[Symbol]) -> bool:
+        """Merges those of the symbols that the file gives one name. Returns whether any merged."""
         first: dict[str, Symbol] = {}
         merged = False
         for symbol in [s for s in self.axis_names if s in symbols]:
@@ -118,11 +121,11 @@ class InputShapes:
         return merged
 
     def trust_names(self) -> bool:
-        """Merge all axes that share a name. Returns whether any did."""
+        """Merges all axes that share a name. Returns whether any merged."""
         return self._merge_namesakes(list(self.axis_names))
 
     def learn(self, requirements: Iterable[Requirement]) -> bool:
-        """Merge the axes that the model ties together. Returns whether any were."""
+        """Merges the axes that the model requires to be equal. Returns whether any merged."""
         changed = False
         for rule in requirements:
             used = list(symbols_of(rule.left - rule.right))
@@ -139,7 +142,7 @@ class InputShapes:
 
 
 def _overridden(declared: list[Any] | None, given: Any) -> list[Any]:
-    """The user's sizes: a number fixes an axis, a name opens it, None keeps it as declared."""
+    """Applies the user's sizes: a number fixes an axis, a name makes it dynamic, None keeps it."""
     valid = isinstance(given, list | tuple) and all(
         size is None or isinstance(size, str) or (isinstance(size, Integral) and int(size) >= 0)
         for size in given

@@ -1,4 +1,4 @@
-"""Operators in the forms that they had before opset 11, restated in the later ones."""
+"""Restates operators from before opset 11 in their later forms, which the converters expect."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 def _append_lists(s: Site, *lists: Sequence[int] | None) -> None:
+    """Passes lists that were once attributes as constant inputs, after the first input."""
     s.inputs = [s[0], *(None if x is None else s.b.constant(x, INT64) for x in lists)]
 
 
 def _align(s: Site, axis: int) -> None:
-    """Line the second operand's first axis up with this axis of the first operand."""
+    """Lines the second operand's first axis up with this axis of the first operand."""
     spare = s[0].rank - axis_in(axis, s[0].rank) - s[1].rank
     check(spare >= 0, f"{s[1]} does not fit {s[0]} from axis {axis} on")
     s.inputs = [s[0], s.b.reshape(s[1], (*s[1].shape, *[1] * spare))]
@@ -85,6 +86,7 @@ _UPGRADES: dict[str, tuple[int, Callable[[Site], object]]] = {
 
 
 def with_older_forms(name: str, converter: Converter) -> Converter:
+    """Wraps a converter so that it also takes the operator's older forms."""
     since, upgrade = _UPGRADES.get(name, (0, lambda s: None))
 
     def convert(s: Site) -> Node | Sequence[Node]:

@@ -1,4 +1,4 @@
-"""The fused layers that ONNX Runtime's optimisers write, taken apart for the fuser."""
+"""The fused layers that ONNX Runtime's optimisers write, decomposed so that fusion sees them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import INT32
 from kernweave.ir.graph import Node
 from kernweave.lowerings.activations import gelu, sigmoid
-from kernweave.lowerings.attention import checked_indices
+from kernweave.lowerings.indices import checked_indices
 from kernweave.lowerings.narrow_floats import rounded_to, widened
 from kernweave.lowerings.normalisation import rms_norm, standardised
 from kernweave.lowerings.products import matmul
@@ -38,7 +38,10 @@ def _simplified_layer_norm(s: Site) -> list[Node]:
 
 
 def _with_sum(s: Site, y: Node, summed: Node) -> list[Node]:
-    """The two outputs between these are for training."""
+    """Returns a skip norm's outputs: the result first and the sum last.
+
+    The two outputs between them are for training, and are refused.
+    """
     if s.wants(1) or s.wants(2):
         raise UnsupportedError("the outputs mean and inv_std_var")
     return [y, y, y, summed]

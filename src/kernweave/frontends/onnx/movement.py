@@ -38,6 +38,7 @@ def _constant(s: Site) -> Node:
 
 
 def _extents(s: Site, position: int) -> list[Dim]:
+    """Returns an input's elements as sizes, which must not be negative."""
     sizes = s.sizes(position)
     for size in sizes:
         s.b.require(size, ">=", 0, "a size cannot be negative")
@@ -51,6 +52,7 @@ def _constant_of_shape(s: Site) -> Node:
 
 
 def _float_count(s: Site) -> Dim:
+    """Returns the length of a Range of floats."""
     start, limit, step = (Term(s.b, s.b.reshape(x, ())).to(FLOAT64) for x in s.operands)
     steps = (limit - start) / step
     count = (abs(steps) < LARGEST_SIZE).select(steps.apply("ceil").apply("max", 0), -1)
@@ -60,6 +62,7 @@ def _float_count(s: Site) -> Dim:
 
 
 def _integer_count(s: Site) -> Dim:
+    """Returns the length of a Range of integers."""
     b = s.b
     # Only the difference becomes a size, so the limits themselves may be of any magnitude.
     s.inputs[1] = b.apply("sub", b.cast(s[1], INT64), b.cast(s[0], INT64))
@@ -80,7 +83,7 @@ def _range(s: Site) -> Node:
 
 
 def _plain_entries(shape: Node) -> list[Dim | None]:
-    """None for each entry that might prove at run time to be a placeholder, 0 or -1."""
+    """Returns a shape's entries, with None for each that may turn out to be 0 or -1."""
     if shape.op == "concat":
         return [entry for part in shape.inputs for entry in _plain_entries(part)]
     if (known := known_sizes(shape)) is None:
@@ -92,10 +95,10 @@ def _plain_entries(shape: Node) -> list[Dim | None]:
     ]
 
 
-def _resolved(b: Builder, x: Node, shape: Node, count: int, copies: bool) -> list[Dim]:
-    """The sizes that a shape asks for, with its placeholders filled in by tensor arithmetic."""
+def _resolved(b: Builder, x: Node, shape: Node, count: int, zero_copies: bool) -> list[Dim]:
+    """Returns the sizes that a shape asks for, with 0 and -1 resolved at run time."""
     sizes = Term(b, b.reshape(shape, (count,))).to(INT64)
-    if copies:
+    if zero_copies:
         sizes = sizes.eq(0).select(b.sizes((*x.shape, *[-2] * count)[:count]), sizes)
     is_rest = sizes.eq(-1)
     rest = b.sizes(x.size) / is_rest.select(1, sizes).reduce("prod", [0])
@@ -106,31 +109,36 @@ def _resolved(b: Builder, x: Node, shape: Node, count: int, copies: bool) -> lis
     return [maximum(size, 0) for size in signed]
 
 
-def _copying(b: Builder, x: Node, axis: int, size: Dim) -> Dim:
-    """A 0 stands for the input's size. A formula is taken at its value, so a call in which it is 0
-    is refused unless the input's size is 0 too."""
-    own = x.shape[axis] if axis < x.rank else None
+def _resolve_zero(b: Builder, x: Node, axis: int, size: Dim) -> Dim:
+    """Resolves an entry of a Reshape's shape, where a 0 stands for the input's size.
+
+    A symbolic entry is taken at its value, so a call in which it is 0 is refused unless the input's
+    size is 0 too.
+    """
+    input_size = x.shape[axis] if axis < x.rank else None
     if size == 0:
-        check(own is not None, f"the 0 at axis {axis} has no size of {list(x.shape)} to copy")
+        check(
+            input_size is not None, f"the 0 at axis {axis} has no size of {list(x.shape)} to copy"
+        )
         return x.shape[axis]
-    if not isinstance(size, int) and size != own:
+    if not isinstance(size, int) and size != input_size:
         reason = "without allowzero, a computed size of 0 would stand for the input's size"
-        b.require(size, ">=", 1 if own is None else minimum(own, 1), reason)
+        b.require(size, ">=", 1 if input_size is None else minimum(input_size, 1), reason)
     return size
 
 
 def _reshape(s: Site) -> Node:
-    b, x, copies = s.b, s[0], not s.attr("allowzero", 0)
+    b, x, zero_copies = s.b, s[0], not s.attr("allowzero", 0)
     if isinstance(s[1].size, int):
         check_limit(s[1].size, MOST_AXES, "its shape has {} axes")
     entries = _plain_entries(s[1]) if isinstance(s[1].size, int) else [*s.sizes(1)]
-    if copies:
+    if zero_copies:
         entries = [
-            size if size is None else _copying(b, x, axis, size)
+            size if size is None else _resolve_zero(b, x, axis, size)
             for axis, size in enumerate(entries)
         ]
-    late = _resolved(b, x, s[1], len(entries), copies) if None in entries else []
-    sizes = [late[axis] if size is None else size for axis, size in enumerate(entries)]
+    at_run_time = _resolved(b, x, s[1], len(entries), zero_copies) if None in entries else []
+    sizes = [at_run_time[axis] if size is None else size for axis, size in enumerate(entries)]
     check(sizes.count(-1) <= 1, "only one size can be -1")
     for size in sizes:
         if size != -1:
@@ -141,13 +149,17 @@ def _reshape(s: Site) -> Node:
 
 
 def _expand(s: Site) -> Node:
-    """A size that is read from a tensor may turn out to be 1, which leaves its axis as it is."""
+    """Converts Expand. A size that is read from a tensor may prove to be 1, and keep its axis."""
     x, sizes = s[0], _extents(s, 1)
     for axis in range(-min(x.rank, len(sizes)), 0):
-        own, size = x.shape[axis], sizes[axis]
-        if own != 1 and any(symbol.signed for symbol in symbols_of(size) - symbols_of(own)):
-            s.b.require((size - 1) * (size - own), "==", 0, f"cannot expand {own} to {size}")
-            sizes[axis] = own
+        input_size, size = x.shape[axis], sizes[axis]
+        if input_size != 1 and any(
+            symbol.signed for symbol in symbols_of(size) - symbols_of(input_size)
+        ):
+            s.b.require(
+                (size - 1) * (size - input_size), "==", 0, f"cannot expand {input_size} to {size}"
+            )
+            sizes[axis] = input_size
     return s.b.broadcast(x, s.b.joint_shape(x.shape, tuple(sizes)))
 
 
@@ -229,7 +241,7 @@ def _tile(s: Site) -> Node:
 
 
 def _mirrored_places(b: Builder, mode: str, size: Dim, low: Dim, high: Dim) -> Node:
-    """For each position of a padded axis, the position that it copies."""
+    """Returns, for each position of a padded axis, the position that it copies."""
     b.require(size, ">=", minimum(low + high, 1), "an empty axis has nothing to repeat")
     places = b.apply("sub", b.iota((low + size + high,), 0), b.sizes(low))
     if mode == "edge":
@@ -256,11 +268,11 @@ def _pad(s: Site) -> Node:
         x = b.emit("pad", x, fill, before=added[0], after=added[1])
     for axis, (low, high) in enumerate(zip(*added, strict=True)):
         change = before[axis] + after[axis]
-        left = s[0].shape[axis] + (change if mode == "constant" else change - low - high)
-        b.require(left, ">=", 0, "negative pads remove more than the axis has")
-        x = b.narrow(x, axis, maximum(-before[axis], 0), left)
+        remaining = s[0].shape[axis] + (change if mode == "constant" else change - low - high)
+        b.require(remaining, ">=", 0, "negative pads remove more than the axis has")
+        x = b.narrow(x, axis, maximum(-before[axis], 0), remaining)
         if mode != "constant" and (low, high) != (0, 0):
-            x = b.emit("gather", x, _mirrored_places(b, mode, left, low, high), axis=axis)
+            x = b.emit("gather", x, _mirrored_places(b, mode, remaining, low, high), axis=axis)
     return x
 
 
@@ -289,9 +301,9 @@ def _gather_nd(s: Site) -> Node:
     if not isinstance(depth, int):
         raise UnsupportedError("index tuples of a run-time length")
     check(depth <= x.rank, f"{depth} indices are too many for {x}")
-    shared = s.attr("batch_dims", 0)
-    check(0 <= shared <= len(outer), f"{indices} has no {shared} batch axes")
-    places = [b.iota(tuple(outer), axis) for axis in range(shared)]
+    batch_axes = s.attr("batch_dims", 0)
+    check(0 <= batch_axes <= len(outer), f"{indices} has no {batch_axes} batch axes")
+    places = [b.iota(tuple(outer), axis) for axis in range(batch_axes)]
     places += [b.reshape(b.narrow(indices, len(outer), i, 1), outer) for i in range(depth)]
     return b.emit("gather", x, *places, axis=0)
 

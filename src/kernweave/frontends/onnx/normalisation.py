@@ -58,6 +58,7 @@ def _rms_norm(s: Site) -> Node:
 
 
 def _by_channel(s: Site, x: Node, scale: Node, shift: Node) -> Node:
+    """Scales and shifts each channel."""
     for op, parameter in (("mul", scale), ("add", shift)):
         column = s.b.reshape(parameter, (x.shape[1],) + (1,) * (x.rank - 2))
         x = s.b.apply(op, x, column)
@@ -65,7 +66,7 @@ def _by_channel(s: Site, x: Node, scale: Node, shift: Node) -> Node:
 
 
 def _moments(b: Builder, x: Node, axes: Sequence[int]) -> tuple[Term, Term]:
-    """The mean, and the variance about it."""
+    """Returns the mean, and the variance about it."""
     centre = Term(b, mean(b, x, axes))
     return centre, Term(b, mean(b, ((x - centre) * (x - centre)).node, axes))
 
@@ -73,7 +74,7 @@ def _moments(b: Builder, x: Node, axes: Sequence[int]) -> tuple[Term, Term]:
 def _batch_norm(s: Site) -> list[Node]:
     b, momentum = s.b, s.attr("momentum", 0.9)
     x = widened(b, s[0])
-    if x is not s[0]:  # not by `in_float32`, since the statistics keep a type of their own
+    if x is not s[0]:  # `in_float32` does not fit, since the statistics keep their own type
         b.narrow_origins |= dict.fromkeys(b.origins, s[0].dtype)
     gain, bias, centre, variance = (b.cast(widened(b, s[i]), x.dtype) for i in range(1, 5))
     if not s.attr("training_mode", 0):

@@ -36,6 +36,7 @@ def operator_table() -> str:
 
 
 def with_current_table(page: str) -> str:
+    """Returns the page with the text between its markers generated afresh."""
     return page[: page.index(_START)] + _START + operator_table() + page[page.index(_END) :]
 
 

@@ -18,30 +18,36 @@ def _adagrad(
     return [x - rate * gradient / (squares.apply("sqrt") + s.attr("epsilon", 1e-6)), squares]
 
 
-def _momentum(s: Site, rate: Term, count: Term, x: Term, gradient: Term, speed: Term) -> list[Term]:
+def _momentum(
+    s: Site, rate: Term, count: Term, x: Term, gradient: Term, velocity: Term
+) -> list[Term]:
     alpha, mode = s.attr("alpha"), s.attr("mode")
     check(mode in ("standard", "nesterov"), f"{mode!r} is not a mode")
-    speed = speed * alpha + (count > 0).select(gradient * s.attr("beta"), gradient)
-    return [x - rate * (speed if mode == "standard" else gradient + speed * alpha), speed]
+    velocity = velocity * alpha + (count > 0).select(gradient * s.attr("beta"), gradient)
+    return [x - rate * (velocity if mode == "standard" else gradient + velocity * alpha), velocity]
 
 
 def _adam(
-    s: Site, rate: Term, count: Term, x: Term, gradient: Term, speed: Term, squares: Term
+    s: Site, rate: Term, count: Term, x: Term, gradient: Term, velocity: Term, squares: Term
 ) -> list[Term]:
     alpha, beta = (
-        Term(s.b, s.b.constant(s.attr(name, usual), x.node.dtype))
-        for name, usual in (("alpha", 0.9), ("beta", 0.999))
+        Term(s.b, s.b.constant(s.attr(name, default), x.node.dtype))
+        for name, default in (("alpha", 0.9), ("beta", 0.999))
     )
-    speed = alpha * speed + (1 - alpha) * gradient
+    velocity = alpha * velocity + (1 - alpha) * gradient
     squares = beta * squares + (1 - beta) * gradient * gradient
     correction = (1 - beta.apply("pow", count)).apply("sqrt") / (1 - alpha.apply("pow", count))
     rate = (count > 0).select(rate * correction, rate)
-    x = x - rate * speed / (squares.apply("sqrt") + s.attr("epsilon", 1e-6))
-    return [x * (1 - s.attr("norm_coefficient_post", 0.0)), speed, squares]
+    x = x - rate * velocity / (squares.apply("sqrt") + s.attr("epsilon", 1e-6))
+    return [x * (1 - s.attr("norm_coefficient_post", 0.0)), velocity, squares]
 
 
 def _for_each_tensor(step: Callable[..., list[Term]], kinds: int) -> Converter:
-    """After the rate and the count come all the tensors, all their gradients, and so on."""
+    """Returns a converter that applies an optimizer's step to each tensor.
+
+    After the rate and the count, the inputs are all the tensors, then all their gradients, then
+    each kind of state: `kinds` groups in all.
+    """
 
     def convert(s: Site) -> list[Node]:
         rate, count, *rest = (Term(s.b, x) for x in s.operands)

@@ -32,7 +32,7 @@ def _gemm(s: Site) -> Node:
 
 
 def declared_window(s: Site, sizes: Shape, count: int) -> Window:
-    """The window over `count` axes, with the pads that the node spells out."""
+    """Returns the window over `count` axes, with only the pads that the node spells out."""
     kernel = tuple(size for size in sizes if isinstance(size, int))
     if kernel != sizes:
         raise UnsupportedError("a window whose size is not constant")
@@ -54,12 +54,14 @@ def _auto_pad(s: Site) -> str:
 
 
 def _evenly_padded(s: Site, window: Window, needed: list[Dim]) -> Window:
+    """Splits the padding that each axis needs between its ends, as `auto_pad` says."""
     lesser, greater = tuple(n // 2 for n in needed), tuple(n - n // 2 for n in needed)
     before, after = (lesser, greater) if _auto_pad(s) == "SAME_UPPER" else (greater, lesser)
     return replace(window, before=before, after=after)
 
 
 def _window(s: Site, sizes: Shape) -> Window:
+    """Returns the node's window, with any padding that `auto_pad` asks for."""
     window, spatial = declared_window(s, sizes, s[0].rank - 2), s[0].shape[2:]
     if not _auto_pad(s).startswith("SAME"):
         return window
@@ -115,7 +117,7 @@ def _col2im(s: Site) -> Node:
 
 
 def _pool_windows(s: Site) -> tuple[Window, Window]:
-    """The declared window, and the same with the overhang that `ceil_mode` allows."""
+    """Returns the declared window, and the same with the overhang that `ceil_mode` allows."""
     window = _window(s, tuple(s.attr("kernel_shape")))
     if not s.attr("ceil_mode", 0):
         return window, window
@@ -125,6 +127,7 @@ def _pool_windows(s: Site) -> tuple[Window, Window]:
 
 
 def _column_major(b: Builder, offsets: Node, spatial: Shape) -> Node:
+    """Turns row-major offsets into an image into column-major ones."""
     result = b.constant(0, offsets.dtype)
     for size, step in zip(spatial[::-1], dense_strides(spatial)[::-1], strict=True):
         place = b.apply("rem", b.apply("div", offsets, b.sizes(step)), b.sizes(size))
@@ -161,6 +164,7 @@ def _average_pool(s: Site) -> Node:
 
 
 def _norm(s: Site, summed: Callable[[Node], Node]) -> Node:
+    """Returns the p-norm of the elements that `summed` adds up."""
     b, order = s.b, s.attr("p", 2)
     check(order > 0, "p must be positive")
     if order == 2:
@@ -182,5 +186,5 @@ _CONVERTERS: dict[str, Converter] = {
     "GlobalMaxPool": lambda s: s.b.reduce("max", s[0], range(2, s[0].rank)),
 }
 CONVERTERS = {name: in_float32(converter) for name, converter in _CONVERTERS.items()}
-# Which of two numbers is the larger can hang on their rounding.
+# The index of a maximum can depend on how the inputs were rounded, so it needs them exact.
 CONVERTERS["MaxPool"] = lambda s: in_float32(_max_pool, exact=s.wants(1))(s)

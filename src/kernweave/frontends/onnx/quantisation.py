@@ -20,8 +20,11 @@ from kernweave.lowerings.windows import per_channel
 from kernweave.support.errors import UnsupportedError, check
 
 
-def _along(s: Site, parameter: Node) -> Node:
-    """A scale or zero point, for the whole of input 0, for each place on an axis, or by blocks."""
+def _broadcastable(s: Site, parameter: Node) -> Node:
+    """Shapes a scale or zero point so that it broadcasts against input 0.
+
+    The parameter is per tensor, per axis or per block.
+    """
     b, x, axis, block = s.b, s[0], s.attr("axis", 1), s.attr("block_size", 0)
     if parameter.size == 1 and not block:
         return b.reshape(parameter, ())
@@ -36,6 +39,7 @@ def _along(s: Site, parameter: Node) -> Node:
 
 
 def _nonzero(zero: Node | None) -> Node | None:
+    """Returns the zero point, or None if it is absent or all zeros."""
     vanishes = zero is None or (zero.static and not static_value(zero).astype(np.float32).any())
     return None if vanishes else zero
 
@@ -50,13 +54,13 @@ def _quantize(s: Site) -> Node:
     check(not given or given.dtype == dtype, f"the zero point is not {dtype}")
     working, saturates = _named_dtype(s, "precision", s[1].dtype), s.attr("saturate", 1)
     working = FLOAT32 if working == POWER_OF_TWO else working
-    x, scale = (b.cast(b.cast(v, working), FLOAT32) for v in (s[0], _along(s, s[1])))
+    x, scale = (b.cast(b.cast(v, working), FLOAT32) for v in (s[0], _broadcastable(s, s[1])))
     if working != FLOAT32:
         x, scale = (
             b.cast(b.cast(b.apply("div", x, scale), working), FLOAT32),
             b.constant(1, FLOAT32),
         )
-    zero = (zero := _nonzero(given)) and _along(s, zero)
+    zero = (zero := _nonzero(given)) and _broadcastable(s, zero)
     if dtype in NARROW_FLOATS and not saturates:
         steps = b.apply("div", x, scale)
         return b.cast(b.apply("add", steps, b.cast(zero, FLOAT32)) if zero else steps, dtype)
@@ -67,7 +71,7 @@ def _dequantize(s: Site) -> Node:
     b, zero = s.b, _nonzero(s.optional(2))
     check(not zero or zero.dtype == s[0].dtype, f"the zero point is not {s[0].dtype}")
     scale = b.cast(s[1], FLOAT32) if s[1].dtype == POWER_OF_TWO else widened(b, s[1])
-    values = dequantise(b, s[0], _along(s, scale), zero and _along(s, zero))
+    values = dequantise(b, s[0], _broadcastable(s, scale), zero and _broadcastable(s, zero))
     return rounded_to(b, values, _named_dtype(s, "output_dtype", s[1].dtype))
 
 
@@ -84,6 +88,7 @@ def _dynamic_quantize(s: Site) -> list[Node]:
 
 
 def _centred(b: Builder, codes: Node, zero: Node | None) -> Node:
+    """Returns 8-bit codes less their zero point, as int16."""
     check(codes.dtype in SIGNED, f"it multiplies 8-bit integers, not {codes.dtype}")
     zero = _nonzero(zero)
     return (
@@ -92,7 +97,7 @@ def _centred(b: Builder, codes: Node, zero: Node | None) -> Node:
 
 
 def _shaped(b: Builder, parameter: Node | None, trailing: int) -> Node | None:
-    """One value is a scalar, and a vector lies along the axis that has so many after it."""
+    """Shapes a scale or zero point: one value as a scalar, a vector with `trailing` axes of 1."""
     if parameter is None or (parameter.rank > 1 and parameter.size != 1):
         return parameter
     return b.reshape(parameter, () if parameter.size == 1 else (parameter.size, *[1] * trailing))
@@ -116,7 +121,11 @@ def _scale(s: Site, position: int, trailing: int) -> Node:
 
 
 def _requantised(s: Site, sums: Node, left: int, right: int) -> Node:
-    """The scales of the three tensors are inputs 1, 4 and 6, shaped as the arguments say."""
+    """Quantises a product's sums to the output's type.
+
+    The scales of the two operands and the result are inputs 1, 4 and 6. `right` is the number of
+    trailing axes that `_shaped` gives the second, and `left` the number for the other two.
+    """
     b = s.b
     factor = b.apply("mul", _scale(s, 1, left), _scale(s, 4, right))
     steps = b.apply("mul", b.cast(sums, FLOAT32), b.apply("div", factor, _scale(s, 6, left)))
@@ -143,7 +152,7 @@ def _qlinear_conv(s: Site) -> Node:
 
 
 def _unpacked(b: Builder, packed: Node, bits: int, rows: int, length: int) -> Node:
-    """Rows of small numbers from bytes, lowest bits first. Each row begins a byte."""
+    """Unpacks rows of `bits`-bit numbers, lowest bits first. Each row starts at a new byte."""
     check(packed.dtype == UINT8, f"packed numbers are uint8, not {packed.dtype}")
     size = ceil_div(length * bits, 8)
     packed = b.reshape(packed, (rows, size, 1))

@@ -19,13 +19,15 @@ from kernweave.support.errors import UnsupportedError, check
 
 
 def _key(s: Site) -> Node:
+    """Returns the generator's key: the node's seed, or else fresh entropy in each call."""
     if (seed := s.attr("seed", None)) is None:
-        # All nodes share a call's entropy, so each mixes in a name that the builder gives once.
+        # All nodes share a call's entropy, so each mixes in a unique name from the builder.
         return s.b.apply("xor", s.b.entropy(), zlib.crc32(s.b.nested().prefix.encode()))
     return s.b.constant(np.float64(seed).view(INT64))
 
 
 def _working(dtype: DType) -> DType:
+    """Returns the type in which numbers of this type are drawn."""
     check("float" in dtype.name, f"it needs a floating-point type, not {dtype}")
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 
@@ -44,8 +46,8 @@ def _normal(s: Site, shape: Shape, dtype: DType) -> Term:
     return standard * float(s.attr("scale", 1.0)) + float(s.attr("mean", 0.0))
 
 
-def _result_type(s: Site, usual: DType) -> DType:
-    return dtype_of(code) if (code := s.attr("dtype", 0)) else usual
+def _result_type(s: Site, default: DType) -> DType:
+    return dtype_of(code) if (code := s.attr("dtype", 0)) else default
 
 
 def _of_shape(draw: Callable[[Site, Shape, DType], Term]) -> Converter:
@@ -71,12 +73,12 @@ def _bernoulli(s: Site) -> Node:
 
 
 def _multinomial(s: Site) -> Node:
-    """The largest of the log-probabilities, each with Gumbel noise, is a fair sample."""
+    """Samples by the Gumbel-max trick: the largest log-probability after adding Gumbel noise."""
     b, (rows, classes), samples = s.b, s[0].shape, s.attr("sample_size", 1)
     check(samples >= 0, "the number of samples cannot be negative")
     noise = -(-_unit(s, (rows, samples, classes), s[0].dtype).apply("log")).apply("log")
-    odds = Term(b, b.reshape(widened(b, s[0]), (rows, 1, classes)))
-    picks = arg_extreme(b, "max", (odds - odds.reduce("max", [2]) + noise).node, 2)
+    logits = Term(b, b.reshape(widened(b, s[0]), (rows, 1, classes)))
+    picks = arg_extreme(b, "max", (logits - logits.reduce("max", [2]) + noise).node, 2)
     return b.cast(b.reshape(picks, (rows, samples)), dtype_of(s.attr("dtype", 6)))
 
 

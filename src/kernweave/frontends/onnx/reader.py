@@ -38,6 +38,8 @@ def dtype_of(code: int) -> DType:
 
 
 class OnnxFile:
+    """A parsed model, with its functions inlined. External tensors are read only on demand."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self._edits: list[bytes] = []  # what has been changed since the file was parsed
@@ -61,7 +63,7 @@ class OnnxFile:
         return (x for outer in self.proto.graph.node for x in with_inner_nodes(outer))
 
     def _named_tensors(self) -> Iterator[tuple[str, onnx.TensorProto]]:
-        """Every stored tensor, with the name that the graph knows it by, or else with ""."""
+        """Yields every stored tensor, with the name that the graph knows it by, or else ""."""
         yield from ((tensor.name, tensor) for tensor in self.proto.graph.initializer)
         for node in self._nodes():
             yield from ((x.name, x) for graph in inner_graphs(node) for x in graph.initializer)
@@ -70,7 +72,7 @@ class OnnxFile:
 
     @property
     def weight_names(self) -> set[str]:
-        """Those of the initializers and constants, in inner graphs too."""
+        """The names of the initializers and constants, including those of subgraphs."""
         constants = (x for node in self._nodes() if node.op_type == "Constant" for x in node.output)
         names = {*constants, *(name for name, _ in self._named_tensors())}
         return {name for name in names if name and isinstance(name, str)}
@@ -108,7 +110,7 @@ class OnnxFile:
                 del stored[position]
 
     def contents(self) -> list[Content]:
-        """Everything that decides what the model computes."""
+        """Returns everything that decides what the model computes."""
         external = (tensor for _, tensor in self._named_tensors() if has_external_data(tensor))
         try:
             files = dict.fromkeys(self._data_file(tensor) for tensor in external)
@@ -149,7 +151,7 @@ def _shape_of(tensor: onnx.TensorProto) -> tuple[int, ...]:
 
 
 def has_external_data(tensor: onnx.TensorProto) -> bool:
-    """A tensor of no elements has none, whatever file it names."""
+    """Returns whether the data is in another file. An empty tensor has none, whatever it names."""
     return tensor.data_location == onnx.TensorProto.EXTERNAL and 0 not in tensor.dims
 
 
@@ -187,7 +189,7 @@ class Extent(NamedTuple):
 
 
 def from_raw(raw: np.ndarray, dtype: DType, shape: Sequence[int]) -> np.ndarray:
-    """The array for a tensor's bytes, in which ONNX packs types of under 8 bits."""
+    """Returns the array for a tensor's bytes, in which ONNX packs types of under 8 bits."""
     if (bits := bits_of(dtype)) < 8:
         raw = np.stack([raw >> n & 2**bits - 1 for n in range(0, 8, bits)], -1).reshape(-1)
     return raw.view(dtype)[: math.prod(shape)].reshape(shape)

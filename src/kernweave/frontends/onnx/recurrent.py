@@ -9,13 +9,18 @@ from kernweave.contract.symbolic import Dim
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.cells import ACTIVATIONS, Activation, Cell
-from kernweave.ir.graph import INT64, Node
+from kernweave.ir.graph import Node
+from kernweave.lowerings.indices import checked_indices
 from kernweave.lowerings.recurrent import Weights, recurrent_layer
 from kernweave.support.errors import UnsupportedError, check
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-_USUAL = {"rnn": ["Tanh"], "gru": ["Sigmoid", "Tanh"], "lstm": ["Sigmoid", "Tanh", "Tanh"]}
-# The default alpha and beta of those that take them.
+_DEFAULT_ACTIVATIONS = {
+    "rnn": ["Tanh"],
+    "gru": ["Sigmoid", "Tanh"],
+    "lstm": ["Sigmoid", "Tanh", "Tanh"],
+}
+# The default alpha and beta of the activations that take them.
 _PARAMETERS = {
     "affine": (1.0, 0.0),
     "leakyrelu": (0.01,),
@@ -26,12 +31,15 @@ _PARAMETERS = {
 }
 
 
-def _cells(kind: str, s: Site, sides: int) -> list[Cell]:
-    each = len(_USUAL[kind])
-    names = [name.decode() for name in s.attr("activations", [])] or _USUAL[kind] * sides
-    # An RNN's default names two, whatever its direction.
-    fits = len(names) == each * sides or (kind, len(names)) == ("rnn", 2)
-    check(fits, f"needs {each * sides} activations, not {len(names)}")
+def _cells(kind: str, s: Site, directions: int) -> list[Cell]:
+    """Returns a cell for each direction."""
+    per_cell = len(_DEFAULT_ACTIVATIONS[kind])
+    names = [name.decode() for name in s.attr("activations", [])] or _DEFAULT_ACTIVATIONS[
+        kind
+    ] * directions
+    # The standard's default for an RNN lists two activations, whatever its direction.
+    fits = len(names) == per_cell * directions or (kind, len(names)) == ("rnn", 2)
+    check(fits, f"needs {per_cell * directions} activations, not {len(names)}")
     given = [iter(s.attr(f"activation_{name}", [])) for name in ("alpha", "beta")]
     activations = []
     for name in names:
@@ -43,18 +51,17 @@ def _cells(kind: str, s: Site, sides: int) -> list[Cell]:
     check(clip is None or clip > 0, f"the clip threshold {clip} must be positive")
     couples = kind == "lstm" and bool(s.attr("input_forget", 0))
     resets = kind == "gru" and bool(s.attr("linear_before_reset", 0))
-    own = (tuple(activations[n * each : (n + 1) * each]) for n in range(sides))
-    return [Cell(kind, functions, clip, couples, resets) for functions in own]
+    by_direction = (
+        tuple(activations[n * per_cell : (n + 1) * per_cell]) for n in range(directions)
+    )
+    return [Cell(kind, functions, clip, couples, resets) for functions in by_direction]
 
 
 def _checked_lengths(b: Builder, lengths: Node, steps: Dim, batch: Dim) -> Node:
-    """Looking each length up makes a wrong one an error. A negative one must not wrap."""
+    """Returns the sequence lengths as int64. A call fails if one is negative or too long."""
     check(lengths.rank == 1, f"the sequence lengths {lengths} must have one axis")
     b.require(lengths.shape[0], "==", batch, "each sequence needs a length")
-    lengths = b.cast(b.conform(lengths, (batch,)), INT64)
-    below = b.apply("sub", lengths, b.sizes(steps + 1))
-    places = b.apply("select", b.apply("lt", lengths, 0), below, lengths)
-    return b.emit("gather", b.iota((steps + 1,), 0), places, axis=0)
+    return checked_indices(b, b.conform(lengths, (batch,)), steps + 1)
 
 
 def _layer(kind: str, s: Site) -> Sequence[Node]:
@@ -72,14 +79,14 @@ def _layer(kind: str, s: Site) -> Sequence[Node]:
     lengths = _checked_lengths(b, s[4], *x.shape[:2]) if s.optional(4) else None
     weights = Weights(s[1], s[2], s.optional(3), s.optional(7))
     cells = _cells(kind, s, len(reverse))
-    y, *lasts = recurrent_layer(b, x, weights, cells, reverse, states, lengths)
+    y, *final_states = recurrent_layer(b, x, weights, cells, reverse, states, lengths)
     if lengths:
         # The standard is silent on an empty sequence's last states. ONNX Runtime gives zeros.
         is_empty = b.reshape(b.apply("eq", lengths, 0), (lengths.size, 1))
-        lasts = [b.apply("select", is_empty, 0, last) for last in lasts]
-    return [b.transpose(y, (2, 0, 1, 3)) if batch_first else y, *map(swapped, lasts)]
+        final_states = [b.apply("select", is_empty, 0, last) for last in final_states]
+    return [b.transpose(y, (2, 0, 1, 3)) if batch_first else y, *map(swapped, final_states)]
 
 
 CONVERTERS: dict[str, Converter] = {
-    kind.upper(): in_float32(partial(_layer, kind)) for kind in _USUAL
+    kind.upper(): in_float32(partial(_layer, kind)) for kind in _DEFAULT_ACTIVATIONS
 }

@@ -1,4 +1,4 @@
-"""Every operator's converter, by its name. One of another domain is named `domain.Op`."""
+"""Every operator's converter, by name. An operator outside the standard domain is `domain.Op`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Resize and Upsample: from their many ways to give a size, to a stretch of each axis."""
+"""Resize and Upsample. Each of their ways to give a size becomes a `Stretch` of each axis."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FINEST_EXACT = 1 << 10
 
 
 def _elements(b: Builder, vector: Node) -> list[Node]:
-    """As scalars. Those that were constants before they were joined still are."""
+    """Splits a vector into scalars. The constant parts of a concatenation stay constants."""
     if isinstance(vector.size, int):
         check_limit(vector.size, 2 * MOST_AXES, "it lists {} scales or bounds")
     if vector.op == "concat" and vector.rank == 1:
@@ -51,7 +51,7 @@ def _by_scales(s: Site, axes: list[int], scales: Node) -> list[Stretch]:
 
 
 def _scales(s: Site, position: int) -> Node:
-    """Scales that arrive as an input decide which axes change at all."""
+    """Returns the scales. They decide which axes change, so a model's input must be known."""
     return s.b.constant(s.constant(position)) if s[position].op == "input" else s[position]
 
 
@@ -72,7 +72,10 @@ def _by_sizes(s: Site, axes: list[int]) -> list[Stretch]:
 
 
 def _require_whole_sizes(s: Site, stretches: list[Stretch]) -> None:
-    """Engines disagree on whether `align_corners` rounds a scaled size before it uses it."""
+    """Requires each scale to give a whole size.
+
+    Engines disagree on whether `align_corners` rounds a scaled size before it uses it.
+    """
     reason = "align_corners and a scale that may not give a whole size; give sizes instead"
     for stretch in stretches:
         old, scale = s[0].shape[stretch.axis], stretch.scale
@@ -87,7 +90,7 @@ def _require_whole_sizes(s: Site, stretches: list[Stretch]) -> None:
 
 
 def _upsample(s: Site) -> Node:
-    """Also the first version of Resize."""
+    """Converts Upsample, and also the first version of Resize."""
     scales = _scales(s, 1) if s.optional(1) else s.b.constant(s.attr("scales"), FLOAT32)
     x, how = s[0], Method(s.attr("mode", "nearest"), "asymmetric", "floor")
     stretches = _by_scales(s, list(range(x.rank)), scales)

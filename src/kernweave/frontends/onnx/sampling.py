@@ -1,4 +1,4 @@
-"""The operators that read an image at computed places."""
+"""The operators that sample an image at computed coordinates."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from kernweave.frontends.onnx.products import declared_window
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.graph import Node
 from kernweave.lowerings import sampling
-from kernweave.lowerings.attention import checked_indices
+from kernweave.lowerings.indices import checked_indices
 from kernweave.lowerings.windows import per_channel
 from kernweave.support.errors import UnsupportedError, check
 from kernweave.support.limits import MOST_TAPS, check_limit

@@ -1,4 +1,4 @@
-"""Operators that write to places which a tensor names."""
+"""The scatter operators, which write at indices that a tensor gives."""
 
 from __future__ import annotations
 

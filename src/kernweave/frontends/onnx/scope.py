@@ -28,19 +28,22 @@ _STANDARD = ("", "ai.onnx")
 
 
 def kind_of(node: onnx.NodeProto) -> str:
+    """Returns the operator's name as the registry spells it."""
     return str(node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}")
 
 
 @dataclass(frozen=True)
 class Scope:
+    """The values of one graph, by name. It converts that graph's nodes and their subgraphs."""
+
     b: Builder
     file: OnnxFile
     opsets: Mapping[str, int]  # by domain; the standard's is ""
     structures: Mapping[str, Structure]
     values: dict[str, Value]
-    stored: Mapping[str, onnx.TensorProto]
-    axis_names: Mapping[Symbol, str]  # what the file calls the open sizes of its inputs
-    outer: Callable[[str], Value] | None = None
+    stored: Mapping[str, onnx.TensorProto]  # the initializers
+    axis_names: Mapping[Symbol, str]  # what the file calls the dynamic sizes of its inputs
+    outer: Callable[[str], Value] | None = None  # looks a name up in the enclosing graph
     depth: int = 0
     calls: Iterator[int] = field(default_factory=lambda: count(1))  # shared with inner scopes
 
@@ -59,12 +62,11 @@ class Scope:
         return kind in CONVERTERS or kind in self.structures or has_function_body(node, self.opsets)
 
     def convert(self, node: onnx.NodeProto) -> dict[str, Value]:
+        """Converts a node, and records and returns its outputs by name."""
         kind, operands = kind_of(node), [self[x] if x else None for x in node.input]
         tensors = [x if isinstance(x, Node) else None for x in operands]
-        site, are_tensors = (
-            Site(self.b, self.file, node, self.opsets[""], tensors),
-            tensors == operands,
-        )
+        site = Site(self.b, self.file, node, self.opsets[""], tensors)
+        are_tensors = tensors == operands
         try:
             if kind in self.structures:
                 results = self.structures[kind](self, site, operands)
@@ -80,7 +82,7 @@ class Scope:
         return named
 
     def _of_tensors(self, node: onnx.NodeProto, site: Site) -> Sequence[Value]:
-        """By its converter or, where that declines, by the standard's definition in other ops."""
+        """Converts a node by its converter or, if that declines, by its function body."""
         operands, declined = list(site.inputs), None
         if converter := CONVERTERS.get(kind_of(node)):
             try:
@@ -115,6 +117,11 @@ class Scope:
     def _outputs(
         self, nodes: Iterable[onnx.NodeProto], names: Sequence[str], relabels: bool
     ) -> list[Value]:
+        """Converts the nodes that the named outputs need, and returns those outputs.
+
+        With `relabels`, the new nodes are attributed to the inner nodes, and otherwise to the
+        caller.
+        """
         caller = self.b.origins
         try:
             for node in needed_nodes(nodes, names):
@@ -140,7 +147,7 @@ class Scope:
         b: Builder | None = None,
         outer: Callable[[str], Value] | None = None,
     ) -> list[Value]:
-        """An inner graph's outputs. By default it becomes a part of this one."""
+        """Converts a subgraph and returns its outputs. Unless `b` is given, it is inlined."""
         # Loops within loops multiply, and so do the attempts at a body's sizes.
         most = max(MOST_INNER_GRAPHS, GROWTH * len(self.file.proto.graph.node))
         check_limit(next(self.calls), most, "branches and loop turns are written out {} times")
@@ -160,6 +167,7 @@ def reason_for(node: onnx.NodeProto, error: UnsupportedError) -> str:
 
 
 def _check_complete(site: Site, results: Sequence[Value]) -> None:
+    """Refuses a node if its converter ignored an attribute or left out a wanted output."""
     if site.unread:
         raise UnsupportedError(f"the attribute {min(site.unread)!r}")
     if any(site.outputs[len(results) :]):

@@ -15,7 +15,7 @@ from kernweave.support.errors import check
 def _top_k(s: Site) -> Sequence[Node]:
     counts = s.sizes(1) if s.optional(1) else [s.attr("k")]
     check(len(counts) == 1, f"k must be one number, not {len(counts)}")
-    s.attr("sorted", 1)  # any order will do otherwise, and so the sorted one does
+    s.attr("sorted", 1)  # sorted=0 allows any order, including the sorted one
     return top_k(s.b, s[0], s.attr("axis", -1), counts[0], bool(s.attr("largest", 1)))
 
 

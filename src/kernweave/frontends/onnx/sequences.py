@@ -20,7 +20,10 @@ def _sequence(value: Value) -> list[Node]:
 
 
 def _position(s: Site, number: int, length: int, spare: int = 0) -> int:
-    """By default the last."""
+    """Returns the position that input `number` gives, or by default the last.
+
+    `spare` is 1 where the position just past the end is allowed too.
+    """
     (place,) = s.integers(number) or [length - 1 + spare]
     check(-length <= place < length + spare, f"position {place} is outside a sequence of {length}")
     return place + length * (place < 0)
@@ -89,12 +92,18 @@ def _mapped(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
 
 
 def tensors(values: list[Value]) -> list[Node]:
+    """Checks that the values are all tensors, and returns them."""
     found = [x for x in values if isinstance(x, Node)]
     check(len(found) == len(values), "expected tensors, not sequences or absent values")
     return found
 
 
 def _ignoring(attribute: str, value: Value) -> Structure:
+    """Returns a converter that gives its input, or `value` if there is none.
+
+    It ignores `attribute`, which only declares a type.
+    """
+
     def convert(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
         s.attr(attribute, None)
         return [operands[0] if operands and operands[0] is not None else value]

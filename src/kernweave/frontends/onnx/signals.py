@@ -14,6 +14,7 @@ from kernweave.support.errors import UnsupportedError, check
 
 
 def _signal(s: Site) -> Node:
+    """Returns input 0, after checking that it is a real or complex signal."""
     x = s[0]
     check(x.rank >= 2, f"{x} is not a signal")
     if not isinstance(x.shape[-1], int):
@@ -28,8 +29,8 @@ def _dft(s: Site) -> Node:
     axis = axis_in(axis, x.rank)
     check(axis < x.rank - 1, "the last axis holds the parts, and cannot be transformed")
     check(not onesided or x.shape[-1] == 1 + bool(inverse), f"{x} has no one-sided transform")
-    usual = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    (length,) = s.sizes(1) if s.optional(1) else [usual]
+    default = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
+    (length,) = s.sizes(1) if s.optional(1) else [default]
     order = [*(a for a in range(x.rank - 1) if a != axis), axis, x.rank - 1]
     compute = inverse_transform if inverse else transform
     result = compute(b, b.transpose(x, order), length, bool(onesided))
@@ -52,7 +53,7 @@ def _stft(s: Site) -> Node:
 
 
 def _mel_weight_matrix(s: Site) -> Node:
-    """Triangles whose corners are evenly spaced in mels, and rounded down to whole bins."""
+    """Returns triangles whose corners are evenly spaced in mels, and rounded down to whole bins."""
     b, (bands,), (length,) = s.b, s.sizes(0), s.sizes(1)
     b.require(bands, ">=", 0, "the number of bands cannot be negative")
     b.require(length, ">=", 0, "a length cannot be negative")

@@ -25,7 +25,10 @@ _REQUIRED: Any = object()
 
 
 class NotConstant(UnsupportedError):
-    """If small inputs settle the node, the model is compiled for each of their values."""
+    """Raised when a converter needs the value of `node` at compile time, and lacks it.
+
+    If small inputs settle that value, the model is compiled for each of their values.
+    """
 
     def __init__(self, node: Node, reason: str) -> None:
         super().__init__(reason)
@@ -33,6 +36,12 @@ class NotConstant(UnsupportedError):
 
 
 class Site:
+    """What a converter gets: a builder `b`, and one node's inputs and attributes.
+
+    `site[n]` is input n, which must be present. A converter has to read every attribute that the
+    node has, even one that makes no difference, or else the node is refused.
+    """
+
     def __init__(
         self,
         b: Builder,
@@ -44,9 +53,10 @@ class Site:
         self.b, self.file, self.opset, self.inputs = b, file, opset, inputs
         self.outputs = list(node.output)
         self._attributes = {a.name: a for a in node.attribute}
-        self.unread = set(self._attributes)  # one left here would have been silently ignored
+        self.unread = set(self._attributes)  # the attributes that no `attr` call has read
 
     def attr(self, name: str, default: Any = _REQUIRED) -> Any:
+        """Returns an attribute and marks it as read. With no default, the attribute is required."""
         self.unread.discard(name)
         if name not in self._attributes:
             check(default is not _REQUIRED, f"the attribute {name!r} is missing")
@@ -71,7 +81,7 @@ class Site:
             check_limit(count, MOST_PARTS, f"input {position} lists {{}} sizes or axes")
 
     def sizes(self, position: int) -> list[Dim]:
-        """An input that decides a shape, as expressions over the symbols."""
+        """Returns an input that decides a shape, as expressions over the symbols."""
         self._check_count(position)
         values = known_sizes(self[position])
         if values is None:
@@ -83,7 +93,10 @@ class Site:
         return list(values.flat)
 
     def _with_inputs_as_symbols(self, root: Node) -> Node:
-        """The same computation, reading small integer inputs as sizes given with the call."""
+        """Rebuilds a computation so that it reads small integer inputs as symbolic sizes.
+
+        Returns `root` itself if it depends on any other input.
+        """
         new: dict[Node, Node] = {}
         for node in ancestors([root]):
             if node.op in ("result", "entropy"):
@@ -101,13 +114,13 @@ class Site:
         return new[root]
 
     def constant(self, position: int) -> np.ndarray:
-        """An input that decides what the graph is, such as a list of axes."""
+        """Returns the value of an input that decides what the graph is, such as a list of axes."""
         if not self[position].static:
             raise NotConstant(self[position], f"input {position} that is not a constant")
         return static_value(self[position])
 
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
-        """Constant integers from an input, or from the attribute that older opsets use."""
+        """Returns constant integers from an input, or from the attribute that older opsets use."""
         if self.optional(position):
             self._check_count(position)
             return [int(value) for value in self.constant(position).flat]
@@ -115,6 +128,7 @@ class Site:
         return values
 
     def wants(self, position: int) -> bool:
+        """Returns whether the node names this output."""
         return position < len(self.outputs) and bool(self.outputs[position])
 
 
@@ -122,7 +136,11 @@ Converter: TypeAlias = Callable[[Site], Node | Sequence[Node]]
 
 
 def in_float32(converter: Converter, exact: bool = False) -> Converter:
-    """Compute a node on narrow floats in float32. One that is not continuous has to be `exact`."""
+    """Wraps a converter so that it computes in float32 when its inputs are narrower floats.
+
+    A discontinuous operator, such as Floor, has to set `exact`, so that it sees its inputs as they
+    were rounded.
+    """
 
     def convert(site: Site) -> Node | Sequence[Node]:
         b, dtype = site.b, site[0].dtype

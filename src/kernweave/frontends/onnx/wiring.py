@@ -1,4 +1,4 @@
-"""Which of a graph's nodes are needed, and in which order."""
+"""Finds which of a graph's nodes are needed, and in which order."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ def inner_graphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def with_inner_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """Yields a node and all the nodes of its subgraphs, at any depth."""
     yield node
     for graph in inner_graphs(node):
         for inner in graph.node:
@@ -28,21 +29,21 @@ def with_inner_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
 
 
 def reads_of(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and the outer tensors that its graphs use."""
+    """Returns the names of a node's inputs, and of the outer tensors that its subgraphs use."""
     names = [name for name in node.input if name]
     for graph in inner_graphs(node):
-        own = {x.name for x in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
+        defined = {x.name for x in (*graph.input, *graph.initializer)}
+        defined.update(name for inner in graph.node for name in inner.output)
         used = [
             *(x for inner in graph.node for x in reads_of(inner)),
             *(x.name for x in graph.output),
         ]
-        names += [name for name in used if name not in own]
+        names += [name for name in used if name not in defined]
     return names
 
 
 def needed_nodes(given: Iterable[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
-    """The nodes that the outputs depend on, producers first, in file order where that allows."""
+    """Returns the nodes that the outputs depend on, producers first, in file order if possible."""
     nodes = list(given)
     producer: dict[str, int] = {}
     for number, node in enumerate(nodes):

@@ -13,10 +13,11 @@ from kernweave.ir.graph import BOOL, FLOAT32, INT64, Node
 from kernweave.ir.ops.windows import Window
 from kernweave.lowerings import windows
 from kernweave.lowerings.attention import attend, mask_bias, window_conditions
+from kernweave.lowerings.indices import clamped
 from kernweave.lowerings.normalisation import inverse_root, standardised
 from kernweave.lowerings.products import matmul
 from kernweave.lowerings.reductions import mean
-from kernweave.lowerings.resampling import Method, Stretch, clamped, resize
+from kernweave.lowerings.resampling import Method, Stretch, resize
 from kernweave.lowerings.sampling import grid_sample
 from kernweave.lowerings.transposed_convolution import transposed_convolution
 from kernweave.support.errors import UnsupportedError
