@@ -28,7 +28,7 @@ _POOL_OPTIONS = ("concurrency", "compute")  # given both, Ray ignores the first
 
 
 class _Predictor:
-    """Ray makes one in each worker, and another if that worker dies."""
+    """Runs the model on batches. Ray makes one in each worker, and again if a worker dies."""
 
     def __init__(self, stored: list[Any], threads: int) -> None:
         self._model = unpickle(ray.get(stored[0]), threads)
@@ -64,7 +64,7 @@ class _Predictor:
 
 
 def _check_options(workers: int | None, options: Mapping[str, Any]) -> None:
-    """Ray would ignore these options, or fail on them only when the data set is read."""
+    """Refuses options that Ray would ignore, or fail on only when the data set is read."""
     for name in _FUNCTION_OPTIONS:
         if name in options:
             raise InputError(f"{name}= cannot be given, because the model is the function to map")

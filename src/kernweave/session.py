@@ -91,7 +91,7 @@ def _type_name(kind: onnx.TypeProto) -> str:
 
 
 def _described(info: onnx.ValueInfoProto, names: set[str]) -> NodeArg:
-    """A size's name is shown if it is among `names`, since shape inference invents others."""
+    """Describes a port. Only size names in `names` show, since shape inference invents others."""
     kind = info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
     shape: list[int | str | None] = []
     for axis in kind.tensor_type.shape.dim:
@@ -103,14 +103,14 @@ def _described(info: onnx.ValueInfoProto, names: set[str]) -> NodeArg:
 
 
 def _outline(whole: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy of the model without its weights' values."""
+    """Returns a copy of the model without the values of its large weights."""
     model = onnx.ModelProto()
     model.CopyFrom(whole)
     for tensor in model.graph.initializer:
         if math.prod(tensor.dims) > _LARGEST_SHAPE_TENSOR:
             empty = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
             tensor.CopyFrom(empty)
-    # A message keeps its memory until the whole of it is gone.
+    # A protobuf message frees no memory until all of it is gone, so a fresh one is parsed.
     return onnx.load_from_string(model.SerializeToString())
 
 
@@ -173,7 +173,7 @@ class InferenceSession:
             keep_copy(file.source.opened_files())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The files that came in the pickle move to a copy that this machine's processes share."""
+        """Moves the files that came in the pickle to a copy that this machine's processes share."""
         vars(self).update(state)
         if "_replaced" not in state:  # An earlier release stored only where the model lay.
             self._source = Source(state["_source"].label, state["_source"].content)
@@ -222,7 +222,10 @@ class InferenceSession:
         return [results[name] for name in names]
 
     def _with_ones_fixed(self, feeds: Mapping[str, Any]) -> Model | None:
-        """An open axis never broadcasts, so the model is compiled again with those that are 1."""
+        """Compiles the model again with every input axis of length 1 fixed, or returns None.
+
+        An open axis never broadcasts, so this is how a call that needs broadcasting can still run.
+        """
         shapes = {
             spec.name: tuple(1 if size == 1 else None for size in np.shape(feeds[spec.name]))
             for spec in self._models[frozenset()].inputs
@@ -240,7 +243,7 @@ class InferenceSession:
 
     @memory_to_compile
     def _compile_again(self, shapes: Shapes = None, fed: Collection[str] = ()) -> Model:
-        """`fed` names the initializers that become inputs."""
+        """Compiles from the kept source. `fed` names the initializers that become inputs."""
         assert self._source
         file = OnnxFile(self._source)
         file.replace_weights(self._replaced)

@@ -46,6 +46,8 @@ class FallbackWarning(UserWarning):
 
 @dataclass(frozen=True)
 class _Options:
+    """The `options` that a user gives to `torch.compile`."""
+
     precision: str | None = None
     keep_float: Sequence[str] | None = None
     table: Any = None
@@ -76,6 +78,7 @@ class _Options:
         return self.threads or int(torch.get_num_threads())
 
     def fall_back(self, reason: str) -> None:
+        """Warns that a graph runs in PyTorch, or raises an error if the user has forbidden that."""
         if not self.fallback:
             raise UnsupportedError(reason)
         warnings.warn(
@@ -104,12 +107,16 @@ def _comparer(threads: int) -> Model:
 
 
 def _can_be_constant(example: Any) -> bool:
-    """Dynamo checks the shape and strides of a weight at each call, unless they are symbolic."""
+    """Whether a weight's shape and strides are fixed, so that Dynamo checks them at each call."""
     return all(isinstance(n, int) for n in (*example.shape, *example.stride()))
 
 
 class _Runner:
-    """Runs one ATen graph. Dynamo passes weights as arguments, and any module may bring its own."""
+    """Compiles and runs one ATen graph.
+
+    Dynamo passes weights as arguments, and may reuse the graph for another module with other
+    weights. Each set of weights therefore gets its own `_Instance`.
+    """
 
     _boxed_call = True  # the arguments arrive as one list
 
@@ -145,13 +152,15 @@ class _Runner:
         try:
             with self._lock:
                 boundary = self._boundary or self._prepare(arguments)
-            found = self._model(boundary, arguments) if boundary.computes else None
+            compiled = self._model(boundary, arguments) if boundary.computes else None
         except (UnsupportedError, ModelError) as error:
             self._options.fall_back(str(error))
             self._is_refused = True
             return self._module(*arguments)
-        arrays = found[0].run(boundary.feeds(found[1], arguments)) if found else {}
-        return boundary.results(arguments, arrays)
+        if compiled is None:
+            return boundary.results(arguments, {})
+        model, positions = compiled
+        return boundary.results(arguments, model.run(boundary.feeds(positions, arguments)))
 
     def _prepare(self, arguments: list[Any]) -> Boundary:
         """Settles which weights are compiled in, now that the real tensors are at hand."""
@@ -165,6 +174,7 @@ class _Runner:
         return self._boundary
 
     def _model(self, boundary: Boundary, arguments: list[Any]) -> tuple[Any, Any]:
+        """Returns the model for these weights and threads, and its inputs' argument positions."""
         weights = [arguments[n] for n in self._frozen]
         instance = self._instances.get(tuple(map(id, weights)))
         # This may read many weights, so other threads' calls do not wait for it.
@@ -191,6 +201,7 @@ class _Runner:
         return model, boundary.positions(list(program.inputs))
 
     def _renewed(self, arguments: list[Any]) -> _Instance:
+        """Returns an instance for weights that are new, or that may have changed."""
         options, weights = self._options, [arguments[n] for n in self._frozen]
         key = tuple(map(id, weights))
         watch: Watch | Snapshot
@@ -199,22 +210,23 @@ class _Runner:
         else:
             watch = Snapshot(weights, lambda: _comparer(options.thread_count()))
             values = watch.copies
-        found = dict(zip(self._frozen, digests(values), strict=True))
+        new_digests = dict(zip(self._frozen, digests(values), strict=True))
         old = self._instances.get(key)
-        if old and old.digests == found:
+        if old and old.digests == new_digests:
             old.watch = watch
             return old
         old, self._dropped = old or self._dropped, None
         self._changes = self._changes + 1 if old and old.calls < _FEW_CALLS else 0
         if old and self._changes >= _MOST_CHANGES:
-            kept = [n for n in self._frozen if found[n] == old.digests.get(n)]
-            self._thaw(kept if len(kept) < len(found) else [])
+            kept = [n for n in self._frozen if new_digests[n] == old.digests.get(n)]
+            self._thaw(kept if len(kept) < len(new_digests) else [])
             return self._renewed(arguments)
         references = [weakref.ref(tensor, partial(self._drop, key)) for tensor in weights]
-        self._instances[key] = _Instance(watch, found, references)
+        self._instances[key] = _Instance(watch, new_digests, references)
         return self._instances[key]
 
     def _thaw(self, kept: list[int]) -> None:
+        """Turns the frozen weights that are not in `kept` into inputs."""
         warnings.warn(
             f"{len(self._frozen) - len(kept)} parameters or buffers keep changing, so they are no "
             "longer compiled in as constants, and calls may be slower",
@@ -225,12 +237,16 @@ class _Runner:
         self._instances.clear()
 
     def _drop(self, key: tuple[int, ...], reference: Any) -> None:
+        """Forgets an instance when one of its weights is freed, keeping only its digests."""
         if instance := self._instances.pop(key, None):
             self._dropped = _Instance(Watch([]), instance.digests, [], calls=instance.calls)
 
 
 def _needs_gradients(module: Any) -> bool:
-    """A parameter always says that it does; what counts is whether anything made from it does."""
+    """Whether any value that the graph computes needs a gradient.
+
+    A parameter always says that it does, so the parameters themselves tell nothing.
+    """
     computed = (node for node in module.graph.nodes if node.op.startswith("call"))
     examples = tree_leaves([node.meta.get("example_value") for node in computed])
     return any(getattr(x, "grad_fn", None) is not None for x in examples)
@@ -261,7 +277,7 @@ def backend(
             needs gradients.
     """
     chosen = _Options.of(options or {})
-    _LazyGraphModule.force_recompile(module)  # or else a first call that fails prints its source
+    _LazyGraphModule.force_recompile(module)  # Or a failing first call would print its source.
     uncompiled: Callable[..., Any] = module.forward
     if _needs_gradients(module):
         chosen.fall_back(

@@ -21,6 +21,8 @@ UNBOUNDED_STEPS = frozenset({"suppress"})
 
 
 class Call(IntEnum):
+    """The argument of `kw_run`: the addresses of all that one call uses."""
+
     LAUNCH = 0
     POOL = 1
     WEIGHTS = 2
@@ -31,6 +33,8 @@ class Call(IntEnum):
 
 
 class Frame(IntEnum):
+    """What all kernels of one call share: the record of a failed index check, and the sizes."""
+
     CHECK = 0  # counts from 1 within the failed step
     INDEX = 1
     THREADS = 2  # the values of the signature's symbols follow
@@ -41,6 +45,8 @@ STOP = -1
 
 
 class Job(IntEnum):
+    """The argument of `kw_launch`: one kernel to be run over its tasks."""
+
     KERNEL = 0
     FRAME = 1
     ARGUMENTS = 2
@@ -52,6 +58,8 @@ class Job(IntEnum):
 
 
 class Trace(IntEnum):
+    """A buffer in which a profiled call records a span of time for each task."""
+
     COUNT = 0
     CAPACITY = 1
     SPANS = 2  # each is step, worker, task, start and end, in monotonic nanoseconds
@@ -61,7 +69,7 @@ SPAN_WORDS = 5
 
 
 class Pool(IntEnum):
-    """Words that different threads write lie on different cache lines."""
+    """The thread pool's state. Words that different threads write lie on separate cache lines."""
 
     BUSY = 0
     JOB = 1
@@ -71,6 +79,8 @@ class Pool(IntEnum):
 
 
 class Worker(IntEnum):
+    """The state of one thread of the pool."""
+
     RANGE = 0
     EPOCH = 1
     ASLEEP = 2

@@ -37,7 +37,7 @@ def write_artifact(
     objects: Sequence[bytes],
     weights: Iterable[tuple[int, np.ndarray]],
 ) -> None:
-    """Weights come one at a time, by rising offset."""
+    """Writes an artifact. `weights` yields each array with its offset, in rising order."""
     text = json.dumps({**manifest, "objects": [len(code) for code in objects]}).encode()
     checksum = 0
 
@@ -71,7 +71,7 @@ class Artifact:
     weights_start: int
 
     def part(self, manifest: dict[str, Any]) -> Artifact:
-        """One segment, or the build for one target."""
+        """Returns a view of one segment or of one target's build, given its own manifest."""
         return replace(self, manifest=manifest)
 
     @property
@@ -80,18 +80,23 @@ class Artifact:
 
     @property
     def own_objects(self) -> list[bytes]:
+        """The code objects of this part. `objects` has those of the whole file."""
         numbers = self.manifest.get("own_objects", range(len(self.objects)))
         return [self.objects[number] for number in numbers]
 
     @property
     def own_weights(self) -> np.ndarray:
+        """The bytes of this part's weights."""
         start, end = self.manifest.get("weights", (0, None))
         return np.frombuffer(self.mapping, np.uint8)[self.weights_start :][start:end]
 
 
 @contextmanager
 def well_formed(label: str) -> Iterator[None]:
-    """A checksum shows that a file is whole, but not that Kernweave wrote it."""
+    """Reports a failure to make sense of a manifest as an `ArtifactError`.
+
+    A checksum shows that a file is whole, but not that Kernweave wrote it.
+    """
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
@@ -109,7 +114,7 @@ def _damaged(label: str) -> ArtifactError:
 
 
 def read_header(file: BinaryIO, label: str) -> Header:
-    """It leaves the file's position at the manifest."""
+    """Reads and checks the header, and leaves the file's position at the manifest."""
     file.seek(0)  # which also flushes what was just written
     header, size = file.read(_HEADER.size), os.fstat(file.fileno()).st_size
     if not is_artifact(header):
@@ -128,7 +133,10 @@ def read_header(file: BinaryIO, label: str) -> Header:
 
 
 def map_artifact(file: BinaryIO, label: str) -> Artifact:
-    """For a file that is known to be whole, and that nobody will write to."""
+    """Maps an artifact without verifying its checksum.
+
+    The file must be known to be whole, and nobody may write to it afterwards.
+    """
     header = read_header(file, label)
     with well_formed(label):
         manifest = json.loads(file.read(header.manifest_size))
@@ -141,12 +149,13 @@ def map_artifact(file: BinaryIO, label: str) -> Artifact:
 
 
 def read_artifact(file: BinaryIO, label: str) -> Artifact:
-    """Checks and maps a file of Kernweave's own. A user's file goes through `copies.py`."""
+    """Checks and maps a file that Kernweave owns. A user's file goes through `open_artifact`."""
     header = read_header(file, label)
-    # Read, not mapped, so that weights which no call touches never count as this process's memory.
-    found, piece = 0, memoryview(bytearray(1 << 18))
+    # The checksum reads the file rather than the mapping, so that weights which no call touches
+    # never count as this process's memory.
+    checksum, piece = 0, memoryview(bytearray(1 << 18))
     while count := file.readinto(piece):  # type: ignore[attr-defined]
-        found = zlib.crc32(piece[:count], found)
-    if found != header.checksum:
+        checksum = zlib.crc32(piece[:count], checksum)
+    if checksum != header.checksum:
         raise _damaged(label)
     return map_artifact(file, label)

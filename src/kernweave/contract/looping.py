@@ -1,4 +1,4 @@
-"""What a loop means, for the interpreter and the runtime alike."""
+"""Defines what a loop computes. The interpreter and the runtime both use this."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ def run_loop(
     empties: Sequence[np.ndarray],
     source: str,
 ) -> list[np.ndarray]:
-    """The last carried values, then each further result of the body, stacked.
+    """Runs a loop, and returns the last carried values followed by the stacked results.
 
-    The operands are the most turns, the first condition, the carried values and the fixed ones.
-    The body gets the turn's number in place of the first, and returns the next condition first.
+    The operands are the maximum number of turns, the first condition, the carried values and the
+    values that stay fixed. The body takes the same list, with the turn's number in place of the
+    maximum. It returns the next condition, the next carried values and the results to stack.
     `empties` stand for the stacks if no turn is taken.
     """
-    most, *state = operands[: 2 + carried]
+    most_turns, *state = operands[: 2 + carried]
     stacks: list[list[np.ndarray]] = [[] for _ in empties]
     with memory_to(f"stack the results of {source}"):
         try:
-            for turn in range(most.item()):
+            for turn in range(most_turns.item()):
                 if not state[0].item():
                     break
                 results = body([np.array(turn, np.int64), *state, *operands[2 + carried :]])
@@ -40,6 +41,6 @@ def run_loop(
                 np.stack(x) if x else empty for x, empty in zip(stacks, empties, strict=True)
             )
             return [*state[1:], *stacked]
-        finally:  # an error needs memory for its message, and must not keep the results alive
+        finally:  # An error needs memory for its message, and must not keep the results alive.
             for stack in stacks:
                 stack.clear()

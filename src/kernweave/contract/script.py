@@ -1,4 +1,4 @@
-"""Running the script that joins a program's segments. It moves tensors, and computes none."""
+"""Runs the script that joins a program's segments. It moves tensors, and computes none."""
 
 from __future__ import annotations
 
@@ -21,14 +21,17 @@ Layout: TypeAlias = Mapping[str, str | list[str] | None]
 
 
 def element_name(sequence: str, number: int) -> str:
+    """Returns the name of the tensor that stands for one item of a sequence."""
     return f"{sequence}[{number}]"
 
 
 def fresh_entropy() -> np.ndarray:
+    """Returns a seed for a random op that the model leaves unseeded."""
     return np.array(secrets.randbits(63), np.int64)
 
 
 def size_in(array: np.ndarray, position: int, of_shape: bool, is_signed: bool, source: str) -> int:
+    """Returns the size that a tensor gives at run time: an axis's length, or an element."""
     size = array.shape[position] if of_shape else int(array.flat[position])
     if size < 0 and not is_signed:
         raise InputError(f"{source}: a size cannot be negative, but is {size}")
@@ -36,6 +39,7 @@ def size_in(array: np.ndarray, position: int, of_shape: bool, is_signed: bool, s
 
 
 def arranged(tensors: dict[str, np.ndarray], layout: Layout | None) -> dict[str, Any]:
+    """Groups flat output tensors into the sequences and optionals that the model declares."""
     if not layout:
         return tensors
     return {
@@ -47,36 +51,49 @@ def arranged(tensors: dict[str, np.ndarray], layout: Layout | None) -> dict[str,
 def run_script(
     script: Mapping[str, Any],
     segments: Sequence[Segment],
-    outer: Mapping[str, int],
+    outer_sizes: Mapping[str, int],
     inputs: Sequence[np.ndarray],
 ) -> list[np.ndarray]:
-    slots, sizes = dict(enumerate(inputs)), dict(outer)
+    """Runs a script, or the script of a branch or a loop within one, and returns its outputs.
+
+    Tensors live in numbered slots, of which the inputs are the first. Each step reads some slots,
+    may write others, and frees those that no later step needs.
+    """
+    slots, sizes = dict(enumerate(inputs)), dict(outer_sizes)
     for step in script["steps"]:
         operands = [slots[slot] for slot in step["reads"]]
-        results: Sequence[np.ndarray] = ()
-        if "run" in step:
-            feeds = dict(zip(map(str, step["reads"]), operands, strict=True))
-            feeds[SIZES] = np.array([sizes[name] for name in step["sizes"]], np.int64)
-            results = list(segments[step["run"]](feeds).values())
-        elif "measure" in step:
-            for name, position, of_shape, is_signed in step["measure"]:
-                sizes[name] = size_in(operands[0], position, of_shape, is_signed, step["source"])
-        elif "entropy" in step:
-            results = [fresh_entropy()]
-        elif "if" in step:
-            results = run_script(step["if"][not operands[0].item()], segments, sizes, operands[1:])
-        else:
-            empties = [
-                np.zeros(
-                    [evaluate(from_json(n), sizes.__getitem__) for n in shape], dtype_named(dtype)
-                )
-                for dtype, shape in step["empties"]
-            ]
-            body = partial(run_script, step["loop"][0], segments, sizes)
-            results = run_loop(body, operands, step["carried"], empties, step["source"])
+        results = _run_step(step, segments, sizes, operands)
         if "picks" in step:
             results = [results[number] for number in step["picks"]]
         slots.update(zip(step.get("writes", ()), results, strict=True))
         for slot in step["frees"]:
             del slots[slot]
+        del results  # A result that was freed must not stay alive through the next step.
     return [slots[slot] for slot in script["outputs"]]
+
+
+def _run_step(
+    step: Mapping[str, Any],
+    segments: Sequence[Segment],
+    sizes: dict[str, int],
+    operands: list[np.ndarray],
+) -> Sequence[np.ndarray]:
+    """Returns the step's results. A step that measures a tensor adds to `sizes` instead."""
+    if "run" in step:
+        feeds = dict(zip(map(str, step["reads"]), operands, strict=True))
+        feeds[SIZES] = np.array([sizes[name] for name in step["sizes"]], np.int64)
+        return list(segments[step["run"]](feeds).values())
+    if "measure" in step:
+        for name, position, of_shape, is_signed in step["measure"]:
+            sizes[name] = size_in(operands[0], position, of_shape, is_signed, step["source"])
+        return ()
+    if "entropy" in step:
+        return [fresh_entropy()]
+    if "if" in step:
+        return run_script(step["if"][not operands[0].item()], segments, sizes, operands[1:])
+    empties = [
+        np.zeros([evaluate(from_json(n), sizes.__getitem__) for n in shape], dtype_named(dtype))
+        for dtype, shape in step["empties"]
+    ]
+    body = partial(run_script, step["loop"][0], segments, sizes)
+    return run_loop(body, operands, step["carried"], empties, step["source"])

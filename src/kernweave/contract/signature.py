@@ -51,7 +51,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Requirement:
-    """`left == right` or `left >= right`, which only the real sizes can settle."""
+    """A condition on sizes, `left == right` or `left >= right`, which each call has to meet."""
 
     left: Dim
     relation: str
@@ -74,6 +74,8 @@ class ValueSymbol:
 
 @dataclass(frozen=True)
 class Signature:
+    """A model's inputs and outputs, with the checks that a call's arrays must pass."""
+
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     requirements: tuple[Requirement, ...]
@@ -109,34 +111,43 @@ class Signature:
             raise InputError(f"{', '.join(problems)}; the model takes {names}")
 
     def arrays(self, feeds: Mapping[str, Any]) -> list[np.ndarray]:
-        """The feeds in input order, checked by name and dtype, each dense and aligned.
+        """Checks the feeds' names and dtypes, and returns them in the inputs' order.
 
-        None of them overlaps an updated input.
+        Each array is dense and aligned, and none overlaps an updated input.
         """
         self.check_names(feeds)
         arrays = {port.name: checked_array(port, feeds[port.name]) for port in self.inputs}
         for name in self.updated:
-            given = feeds[name]
-            if not isinstance(given, np.ndarray) or not given.flags.writeable:
-                raise InputError(f"input {name!r} is updated in place: pass a writable NumPy array")
-            axes = zip(given.shape, given.strides, strict=True)
-            if given.size and any(n > 1 and not step for n, step in axes):
-                raise InputError(f"input {name!r} is updated in place, but repeats its elements")
-            for other in arrays:
-                if other in self.updated and other < name and np.shares_memory(given, feeds[other]):
-                    raise shared_updates(other, name)
-                is_barred = self.updates_alone and other not in self.updated
-                if is_barred and np.shares_memory(given, feeds[other]):
-                    raise read_while_updated(other, name)
-                if other not in self.updated and np.may_share_memory(arrays[name], arrays[other]):
-                    with memory_to(f"copy input {other!r}, which overlaps {name!r}"):
-                        arrays[other] = arrays[other].copy()
+            self._separate_updated(name, feeds, arrays)
         return list(arrays.values())
+
+    def _separate_updated(
+        self, name: str, feeds: Mapping[str, Any], arrays: dict[str, np.ndarray]
+    ) -> None:
+        """Checks that an input can be updated in place, and copies the `arrays` that overlap it."""
+        given = feeds[name]
+        if not isinstance(given, np.ndarray) or not given.flags.writeable:
+            raise InputError(f"input {name!r} is updated in place: pass a writable NumPy array")
+        axes = zip(given.shape, given.strides, strict=True)
+        if given.size and any(n > 1 and not step for n, step in axes):
+            raise InputError(f"input {name!r} is updated in place, but repeats its elements")
+        for other in arrays:
+            if other in self.updated and other < name and np.shares_memory(given, feeds[other]):
+                raise shared_updates(other, name)
+            is_barred = self.updates_alone and other not in self.updated
+            if is_barred and np.shares_memory(given, feeds[other]):
+                raise read_while_updated(other, name)
+            if other not in self.updated and np.may_share_memory(arrays[name], arrays[other]):
+                with memory_to(f"copy input {other!r}, which overlaps {name!r}"):
+                    arrays[other] = arrays[other].copy()
 
     def bind(
         self, arrays: list[np.ndarray], known: Mapping[str, int] | None = None
     ) -> dict[str, int]:
-        """The value of each symbol, after checking every size. Other inputs gave the `known`."""
+        """Checks every size, and returns the value of each symbol.
+
+        `known` has the values of symbols that inputs outside this signature have already set.
+        """
         sizes = dict(known or {})
         origin = dict.fromkeys(sizes, "a size of another input")
         for port, array in zip(self.inputs, arrays, strict=True):
@@ -220,6 +231,7 @@ def read_while_updated(read: str, updated: str) -> InputError:
 def check_requirements(
     rules: Iterable[Requirement], sizes: Mapping[str, int], origin: Mapping[str, str]
 ) -> None:
+    """Raises a `SizeError` for a broken rule. `origin` says where each size came from."""
     for rule in rules:
         gap = symbolic.evaluate(rule.gap, sizes.__getitem__)
         if gap < 0 or (gap > 0 and rule.relation == "=="):
@@ -239,7 +251,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 
 def cache_dtype_named(dtype: Any) -> np.dtype[Any]:
-    """One of the types that an attention cache can hold, from its name or from NumPy's."""
+    """Returns the dtype of a KV cache, given as a name or as a NumPy type."""
     name = getattr(dtype, "name", getattr(dtype, "__name__", dtype))
     if not isinstance(name, str) or name not in _CACHE_DTYPES:
         raise InputError(f"a cache's dtype is one of {', '.join(_CACHE_DTYPES)}, not {dtype!r}")
@@ -247,6 +259,7 @@ def cache_dtype_named(dtype: Any) -> np.dtype[Any]:
 
 
 def checked_array(port: Port, value: Any) -> np.ndarray:
+    """Returns the value as a dense, aligned array of the port's dtype, or refuses it."""
     if type(value) is np.ndarray and value.dtype == port.dtype and value.flags.carray:
         return value
     try:

@@ -21,7 +21,7 @@ _MOST_SPLITS = 6
 
 
 class Atom:
-    """A factor of a term, identified by its text."""
+    """A factor of a term. Two atoms are equal if their `key` texts are."""
 
     key: str
     operands: tuple[Dim, ...] = ()
@@ -42,7 +42,7 @@ class Atom:
 
 
 class Symbol(Atom):
-    """A size (at least 0), an index (below `extent`), or with `signed` any integer."""
+    """A named integer: a size (0 or more), an index (below `extent`), or any `signed` value."""
 
     def __init__(self, name: str, extent: Dim | None = None, signed: bool = False) -> None:
         self.name, self.extent, self.signed = name, extent, signed
@@ -74,7 +74,7 @@ Term: TypeAlias = tuple[Monomial, int]
 
 
 class Expr:
-    """A polynomial that is not a constant."""
+    """A polynomial that is not a constant. Its terms are sorted, highest degree first."""
 
     __slots__ = ("_hash", "symbols", "terms")
 
@@ -140,6 +140,7 @@ def _bracketed(value: Dim) -> str:
 
 
 def _collect(terms: Iterable[Term]) -> Dim:
+    """Adds up like terms, and returns the sum in canonical form."""
     total: dict[Monomial, int] = {}
     for atoms, factor in terms:
         total[atoms] = total.get(atoms, 0) + factor
@@ -175,13 +176,13 @@ def symbols_of(value: Dim) -> frozenset[Symbol]:
 
 
 def as_atom(value: Dim) -> Atom | None:
-    """The atom that `value` consists of, if it is nothing more."""
+    """Returns the atom that `value` consists of, or None if it is anything more."""
     (atoms, factor), *rest = terms_of(value)
     return atoms[0] if not rest and factor == 1 and len(atoms) == 1 else None
 
 
 def nesting(values: Iterable[Dim]) -> int:
-    """How deep divisions of indices lie within one another. Each level can double the text."""
+    """Returns how deeply divisions of indices are nested. Each level can double the text."""
     calls = {a for x in values for a in _atoms(x) if isinstance(a, Call) and _has_index(a)}
     return max((1 + nesting(call.operands) for call in calls), default=0)
 
@@ -206,7 +207,7 @@ def _has_index(atom: Atom) -> bool:
 
 
 def _bound(value: Dim, upper: bool) -> Dim | None:
-    """A bound of `value` over all values of its indices, in terms of sizes alone."""
+    """Returns a bound of `value` over all values of its indices, in terms of sizes alone."""
     result: Dim = 0
     for atoms, factor in terms_of(value):
         term: Dim = factor
@@ -235,6 +236,7 @@ def _atom_bound(atom: Atom, upper: bool) -> Dim | None:
 
 
 def _is_natural(atom: Atom) -> bool:
+    """Whether the atom is provably 0 or more."""
     if isinstance(atom, Symbol):
         return not atom.signed
     assert isinstance(atom, Call)
@@ -245,12 +247,13 @@ def _is_natural(atom: Atom) -> bool:
 
 
 def is_nonnegative(value: Dim) -> bool:
-    """True only where that is provable for all values of the symbols."""
+    """Whether `value >= 0` can be proved for all values of the symbols."""
     return value >= 0 if isinstance(value, int) else _proves_nonnegative(value, _MOST_SPLITS)
 
 
 @lru_cache(maxsize=1 << 14)
 def _proves_nonnegative(value: Dim, splits: int) -> bool:
+    """Tries the proof, splitting at most `splits` minima and maxima into cases."""
     lowest = _bound(value, upper=False)
     if lowest is None:
         return False
@@ -287,23 +290,23 @@ def clamp(value: Dim, low: Dim, high: Dim) -> Dim:
 
 
 def at_least(left: Dim, right: Dim) -> Dim:
-    """1 where `left >= right`, else 0."""
+    """Returns an expression that is 1 where `left >= right`, and otherwise 0."""
     return clamp(left - right + 1, 0, 1)
 
 
 def _divide(numerator: Dim, denominator: Dim) -> tuple[Dim, Dim]:
-    """Polynomial division: a quotient, and a remainder with no term left to divide."""
+    """Divides polynomials. Returns the quotient, and a remainder with no term left to divide."""
     lead_atoms, lead = terms_of(denominator)[0]
     quotient: Dim = 0
     while True:
         for atoms, factor in terms_of(numerator):
-            left = list(atoms)
+            remaining = list(atoms)
             for atom in lead_atoms:
-                if atom in left:
-                    left.remove(atom)
+                if atom in remaining:
+                    remaining.remove(atom)
             whole = factor % lead == 0 or (not atoms and isinstance(denominator, int))
-            if len(left) + len(lead_atoms) == len(atoms) and whole and factor // lead:
-                step = _collect([(tuple(left), factor // lead)])
+            if len(remaining) + len(lead_atoms) == len(atoms) and whole and factor // lead:
+                step = _collect([(tuple(remaining), factor // lead)])
                 quotient, numerator = quotient + step, numerator - step * denominator
                 break
         else:
@@ -316,7 +319,10 @@ def _atoms(value: Dim) -> set[Atom]:
 
 @lru_cache(maxsize=1 << 14)
 def floor_div(numerator: Dim, denominator: Dim) -> Dim:
-    """`numerator // denominator` for a positive denominator. Zero divides like one."""
+    """Returns `numerator // denominator`, simplified. A denominator of 0 divides like 1.
+
+    The denominator must not be negative.
+    """
     if denominator in (0, 1):
         return numerator
     if isinstance(numerator, int) and isinstance(denominator, int):
@@ -327,6 +333,7 @@ def floor_div(numerator: Dim, denominator: Dim) -> Dim:
         return quotient + rest
     if is_nonnegative(rest) and is_nonnegative(denominator - 1 - rest):
         return quotient
+    # A division of a division becomes one: (a // b + c) // d is (a + c*b) // (b*d).
     for atoms, factor in terms_of(rest):
         inner = atoms[0] if len(atoms) == 1 and factor == 1 else None
         if isinstance(inner, Call) and inner.function == "//":
@@ -354,7 +361,7 @@ _ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
 
 
 def substitute(value: Dim, mapping: Mapping[Symbol, Dim]) -> Dim:
-    """Replace symbols, and simplify again."""
+    """Replaces symbols by expressions, and simplifies the result."""
     if isinstance(value, int) or value.symbols.isdisjoint(mapping):
         return value
 
@@ -368,7 +375,7 @@ def substitute(value: Dim, mapping: Mapping[Symbol, Dim]) -> Dim:
 
 
 def evaluate(value: Dim, size_of: Callable[[str], int]) -> int:
-    """The number that `value` is, given each symbol's value by name."""
+    """Returns the expression's value. `size_of` gives each symbol's value from its name."""
     if not isinstance(value, Expr):
         return int(value)
     result = 0
@@ -386,12 +393,12 @@ def evaluate(value: Dim, size_of: Callable[[str], int]) -> int:
 
 
 def estimate(value: Dim) -> int:
-    """A plausible value, for choices that affect only speed or memory."""
+    """Returns a plausible value, for choices that affect only speed or memory."""
     return evaluate(value, lambda name: 1 if "batch" in name.lower() else 128)
 
 
 def coefficient(value: Dim, symbol: Symbol) -> Dim | None:
-    """How far `value` moves when `symbol` grows by one, or None where that is not uniform."""
+    """Returns how much `value` grows when `symbol` grows by one, or None if that varies."""
     found: list[Term] = []
     for atoms, factor in terms_of(value):
         others = tuple(atom for atom in atoms if symbol not in atom.symbols)
@@ -407,10 +414,12 @@ def dense_strides(shape: Sequence[Dim]) -> Shape:
 
 
 def ravel(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    """Returns the offset of an element in a dense, row-major tensor."""
     return total(i * stride for i, stride in zip(index, dense_strides(shape), strict=True))
 
 
 def unravel(offset: Dim, shape: Sequence[Dim]) -> Shape:
+    """Returns the index of the element at an offset in a dense, row-major tensor."""
     index: list[Dim] = []
     outer: Dim | None = None
     for size, stride in zip(shape, dense_strides(shape), strict=True):
@@ -424,7 +433,10 @@ def unravel(offset: Dim, shape: Sequence[Dim]) -> Shape:
 
 
 def to_json(value: Dim) -> Any:
-    """An integer, or a list of terms: `[factor, atom...]`, an atom being a name or a call."""
+    """Returns an integer, or a list of terms of the form `[factor, atom...]`.
+
+    An atom is a symbol's name, or `[function, left, right]`.
+    """
     if isinstance(value, int):
         return value
     return [
@@ -438,7 +450,7 @@ def to_json(value: Dim) -> Any:
 
 
 def from_json(data: Any) -> Dim:
-    """The inverse of `to_json`, for evaluating and printing: symbols lose their ranges."""
+    """Reverses `to_json`. The symbols lose their ranges, so only evaluate or print the result."""
     if isinstance(data, int):
         return data
 

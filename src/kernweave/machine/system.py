@@ -1,4 +1,4 @@
-"""All that is asked of Linux in particular. Each answer has a portable one to fall back on."""
+"""Everything that Kernweave asks of Linux in particular. Each question has a portable fallback."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ USUAL_CGROUP_MOUNTS = {"": CGROUP_V2, "cpu": CGROUP_V1, "cpu,cpuacct": CGROUP_V1
 
 
 def physical_cores() -> int:
-    """Those in the affinity mask. Two threads of one core share its multipliers, and count once."""
+    """Counts the cores in this process's affinity mask.
+
+    Two hardware threads of one core share its multipliers, so they count once.
+    """
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     allowed = os.sched_getaffinity(0)
@@ -30,7 +33,7 @@ def physical_cores() -> int:
         return len(allowed)
 
 
-def _own_lines(name: str) -> list[str]:
+def _proc_self_lines(name: str) -> list[str]:
     try:
         return [os.fsdecode(line) for line in (PROC / "self" / name).read_bytes().split(b"\n")]
     except OSError:
@@ -38,9 +41,9 @@ def _own_lines(name: str) -> list[str]:
 
 
 def _own_cpu_groups() -> dict[str, str]:
-    """The group that controls this process's CPU time, by the type of its file system."""
+    """Returns the control group that limits this process's CPU time, for each cgroup version."""
     groups = dict.fromkeys([CGROUP_V1, CGROUP_V2], "/")
-    for line in _own_lines("cgroup"):
+    for line in _proc_self_lines("cgroup"):
         match line.split(":", 2):
             case [_, "", group]:
                 groups[CGROUP_V2] = group
@@ -54,9 +57,9 @@ def _unescaped(path: str) -> str:
 
 
 def _cpu_mounts() -> list[tuple[str, str, Path]]:
-    """The type of each mount that can hold a quota, the group at its top, and its folder."""
+    """Lists the mounts that can hold a quota: each one's type, top group and folder."""
     mounts = []
-    for line in _own_lines("mountinfo"):
+    for line in _proc_self_lines("mountinfo"):
         match line.split(" "):
             case [_, _, _, top, folder, *_, "-", kind, _, options]:
                 if kind == CGROUP_V2 or (kind == CGROUP_V1 and "cpu" in options.split(",")):
@@ -67,12 +70,12 @@ def _cpu_mounts() -> list[tuple[str, str, Path]]:
 
 
 def cpu_quotas() -> list[int]:
-    """Whole CPUs allowed by this process's control group and those above it."""
+    """Returns the quotas, in whole CPUs, of this process's control group and those above it."""
     groups, quotas = _own_cpu_groups(), []
     for kind, top, folder in _cpu_mounts():
         # A container's mount starts at the container's group, which the process's path repeats.
-        own = Path(groups[kind])
-        below = own.relative_to(top) if own.is_relative_to(top) else Path()
+        path = Path(groups[kind])
+        below = path.relative_to(top) if path.is_relative_to(top) else Path()
         for group in (below, *below.parents):
             with suppress(OSError, ValueError):  # absent, or "max"
                 texts = [(folder / group / name).read_text() for name in QUOTA_FILES[kind]]
@@ -82,6 +85,7 @@ def cpu_quotas() -> list[int]:
 
 
 def processor_facts() -> str:
+    """Returns the text of /proc/cpuinfo, or an empty string."""
     try:
         return (PROC / "cpuinfo").read_text()
     except OSError:
@@ -101,7 +105,7 @@ def advise_huge_pages(pages: mmap.mmap, start: int, size: int) -> None:
 
 
 def memory_file() -> BinaryIO:
-    """A nameless file that needs no folder to write in, where the system has such files."""
+    """Opens a nameless file. Where the system allows it, the file needs no writable folder."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("kernweave"), "w+b")
     return tempfile.TemporaryFile()
@@ -118,10 +122,13 @@ def _status_bytes(field: str) -> int:
 
 
 def peak_bytes() -> int:
-    """Linux's `ru_maxrss` starts from the parent's peak, so it is only the fallback."""
+    """Returns the most memory that this process has had resident.
+
+    Linux's `ru_maxrss` starts from the parent's peak, so it is only the fallback.
+    """
     return _status_bytes("VmHWM")
 
 
 def resident_bytes() -> int:
-    """Where the system tells only the peak, that."""
+    """Returns the memory that is resident now, or its peak if the system tells only that."""
     return _status_bytes("VmRSS")

@@ -1,4 +1,4 @@
-"""A target is data: what a kernel generator may know about a processor."""
+"""The processors that Kernweave compiles for, and what this machine's own can run."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ MESH_PRESETS = ("ipu21",)
 
 @dataclass(frozen=True)
 class Target:
+    """What a kernel generator may know about a processor."""
+
     name: str
     architecture: str
     tuning: str  # the LLVM processor whose instruction timings guide scheduling
@@ -41,7 +43,7 @@ class Target:
 
     @property
     def multiplies_bytes(self) -> np.dtype[Any] | None:
-        """The type that one instruction multiplies by int8, four at a time and exactly."""
+        """The type that one instruction multiplies exactly by int8, four at a time, if any."""
         if "dotprod" in self.features:
             return np.dtype("int8")
         return np.dtype("uint8") if self.has_vnni else None
@@ -103,14 +105,17 @@ def host_features() -> frozenset[str]:
 @cache
 @uses_llvm
 def host_processor() -> str:
-    """Its maker's name for it, which a virtual machine may leave vague, and LLVM's."""
+    """Returns the maker's name for this processor, followed by LLVM's.
+
+    A virtual machine may leave the maker's name vague.
+    """
     named = re.search(r"^model name\s*:(.*)", system.processor_facts(), re.MULTILINE)
     name = " ".join(named[1].split()) if named else host_architecture()
     return f"{name} ({llvm.get_host_cpu_name()})"
 
 
 def missing_features(architecture: str, features: tuple[str, ...] | list[str]) -> list[str]:
-    """What this machine lacks to run code built for the given processor."""
+    """Returns what this machine lacks to run code that was built for the given processor."""
     if architecture != host_architecture():
         return [f"the {architecture} architecture"]
     return [feature for feature in features if feature not in host_features()]
@@ -123,7 +128,7 @@ def names_mesh(name: str) -> bool:
 
 
 def target_names(given: str) -> list[str]:
-    """One name, or those of a list of CPUs such as "x86-64-v3,aarch64", widest first."""
+    """Splits a list of CPU targets such as "x86-64-v3,aarch64", and puts the widest first."""
     if not isinstance(given, str):
         raise UnsupportedError(f'a target is text, such as "x86-64-v3,aarch64", not {given!r}')
     if "," not in given:
@@ -135,7 +140,7 @@ def target_names(given: str) -> list[str]:
 
 
 def resolve_target(name: str) -> Target:
-    """The target that `name` stands for; "cpu" is the widest one this machine runs."""
+    """Returns the target that `name` stands for. "cpu" is the widest that this machine runs."""
     if name in TARGETS or name in GPUS:
         return (TARGETS | GPUS)[name]
     if name == "cuda":

@@ -19,6 +19,7 @@ _FIXED_ENTRIES = {"session.gqa_value_layout": "BNSH", "session.compile_only": "0
 
 
 def _hidden() -> Any:
+    """Returns a dataclass field for a dict that stays out of the constructor, repr and `==`."""
     return field(default_factory=dict, init=False, repr=False, compare=False)
 
 
@@ -97,6 +98,7 @@ class SessionOptions:
 
 
 def check_options(options: Any) -> None:
+    """Refuses options of the wrong type, and entries that Kernweave cannot honour."""
     if not isinstance(options, SessionOptions) and not options_probe.is_onnxruntimes(options):
         raise InputError(f"sess_options must be a SessionOptions, not {type(options).__name__}")
     for key, supported in _FIXED_ENTRIES.items():
@@ -105,7 +107,7 @@ def check_options(options: Any) -> None:
 
 
 def data_folder(options: Any) -> Path | None:
-    """Where the options say that the model's external data lies."""
+    """Returns the folder of the model's external data, if the options name one."""
     folder = options_probe.config_entry(options, _DATA_FOLDER)
     return Path(folder) if folder else None
 
@@ -119,7 +121,7 @@ def _as_array(name: str, value: Any) -> np.ndarray:
 
 
 def replaced_weights(options: Any, file: OnnxFile) -> dict[str, np.ndarray]:
-    """Copies of the values that the options give to the model's weights, by name."""
+    """Returns copies of the values that the options give to the model's weights, by name."""
     if not isinstance(options, SessionOptions):
         return options_probe.replaced_weights(options, file)
     external, values = file.external_tensors(), {}

@@ -1,8 +1,8 @@
-"""Reading ONNX Runtime's own options objects.
+"""Reads ONNX Runtime's own options objects.
 
-They take weights and adapters, but have no method that gives them back. So ONNX Runtime is handed
-a model with no nodes, whose outputs are stand-ins for the real model's weights. What comes out
-changed has been replaced by the options. None of the real model runs there.
+They take weights and adapters, but have no method that gives them back. So ONNX Runtime is handed a
+probe: a model with no nodes, whose outputs are stand-ins for the real model's weights. An output
+that comes back changed has been replaced by the options. None of the real model runs there.
 """
 
 from __future__ import annotations
@@ -43,11 +43,12 @@ _changing_options = threading.Lock()
 
 
 def is_onnxruntimes(value: Any) -> bool:
+    """Whether the value is an instance of one of ONNX Runtime's classes."""
     return any(kind.__module__.startswith("onnxruntime.") for kind in type(value).__mro__)
 
 
 def array_of(name: str, value: Any) -> np.ndarray:
-    """A copy of an `OrtValue`. Its own `numpy` method refuses the types that NumPy lacks."""
+    """Copies an `OrtValue` to an array. Its own `numpy` method refuses types that NumPy lacks."""
     if not value.is_tensor() or value.device_name() != "cpu":
         raise UnsupportedError(f"the initializer {name!r} is not a tensor on the CPU")
     raw = np.empty(value.tensor_size_in_bytes(), np.uint8)
@@ -57,7 +58,7 @@ def array_of(name: str, value: Any) -> np.ndarray:
 
 
 def config_entry(options: Any, key: str) -> str:
-    """An entry of our options or of ONNX Runtime's. It is empty if it has not been set."""
+    """Returns an entry of our options or of ONNX Runtime's, or "" if it has not been set."""
     try:
         return str(options.get_session_config_entry(key))
     except (InputError, RuntimeError):  # The second is ONNX Runtime's.
@@ -68,7 +69,7 @@ def config_entry(options: Any, key: str) -> str:
 def _quietened(options: Any) -> Iterator[None]:
     """Changes the options for the length of a probe, since they cannot be copied."""
     with _changing_options, warnings.catch_warnings(action="ignore"):
-        earlier = {name: getattr(options, name) for name in _QUIET}
+        previous = {name: getattr(options, name) for name in _QUIET}
         entries = {
             key: text
             for key, harmless in _QUIET_ENTRIES.items()
@@ -83,12 +84,12 @@ def _quietened(options: Any) -> Iterator[None]:
         finally:
             for key, text in entries.items():
                 options.add_session_config_entry(key, text)
-            for name, value in earlier.items():
+            for name, value in previous.items():
                 setattr(options, name, value)
 
 
 def _model_of(tensors: Iterable[onnx.TensorProto]) -> bytes:
-    """Each tensor is also an input, so that ONNX Runtime cannot fold it into a constant."""
+    """Builds a probe. Each tensor is also an input, so that ONNX Runtime cannot fold it away."""
     stored = list(tensors)
     ports = [helper.make_tensor_value_info(x.name, x.data_type, None) for x in stored]
     graph = helper.make_graph([], "probe", ports, ports, stored)
@@ -109,6 +110,7 @@ def _stand_in(name: str) -> onnx.TensorProto:
 
 
 def _outputs(model: bytes | Path, options: Any, names: list[str]) -> dict[str, np.ndarray]:
+    """Runs a probe, and returns the outputs that are no longer stand-ins."""
     values = _session(model, options).run_with_ort_values(names, {})
     return {
         name: array_of(name, value)
@@ -140,7 +142,10 @@ def _with_data_files(
 
 
 def _holds_external_data(options: Any, external: Mapping[str, onnx.TensorProto]) -> bool:
-    """ONNX Runtime refuses a model that does not fit the external data that the options hold."""
+    """Whether the options hold external initializers or data files.
+
+    ONNX Runtime shows this by refusing a model that such data does not fit.
+    """
     if not external:
         return False
     # One element, in a file that is there but that no options can name.
@@ -158,7 +163,7 @@ def _holds_external_data(options: Any, external: Mapping[str, onnx.TensorProto])
 
 
 def replaced_weights(options: Any, file: OnnxFile) -> dict[str, np.ndarray]:
-    """What a `SessionOptions` of ONNX Runtime's gives to a model's weights, by name."""
+    """Returns the values that ONNX Runtime's `SessionOptions` give to a model's weights."""
     names, external = sorted(file.weight_names), file.external_tensors()
     if not names:
         return {}
@@ -187,6 +192,7 @@ def _empty_session() -> Any:
 
 
 def check_run_options(options: Any) -> None:
+    """Refuses run options that ask to terminate, or that have an active adapter."""
     if getattr(options, "terminate", False):
         raise InputError("the run options have `terminate` set")
     if is_onnxruntimes(options):

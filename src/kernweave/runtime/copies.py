@@ -35,7 +35,10 @@ _CHUNK = 256 << 10
 
 
 class _Copy:
-    """Finds or makes a copy. One that is found is compared in full, so its name is only a hint."""
+    """Finds or makes a copy of some bytes.
+
+    The name of a copy is only a hint: one that is found is compared with the bytes in full.
+    """
 
     def __init__(self, label: str, hint: bytes, chunks: Callable[[], Iterable[bytes]]) -> None:
         self._label, self._chunks = label, chunks
@@ -74,7 +77,10 @@ class _Copy:
         return result
 
     def open(self, use: Callable[[BinaryIO, bool], T]) -> T:
-        """`use` takes the copy and whether it is new. A new one is dropped if `use` fails."""
+        """Returns `use(file, is_new)` for the copy. A new copy is dropped if `use` fails.
+
+        The copy lies in the cache, or else in a spare folder, or else in this process's memory.
+        """
         failures = []
         for folder in (cache_folder, _spare_folder):
             try:
@@ -92,12 +98,12 @@ class _Copy:
 
 
 def _spare_folder() -> Path:
-    """Where copies go if the cache cannot be written, as on a server without a home folder."""
+    """Returns where copies go if the cache is not writable, as on a server without a home."""
     return Path(tempfile.gettempdir(), f"kernweave-{os.geteuid()}")
 
 
 def open_artifact(path: Path, label: str = "") -> Artifact:
-    """The artifact in a user's file, which may change or vanish afterwards."""
+    """Opens a user's artifact through a copy, so the file may change or vanish afterwards."""
     label = label or str(path)
     try:
         with path.open("rb") as original:
@@ -120,7 +126,7 @@ def open_artifact(path: Path, label: str = "") -> Artifact:
 
 
 def keep_copy(contents: Sequence[bytes | PinnedFile]) -> None:
-    """Makes a model's files readable for as long as it lives, whatever becomes of the originals."""
+    """Keeps a model's files readable while the model lives, whatever becomes of the originals."""
     if files := [x for x in contents if isinstance(x, PinnedFile)]:
         hint = content_digest(files).encode()
         copy = _Copy(files[0].label, hint, lambda: (x for file in files for x in file.chunks()))

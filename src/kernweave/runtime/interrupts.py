@@ -1,4 +1,4 @@
-"""Ctrl-C, in the two places where Python alone would not honour it."""
+"""Makes Ctrl-C work where Python alone would not honour it: in finalisers and in native calls."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kernweave.runtime.watcher import watch
 
 _SHORT_SECONDS = 0.25  # After a call that is quicker than this, the next stays on the main thread.
 _OVERRUN_SECONDS = 0.5  # A call that keeps the main thread for so long is stopped.
-# So many calls then go to another thread. Moving them all costs about as much as one restart.
+# This many calls then go to another thread. Moving them all costs about as much as one restart.
 _CALLS_AFTER_OVERRUN = 1000
 
 
@@ -25,29 +25,30 @@ def _gets_signals() -> bool:
 
 @contextmanager
 def no_lost_interrupts() -> Iterator[None]:
-    """Python discards a Ctrl-C that arrives in a finaliser, such as LLVM's. It is sent again."""
+    """Sends a Ctrl-C again if it arrived in a finaliser such as LLVM's, where Python drops it."""
     if not _gets_signals():
         yield
         return
-    earlier = sys.unraisablehook
+    previous_hook = sys.unraisablehook
 
     def hook(lost: sys.UnraisableHookArgs) -> None:
         if lost.exc_type is KeyboardInterrupt:
             threading.Timer(0.05, _thread.interrupt_main).start()  # once this hook is over
         else:
-            earlier(lost)
+            previous_hook(lost)
 
     sys.unraisablehook = hook
     try:
         yield
     finally:
-        sys.unraisablehook = earlier
+        sys.unraisablehook = previous_hook
 
 
 def _on_another_thread(run: Callable[[], int], check: ctypes.c_int64) -> int:
-    """Runs native code on another thread, since signal handlers wait for this one to be free.
+    """Runs native code on another thread, so that this one stays free to run signal handlers.
 
-    If one raises, the code is told to stop, and the exception goes on once it has.
+    If a handler raises an exception, the code is told to stop. The exception is passed on once the
+    code has stopped.
     """
     running, done = threading.Lock(), threading.Lock()
     results: list[int] = []
@@ -63,7 +64,7 @@ def _on_another_thread(run: Callable[[], int], check: ctypes.c_int64) -> int:
     try:
         try:
             threading.Thread(target=work, name="kernweave call").start()
-        except RuntimeError:  # no thread is to be had
+        except RuntimeError:  # The system cannot start a thread.
             return run()
         # The system may hand a signal to another thread, which would not end a wait without limit.
         while not done.acquire(timeout=0.1):
@@ -71,7 +72,7 @@ def _on_another_thread(run: Callable[[], int], check: ctypes.c_int64) -> int:
         return results[0]
     except BaseException:
         is_wanted = False
-        while True:  # the code still uses the caller's arrays, so a second Ctrl-C has to wait
+        while True:  # The code still uses the caller's arrays, so a second Ctrl-C has to wait.
             try:
                 check.value = STOP
                 with running:
@@ -98,17 +99,21 @@ class _Deadline:
 
 
 class Pace:
-    """How calls of about one size are run, so that Ctrl-C does not wait for their end.
+    """Runs the calls of about one size so that Ctrl-C does not have to wait for their end.
 
-    No time is predicted. The main thread moves a call to another thread, unless the last one was
-    short. If a call that it runs itself turns out long, that is stopped and starts again there.
+    No time is predicted. The main thread moves a call to another thread, unless the last call was
+    short. If a call that the main thread runs itself turns out to be long, it is stopped and starts
+    again on another thread.
     """
 
     def __init__(self) -> None:
         self._calls_to_move = 1
 
     def run(self, run: Callable[[], int], check: ctypes.c_int64, may_repeat: bool) -> int:
-        """Returns what `run` returns. Writing STOP to `check`, a word of its frame, ends it."""
+        """Returns `run()`. `check` is the word of the call's frame to which STOP is written.
+
+        `may_repeat` says whether the call may be stopped and started again.
+        """
         if not _gets_signals():
             return run()
         if not self._calls_to_move and may_repeat:

@@ -23,10 +23,11 @@ IDLE_SECONDS = 5
 
 
 class Kept:
-    """Holds memory of `size` bytes for later calls.
+    """Holds memory of `size` bytes for later calls, until it has been idle for too long.
 
-    A call takes its own reference to `memory`, so the watcher may drop this one at any time. It
-    sets `is_needed` if it uses at least `least` bytes: smaller calls do not keep large memory.
+    A call takes its own reference to `memory`, so the watcher may drop this one at any time. A call
+    sets `is_needed` only if it uses at least `least` bytes, so that small calls do not keep large
+    memory alive.
     """
 
     __slots__ = ("__weakref__", "_until", "is_needed", "least", "memory")
@@ -45,9 +46,9 @@ class Kept:
 
 
 class _Lease:
-    """The base of one array and of all its views. It ends when the last of them is gone."""
+    """The base object of an array and its views. It calls `end` when the last of them is gone."""
 
-    # The finaliser is no method, because Python discards a Ctrl-C that arrives during one.
+    # The finaliser runs no Python code, because a Ctrl-C during such code would be discarded.
     __slots__ = ("__array_interface__", "__del__", "memory")
 
     def __init__(self, memory: Memory, end: Callable[[], None], interface: dict[str, Any]) -> None:
@@ -55,7 +56,7 @@ class _Lease:
 
 
 class Recycler:
-    """Serves one output of one model."""
+    """Allocates one output of one model, reusing the memory of results that were let go."""
 
     def __init__(self) -> None:
         # Two, since a loop's last result is usually still held while the next is computed.
@@ -64,7 +65,7 @@ class Recycler:
     def take(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int
     ) -> tuple[np.ndarray, int]:
-        """An array of `size` bytes, and its address."""
+        """Returns an array of `size` bytes, and its address."""
         try:
             kept = self._spare.pop()
             memory = kept.memory

@@ -31,7 +31,7 @@ def cache_folder() -> Path:
 
 
 def uncached(write: Writer) -> Artifact:
-    """An artifact in a nameless file, which vanishes with its mapping."""
+    """Writes an artifact to a nameless file, which vanishes when it is no longer mapped."""
     try:
         with tempfile.TemporaryFile() as file:
             write(file)
@@ -41,6 +41,7 @@ def uncached(write: Writer) -> Artifact:
 
 
 def limit_bytes() -> float:
+    """Returns the size past which the cache evicts entries."""
     given = os.environ.get(_LIMIT_VARIABLE) or "16"
     with suppress(ValueError):
         if float(given) >= 0:
@@ -49,31 +50,35 @@ def limit_bytes() -> float:
 
 
 def tidy(folder: Path, newest: Path, limit: float, others_spared: int = 0) -> None:
-    """Drop the least recently used entries, and what killed writers left.
+    """Evicts the least recently used entries, and deletes the files that killed writers left.
 
-    A process that has an entry open or mapped keeps its content.
+    `newest` always stays, and so do the next `others_spared` entries. A process that has an evicted
+    entry open or mapped keeps its content.
     """
-    entries, abandoned = [], time.time() - _ABANDONED_SECONDS
-    kept = (f"{_ANY_KEY}.kw", f"{_ANY_KEY}{COPY_SUFFIX}")
-    for pattern in (*kept, f".{_ANY_KEY}.lock", f".{'?' * 32}{PARTIAL}"):
+    entries, abandoned_before = [], time.time() - _ABANDONED_SECONDS
+    entry_patterns = (f"{_ANY_KEY}.kw", f"{_ANY_KEY}{COPY_SUFFIX}")
+    for pattern in (*entry_patterns, f".{_ANY_KEY}.lock", f".{'?' * 32}{PARTIAL}"):
         for path in folder.glob(pattern):
             with suppress(OSError):  # another process may be tidying too
                 status = path.stat()
-                if pattern in kept:
+                if pattern in entry_patterns:
                     entries.append((path == newest, status.st_mtime, status.st_size, path))
-                elif status.st_mtime < abandoned:
+                elif status.st_mtime < abandoned_before:
                     path.unlink()
-    held = 0
+    total_bytes = 0
     for rank, (_, _, size, path) in enumerate(sorted(entries, reverse=True)):
-        held += size
-        if held > limit and rank > others_spared:
+        total_bytes += size
+        if total_bytes > limit and rank > others_spared:
             with suppress(OSError):
                 path.unlink()
 
 
 @contextmanager
 def taking_turns(path: Path) -> Iterator[None]:
-    """Spares a server's workers from all compiling one model. Writes are safe without it."""
+    """Holds an entry's lock, so that a server's workers do not all compile the same model.
+
+    The lock only saves work. Writes are safe without it.
+    """
     from filelock import FileLock
 
     lock_path = path.with_name(f".{path.stem}.lock")
@@ -93,12 +98,16 @@ def mark_used(path: Path) -> None:
 
 
 def _is_from_a_stranger(file: BinaryIO, folder: Path) -> bool:
-    """An entry is executable code, and in a folder such as /tmp anyone could have put it there."""
-    place, owner = folder.stat(), os.fstat(file.fileno()).st_uid
-    return bool(place.st_mode & stat.S_IWOTH) and owner not in (os.geteuid(), place.st_uid, 0)
+    """Whether another user may have planted this entry, as anyone can in a folder like /tmp.
+
+    An entry is executable code, so such a one is ignored.
+    """
+    folder_status, owner = folder.stat(), os.fstat(file.fileno()).st_uid
+    trusted = os.geteuid(), folder_status.st_uid, 0
+    return bool(folder_status.st_mode & stat.S_IWOTH) and owner not in trusted
 
 
-def _found(path: Path) -> Artifact | None:
+def _open_entry(path: Path) -> Artifact | None:
     with suppress(OSError, ArtifactError), path.open("rb") as file:
         if not _is_from_a_stranger(file, path.parent):
             artifact = read_artifact(file, str(path))
@@ -108,7 +117,7 @@ def _found(path: Path) -> Artifact | None:
 
 
 class _NotToBeStored(Exception):
-    """Ends a write whose result suits this process, but not its key."""
+    """Abandons a write whose result suits this process, but must not be found under its key."""
 
 
 def cached(key: str, write: Writer, may_store: Callable[[], bool] = lambda: True) -> Artifact:
@@ -117,12 +126,12 @@ def cached(key: str, write: Writer, may_store: Callable[[], bool] = lambda: True
     `may_store` is asked after the write. If it says no, the result serves this process alone.
     """
     path, limit = cache_folder() / f"{key}.kw", limit_bytes()
-    if artifact := _found(path):
+    if artifact := _open_entry(path):
         return artifact
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with taking_turns(path):
-            if artifact := _found(path):
+            if artifact := _open_entry(path):
                 return artifact
             with atomic_write(path) as file:
                 write(file)

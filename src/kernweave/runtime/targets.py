@@ -26,7 +26,10 @@ def gpu_here() -> Device:
 
 
 def processor_for(target: str) -> str:
-    """What this machine would run a target's code on. Tables file measurements under it."""
+    """Names the processor on which this machine would run a target's code.
+
+    Tuning tables file their measurements under this name.
+    """
     if target in GPUS:
         with suppress(UnsupportedError):
             return gpu_here().name
@@ -34,21 +37,25 @@ def processor_for(target: str) -> str:
 
 
 def chosen_target(name: str) -> Target:
-    """Plain "cuda" is the newest that this machine's GPU runs or, with none, the oldest."""
+    """Resolves a target's name, taking this machine's GPU into account.
+
+    Plain "cuda" is the newest GPU target that this GPU runs or, without a GPU, the oldest.
+    """
     if name == "cuda":
         with suppress(UnsupportedError):
-            own = gpu_here().capability
-            name = max((x for x in GPUS if divmod(int(x[-2:]), 10) <= own), default=name)
+            capability = gpu_here().capability
+            runnable = (x for x in GPUS if divmod(int(x[-2:]), 10) <= capability)
+            name = max(runnable, default=name)
     return resolve_target(name)
 
 
 def runnable_target(name: str) -> Target:
-    """Of several, the widest that this machine runs."""
+    """Returns the widest of the named targets that this machine runs, or raises an error."""
     targets = list(map(chosen_target, target_names(name)))
     runnable = (x for x in targets if not missing_features(x.architecture, x.features))
     target = next(runnable, targets[-1])
     if target.is_gpu:
-        gpu_here()  # whether it is new enough shows when the code is loaded
+        gpu_here()  # Whether the GPU is new enough is checked when the code is loaded.
         return target
     if missing := missing_features(target.architecture, target.features):
         raise UnsupportedError(

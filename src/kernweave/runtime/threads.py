@@ -16,6 +16,7 @@ from kernweave.support.errors import KernweaveError
 
 
 def thread_count(requested: int | None) -> int:
+    """Checks a requested number of threads. None asks for the cores that this process may use."""
     if requested is None:
         return min(system.physical_cores(), abi.MAX_THREADS, *system.cpu_quotas())
     if not isinstance(requested, Integral) or not 1 <= int(requested) <= abi.MAX_THREADS:
@@ -24,6 +25,11 @@ def thread_count(requested: int | None) -> int:
 
 
 class ThreadPool:
+    """Native worker threads, which run generated code and never take the GIL.
+
+    `threads` counts the calling thread too. A forked child starts again with no workers.
+    """
+
     def __init__(self, objects: Sequence[bytes]) -> None:
         self._code = Code(objects, [abi.LAUNCH, abi.WORKER])
         self.launch: int = self._code[abi.LAUNCH]
@@ -55,7 +61,7 @@ _pools: list[ThreadPool] = []
 
 
 def shared_pool(objects: Sequence[bytes]) -> ThreadPool:
-    """The pool of this process, made from the given code if there is none yet."""
+    """Returns this process's pool, making it from the given object code if there is none yet."""
     if not _pools:
         _pools.append(ThreadPool(objects))
     return _pools[0]

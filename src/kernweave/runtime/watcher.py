@@ -1,6 +1,6 @@
-"""One background thread that does what falls due while no Python code of Kernweave runs.
+"""One background thread for timed work: freeing idle memory, and stopping calls that overrun.
 
-It holds only weak references, and it ends once it has had nothing to watch for a while.
+The thread holds only weak references, and it ends once it has had nothing to watch for a while.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class _Watcher:
         self._is_running, self._quiet_ticks, self._lock = False, 0, threading.RLock()
 
     def _after_fork(self) -> None:
-        """The child lacks the thread, so everything falls due at once."""
+        """A forked child lacks the thread, so everything falls due at once."""
         self._reset()
         self._look(math.inf)
 
@@ -43,8 +43,8 @@ class _Watcher:
             self._watched.add(weakref.ref(thing, self._watched.discard))
             self._quiet_ticks = 0
             if not self._is_running:
-                with suppress(RuntimeError):  # no thread is to be had, and the next call asks again
-                    _thread.start_new_thread(self._run, ())  # which never delays the exit
+                with suppress(RuntimeError):  # If no thread can start, the next call tries again.
+                    _thread.start_new_thread(self._run, ())  # It never delays the exit.
                     self._is_running = True
 
     def _look(self, now: float) -> None:

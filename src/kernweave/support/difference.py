@@ -1,4 +1,4 @@
-"""How far one result is from another."""
+"""Measures how far one result is from another."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ def is_inexact(dtype: np.dtype[Any]) -> bool:
 
 
 def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
-    """Relative L2 error. Where `expected` is all zeros, any other result has the error 1.
+    """Returns the relative L2 error. If `expected` is all zeros, any other result has error 1.
 
-    It is infinite unless the shapes are equal and NaNs and infinities lie in the same places.
+    The error is infinite if the shapes differ, or if NaNs and infinities lie in different places.
     """
     if found.shape != expected.shape:
         return math.inf
@@ -37,7 +37,7 @@ def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def cosine(found: np.ndarray, expected: np.ndarray) -> float:
-    """Of the angle between the two; 1 if both are all zeros."""
+    """Returns the cosine of the angle between two results, which is 1 if both are all zeros."""
     a, b = (
         x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (found, expected)
     )
@@ -47,13 +47,16 @@ def cosine(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def tolerance_after(roundings: Iterable[np.dtype[Any]]) -> float:
-    """For results that may have been rounded to these types on the way, and differently."""
+    """Returns a tolerance for two results that may have been rounded to these types on the way."""
     steps = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
     return max([1e-4, *(8 * steps.get(dtype.name, 0) for dtype in roundings)])
 
 
 def agree(found: np.ndarray, expected: np.ndarray, tolerance: float = 1e-4, steps: int = 1) -> bool:
-    """Floats may differ by the tolerance, or by some steps of a narrow type; others not at all."""
+    """Whether two results agree. Integers and booleans have to be equal.
+
+    Floats may differ by the tolerance, or by `steps` times their type's epsilon if that is more.
+    """
     if found.dtype != expected.dtype or not is_inexact(expected.dtype):
         return found.dtype == expected.dtype and np.array_equal(found, expected)
     import ml_dtypes  # here, because it can take longer to import than a command takes to run

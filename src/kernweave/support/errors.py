@@ -25,7 +25,7 @@ class KernweaveError(Exception):
         return str(self).startswith(printable(f"{place}: "))
 
     def within(self, place: str) -> Self:
-        """Puts the place before the message, which keeps its lines."""
+        """Puts the place before the message. A message made by `lines` keeps its line breaks."""
         self.args = (f"{place}: " + str(self),)
         return self
 
@@ -59,7 +59,7 @@ class TableError(KernweaveError):
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's message, to be quoted within one of Kernweave's."""
+    """Returns another library's message on one line, to be quoted in one of Kernweave's."""
     return " ".join(str(error).split())
 
 
@@ -77,7 +77,7 @@ def memory_to(purpose: str, error: type[KernweaveError] = InputError) -> Iterato
     except Exception as fault:
         if not _is_lack_of_memory(fault):
             raise
-        traceback.clear_frames(fault.__traceback__)  # or the error would keep what was allocated
+        traceback.clear_frames(fault.__traceback__)  # The frames would keep their memory alive.
         detail = f" ({fault})" if str(fault) else ""
         raise error(f"not enough memory to {purpose}{detail}") from None
 
@@ -87,7 +87,7 @@ memory_to_compile = memory_to("compile the model", UnsupportedError)
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
-    """An argument that counts something."""
+    """Checks that an argument is a whole number of at least `least`, and returns it."""
     is_whole = type(value) is int or (not isinstance(value, bool) and isinstance(value, Integral))
     if not is_whole or value < least:
         raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
@@ -95,5 +95,6 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 
 
 def check(condition: bool, message: str) -> None:
+    """Raises a `ModelError` unless the condition holds."""
     if not condition:
         raise ModelError(message)

@@ -1,4 +1,4 @@
-"""Opening what a user gives as a file. Every reader starts here, whatever its format."""
+"""Opens the files that a user gives. Every reader starts here, whatever its format."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ _HTML = (b"<!doctype", b"<html", b"<head", b"<body", b"<!--")
 
 
 @contextmanager
-def _about(label: str, error: type[KernweaveError]) -> Iterator[None]:
+def _errors_naming(label: str, error: type[KernweaveError]) -> Iterator[None]:
+    """Reports a failure as an `error` that names the file."""
     try:
         yield
     except OSError as fault:
@@ -31,7 +32,7 @@ def _about(label: str, error: type[KernweaveError]) -> Iterator[None]:
 
 
 def check_not_stand_in(content: bytes, label: str, error: type[KernweaveError]) -> None:
-    """Names what a failed clone or download leaves in a file's place."""
+    """Refuses, by name, what a failed clone or download leaves in a file's place."""
     start = content[:_START].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not content:
         raise error(f"{label}: the file is empty")
@@ -44,26 +45,26 @@ def check_not_stand_in(content: bytes, label: str, error: type[KernweaveError]) 
 def open_input(
     path: str | os.PathLike[str], error: type[KernweaveError], label: str = ""
 ) -> BinaryIO:
-    """A regular file, at its start. A pipe or a device might block, or never end."""
+    """Opens a regular file. A pipe or a device is refused, since it might block or never end."""
     label = label or os.fsdecode(path)
-    with _about(label, error):
+    with _errors_naming(label, error):
         mode = os.stat(path).st_mode
         if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
             raise error("this is a pipe, a socket or a device, not a file")
         with open(path, "rb") as file:
             start = file.read(_START)
     check_not_stand_in(start, label, error)
-    with _about(label, error):
+    with _errors_naming(label, error):
         return open(path, "rb")
 
 
 def check_input(path: str | os.PathLike[str], error: type[KernweaveError]) -> None:
-    """For a file that a library opens by itself."""
+    """Makes the checks of `open_input`, for a file that a library will open by itself."""
     open_input(path, error).close()
 
 
 def check_size(size: int, most: int, label: str, error: type[KernweaveError]) -> None:
-    with _about(label, error):
+    with _errors_naming(label, error):
         check_limit(size, most, "the file has {} bytes")
 
 
@@ -76,14 +77,18 @@ def read_input(
     label = label or os.fsdecode(path)
     with open_input(path, error, label) as file:
         check_size(os.fstat(file.fileno()).st_size, most, label, error)
-        with _about(label, error):
+        with _errors_naming(label, error):
             return file.read()
 
 
 def check_unpacked_size(
     archive: ZipFile, packed: int, label: str, error: type[KernweaveError]
 ) -> None:
-    """Readers stop at a member's declared size, but only when they undo deflate or nothing."""
+    """Refuses a zip archive that would unpack to far more than its `packed` size.
+
+    Only stored and deflated members are allowed, because only their readers stop at the size that
+    the member declares.
+    """
     from zipfile import ZIP_DEFLATED, ZIP_STORED
 
     for member in archive.infolist():
@@ -93,5 +98,5 @@ def check_unpacked_size(
             )
     unpacked = sum(member.file_size for member in archive.infolist())
     most = max(MOST_UNPACKED_BYTES, GROWTH * packed)
-    with _about(label, error):
+    with _errors_naming(label, error):
         check_limit(unpacked, most, "the archive unpacks to {} bytes")

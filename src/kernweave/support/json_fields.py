@@ -1,4 +1,4 @@
-"""JSON that people write, read so that every complaint names its place in the file."""
+"""Reads JSON files so that every error names its place in the file."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Field:
-    """One value of a file, and the way to it."""
+    """One value in a file, with its path. Each method checks that the value has the right type."""
 
     value: Any
     label: str  # the file
@@ -53,7 +53,7 @@ class Field:
         return {name: self._child(name, value) for name, value in self.value.items()}
 
     def get(self, name: str, default: Any = None) -> Field:
-        """A member that may be absent or null."""
+        """Returns an object's member, with the default in place of one that is absent or null."""
         if not isinstance(self.value, dict):
             self.expect("an object")
         value = self.value.get(name)
@@ -104,7 +104,7 @@ class Field:
         return sizes
 
     def check_depth(self) -> None:
-        """So that no later walk, copy or message runs out of stack."""
+        """Refuses deep nesting, so that no later walk, copy or message runs out of stack."""
         level = [self.value]
         for _ in range(DEEPEST_VALUES + 1):
             inner = (x.values() if isinstance(x, dict) else x for x in level if _is_nested(x))
@@ -125,6 +125,7 @@ class _Repeating(dict[str, Any]):
 
 
 def _object(repeating: list[_Repeating], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds an object for the parser, and adds it to `repeating` if it names a member twice."""
     if len(members := dict(pairs)) == len(pairs):
         return members
     marked, seen = _Repeating(members), set()
@@ -137,7 +138,7 @@ def _object(repeating: list[_Repeating], pairs: list[tuple[str, Any]]) -> dict[s
 
 
 def _refuse_oddities(field: Field) -> None:
-    """Python's parser lets these through."""
+    """Refuses repeated names and lone surrogates, which Python's parser lets through."""
     if any(isinstance(x, str) and _SURROGATE.search(x) for x in (field.value, *field.path[-1:])):
         field.fail("half of a surrogate pair is not text")
     if isinstance(field.value, _Repeating):
@@ -149,13 +150,16 @@ def _refuse_oddities(field: Field) -> None:
 
 
 def looks_like_json(first_bytes: bytes) -> bool:
-    """Also with a comment or a code fence before it, so that the error points at that."""
+    """Whether a file starts like JSON.
+
+    A comment or a code fence counts too, so that the user gets the JSON parser's error about it.
+    """
     text = first_bytes.decode(json.detect_encoding(first_bytes), "replace")
     return text.lstrip(" \t\r\n").startswith(("{", "[", "//", "/*", "```")) and "\0" not in text
 
 
 def parse_json(data: bytes, label: str, error: type[KernweaveError]) -> Field:
-    """UTF-8, 16 or 32, with or without a byte order mark."""
+    """Parses JSON in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     check_not_stand_in(data, label, error)
     repeating: list[_Repeating] = []
     try:

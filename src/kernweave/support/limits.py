@@ -1,4 +1,4 @@
-"""How much a file may ask for: well above what real models do. docs/limits.md lists these."""
+"""Limits on what a file may ask for, well above what real models do. docs/limits.md lists them."""
 
 from __future__ import annotations
 
@@ -40,14 +40,21 @@ MOST_CORES = 1 << 16
 def check_limit(
     count: int, limit: int, what: str, error: type[KernweaveError] = ModelError
 ) -> None:
-    """`what` is a phrase with `{}` for the count. It must hold no text from a file."""
+    """Raises an error if `count` is over the limit.
+
+    `what` is a phrase with `{}` for the count. It is a format string, so it must hold no text from
+    a file.
+    """
     if count > limit:
         shown = f"{count:,}" if count < 1 << 100 else f"over 2**{count.bit_length() - 1}"
         raise error(f"{what.format(shown)}, and the limit is {limit:,}")
 
 
 def check_shape(shape: Sequence[object]) -> None:
-    """Open and empty axes count as 1: the strides of the others are still computed."""
+    """Refuses a shape with a negative size, too many axes or too many elements.
+
+    Open and empty axes count as 1, because the strides of the others are still computed.
+    """
     check_limit(len(shape), MOST_AXES, "a tensor has {} axes")
     elements = 1
     for size in shape:

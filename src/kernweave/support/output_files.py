@@ -22,10 +22,10 @@ class WriteError(ArtifactError):
 
 @contextmanager
 def atomic_write(path: Path, is_private_copy: bool = False) -> Iterator[BinaryIO]:
-    """The file takes its name only when it is whole; until then an older one stays as it was.
+    """Opens a new file that replaces `path` only once it is whole.
 
-    It inherits that one's permissions. A private copy is instead for this user alone, and need not
-    outlast a power cut.
+    The new file inherits the permissions of the one that it replaces. A private copy is instead
+    readable by this user alone, and is not synced to disk, since it need not outlast a power cut.
     """
     temporary = path.parent / f".{uuid.uuid4().hex}{PARTIAL}"
     opener = partial(os.open, mode=0o600 if is_private_copy else 0o666)

@@ -55,7 +55,7 @@ def _joined(digests: list[bytes]) -> bytes:
 
 
 def digest_of(content: bytes | PinnedFile) -> bytes:
-    """A file has the same digest as its bytes."""
+    """Returns a hash of the content. A file has the same digest as its bytes."""
     if isinstance(content, PinnedFile):
         return content.digest()
     view = memoryview(content)
@@ -70,7 +70,10 @@ def content_digest(contents: Iterable[bytes | PinnedFile]) -> str:
 
 
 def _stamp(file: int | Path) -> tuple[int, int, int]:
-    """What tells two versions of a file apart. Its change time would also count a rename."""
+    """Returns what tells two versions of a file apart.
+
+    The change time is left out, because a rename would alter it.
+    """
     status = os.stat(file)
     return status.st_size, status.st_mtime_ns, status.st_ino
 
@@ -79,7 +82,7 @@ class PinnedFile:
     """A file as it was when it was opened. A read gives those bytes, or fails and says why."""
 
     def __init__(self, path: Path, label: str = "", stays_open: bool = True) -> None:
-        """A file that does not stay open costs no descriptor, but does not outlast a rename."""
+        """Without `stays_open`, the file costs no descriptor, but does not outlast a rename."""
         self.path, self.label = path.absolute(), label or str(path)
         descriptor = self._open(path)
         self._real_path = path.resolve()  # A deploy may point a link on the way somewhere else.
@@ -110,7 +113,7 @@ class PinnedFile:
             self._changed()
 
     def _unchecked(self, start: int, count: int) -> bytes:
-        """Bytes that have not been compared with the hash."""
+        """Reads bytes without comparing them with the hash."""
         if isinstance(self._place, bytes):
             return self._place[start : start + count]
         try:
@@ -123,6 +126,7 @@ class PinnedFile:
         return data
 
     def _hash_piece(self, piece: int) -> memoryview:
+        """Reads a whole piece, and records the states of its hash."""
         data = memoryview(self._unchecked(piece, min(PIECE, self.size - piece)))
         states = [hashlib.sha256()]
         for at in range(0, len(data), _BLOCK):
@@ -134,7 +138,7 @@ class PinnedFile:
         return data
 
     def _within_piece(self, piece: int, start: int, end: int) -> memoryview:
-        """The bytes from `start` to `end`, which count from the piece's own start."""
+        """Returns the checked bytes from `start` to `end`, counted from the piece's start."""
         if (states := self._states.get(piece)) is None:
             return self._hash_piece(piece)[start:end]
         first, last = start // _BLOCK, -(-end // _BLOCK)
@@ -147,7 +151,7 @@ class PinnedFile:
         return memoryview(data)[start - begin : end - begin]
 
     def read(self, start: int = 0, count: int | None = None) -> np.ndarray:
-        """Up to `count` bytes, in a new array."""
+        """Returns up to `count` bytes, in a new array."""
         end = self.size if count is None else min(start + count, self.size)
         result = np.empty(max(end - start, 0), np.uint8)
 
@@ -169,17 +173,17 @@ class PinnedFile:
         return _joined(_for_each_piece(of_piece, 0, self.size))
 
     def stream(self) -> io.RawIOBase:
-        """For a library that takes a file object."""
+        """Returns a file object over the checked bytes, for a library that takes one."""
         return _Stream(self)
 
     def chunks(self) -> Iterator[bytes]:
-        """The whole file, for copying. They are not hashed here, but reads of the copy are."""
+        """Yields the whole file for copying. Only later reads of the copy are checked."""
         for start in range(0, self.size, _BLOCK):
             yield self._unchecked(start, min(_BLOCK, self.size - start))
 
 
 def move_to_copy(files: Iterable[PinnedFile], copy: Descriptor) -> None:
-    """From now on the files are read from `copy`, which holds one after another."""
+    """Makes the files read from `copy`, which holds their contents one after another."""
     offset = 0
     for file in files:
         file.digest()  # The copy is checked against the original, not against itself.

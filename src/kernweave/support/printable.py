@@ -11,9 +11,9 @@ _JOINERS = "\u200c\u200d"  # Persian, the Indic scripts and emoji are spelt with
 
 
 class Lines(str):
-    """Printable text whose line breaks are Kernweave's own.
+    """Printable text whose line breaks are Kernweave's own, and so are not escaped.
 
-    A prefix that is added with `+` keeps them. An f-string makes plain text, in which they are
+    Adding a prefix with `+` keeps the line breaks. An f-string gives plain text, in which they are
     escaped like any others.
     """
 
@@ -32,10 +32,10 @@ def _shown(character: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Controls, line breaks and invisible characters become escapes, as in a Python literal."""
+    """Escapes controls, line breaks and invisible characters, as a Python literal would."""
     return text if isinstance(text, Lines) or text.isprintable() else "".join(map(_shown, text))
 
 
 def lines(*parts: str) -> Lines:
-    """Each part starts a line, and no name within one can start another."""
+    """Joins the parts as lines. A line break within a part, as in a file's name, is escaped."""
     return Lines("\n".join(map(printable, parts)))

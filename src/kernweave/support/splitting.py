@@ -8,9 +8,9 @@ import numpy as np
 
 
 def even_blocks(extent: int, parts: int, grain: int = 1) -> list[tuple[int, int]]:
-    """The sizes of blocks in whole grains that differ by one at most, each with its count.
+    """Cuts an extent into `parts` blocks of whole grains, which differ by one grain at most.
 
-    The larger come first, and together they cover the extent.
+    Returns each block size with its count, the larger first. Together they cover the extent.
     """
     small, larger = divmod(-(-extent // grain), parts)
     blocks = [((small + 1) * grain, larger), (small * grain, parts - larger)]
@@ -18,15 +18,16 @@ def even_blocks(extent: int, parts: int, grain: int = 1) -> list[tuple[int, int]
 
 
 def even_edges(extent: int, parts: int, grain: int = 1) -> np.ndarray:
-    """Where those blocks begin and end."""
+    """Returns the positions at which the blocks of `even_blocks` begin and end."""
     sizes, counts = zip(*even_blocks(extent, parts, grain), strict=True)
     return np.asarray(np.minimum(np.cumsum([0, *np.repeat(sizes, counts)]), extent))
 
 
 def useful_grids(extents: Sequence[int], grains: Sequence[int], most: int) -> np.ndarray:
-    """Each way to cut the axes into `most` blocks or fewer, as a row of the parts along each.
+    """Lists the ways to cut the axes into at most `most` blocks in all.
 
-    A cut is left out if fewer parts would give a largest block of the same size.
+    Each row has the number of parts along each axis. A cut is left out if fewer parts would give a
+    largest block of the same size.
     """
     grids = np.ones((1, 0), np.int64)
     for extent, grain in zip(extents, grains, strict=True):

@@ -16,18 +16,22 @@ _AHEAD_JOBS = 32
 
 
 def in_order(make: Callable[[T], R], jobs: Iterable[T], size: Callable[[T], int]) -> Iterator[R]:
-    """Each job's result. NumPy releases the GIL, so later ones are made in the meantime."""
+    """Yields `make(job)` for each job in order, while threads make the next few results.
+
+    `size` gives a result's bytes, which bounds how many are held. The threads help because NumPy
+    releases the GIL.
+    """
     threads = min(os.cpu_count() or 1, 4)
     pending: deque[tuple[Future[R], int]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:
         for job in jobs:
-            own = size(job)
+            job_bytes = size(job)
             while len(pending) >= _AHEAD_JOBS or (
-                pending and own + sum(held for _, held in pending) > _AHEAD_BYTES
+                pending and job_bytes + sum(held for _, held in pending) > _AHEAD_BYTES
             ):
                 yield pending.popleft()[0].result()
-            pending.append((pool.submit(make, job), own))
+            pending.append((pool.submit(make, job), job_bytes))
         while pending:
             yield pending.popleft()[0].result()
     finally:

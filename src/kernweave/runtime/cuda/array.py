@@ -1,4 +1,4 @@
-"""What a call returns when its inputs were on the GPU."""
+"""The arrays that a call returns when its inputs were on the GPU."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kernweave.runtime.cuda.memory import Buffer, Lease, Stream
 
 
 class DeviceArray:
-    """A finished result in GPU memory, which `torch.from_dlpack` and its like take uncopied."""
+    """A finished result in GPU memory, which DLPack consumers such as PyTorch take uncopied."""
 
     __slots__ = ("_dense", "_dtype", "_lease", "_shape", "_stream")
 
@@ -45,14 +45,14 @@ class DeviceArray:
         return dlpack.Borrowed(address, self._shape, name, self._dense, self._dense, self._lease)
 
     def _settled(self) -> dlpack.Borrowed:
-        """The tensor, once any consumer's writes to it have ended."""
+        """Waits for any consumer's writes to the tensor, and then returns it."""
         if self._lease.buffer.exported:
             with self._stream.device:
                 self._stream.device.wait_for_all()
         return self._view()
 
     def numpy(self) -> np.ndarray:
-        """A copy in host memory."""
+        """Returns a copy in host memory."""
         if not self._dense:
             return np.zeros(self._shape, self._dtype)
         return self._stream.fetch(self._settled().address, self._shape, self._dtype)
@@ -73,20 +73,20 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """The call that made the array has ended, so no `stream` has anything to wait for."""
-        own = self.__dlpack_device__()
-        wanted = own if dl_device is None else tuple(dl_device)
+        """Exports the array. The call that made it has ended, so `stream` need not wait for it."""
+        here = self.__dlpack_device__()
+        wanted = here if dl_device is None else tuple(dl_device)
         if wanted == (dlpack.CPU, 0) and copy is not False:
             host = self.numpy()
             view = dlpack.Borrowed(host.ctypes.data, host.shape, host.dtype.name, True, True, host)
             return dlpack.export(view, (dlpack.CPU, 0), max_version)
-        if wanted != own:
+        if wanted != here:
             raise BufferError(
                 f"an array on cuda:{ORDINAL} can only stay there or be copied to the CPU"
             )
         self._stream.device.check_process()
         shared = self._copy() if copy else self
-        capsule = dlpack.export(shared._view(), own, max_version)
+        capsule = dlpack.export(shared._view(), here, max_version)
         shared._lease.buffer.mark_exported(True)
         return capsule
 

@@ -83,7 +83,7 @@ def name_of(dtype: np.dtype[Any]) -> str:
 
 
 def contents(capsule: object) -> tuple[Tensor, int]:
-    """The tensor in a capsule, and its flags."""
+    """Returns the tensor in a capsule, and its flags."""
     name = _capsule_name(capsule)
     if name == b"dltensor":
         return Tensor.from_address(_capsule_pointer(capsule, name)), 0
@@ -105,14 +105,14 @@ def _is_dense(shape: tuple[int, ...], strides: list[int]) -> bool:
 
 
 def borrow(producer: Any, stream: int) -> Borrowed:
-    """The producer makes `stream` wait for whatever is still computing the tensor.
+    """Takes a tensor from its producer, who makes `stream` wait for whatever still computes it.
 
-    The capsule is held but never marked as used, so its own destructor calls the deleter: exactly
-    once, however the call ends.
+    The capsule is held but never marked as used, so its own destructor calls the deleter. That
+    happens exactly once, however the call ends.
     """
     try:
         capsule = producer.__dlpack__(stream=stream, max_version=VERSION)
-    except TypeError:  # it predates versions
+    except TypeError:  # The producer predates DLPack's versions.
         capsule = producer.__dlpack__(stream=stream)
     tensor, flags = contents(capsule)
     rank, code, bits, lanes = tensor.ndim, tensor.code, tensor.bits, tensor.lanes
@@ -129,7 +129,7 @@ def borrow(producer: Any, stream: int) -> Borrowed:
 
 
 class _Carrier:
-    """Has NumPy describe memory that it never reads, and keep that memory's owner alive."""
+    """Lets NumPy describe memory that it never reads, and keep that memory's owner alive."""
 
     def __init__(self, interface: dict[str, Any], owner: object) -> None:
         self.__array_interface__, self._owner = interface, owner
@@ -138,10 +138,11 @@ class _Carrier:
 def export(
     tensor: Borrowed, device: tuple[int, int], max_version: tuple[int, int] | None
 ) -> object:
-    """A capsule of a tensor that is dense, or else repeats one element.
+    """Returns a capsule for a tensor that is dense, or else repeats one element.
 
-    NumPy makes it, and its device and type are then corrected. That gives it a deleter written in
-    C, which is safe on any thread, while an exception is in flight and after Python has ended.
+    NumPy makes the capsule, and its device and type are then corrected. That gives it a deleter
+    written in C, which is safe on any thread, while an exception is in flight and after Python has
+    ended.
     """
     if tensor.dtype not in _CODES:
         raise BufferError(f"DLPack has no type for {tensor.dtype}; use .numpy()")

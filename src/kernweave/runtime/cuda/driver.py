@@ -63,10 +63,10 @@ class _ThreadState(threading.local):
 
 
 class Device:
-    """Inside `with device:` its primary context, which PyTorch also uses, is the current one.
+    """The GPU. Inside `with device:`, its primary context is current. PyTorch uses that too.
 
-    There the thread also ignores the streams that other threads are capturing. By default, an
-    allocation or a wait would fail and spoil their captures.
+    Within the block, the thread also ignores the streams that other threads are capturing. By
+    default, an allocation or a wait would fail and spoil their captures.
     """
 
     def __init__(self, api: Any) -> None:
@@ -101,7 +101,7 @@ class Device:
         self._context = self.call("cuDevicePrimaryCtxRetain", handle)  # until the process ends
 
     def call(self, function: str, *arguments: Any) -> Any:
-        """What a driver function returns after its status, if that is success."""
+        """Calls a driver function and checks its status. Returns the last value that it gives."""
         try:
             answer = getattr(self.api, function)(*arguments)
         except RuntimeError as error:
@@ -121,7 +121,7 @@ class Device:
         return ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer, pointer)(address)
 
     def milliseconds_between(self, start: Any, end: Any) -> float:
-        """The time from one finished event to another."""
+        """Returns the time from one finished event to another."""
         if self._version >= _NEWER_EVENT_TIMES:
             return float(self.call("cuEventElapsedTime", start, end))
         time = ctypes.c_float()
@@ -166,16 +166,22 @@ class Device:
                 self._release(*self._postponed.popleft())
 
     def own(self, owner: object, destroy: str, handle: Any, needs: object = None) -> Any:
-        """Gives `handle` to the function `destroy` when `owner` goes. `needs` outlives it."""
+        """Returns `handle`, and arranges to pass it to `destroy` when `owner` is freed.
+
+        `needs` is kept alive until then.
+        """
         self.at_end(owner, [(destroy, handle)], needs)
         return handle
 
     def at_end(self, owner: object, calls: list[tuple[Any, ...]], needs: object = None) -> None:
-        """Makes the calls that the list holds when `owner` goes. An exit frees all by itself."""
+        """Makes the driver calls that the list holds at the time when `owner` is freed.
+
+        No call is made at the process's exit, which frees everything by itself.
+        """
         weakref.finalize(owner, self._release, calls, needs).atexit = False
 
     def _release(self, calls: list[tuple[Any, ...]], needs: object) -> None:
-        if os.getpid() != self._process:  # they are the parent's
+        if os.getpid() != self._process:  # The resources belong to the parent process.
             return
         try:
             self._enter(self._no_captures)  # the collector may run in the middle of any capture
@@ -185,7 +191,7 @@ class Device:
             finally:
                 self.__exit__()
         except DriverError as error:  # a finaliser has no caller to raise it to
-            if error.is_from_capture:  # only the wait that comes before the frees fails so
+            if error.is_from_capture:  # Only the wait before the frees can fail in this way.
                 self._postponed.append((calls, needs))
             warnings.warn(f"while freeing GPU resources, {error}", RuntimeWarning, stacklevel=1)
 
@@ -202,7 +208,7 @@ def _open() -> Device:
 
 
 def device() -> Device:
-    """The process's GPU, or an UnsupportedError that says what is missing."""
+    """Returns the process's GPU, or raises an `UnsupportedError` that says what is missing."""
     found = _open()
     found.check_process()
     return found

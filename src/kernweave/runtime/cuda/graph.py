@@ -36,6 +36,7 @@ class _Node:
         self.handle: Any = None
 
     def point_at(self, addresses: Sequence[int]) -> None:
+        """Sets the parameters that depend on where a call's ports and arena lie."""
         offsets = self.launch.words
         for word, base in self.launch.relative:
             self._words[word] = addresses[base] + offsets[word]
@@ -44,10 +45,10 @@ class _Node:
 
 
 class Graph:
-    """A chain of kernels. The device must be current, and `program` is what they refer to.
+    """A chain of kernels. The device must be current, and `program` owns their code.
 
     A timed graph has an event on each side of every kernel. The GPU goes from one to the next by
-    itself, so the times hold none of the host's cost of launching.
+    itself, so the times include none of the host's cost of launching.
     """
 
     def __init__(
@@ -91,7 +92,7 @@ class Graph:
             mark_time()
         executable = device.call("cuGraphInstantiate", graph, 0)
         device.own(self, "cuGraphExecDestroy", executable, program)
-        if timed:  # or the first launch would do it, on the clock
+        if timed:  # Otherwise the first launch would upload the graph, and be timed with that.
             device.call("cuGraphUpload", executable, self._stream.handle)
         return executable
 
@@ -103,6 +104,7 @@ class Graph:
             self._device.call("cuGraphLaunch", self._executable, self._stream.handle)
 
     def _move(self, addresses: list[int]) -> None:
+        """Updates the nodes that use an address which has changed since the last launch."""
         stale: set[_Node] = set()
         for base, users in self._users.items():
             if addresses[base] != self._addresses[base]:
@@ -116,7 +118,7 @@ class Graph:
         self._addresses = addresses
 
     def timings(self) -> list[tuple[int, int, int]]:
-        """The step, blocks and nanoseconds of each kernel in a timed graph's finished launch."""
+        """Returns the step, blocks and nanoseconds of each kernel, once a timed launch is over."""
         gaps = (self._device.milliseconds_between(*pair) for pair in pairwise(self._events))
         return [
             (node.launch.step, node.launch.blocks, round(milliseconds * 1e6))

@@ -34,7 +34,7 @@ def is_on_gpu(name: str, value: Any) -> bool:
 
 
 def borrow(port: Port, value: Any, updated: bool, stream: Stream) -> dlpack.Borrowed:
-    """The tensor, ready for work that is queued on `stream` from now on."""
+    """Checks a GPU input, and returns it ready for work that is queued on `stream` from now on."""
     if type(value) is DeviceArray:
         tensor = value._settled()
     else:
@@ -55,7 +55,10 @@ def borrow(port: Port, value: Any, updated: bool, stream: Stream) -> dlpack.Borr
 
 
 def needing_copies(signature: Signature, tensors: Mapping[str, dlpack.Borrowed]) -> set[str]:
-    """The inputs that kernels cannot use where they lie: misaligned, or under an updated one."""
+    """Names the inputs that kernels cannot use where they lie.
+
+    Those are misaligned or empty, or they overlap an updated input.
+    """
     names = {name for name, x in tensors.items() if x.address % ALIGNMENT or 0 in x.shape}
     if not signature.updated:
         return names
@@ -64,16 +67,17 @@ def needing_copies(signature: Signature, tensors: Mapping[str, dlpack.Borrowed])
         for port in signature.inputs
         if (x := tensors.get(port.name)) and 0 not in x.shape
     )
-    reaching: list[tuple[int, str]] = []
+    # A sweep by rising address, which keeps the spans that have not ended yet.
+    overlapping: list[tuple[int, str]] = []
     for start, end, name in spans:
-        reaching = [(last, other) for last, other in reaching if last > start]
-        for _, other in reaching:
-            read = [each for each in (name, other) if each not in signature.updated]
+        overlapping = [(other_end, other) for other_end, other in overlapping if other_end > start]
+        for _, other in overlapping:
+            read = [x for x in (name, other) if x not in signature.updated]
             if not read:
                 raise shared_updates(*sorted((name, other)))
             if len(read) == 1 and signature.updates_alone:
                 raise read_while_updated(read[0], other if read[0] == name else name)
             if len(read) == 1:
                 names.update(read)
-        reaching.append((end, name))
+        overlapping.append((end, name))
     return names

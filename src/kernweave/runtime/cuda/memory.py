@@ -26,9 +26,10 @@ class Buffer:
         self.exported = False
 
     def mark_exported(self, exported: bool) -> None:
-        """Another library may have work queued on the memory, even after it has let go of it.
+        """Notes whether another library may have work queued on the memory.
 
-        It may have moved to any stream since it named one, so only the context can be waited for.
+        Such work may outlast the library's own reference, and may be on any stream by now. Before
+        the buffer is freed or written, the whole context therefore has to be waited for.
         """
         self.exported = exported
         self._last_calls[:-1] = [("cuCtxSynchronize",)] * exported
@@ -37,7 +38,7 @@ class Buffer:
 class Lease:
     """A buffer that returns to its pool when the last array or DLPack consumer lets go."""
 
-    # The finaliser is no method, because Python discards a Ctrl-C that arrives during one.
+    # The finaliser runs no Python code, because a Ctrl-C during such code would be discarded.
     __slots__ = ("__del__", "buffer")
 
     def __init__(self, buffer: Buffer, spare: deque[Buffer]) -> None:
@@ -45,7 +46,7 @@ class Lease:
 
 
 class Pool:
-    """Serves one output of one model."""
+    """Allocates one output of one model, reusing the buffers of results that were let go."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -53,7 +54,7 @@ class Pool:
         self._spare: deque[Buffer] = deque(maxlen=2)
 
     def take(self, size: int) -> Lease:
-        """Whoever writes to the buffer must first wait, if it is marked as exported."""
+        """Returns a buffer. If it is marked as exported, wait for the GPU before writing to it."""
         for _ in range(len(self._spare)):
             buffer = self._spare.pop()
             if size <= buffer.size <= 2 * size + ALIGNMENT:
@@ -62,11 +63,11 @@ class Pool:
         return Lease(Buffer(self._device, size), self._spare)
 
     def __del__(self) -> None:
-        self._spare.clear()  # an output that outlives the model would keep them
+        self._spare.clear()  # An output that outlives the model would keep these alive.
 
 
 class Stream:
-    """Work runs in order, and is done only after `wait`. The device must be current."""
+    """A queue of GPU work, which is only done after `wait`. The device must be current."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -93,7 +94,10 @@ class Stream:
         self.device.call("cuStreamSynchronize", self.handle)
 
     def abandon(self) -> None:
-        """After a failure, lets queued work end before its memory goes. The first error stands."""
+        """Waits after a failure, so that queued work ends before its memory is freed.
+
+        An error from the wait is dropped in favour of the first one.
+        """
         with suppress(DriverError):
             self.wait()
 
@@ -109,7 +113,7 @@ class Stream:
                 raise
 
     def fetch(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-        """A finished host copy of a dense tensor."""
+        """Copies a dense tensor to the host, and waits for the copy."""
         array = np.empty(shape, dtype)
         with self.finishing():
             self.download(array.ctypes.data, address, array.nbytes)

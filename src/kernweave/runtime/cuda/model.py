@@ -33,7 +33,7 @@ _HOST, _COPIED, _IN_PLACE = range(3)
 
 
 class _Plan(NamedTuple):
-    """All that follows on the GPU from one set of sizes."""
+    """What a call on the GPU needs at one set of sizes."""
 
     launches: list[Launch]
     input_bytes: list[int]
@@ -41,10 +41,11 @@ class _Plan(NamedTuple):
 
 
 class CudaModel(SingleCallModel):
-    """Calls share one stream and one arena, so they take turns. Each returns when it is done.
+    """Runs a model as a CUDA graph. Calls share one stream and one arena, so they take turns.
 
-    Waiting is what makes DLPack safe in both directions: the protocol cannot tell a producer that
-    its tensor is still being read, or that an update of it is still on its way.
+    Each call waits until the GPU is done. That is what makes DLPack safe in both directions: the
+    protocol cannot tell a producer that its tensor is still being read, or that an update of it is
+    still on its way.
     """
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
@@ -55,7 +56,7 @@ class CudaModel(SingleCallModel):
             self._program = Program(self._stream, artifact, ports, artifact.own_weights)
         self._lock = threading.RLock()
         self._plans: OrderedDict[tuple[int, ...], _Plan] = OrderedDict()
-        self._staging: dict[int, Buffer] = {}  # by port, and the arena
+        self._staging: dict[int, Buffer] = {}  # by the port's number, or ARENA
         self._pools = {port.name: Pool(self._device) for port in self.signature.outputs}
         self._host_parts: dict[tuple[str, ...], Signature] = {}
         self._status, self._status_is_clear = (ctypes.c_int64 * 2)(), True
@@ -117,7 +118,7 @@ class CudaModel(SingleCallModel):
     def _host_arrays(
         self, feeds: Mapping[str, Any], tensors: Mapping[str, Borrowed]
     ) -> dict[str, np.ndarray]:
-        """The inputs that are not among the `tensors`, checked as on the CPU."""
+        """Returns the inputs that are not among the GPU's `tensors`, checked as on the CPU."""
         names = tuple(name for name, _ in self._expected if name not in tensors)
         if names not in self._host_parts:
             whole = self.signature
@@ -132,7 +133,7 @@ class CudaModel(SingleCallModel):
     def _stand_ins(
         self, tensors: Mapping[str, Borrowed], arrays: Mapping[str, np.ndarray]
     ) -> list[np.ndarray]:
-        """Host arrays of the inputs' shapes, which have their values too where those are sizes."""
+        """Returns host arrays of the inputs' shapes. Only those used as sizes have real values."""
         valued, found = {symbol.input for symbol in self.signature.value_symbols}, []
         for name, dtype in self._expected:
             if name in arrays:
@@ -149,7 +150,7 @@ class CudaModel(SingleCallModel):
     def _replay(
         self, sources: list[tuple[int, int]], sizing: Sizing, timed: bool, to_host: bool
     ) -> dict[str, Any]:
-        """One call, given each input's address and where that is."""
+        """Makes one call. `sources` has each input's address, and where that address lies."""
         stream, program = self._stream, self._program
         with self._device, self._lock:
             plan = self._plan(sizing)
@@ -194,7 +195,7 @@ class CudaModel(SingleCallModel):
         return plan
 
     def _staged(self, key: int, size: int) -> int:
-        """The address of a buffer that only grows, so that graphs seldom need updating."""
+        """Returns the address of a buffer that only grows, so that graphs seldom need updating."""
         if key not in self._staging or self._staging[key].size < size:
             self._staging.pop(key, None)  # free the smaller one first
             self._staging[key] = Buffer(self._device, size)
@@ -203,7 +204,7 @@ class CudaModel(SingleCallModel):
     def _place(
         self, sources: list[tuple[int, int]], plan: _Plan, sizing: Sizing, to_host: bool
     ) -> tuple[list[int], dict[str, Any]]:
-        """The device address of every port and then of the arena, and the unfilled outputs."""
+        """Returns the device addresses of the ports and the arena, and the unfilled outputs."""
         addresses = [
             address if where == _IN_PLACE else self._staged(port, plan.input_bytes[port])
             for port, (address, where) in enumerate(sources)
@@ -229,6 +230,7 @@ class CudaModel(SingleCallModel):
         return addresses, outputs
 
     def _send(self, sources: list[tuple[int, int]], addresses: list[int], plan: _Plan) -> None:
+        """Queues the copies of the inputs that kernels cannot use where they lie."""
         stream = self._stream
         for port, (source, where) in enumerate(sources):
             if where != _IN_PLACE:
@@ -247,8 +249,9 @@ class CudaModel(SingleCallModel):
         sizing: Sizing,
         outputs: dict[str, Any],
     ) -> None:
+        """Queues the copies of the updated inputs, the host's outputs and the checks' status."""
         stream = self._stream
-        for port in self._updated:  # after a failed check, these are as they came
+        for port in self._updated:  # After a failed check, these are unchanged.
             source, where = sources[port]
             if where != _IN_PLACE:
                 move = stream.download if where == _HOST else stream.copy

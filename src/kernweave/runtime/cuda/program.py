@@ -25,6 +25,8 @@ _LOG_BYTES = 1 << 14
 
 
 class Launch(NamedTuple):
+    """One kernel's launch at given sizes."""
+
     step: int
     function: Any
     grid: list[int]
@@ -41,6 +43,8 @@ class Launch(NamedTuple):
 
 
 class _Step(NamedTuple):
+    """One step of the manifest, whose sizes are still formulas."""
+
     source: str
     function: Any
     grid: list[Dim]
@@ -56,19 +60,56 @@ def _check_capability(device: Device, artifact: Artifact) -> None:
     target = artifact.manifest["target"]
     needed = max(divmod(int(name.removeprefix("sm_")), 10) for name in target["features"])
     if device.capability < needed:
-        own = "sm_{}{}".format(*device.capability)
+        present = "sm_{}{}".format(*device.capability)
         raise ArtifactError(
             f"{artifact.label}: built for {target['name']}, but this machine's {device.name} is "
-            f"only {own}; it needs a newer GPU, or compiling again for an older one"
+            f"only {present}; it needs a newer GPU, or compiling again for an older one"
         )
 
 
 def _source(step: dict[str, Any], ports: tuple[Port, ...]) -> str:
-    """What errors call a step. A copy that the compiler added comes from no node."""
+    """Returns the name of a step for errors. A copy that the compiler added comes from no node."""
     if step["sources"]:
         return str(step["sources"][0])
     names = [ports[where].name for region, where in step["launch"]["places"] if region == _PORT]
     return f"{step['name']} for {', '.join(map(repr, names))}" if names else str(step["name"])
+
+
+def _read_step(
+    step: dict[str, Any], ports: tuple[Port, ...], functions: Mapping[tuple[int, str], Any]
+) -> _Step:
+    launch = step["launch"]
+    grid, scalars, elements = (
+        [from_json(size) for size in launch[key]] for key in ("grid", "scalars", "elements")
+    )
+    return _Step(
+        _source(step, ports),
+        functions[launch["module"], launch["entry"]],
+        grid,
+        launch["block"],
+        launch["shared_bytes"],
+        scalars,
+        launch["places"],
+        elements,
+        launch.get("table_start"),
+    )
+
+
+def _checked_grid(step: _Step, symbols: Mapping[str, int]) -> list[int]:
+    """Returns the step's grid at these sizes, unless they are more than a GPU can handle."""
+    most = max((evaluate(size, symbols.__getitem__) for size in step.elements), default=0)
+    if most > MOST_ELEMENTS:
+        raise InputError(
+            f"{step.source}: at the sizes {symbols} it spans {most} elements, "
+            f"but a GPU kernel can index at most {MOST_ELEMENTS}"
+        )
+    grid = [evaluate(size, symbols.__getitem__) for size in step.grid]
+    if 0 not in grid and any(size > limit for size, limit in zip(grid, _LARGEST_GRID, strict=True)):
+        raise InputError(
+            f"{step.source}: at the sizes {symbols} it needs a grid of {grid} blocks, "
+            f"but a GPU allows at most {list(_LARGEST_GRID)}"
+        )
+    return grid
 
 
 class Program:
@@ -82,25 +123,7 @@ class Program:
         manifest = artifact.manifest
         modules = [self._module(ptx, artifact.label) for ptx in artifact.own_objects]
         functions = self._functions(modules, [step["launch"] for step in manifest["steps"]])
-        self._steps = []
-        for step in manifest["steps"]:
-            launch = step["launch"]
-            grid, scalars, elements = (
-                [from_json(size) for size in launch[key]] for key in ("grid", "scalars", "elements")
-            )
-            self._steps.append(
-                _Step(
-                    _source(step, ports),
-                    functions[launch["module"], launch["entry"]],
-                    grid,
-                    launch["block"],
-                    launch["shared_bytes"],
-                    scalars,
-                    launch["places"],
-                    elements,
-                    launch.get("table_start"),
-                )
-            )
+        self._steps = [_read_step(step, ports, functions) for step in manifest["steps"]]
         self._levels = [
             [(below, from_json(size)) for below, size in level]
             for level in manifest["arena"]["levels"]
@@ -128,15 +151,16 @@ class Program:
         try:
             module = device.call("cuModuleLoadDataEx", ptx + b"\0", 2, options, [log, len(log)])
         except DriverError as error:
-            said = log.partition(b"\0")[0].decode(errors="replace").strip()
-            detail = " ".join([str(error), *said.split()])
-            # Older drivers have no code of their own for this.
-            if error.code == "CUDA_ERROR_UNSUPPORTED_PTX_VERSION" or "Unsupported .version" in said:
+            log_text = log.partition(b"\0")[0].decode(errors="replace").strip()
+            detail = " ".join([str(error), *log_text.split()])
+            is_too_new = error.code == "CUDA_ERROR_UNSUPPORTED_PTX_VERSION"
+            if is_too_new or "Unsupported .version" in log_text:  # Old drivers only log it.
                 raise device.too_old(f"the PTX of {label}: {detail}") from None
             raise ArtifactError(f"{label}: cannot load its code here: {detail}") from None
         return device.own(self, "cuModuleUnload", module)
 
     def _functions(self, modules: list[Any], launches: list[Any]) -> dict[tuple[int, str], Any]:
+        """Looks up each kernel by its module and entry, and allows it its shared memory."""
         shared: dict[tuple[int, str], int] = {}
         for launch in launches:
             key = launch["module"], launch["entry"]
@@ -151,6 +175,7 @@ class Program:
         return functions
 
     def _heights(self, symbols: Mapping[str, int]) -> list[int]:
+        """Returns each level's offset in the arena. A level lies above all that it rests on."""
         heights: list[int] = []
         for level in self._levels:
             ends = (heights[below] + evaluate(size, symbols.__getitem__) for below, size in level)
@@ -161,23 +186,11 @@ class Program:
         return self._heights(symbols)[self._top]
 
     def launches(self, symbols: Mapping[str, int]) -> list[Launch]:
-        """The steps that have work at these sizes."""
+        """Returns a launch for each step that has work at these sizes."""
         size_of, heights, launches = symbols.__getitem__, self._heights(symbols), []
         for number, step in enumerate(self._steps):
-            most = max((evaluate(size, size_of) for size in step.elements), default=0)
-            if most > MOST_ELEMENTS:
-                raise InputError(
-                    f"{step.source}: at the sizes {symbols} it spans {most} elements, "
-                    f"but a GPU kernel can index at most {MOST_ELEMENTS}"
-                )
-            grid = [evaluate(size, size_of) for size in step.grid]
-            if 0 in grid:
+            if 0 in (grid := _checked_grid(step, symbols)):
                 continue
-            if any(size > limit for size, limit in zip(grid, _LARGEST_GRID, strict=True)):
-                raise InputError(
-                    f"{step.source}: at the sizes {symbols} it needs a grid of {grid} blocks, "
-                    f"but a GPU allows at most {list(_LARGEST_GRID)}"
-                )
             words = [self.status.address, number, *(evaluate(x, size_of) for x in step.scalars)]
             relative = []
             for region, where in step.places:
