@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 
 import kernweave
 from kernweave import KernweaveError
-from kernweave.driver import pipeline
+from kernweave.driver import compiling, pipeline
 from kernweave.frontends import sources
 from kernweave.generation import decoder
 from tests import STORED
@@ -67,16 +67,16 @@ def scaling(factor):
     return net.model(net.Mul(net.input(["n", WIDTH]), np.full(WIDTH, factor, np.float32)))
 
 
-def meanwhile(action, stage="plan_program"):
-    """Runs `action` once, when a compile has its key and reaches that stage."""
-    original, actions = getattr(pipeline, stage), [action]
+def meanwhile(action, stage="plan_program", module=pipeline):
+    """Runs `action` once, when a compile reaches that stage. By default it then has its key."""
+    original, actions = getattr(module, stage), [action]
 
     def hooked(*arguments, **options):
         while actions:
             actions.pop()()
         return original(*arguments, **options)
 
-    return mock.patch.object(pipeline, stage, hooked)
+    return mock.patch.object(module, stage, hooked)
 
 
 class Onnx:
@@ -160,7 +160,7 @@ def test_a_change_that_is_rolled_back_before_the_compile_ends(cache_dir, tmp_pat
 
 def test_a_file_that_is_replaced_between_parsing_and_hashing(cache_dir, tmp_path):
     path, new = saved(scaling(1), tmp_path / "live"), saved(scaling(2), tmp_path / "new")
-    with meanwhile(lambda: by_rename(new, path), "runnable_target"):
+    with meanwhile(lambda: by_rename(new, path), "Compilation", compiling):
         Onnx().check(path.parent, 1)
     Onnx().check(path.parent, 2)
 
@@ -381,7 +381,7 @@ def with_offset(version):
 def test_a_graph_never_gets_the_weights_of_the_next_deploy(cache_dir, tmp_path, swap):
     old, new = (saved(with_offset(n), tmp_path / str(n), external=True).parent for n in (1, 2))
     (live := tmp_path / "live").symlink_to(old)
-    with meanwhile(lambda: swap(new, live), "runnable_target"):
+    with meanwhile(lambda: swap(new, live), "Compilation", compiling):
         with pytest.raises(KernweaveError, match=r"m\.onnx: it changed while it was being read"):
             kernweave.compile(live / "m.onnx")
     assert (only(kernweave.compile(live / "m.onnx").run(ONES)) == 22).all()
