@@ -20,7 +20,10 @@ from kernweave.support.pinned_file import PinnedFile
 
 
 def _in_folder(folder: Path) -> Path:
-    """The one checkpoint of a model's folder, or of a pipeline's `unet`. Variants come last."""
+    """Finds the one checkpoint of a model's folder, or of a pipeline's `unet`.
+
+    A variant, such as `model.fp16.safetensors`, is taken only if there is no plainer name.
+    """
     folder = folder / "unet" if (folder / "unet").is_dir() else folder
     found = [*folder.glob("*.safetensors.index*.json")] or [*folder.glob("*.safetensors")]
     dots = min((path.name.count(".") for path in found), default=0)
@@ -32,6 +35,7 @@ def _in_folder(folder: Path) -> Path:
 
 
 def _shards(source: Source) -> list[PinnedFile]:
+    """Returns the files that an index lists, or else the source's own file."""
     if not looks_like_json(source.read(4096)):
         assert isinstance(source.pinned, PinnedFile)
         return [source.pinned]
@@ -40,8 +44,10 @@ def _shards(source: Source) -> list[PinnedFile]:
 
 
 class Checkpoint:
+    """Tensors by name. `shapes` lists them all without reading any."""
+
     def __init__(self, weights: Any) -> None:
-        """A safetensors file, an index of shards, a folder, or a mapping such as a state dict."""
+        """Takes a safetensors file, an index of shards, a folder, or a state dict."""
         self._stored: dict[str, StoredTensor] = {}
         self._arrays: dict[str, Any] = {}
         if isinstance(weights, Mapping):
@@ -57,6 +63,7 @@ class Checkpoint:
         self.shapes = {name: tensor.shape for name, tensor in self._stored.items()}
 
     def contents(self) -> list[Content]:
+        """Returns everything that decides the tensors' values."""
         digest = hashlib.sha256()
         for name in self._arrays:
             array = np.ascontiguousarray(self._from_memory(name))
@@ -75,7 +82,7 @@ class Checkpoint:
         raise ModelError(f"{self.label}: {name!r} is {dtype}, and weights have to be floats")
 
     def dtype(self, name: str) -> DType:
-        """Of a tensor in a file."""
+        """Returns the type of a tensor that is stored in a file. It has to be a float."""
         stored = self._stored[name].type_name
         return FLOATS[stored] if stored in FLOATS else self._refuse(name, stored)
 

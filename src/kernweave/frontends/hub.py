@@ -17,7 +17,7 @@ HUB = "hf://"
 
 
 def parse_address(address: str) -> HfUri:
-    """The address of a repository, or of a file in one."""
+    """Parses the address of a repository, or of a file in one."""
     from huggingface_hub import parse_hf_uri  # A local model does not pay for this import.
 
     try:
@@ -31,7 +31,10 @@ def parse_address(address: str) -> HfUri:
 
 
 def _reason(error: BaseException) -> str:
-    """The client blames the connection for most refusals, and keeps the hub's answer as a cause."""
+    """Returns why a download failed.
+
+    The client blames the connection for most refusals, and keeps the hub's answer as the cause.
+    """
     from huggingface_hub.errors import HfHubHTTPError
 
     if not isinstance(error, HfHubHTTPError) and isinstance(error.__cause__, HfHubHTTPError):
@@ -79,12 +82,15 @@ class HubFile(NamedTuple):
         return _download(uri, uri.to_uri())
 
     def folder_with(self, patterns: Sequence[str]) -> Path:
-        """The file's folder, with those of its neighbours that match a pattern."""
+        """Downloads the neighbours that match a pattern, and returns the file's folder."""
         from huggingface_hub import is_offline_mode, snapshot_download
         from huggingface_hub.utils.tqdm import tqdm
 
-        class Passing(tqdm):
-            """Drawn only on a terminal, and gone afterwards: mostly there is nothing to fetch."""
+        class TransientBar(tqdm):
+            """A progress bar that shows only on a terminal and then clears.
+
+            Most runs fetch nothing.
+            """
 
             def __init__(self, *arguments: Any, **options: Any) -> None:
                 start: Any = super().__init__
@@ -97,13 +103,13 @@ class HubFile(NamedTuple):
                 revision=self.uri.revision,
                 allow_patterns=[str(self._folder / pattern) for pattern in patterns],
                 local_files_only=is_offline_mode(),  # Some clients list a commit even when offline.
-                tqdm_class=Passing,
+                tqdm_class=TransientBar,
             )
         return self.path.parent
 
 
 def blob_folders(folder: Path) -> list[Path]:
-    """Where the files of a folder in a hub cache really lie, since each is only a link.
+    """Returns where the files of a folder in a hub cache really lie, since each is only a link.
 
     That is the repository's own `blobs`, or the one at the cache's top that repositories share.
     """

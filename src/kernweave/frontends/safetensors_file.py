@@ -1,6 +1,7 @@
-"""The tensors of a safetensors file.
+"""Reads the tensors of a safetensors file.
 
-The safetensors library opens a file by its path, so what it read could differ from what was hashed.
+The safetensors library is not used, because it opens a file by its path, and so could read a
+different version from the one that was hashed.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
 
     def read(self, rows: slice | None = None) -> np.ndarray:
-        """The values of a tensor of floats, or a run of its rows."""
+        """Reads a tensor of floats, or a run of its rows."""
         dtype, shape, start = FLOATS[self.type_name], self.shape, self.start
         if rows is not None:
             wanted = range(shape[0])[rows]
@@ -50,6 +51,7 @@ def _tensor(file: PinnedFile, entry: Field, data_start: int) -> StoredTensor:
 
 
 def stored_tensors(file: PinnedFile) -> dict[str, StoredTensor]:
+    """Parses and checks a file's header, and returns where each tensor lies."""
     label = f"{file.label}: cannot read it as a safetensors file"
     length = int.from_bytes(file.read(0, _LENGTH_BYTES).tobytes(), "little")
     if not 0 < length <= min(file.size - _LENGTH_BYTES, LARGEST_TEXT_BYTES):

@@ -29,7 +29,7 @@ class NotBeside(ModelError):
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """What completes a model whose file does not say everything."""
+    """What the user gives for a model whose file does not say everything."""
 
     weights: Any = None
     parameters: Mapping[str, Any] = field(default_factory=dict)
@@ -38,7 +38,10 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class Source:
-    """A model's file and its companions. Each is opened once, so readers see one version of it."""
+    """A model's file and its companions, the other files that it names.
+
+    Each file is opened once, so all readers see the same version of it.
+    """
 
     label: str  # how errors name it
     content: bytes | Path
@@ -50,12 +53,14 @@ class Source:
     _files: dict[str | None, PinnedFile] = field(default_factory=dict)
 
     def completed(self, weights: Any, parameters: Any, precision: str | None) -> Source:
+        """Returns this source with the user's options. A precision overrides declared types."""
         if parameters is not None and not isinstance(parameters, Mapping):
             raise ModelError(f"parameters maps names to values; it cannot be {parameters!r}")
         options = ModelOptions(weights, dict(parameters or {}), precision is None)
         return replace(self, options=options)
 
     def need_no_options(self, what: str) -> None:
+        """Refuses weights and parameters, for a format that takes none. `what` names it."""
         if self.options.weights is not None or self.options.parameters:
             raise UnsupportedError(
                 f"{self.label} is {what}, which holds its own weights and parameters; "
@@ -64,6 +69,7 @@ class Source:
 
     @property
     def pinned(self) -> Content:
+        """The model's bytes, or its file, which is opened on first use."""
         if isinstance(self.content, bytes):
             if self.exported is None:
                 check_not_stand_in(self.content, self.label, ModelError)
@@ -78,14 +84,14 @@ class Source:
         return self._files[None]
 
     def whole(self, most: int) -> bytes | memoryview:
-        """All of a file that may have `most` bytes."""
+        """Reads the whole file, and refuses one of more than `most` bytes."""
         if isinstance(content := self.pinned, bytes):
             return content
         check_size(content.size, most, self.label, ModelError)
         return content.read().data
 
     def read(self, count: int | None = None) -> bytes:
-        """The first `count` bytes, or the whole of a text file."""
+        """Reads the first `count` bytes, or the whole of a text file."""
         if count is None:
             return bytes(self.whole(LARGEST_TEXT_BYTES))
         content = self.pinned
@@ -96,7 +102,7 @@ class Source:
         return parse_json(self.read(), self.label, ModelError)
 
     def companion(self, location: str) -> PinnedFile:
-        """A file that the model names, which has to lie in the model's own folder."""
+        """Opens a file that the model names, which has to lie in the model's own folder."""
         if location not in self._files:
             if not os.path.exists(path := self._companion_path(location)):
                 raise NotBeside(f"the file {str(path)!r} is missing")
@@ -107,7 +113,7 @@ class Source:
         return self._files[location]
 
     def check_not_replaced(self) -> None:
-        """Called after a file beside the model's own has been opened.
+        """Checks that the model's file is still in place. Call it after opening a companion.
 
         If a deploy has replaced the model meanwhile, the two may belong to different versions.
         """
@@ -136,6 +142,7 @@ class Source:
 
 
 def locate(source: Any) -> Source:
+    """Returns the source for anything that can be passed as a model. A hub file is downloaded."""
     if isinstance(source, Source):
         return source
     if isinstance(source, str) and source.startswith(HUB):

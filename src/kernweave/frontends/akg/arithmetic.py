@@ -19,6 +19,7 @@ def _parts(b: Builder, x: Node) -> tuple[Node, Node]:
 
 
 def converted(b: Builder, x: Node, dtype: DType) -> Node:
+    """Casts a tensor, which may be complex, to any type."""
     if x.dtype == dtype:
         return x
     if x.dtype == COMPLEX64:
@@ -28,7 +29,7 @@ def converted(b: Builder, x: Node, dtype: DType) -> Node:
 
 
 def _complex_quotient(b: Builder, x: Node, y: Node) -> Node:
-    """In float64, where the squares of float32 values can neither overflow nor vanish."""
+    """Divides in float64, where the squares of float32 values neither overflow nor vanish."""
     p, q, r, s = (b.cast(part, FLOAT64) for part in (*_parts(b, x), *_parts(b, y)))
     times = functools.partial(b.apply, "mul")
     norm = b.apply("add", times(r, r), times(s, s))
@@ -37,7 +38,7 @@ def _complex_quotient(b: Builder, x: Node, y: Node) -> Node:
 
 
 def _apply(b: Builder, op: str, *operands: Node) -> Node:
-    """A primitive, spelt out for complex numbers where it has a meaning for them."""
+    """Applies a primitive. For complex numbers it is spelt out on their parts."""
     if operands[0].dtype != COMPLEX64:
         return b.apply(op, *operands)
     if op == "div":
@@ -55,9 +56,12 @@ def _apply(b: Builder, op: str, *operands: Node) -> Node:
 
 
 def _broadcastable(s: Site, operands: list[Node]) -> list[Node]:
+    """Reshapes the plain operands so that they broadcast with any in the FRACTAL_NZ format."""
     formats, listed = [tensor.format for tensor in s.op.operands], s.attr("data_format", "").value
     if isinstance(listed, list) and len(listed) == len(formats):  # one for each operand
-        formats = [NZ if other == NZ else own for own, other in zip(formats, listed, strict=True)]
+        formats = [
+            NZ if other == NZ else declared for declared, other in zip(formats, listed, strict=True)
+        ]
     if NZ not in formats:
         return operands
     pairs = zip(operands, formats, strict=True)
@@ -79,6 +83,8 @@ def _primitive(op: str, arity: int) -> Converter:
 
 
 def _rounded_once(compute: Callable[..., Node]) -> Callable[..., Node]:
+    """Wraps a formula so that float16 is computed in float32 and rounded only at the end."""
+
     def in_float32(b: Builder, *operands: Node) -> Node:
         if operands[0].dtype != FLOAT16:
             return compute(b, *operands)

@@ -1,7 +1,7 @@
 """The attrs that can change an op's result, apart from those that its converter reads by name.
 
 MindSpore copies every attr of a graph's node into the description, and most of them are its own
-bookkeeping. So the format leaves the set of names open, and has readers pass over the rest.
+bookkeeping. So the format allows any name, and a reader ignores those that it does not know.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _OTHER_NAMES = {
     "axis": ("axes",),
 }
 
-# What no converter computes, with the values that leave the result as it is.
+# The attrs that no converter implements, each with the values at which it has no effect.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("scale", "power", "alpha"), (1,)),
     **dict.fromkeys(("shift", "offset_x", "truncate", "pack_a"), (0,)),
@@ -38,7 +38,7 @@ _NEUTRAL_BY_OP: dict[str, dict[str, tuple[object, ...]]] = {
 
 
 def given(op: Op, name: str) -> Field | None:
-    """The attr, under any of its names."""
+    """Returns an attr under any of its names, or None. The names that are present must agree."""
     names = [x for x in (name, *_OTHER_NAMES.get(name, ())) if x in op.attrs]
     names = [x for x in names if op.attrs[x].value is not None]
     for other in names[1:]:
@@ -48,6 +48,7 @@ def given(op: Op, name: str) -> Field | None:
 
 
 def refuse_unsupported(op: Op) -> None:
+    """Refuses an op whose result would be changed by an attr that no converter implements."""
     for name, neutral in (_NEUTRAL | _NEUTRAL_BY_OP.get(op.name, {})).items():
         if (attr := given(op, name)) is not None and attr.value not in neutral:
             raise UnsupportedError(f"the attr {name} = {json.dumps(attr.value)[:40]}")

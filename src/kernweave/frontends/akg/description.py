@@ -1,4 +1,4 @@
-"""A kernel description as typed records, checked for form and wiring but not yet for meaning."""
+"""Parses a kernel description into records, and checks its form and wiring but not its meaning."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ class Tensor:
     dtype: str
     format: str
     value: Field | None  # of a constant
-    place: Field
+    place: Field  # its JSON object, which errors point to
 
 
 @dataclass(frozen=True)
 class Op:
     name: str
-    groups: tuple[tuple[Tensor, ...], ...]
+    groups: tuple[tuple[Tensor, ...], ...]  # the operands, nested as the file lists them
     results: tuple[Tensor, ...]
     attrs: dict[str, Field]
     place: Field
@@ -36,7 +36,7 @@ class Description:
     label: str
     name: str
     process: str
-    inputs: tuple[Tensor, ...] | None  # keys tell a null list from an empty one
+    inputs: tuple[Tensor, ...] | None  # tuning keys tell a null list from an empty one
     outputs: tuple[Tensor, ...]
     ops: tuple[Op, ...]
 
@@ -63,7 +63,7 @@ def _tensors(place: Field) -> tuple[Tensor, ...]:
 def _op(place: Field) -> Op:
     attrs: dict[str, Field] = {}
     listed = place.get("attr", [])
-    for attr in () if listed.value == {} else listed.elements():  # AKG's own files have both
+    for attr in () if listed.value == {} else listed.elements():  # AKG writes none as {} or []
         name, value = attr["name"].text(), attr.get("value")
         if attrs.setdefault(name, value).value != value.value:
             attr.fail(f"the attr {name!r} already has another value")

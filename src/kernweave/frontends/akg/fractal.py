@@ -1,4 +1,7 @@
-"""FRACTAL_NZ: [..., M, N] stored as [..., N/16, M/16, 16, 16], padded with zeros."""
+"""FRACTAL_NZ, the blocked layout of Ascend processors.
+
+It stores [..., M, N] as [..., N/16, M/16, 16, 16], padded with zeros.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ def _permuted(b: Builder, x: Node, last_four: Sequence[int]) -> Node:
 
 
 def resized(b: Builder, x: Node, shape: Sequence[Dim]) -> Node:
-    """Cropped, or padded with zeros, at the far end of each axis."""
+    """Crops, or pads with zeros, at the end of each axis."""
     spare = [want - have for want, have in zip(shape, x.shape, strict=True)]
     after = tuple(max(n, 0) for n in spare if isinstance(n, int))
     padded = b.emit("pad", x, b.constant(0, x.dtype), before=(0,) * x.rank, after=after)
@@ -35,14 +38,14 @@ def pack(b: Builder, x: Node) -> Node:
 
 
 def unpack(b: Builder, x: Node) -> Node:
-    """The matrices, with their padding."""
+    """Returns the row-major matrices, with their padding."""
     check(x.rank >= 4 and x.shape[-2:] == (SIDE, SIDE), f"{list(x.shape)} is not a {NZ} shape")
     *batch, wide, high = x.shape[:-2]
     return b.reshape(_permuted(b, x, [1, 2, 0, 3]), (*batch, high * SIDE, wide * SIDE))
 
 
 def beside_fractal(b: Builder, x: Node, result: Sequence[int]) -> Node:
-    """A row or a column in the default format, shaped to broadcast with a fractal operand."""
+    """Shapes a row or a column in the default format to broadcast with a fractal operand."""
     physical = x.rank == len(result) and all(
         have in (1, want) for have, want in zip(x.shape, result, strict=True)
     )

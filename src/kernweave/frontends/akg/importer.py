@@ -1,4 +1,4 @@
-"""From a kernel description to a graph."""
+"""Converts a kernel description to a graph."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ class _Importer:
     def __init__(self, description: Description) -> None:
         self.description, self.b = description, Builder()
         self.values: dict[str, Node] = {}  # what each tensor holds by now
-        self.reshaped_from: dict[str, str] = {}
-        self.fake: set[str] = set()
+        self.reshaped_from: dict[str, str] = {}  # a write to a reshape reaches its operand
+        self.fake: set[str] = set()  # results that the file marks as having no meaning
         self.refused: dict[str, list[str]] = defaultdict(list)
         self.results: list[tuple[Origin, str, Node]] = []
 
@@ -49,6 +49,7 @@ class _Importer:
         return Imported(replace(graph, updates=updates, placeholders=placeholders), self.results)
 
     def _read(self, use: Tensor) -> Node:
+        """Returns a tensor's current value, after checking it against how this use declares it."""
         node = self.values[use.name]
         if node.dtype != dtype_of(use) or not same_but_for_ones(node.shape, use.shape):
             use.place.fail(
@@ -62,23 +63,12 @@ class _Importer:
         b.origins = (Origin(op.place.place, op.name, f"{op.name} at {op.place.place}"),)
         site = Site(b, op, [None if x.value is not None else self._read(x) for x in op.operands])
         for tensor in op.results:
-            # What is declared stands in for a refused op, so that later refusals are listed too.
+            # An input of the declared type stands in if the op is refused, so conversion can go on.
             self.values[tensor.name] = b.emit(
                 "input", name=tensor.name, dtype=dtype_of(tensor), shape=tensor.shape
             )
         try:
-            if op.name not in CONVERTERS and op.name not in ASSIGNMENTS:
-                raise UnsupportedError(
-                    "embedded source code, which is never run" * (op.name == "Custom")
-                )
-            refuse_unsupported(op)
-            check(len(op.results) == 1, f"yields one result, not {len(op.results)}")
-            node = self._assign(site) if op.name in ASSIGNMENTS else CONVERTERS[op.name](site)
-            check(
-                node.dtype == site.dtype and same_but_for_ones(node.shape, site.shape),
-                f"yields {node.dtype}{list(node.shape)}, "
-                f"but {result.name!r} is declared {result.dtype}{list(result.shape)}",
-            )
+            node = self._result(site)
         except UnsupportedError as error:
             self.refused[f"{op.name} with {error}" if str(error) else op.name].append(
                 op.place.place
@@ -86,14 +76,32 @@ class _Importer:
             return
         except ModelError as error:
             if error.is_within(op.place.label):
-                raise  # it names a closer place
+                raise  # it already names a more exact place
             op.place.fail(f"{op.name}: {error}")
         self.values[result.name] = b.reshape(node, result.shape)
         self.results.append((b.origins[0], result.name, self.values[result.name]))
         if op.name in _RESHAPES and op.operands[0].value is None:
             self.reshaped_from[result.name] = op.operands[0].name
 
+    def _result(self, site: Site) -> Node:
+        """Builds an op's result, and checks it against the declared type and shape."""
+        op, declared = site.op, site.op.results[0]
+        if op.name == "Custom":
+            raise UnsupportedError("embedded source code, which is never run")
+        if op.name not in CONVERTERS and op.name not in ASSIGNMENTS:
+            raise UnsupportedError("")
+        refuse_unsupported(op)
+        check(len(op.results) == 1, f"yields one result, not {len(op.results)}")
+        node = self._assign(site) if op.name in ASSIGNMENTS else CONVERTERS[op.name](site)
+        check(
+            node.dtype == site.dtype and same_but_for_ones(node.shape, site.shape),
+            f"yields {node.dtype}{list(node.shape)}, "
+            f"but {declared.name!r} is declared {declared.dtype}{list(declared.shape)}",
+        )
+        return node
+
     def _assign(self, s: Site) -> Node:
+        """Overwrites operand 0, and any tensor that it is a reshape of, with operand 1."""
         s.takes(2 if s.op.name == "Assign" else 3)
         b, destination = self.b, s.op.operands[0]
         check(destination.value is None, "cannot assign to a constant")

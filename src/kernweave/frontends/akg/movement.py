@@ -104,6 +104,7 @@ def _strided_slice(s: Site) -> Node:
     count = len(bounds[0])
 
     def marked(name: str) -> set[int]:
+        """Returns the entries of the slice whose bit is set in this mask."""
         return {i for i in range(count) if s.integer(f"{name}_mask", 0) >> i & 1}
 
     ellipses = marked("ellipsis")
@@ -127,7 +128,7 @@ def _strided_slice(s: Site) -> Node:
         first = picked.start if picked else 0
         x = b.narrow(x, axis, first, len(picked), picked.step if len(picked) > 1 else 1)
         axis += 1
-    return x  # added and shrunk axes have one element, and follow the declared shape
+    return x  # the importer's reshape to the declared shape adds and drops axes of size 1
 
 
 def _trans_data(s: Site) -> Node:

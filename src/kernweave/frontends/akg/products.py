@@ -22,7 +22,7 @@ def _widened(s: Site, x: Node) -> Node:
 
 
 def _matrix(s: Site, position: int, format: str, transpose: str) -> tuple[Node, bool]:
-    """An operand as it is multiplied, and whether it is padded to whole blocks."""
+    """Returns an operand as it is multiplied, and whether it is padded to whole blocks."""
     x, layouts = s[position], (s.attr(format, "").text(), s.op.operands[position].format)
     if others := [name for name in layouts if name not in (NZ, *_ROW_MAJOR)]:
         raise UnsupportedError(f"the {format} {others[0]!r}")
@@ -36,6 +36,14 @@ def _whole_blocks(size: Dim) -> Dim:
     return ceil_div(size, SIDE) * SIDE
 
 
+def _with_bias(s: Site, result: Node, padded: bool) -> Node:
+    b, bias = s.b, s.b.cast(s[2], result.dtype)
+    bias = unpack(b, bias) if s.op.operands[2].format == NZ else bias
+    if bias.size != 1 and padded and _whole_blocks(bias.shape[-1]) == result.shape[-1]:
+        bias = resized(b, bias, (*bias.shape[:-1], result.shape[-1]))
+    return b.apply("add", result, b.broadcast(bias, result.shape))
+
+
 def _matmul(s: Site) -> Node:
     s.takes(2, 3)
     s.check_dst_type()
@@ -46,6 +54,7 @@ def _matmul(s: Site) -> Node:
     check(s[0].dtype == s[1].dtype, f"operands must share a dtype: {s[0].dtype}, {s[1].dtype}")
     left, left_padded = _matrix(s, 0, "left_format", "transpose_a")
     right, right_padded = _matrix(s, 1, "right_format", "transpose_b")
+    # If only one operand is padded, its depth is cropped to the other's.
     if left_padded and left.shape[-1] == _whole_blocks(right.shape[-2]):
         left = b.narrow(left, left.rank - 1, 0, right.shape[-2])
     if right_padded and right.shape[-2] == _whole_blocks(left.shape[-1]):
@@ -53,21 +62,19 @@ def _matmul(s: Site) -> Node:
     result = matmul(b, left, right)
     padded = left_padded or right_padded
     packs = s.op.results[0].format == NZ or (padded and len(s.shape) == result.rank + 2)
+    # A row-major result loses the padding that its declared shape does not have.
     if padded and not packs and len(s.shape) == result.rank:
         sides = zip(result.shape[-2:], s.shape[-2:], (left_padded, right_padded), strict=True)
         sizes = [n if crop and have == _whole_blocks(n) else have for have, n, crop in sides]
         result = b.conform(result, (*result.shape[:-2], *sizes))
     if len(s.values) == 3:
-        bias = b.cast(s[2], result.dtype)
-        bias = unpack(b, bias) if s.op.operands[2].format == NZ else bias
-        if bias.size != 1 and padded and _whole_blocks(bias.shape[-1]) == result.shape[-1]:
-            bias = resized(b, bias, (*bias.shape[:-1], result.shape[-1]))
-        result = b.apply("add", result, b.broadcast(bias, result.shape))
+        result = _with_bias(s, result, padded)
     result = b.cast(result, s.dtype)
     return pack(b, result) if packs else result
 
 
 def _last_two(s: Site, name: str) -> tuple[int, ...]:
+    """Returns an attr's values for the height and the width. One value stands for both."""
     values = (s.integers(name, 1) * 2)[-2:]
     check(len(values) == 2 and min(values) > 0, f"{name} must be positive, not {values}")
     return tuple(values)

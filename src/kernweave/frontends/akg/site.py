@@ -27,7 +27,7 @@ def dtype_of(tensor: Tensor) -> DType:
 
 
 def same_but_for_ones(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
-    """Files spell one tensor both `[]` and `[1]`."""
+    """Compares shapes without their axes of size 1, as files spell a scalar `[]` or `[1]`."""
     return [n for n in a if n != 1] == [n for n in b if n != 1]
 
 
@@ -45,13 +45,15 @@ def constant(b: Builder, value: Field, dtype: DType) -> Node:
 
 @dataclass(frozen=True)
 class Site:
+    """What a converter gets: a builder `b`, and one op's operands, attrs and declared result."""
+
     b: Builder
     op: Op
     values: list[Node | None]  # of the operands; None for a constant
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """As the result is declared."""
+        """The declared shape of the result."""
         return self.op.results[0].shape
 
     @property
@@ -59,32 +61,36 @@ class Site:
         return dtype_of(self.op.results[0])
 
     def takes(self, *counts: int) -> None:
+        """Checks that the op has one of these numbers of operands."""
         wanted = " or ".join(map(str, counts))
         check(len(self.values) in counts, f"takes {wanted} operands, not {len(self.values)}")
 
     def operand(self, position: int, like: DType | None = None) -> Node:
-        """A constant takes the dtype `like`, if one is given."""
+        """Returns an operand. A constant takes the dtype `like`, if one is given."""
         check(position < len(self.values), f"operand {position} is missing")
         tensor, node = self.op.operands[position], self.values[position]
         if node is not None:
             return node
         assert tensor.value is not None
-        own = dtype_of(tensor)
-        number = constant(self.b, tensor.value, own if like is None else like)
+        declared = dtype_of(tensor)
+        number = constant(self.b, tensor.value, declared if like is None else like)
         return number if tensor.shape == (1,) else self.b.broadcast(number, tensor.shape)
 
     def __getitem__(self, position: int) -> Node:
         return self.operand(position)
 
     def alike(self, first: int = 0) -> list[Node]:
-        """The operands from `first` on, which have to share a dtype."""
+        """Returns the operands from `first` on, which have to share a dtype."""
         dtypes = list(dict.fromkeys(x.dtype for x in self.values[first:] if x is not None))
         check(len(dtypes) < 2, f"operands must share a dtype, not {' and '.join(map(str, dtypes))}")
         like = dtypes[0] if dtypes else self[first].dtype
         return [self.operand(position, like) for position in range(first, len(self.values))]
 
     def attr(self, name: str, default: Any = None, operand: int | None = None) -> Field:
-        """Version 2 passes some attrs as constant operands."""
+        """Returns an attr, which is required unless it has a default.
+
+        Version 2 of the format passes some attrs as constants, at the position `operand`.
+        """
         if operand is not None and operand < len(self.values):
             value = self.op.operands[operand].value
             if value is None:

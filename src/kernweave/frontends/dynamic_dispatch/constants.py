@@ -1,7 +1,7 @@
 """Where a graph's constants come from: a checkpoint, its own files, or a seed.
 
-Whatever the source, a weight is given with its output channels first and its depth last, which is
-also the order of its BFP16 blocks in a file.
+Whatever the source, a weight is returned with its output channels first and its depth last, which
+is also the order of its BFP16 blocks in a file.
 """
 
 from __future__ import annotations
@@ -29,13 +29,15 @@ from kernweave.support.errors import ModelError, UnsupportedError
 from kernweave.support.pinned_file import PinnedFile
 
 FLOATS = {"float": FLOAT32, "float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
-_MADE_UP = ".empty_bias"
+_EMPTY_BIAS = ".empty_bias"  # ends the name of the zeros that stand in for an absent bias
 _OTHER_WAYS = "give a safetensors checkpoint with --weights or weights=, or use --random-weights"
 
 
 class Constant:
+    """One use of a constant tensor, with the shape in which it is read."""
+
     def __init__(self, tensor: Tensor, op: Op | None = None) -> None:
-        """One that ops take as an input has no `op`."""
+        """`op` is None for a constant that ops take as an ordinary input."""
         self.tensor, self.op = tensor, op
         self.is_first = bool(op and op.constants[0] == tensor.name)
         self.is_weight = bool(op and self.is_first and op.kind in PRODUCTS + CONVOLUTIONS)
@@ -49,35 +51,38 @@ class Constant:
 
     @property
     def plain_size(self) -> int:
+        """Its size in bytes, without any of the vendor's padding."""
         x = self.tensor
         packed = x.dtype == BFP16
         return math.prod(self.packed_shape) if packed else x.elements * FLOATS[x.dtype].itemsize
 
 
 def constants_in(graph: Subgraph) -> list[Constant]:
-    """Each use of one."""
+    """Returns each use of a constant."""
     operands = (graph.tensors[name] for op in graph.ops for name in op.inputs)
     loose = [Constant(x) for x in operands if x.buffer == "const"]
     return [*(Constant(graph.tensors[x], op) for op in graph.ops for x in op.constants), *loose]
 
 
 class Constants(ABC):
+    """A source of the constants' values."""
+
     holds_declared_types = False  # if so, BFP16 comes as its bytes
 
     @abstractmethod
     def contents(self) -> list[Content]:
-        """Everything that decides the values."""
+        """Returns everything that decides the values."""
 
     @abstractmethod
     def check(self, constant: Constant) -> None:
-        """Refuse what `read` could not give, without reading it."""
+        """Refuses a constant that `read` could not give, without reading it."""
 
     @abstractmethod
     def read(self, constant: Constant) -> np.ndarray: ...
 
 
 class RandomConstants(Constants):
-    """Scaled so that activations keep their size from layer to layer."""
+    """Random values, scaled so that activations keep their size from layer to layer."""
 
     def contents(self) -> list[Content]:
         return [RANDOM_WEIGHTS.encode()]
@@ -92,15 +97,22 @@ class RandomConstants(Constants):
         values *= math.sqrt(12 / math.prod(shape[1:])) if constant.is_weight else 0.2
         if constant.op and constant.op.kind in NORMS and constant.is_first:
             values += 1
-        return np.zeros(shape, FLOAT32) if name.endswith(_MADE_UP) else values
+        return np.zeros(shape, FLOAT32) if name.endswith(_EMPTY_BIAS) else values
 
 
 def _module_of(op: Op) -> str:
-    """Ops are named by their module's path. A GroupNorm's shows only in its output's name."""
+    """Returns the path of the PyTorch module that an op came from.
+
+    It is part of the op's name, except for a GroupNorm, where it is part of the output's name.
+    """
     *path, last = (op.outputs[0] if op.kind == "GroupNorm" else op.name).split("/")[1:-1] or [""]
     if op.kind == "GroupNorm" and re.fullmatch(r"act(_\d+)?", last):
         last = "conv_norm_out" if not path else "norm1" if last == "act" else "norm2"
     return ".".join([*path, last])
+
+
+def _with_four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape + (1,) * (4 - len(shape))
 
 
 class CheckpointConstants(Constants):
@@ -113,7 +125,7 @@ class CheckpointConstants(Constants):
         return self._checkpoint.contents()
 
     def key_of(self, constant: Constant) -> tuple[str | None, int | None]:
-        """The key, or None for zeros; and which half of its rows, if not all."""
+        """Returns a constant's key, or None for zeros, and which half of its rows, if not all."""
         name, half = constant.tensor.name, None
         if split := re.fullmatch(r"(.*)\.split_([12])", name):
             name, half = split[1], int(split[2]) - 1
@@ -122,9 +134,9 @@ class CheckpointConstants(Constants):
             keys.append(f"{module}.{'weight' if constant.is_first else 'bias'}")
         shapes, label = self._checkpoint.shapes, self._checkpoint.label
         key = next((x for key in keys for x in (key, f"unet.{key}") if x in shapes), None)
-        if name.endswith(_MADE_UP) and key not in (None, name):
+        if name.endswith(_EMPTY_BIAS) and key not in (None, name):
             raise ModelError(f"{label} has {key!r}, but the graph's layer has no bias")
-        if key is None and not name.endswith(_MADE_UP):
+        if key is None and not name.endswith(_EMPTY_BIAS):
             raise ModelError(f"{label} has no {keys[-1]!r} for the constant {name!r}")
         return key, half
 
@@ -136,9 +148,7 @@ class CheckpointConstants(Constants):
             wanted = constant.shape
         found = self._checkpoint.shapes[key] if key else wanted
         # A 1x1 convolution and a dense layer can stand for each other.
-        if (*found, 1, 1, 1, 1)[: max(len(found), 4)] != (*wanted, 1, 1, 1, 1)[
-            : max(len(wanted), 4)
-        ]:
+        if _with_four_axes(found) != _with_four_axes(wanted):
             raise ModelError(
                 f"{self._checkpoint.label} has {key!r} with the shape {list(found)}, "
                 f"but the constant {constant.tensor.name!r} needs {list(wanted)}"
@@ -158,6 +168,8 @@ class CheckpointConstants(Constants):
 
 
 class FileConstants(Constants):
+    """The values in the files that the graph itself names."""
+
     holds_declared_types = True
 
     def __init__(self, source: Source, graph: Subgraph) -> None:
@@ -172,7 +184,7 @@ class FileConstants(Constants):
         return x.place.get("file_name", "").text().replace("\\", "/")
 
     def _find(self, name: str) -> PinnedFile:
-        """Names are often those of the machine that wrote them, so the base name is tried too."""
+        """Opens a file. Its path is often from another machine, so its base name is tried too."""
         failures = []
         for location in dict.fromkeys(
             [name, name.removeprefix(".cache/"), PurePosixPath(name).name]
@@ -181,10 +193,11 @@ class FileConstants(Constants):
                 return self._source.companion(location)
             except (ModelError, OSError) as error:
                 failures.append(error)
-        # A file that is there but is no good says more than one that is not there.
+        # An error about a file that exists is more useful than one about a missing file.
         raise ModelError(str(min(failures, key=lambda x: isinstance(x, NotBeside))))
 
     def _extent(self, x: Tensor) -> tuple[PinnedFile, int]:
+        """Returns a constant's file, and the offset at which it starts."""
         if not (name := self._name(x)):
             self._fail(x, "names no file")
         try:

@@ -1,4 +1,4 @@
-"""From a DynamicDispatch graph to Kernweave's."""
+"""Converts a DynamicDispatch graph to a Kernweave graph."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class _Importer:
         self.declared = model.source.options.declared_types
         self.is_own = own_fields(self.graph) is not None
         self.values: dict[str, Node] = {}
-        # The padded results of products, each computed for just so many rows.
+        # For each product, a function that builds only the given number of its first rows.
         self.first_rows: dict[str, Callable[[int], Node]] = {}
         self.readers: dict[str, list[str]] = defaultdict(list)
         self.producers = {name: op for op in self.graph.ops for name in op.outputs}
@@ -57,7 +57,7 @@ class _Importer:
                 self.values[out.name] = b.emit("input", name="", dtype=FLOAT32, shape=out.shape)
             except ModelError as error:
                 if error.is_within(op.place.label):
-                    raise  # it names a closer place
+                    raise  # it already names a more exact place
                 op.place.fail(f"{op.label}: {error}")
             results.append((op.origin, out.name, self.values[out.name]))
         if refused:
@@ -68,11 +68,13 @@ class _Importer:
         return Imported(b.graph(outputs), results)
 
     def _for_the_caller(self, x: Tensor) -> Node:
+        """Returns an output in the layout that the caller expects."""
         layout = self.model.layout(x)
         stored = self.b.reshape(self.values[x.name], [layout.shape[axis] for axis in layout.axes])
         return self.b.transpose(stored, [layout.axes.index(n) for n in range(stored.rank)])
 
     def _rounded(self, value: Node, record: Tensor) -> Node:
+        """Rounds a value to its tensor's declared type, if declared types are in force."""
         if not self.declared:
             return value
         if record.dtype != BFP16:
@@ -80,6 +82,7 @@ class _Importer:
         return bfp16.rounded(self.b, value, self.model.own.rounding)
 
     def _without_padding(self, name: str) -> Node:
+        """Returns a tensor without the rows that are only padding."""
         x, producer = self.values[name], self.producers.get(name)
         padding = producer and self.model.facts[producer.name].padding
         if not padding:

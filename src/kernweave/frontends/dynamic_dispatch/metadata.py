@@ -1,4 +1,4 @@
-"""The file: graphs, each an op list over packed buffers. Fields unknown here are kept."""
+"""Parses a file into graphs, each a list of ops over packed buffers. Unknown fields are kept."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Tensor:
     shape: tuple[int, ...]
     size: int  # in bytes, as declared
     offset: int
-    place: Field
+    place: Field  # its JSON object, which errors point to
 
     @property
     def elements(self) -> int:
@@ -82,7 +82,7 @@ class Subgraph:
 
 
 def plain_bytes(dtype: str, elements: int) -> int | None:
-    """The least that a tensor takes. None for a type whose width is not known."""
+    """Returns the fewest bytes that a tensor takes, or None for a type of unknown width."""
     numbered = re.fullmatch(r"(?:u?int|float)([1-9]\d?)(?:e\dm\d\w*)?", dtype)
     bits = _BITS.get(dtype, numbered and int(numbered[1]))
     return -(-elements * bits // 8) if bits else None
@@ -106,12 +106,15 @@ def _tensor(name: str, field: Field) -> Tensor:
 def _split_arguments(
     names: tuple[str, ...], tensors: dict[str, Tensor], written: set[str]
 ) -> list[tuple[str, ...]]:
-    """Older files have one list. It ends with the results, which nothing has written yet."""
+    """Splits the single argument list of older files into inputs, constants and outputs.
+
+    The list ends with the outputs, which are recognised because no earlier op has written them.
+    """
     buffers = {name: tensors[name].buffer if name in tensors else "scratch" for name in names}
     start = len(names)
     while start and buffers[name := names[start - 1]] in ("scratch", "out") and name not in written:
         start -= 1
-    start = max(start, min(len(names) - 1, 1))  # the first is read, even if too early
+    start = max(start, min(len(names) - 1, 1))  # the first is an input, even if unwritten
     constants = tuple(name for name in names[:start] if buffers[name] == "const")
     return [tuple(x for x in names[:start] if x not in constants), constants, names[start:]]
 
@@ -146,7 +149,7 @@ def _is_graph(value: Any) -> bool:
 
 
 class Metadata:
-    """A bare file holds one graph, whose name is empty. A wrapped file names its graphs."""
+    """The graphs of a file. A bare file has one, with an empty name; a wrapped file names them."""
 
     def __init__(self, root: Field, original: bytes) -> None:
         self.root, self._original = root, original
@@ -163,7 +166,7 @@ class Metadata:
         return self.graphs[name]
 
     def to_bytes(self) -> bytes:
-        """The values as they now stand, spaced and encoded as the file was."""
+        """Serialises the current values, with the original file's spacing and encoding."""
         encoding = json.detect_encoding(self._original)
         text = self._original.decode(encoding)
         indented = re.match(r"\s*\{(\r?\n)([ \t]*)", text)
@@ -179,7 +182,7 @@ class Metadata:
 
 
 def read_metadata(source: Source) -> Metadata | None:
-    """None for a file of any other format."""
+    """Parses a file, or returns None if it has some other format."""
     if not looks_like_json(source.read(4096)):
         return None
     root = source.json

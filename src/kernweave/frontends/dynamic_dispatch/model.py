@@ -52,6 +52,7 @@ class DispatchModel:
 
     @cached_property
     def own(self) -> OwnFields:
+        """What Kernweave recorded if it wrote the graph, with the user's rounding applied."""
         own = own_fields(self.graph) or OwnFields()
         return replace(own, rounding=self.parameters.rounding or own.rounding)
 
@@ -66,6 +67,7 @@ class DispatchModel:
 
     @contextmanager
     def labelled(self) -> Iterator[None]:
+        """Makes any error that is raised within it name the file."""
         try:
             yield
         except (ModelError, UnsupportedError) as error:
@@ -94,10 +96,10 @@ class DispatchModel:
         return constants_of(self.source, self.graph)
 
     def check(self) -> None:
-        """So that nothing is found missing half way through a compile."""
+        """Checks the ops and constants, so that a compile does not fail half way through."""
         with self.labelled():
             self._check_support()
-            # Weights first: that they are opaque matters more than that a file is elsewhere.
+            # Weights come first, as opaque weights are a more useful error than a missing file.
             for constant in sorted(constants_in(self.graph), key=lambda x: not x.is_weight):
                 self.constants.check(constant)
 
@@ -108,7 +110,7 @@ class DispatchModel:
         return [self.source.pinned, settings.encode(), *self.constants.contents()]
 
     def stored(self, b: Builder, constant: Constant) -> Node:
-        """A constant as its source holds it."""
+        """Returns a constant as its source holds it."""
         x, read = constant.tensor, partial(self.constants.read, constant)
         if not self.constants.holds_declared_types:
             return b.weight(read, FLOAT32, constant.shape)
@@ -117,7 +119,7 @@ class DispatchModel:
         return b.weight(read, FLOATS[x.dtype], constant.shape)
 
     def finite(self, b: Builder, constant: Constant) -> Node:
-        """The same, from a source of floats, for a format that has no infinity or NaN."""
+        """Returns a constant from a source of floats. Reading it fails on an infinity or NaN."""
 
         def read() -> np.ndarray:
             if not np.isfinite(values := self.constants.read(constant)).all():
@@ -128,7 +130,7 @@ class DispatchModel:
         return b.weight(read, FLOAT32, constant.shape)
 
     def value(self, b: Builder, constant: Constant, declared: bool) -> Node:
-        """A constant as float32, in a form that the passes can store narrow again."""
+        """Returns a constant as float32, in a form that the passes can store narrow again."""
         dtype, last = constant.tensor.dtype, len(constant.shape) - 1
         is_narrow = self.constants.holds_declared_types
         if dtype != BFP16 or not (declared or is_narrow):

@@ -1,4 +1,4 @@
-"""The fifteen op types, in terms of the primitives. Their shapes have been checked already."""
+"""The converter of each op type. The rules in shapes.py have already checked the shapes."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from kernweave.support.limits import MOST_WRITTEN_OUT
 
 @dataclass(frozen=True)
 class Site:
+    """What a converter gets: a builder `b`, and one op's operands, result and parameters."""
+
     b: Builder
     op: Op
     inputs: list[Node]
@@ -30,7 +32,7 @@ class Site:
     out: Tensor
     parameters: Parameters
     feeds_only_silu: bool
-    in_own_file: bool  # one that Kernweave wrote
+    in_own_file: bool  # whether Kernweave wrote the file
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.parameters.get(self.op, name, default)
@@ -65,7 +67,8 @@ def _convolution(s: Site) -> Node:
         return Window(tuple(sizes), (stride, stride), (1, 1), margins, margins)
 
     longest = min(max(high, wide), MOST_WRITTEN_OUT)
-    # The least that fits: an odd height does not divide by its stride.
+    # Unless it is given, the stride is the least that gives the output's shape. Dividing the
+    # heights would not find it, as an odd height is no multiple of its stride.
     strides = [stride] if (stride := s.get("stride")) else range(1, longest + 1)
     for stride in strides:
         spatial = window(stride).output((high, wide))
@@ -114,7 +117,7 @@ def _group_norm(s: Site) -> Node:
     x = b.reshape(s.inputs[0], (batch, s.inputs[0].size // (batch * channels), channels))
 
     def group_mean(values: Node) -> Node:
-        """Channel by channel first: a group is too short a run to fill vectors."""
+        """Averages each group. Channels are summed first, as a group is too short for vectors."""
         sums = b.reshape(b.reduce("sum", values, [1]), (batch, groups, channels // groups))
         means = b.apply("div", b.reduce("sum", sums, [2]), estimate(x.size) // (batch * groups))
         return b.emit("copy", b.reshape(b.broadcast(means, sums.shape), (batch, 1, channels)))
@@ -124,7 +127,7 @@ def _group_norm(s: Site) -> Node:
     # Spelt as a sum, so that the centred values are computed again and not stored.
     y = _affine(s, b.apply("mul", b.apply("add", x, b.apply("neg", centre)), inverse))
     if not s.get("activation", False) or s.feeds_only_silu:
-        return y  # the converter leaves the attr behind when it splits the SiLU off
+        return y  # AMD's converter leaves the attr behind when it splits the SiLU off
     check(
         s.in_own_file or s.parameters.override(s.op, "activation") is not None,
         "activation=1 is ambiguous unless a SILU op alone follows; "
@@ -141,6 +144,7 @@ def _upsample(s: Site) -> Node:
 
 
 def _cast(s: Site) -> Node:
+    """Converts BF16_to_BFP16, which may add rows of padding. The importer does the rounding."""
     b, x = s.b, s.inputs[0]
     if x.size == s.out.elements:
         return x

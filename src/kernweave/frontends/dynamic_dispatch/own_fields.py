@@ -14,7 +14,7 @@ KEY, VERSION = "kernweave", 1
 
 @dataclass(frozen=True)
 class PortLayout:
-    """The caller's array has this shape. Its axes lie in the tensor in this order."""
+    """An input's or output's shape for the caller, and the order of its axes in the tensor."""
 
     shape: tuple[int, ...]
     axes: tuple[int, ...]
@@ -30,6 +30,7 @@ class OwnFields:
 
 
 def own_fields(graph: Subgraph) -> OwnFields | None:
+    """Returns the fields, or None if Kernweave did not write the graph."""
     own = graph.place.get("aux_info", {}).get(KEY)
     if own.value is None:
         return None

@@ -1,4 +1,4 @@
-"""An op's parameters: from the user's overrides, else its attrs, else SDXL's values."""
+"""An op's parameters, which come from the user's overrides, else its attrs, else SDXL's values."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from kernweave.frontends.dynamic_dispatch.metadata import Op
 from kernweave.ir.formats.bfp16 import ROUNDINGS
 from kernweave.support.errors import ModelError
 
-# Each one's least value, whose type is its own, or its choices.
+# For each parameter, either its least value, which also gives its type, or its choices.
 _KINDS: dict[str, int | float | Sequence[str]] = {
     "activation": 0,
     "approximate": ("none", "tanh"),
@@ -32,6 +32,7 @@ _REDUNDANT = ("input_shape", "output_shape", "weight_shape")  # they repeat the 
 
 
 def _parsed(name: str, value: Any) -> Any:
+    """Parses a parameter's value. A ValueError's message says what was expected."""
     kind = ROUNDINGS if name == "rounding" else _KINDS[name]
     text = str(value).strip().lower()
     if not isinstance(kind, int | float):
@@ -53,7 +54,11 @@ def _parsed(name: str, value: Any) -> Any:
 
 
 class Parameters:
-    """An override is `NAME`, or `OPS.NAME` with an op type or a pattern for ops' names."""
+    """Looks up ops' parameters, and records which overrides and attrs have been used.
+
+    An override's key is `NAME`, or `OPS.NAME` where `OPS` is an op type or a pattern for ops'
+    names.
+    """
 
     def __init__(self, overrides: Mapping[str, Any]) -> None:
         self._overrides: dict[str, Any] = {}
@@ -73,11 +78,11 @@ class Parameters:
         self._asked: set[tuple[str, str]] = set()
 
     def override(self, op: Op, name: str) -> Any:
-        """The last one that fits, if any does."""
+        """Returns the last override that applies to this op, or None."""
         value = None
         for key, candidate in self._overrides.items():
-            ops, _, own = key.rpartition(".")
-            if own == name and (
+            ops, _, parameter = key.rpartition(".")
+            if parameter == name and (
                 ops in ("", op.kind, op.type, op.name) or fnmatchcase(op.name, ops)
             ):
                 self._used.add(key)

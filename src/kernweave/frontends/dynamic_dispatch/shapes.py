@@ -1,4 +1,4 @@
-"""Each op's shape rule, its arithmetic, and which of its rows are only padding.
+"""Each op's shape rule, its count of operations, and which of its rows are only padding.
 
 This needs no weights and builds no graph, so a file can be checked and costed in a moment.
 """
@@ -21,18 +21,24 @@ NORMS = ("GroupNorm", "LayerNorm")
 
 @dataclass(frozen=True)
 class Padding:
+    """Only the first `real` rows along `axis` hold data."""
+
     axis: int  # -2, or -1 once transposed
     real: int
 
 
 @dataclass(frozen=True)
 class Facts:
+    """What a shape rule finds out about an op."""
+
     padding: Padding | None = None  # of the result
     flops: int = 0  # on real rows; only products count
     padded_flops: int = 0
 
 
 class _Call:
+    """One op's tensors, with the checks that the shape rules share."""
+
     def __init__(self, op: Op, graph: Subgraph, paddings: dict[str, Padding | None]) -> None:
         self.op = op
         self.inputs, self.constants, self.outputs = (
@@ -63,7 +69,7 @@ class _Call:
             raise ModelError(f"cannot make {list(self.out.shape)} from {shapes}")
 
     def real(self, position: int, axis: int) -> int:
-        """The real length of an input's axis, which is the only one that may be padded."""
+        """Returns the unpadded length of an input's axis. No other axis may be padded."""
         padding, x = self.paddings[position], self.inputs[position]
         check(not padding or padding.axis == axis, f"would sum over the padding of {x.name!r}")
         return padding.real if padding else (1, *x.shape)[axis]
@@ -72,7 +78,7 @@ class _Call:
         check(not any(self.paddings), "mixes rows, and some of its input's are padding")
 
     def yields(self, shape: tuple[int, ...], padding: Padding | None) -> Padding | None:
-        """The output record reshapes the result."""
+        """Checks that a result of this shape reshapes to the output, and returns its padding."""
         self.fits(math.prod(shape) == self.out.elements)
         check(not padding or shape[-2:] == self.out.shape[-2:], "reshapes its padded rows")
         return padding
@@ -85,6 +91,7 @@ def _elementwise(c: _Call, count: int) -> Facts:
 
 
 def _joint(c: _Call) -> Padding | None:
+    """Returns the padding that the inputs share, if any."""
     paddings = set(c.paddings) - {None}
     check(len(paddings) < 2, "its inputs are padded differently")
     return next(iter(paddings), None)
@@ -101,7 +108,7 @@ def _cast(c: _Call) -> Facts:
 
 
 def product_rows(op: Op, graph: Subgraph) -> int:
-    """The rows of each matrix that a product keeps, as the size of its output shows."""
+    """Returns how many rows of each matrix a product keeps, as its output's size shows."""
     x, w, out = (graph.tensors[names[0]] for names in (op.inputs, op.constants, op.outputs))
     return out.elements // (w.shape[-1] * math.prod(x.shape[:-2]))
 
@@ -198,12 +205,15 @@ def type_of(kind: str) -> str:
 
 
 def is_known(op: Op) -> bool:
-    """Without its suffix, a name stands for a quantised kernel with other operands."""
+    """Returns whether an op has a rule.
+
+    Without the suffix `_noqdq`, a type stands for a quantised kernel, which has other operands.
+    """
     return op.kind in RULES and op.type == type_of(op.kind)
 
 
 def analyse(graph: Subgraph) -> dict[str, Facts]:
-    """By the name of each op that is known. Wrong wiring or shapes are an error."""
+    """Returns the facts of each known op, by name. Wrong wiring or shapes are an error."""
     refuse(graph, wiring_problems(graph))
     facts: dict[str, Facts] = {}
     paddings: dict[str, Padding | None] = {}

@@ -1,4 +1,4 @@
-"""What can be wrong with a graph's order and buffers, whatever its ops compute."""
+"""Checks of a graph's order and buffers, which do not depend on what its ops compute."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SHOWN = 12
 
 
 def refuse(graph: Subgraph, problems: Iterable[str]) -> None:
-    """One error for them all, if there are any."""
+    """Raises one error for all the problems, if there are any."""
     found = list(problems)
     if len(found) == 1:
         raise ModelError(f"{graph.place.label}: {found[0]}")
@@ -38,7 +38,7 @@ def _membership_problems(graph: Subgraph) -> Iterator[str]:
 
 
 def wiring_problems(graph: Subgraph) -> Iterator[str]:
-    """Missing tensors and wrong order. Later checks rely on there being none."""
+    """Yields missing tensors and ops in the wrong order. Later checks rely on there being none."""
     yield from _membership_problems(graph)
     for name, count in Counter(op.name for op in graph.ops).items():
         if count > 1:
@@ -67,9 +67,9 @@ def wiring_problems(graph: Subgraph) -> Iterator[str]:
 
 
 def lifetimes(graph: Subgraph) -> dict[str, tuple[int, int]]:
-    """For each scratch tensor, the ops that write it and that last read it.
+    """Returns, for each scratch tensor, the numbers of the first and last ops that use it.
 
-    One that no op touches gets a moment of its own after the last op.
+    A tensor that no op uses gets a moment of its own after the last op.
     """
     spans: dict[str, tuple[int, int]] = {}
     for number, op in enumerate(graph.ops):
@@ -80,7 +80,7 @@ def lifetimes(graph: Subgraph) -> dict[str, tuple[int, int]]:
 
 
 def _overlaps(tensors: list[Tensor], spans: dict[str, tuple[int, int]]) -> Iterator[str]:
-    """Each tensor is compared with those that are live when it is written."""
+    """Yields overlaps between tensors that are live at once. With no `spans`, all are live."""
     always = not spans
     live: list[Tensor] = []
     for x in sorted(tensors, key=lambda x: x.offset if always else spans[x.name][0]):
@@ -98,7 +98,7 @@ def _overlaps(tensors: list[Tensor], spans: dict[str, tuple[int, int]]) -> Itera
 
 
 def layout_problems(graph: Subgraph) -> Iterator[str]:
-    """Sizes and offsets."""
+    """Yields the problems with the tensors' sizes and offsets."""
     for x in graph.tensors.values():
         least, room = plain_bytes(x.dtype, x.elements) or 0, graph.buffers[x.buffer].size
         if x.size < least:

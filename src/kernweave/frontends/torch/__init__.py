@@ -1,1 +1,10 @@
-"""PyTorch programs, read as graphs of ATen operators."""
+"""The frontend for PyTorch programs, which it reads as FX graphs of ATen operators.
+
+A program comes from `torch.export` (exported.py, or archive.py for a `.pt2` file) or from
+`torch.compile` (boundary.py). Either way it becomes a `Program`, which importer.py converts.
+
+A converter takes a `Site` (site.py) and then the operator's own arguments. To support a new
+operator, add a converter to `CONVERTERS` in arithmetic.py, reductions.py, movement.py, indexing.py
+or layers.py. An operator with no converter, such as `rms_norm`, is first decomposed by PyTorch into
+others; registry.py chooses those decompositions.
+"""

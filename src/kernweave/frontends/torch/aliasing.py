@@ -1,4 +1,4 @@
-"""Arguments that share memory, which Dynamo does not check from call to call.
+"""Detects arguments that share memory, which Dynamo does not check from call to call.
 
 A graph is always traced as if each argument had memory of its own. It reads every argument before
 it updates any, so it is wrong for a call in which an updated argument overlaps another.
@@ -26,7 +26,7 @@ def _has_memory(value: Any) -> bool:
 
 
 def separated(module: Any, examples: Sequence[Any]) -> list[Any]:
-    """The examples of Dynamo's graph, with a fake tensor in place of each that shares a storage."""
+    """Returns the graph's example arguments, with a fake tensor for each that shares a storage."""
     storages = [id(x.untyped_storage()) if _has_memory(x) else None for x in examples]
     sharers, result = Counter(storages), list(examples)
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
@@ -55,7 +55,10 @@ def _may_repeat_elements(tensor: Any) -> bool:
 
 
 def _share_memory(first: Any, second: Any) -> bool:
-    """Whether they have an element in common. Two columns of one matrix interleave, but do not."""
+    """Returns whether two tensors may have an element in common.
+
+    Two columns of one matrix interleave in memory, but have none in common.
+    """
     if not (is_readable(first) and is_readable(second)):
         return True
     try:
@@ -65,7 +68,7 @@ def _share_memory(first: Any, second: Any) -> bool:
 
 
 def _updates_overlap(arguments: Sequence[Any], updated: set[int]) -> bool:
-    """Whether an updated argument shares memory with another argument, or with itself.
+    """Returns whether an updated argument shares memory with another argument, or with itself.
 
     Addresses are compared, because two storages may be views of the same memory.
     """
@@ -100,7 +103,7 @@ class Assumptions:
         }
 
     def broken_by(self, arguments: Sequence[Any]) -> str | None:
-        """The reason why the graph would be wrong for these arguments, if there is one."""
+        """Returns why the graph would be wrong for these arguments, or None if it is right."""
         if self._updated and _updates_overlap(arguments, self._updated):
             return "It updates an argument whose memory is shared"
         if any(arguments[n].storage_offset() != offset for n, offset in self._offsets.items()):

@@ -1,7 +1,7 @@
-"""Reading a `.pt2` file.
+"""Reads the `.pt2` files that `torch.export.save` writes.
 
-`torch.export.load` unpickles parts of the file and loads any native code in it. This reads only
-the graph and the raw weights.
+`torch.export.load` unpickles parts of the file and loads any native code in it. This module reads
+only the graph and the raw weights.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ def _json(reader: Any, member: str) -> Field:
 
 
 def _check_stored(reader: Any, folder: str, key: str, entry: Field) -> None:
+    """Refuses a stored tensor that is pickled, or that has too little data for its shape."""
     check_quotable(key)
     if entry["use_pickle"].value or not re.fullmatch(
         r"(weight|tensor)_\d+", entry["path_name"].text()
@@ -74,7 +75,7 @@ def _opened(source: Source) -> Any:
 def _flatten_call(data: Any) -> Any:
     """Drops the classes that the module takes and returns, which may not be importable here.
 
-    Returns the keys of its result, if that had any.
+    Returns the keys of the module's result, if that was a dictionary.
     """
     module = data["graph_module"]
     module["module_call_graph"] = module["module_call_graph"][:1]
@@ -97,7 +98,7 @@ def _read(source: Source) -> Exported:
     _check_weights(reader, name)
     root = _json(reader, graphs[0])
     check_graph(data := root.value)
-    # PyTorch would run these as Python. They are only ever read as arithmetic here.
+    # PyTorch would run these as Python. Kernweave only parses them as arithmetic.
     guards, data["guards_code"] = [x.text() for x in root.get("guards_code", []).elements()], []
     keys = _flatten_call(data)
     exported = serialize.ExportedProgramDeserializer().deserialize(

@@ -20,6 +20,7 @@ from kernweave.lowerings.terms import Term
 
 
 def _formula(compute: Callable[..., Term], exact: bool = False) -> Converter:
+    """Returns a converter for a formula over terms of the result's type."""
     return promoted(lambda b, *nodes: compute(*(Term(b, x) for x in nodes)).node, exact)
 
 
@@ -40,18 +41,18 @@ def _truncated(x: Term) -> Term:
     return (x < 0).select(x.apply("ceil"), x.apply("floor"))
 
 
-def _wraps(x: Term, y: Term) -> Term:
-    """Where rounding a quotient down differs from rounding it toward zero."""
+def _rounds_differently(x: Term, y: Term) -> Term:
+    """Returns where rounding a quotient down differs from rounding it toward zero."""
     rest = x % y
     return ((rest < 0) ^ (y < 0)) & rest.eq(0).apply("not")
 
 
 def _floor_divide(x: Term, y: Term) -> Term:
     if x.node.dtype.kind != "f":
-        return _wraps(x, y).select(x / y - 1, x / y)
+        return _rounds_differently(x, y).select(x / y - 1, x / y)
     # The plain quotient may round up to a whole number.
     whole = ((x - x % y) / y).apply("round")
-    return y.eq(0).select(x / y, _wraps(x, y).select(whole - 1, whole))
+    return y.eq(0).select(x / y, _rounds_differently(x, y).select(whole - 1, whole))
 
 
 def _divide(s: Site, x: Any, y: Any, rounding_mode: str | None = None) -> Node:
@@ -75,7 +76,7 @@ def _comparison(op: str, swapped: bool = False, negated: bool = False) -> Conver
     return convert
 
 
-def _test(compute: Callable[[Builder, Node], Node]) -> Converter:
+def _predicate(compute: Callable[[Builder, Node], Node]) -> Converter:
     return lambda s, x: compute(s.b, s.operand(x, x.dtype, exact=True))
 
 
@@ -149,7 +150,9 @@ CONVERTERS: dict[str, Converter] = {
     "mul": _multiply,
     "div": _divide,
     "fmod": primitive("rem", exact=True),
-    "remainder": _formula(lambda x, y: _wraps(x, y).select(x % y + y, x % y), exact=True),
+    "remainder": _formula(
+        lambda x, y: _rounds_differently(x, y).select(x % y + y, x % y), exact=True
+    ),
     "pow": _power,
     "maximum": primitive("max"),
     "minimum": primitive("min"),
@@ -171,8 +174,8 @@ CONVERTERS: dict[str, Converter] = {
     "le": _comparison("le"),
     "gt": _comparison("lt", swapped=True),
     "ge": _comparison("le", swapped=True),
-    "isnan": _test(is_nan),
-    "isinf": _test(is_inf),
+    "isnan": _predicate(is_nan),
+    "isinf": _predicate(is_inf),
     "where.self": lambda s, c, x, y: s.b.apply(
         "select", s.stored(c, BOOL), s.stored(x), s.stored(y)
     ),

@@ -31,7 +31,7 @@ def is_view(node: Any) -> bool:
 
 
 def owner_of(node: Any) -> Any:
-    """The node whose memory this one shares."""
+    """Returns the node whose memory this one is a view of, or else the node itself."""
     while is_view(node):
         node = node.args[0]
     return node
@@ -42,10 +42,16 @@ def _is_tensor(node: Any) -> bool:
 
 
 class Boundary:
+    """Maps a graph's arguments to a model's inputs, and the model's outputs to its results.
+
+    The model computes only the results that own new memory. Numbers, and views of an argument or of
+    a shared result, are made in Python for each call.
+    """
+
     def __init__(self, module: Any) -> None:
         self._module, self._placeholders = module, module.graph.find_nodes(op="placeholder")
         self._outputs: dict[str, Any] = {}
-        self._orders: dict[str, list[int]] = {}
+        self._orders: dict[str, list[int]] = {}  # of the axes in memory, where not row-major
         self._symbols = {
             expression_of(node.meta["val"]): position
             for position, node in enumerate(self._placeholders)
@@ -70,11 +76,13 @@ class Boundary:
             self._orders[name] = order
 
     def _output(self, node: Any) -> Maker:
+        """Makes the node an output of the model."""
         self._outputs[node.name] = node
         self._note_order(node.name, node)
         return lambda arguments, outputs: outputs[node.name]
 
     def _number(self, number: Any) -> Callable[[Sequence[Any]], Any]:
+        """Returns a function that computes a possibly symbolic number from a call's arguments."""
         if not isinstance(number, SYMBOLIC):
             return lambda arguments: number
         e = expression_of(number)
@@ -101,6 +109,7 @@ class Boundary:
         return self._view(node, owner, self._output(owner))
 
     def _view(self, node: Any, owner: Any, whole: Maker) -> Maker:
+        """Returns the maker of a view of `owner`, given the maker of `owner` itself."""
         if node is owner:
             return whole
         example, base = node.meta["val"], owner.meta["val"]
@@ -118,10 +127,11 @@ class Boundary:
 
     @property
     def computes(self) -> bool:
+        """Whether the graph leaves anything for a model to compute."""
         return bool(self._outputs)
 
     def program(self, weights: Mapping[int, Any]) -> Program:
-        """With these arguments, by position, as constants."""
+        """Returns the graph as a program, with the arguments in `weights` as constants."""
         nodes = self._placeholders
         given = (node for position, node in enumerate(nodes) if position not in weights)
         inputs = {
@@ -133,6 +143,7 @@ class Boundary:
         return Program(self._module, inputs, stored, self._outputs, orders=self._orders)
 
     def positions(self, names: Sequence[str]) -> list[tuple[str, int]]:
+        """Pairs each input's name with its position among the arguments, for `feeds`."""
         places = {node.name: position for position, node in enumerate(self._placeholders)}
         return [(name, places[name]) for name in names]
 

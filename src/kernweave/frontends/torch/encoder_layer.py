@@ -1,4 +1,4 @@
-"""The one operator that `nn.TransformerEncoderLayer` becomes in inference, taken apart again."""
+"""Decomposes the single operator that `nn.TransformerEncoderLayer` becomes in inference."""
 
 from __future__ import annotations
 

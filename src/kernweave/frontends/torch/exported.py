@@ -64,7 +64,7 @@ _OPERATORS: dict[Any, Any] = {
 
 
 def _evaluated(tree: ast.expr, names: Mapping[str, Any]) -> Any:
-    """Raises KeyError on anything but arithmetic."""
+    """Evaluates a Python expression of arithmetic. Anything else raises KeyError."""
     kind: Any
     match tree:
         case ast.Constant(int() | float() as value):
@@ -88,7 +88,7 @@ def _evaluated(tree: ast.expr, names: Mapping[str, Any]) -> Any:
 
 
 def _guard(code: str, inputs: Mapping[str, Any]) -> Any:
-    """A condition that a saved program holds only as Python, such as `L['x'].size()[0] > 4`."""
+    """Parses a condition that a program holds only as Python, such as `L['x'].size()[0] > 4`."""
     names: dict[str, Any] = {}
 
     def named(found: re.Match[str]) -> str:
@@ -107,10 +107,10 @@ def _guard(code: str, inputs: Mapping[str, Any]) -> Any:
 
 
 def _conditions(exported: Any, guards: list[str], inputs: Mapping[str, Any]) -> list[Any]:
-    """All that tracing assumed of the sizes."""
+    """Returns everything that tracing assumed about the sizes, as SymPy conditions."""
     conditions = []
     for size, limits in exported.range_constraints.items():
-        # Tracing takes every open size to be at least 2, but PyTorch itself then accepts less.
+        # Tracing takes each dynamic size to be at least 2, but PyTorch itself then accepts less.
         if limits.lower.is_Integer and limits.lower > 2:
             conditions.append(sympy.Ge(size, limits.lower, evaluate=False))
         if limits.upper.is_Integer:
@@ -123,20 +123,52 @@ def _conditions(exported: Any, guards: list[str], inputs: Mapping[str, Any]) -> 
 
 
 def _inputs(exported: Any) -> dict[str, Any]:
-    """An argument that was exported as a constant is no input."""
+    """Returns the inputs' placeholders by name, without the arguments exported as constants."""
     nodes = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
     given = (x.arg for x in exported.graph_signature.input_specs if x.kind == InputKind.USER_INPUT)
     return {x.name: nodes[x.name] for x in given if not isinstance(x, ConstantArgument)}
 
 
+def _weights(exported: Any, refused: dict[str, list[str]]) -> dict[Any, Any]:
+    """Returns the stored tensors by placeholder. Unsupported inputs are added to `refused`."""
+    weights, stored = {}, exported.state_dict | exported.constants
+    placeholders = exported.graph.find_nodes(op="placeholder")
+    for spec, node in zip(exported.graph_signature.input_specs, placeholders, strict=True):
+        if spec.kind in _STORED:
+            weights[node] = stored[spec.target]
+        elif spec.kind != InputKind.USER_INPUT:
+            refused.setdefault(f"a {spec.kind.name.lower()} input", []).append(node.name)
+    return weights
+
+
+def _results_and_updates(
+    exported: Any, inputs: Mapping[str, Any], refused: dict[str, list[str]]
+) -> tuple[list[Any], dict[str, Any]]:
+    """Returns the results, and the new value of each mutated input. The rest go to `refused`."""
+    names = {node.name: name for name, node in inputs.items()}
+    results, updates = [], {}
+    returned = exported.graph.output_node().args[0]
+    for spec, node in zip(exported.graph_signature.output_specs, returned, strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            results.append(node)
+        elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+            updates[names[spec.target]] = node
+        else:
+            reason = f"a {spec.kind.name.lower().replace('_', ' ')}"
+            refused.setdefault(reason, []).append(spec.target or spec.arg.name)
+    return results, updates
+
+
 def output_names(keys: Any, count: int) -> list[str]:
-    """A flat dictionary's own keys, or else numbers."""
+    """Names the outputs by their keys if the result is a flat dictionary, and else by number."""
     if isinstance(keys, list) and len(keys) == count and all(isinstance(x, str) for x in keys):
         return keys
     return ["output"] if count == 1 else [f"output_{n}" for n in range(count)]
 
 
 class Exported:
+    """An exported program. It is decomposed into supported operators when first needed."""
+
     def __init__(
         self, exported: Any, label: str, keys: Any = None, guards: Sequence[str] = ()
     ) -> None:
@@ -161,29 +193,13 @@ class Exported:
     @cached_property
     def _program(self) -> Program:
         exported = self._lowered()
-        signature, stored = exported.graph_signature, exported.state_dict | exported.constants
         # Lowering may rename the inputs.
         lowered = _inputs(exported).values()
         check(len(lowered) == len(self.axis_names), "its signature and its graph differ in inputs")
         inputs = dict(zip(self.axis_names, lowered, strict=True))
-        names = {node.name: name for name, node in inputs.items()}
-        weights, results, updates = {}, [], {}
         refused: dict[str, list[str]] = {}
-        placeholders = exported.graph.find_nodes(op="placeholder")
-        for spec, node in zip(signature.input_specs, placeholders, strict=True):
-            if spec.kind in _STORED:
-                weights[node] = stored[spec.target]
-            elif spec.kind != InputKind.USER_INPUT:
-                refused.setdefault(f"a {spec.kind.name.lower()} input", []).append(node.name)
-        returned = exported.graph.output_node().args[0]
-        for spec, node in zip(signature.output_specs, returned, strict=True):
-            if spec.kind == OutputKind.USER_OUTPUT:
-                results.append(node)
-            elif spec.kind == OutputKind.USER_INPUT_MUTATION:
-                updates[names[spec.target]] = node
-            else:
-                reason = f"a {spec.kind.name.lower().replace('_', ' ')}"
-                refused.setdefault(reason, []).append(spec.target or spec.arg.name)
+        weights = _weights(exported, refused)
+        results, updates = _results_and_updates(exported, inputs, refused)
         if refused:
             raise UnsupportedError(refusal(refused))
         named = zip(output_names(self._keys, len(results)), results, strict=True)
@@ -192,6 +208,10 @@ class Exported:
         return Program(exported.graph_module, inputs, weights, outputs, updates, conditions)
 
     def contents(self) -> list[Any]:
+        """Returns everything that decides what the program computes.
+
+        It records the weights' digests, so that a write before they are packed is noticed.
+        """
         program = self._program
         program.digests = dict(zip(program.weights, digests(program.weights.values()), strict=True))
         return [program.description(), *program.digests.values()]

@@ -1,7 +1,8 @@
-"""Which weights are worth compiling in, when each call has to check that they are unchanged.
+"""Chooses which weights `torch.compile` freezes, that is, compiles in as constants.
 
-That check reads a weight and a copy of it. A product that packs a float32 weight as it goes, or a
-lookup in a table, reads less than that, so such weights are better passed as inputs.
+Each call has to check that a frozen weight is unchanged, which reads the weight and a copy of it. A
+product that packs a float32 weight as it goes, or a lookup in a table, reads less than that, so
+such weights are better passed as inputs.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ def _is_slow_as_input(weight: Any, user: Any) -> bool:
 
 
 def worth_freezing(module: Any, weights: Mapping[int, Any]) -> list[int]:
-    """Takes the graph's weights by their positions among its arguments, and returns positions."""
+    """Returns the positions of the weights to freeze. `weights` is keyed by argument position."""
     placeholders = module.graph.find_nodes(op="placeholder")
     # The nodes that depend on no other argument, each with the weights that it comes from.
     origins = {placeholders[n]: {n} for n in weights}

@@ -1,4 +1,4 @@
-"""From a functional graph of ATen operators to a graph of primitives."""
+"""Converts a functional graph of ATen operators to a graph of primitives."""
 
 from __future__ import annotations
 
@@ -26,14 +26,15 @@ from kernweave.ir.origin import Origin
 from kernweave.lowerings.narrow_floats import rounded_to
 from kernweave.support.errors import ModelError, UnsupportedError, check
 
-# These keywords choose what the result's inferred type already shows, or only where it lies.
+# Converters do not get these keywords: the result's inferred type already shows their effect,
+# or they only say where the result is stored.
 _SETTLED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
 _CHECKS = ("aten::_assert", "aten::sym_constrain_range")
 _signature = cache(inspect.signature)
 
 
 def _values(tensor: Any, expected: bytes | None, name: str) -> np.ndarray:
-    """A weight's values. They must have the `expected` digest, which the cache key holds."""
+    """Returns a weight's values, after checking them against the digest in the cache key."""
     if expected is None:
         return read_only(tensor)
     values = read_only(tensor).copy()
@@ -46,7 +47,7 @@ def _is_check(node: Any) -> bool:
 
 
 def is_assertion(node: Any) -> bool:
-    """Whether it checks the value of a tensor, as `assert` and `one_hot` do."""
+    """Returns whether a node checks a tensor's value, as `assert` and `one_hot` do."""
     return getattr(node.target, "overloadpacket", None) is torch.ops.aten._assert_async
 
 
@@ -62,6 +63,7 @@ class _Conversion:
         self.unknown: set[Any] = set()
 
     def value(self, node: Any) -> Any:
+        """Returns what an FX node stands for: a node, a list of them, a size or a number."""
         if node not in self.values:
             example = node.meta.get("val")
             if node in self.program.weights:
@@ -83,6 +85,7 @@ class _Conversion:
         return self.b.weight(load, read_only(tensor).dtype, tuple(tensor.shape))
 
     def visit(self, node: Any) -> None:
+        """Converts an FX node, or records why it is refused."""
         self.b.origins = (origin_of(node),)
         try:
             if not self._convert(node):
@@ -95,7 +98,7 @@ class _Conversion:
             raise ModelError(f"{origin_of(node).label}: {error}") from None
 
     def _convert(self, node: Any) -> bool:
-        """Returns whether the node's value is known."""
+        """Converts an FX node, and returns whether its value is known."""
         known, example = self.unknown.isdisjoint(node.all_input_nodes), node.meta.get("val")
         if _is_check(node):
             if known and node.target is torch.ops.aten._assert_scalar.default:
@@ -105,7 +108,7 @@ class _Conversion:
             elif known and is_assertion(node):
                 self.assertions.append(self._asserted(*node.args))
         elif isinstance(example, (*SYMBOLIC, int, float)):
-            pass  # its expression says all, and is read where it is used
+            pass  # `value` builds a number from its expression where it is used
         elif node.target is operator.getitem:
             if known:
                 self.values[node] = self.value(node.args[0])[node.args[1]]
@@ -118,7 +121,7 @@ class _Conversion:
         return known
 
     def _asserted(self, condition: Any, message: str = "") -> Node:
-        """A node that is true if the condition holds, and otherwise fails the call.
+        """Returns a node that is true if the condition holds, and otherwise fails the call.
 
         Compiled code fails only at an index out of range, so a false condition selects one.
         """
@@ -130,6 +133,7 @@ class _Conversion:
         return b.emit("gather", b.constant([True, False]), index, axis=0)
 
     def _apply(self, converter: Any, node: Any) -> Any:
+        """Calls a converter with the operator's arguments, filling in the schema's defaults."""
         given, named = torch.fx.node.map_arg((node.args, node.kwargs), self.value)
         positional, keywords = list(given), {}
         for argument in node.target._schema.arguments[len(given) :]:
@@ -149,6 +153,7 @@ class _Conversion:
         return [x and self._as_inferred(x, like) for x, like in zip(result, example, strict=False)]
 
     def _as_inferred(self, x: Node, example: Any) -> Node:
+        """Gives a converter's result the type and shape that PyTorch inferred for it."""
         b, dtype, shape = self.b, dtype_of(example.dtype), self.sizes.shape(example)
         check_plain(example)
         if x.dtype != dtype:
@@ -162,12 +167,13 @@ class _Conversion:
         return b.conform(x, shape)
 
     def result(self, name: str, source: Any) -> Node:
+        """Returns the node for an output or an update, with its axes in their memory order."""
         value = self.value(source) if isinstance(source, torch.fx.Node) else source
         if isinstance(value, bool | float):
             return self.b.constant(value)
         if not isinstance(value, Node):
             return self.b.sizes(value)
-        for holds in self.assertions:  # only what a result depends on is computed
+        for holds in self.assertions:  # an assertion runs only if a result depends on it
             value = self.b.apply("select", holds, value, self.b.constant(0, value.dtype))
         return self.b.transpose(value, self.program.orders.get(name, range(value.rank)))
 

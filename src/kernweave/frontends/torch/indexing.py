@@ -1,4 +1,4 @@
-"""Reading and writing a tensor at places that other tensors give."""
+"""Operators that read or write a tensor at indices that other tensors give."""
 
 from __future__ import annotations
 
@@ -18,8 +18,11 @@ _KINDS = {None: None, "add": "sum", "sum": "sum", "multiply": "prod", "prod": "p
 _KINDS |= {"amax": "max", "amin": "min"}
 
 
-def _from_start(b: Builder, indices: Node, size: Dim) -> Node:
-    """Where PyTorch rejects a negative index, it is moved out of range: ours count from the end."""
+def _without_negatives(b: Builder, indices: Node, size: Dim) -> Node:
+    """Moves negative indices out of range, for the operators in which PyTorch rejects them.
+
+    The gather and scatter primitives would count them from the end.
+    """
     indices = b.cast(indices, INT64)
     below = b.apply("min", indices, b.sizes(-size - 1))
     return b.apply("select", b.apply("lt", indices, 0), below, indices)
@@ -27,21 +30,21 @@ def _from_start(b: Builder, indices: Node, size: Dim) -> Node:
 
 def _rows(s: Site, x: Node, dim: int, indices: Node) -> Node:
     x, axis = s.b.reshape(x, x.shape or (1,)), axis_of(x, dim)
-    return s.b.emit("gather", x, _from_start(s.b, indices, x.shape[axis]), axis=axis)
+    return s.b.emit("gather", x, _without_negatives(s.b, indices, x.shape[axis]), axis=axis)
 
 
 def _gather(s: Site, x: Node, dim: int, indices: Node, sparse_grad: bool) -> Node:
     b, axis = s.b, axis_of(x, dim)
     x, indices = (b.reshape(t, t.shape or (1,)) for t in (x, indices))
-    own = _from_start(b, indices, x.shape[axis])
-    places = [own if a == axis else b.iota(own.shape, a) for a in range(x.rank)]
+    checked = _without_negatives(b, indices, x.shape[axis])
+    places = [checked if a == axis else b.iota(checked.shape, a) for a in range(x.rank)]
     return b.emit("gather", x, *places, axis=0)
 
 
 def _lined_up(
     s: Site, x: Node, indices: Sequence[Node | None]
 ) -> tuple[list[int], list[Node], int]:
-    """An order of the axes in which the indexed ones are neighbours, their indices, and the first.
+    """Returns an axis order that makes the indexed axes neighbours, their indices, and the first.
 
     As in NumPy, indexed axes that lie apart move to the front.
     """
@@ -88,7 +91,7 @@ def _scatter(
     for axis, size in enumerate(indices.shape[: new.rank]):
         b.require(new.shape[axis], ">=", size, "there are more indices than values")
     new = b.conform(new, indices.shape) if new.rank else b.broadcast(new, indices.shape)
-    indices = _from_start(b, indices, x.shape[dim])
+    indices = _without_negatives(b, indices, x.shape[dim])
     if not include_self:
         neutral = b.broadcast(
             s.stored(identity_of(_KINDS[reduce] or "", s.operand(0).dtype)), new.shape

@@ -25,8 +25,8 @@ def _tensors(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in examples.items() if isinstance(x, torch.Tensor)}
 
 
-def _open_sizes(inputs: Mapping[str, Any]) -> dict[Any, str]:
-    """A name for each expression that is the size of an axis: PyTorch keeps only serials."""
+def _dynamic_sizes(inputs: Mapping[str, Any]) -> dict[Any, str]:
+    """Names each dynamic size of the inputs, since PyTorch's own symbols are only numbered."""
     names: dict[Any, str] = {}
     for name, tensor in _tensors(inputs).items():
         for axis, size in enumerate(map(expression_of, tensor.shape)):
@@ -37,7 +37,8 @@ def _open_sizes(inputs: Mapping[str, Any]) -> dict[Any, str]:
 
 
 def axis_names(inputs: Mapping[str, Any]) -> dict[str, list[str] | None]:
-    names, tensors = _open_sizes(inputs), _tensors(inputs)
+    """Returns, for each input, the name of each axis. A fixed axis has an empty name."""
+    names, tensors = _dynamic_sizes(inputs), _tensors(inputs)
     shapes = {name: tensors[name].shape if name in tensors else () for name in inputs}
     return {name: [names.get(expression_of(n), "") for n in x] for name, x in shapes.items()}
 
@@ -47,7 +48,7 @@ def _is_size(value: Any) -> bool:
 
 
 def _chosen(program: Program, names: dict[Any, str], shapes: Mapping[str, Any]) -> dict[Any, Dim]:
-    """Each open size as a symbol, or as the number that `shapes` gives it."""
+    """Returns each dynamic size as a symbol, or as the number that `shapes` gives it."""
     sizes: dict[Any, Dim] = {size: Symbol(name).expr for size, name in names.items()}
     tensors, by_name = _tensors(program.inputs), {name: size for size, name in names.items()}
     for name, given in shapes.items():
@@ -76,7 +77,10 @@ def _chosen(program: Program, names: dict[Any, str], shapes: Mapping[str, Any]) 
 
 
 def _bind(sizes: Sizes, chosen: dict[Any, Dim]) -> None:
-    """An axis may be declared as `a * symbol + c`, and then has to be of that form."""
+    """Gives PyTorch's symbols their values in terms of the inputs' sizes.
+
+    An axis may be declared as `a * symbol + c`, and its size is then required to have that form.
+    """
     sizes.known |= {e: size for e, size in chosen.items() if e.is_Symbol}
     for e, size in chosen.items():
         for symbol in e.free_symbols - sizes.known.keys():
@@ -88,13 +92,11 @@ def _bind(sizes: Sizes, chosen: dict[Any, Dim]) -> None:
 
 
 def declare_inputs(sizes: Sizes, program: Program, shapes: Mapping[str, Any]) -> dict[Any, Node]:
-    """The node of each tensor among the program's inputs."""
+    """Declares the program's inputs, and returns each tensor's node by its placeholder."""
     b, values = sizes.b, {}
     b.origins = (Origin.part("the inputs"),)
-    chosen, tensors = (
-        _chosen(program, _open_sizes(program.inputs), shapes),
-        _tensors(program.inputs),
-    )
+    chosen = _chosen(program, _dynamic_sizes(program.inputs), shapes)
+    tensors = _tensors(program.inputs)
     for name, node in program.inputs.items():
         if name in tensors:
             tensor = tensors[name]

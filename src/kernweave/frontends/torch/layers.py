@@ -57,7 +57,7 @@ def _attention(
     b, outer = s.b, (1, 1, *s.shape[:-2])[-max(len(s.shape) - 2, 2) :]
 
     def by_heads(x: Node, heads: Dim | None = None) -> Node:
-        """[batch, heads, rows, columns], whatever the rank."""
+        """Reshapes an operand of any rank to [batch, heads, rows, columns]."""
         heads = heads or (x.shape[-3] if x.rank > 2 else 1)
         x = b.broadcast(x, (*outer[:-1], heads, *x.shape[-2:]))
         return b.reshape(x, (product(outer[:-1]), *x.shape[-3:]))
@@ -68,10 +68,8 @@ def _attention(
         mask = b.reshape(mask, (1,) * (2 - mask.rank) + mask.shape)
         bias = mask_bias(b, [mask], q.dtype) if mask.dtype == BOOL else s.operand(mask)
         bias = by_heads(bias) if bias and len(outer) > 2 else bias
-    earlier = (
-        window_conditions(b, q.shape[2], k.shape[2], b.constant(0), -1, 0) if is_causal else []
-    )
-    biases = [bias, mask_bias(b, earlier, q.dtype)]
+    causal = window_conditions(b, q.shape[2], k.shape[2], b.constant(0), -1, 0) if is_causal else []
+    biases = [bias, mask_bias(b, causal, q.dtype)]
     return attend(b, q, k, v, biases, scale, may_mask_all=mask is not None).result
 
 
@@ -84,6 +82,7 @@ def _flash_attention(
 
 
 def _affine(s: Site, x: Node, weight: Node | None, bias: Node | None, by_channel: bool) -> Node:
+    """Multiplies by `weight` and adds `bias`. Either may be absent."""
     for op, parameter in (("mul", weight), ("add", bias)):
         if parameter:
             parameter = s.operand(parameter)
@@ -115,13 +114,16 @@ def _batch_norm(
 
 
 def _own_batch_norm(s: Site, x: Node, weight: Any, bias: Any, *rest: Any) -> list[Node]:
-    """By the batch's own statistics, which is also how instance normalisation arrives."""
+    """Normalises by the batch's own statistics. Instance normalisation arrives this way too."""
     y, *statistics = standardised(s.b, s.operand(x), [0, *range(2, x.rank)], rest[-1])
     return [_affine(s, y, weight, bias, True), *statistics]
 
 
 def _window(count: int, sizes: Any, strides: Any, pads: Any, dilations: Any = (1,)) -> Window:
-    """One number may stand for all the axes, and the strides default to the sizes."""
+    """Returns a window over `count` axes. One number may stand for all the axes.
+
+    The strides default to the sizes.
+    """
     parts = [
         fixed(list(x) * (count // len(x)), "a window")
         for x in (sizes, strides or sizes, dilations, pads)
@@ -130,19 +132,20 @@ def _window(count: int, sizes: Any, strides: Any, pads: Any, dilations: Any = (1
 
 
 def _convolution(s: Site, x: Node, w: Node, bias: Node | None, *settings: Any) -> Node:
-    strides, pads, dilations, transposed, extra, groups = settings
+    strides, pads, dilations, transposed, output_padding, groups = settings
     x, w, count = s.operand(x), s.operand(w), w.rank - 2
     if x.dtype.kind != "f":
         raise UnsupportedError(f"{x.dtype} data")
     window = _window(count, w.shape[2:], strides, pads, dilations)
     if not transposed:
         return _affine(s, windows.convolution(s.b, x, w, window, groups), None, bias, True)
-    after = tuple(n - more for n, more in zip(window.after, extra * count, strict=False))
+    after = tuple(n - added for n, added in zip(window.after, output_padding * count, strict=False))
     window = replace(window, after=after)
     return transposed_convolution(s.b, x, w, bias and s.operand(bias), window, groups)
 
 
 def _batched(s: Site, x: Node, count: int) -> Node:
+    """Adds a batch axis to an operand with `count` spatial axes, if it has none."""
     return s.b.reshape(s.operand(x), (1, *x.shape)[-count - 2 :])
 
 
@@ -169,7 +172,7 @@ def _average_pool(count: int) -> Converter:
 
 
 def _adaptive_average(s: Site, x: Node, sizes: Sequence[Dim]) -> Node:
-    """One axis at a time. Bins may overlap, and differ in length by one."""
+    """Averages one axis at a time. The bins may overlap, and may differ in length by one."""
     b, x = s.b, s.operand(x)
     for axis, bins in enumerate(sizes, x.rank - len(sizes)):
         old, before, after = x.shape[axis], x.shape[:axis], x.shape[axis + 1 :]
@@ -181,8 +184,8 @@ def _adaptive_average(s: Site, x: Node, sizes: Sequence[Dim]) -> Node:
             places = b.apply("add", b.apply("div", starts, count), b.iota(shape, 1))
             inside = b.apply("lt", b.apply("mul", places, count), b.apply("add", starts, size))
             inside = b.reshape(inside, shape + (1,) * len(after))
-            seen = b.emit("gather", x, clamped(b, places, old), axis=axis)
-            summed = b.reduce("sum", b.apply("select", inside, seen, 0), [axis + 1])
+            members = b.emit("gather", x, clamped(b, places, old), axis=axis)
+            summed = b.reduce("sum", b.apply("select", inside, members, 0), [axis + 1])
             x = b.apply("div", summed, b.reduce("sum", b.cast(inside, x.dtype), [1]))
         x = b.reshape(x, (*before, bins, *after))
     return x
@@ -223,7 +226,7 @@ def _nearest(shift: float) -> Converter:
             if new % old == 0 and (not scales or scales[axis - 2] == new // old):
                 repeats.append(Stretch(axis, new, (new // old, 1)))
                 continue
-            # In float32, whose rounding decides between two equally near inputs.
+            # PyTorch uses float32, whose rounding decides between two equally near inputs.
             step = b.apply("div", s.stored(old, FLOAT32), s.stored(new, FLOAT32))
             step = b.constant(1 / scales[axis - 2], FLOAT32) if scales else step
             places = b.apply("mul", b.apply("add", b.cast(b.iota((new,), 0), FLOAT32), shift), step)

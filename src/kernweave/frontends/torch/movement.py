@@ -25,7 +25,7 @@ from kernweave.support.errors import UnsupportedError
 
 
 def axis_of(x: Node, dim: int) -> int:
-    """PyTorch has checked it, and lets a scalar have the axis 0."""
+    """Returns an axis counted from the start. PyTorch has checked it, and gives scalars axis 0."""
     return dim % max(x.rank, 1)
 
 
@@ -52,7 +52,7 @@ def _bitcast(s: Site, x: Node, dtype: Any) -> Node:
 
 
 def _bounds(size: Dim, start: Dim | None, end: Dim | None, step: Dim) -> tuple[Dim, Dim, int]:
-    """A slice's first place, its length and its step."""
+    """Returns a slice's first index, its length and its step."""
 
     def place(bound: Dim) -> Dim:
         if isinstance(bound, int) and abs(bound) >= LARGEST_SIZE:
@@ -72,6 +72,7 @@ def _slice(s: Site, x: Node, dim: int, start: Dim | None, end: Dim | None, step:
 
 
 def _place(b: Builder, size: Dim, index: Dim) -> Dim:
+    """Requires an index to be in range, and returns it counted from the start."""
     b.require(size, ">=", maximum(index + 1, -index), f"index {index} is out of range")
     return index + size * at_least(-1, index)
 
@@ -158,7 +159,7 @@ def _diagonal(s: Site, x: Node, offset: int, first: int, second: int) -> Node:
 
 
 def memory_order(example: Any) -> list[int] | None:
-    """A tensor's axes from the outermost in memory, if it has neither gaps nor repeats."""
+    """Returns a tensor's axes, outermost in memory first, or None if it has gaps or overlaps."""
     sizes, strides = (
         [n if isinstance(n, int) else n.node.hint for n in numbers]
         for numbers in (example.shape, example.stride())

@@ -14,7 +14,7 @@ from kernweave.ir.origin import Origin
 
 
 def place_of(node: Any) -> str:
-    """The node's name, after the path of the module that it came from."""
+    """Returns the node's name, prefixed by the path of the module that it came from."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     path = paths[-1].removeprefix("L['self'].") if paths else ""
     return f"{path}/{node.name}" if path else str(node.name)
@@ -44,7 +44,7 @@ class Program:
     digests: dict[Any, bytes] = field(default_factory=dict)
 
     def description(self) -> bytes:
-        """All that decides what it computes, apart from the values of `weights`."""
+        """Returns all that decides what the program computes, except the values of `weights`."""
         lines: list[Any] = [torch.__version__, self.inputs, self.outputs, self.updates]
         lines += [list(self.weights), self.conditions, self.orders]
         for node in self.module.graph.nodes:

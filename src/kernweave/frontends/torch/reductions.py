@@ -19,7 +19,7 @@ Dims = int | Sequence[int] | None
 
 
 def _axes(x: Node, dims: Dims) -> list[int]:
-    """None or an empty list means all."""
+    """Returns the axes to reduce. None or an empty list means all of them."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
     return [axis_of(x, dim) for dim in listed if x.rank]
 
@@ -33,7 +33,7 @@ def _reduction(kind: str) -> Converter:
 
 
 def _truth(kind: str) -> Converter:
-    """Here an empty list means no axis."""
+    """Returns the converter of `any` or `all`, for which an empty list means no axis."""
     return lambda s, x, dims=None, keepdim=False: s.b.reduce(
         kind, s.stored(x, BOOL), [] if dims == [] else _axes(x, dims)
     )
@@ -43,7 +43,7 @@ def _with_an_axis(s: Site, x: Node) -> Node:
     return s.b.reshape(x, x.shape or (1,))
 
 
-def _place_of(kind: str) -> Converter:
+def _arg_extreme(kind: str) -> Converter:
     def convert(s: Site, x: Node, dim: int | None, keepdim: bool) -> Node:
         x = s.operand(x, x.dtype, exact=True)
         x = s.b.reshape(x, (x.size,)) if dim is None else _with_an_axis(s, x)
@@ -53,12 +53,12 @@ def _place_of(kind: str) -> Converter:
 
 
 def _extreme(kind: str) -> Converter:
-    parts: list[Any] = [_reduction(kind), _place_of(kind)]
+    parts: list[Any] = [_reduction(kind), _arg_extreme(kind)]
     return lambda s, *given: [part(s, *given) for part in parts]
 
 
 def _variance(s: Site, x: Node, dims: Dims, correction: Any, keepdim: bool) -> list[Node]:
-    """With the mean."""
+    """Returns the variance and the mean."""
     b, x, axes = s.b, s.operand(x), _axes(x, dims)
     centre = mean(b, x, axes)
     centred, count = Term(b, x) - centre, s.operand(product(x.shape[axis] for axis in axes))
@@ -78,7 +78,7 @@ def _norm(s: Site, x: Node, order: float, dims: Dims, keepdim: bool) -> Node:
 
 
 def _safe_softmax(s: Site, x: Node, dim: int, dtype: Any) -> Node:
-    """A row of nothing but minus infinity gives zeros."""
+    """Returns a softmax in which a row of nothing but minus infinity gives zeros."""
     x, axes = s.operand(x), _axes(x, dim)
     hidden = s.b.apply("eq", s.b.reduce("max", x, axes), float("-inf"))
     return s.b.apply("select", hidden, 0, softmax(s.b, x, axes))
@@ -107,8 +107,8 @@ CONVERTERS: dict[str, Converter] = {
     "var.correction": lambda s, *given, **rest: _variance(s, *given, **rest)[0],
     "var_mean.correction": _variance,
     "linalg_vector_norm": _norm,
-    "argmax": _place_of("max"),
-    "argmin": _place_of("min"),
+    "argmax": _arg_extreme("max"),
+    "argmin": _arg_extreme("min"),
     "max.dim": _extreme("max"),
     "min.dim": _extreme("min"),
     "_softmax": lambda s, x, dim, to_float: softmax(s.b, s.operand(x), _axes(x, dim)),

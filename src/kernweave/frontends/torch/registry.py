@@ -24,7 +24,7 @@ CONVERTERS: dict[str, Converter] = {
     **layers.CONVERTERS,
 }
 
-# PyTorch would take these apart before any table is asked, in ways that hide what they are.
+# PyTorch would decompose these before it consults any table, in ways that hide what they are.
 KEPT_WHOLE = [aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default]
 KEPT_WHOLE += [attrgetter(name)(aten) for name in layers.RESIZERS]
 
@@ -43,6 +43,7 @@ def converter_for(target: Any) -> Converter | None:
 
 @cache
 def decompositions() -> dict[Any, Any]:
+    """Returns the table by which PyTorch decomposes the operators that have no converter."""
     table = get_decompositions([getattr(aten, name) for name in _ALSO_LOWERED.split()])
     table |= _core_aten_decompositions_post_autograd()
     table[aten._transformer_encoder_layer_fwd.default] = encoder_layer

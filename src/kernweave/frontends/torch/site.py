@@ -27,6 +27,8 @@ Converter: TypeAlias = Callable[..., Node | Sequence[Node | None]]
 
 @dataclass
 class Site:
+    """What a converter gets: a builder `b`, and the type and shape of the operator's result."""
+
     b: Builder
     sizes: Sizes
     node: Any  # of the FX graph
@@ -46,10 +48,11 @@ class Site:
         return self.sizes.shape(self.example)
 
     def wants(self, position: int) -> bool:
+        """Returns whether the program uses this one of the operator's results."""
         return any(user.args[1] == position and user.users for user in self.node.users)
 
     def stored(self, value: Any, dtype: DType | None = None) -> Node:
-        """A tensor or a number in the given type, or else the result's."""
+        """Returns a tensor or a number as a node of the given type, or else of the result's."""
         b, dtype = self.b, self.dtype if dtype is None else dtype
         if isinstance(value, Expr):
             value = b.sizes(value)
@@ -59,9 +62,10 @@ class Site:
             return b.constant(np.asarray(value).astype(dtype))
 
     def operand(self, value: Any, dtype: DType | None = None, exact: bool = False) -> Node:
-        """The same for arithmetic, in which narrow floats are float32.
+        """Does what `stored` does, but for arithmetic, in which narrow floats become float32.
 
-        An operator that is not continuous needs them `exact`, as they were rounded.
+        A discontinuous operator has to set `exact`, so that it sees its operands as they were
+        rounded.
         """
         dtype = self.dtype if dtype is None else dtype
         if dtype in NARROW_FLOATS:
@@ -73,7 +77,7 @@ class Site:
 
 
 def promoted(compute: Callable[..., Node], exact: bool = False) -> Converter:
-    """From a function of a builder and operands, all of the result's type."""
+    """Returns a converter that calls `compute` with a builder and operands of the result's type."""
     return lambda s, *values: compute(s.b, *(s.operand(x, exact=exact) for x in values))
 
 
@@ -82,10 +86,12 @@ def primitive(op: str, exact: bool = False) -> Converter:
 
 
 def named(names: str, converter: Converter) -> dict[str, Converter]:
+    """Returns table entries that give one converter to each of the space-separated names."""
     return dict.fromkeys(names.split(), converter)
 
 
 def fixed(values: Sequence[Any], what: str) -> tuple[int, ...]:
+    """Returns the values, after checking that none is symbolic. `what` names them in the error."""
     if not all(isinstance(value, int) for value in values):
         raise UnsupportedError(f"{what} that is not constant")
     return tuple(values)

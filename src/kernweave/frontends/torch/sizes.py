@@ -1,4 +1,4 @@
-"""PyTorch's symbolic numbers, which are SymPy expressions, as sizes and requirements."""
+"""Translates PyTorch's symbolic numbers, which are SymPy expressions, to sizes and requirements."""
 
 from __future__ import annotations
 
@@ -46,6 +46,8 @@ def expression_of(number: Any) -> Any:
 
 
 class Sizes:
+    """Translates the SymPy expressions of one program, each called `e`."""
+
     def __init__(self, b: Builder) -> None:
         self.b = b
         self.known: dict[Any, Dim] = {}  # by expression; the inputs give the symbols
@@ -82,7 +84,7 @@ class Sizes:
         raise UnsupportedError(f"the size {e}")
 
     def _ratio(self, e: Any) -> tuple[Dim, Dim]:
-        """A float as a quotient of sizes, where floating point would not round it."""
+        """Returns a float as a quotient of sizes. Refuses one that floating point would round."""
         if e.is_Number:
             value = Fraction(float(e))
             if value.denominator <= _EXACT_DENOMINATOR:
@@ -100,7 +102,7 @@ class Sizes:
         raise UnsupportedError(f"a size rounded from {e}")
 
     def real(self, e: Any) -> Node | float:
-        """A float that is computed from sizes."""
+        """Returns a float that is computed from sizes."""
         b, kind = self.b, type(e).__name__
         if e.is_Number:
             return float(e)
@@ -116,7 +118,7 @@ class Sizes:
         raise UnsupportedError(f"the number {e}")
 
     def truth(self, e: Any) -> Dim:
-        """1 where the condition holds, else 0."""
+        """Returns a size that is 1 where the condition holds, and 0 elsewhere."""
         kind = type(e).__name__
         if kind in ("bool", "BooleanTrue", "BooleanFalse"):
             return int(bool(e))
@@ -133,6 +135,7 @@ class Sizes:
         return (truths | {"<": 1 - high, ">": 1 - low})[e.rel_op]
 
     def require(self, e: Any) -> None:
+        """Makes each call check a condition on the sizes."""
         reason, relation = "the program was exported only for some sizes", getattr(e, "rel_op", "")
         if not relation:
             self.b.require(self.truth(e), "==", 1, reason)

@@ -20,14 +20,17 @@ _LARGE = 1 << 16  # from this many bytes on, the compiled comparison is faster t
 
 
 def comparison() -> Graph:
-    """A graph whose output `difference` is 0 only if the bytes `old` and `new` are the same."""
+    """Returns a graph whose output `difference` is 0 only if `old` and `new` hold equal bytes."""
     b, shape = Builder(), (Symbol("size").expr,)
     old, new = (b.input(name, np.dtype(np.uint8), shape) for name in ("old", "new"))
     return b.graph({"difference": b.reduce("max", b.apply("xor", old, new), [0])})
 
 
 class Snapshot:
-    """Copies of some tensors. It keeps no tensor alive, so `is_disturbed` is given them again."""
+    """Copies of some tensors, which detect any later write to the originals.
+
+    It does not keep the tensors alive, so pass the same ones to each call of `is_disturbed`.
+    """
 
     def __init__(self, tensors: Sequence[Any], comparer: Callable[[], Any]) -> None:
         """`comparer` returns `comparison()` as a compiled model."""
@@ -49,7 +52,7 @@ class Snapshot:
         return copy.as_strided(tensor.shape, tensor.stride())
 
     def is_disturbed(self, tensors: Sequence[Any]) -> bool:
-        """Whether any tensor has moved or changed. Dynamo checks types, shapes and strides."""
+        """Returns whether any tensor has moved or changed. Dynamo checks types and layouts."""
         # The addresses come first, because memory that a tensor has left may be gone.
         return (
             list(map(torch.Tensor.const_data_ptr, tensors)) != self._addresses

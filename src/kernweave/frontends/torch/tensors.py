@@ -1,4 +1,4 @@
-"""PyTorch's tensors as NumPy arrays and back, sharing memory."""
+"""Converts PyTorch's tensors to NumPy arrays and back, without copying."""
 
 from __future__ import annotations
 
@@ -49,13 +49,13 @@ def as_tensor(array: np.ndarray) -> Any:
 
 
 def is_readable(tensor: Any) -> bool:
-    """Whether its values are simply the bytes at its address."""
+    """Returns whether a tensor's values are simply the bytes at its address."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return is_plain and tensor.is_cpu and not tensor.is_neg()
 
 
 def extent_of(tensor: Any) -> int:
-    """The number of bytes from the start of its first element to the end of its last."""
+    """Returns the number of bytes from the start of the first element to the end of the last."""
     return _extent(tensor.shape, tensor.stride()) * int(tensor.element_size())
 
 
@@ -64,7 +64,7 @@ def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def bytes_of(tensor: Any) -> np.ndarray:
-    """The memory that a weight spans. PyTorch does not count this as access for writing."""
+    """Returns the memory that a weight spans. PyTorch does not count this as a write access."""
     check_plain(tensor)
     dtype_of(tensor.dtype)
     if not is_readable(tensor):
@@ -80,7 +80,7 @@ def bytes_of(tensor: Any) -> np.ndarray:
 
 
 def read_only(tensor: Any) -> np.ndarray:
-    """A weight's values, in its own memory."""
+    """Returns a weight's values as a read-only view of its memory."""
     memory, dtype = bytes_of(tensor).data.toreadonly(), dtype_of(tensor.dtype)
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     return np.ndarray(tuple(tensor.shape), dtype, memory, strides=strides)
@@ -94,9 +94,9 @@ def _array_at(address: int, kind: Any, shape: Sequence[int], strides: Sequence[i
 
 
 def borrowed(tensor: Any) -> np.ndarray:
-    """The values, for as long as the caller holds the tensor.
+    """Returns a tensor's values as an array that is valid only while the caller holds it.
 
-    Unlike `as_array`, it leaves the tensor's storage resizable.
+    Unlike `as_array`, this leaves the tensor's storage resizable.
     """
     if is_readable(tensor) and (address := tensor.const_data_ptr()):
         return _array_at(address, tensor.dtype, tensor.shape, tensor.stride())

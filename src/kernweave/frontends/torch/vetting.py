@@ -1,4 +1,7 @@
-"""What a saved graph may hold. PyTorch pastes its names into Python, and evaluates its sizes."""
+"""Checks that a saved graph holds nothing that would run as code.
+
+PyTorch pastes a graph's names into Python source, and evaluates its size expressions.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ _NOT_CODE = ("in_spec", "out_spec", "guards_code", "as_string", "as_strings")
 
 
 def _texts(data: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each text, with the name of the member that holds it."""
+    """Yields each string in a JSON value, with the name of the member that holds it."""
     if isinstance(data, dict):
         for name, value in data.items():
             yield from () if name == "metadata" else _texts(value, name)
@@ -38,6 +41,7 @@ def _texts(data: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _is_modest_power(call: ast.Call) -> bool:
+    """Returns whether a power or shift is small enough to evaluate, and holds no other."""
     inner = [x for part in call.args for x in ast.walk(part)]
     if any(isinstance(x, ast.Name) and _POWER.search(x.id) for x in inner):
         return False
@@ -58,14 +62,17 @@ def _check_size(text: str) -> None:
 
 
 def _check_operator(name: str) -> None:
-    """PyTorch takes any attribute that it can reach, and `torch.os.system` is one."""
+    """Checks that a name is an operator.
+
+    PyTorch would accept any attribute that it can reach, such as `torch.os.system`.
+    """
     check(bool(re.fullmatch(r"\w+(\.\w+)*", name)), f"{name!r} is not an operator")
     found = serialize.GraphModuleDeserializer.deserialize_operator(None, name)
     if isinstance(found, torch._ops.OpOverload):
         if any(x.name in ("filename", "path") for x in found._schema.arguments):
             raise UnsupportedError(f"{name} would open a file")
         return
-    is_known = isinstance(found, str | torch._ops.HigherOrderOperator)  # text: it is not installed
+    is_known = isinstance(found, str | torch._ops.HigherOrderOperator)  # a str if not installed
     is_wrapper = re.fullmatch(r"torch\._functorch\.predispatch\._\w+", name) and (
         getattr(found, "__module__", "") == "torch._functorch.predispatch"
     )
@@ -74,10 +81,12 @@ def _check_operator(name: str) -> None:
 
 
 def check_quotable(name: str) -> None:
+    """Checks that a name cannot break out of a Python string literal."""
     check(bool(_QUOTABLE.fullmatch(name)), f"{name!r} cannot be a name in a program")
 
 
 def check_graph(data: Any) -> None:
+    """Checks every string in a graph's JSON, according to how PyTorch will use it."""
     for key, text in dict.fromkeys(_texts(data)):
         if key == "expr_str":
             _check_size(text)

@@ -1,4 +1,4 @@
-"""Noticing most writes to tensors without reading them, for callers who ask for `freeze`.
+"""Detects most writes to tensors without reading them, for callers who ask for `freeze`.
 
 A tensor's version counts its in-place updates, but not those made through `.data`. So its memory
 is also marked copy-on-write, and PyTorch clears that mark at any access for writing. Memory that
@@ -40,7 +40,10 @@ def _sample(tensor: Any) -> np.ndarray:
 
 
 class Watch:
-    """Watches some tensors. It keeps no tensor alive, so `is_disturbed` is given them again."""
+    """Detects writes to frozen tensors.
+
+    It does not keep the tensors alive, so pass the same ones to each call of `is_disturbed`.
+    """
 
     def __init__(self, tensors: Sequence[Any]) -> None:
         # While these are held, no other memory can take their addresses.
@@ -58,7 +61,8 @@ class Watch:
             with suppress(RuntimeError):  # the memory is not PyTorch's own
                 torch._lazy_clone(tensor)  # dropped at once, so that a write copies nothing
                 marked.add(id(tensor.untyped_storage()))
-        for other in list(_watches):  # a new mark would hide from them that theirs was cleared
+        # Another watch on the same memory could no longer see that its own mark had been cleared.
+        for other in list(_watches):
             other._marked_again |= not marked.isdisjoint(other._storages)
 
     def _state(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
