@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import random
 import re
 import shutil
 from unittest import mock
@@ -75,7 +76,21 @@ def test_streamed_pieces_hold_whole_characters(folder):
     assert text.stream(tokens[:3])(tokens[3:5], False) == "ïv"  # the prompt ends within a character
 
 
-def test_sentencepiece_streams_keep_their_spaces_and_bytes(folder):
+def test_any_bytes_stream_to_what_they_decode_to(folder):
+    text, rng = text_of(folder), random.Random(0)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    choices = [*text.encode("a é語\ufffd", chat=False), 256]
+    for _ in range(500):
+        prompt = text.encode(rng.choice(["a", "語", "a\ufffd"]), chat=False)
+        steps = [rng.choices(choices, k=rng.randint(1, 3)) for _ in range(4)]
+        more = text.stream(prompt)
+        streamed = "".join(more(step, step is steps[-1]) for step in steps)
+        want = theirs.decode(sum(steps, prompt), skip_special_tokens=True)
+        assert theirs.decode(prompt) + streamed == want
+
+
+def save_sentencepiece(folder):
+    """Token 0 is special, 1 to 3 are "▁", "▁a" and "b", and the bytes follow."""
     words = ["<s>", "▁", "▁a", "b", *(f"<0x{byte:02X}>" for byte in range(256))]
     tokenizer = Tokenizer(models.BPE({word: n for n, word in enumerate(words)}, []))
     spaces, first_space = decoders.Replace("▁", " "), decoders.Strip(" ", 1, 0)
@@ -83,6 +98,26 @@ def test_sentencepiece_streams_keep_their_spaces_and_bytes(folder):
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.add_special_tokens(["<s>"])
     tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("reply", "want"),
+    [
+        (["語".encode() + "🙂".encode()[:2]], "語\ufffd\ufffd"),
+        ([b"\n\x80", 2, "語".encode(), 2], "\n\ufffd a語 a"),
+    ],
+    ids=["unfinished", "stray"],
+)
+def test_a_bad_byte_in_a_sentencepiece_stream_spoils_no_other_character(folder, reply, want):
+    save_sentencepiece(folder)
+    runs = [[x] if isinstance(x, int) else [4 + byte for byte in x] for x in reply]
+    more = text_of(folder).stream([3])
+    assert "".join(more([token], False) for token in sum(runs, [])) + more([], True) == want
+
+
+def test_sentencepiece_streams_keep_their_spaces_and_bytes(folder):
+    tokenizer = save_sentencepiece(folder)
     parts = [[0] * 4, [1], [2], [3], *([4 + byte for byte in x.encode()] for x in "\n語🙂")]
     text = text_of(folder)
     for chosen in itertools.product(parts, repeat=4):

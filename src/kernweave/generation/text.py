@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,32 +10,10 @@ from typing import Any
 from kernweave.generation.chat import Chat
 from kernweave.generation.messages import checked_text
 from kernweave.generation.text_files import TextFiles
+from kernweave.generation.text_stream import TextStream, text_stream
 from kernweave.generation.tokenizer import ModelTokenizer
 from kernweave.support.errors import InputError
 from kernweave.support.json_fields import Field
-
-_Stream = Callable[[Sequence[int], bool], str]
-
-_CONTEXT = 32  # the most prompt tokens that are decoded along with the reply's first
-_BROKEN = "\ufffd"  # what bytes decode to until their character is whole
-_NEEDLESSLY_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-_SETTLED = re.compile(r".*[^ ]{3}|", re.DOTALL)  # text that no later token can have cleaned
-
-
-def _cleaning(stream: _Stream) -> _Stream:
-    """Applies `clean_up_tokenization_spaces`, holding back the text that it may still change."""
-    held = ""
-
-    def more(tokens: Sequence[int], last: bool) -> str:
-        nonlocal held
-        held += stream(tokens, last)
-        end = len(held) if last else next(_SETTLED.finditer(held)).end()
-        text, held = held[:end], held[end:]
-        for spaced in _NEEDLESSLY_SPACED:
-            text = text.replace(spaced, spaced.strip())
-        return text
-
-    return more
 
 
 class Text:
@@ -107,31 +84,8 @@ class Text:
             raise InputError("the prompt is empty")
         return tokens
 
-    def _lead_in(self, prompt: Sequence[int]) -> list[int]:
-        """The prompt's last tokens, since the reply's spacing depends on them. They start with a
-        whole character: SentencePiece gives up on a run of bytes if any of them is stray."""
-        for count in range(1, _CONTEXT + 1):
-            if self._tokenizer.decode(window := list(prompt[-count:]))[:1] not in ("", _BROKEN):
-                break
-        return window
-
-    def stream(self, prompt: Sequence[int]) -> _Stream:
-        """A function from more tokens, and whether they are the last, to the text they complete."""
+    def stream(self, prompt: Sequence[int]) -> TextStream:
+        """Returns the stream of the reply's text, which stays empty if there is no tokenizer."""
         if not self._has_tokenizer:
-            return lambda tokens, last: ""
-        decode, window = self._tokenizer.decode, self._lead_in(prompt)
-        shown = len(window)
-
-        def more(tokens: Sequence[int], last: bool) -> str:
-            nonlocal window, shown
-            window += tokens
-            before, text = decode(window[:shown]), decode(window)
-            if not text.startswith(before):  # the prompt may have ended within a character
-                before = before.rstrip(_BROKEN)
-            if len(text) <= len(before) or (text.endswith(_BROKEN) and not last):
-                return ""  # a character's bytes are still to come
-            window = window[shown:]
-            shown = len(window)
-            return text[len(before) :]
-
-        return _cleaning(more) if self._tokenizer.cleans_spaces else more
+            return lambda tokens, is_last: ""
+        return text_stream(self._tokenizer, prompt)
