@@ -316,12 +316,12 @@ def test_a_snapshot_with_an_empty_array_of_impossible_shape_is_refused(read):
     [
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "steps"),
         ("{{ 9 ** (9 ** 99) }}", "bits"),
-        ("{{ 'a' * 10 ** 12 }}", "repeats"),
+        ("{{ 'a' * 10 ** 12 }}", "works on a value"),
         ("{% for a in range(200) %}{{ 'a' * 999 }}{% endfor %}", "writes"),
     ],
 )
 def test_a_chat_template_cannot_run_for_ever(read, monkeypatch, text, message):
-    monkeypatch.setattr(template, "MOST_TEMPLATE_STEPS", 1000)
+    monkeypatch.setattr(template.fuel, "MOST_TEMPLATE_STEPS", 20_000)
     files = language_models.tokenizers_and_templates()[1]
     with pytest.raises(ModelError, match=f"chat_template.jinja: .*{message}"):
         read("tokenizer", files | {"chat_template.jinja": text.encode()})

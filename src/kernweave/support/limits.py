@@ -31,6 +31,8 @@ LARGEST_TEXT_BYTES = 1 << 28
 LARGEST_MACHINE_BYTES = 1 << 14  # TOML's parser takes quadratic time over a long dotted key
 MOST_TEMPLATE_STEPS = 1 << 22
 MOST_TEMPLATE_TEXT = 1 << 17  # characters that it writes, besides GROWTH times those it is given
+LARGEST_TEMPLATE_VALUE = 1 << 24  # characters or items of one value that it works on
+MOST_TEMPLATE_BITS = 1 << 12  # of a whole number that it computes
 
 LARGEST_CONFIG_SIZE = 1 << 24
 MOST_LAYERS = 1 << 10
