@@ -1,4 +1,4 @@
-"""Tile machines in the commands, and users' descriptions of them."""
+"""Meshes in the commands, and users' descriptions of them."""
 
 import json
 from pathlib import Path

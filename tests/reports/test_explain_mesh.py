@@ -1,4 +1,4 @@
-"""`kernweave explain` for a tile machine: the data behind the page, and its errors."""
+"""`kernweave explain` for a mesh: the data behind the page, and its errors."""
 
 import json
 from pathlib import Path

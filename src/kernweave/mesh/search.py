@@ -167,7 +167,7 @@ class Search:
         sent_bytes = sent[:, None] * stored.tensor.dtype.itemsize
         moved = mesh.exchange_cycles(np.maximum(all_bytes, sent_bytes))
         copied = mesh.exchange_cycles(all_bytes - linked_bytes) + mesh.copy_cycles(linked_bytes)
-        return np.where(stays, copied, moved)
+        return np.asarray(np.where(stays, copied, moved))
 
     def _best(self, price: float, cap: float) -> list[int]:
         """Returns the cheapest rows, at a price for resident bytes and a cap on working bytes."""
