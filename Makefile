@@ -2,15 +2,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint fuzz bench bench-akg bench-cuda bench-depth bench-generation bench-precision bench-qsa bench-sdxl bench-soak bench-tiles bench-torch bench-tuning clean
+.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-cuda bench-depth bench-generation bench-precision bench-qsa bench-sdxl bench-soak bench-tiles bench-torch bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+quick: $(VENV)/.has-quick
+	$(PYTEST) --quick -rfE $(ARGS)
+
+code-diff: $(VENV)/.has-dev
+	$(BIN)/python -m scripts.code_diff diff $(or $(ARGS),HEAD)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

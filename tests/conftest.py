@@ -14,6 +14,7 @@ from kernweave.backend import codegen
 from kernweave.cli import main
 from kernweave.machine.target import TARGETS, Target, missing_features
 from tests.helpers.fake_driver import emulated_gpu, gpu  # noqa: F401
+from tests.helpers.quick import pytest_addoption, pytest_configure  # noqa: F401
 from tests.helpers.skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or importing ONNX Runtime reports to its makers
