@@ -23,7 +23,6 @@ from kernweave.ir.registry import is_elementwise, is_view, op_of
 from kernweave.support.difference import is_inexact
 
 _MOVING = {"copy", "real", "imag", "complex"}
-_APPROXIMATE = {"exp", "log", "erf", "tanh", "sin", "cos", "pow"}
 _APPROXIMATION_STEPS = 4  # the ulps by which NumPy's vector and scalar forms of those may differ
 
 
@@ -163,7 +162,8 @@ def _elementwise(node: Node, known: Mapping[Node, Interval]) -> Interval:
         low = np.where((value < low) | _is_nan(low), value, low)
         high = np.where((value > high) | _is_nan(value), value, high)
     result = Interval(low, high)
-    if node.op in _APPROXIMATE and is_inexact(node.dtype):
+    # The costly ops are the transcendental functions, which kernels approximate.
+    if op_of(node).is_costly and is_inexact(node.dtype):
         margin = _APPROXIMATION_STEPS * np.spacing(np.maximum(np.abs(low), np.abs(high)))
         if node.op in ("sin", "cos"):  # they may turn anywhere, but their slope is at most 1
             margin += np.minimum(operands[0].high - operands[0].low, 2)

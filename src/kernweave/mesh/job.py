@@ -14,14 +14,13 @@ import numpy as np
 from kernweave.fusion.description import describe_group
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import labels_of
-from kernweave.ir.registry import is_elementwise
+from kernweave.ir.registry import OPS, is_elementwise
 from kernweave.mesh.formula import Formula, Local
 from kernweave.mesh.grid import Extents, Grid
 from kernweave.mesh.holding import Holding
 from kernweave.mesh.machine import Mesh
 from kernweave.mesh.plan import Access, Buffer, KernelRun, Phase
 
-_TRANSCENDENTAL = frozenset(["exp", "log", "erf", "tanh", "sin", "cos", "pow"])
 _NAMED_OPS = 4  # the most ops that a kernel's name lists
 
 Sides = Sequence[Any]  # for each axis, an array of block lengths: one for each option or core
@@ -161,7 +160,7 @@ class Job(ABC):
         elif reduces:
             name = "softmax" if {"max", "exp"} <= set(self._ops) else f"reduce_{name}"
         per_value = sum(
-            mesh.transcendental_cycles if op in _TRANSCENDENTAL else simple
+            mesh.transcendental_cycles if OPS[op].is_costly else simple
             for op in self._ops_per_value
         )
         kernels = {f"{name}_{label}": mesh.kernel_cycles(values * per_value)} if per_value else {}
