@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from kernweave.backend import codegen
 from kernweave.cli import main
+from kernweave.loopir.verify import verify_function
 from kernweave.machine.target import TARGETS, Target, missing_features
 from tests.helpers.fake_driver import emulated_gpu, gpu  # noqa: F401
 from tests.helpers.quick import pytest_addoption, pytest_configure  # noqa: F401
@@ -55,6 +56,18 @@ def _shared_object_code(tmp_path_factory, worker_id):
         return path.read_bytes()
 
     codegen._object_code = shared
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _verified_loop_ir():
+    """Verifies every loop-IR function that the back end is given in this process."""
+    llvm_text = codegen._llvm_text
+
+    def verified(function, *rest):
+        verify_function(function)
+        return llvm_text(function, *rest)
+
+    codegen._llvm_text = verified
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -71,6 +71,13 @@ def _object_code(text: str, target: Target) -> bytes:
     return code
 
 
+def _llvm_text(function: Function, target: Target, symbol_of: Callable[[Function], str]) -> str:
+    """Prints a function as an LLVM module. Every function that is compiled passes through here."""
+    if isinstance(function, GridFunction):
+        return kernel_text(function, target)
+    return module_text(function, target, symbol_of)
+
+
 class Modules:
     """The text of functions and of all they call. Inner functions are named by their content."""
 
@@ -89,10 +96,7 @@ class Modules:
                 callees.append(self.add(callee))
                 return callees[-1]
 
-            if isinstance(function, GridFunction):
-                text = kernel_text(function, self._target)
-            else:
-                text = module_text(function, self._target, symbol_of)
+            text = _llvm_text(function, self._target, symbol_of)
             symbol = function.name
             if not symbol.startswith(EXPORTED):
                 symbol += "_" + hashlib.sha256(text.encode()).hexdigest()[:24]

@@ -34,7 +34,7 @@ class Printer(LineWriter):
 
     def block(self, instructions: list[Instruction]) -> None:
         for item in instructions:
-            handler = getattr(self, f"_{item.op}", self._arithmetic)
+            handler = getattr(self, f"_print_{item.op}", self._arithmetic)
             if text := handler(item, *item.operands):
                 self.lines.append(
                     f"{name(item.result)} = {text}" if item.result is not None else text
@@ -46,48 +46,48 @@ class Printer(LineWriter):
             return self.extern(intrinsic, first.type, *map(typed, item.operands))
         return f"{opcode(item.op, first.type)} {', '.join([typed(first), *map(name, others)])}"
 
-    def _select(self, item: Instruction, *operands: Value) -> str:
+    def _print_select(self, item: Instruction, *operands: Value) -> str:
         return f"select {', '.join(map(typed, operands))}"
 
-    def _convert(self, item: Instruction, x: Value) -> str:
+    def _print_convert(self, item: Instruction, x: Value) -> str:
         assert item.result is not None
         wanted = type_text(item.result.type)
         text = f"{conversion(x.type, item.result.type)} {typed(x)} to {wanted}"
         # An out-of-range float must become some integer, never LLVM's poison.
         return f"freeze {wanted} {self.temporary(text)}" if text.startswith("fpto") else text
 
-    def _bitcast(self, item: Instruction, x: Value) -> str:
+    def _print_bitcast(self, item: Instruction, x: Value) -> str:
         assert item.result is not None
         return f"bitcast {typed(x)} to {type_text(item.result.type)}"
 
-    def _splat(self, item: Instruction, x: Value) -> str:
+    def _print_splat(self, item: Instruction, x: Value) -> str:
         assert item.result is not None
         vector, lanes = type_text(item.result.type), item.result.type.lanes
         first = self.temporary(f"insertelement {vector} poison, {typed(x)}, i32 0")
         return f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer"
 
-    def _shuffle(self, item: Instruction, first: Value, second: Value) -> str:
+    def _print_shuffle(self, item: Instruction, first: Value, second: Value) -> str:
         return self.picked(first.type, name(first), item.detail, name(second))
 
-    def _any(self, item: Instruction, mask: Value) -> str:
+    def _print_any(self, item: Instruction, mask: Value) -> str:
         return self.extern(f"llvm.vector.reduce.or.{type_suffix(mask.type)}", BIT, typed(mask))
 
-    def _dot(self, item: Instruction, sums: Value, *words: Value) -> str:
+    def _print_dot(self, item: Instruction, sums: Value, *words: Value) -> str:
         element, has_headroom = item.detail
         return dot_text(self, element, has_headroom, sums, words)
 
-    def _fraction(self, item: Instruction, x: Value) -> str:
+    def _print_fraction(self, item: Instruction, x: Value) -> str:
         arguments = (typed(x), "i32 9", typed(x), *_AVX512_PLAIN)  # 9: round down, and do not trap
         return self.extern("llvm.x86.avx512.mask.reduce.ps.512", x.type, *arguments)
 
-    def _scale(self, item: Instruction, x: Value, power: Value) -> str:
+    def _print_scale(self, item: Instruction, x: Value, power: Value) -> str:
         arguments = (typed(x), typed(power), typed(x), *_AVX512_PLAIN)
         return self.extern("llvm.x86.avx512.mask.scalef.ps.512", x.type, *arguments)
 
-    def _offset(self, item: Instruction, base: Value, steps: Value) -> str:
+    def _print_offset(self, item: Instruction, base: Value, steps: Value) -> str:
         return f"getelementptr {type_text(item.detail)}, {typed(base)}, {typed(steps)}"
 
-    def _local(self, item: Instruction) -> str:
+    def _print_local(self, item: Instruction) -> str:
         return f"alloca {type_text(item.detail[0])}, i64 {item.detail[1]}"
 
     def _string(self, text: str) -> str:
@@ -98,10 +98,10 @@ class Printer(LineWriter):
         self.declarations[definition] = None
         return symbol
 
-    def _text(self, item: Instruction) -> str:
+    def _print_text(self, item: Instruction) -> str:
         return f"getelementptr i8, ptr {self._string(item.detail)}, i64 0"
 
-    def _table(self, item: Instruction) -> str:
+    def _print_table(self, item: Instruction) -> str:
         entries = []
         for entry in item.detail:
             if isinstance(entry, Function):
@@ -135,7 +135,7 @@ class Printer(LineWriter):
     def _load_whole(self, type: Type, address: Value) -> str:
         return f"load {type_text(type)}, {typed(address)}, align {self._alignment(type, address)}"
 
-    def _load(self, item: Instruction, address: Value, mask: Value | None = None) -> str:
+    def _print_load(self, item: Instruction, address: Value, mask: Value | None = None) -> str:
         assert item.result is not None
         type = item.result.type
         count = self._leading(address, mask)
@@ -156,7 +156,9 @@ class Printer(LineWriter):
         )
         return self.extern(f"llvm.masked.{kind}.{suffix}", type, pointer, lanes, zeros)
 
-    def _store(self, item: Instruction, address: Value, x: Value, mask: Value | None = None) -> str:
+    def _print_store(
+        self, item: Instruction, address: Value, x: Value, mask: Value | None = None
+    ) -> str:
         if count := self._leading(address, mask):
             part = self.temporary(self.picked(x.type, name(x), range(count)))
             short = type_text(x.type.of(count))
@@ -167,16 +169,16 @@ class Printer(LineWriter):
         kind = "store" if address.type.lanes == 1 else "scatter"
         return self.extern(f"llvm.masked.{kind}.{suffix}", None, typed(x), pointer, lanes)
 
-    def _stream(self, item: Instruction, address: Value, x: Value) -> str:
+    def _print_stream(self, item: Instruction, address: Value, x: Value) -> str:
         self.declarations["!0 = !{i32 1}"] = None
         alignment = x.type.bits * x.type.lanes // 8
         return f"store {typed(x)}, {typed(address)}, align {alignment}, !nontemporal !0"
 
-    def _prefetch(self, item: Instruction, address: Value) -> str:
+    def _print_prefetch(self, item: Instruction, address: Value) -> str:
         locality = f"i32 {4 - item.detail}"
         return self.extern("llvm.prefetch.p0", None, typed(address), "i32 0", locality, "i32 1")
 
-    def _atomic(self, item: Instruction, address: Value, *operands: Value) -> str:
+    def _print_atomic(self, item: Instruction, address: Value, *operands: Value) -> str:
         arguments = ", ".join(map(typed, (address, *operands)))
         if item.detail == "load":
             return f"load atomic i64, {arguments} seq_cst, align 8"
@@ -185,19 +187,19 @@ class Printer(LineWriter):
             return f"extractvalue {{i64, i1}} {pair}, 0"
         return f"atomicrmw {_ATOMIC_OPCODES[item.detail]} {arguments} seq_cst"
 
-    def _call(self, item: Instruction, *arguments: Value) -> str:
+    def _print_call(self, item: Instruction, *arguments: Value) -> str:
         callee, returns = item.detail, None if item.result is None else item.result.type
         if isinstance(callee, Value):
             return f"call {type_text(returns)} {name(callee)}({', '.join(map(typed, arguments))})"
         symbol = self.symbol_of(callee) if isinstance(callee, Function) else callee
         return self.extern(symbol, returns, *map(typed, arguments))
 
-    def _pause(self, item: Instruction) -> str:
+    def _print_pause(self, item: Instruction) -> str:
         if self.x86:
             return self.extern("llvm.x86.sse2.pause", None)
         return self.extern("llvm.aarch64.isb", None, "i32 15")
 
-    def _cpuid(self, item: Instruction) -> str:
+    def _print_cpuid(self, item: Instruction) -> str:
         """x86 only. The detail is a leaf, a subleaf, and which of eax to edx is wanted."""
         leaf, subleaf, register = item.detail
         four, constraints = "{i32, i32, i32, i32}", "={ax},={bx},={cx},={dx},{ax},{cx}"
@@ -206,11 +208,11 @@ class Printer(LineWriter):
         )
         return f"extractvalue {four} {answer}, {register}"
 
-    def _saved_registers(self, item: Instruction) -> str:
+    def _print_saved_registers(self, item: Instruction) -> str:
         """x86 only: XCR0, the kinds of register that the system keeps. It traps without OSXSAVE."""
         return 'call i32 asm sideeffect "xgetbv", "={ax},{cx},~{dx}"(i32 0)'
 
-    def _flush_denormals(self, item: Instruction) -> None:
+    def _print_flush_denormals(self, item: Instruction) -> None:
         """Until the function returns. Only x86 processors slow down on denormals."""
         if self.x86:
             self.lines.insert(0, "%old_mode = alloca i32\n%new_mode = alloca i32")
@@ -222,10 +224,10 @@ class Printer(LineWriter):
             self.lines.append(self.extern("llvm.x86.sse.ldmxcsr", None, "ptr %new_mode"))
             self.on_return.append(self.extern("llvm.x86.sse.ldmxcsr", None, "ptr %old_mode"))
 
-    def _block(self, item: Instruction) -> None:
+    def _print_block(self, item: Instruction) -> None:
         self.block(item.body)
 
-    def _when(self, item: Instruction, condition: Value) -> str:
+    def _print_when(self, item: Instruction, condition: Value) -> str:
         yes, no, after = self.label(), self.label(), self.label()
         self.lines.append(f"br {typed(condition)}, label %{yes}, label %{no}")
         for label, body in ((yes, item.body), (no, item.otherwise)):
@@ -234,7 +236,7 @@ class Printer(LineWriter):
             self.lines.append(f"br label %{after}")
         return f"{after}:"
 
-    def _loop(self, item: Instruction, start: Value, stop: Value) -> None:
+    def _print_loop(self, item: Instruction, start: Value, stop: Value) -> None:
         assert item.result is not None
         before, body, latch, after = (self.label() for _ in range(4))
         counter = name(item.result)
@@ -254,16 +256,16 @@ class Printer(LineWriter):
         self.block(body)
         self.exits.pop()
 
-    def _forever(self, item: Instruction) -> str:
+    def _print_forever(self, item: Instruction) -> str:
         body, after = self.label(), self.label()
         self.lines.append(f"br label %{body}\n{body}:")
         self._repeated(item.body, after)
         return f"br label %{body}\n{after}:"
 
-    def _leave(self, item: Instruction) -> str:
+    def _print_leave(self, item: Instruction) -> str:
         return f"br label %{self.exits[-1]}\n{self.label()}:"
 
-    def _return(self, item: Instruction, *result: Value) -> str:
+    def _print_return(self, item: Instruction, *result: Value) -> str:
         returned = f"ret {typed(result[0])}" if result else "ret void"
         return "\n".join([*self.on_return, returned, f"{self.label()}:"])
 

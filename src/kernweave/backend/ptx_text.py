@@ -47,12 +47,12 @@ class _GridPrinter(Printer):
     def _alignment(self, type: Type, address: Value) -> int:
         return self._alignments.get(address) or super()._alignment(type, address)
 
-    def _aligned(self, item: Instruction, address: Value) -> str:
+    def _print_aligned(self, item: Instruction, address: Value) -> str:
         assert item.result is not None
         self._alignments[item.result] = item.detail
         return f"getelementptr i8, {typed(address)}, i64 0"
 
-    def _vector(self, item: Instruction, *lanes: Value) -> str:
+    def _print_vector(self, item: Instruction, *lanes: Value) -> str:
         return self._joined(lanes[0].type.of(len(lanes)), list(map(name, lanes)))
 
     def read_table(self, parameters: Sequence[Value]) -> None:
@@ -65,49 +65,51 @@ class _GridPrinter(Printer):
                 text = f"addrspacecast {_GLOBAL} {self.temporary(text)} to ptr"
             self.lines.append(f"{name(x)} = {text}")
 
-    def _special(self, item: Instruction) -> str:
+    def _print_special(self, item: Instruction) -> str:
         return self._nvvm(f"read.ptx.sreg.{item.detail}", "i32")
 
-    def _shared_memory(self, item: Instruction) -> str:
+    def _print_shared_memory(self, item: Instruction) -> str:
         size = f"[0 x i8], align {WIDEST_ACCESS}"
         self.declarations[f"@shared = external addrspace(3) global {size}"] = None
         return f"addrspacecast {_SHARED} @shared to ptr"
 
-    def _barrier(self, item: Instruction) -> str:
+    def _print_barrier(self, item: Instruction) -> str:
         return self._nvvm("barrier.cta.sync.aligned.all", "void", ("i32", 0))
 
-    def _butterfly(self, item: Instruction, x: Value) -> str:
+    def _print_butterfly(self, item: Instruction, x: Value) -> str:
         every_lane, last_lane = -1, WARP - 1
         words = (("i32", word) for word in (every_lane, name(x), item.detail, last_lane))
         return self._nvvm("shfl.sync.bfly.i32", type_text(I32), *words)
 
-    def _add_atomically(self, item: Instruction, address: Value, x: Value) -> str:
+    def _print_add_atomically(self, item: Instruction, address: Value, x: Value) -> str:
         self.temporary(f'atomicrmw fadd {typed(address)}, {typed(x)} syncscope("device") monotonic')
         return ""
 
-    def _start_copy(self, item: Instruction, shared: Value, source: Value, read: Value) -> str:
+    def _print_start_copy(
+        self, item: Instruction, shared: Value, source: Value, read: Value
+    ) -> str:
         cache = "cg" if item.detail == WIDEST_ACCESS else "ca"  # only whole vectors can skip L1
         ends = self._in_space(_SHARED, shared), self._in_space(_GLOBAL, source)
         intrinsic = f"cp.async.{cache}.shared.global.{item.detail}.s"
         return self._nvvm(intrinsic, "void", *ends, ("i32", name(read)))
 
-    def _group_copies(self, item: Instruction) -> str:
+    def _print_group_copies(self, item: Instruction) -> str:
         return self._nvvm("cp.async.commit.group", "void")
 
-    def _await_copies(self, item: Instruction) -> str:
+    def _print_await_copies(self, item: Instruction) -> str:
         return self._nvvm("cp.async.wait.group", "void", ("i32", item.detail))
 
-    def _load_matrices(self, item: Instruction, row: Value) -> str:
+    def _print_load_matrices(self, item: Instruction, row: Value) -> str:
         intrinsic = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * item.detail}.b16.p3"
         return self._four(item, intrinsic, self._in_space(_SHARED, row))
 
-    def _two_halves(self, item: Instruction, *pair: Value) -> str:
-        halves, both = _HALVES[item.detail], self.temporary(self._vector(item, *pair))
+    def _print_two_halves(self, item: Instruction, *pair: Value) -> str:
+        halves, both = _HALVES[item.detail], self.temporary(self._print_vector(item, *pair))
         return (
             f"bitcast {halves} {self.temporary(f'fptrunc <2 x float> {both} to {halves}')} to i32"
         )
 
-    def _mma(self, item: Instruction, *operands: Value) -> str:
+    def _print_mma(self, item: Instruction, *operands: Value) -> str:
         is_half = item.detail == "float16"
         arguments = [
             (_HALVES["float16"], self.temporary(f"bitcast {typed(x)} to {_HALVES['float16']}"))
@@ -119,7 +121,7 @@ class _GridPrinter(Printer):
             item, f"mma.m16n8k16.row.col.{'f32.f32' if is_half else 'bf16'}", *arguments
         )
 
-    def _rough_exp2(self, item: Instruction, x: Value) -> str:
+    def _print_rough_exp2(self, item: Instruction, x: Value) -> str:
         """Within two units in the last place. Results below the normal range are 0."""
         return self._nvvm("ex2.approx.ftz.f32", "float", ("float", name(x)))
 
