@@ -1,4 +1,4 @@
-"""Functions to object code, one object each, so that equal functions compile once."""
+"""Compiles loop-IR functions with LLVM. Each gets its own object, so equal ones compile once."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from kernweave.machine.llvm_lock import uses_llvm
 from kernweave.machine.target import Target, host_architecture
 
 EXPORTED = "kw_"  # a function with this prefix keeps its name
-# Register tiles are written as they should run, and there are dozens: they skip the optimiser.
+# Register tiles skip most of the optimiser: there are dozens, and they are written as they run.
 _ALREADY_TUNED = "define void @tile_"
 _PTX_VERSION = "ptx78"  # the first with sm_90; drivers have read it since CUDA 11.8
 
@@ -63,7 +63,7 @@ def _optimised(text: str, target: Target, context: llvm.ContextRef | None = None
 @lru_cache(maxsize=1024)
 @uses_llvm
 def _object_code(text: str, target: Target) -> bytes:
-    """For a GPU it is PTX, which the driver compiles."""
+    """Compiles a module to an object file or, for a GPU, to PTX, which the driver compiles."""
     machine, module = _machine(target), _optimised(text, target)
     code: bytes = (
         machine.emit_assembly(module).encode() if target.is_gpu else machine.emit_object(module)
@@ -79,7 +79,10 @@ def _llvm_text(function: Function, target: Target, symbol_of: Callable[[Function
 
 
 class Modules:
-    """The text of functions and of all they call. Inner functions are named by their content."""
+    """The LLVM text of some functions and of all that they call, with one module for each.
+
+    A function that is not exported is named after a hash of its text, so equal ones share a name.
+    """
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -88,7 +91,7 @@ class Modules:
         self.texts: dict[str, str] = {}  # by symbol, callees first
 
     def add(self, function: Function) -> str:
-        """Returns the function's symbol."""
+        """Prints a function and its callees, unless that has been done. Returns its symbol."""
         if function not in self._symbols:
             callees: list[str] = []
 
@@ -105,7 +108,7 @@ class Modules:
         return self._symbols[function]
 
     def reached_from(self, symbol: str) -> Iterator[str]:
-        """A symbol, and then those that it calls. They may repeat."""
+        """Yields a symbol and then all that it calls, directly or not. Symbols may repeat."""
         yield symbol
         for callee in self._callees[symbol]:
             yield from self.reached_from(callee)
@@ -146,9 +149,10 @@ def joined_object(
     local_prefix: str,
     report: Callable[[int, int], None],
 ) -> bytes:
-    """One object for targets of one architecture. Only the exports are global, under new names.
+    """Links functions for targets of one architecture into one object file.
 
-    Each function is optimised alone, as for a load into this process, and so gets the same code.
+    Only the `exports` are global, under the names given there. Each function is optimised alone, as
+    it is for a load into this process, and so gets the same code.
     """
     texts = {
         symbol: (text, target)
@@ -175,6 +179,6 @@ def joined_object(
 
 
 def assembly(roots: list[Function], target: Target) -> str:
-    """The generated code, for reading."""
+    """Returns the assembly of these functions and their callees, for a person to read."""
     modules = _modules(roots, target)
     return "\n".join(map(modules.assembly, modules.texts))

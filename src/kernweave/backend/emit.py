@@ -1,4 +1,4 @@
-"""A planned program as an artifact."""
+"""Compiles planned programs, and writes them as an artifact or as PTX files."""
 
 from __future__ import annotations
 
@@ -23,12 +23,15 @@ from kernweave.support.output_files import atomic_write
 from kernweave.support.streaming import in_order
 
 Progress: TypeAlias = Callable[[str, int, int], None]  # stage, done, total
-Report: TypeAlias = Callable[[int, int], None]
+Report: TypeAlias = Callable[[int, int], None]  # done, total
 
 
 @cache
 def _pool_objects(architecture: str) -> list[bytes]:
-    """Built for the baseline, since the first artifact loaded lends its pool to all others."""
+    """Compiles the thread pool for the architecture's baseline.
+
+    The first artifact that a process loads lends its pool to all the others.
+    """
     baseline = [target for target in TARGETS.values() if target.architecture == architecture][-1]
     return compile_functions(pool_functions(), baseline)
 
@@ -51,7 +54,7 @@ def _describe_target(target: Target) -> dict[str, Any]:
 def compile_program(
     program: Program, report: Report | None = None
 ) -> tuple[dict[str, Any], list[bytes]]:
-    """The manifest and the object code."""
+    """Returns the program's manifest and its object code."""
     target = program.target
     manifest = {
         "target": _describe_target(target),
@@ -68,7 +71,7 @@ def compile_program(
 
 
 class _Parts:
-    """The code and weights of several programs. What is equal is stored once."""
+    """Collects the code and weights of several programs, and stores what is equal only once."""
 
     def __init__(self, progress: Progress) -> None:
         self.objects: dict[bytes, int] = {}
@@ -77,23 +80,26 @@ class _Parts:
     def _program(self, program: Program, report: Report | None) -> dict[str, Any]:
         program, extent = self.weights.add(program)
         manifest, objects = compile_program(program, report)
-        own = [self.objects.setdefault(code, len(self.objects)) for code in objects]
-        return manifest | {"own_objects": own, "weights": extent}
+        numbers = [self.objects.setdefault(code, len(self.objects)) for code in objects]
+        return manifest | {"own_objects": numbers, "weights": extent}
 
-    def add(self, whole: Planned) -> dict[str, Any]:
-        """Returns its manifest."""
-        if isinstance(whole, Program):
-            return self._program(whole, partial(self._progress, "Compiling kernels"))
+    def add(self, planned: Planned) -> dict[str, Any]:
+        """Compiles a program, or each segment of a model that has several. Returns the manifest."""
+        if isinstance(planned, Program):
+            return self._program(planned, partial(self._progress, "Compiling kernels"))
         parts = []
-        for program in whole.segments:
+        for program in planned.segments:
             parts.append(self._program(program, None))
-            self._progress("Compiling segments", len(parts), len(whole.segments))
-        common = {"target": _describe_target(whole.target), "table_notes": whole.table_notes}
-        return whole.manifest | common | {"segments": parts}
+            self._progress("Compiling segments", len(parts), len(planned.segments))
+        common = {"target": _describe_target(planned.target), "table_notes": planned.table_notes}
+        return planned.manifest | common | {"segments": parts}
 
 
 def write_programs(builds: Sequence[Planned], file: BinaryIO, progress: Progress) -> None:
-    """One model, built for one target or for several. A load takes the first that it can run."""
+    """Writes the artifact of one model, built for one target or for several.
+
+    A load takes the first build that the machine can run.
+    """
     parts = _Parts(progress)
     manifests = list(map(parts.add, builds))
     manifest = manifests[0] if len(builds) == 1 else {"builds": manifests}
@@ -109,7 +115,7 @@ def write_programs(builds: Sequence[Planned], file: BinaryIO, progress: Progress
 
 
 def write_ptx(programs: Sequence[Program], folder: Path, progress: Progress) -> None:
-    """A file for each distinct kernel, named after the first step that runs it."""
+    """Writes a file for each distinct kernel, named after the first step that runs it."""
     names: dict[bytes, str] = {}
     numbers = itertools.count()
     for program in programs:

@@ -1,4 +1,4 @@
-"""Adding the products of 16-bit pairs or 8-bit quads to 32-bit sums, exactly, on any target.
+"""Prints `dot`, which adds products of 16-bit pairs or 8-bit quads to 32-bit sums, exactly.
 
 Without VNNI, x86 multiplies bytes only into 16-bit sums that saturate. That instruction is used
 only for weights that were checked to leave it headroom.
@@ -18,14 +18,20 @@ _BYTE_PRODUCTS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512
 
 
 def _added(printer: LineWriter, sums: Value, products: str) -> str:
-    """An empty `asm` pins the sum. LLVM would regroup the additions, and run out of registers."""
+    """Adds the products to the sums, and pins the result with an empty `asm`.
+
+    LLVM would otherwise regroup the additions, and run out of registers.
+    """
     vector, register = type_text(sums.type), "v" if printer.x86 else "w"
     total = printer.temporary(f"add {typed(sums)}, {products}")
     return f'call {vector} asm sideeffect "", "={register},0"({vector} {total})'
 
 
 def _as_assembly(printer: LineWriter, element: Type, sums: Value, operands: list[str]) -> str:
-    """Every register is taken, and only within one `asm` does a sum keep its own."""
+    """Multiplies and adds in one piece of inline x86 assembly.
+
+    A register tile takes every register, and only within one `asm` does a sum stay in its own.
+    """
     vector, steps = type_text(sums.type), len(operands) // 2
     first = steps + 2  # after the sum, a temporary for each step, and the sum again
     constraints = ["=v", *["=&v"] * steps, "0", *["v"] * len(operands)]
@@ -56,6 +62,7 @@ def _with_intrinsics(printer: LineWriter, element: Type, sums: Value, operands: 
 
 
 def _portably(printer: LineWriter, element: Type, sums: Value, left: str, right: str) -> str:
+    """Widens both operands to 32 bits, multiplies them and adds each lane's products."""
     count = 32 // element.bits
     wide = sums.type.of(count * sums.type.lanes)
     extend = "sext" if element.kind == "i" else "zext"
@@ -72,7 +79,7 @@ def _portably(printer: LineWriter, element: Type, sums: Value, left: str, right:
 def dot_text(
     printer: LineWriter, element: Type, has_headroom: bool, sums: Value, words: Sequence[Value]
 ) -> str:
-    """`words` are a left and a right operand in turn. The left's numbers are of type `element`."""
+    """Prints `Function.dot` with the best instructions that the target has."""
     features, lanes = printer.target.features, sums.type.lanes
     narrow = type_text(element.of(32 // element.bits * lanes))
     operands = [f"{narrow} {printer.temporary(f'bitcast {typed(x)} to {narrow}')}" for x in words]
@@ -85,5 +92,7 @@ def dot_text(
     if not printer.x86 or (element != I16 and not has_headroom):
         return _portably(printer, element, sums, *operands)
     # LLVM can parse assembly for no architecture but the host's.
-    parses = "avx2" in features and host_architecture() == "x86_64"
-    return (_as_assembly if parses else _with_intrinsics)(printer, element, sums, operands)
+    can_use_assembly = "avx2" in features and host_architecture() == "x86_64"
+    return (_as_assembly if can_use_assembly else _with_intrinsics)(
+        printer, element, sums, operands
+    )

@@ -1,4 +1,4 @@
-"""A GPU program's dispatch is data: the runtime builds a CUDA graph from it."""
+"""Describes a GPU program's launches in its manifest. The runtime builds a CUDA graph from them."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from kernweave.plan.program import Program, Region
 
 
 def with_launches(manifest: dict[str, Any], program: Program, modules: Modules) -> dict[str, Any]:
-    """Each kernel is added to the modules."""
+    """Returns the manifest with each step's launch and the arena. Adds the kernels to `modules`."""
     arena, steps = program.arena, []
-    numbers: dict[str, int] = {}
+    module_numbers: dict[str, int] = {}
     for described, step in zip(manifest["steps"], program.steps, strict=True):
         launch, function = step.kernel.launch, step.kernel.function
         assert launch is not None and isinstance(function, GridFunction)
         entry = modules.add(function)
-        own = {
-            "module": numbers.setdefault(entry, len(numbers)),
+        launch_record = {
+            "module": module_numbers.setdefault(entry, len(module_numbers)),
             "entry": entry,
             "grid": list(map(to_json, launch.grid)),
             "block": launch.block,
@@ -32,7 +32,7 @@ def with_launches(manifest: dict[str, Any], program: Program, modules: Modules) 
             "elements": list(map(to_json, launch.extents)),
         }
         if function.table_start is not None:
-            own["table_start"] = function.table_start
-        steps.append(described | {"launch": own})
+            launch_record["table_start"] = function.table_start
+        steps.append(described | {"launch": launch_record})
     levels = [[[below, to_json(size)] for below, size in level] for level in arena.levels]
     return manifest | {"steps": steps, "arena": {"levels": levels, "top": arena.top}}

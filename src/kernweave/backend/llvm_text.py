@@ -1,4 +1,4 @@
-"""One loop-IR function as an LLVM module."""
+"""Prints one loop-IR function as an LLVM module."""
 
 from __future__ import annotations
 
@@ -25,12 +25,18 @@ _ATOMIC_OPCODES = {"add": "add", "swap": "xchg"}
 
 
 class Printer(LineWriter):
+    """Prints the instructions of one function, with a method `_print_OP` for each `OP`.
+
+    A method takes the instruction and its operands. It returns the last line of its text, to which
+    `block` adds the name of the result, and it appends any earlier lines itself.
+    """
+
     def __init__(self, target: Target, symbol_of: Callable[[Function], str]) -> None:
         super().__init__(target)
         self.symbol_of = symbol_of
         self.masks_are_cheap = "avx512bw" in target.features
-        self.on_return: list[str] = []
-        self.exits: list[str] = []
+        self.on_return: list[str] = []  # the lines that run before each return
+        self.exits: list[str] = []  # the label after each enclosing loop
 
     def block(self, instructions: list[Instruction]) -> None:
         for item in instructions:
@@ -77,10 +83,12 @@ class Printer(LineWriter):
         return dot_text(self, element, has_headroom, sums, words)
 
     def _print_fraction(self, item: Instruction, x: Value) -> str:
+        """AVX-512 only: computes x - floor(x)."""
         arguments = (typed(x), "i32 9", typed(x), *_AVX512_PLAIN)  # 9: round down, and do not trap
         return self.extern("llvm.x86.avx512.mask.reduce.ps.512", x.type, *arguments)
 
     def _print_scale(self, item: Instruction, x: Value, power: Value) -> str:
+        """AVX-512 only: computes x * 2**floor(power)."""
         arguments = (typed(x), typed(power), typed(x), *_AVX512_PLAIN)
         return self.extern("llvm.x86.avx512.mask.scalef.ps.512", x.type, *arguments)
 
@@ -91,7 +99,10 @@ class Printer(LineWriter):
         return f"alloca {type_text(item.detail[0])}, i64 {item.detail[1]}"
 
     def _string(self, text: str) -> str:
-        """Every byte is escaped, since a text may come from a model."""
+        """Defines a C string and returns its symbol.
+
+        Every byte is escaped, since the text may come from a model.
+        """
         data, symbol = text.encode(errors="backslashreplace") + b"\0", f"@{self.label()}"
         escaped = "".join(f"\\{byte:02X}" for byte in data)
         definition = f'{symbol} = private unnamed_addr constant [{len(data)} x i8] c"{escaped}"'
@@ -118,13 +129,16 @@ class Printer(LineWriter):
 
     @staticmethod
     def _masked(type: Type, address: Value, mask: Value | None) -> tuple[str, str, str]:
-        """The intrinsic's suffix, and its address and mask arguments."""
+        """Returns a masked intrinsic's suffix, its address argument and its mask argument."""
         lanes = typed(mask) if mask is not None else f"<{type.lanes} x i1> splat (i1 true)"
         pointer = f"{type_text(address.type)} align {max(type.bits // 8, 1)} {name(address)}"
         return f"{type_suffix(type)}.{type_suffix(address.type)}", pointer, lanes
 
-    def _leading(self, address: Value, mask: Value | None) -> int:
-        """How many lanes a constant mask leaves, if a shorter access is the better way; or 0."""
+    def _shortened_lanes(self, address: Value, mask: Value | None) -> int:
+        """Returns the lanes of a plain access that can replace this masked one, or else 0.
+
+        That needs a constant mask, and pays only on processors whose masks are slow.
+        """
         if mask is None or address.type.lanes > 1 or self.masks_are_cheap:
             return 0
         return sum(mask.constant) if isinstance(mask.constant, tuple) else 0
@@ -138,7 +152,7 @@ class Printer(LineWriter):
     def _print_load(self, item: Instruction, address: Value, mask: Value | None = None) -> str:
         assert item.result is not None
         type = item.result.type
-        count = self._leading(address, mask)
+        count = self._shortened_lanes(address, mask)
         if count == 1:  # LLVM's optimiser aborts on a load of a one-element vector
             first = self.temporary(self._load_whole(type.of(1), address))
             zeros = f"{type_text(type)} zeroinitializer"
@@ -150,16 +164,14 @@ class Printer(LineWriter):
         if mask is None and address.type.lanes == 1:
             return self._load_whole(type, address)
         suffix, pointer, lanes = self._masked(type, address, mask)
-        kind, zeros = (
-            "load" if address.type.lanes == 1 else "gather",
-            f"{type_text(type)} zeroinitializer",
-        )
+        kind = "load" if address.type.lanes == 1 else "gather"
+        zeros = f"{type_text(type)} zeroinitializer"
         return self.extern(f"llvm.masked.{kind}.{suffix}", type, pointer, lanes, zeros)
 
     def _print_store(
         self, item: Instruction, address: Value, x: Value, mask: Value | None = None
     ) -> str:
-        if count := self._leading(address, mask):
+        if count := self._shortened_lanes(address, mask):
             part = self.temporary(self.picked(x.type, name(x), range(count)))
             short = type_text(x.type.of(count))
             return f"store {short} {part}, {typed(address)}, align {x.type.bits // 8}"
@@ -200,7 +212,7 @@ class Printer(LineWriter):
         return self.extern("llvm.aarch64.isb", None, "i32 15")
 
     def _print_cpuid(self, item: Instruction) -> str:
-        """x86 only. The detail is a leaf, a subleaf, and which of eax to edx is wanted."""
+        """x86 only: asks CPUID. The detail is a leaf, a subleaf and one of eax to edx."""
         leaf, subleaf, register = item.detail
         four, constraints = "{i32, i32, i32, i32}", "={ax},={bx},={cx},={dx},{ax},{cx}"
         answer = self.temporary(
@@ -209,11 +221,14 @@ class Printer(LineWriter):
         return f"extractvalue {four} {answer}, {register}"
 
     def _print_saved_registers(self, item: Instruction) -> str:
-        """x86 only: XCR0, the kinds of register that the system keeps. It traps without OSXSAVE."""
+        """x86 only: reads XCR0, which says what kinds of register the operating system saves.
+
+        The instruction traps unless CPUID reports OSXSAVE.
+        """
         return 'call i32 asm sideeffect "xgetbv", "={ax},{cx},~{dx}"(i32 0)'
 
     def _print_flush_denormals(self, item: Instruction) -> None:
-        """Until the function returns. Only x86 processors slow down on denormals."""
+        """Treats denormals as zero until the function returns. Only x86 is slow on them."""
         if self.x86:
             self.lines.insert(0, "%old_mode = alloca i32\n%new_mode = alloca i32")
             self.lines.append(self.extern("llvm.x86.sse.stmxcsr", None, "ptr %old_mode"))
@@ -244,14 +259,14 @@ class Printer(LineWriter):
         entered = self.temporary(f"icmp slt {typed(start)}, {name(stop)}")
         self.lines.append(f"br i1 {entered}, label %{body}, label %{after}\n{body}:")
         self.lines.append(f"{counter} = phi i64 [{name(start)}, %{before}], [{counter}n, %{latch}]")
-        self._repeated(item.body, after)
+        self._loop_body(item.body, after)
         self.lines.append(
             f"br label %{latch}\n{latch}:\n{counter}n = add nsw i64 {counter}, {item.detail}"
         )
         again = self.temporary(f"icmp slt i64 {counter}n, {name(stop)}")
         self.lines.append(f"br i1 {again}, label %{body}, label %{after}\n{after}:")
 
-    def _repeated(self, body: list[Instruction], after: str) -> None:
+    def _loop_body(self, body: list[Instruction], after: str) -> None:
         self.exits.append(after)
         self.block(body)
         self.exits.pop()
@@ -259,7 +274,7 @@ class Printer(LineWriter):
     def _print_forever(self, item: Instruction) -> str:
         body, after = self.label(), self.label()
         self.lines.append(f"br label %{body}\n{body}:")
-        self._repeated(item.body, after)
+        self._loop_body(item.body, after)
         return f"br label %{body}\n{after}:"
 
     def _print_leave(self, item: Instruction) -> str:
@@ -275,6 +290,7 @@ def feature_list(target: Target) -> str:
 
 
 def module_text(function: Function, target: Target, symbol_of: Callable[[Function], str]) -> str:
+    """Prints a function for a CPU, under the name `SELF`. `symbol_of` names each callee."""
     printer = Printer(target, symbol_of)
     printer.block(function.entry)
     printer.block(function.body)

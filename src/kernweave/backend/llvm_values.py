@@ -1,4 +1,4 @@
-"""Loop-IR types, constants and arithmetic as LLVM assembly."""
+"""Prints the loop IR's types, constants and arithmetic as LLVM assembly."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def type_text(type: Type | None) -> str:
 
 
 def type_suffix(type: Type) -> str:
+    """Returns a type as the names of overloaded intrinsics spell it, such as `v8f32`."""
     scalar = "p0" if type.kind == "p" else f"{'f' if type.kind == 'f' else 'i'}{type.bits}"
     return scalar if type.lanes == 1 else f"v{type.lanes}{scalar}"
 
@@ -44,6 +45,7 @@ def _literal(number: float, type: Type) -> str:
 
 
 def name(value: Value) -> str:
+    """Returns a value as an LLVM operand: a register's name, or a constant's literal."""
     if value.constant is None:
         return f"%v{value.number}"
     scalar = value.type.of(1)
@@ -61,7 +63,10 @@ def typed(value: Value) -> str:
 
 
 def opcode(op: str, type: Type) -> str:
-    """No fast-math flag is ever set: only an explicit `fma` may skip a rounding."""
+    """Returns LLVM's instruction for an arithmetic operation or a comparison on this type.
+
+    No fast-math flag is ever set, so only an explicit `fma` may skip a rounding.
+    """
     if type.kind == "f":
         return f"fcmp {_FLOAT_TESTS[op]}" if op in COMPARISONS else f"f{op}"
     sign = "s" if type.kind == "i" else "u"
@@ -73,6 +78,7 @@ def opcode(op: str, type: Type) -> str:
 
 
 def conversion(source: Type, result: Type) -> str:
+    """Returns LLVM's instruction that converts a number from one type to another."""
     if "p" in (source.kind, result.kind):
         return "ptrtoint" if source.kind == "p" else "inttoptr"
     if source.kind == "f":

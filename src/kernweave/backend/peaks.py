@@ -1,4 +1,4 @@
-"""This machine's peak arithmetic rate and memory bandwidth, measured with generated code."""
+"""Measures this machine's peak arithmetic rate and memory bandwidth with generated code."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from kernweave.loopir.math import fma
 from kernweave.machine.target import resolve_target
 from kernweave.runtime.native import Code
 
-_CHAINS = 12
-_STREAMS = 4
+_CHAINS = 12  # independent sums, which hide the latency of an FMA
+_STREAMS = 4  # parts of a buffer that are read side by side
 _ROUNDS = 12
 _STEPS = 4_000_000
 _FLOATS = 1 << 26  # in all; well beyond any cache
@@ -47,7 +47,7 @@ def _read_loop(lanes: int) -> Function:
 
 
 def measure_peaks(threads: int) -> tuple[float, float]:
-    """FLOP/s and bytes read per second: the best of several short runs on `threads` threads."""
+    """Returns FLOP/s and bytes read per second, each the best of several short runs."""
     target = resolve_target("cpu")
     functions = [_multiply_loop(target.lanes), _read_loop(target.lanes)]
     library = Code(compile_functions(functions, target), [f.name for f in functions])

@@ -5,8 +5,9 @@ near data that it has fetched ahead. A worker that runs dry steals from the back
 ranges. A job ends when its tasks are done, not when all workers have shown up, so a slow or
 sleeping worker delays nobody.
 
-A range is one word: the job's number of workers, the next task and the end. Claiming is a single
-compare-and-swap, and the job is read only after a claim, when it cannot end under the reader.
+A range is one word with three fields: the job's number of workers, the next task and the end. A
+worker claims a task with a single compare-and-swap. It reads the job only after a claim, since the
+job cannot end while a claimed task is unfinished.
 """
 
 from __future__ import annotations
@@ -28,14 +29,17 @@ def worker_record(pool: Value, number: Value) -> Value:
 
 
 def now(f: Function) -> Value:
-    """The monotonic clock, in nanoseconds."""
+    """Reads the monotonic clock, in nanoseconds."""
     stamp = f.local(I64, 2)
     f.call("clock_gettime", f.value(time.CLOCK_MONOTONIC, I32), stamp, returns=I32)
     return stamp.word(0) * 1_000_000_000 + stamp.word(1)
 
 
 def _spin(f: Function, address: Value, until: Value, equal: bool) -> Value:
-    """Watch a word for a short while, then let others run. Returns whether the wait is over."""
+    """Spins until a word equals `until` or, if not `equal`, differs from it.
+
+    After a short while it gives up and lets other threads run. Returns whether the wait is over.
+    """
     over = f.variable(0, until.eq(0).type)
     with f.loop(0, _SPINS_BEFORE_YIELD):
         seen = f.atomic("load", address)
@@ -48,7 +52,7 @@ def _spin(f: Function, address: Value, until: Value, equal: bool) -> Value:
 
 
 def _advance(worker: Value, epochs: int) -> None:
-    """Change the word that a worker watches, and wake it if it sleeps."""
+    """Changes the word that a worker watches, and wakes the worker if it sleeps."""
     f = worker.function
     f.atomic("add", worker.at(Worker.EPOCH, I64), epochs)
     with f.when(f.atomic("load", worker.at(Worker.ASLEEP, I64)).ne(0)):
@@ -59,11 +63,12 @@ def _advance(worker: Value, epochs: int) -> None:
 
 
 def dismiss(worker: Value) -> None:
-    """Have a worker's thread end, which it does on seeing a negative epoch."""
+    """Tells a worker's thread to end, which it does when it sees a negative epoch."""
     _advance(worker, -(1 << 63))
 
 
 def _run_tasks() -> Function:
+    """Builds `run_tasks(job, worker, first, end)`, which times each task if the job is traced."""
     f = Function("run_tasks", [POINTER, I64, I64, I64])
     job, worker, first, end = f.parameters
     scratch = job.word(Job.SCRATCH).to(POINTER).at(worker * job.word(Job.SCRATCH_STRIDE), U8)
@@ -86,7 +91,7 @@ def _run_tasks() -> Function:
 
 
 def _work(run_tasks: Function) -> Function:
-    """Claim and run tasks until none is left."""
+    """Builds `work(pool, worker)`, which claims and runs tasks until none is left."""
     f = Function("work", [POINTER, I64])
     pool, me = f.parameters
     finished, tried = f.variable(0), f.variable(0)
@@ -94,12 +99,12 @@ def _work(run_tasks: Function) -> Function:
     with f.forever():
         f.leave_if(tried.get() >= workers)
         address = worker_record(pool, (me + tried.get()) % workers).at(Worker.RANGE, I64)
-        word, own = f.atomic("load", address), tried.get().eq(0)
+        word, is_own_range = f.atomic("load", address), tried.get().eq(0)
         first, end = (word >> _FIELD_BITS) & _FIELD, word & _FIELD
         with f.when((first < end) & (me < (word >> 2 * _FIELD_BITS))):
-            rest = f.select(own, word + (1 << _FIELD_BITS), word - 1)
+            rest = f.select(is_own_range, word + (1 << _FIELD_BITS), word - 1)
             with f.when(f.atomic("compare_swap", address, word, rest).eq(word)):
-                grain, unit = pool.word(Pool.GRAIN), f.select(own, first, end - 1)
+                grain, unit = pool.word(Pool.GRAIN), f.select(is_own_range, first, end - 1)
                 f.call(
                     run_tasks,
                     pool.word(Pool.JOB).to(POINTER),
@@ -116,6 +121,7 @@ def _work(run_tasks: Function) -> Function:
 
 
 def _launch(run_tasks: Function, work: Function) -> Function:
+    """Builds `launch(pool, job)`, which deals out the tasks, joins in as worker 0 and waits."""
     f = Function(abi.LAUNCH, [POINTER, POINTER])
     pool, job = f.parameters
     tasks = job.word(Job.TASKS)
@@ -127,6 +133,7 @@ def _launch(run_tasks: Function, work: Function) -> Function:
     with f.when(alone.get()):
         f.call(run_tasks, job, 0, 0, tasks)
         f.effect("return")
+    # If a field cannot count the tasks, each claim takes a unit of several.
     grain = (tasks >> _FIELD_BITS) + 1
     units = (tasks + grain - 1) / grain
     f.store(pool.at(Pool.JOB, I64), job)
@@ -146,6 +153,7 @@ def _launch(run_tasks: Function, work: Function) -> Function:
 
 
 def _worker_loop(work: Function) -> Function:
+    """Builds a worker thread's routine: it works, spins while it awaits a job, and then sleeps."""
     f = Function(abi.WORKER, [POINTER], POINTER)
     (me,) = f.parameters
     number = me.word(Worker.NUMBER)
@@ -175,6 +183,7 @@ def _worker_loop(work: Function) -> Function:
 
 
 def pool_functions() -> list[Function]:
+    """Returns the function that launches a job, and the routine of a worker's thread."""
     run_tasks = _run_tasks()
     work = _work(run_tasks)
     return [_launch(run_tasks, work), _worker_loop(work)]

@@ -1,4 +1,4 @@
-"""One GPU kernel as an LLVM module for NVPTX."""
+"""Prints one GPU kernel as an LLVM module for NVPTX."""
 
 from __future__ import annotations
 
@@ -16,11 +16,14 @@ _HALVES = {"float16": "<2 x half>", "bfloat16": "<2 x bfloat>"}
 
 
 class _GridPrinter(Printer):
+    """Adds the instructions of `loopir/grid.py` to those that the CPU's printer knows."""
+
     def __init__(self, target: Target) -> None:
         super().__init__(target, lambda callee: callee.name)
         self._alignments: dict[Value, int] = {}
 
     def _nvvm(self, intrinsic: str, returns: str, *arguments: tuple[str, object]) -> str:
+        """Declares an NVVM intrinsic and returns a call. Each argument is a type and a value."""
         types = ", ".join(type for type, _ in arguments)
         self.declarations[f"declare {returns} @llvm.nvvm.{intrinsic}({types})"] = None
         values = ", ".join(f"{type} {value}" for type, value in arguments)
@@ -30,14 +33,17 @@ class _GridPrinter(Printer):
         return space, self.temporary(f"addrspacecast {typed(address)} to {space}")
 
     def _joined(self, type: Type, lanes: list[str]) -> str:
+        """Returns the text that builds a vector from these scalars."""
         vector, scalar, text = type_text(type), type_text(type.of(1)), ""
         for number, lane in enumerate(lanes):
             so_far = self.temporary(text) if text else "poison"
             text = f"insertelement {vector} {so_far}, {scalar} {lane}, i32 {number}"
         return text
 
-    def _four(self, item: Instruction, intrinsic: str, *arguments: tuple[str, object]) -> str:
-        """A call that returns a structure, as a vector."""
+    def _call_for_vector(
+        self, item: Instruction, intrinsic: str, *arguments: tuple[str, object]
+    ) -> str:
+        """Calls an intrinsic that returns a structure of four values, and makes them a vector."""
         assert item.result is not None
         returns = f"{{{', '.join([type_text(item.result.type.of(1))] * 4)}}}"
         found = self.temporary(self._nvvm(intrinsic, returns, *arguments))
@@ -56,7 +62,10 @@ class _GridPrinter(Printer):
         return self._joined(lanes[0].type.of(len(lanes)), list(map(name, lanes)))
 
     def read_table(self, parameters: Sequence[Value]) -> None:
-        """No kernel writes to the table, so each load may move to where its value is used."""
+        """Loads the parameters that are passed in a table in memory.
+
+        No kernel writes to the table, so LLVM may move each load to where its value is used.
+        """
         for number, x in enumerate(parameters):
             slot = self.temporary(f"getelementptr i64, {_GLOBAL} {_TABLE}, i64 {number}")
             type = _GLOBAL if x.type == POINTER else type_text(x.type)
@@ -101,7 +110,7 @@ class _GridPrinter(Printer):
 
     def _print_load_matrices(self, item: Instruction, row: Value) -> str:
         intrinsic = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * item.detail}.b16.p3"
-        return self._four(item, intrinsic, self._in_space(_SHARED, row))
+        return self._call_for_vector(item, intrinsic, self._in_space(_SHARED, row))
 
     def _print_two_halves(self, item: Instruction, *pair: Value) -> str:
         halves, both = _HALVES[item.detail], self.temporary(self._print_vector(item, *pair))
@@ -117,12 +126,12 @@ class _GridPrinter(Printer):
             else (type_text(x.type), name(x))
             for x in operands
         ]
-        return self._four(
+        return self._call_for_vector(
             item, f"mma.m16n8k16.row.col.{'f32.f32' if is_half else 'bf16'}", *arguments
         )
 
     def _print_rough_exp2(self, item: Instruction, x: Value) -> str:
-        """Within two units in the last place. Results below the normal range are 0."""
+        """Computes 2**x to two units in the last place. Results below the normal range are 0."""
         return self._nvvm("ex2.approx.ftz.f32", "float", ("float", name(x)))
 
 
@@ -138,7 +147,8 @@ def kernel_text(function: GridFunction, target: Target) -> str:
     )
     if function.table_start is not None:
         parameters += f", {_GLOBAL} {_TABLE}"
-    # Knowing the block, and that one is enough, the assembler has no reason to spill.
+    # The assembler has no reason to spill registers if it knows the block's size, and that one
+    # block on each multiprocessor is enough.
     block = ",".join(map(str, function.block))
     attributes = f'nounwind convergent "no-builtins" "nvvm.reqntid"="{block}" "nvvm.minctasm"="1"'
     header = f"define ptx_kernel void {SELF}({parameters}) {attributes} {{"

@@ -1,4 +1,10 @@
-"""The loop IR and its builder: typed values, structured control flow, explicit vectors."""
+"""The loop IR and its builder: typed values, structured control flow and explicit vectors.
+
+A generator calls a `Function`'s methods, and each call appends an instruction to the open block. A
+`with` statement opens the block of a loop or a branch. A value can be used only in the block that
+defines it and in the blocks inside that one, so a result leaves a block through a `Variable`.
+`rules.py` lists the instructions.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +15,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 
 class Type(NamedTuple):
-    kind: str  # float, signed (i), unsigned, bool or pointer, by first letter
+    """The type of a scalar, or of a vector if it has several lanes."""
+
+    kind: str  # f: float, i: signed integer, u: unsigned integer, b: boolean, p: pointer
     bits: int
     lanes: int = 1
 
     def of(self, lanes: int) -> Type:
+        """Returns the type that has this many lanes of the same kind of element."""
         return Type(self.kind, self.bits, lanes)
 
 
@@ -34,7 +43,9 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Va
 class Value:
     """The result of an instruction, a parameter or a constant.
 
-    On integers `/` and `%` round toward zero. Numbers and scalars adapt to the other operand.
+    Python's operators add instructions to the value's function, except that `==` and `!=` are
+    written `eq` and `ne`. On integers `/` and `%` round toward zero. A Python number takes the
+    other operand's type, and a scalar is repeated to fill the other operand's lanes.
     """
 
     __slots__ = ("constant", "function", "number", "type")
@@ -60,27 +71,28 @@ class Value:
         raise TypeError("a value is known only at run time; use Function.when")
 
     def to(self, type: Type) -> Value:
-        """Convert the number, keeping the lanes."""
+        """Converts each lane's number to the element type of `type`."""
         type = type.of(self.type.lanes)
         return self if type == self.type else self.function.emit("convert", type, self)
 
     def bits_as(self, type: Type) -> Value:
+        """Reinterprets each lane's bits as another type of the same width."""
         return self.function.emit("bitcast", type.of(self.type.lanes), self)
 
     def regrouped(self, type: Type) -> Value:
-        """The same bits, as lanes of another width."""
+        """Reinterprets all the bits as lanes of another width."""
         lanes = self.type.lanes * self.type.bits // type.bits
         return self.function.emit("bitcast", type.of(lanes), self)
 
     def at(self, offset: Operand, element: Type = F32) -> Value:
-        """The address `offset` elements past this one."""
+        """Returns the address that lies `offset` elements past this one."""
         steps = self.function.value(offset, I64)
         return self.function.emit(
             "offset", POINTER.of(steps.type.lanes), self, steps, detail=element
         )
 
     def word(self, number: Operand) -> Value:
-        """One word of the record of int64 at this address."""
+        """Loads one word of the array of int64 at this address."""
         return self.function.load(self.at(number, I64), I64)
 
     def set_word(self, number: Operand, value: Operand) -> None:
@@ -92,12 +104,14 @@ Operand: TypeAlias = Value | int | float
 
 @dataclass(slots=True)
 class Instruction:
+    """One operation in a block. `rules.py` says what each `op` takes and gives."""
+
     op: str
     result: Value | None
     operands: tuple[Value, ...]
-    detail: Any = None
-    body: list[Instruction] = field(default_factory=list)
-    otherwise: list[Instruction] = field(default_factory=list)
+    detail: Any = None  # what is known at compile time, such as a loop's step
+    body: list[Instruction] = field(default_factory=list)  # of a loop, a branch or a `block`
+    otherwise: list[Instruction] = field(default_factory=list)  # the second block of a branch
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,25 +129,32 @@ class Variable:
 
 
 class Function:
+    """A function in the loop IR, with the methods that build it."""
+
     def __init__(self, name: str, parameters: Sequence[Type], returns: Type | None = None) -> None:
         self.name, self.returns, self.value_count = name, returns, 0
         self.parameters = [Value(self, type) for type in parameters]
-        self.entry: list[Instruction] = []  # runs first, whenever it was added to
+        self.entry: list[Instruction] = []  # runs before the body, even if it is written later
         self.body: list[Instruction] = []
         self._block = self.body
         self._scopes: list[dict[Hashable, Value]] = [{}]
 
     def emit(self, op: str, type: Type, *operands: Value, detail: Any = None) -> Value:
+        """Appends an instruction that has a result of this type, and returns the result."""
         result = Value(self, type)
         self._block.append(Instruction(op, result, operands, detail))
         return result
 
     def effect(self, op: str, *operands: Value, detail: Any = None) -> Instruction:
+        """Appends an instruction that has no result, and returns the instruction."""
         self._block.append(Instruction(op, None, operands, detail))
         return self._block[-1]
 
     def value(self, operand: Operand, type: Type) -> Value:
-        """A number as a constant of `type`, or a value spread to at least its lanes."""
+        """Turns a Python number into a constant of `type`.
+
+        A value keeps its own element type, but a scalar is repeated to fill the lanes of `type`.
+        """
         if not isinstance(operand, Value):
             return Value(self, type, operand)
         if operand.type.lanes >= type.lanes:
@@ -144,15 +165,18 @@ class Function:
         return self.emit("splat", spread, operand)
 
     def lane_numbers(self, lanes: int, type: Type = I64) -> Value:
+        """Returns the constant vector 0, 1, 2 and so on."""
         return Value(self, type.of(lanes), tuple(range(lanes)))
 
     def _unified(self, operands: Sequence[Operand], lanes: int = 1) -> list[Value]:
+        """Returns the operands as values of one type, which has at least `lanes` lanes."""
         types = [x.type for x in operands if isinstance(x, Value)] or [I64]
         assert len({type.of(1) for type in types}) == 1, f"mixed types {types}"
         common = types[0].of(max(lanes, *(type.lanes for type in types)))
         return [self.value(x, common) for x in operands]
 
     def op(self, op: str, *operands: Operand) -> Value:
+        """Applies an arithmetic operation or a comparison to each lane."""
         values = self._unified(operands)
         type = values[0].type
         return self.emit(op, BIT.of(type.lanes) if op in COMPARISONS else type, *values)
@@ -162,59 +186,72 @@ class Function:
         return self.emit("select", values[0].type, condition, *values)
 
     def min(self, value: Operand, limit: Operand) -> Value:
-        """The lesser; `value` if either is NaN."""
+        """Returns the lesser operand, or `value` if either is NaN."""
         return self.select(self.op("lt", limit, value), limit, value)
 
     def max(self, value: Operand, limit: Operand) -> Value:
-        """The greater; `value` if either is NaN."""
+        """Returns the greater operand, or `value` if either is NaN."""
         return self.select(self.op("lt", value, limit), limit, value)
 
     def shuffle(self, first: Value, second: Value, picks: Sequence[int]) -> Value:
+        """Picks lanes from two vectors, numbered as if `second` followed `first`.
+
+        A single pick gives a scalar, and has to be a lane of `first`.
+        """
         return self.emit("shuffle", first.type.of(len(picks)), first, second, detail=tuple(picks))
 
     def across(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """Combine a vector's lanes pairwise into one scalar."""
+        """Combines a vector's lanes pairwise into one scalar."""
         while (half := vector.type.lanes // 2) >= 1:
             halves = (self.shuffle(vector, vector, range(i, i + half)) for i in (0, half))
             vector = combine(*halves)
         return vector
 
     def dot(self, sums: Value, words: Sequence[Value], element: Type, has_headroom: bool) -> Value:
-        """Add the products of the numbers in each 32-bit lane of left and right words, in turn.
+        """Adds to each 32-bit sum the dot product of the narrow integers in the same lane.
 
-        The right's are signed. With headroom, the sum over each half of a lane fits 16 bits, and
-        only then may there be several pairs of words.
+        `words` holds a left operand and then a right one. The left's integers have the type
+        `element`, and the right's are signed. `has_headroom` promises that the sum over each half
+        of a lane fits 16 bits, and only then may `words` hold several pairs.
         """
         return self.emit("dot", sums.type, sums, *words, detail=(element, has_headroom))
 
     def any(self, mask: Value) -> Value:
+        """Returns whether any lane of the mask is set."""
         return mask if mask.type.lanes == 1 else self.emit("any", BIT, mask)
 
     def load(self, address: Value, type: Type, mask: Value | None = None) -> Value:
-        """A vector of addresses gathers. Lanes that are masked off touch no memory and read 0."""
+        """Loads neighbouring elements from one address, or gathers from a vector of addresses.
+
+        Lanes that are masked off touch no memory and read as 0.
+        """
         return self.emit("load", type, address, *([] if mask is None else [mask]))
 
     def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
         self.effect("store", address, value, *([] if mask is None else [mask]))
 
     def stream(self, address: Value, vector: Value) -> None:
-        """Store past the caches, where the address is aligned as that needs."""
+        """Stores past the caches if the address is aligned to the vector, and normally if not."""
         with self.when((address.to(I64) & (vector.type.bits * vector.type.lanes // 8 - 1)).eq(0)):
             self.effect("stream", address, vector)
         with self.otherwise():
             self.store(address, vector)
 
     def prefetch(self, address: Value, level: int) -> None:
+        """Starts to fetch the address's cache line into the cache of this level."""
         self.effect("prefetch", address, detail=level)
 
     def atomic(self, op: str, address: Value, *operands: Operand) -> Value:
-        """`load`, `add`, `swap` or `compare_swap` on an int64. Returns what was there before."""
+        """Does a `load`, `add`, `swap` or `compare_swap` on an int64. Returns its old value."""
         return self.emit("atomic", I64, address, *(self.value(x, I64) for x in operands), detail=op)
 
     def call(
         self, callee: Function | str | Value, *arguments: Operand, returns: Type | None = None
     ) -> Any:
-        """Call a function of this module, of the C library (by name), or at an address."""
+        """Calls another function, a function of the C library by its name, or an address.
+
+        `returns` is needed only for the last two, whose signatures are unknown.
+        """
         values = [self.value(x, I64) for x in arguments]
         returns = callee.returns if isinstance(callee, Function) else returns
         if returns is None:
@@ -222,26 +259,28 @@ class Function:
         return self.emit("call", returns, *values, detail=callee)
 
     def local(self, element: Type, count: int = 1) -> Value:
+        """Returns the address of uninitialised stack memory, which lasts for the whole call."""
         address = Value(self, POINTER)
         self.entry.append(Instruction("local", address, (), (element, count)))
         return address
 
     def table(self, items: Sequence[int | str | Function]) -> Value:
-        """The address of a constant array of int64. Texts and functions give their addresses."""
+        """Returns the address of a constant int64 array. Texts and functions become addresses."""
         return self.emit("table", POINTER, detail=items)
 
     def text(self, text: str) -> Value:
-        """The address of a constant C string, in UTF-8."""
+        """Returns the address of a constant C string in UTF-8."""
         return self.emit("text", POINTER, detail=text)
 
     def variable(self, initial: Operand, type: Type = I64) -> Variable:
+        """Makes a variable. If `initial` is a value, it decides the element type."""
         value = self.value(initial, type)
         variable = Variable(self.local(value.type), value.type)
         variable.set(value)
         return variable
 
     def cached(self, key: Hashable, compute: Callable[[], Value]) -> Value:
-        """A value computed under this key in a block that is still open, or else a new one."""
+        """Returns the value that an open block computed under this key, or computes it now."""
         for scope in reversed(self._scopes):
             if key in scope:
                 return scope[key]
@@ -250,6 +289,7 @@ class Function:
 
     @contextmanager
     def inside(self, block: list[Instruction]) -> Iterator[None]:
+        """Sends new instructions to `block` until the `with` statement ends."""
         outer, self._block = self._block, block
         self._scopes.append({})
         yield
@@ -258,6 +298,7 @@ class Function:
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
+        """Opens a loop like Python's `range`, with a positive step, and yields its counter."""
         limits = (self.value(start, I64), self.value(stop, I64))
         counter = self.emit("loop", I64, *limits, detail=step)
         with self.inside(self._block[-1].body):
@@ -265,25 +306,29 @@ class Function:
 
     @contextmanager
     def forever(self) -> Iterator[None]:
+        """Opens a loop that runs until it is left or the function returns."""
         with self.inside(self.effect("forever").body):
             yield
 
     def leave_if(self, condition: Value) -> None:
-        """Leave the innermost loop."""
+        """Leaves the innermost loop if the condition holds."""
         with self.when(condition):
             self.effect("leave")
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """Opens a block that runs only if the condition holds."""
         with self.inside(self.effect("when", condition).body):
             yield
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
+        """Opens the second block of the `when` that has just ended."""
         assert self._block[-1].op == "when"
         with self.inside(self._block[-1].otherwise):
             yield
 
     def give(self, value: Operand) -> None:
+        """Makes the generated function return this value."""
         assert self.returns is not None
         self.effect("return", self.value(value, self.returns))

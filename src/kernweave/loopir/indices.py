@@ -1,4 +1,9 @@
-"""Symbolic indices as loop-IR values, and loops that bind them."""
+"""Turns symbolic indices into loop-IR values, and opens the loops that bind them.
+
+Generators compute with indices as symbolic expressions, which simplify, and ask for a value only
+when they need an address or a condition. Each loop counter becomes a symbol with a known bound. A
+vectorised index holds the symbol `lane`, whose value is the vector 0, 1, 2 and so on.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +30,8 @@ THREADS = Symbol("$threads")
 
 
 class Indices:
+    """The values of one function's symbols. It reads the model's sizes from the `frame`."""
+
     word = I64  # the type that indices are computed in
 
     def __init__(self, f: Function, frame: Value, symbols: Sequence[str], lanes: int = 1) -> None:
@@ -33,10 +40,10 @@ class Indices:
         self._slots = {name: Frame.THREADS + i for i, name in enumerate([THREADS.name, *symbols])}
         self._lane = Symbol("lane", extent=lanes)
         self._values: dict[Symbol, Value] = {self._lane: f.lane_numbers(lanes, self.word)}
-        self._vectors: dict[Symbol, Dim] = {}
+        self._vectors: dict[Symbol, Dim] = {}  # each vectorised index, in terms of the lane
 
     def bind(self, value: Operand, extent: Dim) -> Dim:
-        """A new index, known to lie below `extent`."""
+        """Returns a symbolic index for a value that is known to lie from 0 to below `extent`."""
         if isinstance(value, int) or extent == 1:
             return value if isinstance(value, int) else 0
         symbol = Symbol(f"v{len(self._values)}", extent)
@@ -44,17 +51,22 @@ class Indices:
         return symbol.expr
 
     def _expanded(self, index: Dim) -> Dim:
-        # Done late: a vector's last lanes can exceed the bound that simplification relies on.
+        """Writes each vectorised index as its first lane's index plus the lane.
+
+        This is done late, since a vector's last lanes can exceed the bound that simplification
+        relies on.
+        """
         return substitute(index, self._vectors)
 
     def _varies(self, symbol: Symbol) -> bool:
         return symbol in self._values and self._values[symbol].type.lanes > 1
 
     def value(self, index: Dim) -> Value:
-        """A scalar, or a vector where the lanes differ."""
+        """Computes an index. The result is a vector if the lanes differ, and a scalar if not."""
         return self._in_words(index)
 
     def _in_words(self, index: Dim) -> Value:
+        """Computes an index in the type `word`, reusing what an open block has computed."""
         index = self._expanded(index)
         if not isinstance(index, Expr):
             return self.f.value(index, self.word)
@@ -85,17 +97,20 @@ class Indices:
         if is_nonnegative(atom.operands[0]):
             unsigned = Type("u", self.word.bits)
             return (left.to(unsigned) / right.to(unsigned)).to(self.word)
-        return f.select(left < 0, left - right + 1, left) / right
+        return f.select(left < 0, left - right + 1, left) / right  # rounds down, as Python does
 
     def run_start(self, offset: Dim) -> Dim | None:
-        """The first lane's offset, if the lanes are neighbours in memory."""
+        """Returns the first lane's offset if the lanes are neighbours in memory, or else None."""
         offset = self._expanded(offset)
         start = offset - self._lane.expr
-        uniform = coefficient(offset, self._lane) == 1
-        return start if uniform and not any(map(self._varies, symbols_of(start))) else None
+        steps_by_one = coefficient(offset, self._lane) == 1
+        return start if steps_by_one and not any(map(self._varies, symbols_of(start))) else None
 
     def holds(self, *conditions: Dim) -> Value | None:
-        """Whether all are at least 0; None if that is certain. A scalar where the lanes agree."""
+        """Tests whether all these expressions are at least 0. Returns None if that is certain.
+
+        The result is a scalar if the lanes are known to agree.
+        """
         result = None
         for condition in conditions:
             if not is_nonnegative(condition):
@@ -107,7 +122,7 @@ class Indices:
 
     @contextmanager
     def only_where(self, condition: Value | None) -> Iterator[None]:
-        """Run the block if any active lane meets the condition, with the others masked off."""
+        """Runs the block if any active lane meets the condition, with the others masked off."""
         outer = self.mask
         if condition is None:
             yield
@@ -120,6 +135,7 @@ class Indices:
 
     @contextmanager
     def loop(self, extent: Dim, start: Operand = 0, stop: Operand | None = None) -> Iterator[Dim]:
+        """Opens a loop over an axis, or over a part of it, and yields its index."""
         if extent == 1 and stop is None:
             yield 0
             return
@@ -127,18 +143,21 @@ class Indices:
             yield self.bind(counter, extent)
 
     def leave_if_stopped(self) -> None:
-        """Leave the innermost loop after Ctrl-C. No later step reads what this one has written."""
+        """Leaves the innermost loop after Ctrl-C. No later step will read this step's results."""
         self.f.leave_if(self.f.atomic("load", self.frame.at(Frame.CHECK, I64)).eq(STOP))
 
     @contextmanager
     def share(self, units: Dim, task: Value, tasks: Dim) -> Iterator[Dim]:
-        """Loop over one task's even share of `units`."""
+        """Opens a loop over one task's even share of `units`."""
         count, parts = self.value(units), self.f.max(self.value(tasks), 1)
         with self.loop(units, count * task / parts, count * (task + 1) / parts) as unit:
             yield unit
 
     def last_lanes(self, extent: Dim) -> Value:
-        """The mask of an axis's ragged end. A constant one needs no masked instruction."""
+        """Returns the mask for the partial vector at the end of an axis.
+
+        For a fixed size the mask is a constant, which needs no masked instruction.
+        """
         if isinstance(extent, int):
             active = tuple(lane < extent % self.lanes for lane in range(self.lanes))
             return Value(self.f, BIT.of(self.lanes), active)
@@ -146,14 +165,17 @@ class Indices:
 
     @contextmanager
     def vector(self, number: Operand, extent: Dim, partial: bool = True) -> Iterator[Dim]:
-        """The index of vector `number` along an axis. If `partial`, it may cross the end."""
+        """Yields the index of vector `number` along an axis.
+
+        If `partial`, the vector may cross the end of the axis, and its lanes beyond are masked off.
+        """
         first = self.lanes * self.bind(number, ceil_div(extent, self.lanes))
         symbol = Symbol(f"w{len(self._vectors)}", extent)
         self._vectors[symbol] = first + self._lane.expr
         outer = self.mask
         if partial and extent % self.lanes != 0:
-            left = self.f.min(self.value(extent - first), self.lanes).to(I32)
-            self.mask = self.f.lane_numbers(self.lanes, I32) < left
+            remaining = self.f.min(self.value(extent - first), self.lanes).to(I32)
+            self.mask = self.f.lane_numbers(self.lanes, I32) < remaining
         yield symbol.expr
         self.mask = outer
 
@@ -165,9 +187,10 @@ class Indices:
         stop: Operand | None = None,
         unroll: int = 1,
     ) -> None:
-        """Run `body(index, vector number, place in the unrolled group)` along an axis.
+        """Runs `body(index, vector number, place in the unrolled group)` along an axis.
 
-        `start` and `stop` count vectors. Only the last vector of the axis is masked.
+        It loops over groups of `unroll` vectors, then over single vectors, and then takes the
+        partial vector at the end, which alone is masked. `start` and `stop` count vectors.
         """
         f, whole = self.f, self.value(extent // self.lanes)
         first = f.value(start, I64)

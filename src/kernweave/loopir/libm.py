@@ -13,7 +13,7 @@ _U128 = Type("u", 128)
 _MANTISSA, _BIAS = 52, 1023
 _LN2_HIGH = float.fromhex("0x1.62e42feep-1")  # short, so that small multiples of it are exact
 _LN2_LOW = 1.9082149292705877e-10
-_EXP_LESS_ONE = [1 / math.factorial(n) for n in range(1, 16)]  # over x, for |x| <= 1/2
+_EXP_LESS_ONE = [1 / math.factorial(n) for n in range(1, 16)]  # (exp(x) - 1) / x, for |x| <= 1/2
 _SINE, _COSINE = ([(-1) ** n / math.factorial(2 * n + k) for n in range(10)] for k in (1, 0))
 _TURN_WORDS, _LEADING_WORDS = 21, 2
 
@@ -52,7 +52,7 @@ def tanh(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    """By the series whose terms are all positive."""
+    """Sums the series for erf whose terms are all positive, so that nothing cancels."""
     f = x.function
     size = f.min(f.op("abs", x), 6.0)
     term, total = f.variable(size), f.variable(size)
@@ -66,7 +66,10 @@ def erf(x: Value) -> Value:
 
 @cache
 def _turns_in_a_radian() -> list[int]:
-    """The binary digits of 1 / (2 pi) after some words of zeros, by Machin's formula."""
+    """Returns the bits of 1 / (2 pi) as 64-bit words, after some words of zeros.
+
+    It computes pi by Machin's formula.
+    """
     bits = 64 * _TURN_WORDS
     one = 1 << bits + 64
 
@@ -79,9 +82,14 @@ def _turns_in_a_radian() -> list[int]:
 
 
 def _sine(x: Value, quarters: int) -> Value:
-    """Of |x| and so many quarter turns. Whole turns drop out of an integer product exactly."""
+    """Computes the sine of |x| plus a number of quarter turns.
+
+    It multiplies the mantissa by 1 / (2 pi) as integers, where the whole turns overflow and so drop
+    out exactly (Payne and Hanek's reduction).
+    """
     f, size = x.function, x.function.op("abs", x)
     bits = f.max(size, 0.5).bits_as(U64)
+    # The exponent decides which 192 bits of 1 / (2 pi) matter.
     first = ((bits >> _MANTISSA) & 0x7FF) - (_BIAS + _MANTISSA) + 64 * _LEADING_WORDS
     table, shift = f.table(_turns_in_a_radian()).at((first >> 6).to(I64), U64), first & 63
     words = [f.load(table.at(n, U64), U64) for n in range(4)]
@@ -89,8 +97,9 @@ def _sine(x: Value, quarters: int) -> Value:
         ((a << shift) | (b >> 1 >> (63 - shift))).to(_U128)
         for a, b in zip(words, words[1:], strict=False)
     )
-    whole = (bits & (1 << _MANTISSA) - 1) | 1 << _MANTISSA
-    turns = whole.to(_U128) * ((high << 64) | low) + (whole.to(_U128) * lowest >> 64)
+    mantissa = (bits & (1 << _MANTISSA) - 1) | 1 << _MANTISSA
+    turns = mantissa.to(_U128) * ((high << 64) | low) + (mantissa.to(_U128) * lowest >> 64)
+    # Split the fraction of a turn into the nearest quarter turn and the angle that is left.
     nearest, rest = ((turns + (1 << 125)) >> 126).to(I64), turns << 2
     fraction = fma((rest.to(U64) >> 11).to(F64), 2.0**-53, (rest >> 64).to(I64).to(F64))
     angle = f.select(size < 0.5, size, fraction * (2.0**-64 * math.pi / 2))
@@ -131,7 +140,7 @@ def power(x: Value, y: Value) -> Value:
 
 
 def remainder(x: Value, y: Value) -> Value:
-    """By long division, in which every subtraction is exact."""
+    """Computes C's `fmod` by long division, in which every subtraction is exact."""
     f, size, unit = x.function, x.function.op("abs", x), x.function.op("abs", y)
     rest, multiple = f.variable(size), f.variable(unit)
     with f.when((size < math.inf) & (unit > 0.0)):

@@ -27,17 +27,19 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this rounds to an integer, and leaves that integer plus 127 in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
-# Likewise pi, whose first part has exact multiples up to SINE_REACH.
+# pi in two parts; the multiples of the first are exact up to SINE_REACH.
 _PI_HIGH, _PI_LOW = float.fromhex("0x1.921fb544p+1"), 1.2154201013012384e-10
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
 SINE_REACH = 2.0**20
 
 
 def fma(a: Value, b: Operand, c: Operand) -> Value:
+    """Returns a * b + c, rounded only once if the processor has an instruction for that."""
     return a.function.op("fma", a, b, c)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Evaluates a polynomial by Horner's rule. The constant coefficient comes first."""
     result = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = fma(result, x, coefficient)
@@ -45,6 +47,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def exp(x: Value) -> Value:
+    """Computes exp(x) as 2**n * exp(r), where x = n * ln(2) + r."""
     f = x.function
     x = f.min(f.max(x, -104.0), 89.0)
     rounded = fma(x, 1 / math.log(2), _ROUNDER)
@@ -57,7 +60,7 @@ def exp(x: Value) -> Value:
 
 
 def exp2_of_negative(x: Value, target: Target) -> Value:
-    """2**x for x <= 0 or NaN, as in a softmax. Results below the normal range may be 0."""
+    """Computes 2**x for x <= 0 or NaN, as in a softmax. Results below the normal range may be 0."""
     f = x.function
     if target.scales_exponents:
         return f.op("scale", polynomial(f.op("fraction", x), _EXP2_FROM_ZERO), x)
@@ -68,7 +71,7 @@ def exp2_of_negative(x: Value, target: Target) -> Value:
 
 
 def softmax_shift(peak: Value) -> Value:
-    """What a running softmax subtracts from its scores: their peak, unless that is still -inf.
+    """Returns what a running softmax subtracts from its scores: their peak, or 0 if that is -inf.
 
     Subtracting -inf from itself would give NaN.
     """
@@ -76,7 +79,7 @@ def softmax_shift(peak: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    """As 1 - erfc, since GELU's negative tail is made of the last few bits before -1."""
+    """Computes erf as 1 - erfc, since GELU's negative tail is made of the last bits before -1."""
     f = x.function
     size = f.min(f.op("abs", x), 4.0)
     slope = polynomial(size, _LOG_ERFC)
@@ -93,7 +96,10 @@ def tanh(x: Value) -> Value:
 
 
 def sine(x: Value, leads: bool) -> Value:
-    """Or the cosine, which `leads` it by a quarter turn. Float64 keeps the zeros right."""
+    """Computes the sine or, if `leads`, the cosine, which leads the sine by a quarter turn.
+
+    It subtracts multiples of pi in float64, which keeps the result accurate near its zeros.
+    """
     wide, rounder = x.to(F64), 1.5 * 2**52
     rounded = fma(wide, 1 / math.pi, 0.5 * leads) + rounder
     halves = rounded - rounder - 0.5 * leads

@@ -1,4 +1,4 @@
-"""Narrow floats to and from float32, bit for bit. Rounding is to nearest, with ties to even."""
+"""Converts narrow floats to and from float32. Rounding is to nearest, with ties to even."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _HALF = FloatFormat(5, 10)
 
 
 def _specials(format: FloatFormat) -> tuple[int, int, int]:
-    """The sign bit; the first magnitude that is not finite; and the one that NaN gets."""
+    """Returns the sign bit, the first magnitude that is not finite, and NaN's magnitude."""
     sign = 1 << format.bits - 1
     if not format.has_infinity:
         return sign, sign - format.has_negative_zero, sign - format.has_negative_zero
@@ -20,17 +20,20 @@ def _specials(format: FloatFormat) -> tuple[int, int, int]:
 
 
 def _through_half(raw: Value, format: FloatFormat) -> Value:
-    """A float8's fields, moved to their places in a float16, give its value times a power of 2."""
+    """Decodes a float8 with the processor's instruction for float16.
+
+    A float8's fields, moved to their places in a float16, give its value times a power of 2.
+    """
     if format.has_infinity:
         return (raw.to(U16) << 8).bits_as(F16).to(F32)
     moved = raw.bits_as(Type("i", 8)).to(I16) << 7
-    # The top exponent bit now repeats the sign. This clears it, but for NaN, whose sum carries.
+    # The top exponent bit now repeats the sign. This clears it, except in NaN, whose sum carries.
     half = moved ^ ((moved + 0x80) & 0x4000)
     return half.bits_as(F16).to(F32) * 2.0 ** (_HALF.bias - format.bias)
 
 
 def decode_power_of_two(raw: Value) -> Value:
-    """The one mantissa bit makes the first code 2**-127, and the last NaN."""
+    """Decodes float8_e8m0. Setting a mantissa bit makes the first code 2**-127 and the last NaN."""
     bits = raw.to(U32) << 23
     return raw.function.select(bits.eq(0) | bits.eq(_INFINITY), bits | _QUIET, bits).bits_as(F32)
 
@@ -43,7 +46,7 @@ def decode_float4(raw: Value) -> Value:
 
 
 def encode_float4(value: Value) -> Value:
-    """It saturates. As in ml_dtypes, NaN becomes the zero of the opposite sign."""
+    """Rounds to float4, saturating. As in ml_dtypes, NaN becomes the zero of the opposite sign."""
     f, size = value.function, value.function.op("abs", value)
     code = ((value.bits_as(U32) >> 28) & 8) ^ (value.ne(value).to(U32) << 3)
     for below, tie in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
@@ -52,6 +55,7 @@ def encode_float4(value: Value) -> Value:
 
 
 def decode(raw: Value, format: FloatFormat, target: Target) -> Value:
+    """Returns the float32 that has exactly the value of a narrow float's bits."""
     if format.exponent_bits == 8:
         return (raw.to(U32) << 16).bits_as(F32)
     if target.converts_float16 and format.has_negative_zero:
@@ -69,7 +73,10 @@ def decode(raw: Value, format: FloatFormat, target: Target) -> Value:
 
 
 def encode(value: Value, format: FloatFormat, target: Target) -> Value:
-    """What is too large becomes infinity, or NaN where the format has none."""
+    """Rounds a float32 to a narrow float, and returns its bits.
+
+    A value that is too large becomes infinity, or NaN if the format has no infinity.
+    """
     if format == _HALF and target.converts_float16:
         return value.to(F16).bits_as(U16)
     f, bits, (sign, limit, nan) = value.function, value.bits_as(U32), _specials(format)

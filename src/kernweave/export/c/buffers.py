@@ -16,7 +16,7 @@ def tensor_at(tensors: Value, number: Operand) -> Value:
 
 @cache
 def check_buffer() -> Function:
-    """`status(tensor, needed bytes, alignment, label, error)`."""
+    """Builds `check_buffer(tensor, bytes, alignment, label, error)`, which returns a status."""
     f = Function("check_buffer", [POINTER, I64, I64, POINTER, POINTER], I32)
     tensor, needed, alignment, label, error = f.parameters
     data, size = tensor.word(Tensor.DATA), tensor.word(Tensor.BYTES)
@@ -32,9 +32,12 @@ def check_buffer() -> Function:
 
 
 def collect_buffers(signature: Signature) -> Function:
-    """`status(inputs, outputs, each port's bytes, result, error)`: each port's checked address."""
+    """Builds `collect_buffers(inputs, outputs, port_bytes, addresses, error)`.
+
+    It checks each port's memory, writes the port's address to `addresses` and returns a status.
+    """
     f = Function("collect_buffers", [POINTER] * 5, I32)
-    inputs, outputs, needs, addresses, error = f.parameters
+    inputs, outputs, port_bytes, addresses, error = f.parameters
     ins, outs = signature.inputs, signature.outputs
     labels = f.table([*(f"input {x.name!r}" for x in ins), *(f"output {x.name!r}" for x in outs)])
     alignments = f.table([port.dtype.alignment for port in (*ins, *outs)])
@@ -44,28 +47,33 @@ def collect_buffers(signature: Signature) -> Function:
     )
     count = len(ins) + len(outs)
 
-    def label(number: Value) -> Value:
-        return labels.word(number).to(POINTER)
+    def label(port_number: Value) -> Value:
+        return labels.word(port_number).to(POINTER)
 
-    with f.loop(0, count) as own:
+    with f.loop(0, count) as number:
         tensor = f.select(
-            own < len(ins), tensor_at(inputs, own), tensor_at(outputs, own - len(ins))
+            number < len(ins), tensor_at(inputs, number), tensor_at(outputs, number - len(ins))
         )
         start = tensor.word(Tensor.DATA)
-        with f.when(is_optional.word(own).ne(0) & start.eq(0)):
-            needs.set_word(own, 0)
-        size = needs.word(own)
-        pass_on(f.call(check_buffer(), tensor, size, alignments.word(own), label(own), error))
+        with f.when(is_optional.word(number).ne(0) & start.eq(0)):
+            port_bytes.set_word(number, 0)
+        size = port_bytes.word(number)
+        pass_on(f.call(check_buffer(), tensor, size, alignments.word(number), label(number), error))
         # Kernels never get a null pointer, even for a tensor without elements.
-        addresses.set_word(own, f.select(size > 0, start, addresses.to(I64)))
-        with f.loop(0, f.select(size > 0, own, 0)) as other:
-            other_start, other_size = addresses.word(other), needs.word(other)
-            meet = f.max(start, other_start) < f.min(start + size, other_start + other_size)
+        addresses.set_word(number, f.select(size > 0, start, addresses.to(I64)))
+        with f.loop(0, f.select(size > 0, number, 0)) as other:
+            other_start, other_size = addresses.word(other), port_bytes.word(other)
+            overlap = f.max(start, other_start) < f.min(start + size, other_start + other_size)
             fail_if(
-                meet & (is_written.word(own) | is_written.word(other)).ne(0),
+                overlap & (is_written.word(number) | is_written.word(other)).ne(0),
                 error,
                 Status.BAD_BUFFER,
-                *(label(other), " and ", label(own), " share memory, but one of them is written"),
+                *(
+                    label(other),
+                    " and ",
+                    label(number),
+                    " share memory, but one of them is written",
+                ),
             )
     f.give(Status.OK)
     return f

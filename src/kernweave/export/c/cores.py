@@ -19,7 +19,10 @@ _TEXT_BYTES = 4096
 
 @cache
 def _read_text() -> Function:
-    """The start of a file as a C string, which is empty if the file cannot be read."""
+    """Builds `read_text(path, text)`, which reads the start of a file as a C string.
+
+    The string is empty if the file cannot be read.
+    """
     f = Function("read_text", [POINTER, POINTER])
     path, text = f.parameters
     file, count = linux.open_file(path), f.variable(0)
@@ -31,20 +34,21 @@ def _read_text() -> Function:
 
 
 def _contents(f: Function, *path: Part) -> Value:
+    """Reads the start of the file whose path these parts make, into a new buffer."""
     text = f.local(U8, _TEXT_BYTES)
     f.call(_read_text(), write(f.local(U8, MESSAGE_BYTES), *path), text)
     return text
 
 
 def _leading_number(text: Value) -> tuple[Value, Value]:
-    """The number, or 0 where there is none, and the rest of the text."""
+    """Returns the number that a text starts with, or else 0, and the rest of the text."""
     f = text.function
     rest = f.local(POINTER)
     return f.call("strtol", text, rest, f.value(10, I32), returns=I64), f.load(rest, POINTER)
 
 
 def _physical_cores(f: Function) -> Value:
-    """Those in the affinity mask. A core is known by the first of its threads."""
+    """Counts the physical cores in the affinity mask. A core's first thread identifies it."""
     allowed, counted = f.local(I64, _MOST_CPUS // 64), f.local(U8, _MOST_CPUS)
     cores = f.variable(0)
     f.call("memset", counted, f.value(0, I32), _MOST_CPUS, returns=POINTER)
@@ -61,7 +65,7 @@ def _physical_cores(f: Function) -> Value:
 
 @contextmanager
 def _own_lines(f: Function, name: str) -> Iterator[Value]:
-    """Loops over a file about this process. Gives the cursor from which `_field` takes a line."""
+    """Loops over the lines of a file in /proc/self. Yields a cursor for `_field` to read from."""
     file = linux.open_file(f.text(f"{system.PROC}/self/{name}"))
     buffer, room, cursor = f.variable(0, POINTER), f.variable(0), f.variable(0, POINTER)
     with f.when(file.ne(0)):
@@ -75,18 +79,19 @@ def _own_lines(f: Function, name: str) -> Iterator[Value]:
 
 
 def _field(cursor: Value, separator: str) -> Value:
-    """Takes the text up to the next separator. It is empty once the line is used up."""
+    """Takes the text up to the next separator. The text is empty once the line is used up."""
     f = cursor.function
     field = f.call("strsep", cursor, f.text(separator), returns=POINTER)
     return f.select(field.eq(0), f.text(""), field)
 
 
-def _is(text: Value, wanted: str) -> Value:
+def _equals(text: Value, wanted: str) -> Value:
     same: Value = text.function.call("strcmp", text, text.function.text(wanted), returns=I32).eq(0)
     return same
 
 
 def _lists_cpu(names: Value) -> Value:
+    """Returns whether `cpu` is among these comma-separated names."""
     f = names.function
     listed = write(f.local(U8, MESSAGE_BYTES), ",", names, ",")
     found: Value = f.call("strstr", listed, f.text(",cpu,"), returns=POINTER).ne(0)
@@ -95,7 +100,7 @@ def _lists_cpu(names: Value) -> Value:
 
 @cache
 def _unescaped() -> Function:
-    """Replaces each backslash and its three octal digits by their byte, in place."""
+    """Builds `unescaped(text)`, which decodes each backslash and three octal digits in place."""
     f = Function("unescaped", [POINTER], POINTER)
     (text,) = f.parameters
     rest = f.variable(text)
@@ -114,13 +119,13 @@ def _unescaped() -> Function:
 
 @cache
 def _below() -> Function:
-    """What a path adds to a folder that holds it: nothing, or text that starts with a slash.
+    """Builds `below(path, folder)`, which returns what the path adds to the folder.
 
-    Null if the folder does not hold it.
+    That is either empty or starts with a slash. It is null if the folder does not hold the path.
     """
     f = Function("below", [POINTER, POINTER], POINTER)
     path, folder = f.parameters
-    length = f.select(_is(folder, "/"), 0, f.call("strlen", folder, returns=I64))
+    length = f.select(_equals(folder, "/"), 0, f.call("strlen", folder, returns=I64))
     with f.when(f.call("strncmp", path, folder, length, returns=I32).eq(0)):
         following = f.load(path.at(length, U8), U8)
         with f.when(following.eq(0) | following.eq(ord("/"))):
@@ -130,10 +135,14 @@ def _below() -> Function:
 
 
 def _least_quota(kind: str) -> Function:
-    """Whole CPUs allowed by a group and those above it, given a mount's top group and folder."""
+    """Builds `least_quota(group, top, folder)` for one version of cgroups.
+
+    It returns the whole CPUs that a group and those above it allow. `top` is the group that is
+    mounted at `folder`.
+    """
     f = Function("least_quota", [POINTER, POINTER, POINTER], I64)
-    own, top, folder = f.parameters
-    count, below = f.variable(MAX_THREADS), f.call(_below(), own, top)
+    own_group, top, folder = f.parameters
+    count, below = f.variable(MAX_THREADS), f.call(_below(), own_group, top)
     group = write(f.local(U8, MESSAGE_BYTES), f.select(below.eq(0), f.text(""), below))
     with f.forever():
         texts = [_contents(f, folder, group, f"/{name}") for name in system.QUOTA_FILES[kind]]
@@ -149,10 +158,11 @@ def _least_quota(kind: str) -> Function:
 
 
 def _own_cpu_groups(f: Function) -> dict[str, Value]:
+    """Returns the path of this process's CPU group, for each version of cgroups."""
     groups = {kind: write(f.local(U8, MESSAGE_BYTES), "/") for kind in system.QUOTA_FILES}
     with _own_lines(f, "cgroup") as line:
         _, controllers, group = (_field(line, end) for end in (":", ":", ""))
-        with f.when(_is(controllers, "")):
+        with f.when(_equals(controllers, "")):
             write(groups[system.CGROUP_V2], group)
         with f.when(_lists_cpu(controllers)):
             write(groups[system.CGROUP_V1], group)
@@ -160,6 +170,7 @@ def _own_cpu_groups(f: Function) -> dict[str, Value]:
 
 
 def default_threads() -> Function:
+    """Builds a function that counts the physical cores, limited by every cgroup's CPU quota."""
     f = Function("default_threads", [], I64)
     count, groups = f.variable(f.min(_physical_cores(f), MAX_THREADS)), _own_cpu_groups(f)
     least_quota = {kind: _least_quota(kind) for kind in groups}
@@ -171,10 +182,10 @@ def default_threads() -> Function:
     with _own_lines(f, "mountinfo") as line:
         top, folder = (f.call(_unescaped(), x) for x in [_field(line, " ") for _ in range(5)][3:])
         with f.forever():  # past the optional fields
-            f.leave_if(_is(_field(line, " "), "-") | f.load(line, POINTER).eq(0))
+            f.leave_if(_equals(_field(line, " "), "-") | f.load(line, POINTER).eq(0))
         listed, _, options = (_field(line, " ") for _ in range(3))
         for kind in groups:
-            matches = _is(listed, kind)
+            matches = _equals(listed, kind)
             with f.when(matches & _lists_cpu(options) if kind == system.CGROUP_V1 else matches):
                 limit_by(kind, top, folder)
                 is_usual = f.call(_below(), folder, f.text(str(system.CGROUPS))).ne(0)

@@ -30,13 +30,15 @@ _TAKEN_PREFIXES = ("fts", "fts64", "iconv", "mq", "pidfd", "sem", "shm")
 
 
 class Files(NamedTuple):
+    """The paths of an export's three files."""
+
     object: Path
     header: Path
     weights: Path
 
     @staticmethod
     def named(output: Path) -> Files:
-        """`output` is the object file, with or without its suffix."""
+        """Names the files after `output`, which is the object file with or without its suffix."""
         stem = output.name.removesuffix(".o")
         if stem in ("", "..") or output.is_dir():
             raise KernweaveError(
@@ -46,6 +48,7 @@ class Files(NamedTuple):
 
 
 def chosen_prefix(requested: str | None, files: Files) -> str:
+    """Returns the checked prefix of the C names, which defaults to the object file's name."""
     prefix = re.sub("[^A-Za-z0-9]+", "_", files.object.stem) if requested is None else requested
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", prefix):
         problem = "it must be a letter followed by letters, digits and underscores"
@@ -65,6 +68,7 @@ def check_target(target: Target) -> None:
 
 
 def plan_export(compilation: Compilation, label: str) -> Program:
+    """Plans the model, or raises `UnsupportedError` if the C interface cannot express it."""
     try:
         graph = compilation.convert().graph
         need_one_segment(graph)
@@ -79,7 +83,7 @@ def plan_export(compilation: Compilation, label: str) -> Program:
 
 
 def write_export(program: Program, files: Files, prefix: str, progress: Progress) -> None:
-    """No file takes its name before all three have been made."""
+    """Writes the three files. None of them takes its name before all have been made."""
     target = program.target
     baseline = [x for x in TARGETS.values() if x.architecture == target.architecture][-1]
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""The text of an exported model's header."""
+"""Fills in the template of an exported model's header."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kernweave.plan.program import Program
 
 
 def _escaped(text: str) -> str:
-    """As in a C string. Nothing is left that could end a line, continue one or form a trigraph."""
+    """Escapes as in a C string, so that nothing can end a line, continue one or form a trigraph."""
     return "".join(
         chr(byte) if 32 <= byte < 127 and byte not in b'"?\\' else f"\\{byte:03o}"
         for byte in text.encode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""The functions that the header declares."""
+"""Builds the functions that the header declares."""
 
 from __future__ import annotations
 
@@ -44,6 +44,8 @@ def _model_bytes(threads: Value) -> Value:
 def _describe(
     side: str, ports: Sequence[Port], updated: Sequence[str], zeros: Sequence[str]
 ) -> Function:
+    """Builds `input(number)` or `output(number)`, which returns a `kernweave_port` or null."""
+
     def record(port: Port) -> list[int | str]:
         shape = [size if isinstance(size, int) else -1 for size in port.shape]
         return [
@@ -115,10 +117,10 @@ def _output_shapes(signature: Signature, settle: Function) -> Function:
     f = _public("output_shapes", [POINTER] * 3, I32)
     inputs, outputs, error = f.parameters
     first, count = len(signature.inputs), len(signature.outputs)
-    frame, needs = f.local(I64, frame_words(signature)), f.local(I64, first + count)
-    pass_on(f.call(settle, inputs, outputs, frame, needs, error))
+    frame, port_bytes = f.local(I64, frame_words(signature)), f.local(I64, first + count)
+    pass_on(f.call(settle, inputs, outputs, frame, port_bytes, error))
     with f.loop(0, count) as number:
-        tensor_at(outputs, number).set_word(Tensor.BYTES, needs.word(number + first))
+        tensor_at(outputs, number).set_word(Tensor.BYTES, port_bytes.word(number + first))
     f.give(Status.OK)
     return f
 
@@ -128,11 +130,11 @@ def _run(program: Program, settle: Function) -> Function:
     model, inputs, outputs, error = f.parameters
     fail_if(model.eq(0), error, Status.BAD_ARGUMENT, "the model is null")
     ports = len(signature.inputs) + len(signature.outputs)
-    frame, needs = f.local(I64, frame_words(signature)), f.local(I64, ports)
+    frame, port_bytes = f.local(I64, frame_words(signature)), f.local(I64, ports)
     call, crew = f.local(I64, Call.PORTS + ports), model.at(_Model.CREW, I64)
     addresses = call.at(Call.PORTS, I64)
-    pass_on(f.call(settle, inputs, outputs, frame, needs, error))
-    pass_on(f.call(collect_buffers(signature), inputs, outputs, needs, addresses, error))
+    pass_on(f.call(settle, inputs, outputs, frame, port_bytes, error))
+    pass_on(f.call(collect_buffers(signature), inputs, outputs, port_bytes, addresses, error))
     frame.set_word(Frame.CHECK, 0)
     frame.set_word(Frame.THREADS, crew.word(Crew.THREADS))
     # The program's entry points go by name, since they are compiled for the full target.
@@ -156,13 +158,16 @@ def _run(program: Program, settle: Function) -> Function:
     for number, port in enumerate(signature.outputs, len(signature.inputs)):
         if port.name in signature.placeholders:
             data = addresses.word(number).to(POINTER)
-            f.call("memset", data, f.value(0, I32), needs.word(number), returns=POINTER)
+            f.call("memset", data, f.value(0, I32), port_bytes.word(number), returns=POINTER)
     f.give(Status.OK)
     return f
 
 
 def public_functions(program: Program, weights: WeightsHeader, prefix: str) -> dict[Function, str]:
-    """Each with its name in C. None runs a kernel on a processor that `open` has not accepted."""
+    """Returns the header's functions, each with its name in C.
+
+    None of them runs a kernel on a processor that `open` has not accepted.
+    """
     signature, settle = program.signature, settle_sizes(program)
     functions = [
         _describe("input", signature.inputs, signature.updated, ()),

@@ -1,4 +1,4 @@
-"""Generated code that puts texts together, and that fails with one.
+"""Generated code that joins texts, and that returns an error with its message.
 
 Nothing is a format string, so a name from a model is only ever copied.
 """
@@ -16,6 +16,8 @@ _DIGITS = 20  # of the lowest int64, with its sign
 
 
 class ShapeOf(NamedTuple):
+    """A part of a message that shows the shape of a `kernweave_tensor`."""
+
     tensor: Value
 
 
@@ -24,7 +26,7 @@ Part: TypeAlias = str | Value | ShapeOf  # a value is a C string or an int64, by
 
 @cache
 def _append_text() -> Function:
-    """What does not fit is dropped."""
+    """Builds `append_text(buffer, text)`, which drops whatever does not fit."""
     f = Function("append_text", [POINTER, POINTER])
     buffer, text = f.parameters
     used = f.call("strlen", buffer, returns=I64)
@@ -72,6 +74,7 @@ def _append_shape() -> Function:
 
 
 def append(buffer: Value, *parts: Part) -> None:
+    """Appends to the text in a buffer of `MESSAGE_BYTES`."""
     f = buffer.function
     for part in parts:
         if isinstance(part, str):
@@ -83,14 +86,14 @@ def append(buffer: Value, *parts: Part) -> None:
 
 
 def write(buffer: Value, *parts: Part) -> Value:
-    """Replace the text in a buffer of `MESSAGE_BYTES`. Returns the buffer."""
+    """Replaces the text in a buffer of `MESSAGE_BYTES`. Returns the buffer."""
     buffer.function.store(buffer, buffer.function.value(0, U8))
     append(buffer, *parts)
     return buffer
 
 
 def fail(error: Value, status: Status, *parts: Part) -> None:
-    """Return the status, leaving the message in the caller's error record if there is one."""
+    """Makes the generated function return the status, with the message in `error` unless null."""
     with error.function.when(error.ne(0)):
         write(error, *parts)
     error.function.give(status)
@@ -102,6 +105,6 @@ def fail_if(condition: Value, error: Value, status: Status, *parts: Part) -> Non
 
 
 def pass_on(status: Value) -> None:
-    """Return a callee's status, unless it succeeded."""
+    """Makes the generated function return a callee's status, unless the callee succeeded."""
     with status.function.when(status.ne(Status.OK)):
         status.function.give(status)

@@ -15,6 +15,8 @@ _AT_HWCAP = 16
 
 
 class _Flag(NamedTuple):
+    """Where CPUID reports a feature. `state` has the bits of XCR0 that the feature needs too."""
+
     leaf: int
     register: int
     bit: int
@@ -69,7 +71,10 @@ def _arm_features(f: Function, names: tuple[str, ...]) -> list[Value]:
 
 
 def check_processor(target: Target) -> Function:
-    """`status(error)`. It has to be compiled for the architecture's baseline."""
+    """Builds `check_processor(error)`, which returns a status.
+
+    It has to be compiled for the architecture's baseline, since it runs on any processor.
+    """
     f = Function("check_processor", [POINTER], I32)
     (error,) = f.parameters
     features = _x86_features if target.architecture == "x86_64" else _arm_features

@@ -19,7 +19,7 @@ class Status(IntEnum):
 
 
 class Tensor(IntEnum):
-    """Words of 64 bits."""
+    """The 64-bit words of a `kernweave_tensor`."""
 
     DATA = 0
     BYTES = 1
@@ -30,7 +30,7 @@ class Tensor(IntEnum):
 
 TENSOR_WORDS = Tensor.SHAPE + MAX_RANK
 
-# By NumPy's names. The numbers are those of ONNX's TensorProto.
+# The keys are NumPy's names, and the numbers are those of ONNX's TensorProto.
 DTYPE_CODES = {
     "float32": 1,
     "uint8": 2,

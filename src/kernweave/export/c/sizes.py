@@ -1,11 +1,11 @@
-"""Generated code for all that follows from the inputs' sizes. It checks what `Signature` does."""
+"""Generated code that checks the inputs' sizes, as `Signature` does, and derives all others."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from kernweave.contract.abi import Frame
-from kernweave.contract.signature import LARGEST_SIZE, Signature
+from kernweave.contract.signature import LARGEST_SIZE, Port, Signature
 from kernweave.contract.symbolic import Dim, product, symbols_of, terms_of
 from kernweave.export.c.buffers import check_buffer, tensor_at
 from kernweave.export.c.messages import Part, ShapeOf, fail, fail_if, pass_on
@@ -19,7 +19,7 @@ _LARGEST_SUM = 2.0**62
 
 
 class _WatchedIndices(Indices):
-    """Bounds every polynomial in floating point too, which shows whether its int64 has wrapped."""
+    """Indices that notice overflow, by also bounding each polynomial in floating point."""
 
     def __init__(self, f: Function, frame: Value, symbols: list[str]) -> None:
         super().__init__(f, frame, symbols)
@@ -45,6 +45,7 @@ class _WatchedIndices(Indices):
 
 
 def frame_words(signature: Signature) -> int:
+    """Returns the length of a call's frame: its fixed words, then a word for each symbol."""
     return Frame.THREADS + 1 + len(signature.symbols)
 
 
@@ -53,7 +54,7 @@ def _slot(signature: Signature, symbol: str) -> int:
 
 
 def _origins(signature: Signature) -> dict[str, str]:
-    """Where each symbol gets its value."""
+    """Describes where each symbol gets its value."""
     origins = {x.name: f"a value of input {x.input!r}" for x in signature.value_symbols}
     for port in signature.inputs:
         for axis, size in enumerate(port.spec.shape):
@@ -63,7 +64,7 @@ def _origins(signature: Signature) -> dict[str, str]:
 
 
 def described(signature: Signature, frame: Value, symbols: Iterable[str]) -> list[Part]:
-    """These symbols' values and origins, for a message."""
+    """Returns the parts of a message that give these symbols' values and origins."""
     origins, parts = _origins(signature), list[Part]()
     for name in symbols:
         start = ", " * bool(parts) + f"{name} = "
@@ -71,93 +72,131 @@ def described(signature: Signature, frame: Value, symbols: Iterable[str]) -> lis
     return parts
 
 
+def _checked_shape(port: Port, tensor: Value, error: Value) -> list[Value]:
+    """Checks an input's dtype, its rank and its fixed sizes. Returns the size of each axis."""
+    label = f"input {port.name!r}"
+    code, given = DTYPE_CODES[port.dtype.name], tensor.word(Tensor.DTYPE)
+    wanted = f"{label} must be {port.dtype.name} (dtype {code}), but has dtype "
+    fail_if(given.ne(code), error, Status.BAD_INPUT, wanted, given)
+    sizes = [tensor.word(Tensor.SHAPE + axis) for axis in range(len(port.shape))]
+    misfit = tensor.word(Tensor.RANK).ne(len(sizes))
+    for declared, size in zip(port.shape, sizes, strict=True):
+        misfit = misfit | (size.ne(declared) if isinstance(declared, int) else size < 0)
+    wanted = f"{label} must have shape {list(port.shape)}, but has "
+    fail_if(misfit, error, Status.BAD_INPUT, wanted, ShapeOf(tensor))
+    return sizes
+
+
+def _read_value_symbols(
+    signature: Signature, port: Port, tensor: Value, error: Value
+) -> dict[str, Value]:
+    """Reads the symbols that stand for elements of this input, rather than for its sizes."""
+    f, values = tensor.function, {}
+    symbols = [x for x in signature.value_symbols if x.input == port.name]
+    if symbols:
+        needed = (max(x.position for x in symbols) + 1) * port.dtype.itemsize
+        label = f.text(f"input {port.name!r}")
+        pass_on(f.call(check_buffer(), tensor, needed, port.dtype.alignment, label, error))
+    for symbol in symbols:
+        data, element = tensor.word(Tensor.DATA).to(POINTER), Type("i", 8 * port.dtype.itemsize)
+        value = f.load(data.at(symbol.position, element), element).to(I64)
+        values[symbol.name] = f.max(f.min(value, LARGEST_SIZE), -LARGEST_SIZE)
+    return values
+
+
 def _bind(signature: Signature) -> Function:
-    """Checks types and shapes, and puts each symbol's value in the frame."""
+    """Builds `bind(inputs, frame, error)`, which returns a status.
+
+    It checks the inputs' dtypes and shapes, and puts each symbol's value in the frame.
+    """
     f = Function("bind", [POINTER] * 3, I32)
     inputs, frame, error = f.parameters
     origins, bound = _origins(signature), dict[str, Value]()
     for number, port in enumerate(signature.inputs):
-        tensor, label = tensor_at(inputs, number), f"input {port.name!r}"
-        code, given = DTYPE_CODES[port.dtype.name], tensor.word(Tensor.DTYPE)
-        wanted = f"{label} must be {port.dtype.name} (dtype {code}), but has dtype "
-        fail_if(given.ne(code), error, Status.BAD_INPUT, wanted, given)
-        sizes = [tensor.word(Tensor.SHAPE + axis) for axis in range(len(port.shape))]
-        misfit = tensor.word(Tensor.RANK).ne(len(sizes))
-        for want, got in zip(port.shape, sizes, strict=True):
-            misfit = misfit | (got.ne(want) if isinstance(want, int) else got < 0)
-        wanted = f"{label} must have shape {list(port.shape)}, but has "
-        fail_if(misfit, error, Status.BAD_INPUT, wanted, ShapeOf(tensor))
-        for axis, (name, got) in enumerate(zip(port.spec.shape, sizes, strict=True)):
-            if isinstance(name, str) and bound.setdefault(name, got) is not got:
+        tensor = tensor_at(inputs, number)
+        sizes = _checked_shape(port, tensor, error)
+        for axis, (name, size) in enumerate(zip(port.spec.shape, sizes, strict=True)):
+            if isinstance(name, str) and bound.setdefault(name, size) is not size:
                 fail_if(
-                    got.ne(bound[name]),
+                    size.ne(bound[name]),
                     error,
                     Status.BAD_SIZES,
-                    *(f"axis {axis} of {label} is ", got, f" but {origins[name]} is "),
-                    *(bound[name], f"; both are {name!r} and must agree"),
+                    *(f"axis {axis} of input {port.name!r} is ", size),
+                    *(f" but {origins[name]} is ", bound[name]),
+                    f"; both are {name!r} and must agree",
                 )
-        symbols = [x for x in signature.value_symbols if x.input == port.name]
-        if symbols:
-            needed = (max(x.position for x in symbols) + 1) * port.dtype.itemsize
-            pass_on(
-                f.call(check_buffer(), tensor, needed, port.dtype.alignment, f.text(label), error)
-            )
-        for symbol in symbols:
-            data, element = tensor.word(Tensor.DATA).to(POINTER), Type("i", 8 * port.dtype.itemsize)
-            value = f.load(data.at(symbol.position, element), element).to(I64)
-            bound[symbol.name] = f.max(f.min(value, LARGEST_SIZE), -LARGEST_SIZE)
+        bound |= _read_value_symbols(signature, port, tensor, error)
     for name, value in bound.items():
         frame.set_word(_slot(signature, name), value)
     f.give(Status.OK)
     return f
 
 
-def _derive(program: Program) -> Function:
-    """Checks the symbols, and gives the outputs their shapes and each port its size in bytes."""
-    f, signature = Function("derive", [POINTER] * 4, I32), program.signature
-    frame, outputs, needs, error = f.parameters
-    ix = _WatchedIndices(f, frame, signature.symbols)
+def _check_requirements(signature: Signature, indices: _WatchedIndices, error: Value) -> None:
+    """Checks the relations that the model needs between its symbols."""
     for rule in signature.requirements:
-        gap = ix.value(rule.gap)
+        gap = indices.value(rule.gap)
         is_broken = gap.ne(0) if rule.relation == "==" else gap < 0
-        with f.when(is_broken & ~ix.may_have_wrapped()):
-            used = described(signature, frame, sorted(map(str, symbols_of(rule.gap))))
+        with indices.f.when(is_broken & ~indices.may_have_wrapped()):
+            used = described(signature, indices.frame, sorted(map(str, symbols_of(rule.gap))))
             needed = f"{rule.reason}: needs {rule.left} {rule.relation} {rule.right}, but "
             fail(error, Status.BAD_SIZES, needed, *used)
+
+
+def _is_too_large(program: Program, indices: _WatchedIndices, byte_sizes: list[Dim]) -> Value:
+    """Tests whether a port or a step exceeds the limit, or its size has overflowed."""
+    signature = program.signature
     ports = (*signature.inputs, *signature.outputs)
-    port_bytes = [product(port.shape) * port.dtype.itemsize for port in ports]
-    amounts = [*port_bytes, *(size for port in ports for size in port.shape)]
+    amounts = [*byte_sizes, *(size for port in ports for size in port.shape)]
     amounts += [x for step in program.steps for x in (step.bytes_touched, step.kernel.flops)]
-    values = [ix.value(amount) for amount in dict.fromkeys(amounts)]
-    too_large = ix.may_have_wrapped()
+    values = [indices.value(amount) for amount in dict.fromkeys(amounts)]
+    too_large = indices.may_have_wrapped()
     for value in values:
         too_large = too_large | (value > LARGEST_STEP)
     for port in signature.outputs:
         for size in port.shape:
-            too_large = too_large | (ix.value(size) < 0)
-    with f.when(too_large):
+            too_large = too_large | (indices.value(size) < 0)
+    return too_large
+
+
+def _derive(program: Program) -> Function:
+    """Builds `derive(frame, outputs, port_bytes, error)`, which returns a status.
+
+    It checks the symbols, and gives the outputs their shapes and each port its size in bytes.
+    """
+    f, signature = Function("derive", [POINTER] * 4, I32), program.signature
+    frame, outputs, port_bytes, error = f.parameters
+    indices = _WatchedIndices(f, frame, signature.symbols)
+    _check_requirements(signature, indices, error)
+    ports = (*signature.inputs, *signature.outputs)
+    byte_sizes = [product(port.shape) * port.dtype.itemsize for port in ports]
+    with f.when(_is_too_large(program, indices, byte_sizes)):
         lack_memory(signature, frame, error)
-    for number, size in enumerate(port_bytes):
-        needs.set_word(number, ix.value(size))
+    for number, size in enumerate(byte_sizes):
+        port_bytes.set_word(number, indices.value(size))
     for number, port in enumerate(signature.outputs):
         tensor = tensor_at(outputs, number)
         tensor.set_word(Tensor.DTYPE, DTYPE_CODES[port.dtype.name])
         tensor.set_word(Tensor.RANK, len(port.shape))
         for axis, size in enumerate(port.shape):
-            tensor.set_word(Tensor.SHAPE + axis, ix.value(size))
+            tensor.set_word(Tensor.SHAPE + axis, indices.value(size))
     f.give(Status.OK)
     return f
 
 
 def lack_memory(signature: Signature, frame: Value, error: Value) -> None:
+    """Makes the generated function fail for lack of memory, naming the sizes of the call."""
     sizes = described(signature, frame, signature.symbols) or ["that the model has"]
     fail(error, Status.NO_MEMORY, "not enough memory for the sizes ", *sizes)
 
 
 def settle_sizes(program: Program) -> Function:
-    """`status(inputs, outputs, frame, each port's bytes, error)`. It fills the middle three."""
+    """Builds `settle_sizes(inputs, outputs, frame, port_bytes, error)`, which returns a status.
+
+    It fills in the outputs' shapes, the frame, and the size in bytes of each input and output.
+    """
     f, signature = Function("settle_sizes", [POINTER] * 5, I32), program.signature
-    inputs, outputs, frame, needs, error = f.parameters
+    inputs, outputs, frame, port_bytes, error = f.parameters
     for name, tensors, ports in (
         ("inputs", inputs, signature.inputs),
         ("outputs", outputs, signature.outputs),
@@ -165,12 +204,12 @@ def settle_sizes(program: Program) -> Function:
         if ports:
             fail_if(tensors.eq(0), error, Status.BAD_ARGUMENT, f"the array of {name} is null")
     pass_on(f.call(_bind(signature), inputs, frame, error))
-    f.give(f.call(_derive(program), frame, outputs, needs, error))
+    f.give(f.call(_derive(program), frame, outputs, port_bytes, error))
     return f
 
 
 def report_index(program: Program) -> Function:
-    """`status(frame, step, error)`, for the step in which an index check has failed."""
+    """Builds `report_index(frame, step, error)`, which describes a failed index check."""
     f = Function("report_index", [POINTER, I64, POINTER], I32)
     frame, failed, error = f.parameters
     ix = Indices(f, frame, program.signature.symbols)

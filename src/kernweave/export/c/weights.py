@@ -33,7 +33,7 @@ _LOCK_TRIES, _LOCK_PAUSE_MICROSECONDS = 6000, 5000
 
 
 class WeightsHeader(NamedTuple):
-    """The object holds a copy, and takes no file that has another."""
+    """Identifies a weights file. The object holds a copy, and refuses a file with another."""
 
     length: int
     checksum: int
@@ -72,7 +72,11 @@ def write_weights(
 
 @cache
 def _crc32() -> Function:
-    """zlib's checksum of a whole number of steps, with a table for each byte of a step."""
+    """Builds `crc32(data, length)`, which gives zlib's checksum.
+
+    It takes `_CRC_STEP` bytes at a time, with a table for each, so the length must be a multiple of
+    that.
+    """
     f = Function("crc32", [POINTER, I64], I64)
     data, length = f.parameters
     # What each byte adds to the register, given how many bytes of the step follow it.
@@ -86,7 +90,8 @@ def _crc32() -> Function:
     with f.loop(0, length, _CRC_STEP) as start:
         first, second = (f.load(data.at(start + n, U8), U64) for n in (0, 8))
         words, total = (first ^ register.get(), second), f.value(0, U32)
-        for place in reversed(range(_CRC_STEP)):  # those that need not wait for the register first
+        # The last bytes go first, since they need not wait for the register.
+        for place in reversed(range(_CRC_STEP)):
             byte = (words[place // 8] >> place % 8 * 8) & 0xFF
             total = total ^ f.load(tables.at(byte.to(I64) + 256 * place, U32), U32)
         register.set(total.to(U64))
@@ -95,6 +100,7 @@ def _crc32() -> Function:
 
 
 def _equals_file(header: WeightsHeader) -> Function:
+    """Builds `equals_file(pages, file)`, which compares a copy with the file, byte by byte."""
     f = Function("equals_file", [POINTER] * 2, I32)
     pages, file = f.parameters
     chunk = f.local(I64, _CHUNK // 8)
@@ -110,7 +116,7 @@ def _equals_file(header: WeightsHeader) -> Function:
 
 
 def _shared_copy(header: WeightsHeader) -> Function:
-    """`pages(file)`: the copy that another open model holds of the same bytes, or null."""
+    """Builds `shared_copy(file)`, which attaches another open model's copy, or returns null."""
     f = Function("shared_copy", [POINTER], POINTER)
     words = f.table(header.words())
     with linux.each_shared_memory(f.value(header.length, I64)) as pages:
@@ -123,6 +129,7 @@ def _shared_copy(header: WeightsHeader) -> Function:
 
 
 def _new_copy(header: WeightsHeader) -> Function:
+    """Builds `new_copy(file, path, result, error)`, which reads and checks the weights."""
     f = Function("new_copy", [POINTER] * 4, I32)
     file, path, result, error = f.parameters
     length, data_size = f.value(header.length, I64), header.length - DATA_START
@@ -147,6 +154,10 @@ def _new_copy(header: WeightsHeader) -> Function:
 
 
 def _map_open_file(header: WeightsHeader) -> Function:
+    """Builds `map_open_file(file, path, result, error)`.
+
+    It checks the file's header, and then finds a copy of the weights or makes one.
+    """
     f = Function("map_open_file", [POINTER] * 4, I32)
     file, path, result, error = f.parameters
     expected = header.words()
@@ -178,7 +189,10 @@ def _map_open_file(header: WeightsHeader) -> Function:
 
 
 def _wait_for_turn() -> Function:
-    """Of the processes that open one file together, the first makes the copy that all will use."""
+    """Builds `wait_for_turn(file)`, which locks the file.
+
+    Of the processes that open one file together, the first then makes the copy that all will use.
+    """
     f = Function("wait_for_turn", [POINTER], I32)
     with f.loop(0, _LOCK_TRIES):
         with f.when(~linux.is_locked_by_another(f.parameters[0])):
@@ -189,7 +203,10 @@ def _wait_for_turn() -> Function:
 
 
 def map_weights(header: WeightsHeader) -> Function:
-    """`status(path, result, error)`, where `result` gets the address of the copy's first byte."""
+    """Builds `map_weights(path, result, error)`, which returns a status.
+
+    `result` gets the address of the copy's first byte.
+    """
     f = Function("map_weights", [POINTER] * 3, I32)
     path, result, error = f.parameters
     file = linux.open_file(path)

@@ -17,6 +17,8 @@ from kernweave.loopir.function import I32, I64, POINTER, Function, Value
 
 
 class Crew(IntEnum):
+    """The words of a crew, up to the start of the pool's record."""
+
     THREADS = 0
     OWNER = 1  # the process whose workers these are; negated while it starts them
     LAUNCH = 2
@@ -41,28 +43,32 @@ def _process(f: Function) -> Value:
 
 
 def is_owner(owner: Value) -> Value:
-    """Whether this process has started the threads that the word at this address stands for."""
+    """Returns whether the word at `owner` says that this process has started the threads."""
     return owner.word(0).eq(_process(owner.function))
 
 
 @contextmanager
 def starting_threads(owner: Value) -> Iterator[None]:
-    """The block runs once in each process. A forked child has the records but not the threads."""
-    f, me = owner.function, _process(owner.function)
-    every, earlier = (f.local(I64, linux.SIGNAL_SET_WORDS) for _ in range(2))
+    """Opens a block that starts threads, and that runs only once in each process.
+
+    A forked child inherits the records but not the threads, so the word at `owner` holds the ID of
+    the process that has run the block.
+    """
+    f, process = owner.function, _process(owner.function)
+    all_signals, earlier_mask = (f.local(I64, linux.SIGNAL_SET_WORDS) for _ in range(2))
     with f.forever():
         seen = f.atomic("load", owner)
-        f.leave_if(seen.eq(me))
-        with f.when(seen.eq(0 - me)):
+        f.leave_if(seen.eq(process))
+        with f.when(seen.eq(0 - process)):
             f.call("sched_yield", returns=I32)
         with f.otherwise():
-            with f.when(f.atomic("compare_swap", owner, seen, 0 - me).eq(seen)):
+            with f.when(f.atomic("compare_swap", owner, seen, 0 - process).eq(seen)):
                 # Threads inherit a full mask, so the program's signals go to its own threads.
-                f.call("sigfillset", every, returns=I32)
-                linux.set_signal_mask(every, earlier)
+                f.call("sigfillset", all_signals, returns=I32)
+                linux.set_signal_mask(all_signals, earlier_mask)
                 yield
-                linux.set_signal_mask(earlier, f.value(0, POINTER))
-                f.atomic("swap", owner, me)
+                linux.set_signal_mask(earlier_mask, f.value(0, POINTER))
+                f.atomic("swap", owner, process)
 
 
 def _start(crew: Value) -> None:
@@ -84,7 +90,7 @@ def _start(crew: Value) -> None:
 
 @cache
 def ensure_workers() -> Function:
-    """Starts them unless this process has."""
+    """Builds `ensure_workers(crew)`, which starts the workers unless this process already has."""
     f = Function("ensure_workers", [POINTER])
     (crew,) = f.parameters
     with starting_threads(crew.at(Crew.OWNER, I64)):
@@ -93,6 +99,7 @@ def ensure_workers() -> Function:
 
 
 def end_workers(crew: Value) -> None:
+    """Ends the workers and waits for them, if this process started them."""
     f, threads, pool = crew.function, crew.word(Crew.THREADS), crew.at(Crew.POOL, I64)
     with f.when(is_owner(crew.at(Crew.OWNER, I64))):
         with f.loop(1, threads) as number:

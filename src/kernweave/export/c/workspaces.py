@@ -1,8 +1,8 @@
 """Generated code that lends each running call a workspace.
 
 A model has a list of slots that only grows, so it needs no lock, which a fork could leave held.
-A thread, which starts with the first large workspace, frees the memory that no call has needed for
-a few seconds.
+A thread, the sweeper, frees the memory that no call has needed for a few seconds. It starts with
+the first large workspace.
 """
 
 from __future__ import annotations
@@ -24,13 +24,15 @@ class Store(IntEnum):
     """The words that a model has for its workspaces."""
 
     FIRST_SLOT = 0
-    OWNER = 1  # the process that the thread belongs to
+    OWNER = 1  # the process that the sweeper belongs to
     THREAD = 2
     IS_CLOSING = 3
-    SEMAPHORE = 4  # four words; it wakes the thread
+    SEMAPHORE = 4  # four words; it wakes the sweeper
 
 
 class Slot(IntEnum):
+    """The words of one entry in the list of workspaces."""
+
     NEXT = 0
     BUSY = 1
     MAPPING = 2
@@ -43,7 +45,7 @@ class Slot(IntEnum):
 
 @cache
 def _claim() -> Function:
-    """An idle slot, or else a new one, or null."""
+    """Builds `claim_slot(store)`, which takes an idle slot or adds one. Failure returns null."""
     f = Function("claim_slot", [POINTER], POINTER)
     (head,) = f.parameters
     slot = f.variable(f.atomic("load", head).to(POINTER))
@@ -64,7 +66,10 @@ def _claim() -> Function:
 
 
 def _empty(slot: Value) -> None:
-    """The record changes first, so that a child forked meanwhile never unmaps the pages again."""
+    """Frees a slot's memory.
+
+    The record changes first, so that a child forked meanwhile never unmaps the pages again.
+    """
     f = slot.function
     mapping = f.atomic("swap", slot.at(Slot.MAPPING, I64), 0)
     slot.set_word(Slot.BYTES, 0)
@@ -90,23 +95,26 @@ def _renew(slot: Value) -> None:
 
 @cache
 def _sweeper() -> Function:
-    """The thread. It looks once a second while there is memory to free, and otherwise sleeps."""
+    """Builds the sweeper's routine.
+
+    It looks at the slots once a second while any memory may expire, and otherwise sleeps.
+    """
     f = Function("sweep_workspaces", [POINTER], POINTER)
     (store,) = f.parameters
     semaphore, until = store.at(Store.SEMAPHORE, I64), f.local(I64, 2)
     with f.forever():
         f.leave_if(f.atomic("load", store.at(Store.IS_CLOSING, I64)).ne(0))
-        slot, pending = f.variable(f.atomic("load", store).to(POINTER)), f.variable(0)
+        cursor, pending = f.variable(f.atomic("load", store).to(POINTER)), f.variable(0)
         with f.forever():
-            own = slot.get()
-            f.leave_if(own.eq(0))
-            with f.when(_has_expired(own)):
-                with f.when(f.atomic("compare_swap", own.at(Slot.BUSY, I64), 0, 1).eq(0)):
-                    with f.when(_has_expired(own)):
-                        _empty(own)
-                    _release(own)
-            pending.set(pending.get() | f.atomic("load", own.at(Slot.EXPIRY, I64)))
-            slot.set(own.word(Slot.NEXT).to(POINTER))
+            slot = cursor.get()
+            f.leave_if(slot.eq(0))
+            with f.when(_has_expired(slot)):
+                with f.when(f.atomic("compare_swap", slot.at(Slot.BUSY, I64), 0, 1).eq(0)):
+                    with f.when(_has_expired(slot)):
+                        _empty(slot)
+                    _release(slot)
+            pending.set(pending.get() | f.atomic("load", slot.at(Slot.EXPIRY, I64)))
+            cursor.set(slot.word(Slot.NEXT).to(POINTER))
         with f.when(pending.get().eq(0)):
             f.call("sem_wait", semaphore, returns=I32)
         with f.otherwise():
@@ -132,7 +140,11 @@ def _wake_sweeper(store: Value) -> None:
 
 
 def give_back(slot: Value, used: Value) -> None:
-    """Steady small calls hold the slot whenever the thread looks, so they free it themselves."""
+    """Releases a slot after a call that used this many of its bytes.
+
+    A steady stream of small calls may hold the slot whenever the sweeper looks, so such calls free
+    expired memory themselves.
+    """
     f, least = slot.function, slot.word(Slot.LEAST)
     with f.when(least.ne(0)):
         with f.when(used + 1 >= least):
@@ -144,7 +156,7 @@ def give_back(slot: Value, used: Value) -> None:
 
 @cache
 def borrow() -> Function:
-    """`slot(store, bytes)`: one with at least that much memory, or null."""
+    """Builds `borrow_workspace(store, bytes)`, which returns a slot that large, or null."""
     f = Function("borrow_workspace", [POINTER, I64], POINTER)
     store, wanted = f.parameters
     slot, wanted = f.call(_claim(), store), f.max(wanted, 1)
@@ -167,7 +179,7 @@ def borrow() -> Function:
         slot.set_word(Slot.START, start)
         slot.set_word(Slot.BYTES, size)
         f.atomic("swap", slot.at(Slot.MAPPING, I64), mapping)
-        # The list ends with the model's first slot.
+        # Only a small workspace in the model's first slot, which ends the list, is kept for good.
         expires = (wanted >= SMALL_ARENA) | slot.word(Slot.NEXT).ne(0)
         slot.set_word(Slot.LEAST, f.select(expires, wanted / 2 + 1, 0))
         with f.when(expires):
@@ -181,7 +193,7 @@ def borrow() -> Function:
 
 
 def free_all(store: Value) -> None:
-    """Also ends the thread."""
+    """Ends the sweeper, and frees every slot and its memory."""
     f, thread = store.function, store.word(Store.THREAD)
     with f.when(is_owner(store.at(Store.OWNER, I64)) & thread.ne(0)):
         f.atomic("swap", store.at(Store.IS_CLOSING, I64), 1)
