@@ -16,7 +16,7 @@ from kernweave.backend.launches import with_launches
 from kernweave.backend.pool import pool_functions
 from kernweave.contract.container import write_artifact
 from kernweave.contract.symbolic import to_json
-from kernweave.machine.target import TARGETS, Target
+from kernweave.machine.target import Target, baseline_target
 from kernweave.plan.program import Planned, Program, Step, StoredWeight
 from kernweave.plan.sharing import WeightStore
 from kernweave.support.output_files import atomic_write
@@ -32,8 +32,7 @@ def _pool_objects(architecture: str) -> list[bytes]:
 
     The first artifact that a process loads lends its pool to all the others.
     """
-    baseline = [target for target in TARGETS.values() if target.architecture == architecture][-1]
-    return compile_functions(pool_functions(), baseline)
+    return compile_functions(pool_functions(), baseline_target(architecture))
 
 
 def _describe(step: Step) -> dict[str, Any]:

@@ -49,19 +49,19 @@ def _measure(program: Program, task_counts: list[Dim]) -> Function:
     """
     f = Function("measure", [POINTER, POINTER], I64)
     frame, values = f.parameters
-    ix = Indices(f, frame, program.signature.symbols)
+    indices = Indices(f, frame, program.signature.symbols)
     levels: list[Value] = []
     for ends in program.arena.levels:
         height = f.value(0, I64)
         for level, size in ends:
-            height = f.max(height, levels[level] + ix.value(size))
+            height = f.max(height, levels[level] + indices.value(size))
         levels.append(height)
     scratch = f.value(0, I64)
     for size in dict.fromkeys(step.kernel.scratch_bytes for step in program.steps):
-        scratch = f.max(scratch, ix.value(size))
-    for number, value in enumerate([*levels, *map(ix.value, task_counts), scratch]):
+        scratch = f.max(scratch, indices.value(size))
+    for number, value in enumerate([*levels, *map(indices.value, task_counts), scratch]):
         f.store(values.at(number, I64), value)
-    f.give(levels[program.arena.top] + scratch * ix.value(THREADS.expr))
+    f.give(levels[program.arena.top] + scratch * indices.value(THREADS.expr))
     return f
 
 
@@ -88,7 +88,7 @@ def _run_function(program: Program, tables: _Tables, measure: Function) -> Funct
     f.store(job.at(Job.SCRATCH, I64), memory.to(POINTER).at(values.word(program.arena.top), U8))
     f.store(job.at(Job.SCRATCH_STRIDE, I64), values.word(tables.scratch_slot))
     f.store(job.at(Job.TRACE, I64), call.word(Call.TRACE))
-    steps, places, kernels = map(f.table, (tables.steps, tables.places, tables.kernels))
+    steps, places, kernels = f.table(tables.steps), f.table(tables.places), f.table(tables.kernels)
     with f.loop(0, len(program.steps)) as number:
         kernel, count, first, end = (
             steps.word(number * _STEP_WORDS + i) for i in range(_STEP_WORDS)

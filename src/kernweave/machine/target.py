@@ -88,6 +88,11 @@ GPUS = {
 }
 
 
+def baseline_target(architecture: str) -> Target:
+    """Returns the target whose code runs on every processor of an architecture."""
+    return [target for target in TARGETS.values() if target.architecture == architecture][-1]
+
+
 def host_architecture() -> str:
     machine = platform.machine().lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)

@@ -16,7 +16,7 @@ from kernweave.export.c.interface import public_functions
 from kernweave.export.c.records import DTYPE_CODES, MAX_RANK
 from kernweave.export.c.weights import write_weights
 from kernweave.ir.control import need_one_segment
-from kernweave.machine.target import TARGETS, Target, host_architecture
+from kernweave.machine.target import Target, baseline_target, host_architecture
 from kernweave.plan.program import Program
 from kernweave.support.errors import KernweaveError, UnsupportedError
 from kernweave.support.output_files import atomic_write
@@ -85,7 +85,7 @@ def plan_export(compilation: Compilation, label: str) -> Program:
 def write_export(program: Program, files: Files, prefix: str, progress: Progress) -> None:
     """Writes the three files. None of them takes its name before all have been made."""
     target = program.target
-    baseline = [x for x in TARGETS.values() if x.architecture == target.architecture][-1]
+    baseline = baseline_target(target.architecture)
     with ExitStack() as stack:
         file = stack.enter_context(atomic_write(files.weights))
         weights = write_weights(file, program, partial(progress, "Packing weights"))

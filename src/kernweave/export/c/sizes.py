@@ -212,7 +212,7 @@ def report_index(program: Program) -> Function:
     """Builds `report_index(frame, step, error)`, which describes a failed index check."""
     f = Function("report_index", [POINTER, I64, POINTER], I32)
     frame, failed, error = f.parameters
-    ix = Indices(f, frame, program.signature.symbols)
+    indices = Indices(f, frame, program.signature.symbols)
     for number, step in enumerate(program.steps):
         for check, (node, limit) in enumerate(step.kernel.checks, 1):
             with f.when(failed.eq(number) & frame.word(Frame.CHECK).eq(check)):
@@ -220,7 +220,7 @@ def report_index(program: Program) -> Function:
                     error,
                     Status.BAD_INDEX,
                     *(f"{node.where}: index ", frame.word(Frame.INDEX)),
-                    *(" is out of range for an axis of size ", ix.value(limit)),
+                    *(" is out of range for an axis of size ", indices.value(limit)),
                 )
     f.give(Status.BAD_INDEX)
     return f

@@ -1,4 +1,4 @@
-"""A GPU kernel's frame: its parameters, its blocks' and threads' shares, and shared memory."""
+"""What every GPU kernel has: its parameters, its blocks' and threads' shares, and shared memory."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from kernweave.loopir.grid import MOST_SHARED_BYTES, WIDEST_ACCESS, GridFunction
 
 
 def _padded_size(anchor: Node | None) -> list[Dim]:
-    """A window's indices run over its padding too, which no tensor holds."""
+    """Returns the size of a window's padded input, which indices cover but no tensor holds."""
     if anchor is None or "window" not in anchor.attrs:
         return []
     window, (images, *spatial, channels) = anchor.attrs["window"], anchor.inputs[0].shape
@@ -29,6 +29,8 @@ def _padded_size(anchor: Node | None) -> list[Dim]:
 
 
 class GridEmitter(Emitter):
+    """The emitter of one GPU kernel. `thread` is a thread's number within its block."""
+
     f: GridFunction
     indices: GridIndices
 
@@ -52,6 +54,7 @@ class GridEmitter(Emitter):
         return self._arguments.setdefault((node, packing), Value(self.f, POINTER))
 
     def _check_code(self, number: int) -> Value:
+        """Puts the step's number in a failed check's code, since later kernels still run."""
         return (self._step << 32) + number
 
     def _access(self, node: Node, index: Shape) -> tuple[Value, int]:
@@ -62,7 +65,7 @@ class GridEmitter(Emitter):
         return self.f.aligned(address, dividing_lanes(lanes, start) * node.dtype.itemsize), lanes
 
     def shared(self, size: int) -> Value:
-        """Bytes that belong to the block. Setting `shared_top` back frees them."""
+        """Allocates bytes of the block's shared memory. Setting `shared_top` back frees them."""
         start = self.shared_top
         self.shared_top += -(-size // WIDEST_ACCESS) * WIDEST_ACCESS
         self._shared_bytes = max(self._shared_bytes, self.shared_top)
@@ -71,7 +74,10 @@ class GridEmitter(Emitter):
 
     @contextmanager
     def tiles(self, count: Dim, most_blocks: int | None = None) -> Iterator[Dim]:
-        """The block's tiles. By default each has a block of its own."""
+        """Opens a loop over this block's share of `count` tiles, and sizes the grid.
+
+        By default each tile has a block of its own.
+        """
         f, indices = self.f, self.indices
         self._extents.append(count)
         self._grid = self._fixed_grid or (minimum(count, most_blocks or count), 1, 1)
@@ -83,7 +89,10 @@ class GridEmitter(Emitter):
             yield tile
 
     def each(self, count: int, unrolled: int = 1) -> Iterator[Dim]:
-        """The thread's share of a tile's places, with neighbours going to neighbouring threads."""
+        """Yields this thread's share of `count` places. Neighbouring threads take neighbours.
+
+        It unrolls up to `unrolled` places for each thread, and makes a loop for more.
+        """
         if count > unrolled * self.threads:
             with self.indices.stride(self.indices.short(self.thread), count, self.threads) as place:
                 yield place
@@ -93,6 +102,7 @@ class GridEmitter(Emitter):
                 yield first + self.thread
 
     def kernel(self, kind: str, flops: Dim) -> Kernel:
+        """Finishes the kernel. Only now are all of its parameters known."""
         scalars, tensors = self.indices.scalars, [node.size for node, _ in self._arguments]
         self.f.parameters = [self._status, self._step, *scalars.values(), *self._arguments.values()]
         sizes = (x.size for x in (*self.group.members, *self.group.inlined))

@@ -16,7 +16,7 @@ _DEEPEST_BLOCK, _MOST_BLOCKS, _WIDEST_GRID = 64, 1 << 30, 65535
 
 
 def power_above(count: float) -> int:
-    """The least power of two that is not below it."""
+    """Returns the least power of two that is at least `count`."""
     return 1 << max(math.ceil(count) - 1, 0).bit_length()
 
 
@@ -26,7 +26,11 @@ def choose_block(
     options: tuple[Sequence[int], Sequence[int]],
     totals: Sequence[int] = range(1, MOST_THREADS + 1),
 ) -> Triple:
-    """Any sizes whose product is among the `totals`. The options are for the tuner to try."""
+    """Chooses the threads of a block along x, y and z.
+
+    A schedule may ask for any sizes whose product is among the `totals`. The `options` along x and
+    y are what the tuner tries.
+    """
     wanted = [knobs.wanted.get(name, n) for name, n in zip(THREADS, (*default, 1), strict=True)]
     if min(wanted) < 1 or wanted[2] > _DEEPEST_BLOCK or math.prod(wanted) not in totals:
         wanted = []
@@ -38,7 +42,7 @@ def choose_block(
 
 
 def choose_grid(knobs: Knobs) -> Triple | None:
-    """None, unless the schedule fixes it. Blocks loop over the tiles, so any grid is right."""
+    """Returns the grid that the schedule fixes, or None. Any grid is right, as blocks loop."""
     room, sizes = _MOST_BLOCKS, []
     for name, limit in zip(BLOCKS, (_MOST_BLOCKS, _WIDEST_GRID, _WIDEST_GRID), strict=True):
         nearest = min(max(knobs.wanted.get(name, 0), 0), limit, room)
@@ -53,5 +57,8 @@ def choose_access_bytes(knobs: Knobs) -> int:
 
 
 def dividing_lanes(most: int, *extents: Dim) -> int:
-    """Vectors are never masked, so they have to divide the axis whatever its size."""
+    """Returns the widest vector of at most `most` lanes that divides each extent.
+
+    A GPU's vectors are never masked, so they have to divide an axis whatever its size at run time.
+    """
     return next(n for n in (8, 4, 2, 1) if n <= max(most, 1) and all(x % n == 0 for x in extents))

@@ -1,4 +1,4 @@
-"""Running totals. Each thread takes a line from end to end."""
+"""Scans, such as running totals. Each thread takes one line of the tensor from end to end."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ def generate_scan(group: Group, context: Context) -> Kernel:
         total = e.f.variable(totals.start, totals.held)
         with e.indices.repeat(node.shape[axis]) as step:
             point = (*line[:axis], totals.place(step), *line[axis + 1 :])
-            after, own = totals.advance(total.get(), e.read(node.inputs[0], point))
+            after, here = totals.advance(total.get(), e.read(node.inputs[0], point))
             total.set(after)
-            e.epilogue(point, totals.result(own))
+            e.epilogue(point, totals.result(here))
 
     lines = (*node.shape[:axis], 1, *node.shape[axis + 1 :])
     return sweep(group, context, lines, WIDEST_ACCESS, body).kernel("scan", node.size)

@@ -1,4 +1,7 @@
-"""A scatter. Updates that could meet are applied by one thread, in order."""
+"""Scatters. One kernel copies the data, and a second applies the updates.
+
+Updates that could land on the same element are applied by one thread, in order.
+"""
 
 from __future__ import annotations
 
@@ -18,15 +21,17 @@ def generate_scatter(group: Group, context: Context) -> list[Kernel]:
     assert node is not None
     updates, follows = node.inputs[1], node.attrs["follows"]
 
-    def update(e: GridEmitter, own: Shape) -> None:
+    def update(e: GridEmitter, thread_index: Shape) -> None:
         with ExitStack() as loops:
             index = [
-                own[axis] if axis in follows else loops.enter_context(e.indices.repeat(size))
+                thread_index[axis]
+                if axis in follows
+                else loops.enter_context(e.indices.repeat(size))
                 for axis, size in enumerate(updates.shape)
             ]
             apply_update(e, tuple(index))
 
-    shared = tuple(size if axis in follows else 1 for axis, size in enumerate(updates.shape))
+    parallel = tuple(size if axis in follows else 1 for axis, size in enumerate(updates.shape))
     copying = sweep(group, context, node.shape, node.dtype.itemsize, copy_data)
-    updating = sweep(group, context, shared or (1,), WIDEST_ACCESS, update)
+    updating = sweep(group, context, parallel or (1,), WIDEST_ACCESS, update)
     return [copying.kernel("fill", 0), updating.kernel("scatter", updates.size)]

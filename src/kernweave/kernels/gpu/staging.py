@@ -1,4 +1,4 @@
-"""Tiles of a product's operands in shared memory, and the pipeline that keeps them coming."""
+"""Tiles of a product's operands in shared memory, and the pipeline that fetches them ahead."""
 
 from __future__ import annotations
 
@@ -18,14 +18,16 @@ _UNROLLED_COPIES = 8
 
 
 class Element(NamedTuple):
+    """One element of an operand, as a place in a node."""
+
     node: Node
     place: Shape
-    limits: Shape = ()  # it is zero where any is negative
+    limits: Shape = ()  # where any of these is negative, the element is padding and reads as zero
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """An operand, by the axis that the result keeps and the one that is summed."""
+    """An operand of a product. The result keeps its `outer` axis, and sums over its `depth`."""
 
     outer: Dim
     depth: Dim
@@ -33,12 +35,16 @@ class Matrix:
 
 
 def tile_bytes(outer: int, depth: int, itemsize: int) -> int:
-    """In either orientation."""
+    """Returns enough bytes for one stage of a `SharedTile`, in either orientation."""
     return outer * depth * itemsize + max(outer, depth) * WIDEST_ACCESS
 
 
 class SharedTile:
-    """Several stages of one. Its rows are an odd number of vectors long, to spread over banks."""
+    """Several stages of an operand's tile in shared memory.
+
+    If `by_depth`, neighbours in memory are neighbours along the depth. Each row is padded to an odd
+    number of vectors, which spreads the rows over the banks.
+    """
 
     def __init__(
         self, e: GridEmitter, dtype: DType, outer: int, depth: int, stages: int, by_depth: bool
@@ -49,21 +55,21 @@ class SharedTile:
         self._start = e.shared(stages * self._rows * self._pitch)
 
     def address(self, stage: Dim, outer: Dim, depth: Dim, count: int = 1) -> Value:
-        """Of so many neighbours in memory, which start at a multiple of their number."""
+        """Returns the address of a run of `count` elements, which is aligned to its length."""
         row, column = (outer, depth) if self.by_depth else (depth, outer)
         offset = (stage * self._rows + row) * self._pitch + column * self.dtype.itemsize
         address = self._start.at(self.e.indices.value(offset), U8)
         return self.e.f.aligned(address, count * self.dtype.itemsize)
 
     def fragment(self, stage: Dim, outer: Dim, depth: Dim) -> list[Value]:
-        """A 16x16 square as a warp's `mma` takes it: four 8x8 quarters, the outer axis first."""
+        """Loads a 16x16 square as `mma` takes it: four 8x8 quarters, along the outer axis first."""
         lane = self.e.thread % WARP
         row, outer, depth = lane % 8, outer + lane // 8 % 2 * 8, depth + lane // 16 * 8
         place = (outer + row, depth) if self.by_depth else (outer, depth + row)
         return self.e.f.load_matrices(self.address(stage, *place, 8), not self.by_depth)
 
     def values(self, stage: Dim, outer: Dim, count: int, depth: Dim) -> list[list[Value]]:
-        """For each of so many neighbours along the outer axis, four steps of the depth."""
+        """Loads four elements along the depth, for each of `count` neighbours on the outer axis."""
         f, type = self.e.f, elementwise.register_type(self.dtype)
 
         def run(outer: Dim, depth: Dim, length: int) -> list[Value]:
@@ -77,7 +83,10 @@ class SharedTile:
 
 
 def _run_length(e: GridEmitter, matrix: Matrix, by_depth: bool, most: int) -> int:
-    """How many elements along one axis always make an aligned run in memory; 0 if it is strided."""
+    """Returns how many elements along one axis always make an aligned run in memory.
+
+    It returns 0 if the axis is strided.
+    """
     extent, other = (matrix.depth, matrix.outer) if by_depth else (matrix.outer, matrix.depth)
     for length in (n for n in (8, 4, 2, 1) if n <= most and extent % n == 0):
         run, step = Symbol("run", extent // length), Symbol("step", length)
@@ -94,7 +103,11 @@ def _run_length(e: GridEmitter, matrix: Matrix, by_depth: bool, most: int) -> in
 
 
 class StagedMatrix(SharedTile):
-    """It lies in shared memory the way that it does in the tensor, so any copy is a plain one."""
+    """A `SharedTile` that is filled from a tensor.
+
+    It has the same orientation as the tensor, so that no copy has to transpose. If an element has
+    to be computed or converted, the threads read and store it instead of copying it.
+    """
 
     def __init__(
         self,
@@ -115,7 +128,10 @@ class StagedMatrix(SharedTile):
         self._run = self._run if self._is_copied else 1
 
     def fetch(self, matrix: Matrix, stage: Dim, top: Dim, first: Dim) -> None:
-        """Start on the tile from `top` and the depth `first`. Beyond the matrix it holds zeros."""
+        """Starts to fill a stage with the tile at the outer index `top` and the depth `first`.
+
+        Where the tile reaches beyond the matrix, it holds zeros.
+        """
         e, f, indices, runs = self.e, self.e.f, self.e.indices, self._columns // self._run
         for number in e.each(self._rows * runs, _UNROLLED_COPIES if self._is_copied else 1):
             row, column = number // runs, indices.within(number % runs, runs) * self._run
@@ -142,9 +158,9 @@ def pipeline(
     fetch: Callable[[Dim, Dim], None],
     compute: Callable[[Dim, Dim], None],
 ) -> None:
-    """Each step is fetched `stages - 1` steps ahead. Both get its stage and its number.
+    """Runs `compute(stage, step)` for each step, and `fetch(stage, step)` `stages - 1` steps ahead.
 
-    One barrier a step both publishes the stage that has arrived and frees the one last used.
+    One barrier in each turn both publishes the stage that has arrived and frees the one last used.
     """
     f, indices, ahead = e.f, e.indices, stages - 1
     with indices.stride(0, steps + ahead) as turn:

@@ -24,17 +24,17 @@ def generate_stencil(group: Group, context: Context) -> Kernel:
     node = group.anchor
     assert node is not None
     sizes, kind = node.attrs["window"].sizes, node.attrs.get("kind", "sum")
-    taps, nothing = math.prod(sizes), identity_of(kind, node.dtype)
+    taps, identity = math.prod(sizes), identity_of(kind, node.dtype)
     unrolled = next(n for n in (taps, sizes[-1], 1) if n <= _UNROLLED_TAPS)
     carries = Carries(taps if kind == "sum" and node.dtype == FLOAT32 else 0, unrolled)
 
     def body(e: GridEmitter, point: Shape) -> None:
         type = elementwise.register_type(node.dtype).of(e.indices.lanes)
-        result, carried = e.f.variable(nothing, type), e.f.local(F64.of(type.lanes))
+        result, carried = e.f.variable(identity, type), e.f.local(F64.of(type.lanes))
         with e.indices.repeat(taps // unrolled) as turn:
             for tap in (turn * unrolled + n for n in range(unrolled)):
                 x, place, limits = seen_by(node, point[:-1], tap, point[-1])
-                seen = e.f.variable(nothing, type)
+                seen = e.f.variable(identity, type)
                 with e.indices.only_where(e.indices.holds(*limits)):
                     seen.set(e.read(x, place).to(type))
                 a, so_far = seen.get(), result.get()
