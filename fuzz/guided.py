@@ -8,6 +8,7 @@ import marshal
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from random import Random
 
 import atheris
@@ -20,6 +21,8 @@ _LARGEST = 1 << 18  # bytes in the files of one case
 
 def _instrument(watched: Sequence[str]) -> None:
     prefixes = tuple(f"kernweave.{name}" for name in watched)
+    for prefix in prefixes:
+        import_module(prefix)  # A module that has moved would otherwise go unwatched in silence.
     for name, module in list(sys.modules.items()):
         if name.startswith(prefixes):
             own = [x for x in vars(module).values() if getattr(x, "__module__", None) == name]

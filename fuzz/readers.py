@@ -155,10 +155,11 @@ def _artifact(path: Path, models: Models) -> None:
     repr((model.inputs, model.outputs, model.updated, model.target))
 
 
+_CONVERTERS = ("frontends", "lowerings")
 READERS = {
-    "onnx": Reader(onnx_models.own_models, _model, ("frontends",), onnx_models.node_tests),
-    "akg": Reader(kernels.descriptions, _model, ("frontends",)),
-    "dispatch": Reader(dispatch_graphs.graphs, _dispatch, ("frontends",)),
+    "onnx": Reader(onnx_models.own_models, _model, _CONVERTERS, onnx_models.node_tests),
+    "akg": Reader(kernels.descriptions, _model, _CONVERTERS),
+    "dispatch": Reader(dispatch_graphs.graphs, _dispatch, _CONVERTERS),
     "pt2": Reader(_torch_programs, _model, ("frontends.torch",)),
     "decoder": Reader(
         language_models.decoders_and_weights, _model, ("frontends.decoder", "frontends.checkpoint")
@@ -168,6 +169,6 @@ READERS = {
     "table": Reader(kernels.tables, _table, ("tuning.tables",)),
     "census": Reader(plain_files.censuses, _census, ("reports.census", "support.json_fields")),
     "machine": Reader(plain_files.machines, _machine, ("mesh.machine", "support.json_fields")),
-    "arrays": Reader(plain_files.arrays, _arrays, ("tools.array_files", "input_files")),
-    "artifact": Reader(_artifacts, _artifact, ("artifact", "runtime", "signature")),
+    "arrays": Reader(plain_files.arrays, _arrays, ("workload.array_files", "support.input_files")),
+    "artifact": Reader(_artifacts, _artifact, ("contract", "runtime")),
 }

@@ -346,7 +346,10 @@ def test_names_stay_text(visit, tmp_path):
     for number, name in enumerate(names):
         page.locator("#phases").click(position=spot(page, "#phases", made, number, 0.5))
         for place in ("#detail", "#tip", "#rows"):
-            assert repr(name)[1:-1] in page.locator(place).text_content()
+            assert (
+                name.replace("\u2028b\u2029", r"\u2028b\u2029")
+                in page.locator(place).text_content()
+            )
     page.get_by_label("Search").fill("<img")
     expect(rows(page)).to_have_count(1)
     assert page.locator("img, i, u").count() == 0 and page.locator("script").count() == 3

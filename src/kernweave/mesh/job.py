@@ -14,6 +14,7 @@ import numpy as np
 from kernweave.fusion.description import describe_group
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import labels_of
+from kernweave.ir.ops.elementwise import REDUCTIONS
 from kernweave.ir.registry import OPS, is_elementwise
 from kernweave.mesh.formula import Formula, Local
 from kernweave.mesh.grid import Extents, Grid
@@ -160,7 +161,7 @@ class Job(ABC):
         elif reduces:
             name = "softmax" if {"max", "exp"} <= set(self._ops) else f"reduce_{name}"
         per_value = sum(
-            mesh.transcendental_cycles if OPS[op].is_costly else simple
+            mesh.transcendental_cycles if OPS[REDUCTIONS.get(op, op)].is_costly else simple
             for op in self._ops_per_value
         )
         kernels = {f"{name}_{label}": mesh.kernel_cycles(values * per_value)} if per_value else {}

@@ -13,6 +13,7 @@ from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node, labels_of, origins_of
 from kernweave.ir.indexing import base_of, view_chain
 from kernweave.reports.explain.report import Boundary, Fusion, Op
+from kernweave.support.printable import printable
 
 TypeOf: TypeAlias = Callable[[Node], str]  # a tensor's dtype and shape, as the target holds it
 
@@ -35,7 +36,7 @@ def source_ops(model: ModelFile, imported: Imported) -> list[str]:
 def origins_by_label(imported: Imported) -> dict[str, tuple[str, str]]:
     """Returns the kind and the name behind each label, which the page shows apart."""
     origins = [*(origin for origin, _, _ in imported.results), *origins_of(imported.graph.nodes)]
-    return {origin.label: (origin.kind, origin.name) for origin in origins}
+    return {origin.label: (printable(origin.kind), printable(origin.name)) for origin in origins}
 
 
 def _op(group: Group, node: Node, type_of: TypeOf) -> Op:
