@@ -172,7 +172,7 @@ def test_a_pt2_file_that_is_replaced_between_parsing_and_hashing(cache_dir, tmp_
         torch.export.save(torch.export.export(module, (x,)), tmp_path / name)
         wanted[name] = {"output": module(x).detach().numpy()}
     with meanwhile(
-        lambda: by_rename(tmp_path / "new.pt2", tmp_path / "live.pt2"), "runnable_target"
+        lambda: by_rename(tmp_path / "new.pt2", tmp_path / "live.pt2"), "Compilation", compiling
     ):
         first = kernweave.compile(tmp_path / "live.pt2")
     assert_close(first(input=x.numpy()), wanted["live.pt2"])
