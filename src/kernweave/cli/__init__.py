@@ -31,7 +31,10 @@ from kernweave.support.printable import printable
 
 @contextmanager
 def _printable_usage_errors() -> Iterator[None]:
-    """The parser quotes arguments as they are, and a shell's pattern can make any file name one."""
+    """Escapes control characters in usage errors.
+
+    The parser quotes arguments as they are, and a shell's glob can make any file name an argument.
+    """
     try:
         yield
     except Exception as error:
@@ -75,7 +78,7 @@ app.add_typer(table.app, name="table")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not be in the terminal's alphabet
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal's encoding may lack a character
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with no_lost_interrupts(), memory_to("run the command"):

@@ -1,4 +1,4 @@
-"""`kernweave bench`."""
+"""The command `kernweave bench`, which times a model, alone or against other engines."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ def _race(
     peers: list[str],
     rounds: int,
 ) -> dict[str, Any]:
-    # What Kernweave is told about the sizes, the peers are told too.
+    """Races the model against the peers, and returns each engine's part of the JSON report."""
+    # If Kernweave compiles for fixed sizes, the peers get them too.
     shapes = {name: array.shape for name, array in feeds.items()}
     sizes = workload.named_sizes(shapes) if workload.fixed else {}
     with tempfile.TemporaryDirectory(prefix="kernweave-") as folder, progress_bar() as progress:
@@ -79,7 +80,7 @@ def _engine_table(engines: dict[str, Any]) -> str:
     return table([row[:columns] for row in rows], "<>>>>>>>"[:columns])
 
 
-def _profile(calls: list[Call], model: RuntimeModel) -> dict[str, Any]:
+def _profile_report(calls: list[Call], model: RuntimeModel) -> dict[str, Any]:
     from kernweave.timing.roofs import roofs_of, workers_of
 
     (flops, bandwidth), threads = roofs_of(model), workers_of(model)
@@ -97,7 +98,7 @@ def _source_summary(labels: tuple[str, ...]) -> str:
 
 def _kernel_table(profile: dict[str, Any]) -> str:
     kernels = profile["kernels"]
-    heads = "kernel steps tasks time share GFLOP/s GB/s roofline bound barrier sources"
+    headings = "kernel steps tasks time share GFLOP/s GB/s roofline bound barrier sources"
     rows = [
         [
             kernel["name"],
@@ -115,7 +116,7 @@ def _kernel_table(profile: dict[str, Any]) -> str:
         for kernel in kernels
     ]
     return lines(
-        table([heads.split(), *rows], "<>>>>>>><><"),
+        table([headings.split(), *rows], "<>>>>>>><><"),
         f"{counted(sum(kernel['count'] for kernel in kernels), 'step')} in "
         f"{duration(sum(kernel['seconds'] for kernel in kernels))}, "
         f"{duration(sum(kernel['barrier_seconds'] for kernel in kernels))} lost at barriers; "
@@ -151,7 +152,7 @@ def bench(
     peers = list(dict.fromkeys(against.lower().replace(",", " ").split()))
     check_peers(peers)
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
-    workload = options.completed(workload, weights, random_weights, parameters, precision)
+    workload = options.with_weights(workload, weights, random_weights, parameters, precision)
     if peers:
         workload.need_source_model("--against")
         from kernweave.frontends.onnx.file import OnnxModelFile
@@ -180,7 +181,7 @@ def bench(
         compiled.run(feeds)  # the race has emptied the caches
         calls: list[Call] = [compiled.profile(feeds) for _ in range(rounds)]
         if profile:
-            report["profile"] = _profile(calls, compiled)
+            report["profile"] = _profile_report(calls, compiled)
         if trace:
             with atomic_write(trace) as file:
                 file.write(json.dumps(chrome_trace(typical_call(calls))).encode())

@@ -1,4 +1,4 @@
-"""`kernweave compile`."""
+"""The command `kernweave compile`, which writes an artifact."""
 
 from __future__ import annotations
 
@@ -49,13 +49,13 @@ def build(
     from kernweave.runtime.targets import chosen_target
 
     machines = list(map(chosen_target, target_names(target)))
-    named = ",".join(machine.name for machine in machines)
+    machine_names = ",".join(machine.name for machine in machines)
     if ptx and not machines[0].is_gpu:
         raise typer.BadParameter("it needs --target cuda", param_hint="--emit-ptx")
     if not output and not ptx:
         raise typer.BadParameter("name the artifact to write", param_hint="--output")
     workload = options.workload_of(model, shapes, fixed=True)
-    workload = options.completed(workload, weights, random_weights, parameters, precision)
+    workload = options.with_weights(workload, weights, random_weights, parameters, precision)
     workload.need_source_model("compile")
     if output:
         check_destination(output, model)
@@ -75,10 +75,12 @@ def build(
     options.print_table_notes(notes)
     seconds, size = time.perf_counter() - start, output and output.stat().st_size
     if as_json:
-        report = {"artifact": output and str(output), "target": named, "bytes": size}
+        report = {"artifact": output and str(output), "target": machine_names, "bytes": size}
         say(to_json(report | {"seconds": seconds} | ({"ptx": str(ptx)} if ptx else {})))
         return
     if output:
-        say(f"wrote {output} for {named}: {(size or 0) / 1e6:.2f} MB in {duration(seconds)}")
+        say(
+            f"wrote {output} for {machine_names}: {(size or 0) / 1e6:.2f} MB in {duration(seconds)}"
+        )
     if ptx:
-        say(f"wrote the kernels for {named} to {ptx}")
+        say(f"wrote the kernels for {machine_names} to {ptx}")

@@ -1,4 +1,4 @@
-"""`kernweave census`."""
+"""The command `kernweave census`, which counts the kernels in each phase of a model."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from kernweave.reports.census.taking import census_of_call, census_of_plan
 from kernweave.reports.display import counted, say, table, to_json
 from kernweave.support.output_files import atomic_write
 
-_SAMPLE_CORES = 1472  # the chip that the format comes from
+_DEFAULT_CORES = 1472  # those of the chip that the census format comes from
 _SHOWN_KERNELS = 12
 
 
-def _print_one(summary: dict[str, Any]) -> None:
+def _print_summary(summary: dict[str, Any]) -> None:
     worker, rows = summary["worker"], []
     for phase in summary["by_phase"]:
         work = {name: n for name, n in phase["kernels"].items() if kind_of(name) != "movement"}
@@ -48,7 +48,7 @@ def _print_one(summary: dict[str, Any]) -> None:
     )
 
 
-def _print_both(names: list[str], first: dict[str, Any], second: dict[str, Any]) -> None:
+def _print_comparison(names: list[str], first: dict[str, Any], second: dict[str, Any]) -> None:
     def row(name: str, before: int, after: int) -> list[str]:
         return [name, f"{before:,}", f"{after:,}", f"{after - before:+,}"]
 
@@ -75,7 +75,7 @@ def census(
     cores: Annotated[
         int,
         typer.Option("--tiles", min=1, help="The tiles of the machine that a census file is from."),
-    ] = _SAMPLE_CORES,
+    ] = _DEFAULT_CORES,
     inputs: options.Inputs = None,
     shapes: options.Shapes = None,
     ranges: options.Ranges = None,
@@ -91,11 +91,12 @@ def census(
 ) -> None:
     """Count the kernels in each phase, and find the phases that only move data or stand idle."""
 
-    def taken(name: str) -> Census:
+    def census_of(name: str) -> Census:
+        """Reads a census file, or takes the census of a model."""
         if looks_like_census((file := locate(name)).read(1 << 12)):
             return parse_census(file.read(), file.label, cores)
         workload = options.workload_of(name, shapes, inputs, ranges)
-        workload = options.completed(workload, weights, random_weights, parameters, precision)
+        workload = options.with_weights(workload, weights, random_weights, parameters, precision)
         if plan := options.mesh_plan(workload, target, precision, grids, keep_float, threads):
             return census_of_plan(plan)
         model = options.open_model(
@@ -112,18 +113,18 @@ def census(
     if output:
         for name in names:
             check_destination(output, name)
-    found = list(map(taken, names))
+    censuses = list(map(census_of, names))
     if output:
         with atomic_write(output) as file:
-            file.write(found[0].to_bytes())
-    first, *rest = map(summarise, found)
+            file.write(censuses[0].to_bytes())
+    first, *rest = map(summarise, censuses)
     if as_json:
         compared = {"other": rest[0], "change": changes(first, rest[0])} if rest else {}
         say(to_json(first | compared))
         return
     if rest:
-        _print_both(names, first, rest[0])
+        _print_comparison(names, first, rest[0])
     else:
-        _print_one(first)
+        _print_summary(first)
     if output:
         say(f"wrote {output}")

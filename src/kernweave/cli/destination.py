@@ -9,7 +9,7 @@ from kernweave.support.errors import KernweaveError
 
 
 def check_destination(path: Path, model: str) -> None:
-    """Refuse a hopeless or harmful destination before any slow work starts."""
+    """Refuses a path that cannot be written, or that is the model, before any slow work starts."""
     if os.path.exists(path):
         if not os.path.isfile(path):
             raise KernweaveError(f"cannot write {path}: it is not a regular file")

@@ -1,4 +1,4 @@
-"""`kernweave explain`."""
+"""The command `kernweave explain`, which writes a page about a compile."""
 
 from __future__ import annotations
 
@@ -75,11 +75,12 @@ def explain(
         raise typer.BadParameter("it does not apply to a tile machine", param_hint="--rounds")
     model = model_file_of(model)
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
-    workload = options.completed(workload, weights, random_weights, parameters, precision)
+    workload = options.with_weights(workload, weights, random_weights, parameters, precision)
     workload.need_source_model("explain")
     if output:
         check_destination(output, model)
-    narrow, code = Precision.of(precision, keep_float), code and output is not None
+    narrow = Precision.of(precision, keep_float)
+    code = code and output is not None  # only the page shows code
     if plan := options.mesh_plan(workload, target, precision, grids, keep_float, threads, tuning):
         report = explain_on_mesh(workload, plan, code)
     else:

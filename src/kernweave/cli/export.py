@@ -1,4 +1,4 @@
-"""`kernweave export`."""
+"""The command `kernweave export`, which writes a model for C or for DynamicDispatch."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from kernweave.support.errors import UnsupportedError
 from kernweave.support.output_files import atomic_write
 from kernweave.workload.workload import Workload
 
-Report: TypeAlias = tuple[dict[str, Any], str]  # as JSON, and as a line of text
+Report: TypeAlias = tuple[dict[str, Any], str]  # what was written, as JSON and as a line of text
 
 
 class Format(enum.StrEnum):
@@ -76,8 +76,8 @@ def export(
             raise typer.BadParameter(f"it needs --format {its_format}", param_hint=option)
     workload = options.workload_of(model, shapes, fixed=True)
     if format == Format.C and (workload.path / "config.json").is_file():
-        raise _language_model(model)
-    workload = options.completed(workload, weights, random_weights, parameters, precision)
+        raise _language_model_error(model)
+    workload = options.with_weights(workload, weights, random_weights, parameters, precision)
     workload.need_source_model("export")
     if format == Format.C:
         fields, line = _to_c(
@@ -94,7 +94,7 @@ def export(
     say(to_json({"format": format, **fields}) if as_json else line)
 
 
-def _language_model(label: str) -> UnsupportedError:
+def _language_model_error(label: str) -> UnsupportedError:
     return UnsupportedError(
         f"cannot export {label} to C: it is a language model, whose caches and sampling are run "
         "from Python; use `kernweave generate` or `Decoder`"
@@ -126,7 +126,7 @@ def _to_c(
     check_target(resolve_target(target))
     model, label = workload.model_file, workload.source.label
     if model.is_language_model:
-        raise _language_model(label)
+        raise _language_model_error(label)
     # A model's external data may well be called NAME.weights.
     sources = [x.path for x in model.contents() if isinstance(x, PinnedFile)]
     sources += [table] if table else []
@@ -166,7 +166,7 @@ def _copy_graph(workload: Workload, output: Path, has_options: bool) -> None:
 def _to_dispatch(
     workload: Workload, model: str, output: Path, precision: str | None
 ) -> Path | None:
-    """Returns the file of constants."""
+    """Writes a DynamicDispatch graph, and returns the path of its constants, if it has any."""
     from kernweave.export.dynamic_dispatch.writer import export_dispatch, export_graph
     from kernweave.frontends.dynamic_dispatch.file import DispatchFile
 

@@ -1,4 +1,4 @@
-"""`kernweave generate`."""
+"""The command `kernweave generate`, which runs a language model."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _summary(report: dict[str, Any]) -> str:
 
 def _standard_input() -> str:
     data = sys.stdin.buffer.read() if sys.stdin else b""
-    if not data:  # as when the command before it in a pipe has failed
+    if not data:  # This happens when the previous command in a pipe has failed.
         raise KernweaveError("--prompt - found nothing on standard input")
     try:
         return data.decode("utf-8-sig")

@@ -1,4 +1,4 @@
-"""`kernweave keys`."""
+"""The command `kernweave keys`, which prints an AKG kernel's keys in a tuning table."""
 
 from __future__ import annotations
 

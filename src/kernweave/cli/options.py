@@ -86,7 +86,7 @@ Parameters = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def _shape(text: str) -> tuple[int | str, ...]:
+def _parse_shape(text: str) -> tuple[int | str, ...]:
     if not text:
         return ()
     # Commas allow names that hold an x, and shapes pasted from Python.
@@ -98,7 +98,7 @@ def _shape(text: str) -> tuple[int | str, ...]:
     return tuple(int(size) if size.isdecimal() else size for size in sizes)
 
 
-def _range(text: str) -> tuple[float, float]:
+def _parse_range(text: str) -> tuple[float, float]:
     low, high = (int(x) if x.lstrip("-").isdecimal() else float(x) for x in text.split(":"))
     if not -math.inf < low <= high < math.inf:
         raise ValueError
@@ -106,13 +106,14 @@ def _range(text: str) -> tuple[float, float]:
 
 
 def _three_sizes(text: str) -> tuple[int, ...]:
-    sizes = tuple(size for size in _shape(text) if isinstance(size, int) and size > 0)
-    if not len(sizes) == len(_shape(text)) == 3:
+    sizes = tuple(size for size in _parse_shape(text) if isinstance(size, int) and size > 0)
+    if not len(sizes) == len(_parse_shape(text)) == 3:
         raise ValueError
     return sizes
 
 
-def _pins(grids: list[str] | None) -> dict[tuple[int, ...], tuple[int, ...]]:
+def _pinned_grids(grids: list[str] | None) -> dict[tuple[int, ...], tuple[int, ...]]:
+    """Parses --grid, and returns the grid of cores for each size of matmul."""
     example, pins = "729x4304x1152=9x27x6", {}
     for sizes, parts in _by_name("--grid", example, _three_sizes, grids).items():
         try:
@@ -126,6 +127,7 @@ def _pins(grids: list[str] | None) -> dict[tuple[int, ...], tuple[int, ...]]:
 def _by_name(
     option: str, example: str, parse: Callable[[str], T], arguments: list[str] | None
 ) -> dict[str, T]:
+    """Parses the NAME=VALUE arguments of an option. `parse` raises ValueError for a bad value."""
     parsed: dict[str, T] = {}
     for argument in arguments or ():
         name, _, text = argument.rpartition("=")
@@ -149,18 +151,20 @@ def workload_of(
     seed: int = 0,
     fixed: bool = False,
 ) -> Workload:
-    sizes = _by_name("--shape", "input_ids=1x128 or batch=1", _shape, shapes)
-    bounds = _by_name("--range", "input_ids=0:30000", _range, ranges)
+    """Returns the workload that the MODEL argument and the options for inputs describe."""
+    sizes = _by_name("--shape", "input_ids=1x128 or batch=1", _parse_shape, shapes)
+    bounds = _by_name("--range", "input_ids=0:30000", _parse_range, ranges)
     return Workload(locate(model), sizes, inputs or (), bounds, seed, fixed)
 
 
-def completed(
+def with_weights(
     workload: Workload,
     weights: str | None,
     random_weights: bool,
     parameters: list[str] | None,
     precision: str | None,
 ) -> Workload:
+    """Returns the workload with the weights and parameters that a DynamicDispatch graph needs."""
     if weights is not None and random_weights:
         raise typer.BadParameter("it excludes --random-weights", param_hint="--weights")
     given = weights if weights is None or weights.startswith(HUB) else Path(weights)
@@ -182,7 +186,10 @@ def mesh_plan(
     threads: int | None = None,
     table: Path | None = None,
 ) -> MeshPlan | None:
-    """None if the target is a CPU. The last three options are only for CPUs."""
+    """Plans the model for a tile machine, or returns None if the target is not one.
+
+    `keep_float`, `threads` and `table` are passed only so that a tile machine can refuse them.
+    """
     if not names_mesh(target):
         if grids:
             raise typer.BadParameter("it needs a tile machine as --target", param_hint="--grid")
@@ -197,7 +204,7 @@ def mesh_plan(
     }.items():
         if value:
             raise typer.BadParameter("it does not apply to a tile machine", param_hint=option)
-    mesh, pins = find_mesh(target), _pins(grids)
+    mesh, pins = find_mesh(target), _pinned_grids(grids)
     workload.need_source_model("a tile machine")
     # Cores hold tensors in the mesh's types, whichever a DynamicDispatch graph declares.
     given = workload.source.options
@@ -220,7 +227,7 @@ def compile_options(
     precision: str | None,
     keep_float: list[str] | None,
 ) -> CompileOptions:
-    """Gathers a command's options for the compiler, which this imports."""
+    """Gathers a command's options for the compiler. Calling this imports the compiler."""
     from kernweave.driver.options import CompileOptions, read_table
     from kernweave.passes.precision.rounding import Precision
 

@@ -1,4 +1,4 @@
-"""`kernweave plan`."""
+"""The command `kernweave plan`, which reports a model's costs without running it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from kernweave.support.output_files import atomic_write
 from kernweave.workload.workload import Workload
 
 
-def _plan_compiled(
+def _plan_for_processor(
     workload: Workload, target: str, precision: str | None, keep_float: list[str] | None
 ) -> dict[str, Any]:
     from kernweave.passes.pipeline import optimise
@@ -33,7 +33,7 @@ def _plan_compiled(
     return describe_program(plan_program(graph, machine), {})
 
 
-def _print(report: dict[str, Any]) -> None:
+def _print_costs(report: dict[str, Any]) -> None:
     rows = [
         [
             name,
@@ -60,6 +60,7 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def _print_mesh(report: dict[str, Any]) -> None:
+    """Prints a tile machine's plan, with one row for all the steps that are alike."""
     alike: Counter[tuple[str, ...]] = Counter()
     for step in report["steps"]:
         schedule = dict(step["schedule"])
@@ -106,7 +107,7 @@ def plan(
     workload.need_source_model("plan")
     if output:
         check_destination(output, model)
-    workload = options.completed(workload, weights, random_weights, parameters, precision)
+    workload = options.with_weights(workload, weights, random_weights, parameters, precision)
     metadata = None if names_mesh(target) else read_metadata(workload.source)
     if metadata:
         if shapes or precision or keep_float or grids or target != "cpu":
@@ -122,7 +123,7 @@ def plan(
 
         report = describe_mesh_plan(mesh_plan)
     else:
-        report = _plan_compiled(workload, target, precision, keep_float)
+        report = _plan_for_processor(workload, target, precision, keep_float)
     report["seconds"] = time.perf_counter() - start
     if output and metadata:
         with atomic_write(output) as file:
@@ -130,6 +131,9 @@ def plan(
     if as_json:
         say(to_json(report))
         return
-    (_print_mesh if "tiles" in report else _print)(report)
+    if "tiles" in report:
+        _print_mesh(report)
+    else:
+        _print_costs(report)
     if output:
         say(f"wrote {output}")

@@ -1,4 +1,4 @@
-"""`kernweave run`."""
+"""The command `kernweave run`, which runs a model once."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def run(
 ) -> None:
     """Run a model once, on inputs from files or on random ones."""
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
-    workload = options.completed(workload, weights, random_weights, parameters, precision)
+    workload = options.with_weights(workload, weights, random_weights, parameters, precision)
     if output:
         check_destination(output, model)
     compiled = options.open_model(

@@ -1,4 +1,4 @@
-"""`kernweave table`."""
+"""The commands under `kernweave table`, which read and merge tuning tables."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from kernweave.tuning.tables.lookup import look_up
 from kernweave.tuning.tables.merge import merge_tables
 from kernweave.tuning.tables.table import TILING_FIELDS, Table, editing, entries
 
-HAS_DEAD_ENTRIES = 3  # 1 and 2 mean that no check was made
+HAS_DEAD_ENTRIES = 3  # an exit status; 1 and 2 mean that no check was made
 
 TableArgument = Annotated[Path, typer.Argument(metavar="TABLE", help="A tuning table.")]
 
@@ -40,6 +40,7 @@ def _settings(values: dict[str, Any]) -> str:
 
 
 def _signature(leaf: dict[str, Any], inputs: int | None) -> str:
+    """Formats a leaf's types and shapes. An arrow follows the inputs, if their count is known."""
     shapes, dtypes = leaf["shapes"], leaf["dtypes"]
     if shapes is not None and len(shapes) == len(dtypes):
         pairs = zip(dtypes, shapes, strict=True)
@@ -89,7 +90,7 @@ def show(path: TableArgument, as_json: options.Json = False) -> None:
     say(f"{_entry_count(len(listed))}, {leaves} {'leaf' if leaves == 1 else 'leaves'}")
 
 
-def _given(arguments: list[str] | None) -> dict[str, Any]:
+def _parse_attrs(arguments: list[str] | None) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for argument in arguments or ():
         name, equals, text = argument.partition("=")
@@ -99,28 +100,30 @@ def _given(arguments: list[str] | None) -> dict[str, Any]:
         if name in given:
             raise typer.BadParameter(f"{name!r} is given twice", param_hint="--attr")
         try:
-            # Lower case, so that Python's False does not become a text, which counts as true.
+            # Lower case, so that Python's False does not become a string, which counts as true.
             given[name] = text if name in TILING_FIELDS else json.loads(text.lower())
         except ValueError:
             given[name] = text
     return given
 
 
-def _uses(read: Table, kernel: Description, given: dict[str, Any], name: str) -> Sequence[str]:
-    """What a compile on this machine would make of the entry."""
+def _usage_notes(
+    tuning: Table, kernel: Description, given: dict[str, Any], target_name: str
+) -> Sequence[str]:
+    """Returns notes on how a compile on this machine would use the kernel's entry."""
     from kernweave.frontends.akg.importer import import_description
     from kernweave.passes.pipeline import optimise
     from kernweave.plan.program import plan_program
     from kernweave.runtime.targets import chosen_target, processor_for
     from kernweave.tuning.tables.schedules import TableSchedules
 
-    target = chosen_target(name)
+    target = chosen_target(target_name)
     try:
         graph = optimise(import_description(kernel).graph, target)
     except (ModelError, UnsupportedError) as error:
         return ["nothing is used, since the kernel does not compile: " + str(error)]
     schedules = TableSchedules(
-        read, kernel, target.name, processor_for(target.name), thread_count(None), False, given
+        tuning, kernel, target.name, processor_for(target.name), thread_count(None), False, given
     )
     return plan_program(graph, target, schedules).table_notes
 
@@ -139,10 +142,10 @@ def lookup(
     as_json: options.Json = False,
 ) -> None:
     """Print the attrs that a table gives a kernel, their origins, and what becomes of them."""
-    given, read = _given(attrs), Table.read(path)
+    given, tuning = _parse_attrs(attrs), Table.read(path)
     kernel = read_description(locate(description))
-    found = look_up(read, kernel, given)
-    notes = _uses(read, kernel, given, target)
+    found = look_up(tuning, kernel, given)
+    notes = _usage_notes(tuning, kernel, given, target)
     if as_json:
         say(to_json(asdict(found) | {"notes": notes}))
         return
@@ -155,8 +158,8 @@ def lookup(
 @app.command()
 def check(path: TableArgument, as_json: options.Json = False) -> None:
     """Report entries that no kernel can use, and suspicious ones."""
-    read = Table.read(path)
-    findings, total = check_table(read), len(entries(read.root))
+    tuning = Table.read(path)
+    findings, total = check_table(tuning), len(entries(tuning.root))
     dead = sum(finding.severity == DEAD for finding in findings)
     counts = {"dead": dead, "suspicious": len(findings) - dead}
     if as_json:

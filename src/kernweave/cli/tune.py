@@ -1,4 +1,4 @@
-"""`kernweave tune`."""
+"""The command `kernweave tune`, which searches for faster schedules."""
 
 from __future__ import annotations
 
@@ -22,18 +22,18 @@ from kernweave.tuning.tables.table import editing
 if TYPE_CHECKING:
     from kernweave.tuning.tuner.search import Search
 
-INTERRUPTED = 130
+INTERRUPTED = 130  # the usual exit status after Ctrl-C
 _UNITS = {"ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
-def _seconds(text: str) -> float:
+def _parse_budget(text: str) -> float:
     match = re.fullmatch(r"\s*([0-9]{0,9}\.?[0-9]{1,9})\s*([a-z]*)\s*", text.lower())
     if not match or match[2] not in _UNITS or not float(match[1]):
         raise typer.BadParameter(f"{text!r} should look like 60s, 5m or 1h", param_hint="--budget")
     return float(match[1]) * _UNITS[match[2]]
 
 
-def _kernel(search: Search) -> dict[str, Any]:
+def _kernel_report(search: Search) -> dict[str, Any]:
     return {
         "kind": search.kind,
         "kernel": search.digest,
@@ -46,7 +46,7 @@ def _kernel(search: Search) -> dict[str, Any]:
     }
 
 
-def _print(report: dict[str, Any]) -> None:
+def _print_report(report: dict[str, Any]) -> None:
     rows = [
         [
             kernel["kind"],
@@ -67,9 +67,8 @@ def _print(report: dict[str, Any]) -> None:
         f"the model runs at {gain['median']:.2f}x its default speed (spread {gain['spread']:.0%})"
     )
     say(verdict if report["rounds"] else "nothing beat the default schedules beyond noise")
-    resumed = f", after {report['earlier_trials']} from earlier runs" * bool(
-        report["earlier_trials"]
-    )
+    earlier = report["earlier_trials"]
+    resumed = f", after {earlier} from earlier runs" if earlier else ""
     trials = counted(report["trials"], "trial")
     say(f"wrote {report['table']}: {trials} in {duration(report['seconds'])}{resumed}")
 
@@ -95,7 +94,7 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Search for faster schedules on this machine, and keep them in a table."""
-    start, seconds = time.monotonic(), _seconds(budget)
+    start, seconds = time.monotonic(), _parse_budget(budget)
     from kernweave.frontends.akg.file import description_of
     from kernweave.passes.precision.rounding import Precision
     from kernweave.runtime.targets import processor_for, runnable_target
@@ -106,7 +105,7 @@ def tune(
     resolve_target(target)  # a schedule is for one target, so this refuses a list
     machine, threads = runnable_target(target), thread_count(threads)
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
-    workload = options.completed(workload, weights, random_weights, parameters, precision)
+    workload = options.with_weights(workload, weights, random_weights, parameters, precision)
     workload.need_source_model("tune")
     check_destination(path, model)
     graph = workload.model_file.convert(workload.compile_shapes()).graph
@@ -133,9 +132,9 @@ def tune(
         "earlier_trials": outcome.earlier_trials,
         "speedup": asdict(Estimate.of(outcome.ratios or [1.0])),
         "rounds": len(outcome.ratios),
-        "kernels": [_kernel(search) for search in outcome.searches],
+        "kernels": [_kernel_report(search) for search in outcome.searches],
     }
     if as_json:
         say(to_json(report))
     else:
-        _print(report)
+        _print_report(report)

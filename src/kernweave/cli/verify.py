@@ -1,4 +1,4 @@
-"""`kernweave verify`."""
+"""The command `kernweave verify`, which compares compiled code with the interpreter."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from kernweave.reports.precision import OutputError, PrecisionReport
     from kernweave.reports.verify import Verdict
 
-DIFFERS = 3  # 1 and 2 mean that no comparison was made
+DIFFERS = 3  # an exit status; 1 and 2 mean that no comparison was made
 
 
 def _print_verdict(verdict: Verdict, tolerance: float) -> None:
@@ -66,11 +66,11 @@ def _print_simulated(simulation: Simulation, plan: MeshPlan) -> None:
         core = "" if fault.core is None else f", tile {fault.core}"
         where = f"phase {fault.phase}{core}, tensor {fault.tensor!r}"
         say(f"first fault in {where}: {fault.problem}")
-    spoilt = [x for x in outputs if x.error <= x.tolerance and math.isinf(x.float32_error)]
-    if spoilt and not fault:
+    overflowed = [x for x in outputs if x.error <= x.tolerance and math.isinf(x.float32_error)]
+    if overflowed and not fault:
         say(
-            f"{spoilt[0].tensor!r} has infinities or NaNs unlike float32's: the model's values are "
-            f"beyond the range of {plan.precision}, so try --precision f32"
+            f"{overflowed[0].tensor!r} has infinities or NaNs unlike float32's: the model's values "
+            f"are beyond the range of {plan.precision}, so try --precision f32"
         )
         return
     say(
@@ -109,14 +109,16 @@ def verify(
     from kernweave.reports.verify import verify as compare
 
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
-    workload = options.completed(workload, weights, random_weights, parameters, precision or "f32")
+    workload = options.with_weights(
+        workload, weights, random_weights, parameters, precision or "f32"
+    )
     workload.need_source_model("verify")
     plan = options.mesh_plan(workload, target, precision, grids, keep_float, threads)
     narrow = Precision.of(precision, keep_float)
     imported = workload.model_file.convert(workload.compile_shapes())
     feeds = workload.feeds([port.spec for port in imported.graph.signature.inputs])
     details: dict[str, Any]
-    if plan:
+    if plan:  # Simulate a tile machine.
         from kernweave.reports.mesh import check_simulated
 
         simulation = check_simulated(plan, imported.graph, feeds, tolerance)
@@ -124,7 +126,7 @@ def verify(
         details = {"target": plan.mesh.name, "precision": plan.precision, **simulation.to_dict()}
         if not as_json:
             _print_simulated(simulation, plan)
-    elif narrow == FULL:
+    elif narrow == FULL:  # Compare with the interpreter, node by node.
         chosen = CompileOptions(threads=threads, target=target)
         tolerance = default_tolerance(imported.graph, target) if tolerance is None else tolerance
         with progress_bar() as progress:
@@ -138,7 +140,7 @@ def verify(
             details["declared_types"] = [asdict(x) for x in errors]
             if not as_json:
                 say("", "the declared types against float32:", _output_table(errors))
-    else:
+    else:  # Measure the error that the narrower precision adds, layer by layer.
         chosen = CompileOptions(threads=threads, target=target, precision=narrow)
         with progress_bar() as progress:
             report = report_precision(imported.graph, feeds, chosen, progress)

@@ -1,8 +1,9 @@
-"""Chat messages as token numbers, in which only the template writes control tokens.
+"""Encodes chat messages as tokens, so that only the template can write control tokens.
 
-A template returns one string, which does not tell its own text from that of the messages. So it is
-run on masked messages (see masking.py). Where a control token in its output holds a masked
-character, a message had a part in it, and it is encoded as text.
+A template returns one string, in which its own text looks the same as the text of the messages. So
+the template is also run on masked messages (see masking.py). A control token in that output is
+*forged* if it holds a masked character, since a message then supplied part of it. Forged tokens are
+encoded as ordinary text. The others are *genuine*.
 """
 
 from __future__ import annotations
@@ -21,14 +22,19 @@ from kernweave.generation.tokenizer import ModelTokenizer
 from kernweave.support.errors import InputError, KernweaveError, ModelError
 
 # A control token is found again in another rendering by this many characters before it.
-_LEAD = 8
+_PRECEDING = 8
 
 
 class Chat:
+    """A model's chat template, together with its tokenizer.
+
+    `label` names the template's file in errors. `listed` names added tokens that are control
+    tokens, though they are not special.
+    """
+
     def __init__(
         self, label: str, template: str, tokenizer: ModelTokenizer, listed: Sequence[str]
     ) -> None:
-        """`listed` names added tokens that are control tokens, though they are not special."""
         self._label, self._template, self._named = label, template, tokenizer.named
         self._controls = ControlTokens(tokenizer, template, listed)
 
@@ -45,8 +51,8 @@ class Chat:
             raise ModelError(f"{self._label}: the chat template made no text of these messages")
         return rendered
 
-    def _written_for(self, *roles: str) -> Counter[int]:
-        """The control tokens that the template writes for a conversation of these roles."""
+    def _controls_written_for(self, *roles: str) -> Counter[int]:
+        """Counts the control tokens that the template writes for a conversation of these roles."""
         messages = [{"role": role, "content": "?"} for role in roles]
         _, found = self._controls.scan(self._render(messages, opens_reply=False))
         return Counter(token.number for token in found)
@@ -56,22 +62,23 @@ class Chat:
         """The control tokens that a model writes within its turn, such as `<think>`.
 
         They are not special, so a reply's text has them, and templates look for them there. Tokens
-        that the template adds for another role's message could forge that role's turn.
+        that the template adds for another role's message are left out, since they could forge that
+        role's turn.
         """
         tokens = {n: x.content for n, x in self._controls.tokens.items() if not x.special}
         if not tokens:
             return []
         turn = ("user", "assistant")
         try:
-            before = self._written_for(*turn)
-            others = self._written_for(*turn, "user") - before
+            of_one_turn = self._controls_written_for(*turn)
+            of_other_roles = self._controls_written_for(*turn, "user") - of_one_turn
         except KernweaveError:
             return []
         for roles in ((*turn, "tool"), (*turn, "system"), ("system", *turn)):
             with suppress(KernweaveError):  # many templates refuse some of these
-                others += self._written_for(*roles) - before
+                of_other_roles += self._controls_written_for(*roles) - of_one_turn
         named = self._named.values()
-        return [text for n, text in tokens.items() if n not in others and text not in named]
+        return [text for n, text in tokens.items() if n not in of_other_roles and text not in named]
 
     def _refuse(self) -> NoReturn:
         raise InputError(
@@ -80,12 +87,13 @@ class Chat:
         ) from None
 
     def encode(self, given: Sequence[Any]) -> list[int]:
+        """Returns the tokens of the prompt that asks for a reply to these messages."""
         messages, controls = plain_messages(given), self._controls
         has_reply = any(message["role"] == "assistant" for message in messages)
         mask = Mask(controls, self._template, messages, self._reply_tokens if has_reply else [])
-        usual = self._render(messages)
+        unmasked = self._render(messages)
         if mask.messages == messages:
-            return controls.scan(usual)[0]
+            return controls.scan(unmasked)[0]
         try:
             text, is_masked = mask.remove(self._render(mask.messages))
         except KernweaveError:
@@ -93,13 +101,13 @@ class Chat:
         numbers, found = controls.scan(text)
         forged = [x for x in found if any(is_masked[x.start : x.end])]
         genuine = [x for x in found if not any(is_masked[x.start : x.end])]
-        if text != usual:
+        if text != unmasked:
             # The template tested or rewrote a masked character. Its output for the real messages
             # can still be used if that has exactly the genuine control tokens, and no forged one.
-            numbers, found = controls.scan(usual)
+            numbers, found = controls.scan(unmasked)
             is_same = [x.number for x in found] == [x.number for x in genuine]
-            places = (text[max(x.start - _LEAD, 0) : x.end] for x in forged)
-            if is_same and not any(place in usual for place in places):
+            places = (text[max(x.start - _PRECEDING, 0) : x.end] for x in forged)
+            if is_same and not any(place in unmasked for place in places):
                 return numbers
             if not forged:
                 self._refuse()

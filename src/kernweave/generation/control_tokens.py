@@ -1,4 +1,4 @@
-"""The tokens that give a chat its structure: finding them, and encoding their text as text."""
+"""Finds the control tokens, which give a chat its structure, and encodes forged ones as text."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _BETWEEN_BARS = re.compile(r"<[|｜].+[|｜]>")
 
 
 class Found(NamedTuple):
+    """A control token, and the span of the text that spells it."""
+
     number: int
     start: int
     end: int
@@ -33,7 +35,7 @@ def _is_markup(text: str, template: str) -> bool:
 
 
 class ControlTokens:
-    """The special tokens, and the other added tokens that are markup or are `listed`."""
+    """A model's control tokens: the special ones, and added ones that are markup or `listed`."""
 
     def __init__(self, tokenizer: ModelTokenizer, template: str, listed: Sequence[str]) -> None:
         self._label, self._backend = tokenizer.label, tokenizer.backend
@@ -49,7 +51,7 @@ class ControlTokens:
         self.folded = {number: self.fold(token.content) for number, token in self.tokens.items()}
 
     def fold(self, text: str) -> str:
-        """What is left of text after the tokenizer's normaliser, a change of case and a trim."""
+        """Returns the text normalised by the tokenizer, case-folded and trimmed, for comparing."""
         if (normalizer := self._backend.normalizer) is not None:
             with blaming(self._label, "it cannot encode the prompt"):
                 text = normalizer.normalize_str(text)
@@ -63,7 +65,7 @@ class ControlTokens:
         return number in self.tokens and self.folded[number] in self.fold(text)
 
     def scan(self, text: str) -> tuple[list[int], list[Found]]:
-        """The usual encoding of the text, and the control tokens in it."""
+        """Returns the usual encoding of the text, and the control tokens in it."""
         with blaming(self._label, "it cannot encode the prompt"):
             encoded = self._backend.encode(text, add_special_tokens=False)
         numbers = encoded.ids
@@ -74,7 +76,7 @@ class ControlTokens:
         ]
 
     def _renamed(self, names: dict[int, str]) -> tuple[Tokenizer, dict[int, int]]:
-        """A copy of the tokenizer that has only these control tokens, under these new names.
+        """Returns a copy of the tokenizer with only these control tokens, under these new names.
 
         The copy numbers its added tokens afresh, so a map back to the true numbers comes with it.
         """
@@ -91,17 +93,17 @@ class ControlTokens:
         tokenizer.add_tokens(list(tokens.values()))
         return tokenizer, {tokenizer.token_to_id(x.content): n for n, x in tokens.items()}
 
-    def _letters(self, spelling: str) -> list[int]:
+    def _encode_letters(self, spelling: str) -> list[int]:
         """Encodes letter by letter, since a Unigram model would make the control token again."""
         if len(spelling) == 1:
             raise InputError(f"a message holds {spelling!r}, which can only be a control token")
         return [x.id for letter in spelling for x in self._backend.model.tokenize(letter)]
 
     def encode_with_only(self, genuine: Sequence[Found], text: str, spare: str) -> list[int]:
-        """Encodes every other control token as text. `spare` is a character that the text lacks.
+        """Encodes the text, treating every control token but the `genuine` ones as ordinary text.
 
-        The genuine tokens are renamed and the whole is encoded in one pass, since spaces and merges
-        depend on what surrounds a piece of text.
+        The genuine tokens are renamed with `spare`, a character that the text lacks. The whole is
+        then encoded in one pass, since spaces and merges depend on what surrounds a piece of text.
         """
         names = {token.number: f"<{spare}{token.number}>" for token in genuine}
         pieces, done = [], 0
@@ -118,7 +120,7 @@ class ControlTokens:
                 if number in true_numbers:
                     numbers.append(true_numbers[number])
                 elif self._is_spelled(number, text[start:end]):
-                    numbers += self._letters(spelling)
+                    numbers += self._encode_letters(spelling)
                 else:
                     numbers.append(number)
         return numbers

@@ -62,19 +62,19 @@ class Decoder:
         chunk: int = 512,
         progress: Callable[[str, int, int], None] | None = None,
     ) -> None:
-        narrowed, chunk = Precision.of(precision), whole_number("chunk", chunk, 1)
-        options = CompileOptions(threads=threads, target=target, precision=narrowed)
+        weight_format, chunk = Precision.of(precision), whole_number("chunk", chunk, 1)
+        options = CompileOptions(threads=threads, target=target, precision=weight_format)
         check_language_target(target)  # before any download
         runnable_target(target)
         source = locate_config(model).completed(None, {"cache_dtype": cache_dtype}, precision)
         file = DecoderFile(source)
-        found = file.model
-        self._text = Text(found.folder, source.json)
+        checkpoint = file.model
+        self._text = Text(checkpoint.folder, source.json)
         # The digest is taken now, since the files may change later.
-        identity = Identity(narrowed.name, found.cache_dtype.name, file.digest)
+        identity = Identity(weight_format.name, checkpoint.cache_dtype.name, file.digest)
         compiled = compile_file(file, options, progress)
         assert isinstance(compiled, SingleCallModel)
-        self._engine = Engine(compiled, found.config, found.cache_dtype, chunk, identity)
+        self._engine = Engine(compiled, checkpoint.config, checkpoint.cache_dtype, chunk, identity)
 
     @memory_to("start a sequence")
     def start(self, snapshot: str | os.PathLike[str] | None = None) -> DecoderState:

@@ -1,4 +1,4 @@
-"""One reply, made as it is read."""
+"""The generation loop, which makes a reply's tokens as the caller reads its text."""
 
 from __future__ import annotations
 
@@ -35,23 +35,23 @@ class Generation:
         max_tokens: int,
         speculate: bool,
     ) -> None:
-        self.state, self.text, self._sample, self._stops = state, "", sample, text.stop_tokens
-        self.tokens = []
+        self.state, self.text, self.tokens = state, "", []
+        self._sample, self._stop_tokens = sample, text.stop_tokens
         start = time.perf_counter()
-        self._logits, self._reused = state._become(prompt)
+        self._logits, self._reused = state._prefill(prompt)
         self._prefill_seconds, self._decode_seconds = time.perf_counter() - start, 0.0
         self._prompt, self._changes = state.tokens, state._changes
         self._limit = min(max_tokens, state._engine.config.longest - len(state))
-        self._full = "max_tokens" if self._limit == max_tokens else "context"
-        self._stop = None if self._limit else self._full
+        self._reason_at_limit = "max_tokens" if self._limit == max_tokens else "context"
+        self._stop_reason = None if self._limit else self._reason_at_limit
         self._lookup = PromptLookup() if speculate else None
         if self._lookup:
             self._lookup.extend(self._prompt)
         self._guessed = self._accepted = 0
-        self._decode = text.stream(self._prompt)
+        self._stream = text.stream(self._prompt)
 
     def _next_tokens(self) -> list[int]:
-        """One step: a token that the model chose, after any guesses that it agreed with."""
+        """Runs one step. Returns the guesses that the model agreed with, then its own token."""
         if not self.tokens:
             return [self._sample(self._logits)]
         guesses = (
@@ -60,7 +60,7 @@ class Generation:
         chosen = []
         for row in self.state.feed([self.tokens[-1], *guesses], logits=1 + len(guesses)):
             chosen.append(self._sample(row))
-            if chosen != guesses[: len(chosen)] or chosen[-1] in self._stops:
+            if chosen != guesses[: len(chosen)] or chosen[-1] in self._stop_tokens:
                 break
         if rejected := len(guesses) + 1 - len(chosen):
             self.state.trim(rejected)
@@ -70,19 +70,20 @@ class Generation:
 
     @memory_to("generate a token")
     def _advance(self) -> str:
+        """Runs one step, and returns the text that it completes, which may be empty."""
         if self.state._changes != self._changes:
             raise InputError("the reply cannot go on: its state was changed, or a step was cut off")
-        self._changes = -1  # until the step is whole
+        self._changes = -1  # so that a step that is interrupted cannot be continued
         start = time.perf_counter()
         chosen = self._next_tokens()
         self.tokens += chosen
         if self._lookup:
             self._lookup.extend(chosen)
-        if chosen[-1] in self._stops:
-            self._stop, chosen = "end", chosen[:-1]
+        if chosen[-1] in self._stop_tokens:
+            self._stop_reason, chosen = "end", chosen[:-1]
         elif len(self.tokens) == self._limit:
-            self._stop = self._full
-        piece = self._decode(chosen, self._stop is not None)
+            self._stop_reason = self._reason_at_limit
+        piece = self._stream(chosen, self._stop_reason is not None)
         self.text += piece
         self._decode_seconds += time.perf_counter() - start
         self._changes = self.state._changes
@@ -97,7 +98,7 @@ class Generation:
         return self
 
     def __next__(self) -> str:
-        while not self._stop:
+        while not self._stop_reason:
             if piece := self._advance():
                 return piece
         raise StopIteration
@@ -126,7 +127,7 @@ class Generation:
             "generated_tokens": len(self.tokens),
             "guessed_tokens": self._guessed,
             "accepted_guesses": self._accepted,
-            "stop_reason": self._stop,
+            "stop_reason": self._stop_reason,
             "prefill_tokens_per_second": computed / self._prefill_seconds if computed else None,
             "decode_tokens_per_second": stepped / self._decode_seconds if stepped > 0 else None,
         }

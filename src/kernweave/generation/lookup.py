@@ -1,20 +1,22 @@
-"""Guessing the next tokens from what followed the same ones earlier in the text."""
+"""Prompt lookup, the kind of speculative decoding that needs no draft model."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-_SHORTEST, _LONGEST = 2, 4  # runs of tokens that are looked up
+_SHORTEST, _LONGEST = 2, 4  # the lengths of the runs of tokens (n-grams) that are looked up
 MOST_GUESSES = 7
 
 
 class PromptLookup:
+    """Guesses the next tokens from what followed the same ones earlier in the text."""
+
     def __init__(self) -> None:
         self._tokens: list[int] = []
         self._after: dict[tuple[int, ...], int] = {}  # the place after each run's last occurrence
 
     def _runs(self) -> list[tuple[int, ...]]:
-        """Those that end the text, longest first."""
+        """Returns the runs that end the text, longest first."""
         lengths = range(min(_LONGEST, len(self._tokens)), _SHORTEST - 1, -1)
         return [tuple(self._tokens[-length:]) for length in lengths]
 
@@ -24,13 +26,14 @@ class PromptLookup:
             self._tokens.append(token)
 
     def guesses(self) -> list[int]:
-        """The longer the match, the likelier they are to be right, and so the more are made."""
+        """Returns the guesses. A longer match is likelier to go on, so it gives more of them."""
         tokens = self._tokens
         place = next((self._after[run] for run in self._runs() if run in self._after), 0)
         matched = 0
         while (
             matched < min(place, MOST_GUESSES + 1)
-            and tokens[place - 1 - matched] == tokens[~matched]
+            and tokens[place - 1 - matched] == tokens[-1 - matched]
         ):
             matched += 1
+        # Guesses that run past the end of the text wrap around, which continues a repetition.
         return [tokens[place + n % (len(tokens) - place)] for n in range(matched - 1)]

@@ -1,9 +1,11 @@
 """Marks the characters of chat messages that could be part of a control token.
 
-A message can have a part in a control token in three ways: it supplies the first character, or the
-last, or all that it supplies lies between them. Each such character is replaced by a stand-in that
-occurs nowhere else, and so is found again wherever the template puts it. Nothing else changes, so
-the template can still trim, split, measure and quote the text.
+A string in a message can supply part of a control token in three ways: it holds the token's first
+character, it holds the last, or the whole string lies inside the token. So every character that
+starts or ends some control token is masked, as is the first character of a string that could lie
+inside one. A masked character is replaced by a stand-in that occurs nowhere else, and so is found
+again wherever the template puts it. Nothing else changes, so the template can still trim, split,
+measure and quote the text.
 """
 
 from __future__ import annotations
@@ -29,12 +31,13 @@ def _escaped(character: str) -> str:
 
 
 def _split(text: str, separators: Collection[str]) -> list[str]:
-    """The parts at odd places are the separators."""
+    """Splits the text and keeps the separators, which are at the odd indices of the result."""
     choices = "|".join(map(re.escape, sorted(separators, key=len, reverse=True)))
     return re.split(f"({choices})", text) if separators else [text]
 
 
 def _unused(text: str) -> Iterator[str]:
+    """Yields the stand-ins that the text does not hold, either plainly or as JSON escapes."""
     taken = {*text, *_ESCAPED.findall(text)}
     yield from (x for x in map(chr, _STAND_INS) if x not in taken and _escaped(x) not in taken)
     raise InputError("the messages hold too many different characters")
@@ -43,11 +46,16 @@ def _unused(text: str) -> Iterator[str]:
 class Mask:
     """Holds the masked copy of some messages, as `messages`, and unmasks the template's output.
 
-    The control tokens in `own` are not masked in an assistant's content.
+    The control tokens in `reply_tokens` are not masked in an assistant's content. `spare` is one
+    more character that occurs nowhere, for the caller's use.
     """
 
     def __init__(
-        self, controls: ControlTokens, template: str, messages: list[Message], own: Sequence[str]
+        self,
+        controls: ControlTokens,
+        template: str,
+        messages: list[Message],
+        reply_tokens: Sequence[str],
     ) -> None:
         self._controls, self._names = controls, set(_NAME.findall(template))
         strings: list[str] = []
@@ -57,7 +65,8 @@ class Mask:
         self.spare = next(self._unused)
         self._stand_ins: dict[str, str] = {}
         folded = set(controls.folded.values())
-        self._all, self._longest = "\n".join(folded), max(map(len, folded), default=0)
+        self._all_tokens = "\n".join(folded)  # to test whether a string lies inside any of them
+        self._longest = max(map(len, folded), default=0)
         edges = {edge for text in folded for edge in text[:1] + text[-1:]}
         self._edges = {
             ord(x): self._stand_in(x)
@@ -68,9 +77,10 @@ class Mask:
         tags = [
             tag
             for tag in set(_TAG.findall(template))
-            if (form := controls.fold(tag)) not in self._all and not any(x in form for x in folded)
+            if (form := controls.fold(tag)) not in self._all_tokens
+            and not any(x in form for x in folded)
         ]
-        self.messages = [self._masked_message(message, tags, own) for message in messages]
+        self.messages = [self._masked_message(message, tags, reply_tokens) for message in messages]
 
     def _stand_in(self, character: str) -> str:
         if character not in self._stand_ins:
@@ -78,22 +88,25 @@ class Mask:
         return self._stand_ins[character]
 
     def _masked(self, text: str, kept: Sequence[str]) -> str:
+        """Masks one string, except for the tags and tokens in `kept`."""
         if text in self._names or text in kept:
             return text
         core = text.strip()
         form = self._controls.fold(core) if len(core) <= self._longest else ""
-        if form and form in self._all:
+        if form and form in self._all_tokens:
             text = text.replace(core[0], self._stand_in(core[0]), 1)
         parts = _split(text, kept)
         parts[::2] = [part.translate(self._edges) for part in parts[::2]]
         return "".join(parts)
 
-    def _masked_message(self, message: Message, tags: list[str], own: Sequence[str]) -> Message:
+    def _masked_message(
+        self, message: Message, tags: list[str], reply_tokens: Sequence[str]
+    ) -> Message:
         masked: Message = map_text(message, partial(self._masked, kept=tags))
         role = message["role"]
         if role == "assistant" and "content" in masked:
             masked["content"] = map_text(
-                message["content"], partial(self._masked, kept=[*tags, *own])
+                message["content"], partial(self._masked, kept=[*tags, *reply_tokens])
             )
         # Some templates build a control token from the role, as in `'<|' + role + '|>'`. So a role
         # stays unmasked, unless it would spell a named token such as `eos_token`.
@@ -104,9 +117,10 @@ class Mask:
         return masked
 
     def remove(self, rendered: str) -> tuple[str, bytes]:
-        """The text with its own characters back, and for each character whether it was masked."""
-        back = {new: old for old, new in self._stand_ins.items()}
-        back |= {_escaped(new): _escaped(old) for new, old in back.items()}
-        parts = _split(rendered, back)
-        parts[1::2] = [back[part] for part in parts[1::2]]
-        return "".join(parts), b"".join(bytes([n % 2]) * len(x) for n, x in enumerate(parts))
+        """Returns the text unmasked, and a flag for each character: whether it was masked."""
+        originals = {new: old for old, new in self._stand_ins.items()}
+        originals |= {_escaped(new): _escaped(old) for new, old in originals.items()}
+        parts = _split(rendered, originals)
+        parts[1::2] = [originals[part] for part in parts[1::2]]
+        is_masked = b"".join(bytes([index % 2]) * len(part) for index, part in enumerate(parts))
+        return "".join(parts), is_masked

@@ -1,4 +1,4 @@
-"""Chat messages as the plain data that a template is given."""
+"""Converts chat messages to the plain data that a template is given."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")  # one field's names
 
 
 def checked_text(text: str, what: str) -> str:
+    """Returns the text, unless it holds a lone surrogate, which no tokenizer can encode."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -26,7 +27,7 @@ def checked_text(text: str, what: str) -> str:
 
 
 def map_text(value: Any, change: Callable[[str], object], depth: int = 0) -> Any:
-    """A copy made of JSON's types, with `change` applied to each string, keys included."""
+    """Returns a copy in JSON's types, with `change` applied to each string, keys included."""
     if depth > DEEPEST_VALUES:
         raise InputError(f"a message is nested past the limit of {DEEPEST_VALUES} levels")
 
@@ -51,12 +52,15 @@ def map_text(value: Any, change: Callable[[str], object], depth: int = 0) -> Any
 
 
 def plain_messages(given: Sequence[Any]) -> list[Message]:
-    """As in transformers, fields of None are dropped, and reasoning gets its standard names."""
+    """Checks the messages, and returns them as plain dicts.
+
+    As in transformers, fields of None are dropped, and reasoning gets its standard names.
+    """
     if not all(isinstance(x, Mapping) and x.get("role") and "content" in x for x in given):
         raise InputError("each message must be a mapping with a 'role' and a 'content'")
     messages = []
-    for number, whole in enumerate(given):
-        fields = map_text(whole, partial(checked_text, what=f"a field of message {number}"))
+    for number, original in enumerate(given):
+        fields = map_text(original, partial(checked_text, what=f"a field of message {number}"))
         message = {name: value for name, value in fields.items() if value is not None}
         if reasoning := [message[name] for name in _REASONING if name in message]:
             message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}

@@ -1,7 +1,7 @@
 """One layer's cache for one sequence: keys, values, and the indexer's raw and pooled keys.
 
-The reported capacities follow the growth rules of the format. The storage beneath them at least
-doubles whenever it grows, so that no history is copied more than a few times.
+The reported capacities follow the growth rules of the MTPLX engine's cache. The real storage at
+least doubles whenever it grows, so that no history is copied more than a few times.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ import numpy as np
 from kernweave.contract.signature import cache_dtype_named
 from kernweave.support.errors import InputError, memory_to, whole_number
 
-_GRAIN = 256
-_LINE = 64
+_GRAIN = 256  # capacities grow in multiples of this many rows
+_CACHE_LINE = 64  # bytes
 
 
 class CacheState(NamedTuple):
@@ -39,7 +39,7 @@ def _whole_grains(rows: int) -> int:
     return -(-rows // _GRAIN) * _GRAIN
 
 
-def _bucket(*rows: int) -> int:
+def _power_of_two_holding(*rows: int) -> int:
     return 1 << (max(_GRAIN, *rows) - 1).bit_length()
 
 
@@ -49,7 +49,10 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 
 
 class _Buffer:
-    """[..., rows, width]. Storage past the reported capacity is all zeros."""
+    """One growing array of the cache, of shape `[..., rows, width]`.
+
+    `capacity` is the number of rows that the cache reports. Storage past it is all zeros.
+    """
 
     def __init__(self, name: str, outer: tuple[int, ...], width: int, dtype: np.dtype[Any]) -> None:
         self.name, self.exists, self.capacity = name, False, 0
@@ -62,23 +65,24 @@ class _Buffer:
         return self.storage[None, ..., start:end, :]
 
     def _zeros(self, rows: int) -> np.ndarray:
-        """Aligned, so that a kernel's vectors do not straddle cache lines."""
+        """Allocates storage, aligned so that a kernel's vectors do not straddle cache lines."""
         shape, dtype = self.shape(rows)[1:], self.storage.dtype
         try:
             size = int(np.prod(shape, dtype=object)) * dtype.itemsize
-            block = np.zeros(size + _LINE, np.uint8)
+            block = np.zeros(size + _CACHE_LINE, np.uint8)
         except (MemoryError, ValueError, OverflowError):
             raise InputError(f"not enough memory for {rows} rows of {self.name}") from None
-        return np.ndarray(shape, dtype, block, -block.ctypes.data % _LINE)
+        return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE)
 
     def make_room(self, rows: int) -> None:
-        """Changes nothing that can be seen, so a failure here leaves the cache as it was."""
+        """Grows the storage but not the capacity, so a failure here leaves the cache as it was."""
         if rows > (held := self.storage.shape[-2]):
             larger = self._zeros(max(rows, 2 * held))
             larger[..., : self.capacity, :] = self.storage[..., : self.capacity, :]
             self.storage = larger
 
     def holding(self, rows: np.ndarray | None) -> _Buffer:
+        """Returns a new buffer like this one, which holds a copy of just these rows."""
         *outer, _, width = self.storage.shape
         new = _Buffer(self.name, tuple(outer), width, self.storage.dtype)
         if rows is not None:
@@ -88,7 +92,7 @@ class _Buffer:
         return new
 
     def checked(self, given: Any, rows: int | None = None) -> np.ndarray:
-        """With `rows` None, any number of them will do."""
+        """Returns `given` as an array that fits this buffer, with `rows` rows if that is given."""
         try:
             array = np.asarray(given)
         except (ValueError, TypeError, RuntimeError) as error:
@@ -120,16 +124,13 @@ class QSACache:
         self, *, kv_heads: int, head_dim: int, index_dim: int, ratio: int, dtype: Any = "float32"
     ) -> None:
         self._ratio, self._dtype = whole_number("ratio", ratio, 1), cache_dtype_named(dtype)
-        main = (
-            (whole_number("kv_heads", kv_heads, 1),),
-            whole_number("head_dim", head_dim, 1),
-            self._dtype,
-        )
-        index = (), whole_number("index_dim", index_dim), self._dtype
-        self._buffers = [_Buffer(name, *main) for name in ("keys", "values")]
-        self._buffers += [_Buffer(name, *index) for name in ("raw", "pooled")]
-        self._offset = self._mirror = 0
-        self._reserved = [0, 0]
+        heads, width = whole_number("kv_heads", kv_heads, 1), whole_number("head_dim", head_dim, 1)
+        index_width = whole_number("index_dim", index_dim)
+        self._buffers = [_Buffer(name, (heads,), width, self._dtype) for name in ("keys", "values")]
+        self._buffers += [_Buffer(name, (), index_width, self._dtype) for name in ("raw", "pooled")]
+        self._offset = 0
+        self._mirror = 0  # the mirror's capacity; see `capacities`
+        self._reserved = [0, 0]  # the rows for raw keys, and for pooled keys
 
     @property
     def offset(self) -> int:
@@ -166,6 +167,7 @@ class QSACache:
         return sum(buffer.storage.nbytes for buffer in self._buffers)
 
     def _grow(self, wanted: Sequence[tuple[_Buffer, int]]) -> bool:
+        """Gives each buffer its wanted capacity, or none of them. Returns whether storage moved."""
         held = self.total_nbytes
         for buffer, rows in wanted:
             buffer.make_room(rows)
@@ -174,24 +176,24 @@ class QSACache:
         return self.total_nbytes != held
 
     def _extend(self, tokens: int) -> bool:
-        """Count more tokens, whose rows the caller then writes. Returns whether storage moved."""
+        """Counts more tokens, whose rows the caller then writes. Returns whether storage moved."""
         (keys, values, raw, pooled), end = self._buffers, self._offset + tokens
         blocks, wanted = end // self._ratio, []
         if end > raw.capacity or not raw.exists:
             wanted.append((raw, max(_whole_grains(end), 2 * raw.capacity, self._reserved[0])))
-        pools = blocks > self._offset // self._ratio
-        if pools and blocks > pooled.capacity:
+        completes_block = blocks > self._offset // self._ratio
+        if completes_block and blocks > pooled.capacity:
             rows = max(_whole_grains(blocks), 2 * pooled.capacity, self._reserved[1])
             wanted.append((pooled, rows))
         if end > keys.capacity or not keys.exists:
             kept = self._offset if self._offset % _GRAIN else keys.capacity
             wanted += [(buffer, kept + _whole_grains(tokens)) for buffer in (keys, values)]
         moved = bool(wanted) and self._grow(wanted)
-        self._offset, self._mirror = end, pooled.capacity if pools else self._mirror
+        self._offset, self._mirror = end, pooled.capacity if completes_block else self._mirror
         return moved
 
     def _storage(self) -> dict[str, np.ndarray]:
-        """The arrays that compiled kernels read and write."""
+        """Returns the arrays that compiled kernels read and write."""
         return {buffer.name: buffer.storage for buffer in self._buffers}
 
     @memory_to("append to the cache")
@@ -225,6 +227,7 @@ class QSACache:
         by_block.rows(first, self.pooled_len)[...] = pooled
 
     def _reserve(self, rows: Sequence[int], creates: bool) -> None:
+        """Reserves rows for raw and pooled keys. With `creates`, missing buffers are allocated."""
         indexed = zip(self._buffers[2:], rows, self._reserved, strict=True)
         wanted = [(buffer, max(new, old, buffer.capacity)) for buffer, new, old in indexed]
         self._grow([(buffer, count) for buffer, count in wanted if creates or buffer.exists])
@@ -245,7 +248,9 @@ class QSACache:
         end, blocks = self._offset + whole_number("tokens", tokens), -(-int(tokens) // self._ratio)
         needs = [(end, blocks * self._ratio), (end // self._ratio, blocks)]
         held = zip(needs, self._buffers[2:], self._reserved, strict=True)
-        self._reserve([_bucket(*need, x.capacity, old) for need, x, old in held], creates=True)
+        self._reserve(
+            [_power_of_two_holding(*need, x.capacity, old) for need, x, old in held], creates=True
+        )
 
     def trim(self, n: int) -> int:
         """Forget up to `n` of the last tokens, and return how many. No memory is touched."""

@@ -1,4 +1,4 @@
-"""Choosing a token from its logits."""
+"""Samples the next token from the logits."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ _NUMBER = int | float | np.number
 
 
 class Sampler:
-    """Each token takes one random number, so speculation does not change what a seed gives."""
+    """Chooses tokens greedily, or by temperature, top-k and top-p.
+
+    Each token takes one random number, so speculation does not change what a seed gives.
+    """
 
     def __init__(
         self, temperature: float, top_k: int | None, top_p: float, seed: int | None
@@ -26,9 +29,10 @@ class Sampler:
         self._random = np.random.default_rng(None if seed is None else whole_number("seed", seed))
 
     def _candidates(self, weights: np.ndarray) -> np.ndarray:
-        """The tokens that top-k and then top-p leave, likeliest first."""
+        """Returns the tokens that top-k and then top-p leave, likeliest first."""
         count = min(self._top_k or len(weights), len(weights))
-        # Tokens that are too light to count even all together need not be sorted.
+        # Only tokens that could be kept are sorted. Top-p drops those that are so unlikely that
+        # even a whole vocabulary of them would weigh less than 1 - top_p.
         lightest = np.partition(weights, -count)[-count] if self._top_k else 0
         total = 0 if self._top_k else weights.sum()
         order = np.flatnonzero(weights >= max(lightest, (1 - self._top_p) * total / count))

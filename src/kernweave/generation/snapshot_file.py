@@ -23,7 +23,7 @@ FORMAT, VERSION = "kernweave-snapshot", 1
 
 @dataclass(frozen=True)
 class Identity:
-    """All that the numbers in a cache depend on."""
+    """Everything that the numbers in a KV cache depend on. A snapshot has to match all of it."""
 
     precision: str
     cache_dtype: str
@@ -47,7 +47,7 @@ def _as_path(given: Any) -> Path:
 
 
 def check_replaceable(path: Path) -> None:
-    """A mistyped name must not cost anyone a file, least of all the model's own weights."""
+    """Refuses to overwrite anything but a snapshot. A mistyped name could be the weights' file."""
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             header = file.read(4096)[8:]  # after its length; the metadata comes first
@@ -58,39 +58,39 @@ def check_replaceable(path: Path) -> None:
 def write_snapshot(given: Any, identity: Identity, arrays: Mapping[str, np.ndarray]) -> None:
     check_replaceable(path := _as_path(given))
     dense = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    facts = {"format": FORMAT, "version": str(VERSION), "checksum": checksum_of(dense)}
+    metadata = {"format": FORMAT, "version": str(VERSION), "checksum": checksum_of(dense)}
     with atomic_write(path) as file:
-        file.write(save(dense, facts | asdict(identity)))
+        file.write(save(dense, metadata | asdict(identity)))
 
 
-def _check(facts: Mapping[str, str], identity: Identity) -> None:
-    if facts.get("format") != FORMAT:
+def _check_metadata(metadata: Mapping[str, str], identity: Identity) -> None:
+    if metadata.get("format") != FORMAT:
         raise InputError("not a Kernweave snapshot")
-    if facts["version"] != str(VERSION):
-        raise InputError(f"format version {facts['version']} is unknown here; upgrade Kernweave")
+    if metadata["version"] != str(VERSION):
+        raise InputError(f"format version {metadata['version']} is unknown here; upgrade Kernweave")
     for name in ("precision", "cache_dtype"):
-        if facts[name] != (own := getattr(identity, name)):
-            raise InputError(f"it was made with the {name} {facts[name]}, not {own}")
-    if facts["model"] != identity.model:
+        if metadata[name] != (expected := getattr(identity, name)):
+            raise InputError(f"it was made with the {name} {metadata[name]}, not {expected}")
+    if metadata["model"] != identity.model:
         raise InputError("it was made by another model, with other weights or another config")
 
 
 @contextmanager
 def read_snapshot(given: Any, identity: Identity) -> Iterator[dict[str, np.ndarray]]:
-    """The arrays. Whatever is found to be wrong with them is reported as the file's fault."""
+    """Yields a snapshot's arrays. An error that the caller raises about them names the file."""
     path = _as_path(given)
     check_input(path, ArtifactError)
     try:
         # A mapped file would kill the process if it were overwritten meanwhile.
         with safe_open(path, "np", backend="pread") as file:
-            _check(facts := file.metadata() or {}, identity)
+            _check_metadata(metadata := file.metadata() or {}, identity)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if checksum_of(arrays) != facts["checksum"]:
+        if checksum_of(arrays) != metadata["checksum"]:
             raise InputError("damaged: its checksum does not match")
         yield arrays
     except OSError as error:
         raise ArtifactError(f"{path}: {error.strerror or error}") from None
-    except (SafetensorError, ValueError) as error:  # the latter for a shape that NumPy refuses
+    except (SafetensorError, ValueError) as error:  # ValueError: NumPy refuses a shape
         raise ArtifactError(f"{path}: damaged, or not a Kernweave snapshot: {error}") from None
     except KeyError as error:
         raise ArtifactError(f"{path}: damaged: it lacks {error}") from None

@@ -1,4 +1,4 @@
-"""All that a model remembers of one sequence, and the steps that extend it or take it back."""
+"""The state of one sequence (its tokens and caches), and the steps that extend or trim it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Engine:
-    """What the sequences of one model share."""
+    """The compiled model and its settings, which all the sequences of one decoder share."""
 
     model: SingleCallModel
     config: DecoderConfig
@@ -42,12 +42,12 @@ class DecoderState:
         layers = [(f"layers.{n}", recurrent) for n, recurrent in enumerate(config.is_recurrent)]
         self._recurrent = [layer for layer, recurrent in layers if recurrent]
         self._caches = {layer: self._new_cache() for layer, recurrent in layers if not recurrent}
-        self._call: ResidentCall | None = None  # until a cache's storage moves
+        self._call: ResidentCall | None = None  # bound to the caches' storage, until it moves
         self._tokens: list[int] = []
-        self._logits: np.ndarray | None = None  # of the last token, unless it was trimmed back to
-        self._changes = 0
-        # A recurrent state cannot be cut back, so it is kept for some lengths of the sequence.
-        self._checkpoints = {0: self._blank()}
+        self._logits: np.ndarray | None = None  # of the last token; unknown after a trim
+        self._changes = 0  # lets a reply notice that someone else has changed the sequence
+        # A recurrent state cannot be trimmed, so copies of it are kept, by the sequence's length.
+        self._checkpoints = {0: self._zero_recurrent_state()}
 
     def _new_cache(self) -> QSACache:
         config, indexer = self._engine.config, self._engine.config.indexer
@@ -59,7 +59,7 @@ class DecoderState:
             dtype=self._engine.cache_dtype,
         )
 
-    def _blank(self) -> Arrays:
+    def _zero_recurrent_state(self) -> Arrays:
         net = self._engine.config.delta_net
         shapes = {"window": (net.taps - 1, net.channels), "state": net.state_shape} if net else {}
         zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
@@ -74,7 +74,8 @@ class DecoderState:
         """The number of tokens that the sequence holds."""
         return len(self._tokens)
 
-    def _checked(self, tokens: Any, after: int) -> list[int]:
+    def _checked(self, tokens: Any, past: int) -> list[int]:
+        """Returns the tokens as a list, if they are valid and fit after `past` others."""
         config = self._engine.config
         given = tokens.tolist() if hasattr(tokens, "tolist") else tokens
         if not isinstance(given, list | tuple | range) or not given:
@@ -82,49 +83,59 @@ class DecoderState:
         numbers = [whole_number("a token", token) for token in given]
         if max(numbers) >= config.vocabulary:
             raise InputError.out_of_range("tokens", max(numbers), config.vocabulary)
-        if (length := after + len(numbers)) > config.longest:
+        if (length := past + len(numbers)) > config.longest:
             raise InputError(f"{length} tokens are more than the model's {config.longest}")
         return numbers
 
-    def _cut(self, length: int) -> None:
+    def _truncate(self, length: int) -> None:
         for cache in self._caches.values():
             cache.trim(cache.offset - length)
         del self._tokens[length:]
         self._checkpoints = {n: x for n, x in self._checkpoints.items() if n <= length}
 
-    def _resident(self, tokens: int) -> ResidentCall:
+    def _extend_caches(self, tokens: int) -> ResidentCall:
+        """Makes room for more tokens, and returns a call that is bound to the caches' storage."""
         call, self._call = self._call, None
-        moves = [cache._extend(tokens) for cache in self._caches.values()]
-        if call is None or any(moves):
-            taken = {spec.name for spec in self._engine.model.inputs}
+        moved = [cache._extend(tokens) for cache in self._caches.values()]
+        if call is None or any(moved):
+            input_names = {spec.name for spec in self._engine.model.inputs}
             buffers = {
                 name: array
                 for layer, cache in self._caches.items()
                 for kind, array in cache._storage().items()
-                if (name := f"{layer}.{kind}") in taken
+                if (name := f"{layer}.{kind}") in input_names
             }
             call = ResidentCall(self._engine.model, buffers)
         self._call = call
         return call
 
-    def _step(self, tokens: list[int], wanted: int) -> np.ndarray:
-        past = len(self._tokens)
+    def _checkpoints_in(self, outputs: Arrays, length: int) -> dict[int, Arrays]:
+        """Returns the recurrent states that a step gave, by the length of the sequence at each.
+
+        The states belong to the step's last tokens, after which the sequence has `length` tokens.
+        """
         checkpoints: dict[int, Arrays] = {}
+        for layer in self._recurrent:
+            states, windows = outputs[f"{layer}.states"], outputs[f"{layer}.windows"]
+            window_rows = len(windows) - len(states) + 1  # successive windows overlap
+            for n, state in enumerate(states):
+                checkpoint = checkpoints.setdefault(length - len(states) + 1 + n, {})
+                checkpoint[f"{layer}.state"] = state
+                checkpoint[f"{layer}.window"] = windows[n : n + window_rows]
+        return checkpoints
+
+    def _step(self, tokens: list[int], wanted: int) -> np.ndarray:
+        """Calls the model once, and returns the logits of the last `wanted` tokens."""
+        past = len(self._tokens)
         feeds = {"tokens": np.array(tokens, np.int64), "counts": np.array([past, wanted], np.int64)}
         before = self._checkpoints[past] if self._recurrent else {}
         self._changes, self._logits = self._changes + 1, None
         try:
-            outputs = self._resident(len(tokens))(feeds | before)
-            for layer in self._recurrent:
-                states, windows = outputs[f"{layer}.states"], outputs[f"{layer}.windows"]
-                for n, state in enumerate(states):
-                    own = checkpoints.setdefault(past + len(tokens) - len(states) + 1 + n, {})
-                    own[f"{layer}.state"] = state
-                    own[f"{layer}.window"] = windows[n : n + len(windows) - len(states) + 1]
-            self._checkpoints = {past: before, **checkpoints}
+            outputs = self._extend_caches(len(tokens))(feeds | before)
+            self._checkpoints = {past: before, **self._checkpoints_in(outputs, past + len(tokens))}
             self._tokens += tokens
-        except BaseException:  # Ctrl-C too must leave the caches level with the tokens
-            self._cut(past)
+        except BaseException:  # Even after Ctrl-C, the caches must hold just the tokens.
+            self._truncate(past)
             raise
         self._logits = outputs["logits"][-1].copy()
         return outputs["logits"]
@@ -159,17 +170,17 @@ class DecoderState:
             return np.concatenate(rows) if rows[1:] else rows[0]
         except Exception:  # the tokens are fed whole or not at all, so the caller can try again
             self._checkpoints, self._logits = checkpoints, None
-            self._cut(past)
+            self._truncate(past)
             raise
 
     def _rewind(self, length: int) -> int:
-        """Go back to this length, or to the nearest before it that needs no computing."""
+        """Goes back to this length, or to the nearest checkpoint before it, and returns which."""
         if self._recurrent:
             length = max((n for n in self._checkpoints if n <= length), default=0)
         if length < len(self):
             self._changes, self._logits = self._changes + 1, None
-            self._cut(length)
-            self._checkpoints = self._checkpoints or {0: self._blank()}
+            self._truncate(length)
+            self._checkpoints = self._checkpoints or {0: self._zero_recurrent_state()}
         return length
 
     def trim(self, n: int) -> int:
@@ -185,8 +196,11 @@ class DecoderState:
             self.feed(kept[reached:])
         return trimmed
 
-    def _become(self, tokens: Any) -> tuple[np.ndarray, int]:
-        """Hold just these tokens. Returns the last one's logits, and how many were held already."""
+    def _prefill(self, tokens: Any) -> tuple[np.ndarray, int]:
+        """Makes the sequence hold just these tokens, reusing the prefix that it shares with them.
+
+        Returns the last token's logits, and how many tokens were reused.
+        """
         numbers = self._checked(tokens, 0)
         if numbers == self._tokens and self._logits is not None:
             return self._logits, len(numbers)
@@ -219,10 +233,12 @@ class DecoderState:
                 cache.restore(saved)
                 if cache.offset != len(self):
                     raise InputError(f"{layer} holds {cache.offset} of {len(self)} tokens")
-            shapes = {name: x.shape for name, x in self._blank().items()}
+            shapes = {name: x.shape for name, x in self._zero_recurrent_state().items()}
             shapes |= {"logits": (self._engine.config.vocabulary,)} if "logits" in arrays else {}
             for name, shape in shapes.items():
                 if arrays[name].dtype != np.float32 or arrays[name].shape != shape:
                     raise InputError(f"damaged: {name!r} is not float32{list(shape)}")
-            self._checkpoints = {len(self): {name: arrays[name] for name in self._blank()}}
+            self._checkpoints = {
+                len(self): {name: arrays[name] for name in self._zero_recurrent_state()}
+            }
             self._logits = arrays.get("logits")

@@ -17,7 +17,10 @@ from kernweave.support.json_fields import Field
 
 
 class Text:
-    """The files are read when this is made, and parsed when they are first needed."""
+    """Converts between a model's text and its tokens.
+
+    The files are read when this is made, and parsed when they are first needed.
+    """
 
     def __init__(self, folder: Path, config: Field) -> None:
         self._files, self._config = TextFiles(folder), config
@@ -37,13 +40,16 @@ class Text:
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        """A model that was tuned to chat often names the end of its turn only in its tokenizer."""
+        """The tokens that end a reply: those that the configs list, and the tokenizer's own.
+
+        A model that was tuned to chat often names the end of its turn only in its tokenizer.
+        """
         name = self._tokenizer.named.get("eos_token") if self._has_tokenizer else None
-        own = None if name is None else self._tokenizer.backend.token_to_id(name)
-        return frozenset(self._listed_stops() + ([] if own is None else [own]))
+        end = None if name is None else self._tokenizer.backend.token_to_id(name)
+        return frozenset(self._listed_stops() + ([] if end is None else [end]))
 
     def _template(self) -> tuple[str, str] | None:
-        """Its file and its text."""
+        """Returns the name of the chat template's file and the template, if there is one."""
         if (name := "chat_template.jinja") in self._files:
             return self._files.label(name), self._files.text(name)
         for file in map(self._files.json, ("tokenizer_config.json", "chat_template.json")):
@@ -67,7 +73,7 @@ class Text:
         return Chat(*template, self._tokenizer, [token.text() for token in listed.elements()])
 
     def encode(self, prompt: str | Sequence[Any], chat: bool) -> list[int]:
-        """Text, or messages. With `chat`, text is a user's message if there is a template."""
+        """Encodes text or messages. With `chat` and a template, text is a user's message."""
         if isinstance(prompt, str):
             checked_text(prompt, "the prompt")
             if chat and self._chat:

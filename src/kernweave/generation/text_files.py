@@ -1,4 +1,4 @@
-"""The files beside a model's weights that describe its text, as they were at one moment."""
+"""Reads the files of a model's tokenizer, chat template and generation settings."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class TextFiles:
             raise ModelError(f"{self.label(name)}: not UTF-8 text") from None
 
     def json(self, name: str) -> Field:
-        """A file that is absent counts as an empty object."""
+        """Parses a file. One that is absent counts as an empty object."""
         if name not in self._parsed:
             content = self._bytes(name) if name in self else b"{}"
             self._parsed[name] = parse_json(content, self.label(name), ModelError)

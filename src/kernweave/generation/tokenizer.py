@@ -22,7 +22,10 @@ _UNSUPPORTED = ("fast_tokenizer_files", "init_inputs")
 
 @contextmanager
 def blaming(label: str, failure: str) -> Iterator[None]:
-    """The tokenizers library raises plain exceptions, and its panics are not even those."""
+    """Turns a failure of the tokenizers library into a `ModelError` that names the file.
+
+    The library raises plain `Exception`s, and its panics derive only from `BaseException`.
+    """
     try:
         yield
     except BaseException as error:
@@ -32,7 +35,7 @@ def blaming(label: str, failure: str) -> Iterator[None]:
 
 
 def _token(given: Field, **fixed: bool) -> AddedToken:
-    """A token is given as its text, which makes it special, or as an object with its flags."""
+    """Reads a token from its text, which makes it special, or from an object with its flags."""
     if not isinstance(given.value, dict):
         return AddedToken(given.text(), special=True)
     flags = {name: given[name].flag() for name in _FLAGS if given.get(name).value is not None}
@@ -40,7 +43,7 @@ def _token(given: Field, **fixed: bool) -> AddedToken:
 
 
 def _is_token(given: Field) -> bool:
-    """Some options end in `_token` too, such as `add_bos_token`."""
+    """Tells a token from an option whose name also ends in `_token`, such as `add_bos_token`."""
     return isinstance(given.value, str) or (
         isinstance(given.value, dict) and "content" in given.value
     )
@@ -49,10 +52,13 @@ def _is_token(given: Field) -> bool:
 def _named_tokens(
     settings: Field, older: Field, defaults: dict[str, str | None]
 ) -> dict[str, AddedToken]:
-    """The tokens with names such as `eos_token`, in the order in which new ones are numbered."""
+    """Returns the tokens with names such as `eos_token`, in the order in which they are numbered.
+
+    `settings` is tokenizer_config.json, and `older` is special_tokens_map.json.
+    """
     found: dict[str, AddedToken | None] = dict.fromkeys(_USUAL_NAMES)
     found |= {name: AddedToken(text, special=True) for name, text in defaults.items() if text}
-    own: dict[str, AddedToken] = {}  # names that only this model has; they override the rest
+    custom: dict[str, AddedToken] = {}  # names that only this model has; they override the rest
     for file, fixed in ((settings, {}), (older, {"special": True})):
         for name, given in file.members().items():
             if name in found and given.value is None:
@@ -60,15 +66,15 @@ def _named_tokens(
             elif name in _USUAL_NAMES:
                 found[name] = _token(given, **fixed)
             elif name.endswith("_token") and _is_token(given):
-                is_own = file is settings and isinstance(given.value, str)
-                (own if is_own else found)[name] = _token(given, **fixed)
+                is_custom = file is settings and isinstance(given.value, str)
+                (custom if is_custom else found)[name] = _token(given, **fixed)
         if isinstance(file.get(_EXTRA).value, dict):
-            own |= {name: _token(given) for name, given in file[_EXTRA].members().items()}
-    return {name: token for name, token in (found | own).items() if token and token.content}
+            custom |= {name: _token(given) for name, given in file[_EXTRA].members().items()}
+    return {name: token for name, token in (found | custom).items() if token and token.content}
 
 
 def _extra_tokens(settings: Field, older: Field) -> tuple[list[AddedToken], list[AddedToken]]:
-    """The special tokens without a name: those that are listed, and those of a fallback list.
+    """Returns the special tokens without a name: the listed ones, and those of a fallback list.
 
     Either file may have the list, under its new name or its old one. If there is no list, or an
     object of named tokens stands in its place, `additional_special_tokens` is the fallback.
@@ -84,7 +90,7 @@ def _extra_tokens(settings: Field, older: Field) -> tuple[list[AddedToken], list
 
 
 def _numbered_tokens(files: TextFiles, settings: Field, special: set[str]) -> list[AddedToken]:
-    """The added tokens, in the order of their numbers."""
+    """Returns the added tokens, in the order of their numbers."""
     numbered = {}
     if "added_tokens_decoder" in settings.value:
         for number, given in settings.get("added_tokens_decoder", {}).members().items():
@@ -95,8 +101,9 @@ def _numbered_tokens(files: TextFiles, settings: Field, special: set[str]) -> li
         for text, given in files.json("added_tokens.json").members().items():
             flags = {"special": text in special, "normalized": text not in special}
             numbered[given.integer(0)] = AddedToken(text, **flags)
-        # The library does not keep the numbers that were written. It has checked the file, though
-        # not around keys that it does not know, and `files.json` would check a large one slowly.
+        # The tokenizers library renumbers added tokens, so their numbers are read from the file.
+        # `files.json` would be slow on a file this large. The library has already parsed it, but
+        # accepts broken JSON around keys that it does not know, so this can still fail.
         label = files.label("tokenizer.json")
         try:
             whole = Field(json.loads(files.text("tokenizer.json")), label, ModelError)
@@ -108,6 +115,7 @@ def _numbered_tokens(files: TextFiles, settings: Field, special: set[str]) -> li
 
 
 def _rebuilt(stored: Tokenizer, kind: TokenizerClass, settings: Field, label: str) -> Tokenizer:
+    """Returns the stored vocabulary with the class's own normaliser, pre-tokenizer and decoder."""
     if kind.equip is None:
         return stored
     model = stored.model
@@ -128,7 +136,7 @@ def _add_tokens(
     named: list[AddedToken],
     extra: list[AddedToken],
 ) -> None:
-    """A token that is known by its number keeps its flags, though a name makes it special."""
+    """Adds the tokens. A numbered token keeps its flags, but becomes special if it is named."""
     known = {x.content for x in [*tokenizer.get_added_tokens_decoder().values(), *numbered]}
     new = {repr(token): token for token in named + extra if token.content not in known}
     tokens = [*numbered, *new.values()]  # without repeats, which would undo later flags
@@ -142,6 +150,7 @@ def _add_tokens(
 class ModelTokenizer:
     """A checkpoint's tokenizer.
 
+    `backend` is the tokenizers library's object. `named` maps names such as `eos_token` to text.
     As in transformers, tokenizer.json overrules `add_bos_token` and `add_eos_token`.
     """
 
@@ -178,7 +187,7 @@ class ModelTokenizer:
         kind: TokenizerClass,
         defaults: dict[str, str | None],
     ) -> dict[str, str]:
-        """Returns the text of each named token."""
+        """Adds the tokens that the files declare, and returns the text of each named token."""
         older = Field({}, settings.label, ModelError)
         if "added_tokens_decoder" not in settings.value:  # which replaces the two older files
             older = files.json("special_tokens_map.json")
@@ -199,7 +208,7 @@ class ModelTokenizer:
         return {name: token.content for name, token in named.items()}
 
     def encode(self, text: str) -> list[int]:
-        """A plain prompt, with the special tokens that the tokenizer puts around one."""
+        """Encodes a plain prompt, with the special tokens that the tokenizer puts around one."""
         if self._fill and self._fill in text:
             raise InputError(
                 f"the prompt holds the fill_token {self._fill}: infilling is not supported"

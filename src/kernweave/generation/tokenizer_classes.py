@@ -18,30 +18,38 @@ from kernweave.support.json_fields import Field
 
 @dataclass(frozen=True)
 class TokenizerClass:
+    """How one of transformers' classes departs from running tokenizer.json as it is."""
+
     name: str
     # Sets the normaliser, pre-tokenizer and decoder, from the options of tokenizer_config.json.
     equip: Callable[[Tokenizer, Field], None] | None = None
     defaults: Mapping[str, str | None] = field(default_factory=dict)  # of the named tokens
     # The named tokens that go before a plain prompt, where tokenizer.json does not decide that.
     opens_with: tuple[str, ...] | None = None
-    keeps_unknown: bool = False  # whether what the vocabulary lacks becomes `unk_token`
-    resets_flags: bool = False  # whether special tokens lose `lstrip` and its like
+    keeps_unknown: bool = False  # whether text outside the vocabulary becomes `unk_token`
+    resets_flags: bool = False  # whether special tokens lose flags such as `lstrip`
 
 
 def _sentencepiece(tokenizer: Tokenizer, settings: Field, for_code: bool = False) -> None:
-    spaced = settings.get("add_prefix_space", True).flag()
+    """Equips a tokenizer in the manner of Llama 2, or of Code Llama."""
+    adds_space = settings.get("add_prefix_space", True).flag()
     legacy = not for_code and settings.get("legacy", False).flag()
-    scheme = ("always" if legacy else "first") if spaced else "never"
+    scheme = ("always" if legacy else "first") if adds_space else "never"
     tokenizer.model.byte_fallback = tokenizer.model.fuse_unk = True
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * (spaced or for_code))
+    tokenizer.decoder = decoders.Sequence(
+        steps + [decoders.Strip(" ", 1)] * (adds_space or for_code)
+    )
 
 
 def _byte_level(tokenizer: Tokenizer, settings: Field, composes: bool, letters: str = "") -> None:
-    """`letters` lists what Qwen's words consist of. Without it, words are split as by GPT-2."""
-    spaced = settings.get("add_prefix_space", False).flag()
-    steps = [pre_tokenizers.ByteLevel(add_prefix_space=spaced, use_regex=not letters)]
+    """Equips a byte-level tokenizer. If it `composes`, it normalises text to Unicode's NFC.
+
+    `letters` lists what Qwen's words consist of. Without it, words are split as by GPT-2.
+    """
+    adds_space = settings.get("add_prefix_space", False).flag()
+    steps = [pre_tokenizers.ByteLevel(add_prefix_space=adds_space, use_regex=not letters)]
     if letters:
         words = (
             rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
@@ -100,7 +108,7 @@ _OVERRULING = ("qwen2", "qwen4_exp")  # model types that get their own class, wh
 
 
 def choose_class(settings: Field, config: Field, is_byte_level: bool) -> TokenizerClass:
-    """The choice of AutoTokenizer, from tokenizer_config.json and config.json."""
+    """Returns the class that AutoTokenizer picks for tokenizer_config.json and config.json."""
     model_type = config.get("model_type", "").text()
     named = (settings if settings.get("tokenizer_class").value else config).get("tokenizer_class")
     code = settings.get("auto_map").value

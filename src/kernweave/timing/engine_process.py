@@ -1,4 +1,4 @@
-"""One engine in a process of its own, timed on request.
+"""Runs one engine in a process of its own, and times it on request.
 
 This file runs as a script and imports only the engine that it is asked for, so that no engine's
 start-up time or memory is charged to another. Requests and replies are lines of JSON: an object
@@ -22,7 +22,8 @@ import numpy as np
 
 Feeds: TypeAlias = dict[str, np.ndarray]
 Call: TypeAlias = Callable[[], Any]
-# An engine's function imports it, and returns a function that opens the model.
+# Each function in ENGINES imports its engine, and returns the engine's version and an opener. The
+# opener loads the model, and returns a function that calls it. The three stages are timed apart.
 Opener: TypeAlias = Callable[[], Call]
 
 
@@ -81,7 +82,10 @@ ENGINES = {"kernweave": _kernweave, "onnxruntime": _onnxruntime, "openvino": _op
 
 
 def _peak_bytes() -> int:
-    """The module is read by its path: importing the package would add to a peer's memory."""
+    """Returns the peak memory of this process.
+
+    system.py is loaded by its path, since importing Kernweave would add to a peer's memory.
+    """
     path = Path(__file__).parents[1] / "machine" / "system.py"
     spec = importlib.util.spec_from_file_location("system", path)
     assert spec and spec.loader
@@ -90,6 +94,7 @@ def _peak_bytes() -> int:
 
 
 def median_seconds(call: Call, duration: float) -> float:
+    """Repeats the call for `duration` seconds, at least once, and returns its median time."""
     times: list[float] = []
     deadline = time.perf_counter() + duration
     while not times or time.perf_counter() < deadline:
@@ -100,7 +105,7 @@ def median_seconds(call: Call, duration: float) -> float:
 
 
 def _wait_until_idle() -> None:
-    """Pools spin after a call, each for its own time, and would take cores from the next engine."""
+    """Waits for the engine's thread pool to stop spinning, or it would slow the next engine."""
     pause = 0.02
     for _ in range(50):
         used = time.process_time()
@@ -110,7 +115,7 @@ def _wait_until_idle() -> None:
 
 
 def _serve(job: dict[str, Any], reply: Callable[..., None]) -> Any:
-    """Open one model and time it on request. Returns the next job, if there is one."""
+    """Opens one model and times it on request. Returns the next job, if there is one."""
     feeds = {name: np.load(path) for name, path in job["feeds"].items()}
     originals = {name: feeds[name].copy() for name in job["updated"]}
     started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""From the timestamps of profiled calls to a table of kernels, and to a Chrome trace."""
+"""Turns the timestamps of profiled calls into a table of kernels, or a Chrome trace."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Call: TypeAlias = Sequence[StepRecord]
 
 @dataclass(frozen=True)
 class KernelReport:
-    """The steps of one kind that do equal work, such as one product in each layer."""
+    """The totals of the steps that have one name and do equal work, such as a product per layer."""
 
     name: str
     count: int
@@ -31,7 +31,7 @@ class KernelReport:
 
 
 def _idle_ns(step: StepRecord, threads: int) -> float:
-    """How long the average worker had no task in this step."""
+    """Returns how long the average worker had no task in this step."""
     busy = sum(end - start for _, _, start, end in step.spans)
     return max(0.0, float(step.end - step.start - busy / threads))
 
@@ -39,7 +39,7 @@ def _idle_ns(step: StepRecord, threads: int) -> float:
 def report_kernels(
     calls: Sequence[Call], threads: int, peak_flops: float, peak_bytes: float
 ) -> list[KernelReport]:
-    """Slowest first. Each step counts with its median over the calls."""
+    """Returns the reports, slowest first. A step's time is its median over the calls."""
     groups: dict[tuple[str, int, int], list[Call]] = defaultdict(list)
     for runs in zip(*calls, strict=True):
         groups[runs[0].name, runs[0].flops, runs[0].bytes].append(runs)
@@ -72,12 +72,13 @@ def report_kernels(
 
 
 def typical_call(calls: Sequence[Call]) -> Call:
+    """Returns the call of median duration."""
     by_length = sorted(calls, key=lambda call: call[-1].end if call else 0)
     return by_length[len(calls) // 2]
 
 
 def chrome_trace(call: Call) -> dict[str, Any]:
-    """One track for the steps, and one for each worker's tasks."""
+    """Returns a trace with one track for the steps, and one for each worker's tasks."""
 
     def event(name: str, track: int, start: float, end: float, **args: Any) -> dict[str, Any]:
         times = {"ts": start / 1e3, "dur": (end - start) / 1e3}

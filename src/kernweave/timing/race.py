@@ -1,4 +1,4 @@
-"""Timing engines against each other: a process each, in short alternating rounds.
+"""Times engines against each other, each in its own process, in short alternating rounds.
 
 A machine's speed drifts by more than engines differ. So engines are compared round by round,
 and only the median of those ratios is reported.
@@ -30,17 +30,21 @@ ROUND_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Entrant:
+    """One engine in a race, with its model and settings."""
+
     engine: str  # a name in engine_process.ENGINES, or "module:function" for one like them
     model: Path  # an artifact for Kernweave, an ONNX file for a peer
     threads: int
     fixed_sizes: Mapping[str, int] = field(default_factory=dict)  # for a peer to specialise on
-    updated: Sequence[str] = ()  # inputs that a call changes; they follow the result's outputs
+    updated: Sequence[str] = ()  # inputs that a call changes; appended to `Result.outputs`
     environment: Mapping[str, str] = field(default_factory=dict)
     most_rounds: int | None = None  # for an engine so slow that it would take all the time
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A summary of noisy measurements."""
+
     median: float
     spread: float  # the interquartile range, as a share of the median
 
@@ -52,6 +56,8 @@ class Estimate:
 
 @dataclass
 class Result:
+    """What a race measured of one entrant."""
+
     version: str
     import_seconds: float
     load_seconds: float
@@ -65,7 +71,7 @@ class Result:
         return Estimate.of(self.rounds)
 
     def speed_over(self, other: Result) -> Estimate:
-        """Above 1 where this engine is the faster, over the rounds that both ran."""
+        """Returns the ratio of speeds in the rounds that both ran. Above 1, this one is faster."""
         return Estimate.of([b / a for a, b in zip(self.rounds, other.rounds, strict=False)])
 
     def error_against(self, other: Result) -> float:
@@ -82,6 +88,8 @@ def check_peers(names: Sequence[str]) -> None:
 
 @dataclass
 class _Child:
+    """A process that runs engine_process.py."""
+
     engine: str
     process: subprocess.Popen[str]
 
@@ -118,7 +126,7 @@ class Processes:
         return self._children[label]
 
     def close(self) -> None:
-        """Stop them all. A later race starts new ones, as it must after a failure."""
+        """Stops every process. A later race starts new ones, as it must after a failure."""
         while self._children:
             process = self._children.popitem()[1].process
             process.kill()
@@ -127,9 +135,9 @@ class Processes:
 
 def _open(child: _Child, entrant: Entrant, feeds: dict[str, str], out: Path) -> Result:
     job = {**vars(entrant), "model": str(entrant.model), "feeds": feeds, "outputs": str(out)}
-    opening = child.ask(job)
+    start_up = child.ask(job)
     with np.load(out) as outputs:
-        return Result(**opening, outputs=list(outputs.values()))
+        return Result(**start_up, outputs=list(outputs.values()))
 
 
 def race(
@@ -139,7 +147,10 @@ def race(
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
     processes: Processes | None = None,
 ) -> dict[str, Result]:
-    """Each entrant's result. With no rounds, the engines only open the model and call it once."""
+    """Runs the race, and returns each entrant's result.
+
+    With no rounds, the engines only open the model and call it once.
+    """
     children: dict[str, _Child] = {}
     results: dict[str, Result] = {}
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""The peaks that a model's kernels are held against, measured where it runs."""
+"""Measures the peak compute and bandwidth of a model's device, for the roofline model."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ _SIDE, _COPIED_BYTES, _CALLS = 4096, 256 << 20, 3
 
 
 def workers_of(model: RuntimeModel) -> int:
-    """In a profile, a GPU is one."""
+    """Returns the number of workers in the model's profile. A GPU counts as one."""
     return 1 if model.target in GPUS else model.threads
 
 
 def roofs_of(model: RuntimeModel) -> tuple[float, float]:
-    """FLOPs and bytes a second. A GPU's are those of our own large float16 product and copy."""
+    """Returns the peak FLOPs per second and the peak bytes per second.
+
+    On a GPU, they are the best speeds of Kernweave's own large float16 matrix product and copy.
+    """
     if model.target not in GPUS:
         return measure_peaks(model.threads)
     b, rng = Builder(), np.random.default_rng(0)

@@ -37,7 +37,10 @@ _UNSAFE = re.compile(rf"\0|(^|[/\\])\.\.[/\\]|^{_ESCAPED}")
 
 
 def _member_name(name: str) -> str:
-    """A zip cuts a name at a NUL, and a careless unpacker follows `..`, so those are escaped."""
+    """Returns an array's name within a .npz file.
+
+    A zip cuts a name at a NUL, and a careless unpacker follows `..`, so such names are escaped.
+    """
     return f"{_ESCAPED}{quote(name, safe='')}.npy" if _UNSAFE.search(name) else f"{name}.npy"
 
 
@@ -46,13 +49,13 @@ def _array_name(member: str) -> str:
     return unquote(name.removeprefix(_ESCAPED)) if name.startswith(_ESCAPED) else name
 
 
-def _read_one(file: IO[bytes]) -> np.ndarray:
+def _read_npy(file: IO[bytes]) -> np.ndarray:
     with np.errstate(all="ignore"):  # a size past 64 bits warns before it is refused
         array: np.ndarray = np.lib.format.read_array(file, allow_pickle=False)
     return array
 
 
-def _read_archive(file: IO[bytes], label: str) -> dict[str, np.ndarray]:
+def _read_npz(file: IO[bytes], label: str) -> dict[str, np.ndarray]:
     arrays = {}
     with zipfile.ZipFile(file) as archive:
         check_unpacked_size(archive, os.fstat(file.fileno()).st_size, label, InputError)
@@ -60,19 +63,19 @@ def _read_archive(file: IO[bytes], label: str) -> dict[str, np.ndarray]:
             # macOS adds a resource fork for each file that it zips.
             if member.endswith(".npy") and not member.startswith("__MACOSX/"):
                 with archive.open(member) as content:
-                    arrays[_array_name(member)] = _read_one(content)
+                    arrays[_array_name(member)] = _read_npy(content)
     return arrays
 
 
 def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
-    """A .npy file's array or a .npz file's named arrays, told apart by content."""
+    """Reads a .npy file's array or a .npz file's named arrays. The file's suffix is ignored."""
     try:
         with open_input(path, InputError) as file:
             start = file.read(6)
             file.seek(0)
             if start == np.lib.format.MAGIC_PREFIX:
-                return _read_one(file)
-            if start.startswith(b"PK") and (arrays := _read_archive(file, str(path))):
+                return _read_npy(file)
+            if start.startswith(b"PK") and (arrays := _read_npz(file, str(path))):
                 return arrays
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from None
@@ -86,7 +89,8 @@ def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
     raise InputError(f"{path} is not a .npy or .npz file of arrays; write one with numpy.save")
 
 
-def _named(argument: str, inputs: Sequence[str]) -> dict[str, np.ndarray]:
+def _read_argument(argument: str, inputs: Sequence[str]) -> dict[str, np.ndarray]:
+    """Reads the file of one FILE or NAME=FILE argument, and returns its arrays by input name."""
     name, separator, location = argument.partition("=")
     if not separator or (name not in inputs and os.path.exists(argument)):
         name, location = "", argument
@@ -109,10 +113,10 @@ def _named(argument: str, inputs: Sequence[str]) -> dict[str, np.ndarray]:
 
 
 def read_inputs(arguments: Sequence[str], inputs: Sequence[str]) -> dict[str, np.ndarray]:
-    """The arrays that arguments of the form FILE or NAME=FILE give to the named inputs."""
+    """Returns the arrays that arguments of the form FILE or NAME=FILE give to the named inputs."""
     feeds: dict[str, np.ndarray] = {}
     for argument in arguments:
-        for name, array in _named(argument, inputs).items():
+        for name, array in _read_argument(argument, inputs).items():
             if name in feeds:
                 raise InputError(f"{argument}: input {name!r} is given twice")
             feeds[name] = array
@@ -120,7 +124,7 @@ def read_inputs(arguments: Sequence[str], inputs: Sequence[str]) -> dict[str, np
 
 
 def write_arrays(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
-    """Write a .npz. Unlike numpy.savez, this takes any name, "file" included."""
+    """Writes a .npz file. Unlike numpy.savez, this takes any name, "file" included."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(_member_name(name), "w", force_zip64=True) as member:

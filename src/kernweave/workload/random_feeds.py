@@ -12,12 +12,13 @@ from kernweave.contract.signature import TensorSpec
 from kernweave.support.difference import is_inexact
 from kernweave.support.errors import InputError
 
-# By the name of an input, or of a symbol with one size.
+# A key is an input's name, or a symbol's name with a shape of one size.
 Shapes: TypeAlias = Mapping[str, tuple[int | str, ...]]
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]
 
 
 def _symbol_sizes(inputs: Sequence[TensorSpec], shapes: Shapes) -> dict[str, int]:
+    """Checks the shapes against the inputs, and returns the size that they give each symbol."""
     declared = {spec.name: spec.shape for spec in inputs}
     symbols = {size for spec in inputs for size in spec.shape if isinstance(size, str)}
     sizes: dict[str, int] = {}
@@ -45,12 +46,13 @@ def _draw(
     shape: list[int],
     bounds: tuple[float, float] | None,
 ) -> np.ndarray:
+    """Returns a random array for an input, with values within the inclusive `bounds`."""
     if spec.dtype.kind == "c":
         part = replace(spec, dtype=np.dtype(np.float32))
         real, imag = (_draw(rng, part, shape, bounds) for _ in range(2))
         return np.asarray(real + 1j * imag, spec.dtype)
     if bounds is None:
-        # A full mask hides nothing from a comparison, and lets no engine skip work.
+        # A mask of ones hides nothing from a comparison, and lets no engine skip work.
         if "mask" in spec.name.lower():
             return np.ones(shape, spec.dtype)
         if is_inexact(spec.dtype):
@@ -72,10 +74,10 @@ def complete_feeds(
     ranges: Ranges,
     seed: int = 0,
 ) -> dict[str, np.ndarray]:
-    """The given arrays, and random ones for the other inputs.
+    """Returns the given arrays, and random ones for the other inputs.
 
-    Beside real data, an input is random only if `shapes` or `ranges` names it: a forgotten file
-    must not turn into noise.
+    If any array is given, another input is random only if `shapes` or `ranges` names it. Otherwise
+    a forgotten file would silently be replaced by noise.
     """
     names = [spec.name for spec in inputs]
     for name in [*given, *ranges]:

@@ -24,13 +24,15 @@ if TYPE_CHECKING:
 
 @dataclass
 class Workload:
+    """A model, with the files, shapes and ranges from which its inputs are made."""
+
     source: Source
     shapes: Shapes = field(default_factory=dict)
-    files: Sequence[str] = ()
+    files: Sequence[str] = ()  # arguments of the form FILE or NAME=FILE
     ranges: Ranges = field(default_factory=dict)
     seed: int = 0
     fixed: bool = False  # compile for these sizes alone
-    _arrays: dict[str, np.ndarray] | None = None
+    _arrays: dict[str, np.ndarray] | None = None  # those in `files`, once they are read
 
     @property
     def path(self) -> Path:
@@ -42,6 +44,7 @@ class Workload:
         return is_artifact(self.source.read(64))
 
     def need_source_model(self, purpose: str) -> None:
+        """Refuses an artifact. `purpose` names the command or option that cannot use one."""
         if self.is_artifact:
             raise ModelError(
                 f"{self.source.label} is already compiled; {purpose} needs the source model"
@@ -54,39 +57,39 @@ class Workload:
         return open_model_file(self.source)
 
     @cached_property
-    def _declared(self) -> dict[str, list[str] | None]:
+    def _axis_names(self) -> dict[str, list[str] | None]:
         return self.model_file.axis_names()
 
-    def _given(self, inputs: Sequence[str]) -> dict[str, np.ndarray]:
+    def _arrays_from_files(self, inputs: Sequence[str]) -> dict[str, np.ndarray]:
         if self._arrays is None:
             self._arrays = read_inputs(self.files, inputs)
         return self._arrays
 
     def _known_shapes(self) -> Shapes:
-        given = self._given(list(self._declared))
-        return {**self.shapes, **{n: x.shape for n, x in given.items() if n in self._declared}}
+        given = self._arrays_from_files(list(self._axis_names))
+        return {**self.shapes, **{n: x.shape for n, x in given.items() if n in self._axis_names}}
 
     def named_sizes(self, shapes: Shapes) -> dict[str, int]:
-        """The sizes that these input shapes give to the axes that the file names."""
+        """Returns the sizes that these input shapes give to the axes that the file names."""
         return {
             axis: size
             for name, shape in shapes.items()
-            for axis, size in zip(self._declared.get(name) or (), shape, strict=False)
+            for axis, size in zip(self._axis_names.get(name) or (), shape, strict=False)
             if axis and isinstance(size, int)
         }
 
     def compile_shapes(self) -> Mapping[str, Any] | None:
-        """The `shapes` argument for the compiler."""
+        """Returns the `shapes` argument for the compiler."""
         if self.fixed:
             self.need_source_model("compiling for fixed sizes")
         if self.is_artifact or not (self.shapes or self.files):
             return None
-        known, declared = self._known_shapes(), self._declared
+        known, declared = self._known_shapes(), self._axis_names
         if not self.fixed:
             # Sizes stay open, so that one cached compile serves them all; only ranks are needed.
             unranked = [name for name in known if declared.get(name, ()) is None]
             return {name: (None,) * len(known[name]) for name in unranked} or None
-        # A size given for one input also fixes its namesakes in the inputs left unnamed.
+        # A size given for one input also fixes the axes of that name in inputs without a shape.
         others = {axis for name in declared if name not in known for axis in declared[name] or ()}
         shapes: dict[str, Any] = {a: n for a, n in self.named_sizes(known).items() if a in others}
         for name, shape in known.items():
@@ -94,6 +97,7 @@ class Workload:
         return shapes
 
     def fixed_graph(self, purpose: str) -> Graph:
+        """Returns the model's graph, and refuses it if any of its shapes is dynamic."""
         if self.model_file.is_language_model:
             raise ModelError(
                 f"{self.source.label} is a language model, whose sizes grow as it generates; "
@@ -115,10 +119,13 @@ class Workload:
         return graph
 
     def feeds(self, inputs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
+        """Returns an array for each input, from a file or drawn at random."""
         names = [spec.name for spec in inputs]
         # The symbols that the compiler has fixed are gone from the inputs.
         shapes = {n: shape for n, shape in self.shapes.items() if n in names or not self.fixed}
-        return complete_feeds(inputs, self._given(names), shapes, self.ranges, self.seed)
+        return complete_feeds(
+            inputs, self._arrays_from_files(names), shapes, self.ranges, self.seed
+        )
 
     def is_random(self, name: str) -> bool:
         return name not in (self._arrays or ())
