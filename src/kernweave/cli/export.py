@@ -11,7 +11,6 @@ import typer
 
 from kernweave.cli import options
 from kernweave.cli.destination import check_destination
-from kernweave.frontends.dynamic_dispatch.metadata import read_metadata
 from kernweave.machine.target import resolve_target
 from kernweave.reports.display import duration, progress_bar, say, to_json
 from kernweave.support.errors import UnsupportedError
@@ -156,6 +155,8 @@ def _to_c(
 
 
 def _copy_graph(workload: Workload, output: Path, has_options: bool) -> None:
+    from kernweave.frontends.dynamic_dispatch.metadata import read_metadata
+
     metadata = read_metadata(workload.source)
     if not metadata or has_options:
         raise UnsupportedError("--no-constants takes a DynamicDispatch file, and no other option")

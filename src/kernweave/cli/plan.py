@@ -11,7 +11,6 @@ import typer
 
 from kernweave.cli import options
 from kernweave.cli.destination import check_destination
-from kernweave.frontends.dynamic_dispatch.metadata import read_metadata
 from kernweave.machine.target import names_mesh
 from kernweave.reports.display import counted, duration, say, table, to_json
 from kernweave.support.errors import UnsupportedError
@@ -101,6 +100,7 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Without running a model, report its FLOPs and bytes, and plan its memory or its tiles."""
+    from kernweave.frontends.dynamic_dispatch.metadata import read_metadata
     from kernweave.reports.plan import replan_dispatch
 
     start, workload = time.perf_counter(), options.workload_of(model, shapes, fixed=True)
