@@ -10,7 +10,9 @@ from kernweave import torch_backend
 def fresh_compiler(monkeypatch):
     """The threads of each model that is compiled."""
     made, real = [], torch_backend.compile_file
-    monkeypatch.setattr(torch_backend, "compile_file", lambda *x: made.append(x[2]) or real(*x))
+    monkeypatch.setattr(
+        torch_backend, "compile_file", lambda *x: made.append(x[1].threads) or real(*x)
+    )
     torch.manual_seed(0)
     torch.compiler.reset()
     with torch.no_grad():

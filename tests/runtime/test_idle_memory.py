@@ -109,7 +109,7 @@ def test_steady_calls_keep_their_arena():
 
 def test_a_call_during_the_exit():
     script = """
-import atexit, test_idle_memory as t
+import atexit, tests.runtime.test_idle_memory as t
 model = t.model_with("large")
 atexit.register(lambda: print(t.call(model, 2048).shape[0]))
 t.call(model, 1024)
