@@ -1,4 +1,4 @@
-"""Planned tasks cover each result once, and share out evenly on machines with many cores."""
+"""Checks that planned tasks cover each result once, and share out evenly among many cores."""
 
 import ctypes
 import heapq

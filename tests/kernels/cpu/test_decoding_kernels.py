@@ -1,4 +1,4 @@
-"""The kernels that work on caches, against plain loops in float64 and against the interpreter."""
+"""Checks the kernels that work on caches against plain float64 loops and the interpreter."""
 
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ def normal(rng, *shape, dtype=FLOAT32):
 
 
 def both(graph, target, precision=None):
-    """A function that runs the compiled graph and the interpreter, which have to agree."""
+    """Returns a function that runs the compiled graph and the interpreter, which have to agree."""
     model = compile_graph(
         graph, CompileOptions(threads=2, target=target, precision=Precision.of(precision))
     )
@@ -70,7 +70,7 @@ def test_block_scores(heads, features, dtype, width, rng):
 
 
 def attended(q, k, v, seen):
-    """One token's heads over the positions `seen`."""
+    """Returns the attention of one token's heads over the positions `seen`."""
     rows = []
     for head, query in enumerate(q):
         keys, values = (x[head * len(k) // len(q), seen].astype(float) for x in (k, v))
@@ -140,7 +140,7 @@ def test_delta_scan(depth, features, width, rng):
             for name, shape in shapes.items()
         }
         result = run(**feeds)
-        # The last reading is of the last state.
+        # The last token's result is its query times the final state.
         last = np.einsum("hd,hdf->hf", feeds["q"][-1].repeat(2, 0), result[:, -depth:])
         np.testing.assert_allclose(result[:, tokens - 1], last, rtol=1e-4)
 

@@ -1,4 +1,4 @@
-"""Long float32 sums against float64. The terms have one sign, so rounding errors pile up."""
+"""Checks long float32 sums against float64. The terms have one sign, so rounding errors pile up."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ TOLERANCE = 1e-4
 
 
 def tenths(*shape):
-    """Nearly equal terms, which round the same way each time, yet tell the places apart."""
+    """Returns terms so nearly equal that they round alike, but which still differ by position."""
     steps = np.random.default_rng(sum(shape)).integers(0, 3, shape, np.uint8)
     return np.float32(0.1) + steps * np.float32(1e-4)
 

@@ -1,4 +1,4 @@
-"""Matmul, convolution, pooling and attention, at awkward sizes and every vector width."""
+"""Checks matmul, convolution, pooling and attention at awkward sizes and every vector width."""
 
 import itertools
 import random
@@ -115,7 +115,7 @@ def check_convolution(rng, kind, open_sizes, target):
 
 @pytest.mark.parametrize("open_sizes", [False, True], ids=["fixed", "open"])
 def test_three_by_three_convolutions(open_sizes, width):
-    """Those that may take a path with fewer multiplications."""
+    """These convolutions may take Winograd's method, which needs fewer multiplications."""
     check_three_by_three(random.Random(f"{open_sizes}{width}"), open_sizes, width)
 
 

@@ -1,4 +1,4 @@
-"""Running totals and scatters, against NumPy and plain loops."""
+"""Checks scans and scatters against NumPy and plain loops."""
 
 import itertools
 

@@ -1,4 +1,4 @@
-"""No schedule changes a result, whatever numbers a table asks for."""
+"""Checks that no schedule changes a result, whatever numbers a table asks for."""
 
 import json
 import random

@@ -23,7 +23,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from kernweave.contract.symbolic import Dim, ceil_div, estimate, minimum, product, unravel
+from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, minimum, product, unravel
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.kernels.cpu.attention.key_scores import CachedRows, KeyScores, RowAddress
@@ -140,7 +140,7 @@ class _Generator:
         seen = indices.value(self.positions - self.tokens) + token + 1
         if self.chosen:
             seen = seen - self._chosen_and_skipped(token)[1]
-        scale = 1 / math.log(2) / math.sqrt(self.features)
+        scale = 1 / math.log(2) / math.sqrt(self.features)  # the softmax then takes powers of 2
         self.scorer.take_queries(token, count, head * self.heads, scale)
         keys = seen + count - 1
         start, end = (keys * indices.value(part + n) / indices.value(self.parts) for n in (0, 1))
@@ -261,29 +261,39 @@ class _Generator:
             f.store(place.at(self.scorer.padded + _TOTAL), total)
 
 
+def _rescale_parts(e: Emitter, partials: Node, row: Shape, fades: Value) -> Value:
+    """Stores the factor that brings each of a row's parts to their common peak.
+
+    Returns the row's total at that peak.
+    """
+    f, indices, vector = e.f, e.indices, F32.of(e.indices.lanes)
+    *_, parts, pitch = partials.shape
+
+    def read(part: Dim, word: int) -> Value:
+        place = e.address(partials, (*row, part, pitch - indices.lanes + word))
+        return f.value(f.load(place, F32), vector)
+
+    peak, total = f.variable(-math.inf, vector), f.variable(0.0, vector)
+    with indices.loop(parts) as part:
+        peak.set(f.max(peak.get(), read(part, _PEAK)))
+    with indices.loop(parts) as part:
+        fade = exp2_of_negative(read(part, _PEAK) - peak.get(), e.target)
+        f.store(fades.at(indices.value(part * indices.lanes)), fade)
+        total.set(fma(fade, read(part, _TOTAL), total.get()))
+    return total.get()
+
+
 def _combine(group: Group, context: Context, partials: Node) -> Kernel:
     """Returns the kernel that merges each row's parts and runs the epilogue."""
     e = Emitter(group, context)
     f, indices, vector = e.f, e.indices, F32.of(e.indices.lanes)
-    *rows, parts, pitch = partials.shape
+    *rows, parts, _ = partials.shape
     fades = e.scratch(parts * indices.lanes * 4)
     tasks = task_count(None, product(rows), 16 * partials.size)
     flush_denormals(e)
     with indices.share(product(rows), e.task, tasks) as number:
         row = unravel(number, rows)
-
-        def tail(part: Dim, word: int) -> Value:
-            place = e.address(partials, (*row, part, pitch - indices.lanes + word))
-            return f.value(f.load(place, F32), vector)
-
-        peak, total = f.variable(-math.inf, vector), f.variable(0.0, vector)
-        with indices.loop(parts) as part:
-            peak.set(f.max(peak.get(), tail(part, _PEAK)))
-        with indices.loop(parts) as part:
-            fade = exp2_of_negative(tail(part, _PEAK) - peak.get(), e.target)
-            f.store(fades.at(indices.value(part * indices.lanes)), fade)
-            total.set(fma(fade, tail(part, _TOTAL), total.get()))
-        inverse = 1.0 / total.get()
+        inverse = 1.0 / _rescale_parts(e, partials, row, fades)
 
         def finish(feature: Dim, place: Value, _: int) -> None:
             result = f.variable(0.0, vector)

@@ -21,13 +21,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 
-from kernweave.contract.symbolic import (
-    Dim,
-    ceil_div,
-    product,
-    ravel,
-    unravel,
-)
+from kernweave.contract.symbolic import Dim, ceil_div, product, ravel, unravel
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import base_of
@@ -72,39 +66,30 @@ class _Generator:
 
     def reducing_kernel(self) -> Kernel:
         """Returns the kernel that makes the passes. Split rows leave their results in partials."""
-        group, e, f, indices, plan = self.group, self.e, self.f, self.indices, self.plan
+        group, e, indices, plan = self.group, self.e, self.indices, self.plan
         units, pieces = product(self.block_grid) * plan.parts, product(self.piece_grid)
         tasks = task_count(e.context.knobs, units, product(group.domain) * element_work(group))
         with indices.share(units, e.task, tasks) as unit:
             part, block = unravel(unit, (plan.parts, product(self.block_grid)))
-            self._clear(self.reductions)
+            self._clear()
             for stage in range(group.passes):
                 with indices.share(pieces, indices.value(part), plan.parts) as piece:
                     self._each_item(block, stage, partial(self._reduce_piece, stage, piece))
                     self._carry(stage, part, piece)
-            if not self.partials:
+            if self.partials:
+                self._write_partials(unit)
+            else:
                 self._store_results(block)
-            for node, tensor in self.partials.items():
-                with f.loop(0, plan.block) as slot:
-                    result = self._get(node, self.held[node], slot, self.item_rows)
-                    self._put(
-                        node, e.argument(tensor), indices.value(unit * plan.block) + slot, result
-                    )
         return e.finish("reduce", tasks, product(group.domain) * len(group))
 
     def combining_kernel(self) -> Kernel:
         """Returns the kernel that combines the parts of split rows, and stores the results."""
-        e, f, indices, plan, blocks = (
-            self.e,
-            self.f,
-            self.indices,
-            self.plan,
-            product(self.block_grid),
-        )
+        e, f, indices, plan = self.e, self.f, self.indices, self.plan
+        blocks = product(self.block_grid)
         work = blocks * plan.block * self.item_rows * plan.parts * len(self.partials)
         tasks = task_count(None, blocks, 8 * work)
         with indices.share(blocks, e.task, tasks) as block:
-            self._clear(self.reductions)
+            self._clear()
             with indices.loop(plan.parts) as part, f.loop(0, plan.block) as slot:
                 place = indices.value((part * blocks + block) * plan.block) + slot
                 for node, tensor in self.partials.items():
@@ -150,9 +135,9 @@ class _Generator:
     def _combine(self, node: Node) -> Callable[[Value, Value], Value]:
         return partial(elementwise.apply, REDUCTIONS[node.attrs["kind"]], self.e.target)
 
-    def _clear(self, reductions: list[Node]) -> None:
+    def _clear(self) -> None:
         with self.f.loop(0, self.plan.block) as slot:
-            for node in reductions:
+            for node in self.reductions:
                 self._put(node, self.held[node], slot, self._identity(node, self.item_rows))
 
     def _accumulate(self, node: Node, slot: Value, value: Value) -> None:
@@ -259,9 +244,15 @@ class _Generator:
             for carry in self.carries.after(indices.value(piece) - first, end - first):
                 with self.f.loop(0, self.plan.block * self.item_rows, self.item_rows) as n:
                     for x in sums:
-                        carry.move(
-                            self.held[x].at(n, F32), self.totals[x].at(n, F64), self.item_rows
-                        )
+                        held, totals = self.held[x].at(n, F32), self.totals[x].at(n, F64)
+                        carry.move(held, totals, self.item_rows)
+
+    def _write_partials(self, unit: Dim) -> None:
+        for node, tensor in self.partials.items():
+            with self.f.loop(0, self.plan.block) as slot:
+                result = self._get(node, self.held[node], slot, self.item_rows)
+                start = self.e.argument(tensor)
+                self._put(node, start, self.indices.value(unit * self.plan.block) + slot, result)
 
     def _store_results(self, block: Dim) -> None:
         results = [node for node in self.group.stored if node in self.group.per_row]

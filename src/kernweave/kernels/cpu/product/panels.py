@@ -47,12 +47,10 @@ class Panels:
     def address(self, matrix: Dim, panel: Value, step: Value) -> Value:
         """Returns where a step lies in panels that are ready."""
         e, indices = self._e, self._e.indices
-        start = (
-            e.argument(self._tensor) if self._tensor else e.argument(self._view.right, self.packing)
-        )
-        before = (indices.value(matrix * self._count) + panel) * indices.value(
-            self.packing.panel_bytes(self._depth)
-        )
+        tensor = self._tensor
+        start = e.argument(tensor) if tensor else e.argument(self._view.right, self.packing)
+        number = indices.value(matrix * self._count) + panel
+        before = number * indices.value(self.packing.panel_bytes(self._depth))
         return start.at(before + self.bytes_in(step), U8)
 
     def _lane_words(self, batch: Shape, step: Dim, column: Dim) -> Value:
@@ -77,19 +75,21 @@ class Panels:
         down, across = element_steps(right, e.context.strides_of(base))[-2:]
         return down, across
 
+    def _element_address(self, batch: Shape, step: Dim, column: Value) -> Value:
+        view = self._view
+        index = view.right_index(batch, step, self._e.indices.bind(column, view.columns))
+        return self._e.address(view.right, index)
+
     def _pack_squares(
         self, into: Value, batch: Shape, panel: Value, top: Value, count: Value
     ) -> None:
         """Packs by transposing squares in registers. Places past the last column repeat it."""
-        e, f, indices, view = self._e, self._e.f, self._e.indices, self._view
+        f, indices, view = self._e.f, self._e.indices, self._view
         width, lanes = self.packing.width, indices.lanes
         with f.loop(0, width, lanes) as left, f.loop(0, count, lanes) as k:
             step, first = indices.bind(top + k, self._depth), panel * width + left
             columns = (f.min(first + n, indices.value(view.columns - 1)) for n in range(lanes))
-            elements = (
-                view.right_index(batch, step, indices.bind(n, view.columns)) for n in columns
-            )
-            places = [e.address(view.right, index) for index in elements]
+            places = [self._element_address(batch, step, column) for column in columns]
             lines = [f.load(place, F32.of(lanes)) for place in places]
             # The hardware prefetcher does not follow these jumps, so later squares are prefetched.
             ahead = (places[1].to(I64) - places[0].to(I64)) * (2 * lanes)
@@ -101,28 +101,23 @@ class Panels:
     def pack(self, into: Value, batch: Shape, panel: Value, top: Value, count: Value) -> None:
         """Packs `count` steps of one panel from step `top` on. Columns past the end are padding."""
         f, indices, view, width = self._e.f, self._e.indices, self._view, self.packing.width
-        vector = (F32 if view.dot == 1 else I32).of(indices.lanes)
-        done: Operand = 0
+        lanes = indices.lanes
+        vector = (F32 if view.dot == 1 else I32).of(lanes)
         down, across = self._strides()
+        done: Operand = 0
         if down == 1 and across not in (0, 1):  # stored transposed, as the keys of a KV cache are
-            self._pack_squares(
-                into, batch, panel, top, done := count / indices.lanes * indices.lanes
-            )
-        with f.loop(done, count) as k, f.loop(0, width // indices.lanes) as j:
-            place, number = (
-                into.at(k * width + j * indices.lanes),
-                panel * (width // indices.lanes) + j,
-            )
+            done = count / lanes * lanes
+            self._pack_squares(into, batch, panel, top, done)
+        with f.loop(done, count) as k, f.loop(0, width // lanes) as j:
+            place = into.at(k * width + j * lanes)
+            number = panel * (width // lanes) + j  # of the vector, in the whole row
             f.store(place, f.value(0, vector))
-            with f.when(number * indices.lanes < indices.value(view.columns)):
+            with f.when(number * lanes < indices.value(view.columns)):
                 step = indices.bind(top + k, self._depth)
                 with indices.vector(number, view.columns) as column:
                     f.store(place, f.value(self._lane_words(batch, step, column), vector))
                 if across == 1 and down is not None:
-                    index = view.right_index(
-                        batch, step, indices.bind(number * indices.lanes, view.columns)
-                    )
-                    here = self._e.address(view.right, index)
+                    here = self._element_address(batch, step, number * lanes)
                     f.prefetch(here.at(indices.value(down) * _ROWS_AHEAD), level=2)
 
     def packing_kernel(self) -> Kernel:
