@@ -77,6 +77,11 @@ _TEXTS = [
         => (float[] y, float[] z, float[] u) {
         y = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, w) z = Conv(deep, w2)
         u = Conv<group = 16>(image, w3) }""",
+    """deep_coded (float[600, 2048] x, uint8[128, 64, 16] w, float[8192] w_scales) => (float[] y) {
+        y = com.microsoft.MatMulNBits<K = 2048, N = 128, bits = 4, block_size = 32>(x, w, w_scales)
+        }""",
+    """computed_filters (float[1, 8, 9, 9] x, float[12, 4, 2, 2] filters) => (float[] y) {
+        y = Conv<group = 2>(x, filters) }""",
 ]
 
 _EXPERTS = """<ir_version: 10, opset_import: ["": 29]>

@@ -19,6 +19,7 @@ Jobs = dict[str, list[str]]
 
 _ALL_TARGETS = [*TARGETS, *GPUS]
 _MAIN_TARGETS = ["x86-64-v4+vnni", "x86-64-v3", "aarch64+dotprod", "cuda:sm_80"]
+_CORNER_TARGETS = [*_MAIN_TARGETS, "x86-64"]
 _PRECISIONS = ["f16", "bf16", "fp8", "bfp16", "int8", "int4"]
 
 # Sizes at which the generators block, split or prefetch, which the small models never reach.
@@ -95,9 +96,9 @@ def write_models(folder: Path) -> Jobs:
     jobs = _compiles(layers | large, _ALL_TARGETS) | _compiles(formats, _MAIN_TARGETS)
     jobs |= _compiles(operators, ["x86-64-v3"])
     jobs |= _compiles(dict(list(operators.items())[::5]), ["cuda:sm_80"])
-    jobs |= _compiles(rare, [*_MAIN_TARGETS, "x86-64"])
+    jobs |= _compiles(rare, _CORNER_TARGETS)
     for precision in ("fp8", "int4"):
-        jobs |= _compiles(dict(list(rare.items())[:2]), _MAIN_TARGETS, precision)
+        jobs |= _compiles(dict(list(rare.items())[:2]), _CORNER_TARGETS, precision)
     for precision in _PRECISIONS:
         jobs |= _compiles(layers, _MAIN_TARGETS, precision)
     for target in ("x86-64-v3,x86-64-v4", "aarch64"):
