@@ -1,4 +1,4 @@
-"""Attention, with its masks, its KV cache and the rotary position embedding.
+"""Attention, with its masks and its KV cache.
 
 Attention is spelt out here as products and a softmax, which passes/attention.py fuses again.
 Queries, keys and values are [batch, heads, tokens, depth].
@@ -148,24 +148,3 @@ def write_cache(b: Builder, cache: Node, new: Node, starts: Node, axis: int, wra
     rows = b.transpose(rows, [order.index(a) for a in range(cache.rank)])
     is_new = b.reshape(is_new, [n if a in (0, axis) else 1 for a, n in enumerate(cache.shape)])
     return b.apply("select", is_new, rows, cache)
-
-
-def rotary_embedding(
-    b: Builder, x: Node, cos: Node, sin: Node, size: Dim, interleaved: bool
-) -> Node:
-    """Applies the rotary position embedding (RoPE) to the first `size` features of each head.
-
-    `cos` and `sin` are [batch, tokens, pairs].
-    """
-    *rows, depth = x.shape
-    b.require(depth, ">=", size, "the rotated part must fit in a head")
-    cos, sin = (b.reshape(t, (t.shape[0], 1, *t.shape[1:])) for t in (cos, sin))
-    # An axis of two holds each pair: neighbours when interleaved, else the two halves.
-    half, axis = size // 2, 4 if interleaved else 3
-    pairs = b.reshape(b.narrow(x, 3, 0, size), (*rows, *((half, 2) if axis == 4 else (2, half))))
-    first, second = (b.narrow(pairs, axis, i, 1) for i in (0, 1))
-    cos, sin = (b.reshape(b.broadcast(t, (*rows, half)), first.shape) for t in (cos, sin))
-    real = b.apply("sub", b.apply("mul", first, cos), b.apply("mul", second, sin))
-    imaginary = b.apply("add", b.apply("mul", first, sin), b.apply("mul", second, cos))
-    y = b.reshape(b.concat([real, imaginary], axis), (*rows, size))
-    return b.concat([y, b.narrow(x, 3, size, depth - size)], 3)

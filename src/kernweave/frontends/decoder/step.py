@@ -12,6 +12,7 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.origin import Origin
 from kernweave.lowerings.normalisation import rms_norm
+from kernweave.lowerings.rotary import rotary_embedding
 from kernweave.support.errors import ModelError
 
 # The numbers of new tokens, of tokens already cached, and of last tokens whose logits are wanted.
@@ -93,18 +94,15 @@ class Step:
 
     def rotated(self, x: Node, first: Dim = PAST, stride: int = 1) -> Node:
         """Applies the rotary embedding to [rows, heads, width], at evenly spaced positions."""
-        b, own, (rows, heads, width) = self.b, self.b.origins, x.shape
-        b.origins, half = (Origin.part("rotary_emb"),), len(self.config.frequencies)
-        positions = b.apply("mul", b.iota((rows, 1, 1, 1), 0), stride)
+        b, caller = self.b, self.b.origins
+        b.origins = (Origin.part("rotary_emb"),)
+        positions = b.apply("mul", b.iota((x.shape[0], 1, 1), 0), stride)
         positions = b.cast(b.apply("add", positions, b.sizes(first)), FLOAT32)
         angles = b.apply("mul", positions, b.constant(self.config.frequencies))
         cosines, sines = (b.emit("copy", b.apply(op, angles)) for op in ("cos", "sin"))
-        b.origins = own
-        pairs = b.reshape(b.narrow(x, 2, 0, 2 * half), (rows, heads, 2, half))
-        partners = b.apply("mul", b.narrow(pairs, 2, 1, 2, -1), b.constant([[-1], [1]], FLOAT32))
-        turned = b.apply("add", b.apply("mul", pairs, cosines), b.apply("mul", partners, sines))
-        rest = b.narrow(x, 2, 2 * half, width - 2 * half)
-        return b.concat([b.reshape(turned, (rows, heads, 2 * half)), rest], 2)
+        b.origins = caller
+        size = 2 * len(self.config.frequencies)
+        return rotary_embedding(b, x, cosines, sines, size, whole_pairs=True)
 
     def cached(self, name: str, rows: Node, start: Dim, end: Dim) -> Node:
         """Writes [..., rows, width] into a cache at `start`, and returns the cache up to `end`."""

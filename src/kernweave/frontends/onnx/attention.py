@@ -10,6 +10,7 @@ from kernweave.ir.graph import BOOL, INT64, Node
 from kernweave.lowerings import attention
 from kernweave.lowerings.attention import attend, join_heads, mask_bias, split_heads
 from kernweave.lowerings.indices import checked_indices
+from kernweave.lowerings.rotary import rotate_heads
 from kernweave.lowerings.shapes import axis_in
 from kernweave.support.errors import check
 
@@ -59,7 +60,7 @@ def _rotary_embedding(s: Site) -> Node:
     x = split_heads(b, s[0], s.attr("num_heads", 0))
     cos, sin = (b.emit("gather", s[i], s[3], axis=0) if s.optional(3) else s[i] for i in (1, 2))
     size = s.attr("rotary_embedding_dim", 0) or x.shape[3]
-    y = attention.rotary_embedding(b, x, cos, sin, size, s.attr("interleaved", 0))
+    y = rotate_heads(b, x, cos, sin, size, s.attr("interleaved", 0))
     return y if s[0].rank == 4 else b.reshape(join_heads(b, y), s[0].shape)
 
 

@@ -10,6 +10,7 @@ from kernweave.lowerings import attention
 from kernweave.lowerings.attention import attend, join_heads, mask_bias, per_sequence, split_heads
 from kernweave.lowerings.indices import checked_indices
 from kernweave.lowerings.products import matmul
+from kernweave.lowerings.rotary import rotate_heads
 from kernweave.support.errors import UnsupportedError, check
 
 
@@ -106,9 +107,7 @@ def _rotary_embedding(s: Site) -> Node:
     if positions.rank < 2:  # only the first token's position is given
         positions = b.apply("add", b.iota((1, x.shape[2]), 1), b.reshape(positions, ()))
     size = s.attr("rotary_embedding_dim", 0) or x.shape[3]
-    y = attention.rotary_embedding(
-        b, x, *_angles(b, s[2], s[3], positions), size, s.attr("interleaved", 0)
-    )
+    y = rotate_heads(b, x, *_angles(b, s[2], s[3], positions), size, s.attr("interleaved", 0))
     return y if s[0].rank == 4 else b.reshape(join_heads(b, y), s[0].shape)
 
 
@@ -183,10 +182,7 @@ def _group_query_attention(s: Site) -> list[Node]:
     interleaved = s.attr("rotary_interleaved", 0)
     if s.attr("do_rotary", 0):
         angles = _angles(b, s[7], s[8], _positions(b, s.optional(9), past, tokens, total_length))
-        q, k = (
-            attention.rotary_embedding(b, x, *angles, 2 * s[7].shape[1], interleaved)
-            for x in (q, k)
-        )
+        q, k = (rotate_heads(b, x, *angles, 2 * s[7].shape[1], interleaved) for x in (q, k))
     present = [_present(b, s.optional(i), x, past, capacity) for i, x in ((3, k), (4, v))]
 
     window = s.attr("local_window_size", -1)
