@@ -34,7 +34,7 @@ def _dump_trees(trees: dict[Path, Path], scratch: Path, only: str, machine_code:
     processes = [
         subprocess.Popen(
             [*command, str(folder), *["--machine-code"] * machine_code],
-            env=os.environ | {"PYTHONPATH": str(tree / "src")},
+            env=os.environ | {"PYTHONPATH": str(tree / "src"), "PYTHONHASHSEED": "0"},
         )
         for tree, folder in trees.items()
     ]

@@ -140,7 +140,7 @@ def _inline(graph: Graph, groups: list[Group]) -> list[Group]:
             depth = view_nesting(operand) + group_nesting + inlined_nesting[group]
             if depth <= MAX_NESTING:
                 inlined_nesting[consumer] = max(inlined_nesting[consumer], depth)
-                consumer.inlined |= {*group.members, *group.inlined}
+                consumer.inlined |= dict.fromkeys(group.nodes)
                 consumer.inherit_stops(group)
                 continue
             group.not_inlined = Stop.TOO_DEEP

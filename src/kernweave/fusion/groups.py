@@ -92,7 +92,8 @@ class Group:
     # The number of reductions, one after another, that each member waits for.
     stage: dict[Node, int] = field(default_factory=dict)
     per_row: set[Node] = field(default_factory=set)  # members that do not vary along `axes`
-    inlined: set[Node] = field(default_factory=set)  # computed on demand, at any index
+    # The nodes that are computed on demand, at any index. As keys, they keep their order.
+    inlined: dict[Node, None] = field(default_factory=dict)
     stored: list[Node] = field(default_factory=list)
     # Why each of the fuser's three rules left a tensor in memory.
     not_joined: dict[tuple[Node, Node], Stop] = field(default_factory=dict)  # by reader and tensor
@@ -112,6 +113,11 @@ class Group:
 
     def __len__(self) -> int:
         return len(self.members) + len(self.inlined)
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The members and the inlined nodes, producers first."""
+        return sorted([*self.members, *self.inlined], key=lambda node: node.serial)
 
     @property
     def kind_and_flops(self) -> tuple[str, Dim]:

@@ -106,7 +106,7 @@ class Job(ABC):
         self.group, self.mesh, self.holding = group, mesh, holding
         self.finish = Formula(group, axes, holding)
         self.stored = dict(map(self.finish.stored, group.stored))
-        nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
+        nodes = group.nodes
         self.sources = labels_of(nodes)
         working = [x for x in nodes if x.op == "reduce" or (is_elementwise(x) and x.op != "copy")]
         self._ops = [x.attrs["kind"] if x.op == "reduce" else x.op for x in working]

@@ -160,7 +160,7 @@ class Planner:
 
         for group in self.groups:
             generated = self._library.kernels_for(group, scheduler)
-            nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
+            nodes = group.nodes
             sources = labels_of(nodes)
             read = _parts_touched(nodes)
             for kernel in generated.kernels:

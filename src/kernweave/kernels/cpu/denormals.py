@@ -26,7 +26,7 @@ def _is_offset(node: Node) -> bool:
 
 def _needs_denormals(group: Group) -> bool:
     """Tells whether the group stores an exponential, or has an op that magnifies tiny values."""
-    nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
+    nodes = group.nodes
     users: dict[Node, list[Node | None]] = defaultdict(list, {x: [None] for x in group.stored})
     # An exponential makes denormals of ordinary numbers, and a later kernel may need those.
     exponentials: set[Node] = set()

@@ -48,10 +48,6 @@ def _op(group: Group, node: Node, type_of: TypeOf) -> Op:
     return Op(node.op, result, "epilogue" if group.anchor else "member", stored, labels_of([node]))
 
 
-def _nodes(group: Group) -> list[Node]:
-    return sorted([*group.members, *group.inlined], key=lambda node: node.serial)
-
-
 def _boundaries(kernels: Sequence[Member], type_of: TypeOf) -> dict[int, list[Boundary]]:
     """Returns, by kernel number, the tensors that the kernel stores for others to read."""
     numbers: dict[Group, list[int]] = defaultdict(list)
@@ -87,7 +83,7 @@ def describe_fusion(kernels: Sequence[Member], type_of: TypeOf) -> list[Fusion]:
     # A view that a pass made has the origin of the op it replaced, so leave out ops that compute.
     computed = {source for kernel in kernels for source in kernel.sources}
     for number, (group, sources, _) in enumerate(kernels):
-        nodes = _nodes(group)
+        nodes = group.nodes
         views = (view for node in nodes for x in node.inputs for view in view_chain(x)[1][::-1])
         described.append(
             Fusion(

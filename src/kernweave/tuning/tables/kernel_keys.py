@@ -17,7 +17,7 @@ def _shape(node: Node) -> str:
 
 
 def kernel_keys(group: Group) -> Keys:
-    nodes = sorted([*group.members, *group.inlined], key=lambda node: node.serial)
+    nodes = group.nodes
     operands = {node: [base_of(x) for x in node.inputs] for node in nodes}
     inputs = list(dict.fromkeys(x for xs in operands.values() for x in xs if not group.computes(x)))
     numbers = {node: number for number, node in enumerate([*inputs, *nodes])}
