@@ -120,8 +120,8 @@ def test_weights_that_are_not_the_models(example):
     assert "absent: No such file" in example.refusal(IDS, weights="absent")
 
 
-def shared_segments(text):
-    """The numbers of the System V segments in a process's maps."""
+def shared_memory_ids(text):
+    """Returns the IDs of the System V shared memory in a process's maps."""
     return {line.split()[4] for line in text.splitlines() if "/SYSV" in line}
 
 
@@ -143,14 +143,14 @@ def test_processes_share_weights_whose_file_is_overwritten(tmp_path):
         refused = subprocess.run(command, cwd=tmp_path, input=b"", capture_output=True)
         assert b"damaged" in refused.stdout
         maps = [Path(f"/proc/{holder.pid}/maps").read_text() for holder in holders]
-        (segment,) = shared_segments("".join(maps))
-        assert all(map(shared_segments, maps))
+        (memory_id,) = shared_memory_ids("".join(maps))
+        assert all(map(shared_memory_ids, maps))
     finally:
         for holder in holders:
             holder.kill()
             holder.communicate()
     listed = Path("/proc/sysvipc/shm").read_text().splitlines()
-    assert segment not in [line.split()[1] for line in listed]
+    assert memory_id not in [line.split()[1] for line in listed]
 
 
 def test_narrow_types_sizes_that_must_agree_and_hostile_names(tmp_path):
