@@ -101,7 +101,7 @@ def write_models(folder: Path) -> Jobs:
         jobs |= _compiles(dict(list(rare.items())[:2]), _CORNER_TARGETS, precision)
     for precision in _PRECISIONS:
         jobs |= _compiles(layers, _MAIN_TARGETS, precision)
-    for target in ("x86-64-v3,x86-64-v4", "aarch64"):
+    for target in ("x86-64-v3", "aarch64"):
         jobs[f"c/{target}"] = ["export", layers["layers-0"], "--format", "c", "-o", "out"]
         jobs[f"c/{target}"] += ["--target", target]
     jobs["ipu21/layers-2"] = ["plan", layers["layers-2"], "--target", "ipu21", "--json"]

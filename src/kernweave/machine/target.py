@@ -93,6 +93,11 @@ def baseline_target(architecture: str) -> Target:
     return [target for target in TARGETS.values() if target.architecture == architecture][-1]
 
 
+def capability_of(chip: str) -> tuple[int, int]:
+    """Returns the compute capability that a name such as "sm_86" stands for."""
+    return divmod(int(chip.removeprefix("sm_")), 10)
+
+
 def host_architecture() -> str:
     machine = platform.machine().lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)

@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TypeAlias
 
+from kernweave.contract.arena import Level, level_offsets
 from kernweave.contract.symbolic import Dim, estimate, evaluate
 
 # Stacking costs the cube of the blocks that are live at once. Any more get places of their own.
@@ -27,10 +27,6 @@ class Block:
     last: int
 
 
-# The greatest of several `earlier level + size`. Level 0 is the start of the arena.
-Level: TypeAlias = tuple[tuple[int, Dim], ...]
-
-
 @dataclass(frozen=True)
 class Arena:
     """A plan of the arena. Its offsets are levels, which are formulas over the open sizes."""
@@ -42,10 +38,7 @@ class Arena:
 
     def offsets(self, sizes: Mapping[str, int]) -> tuple[list[int], int]:
         """Returns each block's offset and the arena's size, for these values of the symbols."""
-        heights: list[int] = []
-        for level in self.levels:
-            ends = (heights[below] + evaluate(size, sizes.__getitem__) for below, size in level)
-            heights.append(max(ends, default=0))
+        heights = level_offsets(self.levels, sizes)
         return [heights[level] for level in self.starts], heights[self.top]
 
 

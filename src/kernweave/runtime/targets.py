@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from kernweave.machine.target import (
     GPUS,
     Target,
+    capability_of,
     host_processor,
     missing_features,
     resolve_target,
@@ -44,8 +45,8 @@ def chosen_target(name: str) -> Target:
     if name == "cuda":
         with suppress(UnsupportedError):
             capability = gpu_here().capability
-            runnable = (x for x in GPUS if divmod(int(x[-2:]), 10) <= capability)
-            name = max(runnable, default=name)
+            runnable = (x for x in reversed(GPUS) if capability_of(GPUS[x].tuning) <= capability)
+            name = next(runnable, name)
     return resolve_target(name)
 
 

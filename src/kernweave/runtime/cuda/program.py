@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernweave.contract.arena import level_offsets
 from kernweave.contract.container import Artifact
 from kernweave.contract.signature import Port
 from kernweave.contract.symbolic import Dim, evaluate, from_json
+from kernweave.machine.target import capability_of
 from kernweave.runtime.cuda.driver import Device, DriverError
 from kernweave.runtime.cuda.memory import Buffer, Stream
 from kernweave.support.errors import ArtifactError, InputError
@@ -58,7 +60,7 @@ class _Step(NamedTuple):
 
 def _check_capability(device: Device, artifact: Artifact) -> None:
     target = artifact.manifest["target"]
-    needed = max(divmod(int(name.removeprefix("sm_")), 10) for name in target["features"])
+    needed = max(map(capability_of, target["features"]))
     if device.capability < needed:
         present = "sm_{}{}".format(*device.capability)
         raise ArtifactError(
@@ -174,20 +176,12 @@ class Program:
             functions[module, entry] = function
         return functions
 
-    def _heights(self, symbols: Mapping[str, int]) -> list[int]:
-        """Returns each level's offset in the arena. A level lies above all that it rests on."""
-        heights: list[int] = []
-        for level in self._levels:
-            ends = (heights[below] + evaluate(size, symbols.__getitem__) for below, size in level)
-            heights.append(max(ends, default=0))
-        return heights
-
     def arena_bytes(self, symbols: Mapping[str, int]) -> int:
-        return self._heights(symbols)[self._top]
+        return level_offsets(self._levels, symbols)[self._top]
 
     def launches(self, symbols: Mapping[str, int]) -> list[Launch]:
         """Returns a launch for each step that has work at these sizes."""
-        size_of, heights, launches = symbols.__getitem__, self._heights(symbols), []
+        size_of, heights, launches = symbols.__getitem__, level_offsets(self._levels, symbols), []
         for number, step in enumerate(self._steps):
             if 0 in (grid := _checked_grid(step, symbols)):
                 continue
