@@ -1,6 +1,7 @@
 """No name can move a terminal's cursor, reorder its text or forge a line."""
 
 import ast
+import io
 import json
 import logging
 import pickle
@@ -12,6 +13,7 @@ import pytest
 
 import kernweave
 from kernweave import cli as commands
+from kernweave.cli.generate import _stream
 from kernweave.support.errors import KernweaveError, ModelError
 from tests.helpers.dispatch_files import Graph
 from tests.helpers.nets import Net
@@ -131,6 +133,14 @@ def test_warnings_and_log_lines_escape_names(tmp_path, monkeypatch, caplog):
     with caplog.at_level(logging.INFO, "kernweave"):
         kernweave.compile(named_model(), table=tmp_path / FILE)
     assert caplog.messages and not any(map(UNSAFE.search, caplog.messages))
+
+
+@pytest.mark.parametrize(("is_terminal", "shown"), [(True, "\\x1b[2J\\r"), (False, "\x1b[2J\r")])
+def test_a_reply_is_escaped_on_a_terminal_and_exact_in_a_pipe(monkeypatch, is_terminal, shown):
+    monkeypatch.setattr("sys.stdout", output := io.StringIO())
+    output.isatty = lambda: is_terminal
+    _stream(["\x1b", "[2J\r", "层\n\t"])
+    assert output.getvalue() == f"{shown}层\n\t\n"
 
 
 def test_the_commands_print_only_through_say():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +14,20 @@ from kernweave.cli import options
 from kernweave.cli.destination import check_destination
 from kernweave.reports.display import counted, progress_bar, to_json
 from kernweave.support.errors import KernweaveError
+from kernweave.support.printable import printable
 
 _ENDINGS = {"max_tokens": "; stopped at --max-tokens", "context": "; the model's context is full"}
+
+
+def _stream(pieces: Iterable[str]) -> None:
+    """Prints a reply as it comes. A terminal gets no control character but line feeds and tabs."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model writes more than some encodings hold
+    for piece in pieces:
+        if sys.stdout.isatty():
+            piece = "".join(x if x in "\n\t" else printable(x) for x in piece)
+        print(piece, end="", flush=True)
+    print(flush=True)
 
 
 def _summary(report: dict[str, Any]) -> str:
@@ -113,9 +126,5 @@ def generate(
     if as_json:
         print(to_json({"text": reply.read(), "tokens": reply.tokens, **reply.report}))
         return
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model writes more than some encodings hold
-    for piece in reply:
-        print(piece, end="", flush=True)
-    print(flush=True)
+    _stream(reply)
     print(_summary(reply.report), file=sys.stderr)
