@@ -60,12 +60,17 @@ def _shared_object_code(tmp_path_factory, worker_id):
 
 @pytest.fixture(scope="session", autouse=True)
 def _verified_loop_ir():
-    """Verifies every loop-IR function that the back end is given in this process."""
-    llvm_text = codegen._llvm_text
+    """Verifies every loop-IR function that the back end is given, and equal ones only once."""
+    llvm_text, seen = codegen._llvm_text, set()
 
     def verified(function, *rest):
-        verify_function(function)
-        return llvm_text(function, *rest)
+        text = None
+        try:
+            return (text := llvm_text(function, *rest))
+        finally:  # If the printer failed, the verifier says why.
+            if text is None or hash(text) not in seen:
+                verify_function(function)
+                seen.add(hash(text))
 
     codegen._llvm_text = verified
 

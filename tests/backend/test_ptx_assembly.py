@@ -125,6 +125,7 @@ def test_akg_kernels_stay_in_registers(path, architecture, tmp_path):
     check_in_registers(distinct_kernels(graph_of(path), architecture), architecture, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("precision", ["f32", "f16"])
 @pytest.mark.parametrize("name", MODELS)

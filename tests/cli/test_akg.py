@@ -37,6 +37,7 @@ def test_verify_compares_updates_too(command):
 
 def test_bench_times_it_alone(command):
     assert command("bench k.info --rounds 1 --json")["engines"]["kernweave"]["seconds"]["median"]
+    pytest.importorskip("onnxruntime")
     assert "only ONNX" in command("bench k.info --against onnxruntime", 1)
 
 

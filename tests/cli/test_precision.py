@@ -41,6 +41,7 @@ def test_verify_gives_the_errors_that_numpy_finds(command, weights):
     assert output["error"] == pytest.approx(overall, rel=0.01) and 0.9999 < output["cosine"] < 1
 
 
+@pytest.mark.slow
 def test_a_kept_layer_adds_no_error_and_a_tolerance_sets_the_status(command):
     whole = command("verify m.onnx -i x.npy --precision int4 --json")
     part = command("verify m.onnx -i x.npy --precision int4 --keep-float /up/* --json")

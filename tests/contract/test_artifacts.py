@@ -113,6 +113,7 @@ def test_code_for_a_wider_processor_is_refused_before_it_is_linked(tmp_path, mon
         kernweave.compile(source(), target="x86-64-v4")
 
 
+@pytest.mark.slow
 def test_every_kind_of_kernel_builds_for_the_other_architecture(tmp_path):
     other, machine = (
         ("x86-64-v3", 62) if targets.host_architecture() == "aarch64" else ("aarch64", 183)

@@ -100,6 +100,7 @@ print([float(result(scaling())), len(built)])
 """
 
 
+@pytest.mark.slow
 def test_processes_that_want_one_model_compile_it_once(cache_dir):
     with ThreadPoolExecutor(3) as pool:
         assert sorted(pool.map(run_script, [BUILDER] * 3)) == [[2, 0], [2, 0], [2, 1]]

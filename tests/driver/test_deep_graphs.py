@@ -23,6 +23,7 @@ def chain(blocks):
     return net.model(x)
 
 
+@pytest.mark.slow
 def test_ten_thousand_blocks_need_no_more_code_than_ten():
     x, objects = np.arange(14, dtype="f").reshape(2, 7), []
     for blocks in (10, 10_000):
@@ -52,6 +53,7 @@ def test_more_live_tensors_than_are_stacked_and_than_one_kernel_joins(monkeypatc
     check_compiled(model, [net.feeds(n=1), net.feeds(n=33)], tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_compiling_makes_linearly_many_calls():
     def calls(blocks):
         model = own_weights(blocks)

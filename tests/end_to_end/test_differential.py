@@ -6,6 +6,7 @@ from tests.end_to_end import differential
 from tests.end_to_end.differential import BOTH, FAILED, batches, compare
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", batches(range(240)), ids=min)
 def test_random_graphs_agree_with_the_oracles(seeds):
     verdicts = compare(seeds)

@@ -31,6 +31,7 @@ def padded_batch(rng, batch, length):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch", "length"), SIZES)
 def test_against_onnxruntime(engines, rng, batch, length):
     model, peer = engines
@@ -41,6 +42,7 @@ def test_against_onnxruntime(engines, rng, batch, length):
     assert errors.max() < 1e-4
 
 
+@pytest.mark.slow
 def test_more_tokens_than_positions(engines, rng):
     with pytest.raises(InputError, match="513"):
         engines[0].run(padded_batch(rng, 1, 513))

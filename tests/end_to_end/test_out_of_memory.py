@@ -129,6 +129,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 def test_models_and_caches(tmp_path):
     environment = os.environ | {"MALLOC_ARENA_MAX": "1"}  # others reserve room in advance
     found = call_isolated(failures_of_models, str(tmp_path), env=environment)

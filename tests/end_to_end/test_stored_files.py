@@ -117,6 +117,7 @@ def write_with_no_room(path):
     return str(error.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["plain-1.kw", "table-1.json", "snapshot-1.kws"])
 def test_a_kill_and_a_full_disk_leave_the_old_file(tmp_path, name):
     path = Path(shutil.copy(STORED / name, tmp_path))

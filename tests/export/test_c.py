@@ -37,6 +37,7 @@ def example(tmp_path_factory):
     return Example(lookup(), tmp_path_factory.mktemp("c"))
 
 
+@pytest.mark.slow
 def test_minilm(engines, rng, tmp_path):  # noqa: F811
     (model, peer), program = engines, Example(ADDRESS, tmp_path)
     for batch, length, threads in [(1, 1, 1), (1, 128, 2), (3, 53, 0)]:
@@ -47,6 +48,7 @@ def test_minilm(engines, rng, tmp_path):  # noqa: F811
     assert "513" in program.refusal(padded_batch(rng, 1, 513))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [layers.encoder, layers.residual_network])
 def test_on_aarch64(build, tmp_path):
     net = Net()
@@ -81,6 +83,7 @@ def test_on_the_oldest_x86_of_a_target_and_one_before(tmp_path, name, enough, ol
     assert f"built for {name}, but this machine lacks {lacking}" in program.refusal(IDS)
 
 
+@pytest.mark.slow
 def test_a_server_with_two_models_threads_forks_and_mistakes(tmp_path):
     for seed, name in enumerate(["first", "second"]):
         export(lookup(seed), tmp_path / f"{name}.o")
@@ -153,6 +156,7 @@ def test_processes_share_weights_whose_file_is_overwritten(tmp_path):
     assert memory_id not in [line.split()[1] for line in listed]
 
 
+@pytest.mark.slow
 def test_narrow_types_sizes_that_must_agree_and_hostile_names(tmp_path):
     net = Net()
     x = net.input(["n", 64], "float16", name='*/ "%s%n\\\n#error')

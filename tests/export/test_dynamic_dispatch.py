@@ -32,6 +32,7 @@ def op_types():
     ]
 
 
+@pytest.mark.slow
 def test_a_graph_keeps_its_types_parameters_and_results(cli):
     g = every_op()
     exported(cli, g, "--set head_size=32 --set rounding=floor")
@@ -152,6 +153,7 @@ def test_what_the_ops_cannot_express_is_refused(cli, name):
     assert "m.onnx" in error and os.listdir() == ["m.onnx"]
 
 
+@pytest.mark.slow
 def test_the_commands_take_weights_and_report_the_declared_types_error(cli):
     g = every_op()
     save_file(g.state, "w.safetensors")

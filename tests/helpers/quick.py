@@ -1,21 +1,39 @@
 """The `--quick` option, which runs only the tests that need no download and no peer.
 
-It leaves out the tests that are marked `slow`. It also hides the peers, whether or not they are
-installed, and skips each test or module at the point where it imports one. So a new test that
-compares with a peer needs no mark.
+It hides the peers, whether or not they are installed, and skips each test or module at the point
+where it imports one. So a new test that compares with a peer needs no mark. To stay quick, it also
+leaves out the tests that are marked `slow`, and runs only a sample of each test's cases.
 """
 
 import os
 import sys
+from collections import defaultdict
 
 import pytest
+from hypothesis import Phase, settings
 
 PEERS = ["diffusers", "onnxruntime", "openvino", "playwright", "ray", "torch", "transformers"]
+MOST_CASES = 2
 
 
 def _skip_if_a_peer_is_missing(error):
     if isinstance(error, ModuleNotFoundError) and str(error.name).split(".")[0] in PEERS:
         pytest.skip(f"--quick leaves out what needs {error.name}", allow_module_level=True)
+
+
+def _sample(items):
+    """Keeps a few evenly spaced cases of each test, and only one target where it runs on several.
+
+    With one target, the tests share more of their compiled code.
+    """
+    cases, first_target = defaultdict(list), {}
+    for item in items:
+        test = item.path, item.originalname
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        target = parameters.get("target"), parameters.get("width")
+        if target == first_target.setdefault(test, target):
+            cases[test].append(item)
+    return [x for found in cases.values() for x in found[:: -(-len(found) // MOST_CASES)]]
 
 
 class _Module(pytest.Module):
@@ -32,9 +50,9 @@ class _Quick:
         return _Module.from_parent(parent, path=module_path)
 
     def pytest_collection_modifyitems(self, config, items):
-        slow = [item for item in items if item.get_closest_marker("slow")]
-        config.hook.pytest_deselected(items=slow)
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        kept = _sample([item for item in items if not item.get_closest_marker("slow")])
+        config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+        items[:] = kept
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self):
@@ -55,4 +73,9 @@ def pytest_configure(config):
     if config.getoption("quick"):
         sys.modules.update(dict.fromkeys(PEERS))  # None makes an import fail
         os.environ.pop("CI", None)  # Under CI, these skips would count as failures.
+        # Hypothesis would otherwise spend minutes shrinking a case that only lacks a peer.
+        settings.register_profile(
+            "quick", settings.default, phases=[Phase.explicit, Phase.generate]
+        )
+        settings.load_profile("quick")
         config.pluginmanager.register(_Quick())

@@ -34,6 +34,7 @@ def pinned(graph):
     return plan_mesh(graph, IPU21, "fp8", PUBLISHED_GRIDS)
 
 
+@pytest.mark.slow
 @needs_sample
 def test_the_published_grids_give_the_samples_gemm_kernels(pinned):
     def gemms(census):
@@ -47,10 +48,12 @@ def test_the_published_grids_give_the_samples_gemm_kernels(pinned):
     assert len(expected) == 6 and gemms(census_of_plan(pinned)) == expected
 
 
+@pytest.mark.slow
 def test_the_planners_own_choice_saves_a_fifth(own, pinned):
     assert own.predicted_cycles <= 0.8 * pinned.predicted_cycles
 
 
+@pytest.mark.slow
 def test_the_simulated_layer_matches_the_interpreter(graph, own, rng):
     feeds = {"x": rng.normal(size=(729, 1152)).astype(np.float32)}
     found = only(check_plan(own, graph, feeds, 2e-2))

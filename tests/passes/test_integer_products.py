@@ -93,6 +93,7 @@ def test_batches_vectors_and_nothing(integer_form):
     c.check()
 
 
+@pytest.mark.slow
 @forms(None, "int8")
 def test_open_sizes(integer_form):
     c = Cases()
@@ -106,6 +107,7 @@ def test_open_sizes(integer_form):
         np.testing.assert_array_equal(got, (left - left_zero) @ (right - right_zero))
 
 
+@pytest.mark.slow
 @forms(None, "int8")
 def test_convolutions_pad_with_the_zero_point(integer_form):
     c = Cases()

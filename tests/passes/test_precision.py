@@ -114,6 +114,7 @@ def test_integer_formats_add_only_rounding_noise(precision, target):
     check_integer_layers(precision, target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "integer_form"), [("int8", "uint8"), ("int4", "int8")], indirect=["integer_form"]
 )
@@ -159,6 +160,7 @@ def residual():
     return net, net.model(layers.residual_network(net, 80))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", FORMATS)
 @pytest.mark.parametrize("build", [transformer, residual])
 def test_whole_networks(build, precision, tmp_path):
@@ -179,6 +181,7 @@ def test_whole_networks(build, precision, tmp_path):
     assert only(compiled.run(net.feeds(b=0, s=4, h=4, w=4))).shape[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bfp16", "int8", "int4"])
 def test_odd_layers_agree_with_float32(precision):
     net = Net()
@@ -241,6 +244,7 @@ def test_weights_take_their_format_s_size(precision):
     assert 1 <= stored_bytes(model, precision) / (count * BITS[precision] / 8) < 1.1
 
 
+@pytest.mark.slow
 def test_named_layers_are_kept_in_float(cache_dir, tmp_path):
     net, model = two_layers()
     feeds, sizes, weights = net.feeds(n=3), [], []

@@ -89,6 +89,7 @@ def count_fenced_runs(target):
     return runs
 
 
+@pytest.mark.slow
 def test_no_access_past_any_buffer(width):
     assert call_isolated(count_fenced_runs, width) == 8
 
@@ -137,6 +138,7 @@ print(model(x0=numpy.ones((1, 8192), "f"))["t0"].min(), flush=True); input()
 """
 
 
+@pytest.mark.slow
 @needs_proc
 def test_processes_share_one_copy_of_the_weights(tmp_path):
     net = Net()

@@ -12,13 +12,14 @@ from tests import ROOT
 
 SKIPPING = """
 import pytest
+from tests.helpers.skips import unsuitable
 @pytest.mark.skipif(True, reason="no such program")
 def test_marked(): pass
 def test_download(): pytest.skip("out of reach")
 def test_package(): pytest.importorskip("no_such_package")
 @pytest.mark.parametrize("path", [])
 def test_corpus(path): pass
-def test_gpu(): pytest.skip(__import__("skips").unsuitable("it has no GPU"))
+def test_gpu(): pytest.skip(unsuitable("it has no GPU"))
 @pytest.mark.xfail
 def test_expected(): assert False
 """

@@ -28,6 +28,7 @@ def assert_pairs_are_found(output):
     assert "Embedded 4 sentences in" in output
 
 
+@pytest.mark.slow
 def test_minilm_pairs_the_sentences_that_mean_the_same():
     output = run_demo()
     if "out of reach" in output:
@@ -36,6 +37,7 @@ def test_minilm_pairs_the_sentences_that_mean_the_same():
     assert_pairs_are_found(output)
 
 
+@pytest.mark.slow
 def test_without_the_hub_it_says_so_and_runs_a_generated_encoder(tmp_path):
     output = run_demo(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert "The model hub is out of reach" in output

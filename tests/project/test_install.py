@@ -96,6 +96,7 @@ def install(requirement, home):
     call(*pip, "--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed", requirement)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_the_installed_command_runs_a_model(package, project, model, tmp_path):
     home = tmp_path / "environment"

@@ -10,6 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import kernweave
+from tests import ROOT
 from tests.helpers.skips import unsuitable
 from tests.project.test_install import call
 
@@ -27,6 +28,7 @@ def lowest_versions():
     return pins
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     sys.version_info >= (3, 13), reason=unsuitable("the oldest NumPy has no wheel for it")
 )
@@ -40,7 +42,7 @@ def test_the_lowest_declared_versions_work(tmp_path):
     pip = sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"
     call(*pip, "--only-binary", ":all:", *lowest_versions(), env=environment)
     environment |= {
-        "PYTHONPATH": str(PACKAGE.parent),
+        "PYTHONPATH": os.pathsep.join([str(PACKAGE.parent), str(ROOT)]),
         "KERNWEAVE_CACHE_DIR": str(tmp_path / "cache"),
         "HF_HUB_CACHE": str(tmp_path / "hub"),
         "HF_HUB_OFFLINE": "1",

@@ -166,6 +166,7 @@ def test_a_dynamic_dispatch_graph(explain):
     assert {"attention", "conv", "matmul"} <= {kernel["kind"] for kernel in report["kernels"]}
 
 
+@pytest.mark.slow
 def test_a_language_model_takes_one_step_at_the_sizes_given(explain):
     decode = explain("hybrid --shape past=9 --rounds 1")
     prefill = explain("hybrid/config.json --shape tokens=8 --shape past=0 --no-measure")

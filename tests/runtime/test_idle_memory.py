@@ -84,6 +84,7 @@ def what_is_released():
     return [name for name, is_released in found.items() if not is_released], len(found)
 
 
+@pytest.mark.slow
 def test_idle_memory_is_released():
     assert call_isolated(what_is_released) == [[], 7]
 
@@ -117,6 +118,7 @@ t.call(model, 1024)
     assert run_script(script) == 2048
 
 
+@pytest.mark.slow
 def test_an_export_to_c_releases_idle_memory(tmp_path):
     net = Net()
     export(net.model(net.MatMul(spread(net), "x0")), tmp_path / "net.o")

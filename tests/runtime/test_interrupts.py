@@ -60,6 +60,7 @@ def interrupted_call():
     return only(model(x0=np.eye(2, dtype="f")[::-1])).tolist()
 
 
+@pytest.mark.slow
 def test_a_long_call_stops_and_leaves_the_model_usable():
     assert call_isolated(interrupted_call) == [[0, 1], [1, 0]]
 
@@ -154,6 +155,7 @@ def seconds_of_each_kind():
     return {kind: seconds_after_ctrl_c(kind) for kind in kinds}
 
 
+@pytest.mark.slow
 def test_one_very_long_step_stops():
     seconds = call_isolated(seconds_of_each_kind)
     assert max(seconds.values()) < 10, seconds

@@ -44,6 +44,7 @@ def as_if_on(monkeypatch, name):
     monkeypatch.setattr(targets, "host_features", lambda: targets.TARGETS[name].features)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     "x86-64-v3" not in RUNNABLE, reason=unsuitable("stands in for lesser x86 processors")
 )

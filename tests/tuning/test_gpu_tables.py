@@ -83,6 +83,7 @@ def test_a_corpus_kernel_matches_the_reference(gpu, path):
     check_model(kernweave.compile(path, target="cuda"), kernel, make_inputs(kernel))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not SAMPLE.exists(), reason="the shared samples are absent")
 @pytest.mark.parametrize("number", range(6))
 def test_each_sample_entry_launches_with_its_sizes(gpu, number):

@@ -169,6 +169,7 @@ def command(model, table, budget):
     )
 
 
+@pytest.mark.slow
 def test_two_tuners_share_a_table_and_one_is_interrupted(tmp_path):
     table, kernel, network = (tmp_path / name for name in ("t.json", "kernel.info", "net.onnx"))
     table.write_text('{"1.Abs1.1": {"4-": {"float32-": {"dim": "0 0 4 4", "note": "mine"}}}}')

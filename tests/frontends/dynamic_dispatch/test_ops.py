@@ -56,6 +56,7 @@ def test_what_is_not_finite_passes_through_a_block(width):
     np.testing.assert_array_equal(only(compiled(g, None, width).run({x: values})), expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.integers(1, 19), st.integers(0, 21), st.integers(1, 2), st.booleans())
 def test_padded_keys_are_left_out_of_attention(real, spare, batch, through_a_norm):

@@ -1,7 +1,7 @@
 """Branches, loops, sequences and sizes that come from data, against ONNX Runtime."""
 
 import pickle
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -142,9 +142,8 @@ def test_an_artifact_of_segments_needs_no_compiler(tmp_path, monkeypatch):
                 x for x in expected if not np.allclose(found[x], expected[x], atol=1e-5)
             )
 
-    threads = [threading.Thread(target=call, args=[feeds]) for feeds in calls]
-    for step in (threading.Thread.start, threading.Thread.join):
-        list(map(step, threads))
+    with ThreadPoolExecutor(len(calls)) as pool:
+        list(pool.map(call, calls))
     assert not failures
 
 

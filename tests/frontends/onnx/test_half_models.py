@@ -26,6 +26,7 @@ def converted(model, old, new):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["encoder", "residual"])
 def test_a_network_is_rounded_only_at_its_end(kind, dtype):
     net = Net()
@@ -40,6 +41,7 @@ def test_a_network_is_rounded_only_at_its_end(kind, dtype):
     np.testing.assert_allclose(wide(got), want, rtol=2**-8, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_weights_stay_narrow_and_attention_fuses(dtype):
     net = Net()
     full = net.model(layers.encoder(net, 1, 4, 48))

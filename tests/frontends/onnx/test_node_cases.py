@@ -47,6 +47,7 @@ def accepted(cases):
         yield case
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_interpreted_and_a_sample_compiled(form):
     cases = list(accepted(map(FORMS[form], node_cases())))

@@ -108,6 +108,7 @@ def activations(c, dtype, *shape):
     return pair, dequantised(codes, scale, zero)
 
 
+@pytest.mark.slow
 @forms(None, "uint8")
 def test_pairs_around_layers_become_integer_products(integer_form):
     c = Cases()
@@ -173,6 +174,7 @@ STORED = [
 ]
 
 
+@pytest.mark.slow
 def test_weights_alone_are_read_as_stored(width):
     c = Cases()
     for number, (dtype, parameters, zero, layout) in enumerate(STORED):

@@ -45,6 +45,7 @@ def test_a_wanted_value_moves_to_the_nearest_legal_one():
     assert "adjusted to 128" in reasons["rows"] and "dropped" in reasons["colour"]
 
 
+@pytest.mark.slow
 def test_products_attention_and_windows(width):
     net = Net()
     x, image = net.input(["n", 150]), net.input([1, 8, 13, 19])
@@ -65,6 +66,7 @@ def test_products_attention_and_windows(width):
             assert_close(variant.model.run(feed), interpret(graph, feed), 2e-5, str(schedules))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["f16", "bfp16", "int8", "int4"])
 def test_products_with_narrow_weights(precision):
     net, target = Net(), resolve_target("cpu")

@@ -69,6 +69,7 @@ def test_random_graph(seed):
     check_compiled(sample.model, sample.feeds(), "cuda", sample.tolerance, sample.cancelled)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.integers(0, 10_000),
@@ -81,6 +82,7 @@ def test_random_graph_under_any_launch(seed, schedule):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.tuples(SIZES, SIZES, SIZES | st.just(1104)),
@@ -110,6 +112,7 @@ def test_matmul_in_any_layout_and_schedule(sizes, flags, precision, schedule):
     check_scheduled(model, [net.feeds(m=m, k=k), net.feeds(m=2, k=0)], schedule, precision)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.sampled_from([(3, 8, 1), (8, 24, 1), (24, 10, 2), (6, 6, 6), (16, 16, 16), (5, 7, 1)]),
@@ -126,6 +129,7 @@ def test_convolution(channels, window, steps, precision, schedule):
     check_scheduled(net.model(y), [net.feeds(h=9, w=11)], schedule, precision)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.sampled_from([(8, 8), (5, 3), (72, 72), (64, 24), (128, 128)]),

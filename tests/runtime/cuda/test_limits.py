@@ -56,6 +56,7 @@ def built(build):
     return net.model(*results), functools.partial(net.feeds, **sizes), results, oracle
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [concat, wide_sum, many_outputs, fused_concats, many_symbols])
 def test_a_model_of_hundreds_of_tensors_or_sizes_runs(gpu, build):
     source, random_feeds, results, oracle = built(build)
