@@ -116,6 +116,4 @@ def serialised(value: Any) -> str:
 
 def digest_of(description: Hashable) -> str:
     """Returns the name under which tuning tables file a kernel."""
-    text = serialised(description)
-    assert text == repr(description), (text, description)  # TEMPORARY
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hashlib.sha256(serialised(description).encode()).hexdigest()[:16]
