@@ -68,7 +68,7 @@ def _integer_count(s: Site) -> Dim:
     s.inputs[1] = b.apply("sub", b.cast(s[1], INT64), b.cast(s[0], INT64))
     (span,), (step,) = s.sizes(1), s.sizes(2)
     b.require(maximum(step, -step), ">=", 1, "the step cannot be zero")
-    for symbol in sorted(symbols_of(span) | symbols_of(step), key=str):
+    for symbol in symbols_of(span) | symbols_of(step):
         if symbol.signed:
             b.require(LARGEST_SIZE - 1, ">=", maximum(symbol.expr, -symbol.expr), "too large")
     return ceil_div(maximum(span * (2 * at_least(step, 0) - 1), 0), maximum(step, -step))
