@@ -42,7 +42,7 @@ def _compilation(file: ModelFile, table: Path | None = None) -> Compilation:
 
 
 def _write(program: Program | SegmentedProgram, file: BinaryIO) -> None:
-    write_programs([program], file, lambda *_: None)
+    write_programs([program], file)
 
 
 @cache

@@ -88,6 +88,25 @@ _EXPERTS = """<ir_version: 10, opset_import: ["": 29]>
     experts (float[n, 64] x, float[6, 64, 80] w, int64[n, 2] picks) => (float[] y) {
         y = GroupedMatMul(x, w, picks) }"""
 
+# Sizes at which the generators block, split or prefetch, which the small models never reach.
+_LARGE = [
+    """deep (float[n, 8200] x, float[8200, 70] w) => (float[] y) { y = MatMul(x, w) }""",
+    """wide (float[300, 520] x, float[520, 1100] w) => (float[] y) { y = MatMul(x, w) }""",
+    """both_computed (float[b, n, 96] x) => (float[] y, float[] z) {
+        t = Transpose<perm = [0, 2, 1]>(x) e = Exp(t) y = MatMul(x, e) z = MatMul(t, x) }""",
+    """windows (float[n, 32, h, 28] x, float[32, 1, 3, 3] w, float[48, 8, 3, 3] w2)
+        => (float[] y) {
+        a = Conv<pads = [1, 1, 1, 1], group = 32>(x, w)
+        b = Conv<group = 4, strides = [2, 2]>(a, w2)
+        y = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(b) }""",
+    """sums (float[4, 1000000] x) => (float[] rows, float[] columns, float[] y)
+        <int64[1] first = {0}, int64[1] last = {1}> {
+        rows = ReduceSum(x, last) columns = ReduceMax(x, first) t = Transpose(x) y = Tanh(t) }""",
+    """order (float[n, 50000] x) => (float[] best, int64[] places, float[] totals)
+        <int64[1] k = {40}, int64 axis = {1}> {
+        best, places = TopK(x, k) totals = CumSum(x, axis) }""",
+]
+
 
 def _with_constants(model: onnx.ModelProto) -> Files:
     rng = np.random.default_rng(0)
@@ -125,3 +144,7 @@ def _decoder() -> Files:
 def models() -> list[Files]:
     parsed = [onnx.parser.parse_model(_EXPERTS), *map(onnx_models.parsed, _TEXTS)]
     return [_decoder(), *map(_with_constants, parsed)]
+
+
+def large_models() -> list[Files]:
+    return [_with_constants(onnx_models.parsed(text)) for text in _LARGE]

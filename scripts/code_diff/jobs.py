@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 from benchmarks import networks
@@ -22,37 +21,9 @@ _MAIN_TARGETS = ["x86-64-v4+vnni", "x86-64-v3", "aarch64+dotprod", "cuda:sm_80"]
 _CORNER_TARGETS = [*_MAIN_TARGETS, "x86-64"]
 _PRECISIONS = ["f16", "bf16", "fp8", "bfp16", "int8", "int4"]
 
-# Sizes at which the generators block, split or prefetch, which the small models never reach.
-_LARGE = [
-    """deep (float[n, 8200] x, float[8200, 70] w) => (float[] y) { y = MatMul(x, w) }""",
-    """wide (float[300, 520] x, float[520, 1100] w) => (float[] y) { y = MatMul(x, w) }""",
-    """both_computed (float[b, n, 96] x) => (float[] y, float[] z) {
-        t = Transpose<perm = [0, 2, 1]>(x) e = Exp(t) y = MatMul(x, e) z = MatMul(t, x) }""",
-    """windows (float[n, 32, h, 28] x, float[32, 1, 3, 3] d, float[48, 8, 3, 3] g)
-        => (float[] y) {
-        a = Conv<pads = [1, 1, 1, 1], group = 32>(x, d) b = Conv<group = 4, strides = [2, 2]>(a, g)
-        y = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(b) }""",
-    """sums (float[4, 1000000] x) => (float[] rows, float[] columns, float[] y)
-        <int64[1] first = {0}, int64[1] last = {1}> {
-        rows = ReduceSum(x, last) columns = ReduceMax(x, first) t = Transpose(x) y = Tanh(t) }""",
-    """order (float[n, 50000] x) => (float[] best, int64[] places, float[] totals)
-        <int64[1] k = {40}, int64 axis = {1}> {
-        best, places = TopK(x, k) totals = CumSum(x, axis) }""",
-]
-
 
 def _file_of(model: onnx.ModelProto) -> Files:
     return {"model.onnx": model.SerializeToString()}
-
-
-def _large_models() -> Iterator[Files]:
-    rng = np.random.default_rng(0)
-    for model in map(onnx_models.parsed, _LARGE):
-        for info in model.graph.input[1:]:
-            shape = [axis.dim_value for axis in info.type.tensor_type.shape.dim]
-            weights = rng.standard_normal(shape, np.float32)
-            model.graph.initializer.append(onnx.numpy_helper.from_array(weights, info.name))
-        yield _file_of(model)
 
 
 def _write(folder: Path, family: str, models: Sequence[Files]) -> dict[str, str]:
@@ -85,7 +56,7 @@ def write_models(folder: Path) -> Jobs:
     fixed = [networks.siglip_layers(1, 64, 64, 2, 128), networks.lstm(6, 16, 48)]
     layers = _write(folder, "layers", list(map(_file_of, layered + fixed)))
     layers |= _write(folder, "decoder", language_models.decoders_and_weights()[::2])
-    large = _write(folder, "large", list(_large_models()))
+    large = _write(folder, "large", corners.large_models())
     formats = _write(folder, "onnx", onnx_models.own_models())
     formats |= _write(folder, "akg", kernels.descriptions())
     formats |= _write(folder, "dynamic-dispatch", dispatch_graphs.graphs())

@@ -94,7 +94,13 @@ class _Parts:
         return planned.manifest | common | {"segments": parts}
 
 
-def write_programs(builds: Sequence[Planned], file: BinaryIO, progress: Progress) -> None:
+def no_progress(stage: str, done: int, total: int) -> None:
+    pass
+
+
+def write_programs(
+    builds: Sequence[Planned], file: BinaryIO, progress: Progress = no_progress
+) -> None:
     """Writes the artifact of one model, built for one target or for several.
 
     A load takes the first build that the machine can run.

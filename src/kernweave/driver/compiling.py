@@ -12,7 +12,7 @@ from typing import Any
 from kernweave.backend.emit import Progress, write_programs, write_ptx
 from kernweave.contract.container import MAGIC, is_artifact
 from kernweave.driver.options import DEFAULTS, CompileOptions
-from kernweave.driver.pipeline import Build, Compilation, no_progress, plan_graph
+from kernweave.driver.pipeline import Build, Compilation, plan_graph
 from kernweave.driver.specialising import SpecialisingModel
 from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.imported import NeedsCall
@@ -73,7 +73,7 @@ def compile_graph(graph: Graph, options: CompileOptions = DEFAULTS) -> RuntimeMo
     """Compiles a graph for this machine, without the cache, a tuning table or new shapes."""
     assert options.table is None and options.shapes is None
     program = plan_graph(graph, Build(runnable_target(options.target), options.precision))
-    write = partial(write_programs, [program], progress=no_progress)
+    write = partial(write_programs, [program])
     return model_of(uncached(write), options.threads)
 
 

@@ -15,7 +15,7 @@ import os
 from dataclasses import replace
 from typing import BinaryIO, NamedTuple
 
-from kernweave.backend.emit import Progress, write_programs
+from kernweave.backend.emit import Progress, no_progress, write_programs
 from kernweave.driver.cache import compiled_once
 from kernweave.driver.options import CompileOptions, read_table
 from kernweave.frontends.akg.file import description_of
@@ -49,10 +49,6 @@ class Build(NamedTuple):
     target: Target
     precision: Precision
     schedules: TableSchedules | None = None
-
-
-def no_progress(stage: str, done: int, total: int) -> None:
-    pass
 
 
 def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> Planned:

@@ -1,8 +1,9 @@
 """Describes a group's kernel, and writes that description in the form that tuning tables hash.
 
-Users' tuning tables file each measurement under `digest_of` a description. The text written here
-is therefore a stored format. It spells out every name itself, so that classes and their fields can
-be renamed freely. The names of ops and of their attributes are part of the text, and must stay.
+Users' tuning tables file each measurement under the `kernel_digest` of a description. The text
+written here is therefore a stored format. It spells out every name itself, so that classes and
+their fields can be renamed freely. The names of ops and of their attributes are part of the text,
+and must stay.
 """
 
 from __future__ import annotations
@@ -114,6 +115,6 @@ def serialised(value: Any) -> str:
     raise TypeError(f"an op's attribute cannot be a {type(value).__name__}: it has no stored form")
 
 
-def digest_of(description: Hashable) -> str:
+def kernel_digest(description: Hashable) -> str:
     """Returns the name under which tuning tables file a kernel."""
     return hashlib.sha256(serialised(description).encode()).hexdigest()[:16]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from kernweave.fusion.description import describe_group, digest_of
+from kernweave.fusion.description import describe_group, kernel_digest
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
 from kernweave.kernels.emitter import Context, Kernel
@@ -40,7 +40,7 @@ class KernelLibrary:
 
     def kernels_for(self, group: Group, scheduler: Scheduler | None = None) -> Generated:
         description, nodes = describe_group(group, self._context.strides, self._context.overwriting)
-        digest = digest_of(description)
+        digest = kernel_digest(description)
         wanted = scheduler(group, digest) if scheduler else {}
         key = description, frozenset(wanted.items())
         if key not in self._known:

@@ -45,8 +45,7 @@ def _refuse_unsupported(graph: Graph) -> None:
 
 def _patches(b: Builder, x: Node, window: Window, fill: float) -> Node:
     """Gathers what each tap of a window sees, as [images, positions, taps, channels]."""
-    margins = {"before": (0, *window.before, 0), "after": (0, *window.after, 0)}
-    padded = b.emit("pad", x, b.constant(fill, x.dtype), **margins)
+    padded = b.emit("pad", x, b.constant(fill, x.dtype), **window.margins)
     sides = [estimate(side) for side in padded.shape[1:-1]]
     positions = np.indices([estimate(n) for n in window.output(x.shape[1:-1])])
     corners = np.ravel_multi_index(

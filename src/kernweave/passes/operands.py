@@ -43,10 +43,8 @@ def _with_padding_stored(b: Builder, node: Node, x: Node, w: Node) -> Node | Non
     has_few_channels = isinstance(channels, int) and channels < _FEW_CHANNELS
     if not (node.attrs["groups"] == 1 and is_padded and has_few_channels):
         return None
-    margins = {"before": (0, *window.before, 0), "after": (0, *window.after, 0)}
-    padded = b.emit("copy", b.emit("pad", x, b.constant(0, x.dtype), **margins))
-    zeros = (0,) * len(window.sizes)
-    attrs = node.attrs | {"window": replace(window, before=zeros, after=zeros)}
+    padded = b.emit("copy", b.emit("pad", x, b.constant(0, x.dtype), **window.margins))
+    attrs = node.attrs | {"window": window.unpadded()}
     return b.emit("conv", padded, w, **attrs)
 
 

@@ -36,7 +36,7 @@ def check_scheduled(model, feeds, schedule, precision=None, tolerance=1e-5, scal
     """Every kernel gets the schedule. The interpreter rounds operands where the GPU does."""
     graph = optimise(graph_of(model), TARGET, Precision.of(precision))
     program = Planner(graph, TARGET).plan(lambda group, digest: schedule)
-    compiled = model_of(uncached(lambda file: write_programs([program], file, lambda *_: None)), 1)
+    compiled = model_of(uncached(lambda file: write_programs([program], file)), 1)
     for feed in feeds:
         assert_close(
             compiled.run(feed),

@@ -27,7 +27,7 @@ from kernweave.ir.graph import Graph, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.support.errors import ModelError, UnsupportedError
 from kernweave.support.json_fields import Field
-from kernweave.support.output_files import atomic_write
+from kernweave.support.output_files import PARTIAL, atomic_write
 from kernweave.support.streaming import in_order
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def _write_constants(
 
     The file is named after its content, so an earlier export's constants are never overwritten.
     """
-    temporary, digest = graph_path.with_name(f".{uuid.uuid4().hex}.partial"), hashlib.sha256()
+    temporary, digest = graph_path.with_name(f".{uuid.uuid4().hex}{PARTIAL}"), hashlib.sha256()
     try:
         with atomic_write(temporary) as file:
             for done, array in enumerate(arrays, 1):

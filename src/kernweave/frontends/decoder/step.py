@@ -94,13 +94,12 @@ class Step:
 
     def rotated(self, x: Node, first: Dim = PAST, stride: int = 1) -> Node:
         """Applies the rotary embedding to [rows, heads, width], at evenly spaced positions."""
-        b, caller = self.b, self.b.origins
-        b.origins = (Origin.part("rotary_emb"),)
-        positions = b.apply("mul", b.iota((x.shape[0], 1, 1), 0), stride)
-        positions = b.cast(b.apply("add", positions, b.sizes(first)), FLOAT32)
-        angles = b.apply("mul", positions, b.constant(self.config.frequencies))
-        cosines, sines = (b.emit("copy", b.apply(op, angles)) for op in ("cos", "sin"))
-        b.origins = caller
+        b = self.b
+        with b.attributed_to((Origin.part("rotary_emb"),)):
+            positions = b.apply("mul", b.iota((x.shape[0], 1, 1), 0), stride)
+            positions = b.cast(b.apply("add", positions, b.sizes(first)), FLOAT32)
+            angles = b.apply("mul", positions, b.constant(self.config.frequencies))
+            cosines, sines = (b.emit("copy", b.apply(op, angles)) for op in ("cos", "sin"))
         size = 2 * len(self.config.frequencies)
         return rotary_embedding(b, x, cosines, sines, size, whole_pairs=True)
 

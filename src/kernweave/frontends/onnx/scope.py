@@ -122,10 +122,8 @@ class Scope:
         With `relabels`, the new nodes are attributed to the inner nodes, and otherwise to the
         caller.
         """
-        caller = self.b.origins
-        try:
-            for node in needed_nodes(nodes, names):
-                self.b.origins = (origin_of(node),) if relabels else caller
+        for node in needed_nodes(nodes, names):
+            with self.b.attributed_to((origin_of(node),) if relabels else self.b.origins):
                 try:
                     self.convert(node)
                 except NotConstant:
@@ -136,8 +134,6 @@ class Scope:
                     raise ModelError(
                         f"{origin_of(node).label}: {error}" if relabels else str(error)
                     ) from None
-        finally:
-            self.b.origins = caller
         return [self[name] if name else None for name in names]
 
     def call(

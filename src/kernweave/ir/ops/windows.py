@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,16 @@ class Window:
     def taps(self) -> list[Sizes]:
         """The positions within the window."""
         return list(itertools.product(*map(range, self.sizes)))
+
+    @property
+    def margins(self) -> dict[str, Shape]:
+        """The attributes of the `pad` op that writes this window's padding into a tensor."""
+        return {"before": (0, *self.before, 0), "after": (0, *self.after, 0)}
+
+    def unpadded(self) -> Window:
+        """Returns the same window for a tensor that already includes the padding."""
+        zeros = (0,) * len(self.sizes)
+        return replace(self, before=zeros, after=zeros)
 
     def spare(self, spatial: Shape) -> Shape:
         """Returns how far the window can move along each padded axis."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kernweave.contract.symbolic import estimate, product
 from kernweave.ir.builder import Builder
@@ -90,10 +90,9 @@ def integer_product(
     if bytes_as is not None and left.low is not None and both_bytes:
         if node.op == "conv":
             # The padding stands for 0, which the offset moves too.
-            window, none = attrs["window"], (0,) * (x.rank - 2)
-            margins = {"before": (0, *window.before, 0), "after": (0, *window.after, 0)}
-            x = b.emit("pad", x, b.constant(0, INT16), **margins)
-            attrs = attrs | {"window": replace(window, before=none, after=none)}
+            window = attrs["window"]
+            x = b.emit("pad", x, b.constant(0, INT16), **window.margins)
+            attrs = attrs | {"window": window.unpadded()}
         offset = b.apply("sub", -128 if bytes_as == INT8 else 0, left.low)
         x = b.cast(b.apply("add", x, offset), bytes_as)
     dot = 4 // x.dtype.itemsize * max(headroom, 1)

@@ -99,7 +99,7 @@ class Workbench:
         """Compiles the model in memory, with these schedules for the kernels of these digests."""
         program = self._planner.plan(lambda group, digest: schedules.get(digest, {}))
         if program.target.is_gpu:  # each variant uploads weights of its own
-            write = partial(write_programs, [program], progress=lambda *_: None)
+            write = partial(write_programs, [program])
             return Variant(model_of(uncached(write), self._threads), program, [])
         weights = {offset: self._weight(weight) for weight, offset in program.weights.items()}
         origin = _address(np.frombuffer(self._origin, np.uint8))
