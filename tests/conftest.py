@@ -13,10 +13,11 @@ from hypothesis import HealthCheck, settings
 from kernweave.backend import codegen
 from kernweave.cli import main
 from kernweave.loopir.verify import verify_function
-from kernweave.machine.target import TARGETS, Target, missing_features
+from kernweave.machine.target import TARGETS, missing_features
 from tests.helpers.fake_driver import emulated_gpu, gpu  # noqa: F401
 from tests.helpers.quick import pytest_addoption, pytest_configure  # noqa: F401
 from tests.helpers.skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
+from tests.helpers.stand_ins import pretend_micro_kernels
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or importing ONNX Runtime reports to its makers
 # Each core has a worker already, so the oracles' spinning threads would only take turns with it.
@@ -109,8 +110,8 @@ def integer_form(request, monkeypatch):
     Portable code stands in for the instruction. The disk cache does not know of this, so compile
     with `checks.compile_afresh`.
     """
-    form = request.param and np.dtype(request.param)
-    monkeypatch.setattr(Target, "multiplies_bytes", property(lambda target: form))
+    added = {None: [], "uint8": ["vpdpbusd"], "int8": ["sdot"]}[request.param]
+    pretend_micro_kernels(monkeypatch, added, keep=lambda kernel: kernel.dot < 4)
     return request.param
 
 

@@ -14,7 +14,6 @@ from kernweave.loopir.function import (
     BIT,
     F32,
     F64,
-    I16,
     I32,
     I64,
     POINTER,
@@ -29,6 +28,7 @@ from kernweave.loopir.grid import GridFunction
 from kernweave.loopir.rules import RULES
 from kernweave.loopir.verify import MalformedFunction, verify_function
 from kernweave.machine.target import TARGETS
+from tests.helpers.stand_ins import KERNELS
 
 FLOATS, WORDS, MASK, POINTERS = F32.of(4), I32.of(4), BIT.of(4), POINTER.of(4)
 CALLEE = Function("callee", [POINTER, I64], I32)
@@ -80,12 +80,12 @@ MALFORMED = [
     ("fma", F32, [F32, F32, F64], None, "its operands must have one type"),
     ("fraction", FLOATS, [FLOATS], None, "its operands must be (f32x16)"),
     ("scale", F32.of(16), [F32.of(16), I32.of(16)], None, "must be (f32x16, f32x16)"),
-    ("dot", WORDS, [WORDS] * 4, (U8, True), "wrong number of operands"),
-    ("dot", WORDS, [WORDS] * 3, (I32, False), "its detail must be i16, i8 or u8"),
-    ("dot", WORDS, [WORDS] * 3, (I16, True), "as only u8 can"),
-    ("dot", FLOATS, [FLOATS, WORDS, WORDS], (U8, False), "its sums must be a vector of i32"),
-    ("dot", WORDS, [WORDS, WORDS, U8.of(16)], (U8, False), "a 32-bit integer for each sum"),
-    ("dot", WORDS, [WORDS] * 5, (U8, False), "several pairs of words need headroom"),
+    ("dot", WORDS, [WORDS] * 4, KERNELS["pmaddubsw"], "wrong number of operands"),
+    ("dot", FLOATS, [FLOATS, WORDS, WORDS], KERNELS["fma"], "a micro-kernel of narrow numbers"),
+    ("dot", FLOATS, [FLOATS, WORDS, WORDS], KERNELS["sdot"], "a vector of i32 for integers"),
+    ("dot", WORDS, [WORDS] * 3, KERNELS["vdpbf16ps"], "and of f32 for floats"),
+    ("dot", WORDS, [WORDS, WORDS, U8.of(16)], KERNELS["sdot"], "a 32-bit integer for each sum"),
+    ("dot", WORDS, [WORDS] * 5, KERNELS["vpdpbusd"], "several pairs of words need headroom"),
     ("rough_exp2", F64, [F64], None, "its operands must be (f32)"),
     ("select", F32, [BIT, F32, F64], None, "its two choices must have one type"),
     ("select", F32, [I32, F32, F32], None, "its condition must be one bit"),

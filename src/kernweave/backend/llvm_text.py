@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kernweave.backend.integer_dots import dot_text
+from kernweave.backend.dots import dot_text
 from kernweave.backend.line_writer import LineWriter
 from kernweave.backend.llvm_values import (
     FLOAT_INTRINSICS,
@@ -79,8 +79,7 @@ class Printer(LineWriter):
         return self.extern(f"llvm.vector.reduce.or.{type_suffix(mask.type)}", BIT, typed(mask))
 
     def _print_dot(self, item: Instruction, sums: Value, *words: Value) -> str:
-        element, has_headroom = item.detail
-        return dot_text(self, element, has_headroom, sums, words)
+        return dot_text(self, item.detail, sums, words)
 
     def _print_fraction(self, item: Instruction, x: Value) -> str:
         """AVX-512 only: computes x - floor(x)."""

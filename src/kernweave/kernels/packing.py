@@ -12,11 +12,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kernweave.contract.symbolic import Dim, ceil_div, estimate
-from kernweave.ir.dtypes import INT8, INT16, NIBBLES, bits_of
+from kernweave.ir.dtypes import NIBBLES, bits_of
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.interpreter import evaluate_nodes
-
-_LANE_TYPES = {1: FLOAT32, 2: INT16, 4: INT8}
 
 
 @dataclass(frozen=True)
@@ -26,24 +24,30 @@ class Packing:
     width: int  # columns in a panel
     groups: int  # of a convolution; each has panels of its own
     lanes: int  # in a vector of the target
-    dot: int = 1  # rows that one 32-bit lane multiplies at once
+    held: DType = FLOAT32  # the dtype in which the micro-kernel takes the numbers
     codes: DType = FLOAT32  # the dtype of the stored numbers
     group: int = 0  # steps after each header; 0 for none
     header: tuple[tuple[str, DType], ...] = ()  # the dtypes of any "zero" and "scale", in order
 
     @staticmethod
-    def of(right: Node, width: int, groups: int, lanes: int, dot: int) -> Packing:
+    def of(right: Node, width: int, groups: int, lanes: int, held: DType) -> Packing:
         """Returns the layout for a product's right operand, which may be quantised."""
         if right.op != "widen":
-            return Packing(width, groups, lanes, dot, right.dtype)
+            return Packing(width, groups, lanes, held, right.dtype)
         codes, *parts = right.inputs
         header = tuple(zip(right.attrs["parts"], (x.dtype for x in parts), strict=True))
-        return Packing(width, groups, lanes, dot, codes.dtype, right.attrs["group"] // dot, header)
+        steps = right.attrs["group"] * held.itemsize // 4
+        return Packing(width, groups, lanes, held, codes.dtype, steps, header)
+
+    @property
+    def dot(self) -> int:
+        """The rows that one 32-bit lane multiplies at once."""
+        return 4 // self.held.itemsize
 
     @property
     def widened(self) -> Packing:
         """The layout of the same panels after they are widened to what registers hold."""
-        return replace(self, groups=1, codes=_LANE_TYPES[self.dot], group=0, header=())
+        return replace(self, groups=1, codes=self.held, group=0, header=())
 
     @property
     def step_bytes(self) -> int:

@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from kernweave.machine.micro_kernels import MicroKernel
+
 
 class Type(NamedTuple):
     """The type of a scalar, or of a vector if it has several lanes."""
@@ -31,6 +33,15 @@ U8, U16, U32, U64 = Type("u", 8), Type("u", 16), Type("u", 32), Type("u", 64)
 I16, I32, I64 = Type("i", 16), Type("i", 32), Type("i", 64)
 BIT, POINTER = Type("b", 1), Type("p", 64)
 COMPARISONS = ("eq", "ne", "lt", "le")
+
+
+def sum_type(kernel: MicroKernel) -> Type:
+    return I32 if kernel.is_integer else F32
+
+
+def word_type(kernel: MicroKernel) -> Type:
+    """Returns the type in which a micro-kernel takes its operands: a float32, or packed bits."""
+    return F32 if kernel.dot == 1 else I32
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -207,14 +218,15 @@ class Function:
             vector = combine(*halves)
         return vector
 
-    def dot(self, sums: Value, words: Sequence[Value], element: Type, has_headroom: bool) -> Value:
-        """Adds to each 32-bit sum the dot product of the narrow integers in the same lane.
+    def dot(self, sums: Value, words: Sequence[Value], kernel: MicroKernel) -> Value:
+        """Takes a step of a micro-kernel: adds to each sum the dot product of two words.
 
-        `words` holds a left operand and then a right one. The left's integers have the type
-        `element`, and the right's are signed. `has_headroom` promises that the sum over each half
-        of a lane fits 16 bits, and only then may `words` hold several pairs.
+        `words` holds a left operand and then a right one. A micro-kernel that needs headroom can
+        take several such pairs, whose products then share its 16-bit sums.
         """
-        return self.emit("dot", sums.type, sums, *words, detail=(element, has_headroom))
+        if kernel.dot == 1:
+            return self.op("fma", *words, sums)
+        return self.emit("dot", sums.type, sums, *words, detail=kernel)
 
     def any(self, mask: Value) -> Value:
         """Returns whether any lane of the mask is set."""

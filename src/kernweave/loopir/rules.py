@@ -14,18 +14,18 @@ from kernweave.loopir.function import (
     BIT,
     COMPARISONS,
     F32,
-    I16,
     I32,
     I64,
     POINTER,
-    U8,
     U32,
     Function,
     Instruction,
     Type,
     Value,
+    sum_type,
 )
 from kernweave.loopir.grid import WARP, WIDEST_ACCESS, GridFunction
+from kernweave.machine.micro_kernels import MICRO_KERNELS
 
 # A check takes an instruction and then its operands, and returns the type of its result.
 Check: TypeAlias = Callable[..., Type | None]
@@ -179,10 +179,13 @@ def _vector(item: Instruction, *lanes: Value) -> Type:
 
 
 def _dot(item: Instruction, sums: Value, *words: Value) -> Type:
-    forms = [(I16, False), (Type("i", 8), False), (U8, False), (U8, True)]
-    _require_detail(item, forms, "i16, i8 or u8, and whether there is headroom, as only u8 can")
-    lanes, has_headroom = sums.type.lanes, item.detail[1]
-    require(sums.type.of(1) == I32 and lanes > 1, "its sums must be a vector of i32")
+    forms = [kernel for kernel in MICRO_KERNELS if kernel.dot > 1]
+    _require_detail(item, forms, "a micro-kernel of narrow numbers")
+    lanes, has_headroom = sums.type.lanes, item.detail.needs_headroom
+    require(
+        sums.type.of(1) == sum_type(item.detail) and lanes > 1,
+        "its sums must be a vector of i32 for integers, and of f32 for floats",
+    )
     require(
         all(x.type in (I32.of(lanes), U32.of(lanes)) for x in words),
         "each word must have a 32-bit integer for each sum",

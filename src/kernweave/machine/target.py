@@ -14,6 +14,7 @@ import numpy as np
 
 from kernweave.machine import system
 from kernweave.machine.llvm_lock import uses_llvm
+from kernweave.machine.micro_kernels import MICRO_KERNELS, MicroKernel
 from kernweave.support.errors import UnsupportedError
 
 MESH_PRESETS = ("ipu21",)
@@ -42,20 +43,22 @@ class Target:
         return "avx512dq" in self.features
 
     @property
-    def multiplies_bytes(self) -> np.dtype[Any] | None:
-        """The type that one instruction multiplies exactly by int8, four at a time, if any."""
-        if "dotprod" in self.features:
-            return np.dtype("int8")
-        return np.dtype("uint8") if self.has_vnni else None
+    def micro_kernels(self) -> list[MicroKernel]:
+        """The micro-kernels whose instructions it has. The passes pick operand types from these."""
+        return [kernel for kernel in MICRO_KERNELS if kernel.runs_with(self.features)]
+
+    def micro_kernel(self, left: np.dtype[Any], has_headroom: bool = False) -> MicroKernel:
+        """Returns the fastest micro-kernel for a left operand of this type."""
+        usable = (x for x in self.micro_kernels if has_headroom or not x.needs_headroom)
+        return next(kernel for kernel in usable if kernel.left == left)
+
+    def multiplies(self, dtype: np.dtype[Any]) -> bool:
+        return any(kernel.left == dtype for kernel in self.micro_kernels)
 
     @property
-    def has_vnni(self) -> bool:
-        return not {"avxvnni", "avx512vnni"}.isdisjoint(self.features)
-
-    @property
-    def needs_headroom(self) -> bool:
-        """Whether it multiplies bytes only into 16-bit sums, which large weights would saturate."""
-        return "ssse3" in self.features and not self.has_vnni and self.multiplies_bytes is None
+    def byte_kernel(self) -> MicroKernel | None:
+        """The fastest micro-kernel that multiplies bytes, if there is any."""
+        return next((kernel for kernel in self.micro_kernels if kernel.dot == 4), None)
 
     @property
     def converts_float16(self) -> bool:

@@ -11,9 +11,10 @@ A tile computes a small block of C = A @ B, and keeps that block in registers fo
     C = sums
 
 Each vector of B serves every row and each number of A serves every vector, so the loop is bound by
-arithmetic rather than by loads. A *step* is one 32-bit word of each row of A: a float32, two int16
-or four bytes. A *run* is a stretch of the depth that lies contiguously in a row of A. A matmul has
-one run, and a convolution has one for each tap of its window.
+arithmetic rather than by loads. A *step* is one 32-bit word of each row of A: a float32, two 16-bit
+numbers or four bytes, as the tile's micro-kernel takes them. A *run* is a stretch of the depth that
+lies contiguously in a row of A. A matmul has one run, and a convolution has one for each tap of its
+window.
 
 Each distinct `Tile` becomes one function, which all the kernels of a program share.
 """
@@ -28,8 +29,17 @@ from kernweave.kernels.cpu.schedule import CACHE_LINE
 from kernweave.kernels.cpu.widening import Header, PanelReader
 from kernweave.kernels.emitter import Context
 from kernweave.kernels.packing import Packing
-from kernweave.loopir.function import F32, I32, I64, POINTER, U8, Function, Operand, Type, Value
-from kernweave.loopir.math import fma
+from kernweave.loopir.function import (
+    I64,
+    POINTER,
+    U8,
+    Function,
+    Operand,
+    Value,
+    sum_type,
+    word_type,
+)
+from kernweave.machine.micro_kernels import FMA, MicroKernel
 from kernweave.machine.target import Target
 
 UNROLL = 4  # steps in one iteration of the main loop
@@ -47,13 +57,13 @@ class Tile:
 
     rows: int
     vectors: int
-    pitch: int  # floats between rows of B, and of C
+    pitch: int  # words between rows of B, and of C
     # A's strides along its rows and its depth, in 32-bit words. With None, A is a table of row
     # addresses for each run of the depth, which is how a convolution reads its input in place.
     strides: tuple[int, int] | None = None
     prefetches: int = 0  # cache lines to prefetch in every `UNROLL` steps
-    packing: Packing | None = None  # B's layout; plain float32 rows by default
-    left: Type = F32  # the type of A's numbers
+    packing: Packing | None = None  # B's layout; plain rows of words by default
+    kernel: MicroKernel = FMA
     headroom: int = 0  # steps whose byte products are known to add up within 16 bits
 
 
@@ -90,6 +100,7 @@ def run_tiles(
     pitch: int,
     strides: tuple[int, int],
     call_at: Callable[[Value], TileCall],
+    kernel: MicroKernel = FMA,
 ) -> None:
     """Covers some rows with tiles of even height. `call_at` describes a tile by its first row.
 
@@ -101,7 +112,8 @@ def run_tiles(
         call = call_at(part.start)
         for width in each_case(*vectors):
             for height in each_case(part.size, heights):
-                run_tile(total.function, context, Tile(height, width, pitch, strides), call)
+                tile = Tile(height, width, pitch, strides, kernel=kernel)
+                run_tile(total.function, context, tile, call)
 
 
 class _TileGenerator:
@@ -114,9 +126,9 @@ class _TileGenerator:
         )
         self.call = TileCall(*f.parameters)
         _, b, _, depth, accumulate, runs, _, _, prefetch_from, prefetch_step = f.parameters
-        self.packing = tile.packing or Packing(tile.pitch, 1, self.lanes)
-        self.word = F32 if self.packing.dot == 1 else I32
-        self.vector = self.word.of(self.lanes)
+        held = tile.kernel.right
+        self.packing = tile.packing or Packing(tile.pitch, 1, self.lanes, held, held)
+        self.word, self.vector = word_type(tile.kernel), sum_type(tile.kernel).of(self.lanes)
 
         self.sums = {
             (row, column): f.variable(0, self.vector)
@@ -183,10 +195,7 @@ class _TileGenerator:
         for column in range(tile.vectors):
             total = self.sums[row, column]
             factors = [x for step in weights for x in (broadcasts[step], weights[step][column])]
-            if self.packing.dot == 1:
-                total.set(fma(factors[0], factors[1], total.get()))
-            else:
-                total.set(f.dot(total.get(), factors, tile.left, tile.headroom > 0))
+            total.set(f.dot(total.get(), factors, tile.kernel))
 
     def _prefetch_hops(self, step: Value, depth: Value, runs: Value) -> list[Value]:
         """Returns the bytes from each prefetch of an unrolled iteration to the next.

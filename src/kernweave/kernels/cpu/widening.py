@@ -1,14 +1,14 @@
 """Reads packed weights into registers, and widens them to what the register tile multiplies.
 
-A float32 product gets float32 lanes, with any zero points and scales applied. An integer product
-gets lanes that each hold two int16 or four int8. `kernweave.kernels.packing` describes the layout.
+A float32 product gets float32 lanes, with any zero points and scales applied. Any other product
+gets lanes that each hold two or four narrow numbers. `kernweave.kernels.packing` has the layout.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kernweave.ir.dtypes import NARROW_FLOATS, NIBBLES
+from kernweave.ir.dtypes import BFLOAT16, NARROW_FLOATS, NIBBLES
 from kernweave.ir.graph import FLOAT16, DType
 from kernweave.kernels import elementwise
 from kernweave.kernels.packing import Packing
@@ -75,6 +75,8 @@ class PanelReader:
 
     def _vector(self, address: Value, header: dict[str, Value]) -> Value:
         packing = self.packing
+        if packing.held == BFLOAT16:
+            return self._f.load(address, I32.of(packing.lanes))
         if packing.codes in NIBBLES:
             values = self._nibbles(address, header)
         else:

@@ -82,19 +82,21 @@ def integer_product(
 
     `right` is int8, or int16 with no `zero`. `zero` has one row.
     """
-    x, attrs, offset, bytes_as = left.values, node.attrs, None, target.multiplies_bytes
-    both_bytes = left.low is not None and right.dtype == INT8
-    headroom = _headroom(b, node, right) if both_bytes and target.needs_headroom else 0
-    if headroom:
-        attrs, bytes_as = attrs | {"headroom": headroom}, UINT8
-    if bytes_as is not None and left.low is not None and both_bytes:
+    x, attrs, offset, headroom = left.values, node.attrs, None, 0
+    kernel = target.byte_kernel if left.low is not None and right.dtype == INT8 else None
+    if kernel and kernel.needs_headroom:
+        if headroom := _headroom(b, node, right):
+            attrs = attrs | {"headroom": headroom}
+        else:
+            kernel = None
+    if kernel and left.low is not None:
         if node.op == "conv":
             # The padding stands for 0, which the offset moves too.
             window = attrs["window"]
             x = b.emit("pad", x, b.constant(0, INT16), **window.margins)
             attrs = attrs | {"window": window.unpadded()}
-        offset = b.apply("sub", -128 if bytes_as == INT8 else 0, left.low)
-        x = b.cast(b.apply("add", x, offset), bytes_as)
+        offset = b.apply("sub", -128 if kernel.left == INT8 else 0, left.low)
+        x = b.cast(b.apply("add", x, offset), kernel.left)
     dot = 4 // x.dtype.itemsize * max(headroom, 1)
     x = _in_whole_lanes(b, node, x, dot, True)
 

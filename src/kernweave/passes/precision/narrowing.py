@@ -198,7 +198,8 @@ class Narrower:
                 b, values, math.gcd(_rows_per_tap(node) or 0, INT4_GROUP)
             )
         else:
-            right, column_scale = int8_weights(b, values, self._target.needs_headroom)
+            kernel = self._target.byte_kernel
+            right, column_scale = int8_weights(b, values, bool(kernel and kernel.needs_headroom))
         left, scale = rounded_activations(b, node.inputs[0], summed_axes(node))
         sums = self._integers(b, node, left, Coded(right))
         return _scaled(b, b.cast(sums, FLOAT32), scale, column_scale)

@@ -26,7 +26,6 @@ from dataclasses import dataclass, replace
 
 from kernweave.contract.symbolic import Dim, ceil_div, minimum, unravel
 from kernweave.fusion.groups import Group
-from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.even_splits import each_case, even_sizes
 from kernweave.kernels.cpu.product.blocking import Blocking, DepthBlock, Task
@@ -37,7 +36,7 @@ from kernweave.kernels.cpu.register_tile import Tile, TileCall, run_tile
 from kernweave.kernels.cpu.widening import widen_block
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries
-from kernweave.loopir.function import F32, F64, I32, I64, POINTER, Value
+from kernweave.loopir.function import F64, I64, POINTER, Value, sum_type
 
 # Up to this many tiles each widen a block for themselves, which costs less than staging it.
 _FEW_TILES = 2
@@ -74,7 +73,9 @@ class _TaskGenerator:
         most_tiles = minimum(blocking.most_task_tiles, blocking.tiles)
         slots = 1 if blocking.depth_blocks == 1 else most_tiles * plan.panels
         self.sums = e.scratch(slots * self.tile_floats * 4)
-        self.carries = Carries(blocking.depth if self.view.dot == 1 else 0, plan.depth)
+        kernel = self.view.kernel
+        terms = 0 if kernel.is_integer else blocking.depth * kernel.dot
+        self.carries = Carries(terms, plan.depth * kernel.dot)
         copies = self.carries.copies(blocking.depth_blocks)
         self.totals = e.scratch(copies * slots * self.tile_floats * 8)
 
@@ -176,8 +177,8 @@ class _TaskGenerator:
             self.shape.vectors,
             self.width,
             packing=stored.widened if staged else replace(stored, groups=1),
-            left=elementwise.register_type(self.view.left.dtype),
-            headroom=blocking.headroom,
+            kernel=self.view.kernel,
+            headroom=self.view.headroom,
         )
         rates = self.prefetcher.rates()
         if blocking.may_stage and not staged:  # the tiles are few, so they have to fetch fast
@@ -218,7 +219,7 @@ class _TaskGenerator:
         """Finishes and stores one tile. Only the last panel can need masked vectors."""
         f, indices, view = self.f, self.indices, self.view
         first = place.panel * self.shape.vectors
-        vector = (F32 if view.dot == 1 else I32).of(self.lanes)
+        vector = sum_type(view.kernel).of(self.lanes)
 
         def finish(row: Value, column: Dim, number: Value) -> None:
             offset = (row - place.top) * self.width + (number - first) * self.lanes

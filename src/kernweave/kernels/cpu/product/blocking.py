@@ -11,7 +11,6 @@ from kernweave.kernels.cpu.product.schedule import panels_per_task, product_sche
 from kernweave.kernels.cpu.product.views import ProductView, RoutedView
 from kernweave.kernels.cpu.register_tile import UNROLL
 from kernweave.kernels.cpu.widening import is_costly
-from kernweave.kernels.packing import Packing
 from kernweave.loopir.function import Value
 from kernweave.loopir.indices import Indices
 
@@ -61,12 +60,13 @@ class Blocking:
         target, knobs = view.e.target, view.e.context.knobs
         self.rows, self.depth = product(view.rows), view.depth
         self.work = view.node.size * self.depth
-        self.headroom: int = view.node.attrs.get("headroom", 0)
         self.is_routed = isinstance(view, RoutedView)
         self.may_stage = self._chooses_staging()
 
         sizes = (self.rows, self.depth, view.columns)
-        self.plan = product_schedule(target, knobs, sizes, self._unfused_steps(), self.may_stage)
+        self.plan = product_schedule(
+            target, knobs, sizes, view.kernel, view.headroom, self.may_stage
+        )
         self.width = self.plan.tile.vectors * view.e.indices.lanes  # columns in a panel
         self.panels = ceil_div(view.columns, self.width)
         self.tiles = ceil_div(self.rows, self.plan.tile.rows)
@@ -87,17 +87,11 @@ class Blocking:
         self._task_grid = self._count_tasks()
         self.task_count = product(self._task_grid)
 
-    def _unfused_steps(self) -> int:
-        """Returns how many steps need temporary registers, for lack of a multiply-add."""
-        dot = self.view.dot
-        is_fused = dot == 1 or self.e.target.has_vnni or (dot == 4 and not self.headroom)
-        return 0 if is_fused else max(self.headroom, 1)
-
     def _chooses_staging(self) -> bool:
         """Tells whether narrow weights are widened into scratch, once for all of a task's tiles."""
-        e, right, lanes = self.e, self.view.right, self.e.indices.lanes
-        stored = Packing.of(right, lanes, 1, lanes, self.view.dot)
-        is_narrow = right.static and stored != stored.widened
+        e = self.e
+        stored = replace(self.view.packing(e.indices.lanes), groups=1)
+        is_narrow = self.view.right.static and stored != stored.widened
         return is_narrow and e.context.knobs.switch("stage", is_costly(stored, e.target))
 
     def _packs_first(self) -> bool:

@@ -13,8 +13,7 @@ from kernweave.kernels.cpu.product.views import MatmulView, ProductView
 from kernweave.kernels.cpu.schedule import task_count
 from kernweave.kernels.cpu.transposing import transposed
 from kernweave.kernels.emitter import Kernel
-from kernweave.kernels.packing import Packing
-from kernweave.loopir.function import F32, I32, I64, U8, Operand, Value
+from kernweave.loopir.function import F32, I32, I64, U8, Operand, Value, word_type
 
 _STEPS_PER_UNIT = 16  # of a panel, in one unit of work of the packing kernel
 _ROWS_AHEAD = 32  # how far ahead packing prefetches
@@ -26,7 +25,7 @@ class Panels:
     def __init__(self, view: ProductView, width: int, tensor: Node | None) -> None:
         """`tensor` holds the panels if an earlier kernel packs them."""
         self._view, self._e, self._tensor = view, view.e, tensor
-        packing = Packing.of(view.right, width, view.groups, view.e.indices.lanes, view.dot)
+        packing = view.packing(width)
         self.packing = packing if view.right.static else packing.widened
         self.are_ready = view.right.static or tensor is not None  # packed before the product starts
         self._count, self._depth = ceil_div(view.columns, width), view.depth
@@ -102,7 +101,7 @@ class Panels:
         """Packs `count` steps of one panel from step `top` on. Columns past the end are padding."""
         f, indices, view, width = self._e.f, self._e.indices, self._view, self.packing.width
         lanes = indices.lanes
-        vector = (F32 if view.dot == 1 else I32).of(lanes)
+        vector = word_type(view.kernel).of(lanes)
         down, across = self._strides()
         done: Operand = 0
         if down == 1 and across not in (0, 1):  # stored transposed, as the keys of a KV cache are

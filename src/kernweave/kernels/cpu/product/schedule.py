@@ -8,6 +8,7 @@ from kernweave.contract.symbolic import Dim, ceil_div, clamp, estimate, maximum,
 from kernweave.kernels.cpu.schedule import TASK_WORK, TileShape, tile_shapes, tuned_tile_shape
 from kernweave.kernels.knobs import Knobs, doublings
 from kernweave.loopir.indices import THREADS
+from kernweave.machine.micro_kernels import MicroKernel
 from kernweave.machine.target import Target
 from kernweave.support.splitting import even_blocks
 
@@ -27,24 +28,26 @@ class ProductSchedule:
     fetches_results: bool  # whether to prefetch the memory that the epilogue touches
 
 
-def _step_cycles(rows: int, vectors: int, rows_are_far: bool) -> float:
+def _step_cycles(kernel: MicroKernel, rows: int, vectors: int, rows_are_far: bool) -> float:
     """Estimates the cycles that a tile takes for one step of depth.
 
-    A step is bound by two FMA units, by their latency, or by issuing instructions. Each operand
+    A step is bound by two multipliers, by their latency, or by issuing instructions. Each operand
     that streams in from an outer cache adds a little.
     """
-    busy = max(rows * vectors / 2, 4, (rows * vectors + rows + vectors + 2) / 3)
+    busy = max(rows * vectors / 2, kernel.latency, (rows * vectors + rows + vectors + 2) / 3)
     return busy + 0.35 * vectors + 0.25 * rows * rows_are_far
 
 
-def _fastest_tile(target: Target, m: int, k: int, vectors: int, unfused: int) -> TileShape:
+def _fastest_tile(
+    target: Target, kernel: MicroKernel, m: int, k: int, vectors: int, unfused: int
+) -> TileShape:
     """Returns the shape that covers `m` rows by so many vectors in the fewest estimated cycles."""
     rows_are_far = 4 * m * k > target.l2_bytes and k > 1024
 
     def cycles(tile: TileShape) -> float:
         widths = [(tile.vectors, vectors // tile.vectors), (vectors % tile.vectors, 1)]
         return sum(
-            _step_cycles(height, width, rows_are_far) * tiles_down * tiles_across
+            _step_cycles(kernel, height, width, rows_are_far) * tiles_down * tiles_across
             for height, tiles_down in even_blocks(m, -(-m // tile.rows))
             for width, tiles_across in widths
             if width
@@ -85,16 +88,23 @@ def _block_sizes(extent: Dim, least: int, most: int) -> list[int]:
 
 
 def product_schedule(
-    target: Target, knobs: Knobs, extents: tuple[Dim, Dim, Dim], unfused: int, staged: bool
+    target: Target,
+    knobs: Knobs,
+    extents: tuple[Dim, Dim, Dim],
+    kernel: MicroKernel,
+    headroom: int,
+    staged: bool,
 ) -> ProductSchedule:
     """Returns the schedule for a product whose `extents` are its rows, depth and columns.
 
-    `staged` says whether narrow weights are widened into scratch. `tile_shapes` explains `unfused`.
+    `headroom` is the number of steps that share a 16-bit sum, and `staged` says whether narrow
+    weights are widened into scratch.
     """
+    unfused = 0 if kernel.is_fused else max(headroom, 1)
     rows, depth, columns = extents
     m, k, n = (max(estimate(size), 1) for size in extents)
     vectors = -(-n // target.lanes)
-    fastest = _fastest_tile(target, m, k, vectors, unfused)
+    fastest = _fastest_tile(target, kernel, m, k, vectors, unfused)
     tile = tuned_tile_shape(target, knobs, fastest, vectors, unfused)
     block_depth, block_rows, panels = _cache_block(target, tile, m, k, n, staged)
     width = tile.vectors * target.lanes

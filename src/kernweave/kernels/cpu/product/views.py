@@ -15,6 +15,7 @@ from kernweave.ir.graph import Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops.windows import Window
 from kernweave.kernels.emitter import Emitter
+from kernweave.kernels.packing import Packing
 from kernweave.loopir.function import F32, I64, Value
 
 
@@ -30,11 +31,17 @@ class ProductView(ABC):
 
     def __init__(self, e: Emitter, node: Node) -> None:
         self.e, self.node, (self.left, self.right) = e, node, node.inputs[:2]
-        self.dot = 4 // self.left.dtype.itemsize  # numbers in a word
+        self.headroom: int = node.attrs.get("headroom", 0)
+        self.kernel = e.target.micro_kernel(self.left.dtype, self.headroom > 0)
+        self.dot = self.kernel.dot
 
     @property
     def depth(self) -> Dim:
         return self.runs * self.run_length
+
+    def packing(self, width: int) -> Packing:
+        """Returns the layout of the right operand as it is stored, in panels of this width."""
+        return Packing.of(self.right, width, self.groups, self.e.indices.lanes, self.kernel.right)
 
     def prepare(self) -> None:  # noqa: B027
         """Emits what each task has to do before it asks for row addresses."""
@@ -131,10 +138,8 @@ class RoutedView(ProductView):
 
     def __init__(self, e: Emitter, node: Node) -> None:
         super().__init__(e, node)
-        self.picks, (self.matrices, self.run_length, self.columns) = (
-            node.inputs[2],
-            self.right.shape,
-        )
+        self.picks, (self.matrices, depth, self.columns) = node.inputs[2], self.right.shape
+        self.run_length = depth // self.dot
         self.rows, self.batch = (self.picks.size,), (minimum(self.matrices, self.picks.size),)
         self.picking_rows = e.scratch(8 * self.picks.size + 8)
 

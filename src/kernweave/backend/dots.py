@@ -1,7 +1,7 @@
-"""Prints `dot`, which adds products of 16-bit pairs or 8-bit quads to 32-bit sums, exactly.
+"""Prints `dot`, a step of a micro-kernel, as the target's instructions or as a portable stand-in.
 
 Without VNNI, x86 multiplies bytes only into 16-bit sums that saturate. That instruction is used
-only for weights that were checked to leave it headroom.
+only for weights that were checked to leave it headroom. All other integer forms are exact.
 """
 
 from __future__ import annotations
@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernweave.backend.line_writer import LineWriter
-from kernweave.backend.llvm_values import type_text, typed
-from kernweave.loopir.function import I16, U8, Type, Value
+from kernweave.backend.llvm_values import FLOAT_INTRINSICS, type_suffix, type_text, typed
+from kernweave.loopir.function import I16, Type, Value
+from kernweave.machine.micro_kernels import MicroKernel
 from kernweave.machine.target import host_architecture
 
 _PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
@@ -61,7 +62,7 @@ def _with_intrinsics(printer: LineWriter, element: Type, sums: Value, operands: 
     return _added(printer, sums, printer.temporary(products))
 
 
-def _portably(printer: LineWriter, element: Type, sums: Value, left: str, right: str) -> str:
+def _int_stand_in(printer: LineWriter, element: Type, sums: Value, left: str, right: str) -> str:
     """Widens both operands to 32 bits, multiplies them and adds each lane's products."""
     count = 32 // element.bits
     wide = sums.type.of(count * sums.type.lanes)
@@ -76,21 +77,33 @@ def _portably(printer: LineWriter, element: Type, sums: Value, left: str, right:
     return _added(printer, sums, total)
 
 
-def dot_text(
-    printer: LineWriter, element: Type, has_headroom: bool, sums: Value, words: Sequence[Value]
-) -> str:
-    """Prints `Function.dot` with the best instructions that the target has."""
+def _bfloat16_stand_in(printer: LineWriter, sums: Value, words: Sequence[Value]) -> str:
+    """Widens the upper halves of the words to float32 and multiplies them, then the lower ones."""
+    vector, total = type_text(sums.type), typed(sums)
+    fma = f"llvm.{FLOAT_INTRINSICS['fma']}.{type_suffix(sums.type)}"
+
+    def widened(word: Value, opcode: str, operand: int) -> str:
+        bits = printer.temporary(f"{opcode} {typed(word)}, splat (i32 {operand})")
+        return f"{vector} {printer.temporary(f'bitcast {type_text(word.type)} {bits} to {vector}')}"
+
+    upper = printer.extern(fma, sums.type, *(widened(x, "and", -1 << 16) for x in words), total)
+    total = f"{vector} {printer.temporary(upper)}"
+    return printer.extern(fma, sums.type, *(widened(x, "shl", 16) for x in words), total)
+
+
+def dot_text(printer: LineWriter, kernel: MicroKernel, sums: Value, words: Sequence[Value]) -> str:
     features, lanes = printer.target.features, sums.type.lanes
-    narrow = type_text(element.of(32 // element.bits * lanes))
+    is_native = kernel.runs_with(features)
+    if not (kernel.is_integer or is_native):
+        return _bfloat16_stand_in(printer, sums, words)
+    element = Type(kernel.left.kind, 32 // kernel.dot)
+    narrow = f"<{kernel.dot * lanes} x {type_text(element) if kernel.is_integer else 'bfloat'}>"
     operands = [f"{narrow} {printer.temporary(f'bitcast {typed(x)} to {narrow}')}" for x in words]
-    if printer.target.has_vnni and element in (I16, U8):
-        name = f"llvm.x86.avx512.{'vpdpwssd' if element == I16 else 'vpdpbusd'}.{32 * lanes}"
+    if is_native and kernel.intrinsic:
+        name = f"llvm.{kernel.intrinsic.format(bits=32 * lanes)}"
         return printer.extern(name, sums.type, typed(sums), *operands)
-    if "dotprod" in features and element == Type("i", 8):
-        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-        return printer.extern(name, sums.type, typed(sums), *operands)
-    if not printer.x86 or (element != I16 and not has_headroom):
-        return _portably(printer, element, sums, *operands)
+    if not (is_native and printer.x86):  # LLVM finds Arm's widening multiplications by itself
+        return _int_stand_in(printer, element, sums, *operands)
     # LLVM can parse assembly for no architecture but the host's.
     can_use_assembly = "avx2" in features and host_architecture() == "x86_64"
     return (_as_assembly if can_use_assembly else _with_intrinsics)(
