@@ -24,25 +24,27 @@ PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")  # these come with sc
 _IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
 
-def _sentences() -> list[Feeds]:
+def _sentences(row: Row) -> list[Feeds]:
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM[0], "tokenizer.json"))  # BERT's too
+    owner = "openai-community/gpt2" if row.model == "gpt2" else MINILM[0]  # MiniLM's is BERT's
+    tokenizer = Tokenizer.from_file(hf_hub_download(owner, "tokenizer.json"))
     tokenizer.no_padding()
-    return [
-        {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "token_type_ids": np.zeros_like(ids),
-        }
-        for ids in (np.array([tokenizer.encode(text).ids]) for text in SENTENCES)
-    ]
+    names, feeds = row.feeds(), []
+    for text in SENTENCES:
+        ids = np.array([tokenizer.encode(text).ids])
+        others = {"attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        feeds.append({name: others.get(name, ids) for name in names})
+    return feeds
 
 
 def samples(row: Row) -> list[Feeds]:
+    """A model that takes neither text nor pictures gets the noise that it is timed on."""
     timed = row.feeds()
     if "input_ids" in timed:
-        return _sentences()
+        return _sentences(row)
+    if "pixel_values" not in timed:
+        return [timed]
     from skimage import data, transform
 
     mean, deviation = _IMAGENET if row.model == "resnet50" else ([0.5] * 3, [0.5] * 3)

@@ -26,7 +26,7 @@ from kernweave.ir.graph import Graph
 from kernweave.ir.segments import split
 from kernweave.machine.target import Target, resolve_target, target_names
 from kernweave.passes.pipeline import optimise
-from kernweave.passes.precision.narrowing import check_kept_layers, is_layer
+from kernweave.passes.precision.narrowing import can_be_kept, check_kept_layers
 from kernweave.passes.precision.rounding import Precision
 from kernweave.passes.sensitivity import OutputUses, uses_across_segments
 from kernweave.plan.program import Planned, Program, SegmentedProgram, plan_program
@@ -56,7 +56,7 @@ def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> 
     if not is_segmented(graph):
         return _plan_one_call(graph, build, progress)
     manifest, segments = split(graph)
-    layers = [node for segment in segments for node in segment.nodes if is_layer(node)]
+    layers = [node for segment in segments for node in segment.nodes if can_be_kept(node)]
     check_kept_layers(layers, build.precision)
     uses_by_segment = uses_across_segments(manifest["script"], segments)
     programs: list[Program] = []
@@ -64,7 +64,9 @@ def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> 
         progress("Optimising", len(programs), len(segments))
         precision = _precision_within(segment, build.precision)
         programs.append(_plan_one_call(segment, build._replace(precision=precision), uses=uses))
-    return SegmentedProgram(build.target, manifest, programs)
+    used = {feature for program in programs for feature in program.target.features}
+    features = tuple(feature for feature in build.target.features if feature in used)
+    return SegmentedProgram(replace(build.target, features=features), manifest, programs)
 
 
 def _plan_one_call(
@@ -80,7 +82,7 @@ def _plan_one_call(
 
 def _precision_within(segment: Graph, precision: Precision) -> Precision:
     """Drops the `keep_float` patterns that match no layer here, which the passes would refuse."""
-    layers = filter(is_layer, segment.nodes)
+    layers = filter(can_be_kept, segment.nodes)
     patterns = {pattern for layer in layers for pattern in precision.patterns_for(layer)}
     return replace(precision, keep_float=tuple(sorted(patterns)))
 

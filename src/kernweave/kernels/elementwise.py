@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from kernweave.ir.dtypes import FLOAT4, INT2, INT4, NARROW_FLOATS, NIBBLES, POWER_OF_TWO, bits_of
 from kernweave.ir.graph import DType
 from kernweave.loopir import libm, math, narrow_floats
@@ -51,7 +53,8 @@ def from_memory(raw: Value, dtype: DType, target: Target) -> Value:
 def to_memory(value: Value, dtype: DType, target: Target) -> Value:
     """Converts a value of the register type to the bits to store."""
     if dtype in NARROW_FLOATS:
-        return narrow_floats.encode(value, NARROW_FLOATS[dtype], target)
+        encode = partial(narrow_floats.encode, value, NARROW_FLOATS[dtype], target)
+        return value.function.cached((value, dtype), encode)
     if dtype == POWER_OF_TWO:  # frontends round to it by their own rules
         return (value.bits_as(U32) >> 23).to(memory_type(dtype))
     if dtype == FLOAT4:
@@ -200,7 +203,10 @@ def rounded(value: Value, dtype: DType, target: Target) -> Value:
     """Rounds a value of the register type to one that the dtype can hold."""
     if dtype not in _HELD_AS_FLOAT32 and dtype not in NIBBLES:
         return value
-    return from_memory(to_memory(value, dtype, target), dtype, target)
+    raw = to_memory(value, dtype, target)
+    result = from_memory(raw, dtype, target)
+    result.function.cached((result, dtype), lambda: raw)  # so that a store does not round again
+    return result
 
 
 def lower(op: str, dtype: DType, target: Target, *operands: Value) -> Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -60,6 +61,15 @@ class Target:
         """The fastest micro-kernel that multiplies bytes, if there is any."""
         return next((kernel for kernel in self.micro_kernels if kernel.dot == 4), None)
 
+    def needed_for(self, operands: Collection[np.dtype[Any]]) -> Target:
+        """Returns the target without the extensions that no product of these left operands uses.
+
+        Its code is the same, and runs on more machines.
+        """
+        used = {x for k in self.micro_kernels if k.left in operands for x in k.features}
+        needed = (x for x in self.features if x in used or x not in _EXTENSIONS)
+        return replace(self, features=tuple(needed))
+
     @property
     def converts_float16(self) -> bool:
         return self.architecture != "x86_64" or "f16c" in self.features
@@ -69,12 +79,17 @@ _V1 = ("sse2",)
 _V2 = (*_V1, "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd")
+_V4_VNNI = (*_V4, "avx512vnni")
+_V4_BF16 = (*_V4_VNNI, "avx512bf16")
+# The features that the "+" parts of names stand for. Only micro-kernels use them.
+_EXTENSIONS = ("avxvnni", "avx512vnni", "avx512bf16", "dotprod")
 
 # Widest first within an architecture.
 TARGETS = {
     target.name: target
     for target in (
-        Target("x86-64-v4+vnni", "x86_64", "cascadelake", (*_V4, "avx512vnni"), 16, 32, 1 << 20),
+        Target("x86-64-v4+vnni+bf16", "x86_64", "cascadelake", _V4_BF16, 16, 32, 1 << 20),
+        Target("x86-64-v4+vnni", "x86_64", "cascadelake", _V4_VNNI, 16, 32, 1 << 20),
         Target("x86-64-v4", "x86_64", "skylake-avx512", _V4, 16, 32, 1 << 20),
         Target("x86-64-v3+vnni", "x86_64", "alderlake", (*_V3, "avxvnni"), 8, 16),
         Target("x86-64-v3", "x86_64", "haswell", _V3, 8, 16),
@@ -134,6 +149,27 @@ def missing_features(architecture: str, features: tuple[str, ...] | list[str]) -
     return [feature for feature in features if feature not in host_features()]
 
 
+@cache
+def _is_intel() -> bool:
+    return "GenuineIntel" in system.processor_facts()
+
+
+def is_slow_here(features: Collection[str]) -> bool:
+    """Tells whether this machine runs code with these features more slowly than code without.
+
+    Intel's processors multiply bfloat16 vectors at about half the rate of float32 ones.
+    """
+    return "avx512bf16" in features and _is_intel()
+
+
+def schedule_family(name: str) -> str:
+    """Returns the name of the target whose measured schedules also suit the named one.
+
+    The bfloat16 extension only adds kernels, and changes none that the target has without it.
+    """
+    return name.removesuffix("+bf16")
+
+
 def names_mesh(name: str) -> bool:
     """Whether the target is a mesh (a tile machine): a preset, or the path of a description."""
     is_file = name.lower().endswith(".toml") or os.path.isfile(name)
@@ -153,7 +189,7 @@ def target_names(given: str) -> list[str]:
 
 
 def resolve_target(name: str) -> Target:
-    """Returns the target that `name` stands for. "cpu" is the widest that this machine runs."""
+    """Returns the target that `name` stands for. "cpu" is the fastest that this machine runs."""
     if name in TARGETS or name in GPUS:
         return (TARGETS | GPUS)[name]
     if name == "cuda":
@@ -171,6 +207,7 @@ def resolve_target(name: str) -> Target:
             f"or to plan for many tiles, {', '.join(MESH_PRESETS)} or a TOML file"
         )
     for target in TARGETS.values():
-        if not missing_features(target.architecture, target.features):
+        is_runnable = not missing_features(target.architecture, target.features)
+        if is_runnable and not is_slow_here(target.features):
             return replace(target, l2_bytes=max(system.l2_bytes() or target.l2_bytes, 128 << 10))
     raise UnsupportedError(f"no target for this {platform.machine()} processor")

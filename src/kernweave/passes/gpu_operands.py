@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, rewrite
-from kernweave.ir.dtypes import BFLOAT16
 from kernweave.ir.formats.quantised import pad_axis
-from kernweave.ir.graph import FLOAT16, FLOAT32, DType, Graph, Node
-from kernweave.ir.indexing import element_steps, view_chain
+from kernweave.ir.graph import FLOAT32, Graph, Node
+from kernweave.ir.indexing import element_steps
 from kernweave.ir.ops.windows import is_stencil
 from kernweave.passes.attention import in_stages
 from kernweave.passes.operands import copy_of, with_stored_results, within_code_limits
-from kernweave.passes.precision.coded import as_coded
+from kernweave.passes.precision.halves import (
+    HALVES,
+    exact_half,
+    halved_operands,
+    multiplied_operands,
+)
 from kernweave.passes.precision.narrowing import check_kept_layers
-from kernweave.passes.precision.rounding import Precision, round_weights
+from kernweave.passes.precision.rounding import Precision
 from kernweave.support.errors import UnsupportedError
 
-_HALVES = {"f16": FLOAT16, "bf16": BFLOAT16}
-_PRODUCTS = {"matmul": 2, "conv": 2, "attention": 3}  # and how many operands are multiplied
+_PRODUCTS = ("matmul", "conv", "attention")
 _WIDEST_HEAD = 128  # whose sums fit a warp's registers
 _CHANNEL_MULTIPLE = 4
 
@@ -32,37 +37,9 @@ def split_wide_attention(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _exact_half(b: Builder, x: Node) -> DType | None:
-    """Returns the 16-bit type that a tensor was widened from, if it was."""
-    coded = as_coded(b, x)
-    is_half = coded and coded.scale is None and coded.codes.dtype in _HALVES.values()
-    return coded.codes.dtype if coded and is_half else None
-
-
-def _halved(b: Builder, x: Node, dtype: DType) -> Node | None:
-    """Casts `x` to a 16-bit type, or returns None for weights that the type cannot hold.
-
-    The cast goes beneath any views, where it can fuse into the tensor's producer.
-    """
-    base, views = view_chain(x)
-    if base.op == "cast" and base.inputs[0].dtype == dtype:
-        result = base.inputs[0]
-    elif not base.static or _exact_half(b, base) == dtype:
-        with b.attributed_to(base.origins):
-            result = b.cast(base, dtype)
-    else:
-        name = next(name for name, half in _HALVES.items() if half == dtype)
-        if (coded := round_weights(b, base, name)) is None:
-            return None
-        result = coded.codes
-    for view in reversed(views):
-        result = b.emit(view.op, result, **view.attrs)
-    return result
-
-
 def use_tensor_cores(graph: Graph, precision: Precision) -> Graph:
     """Makes operands 16-bit if they are so already, or if the model or the caller asks for it."""
-    if precision.name not in ("f32", *_HALVES):
+    if precision.name not in ("f32", *HALVES):
         raise UnsupportedError(
             f"a GPU takes the precisions f32, f16 and bf16, not {precision.name}"
         )
@@ -71,17 +48,15 @@ def use_tensor_cores(graph: Graph, precision: Precision) -> Graph:
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         if node.op not in _PRODUCTS or node.static or node.dtype != FLOAT32 or is_stencil(node):
             return None
-        count, inputs = _PRODUCTS[node.op], [new[x] for x in node.inputs]
+        node = replace(node, inputs=tuple(new[x] for x in node.inputs))
         # Attention rounds its weights too, so exact operands are not enough there.
-        exact = {node.op != "attention" and _exact_half(b, x) for x in inputs[:count]}
+        exact = {node.op != "attention" and exact_half(b, x) for x in multiplied_operands(node)}
         wanted = [exact.pop()] if len(exact) == 1 else []
         if not precision.patterns_for(node):
-            wanted += [*map(graph.narrow_origins.get, node.origins), _HALVES.get(precision.name)]
-        dtype = next((x for x in wanted if x and x in _HALVES.values()), None)
-        halves = [x for y in inputs[:count] if dtype and (x := _halved(b, y, dtype))]
-        if len(halves) < count:
-            return None
-        return b.emit(node.op, *halves, *inputs[count:], **node.attrs)
+            wanted += [*map(graph.narrow_origins.get, node.origins), HALVES.get(precision.name)]
+        dtype = next((x for x in wanted if x and x in HALVES.values()), None)
+        operands = halved_operands(b, node, dtype) if dtype else None
+        return b.emit(node.op, *operands, **node.attrs) if operands else None
 
     return rewrite(graph, rule)
 
@@ -117,7 +92,7 @@ def place_gpu_operands(graph: Graph) -> Graph:
             return within_code_limits(b, node, inputs)
         if node.op == "conv" and (padded := _with_whole_vectors(b, node, *inputs)):
             return padded
-        count, axes = (1, 1) if node.op in ("conv", "pool") else (_PRODUCTS[node.op], 2)
+        count, axes = (1, 1) if node.op in ("conv", "pool") else (len(multiplied_operands(node)), 2)
         placed = (x if _is_dense(x, axes) else copy_of(b, x) for x in inputs[:count])
         return b.emit(node.op, *placed, *inputs[count:], **node.attrs)
 

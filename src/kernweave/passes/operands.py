@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, rewrite, unbroadcast
-from kernweave.ir.graph import Graph, Node
+from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.indexing import MAX_NESTING, base_of, element_steps, view_nesting
 from kernweave.ir.op import Kind
 from kernweave.ir.registry import op_of
@@ -66,8 +66,17 @@ def _attention(b: Builder, node: Node, q: Node, *others: Node) -> Node:
             return x
         return b.broadcast(b.emit("copy", unbroadcast(x)), x.shape)
 
+    def in_words(x: Node) -> Node:
+        """Narrow numbers are read a word at a time, so rows must be dense and whole words apart."""
+        down, across = element_steps(x)[-2:]
+        fits = across == 1 and isinstance(down, int) and down % 2 == 0
+        return x if fits and _addressable(x) else copy_of(b, x)
+
     keys, values, *extras = others
-    operands = (q, strided(keys), strided(values), *map(along_queries, extras))
+    keys, values = strided(keys), strided(values)
+    if q.dtype != FLOAT32:
+        q, keys, values = in_words(q), in_words(keys), _with_dense_rows(b, values)
+    operands = (q, keys, values, *map(along_queries, extras))
     return b.emit("attention", *operands, **node.attrs)
 
 

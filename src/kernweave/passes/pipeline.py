@@ -38,7 +38,7 @@ def passes_for(
         halve = partial(use_tensor_cores, precision=precision)
         return [*STRUCTURE, split_wide_attention, halve, place_gpu_operands]
     narrow = partial(narrow_layers, target=target, precision=precision)
-    winograd = partial(use_winograd, outputs=uses)
+    winograd = partial(use_winograd, target=target, outputs=uses)
     return [*STRUCTURE, narrow, store_heads_apart, winograd, place_operands]
 
 

@@ -19,6 +19,7 @@ from kernweave.ir.dtypes import INT16, bits_of
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.ops.windows import Window
 from kernweave.ir.ops.winograd import Matrix
+from kernweave.machine.target import Target
 from kernweave.passes.fixed_filters import has_fixed_filters
 from kernweave.passes.precision.coded import Coded, thinned
 from kernweave.passes.precision.rounding import scaled_columns
@@ -57,7 +58,7 @@ def _transforms(side: int) -> _Transforms:
     )
 
 
-def _savings(node: Node) -> dict[int, int]:
+def _savings(node: Node, target: Target) -> dict[int, int]:
     """Returns each tile side that is predicted to beat the direct convolution, with the saving."""
     window, (x, w) = node.attrs["window"], node.inputs
     plain = window.sizes == (3, 3) and window.strides == window.dilations == (1, 1)
@@ -73,7 +74,8 @@ def _savings(node: Node) -> dict[int, int]:
         products = channels * filters * max(tiles, _WEIGHT_COST)
         return (side + 2) ** 2 * (products + _TRANSFORM_COST * tiles * (channels + filters) // 2)
 
-    direct = 9 * channels * filters * max(images * high * wide, _WEIGHT_COST)
+    dot = target.micro_kernel(x.dtype).dot
+    direct = 9 * channels * filters * max(images * high * wide, _WEIGHT_COST) // dot
     return {side: direct - cost(side) for side in _POINTS if cost(side) < 0.85 * direct}
 
 
@@ -85,7 +87,7 @@ def _bytes(w: Node) -> int:
     return estimate(w.size) * _bits(w) // 8
 
 
-def _choose_sides(graph: Graph, outputs: OutputUses) -> dict[Node, int]:
+def _choose_sides(graph: Graph, target: Target, outputs: OutputUses) -> dict[Node, int]:
     """Picks the convolutions to rewrite, and a tile side for each.
 
     Transformed weights are larger, and their growth has a budget. The layers that save the most
@@ -94,7 +96,7 @@ def _choose_sides(graph: Graph, outputs: OutputUses) -> dict[Node, int]:
     layers = [x for x in graph.nodes if x.op in ("conv", "matmul") and not x.static]
     weights = {x.inputs[1] for x in layers if x.inputs[1].static}
     share, spent = sum(map(_bytes, weights)) // _GROWTH_SHARE, 0
-    savings = {node: _savings(node) for node in layers if node.op == "conv"}
+    savings = {node: _savings(node, target) for node in layers if node.op == "conv"}
 
     def growth(node: Node, side: int | None) -> int:
         w = node.inputs[1]
@@ -115,12 +117,12 @@ def _choose_sides(graph: Graph, outputs: OutputUses) -> dict[Node, int]:
     return sides
 
 
-def use_winograd(graph: Graph, outputs: OutputUses | None = None) -> Graph:
+def use_winograd(graph: Graph, target: Target, outputs: OutputUses | None = None) -> Graph:
     """Rewrites the 3x3 convolutions that gain from it.
 
     If the graph is a segment, `outputs` says what later segments do with its outputs.
     """
-    sides = _choose_sides(graph, outputs or {})
+    sides = _choose_sides(graph, target, outputs or {})
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         if (side := sides.get(node)) is None:

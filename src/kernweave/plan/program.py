@@ -17,6 +17,7 @@ from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Graph, Node, labels_of
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
+from kernweave.ir.registry import op_of
 from kernweave.kernels.emitter import Context, Kernel, aligned
 from kernweave.kernels.knobs import Schedule
 from kernweave.kernels.library import Generated, KernelLibrary, Scheduler
@@ -123,7 +124,10 @@ class Planner:
     """Fuses an optimised graph once, and then plans it for any number of schedules."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        self._target, self._signature, groups = target, graph.signature, fuse(graph)
+        self._signature, groups = graph.signature, fuse(graph)
+        anchors = (group.anchor for group in groups if group.anchor)
+        multiplying = (x for x in anchors if op_of(x).is_product or x.op == "attention")
+        self._target = target = target.needed_for({x.inputs[0].dtype for x in multiplying})
         self._strides = {} if target.is_gpu else choose_strides(graph, groups)
         homes, copies = place_updates(graph, groups)
         self.groups = [*groups, *copies]

@@ -16,7 +16,7 @@ from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.graph import FLOAT64, Graph, Node
 from kernweave.ir.interpreter import evaluate_nodes, interpret
 from kernweave.passes.pipeline import STRUCTURE
-from kernweave.passes.precision.narrowing import Narrower, is_layer
+from kernweave.passes.precision.narrowing import Narrower
 from kernweave.reports.verify import results_of
 from kernweave.runtime.targets import runnable_target
 from kernweave.support.difference import cosine, relative_error
@@ -51,18 +51,23 @@ def _squares(b: Builder, x: Node) -> Node:
     return b.reduce("sum", b.apply("mul", wide, wide), range(x.rank))
 
 
+def _weight_sizes(layer: Node) -> list[int]:
+    shape = () if layer.op == "attention" else layer.inputs[layer.op != "gather"].shape
+    return [size for size in shape if isinstance(size, int)]
+
+
 def _layer_errors(
     graph: Graph, feeds: Mapping[str, np.ndarray], narrower: Narrower
 ) -> list[LayerError]:
     """Interprets each layer twice on the same operands, as it is and narrowed, and compares."""
     for transform in STRUCTURE:
         graph = transform(graph)
-    layers = [node for node in graph.nodes if is_layer(node)]
+    layers = [node for node in graph.nodes if narrower.converts(node)]
     ratios: dict[Node, Node] = {}
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> None:
         layer = replace(node, inputs=tuple(new[x] for x in node.inputs))
-        if is_layer(layer) and (narrow := narrower.converted(b, layer)):
+        if narrower.converts(layer) and (narrow := narrower.converted(b, layer)):
             exact = b.emit(layer.op, *layer.inputs, **layer.attrs)
             size = b.apply("max", _squares(b, exact), 1e-300)
             ratios[node] = b.apply("div", _squares(b, b.apply("sub", narrow, exact)), size)
@@ -76,7 +81,7 @@ def _layer_errors(
         LayerError(
             node.origins[0].name if node.origins else node.op,
             node.op,
-            [n for n in node.inputs[node.op != "gather"].shape if isinstance(n, int)],
+            _weight_sizes(node),
             node in errors,
             errors.get(node, 0.0),
         )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kernweave.contract.container import Artifact, well_formed
-from kernweave.machine.target import missing_features
+from kernweave.machine.target import is_slow_here, missing_features
 from kernweave.runtime.base import ArtifactModel
 from kernweave.runtime.copies import open_artifact
 from kernweave.runtime.cpu import CpuModel
@@ -22,8 +22,9 @@ from kernweave.support.errors import ArtifactError, memory_to
 
 
 def _build_for_this_machine(artifact: Artifact) -> Artifact:
-    """Returns the first build that can run here. No code is linked before that is known."""
+    """Returns the fastest build that can run here. No code is linked before that is known."""
     builds, lacks = artifact.manifest.get("builds", [artifact.manifest]), []
+    builds = sorted(builds, key=lambda build: is_slow_here(build["target"]["features"]))
     for build in map(artifact.part, builds):
         target = build.manifest["target"]
         missing = missing_features(target["architecture"], target["features"])

@@ -10,6 +10,7 @@ from kernweave.machine.target import (
     Target,
     capability_of,
     host_processor,
+    is_slow_here,
     missing_features,
     resolve_target,
     target_names,
@@ -51,8 +52,8 @@ def chosen_target(name: str) -> Target:
 
 
 def runnable_target(name: str) -> Target:
-    """Returns the widest of the named targets that this machine runs, or raises an error."""
-    targets = list(map(chosen_target, target_names(name)))
+    """Returns the fastest of the named targets that this machine runs, or raises an error."""
+    targets = sorted(map(chosen_target, target_names(name)), key=lambda x: is_slow_here(x.features))
     runnable = (x for x in targets if not missing_features(x.architecture, x.features))
     target = next(runnable, targets[-1])
     if target.is_gpu:

@@ -15,6 +15,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -55,7 +56,7 @@ def _onnxruntime(job: dict[str, Any], feeds: Feeds) -> tuple[str, Opener]:
     return onnxruntime.__version__, open_model
 
 
-def _openvino(job: dict[str, Any], feeds: Feeds) -> tuple[str, Opener]:
+def _openvino(job: dict[str, Any], feeds: Feeds, in_float32: bool = True) -> tuple[str, Opener]:
     # Importing OpenVINO sends a usage event, unless its telemetry package cannot be imported.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
@@ -66,19 +67,25 @@ def _openvino(job: dict[str, Any], feeds: Feeds) -> tuple[str, Opener]:
             model = core.read_model(model)
             model.reshape({name: list(array.shape) for name, array in feeds.items()})
         settings = {
-            "INFERENCE_PRECISION_HINT": "f32",
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": job["threads"],
             # Otherwise latency mode uses one thread a core, however many it is given.
             "ENABLE_HYPER_THREADING": True,
         }
+        if in_float32:  # by default it takes bfloat16 wherever the processor multiplies that
+            settings["INFERENCE_PRECISION_HINT"] = "f32"
         request = core.compile_model(model, "CPU", settings).create_infer_request()
         return lambda: request.infer(feeds)
 
     return openvino.__version__.partition("-")[0], open_model
 
 
-ENGINES = {"kernweave": _kernweave, "onnxruntime": _onnxruntime, "openvino": _openvino}
+ENGINES: dict[str, Callable[[dict[str, Any], Feeds], tuple[str, Opener]]] = {
+    "kernweave": _kernweave,
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+    "openvino-default": partial(_openvino, in_float32=False),
+}
 
 
 def _peak_bytes() -> int:

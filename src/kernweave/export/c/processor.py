@@ -45,6 +45,7 @@ _CPUID_FLAGS = {
     "avx512bw": _Flag(7, _EBX, 30, _ZMM),
     "avx512vl": _Flag(7, _EBX, 31, _ZMM),
     "avx512vnni": _Flag(7, _ECX, 11, _ZMM),
+    "avx512bf16": _Flag(7, _EAX, 5, _ZMM, subleaf=1),
 }
 _HWCAP_BITS = {"neon": 1, "dotprod": 20}
 

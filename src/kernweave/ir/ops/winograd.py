@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from kernweave.ir.dtypes import BFLOAT16
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.op import Array, Kind, Op, Sizes, Typed
 from kernweave.ir.ops.windows import Window, conv_rule, convolve, tap_views
@@ -16,8 +17,9 @@ Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
 def _to_tiles_rule(x: Node, *, window: Window, matrix: Matrix) -> Typed:
     """Each square patch P of an image becomes `matrix @ P @ matrix.T`, flattened."""
-    check(x.dtype == FLOAT32 and window.sizes == (len(matrix[0]),) * 2, "the matrix does not fit")
-    return x.dtype, (x.shape[0], *window.output(x.shape[1:-1]), len(matrix) ** 2, x.shape[-1])
+    check(x.dtype in (FLOAT32, BFLOAT16), f"cannot transform {x}")
+    check(window.sizes == (len(matrix[0]),) * 2, "the matrix does not fit")
+    return FLOAT32, (x.shape[0], *window.output(x.shape[1:-1]), len(matrix) ** 2, x.shape[-1])
 
 
 def _to_tiles(out: Sizes, x: Array, *, window: Window, matrix: Matrix) -> Array:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kernweave.contract.symbolic import estimate, product
+from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import INT8, INT16, INT32, UINT8
-from kernweave.ir.formats.quantised import pad_axis, repeated
+from kernweave.ir.formats.quantised import repeated
 from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value
 from kernweave.machine.target import Target
 from kernweave.passes.precision.coded import WHOLE, Coded, steady_run, thinned
 from kernweave.passes.precision.headroom import MOST_LOAD, load
+from kernweave.passes.precision.whole_words import in_whole_words
 
 
 @dataclass(frozen=True)
@@ -51,25 +52,13 @@ def coded_activations(b: Builder, node: Node, left: Coded) -> Activations:
     return Activations(values, b.apply("centre", lowest, steady))
 
 
-def _in_whole_lanes(b: Builder, node: Node, x: Node, dot: int, is_left: bool) -> Node:
-    """Pads each run of the depth with zeros, so that it fills its last lane."""
-    if node.op == "matmul":
-        return pad_axis(b, x, -1 if is_left else -2, dot)
-    groups, taps = node.attrs["groups"], product(node.attrs["window"].sizes)
-    if is_left:
-        runs = pad_axis(b, b.reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups)), -1, dot)
-        return b.reshape(runs, (*x.shape[:-1], groups * runs.shape[-1]))
-    runs = pad_axis(b, b.reshape(x, (taps, x.shape[0] // taps, x.shape[1])), 1, dot)
-    return b.reshape(runs, (taps * runs.shape[1], x.shape[1]))
-
-
 def _headroom(b: Builder, node: Node, right: Node) -> int:
     """Returns how many steps can share a 16-bit sum, or 0 if even one could saturate.
 
     It is found from the weights themselves, so the product is exact whatever the model claims.
     """
     for headroom in (2, 1) if right.static else ():
-        padded = static_value(_in_whole_lanes(b, node, right, 4 * headroom, False))
+        padded = static_value(in_whole_words(b, node, right, 4 * headroom, False))
         if (load(padded.astype(INT16), headroom) <= MOST_LOAD).all():
             return headroom
     return 0
@@ -98,10 +87,10 @@ def integer_product(
         offset = b.apply("sub", -128 if kernel.left == INT8 else 0, left.low)
         x = b.cast(b.apply("add", x, offset), kernel.left)
     dot = 4 // x.dtype.itemsize * max(headroom, 1)
-    x = _in_whole_lanes(b, node, x, dot, True)
+    x = in_whole_words(b, node, x, dot, True)
 
     def times(matrix: Node) -> Node:
-        result = b.emit(node.op, x, _in_whole_lanes(b, node, matrix, dot, False), **attrs)
+        result = b.emit(node.op, x, in_whole_words(b, node, matrix, dot, False), **attrs)
         if offset is None:
             return result
         sums = b.reduce("sum", b.cast(matrix, INT32), [matrix.rank - 2])

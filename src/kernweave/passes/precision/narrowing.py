@@ -14,6 +14,7 @@ import numpy as np
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.dtypes import (
+    BFLOAT16,
     INT8,
     INT32,
     NARROW_FLOATS,
@@ -42,6 +43,7 @@ from kernweave.passes.precision.dynamic_integers import (
     rotated_weights,
     rounded_activations,
 )
+from kernweave.passes.precision.halves import in_bfloat16_pairs
 from kernweave.passes.precision.integer_products import (
     Activations,
     coded_activations,
@@ -70,6 +72,11 @@ def is_layer(node: Node) -> bool:
     if node.op == "gather":
         return weights.rank == len(node.inputs) == 2 and node.attrs["axis"] == 0
     return node.op != "conv" or not is_depthwise(node.inputs[0], weights, node.attrs["groups"])
+
+
+def can_be_kept(node: Node) -> bool:
+    """Tells whether `keep_float` may name the node. Attention may still be two plain matmuls."""
+    return is_layer(node) or (node.op in ("attention", "matmul") and not node.static)
 
 
 def _rows_per_tap(node: Node) -> int | None:
@@ -157,6 +164,11 @@ class Narrower:
 
     def __init__(self, target: Target, precision: Precision) -> None:
         self._target, self._precision = target, precision
+        self._pairs_up = precision.name == "bf16" and target.multiplies(BFLOAT16)
+
+    def converts(self, node: Node) -> bool:
+        """Tells whether the precision applies to this kind of node."""
+        return is_layer(node) or (self._pairs_up and node.op == "attention" and not node.static)
 
     def _integers(self, b: Builder, node: Node, left: Activations, right: Coded) -> Node:
         zero = right.zero and thinned(b, right.zero, -2)
@@ -209,8 +221,14 @@ class Narrower:
         name, (x, w) = self._precision.name, node.inputs[:2]
         if name == "f32" or self._precision.patterns_for(node):
             return None
+        if node.op == "attention":
+            return in_bfloat16_pairs(b, node)
         stored = as_coded(b, x if node.op == "gather" else w)
-        if stored and bits_of(stored.codes.dtype) <= BITS[name]:
+        stored_bits = bits_of(stored.codes.dtype) if stored else BITS["f32"]
+        may_pair_up = self._pairs_up and node.op != "gather" and stored_bits >= BITS[name]
+        if may_pair_up and (paired := in_bfloat16_pairs(b, node)):
+            return paired
+        if stored_bits <= BITS[name]:
             return None
         if node.op == "gather":
             coded = round_weights(b, b.swap_last(x), name)
@@ -232,10 +250,10 @@ class Narrower:
         """Returns a replacement for the node, whose operands have to belong to the builder `b`."""
         if node.op in ("matmul", "conv") and node.dtype == INT32 and not node.static:
             return self._given_integers(b, node)
+        if self.converts(node) and (converted := self.converted(b, node)):
+            return converted
         if not is_layer(node):
             return None
-        if converted := self.converted(b, node):
-            return converted
         coded = as_coded(b, node.inputs[node.op != "gather"])
         if coded is None:
             return None
@@ -255,7 +273,7 @@ def check_kept_layers(layers: list[Node], precision: Precision) -> None:
 
 
 def narrow_layers(graph: Graph, target: Target, precision: Precision) -> Graph:
-    check_kept_layers([node for node in graph.nodes if is_layer(node)], precision)
+    check_kept_layers([node for node in graph.nodes if can_be_kept(node)], precision)
     narrower, as_stored = Narrower(target, precision), Narrower(target, FULL)
     # A rounding in a router or an indexer would pick other experts or blocks, and they are small.
     choosers = (x for x in graph.nodes if x.op in ("routed_matmul", "causal_attention"))

@@ -13,7 +13,7 @@ from kernweave.frontends.akg.description import Description
 from kernweave.fusion.groups import Group
 from kernweave.kernels.knobs import Schedule, departures
 from kernweave.kernels.library import Generated
-from kernweave.machine.target import GPUS
+from kernweave.machine.target import GPUS, schedule_family
 from kernweave.tuning.tables.hints import Hint, hints_for
 from kernweave.tuning.tables.kernel_keys import kernel_keys
 from kernweave.tuning.tables.keys import Keys, description_keys
@@ -66,7 +66,8 @@ class TableSchedules:
         usable = [
             x
             for x in self._measurements(group, digest)
-            if x.target == self.target and (self.any_processor or x.cpu == self.processor)
+            if schedule_family(x.target) == schedule_family(self.target)
+            and (self.any_processor or x.cpu == self.processor)
         ]
 
         def distance(x: Measurement) -> tuple[bool, float]:

@@ -17,6 +17,10 @@ Only one block of scores exists at a time. A unit of work is a few vectors of on
 Queries lie along the lanes. Keys and values can then be read where they are, one broadcast element
 at a time, and the softmax needs no operation across lanes. Only the queries and the results are
 transposed.
+
+With bfloat16 operands, the micro-kernel sums over pairs of numbers. Queries and keys have their
+pairs side by side already. Values and weights are summed over the keys, so the rows of each two
+keys are interleaved in scratch, and the weights are rounded to bfloat16 on the way.
 """
 
 from __future__ import annotations
@@ -24,11 +28,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from typing import NamedTuple
 
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, product, unravel
 from kernweave.fusion.groups import Group
-from kernweave.ir.graph import Node
+from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops.attention import apply_steps
 from kernweave.kernels import elementwise
@@ -40,7 +45,7 @@ from kernweave.kernels.cpu.schedule import task_count
 from kernweave.kernels.cpu.transposing import transposed
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries, Carry
-from kernweave.loopir.function import F32, F64, Operand, Value
+from kernweave.loopir.function import F32, F64, U16, U32, Operand, Value
 from kernweave.loopir.math import exp2_of_negative, fma, softmax_shift
 
 _CHAINS = 3  # running maxima or totals, to hide the latency of their instruction
@@ -56,6 +61,36 @@ class _KeyBlock:
     count: Value
 
 
+class _Factors(NamedTuple):
+    """Where the scale, and the change to base 2 that makes `exp` cheaper, are applied."""
+
+    queries: float = 1.0
+    scores: float = 1.0  # before the ops that precede the softmax
+    exponents: float = 1.0  # after the peak is subtracted
+
+
+def _factors(node: Node) -> _Factors:
+    """Folds the two factors into one if no op lies between the product and the softmax."""
+    scale, has_steps = node.attrs["scale"], bool(node.attrs["steps"])
+    if node.inputs[0].dtype == FLOAT32:
+        return _Factors(scale, 1.0, _LOG2_E) if has_steps else _Factors(scale * _LOG2_E)
+    # Scaling narrow queries would round them again. Only a positive scale keeps the peak's place.
+    if has_steps or scale <= 0:
+        return _Factors(scores=scale, exponents=_LOG2_E)
+    return _Factors(exponents=scale * _LOG2_E)
+
+
+def _times(x: Value, factor: float) -> Value:
+    return x if factor == 1 else x * factor
+
+
+def _paired(first: Value, second: Value) -> Value:
+    """Returns words that hold the upper halves of two vectors' float32 numbers, as bfloat16."""
+    lanes = first.type.lanes
+    picks = [2 * (lane + vector * lanes) + 1 for lane in range(lanes) for vector in (0, 1)]
+    return first.function.shuffle(first.regrouped(U16), second.regrouped(U16), picks).regrouped(U32)
+
+
 class _Generator:
     def __init__(self, group: Group, context: Context) -> None:
         assert group.anchor is not None
@@ -65,10 +100,8 @@ class _Generator:
         self.q, self.k, self.v, *self.extras = self.node.inputs
         self.queries, self.keys = self.q.shape[-2], self.k.shape[-2]
         self.depth, self.features = estimate(self.q.shape[-1]), estimate(self.v.shape[-1])
-        # Powers of 2 are cheaper than those of e. If no op lies between the product and the
-        # softmax, the change of base can be folded into the scale.
-        self.base_two = not self.node.attrs["steps"]
-        self.scale = self.node.attrs["scale"] * (_LOG2_E if self.base_two else 1)
+        self.kernel = context.target.micro_kernel(self.q.dtype)
+        self.dot, self.factors = self.kernel.dot, _factors(self.node)
         self.plan = attention_schedule(context.target, context.knobs)
         self.pitch = self.plan.tile.vectors * self.lanes
         self.query_vectors = ceil_div(self.queries, self.lanes)
@@ -78,8 +111,8 @@ class _Generator:
             return self.e.scratch(count * self.pitch * 4)
 
         # Each of these buffers is [rows, queries]. A column is one vector of queries.
-        self.scaled_queries = rows(self.depth + self.lanes)
-        self.scores, self.sums = rows(self.plan.keys), rows(self.padded_features)
+        self.scaled_queries = rows(self.depth // self.dot + self.lanes)
+        self.scores, self.sums = rows(self.plan.keys + self.dot - 1), rows(self.padded_features)
         self.peaks, self.totals = rows(1), rows(1)
 
     def _at(self, buffer: Value, row: Operand, column: Value) -> Value:
@@ -123,15 +156,23 @@ class _Generator:
     def _load_queries(self, head: Shape, number: Value, column: Value) -> None:
         """Transposes and scales vector `number` of the queries into a column of scratch."""
         f, indices, lanes = self.f, self.indices, self.lanes
-        last = indices.value(self.queries - 1)
-        with f.loop(0, -(-self.depth // lanes)) as part, indices.vector(part, self.depth) as d:
+        last, steps = indices.value(self.queries - 1), self.depth // self.dot
+        with f.loop(0, -(-steps // lanes)) as part, indices.vector(part, steps) as step:
             # Lanes past the last query repeat it, and are never stored.
             rows = [
                 indices.bind(f.min(number * lanes + i, last), self.queries) for i in range(lanes)
             ]
-            square = [f.value(self.e.read(self.q, (*head, row, d)), self.vector) for row in rows]
+            square = [self._query_words((*head, row), part, step) for row in rows]
             for i, line in enumerate(transposed(f, square)):
-                f.store(self._at(self.scaled_queries, part * lanes + i, column), line * self.scale)
+                place = self._at(self.scaled_queries, part * lanes + i, column)
+                f.store(place, _times(line, self.factors.queries))
+
+    def _query_words(self, query: Shape, part: Value, step: Dim) -> Value:
+        """Reads vector `part` of a query's words, whose index is `step`."""
+        if self.dot == 1:
+            return self.f.value(self.e.read(self.q, (*query, step)), self.vector)
+        start = self.e.address(self.q, (*query, 0)).at(part * self.lanes)
+        return self.f.load(start, U32.of(self.lanes), self.indices.mask)
 
     def _strides(self, operand: Node) -> tuple[int, int]:
         """Returns the strides of the keys or the values, along the keys and the features."""
@@ -151,28 +192,56 @@ class _Generator:
         call_at: Callable[[Value], TileCall],
     ) -> None:
         widths = even_sizes(self.query_vectors, self.plan.tile.vectors)
-        run_tiles(self.e.context, rows, (vectors, widths), self.pitch, strides, call_at)
+        context = self.e.context
+        run_tiles(context, rows, (vectors, widths), self.pitch, strides, call_at, self.kernel)
 
     def _score_keys(self, block: _KeyBlock, vectors: Value) -> None:
         """Computes scores = keys @ queries."""
-        strides, keys = self._strides(self.k), self._first_row(self.k, block)
+        (along_keys, along_features), keys = self._strides(self.k), self._first_row(self.k, block)
+        strides, steps = (along_keys // self.dot, along_features), self.depth // self.dot
 
         def call_at(top: Value) -> TileCall:
             scores = self.scores.at(top * self.pitch)
-            return TileCall(keys.at(top * strides[0]), self.scaled_queries, scores, self.depth, 0)
+            return TileCall(keys.at(top * strides[0]), self.scaled_queries, scores, steps, 0)
 
         most = self.plan.tile.rows
         heights = [most, *even_sizes(self.keys % self.plan.keys, most)]
         self._multiply((block.count, heights), vectors, strides, call_at)
 
+    def _steps(self, block: _KeyBlock) -> Value:
+        """Returns the steps that the micro-kernel takes to sum over a block's keys."""
+        return block.count if self.dot == 1 else (block.count + 1) >> 1
+
+    def _pair_values(self, block: _KeyBlock) -> Value:
+        """Interleaves the values of each two keys in scratch. A last, lone key gets zeros."""
+        e, f, indices = self.e, self.f, self.indices
+        pairs = e.scratch(-(-self.plan.keys // 2) * self.padded_features * 4)
+
+        def interleave(step: Value, count: int, feature: Dim, part: Value, _: int) -> None:
+            keys = (indices.bind(block.start + step * 2 + n, self.keys) for n in range(count))
+            rows = [f.value(e.read(self.v, (*block.head, k, feature)), self.vector) for k in keys]
+            first, second, *__ = *rows, f.value(0.0, self.vector)
+            words = first.bits_as(U32) >> 16 | second.bits_as(U32)
+            f.store(pairs.at(step * self.padded_features + part * self.lanes), words)
+
+        with f.loop(0, block.count >> 1) as step:
+            indices.sweep(self.features, partial(interleave, step, 2))
+        with f.when((block.count & 1).ne(0)):
+            indices.sweep(self.features, partial(interleave, block.count >> 1, 1))
+        return pairs
+
     def _add_values(self, block: _KeyBlock, vectors: Value) -> None:
         """Computes sums += values.T @ weights. The first block starts the sums from zero."""
-        (along_keys, along_features), values = self._strides(self.v), self._first_row(self.v, block)
+        if self.dot == 1:
+            values, strides = self._first_row(self.v, block), self._strides(self.v)
+        else:
+            values, strides = self._pair_values(block), (self.padded_features, 1)
+        along_keys, along_features = strides
 
         def call_at(top: Value) -> TileCall:
             sums = self.sums.at(top * self.pitch)
             features = values.at(top * along_features)
-            return TileCall(features, self.scores, sums, block.count, accumulate=block.start)
+            return TileCall(features, self.scores, sums, self._steps(block), accumulate=block.start)
 
         rows = self.indices.value(self.features), even_sizes(self.features, self.plan.tile.rows)
         self._multiply(rows, vectors, (along_features, along_keys), call_at)
@@ -186,21 +255,33 @@ class _Generator:
             yield key, 0
 
     def _exp(self, x: Value) -> Value:
-        return exp2_of_negative(x if self.base_two else x * _LOG2_E, self.e.target)
+        return exp2_of_negative(_times(x, self.factors.exponents), self.e.target)
 
     def _final_score(self, block: _KeyBlock, key: Value, query: Dim, column: Value) -> Value:
         """Returns a score after the ops that precede the softmax, such as a mask, and saves it."""
         e, steps = self.e, self.node.attrs["steps"]
         place = self._at(self.scores, key, column)
         index = (*block.head, self.indices.bind(block.start + key, self.keys), query)
-        score = self.f.load(place, self.vector)
-        if steps:
+        score = _times(self.f.load(place, self.vector), self.factors.scores)
+        if steps or self.factors.scores != 1:
             extras = [e.read(extra, index) for extra in self.extras]
             score = apply_steps(
                 steps, score, extras, lambda op, *x: elementwise.apply(op, e.target, *x)
             )
             self.f.store(place, score)
         return score
+
+    def _store_weights(self, step: Value, column: Value, shift: Value) -> Value:
+        """Replaces the scores of one step's keys by a row of their weights. Returns their sum."""
+        f, place = self.f, self._at(self.scores, step, column)
+        if self.dot == 1:
+            f.store(place, weight := self._exp(f.load(place, self.vector) - shift))
+            return weight
+        scores = (f.load(self._at(self.scores, step * 2 + n, column), self.vector) for n in (0, 1))
+        first, second = (self._exp(score - shift) for score in scores)
+        # Adding half a step rounds to nearest. It may spoil a NaN, but that shows in the total.
+        f.store(place, _paired(first.bits_as(U32) + 0x8000, second.bits_as(U32) + 0x8000))
+        return first + second
 
     def _update_softmax(self, block: _KeyBlock, number: Value, column: Value) -> None:
         """Turns one vector of queries' scores into weights, and rescales what came before them."""
@@ -218,11 +299,11 @@ class _Generator:
         peak = reduce(f.max, [chain.get() for chain in peaks])
         shift = softmax_shift(peak)
 
-        for key, chain in self._each_key(block.count):
-            place = self._at(self.scores, key, column)
-            weight = self._exp(f.load(place, vector) - shift)
-            f.store(place, weight)
-            totals[chain].set(totals[chain].get() + weight)
+        if self.dot > 1:  # a last, lone key is paired with one of no weight
+            f.store(self._at(self.scores, block.count, column), f.value(-math.inf, vector))
+        for step, chain in self._each_key(self._steps(block)):
+            added = self._store_weights(step, column, shift)
+            totals[chain].set(totals[chain].get() + added)
 
         fade = self._exp(old_peak - shift)
         added = reduce(Value.__add__, [chain.get() for chain in totals])
