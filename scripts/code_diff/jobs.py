@@ -72,6 +72,7 @@ def write_models(folder: Path) -> Jobs:
         jobs |= _compiles(dict(list(rare.items())[:2]), _CORNER_TARGETS, precision)
     for precision in _PRECISIONS:
         jobs |= _compiles(layers, _MAIN_TARGETS, precision)
+    jobs |= _compiles(layers, ["x86-64-v4+vnni+bf16"], "bf16")
     for target in ("x86-64-v3", "aarch64"):
         jobs[f"c/{target}"] = ["export", layers["layers-0"], "--format", "c", "-o", "out"]
         jobs[f"c/{target}"] += ["--target", target]

@@ -60,9 +60,9 @@ def test_changed_external_weights_miss(builds, tmp_path):
 
 @pytest.mark.skipif(len(RUNNABLE) < 2, reason=unsuitable("this machine runs only one target"))
 def test_a_cache_copied_to_a_lesser_processor_misses(builds, monkeypatch):
-    assert kernweave.compile(scaling()).target == RUNNABLE[0]
-    monkeypatch.setattr(target, "host_features", lambda: target.TARGETS[RUNNABLE[1]].features)
-    assert kernweave.compile(scaling()).target == RUNNABLE[1]
+    assert kernweave.compile(scaling()).target != RUNNABLE[-1]
+    monkeypatch.setattr(target, "host_features", lambda: target.TARGETS[RUNNABLE[-1]].features)
+    assert kernweave.compile(scaling()).target == RUNNABLE[-1]
     assert builds.call_count == 2
 
 

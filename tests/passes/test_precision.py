@@ -173,6 +173,8 @@ def test_whole_networks(build, precision, tmp_path):
         assert 1e-5 < relative_error(got, only(interpret(graph, feeds))) < ERRORS[precision]
         # An activation near a tie may round either way.
         allowed = ERRORS["int8"] / 4 if precision in INTEGER_FORMATS else 1e-5
+        if precision == "bf16" and compiled.target.endswith("+bf16"):
+            allowed = ERRORS["bf16"] / 3
         assert relative_error(got, only(interpret(narrowed, feeds))) < allowed
     compiled.save(tmp_path / "model.kw")
     for threads in THREAD_COUNTS:

@@ -56,7 +56,7 @@ def test_a_load_takes_the_widest_build_that_can_run(tmp_path, monkeypatch, branc
     for machine in (name for name in RUNNABLE if name != "x86-64"):
         as_if_on(monkeypatch, machine)
         loaded = kernweave.load(path)
-        assert loaded.target == machine.removesuffix("+vnni")
+        assert loaded.target == machine.partition("+")[0]
         assert_close(loaded.run(FEEDS), onnxruntime_of(model)(FEEDS))
     assert pickle.loads(pickle.dumps(loaded)).target == "x86-64-v2"
     loaded.save(tmp_path / "again.kw")

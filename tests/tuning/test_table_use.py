@@ -139,5 +139,7 @@ def test_measurements_go_by_processor_target_and_nearest_thread_count(tmp_path, 
     assert tasks(target=target.name) == 2  # a named target is not tied to this processor
     assert tasks(replace(here, threads=16, schedule=whole)) == 2
     assert tasks(replace(here, threads=3)) == default
+    # Tables from before there was a target for bfloat16 name the one without it.
+    assert tasks(replace(here, target=target.name.removesuffix("+bf16"), schedule=whole)) == 2
     assert not check_table(Table.read(path))
     assert "matmul" in " ".join(list_entries(Table.read(path))[0]["expressions"])
