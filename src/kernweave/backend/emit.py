@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -13,10 +13,9 @@ import numpy as np
 from kernweave.backend.codegen import Modules, compile_functions
 from kernweave.backend.entry_points import entry_points
 from kernweave.backend.launches import with_launches
-from kernweave.backend.pool import pool_functions
 from kernweave.contract.container import write_artifact
 from kernweave.contract.symbolic import to_json
-from kernweave.machine.target import Target, baseline_target
+from kernweave.machine.target import Target
 from kernweave.plan.program import Planned, Program, Step, StoredWeight
 from kernweave.plan.sharing import WeightStore
 from kernweave.support.output_files import atomic_write
@@ -24,15 +23,6 @@ from kernweave.support.streaming import in_order
 
 Progress: TypeAlias = Callable[[str, int, int], None]  # stage, done, total
 Report: TypeAlias = Callable[[int, int], None]  # done, total
-
-
-@cache
-def _pool_objects(architecture: str) -> list[bytes]:
-    """Compiles the thread pool for the architecture's baseline.
-
-    The first artifact that a process loads lends its pool to all the others.
-    """
-    return compile_functions(pool_functions(), baseline_target(architecture))
 
 
 def _describe(step: Step) -> dict[str, Any]:
@@ -64,9 +54,7 @@ def compile_program(
     if target.is_gpu:
         modules = Modules(target)
         return with_launches(manifest, program, modules), modules.compile(report)
-    pool = _pool_objects(target.architecture)
-    code = compile_functions(entry_points(program), target, report)
-    return manifest | {"pool_objects": len(pool)}, [*pool, *code]
+    return manifest, compile_functions(entry_points(program), target, report)
 
 
 class _Parts:
@@ -83,7 +71,11 @@ class _Parts:
         return manifest | {"own_objects": numbers, "weights": extent}
 
     def add(self, planned: Planned) -> dict[str, Any]:
-        """Compiles a program, or each segment of a model that has several. Returns the manifest."""
+        """Compiles a model's plan for one target, and returns its manifest."""
+        manifest = self._planned(planned)
+        return manifest | {"general": self.add(planned.general)} if planned.general else manifest
+
+    def _planned(self, planned: Planned) -> dict[str, Any]:
         if isinstance(planned, Program):
             return self._program(planned, partial(self._progress, "Compiling kernels"))
         parts = []

@@ -15,7 +15,8 @@ from __future__ import annotations
 import time
 
 from kernweave.contract import abi
-from kernweave.contract.abi import Frame, Job, Pool, Trace, Worker
+from kernweave.contract.abi import Frame, Job, Trace
+from kernweave.contract.pool_records import LAUNCH, WORKER, WORKER_WORDS, Pool, Worker
 from kernweave.loopir.function import I32, I64, POINTER, U8, Function, Value
 
 _FIELD_BITS = 24
@@ -25,7 +26,7 @@ _IDLE_NANOSECONDS = 300_000  # spent spinning after a job, before going to sleep
 
 
 def worker_record(pool: Value, number: Value) -> Value:
-    return pool.at(number * abi.WORKER_WORDS + Pool.WORKERS, I64)
+    return pool.at(number * WORKER_WORDS + Pool.WORKERS, I64)
 
 
 def now(f: Function) -> Value:
@@ -122,7 +123,7 @@ def _work(run_tasks: Function) -> Function:
 
 def _launch(run_tasks: Function, work: Function) -> Function:
     """Builds `launch(pool, job)`, which deals out the tasks, joins in as worker 0 and waits."""
-    f = Function(abi.LAUNCH, [POINTER, POINTER])
+    f = Function(LAUNCH, [POINTER, POINTER])
     pool, job = f.parameters
     tasks = job.word(Job.TASKS)
     workers = f.min(tasks, job.word(Job.FRAME).to(POINTER).word(Frame.THREADS))
@@ -154,10 +155,10 @@ def _launch(run_tasks: Function, work: Function) -> Function:
 
 def _worker_loop(work: Function) -> Function:
     """Builds a worker thread's routine: it works, spins while it awaits a job, and then sleeps."""
-    f = Function(abi.WORKER, [POINTER], POINTER)
+    f = Function(WORKER, [POINTER], POINTER)
     (me,) = f.parameters
     number = me.word(Worker.NUMBER)
-    pool = me.at(0 - (number * abi.WORKER_WORDS + Pool.WORKERS), I64)
+    pool = me.at(0 - (number * WORKER_WORDS + Pool.WORKERS), I64)
     epoch, asleep, mutex = (
         me.at(word, I64) for word in (Worker.EPOCH, Worker.ASLEEP, Worker.MUTEX)
     )

@@ -9,8 +9,6 @@ from enum import IntEnum
 WORKSPACE = "kw_workspace"
 # int64 kw_run(call): 0, or 1 plus the number of the step in which an index check failed.
 RUN = "kw_run"
-# void kw_launch(pool, job): runs all tasks of a job. void *kw_worker(worker): never returns.
-LAUNCH, WORKER = "kw_launch", "kw_worker"
 
 MAX_THREADS = 1024
 
@@ -66,27 +64,3 @@ class Trace(IntEnum):
 
 
 SPAN_WORDS = 5
-
-
-class Pool(IntEnum):
-    """The thread pool's state. Words that different threads write lie on separate cache lines."""
-
-    BUSY = 0
-    JOB = 1
-    GRAIN = 2
-    DONE = 16
-    WORKERS = 32  # Worker records; the first stands for the calling thread
-
-
-class Worker(IntEnum):
-    """The state of one thread of the pool."""
-
-    RANGE = 0
-    EPOCH = 1
-    ASLEEP = 2
-    NUMBER = 3
-    MUTEX = 16
-    CONDITION = 32
-
-
-WORKER_WORDS = 48

@@ -17,7 +17,7 @@ import numpy as np
 from kernweave.support.errors import ArtifactError
 
 MAGIC = b"\x89KWEAVE\n"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Magic, version, CRC-32 of all that follows the header, manifest length, file length.
 _HEADER = struct.Struct("<8sIIQQ")
 _PAGE = 1 << 12

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -15,13 +15,15 @@ def run_loop(
     carried: int,
     empties: Sequence[np.ndarray],
     source: str,
+    joined: Collection[int] = (),
 ) -> list[np.ndarray]:
     """Runs a loop, and returns the last carried values followed by the stacked results.
 
     The operands are the maximum number of turns, the first condition, the carried values and the
     values that stay fixed. The body takes the same list, with the turn's number in place of the
     maximum. It returns the next condition, the next carried values and the results to stack.
-    `empties` stand for the stacks if no turn is taken.
+    `empties` stand for the stacks if no turn is taken. The stacks whose numbers are in `joined`
+    take a vector of any length from each turn, and lay the vectors end to end.
     """
     most_turns, *state = operands[: 2 + carried]
     stacks: list[list[np.ndarray]] = [[] for _ in empties]
@@ -32,13 +34,15 @@ def run_loop(
                     break
                 results = body([np.array(turn, np.int64), *state, *operands[2 + carried :]])
                 state = list(results[: 1 + carried])
-                for stack, value in zip(stacks, results[1 + carried :], strict=True):
-                    if stack and value.shape != stack[0].shape:
+                values = zip(stacks, results[1 + carried :], strict=True)
+                for number, (stack, value) in enumerate(values):
+                    if stack and value.shape != stack[0].shape and number not in joined:
                         shapes = f"{list(stack[0].shape)} and {list(value.shape)}"
                         raise InputError(f"{source}: cannot stack results of the shapes {shapes}")
                     stack.append(value)
             stacked = (
-                np.stack(x) if x else empty for x, empty in zip(stacks, empties, strict=True)
+                (np.concatenate if number in joined else np.stack)(stack) if stack else empty
+                for number, (stack, empty) in enumerate(zip(stacks, empties, strict=True))
             )
             return [*state[1:], *stacked]
         finally:  # An error needs memory for its message, and must not keep the results alive.

@@ -16,13 +16,6 @@ from kernweave.support.errors import InputError
 
 SIZES = "$sizes"  # the input through which a segment gets its symbols
 Segment: TypeAlias = Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
-# For outputs that are sequences or optional: the tensors in each, or None for one that is absent.
-Layout: TypeAlias = Mapping[str, str | list[str] | None]
-
-
-def element_name(sequence: str, number: int) -> str:
-    """Returns the name of the tensor that stands for one item of a sequence."""
-    return f"{sequence}[{number}]"
 
 
 def fresh_entropy() -> np.ndarray:
@@ -36,16 +29,6 @@ def size_in(array: np.ndarray, position: int, of_shape: bool, is_signed: bool, s
     if size < 0 and not is_signed:
         raise InputError(f"{source}: a size cannot be negative, but is {size}")
     return max(-LARGEST_SIZE, min(size, LARGEST_SIZE))
-
-
-def arranged(tensors: dict[str, np.ndarray], layout: Layout | None) -> dict[str, Any]:
-    """Groups flat output tensors into the sequences and optionals that the model declares."""
-    if not layout:
-        return tensors
-    return {
-        name: [tensors[x] for x in part] if isinstance(part, list) else part and tensors[part]
-        for name, part in layout.items()
-    }
 
 
 def run_script(
@@ -96,4 +79,6 @@ def _run_step(
         for dtype, shape in step["empties"]
     ]
     body = partial(run_script, step["loop"][0], segments, sizes)
-    return run_loop(body, operands, step["carried"], empties, step["source"])
+    return run_loop(
+        body, operands, step["carried"], empties, step["source"], step.get("joined", ())
+    )

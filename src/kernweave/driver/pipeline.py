@@ -145,8 +145,15 @@ class Compilation:
 
     def plan_builds(self) -> list[Planned]:
         """Converts the model, and returns its plan for each target."""
-        graph = self.convert().graph
-        return [plan_graph(graph, build, self.progress) for build in self._builds]
+        imported = self.convert()
+        plans = [plan_graph(imported.graph, build, self.progress) for build in self._builds]
+        if imported.general is None:
+            return plans
+        general = imported.general()
+        return [
+            replace(plan, general=plan_graph(general, build, self.progress))
+            for plan, build in zip(plans, self._builds, strict=True)
+        ]
 
     @memory_to_compile
     def load(self, program: Program | None = None) -> RuntimeModel:

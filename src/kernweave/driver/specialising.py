@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kernweave.contract.container import Artifact
-from kernweave.contract.script import element_name
+from kernweave.contract.layouts import element_name
 from kernweave.contract.signature import Port, checked_array
 from kernweave.frontends.imported import NeedsCall
 from kernweave.frontends.model_file import ModelFile, SpecialisableFile

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ class Imported:
 
     graph: Graph
     results: list[tuple[Origin, str, Node]]  # source node, tensor name and value, in order
+    # Converts the model again so that open sizes of 1 broadcast, if `graph` needs them to be equal.
+    general: Callable[[], Graph] | None = None
 
 
 def check_fixed_shapes(declared: Mapping[str, tuple[int, ...]], shapes: Mapping[str, Any]) -> None:

@@ -23,6 +23,7 @@ from kernweave.contract.symbolic import (
     product,
     terms_of,
 )
+from kernweave.ir.broadcasting import Broadcasting
 from kernweave.ir.dtypes import BFLOAT16, INT8, NIBBLES, limits_of
 from kernweave.ir.graph import (
     FLOAT32,
@@ -67,7 +68,8 @@ def _complexity(size: Dim) -> int:
 class Builder:
     """Makes the nodes of one graph. `emit` makes any op, and the other methods are shorthands."""
 
-    def __init__(self, prefix: str = "$") -> None:
+    def __init__(self, prefix: str = "$", broadcasting: Broadcasting | None = None) -> None:
+        self.broadcasting = broadcasting or Broadcasting()
         self.prefix = prefix  # keeps the symbols that it invents apart from other builders'
         self._nested = 0
         self.measurements: dict[str, Measured] = {}
@@ -265,7 +267,7 @@ class Builder:
     def nested(self) -> Builder:
         """Returns a builder for a branch or a loop body within this graph."""
         self._nested += 1
-        inner = Builder(f"{self.prefix}{self._nested}.")
+        inner = Builder(f"{self.prefix}{self._nested}.", self.broadcasting)
         inner.origins, inner.narrow_origins = self.origins, self.narrow_origins
         return inner
 

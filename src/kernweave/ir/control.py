@@ -71,7 +71,9 @@ def free_symbols(graph: Graph) -> set[str]:
 
 def is_segmented(graph: Graph) -> bool:
     nodes, measured = live_nodes(graph)
-    return bool(measured or graph.layout) or any(_ends_a_segment(x) for x in nodes)
+    return bool(measured or graph.layout or graph.input_layout) or any(
+        _ends_a_segment(x) for x in nodes
+    )
 
 
 def need_one_segment(graph: Graph) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernweave.contract.script import Layout
+from kernweave.contract.layouts import Layout
 from kernweave.contract.signature import Port, Requirement, Signature, ValueSymbol
 from kernweave.contract.symbolic import Dim, Shape, product
 from kernweave.ir.origin import Origin, joined_labels
@@ -119,6 +119,7 @@ class Graph:
     narrow_origins: dict[Origin, DType] = field(default_factory=dict)
     measured: dict[str, Measured] = field(default_factory=dict)
     layout: Layout | None = None  # of the outputs, unless all are plain tensors
+    input_layout: Layout | None = None
 
     @property
     def results(self) -> list[Node]:

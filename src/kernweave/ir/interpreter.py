@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from kernweave.contract.layouts import arranged, flattened
 from kernweave.contract.looping import run_loop
-from kernweave.contract.script import arranged, size_in
+from kernweave.contract.script import size_in
 from kernweave.contract.signature import check_requirements
 from kernweave.contract.symbolic import Expr, estimate, evaluate, symbols_of
 from kernweave.ir.control import is_segmented, live_nodes
@@ -122,7 +123,8 @@ def _run_with_control_flow(
         elif node.op == "loop":
             empties = [np.zeros(_concrete(shape, sizes), t) for t, shape in node.attrs["empties"]]
             body = partial(_run_with_control_flow, node.attrs["graphs"][0], sizes)
-            values[node] = run_loop(body, operands, node.attrs["carried"], empties, source)
+            carried, joined = node.attrs["carried"], node.attrs.get("joined", ())
+            values[node] = run_loop(body, operands, carried, empties, source, joined)
         elif node.op == "result":
             values[node] = operands[0][node.attrs["number"]]
         elif node.op == "input":
@@ -138,7 +140,7 @@ def _run_with_control_flow(
 def interpret(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Runs the graph and returns its outputs. As in compiled code, updated inputs change."""
     signature = graph.signature
-    arrays = signature.arrays(feeds)
+    arrays = signature.arrays(flattened(feeds, graph.input_layout))
     if is_segmented(graph):
         results = _run_with_control_flow(
             graph, replace(signature, requirements=()).bind(arrays), arrays

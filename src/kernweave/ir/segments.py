@@ -115,6 +115,7 @@ class _Routine:
                 [dtype.name, list(map(to_json, shape))] for dtype, shape in node.attrs["empties"]
             ]
             details |= {"carried": node.attrs["carried"], "empties": empties}
+            details["joined"] = node.attrs.get("joined", ())
         self._steps.append(step | details)
         for result in results:
             self._measure(result)
@@ -170,6 +171,7 @@ def split(graph: Graph) -> tuple[Json, list[Graph]]:
     given = set(graph.signature.symbols)
     early = [x for x in graph.requirements if {y.name for y in symbols_of(x.gap)} <= given]
     segments: list[Graph] = []
-    script = _Routine(graph, segments).script(early) | {"layout": graph.layout}
+    script = _Routine(graph, segments).script(early)
+    script |= {"layout": graph.layout, "input_layout": graph.input_layout}
     signature = replace(graph.signature, requirements=tuple(early))
     return {"script": script, "signature": signature.to_json()}, segments

@@ -84,6 +84,7 @@ class Program:
     arena: Arena
     weights: dict[StoredWeight, int]  # offsets, in the order of first use
     table_notes: Sequence[str] = ()  # what a tuning table gave, and why anything was left
+    general: Planned | None = None  # for the calls in which an open size of 1 has to broadcast
 
     def with_weights_at(self, offsets: Mapping[int, int]) -> Program:
         """Returns the program with each weight read from a new offset, given by its old one."""
@@ -103,6 +104,7 @@ class SegmentedProgram:
     target: Target
     manifest: dict[str, Any]  # the script that joins the segments, and the whole's signature
     segments: list[Program]
+    general: Planned | None = None
 
     @property
     def table_notes(self) -> Sequence[str]:

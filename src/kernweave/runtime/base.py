@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kernweave.contract.container import Artifact
+from kernweave.contract.layouts import visible_specs
 from kernweave.contract.signature import Signature, TensorSpec
 from kernweave.runtime.model import Model
 from kernweave.runtime.profile import StepRecord
 from kernweave.runtime.threads import thread_count
-from kernweave.support.errors import InputError, memory_to
+from kernweave.support.errors import InputError, SizeError, memory_to
 from kernweave.support.output_files import atomic_write
 from kernweave.support.printable import printable
 
@@ -28,6 +29,8 @@ class RuntimeModel(Model):
 
     # Whether a call may start a compile, which needs the model's source files.
     compiles_at_calls = False
+    # Returns the build in which an open size of 1 broadcasts, if this one needs sizes to be equal.
+    general: Callable[[], RuntimeModel] | None = None
 
     def __init__(
         self,
@@ -92,6 +95,10 @@ class RuntimeModel(Model):
         except MemoryError:  # A `with` around the call would slow every call.
             with memory_to("run the model"):
                 raise
+        except SizeError:
+            if self.general is None:
+                raise
+        return self.general().run(feeds)
 
     def __call__(self, /, *positional: Any, **feeds: Any) -> dict[str, np.ndarray]:
         if positional:
@@ -102,6 +109,10 @@ class RuntimeModel(Model):
         except MemoryError:
             with memory_to("run the model"):
                 raise
+        except SizeError:
+            if self.general is None:
+                raise
+        return self.general().run(feeds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with atomic_write(Path(path)) as file:
@@ -122,8 +133,9 @@ class ArtifactModel(RuntimeModel):
     def __init__(self, artifact: Artifact, threads: int | None) -> None:
         self._artifact = artifact
         self.signature = signature = Signature.from_json(artifact.manifest["signature"])
-        inputs = [port.spec for port in signature.inputs]
-        outputs = [port.spec for port in signature.outputs]
+        script = artifact.manifest.get("script", {})
+        inputs = visible_specs([port.spec for port in signature.inputs], script.get("input_layout"))
+        outputs = visible_specs([port.spec for port in signature.outputs], script.get("layout"))
         target = str(artifact.manifest["target"]["name"])
         super().__init__(inputs, outputs, signature.updated, target, threads)
 

@@ -51,9 +51,9 @@ class CpuModel(SingleCallModel):
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         super().__init__(artifact, threads)
         signature = self.signature
-        objects, pool_count = artifact.own_objects, artifact.manifest["pool_objects"]
+        objects, pool_count = artifact.own_objects, artifact.manifest.get("pool_objects", 0)
         try:
-            self._pool = shared_pool(objects[:pool_count])
+            self._pool = shared_pool()
             self._code = Code(objects[pool_count:], [abi.RUN, abi.WORKSPACE])
         except RuntimeError as error:
             raise ArtifactError(f"{artifact.label}: cannot link its code here: {error}") from None

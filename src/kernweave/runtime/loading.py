@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import hashlib
 import os
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -45,13 +46,21 @@ def _single_call_model(artifact: Artifact, threads: int | None) -> ArtifactModel
     return CudaModel(artifact, threads)
 
 
-def model_of(artifact: Artifact, threads: int | None = None) -> ArtifactModel:
-    with well_formed(artifact.label):
-        build = _build_for_this_machine(artifact)
+def _model_of_build(build: Artifact, threads: int | None) -> ArtifactModel:
+    with well_formed(build.label):
         if "script" not in build.manifest:
             return _single_call_model(build, threads)
         segments = [_single_call_model(build.part(x), threads) for x in build.manifest["segments"]]
         return SegmentedModel(build, threads, segments)
+
+
+def model_of(artifact: Artifact, threads: int | None = None) -> ArtifactModel:
+    with well_formed(artifact.label):
+        build = _build_for_this_machine(artifact)
+        model = _model_of_build(build, threads)
+        if general := build.manifest.get("general"):  # Most models never need it to be linked.
+            model.general = cache(partial(_model_of_build, build.part(general), threads))
+        return model
 
 
 @memory_to("load the model", ArtifactError)

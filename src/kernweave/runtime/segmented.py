@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from kernweave.contract.container import Artifact
-from kernweave.contract.script import Segment, arranged, run_script
+from kernweave.contract.layouts import arranged, flattened
+from kernweave.contract.script import Segment, run_script
 from kernweave.runtime.base import ArtifactModel, RuntimeModel
 from kernweave.runtime.profile import StepRecord
 from kernweave.runtime.sizing import remember
@@ -37,7 +38,7 @@ class SegmentedModel(ArtifactModel):
     ) -> dict[str, np.ndarray]:
         """Runs the script, with one function standing for each segment."""
         signature, script = self.signature, self._artifact.manifest["script"]
-        arrays = signature.arrays(feeds)
+        arrays = signature.arrays(flattened(feeds, script.get("input_layout")))
         if (symbols := self._symbols.get(key := signature.sizes_key(arrays))) is None:
             symbols = remember(self._symbols, key, signature.bind(arrays))
         results = run_script(script, runs, symbols, arrays)

@@ -6,11 +6,13 @@ import ctypes
 import os
 import threading
 from collections.abc import Sequence
+from importlib import import_module
 from numbers import Integral
 
 from kernweave.contract import abi
-from kernweave.contract.abi import Pool, Worker
+from kernweave.contract.pool_records import LAUNCH, WORKER, WORKER_WORDS, Pool, Worker
 from kernweave.machine import system
+from kernweave.machine.target import baseline_target, host_architecture
 from kernweave.runtime.native import Code, Memory
 from kernweave.support.errors import KernweaveError
 
@@ -31,28 +33,28 @@ class ThreadPool:
     """
 
     def __init__(self, objects: Sequence[bytes]) -> None:
-        self._code = Code(objects, [abi.LAUNCH, abi.WORKER])
-        self.launch: int = self._code[abi.LAUNCH]
-        self._state = Memory(8 * (Pool.WORKERS + abi.MAX_THREADS * abi.WORKER_WORDS))
+        self._code = Code(objects, [LAUNCH, WORKER])
+        self.launch: int = self._code[LAUNCH]
+        self._state = Memory(8 * (Pool.WORKERS + abi.MAX_THREADS * WORKER_WORDS))
         self.address, self.threads, self._lock = self._state.address, 1, threading.Lock()
         # Workers run this code until the process is gone, so it must outlive the interpreter.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         os.register_at_fork(after_in_child=self._forget_workers)
 
     def _forget_workers(self) -> None:
-        ctypes.memset(self.address, 0, 8 * (Pool.WORKERS + self.threads * abi.WORKER_WORDS))
+        ctypes.memset(self.address, 0, 8 * (Pool.WORKERS + self.threads * WORKER_WORDS))
         self.threads, self._lock = 1, threading.Lock()
 
     def grow(self, threads: int) -> None:
         libc, pointer = ctypes.CDLL(None), ctypes.c_void_p
         with self._lock:
             while self.threads < threads:
-                record = self.address + 8 * (Pool.WORKERS + self.threads * abi.WORKER_WORDS)
+                record = self.address + 8 * (Pool.WORKERS + self.threads * WORKER_WORDS)
                 ctypes.c_int64.from_address(record + 8 * Worker.NUMBER).value = self.threads
                 libc.pthread_mutex_init(pointer(record + 8 * Worker.MUTEX), None)
                 libc.pthread_cond_init(pointer(record + 8 * Worker.CONDITION), None)
                 # A worker that cannot be started is no error: the others steal its tasks.
-                routine = pointer(self._code[abi.WORKER])
+                routine = pointer(self._code[WORKER])
                 libc.pthread_create(ctypes.byref(pointer()), None, routine, pointer(record))
                 self.threads += 1
 
@@ -60,8 +62,10 @@ class ThreadPool:
 _pools: list[ThreadPool] = []
 
 
-def shared_pool(objects: Sequence[bytes]) -> ThreadPool:
-    """Returns this process's pool, making it from the given object code if there is none yet."""
+def shared_pool() -> ThreadPool:
+    """Returns this process's pool."""
     if not _pools:
-        _pools.append(ThreadPool(objects))
+        pool, codegen = (import_module(f"kernweave.backend.{x}") for x in ("pool", "codegen"))
+        target = baseline_target(host_architecture())
+        _pools.append(ThreadPool(codegen.compile_functions(pool.pool_functions(), target)))
     return _pools[0]

@@ -11,7 +11,7 @@ from enum import IntEnum
 from functools import cache
 
 from kernweave.backend.pool import dismiss, pool_functions, worker_record
-from kernweave.contract.abi import WORKER_WORDS, Pool, Worker
+from kernweave.contract.pool_records import WORKER_WORDS, Pool, Worker
 from kernweave.export.c import linux
 from kernweave.loopir.function import I32, I64, POINTER, Function, Value
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from kernweave.contract.script import element_name
+from kernweave.contract.layouts import element_name
 from kernweave.contract.signature import TensorSpec
 from kernweave.frontends.imported import Imported, NeedsCall, refusal
 from kernweave.frontends.onnx import control, sequences
@@ -20,6 +20,7 @@ from kernweave.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from kernweave.frontends.onnx.scope import Scope, Value, kind_of, reason_for
 from kernweave.frontends.onnx.site import NotConstant
 from kernweave.frontends.onnx.wiring import needed_nodes, origin_of, reads_of, with_inner_nodes
+from kernweave.ir.broadcasting import Broadcasting
 from kernweave.ir.builder import Builder
 from kernweave.ir.control import symbols_in
 from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors
@@ -31,7 +32,10 @@ STRUCTURES = {**control.STRUCTURES, **sequences.STRUCTURES}
 
 
 def import_onnx(
-    file: OnnxFile, shapes: Mapping[str, Any] | None = None, given: Mapping[str, Any] | None = None
+    file: OnnxFile,
+    shapes: Mapping[str, Any] | None = None,
+    given: Mapping[str, Any] | None = None,
+    broadcasting: Broadcasting | None = None,
 ) -> Imported:
     """Converts a model. `given` is what a call has shown of some inputs; see `NeedsCall`.
 
@@ -43,7 +47,9 @@ def import_onnx(
         nodes = needed_nodes(graph.node, [x.name for x in graph.output])
         while True:
             try:
-                imported = _Conversion(file, inputs, given or {}).run(nodes)
+                imported = _Conversion(
+                    Builder(broadcasting=broadcasting), file, inputs, given or {}
+                ).run(nodes)
             except (ModelError, UnsupportedError):
                 if not inputs.trust_names():
                     raise
@@ -82,9 +88,11 @@ def _opsets(model: onnx.ModelProto) -> dict[str, int]:
 class _Conversion:
     """One attempt to convert a graph. It skips what it refuses, so as to list every refusal."""
 
-    def __init__(self, file: OnnxFile, inputs: InputShapes, given: Mapping[str, Any]) -> None:
-        self._b, self._graph, self._inputs = Builder(), file.proto.graph, inputs
-        b, stored = self._b, {tensor.name: tensor for tensor in self._graph.initializer}
+    def __init__(
+        self, b: Builder, file: OnnxFile, inputs: InputShapes, given: Mapping[str, Any]
+    ) -> None:
+        self._b, self._graph, self._inputs = b, file.proto.graph, inputs
+        stored = {tensor.name: tensor for tensor in self._graph.initializer}
         values: dict[str, Value] = {name: b.input(name, *x) for name, *x in inputs.declared()}  # type: ignore[arg-type]
         for name, shown in given.items():
             if isinstance(shown, list):
