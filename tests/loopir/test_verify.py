@@ -9,7 +9,7 @@ import pytest
 
 from kernweave.backend import ptx_text
 from kernweave.backend.codegen import Modules
-from kernweave.backend.pool import pool_functions
+from kernweave.backend.pool.threads import launch, worker_routine
 from kernweave.loopir.function import (
     BIT,
     F32,
@@ -394,7 +394,7 @@ def test_a_grid_function_takes_only_whole_words():
 
 def test_the_tests_verify_what_the_back_end_is_given_and_what_that_calls():
     modules = Modules(TARGETS["x86-64"])
-    for function in pool_functions():
+    for function in (launch(), worker_routine()):
         modules.add(function)
     caller = new_function()
     caller.call(CALLEE, *caller.parameters)  # which has no return

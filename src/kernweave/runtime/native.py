@@ -48,11 +48,11 @@ class Memory:
     """Zeroed, aligned pages, of which a forked child gets its own copy.
 
     `tight` memory is not rounded up to huge pages. It suits outputs, since a caller may hold any
-    number of them.
+    number of them. `sparse` memory gets no huge pages at all, since little of it is ever touched.
     """
 
-    def __init__(self, size: int, tight: bool = False) -> None:
-        large = size >= (_HUGE_PAGE if tight else _HUGE_PAGE // 4)
+    def __init__(self, size: int, tight: bool = False, sparse: bool = False) -> None:
+        large = not sparse and size >= (_HUGE_PAGE if tight else _HUGE_PAGE // 4)
         alignment = _HUGE_PAGE if large else mmap.PAGESIZE
         grain = mmap.PAGESIZE if tight else alignment
         self.size = -(-max(size, 1) // grain) * grain

@@ -1,6 +1,6 @@
 """Generated code that starts and ends the threads of a model's pool.
 
-A crew is the pool's record, with a few words before it and the threads' handles after it.
+A crew is the pool's record, with a few words before it.
 """
 
 from __future__ import annotations
@@ -10,8 +10,11 @@ from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
 
-from kernweave.backend.pool import dismiss, pool_functions, worker_record
-from kernweave.contract.pool_records import WORKER_WORDS, Pool, Worker
+from kernweave.backend.pool import threads as pool_threads
+from kernweave.backend.pool.records import pool_words
+from kernweave.backend.pool.sharing import start_worker
+from kernweave.backend.pool.system import let_others_run
+from kernweave.contract.pool_records import Pool
 from kernweave.export.c import linux
 from kernweave.loopir.function import I32, I64, POINTER, Function, Value
 
@@ -25,16 +28,8 @@ class Crew(IntEnum):
     POOL = 16
 
 
-def _pool_words(threads: Value) -> Value:
-    return threads * WORKER_WORDS + Pool.WORKERS
-
-
 def crew_words(threads: Value) -> Value:
-    return _pool_words(threads) + threads + Crew.POOL
-
-
-def _handles(crew: Value) -> Value:
-    return crew.at(_pool_words(crew.word(Crew.THREADS)) + Crew.POOL, I64)
+    return pool_words(threads) + Crew.POOL
 
 
 def _process(f: Function) -> Value:
@@ -60,7 +55,7 @@ def starting_threads(owner: Value) -> Iterator[None]:
         seen = f.atomic("load", owner)
         f.leave_if(seen.eq(process))
         with f.when(seen.eq(0 - process)):
-            f.call("sched_yield", returns=I32)
+            let_others_run(f)
         with f.otherwise():
             with f.when(f.atomic("compare_swap", owner, seen, 0 - process).eq(seen)):
                 # Threads inherit a full mask, so the program's signals go to its own threads.
@@ -73,19 +68,16 @@ def starting_threads(owner: Value) -> Iterator[None]:
 
 def _start(crew: Value) -> None:
     f, threads, pool = crew.function, crew.word(Crew.THREADS), crew.at(Crew.POOL, I64)
-    code, null = f.table(pool_functions()), f.value(0, POINTER)
-    launch, routine = code.word(0), code.word(1).to(POINTER)
-    crew.set_word(Crew.LAUNCH, launch)
+    code = f.table([pool_threads.launch(), pool_threads.worker_routine()])
+    crew.set_word(Crew.LAUNCH, code.word(0))
     # A parent's threads may have held any of its locks at the fork.
-    f.call("memset", pool, f.value(0, I32), 8 * _pool_words(threads), returns=POINTER)
+    f.call("memset", pool, f.value(0, I32), 8 * pool_words(threads), returns=POINTER)
+    pool.set_word(Pool.ROOM, threads)
+    pool.set_word(Pool.THREADS, threads)
+    pool.set_word(Pool.ROUTINE, code.word(1))
+    # The pool would start them as they are needed, but then with its caller's signal mask.
     with f.loop(1, threads) as number:
-        worker, handle = worker_record(pool, number), _handles(crew).at(number, I64)
-        worker.set_word(Worker.NUMBER, number)
-        f.call("pthread_mutex_init", worker.at(Worker.MUTEX, I64), null, returns=I32)
-        f.call("pthread_cond_init", worker.at(Worker.CONDITION, I64), null, returns=I32)
-        # A worker that cannot be started is no error: the others steal its tasks.
-        with f.when(f.call("pthread_create", handle, null, routine, worker, returns=I32).ne(0)):
-            handle.set_word(0, 0)
+        start_worker(pool, number)
 
 
 @cache
@@ -100,13 +92,5 @@ def ensure_workers() -> Function:
 
 def end_workers(crew: Value) -> None:
     """Ends the workers and waits for them, if this process started them."""
-    f, threads, pool = crew.function, crew.word(Crew.THREADS), crew.at(Crew.POOL, I64)
-    with f.when(is_owner(crew.at(Crew.OWNER, I64))):
-        with f.loop(1, threads) as number:
-            dismiss(worker_record(pool, number))
-        with f.loop(1, threads) as number:
-            worker, handle = worker_record(pool, number), _handles(crew).word(number)
-            with f.when(handle.ne(0)):
-                f.call("pthread_join", handle, f.value(0, POINTER), returns=I32)
-            f.call("pthread_cond_destroy", worker.at(Worker.CONDITION, I64), returns=I32)
-            f.call("pthread_mutex_destroy", worker.at(Worker.MUTEX, I64), returns=I32)
+    with crew.function.when(is_owner(crew.at(Crew.OWNER, I64))):
+        pool_threads.end_workers(crew.at(Crew.POOL, I64))

@@ -11,7 +11,7 @@ import time
 from enum import IntEnum
 from functools import cache
 
-from kernweave.backend.pool import now
+from kernweave.backend.pool.system import now
 from kernweave.export.c import linux
 from kernweave.export.c.workers import is_owner, starting_threads
 from kernweave.loopir.function import I32, I64, POINTER, Function, Value
