@@ -237,9 +237,9 @@ def test_a_formula_cannot_grow_without_end():
     with pytest.raises(ModelError, match="formula has .* factors"):
         for _ in range(40):
             size = size * size
-    with pytest.raises(ModelError, match="formula has .* characters"):
+    with pytest.raises(ModelError, match="formula has .* factors"):
         for _ in range(40):
-            other = other % Symbol("m").expr // Symbol("k").expr
+            other = other * other // Symbol("k").expr
 
 
 def test_the_limits_admit_the_largest_real_tensors():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import mmap
 import os
 import struct
@@ -14,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from kernweave.contract.formula_table import manifest_text, parse_manifest
 from kernweave.support.errors import ArtifactError
 
 MAGIC = b"\x89KWEAVE\n"
@@ -38,7 +38,7 @@ def write_artifact(
     weights: Iterable[tuple[int, np.ndarray]],
 ) -> None:
     """Writes an artifact. `weights` yields each array with its offset, in rising order."""
-    text = json.dumps({**manifest, "objects": [len(code) for code in objects]}).encode()
+    text = manifest_text({**manifest, "objects": [len(code) for code in objects]}).encode()
     checksum = 0
 
     def put(data: Any) -> None:
@@ -139,7 +139,7 @@ def map_artifact(file: BinaryIO, label: str) -> Artifact:
     """
     header = read_header(file, label)
     with well_formed(label):
-        manifest = json.loads(file.read(header.manifest_size))
+        manifest = parse_manifest(file.read(header.manifest_size))
         lengths = manifest["objects"]
         if min(lengths, default=1) < 1 or file.tell() + sum(lengths) > header.length:
             raise ValueError("the objects do not fit the file")

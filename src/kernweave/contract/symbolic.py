@@ -4,20 +4,31 @@ An expression is a polynomial whose atoms are symbols, floor divisions, minima a
 kept in one canonical form, so `==` means "the same expression", and a constant is a plain `int`.
 There is no remainder atom: `x % d` is `x - d * (x // d)`, which lets the pieces of a split index
 cancel by ordinary arithmetic when a reshape is folded into an address.
+
+An expression is a graph, whose atoms are shared. Work on it must not grow with the length that it
+would have if it were written out, so all walks over long atoms go through `formula_graph`.
 """
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from kernweave.support.limits import LONGEST_SIZE_TEXT, MOST_SIZE_FACTORS, check_limit
+from kernweave.contract.formula_graph import remembered, results_for
+from kernweave.support.errors import ModelError
+from kernweave.support.limits import MOST_SIZE_FACTORS, check_limit
 
 # A proof tries both operands of each minimum and maximum, so its cost doubles with every one.
 _MOST_SPLITS = 6
+_LONGEST_KEY = 1 << 10  # characters; a digest stands for the rest
+_DEEPEST_SHORT = 16  # calls within one another that are still walked by recursion
+_LONGEST_TEXT = 1 << 10  # characters of a formula that is printed in full
+_LARGEST_JOINED = 1 << 40  # divisor of two divisions that become one, which must not overflow
 
 
 class Atom:
@@ -26,6 +37,9 @@ class Atom:
     key: str
     operands: tuple[Dim, ...] = ()
     symbols: frozenset[Symbol]
+    degree = 1  # the most symbols that its value can be a product of
+    depth = 0  # how many calls deep its deepest symbol lies
+    nesting = 0  # the same for its deepest index
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -46,7 +60,8 @@ class Symbol(Atom):
 
     def __init__(self, name: str, extent: Dim | None = None, signed: bool = False) -> None:
         self.name, self.extent, self.signed = name, extent, signed
-        self.key = f"{name!r}<{_key(extent)}>" if extent is not None else f"{name!r}" + "~" * signed
+        suffix = "~" * signed if extent is None else f"<{_key(extent)}>"
+        self.key = _shortened_key(f"{name!r}{suffix}")
         self.symbols = frozenset([self])
 
     def __str__(self) -> str:
@@ -54,19 +69,27 @@ class Symbol(Atom):
 
 
 class Call(Atom):
-    """`//`, `min` or `max` of two expressions that could not be simplified."""
+    """`//`, `min` or `max` of two expressions that could not be simplified.
+
+    A call is *long* if it is deep or its key had to be shortened, and then so is every call that
+    uses it. The others are small enough to walk by recursion.
+    """
 
     def __init__(self, function: str, left: Dim, right: Dim) -> None:
         self.function, self.operands = function, (left, right)
-        self.key = f"{function}({_key(left)},{_key(right)})"
-        check_limit(len(self.key), LONGEST_SIZE_TEXT, "a size's formula has {} characters")
+        self.key = _shortened_key(f"{function}({_key(left)},{_key(right)})")
+        self.depth = 1 + max((atom.depth for atom in _atoms(left) | _atoms(right)), default=0)
+        self.is_long = len(self.key) > _LONGEST_KEY or self.depth > _DEEPEST_SHORT
+        self.inner = tuple(dict.fromkeys((*long_calls(left), *long_calls(right))))
+        self.facts: dict[Hashable, Any] = {}
         self.symbols = symbols_of(left) | symbols_of(right)
+        self.degree = max(degree(left), 0 if function == "//" else degree(right))
+        check_limit(self.degree, MOST_SIZE_FACTORS, "a size's formula has {} factors")
+        if _has_index(self):
+            self.nesting = 1 + nesting(self.operands)
 
     def __str__(self) -> str:
-        left, right = self.operands
-        if self.function == "//":
-            return f"({_bracketed(left)}//{_bracketed(right)})"
-        return f"{self.function}({left}, {right})"
+        return _call_text(self)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -124,7 +147,8 @@ class Expr:
         for atoms, factor in self.terms:
             parts = [str(abs(factor))] if abs(factor) != 1 or not atoms else []
             text += (" - " if factor < 0 else " + ") + "*".join([*parts, *map(str, atoms)])
-        return text[3:] if text[1] == "+" else "-" + text[3:]
+        text = text[3:] if text[1] == "+" else "-" + text[3:]
+        return text if as_atom(self) else _shortened_text(text, self.symbols)
 
 
 Dim: TypeAlias = int | Expr
@@ -133,6 +157,30 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 def _key(value: Dim) -> str:
     return "+".join(f"{c}" + "".join("*" + a.key for a in atoms) for atoms, c in terms_of(value))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+
+def _shortened_key(key: str) -> str:
+    """Keeps the start of a long key, which decides the order of atoms."""
+    return key if len(key) <= _LONGEST_KEY else key[:_LONGEST_KEY] + _digest(key)
+
+
+def _shortened_text(text: str, symbols: Iterable[Symbol]) -> str:
+    """Writes a formula that is too long to read as a function of its symbols."""
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return f"formula_{_digest(text)[:8]}({', '.join(sorted(map(str, symbols)))})"
+
+
+@remembered
+def _call_text(call: Call) -> str:
+    left, right = call.operands
+    if call.function == "//":
+        return _shortened_text(f"({_bracketed(left)}//{_bracketed(right)})", call.symbols)
+    return _shortened_text(f"{call.function}({left}, {right})", call.symbols)
 
 
 def _bracketed(value: Dim) -> str:
@@ -181,10 +229,19 @@ def as_atom(value: Dim) -> Atom | None:
     return atoms[0] if not rest and factor == 1 and len(atoms) == 1 else None
 
 
+def long_calls(value: Dim) -> list[Call]:
+    """Returns the long calls among the expression's own atoms."""
+    return [a for atoms, _ in terms_of(value) for a in atoms if isinstance(a, Call) and a.is_long]
+
+
 def nesting(values: Iterable[Dim]) -> int:
-    """Returns how deeply divisions of indices are nested. Each level can double the text."""
-    calls = {a for x in values for a in _atoms(x) if isinstance(a, Call) and _has_index(a)}
-    return max((1 + nesting(call.operands) for call in calls), default=0)
+    """Returns how deeply divisions of indices are nested."""
+    return max((atom.nesting for value in values for atom in _atoms(value)), default=0)
+
+
+def degree(value: Dim) -> int:
+    """Returns the most symbols that a term can be a product of, counting those within calls."""
+    return max(sum(atom.degree for atom in atoms) for atoms, _ in terms_of(value))
 
 
 def product(values: Iterable[Dim]) -> Dim:
@@ -208,6 +265,8 @@ def _has_index(atom: Atom) -> bool:
 
 def _bound(value: Dim, upper: bool) -> Dim | None:
     """Returns a bound of `value` over all values of its indices, in terms of sizes alone."""
+    if all(symbol.extent is None for symbol in symbols_of(value)):
+        return value
     result: Dim = 0
     for atoms, factor in terms_of(value):
         term: Dim = factor
@@ -240,10 +299,14 @@ def _is_natural(atom: Atom) -> bool:
     if isinstance(atom, Symbol):
         return not atom.signed
     assert isinstance(atom, Call)
-    left, right = atom.operands
-    if atom.function == "//":
-        return is_nonnegative(left)
-    return (any if atom.function == "max" else all)(map(is_nonnegative, (left, right)))
+    return _is_natural_call(atom)
+
+
+@remembered
+def _is_natural_call(call: Call) -> bool:
+    if call.function == "//":
+        return is_nonnegative(call.operands[0])
+    return (any if call.function == "max" else all)(map(is_nonnegative, call.operands))
 
 
 def is_nonnegative(value: Dim) -> bool:
@@ -269,12 +332,27 @@ def _proves_nonnegative(value: Dim, splits: int) -> bool:
     return False
 
 
+def _extreme(function: str, left: Dim, right: Dim) -> Dim:
+    """Returns the "min" or "max" of two expressions of which neither is always the greater."""
+    for bound, other in ((left, right), (right, left)):
+        # Two constant bounds become one: max(max(n - 2, 0) - 2, 0) is max(n - 4, 0).
+        (atoms, _), *_ = terms_of(other)
+        inner = atoms[0] if isinstance(bound, int) and atoms else None
+        if isinstance(inner, Call) and inner.function == function:
+            shift = other - inner.expr
+            for limit, rest in (inner.operands, inner.operands[::-1]):
+                if isinstance(shift, int) and isinstance(limit, int):
+                    join = FUNCTIONS[function]
+                    return join(rest + shift, join(limit + shift, bound))
+    return Call(function, *sorted((left, right), key=_key)).expr
+
+
 def minimum(left: Dim, right: Dim) -> Dim:
     if is_nonnegative(right - left):
         return left
     if is_nonnegative(left - right):
         return right
-    return Call("min", *sorted((left, right), key=_key)).expr
+    return _extreme("min", left, right)
 
 
 def maximum(left: Dim, right: Dim) -> Dim:
@@ -282,7 +360,7 @@ def maximum(left: Dim, right: Dim) -> Dim:
         return right
     if is_nonnegative(left - right):
         return left
-    return Call("max", *sorted((left, right), key=_key)).expr
+    return _extreme("max", left, right)
 
 
 def clamp(value: Dim, low: Dim, high: Dim) -> Dim:
@@ -339,9 +417,9 @@ def floor_div(numerator: Dim, denominator: Dim) -> Dim:
         if isinstance(inner, Call) and inner.function == "//":
             top, bottom = inner.operands
             if is_nonnegative(bottom - 1) or _has_index(inner):
-                others = rest - inner.expr
-                if isinstance(others, int):
-                    return quotient + (top + others * bottom) // (bottom * denominator)
+                others, joined = rest - inner.expr, bottom * denominator
+                if isinstance(others, int) and terms_of(joined)[0][1] <= _LARGEST_JOINED:
+                    return quotient + (top + others * bottom) // joined
     if isinstance(denominator, int):
         # Dividing in two steps often drops the low part: (16*j + lane) // 64 is j // 4.
         factors = {math.gcd(factor, denominator) for atoms, factor in terms_of(rest) if atoms}
@@ -365,31 +443,57 @@ def substitute(value: Dim, mapping: Mapping[Symbol, Dim]) -> Dim:
     if isinstance(value, int) or value.symbols.isdisjoint(mapping):
         return value
 
-    def replaced(atom: Atom) -> Dim:
+    def in_call(call: Call, known: Mapping[Call, Dim]) -> Dim:
+        if call.symbols.isdisjoint(mapping):
+            return call.expr
+        return FUNCTIONS[call.function](*(in_sum(x, known) for x in call.operands))
+
+    def in_atom(atom: Atom, known: Mapping[Call, Dim]) -> Dim:
         if isinstance(atom, Call):
-            return FUNCTIONS[atom.function](*(substitute(x, mapping) for x in atom.operands))
+            return known[atom] if atom.is_long else in_call(atom, known)
         assert isinstance(atom, Symbol)
         return mapping.get(atom, atom.expr)
 
-    return total(factor * product(map(replaced, atoms)) for atoms, factor in value.terms)
+    def in_sum(x: Dim, known: Mapping[Call, Dim]) -> Dim:
+        return total(c * product(in_atom(a, known) for a in atoms) for atoms, c in terms_of(x))
+
+    def replacements(call: Call) -> list[Dim | None]:
+        return [mapping.get(symbol) for symbol in call.symbols]
+
+    return in_sum(value, results_for(long_calls(value), "substitute", replacements, in_call))
 
 
-def evaluate(value: Dim, size_of: Callable[[str], int]) -> int:
-    """Returns the expression's value. `size_of` gives each symbol's value from its name."""
+def _call_value(call: Call, size_of: Callable[[str], int], known: Mapping[Call, int]) -> int:
+    left, right = call.operands
+    return _ON_INTEGERS[call.function](_value(left, size_of, known), _value(right, size_of, known))
+
+
+def _value(value: Dim, size_of: Callable[[str], int], known: Mapping[Call, int] | None) -> int:
+    """Evaluates an expression. `known` has the values of its long calls, once one has been met."""
     if not isinstance(value, Expr):
         return int(value)
     result = 0
     for atoms, factor in value.terms:
         for atom in atoms:
-            if isinstance(atom, Call):
-                left, right = atom.operands
-                factor *= _ON_INTEGERS[atom.function](
-                    evaluate(left, size_of), evaluate(right, size_of)
-                )
-            else:
+            if not isinstance(atom, Call):
                 factor *= size_of(str(atom))
+            elif not atom.is_long:
+                factor *= _call_value(atom, size_of, {})
+            else:
+                known = known or results_for(
+                    long_calls(value),
+                    "evaluate",
+                    lambda call: [size_of(symbol.name) for symbol in call.symbols],
+                    lambda call, inner: _call_value(call, size_of, inner),
+                )
+                factor *= known[atom]
         result += factor
     return result
+
+
+def evaluate(value: Dim, size_of: Callable[[str], int]) -> int:
+    """Returns the expression's value. `size_of` gives each symbol's value from its name."""
+    return _value(value, size_of, None)
 
 
 def estimate(value: Dim) -> int:
@@ -432,21 +536,35 @@ def unravel(offset: Dim, shape: Sequence[Dim]) -> Shape:
     return tuple(index)
 
 
+def call_to_json(call: Call) -> list[Any]:
+    return [call.function, *map(to_json, call.operands)]
+
+
+def call_from_json(data: Any) -> Call:
+    function, left, right = data
+    if function not in FUNCTIONS:
+        raise ValueError(f"{function!r} is not a function of sizes")
+    try:
+        return Call(function, from_json(left), from_json(right))
+    except ModelError as error:  # No compile writes a formula that is past the limits.
+        raise ValueError(str(error)) from None
+
+
 def to_json(value: Dim) -> Any:
     """Returns an integer, or a list of terms of the form `[factor, atom...]`.
 
-    An atom is a symbol's name, or `[function, left, right]`.
+    An atom is a symbol's name, or `[function, left, right]`. A long call stays as it is, so only
+    `formula_table.manifest_text` can write the result as text.
     """
     if isinstance(value, int):
         return value
-    return [
-        [factor]
-        + [
-            [a.function, *map(to_json, a.operands)] if isinstance(a, Call) else str(a)
-            for a in atoms
-        ]
-        for atoms, factor in value.terms
-    ]
+
+    def item(atom: Atom) -> Any:
+        if isinstance(atom, Call):
+            return atom if atom.is_long else call_to_json(atom)
+        return str(atom)
+
+    return [[factor, *map(item, atoms)] for atoms, factor in value.terms]
 
 
 def from_json(data: Any) -> Dim:
@@ -457,6 +575,8 @@ def from_json(data: Any) -> Dim:
     def atom(item: Any) -> Atom:
         if isinstance(item, str):
             return Symbol(item, signed=True)
-        return Call(item[0], from_json(item[1]), from_json(item[2]))
+        return item if isinstance(item, Call) else call_from_json(item)
 
-    return _collect((tuple(sorted(map(atom, atoms))), factor) for factor, *atoms in data)
+    return _collect(
+        (tuple(sorted(map(atom, atoms))), operator.index(factor)) for factor, *atoms in data
+    )

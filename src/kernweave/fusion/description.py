@@ -14,12 +14,15 @@ from typing import Any
 
 import numpy as np
 
+from kernweave.contract.formula_graph import remembered
 from kernweave.contract.symbolic import Atom, Call, Dim, Expr, Shape, Symbol, as_atom
 from kernweave.fusion.groups import Group
 from kernweave.ir.cells import Activation, Cell
 from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops.windows import Window
+
+_LONGEST_CALL = 1 << 12  # characters; a longer division, minimum or maximum is written as a digest
 
 
 def describe_group(
@@ -50,13 +53,24 @@ def describe_group(
     return tuple(entries), nodes
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+@remembered
+def _call_text(call: Call) -> str:
+    if call.function == "//":
+        text = "({}//{})".format(*map(_bracketed_text, call.operands))
+    else:
+        text = "{}({}, {})".format(call.function, *map(serialised, call.operands))
+    return text if len(text) <= _LONGEST_CALL else f"#{_digest(text)}"
+
+
 def _atom_text(atom: Atom) -> str:
     if isinstance(atom, Symbol):
         return atom.name
     assert isinstance(atom, Call)
-    if atom.function == "//":
-        return "({}//{})".format(*map(_bracketed_text, atom.operands))
-    return "{}({}, {})".format(atom.function, *map(serialised, atom.operands))
+    return _call_text(atom)
 
 
 def _bracketed_text(size: Dim) -> str:
@@ -117,4 +131,4 @@ def serialised(value: Any) -> str:
 
 def kernel_digest(description: Hashable) -> str:
     """Returns the name under which tuning tables file a kernel."""
-    return hashlib.sha256(serialised(description).encode()).hexdigest()[:16]
+    return _digest(serialised(description))

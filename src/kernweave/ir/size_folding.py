@@ -12,14 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.contract.symbolic import Dim, at_least, is_nonnegative, maximum, minimum, terms_of
+from kernweave.contract.symbolic import (
+    Dim,
+    at_least,
+    degree,
+    is_nonnegative,
+    maximum,
+    minimum,
+    terms_of,
+)
 from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.op import IndexOutOfRange
 from kernweave.ir.registry import is_view, op_of
 
 LIMIT = 64  # elements; a longer tensor is data, not a shape
-_HIGHEST_DEGREE, _LONGEST_TEXT = 32, 1 << 17
+_HIGHEST_DEGREE, _MOST_FACTORS = 32, 1 << 8
 
 
 class _NotASize(Exception):
@@ -73,13 +81,13 @@ def known_sizes(node: Node) -> np.ndarray | None:
 def _is_tame(size: Dim) -> bool:
     """Tells whether a formula is small enough to keep.
 
-    Folded sizes are exact where a tensor's integers would wrap, and a formula can double in length
-    with every op.
+    Folded sizes are exact where a tensor's integers would wrap, and a formula's degree or its terms
+    can double with every op.
     """
     terms = terms_of(size)
-    length = sum(len(atom.key) for atoms, _ in terms for atom in atoms)
+    factors = sum(len(atoms) for atoms, _ in terms)
     fits = all(-(2**63) <= factor < 2**63 for _, factor in terms)
-    return fits and len(terms[0][0]) <= _HIGHEST_DEGREE and length <= _LONGEST_TEXT
+    return fits and degree(size) <= _HIGHEST_DEGREE and factors <= _MOST_FACTORS
 
 
 def fold_sizes(node: Node) -> np.ndarray | None:

@@ -291,6 +291,9 @@ class Function:
         variable.set(value)
         return variable
 
+    def is_cached(self, key: Hashable) -> bool:
+        return any(key in scope for scope in self._scopes)
+
     def cached(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         """Returns the value that an open block computed under this key, or computes it now."""
         for scope in reversed(self._scopes):

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from kernweave.contract.abi import STOP, Frame
+from kernweave.contract.formula_graph import unfinished
 from kernweave.contract.symbolic import (
     Atom,
     Call,
@@ -90,6 +92,8 @@ class Indices:
                     self._values[atom] = f.load(self.frame.at(self._slots[atom.name], I64), I64)
             return self._values[atom]
         assert isinstance(atom, Call)
+        for inner in unfinished(atom.inner, f.is_cached):  # so that no recursion goes deep
+            f.cached(inner, partial(self._atom, inner))
         left, right = map(self._in_words, atom.operands)
         if atom.function != "//":
             return f.min(left, right) if atom.function == "min" else f.max(left, right)

@@ -11,9 +11,8 @@ MOST_ELEMENTS = 1 << 48  # of a tensor, so that its offsets in bytes stay far be
 LARGEST_STEP = 1 << 56  # a kernel's bytes or operations; past this, its size arithmetic could wrap
 MOST_TAPS = 1 << 16  # of a convolution's or a pool's window
 MOST_PARTS = 1 << 16  # tensors or sizes that one node makes out of a number
-MOST_SIZE_FACTORS = 1 << 16  # in the product of two sizes' polynomials
+MOST_SIZE_FACTORS = 1 << 16  # in one product of sizes, when it is multiplied out
 LARGEST_EXPONENT = 64  # in a size of a PyTorch program
-LONGEST_SIZE_TEXT = 1 << 20  # characters of one division, minimum or maximum in it
 
 # What is computed or unpacked may reach its limit, or GROWTH times what it is made from.
 GROWTH = 64
