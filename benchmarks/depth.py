@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -26,6 +27,10 @@ FAMILIES: dict[str, tuple[Callable[[int], onnx.ModelProto], int]] = {
     "convolutional": (networks.residual_blocks, 200),
     "hourglass": (networks.hourglass, 500),
     "unrolled": (networks.unrolled, 500),
+    "SAME pools": (partial(networks.shrinking, layers=["pool"]), 8),
+    "SAME convolutions": (partial(networks.shrinking, layers=["conv"]), 8),
+    "crops": (partial(networks.shrinking, layers=["crop"]), 8),
+    "mixed sizes": (networks.shrinking, 8),
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -205,6 +206,27 @@ def residual_blocks(blocks: int, width: int = 16) -> onnx.ModelProto:
         y = net.conv(net.op("Relu", net.conv(x, width, width, 3)), width, width)
         x = net.op("Relu", net.op("Add", x, y))
     return net.model(["batch", width, 32, 32], net.pooled(x), width)
+
+
+def shrinking(
+    blocks: int, layers: Sequence[str] = ("crop", "pool", "tile", "conv")
+) -> onnx.ModelProto:
+    """An image of open size, through layers that each change the formulas of its sizes.
+
+    Layers of any one kind keep those formulas short. With all kinds in turn, they grow deep.
+    """
+    net, x, width = _Network(), "x", 4
+    same = {"kernel_shape": [3, 3], "strides": [2, 2], "auto_pad": "SAME_UPPER"}
+    for layer in itertools.islice(itertools.cycle(layers), blocks):
+        if layer == "crop":
+            x = net.op("Slice", x, *(net.constant(n, np.int64) for n in ([1, 1], [-1, -1], [2, 3])))
+        elif layer == "tile":
+            x = net.op("Tile", x, net.constant([1, 1, 4, 4], np.int64))
+        elif layer == "pool":
+            x = net.op("MaxPool", x, **same)
+        else:
+            x = net.op("Conv", x, net.weight(width, width, 3, 3, deviation=1 / 6), **same)
+    return net.model([1, width, "height", "width"], net.pooled(x), width)
 
 
 def tiny() -> onnx.ModelProto:

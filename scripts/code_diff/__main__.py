@@ -31,11 +31,10 @@ def _dump_trees(trees: dict[Path, Path], scratch: Path, only: str, machine_code:
         raise typer.BadParameter("it matches no job", param_hint="--only")
     (listing := scratch / "jobs.json").write_text(json.dumps(jobs))
     command = [sys.executable, "-P", str(Path(__file__).with_name("dump.py")), str(listing)]
-    # The hash seed is fixed because it decides the order of a Range's checks in a manifest.
     processes = [
         subprocess.Popen(
             [*command, str(folder), *["--machine-code"] * machine_code],
-            env=os.environ | {"PYTHONPATH": str(tree / "src"), "PYTHONHASHSEED": "0"},
+            env=os.environ | {"PYTHONPATH": str(tree / "src")},
         )
         for tree, folder in trees.items()
     ]

@@ -16,7 +16,7 @@ from kernweave.contract.symbolic import Dim, Shape, ceil_div, maximum, product
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.ops.windows import Window
-from kernweave.lowerings.windows import channels_first, channels_last
+from kernweave.lowerings.windows import channels_first, channels_last, check_weights, group_share
 from kernweave.support.errors import UnsupportedError, check
 from kernweave.support.limits import MOST_TAPS, MOST_WRITTEN_OUT, check_limit
 
@@ -62,7 +62,7 @@ def _convolve_phases(
         w = b.emit("gather", w, b.constant(phases[axis].taps), axis=3 + axis)
     w = b.transpose(w, [*(4 + 2 * a for a in axes), 1, 0, *(3 + 2 * a for a in axes), 2])
     columns = groups * math.prod(widths) * filters
-    matrix = b.reshape(w, (w.size // columns, columns))
+    matrix = b.reshape(w, (product(w.shape[: 1 + len(axes)]), columns))
 
     before = [p.lags[0] - q for p, q in zip(phases, first, strict=True)]
     after = [first[a] + count[a] - phases[a].lags[-1] - x.shape[1 + a] for a in axes]
@@ -86,11 +86,10 @@ def _checked_channels(b: Builder, x: Node, w: Node, window: Window, groups: int)
     """Checks that the weights fit the data, and returns the number of input channels."""
     if x.dtype != FLOAT32:
         raise UnsupportedError(f"{x.dtype} data")
-    if not all(isinstance(size, int) and size > 0 for size in w.shape):
-        raise UnsupportedError("weights whose shape is empty or not constant")
+    check_weights(w)
     check(w.dtype == x.dtype and w.shape[2:] == window.sizes, f"{w} does not fit {x}")
-    check(groups > 0 and w.shape[0] % groups == 0, f"{w} does not split into {groups} groups")
-    return b.agree([x.shape[1], w.shape[0]], f"{w} does not fit the channels of {x}")
+    channels = b.agree([x.shape[1], w.shape[0]], f"{w} does not fit the channels of {x}")
+    return group_share(b, channels, groups, w) * groups
 
 
 def transposed_convolution(
@@ -103,6 +102,7 @@ def transposed_convolution(
     """
     channels = _checked_channels(b, x, w, window, groups)
     x = channels_last(b, b.conform(x, (x.shape[0], channels, *x.shape[2:])))
+    w = b.conform(w, (channels, *w.shape[1:]))
     sizes = transposed_sizes(x.shape[1:-1], window)
     for size in sizes:
         b.require(size, ">=", 0, "the pads remove more than the result has")

@@ -91,13 +91,27 @@ def weighted_patches(b: Builder, patch_values: Node, w: Node, groups: int) -> No
     return b.reshape(y, (patch_values.shape[0], w.shape[0], *places))
 
 
+def check_weights(w: Node) -> None:
+    """Refuses weights that no convolution takes. Their channels and filters may be open."""
+    if 0 in w.shape or not all(isinstance(size, int) for size in w.shape[2:]):
+        raise UnsupportedError("weights that are empty, or whose window is not constant")
+
+
+def group_share(b: Builder, size: Dim, groups: int, w: Node) -> Dim:
+    """Returns each group's part of an axis of the weights `w`, which the groups must divide."""
+    check(groups > 0, "the number of groups must be positive")
+    b.require(size % groups, "==", 0, f"{w} does not split into {groups} groups")
+    return size // groups
+
+
 def convolution(b: Builder, x: Node, w: Node, window: Window, groups: int) -> Node:
     """Convolves floats or int16. The int16 holds differences of 8-bit numbers, and gives int32."""
-    if not all(isinstance(size, int) and size > 0 for size in w.shape):
-        raise UnsupportedError("weights whose shape is empty or not constant")
-    check(groups > 0, "the number of groups must be positive")
+    check_weights(w)
+    filters = group_share(b, w.shape[0], groups, w) * groups
     channels = b.agree([x.shape[1], w.shape[1] * groups], f"{w} does not fit the channels of {x}")
-    x = b.conform(x, (x.shape[0], channels, *x.shape[2:]))
+    depth = channels // groups if channels % groups == 0 else w.shape[1]
+    x = b.conform(x, (x.shape[0], depth * groups, *x.shape[2:]))
+    w = b.conform(w, (filters, depth, *w.shape[2:]))
     if x.dtype == FLOAT64:
         return weighted_patches(b, patches(b, x, window, 0), w, groups)
     matrix = b.reshape(

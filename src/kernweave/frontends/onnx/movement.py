@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from kernweave.contract.signature import LARGEST_SIZE
 from kernweave.contract.symbolic import (
+    Call,
     Dim,
     at_least,
     ceil_div,
@@ -15,17 +16,18 @@ from kernweave.contract.symbolic import (
     minimum,
     product,
     symbols_of,
+    terms_of,
     total,
 )
 from kernweave.frontends.onnx.reader import dtype_of
+from kernweave.frontends.onnx.reshaping import reshape
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
-from kernweave.ir.size_folding import known_sizes
 from kernweave.lowerings.shapes import axes_in, axis_in, repeat
 from kernweave.lowerings.terms import Term
 from kernweave.support.errors import UnsupportedError, check
-from kernweave.support.limits import MOST_AXES, MOST_PARTS, check_limit
+from kernweave.support.limits import MOST_PARTS, check_limit
 
 
 def _constant(s: Site) -> Node:
@@ -68,7 +70,7 @@ def _integer_count(s: Site) -> Dim:
     s.inputs[1] = b.apply("sub", b.cast(s[1], INT64), b.cast(s[0], INT64))
     (span,), (step,) = s.sizes(1), s.sizes(2)
     b.require(maximum(step, -step), ">=", 1, "the step cannot be zero")
-    for symbol in symbols_of(span) | symbols_of(step):
+    for symbol in sorted(symbols_of(span) | symbols_of(step)):
         if symbol.signed:
             b.require(LARGEST_SIZE - 1, ">=", maximum(symbol.expr, -symbol.expr), "too large")
     return ceil_div(maximum(span * (2 * at_least(step, 0) - 1), 0), maximum(step, -step))
@@ -80,72 +82,6 @@ def _range(s: Site) -> Node:
     count = _float_count(s) if s[0].dtype.kind == "f" else _integer_count(s)
     steps = b.apply("mul", b.cast(b.iota((count,), 0), s[0].dtype), b.reshape(s[2], ()))
     return steps if scalar_of(s[0]) == 0 else b.apply("add", steps, b.reshape(s[0], ()))
-
-
-def _plain_entries(shape: Node) -> list[Dim | None]:
-    """Returns a shape's entries, with None for each that may turn out to be 0 or -1."""
-    if shape.op == "concat":
-        return [entry for part in shape.inputs for entry in _plain_entries(part)]
-    if (known := known_sizes(shape)) is None:
-        assert isinstance(shape.size, int)
-        return [None] * shape.size
-    return [
-        None if any(x.signed for x in symbols_of(size)) and not is_nonnegative(size) else size
-        for size in known.flat
-    ]
-
-
-def _resolved(b: Builder, x: Node, shape: Node, count: int, zero_copies: bool) -> list[Dim]:
-    """Returns the sizes that a shape asks for, with 0 and -1 resolved at run time."""
-    sizes = Term(b, b.reshape(shape, (count,))).to(INT64)
-    if zero_copies:
-        sizes = sizes.eq(0).select(b.sizes((*x.shape, *[-2] * count)[:count]), sizes)
-    is_rest = sizes.eq(-1)
-    rest = b.sizes(x.size) / is_rest.select(1, sizes).reduce("prod", [0])
-    is_alone = is_rest.to(INT64).reduce("sum", [0]).eq(1)
-    signed = b.measured((is_rest & is_alone).select(rest, sizes).node, signed=True)
-    for size in signed:
-        b.require(size, ">=", 0, "the shape is not valid")
-    return [maximum(size, 0) for size in signed]
-
-
-def _resolve_zero(b: Builder, x: Node, axis: int, size: Dim) -> Dim:
-    """Resolves an entry of a Reshape's shape, where a 0 stands for the input's size.
-
-    A symbolic entry is taken at its value, so a call in which it is 0 is refused unless the input's
-    size is 0 too.
-    """
-    input_size = x.shape[axis] if axis < x.rank else None
-    if size == 0:
-        check(
-            input_size is not None, f"the 0 at axis {axis} has no size of {list(x.shape)} to copy"
-        )
-        return x.shape[axis]
-    if not isinstance(size, int) and size != input_size:
-        reason = "without allowzero, a computed size of 0 would stand for the input's size"
-        b.require(size, ">=", 1 if input_size is None else minimum(input_size, 1), reason)
-    return size
-
-
-def _reshape(s: Site) -> Node:
-    b, x, zero_copies = s.b, s[0], not s.attr("allowzero", 0)
-    if isinstance(s[1].size, int):
-        check_limit(s[1].size, MOST_AXES, "its shape has {} axes")
-    entries = _plain_entries(s[1]) if isinstance(s[1].size, int) else [*s.sizes(1)]
-    if zero_copies:
-        entries = [
-            size if size is None else _resolve_zero(b, x, axis, size)
-            for axis, size in enumerate(entries)
-        ]
-    at_run_time = _resolved(b, x, s[1], len(entries), zero_copies) if None in entries else []
-    sizes = [at_run_time[axis] if size is None else size for axis, size in enumerate(entries)]
-    check(sizes.count(-1) <= 1, "only one size can be -1")
-    for size in sizes:
-        if size != -1:
-            b.require(size, ">=", 0, "a size cannot be negative")
-    if -1 in sizes:
-        sizes[sizes.index(-1)] = x.size // product(size for size in sizes if size != -1)
-    return b.reshape(x, sizes)
 
 
 def _expand(s: Site) -> Node:
@@ -190,19 +126,35 @@ def _unsqueeze(s: Site) -> Node:
     return s.b.reshape(s[0], shape)
 
 
+def _is_crop(size: Dim, span: Dim) -> bool:
+    """Tells whether a slice's ends may cross, or its axis has been clamped before."""
+    calls = (atom for atoms, _ in terms_of(size) for atom in atoms if isinstance(atom, Call))
+    return not is_nonnegative(span) or any(call.function != "//" for call in calls)
+
+
 def _slice_axis(b: Builder, x: Node, axis: int, start: Dim, end: Dim, step: int) -> Node:
     check(step != 0, "a step cannot be zero")
     size = x.shape[axis]
 
+    def from_start(bound: Dim) -> Dim:
+        return bound + size * at_least(-1, bound)
+
     def place(bound: Dim, low: Dim, high: Dim) -> Dim:
         if isinstance(bound, int) and abs(bound) >= LARGEST_SIZE:
             return high if bound > 0 else minimum(low, high)
-        return clamp(bound + size * at_least(-1, bound), low, high)
+        return clamp(from_start(bound), low, high)
 
     step = max(-LARGEST_SIZE, min(step, LARGEST_SIZE))
     if step > 0:
         first = place(start, 0, size)
         span = place(end, 0, size) - first
+        # With both ends clamped, the parts of a split add up to the whole. But that formula uses
+        # the size several times, so it would grow with each crop of a crop.
+        if isinstance(start, int) and isinstance(end, int) and _is_crop(size, span):
+            top = (
+                size if end >= LARGEST_SIZE else minimum(from_start(max(end, -LARGEST_SIZE)), size)
+            )
+            span = top - maximum(from_start(max(-LARGEST_SIZE, min(start, LARGEST_SIZE))), 0)
     else:
         first = place(start, 0, size - 1)
         span = first - place(end, -1, size - 1)
@@ -390,7 +342,7 @@ CONVERTERS: dict[str, Converter] = {
     "Identity": lambda s: s[0],
     "Shape": lambda s: s.b.sizes(s[0].shape[s.attr("start", 0) : s.attr("end", None)]),
     "Size": lambda s: s.b.sizes(s[0].size),
-    "Reshape": _reshape,
+    "Reshape": reshape,
     "Flatten": _flatten,
     "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,

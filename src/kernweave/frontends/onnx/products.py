@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from kernweave.contract.symbolic import Dim, Shape, ceil_div, dense_strides, maximum, product
+from kernweave.contract.symbolic import Dim, Shape, dense_strides, maximum, product
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
@@ -60,14 +60,30 @@ def _evenly_padded(s: Site, window: Window, needed: list[Dim]) -> Window:
     return replace(window, before=before, after=after)
 
 
+def _same_padding(size: Dim, stride: int, reach: int) -> Dim:
+    """Returns the padding that gives `ceil(size / stride)` places.
+
+    `reach` is the distance from a window's first tap to its last.
+    """
+    needed = reach - (size - 1) % stride
+    return needed if reach + 1 >= stride else maximum(needed, 0) if reach else 0
+
+
 def _window(s: Site, sizes: Shape) -> Window:
     """Returns the node's window, with any padding that `auto_pad` asks for."""
     window, spatial = declared_window(s, sizes, s[0].rank - 2), s[0].shape[2:]
     if not _auto_pad(s).startswith("SAME"):
         return window
-    axes = zip(spatial, window.strides, window.spare(spatial), strict=True)
-    needed = [maximum((ceil_div(n, stride) - 1) * stride - spare, 0) for n, stride, spare in axes]
-    return _evenly_padded(s, window, needed)
+    reaches = [(k - 1) * d for k, d in zip(window.sizes, window.dilations, strict=True)]
+    axes = list(zip(spatial, window.strides, reaches, strict=True))
+    window = _evenly_padded(s, window, [_same_padding(*axis) for axis in axes])
+    # Where a window is shorter than its stride, the padding is a maximum, which would stay in the
+    # formula of the result's size. More padding at the end, which no window reaches, cancels it.
+    after = (
+        high if isinstance(n, int) or reach + 1 >= stride else reach - low
+        for (n, stride, reach), low, high in zip(axes, window.before, window.after, strict=True)
+    )
+    return replace(window, after=tuple(after))
 
 
 def convolve(s: Site, x: Node, w: Node) -> Node:
@@ -119,7 +135,7 @@ def _col2im(s: Site) -> Node:
 def _pool_windows(s: Site) -> tuple[Window, Window]:
     """Returns the declared window, and the same with the overhang that `ceil_mode` allows."""
     window = _window(s, tuple(s.attr("kernel_shape")))
-    if not s.attr("ceil_mode", 0):
+    if not s.attr("ceil_mode", 0) or _auto_pad(s).startswith("SAME"):  # SAME rounds up already
         return window, window
     if _auto_pad(s) == "VALID":
         raise UnsupportedError("both ceil_mode and VALID padding, on which engines disagree")
