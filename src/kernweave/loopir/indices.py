@@ -92,8 +92,9 @@ class Indices:
                     self._values[atom] = f.load(self.frame.at(self._slots[atom.name], I64), I64)
             return self._values[atom]
         assert isinstance(atom, Call)
-        for inner in unfinished(atom.inner, f.is_cached):  # so that no recursion goes deep
-            f.cached(inner, partial(self._atom, inner))
+        if not atom.nesting:  # A size can be too deep for recursion, so its parts come first.
+            for inner in unfinished(atom.inner, f.is_cached):
+                f.cached(inner, partial(self._atom, inner))
         left, right = map(self._in_words, atom.operands)
         if atom.function != "//":
             return f.min(left, right) if atom.function == "min" else f.max(left, right)

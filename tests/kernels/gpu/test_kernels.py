@@ -272,3 +272,9 @@ def test_a_missing_barrier_is_noticed(emulated_gpu, monkeypatch, module, missing
     monkeypatch.setattr(GridFunction, "barrier", all_but_one)
     with pytest.raises(Fault, match="race|cp.async"):
         check_scheduled(model, [net.feeds()], schedule)
+
+
+def test_a_convolution_with_open_filters_and_channels():
+    net = Net()
+    y = net.Conv(net.input([1, "c", 4, 3]), net.input(["k", "c", 2, 2]), pads=[1, 0, 0, 1])
+    check_scheduled(net.model(y), [net.feeds(c=3, k=5), net.feeds(c=9, k=1)], {})
