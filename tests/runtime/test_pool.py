@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -21,6 +22,7 @@ from kernweave.runtime import threads
 from kernweave.runtime.native import Code
 from kernweave.support.errors import KernweaveError
 from scripts.pool_objects import ARCHITECTURES, pool_object
+from tests import ROOT
 from tests.helpers.processes import call_isolated
 
 LAUNCH = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
@@ -31,6 +33,13 @@ KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 def test_the_packaged_pool_is_what_its_source_compiles_to(architecture):
     is_current = threads.pool_object_path(architecture).read_bytes() == pool_object(architecture)
     assert is_current, "run `python -m scripts.pool_objects`"
+
+
+def test_the_pools_objects_are_package_data():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    patterns = settings["package-data"]["kernweave"]
+    for path in map(threads.pool_object_path, ARCHITECTURES):
+        assert any(path.match(pattern) for pattern in patterns)
 
 
 def test_a_system_without_a_pool_is_refused(monkeypatch):

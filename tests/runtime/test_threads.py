@@ -72,6 +72,23 @@ def test_many_callers_of_one_model_some_of_which_fail():
         assert len(list(callers.map(call, range(400)))) == 400
 
 
+def test_a_recurrence_is_right_while_its_workers_come_and_go():
+    """Its tasks wait for each other, and callers that pause make the pool move the workers."""
+    net = Net()
+    weights = [net.weight(1, 4 * 512, depth) for depth in (8, 512)]
+    source = net.model(net.LSTM(net.input(["s", 1, 8]), *weights, hidden_size=512))
+    model, feeds = kernweave.compile(source, threads=6), net.feeds(s=12)
+    expected = kernweave.compile(source, threads=1).run(feeds)
+    assert [step.tasks for step in model.profile(feeds) if "recurrence" in step.name] == [6]
+
+    def call(number):
+        time.sleep(number % 3 / 1000)
+        assert_identical(model.run(feeds), expected)
+
+    with ThreadPoolExecutor(3) as callers:
+        assert len(list(callers.map(call, range(120)))) == 120
+
+
 def threads_started_and_cpu_asleep():
     models = [looked_up_product() for _ in range(3)]
     before = len(os.listdir("/proc/self/task"))

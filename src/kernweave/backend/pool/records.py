@@ -24,6 +24,12 @@ def write(record: Value, word: Operand, value: Operand) -> None:
     record.function.atomic("swap", record.at(word, I64), value)
 
 
+def update(record: Value, word: Operand, value: Value) -> None:
+    """Writes a word that seldom changes. Reading it first costs far less than writing it."""
+    with record.function.when(read(record, word).ne(value)):
+        write(record, word, value)
+
+
 def add(record: Value, word: Operand, amount: Operand) -> None:
     record.function.atomic("add", record.at(word, I64), amount)
 

@@ -22,6 +22,7 @@ from kernweave.backend.pool.records import (
     team_bit,
     team_count,
     team_record,
+    update,
     worker_record,
     write,
 )
@@ -160,8 +161,7 @@ def take_team(pool: Value, wanted: Value) -> Value:
         f.leave_if(replace(pool, Pool.BUSY, busy, busy | team_bit(found.get())))
     team = found.get()
     with f.when(team >= 0):
-        with f.when(read(pool, team + Pool.CALLER).ne(caller)):
-            write(pool, team + Pool.CALLER, caller)
+        update(pool, team + Pool.CALLER, caller)
         # A lone caller keeps the workers that it does not need now, for its other models.
         before = read(pool, team + Pool.WANTED)
         with f.when((wanted > before) | ((wanted < before) & _is_shared(pool))):

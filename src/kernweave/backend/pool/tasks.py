@@ -21,6 +21,7 @@ from kernweave.backend.pool.records import (
     replace,
     team_and_place,
     team_record,
+    update,
     write,
 )
 from kernweave.backend.pool.sharing import review_if_due
@@ -42,7 +43,7 @@ def deal(team: Value, job: Value, places: Value, ranges: Value) -> Value:
     units = (tasks + grain - 1) / grain
     team.set_word(Team.JOB, job.to(I64))
     team.set_word(Team.GRAIN, grain)
-    write(team, Team.RANGES, ranges)
+    update(team, Team.RANGES, ranges)
     write(team, Team.DONE, 0)
     first = f.variable(0)
     with f.loop(0, ranges) as place:
