@@ -95,9 +95,11 @@ class SpecialisingModel(RuntimeModel):
                 raise InputError(
                     f"missing input {name!r}; the model takes {[x.name for x in self._inputs]}"
                 )
-            if not (is_structured or name in self._shown_values or self._shows_sizes):
-                continue
             port = Port(name, spec.dtype, ())
+            if not (is_structured or name in self._shown_values or self._shows_sizes):
+                if name in self._need.unranked:
+                    shown[name] = checked_array(port, value).ndim
+                continue
             tensors.pop(name, None)
             if is_structured and value is None:
                 shown[name] = None

@@ -49,16 +49,18 @@ class NeedsCall(UnsupportedError):
 
     The caller imports the model again, giving what the call shows. For each input in `values` that
     is an array. For each input in `structured`, or for every input if `sizes` is set, it is a dtype
-    and a shape, a list of those, or None.
+    and a shape, a list of those, or None. For any other input in `unranked` it is the rank.
     """
 
     def __init__(
         self,
         places: Mapping[str, Sequence[str]],
         structured: Collection[str],
+        unranked: Collection[str],
         values: set[str],
         sizes: bool,
     ) -> None:
         heading = "this model is compiled as it is called, and so can only be run, because it has"
         super().__init__(lines(heading, *_listed(places)))
         self.structured, self.values, self.sizes = structured, values, sizes
+        self.unranked = unranked

@@ -6,42 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from onnx import helper
 
 import kernweave
 from kernweave.driver import pipeline
 from kernweave.ir.interpreter import interpret
 from kernweave.support.errors import InputError, UnsupportedError
 from tests.helpers.checks import assert_close, only, onnxruntime_of
-from tests.helpers.nets import Net, code_of, graph_of
-
-
-def inner(net, build, **inputs):
-    """A graph of the nodes that `build` adds. It may use the net's earlier tensors."""
-    first = len(net.nodes)
-    results = [net.Identity(x) for x in build(*inputs)]
-    nodes = net.nodes[first:]
-    net.nodes[first:] = [
-        helper.make_node("Constant", [], [f"spare{x.output[0]}"], value_int=0) for x in nodes
-    ]
-    declared = [helper.make_value_info(name, kind) for name, kind in inputs.items()]
-    return helper.make_graph(
-        nodes, "inner", declared, [onnx.ValueInfoProto(name=x) for x in results]
-    )
-
-
-def tensor(dtype="float32", shape=None):
-    return helper.make_tensor_type_proto(code_of(dtype), shape)
-
-
-def loop(net, most, going, state, build, outputs, kind=None, suffix=""):
-    inputs = {f"turn{suffix}": tensor("int64", []), f"going{suffix}": tensor("bool", [])}
-    inputs |= {f"state{n}{suffix}": kind or tensor() for n in range(len(state))}
-    return net.node("Loop", most, going, *state, outputs=outputs, body=inner(net, build, **inputs))
-
-
-def branch(net, condition, yes, no):
-    return net.If(condition, then_branch=inner(net, yes), else_branch=inner(net, no))
+from tests.helpers.control_nets import branch, inner, loop, tensor
+from tests.helpers.nets import Net, graph_of
 
 
 def check(net, outputs, calls, target="cpu"):
@@ -207,42 +179,7 @@ def test_a_negative_size_from_data_names_its_node():
         kernweave.compile(model)(x0=np.float32([2, -3]))
 
 
-def test_a_loop_that_builds_a_sequence_is_compiled_for_each_count(tmp_path):
-    net = Net()
-    x, most = net.input([2]), net.input([], "int64")
-
-    def turn(number, going, items):
-        return going, net.SequenceInsert(items, net.Mul(x, net.cast(number, "float32")))
-
-    kind = helper.make_sequence_type_proto(tensor())
-    items = loop(net, most, np.array(True), [net.SequenceEmpty()], turn, 1, kind)
-    compiled, row = kernweave.compile(net.model(items)), np.float32([1, 2])
-    for count in (0, 3, 6, 3):
-        found = only(compiled(x0=row, x1=count))
-        assert [list(y) for y in found] == [[n, 2 * n] for n in range(count)]
-    with pytest.raises(
-        UnsupportedError, match="compiled as it is called(.|\n)*Loop with sequences"
-    ):
-        compiled.save(tmp_path / "m.kw")
-    assert not list(tmp_path.iterdir())
-    for refused in (pickle.dumps, lambda model: model.profile({"x0": row, "x1": 1})):
-        with pytest.raises(UnsupportedError, match="compiled as it is called"):
-            refused(compiled)
-    with pytest.raises(InputError, match="inputs go by name"):
-        compiled(row, 3)
-
-
-def test_a_rank_that_depends_on_a_size_follows_the_call():
-    net = Net()
-    x = net.input(["n", 3])
-    single = net.Equal(net.Gather(net.Shape(x), 0), 1)
-    compiled = kernweave.compile(
-        net.model(branch(net, single, lambda: [net.Squeeze(x, [0])], lambda: [x]))
-    )
-    assert [only(compiled.run(net.feeds(n=n))).shape for n in (1, 2, 1)] == [(3,), (2, 3), (3,)]
-
-
-def test_axes_that_arrive_as_an_input_follow_the_call():
+def test_axes_that_arrive_as_an_input_follow_the_call(tmp_path):
     net = Net()
     compiled = kernweave.compile(
         net.model(net.ReduceSum(net.input(["n", 4]), net.input([1], "int64")))
@@ -255,6 +192,14 @@ def test_axes_that_arrive_as_an_input_follow_the_call():
     assert [spec.name for spec in compiled.inputs] == ["x0", "x1"]
     with pytest.raises(InputError, match="missing input 'x1'"):
         compiled(x0=x)
+    with pytest.raises(UnsupportedError, match="compiled as it is called(.|\n)*ReduceSum"):
+        compiled.save(tmp_path / "m.kw")
+    assert not list(tmp_path.iterdir())
+    for refused in (pickle.dumps, lambda model: model.profile({"x0": x, "x1": [1]})):
+        with pytest.raises(UnsupportedError, match="compiled as it is called"):
+            refused(compiled)
+    with pytest.raises(InputError, match="inputs go by name"):
+        compiled(x, [1])
 
 
 def test_an_unknown_operator_in_a_branch_is_listed_with_the_rest():

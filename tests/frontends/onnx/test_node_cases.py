@@ -14,6 +14,7 @@ from kernweave.frontends.sources import locate
 from kernweave.ir.inspect import verify_graph
 from kernweave.ir.interpreter import interpret
 from kernweave.support.errors import KernweaveError
+from tests.helpers.nets import graph_of
 from tests.helpers.onnx_cases import FORMS, node_cases
 
 FLOORS = {"as given": 2165, "constants": 2165, "open sizes": 1900}
@@ -45,6 +46,15 @@ def accepted(cases):
             continue
         case.check(outputs)
         yield case
+
+
+@pytest.mark.slow
+def test_sequences_optionals_and_control_flow_need_no_call():
+    words = ("test_if", "test_loop", "test_scan", "test_identity", "test_optional", "sequence")
+    cases = [x for x in node_cases() if any(word in x.name for word in words)]
+    assert len(cases) > 40
+    for case in cases:
+        case.check(interpret(graph_of(case.model), case.feeds))
 
 
 @pytest.mark.slow

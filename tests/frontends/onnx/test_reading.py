@@ -241,14 +241,6 @@ def test_shapes_that_do_not_fit(shapes, message):
         graph_of(two_inputs(), shapes)
 
 
-def test_an_input_with_no_rank_needs_a_shape():
-    model = dense()
-    model.graph.input[0].type.tensor_type.ClearField("shape")
-    with pytest.raises(ModelError, match="shapes="):
-        graph_of(model)
-    assert shapes_of(model, {"x0": (None, 128)}) == [("x0_0", 128)]
-
-
 def test_an_open_axis_is_refused_where_it_would_have_to_stretch():
     net = Net()
     model = net.model(net.Add(net.input(["n"]), net.input(["m"])))

@@ -6,6 +6,6 @@ A converter is a function that takes a `Site` (site.py), which is one node with 
 attributes, and returns the nodes of its outputs. To support a new operator, add a converter to
 `CONVERTERS` in the module for its family, such as arithmetic.py or movement.py. A new module also
 needs a line in registry.py. An operator that has subgraphs, sequences or optionals goes in
-`STRUCTURES`, in control.py or sequences.py. An operator with no converter is expanded from the
+`STRUCTURES`, which importer.py gathers. An operator with no converter is expanded from the
 function body that the standard gives it, if it has one.
 """

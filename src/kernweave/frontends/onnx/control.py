@@ -1,188 +1,48 @@
-"""If, Loop and Scan.
+"""Loop and Scan.
 
-They become control nodes, which run graphs of their own. They are written out instead, as one
-inlined branch or an unrolled loop, where the condition or count is known at compile time, or has to
-be known because ranks or sequences depend on it. A turn is one iteration of a loop.
+They become `loop` nodes, which run graphs of their own. A loop is unrolled instead if its count is
+known and small, or if its body can be built only for one turn at a time. A turn is one iteration.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 import onnx
 
-from kernweave.contract.symbolic import Dim, Symbol, substitute, symbols_of
-from kernweave.frontends.onnx.scope import Scope, Structure, Value
-from kernweave.frontends.onnx.sequences import tensors
+from kernweave.frontends.onnx.branches import for_each_rank
+from kernweave.frontends.onnx.loops import Ending, loop_node
+from kernweave.frontends.onnx.packing import chained
+from kernweave.frontends.onnx.scope import Scope, Structure
+from kernweave.frontends.onnx.sequences import LONGEST_LIST, concatenated, sequence, singleton
 from kernweave.frontends.onnx.site import NotConstant, Site
+from kernweave.frontends.onnx.subgraphs import Subgraph, scalar
+from kernweave.frontends.onnx.values import Packed, Value, tensors
+from kernweave.frontends.onnx.wiring import only_appends
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import BOOL, INT64, DType, Graph, Node
+from kernweave.ir.graph import BOOL, INT64, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.lowerings.shapes import axis_in
-from kernweave.support.errors import ModelError, UnsupportedError, check
+from kernweave.support.errors import UnsupportedError, check
 from kernweave.support.limits import MOST_WRITTEN_OUT, check_limit
 
 _ENDLESS = 2**63 - 1
 _MOST_UNROLLED_TURNS = 4  # a loop of at most this many turns is written out
 
 
-class _Varying(Exception):
-    """Raised when a rank, a type or a sequence depends on the path that is taken."""
+def _condition(scope: Scope, value: Value) -> Node:
+    return tensors([for_each_rank(scope, value, partial(scalar, dtype=BOOL))])[0]
 
 
-class _Subgraph:
-    """A branch or a loop body while it is built, with a builder of its own.
-
-    The outer tensors that it captures become its last inputs.
-    """
-
-    def __init__(
-        self, scope: Scope, captured: dict[Node, str], aliases: Mapping[Symbol, Dim] | None = None
-    ) -> None:
-        self._scope, self._captured, self.b = scope, captured, scope.b.nested()
-        self._aliases = dict(aliases or {})
-        for symbol, size in self._aliases.items():
-            self.b.require(symbol.expr, "==", size, "these axes have one name, and are used as one")
-
-    def brought_in(self, x: Node) -> Node:
-        """Returns the counterpart of an outer tensor: a copy of a constant, or a new input."""
-        if x.static or x.op == "sizes":
-            return self.b.adopt(x)
-        name = self._captured.setdefault(x, f"{self.b.prefix}outer{len(self._captured)}")
-        shape = [substitute(size, self._aliases) for size in x.shape]
-        return self.b.conform(self.b.input(name, x.dtype, x.shape), shape)
-
-    def with_namesakes_merged(self) -> _Subgraph | None:
-        """Returns a subgraph to build afresh, if this one requires like-named input axes to match.
-
-        The axes are merged only within the subgraph. They may still differ in a call that does not
-        run it, as the dummy past of a decoder's first step does.
-        """
-        aliases, names = dict(self._aliases), self._scope.axis_names
-        for rule in self.b.requirements.values():
-            used = [x for x in names if x in symbols_of(rule.gap) and x not in aliases]
-            firsts = {names[x]: x for x in reversed(used)} if rule.relation == "==" else {}
-            fresh = {x: firsts[names[x]].expr for x in used if firsts.get(names[x], x) != x}
-            aliases = {x: substitute(size, fresh) for x, size in aliases.items()} | fresh
-        return _Subgraph(self._scope, self._captured, aliases) if aliases != self._aliases else None
-
-    def _outer(self, name: str) -> Value:
-        x = self._scope[name]
-        return list(map(self.brought_in, x)) if isinstance(x, list) else x and self.brought_in(x)
-
-    def call(self, graph: onnx.GraphProto, arguments: Sequence[Node]) -> list[Node]:
-        results = self._scope.call(graph, arguments, self.b, self._outer)
-        if not all(isinstance(x, Node) for x in results):
-            raise _Varying
-        return tensors(results)
-
-    def finish(self, arguments: Sequence[Node], results: Sequence[Node]) -> Graph:
-        outer = (self.b.input(name, x.dtype, x.shape) for x, name in self._captured.items())
-        inputs = {x.attrs["name"]: x for x in (*arguments, *outer)}
-        return replace(self.b.graph({str(n): x for n, x in enumerate(results)}), inputs=inputs)
-
-    def shows(self, size: Dim) -> bool:
-        """Returns whether the outer graph can compute this size."""
-        inner_symbols = {*self.b.measurements, *self.b.value_symbols}
-        return inner_symbols.isdisjoint(symbol.name for symbol in symbols_of(size))
+def _stackable(inner: Subgraph, values: Sequence[Value]) -> list[Value]:
+    """Has the loop collect each tensor whose rank is a choice in a sequence, for `_stack`."""
+    return [x if isinstance(x, Node) else singleton(inner.scope, x) for x in values]
 
 
-def _results(
-    b: Builder, control: Node, types: Sequence[tuple[DType, Sequence[Dim | None]]]
-) -> list[Node]:
-    """Returns a node for each result of a control node. A size of None is measured at run time."""
-    return [
-        b.arriving("result", control, number=n, dtype=dtype, shape=shape)
-        for n, (dtype, shape) in enumerate(types)
-    ]
-
-
-def _scalar(b: Builder, x: Node, dtype: DType) -> Node:
-    check(x.dtype == dtype, f"expected one {dtype}, not {x}")
-    return b.reshape(x, ())
-
-
-def _if_node(scope: Scope, condition: Node, graphs: Sequence[onnx.GraphProto]) -> list[Node]:
-    """Builds both branches and the `if` node. A size on which they differ is left dynamic."""
-    captured: dict[Node, str] = {}
-    inners, outputs = [], []
-    for graph in graphs:
-        attempt: _Subgraph | None = _Subgraph(scope, captured)
-        while attempt:
-            inner, results = attempt, attempt.call(graph, [])
-            attempt = inner.with_namesakes_merged()
-        inners.append(inner)
-        outputs.append(results)
-    first, second = outputs
-    check(len(first) == len(second), "its branches have different numbers of outputs")
-    types = []
-    for x, y in zip(first, second, strict=True):
-        if (x.dtype, x.rank) != (y.dtype, y.rank):
-            raise _Varying
-        sizes = zip(x.shape, y.shape, strict=True)
-        types.append((x.dtype, [m if m == n and inners[0].shows(m) else None for m, n in sizes]))
-    built = tuple(inner.finish([], x) for inner, x in zip(inners, (first, second), strict=True))
-    return _results(scope.b, scope.b.emit("if", condition, *captured, graphs=built), types)
-
-
-def _if(scope: Scope, s: Site, operands: list[Value]) -> Sequence[Value]:
-    condition, graphs = _scalar(s.b, s[0], BOOL), (s.attr("then_branch"), s.attr("else_branch"))
-    if condition.static:
-        return scope.call(graphs[not static_value(condition)], [])
-    try:
-        return _if_node(scope, condition, graphs)
-    except (_Varying, NotConstant):
-        raise NotConstant(condition, "branches of different structure") from None
-    except ModelError as error:  # perhaps in a branch that is never taken
-        raise NotConstant(condition, f"a branch that cannot be built ({error})") from None
-
-
-# Builds a loop's body from its subgraph, the turn's number, the condition and the carried values.
-# It returns the next condition, the next carried values, and the values to stack.
-Turn = Callable[[_Subgraph, Node, Node, list[Node]], list[Node]]
-
-
-def _loop_node(scope: Scope, most: Node, going: Node, state: list[Node], turn: Turn) -> list[Node]:
-    """Builds a `loop` node of at most `most` turns, which runs while `going` holds.
-
-    A size of a carried value that a turn changes becomes a symbol, and the body is then built
-    again.
-    """
-    shapes: list[list[Dim | None]] = [list(x.shape) for x in state]
-    while True:
-        captured: dict[Node, str] = {}
-        inner = _Subgraph(scope, captured)
-        b = inner.b
-        head = [b.input(f"{b.prefix}turn", INT64, ()), b.input(f"{b.prefix}going", BOOL, ())]
-        carried = [
-            b.arriving("input", name=f"{b.prefix}state{n}", dtype=x.dtype, shape=shape)
-            for n, (x, shape) in enumerate(zip(state, shapes, strict=True))
-        ]
-        again, *results = turn(inner, head[0], head[1], carried)
-        check(len(results) >= len(state), "its body has too few outputs")
-        if any(
-            (x.dtype, x.rank) != (y.dtype, y.rank) for x, y in zip(state, results, strict=False)
-        ):
-            raise _Varying
-        steady = [
-            [m if m == n else None for m, n in zip(shape, y.shape, strict=True)]
-            for shape, y in zip(shapes, results, strict=False)
-        ]
-        if steady == shapes:
-            break
-        shapes = steady
-    stacked = [
-        (x.dtype, [None, *(n if inner.shows(n) else None for n in x.shape)])
-        for x in results[len(state) :]
-    ]
-    empties = tuple((dtype, tuple(n or 0 for n in shape)) for dtype, shape in stacked)
-    body = inner.finish([*head, *carried], [_scalar(b, again, BOOL), *results])
-    loop = scope.b.emit(
-        "loop", most, going, *state, *captured, graphs=(body,), carried=len(state), empties=empties
-    )
-    types = [(x.dtype, shape) for x, shape in zip(state, shapes, strict=True)]
-    return _results(scope.b, loop, [*types, *stacked])
+def _stack(scope: Scope, value: Value) -> Value:
+    return value if isinstance(value, Node) else concatenated(scope, sequence(value), 0, True)
 
 
 def _unrolled(
@@ -193,42 +53,66 @@ def _unrolled(
 
     def known(x: Node) -> int:
         if not x.static:
-            raise NotConstant(x, "sequences or changing ranks, and a count that is not known")
+            raise NotConstant(x, "a body whose structure is not fixed, and an unknown count")
         return int(static_value(x).item())
 
     for turn in range(known(most)):
         if not known(going):
             break
         if turn == MOST_WRITTEN_OUT:
-            raise UnsupportedError(f"sequences or changing ranks over more than {turn} turns")
+            raise UnsupportedError(f"a body whose structure changes over more than {turn} turns")
         again, *results = scope.call(body, [b.constant(turn, INT64), going, *state])
-        going, state = _scalar(b, tensors([again])[0], BOOL), results[: len(state)]
-        turns.append(tensors(results[len(state) :]))
+        going, state = _condition(scope, again), results[: len(state)]
+        turns.append([singleton(scope, x) for x in results[len(state) :]])
     if not turns and len(body.output) > 1 + len(state):
-        raise UnsupportedError("sequences, stacked outputs and no turns")
-    stacks = ([b.reshape(x, (1, *x.shape)) for x in stack] for stack in zip(*turns, strict=True))
-    return [*state, *(b.concat(stack, 0) for stack in stacks)]
+        raise UnsupportedError("a body whose structure is not fixed, stacked outputs and no turns")
+    return [*state, *(_stack(scope, chained(b, *stack)) for stack in zip(*turns, strict=True))]
+
+
+def _rolled(
+    scope: Scope, body: onnx.GraphProto, most: Node, going: Node, state: list[Value]
+) -> list[Value]:
+    """Builds a `loop` node.
+
+    A sequence that the body only appends to is not carried, which would copy it in every turn. The
+    body gets an empty one, and the loop chains what the turns make of that.
+    """
+    places = range(len(state))
+    grown = [n for n in places if isinstance(state[n], list | Packed) and only_appends(body, n)]
+    carried = [n for n in places if n not in grown]
+
+    def turn(inner: Subgraph, number: Node, condition: Node, values: list[Value]) -> Ending:
+        given = dict(zip(carried, values, strict=True))
+        again, *results = inner.call(body, [number, condition, *(given.get(n, []) for n in places)])
+        check(len(results) >= len(state), "its body has too few outputs")
+        collected = [*(results[n] for n in grown), *_stackable(inner, results[len(state) :])]
+        return Ending(_condition(inner.scope, again), [results[n] for n in carried], collected)
+
+    results = loop_node(scope, most, going, [state[n] for n in carried], turn)
+    last = dict(zip([*carried, *grown], results, strict=False))
+    last |= {n: chained(scope.b, sequence(state[n]), sequence(last[n])) for n in grown}
+    return [*(last[n] for n in places), *(_stack(scope, x) for x in results[len(state) :])]
 
 
 def _loop(scope: Scope, s: Site, operands: list[Value]) -> Sequence[Value]:
     b, body, state = s.b, s.attr("body"), operands[2:]
-    most = _scalar(b, s.optional(0) or b.constant(_ENDLESS, INT64), INT64)
-    going = _scalar(b, s.optional(1) or b.constant(True), BOOL)
-
-    def turn(inner: _Subgraph, number: Node, condition: Node, carried: list[Node]) -> list[Node]:
-        return inner.call(body, [number, condition, *carried])
-
-    if most.static and 0 < static_value(most) <= _MOST_UNROLLED_TURNS:
+    most = scalar(b, s.optional(0) or b.constant(_ENDLESS, INT64), INT64)
+    going = scalar(b, s.optional(1) or b.constant(True), BOOL)
+    has_list = any(isinstance(x, list) for x in state)
+    if most.static and 0 < static_value(most) <= (
+        LONGEST_LIST if has_list else _MOST_UNROLLED_TURNS
+    ):
+        with suppress(NotConstant):
+            return _unrolled(scope, body, most, going, state)
+    try:
+        return _rolled(scope, body, most, going, state)
+    except UnsupportedError as error:
         try:
             return _unrolled(scope, body, most, going, state)
-        except NotConstant:
-            pass
-    if all(isinstance(x, Node) for x in state):
-        try:
-            return _loop_node(scope, most, going, tensors(state), turn)
-        except (_Varying, NotConstant):
-            pass
-    return _unrolled(scope, body, most, going, state)
+        except NotConstant as need:
+            raise (
+                need if isinstance(error, NotConstant) else NotConstant(need.node, str(error))
+            ) from None
 
 
 def _leading(b: Builder, x: Node, axis: int) -> Node:
@@ -239,7 +123,7 @@ def _reversed(b: Builder, x: Node) -> Node:
     return b.narrow(x, 0, x.shape[0] - 1, x.shape[0], -1)
 
 
-def _scanned(scope: Scope, s: Site, operands: list[Node], forwards: Sequence[bool]) -> list[Node]:
+def _scanned(scope: Scope, s: Site, operands: list[Node], forwards: Sequence[bool]) -> list[Value]:
     """Scans the first axis of the last `len(forwards)` operands. The others are carried."""
     b, body, carried = s.b, s.attr("body"), len(operands) - len(forwards)
     rows = [
@@ -248,15 +132,18 @@ def _scanned(scope: Scope, s: Site, operands: list[Node], forwards: Sequence[boo
     ]
     length = b.agree([x.shape[0] for x in rows], "the scanned inputs must be equally long")
 
-    def turn(inner: _Subgraph, number: Node, condition: Node, state: list[Node]) -> list[Node]:
-        slices = (inner.b.emit("gather", inner.brought_in(x), number, axis=0) for x in rows)
-        return [condition, *inner.call(body, [*state, *slices])]
+    def turn(inner: Subgraph, number: Node, condition: Node, state: list[Value]) -> Ending:
+        slices = (inner.b.emit("gather", inner.tensor(x), number, axis=0) for x in rows)
+        results = inner.call(body, [*state, *slices])
+        return Ending(condition, results[:carried], _stackable(inner, results[carried:]))
 
     try:
-        results = _loop_node(scope, b.sizes(length), b.constant(True), operands[:carried], turn)
-    except (_Varying, NotConstant):
+        results = loop_node(scope, b.sizes(length), b.constant(True), operands[:carried], turn)
+    except NotConstant:
         raise UnsupportedError("a body whose structure is not fixed") from None
-    return [*results[:carried], *(b.conform(x, (length, *x.shape[1:])) for x in results[carried:])]
+    stacks = (_stack(scope, x) for x in results[carried:])
+    conformed = (b.conform(x, (length, *x.shape[1:])) if isinstance(x, Node) else x for x in stacks)
+    return [*results[:carried], *conformed]
 
 
 def _batched_scan(scope: Scope, s: Site, count: int) -> list[Node]:
@@ -275,9 +162,16 @@ def _batched_scan(scope: Scope, s: Site, count: int) -> list[Node]:
         for n in range(batch)
     ]
     return [
-        b.concat([b.reshape(x, (1, *x.shape)) for x in stack], 0)
+        b.concat([b.reshape(x, (1, *x.shape)) for x in tensors(stack)], 0)
         for stack in zip(*per_item, strict=True)
     ]
+
+
+def _along(b: Builder, x: Node, axis: int, is_backward: bool) -> Node:
+    """Moves the axis along which a Scan's output is stacked to where the node wants it."""
+    order = list(range(1, x.rank))
+    order.insert(axis_in(axis, x.rank), 0)
+    return b.transpose(_reversed(b, x) if is_backward else x, order)
 
 
 def _scan(scope: Scope, s: Site, operands: list[Value]) -> Sequence[Value]:
@@ -293,10 +187,10 @@ def _scan(scope: Scope, s: Site, operands: list[Value]) -> Sequence[Value]:
     stacks = results[len(state) :]
     wanted = (s.attr(f"scan_output_{x}", [0] * len(stacks)) for x in ("axes", "directions"))
     for number, (x, axis, is_backward) in enumerate(zip(stacks, *wanted, strict=True), len(state)):
-        order = list(range(1, x.rank))
-        order.insert(axis_in(axis, x.rank), 0)
-        results[number] = b.transpose(_reversed(b, x) if is_backward else x, order)
+        results[number] = for_each_rank(
+            scope, x, partial(_along, axis=axis, is_backward=is_backward)
+        )
     return results
 
 
-STRUCTURES: dict[str, Structure] = {"If": _if, "Loop": _loop, "Scan": _scan}
+STRUCTURES: dict[str, Structure] = {"Loop": _loop, "Scan": _scan}

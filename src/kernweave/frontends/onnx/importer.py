@@ -13,12 +13,15 @@ import onnx
 from kernweave.contract.layouts import element_name
 from kernweave.contract.signature import TensorSpec
 from kernweave.frontends.imported import Imported, NeedsCall, refusal
-from kernweave.frontends.onnx import control, sequences
+from kernweave.frontends.onnx import branches, control, optionals, sequences, squeezing
+from kernweave.frontends.onnx.forks import convert_all
 from kernweave.frontends.onnx.input_shapes import InputShapes, declared_spec
+from kernweave.frontends.onnx.ports import Outputs, StructuredInputs
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
-from kernweave.frontends.onnx.scope import Scope, Value, kind_of, reason_for
+from kernweave.frontends.onnx.scope import Scope, kind_of, reason_for
 from kernweave.frontends.onnx.site import NotConstant
+from kernweave.frontends.onnx.values import Value
 from kernweave.frontends.onnx.wiring import needed_nodes, origin_of, reads_of, with_inner_nodes
 from kernweave.ir.broadcasting import Broadcasting
 from kernweave.ir.builder import Builder
@@ -28,7 +31,13 @@ from kernweave.ir.origin import Origin
 from kernweave.ir.size_folding import LIMIT
 from kernweave.support.errors import ModelError, UnsupportedError
 
-STRUCTURES = {**control.STRUCTURES, **sequences.STRUCTURES}
+STRUCTURES = {
+    **branches.STRUCTURES,
+    **control.STRUCTURES,
+    **optionals.STRUCTURES,
+    **sequences.STRUCTURES,
+    **squeezing.STRUCTURES,
+}
 
 
 def import_onnx(
@@ -99,18 +108,27 @@ class _Conversion:
                 values[name] = [b.input(element_name(name, n), *x) for n, x in enumerate(shown)]
             elif isinstance(shown, np.ndarray):
                 values[name] = b.constant(shown)
-            else:
+            elif not isinstance(shown, int):
                 values[name] = shown and b.input(name, *shown)
+        self._structured = StructuredInputs(b, self._graph, inputs.axis_names)
+        for info in self._graph.input:
+            if info.name in inputs.structured and info.name not in inputs.unranked:
+                values[info.name] = self._structured.add(info)
+        # What is refused for the open sizes of such inputs may work for the sizes of a call.
+        self._has_loose_inputs = bool(inputs.structured) or int in map(type, given.values())
         self._scope = Scope(
-            b, file, _opsets(file.proto), STRUCTURES, values, stored, inputs.axis_names
+            b, file, _opsets(file.proto), STRUCTURES, convert_all, values, stored, inputs.axis_names
         )
         self._refused: dict[str, list[str]] = defaultdict(list)
         for reason, name in inputs.refused:
             self._refused[reason].append(name)
-        self._unknown = {*(name for _, name in inputs.refused), *inputs.structured}
+        self._unknown = {*(name for _, name in inputs.refused), *inputs.unranked}
         self._waiting: dict[str, list[str]] = defaultdict(list)  # what a call would settle
-        if inputs.structured:
-            self._waiting["an input that is a sequence or optional"] = inputs.structured
+        if inputs.unranked:
+            self._waiting["an input with no rank, which shapes= or --shape can give"] = (
+                inputs.unranked
+            )
+        self._results: list[tuple[Origin, str, Node]] = []
         self._wanted, self._wants_sizes = set[str](), False
 
     def _can_wait(self, node: Node) -> bool:
@@ -142,36 +160,35 @@ class _Conversion:
             return self._scope.convert(node)
         except UnsupportedError as error:
             waits = isinstance(error, NotConstant) and self._can_wait(error.node)
+            if not waits and self._has_loose_inputs:
+                waits, self._wants_sizes = True, self._wants_sizes or not self._inputs.structured
             (self._waiting if waits else self._refused)[reason_for(node, error)].append(name)
             return None
         except ModelError as error:
             raise ModelError(f"{origin_of(node).label}: {error}") from None
 
-    def _with_outputs(self) -> Graph:
-        found = {x.name: self._scope[x.name] for x in self._graph.output}
-        tensors: dict[str, Node] = {}
-        layout: dict[str, str | list[str] | None] = {}
-        for name, value in found.items():
-            if isinstance(value, list):
-                layout[name] = names = [element_name(name, n) for n in range(len(value))]
-                tensors.update(zip(names, value, strict=True))
-            else:
-                layout[name] = name if value else None
-                tensors |= {name: value} if value else {}
-        is_plain = all(isinstance(x, Node) for x in found.values())
-        return replace(self._b.graph(tensors), layout=None if is_plain else layout)
+    def _step(self, node: onnx.NodeProto) -> None:
+        if (found := self._node(node)) is None:
+            self._unknown.update(filter(None, node.output))
+        else:
+            tensors = ((name, x) for name, x in found.items() if isinstance(x, Node))
+            self._results += [(origin_of(node), name, x) for name, x in tensors]
+
+    def _with_ports(self) -> Graph:
+        outputs = Outputs(self._b, {x.name: self._scope[x.name] for x in self._graph.output})
+        graph = replace(self._b.graph(outputs.tensors), layout=outputs.layout)
+        if not (entries := self._structured.entries):
+            return graph
+        names = (x.name for x in self._graph.input if x.name in entries or x.name in graph.inputs)
+        return replace(graph, input_layout={name: entries.get(name, name) for name in names})
 
     def run(self, nodes: list[onnx.NodeProto]) -> Imported:
-        results: list[tuple[Origin, str, Node]] = []
-        for node in nodes:
-            if (found := self._node(node)) is None:
-                self._unknown.update(filter(None, node.output))
-            else:
-                results += [
-                    (origin_of(node), k, x) for k, x in found.items() if isinstance(x, Node)
-                ]
+        convert_all(self._scope, nodes, [x.name for x in self._graph.output], self._step)
         if self._refused:
             raise UnsupportedError(refusal(self._refused))
         if self._waiting:
-            raise NeedsCall(self._waiting, self._inputs.structured, self._wanted, self._wants_sizes)
-        return Imported(self._with_outputs(), results)
+            inputs = self._inputs
+            raise NeedsCall(
+                self._waiting, inputs.structured, inputs.unranked, self._wanted, self._wants_sizes
+            )
+        return Imported(self._with_ports(), self._results)

@@ -6,7 +6,7 @@ symbol, and axes are merged only once the operators have been seen to tie them t
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -20,45 +20,52 @@ from kernweave.support.errors import ModelError, UnsupportedError
 from kernweave.support.limits import check_shape
 
 
-def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec:
+def held_type(info: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
     """Returns the declared type of a tensor, or of the tensors in a sequence or an optional."""
     type = info.type
     for wrapper in ("optional_type", "sequence_type"):
         type = getattr(type, wrapper).elem_type if type.HasField(wrapper) else type
     if not type.HasField("tensor_type"):
         raise UnsupportedError("a type that is not made of tensors")
+    return type.tensor_type
+
+
+def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec:
+    tensor = held_type(info)
     sizes = (
-        d.dim_value if d.HasField("dim_value") else d.dim_param or "?"
-        for d in type.tensor_type.shape.dim
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else str(d.dim_param or "?")
+        for d in tensor.shape.dim
     )
-    return TensorSpec(info.name, dtype_of(type.tensor_type.elem_type), tuple(sizes))
+    return TensorSpec(info.name, dtype_of(tensor.elem_type), tuple(sizes))
+
+
+def symbol_name(wanted: str) -> str:
+    """Brackets and a leading "$" are kept for the symbols that the compiler makes."""
+    return wanted.replace("[", "(").replace("]", ")").lstrip("$")
 
 
 class InputShapes:
     """The type and shape of each input, refined as conversion shows which axes are equal."""
 
     def __init__(
-        self, graph: onnx.GraphProto, overrides: Mapping[str, Any], given: Collection[str]
+        self, graph: onnx.GraphProto, overrides: Mapping[str, Any], given: Mapping[str, Any]
     ) -> None:
         if not isinstance(overrides, Mapping):
             raise ModelError(f"shapes must be a mapping of name to shape, not {overrides!r}")
         self.refused: list[tuple[str, str]] = []
         self.structured: list[str] = []  # sequences and optionals that no call has shown
+        self.unranked: list[str] = []  # tensors whose rank neither the file nor a call has given
         self._inputs: dict[str, tuple[DType, Shape]] = {}
         self.axis_names: dict[Symbol, str] = {}  # in order of appearance
         self._overrides = overrides
         self._unused = set(overrides)
         stored = {tensor.name for tensor in graph.initializer}
         for info in graph.input:
-            if info.name in given:
+            if info.name in given and not isinstance(given[info.name], int):
                 self._unused -= {info.name, *(x.dim_param for x in info.type.tensor_type.shape.dim)}
             elif info.name not in stored:
                 try:
-                    if info.type.HasField("tensor_type"):
-                        self._inputs[info.name] = self._describe(info)
-                    else:
-                        declared_spec(info)
-                        self.structured.append(info.name)
+                    self._add(info, given.get(info.name))
                 except UnsupportedError as error:
                     self.refused.append((f"an input with {error}", info.name))
                 except ModelError as error:
@@ -69,7 +76,21 @@ class InputShapes:
                 f"and the open sizes are {sorted(set(self.axis_names.values()))}"
             )
 
-    def _describe(self, info: onnx.ValueInfoProto) -> tuple[DType, Shape]:
+    def _add(self, info: onnx.ValueInfoProto, rank: int | None) -> None:
+        """Notes an input. `rank` is what a call has shown of one that declares none."""
+        has_rank = held_type(info).HasField("shape")
+        if not info.type.HasField("tensor_type"):
+            check_shape(declared_spec(info).shape)
+            self.structured.append(info.name)
+            if not has_rank and info.type.optional_type.elem_type.HasField("tensor_type"):
+                self.unranked.append(info.name)
+        elif has_rank or rank is not None or info.name in self._overrides:
+            self._inputs[info.name] = self._describe(info, rank or 0)
+        else:
+            declared_spec(info)
+            self.unranked.append(info.name)
+
+    def _describe(self, info: onnx.ValueInfoProto, rank: int) -> tuple[DType, Shape]:
         tensor = info.type.tensor_type
         dims: list[Any] = [
             d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
@@ -81,7 +102,7 @@ class InputShapes:
                 dims if tensor.HasField("shape") else None, self._overrides[info.name]
             )
         elif not tensor.HasField("shape"):
-            raise ModelError("it declares no rank; give its shape with shapes= or --shape")
+            dims = [None] * rank
         shape = tuple(self._size(d, f"{info.name}_{axis}") for axis, d in enumerate(dims))
         check_shape(shape)
         return dtype_of(tensor.elem_type), shape
@@ -92,8 +113,7 @@ class InputShapes:
         if declared and isinstance(self._overrides.get(declared), Integral):
             self._unused.discard(declared)
             return int(_overridden([None], [self._overrides[declared]])[0])
-        # Brackets and a leading "$" are kept for the symbols that the compiler makes.
-        name = (declared or fallback).replace("[", "(").replace("]", ")").lstrip("$")
+        name = symbol_name(declared or fallback)
         symbol, copies = Symbol(name), 1
         while symbol in self.axis_names:
             copies += 1

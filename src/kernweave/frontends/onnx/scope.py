@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import TypeAlias
@@ -14,22 +15,38 @@ from kernweave.frontends.onnx.functions import function_body, has_function_body
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.onnx.registry import CONVERTERS
 from kernweave.frontends.onnx.site import NotConstant, Site
+from kernweave.frontends.onnx.values import MOST_COMBINATIONS, Choice, Value
 from kernweave.frontends.onnx.wiring import needed_nodes, origin_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 from kernweave.support.errors import ModelError, UnsupportedError, check
 from kernweave.support.limits import DEEPEST_GRAPHS, GROWTH, MOST_INNER_GRAPHS, check_limit
 
-# A sequence is a list, whose length is known when compiling. None is an absent optional.
-Value: TypeAlias = Node | list[Node] | None
 # Converts an operator that takes or gives more than tensors, or has graphs of its own.
 Structure: TypeAlias = Callable[["Scope", Site, list[Value]], Sequence[Value]]
+# Converts nodes until the named outputs are defined, given a function for a single node.
+Walk: TypeAlias = Callable[
+    ["Scope", Iterable[onnx.NodeProto], Collection[str], Callable[[onnx.NodeProto], None]], None
+]
 _STANDARD = ("", "ai.onnx")
+# These operators take a `Choice` as it is, from this input on.
+_TAKES_CHOICES = {
+    "Identity": 0,
+    "Optional": 0,
+    "OptionalHasElement": 0,
+    "OptionalGetElement": 0,
+    "Loop": 2,
+}
 
 
 def kind_of(node: onnx.NodeProto) -> str:
     """Returns the operator's name as the registry spells it."""
     return str(node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}")
+
+
+def inspected_inputs(node: onnx.NodeProto) -> list[str]:
+    """Returns the names of the inputs whose rank and presence the node's converter has to know."""
+    return [name for name in node.input[: _TAKES_CHOICES.get(kind_of(node))] if name]
 
 
 @dataclass(frozen=True)
@@ -40,11 +57,13 @@ class Scope:
     file: OnnxFile
     opsets: Mapping[str, int]  # by domain; the standard's is ""
     structures: Mapping[str, Structure]
+    walk: Walk
     values: dict[str, Value]
     stored: Mapping[str, onnx.TensorProto]  # the initializers
     axis_names: Mapping[Symbol, str]  # what the file calls the dynamic sizes of its inputs
     outer: Callable[[str], Value] | None = None  # looks a name up in the enclosing graph
     depth: int = 0
+    relabels: bool = True  # whether new nodes are attributed to this graph's nodes, or its caller
     calls: Iterator[int] = field(default_factory=lambda: count(1))  # shared with inner scopes
 
     def __getitem__(self, name: str) -> Value:
@@ -57,6 +76,13 @@ class Scope:
                 raise ModelError(f"nothing defines the tensor {name!r}")
         return self.values[name]
 
+    def choice_named(self, name: str) -> Choice | None:
+        """Returns the name's value, if it is defined and is a `Choice`."""
+        if name not in self.values and name not in self.stored and self.outer:
+            with suppress(ModelError, UnsupportedError):  # The node that reads it reports this.
+                self.values[name] = self.outer(name)
+        return value if isinstance(value := self.values.get(name), Choice) else None
+
     def knows(self, node: onnx.NodeProto) -> bool:
         kind = kind_of(node)
         return kind in CONVERTERS or kind in self.structures or has_function_body(node, self.opsets)
@@ -64,6 +90,9 @@ class Scope:
     def convert(self, node: onnx.NodeProto) -> dict[str, Value]:
         """Converts a node, and records and returns its outputs by name."""
         kind, operands = kind_of(node), [self[x] if x else None for x in node.input]
+        if choices := list(filter(None, map(self.choice_named, inspected_inputs(node)))):
+            reason = f"inputs whose ranks combine in more than {MOST_COMBINATIONS} ways"
+            raise NotConstant(self.b.sizes([x.which for x in choices]), reason)
         tensors = [x if isinstance(x, Node) else None for x in operands]
         site = Site(self.b, self.file, node, self.opsets[""], tensors)
         are_tensors = tensors == operands
@@ -97,43 +126,47 @@ class Scope:
             raise declined or UnsupportedError()
         site.unread.clear()
         given: dict[str, Value] = dict(zip(body.inputs, operands, strict=False))
-        inner = replace(self._within(given, {}, None), opsets={**self.opsets, **body.opsets})
+        inner = replace(
+            self.within(given, {}, None, self.b),
+            opsets={**self.opsets, **body.opsets},
+            relabels=False,
+        )
         try:
-            return inner._outputs(body.nodes, body.outputs, relabels=False)
+            return inner._outputs(body.nodes, body.outputs)
         except NotConstant:
             raise
         except UnsupportedError as error:
             raise declined or error from None
 
-    def _within(
+    def within(
         self,
         given: dict[str, Value],
         stored: Mapping[str, onnx.TensorProto],
         outer: Callable[[str], Value] | None,
+        b: Builder,
     ) -> Scope:
         check_limit(self.depth + 1, DEEPEST_GRAPHS, "graphs lie {} deep within one another")
-        return replace(self, values=given, stored=stored, outer=outer, depth=self.depth + 1)
+        return replace(self, b=b, values=given, stored=stored, outer=outer, depth=self.depth + 1)
 
-    def _outputs(
-        self, nodes: Iterable[onnx.NodeProto], names: Sequence[str], relabels: bool
-    ) -> list[Value]:
-        """Converts the nodes that the named outputs need, and returns those outputs.
+    def attributed_to(self, node: onnx.NodeProto) -> AbstractContextManager[None]:
+        return self.b.attributed_to((origin_of(node),) if self.relabels else self.b.origins)
 
-        With `relabels`, the new nodes are attributed to the inner nodes, and otherwise to the
-        caller.
-        """
-        for node in needed_nodes(nodes, names):
-            with self.b.attributed_to((origin_of(node),) if relabels else self.b.origins):
-                try:
-                    self.convert(node)
-                except NotConstant:
-                    raise
-                except UnsupportedError as error:
-                    raise UnsupportedError(reason_for(node, error)) from None
-                except ModelError as error:
-                    raise ModelError(
-                        f"{origin_of(node).label}: {error}" if relabels else str(error)
-                    ) from None
+    def step(self, node: onnx.NodeProto) -> None:
+        """Converts a node, and names it in any error."""
+        with self.attributed_to(node):
+            try:
+                self.convert(node)
+            except NotConstant:
+                raise
+            except UnsupportedError as error:
+                raise UnsupportedError(reason_for(node, error)) from None
+            except ModelError as error:
+                label = f"{origin_of(node).label}: " if self.relabels else ""
+                raise ModelError(f"{label}{error}") from None
+
+    def _outputs(self, nodes: Iterable[onnx.NodeProto], names: Sequence[str]) -> list[Value]:
+        """Converts the nodes that the named outputs need, and returns those outputs."""
+        self.walk(self, needed_nodes(nodes, names), names, self.step)
         return [self[name] if name else None for name in names]
 
     def call(
@@ -154,8 +187,10 @@ class Scope:
             f"its graph takes {len(names)} inputs, not {len(arguments)}",
         )
         given = dict(zip(names, arguments, strict=True))
-        inner = replace(self._within(given, stored, outer or self.__getitem__), b=b or self.b)
-        return inner._outputs(graph.node, [x.name for x in graph.output], relabels=True)
+        inner = replace(
+            self.within(given, stored, outer or self.__getitem__, b or self.b), relabels=True
+        )
+        return inner._outputs(graph.node, [x.name for x in graph.output])
 
 
 def reason_for(node: onnx.NodeProto, error: UnsupportedError) -> str:

@@ -1,133 +1,197 @@
-"""Sequences and optionals. They exist only while compiling, as lists of tensors and as None."""
+"""The operators on sequences. A short sequence of known length stays a list of tensors."""
 
 from __future__ import annotations
 
 from itertools import accumulate
 
-from kernweave.contract.symbolic import Dim, total
-from kernweave.frontends.onnx.scope import Scope, Structure, Value
-from kernweave.frontends.onnx.site import NotConstant, Site
+from kernweave.contract.symbolic import Dim, at_least, ceil_div, total
+from kernweave.frontends.onnx import packing
+from kernweave.frontends.onnx.branches import for_each_option, for_each_rank
+from kernweave.frontends.onnx.loops import Ending, loop_node
+from kernweave.frontends.onnx.scope import Scope, Structure
+from kernweave.frontends.onnx.site import Site
+from kernweave.frontends.onnx.subgraphs import Subgraph
+from kernweave.frontends.onnx.values import Choice, Items, Packed, Value, flat
+from kernweave.ir.builder import Builder
 from kernweave.ir.graph import INT64, Node
 from kernweave.lowerings.shapes import axis_in
+from kernweave.lowerings.terms import Term
 from kernweave.support.errors import ModelError, check
-from kernweave.support.limits import MOST_PARTS, check_limit
+
+LONGEST_LIST = 64  # A split or a loop that makes more items than this packs them.
 
 
-def _sequence(value: Value) -> list[Node]:
-    if not isinstance(value, list):
+def sequence(value: Value) -> Items:
+    """Checks that the value is a sequence, and returns it."""
+    if not isinstance(value, list | Packed):
         raise ModelError("it takes a sequence")
     return value
 
 
-def _position(s: Site, number: int, length: int, spare: int = 0) -> int:
+def singleton(scope: Scope, value: Value) -> Items:
+    """Returns the sequence whose only item is this tensor, of whichever rank."""
+    return sequence(for_each_rank(scope, value, lambda b, x: [x]))
+
+
+def _length(items: Items) -> Dim:
+    return len(items) if isinstance(items, list) else items.count
+
+
+def _position(s: Site, number: int, items: Items, spare: int = 0) -> Dim:
     """Returns the position that input `number` gives, or by default the last.
 
     `spare` is 1 where the position just past the end is allowed too.
     """
-    (place,) = s.integers(number) or [length - 1 + spare]
-    check(-length <= place < length + spare, f"position {place} is outside a sequence of {length}")
-    return place + length * (place < 0)
+    length = _length(items)
+    s.b.require(length + spare, ">=", 1, "the sequence is empty")
+    if not s.optional(number):
+        return length - 1 + spare
+    (place,) = s.sizes(number)
+    reason = f"position {place} is outside a sequence of {length}"
+    s.b.require(length - 1 + spare, ">=", place, reason)
+    s.b.require(place, ">=", -length, reason)
+    return place + length * at_least(-1, place)
 
 
 def _insert(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
-    items = _sequence(operands[0])
-    place = _position(s, 2, len(items), 1)
-    return [[*items[:place], s[1], *items[place:]]]
+    b, items = s.b, sequence(operands[0])
+    place = _position(s, 2, items, 1)
+    return [
+        packing.chained(
+            b, packing.before(b, items, place), [s[1]], packing.onwards(b, items, place)
+        )
+    ]
 
 
 def _erase(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
-    items = _sequence(operands[0])
-    place = _position(s, 1, len(items))
-    return [items[:place] + items[place + 1 :]]
+    b, items = s.b, sequence(operands[0])
+    place = _position(s, 1, items)
+    return [
+        packing.chained(b, packing.before(b, items, place), packing.onwards(b, items, place + 1))
+    ]
 
 
-def _stacked(s: Site, items: list[Node], axis: int) -> Node:
-    return s.b.concat([s.b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in items], axis)
+def _stacked(b: Builder, items: list[Node], axis: int) -> Node:
+    return b.concat([b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in items], axis)
+
+
+def _item(b: Builder, items: Items, place: Dim) -> Value:
+    if isinstance(items, list) and isinstance(place, int):
+        return items[place]
+    return packing.item_at(b, packing.as_packed(b, items), place)
 
 
 def _at(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
-    items = _sequence(operands[0])
-    if s[1].static or len({x.shape for x in items}) != 1:
-        return [items[_position(s, 1, len(items))]]
-    return [s.b.emit("gather", _stacked(s, items, 0), s.b.reshape(s[1], ()), axis=0)]
+    b, items = s.b, sequence(operands[0])
+    if not s[1].static and isinstance(items, list) and len({x.shape for x in items}) == 1:
+        return [b.emit("gather", _stacked(b, items, 0), b.reshape(s[1], ()), axis=0)]
+    return [_item(b, items, _position(s, 1, items))]
 
 
-def _concatenated(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
-    items, is_new = _sequence(operands[0]), s.attr("new_axis", 0)
-    check(bool(items), "the sequence is empty")
-    axis = axis_in(s.attr("axis"), items[0].rank + is_new)
-    return [_stacked(s, items, axis) if is_new else s.b.concat(items, axis)]
+def concatenated(scope: Scope, items: Items, axis: int, is_new: bool) -> Value:
+    """Joins a sequence's items along an axis, or stacks them along a new one."""
+
+    def join(b: Builder, value: Value) -> Node:
+        x = sequence(value)
+        place = axis_in(axis, (x[0].rank if isinstance(x, list) else len(x.outlines[0])) + is_new)
+        if isinstance(x, Packed):
+            return packing.concatenated(b, x, place, is_new)
+        return _stacked(b, x, place) if is_new else b.concat(x, place)
+
+    b = scope.b
+    if isinstance(items, list) or len(items.outlines) == 1:
+        return join(b, items)
+    packing.check_ranks(items)
+    # No items at all count as items of the lowest rank.
+    lowest, ranks = len(items.outlines[0]), packing.ranks_in(b, items.table)
+    least, rank = b.measured(b.apply("max", b.concat(packing.extremes(b, ranks), 0), lowest))
+    b.require(least, "==", rank, "the items differ in rank")
+    options = {
+        len(x): Packed(items.data, b.narrow(items.table, 1, 0, len(x)), items.starts, (x,))
+        for x in items.outlines
+    }
+    return for_each_option(scope, Choice(rank, options), join)
+
+
+def _concatenate(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
+    items = sequence(operands[0])
+    s.b.require(_length(items), ">=", 1, "the sequence is empty")
+    return [concatenated(scope, items, s.attr("axis"), bool(s.attr("new_axis", 0)))]
+
+
+def _listed_parts(b: Builder, x: Node, axis: int, sizes: list[Dim]) -> list[Node]:
+    for size in sizes:
+        b.require(size, ">=", 0, "a part cannot be negative")
+    b.require(total(sizes), "==", x.shape[axis], "the parts must add up to the axis")
+    starts = accumulate(sizes, initial=0)
+    return [b.narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+def _split_by_lengths(s: Site, axis: int) -> Items:
+    b, x, lengths = s.b, s[0], flat(s.b, s.b.cast(s[1], INT64))
+    if isinstance(lengths.size, int) and lengths.size <= LONGEST_LIST:
+        return _listed_parts(b, x, axis, s.sizes(1))
+    facts = [packing.extremes(b, lengths)[0], b.reduce("sum", lengths, [0])]
+    least, whole = b.measured(b.concat(facts, 0), signed=True)
+    b.require(least, ">=", 0, "a part cannot be negative")
+    b.require(whole, "==", x.shape[axis], "the parts must add up to the axis")
+    return packing.split(b, x, axis, lengths, whole)
 
 
 def _split(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
     b, x, keeps = s.b, s[0], s.attr("keepdims", 1) or s.optional(1)
     axis = axis_in(s.attr("axis", 0), x.rank)
-    sizes: list[Dim]
     if s.optional(1) and s[1].rank:
-        sizes = s.sizes(1)
-    elif isinstance(length := x.shape[axis], int):
-        (step,) = s.integers(1) or [1]
-        check(step > 0, "the parts' size must be positive")
-        check_limit(-(-length // step), MOST_PARTS, "it makes {} parts")
-        sizes = [min(step, length - start) for start in range(0, length, step)]
-    else:
-        raise NotConstant(b.sizes(length), "an open number of parts")
-    for size in sizes:
-        b.require(size, ">=", 0, "a part cannot be negative")
-    b.require(total(sizes), "==", x.shape[axis], "the parts must add up to the axis")
-    starts = accumulate(sizes, initial=0)
-    parts = [b.narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
-    return [[y if keeps else b.reshape(y, (*y.shape[:axis], *y.shape[axis + 1 :])) for y in parts]]
+        return [_split_by_lengths(s, axis)]
+    (step,) = s.sizes(1) if s.optional(1) else [1]
+    b.require(step, ">=", 1, "the parts' size must be positive")
+    outer, length, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    count, kept = ceil_div(length, step), (step,) if keeps else ()
+    if isinstance(length, int) and isinstance(step, int) and length <= LONGEST_LIST * step:
+        parts = _listed_parts(b, x, axis, [min(step, length - n) for n in range(0, length, step)])
+        return [parts if keeps else [b.reshape(y, (*outer, *inner)) for y in parts]]
+    if count * step == length:
+        x = b.reshape(x, (*outer, count, *kept, *inner))
+        return [
+            packing.unstacked(b, b.transpose(x, [axis, *(a for a in range(x.rank) if a != axis)]))
+        ]
+    rest = b.sizes(length) - Term(b, b.iota((count,), 0)) * b.sizes(step)
+    return [packing.split(b, x, axis, rest.apply("min", b.sizes(step)).node, length)]
 
 
 def _mapped(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
-    length, body = len(_sequence(operands[0])), s.attr("body")
-    lengths = {len(x) for x in operands if isinstance(x, list)}
-    check(len(lengths) == 1, f"its sequences have the lengths {sorted(lengths)}")
-    turns = [
-        tensors(scope.call(body, [x[n] if isinstance(x, list) else x for x in operands]))
-        for n in range(length)
-    ]
-    return [[turn[number] for turn in turns] for number in range(len(body.output))]
+    b, body = s.b, s.attr("body")
+    sequences = [sequence(operands[0]), *(x for x in operands if isinstance(x, list | Packed))]
+    length = b.agree(list(map(_length, sequences)), "its sequences must be equally long")
+
+    def mapped(within: Scope, given: list[Value], place: Dim) -> list[Items]:
+        items = [_item(within.b, x, place) if isinstance(x, list | Packed) else x for x in given]
+        return [singleton(within, x) for x in within.call(body, items)]
+
+    def turn(inner: Subgraph, number: Node, going: Node, state: list[Value]) -> Ending:
+        given = list(map(inner.brought_in, operands))
+        return Ending(going, [], mapped(inner.scope, given, *inner.b.measured(number)))
+
+    if not isinstance(length, int) or (length > LONGEST_LIST and isinstance(operands[0], Packed)):
+        return loop_node(scope, b.sizes(length), b.constant(True), [], turn)
+    turns = [mapped(scope, operands, place) for place in range(length)]
+    return [packing.chained(b, *(x[number] for x in turns)) for number in range(len(body.output))]
 
 
-def tensors(values: list[Value]) -> list[Node]:
-    """Checks that the values are all tensors, and returns them."""
-    found = [x for x in values if isinstance(x, Node)]
-    check(len(found) == len(values), "expected tensors, not sequences or absent values")
-    return found
-
-
-def _ignoring(attribute: str, value: Value) -> Structure:
-    """Returns a converter that gives its input, or `value` if there is none.
-
-    It ignores `attribute`, which only declares a type.
-    """
-
-    def convert(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
-        s.attr(attribute, None)
-        return [operands[0] if operands and operands[0] is not None else value]
-
-    return convert
-
-
-def _element(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
-    check(operands[0] is not None, "the optional is empty")
-    return operands[:1]
+def _empty(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
+    s.attr("dtype", None)
+    check(not operands, "it takes no inputs")
+    return [[]]
 
 
 STRUCTURES: dict[str, Structure] = {
-    "Identity": lambda scope, s, operands: [operands[0]],
-    "SequenceEmpty": _ignoring("dtype", []),
+    "SequenceEmpty": _empty,
     "SequenceConstruct": lambda scope, s, operands: [s.operands],
-    "SequenceLength": lambda scope, s, operands: [s.b.constant(len(_sequence(operands[0])), INT64)],
+    "SequenceLength": lambda scope, s, operands: [s.b.sizes(_length(sequence(operands[0])))],
     "SequenceInsert": _insert,
     "SequenceErase": _erase,
     "SequenceAt": _at,
     "SequenceMap": _mapped,
     "SplitToSequence": _split,
-    "ConcatFromSequence": _concatenated,
-    "Optional": _ignoring("type", None),
-    "OptionalHasElement": lambda scope, s, x: [s.b.constant(bool(x) and x[0] is not None)],
-    "OptionalGetElement": _element,
+    "ConcatFromSequence": _concatenate,
 }

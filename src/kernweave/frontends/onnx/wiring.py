@@ -42,6 +42,49 @@ def reads_of(node: onnx.NodeProto) -> list[str]:
     return names
 
 
+def _appended_output(graph: onnx.GraphProto, name: str) -> int | None:
+    """Returns the number of the output that is the named sequence with items appended.
+
+    Returns None if the graph does anything else with the sequence, or with a stage in between.
+    """
+    outputs = [x.name for x in graph.output]
+    reads = [(node, set(reads_of(node))) for node in graph.node]
+    for _ in range(len(reads) + 1):
+        readers = [node for node, names in reads if name in names]
+        if len(readers) + outputs.count(name) != 1:
+            break
+        if not readers:
+            return outputs.index(name)
+        if (number := _appending_output(readers[0], name)) is None:
+            break
+        name = readers[0].output[number] if number < len(readers[0].output) else ""
+    return None
+
+
+def _appending_output(node: onnx.NodeProto, name: str) -> int | None:
+    """Returns the number of the node's output that is the named sequence with items appended."""
+    inputs, graphs = [x for x in node.input if x], list(inner_graphs(node))
+    if node.domain not in ("", "ai.onnx"):
+        return None
+    if node.op_type == "If" and name not in inputs:
+        numbers = {_appended_output(graph, name) for graph in graphs}
+        return numbers.pop() if len(numbers) == 1 else None
+    if reads_of(node).count(name) != 1:
+        return None
+    if node.op_type == "Loop" and name in node.input[2:] and graphs:
+        number = list(node.input).index(name) - 2
+        return number if only_appends(graphs[0], number) else None
+    is_plain = (node.op_type, len(inputs)) in (("Identity", 1), ("SequenceInsert", 2))
+    return 0 if is_plain and inputs[0] == name else None
+
+
+def only_appends(body: onnx.GraphProto, number: int) -> bool:
+    """Returns whether a loop's body only appends to this part of its state, and never reads it."""
+    stored = {tensor.name for tensor in body.initializer}
+    names = [x.name for x in body.input if x.name not in stored][2:]
+    return number < len(names) and _appended_output(body, names[number]) == number + 1
+
+
 def needed_nodes(given: Iterable[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
     """Returns the nodes that the outputs depend on, producers first, in file order if possible."""
     nodes = list(given)
