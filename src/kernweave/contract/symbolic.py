@@ -25,7 +25,7 @@ from kernweave.support.limits import MOST_SIZE_FACTORS, check_limit
 
 # A proof tries both operands of each minimum and maximum, so its cost doubles with every one.
 _MOST_SPLITS = 6
-_LONGEST_KEY = 1 << 10  # characters; a digest stands for the rest
+_LONGEST_KEY = 1 << 12  # characters; a digest stands for the rest
 _DEEPEST_SHORT = 16  # calls within one another that are still walked by recursion
 _LONGEST_TEXT = 1 << 10  # characters of a formula that is printed in full
 _LARGEST_JOINED = 1 << 40  # divisor of two divisions that become one, which must not overflow
