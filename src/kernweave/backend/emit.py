@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -15,8 +16,8 @@ from kernweave.backend.entry_points import entry_points
 from kernweave.backend.launches import with_launches
 from kernweave.contract.container import write_artifact
 from kernweave.contract.symbolic import to_json
-from kernweave.machine.target import Target
-from kernweave.plan.program import Planned, Program, Step, StoredWeight
+from kernweave.machine.target import Target, platform_of
+from kernweave.plan.program import Planned, Program, SegmentedProgram, Step, StoredWeight
 from kernweave.plan.sharing import WeightStore
 from kernweave.support.output_files import atomic_write
 from kernweave.support.streaming import in_order
@@ -37,24 +38,64 @@ def _describe(step: Step) -> dict[str, Any]:
 
 
 def _describe_target(target: Target) -> dict[str, Any]:
-    return {"name": target.name, "architecture": target.architecture, "features": target.features}
+    described = {"name": target.name, "architecture": target.architecture}
+    platform = {} if target.is_gpu else platform_of(target.architecture)._asdict()
+    return {**described, "features": target.features, **platform}
+
+
+def _describe_model(planned: Planned) -> dict[str, Any]:
+    manifest = {
+        "target": _describe_target(planned.target),
+        "signature": planned.signature.to_json(),
+        "table_notes": planned.table_notes,
+    }
+    if isinstance(planned, Program):
+        return manifest | {"steps": [_describe(step) for step in planned.steps]}
+    return manifest | {"layout": planned.split.layout, "input_layout": planned.split.input_layout}
+
+
+def _describe_segments(plan: SegmentedProgram) -> dict[str, Any]:
+    counts = (len(segment.steps) for segment in plan.segments)
+    return {
+        "steps": [_describe(step) for segment in plan.segments for step in segment.steps],
+        "segment_starts": list(itertools.accumulate(counts, initial=0)),
+        "symbols": list(plan.split.origins),
+        "is_random": plan.split.is_random,
+    }
 
 
 def compile_program(
-    program: Program, report: Report | None = None
+    planned: Planned, report: Report | None = None
 ) -> tuple[dict[str, Any], list[bytes]]:
-    """Returns the program's manifest and its object code."""
-    target = program.target
-    manifest = {
-        "target": _describe_target(target),
-        "signature": program.signature.to_json(),
-        "steps": [_describe(step) for step in program.steps],
-        "table_notes": program.table_notes,
-    }
+    """Returns the manifest and the object code of a CPU's model, or of a GPU's segment."""
+    target, manifest = planned.target, _describe_model(planned)
     if target.is_gpu:
+        assert isinstance(planned, Program)
         modules = Modules(target)
-        return with_launches(manifest, program, modules), modules.compile(report)
-    return manifest, compile_functions(entry_points(program), target, report)
+        return with_launches(manifest, planned, modules), modules.compile(report)
+    sizes, others, faults = entry_points(planned)
+    manifest |= {"faults": faults.listed, "frame_words": faults.frame_words}
+    if isinstance(planned, SegmentedProgram):
+        manifest |= _describe_segments(planned)
+    return manifest, compile_functions([sizes, *others], target, report)
+
+
+def with_weights_in(store: WeightStore, planned: Planned) -> tuple[Planned, list[int]]:
+    """Adds a plan's weights to the store. Returns the plan that reads them, and their range."""
+    if isinstance(planned, Program):
+        return store.add(planned)
+    added = [store.add(segment) for segment in planned.segments]
+    end = max((extent[1] for _, extent in added), default=0)
+    return replace(planned, segments=[segment for segment, _ in added]), [0, end]
+
+
+def packed_weights(store: WeightStore, report: Report) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each weight's offset and bytes, in rising order."""
+    placed = store.placed
+    arrays = in_order(StoredWeight.array, (x for x, _ in placed), lambda weight: weight.size)
+    for done, ((_, offset), array) in enumerate(zip(placed, arrays, strict=True), 1):
+        yield offset, array
+        report(done, len(placed))
 
 
 class _Parts:
@@ -64,26 +105,29 @@ class _Parts:
         self.objects: dict[bytes, int] = {}
         self.weights, self._progress = WeightStore(), progress
 
-    def _program(self, program: Program, report: Report | None) -> dict[str, Any]:
-        program, extent = self.weights.add(program)
-        manifest, objects = compile_program(program, report)
-        numbers = [self.objects.setdefault(code, len(self.objects)) for code in objects]
-        return manifest | {"own_objects": numbers, "weights": extent}
+    def _compiled(self, planned: Planned, report: Report | None) -> dict[str, Any]:
+        planned, extent = with_weights_in(self.weights, planned)
+        manifest, objects = compile_program(planned, report)
+        manifest["own_objects"] = [self.objects.setdefault(x, len(self.objects)) for x in objects]
+        return manifest | {"weights": extent}
+
+    def _with_script(self, plan: SegmentedProgram) -> dict[str, Any]:
+        """Compiles each segment as a model of its own, for Python to join."""
+        parts = []
+        for program in plan.segments:
+            parts.append(self._compiled(program, None))
+            self._progress("Compiling segments", len(parts), len(plan.segments))
+        manifest = _describe_model(plan)
+        layouts = {key: manifest.pop(key) for key in ("layout", "input_layout")}
+        return manifest | {"script": plan.split.routine.script() | layouts, "segments": parts}
 
     def add(self, planned: Planned) -> dict[str, Any]:
         """Compiles a model's plan for one target, and returns its manifest."""
-        manifest = self._planned(planned)
+        if isinstance(planned, SegmentedProgram) and planned.target.is_gpu:
+            manifest = self._with_script(planned)
+        else:
+            manifest = self._compiled(planned, partial(self._progress, "Compiling kernels"))
         return manifest | {"general": self.add(planned.general)} if planned.general else manifest
-
-    def _planned(self, planned: Planned) -> dict[str, Any]:
-        if isinstance(planned, Program):
-            return self._program(planned, partial(self._progress, "Compiling kernels"))
-        parts = []
-        for program in planned.segments:
-            parts.append(self._program(program, None))
-            self._progress("Compiling segments", len(parts), len(planned.segments))
-        common = {"target": _describe_target(planned.target), "table_notes": planned.table_notes}
-        return planned.manifest | common | {"segments": parts}
 
 
 def no_progress(stage: str, done: int, total: int) -> None:
@@ -100,15 +144,8 @@ def write_programs(
     parts = _Parts(progress)
     manifests = list(map(parts.add, builds))
     manifest = manifests[0] if len(builds) == 1 else {"builds": manifests}
-    objects, placed = list(parts.objects), parts.weights.placed
-
-    def weights() -> Iterator[tuple[int, np.ndarray]]:
-        arrays = in_order(StoredWeight.array, (x for x, _ in placed), lambda weight: weight.size)
-        for done, ((_, offset), array) in enumerate(zip(placed, arrays, strict=True), 1):
-            yield offset, array
-            progress("Packing weights", done, len(placed))
-
-    write_artifact(file, manifest, objects, weights())
+    weights = packed_weights(parts.weights, partial(progress, "Packing weights"))
+    write_artifact(file, manifest, list(parts.objects), weights)
 
 
 def write_ptx(programs: Sequence[Program], folder: Path, progress: Progress) -> None:

@@ -1,122 +1,80 @@
-"""Builds a CPU program's entry points, which the runtime calls.
-
-The steps are a table that one loop walks, so this code does not grow with the graph.
-"""
+"""Builds a CPU model's entry points, which `contract/abi.py` describes."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from kernweave.backend.faults import Faults
+from kernweave.backend.heap import finish_function
+from kernweave.backend.routine import routine_function
+from kernweave.backend.sizing import ChangingSizes, SizeChecks, bind_inputs
+from kernweave.backend.steps import StepTable
 from kernweave.contract import abi
-from kernweave.contract.abi import Call, Frame, Job
-from kernweave.contract.symbolic import Dim
-from kernweave.loopir.function import I64, POINTER, U8, Function, Value
-from kernweave.loopir.indices import THREADS, Indices
-from kernweave.plan.program import Program, Region
-
-_STEP_WORDS = 4  # the kernel's number, its task count's slot, and its first and end in `places`
+from kernweave.contract.abi import Call, Outcome
+from kernweave.contract.signature import Signature
+from kernweave.loopir.function import I64, POINTER, Function, Value
+from kernweave.loopir.indices import Indices
+from kernweave.plan.program import Planned, Program, SegmentedProgram
 
 
-class _Tables(NamedTuple):
-    """A program's steps as data. A slot is a place in the array that `measure` fills."""
-
-    steps: list[int]  # `_STEP_WORDS` words for each step
-    places: list[int]  # a region and a position in it, for each argument of each step
-    kernels: list[Function]
-    task_counts: list[Dim]
-    scratch_slot: int  # the last slot
+class EntryPoints(NamedTuple):
+    sizes: Function  # uses no vector instruction, and so may be compiled for any processor
+    others: list[Function]
+    faults: Faults
 
 
-def _tabulate(program: Program) -> _Tables:
-    arena = program.arena
-    kernels: dict[Function, int] = {}
-    counts: dict[Dim, int] = {}
-    steps: list[int] = []
-    places: list[int] = []
-    for step in program.steps:
-        steps.append(kernels.setdefault(step.kernel.function, len(kernels)))
-        steps.append(len(arena.levels) + counts.setdefault(step.kernel.tasks, len(counts)))
-        steps += [len(places) // 2, len(places) // 2 + len(step.places)]
-        for region, where in step.places:
-            places += [region, arena.starts[where] if region == Region.ARENA else where]
-    return _Tables(steps, places, list(kernels), list(counts), len(arena.levels) + len(counts))
+def _begin_sizes(signature: Signature, faults: Faults) -> tuple[SizeChecks, Value]:
+    """Begins `kw_sizes`, up to where the frame has the inputs' symbols. Returns the outcome."""
+    f = Function(abi.SIZES, [POINTER] * 3, I64)
+    inputs, frame, outcome = f.parameters
+    with f.when(inputs.ne(0)):
+        bind_inputs(signature, inputs, frame, faults)
+    return SizeChecks(f, frame, faults), outcome
 
 
-def _measure(program: Program, task_counts: list[Dim]) -> Function:
-    """Builds `measure(frame, values)`, which returns the workspace's size in bytes.
-
-    It fills `values` with the arena's levels, the task counts and one worker's scratch size.
-    """
-    f = Function("measure", [POINTER, POINTER], I64)
-    frame, values = f.parameters
-    indices = Indices(f, frame, program.signature.symbols)
-    levels: list[Value] = []
-    for ends in program.arena.levels:
-        height = f.value(0, I64)
-        for level, size in ends:
-            height = f.max(height, levels[level] + indices.value(size))
-        levels.append(height)
-    scratch = f.value(0, I64)
-    for size in dict.fromkeys(step.kernel.scratch_bytes for step in program.steps):
-        scratch = f.max(scratch, indices.value(size))
-    for number, value in enumerate([*levels, *map(indices.value, task_counts), scratch]):
-        f.store(values.at(number, I64), value)
-    f.give(levels[program.arena.top] + scratch * indices.value(THREADS.expr))
-    return f
+def _end_sizes(signature: Signature, checks: SizeChecks, outcome: Value) -> Function:
+    place = int(Outcome.OUTPUTS)
+    for port in signature.outputs:
+        for axis, size in enumerate(port.shape, 1):
+            outcome.set_word(place + axis, checks.value(size) if signature.fixes(size) else -1)
+        place += 1 + len(port.shape)
+    checks.f.give(0)
+    return checks.f
 
 
-def _workspace_function(measure: Function, value_count: int) -> Function:
-    """Builds `workspace(frame)`, which returns the bytes of memory that a call needs."""
-    f = Function(abi.WORKSPACE, [POINTER], I64)
-    f.give(f.call(measure, *f.parameters, f.local(I64, value_count)))
-    return f
+def _of_one_program(program: Program) -> EntryPoints:
+    signature, table = program.signature, StepTable(program)
+    faults = Faults(signature.symbols, signature.origins)
 
+    lay_out = Function("lay_out", [POINTER, POINTER], I64)
+    frame, slots = lay_out.parameters
+    lay_out.give(table.lay_out(Indices(lay_out, frame, faults.symbols), slots))
 
-def _run_function(program: Program, tables: _Tables, measure: Function) -> Function:
-    """Builds `run(call)`, which launches each step in turn as a job on the thread pool.
+    checks, outcome = _begin_sizes(signature, faults)
+    outcome.set_word(Outcome.WORK, checks.check_program(program))
+    slots = checks.f.local(I64, table.slot_count)
+    outcome.set_word(Outcome.PEAK, checks.f.call(lay_out, checks.frame, slots))
 
-    It returns 0, or one more than the number of the step that was stopped or failed a check.
-    """
     f = Function(abi.RUN, [POINTER], I64)
     (call,) = f.parameters
-    frame, values = call.word(Call.FRAME).to(POINTER), f.local(I64, tables.scratch_slot + 1)
-    f.call(measure, frame, values)
-    arguments = f.local(I64, max((len(step.places) for step in program.steps), default=1))
-    job, memory = f.local(I64, len(Job)), call.word(Call.WORKSPACE)
-    f.store(job.at(Job.FRAME, I64), frame)
-    f.store(job.at(Job.ARGUMENTS, I64), arguments)
-    f.store(job.at(Job.SCRATCH, I64), memory.to(POINTER).at(values.word(program.arena.top), U8))
-    f.store(job.at(Job.SCRATCH_STRIDE, I64), values.word(tables.scratch_slot))
-    f.store(job.at(Job.TRACE, I64), call.word(Call.TRACE))
-    steps, places, kernels = f.table(tables.steps), f.table(tables.places), f.table(tables.kernels)
-    with f.loop(0, len(program.steps)) as number:
-        kernel, count, first, end = (
-            steps.word(number * _STEP_WORDS + i) for i in range(_STEP_WORDS)
-        )
-        with f.loop(first, end) as argument:
-            region, position = (places.word(argument * 2 + i) for i in range(2))
-            slot = arguments.at(argument - first, I64)
-            with f.when(region.eq(Region.PORT)):
-                f.store(slot, call.word(position + Call.PORTS))
-            with f.when(region.eq(Region.WEIGHTS)):
-                f.store(slot, call.word(Call.WEIGHTS) + position)
-            with f.when(region.eq(Region.ARENA)):
-                f.store(slot, memory + values.word(position))
-        f.store(job.at(Job.KERNEL, I64), kernels.word(kernel))
-        f.store(job.at(Job.TASKS, I64), values.word(count))
-        f.store(job.at(Job.STEP, I64), number)
-        f.call(call.word(Call.LAUNCH).to(POINTER), call.word(Call.POOL).to(POINTER), job)
-        with f.when(frame.word(Frame.CHECK).ne(0)):
-            f.give(number + 1)
+    frame, slots = call.word(Call.FRAME).to(POINTER), f.local(I64, table.slot_count)
+    f.call(lay_out, frame, slots)
+    memory = (call, call.at(Call.PORTS, I64), call.word(Call.WORKSPACE).to(POINTER), slots)
+    table.run(ChangingSizes(f, frame, faults), faults, memory)
     f.give(0)
-    return f
+    return EntryPoints(_end_sizes(signature, checks, outcome), [f], faults)
 
 
-def entry_points(program: Program) -> list[Function]:
-    """Returns the function that sizes a call's workspace, and the one that runs the program."""
-    tables = _tabulate(program)
-    measure = _measure(program, tables.task_counts)
-    return [
-        _workspace_function(measure, tables.scratch_slot + 1),
-        _run_function(program, tables, measure),
-    ]
+def _of_segments(plan: SegmentedProgram) -> EntryPoints:
+    signature, origins = plan.signature, plan.split.origins
+    faults = Faults(list(origins), origins)
+    checks, outcome = _begin_sizes(signature, faults)
+    checks.require(signature.requirements)
+    known = [port for port in signature.outputs if all(map(signature.fixes, port.shape))]
+    checks.limit([*signature.inputs, *known])
+    sizes = _end_sizes(signature, checks, outcome)
+    return EntryPoints(sizes, [routine_function(plan, sizes, faults), finish_function()], faults)
+
+
+def entry_points(planned: Planned) -> EntryPoints:
+    return _of_one_program(planned) if isinstance(planned, Program) else _of_segments(planned)

@@ -91,6 +91,20 @@ class Signature:
         return [*dict.fromkeys(sizes), *(symbol.name for symbol in self.value_symbols)]
 
     @cached_property
+    def origins(self) -> dict[str, str]:
+        """Says where each symbol gets its value."""
+        origins: dict[str, str] = {}
+        for port in self.inputs:
+            for axis, size in enumerate(port.shape):
+                if not isinstance(size, int):
+                    origins.setdefault(str(size), f"axis {axis} of input {port.name!r}")
+        return origins | {x.name: f"a value of input {x.input!r}" for x in self.value_symbols}
+
+    def fixes(self, size: Dim) -> bool:
+        """Tells whether a size follows from the inputs, without running any of the model."""
+        return all(symbol.name in self.origins for symbol in symbolic.symbols_of(size))
+
+    @cached_property
     def valued_inputs(self) -> list[int]:
         """The positions of the inputs whose values are used as sizes."""
         names = {symbol.input for symbol in self.value_symbols}
@@ -155,7 +169,7 @@ class Signature:
             if array.ndim != len(port.shape) or any(
                 isinstance(want, int) and want != got for want, got in fixed
             ):
-                raise InputError(
+                raise SizeError(
                     f"input {port.name!r} must have shape {list(port.shape)}, "
                     f"but has {list(array.shape)}"
                 )

@@ -1,7 +1,7 @@
 """The stages of a compile, in order.
 
 1. Convert: a frontend turns the model's file into a graph.
-2. Split: a graph that cannot run in one native call is cut into segments.
+2. Split: a graph with control flow or sizes from data is cut into segments.
 3. Optimise: the passes rewrite each graph for the target.
 4. Plan: the nodes are fused into kernels, which are generated and given their memory.
 5. Write: LLVM compiles the kernels, and the code and the weights go into an artifact.
@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import BinaryIO, NamedTuple
 
@@ -55,27 +56,36 @@ def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> 
     """Splits, optimises and plans a graph."""
     if not is_segmented(graph):
         return _plan_one_call(graph, build, progress)
-    manifest, segments = split(graph)
+    parts = split(graph)
+    segments = parts.segments
+    # A CPU's segments share one frame. On a GPU each is a model of its own.
+    symbols = None if build.target.is_gpu else list(parts.origins)
     layers = [node for segment in segments for node in segment.nodes if can_be_kept(node)]
     check_kept_layers(layers, build.precision)
-    uses_by_segment = uses_across_segments(manifest["script"], segments)
+    uses_by_segment = uses_across_segments(parts.routine.script(), segments)
     programs: list[Program] = []
     for segment, uses in zip(segments, uses_by_segment, strict=True):
         progress("Optimising", len(programs), len(segments))
         precision = _precision_within(segment, build.precision)
-        programs.append(_plan_one_call(segment, build._replace(precision=precision), uses=uses))
-    used = {feature for program in programs for feature in program.target.features}
+        own = build._replace(precision=precision)
+        programs.append(_plan_one_call(segment, own, uses=uses, symbols=symbols))
+    used = {x for program in programs for x in program.target.features}
+    used |= set(build.target.needed_for(()).features)  # there may be no segment at all
     features = tuple(feature for feature in build.target.features if feature in used)
-    return SegmentedProgram(replace(build.target, features=features), manifest, programs)
+    return SegmentedProgram(replace(build.target, features=features), parts, programs)
 
 
 def _plan_one_call(
-    graph: Graph, build: Build, progress: Progress = no_progress, uses: OutputUses | None = None
+    graph: Graph,
+    build: Build,
+    progress: Progress = no_progress,
+    uses: OutputUses | None = None,
+    symbols: Sequence[str] | None = None,
 ) -> Program:
     progress("Optimising", 0, 2)
     graph = optimise(graph, build.target, build.precision, uses)
     progress("Optimising", 1, 2)
-    program = plan_program(graph, build.target, build.schedules)
+    program = plan_program(graph, build.target, build.schedules, symbols)
     progress("Optimising", 2, 2)
     return program
 
@@ -143,9 +153,9 @@ class Compilation:
         """Optimises and plans a graph that runs in one native call, on a single target."""
         return _plan_one_call(graph, self._only_build, self.progress)
 
-    def plan_builds(self) -> list[Planned]:
-        """Converts the model, and returns its plan for each target."""
-        imported = self.convert()
+    def plan_builds(self, imported: Imported | None = None) -> list[Planned]:
+        """Returns the model's plan for each target. It converts the model unless that is done."""
+        imported = imported or self.convert()
         plans = [plan_graph(imported.graph, build, self.progress) for build in self._builds]
         if imported.general is None:
             return plans

@@ -1,38 +1,60 @@
-"""Cuts a graph into segments that each run in one native call, and writes a script to join them.
+"""Cuts a graph into segments, and writes the routine that joins them.
 
-A segment ends where a size is read from data or control flow begins. It computes only what is
-needed at that point, so that everything else stays free to fuse with later work.
-`contract/script.py` runs the script.
+A segment is a part of the graph that is optimised, fused and planned by itself. It ends where a
+size is read from data or control flow begins. It computes only what is needed at that point, so
+that everything else stays free to fuse with later work.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from kernweave.contract.layouts import Layout
 from kernweave.contract.script import SIZES
-from kernweave.contract.signature import Requirement, ValueSymbol
-from kernweave.contract.symbolic import symbols_of, to_json
+from kernweave.contract.signature import Requirement, Signature, ValueSymbol
+from kernweave.contract.symbolic import symbols_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.control import all_symbols, has_inner_graphs, live_nodes, symbols_in
-from kernweave.ir.graph import INT64, Graph, Node, ancestors
+from kernweave.ir.graph import INT64, Graph, Measured, Node, ancestors
 from kernweave.ir.op import Kind
 from kernweave.ir.registry import op_of
+from kernweave.ir.routines import Control, Entropy, Measure, Routine, Run, Step
 
-Json = dict[str, Any]
+
+@dataclass(frozen=True)
+class Split:
+    """A model as segments, and the routine that joins them."""
+
+    signature: Signature  # with the requirements that the inputs alone decide
+    routine: Routine
+    segments: list[Graph]
+    layout: Layout | None
+    input_layout: Layout | None
+
+    @property
+    def is_random(self) -> bool:
+        return any(isinstance(step, Entropy) for step in self.routine.all_steps())
+
+    @cached_property
+    def origins(self) -> dict[str, str]:
+        """Says where each of the model's symbols gets its value, in the order of the frame."""
+        origins = dict(self.signature.origins)
+        for step in self.routine.all_steps():
+            for symbol in step.symbols if isinstance(step, Measure) else ():
+                source = symbol.node.where
+                origins.setdefault(symbol.name, f"from {source}" if source else "known at run time")
+        return origins
 
 
 def _is_worth_storing(node: Node) -> bool:
     return not node.static and op_of(node).kind not in (Kind.VIEW, Kind.GENERATED)
 
 
-class _Routine:
-    """Writes the script for one graph: the main one, a branch or a loop body.
-
-    Tensors pass between the script's steps in numbered slots.
-    """
+class _RoutineWriter:
+    """Writes the routine of one graph: the main one, a branch or a loop body."""
 
     def __init__(self, graph: Graph, segments: list[Graph]) -> None:
         self._graph, self._segments = graph, segments
@@ -41,7 +63,7 @@ class _Routine:
         for name in measured:
             self._measured[graph.measured[name].node].append(name)
         self._slots = {node: number for number, node in enumerate(graph.inputs.values())}
-        self._steps: list[Json] = []
+        self._steps: list[Step] = []
         # The number of segments that have to end before a node can be computed or a symbol used.
         self._level: dict[Node, int] = {}
         self._known_from: dict[str, int] = defaultdict(int)
@@ -87,36 +109,21 @@ class _Routine:
         b.input(SIZES, INT64, (len(names),))
         values = tuple(ValueSymbol(name, SIZES, place) for place, name in enumerate(names))
         self._segments.append(replace(graph, value_symbols=values))
-        step = {"run": len(self._segments) - 1, "sizes": names}
-        self._steps.append(
-            step | {"reads": [held[x] for x in reads], "writes": [held[x] for x in results]}
-        )
+        read, written = ([held[x] for x in nodes] for nodes in (reads, results))
+        self._steps.append(Run(read, written, len(self._segments) - 1, names))
 
     def _measure(self, node: Node) -> None:
         """Adds a step that reads sizes from the node's tensor, if any come from it."""
-        symbols = [self._graph.measured[name] for name in self._measured.get(node, ())]
-        if symbols:
-            places = [[x.name, x.position, x.of_shape, x.is_signed] for x in symbols]
-            source = node.where
-            self._steps.append({"measure": places, "reads": [self._slots[node]], "source": source})
+        if symbols := [self._graph.measured[name] for name in self._measured.get(node, ())]:
+            self._steps.append(Measure([self._slots[node]], [], symbols, node.where))
 
     def _control(self, node: Node) -> None:
-        """Adds a step for a branch or a loop, with the scripts of its inner graphs."""
-        step = {node.op: [_Routine(x, self._segments).script() for x in node.attrs["graphs"]]}
+        """Adds a step for a branch or a loop, with the routines of its inner graphs."""
+        routines = [_RoutineWriter(x, self._segments).write() for x in node.attrs["graphs"]]
         results = [x for x in self._nodes if x.op == "result" and x.inputs[0] is node]
-        details = {
-            "reads": [self._slots[x] for x in node.inputs],
-            "picks": [x.attrs["number"] for x in results],
-            "writes": list(map(self._slot, results)),
-            "source": node.where,
-        }
-        if node.op == "loop":
-            empties = [
-                [dtype.name, list(map(to_json, shape))] for dtype, shape in node.attrs["empties"]
-            ]
-            details |= {"carried": node.attrs["carried"], "empties": empties}
-            details["joined"] = node.attrs.get("joined", ())
-        self._steps.append(step | details)
+        reads, writes = [self._slots[x] for x in node.inputs], list(map(self._slot, results))
+        picks = [x.attrs["number"] for x in results]
+        self._steps.append(Control(reads, writes, node, routines, picks))
         for result in results:
             self._measure(result)
 
@@ -126,23 +133,21 @@ class _Routine:
         for node in graph.inputs.values():
             self._measure(node)
         for symbol in graph.value_symbols:
-            place, slot = (
-                [symbol.name, symbol.position, False, True],
-                self._slots[graph.inputs[symbol.input]],
-            )
-            self._steps.append({"measure": [place], "reads": [slot], "source": symbol.input})
+            node = graph.inputs[symbol.input]
+            value = Measured(symbol.name, node, symbol.position, of_shape=False, is_signed=True)
+            self._steps.append(Measure([self._slots[node]], [], [value], symbol.input))
         for node in (x for x in self._nodes if x.op == "entropy"):
-            self._steps.append({"entropy": True, "reads": [], "writes": [self._slot(node)]})
+            self._steps.append(Entropy([], [self._slot(node)]))
 
     def _note_last_uses(self, outputs: list[int]) -> None:
         """Tells each step which slots it may free, because no later step reads them."""
         needed = set(outputs)
         for step in reversed(self._steps):
-            step["frees"] = [slot for slot in dict.fromkeys(step["reads"]) if slot not in needed]
-            needed.update(step["reads"])
+            step.frees = [slot for slot in dict.fromkeys(step.reads) if slot not in needed]
+            needed.update(step.reads)
 
-    def script(self, checked: Sequence[Requirement] = ()) -> Json:
-        """Returns the script. `checked` are the requirements that the caller checks itself."""
+    def write(self, checked: Sequence[Requirement] = ()) -> Routine:
+        """Returns the routine. `checked` are the requirements that the caller checks itself."""
         graph, level = self._graph, self._level
         self._measure_inputs()
         due: dict[int, list[Requirement]] = defaultdict(list)
@@ -162,16 +167,13 @@ class _Routine:
         self._segment(graph.results, [], due[last])
         outputs = [self._slots[node] for node in graph.results]
         self._note_last_uses(outputs)
-        return {"steps": self._steps, "outputs": outputs}
+        return Routine(self._steps, outputs)
 
 
-def split(graph: Graph) -> tuple[Json, list[Graph]]:
-    """Returns a manifest with the script and the model's signature, and the segments' graphs."""
+def split(graph: Graph) -> Split:
     assert not graph.updates and not graph.placeholders
-    given = set(graph.signature.symbols)
-    early = [x for x in graph.requirements if {y.name for y in symbols_of(x.gap)} <= given]
-    segments: list[Graph] = []
-    script = _Routine(graph, segments).script(early)
-    script |= {"layout": graph.layout, "input_layout": graph.input_layout}
-    signature = replace(graph.signature, requirements=tuple(early))
-    return {"script": script, "signature": signature.to_json()}, segments
+    signature, segments = graph.signature, list[Graph]()
+    early = tuple(x for x in graph.requirements if signature.fixes(x.gap))
+    routine = _RoutineWriter(graph, segments).write(early)
+    signature = replace(signature, requirements=early)
+    return Split(signature, routine, segments, graph.layout, graph.input_layout)

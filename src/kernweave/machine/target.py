@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import platform
 import re
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -119,6 +120,19 @@ def capability_of(chip: str) -> tuple[int, int]:
 def host_architecture() -> str:
     machine = platform.machine().lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+class Platform(NamedTuple):
+    """What object code needs of a machine, beside its processor."""
+
+    system: str
+    object_format: str
+
+
+def platform_of(architecture: str) -> Platform:
+    """Returns the platform that code is compiled for: this one or, across architectures, Linux."""
+    system = sys.platform if architecture == host_architecture() else "linux"
+    return Platform(system, {"darwin": "mach-o", "win32": "coff"}.get(system, "elf"))
 
 
 @cache

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from kernweave.ir.graph import Graph, Node, labels_of
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.registry import op_of
+from kernweave.ir.segments import Split
 from kernweave.kernels.emitter import Context, Kernel, aligned
 from kernweave.kernels.knobs import Schedule
 from kernweave.kernels.library import Generated, KernelLibrary, Scheduler
@@ -99,12 +100,16 @@ class Program:
 
 @dataclass(frozen=True)
 class SegmentedProgram:
-    """A program for each segment of a model, with the script that joins them."""
+    """A program for each segment of a model, with the routine that joins them."""
 
     target: Target
-    manifest: dict[str, Any]  # the script that joins the segments, and the whole's signature
+    split: Split
     segments: list[Program]
     general: Planned | None = None
+
+    @property
+    def signature(self) -> Signature:
+        return self.split.signature
 
     @property
     def table_notes(self) -> Sequence[str]:
@@ -125,7 +130,8 @@ def _parts_touched(nodes: Sequence[Node]) -> dict[Node, Node]:
 class Planner:
     """Fuses an optimised graph once, and then plans it for any number of schedules."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target, symbols: Sequence[str] | None = None) -> None:
+        """`symbols` are those of the call's frame, if it has more than the graph's own."""
         self._signature, groups = graph.signature, fuse(graph)
         anchors = (group.anchor for group in groups if group.anchor)
         multiplying = (x for x in anchors if op_of(x).is_product or x.op == "attention")
@@ -136,7 +142,8 @@ class Planner:
         numbered = enumerate([*graph.inputs.values(), *graph.outputs.values()])
         self._ports = {x: n for n, x in numbered if x.op in ("input", "copy")}  # no placeholders
         self._ports |= {new: self._ports[old] for new, old in homes.items()}
-        context = Context(target, self._signature.symbols, self._strides, {}, frozenset(homes))
+        symbols = self._signature.symbols if symbols is None else symbols
+        context = Context(target, symbols, self._strides, {}, frozenset(homes))
         self._library = KernelLibrary(context)
 
     def plan(self, scheduler: Scheduler | None = None) -> Program:
@@ -189,8 +196,13 @@ class ScheduleTable(Protocol):
         """Returns notes on what was taken from the table, and on why anything was not."""
 
 
-def plan_program(graph: Graph, target: Target, table: ScheduleTable | None = None) -> Program:
-    planner = Planner(graph, target)
+def plan_program(
+    graph: Graph,
+    target: Target,
+    table: ScheduleTable | None = None,
+    symbols: Sequence[str] | None = None,
+) -> Program:
+    planner = Planner(graph, target, symbols)
     if table is None:
         return planner.plan()
     program = planner.plan(partial(table.schedule, planner.groups))

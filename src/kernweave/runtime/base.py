@@ -22,7 +22,7 @@ from kernweave.support.printable import printable
 
 
 class RuntimeModel(Model):
-    """The base of `CpuModel`, `CudaModel`, `SegmentedModel` and `SpecialisingModel`.
+    """The base of every kind of compiled model.
 
     The members that it adds to `Model` are no part of the public interface.
     """
@@ -133,7 +133,7 @@ class ArtifactModel(RuntimeModel):
     def __init__(self, artifact: Artifact, threads: int | None) -> None:
         self._artifact = artifact
         self.signature = signature = Signature.from_json(artifact.manifest["signature"])
-        script = artifact.manifest.get("script", {})
+        script = artifact.manifest.get("script", artifact.manifest)
         inputs = visible_specs([port.spec for port in signature.inputs], script.get("input_layout"))
         outputs = visible_specs([port.spec for port in signature.outputs], script.get("layout"))
         target = str(artifact.manifest["target"]["name"])

@@ -1,79 +1,93 @@
-"""A compiled model that runs on the CPU."""
+"""A compiled model of one segment that runs on the CPU."""
 
 from __future__ import annotations
 
 import ctypes
 import struct
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from kernweave.contract import abi
-from kernweave.contract.abi import SPAN_WORDS, Call, Frame, Trace
+from kernweave.contract.abi import Call, Frame, Input, Outcome
 from kernweave.contract.container import Artifact
+from kernweave.contract.faults import fault_error, fault_status
 from kernweave.contract.script import SIZES
 from kernweave.contract.symbolic import evaluate, from_json
-from kernweave.runtime.native import Code, Memory
-from kernweave.runtime.profile import Span, StepRecord, step_records
-from kernweave.runtime.recycling import LARGE_OUTPUT, SMALL_ARENA, Kept, Recycler
+from kernweave.runtime.interrupts import Pace
+from kernweave.runtime.linking import CallMemory, LinkedCode, traced
+from kernweave.runtime.profile import StepRecord, step_records
+from kernweave.runtime.recycling import LARGE_OUTPUT, Recycler
 from kernweave.runtime.single_call import SingleCallModel, addressof, from_buffer
-from kernweave.runtime.sizing import Sizing
-from kernweave.runtime.threads import shared_pool
-from kernweave.support.errors import ArtifactError, InputError
-
-_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-_FIRST_TRACE_CAPACITY = 1 << 14  # spans
-
-
-class _Slot:
-    """The memory that one running call owns: its `abi.Call` record, its frame and its arena."""
-
-    def __init__(self, words: int, frame_word: int, is_first: bool) -> None:
-        self.record = (ctypes.c_int64 * words)()
-        self.address = addressof(self.record)
-        self.frame = self.address + 8 * frame_word
-        self.check = ctypes.c_int64.from_buffer(self.record, 8 * (frame_word + Frame.CHECK))
-        self.arena, self._is_first = Kept(None, 0, expires=False), is_first
-
-    def new_arena(self, size: int) -> Memory:
-        self.arena.memory = None  # Free the smaller arena first.
-        memory = Memory(size)
-        self.arena = Kept(memory, size, expires=size >= SMALL_ARENA or not self._is_first)
-        return memory
+from kernweave.runtime.sizing import SURELY_SHORT, Sizing
+from kernweave.support.errors import InputError
 
 
 class CpuModel(SingleCallModel):
-    """Links an artifact's code into this process. Each concurrent call gets a `_Slot`."""
+    """Links an artifact's code into this process. Each concurrent call gets its own memory."""
+
+    sizing_export = abi.SIZES
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         super().__init__(artifact, threads)
         signature = self.signature
-        objects, pool_count = artifact.own_objects, artifact.manifest.get("pool_objects", 0)
-        try:
-            self._pool = shared_pool()
-            self._code = Code(objects[pool_count:], [abi.RUN, abi.WORKSPACE])
-        except RuntimeError as error:
-            raise ArtifactError(f"{artifact.label}: cannot link its code here: {error}") from None
-        self._run, self._measure = _ENTRY(self._code[abi.RUN]), _ENTRY(self._code[abi.WORKSPACE])
-        self._weights = artifact.own_weights.ctypes.data
+        self._code = LinkedCode(artifact, [abi.RUN, self.sizing_export])
+        self._run = self._code.function(abi.RUN, 1)
+        self._check_sizes = self._code.function(self.sizing_export, 3)
         # One record holds the call and, after it, the frame.
         self._frame_word = Call.PORTS + len(signature.inputs) + len(signature.outputs)
-        self._words = self._frame_word + Frame.THREADS + 1 + len(signature.symbols)
-        self._pack = struct.Struct(f"{self._words}q").pack_into
-        self._idle = [_Slot(self._words, self._frame_word, is_first=True)]
+        given_words = Frame.SYMBOLS + len(signature.symbols)
+        self._frame_words = artifact.manifest.get("frame_words", given_words)
+        self._words = self._frame_word + self._frame_words
+        self._pack = struct.Struct(f"{self._frame_word + given_words}q").pack_into
+        self._idle = [CallMemory(self._words, self._frame_word, is_first=True)]
         self._recyclers = {port.name: Recycler() for port in signature.outputs}
+        self._paces: dict[int, Pace] = {}  # by the bit length of a call's work
 
-    def _workspace_bytes(self, symbols: dict[str, int], frame: tuple[int, ...]) -> int:
-        return int(self._measure(struct.pack(f"{len(frame)}q", *frame)))
+        # Another record serves `kw_sizes`, with a frame, an outcome and then the inputs.
+        self._shapes, end = [], self._frame_words + Outcome.OUTPUTS
+        for port in signature.outputs:
+            self._shapes.append(slice(end + 1, end := end + 1 + len(port.shape)))
+        self._inputs_word, self._ranks = end, [len(port.shape) for port in signature.inputs]
+        self._sizes_record = ctypes.c_int64 * (end + sum(Input.SHAPE + n for n in self._ranks))
+
+    def _new_sizing(self, arrays: list[np.ndarray]) -> Sizing:
+        words: list[int] = []
+        for number, (array, rank) in enumerate(zip(arrays, self._ranks, strict=True)):
+            address = array.ctypes.data if number in self._valued else 0
+            words += (address, array.ndim, *(array.shape if array.ndim == rank else (0,) * rank))
+        record = self._sizes_record()
+        record[self._inputs_word :] = words
+        return self._derive(record, addressof(record) + 8 * self._inputs_word, arrays)
+
+    def _sizing(self, symbols: dict[str, int]) -> Sizing:
+        values = map(symbols.__getitem__, self.signature.symbols)
+        return self._derive(self._sizes_record(0, 0, 0, *values), 0, ())
+
+    def _derive(self, record: Any, inputs: int, arrays: Sequence[np.ndarray]) -> Sizing:
+        """Has the code check the sizes, which are at `inputs` or else in the record's frame."""
+        record[Frame.THREADS], frame, outcome = self._threads, addressof(record), self._frame_words
+        status = self._check_sizes(inputs, frame, frame + 8 * outcome)
+        words, names = record[: self._inputs_word], self.signature.symbols
+        if status:
+            fault = self._code.faults[fault_status(status)]
+            raise fault_error(fault, words, [array.shape for array in arrays])
+        given = tuple(words[: Frame.SYMBOLS + len(names)])
+        symbols = dict(zip(names, given[Frame.SYMBOLS :], strict=True))
+        outputs = self._described_outputs([tuple(words[axes]) for axes in self._shapes])
+        work, pace = words[outcome + Outcome.WORK], None
+        if work > SURELY_SHORT:
+            pace = self._paces.get(key := work.bit_length()) or self._paces.setdefault(key, Pace())
+        return Sizing(symbols, given, *outputs, words[outcome + Outcome.PEAK], pace)
 
     def _execute(self, addresses: list[int], sizing: Sizing, trace: int) -> dict[str, np.ndarray]:
         try:
             slot = self._idle.pop()
         except IndexError:
-            slot = _Slot(self._words, self._frame_word, is_first=False)
+            slot = CallMemory(self._words, self._frame_word, is_first=False)
         _, frame, ports, placeholders, needed, pace = sizing
         outputs, workspace, name = {}, slot.arena.memory, None
         try:
@@ -95,26 +109,26 @@ class CpuModel(SingleCallModel):
             self._idle.append(slot)
             raise self._memory_error(name, sizing) from None
 
-        pool = self._pool
+        pool = self._code.pool
         if pool.threads < self._threads:
             pool.grow(self._threads)
-        head = (pool.launch, pool.address, self._weights, workspace.address, trace, slot.frame)
+        head = (pool.launch, pool.address, self._code.weights, workspace.address, trace, slot.frame)
         self._pack(slot.record, 0, *head, *addresses, *frame)
         if pace is None:
-            failed_step = self._run(slot.address)
+            status = self._run(slot.address)
         else:
-            failed_step = pace.run(partial(self._run, slot.address), slot.check, not trace)
-            # The arena of a call that took seconds has expired meanwhile, but it was not idle.
-            if slot.arena.memory is None and needed >= slot.arena.least:
-                slot.arena = Kept(workspace, needed)
+            status = pace.run(partial(self._run, slot.address), slot.check, not trace)
         if needed >= slot.arena.least:
-            slot.arena.is_needed = True
-        if failed_step:
-            check, index = slot.check.value, slot.record[self._frame_word + Frame.INDEX]
+            slot.note_use(workspace)
+        if status:
+            words = slot.record[self._frame_word :]
             self._idle.append(slot)
-            raise self._index_error(failed_step - 1, check, index, sizing)
+            raise self._error(status, words, sizing)
         self._idle.append(slot)
         return outputs
+
+    def _error(self, status: int, frame: list[int], sizing: Sizing) -> InputError:
+        return fault_error(self._code.faults[fault_status(status)], frame, ())
 
     def _memory_error(self, output: str | None, sizing: Sizing) -> InputError:
         """Says what did not fit in memory: the named output, or else the arena."""
@@ -134,21 +148,7 @@ class CpuModel(SingleCallModel):
         return InputError(f"not enough memory for the sizes {sizing.symbols}: {what}{where}")
 
     def profile(self, feeds: Mapping[str, Any]) -> list[StepRecord]:
-        symbols = self.signature.bind(self.signature.arrays(feeds))
-        spans: list[list[Span]] = [[] for _ in self._steps]
-        for step, *span in self._traced_call(feeds, _FIRST_TRACE_CAPACITY).tolist():
-            spans[step].append(tuple(span))
-        return step_records(self._steps, symbols, [(len(of_step), of_step) for of_step in spans])
-
-    def _traced_call(self, feeds: Mapping[str, Any], capacity: int) -> np.ndarray:
-        """Returns a row for each task that ran. A call that overflows the trace is made again."""
-        trace = np.full(Trace.SPANS + capacity * SPAN_WORDS, 0, np.int64)
-        trace[Trace.CAPACITY] = capacity
-        began = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-        self._call(feeds, trace.ctypes.data)
-        count = int(trace[Trace.COUNT])
-        if count > capacity:
-            return self._traced_call(feeds, count)
-        spans = trace[Trace.SPANS :].reshape(-1, SPAN_WORDS)[:count]
-        spans[:, -2:] -= began
-        return spans
+        symbols = self._new_sizing(self.signature.arrays(feeds)).symbols
+        spans = traced(partial(self._call, feeds))
+        times = [(len(spans[step]), spans[step]) for step in range(len(self._steps))]
+        return step_records(self._steps, repeat(symbols), times)

@@ -118,13 +118,13 @@ class Pace:
             return run()
         if not self._calls_to_move and may_repeat:
             watch(deadline := _Deadline(check))
-            failed_step = run()
+            status = run()
             deadline.checks.clear()
-            if not failed_step or check.value != STOP:
-                return failed_step
+            if not status or check.value != STOP:
+                return status
             check.value, self._calls_to_move = 0, _CALLS_AFTER_OVERRUN
         start = time.monotonic()
-        failed_step = _on_another_thread(run, check)
+        status = _on_another_thread(run, check)
         is_short = time.monotonic() - start < _SHORT_SECONDS
         self._calls_to_move = max(self._calls_to_move - 1, 0 if is_short else 1)
-        return failed_step
+        return status

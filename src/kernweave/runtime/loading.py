@@ -12,11 +12,19 @@ from typing import Any
 import numpy as np
 
 from kernweave.contract.container import Artifact, well_formed
-from kernweave.machine.target import is_slow_here, missing_features
+from kernweave.machine.target import (
+    Platform,
+    host_architecture,
+    is_slow_here,
+    missing_features,
+    platform_of,
+)
 from kernweave.runtime.base import ArtifactModel
 from kernweave.runtime.copies import open_artifact
 from kernweave.runtime.cpu import CpuModel
+from kernweave.runtime.format_1 import FirstFormatModel
 from kernweave.runtime.model import Model
+from kernweave.runtime.routine import RoutineModel
 from kernweave.runtime.segmented import SegmentedModel
 from kernweave.runtime.store import cached
 from kernweave.support.errors import ArtifactError, memory_to
@@ -29,6 +37,11 @@ def _build_for_this_machine(artifact: Artifact) -> Artifact:
     for build in map(artifact.part, builds):
         target = build.manifest["target"]
         missing = missing_features(target["architecture"], target["features"])
+        here = platform_of(host_architecture())
+        # Format 1 did not record its platform, which was always Linux.
+        platform = Platform(target.get("system", "linux"), target.get("object_format", "elf"))
+        if platform != here:
+            missing = [*missing, f"the system {platform.system} with {platform.object_format} code"]
         if build.is_for_gpu or not missing:
             return build
         lacks.append(f"for {target['name']}, but this machine lacks {', '.join(missing)}")
@@ -39,7 +52,7 @@ def _build_for_this_machine(artifact: Artifact) -> Artifact:
 
 def _single_call_model(artifact: Artifact, threads: int | None) -> ArtifactModel:
     if not artifact.is_for_gpu:
-        return CpuModel(artifact, threads)
+        return (CpuModel if "faults" in artifact.manifest else FirstFormatModel)(artifact, threads)
     from kernweave.runtime.cuda.model import CudaModel  # Only a GPU's users pay for its import.
 
     copyreg.pickle(CudaModel, _reduce)
@@ -48,6 +61,8 @@ def _single_call_model(artifact: Artifact, threads: int | None) -> ArtifactModel
 
 def _model_of_build(build: Artifact, threads: int | None) -> ArtifactModel:
     with well_formed(build.label):
+        if "segment_starts" in build.manifest:
+            return RoutineModel(build, threads)
         if "script" not in build.manifest:
             return _single_call_model(build, threads)
         segments = [_single_call_model(build.part(x), threads) for x in build.manifest["segments"]]
@@ -104,5 +119,5 @@ def _reduce(model: ArtifactModel) -> tuple[Any, ...]:
 
 
 # The models' modules cannot name `unpickle` themselves, since this module imports them.
-copyreg.pickle(CpuModel, _reduce)
-copyreg.pickle(SegmentedModel, _reduce)
+for _kind in (CpuModel, RoutineModel, FirstFormatModel, SegmentedModel):
+    copyreg.pickle(_kind, _reduce)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,12 +34,14 @@ class StepRecord:
 
 
 def step_records(
-    steps: Sequence[Mapping[str, Any]], symbols: Mapping[str, int], times: Sequence[StepTimes]
+    steps: Sequence[Mapping[str, Any]],
+    sizes: Iterable[Mapping[str, int]],
+    times: Sequence[StepTimes],
 ) -> list[StepRecord]:
-    """Joins the steps of a manifest with the times that one call measured for them."""
-    size_of = symbols.__getitem__
+    """Joins the steps of a manifest with the sizes and the times that each had in one call."""
     records, clock = [], min((span[2] for _, spans in times for span in spans), default=0)
-    for step, (tasks, spans) in zip(steps, times, strict=True):
+    for step, symbols, (tasks, spans) in zip(steps, sizes, times, strict=False):
+        size_of = symbols.__getitem__
         start, clock = clock, max((span[3] for span in spans), default=clock)
         flops, moved = (evaluate(from_json(step[key]), size_of) for key in ("flops", "bytes"))
         sources = tuple(step["sources"])

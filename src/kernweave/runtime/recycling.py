@@ -20,6 +20,15 @@ from kernweave.runtime.watcher import watch
 LARGE_OUTPUT = 1 << 18  # bytes
 SMALL_ARENA = 1 << 19  # bytes; a model may keep one arena that is smaller for as long as it lives
 IDLE_SECONDS = 5
+_LARGEST_MARGIN = 16 << 20
+
+
+def with_room_to_grow(size: int) -> int:
+    """Adds a margin, so that sizes that creep up, as a KV cache's do, seldom need new memory.
+
+    Pages that no call touches cost only addresses.
+    """
+    return size + min(size // 4, _LARGEST_MARGIN)
 
 
 class Kept:
@@ -62,19 +71,32 @@ class Recycler:
         # Two, since a loop's last result is usually still held while the next is computed.
         self._spare: deque[Kept] = deque(maxlen=2)
 
-    def take(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int
-    ) -> tuple[np.ndarray, int]:
-        """Returns an array of `size` bytes, and its address."""
+    def reserve(self, size: int) -> tuple[Memory, Kept]:
+        """Returns memory of at least `size` bytes, for `lend`."""
         try:
             kept = self._spare.pop()
             memory = kept.memory
         except IndexError:
             memory = None
         if memory is None or not size <= memory.size <= 2 * size:
-            memory = Memory(size, tight=True)
+            memory = Memory(with_room_to_grow(size), tight=True)
             kept = Kept(memory, size)
-        kept.is_needed, data = True, (memory.address, False)
+        kept.is_needed = True
+        return memory, kept
+
+    def lend(
+        self, reserved: tuple[Memory, Kept], shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> np.ndarray:
+        """Returns an array over the memory, which comes back when the array and its views go."""
+        memory, kept = reserved
+        data = (memory.address, False)
         interface = {"shape": shape, "typestr": f"|V{dtype.itemsize}", "data": data, "version": 3}
         lease = _Lease(memory, partial(self._spare.append, kept), interface)
-        return np.asarray(lease).view(dtype), memory.address
+        return np.asarray(lease).view(dtype)
+
+    def take(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int
+    ) -> tuple[np.ndarray, int]:
+        """Returns an array of `size` bytes, and its address."""
+        reserved = self.reserve(size)
+        return self.lend(reserved, shape, dtype), reserved[0].address

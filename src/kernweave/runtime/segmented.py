@@ -1,4 +1,7 @@
-"""A model of several segments. Each is a model of its own, and a script joins them."""
+"""A model whose segments are models of their own, which Python joins by running a script.
+
+Such are the models with control flow for a GPU, and those of artifact format 1.
+"""
 
 from __future__ import annotations
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from kernweave.contract.container import Artifact
 from kernweave.contract.symbolic import evaluate, from_json
 from kernweave.runtime.base import ArtifactModel
-from kernweave.runtime.sizing import Pacer, Sizing, remember
+from kernweave.runtime.sizing import Output, Pacer, Sizing, remember
 from kernweave.support.errors import InputError
 
 # Together these give the address of a dense, writable array, faster than `array.ctypes.data` does.
@@ -37,11 +38,6 @@ class SingleCallModel(ArtifactModel):
         self._updated = [names.index(name) for name in signature.updated]
         self._valued = signature.valued_inputs
         self._sizings: dict[Any, Sizing] = {}  # by `Signature.sizes_key`
-        self._pacer = Pacer(self._steps, signature.symbols)
-
-    @abstractmethod
-    def _workspace_bytes(self, symbols: dict[str, int], frame: tuple[int, ...]) -> int:
-        """Returns the size of the arena that a call with these sizes needs."""
 
     @abstractmethod
     def _execute(self, addresses: list[int], sizing: Sizing, trace: int) -> dict[str, np.ndarray]:
@@ -70,7 +66,7 @@ class SingleCallModel(ArtifactModel):
             addresses, key = [x.ctypes.data for x in arrays], [x.shape for x in arrays]
         for number in self._valued:
             key.append(arrays[number].tobytes())
-        sizing = self._sizings.get(tuple(key)) or self._new_sizing(arrays)
+        sizing = self._sizings.get(tuple(key)) or self._remembered_sizing(tuple(key), arrays)
         outputs = self._execute(addresses, sizing, trace)
         for number in () if are_plain else self._updated:
             given = feeds[self._expected[number][0]]
@@ -86,8 +82,7 @@ class SingleCallModel(ArtifactModel):
         Unlike other calls that update their inputs, this one may be stopped half way, by Ctrl-C or
         to start again on another thread. The caller has to know that this does no harm.
         """
-        sizing = self._sizing(symbols)._replace(pace=self._pacer.pace(symbols))
-        return self._execute(addresses, sizing, 0)
+        return self._execute(addresses, self._sizing(symbols), 0)
 
     def _updates_overlap(self, arrays: list[np.ndarray], addresses: list[int]) -> bool:
         """Whether an updated input shares memory with any other input."""
@@ -98,26 +93,54 @@ class SingleCallModel(ArtifactModel):
                     return True
         return False
 
+    @abstractmethod
     def _new_sizing(self, arrays: list[np.ndarray]) -> Sizing:
-        """Checks the sizes of inputs that have not been seen before, and remembers the result."""
-        sizing = self._sizing(self.signature.bind(arrays))
-        return remember(self._sizings, self.signature.sizes_key(arrays), sizing)
+        """Checks the sizes of inputs that have not been seen before."""
 
+    @abstractmethod
     def _sizing(self, symbols: dict[str, int]) -> Sizing:
-        signature = self.signature
-        frame = (0, 0, self._threads, *(symbols[name] for name in signature.symbols))
-        pace = self._pacer.pace(symbols)
+        """Returns what follows from the values of the symbols."""
+
+    def _remembered_sizing(self, key: tuple[Any, ...], arrays: list[np.ndarray]) -> Sizing:
+        sizing = self._new_sizing(arrays)
         if self._updated:  # A call that stopped half way would update some inputs, and not others.
-            pace = None
+            sizing = sizing._replace(pace=None)
+        return remember(self._sizings, key, sizing)
+
+    def _described_outputs(
+        self, shapes: Iterable[tuple[int, ...]]
+    ) -> tuple[list[Output], dict[str, np.ndarray]]:
+        """Returns a `Sizing`'s outputs and placeholders."""
         outputs, placeholders = [], {}
-        for port in signature.outputs:
-            shape = tuple(evaluate(size, symbols.__getitem__) for size in port.shape)
+        for port, shape in zip(self.signature.outputs, shapes, strict=True):
             outputs.append((port.name, shape, port.dtype, math.prod(shape) * port.dtype.itemsize))
-            if port.name in signature.placeholders:
+            if port.name in self.signature.placeholders:
                 zero = np.frombuffer(bytes(port.dtype.itemsize), port.dtype).reshape(())
                 placeholders[port.name] = np.broadcast_to(zero, shape)
-        workspace = self._workspace_bytes(symbols, frame)
-        return Sizing(symbols, frame, outputs, placeholders, workspace, pace)
+        return outputs, placeholders
+
+
+class FormulaSizing(SingleCallModel):
+    """Works a call's sizes out in Python, from the manifest's formulas, for code that does not."""
+
+    @abstractmethod
+    def _workspace_bytes(self, symbols: dict[str, int], frame: tuple[int, ...]) -> int:
+        """Returns the size of the arena that a call with these sizes needs."""
+
+    @cached_property
+    def _pacer(self) -> Pacer:
+        return Pacer(self._steps, self.signature.symbols)
+
+    def _new_sizing(self, arrays: list[np.ndarray]) -> Sizing:
+        return self._sizing(self.signature.bind(arrays))
+
+    def _sizing(self, symbols: dict[str, int]) -> Sizing:
+        signature, size_of = self.signature, symbols.__getitem__
+        frame = (0, 0, self._threads, *map(size_of, signature.symbols))
+        pace = self._pacer.pace(symbols)  # This refuses sizes that would overflow.
+        shapes = (tuple(evaluate(n, size_of) for n in port.shape) for port in signature.outputs)
+        outputs = self._described_outputs(shapes)
+        return Sizing(symbols, frame, *outputs, self._workspace_bytes(symbols, frame), pace)
 
     def _index_error(self, step: int, check: int, index: int, sizing: Sizing) -> InputError:
         """Describes a failed bounds check. A step's checks are numbered from 1."""

@@ -17,11 +17,12 @@ from kernweave.support.errors import InputError
 from kernweave.support.limits import LARGEST_STEP
 
 T = TypeVar("T")
+Output = tuple[str, tuple[int, ...], np.dtype[Any], int]  # name, shape, dtype and bytes
 
 _REMEMBERED_SIZES = 256
 # A call's bytes and operations, added up. One thread does so many in about a millisecond, and even
 # the slowest kernels, which miss the caches at each element, do in a fraction of a second.
-_SURELY_SHORT = 3e7
+SURELY_SHORT = 30_000_000
 
 
 class Sizing(NamedTuple):
@@ -29,7 +30,7 @@ class Sizing(NamedTuple):
 
     symbols: dict[str, int]
     frame: tuple[int, ...]  # the words of `abi.Frame`
-    outputs: list[tuple[str, tuple[int, ...], np.dtype[Any], int]]  # name, shape, dtype and bytes
+    outputs: list[Output]
     placeholders: dict[str, np.ndarray]  # the outputs that no code writes
     workspace_bytes: int
     pace: Pace | None  # None if Ctrl-C may wait for the call's end
@@ -64,7 +65,7 @@ class Pacer:
         costs = [(evaluate(cost, sizes.__getitem__), count) for cost, count in self._costs.items()]
         if (largest := max(costs, default=(0, 0))[0]) > LARGEST_STEP:
             raise InputError(f"not enough memory for the sizes {sizes}")
-        is_short = sum(cost * count for cost, count in costs) <= _SURELY_SHORT and not any(
+        is_short = sum(cost * count for cost, count in costs) <= SURELY_SHORT and not any(
             step["name"] in UNBOUNDED_STEPS for step in self._steps
         )
         pace = None if is_short else Pace()

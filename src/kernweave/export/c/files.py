@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernweave.backend.codegen import joined_object
-from kernweave.backend.entry_points import entry_points
+from kernweave.backend.emit import with_weights_in
+from kernweave.export.c.calls import Caller
 from kernweave.export.c.header import header_text
 from kernweave.export.c.interface import public_functions
 from kernweave.export.c.records import DTYPE_CODES, MAX_RANK
 from kernweave.export.c.weights import write_weights
-from kernweave.ir.control import need_one_segment
 from kernweave.machine.target import Target, baseline_target, host_architecture
-from kernweave.plan.program import Program
+from kernweave.plan.program import Planned
+from kernweave.plan.sharing import WeightStore
 from kernweave.support.errors import KernweaveError, UnsupportedError
 from kernweave.support.output_files import atomic_write
 
@@ -67,34 +68,37 @@ def check_target(target: Target) -> None:
         raise UnsupportedError(f"an export to C for {target.name} has to be made on x86-64 Linux")
 
 
-def plan_export(compilation: Compilation, label: str) -> Program:
+def plan_export(compilation: Compilation, label: str) -> Planned:
     """Plans the model, or raises `UnsupportedError` if the C interface cannot express it."""
     try:
-        graph = compilation.convert().graph
-        need_one_segment(graph)
-        for port in (*graph.signature.inputs, *graph.signature.outputs):
+        imported = compilation.convert()
+        signature = imported.graph.signature
+        for port in (*signature.inputs, *signature.outputs):
             if len(port.shape) > MAX_RANK:
                 raise UnsupportedError(f"{port.name!r} has more than {MAX_RANK} axes")
             if port.dtype.name not in DTYPE_CODES:
                 raise UnsupportedError(f"{port.name!r} is {port.dtype}, which the header lacks")
     except UnsupportedError as error:
         raise error.within(f"cannot export {label} to C") from None
-    return compilation.plan(graph)
+    (plan,) = compilation.plan_builds(imported)
+    return plan
 
 
-def write_export(program: Program, files: Files, prefix: str, progress: Progress) -> None:
+def write_export(plan: Planned, files: Files, prefix: str, progress: Progress) -> None:
     """Writes the three files. None of them takes its name before all have been made."""
-    target = program.target
-    baseline = baseline_target(target.architecture)
+    store, baseline = WeightStore(), baseline_target(plan.target.architecture)
+    builds = [with_weights_in(store, x)[0] for x in (plan, plan.general) if x]
+    callers = [Caller(build, f"_{number}") for number, build in enumerate(builds)]
     with ExitStack() as stack:
         file = stack.enter_context(atomic_write(files.weights))
-        weights = write_weights(file, program, partial(progress, "Packing weights"))
-        public = public_functions(program, weights, prefix)
-        parts = [(entry_points(program), target), (list(public), baseline)]
+        weights = write_weights(file, store, partial(progress, "Packing weights"))
+        public = public_functions(plan, callers, weights, prefix)
+        kernels = [function for caller in callers for function in caller.kernels]
+        parts = [(kernels, plan.target), (list(public), baseline)]
         code = joined_object(parts, public, prefix, partial(progress, "Compiling kernels"))
         for path, data in (
             (files.object, code),
-            (files.header, header_text(program, prefix).encode()),
+            (files.header, header_text(plan, prefix).encode()),
         ):
             file.flush()  # a full disk shows now, while the error would name the right file
             file = stack.enter_context(atomic_write(path))

@@ -8,7 +8,7 @@ from string import Template
 
 from kernweave.contract.signature import Port
 from kernweave.export.c.records import DTYPE_CODES, MAX_RANK, MESSAGE_BYTES, Status
-from kernweave.plan.program import Program
+from kernweave.plan.program import Planned
 
 
 def _escaped(text: str) -> str:
@@ -27,7 +27,7 @@ def _listed(ports: Sequence[Port]) -> str:
     return "\n".join(lines) or "//   none"
 
 
-def header_text(program: Program, prefix: str) -> str:
+def header_text(program: Planned, prefix: str) -> str:
     template = Template(files("kernweave.export.c").joinpath("header.h.in").read_text("ascii"))
     signature = program.signature
     return template.substitute(

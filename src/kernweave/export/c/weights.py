@@ -15,12 +15,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from kernweave.backend.emit import packed_weights
 from kernweave.export.c import linux
 from kernweave.export.c.messages import fail, fail_if
 from kernweave.export.c.records import Status
 from kernweave.loopir.function import I32, I64, POINTER, U8, U32, U64, Function, Value
-from kernweave.plan.program import Program, StoredWeight
-from kernweave.support.streaming import in_order
+from kernweave.plan.sharing import WeightStore
 
 MAGIC = b"\x89KWEIGHT"
 FORMAT_VERSION = 1
@@ -47,7 +47,7 @@ class WeightsHeader(NamedTuple):
 
 
 def write_weights(
-    file: BinaryIO, program: Program, report: Callable[[int, int], None]
+    file: BinaryIO, store: WeightStore, report: Callable[[int, int], None]
 ) -> WeightsHeader:
     checksum, digest = 0, hashlib.sha256()
 
@@ -58,11 +58,9 @@ def write_weights(
         file.write(data)
 
     file.write(bytes(DATA_START))
-    arrays = in_order(StoredWeight.array, program.weights, lambda weight: weight.size)
-    for done, (offset, array) in enumerate(zip(program.weights.values(), arrays, strict=True), 1):
+    for offset, array in packed_weights(store, report):
         put(bytes(DATA_START + offset - file.tell()))
         put(array.reshape(-1).view(np.uint8))
-        report(done, len(program.weights))
     put(bytes(-file.tell() % _CRC_STEP))
     header = WeightsHeader(file.tell(), checksum, digest.digest())
     file.seek(0)

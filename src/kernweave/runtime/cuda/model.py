@@ -8,6 +8,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from kernweave.runtime.cuda.graph import Graph
 from kernweave.runtime.cuda.memory import Buffer, Pool, Stream
 from kernweave.runtime.cuda.program import ARENA, STATUS_BYTES, Launch, Program
 from kernweave.runtime.profile import StepRecord, StepTimes, step_records
-from kernweave.runtime.single_call import SingleCallModel
+from kernweave.runtime.single_call import FormulaSizing
 from kernweave.runtime.sizing import Sizing
 from kernweave.support.errors import InputError
 
@@ -40,7 +41,7 @@ class _Plan(NamedTuple):
     graphs: dict[bool, Graph]  # by whether they are timed
 
 
-class CudaModel(SingleCallModel):
+class CudaModel(FormulaSizing):
     """Runs a model as a CUDA graph. Calls share one stream and one arena, so they take turns.
 
     Each call waits until the GPU is done. That is what makes DLPack safe in both directions: the
@@ -79,7 +80,7 @@ class CudaModel(SingleCallModel):
         for step, blocks, nanoseconds in timings:
             times[step] = blocks, [(0, 0, clock, clock + nanoseconds)]
             clock += nanoseconds
-        return step_records(self._steps, symbols, times)
+        return step_records(self._steps, repeat(symbols), times)
 
     def _call(self, feeds: Mapping[str, Any], trace: int = 0) -> dict[str, Any]:
         self._device.check_process()
@@ -106,9 +107,9 @@ class CudaModel(SingleCallModel):
             else:
                 sources.append((arrays[name].ctypes.data, _HOST))
                 shapes.append(arrays[name].shape)
-        sizing = self._sizings.get(tuple(shapes)) or self._new_sizing(
-            self._stand_ins(tensors, arrays)
-        )
+        if (sizing := self._sizings.get(tuple(shapes))) is None:
+            stand_ins = self._stand_ins(tensors, arrays)
+            sizing = self._remembered_sizing(signature.sizes_key(stand_ins), stand_ins)
         outputs = self._replay(sources, sizing, bool(trace), to_host=False)
         for name in signature.updated:
             if name in arrays and arrays[name] is not feeds[name]:  # a dense copy was updated
