@@ -11,7 +11,7 @@ from kernweave.contract.container import FORMAT_VERSION, MAGIC
 from kernweave.driver.compiling import build_artifact
 from kernweave.driver.options import CompileOptions
 from kernweave.machine import target as targets
-from kernweave.runtime import cpu as runtime
+from kernweave.runtime import linking
 from kernweave.runtime.copies import open_artifact
 from kernweave.support.errors import ArtifactError, InputError, UnsupportedError
 from tests.helpers import layers
@@ -106,7 +106,7 @@ def test_code_for_a_wider_processor_is_refused_before_it_is_linked(tmp_path, mon
     build_artifact(source(), tmp_path / "m.kw", CompileOptions(target="x86-64-v4"))
     monkeypatch.setattr(targets, "host_architecture", lambda: "x86_64")
     monkeypatch.setattr(targets, "host_features", lambda: targets.TARGETS["x86-64-v3"].features)
-    monkeypatch.delattr(runtime, "Code")
+    monkeypatch.delattr(linking, "Code")
     with pytest.raises(ArtifactError, match="lacks avx512f"):
         kernweave.load(tmp_path / "m.kw")
     with pytest.raises(UnsupportedError, match="lacks avx512f"):

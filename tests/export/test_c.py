@@ -12,7 +12,6 @@ import pytest
 import kernweave
 from kernweave.machine.target import host_architecture
 from tests.end_to_end.test_minilm import ADDRESS, engines, padded_batch  # noqa: F401
-from tests.frontends.onnx.test_control_flow import branch
 from tests.helpers import layers
 from tests.helpers.c_programs import Example, export, link, tool
 from tests.helpers.checks import assert_close, assert_identical, only, onnxruntime_of
@@ -61,7 +60,7 @@ def test_on_aarch64(build, tmp_path):
 
 def test_arms_dot_product_and_a_processor_without_it(tmp_path):
     net = Net()
-    weights = net.rng.integers(-128, 128, (70, 33), np.int8)
+    weights = net.rng.integers(-128, 128, (70, 133), np.int8)
     model = net.model(net.MatMulInteger(net.input(["n", 70], "uint8"), weights))
     program = Example(model, tmp_path, target="aarch64+dotprod")
     x = net.rng.integers(0, 256, (19, 70), np.uint8)
@@ -178,12 +177,10 @@ def test_an_input_that_is_updated(tmp_path, rng):
 
 def test_what_cannot_be_exported_leaves_no_file(cli, tmp_path):
     net = Net()
-    x = net.input([4])
-    choice = branch(net, net.input([], "bool"), lambda: [net.Neg(x)], lambda: [net.Abs(x)])
-    onnx.save(net.model(choice), "if.onnx")
+    onnx.save(net.model(net.Neg(net.input([1] * 17))), "deep.onnx")
     onnx.save(lookup(), "m.onnx")
     for arguments, message in [
-        ("if.onnx -o net.o", "cannot export if.onnx to C"),
+        ("deep.onnx -o net.o", "cannot export deep.onnx to C"),
         ("m.onnx -o net.o --target cuda", "runs on a CPU"),
         ("m.onnx -o net.o --target x86-64,aarch64", "several targets"),
         ("m.onnx -o 3d.o", "give another --prefix"),
@@ -191,4 +188,4 @@ def test_what_cannot_be_exported_leaves_no_file(cli, tmp_path):
         ("m.onnx -o no/net.o", "cannot write"),
     ]:
         assert message in " ".join(cli(f"export {arguments} --format c", 1).split())
-    assert {path.name for path in tmp_path.iterdir()} == {"if.onnx", "m.onnx"}
+    assert {path.name for path in tmp_path.iterdir()} == {"deep.onnx", "m.onnx"}
