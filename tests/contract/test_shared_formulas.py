@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import kernweave
+from benchmarks.networks import shrinking
 from kernweave.contract import symbolic
 from kernweave.contract.container import well_formed
 from kernweave.contract.formula_table import manifest_text, parse_manifest
@@ -15,8 +16,10 @@ from kernweave.contract.symbolic import Symbol, evaluate, from_json, substitute,
 from kernweave.fusion.description import kernel_digest
 from kernweave.loopir.function import POINTER, Function
 from kernweave.loopir.indices import Indices
+from kernweave.machine.target import resolve_target
+from kernweave.plan.program import plan_program
 from kernweave.support.errors import ArtifactError
-from tests.helpers.checks import only
+from tests.helpers.checks import assert_close, only, onnxruntime_of, optimised
 from tests.helpers.nets import Net
 
 
@@ -158,3 +161,22 @@ def test_a_saved_model_with_a_deep_formula_runs(tmp_path):
     model = kernweave.load(tmp_path / "m.kw")
     for n in (0, 17, 333):
         assert only(model.run(net.feeds(n=n))).shape == (numbers(n, 60)[-1],)
+
+
+def test_a_kernel_does_not_grow_with_the_layers_before_it():
+    def instructions(block):
+        return sum(1 + instructions(item.body) for item in block)
+
+    program = plan_program(optimised(shrinking(64)), resolve_target("cpu"))
+    found = [instructions(step.kernel.function.body) for step in program.steps]
+    assert max(found[-12:]) <= 1.02 * max(found[-24:-12])
+
+
+@pytest.mark.slow
+def test_layers_with_long_formulas_against_onnxruntime():
+    model = shrinking(32)
+    assert plan_program(optimised(model), resolve_target("cpu")).long_sizes
+    compiled, oracle = kernweave.compile(model), onnxruntime_of(model)
+    for height, width in [(40, 45), (33, 62)]:
+        feeds = {"x": np.random.default_rng(0).standard_normal((1, 4, height, width), np.float32)}
+        assert_close(compiled.run(feeds), oracle(feeds))

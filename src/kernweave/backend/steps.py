@@ -110,7 +110,10 @@ class StepTable:
         """
         f, frame, steps = indices.f, indices.frame, self._program.steps
         tables = (f.table(self._steps), len(steps), f.table(self._places))
-        arguments = f.local(I64, self.most_arguments + 1)
+        sizes = self._program.long_sizes
+        arguments = f.local(I64, len(sizes) + self.most_arguments + 1).at(len(sizes), I64)
+        for number, size in enumerate(sizes):
+            arguments.set_word(-1 - number, indices.value(size))
         failed = f.call(_run_steps(), *memory, *tables, arguments, serial)
         with f.when(failed.ne(0)):
             for number, step in enumerate(steps, 1):

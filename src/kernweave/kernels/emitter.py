@@ -20,6 +20,8 @@ import numpy as np
 
 from kernweave.contract.abi import Frame
 from kernweave.contract.symbolic import (
+    Atom,
+    Call,
     Dim,
     Shape,
     ceil_div,
@@ -59,6 +61,7 @@ class Context:
     helpers: dict[object, Function]  # shared inner loops, by their description
     overwriting: frozenset[Node] = frozenset()  # tensors that are stored over an updated input
     knobs: Knobs = field(default_factory=Knobs)  # of the one kernel that is being generated
+    long_sizes: dict[Call, int] = field(default_factory=dict)  # numbered as kernels ask for them
 
     def strides_of(self, node: Node) -> Shape:
         return self.strides.get(node) or dense_strides(node.shape)
@@ -92,6 +95,27 @@ class Kernel:
     launch: Launch | None = None  # only on a GPU
 
 
+class _KernelIndices(Indices):
+    """Reads the sizes that have long formulas, which the caller works out once for all kernels.
+
+    They lie before the first of the `arguments`, in falling order of their numbers.
+    """
+
+    def __init__(self, frame: Value, arguments: Value, context: Context, lanes: int) -> None:
+        super().__init__(frame.function, frame, context.symbols, lanes)
+        self._arguments, self._numbers = arguments, context.long_sizes
+        self._loaded: dict[Call, Value] = {}
+
+    def _atom(self, atom: Atom) -> Value:
+        if not isinstance(atom, Call) or not atom.is_long or atom.nesting:
+            return super()._atom(atom)
+        if atom not in self._loaded:
+            number = self._numbers.setdefault(atom, len(self._numbers))
+            with self.f.inside(self.f.entry):
+                self._loaded[atom] = self._arguments.word(-1 - number)
+        return self._loaded[atom]
+
+
 class Emitter:
     """Builds one kernel for a group. `lanes` is its vector width, by default the target's."""
 
@@ -99,7 +123,9 @@ class Emitter:
         self.group, self.context, self.target = group, context, context.target
         self.f = Function("kernel", [POINTER, POINTER, POINTER, I64])
         frame, self._table, self._scratch, self.task = self.f.parameters
-        self.indices = Indices(self.f, frame, context.symbols, lanes or self.target.lanes)
+        self.indices: Indices = _KernelIndices(
+            frame, self._table, context, lanes or self.target.lanes
+        )
         # Each access's tensor and offset. None stands for an index that is used as a number or
         # in a bounds check, and not as an address.
         self.accesses: list[tuple[Node | None, Dim]] = []

@@ -84,6 +84,7 @@ class Program:
     steps: list[Step]
     arena: Arena
     weights: dict[StoredWeight, int]  # offsets, in the order of first use
+    long_sizes: Sequence[Dim]  # which the kernels read rather than compute
     table_notes: Sequence[str] = ()  # what a tuning table gave, and why anything was left
     general: Planned | None = None  # for the calls in which an open size of 1 has to broadcast
 
@@ -143,8 +144,8 @@ class Planner:
         self._ports = {x: n for n, x in numbered if x.op in ("input", "copy")}  # no placeholders
         self._ports |= {new: self._ports[old] for new, old in homes.items()}
         symbols = self._signature.symbols if symbols is None else symbols
-        context = Context(target, symbols, self._strides, {}, frozenset(homes))
-        self._library = KernelLibrary(context)
+        self._context = Context(target, symbols, self._strides, {}, frozenset(homes))
+        self._library = KernelLibrary(self._context)
 
     def plan(self, scheduler: Scheduler | None = None) -> Program:
         weights: dict[StoredWeight, int] = {}
@@ -183,7 +184,10 @@ class Planner:
                 )
                 places = [place(*item) for item in kernel.arguments]
                 steps.append(Step(kernel, places, sources, touched, group, generated))
-        return Program(self._target, self._signature, steps, plan_arena(blocks), weights)
+        long_sizes = [call.expr for call in self._context.long_sizes]
+        return Program(
+            self._target, self._signature, steps, plan_arena(blocks), weights, long_sizes
+        )
 
 
 class ScheduleTable(Protocol):
