@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-cuda bench-depth bench-generation bench-precision bench-qsa bench-sdxl bench-callers bench-soak bench-tiles bench-torch bench-tuning clean
+.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-cuda bench-depth bench-generation bench-new-sizes bench-precision bench-qsa bench-sdxl bench-callers bench-soak bench-tiles bench-torch bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -55,6 +55,9 @@ bench-sdxl: $(VENV)/.has-benchmarks
 
 bench-callers: $(VENV)/.has-peers
 	$(BIN)/python -m benchmarks.callers $(ARGS)
+
+bench-new-sizes: $(VENV)/.has-peers
+	$(BIN)/python -m benchmarks.new_sizes $(ARGS)
 
 bench-soak: $(VENV)/.has-peers
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from kernweave.machine import target as targets
 from kernweave.runtime import linking
 from kernweave.runtime.copies import open_artifact
 from kernweave.support.errors import ArtifactError, InputError, UnsupportedError
+from tests import STORED
 from tests.helpers import layers
 from tests.helpers.checks import assert_identical
 from tests.helpers.nets import Net
@@ -77,6 +79,15 @@ def test_a_newer_format(saved):
     saved.write_bytes(MAGIC + (FORMAT_VERSION + 1).to_bytes(4, "little") + content[12:])
     with pytest.raises(ArtifactError, match=r"newer.*upgrade"):
         kernweave.load(saved)
+
+
+def test_code_for_another_system_is_refused(saved, monkeypatch):
+    target = kernweave.load(saved).artifact.manifest["target"]
+    assert (target["system"], target["object_format"]) == ("linux", "elf")
+    monkeypatch.setattr(targets, "sys", SimpleNamespace(platform="darwin"))
+    for path in (saved, STORED / "plain-1.kw"):
+        with pytest.raises(ArtifactError, match="lacks the system linux with elf code"):
+            kernweave.load(path)
 
 
 def test_paths_that_cannot_be_read_or_written(tmp_path):

@@ -8,6 +8,8 @@ import pickle
 import resource
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +39,20 @@ def check_plain(model, rows):
 
 def test_an_artifact_of_version_1():
     check_plain(kernweave.load(STORED / "plain-1.kw", threads=2), 50_000)
+
+
+def both_versions_side_by_side(old_comes_first):
+    loads = [partial(kernweave.load, STORED / "plain-1.kw", 2)]
+    loads.append(partial(kernweave.compile, STORED / "plain.onnx", threads=2))
+    models = [load() for load in (loads if old_comes_first else loads[::-1])]
+    with ThreadPoolExecutor(4) as executor:
+        return len(list(executor.map(partial(check_plain, rows=50_000), models * 4)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("old_comes_first", [True, False])
+def test_versions_1_and_2_share_a_process(old_comes_first):
+    assert call_isolated(both_versions_side_by_side, old_comes_first) == 8
 
 
 def test_a_gpus_artifact_of_version_1(gpu):
