@@ -37,8 +37,10 @@ def loop(net, most, going, state, build, outputs, kind=None, suffix=""):
     return net.node("Loop", most, going, *state, outputs=outputs, body=inner(net, build, **inputs))
 
 
-def branch(net, condition, yes, no):
-    return net.If(condition, then_branch=inner(net, yes), else_branch=inner(net, no))
+def branch(net, condition, yes, no, outputs=1):
+    return net.If(
+        condition, then_branch=inner(net, yes), else_branch=inner(net, no), outputs=outputs
+    )
 
 
 def sequence(dtype="float32", shape=None):
@@ -67,13 +69,18 @@ def _as_tensors(outputs):
     return found
 
 
+def assert_same(got, want):
+    """Compares outputs that may be sequences or absent."""
+    assert_close(_as_tensors(got), _as_tensors(want), scale=1.0)
+
+
 def agrees_ahead(model, calls, compiled=False):
     """Checks that one graph gives ONNX Runtime's results for all calls. Returns what ran them."""
     run = kernweave.compile(model).run if compiled else partial(interpret, graph_of(model))
     reference = onnxruntime_of(model)
     assert not compiled or not run.__self__.compiles_at_calls
     for feeds in calls:
-        assert_close(_as_tensors(run(feeds)), _as_tensors(reference(feeds)), scale=1.0)
+        assert_same(run(feeds), reference(feeds))
     return run
 
 

@@ -82,6 +82,8 @@ def test_a_split_has_an_open_number_of_parts(axis):
     x, lengths, step = net.input(["a", "b", "c"]), net.input(["k"], "int64"), net.input([], "int64")
     outputs = [net.SplitToSequence(x, axis=axis, keepdims=keeps) for keeps in (0, 1)]
     outputs += [net.SplitToSequence(x, how, axis=axis) for how in (lengths, step, 2)]
+    ones = net.Expand([1], net.Gather(net.Shape(x), [axis]))
+    outputs += [net.SplitToSequence(x, how, axis=axis, keepdims=0) for how in (ones, 1)]
     calls = [
         net.feeds(**dict(zip("abc", np.roll([sum(parts), 2, 3], axis), strict=True)), k=0)
         | {"x1": np.array(parts), "x2": np.array(3)}
@@ -156,6 +158,21 @@ def test_a_loop_reads_and_changes_its_sequence(grows):
     outputs = loop(net, most, TRUE, [net.SequenceConstruct(x)], turn, 2, sequence())
     calls = [net.feeds(n=n) | {"x1": np.array(k)} for n, k in [(2, 1), (0, 2), (3, 5)]]
     agrees_ahead(net.model(*outputs), calls)
+
+
+def test_an_inner_loop_reads_a_sequence_that_starts_empty():
+    net = Net()
+    x, most = net.input([2]), net.input([], "int64")
+
+    def turn(number, going, items):
+        def inner_turn(step, again, total):
+            return again, net.Add(total, net.SequenceAt(items, step))
+
+        total = loop(net, number, TRUE, [x], inner_turn, 1, suffix="b")
+        return going, net.SequenceInsert(items, total)
+
+    model = net.model(loop(net, most, TRUE, [net.SequenceEmpty()], turn, 1, sequence()))
+    agrees_ahead(model, [net.feeds() | {"x1": np.array(n)} for n in (0, 1, 4)])
 
 
 def test_branches_give_and_capture_sequences():

@@ -25,7 +25,7 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, INT64, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.lowerings.shapes import axis_in
-from kernweave.support.errors import UnsupportedError, check
+from kernweave.support.errors import ModelError, UnsupportedError, check
 from kernweave.support.limits import MOST_WRITTEN_OUT, check_limit
 
 _ENDLESS = 2**63 - 1
@@ -106,6 +106,16 @@ def _loop(scope: Scope, s: Site, operands: list[Value]) -> Sequence[Value]:
             return _unrolled(scope, body, most, going, state)
     try:
         return _rolled(scope, body, most, going, state)
+    except ModelError as error:
+        # The body may suit only later turns of a loop around this one, as when it reads a sequence
+        # that starts empty. Where it does not suit, this loop has to take no turns.
+        turns = b.apply("select", going, most, 0)
+        if len(body.output) != 1 + len(state) or not (scope.depth or turns.static):
+            raise
+        scope.count_graph()  # A limit that was reached is not put off until the call.
+        (count,) = b.measured(turns, signed=True)
+        b.require(0, ">=", count, f"its body cannot run ({error})")
+        return state
     except UnsupportedError as error:
         try:
             return _unrolled(scope, body, most, going, state)

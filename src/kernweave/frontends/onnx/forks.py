@@ -94,6 +94,7 @@ class _Fork:
         if len(failures) == len(self._arms):  # One is kept, to fail again outside the fork.
             del failures[min(failures, key=lambda n: isinstance(failures[n], ModelError))]
         for number, failure in failures.items():
+            self._scope.count_graph()  # A limit that was reached is not put off until the call.
             self._rule_out(number, failure)
 
     def _note_outputs(self, node: onnx.NodeProto) -> None:

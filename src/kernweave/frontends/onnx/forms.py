@@ -71,7 +71,7 @@ PlainForm: TypeAlias = TensorForm | ListForm | PackedForm | None
 Form: TypeAlias = PlainForm | ChoiceForm
 
 
-def form_of(value: Value, shows: Callable[[Dim], bool] = lambda size: True) -> Form:
+def form_of(value: Value | Reshaped, shows: Callable[[Dim], bool] = lambda size: True) -> Form:
     """Returns a value's form, with only those sizes that `shows` accepts."""
 
     def shown(outline: Outline) -> Outline:
@@ -163,7 +163,7 @@ def _empty(b: Builder, slots: list[TensorForm]) -> list[Node]:
 def _choice_to_slots(b: Builder, value: Value, form: ChoiceForm) -> list[Node]:
     given: dict[Hashable, tuple[Dim, Option]] = {}
     if isinstance(value, Choice):
-        kinds = (_kind(form_of(value.opened(b, n))) for n in value.options)
+        kinds = (_kind(form_of(x)) for x in value.options.values())
         chosen = ((equals(value.which, n), x) for n, x in value.options.items())
         given = dict(zip(kinds, chosen, strict=True))
     else:

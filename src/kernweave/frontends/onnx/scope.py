@@ -169,6 +169,12 @@ class Scope:
         self.walk(self, needed_nodes(nodes, names), names, self.step)
         return [self[name] if name else None for name in names]
 
+    def count_graph(self) -> None:
+        """Counts one more conversion of a subgraph. Once over the limit, it always raises."""
+        # Loops within loops multiply, and so do the attempts at a body's sizes.
+        most = max(MOST_INNER_GRAPHS, GROWTH * len(self.file.proto.graph.node))
+        check_limit(next(self.calls), most, "branches and loop turns are written out {} times")
+
     def call(
         self,
         graph: onnx.GraphProto,
@@ -177,9 +183,7 @@ class Scope:
         outer: Callable[[str], Value] | None = None,
     ) -> list[Value]:
         """Converts a subgraph and returns its outputs. Unless `b` is given, it is inlined."""
-        # Loops within loops multiply, and so do the attempts at a body's sizes.
-        most = max(MOST_INNER_GRAPHS, GROWTH * len(self.file.proto.graph.node))
-        check_limit(next(self.calls), most, "branches and loop turns are written out {} times")
+        self.count_graph()
         stored = {tensor.name: tensor for tensor in graph.initializer}
         names = [x.name for x in graph.input if x.name not in stored]
         check(

@@ -12,13 +12,14 @@ from kernweave.frontends.onnx.scope import Scope, Structure
 from kernweave.frontends.onnx.site import Site
 from kernweave.frontends.onnx.subgraphs import Subgraph
 from kernweave.frontends.onnx.values import Choice, Items, Packed, Value, flat
-from kernweave.ir.builder import Builder
+from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import INT64, Node
 from kernweave.lowerings.shapes import axis_in
 from kernweave.lowerings.terms import Term
 from kernweave.support.errors import ModelError, check
 
 LONGEST_LIST = 64  # A split or a loop that makes more items than this packs them.
+_UNEVEN = "the parts must add up to the axis"
 
 
 def sequence(value: Value) -> Items:
@@ -122,39 +123,48 @@ def _concatenate(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
 def _listed_parts(b: Builder, x: Node, axis: int, sizes: list[Dim]) -> list[Node]:
     for size in sizes:
         b.require(size, ">=", 0, "a part cannot be negative")
-    b.require(total(sizes), "==", x.shape[axis], "the parts must add up to the axis")
+    b.require(total(sizes), "==", x.shape[axis], _UNEVEN)
     starts = accumulate(sizes, initial=0)
     return [b.narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+def _equal_parts(b: Builder, x: Node, axis: int, count: Dim, kept: tuple[Dim, ...]) -> Packed:
+    """Cuts an axis into `count` parts. `kept` is their length, or nothing if they lose the axis."""
+    x = b.reshape(x, (*x.shape[:axis], count, *kept, *x.shape[axis + 1 :]))
+    return packing.unstacked(b, b.transpose(x, [axis, *(a for a in range(x.rank) if a != axis)]))
 
 
 def _split_by_lengths(s: Site, axis: int) -> Items:
     b, x, lengths = s.b, s[0], flat(s.b, s.b.cast(s[1], INT64))
     if isinstance(lengths.size, int) and lengths.size <= LONGEST_LIST:
         return _listed_parts(b, x, axis, s.sizes(1))
+    if (step := scalar_of(lengths)) is not None and step >= 0:
+        b.require(lengths.size * int(step), "==", x.shape[axis], _UNEVEN)
+        return _equal_parts(b, x, axis, lengths.size, (int(step),))
     facts = [packing.extremes(b, lengths)[0], b.reduce("sum", lengths, [0])]
     least, whole = b.measured(b.concat(facts, 0), signed=True)
     b.require(least, ">=", 0, "a part cannot be negative")
-    b.require(whole, "==", x.shape[axis], "the parts must add up to the axis")
+    b.require(whole, "==", x.shape[axis], _UNEVEN)
     return packing.split(b, x, axis, lengths, whole)
 
 
 def _split(scope: Scope, s: Site, operands: list[Value]) -> list[Value]:
-    b, x, keeps = s.b, s[0], s.attr("keepdims", 1) or s.optional(1)
+    b, x, keeps = s.b, s[0], s.attr("keepdims", 1)
     axis = axis_in(s.attr("axis", 0), x.rank)
     if s.optional(1) and s[1].rank:
         return [_split_by_lengths(s, axis)]
     (step,) = s.sizes(1) if s.optional(1) else [1]
     b.require(step, ">=", 1, "the parts' size must be positive")
+    # The standard ignores keepdims if a size is given, but PyTorch exports `unbind` with a size of
+    # 1 and counts on the axis being dropped, as it is in ONNX Runtime.
+    keeps = keeps or step != 1
     outer, length, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     count, kept = ceil_div(length, step), (step,) if keeps else ()
     if isinstance(length, int) and isinstance(step, int) and length <= LONGEST_LIST * step:
         parts = _listed_parts(b, x, axis, [min(step, length - n) for n in range(0, length, step)])
         return [parts if keeps else [b.reshape(y, (*outer, *inner)) for y in parts]]
     if count * step == length:
-        x = b.reshape(x, (*outer, count, *kept, *inner))
-        return [
-            packing.unstacked(b, b.transpose(x, [axis, *(a for a in range(x.rank) if a != axis)]))
-        ]
+        return [_equal_parts(b, x, axis, count, kept)]
     rest = b.sizes(length) - Term(b, b.iota((count,), 0)) * b.sizes(step)
     return [packing.split(b, x, axis, rest.apply("min", b.sizes(step)).node, length)]
 

@@ -78,6 +78,8 @@ class Reshaped:
     def opened(self, b: Builder) -> Node:
         """Returns the tensor. It may be computed only in calls that choose this option."""
         if not self.is_exact:
+            # What rules the other options out may be checked only after this has been read.
+            b.require(self.node.size, ">=", product(self.shape), f"{self.node} is too small")
             return b.emit("reshape", self.node, shape=self.shape)
         return b.reshape(b.conform(self.node, self.shape or (1,)), self.shape)
 
