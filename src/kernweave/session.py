@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from kernweave.driver.compiling import compile_file
-from kernweave.driver.options import CompileOptions, Shapes
+from kernweave.driver.options import CompileOptions
 from kernweave.frontends.onnx.file import OnnxModelFile
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import Source, locate
@@ -28,12 +28,7 @@ from kernweave.onnxruntime_api.options_probe import check_run_options
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.copies import keep_copy
 from kernweave.runtime.model import Model
-from kernweave.support.errors import (
-    InputError,
-    ModelError,
-    SizeError,
-    memory_to_compile,
-)
+from kernweave.support.errors import InputError, memory_to_compile
 from kernweave.support.printable import printable
 
 PROVIDER = "KernweaveCPUExecutionProvider"
@@ -161,14 +156,12 @@ class InferenceSession:
         listed = (info.name for info in graph.input if self._outline.ir_version >= 4)
         self._overridable = frozenset(self._stored.intersection(listed))
         self._optional = {x.name: None for x in graph.input if x.type.HasField("optional_type")}
-        self._broadcasting: dict[tuple[Any, ...], Model | None] = {}
         model = self._compile(file)
         self._models: dict[frozenset[str], Model] = {frozenset(): model}
         # These are kept only if a call may need another compile, so that no file stays open.
         self._source: Source | None = None
         self._replaced: dict[str, np.ndarray] = {}
-        has_open_sizes = any(isinstance(size, str) for x in model.inputs for size in x.shape)
-        if self._overridable or has_open_sizes or model.compiles_at_calls:
+        if self._overridable or model.compiles_at_calls:
             self._source, self._replaced = file.source, replaced
             keep_copy(file.source.opened_files())
 
@@ -209,46 +202,23 @@ class InferenceSession:
             raise InputError(f"unknown output {unknown[0]!r}; the model has {self._output_names}")
         overridden = self._overridable.intersection(input_feed)
         if overridden not in self._models:
-            self._models[overridden] = self._compile_again(fed=overridden)
+            self._models[overridden] = self._compile_again(overridden)
         feeds = {**self._optional, **input_feed} if self._optional else input_feed
-        try:
-            results = self._models[overridden].run(feeds)
-        except SizeError:
-            if overridden or not self._source:
-                raise
-            if (broadcasting := self._with_ones_fixed(feeds)) is None:
-                raise
-            results = broadcasting.run(feeds)
+        results = self._models[overridden].run(feeds)
         return [results[name] for name in names]
 
-    def _with_ones_fixed(self, feeds: Mapping[str, Any]) -> Model | None:
-        """Compiles the model again with every input axis of length 1 fixed, or returns None.
-
-        An open axis never broadcasts, so this is how a call that needs broadcasting can still run.
-        """
-        shapes = {
-            spec.name: tuple(1 if size == 1 else None for size in np.shape(feeds[spec.name]))
-            for spec in self._models[frozenset()].inputs
-            if isinstance(feeds[spec.name], np.ndarray)
-        }
-        key = tuple(shapes.values())
-        if key not in self._broadcasting and any(1 in shape for shape in key):
-            with suppress(ModelError):
-                self._broadcasting[key] = self._compile_again(shapes)
-        return self._broadcasting.setdefault(key, None)
-
-    def _compile(self, file: OnnxFile, shapes: Shapes = None) -> RuntimeModel:
-        options = CompileOptions(shapes=shapes, threads=self._threads)
+    def _compile(self, file: OnnxFile) -> RuntimeModel:
+        options = CompileOptions(threads=self._threads)
         return compile_file(OnnxModelFile(file), options)
 
     @memory_to_compile
-    def _compile_again(self, shapes: Shapes = None, fed: Collection[str] = ()) -> Model:
+    def _compile_again(self, fed: Collection[str]) -> Model:
         """Compiles from the kept source. `fed` names the initializers that become inputs."""
         assert self._source
         file = OnnxFile(self._source)
         file.replace_weights(self._replaced)
         file.make_inputs(fed)
-        return self._compile(file, shapes)
+        return self._compile(file)
 
     @cached_property
     def _size_names(self) -> set[str]:

@@ -46,3 +46,22 @@ def test_against_onnxruntime(engines, rng, batch, length):
 def test_more_tokens_than_positions(engines, rng):
     with pytest.raises(InputError, match="513"):
         engines[0].run(padded_batch(rng, 1, 513))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("token_type_ids", np.s_[:1, :1]),
+        ("attention_mask", np.s_[:1]),
+        ("attention_mask", np.s_[:, :1]),
+        ("input_ids", np.s_[:1]),
+    ],
+)
+def test_a_saved_model_broadcasts(engines, rng, tmp_path, name, part):
+    (model, peer), feeds = engines, padded_batch(rng, 3, 21)
+    model.save(tmp_path / "model.kw")
+    feeds[name] = feeds[name][part].copy()
+    runs = kernweave.load(tmp_path / "model.kw").run, peer
+    got, want = (run(feeds)["last_hidden_state"] for run in runs)
+    np.testing.assert_allclose(got, want, atol=1e-4, strict=True)

@@ -43,7 +43,10 @@ def test_the_model_describes_itself(model):
         ({"x": X[0], "ids": IDS}, r"'x' must have shape \[n, 4\], but has \[4\]"),
         ({"x": X[None], "ids": IDS}, "'x' must have shape"),
         ({"x": X[:, :3], "ids": IDS}, r"but has \[3, 3\]"),
-        ({"x": X, "ids": IDS[:2]}, "'ids' is 2 but axis 0 of input 'x' is 3"),
+        (
+            {"x": X, "ids": IDS[:2]},
+            r"Add node.*= 3 \(axis 0 of input 'x'.*= 2 \(axis 0 of input 'ids'",
+        ),
         ([X, IDS], "mapping"),
     ],
 )

@@ -104,7 +104,7 @@ class _Merger:
 
 def _read_once(consumer: Node, operand: Node) -> bool:
     """Tells whether the consumer asks for each element of the operand's base at most once."""
-    repeats = any(view.op == "broadcast" for view in view_chain(operand)[1])
+    repeats = any(view.op in ("broadcast", "stretch") for view in view_chain(operand)[1])
     return not repeats and op_of(consumer).reads_once
 
 

@@ -46,6 +46,7 @@ from kernweave.support.limits import MOST_FOLDED_ELEMENTS, MOST_PARTS, check_lim
 
 # Larger constant expressions stay unevaluated until their weights are written.
 EAGER_ELEMENTS = 1 << 13
+_OUTERMOST = "$"  # the prefix of a builder that is not for a branch or a loop body
 
 
 def scalar_of(node: Node) -> float | None:
@@ -68,7 +69,7 @@ def _complexity(size: Dim) -> int:
 class Builder:
     """Makes the nodes of one graph. `emit` makes any op, and the other methods are shorthands."""
 
-    def __init__(self, prefix: str = "$", broadcasting: Broadcasting | None = None) -> None:
+    def __init__(self, prefix: str = _OUTERMOST, broadcasting: Broadcasting | None = None) -> None:
         self.broadcasting = broadcasting or Broadcasting()
         self.prefix = prefix  # keeps the symbols that it invents apart from other builders'
         self._nested = 0
@@ -194,6 +195,13 @@ class Builder:
             return
         impossible = is_nonnegative(-gap - 1) or (relation == "==" and is_nonnegative(gap - 1))
         check(not impossible, f"{reason}: needs {left} {relation} {right}")
+        if relation == "==" and self.broadcasting.is_about_joint_size(left, right):
+            if self.prefix == _OUTERMOST:
+                self.broadcasting.settle(left, right)
+            # Frontends merge the like-named axes of an equation, and these have to stay apart.
+            self.require(left, ">=", right, reason)
+            self.require(right, ">=", left, reason)
+            return
         reason = f"{joined_labels(self.origins)}: {reason}"
         self.requirements.setdefault((gap, relation), Requirement(left, relation, right, reason))
 
@@ -302,7 +310,7 @@ class Builder:
         return self.emit("slice", x, starts=(0,) * x.rank, steps=(1,) * x.rank, shape=tuple(shape))
 
     def joint_shape(self, *shapes: Shape) -> Shape:
-        """Broadcasts shapes as NumPy does, except that an open size must match and never grows."""
+        """Broadcasts shapes as NumPy does, but open sizes must match; see `ir/stretching.py`."""
         rank = max(map(len, shapes))
         columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
         reason = f"cannot broadcast {' with '.join(str(list(shape)) for shape in shapes)}"

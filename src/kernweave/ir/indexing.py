@@ -6,6 +6,7 @@ from kernweave.contract.symbolic import (
     Dim,
     Shape,
     Symbol,
+    at_least,
     coefficient,
     dense_strides,
     nesting,
@@ -57,6 +58,9 @@ def operand_index(view: Node, index: Shape) -> Shape:
         return tuple(index[view.attrs["perm"].index(axis)] for axis in range(view.rank))
     if view.op == "broadcast":
         return tuple(0 if size == 1 else i for i, size in zip(index, shape, strict=True))
+    if view.op == "stretch":  # The step is 0 along an axis whose size turns out to be 1.
+        sizes = zip(index, shape, view.shape, strict=True)
+        return tuple(i if old == new else i * at_least(old, 2) for i, old, new in sizes)
     axes = zip(view.attrs["starts"], view.attrs["steps"], index, strict=True)
     return tuple(start + step * i for start, step, i in axes)
 
@@ -94,7 +98,7 @@ def view_nesting(node: Node) -> int:
 def follow_forward(node: Node, base_index: Shape) -> Shape | None:
     """Returns where an element of the base appears in the view `node`.
 
-    The result is None after a slice or a broadcast, where it may appear never or many times.
+    The result is None after a slice, broadcast or stretch, where it may appear never or often.
     """
     index = base_index
     for view in reversed(view_chain(node)[1]):

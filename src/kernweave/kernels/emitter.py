@@ -51,6 +51,13 @@ def aligned(size: Dim) -> Dim:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
+def report_index(frame: Value, code: Operand, index: Value) -> None:
+    """Records in the frame that an index check has failed. Only a call's first report is kept."""
+    f = frame.function
+    with f.when(f.atomic("compare_swap", frame.at(Frame.CHECK, I64), 0, code).eq(0)):
+        f.store(frame.at(Frame.INDEX, I64), index)
+
+
 @dataclass(frozen=True)
 class Context:
     """What the kernels of one program have in common."""
@@ -93,9 +100,10 @@ class Kernel:
     scratch_bytes: Dim  # for each worker
     flops: Dim
     launch: Launch | None = None  # only on a GPU
+    long_sizes: Mapping[Call, int] = field(default_factory=dict)  # see `KernelIndices`
 
 
-class _KernelIndices(Indices):
+class KernelIndices(Indices):
     """Reads the sizes that have long formulas, which the caller works out once for all kernels.
 
     They lie before the first of the `arguments`, in falling order of their numbers.
@@ -105,6 +113,11 @@ class _KernelIndices(Indices):
         super().__init__(frame.function, frame, context.symbols, lanes)
         self._arguments, self._numbers = arguments, context.long_sizes
         self._loaded: dict[Call, Value] = {}
+
+    @property
+    def long_sizes(self) -> dict[Call, int]:
+        """The number of each size that has been read."""
+        return {atom: self._numbers[atom] for atom in self._loaded}
 
     def _atom(self, atom: Atom) -> Value:
         if not isinstance(atom, Call) or not atom.is_long or atom.nesting:
@@ -123,7 +136,7 @@ class Emitter:
         self.group, self.context, self.target = group, context, context.target
         self.f = Function("kernel", [POINTER, POINTER, POINTER, I64])
         frame, self._table, self._scratch, self.task = self.f.parameters
-        self.indices: Indices = _KernelIndices(
+        self.indices: Indices = KernelIndices(
             frame, self._table, context, lanes or self.target.lanes
         )
         # Each access's tensor and offset. None stands for an index that is used as a number or
@@ -140,7 +153,10 @@ class Emitter:
     def finish(self, kind: str, tasks: Dim, flops: Dim) -> Kernel:
         """Returns the kernel, once all its code has been emitted."""
         arguments, checks = list(self._arguments), list(self._checks)
-        return Kernel(kind, self.f, arguments, checks, tasks, self._scratch_bytes, flops)
+        long = self.indices.long_sizes if isinstance(self.indices, KernelIndices) else {}
+        return Kernel(
+            kind, self.f, arguments, checks, tasks, self._scratch_bytes, flops, None, long
+        )
 
     def scratch(self, size: Dim) -> Value:
         """Reserves `size` bytes that belong to the worker for the length of a task."""
@@ -378,11 +394,10 @@ class Emitter:
         return number
 
     def _report(self, gather: Node, size: Dim, given: Value) -> None:
-        """Records an index that is out of range. Only the first report of a call is kept."""
+        """Records an index that is out of range, in any lane that is not masked off."""
         f, frame = self.f, self.indices.frame
         code = self._check_code(self._checks.setdefault((gather, size), len(self._checks) + 1))
         if given.type.lanes > 1:
             assert self.indices.mask is not None
             given = f.across(f.select(self.indices.mask, given, -(2**63)), f.max)
-        with f.when(f.atomic("compare_swap", frame.at(Frame.CHECK, I64), 0, code).eq(0)):
-            f.store(frame.at(Frame.INDEX, I64), given)
+        report_index(frame, code, given)

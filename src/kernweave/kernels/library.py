@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from kernweave.fusion.description import describe_group, kernel_digest
 from kernweave.fusion.groups import Group
-from kernweave.ir.graph import Node
+from kernweave.kernels.borrowing import Lender, Original
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.knobs import Knob, Knobs, Schedule
 from kernweave.kernels.registry import generate
@@ -25,6 +25,7 @@ class Generated:
     kernels: list[Kernel]  # to be run in this order
     wanted: Schedule
     knobs: Mapping[str, Knob]
+    original: Original
 
     @property
     def kind(self) -> str:
@@ -32,22 +33,28 @@ class Generated:
 
 
 class KernelLibrary:
-    """Remembers the kernels of one program by their groups' descriptions."""
+    """Remembers the kernels of one program by their groups' descriptions.
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._known: dict[Hashable, tuple[list[Kernel], Knobs, list[Node]]] = {}
+    It generates only those that the `lender` lacks. A borrowed kernel keeps its own schedule.
+    """
+
+    def __init__(self, context: Context, lender: Lender | None = None) -> None:
+        self._context, self._lender = context, lender or Lender({})
+        self._known: dict[Hashable, Original] = {}
 
     def kernels_for(self, group: Group, scheduler: Scheduler | None = None) -> Generated:
         description, nodes = describe_group(group, self._context.strides, self._context.overwriting)
         digest = kernel_digest(description)
-        wanted = scheduler(group, digest) if scheduler else {}
+        wanted = scheduler(group, digest) if scheduler else self._lender.schedule(group)
         key = description, frozenset(wanted.items())
         if key not in self._known:
-            knobs = Knobs(wanted)
-            self._known[key] = generate(group, replace(self._context, knobs=knobs)), knobs, nodes
-        kernels, knobs, originals = self._known[key]
-        counterpart = dict(zip(originals, nodes, strict=True))
+            context = replace(self._context, knobs=Knobs(wanted))
+            borrowed = next(self._lender.offers(description, context), None)
+            self._known[key] = borrowed or Original(
+                description, nodes, generate(group, context), context
+            )
+        original = self._known[key]
+        kernels, counterpart = original.kernels, dict(zip(original.nodes, nodes, strict=True))
         # Tensors that pass between a group's kernels are no part of the graph, and are not shared.
         counterpart |= {
             x: replace(x) for k in kernels for x, _ in k.arguments if x not in counterpart
@@ -60,4 +67,4 @@ class KernelLibrary:
             )
             for kernel in kernels
         ]
-        return Generated(digest, kernels, wanted, knobs.chosen)
+        return Generated(digest, kernels, wanted, original.context.knobs.chosen, original)

@@ -16,12 +16,14 @@ from kernweave.passes.operands import place_operands
 from kernweave.passes.precision.narrowing import narrow_layers
 from kernweave.passes.precision.rounding import FULL, Precision
 from kernweave.passes.sensitivity import OutputUses
+from kernweave.passes.stretches import raise_stretches
 from kernweave.passes.winograd import use_winograd
 
 Pass = Callable[[Graph], Graph]
 
 # These settle what the layers are, before any is narrowed.
 STRUCTURE: list[Pass] = [
+    raise_stretches,
     keep_channels_last,
     use_reciprocals,
     find_attention,

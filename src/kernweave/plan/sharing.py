@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from kernweave.contract.symbolic import estimate
@@ -27,19 +27,32 @@ class WeightStore:
             numbers[node] = self._expressions.setdefault(key, len(self._expressions))
         return numbers[constant]
 
+    def _range_to_upload(self, keys: Mapping[StoredWeight, Hashable]) -> tuple[int, int | None]:
+        """Returns where a GPU program's weights start and, if all are stored already, end.
+
+        Each program uploads its whole range, so it shares only weights that lie close together.
+        """
+        sizes = {key: estimate(aligned(weight.size)) for weight, key in keys.items()}
+        found = {self._offsets[key]: size for key, size in sizes.items() if key in self._offsets}
+        if not found:
+            return self._size, None
+        has_all = all(key in self._offsets for key in sizes)
+        start, end = min(found), max(offset + size for offset, size in found.items())
+        if (end if has_all else self._size) - start > 2 * sum(found.values()):
+            return self._size, None
+        return start, end if has_all else None
+
     def add(self, program: Program) -> tuple[Program, list[int]]:
         """Adds a program's weights.
 
         Returns the program with its offsets moved into the store, and the range of bytes that it
         reads.
         """
-        start = 0
-        if program.target.is_gpu:  # each program uploads its whole range
-            start, self._offsets = self._size, {}
+        keys = {weight: (self._identity(weight.node), weight.packing) for weight in program.weights}
+        start, end = self._range_to_upload(keys) if program.target.is_gpu else (0, None)
         moved = {}
         for weight, offset in program.weights.items():
-            key = self._identity(weight.node), weight.packing
-            if key not in self._offsets:
+            if self._offsets.get(key := keys[weight], -1) < start:
                 self._offsets[key] = self._size
                 self.placed.append((weight, self._size))
                 self._size += estimate(aligned(weight.size))
@@ -47,4 +60,5 @@ class WeightStore:
         # An empty weight has its neighbour's offset, and may lie anywhere.
         offsets = {old: new for (_, old), new in sorted(moved.items(), key=lambda x: x[0][0].size)}
         weights = {weight: new for (weight, _), new in moved.items()}
-        return replace(program.with_weights_at(offsets), weights=weights), [start, self._size]
+        extent = [start, self._size if end is None else end]
+        return replace(program.with_weights_at(offsets), weights=weights), extent

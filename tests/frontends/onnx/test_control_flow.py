@@ -71,7 +71,7 @@ def test_namesakes_have_to_agree_only_in_the_branch_that_ties_them():
     same = net.feeds(n=3) | {"x2": np.array(True)}
     dummy = {"x1": np.zeros((0, 2), np.float32)}
     compiled = check(net, [chosen], [same, same | dummy | {"x2": np.array(False)}])
-    with pytest.raises(InputError, match="If node.*one name"):
+    with pytest.raises(InputError, match="Add node.*cannot broadcast"):
         compiled.run(same | dummy)
 
 

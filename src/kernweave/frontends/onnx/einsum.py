@@ -9,6 +9,7 @@ from kernweave.contract.symbolic import Dim, product
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
+from kernweave.ir.stretching import common_shape, stretched
 from kernweave.lowerings.products import matmul
 from kernweave.support.errors import check
 
@@ -53,6 +54,9 @@ def _arranged(b: Builder, x: _Labelled, order: str) -> Node:
 def _contract(b: Builder, x: _Labelled, y: _Labelled, needed: str) -> _Labelled:
     """Multiplies two tensors by one matrix product, and keeps only the `needed` labels."""
     shared = [label for label in x.labels if label in y.labels]
+    common = common_shape(b, tuple(map(x.size, shared)), tuple(map(y.size, shared)))
+    size_of = dict(zip(shared, common, strict=True)).get
+    x, y = (_Labelled(stretched(b, t.node, [*map(size_of, t.labels)]), t.labels) for t in (x, y))
     batch = "".join(label for label in shared if label in needed)
     inner = "".join(label for label in shared if label not in needed)
     rows, columns = (

@@ -11,6 +11,9 @@ from kernweave.frontends.model_file import AxisNames, ModelFile, SpecialisableFi
 from kernweave.frontends.onnx.importer import declared_ports, import_onnx
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.sources import Content
+from kernweave.ir.broadcasting import Broadcasting
+from kernweave.ir.stretching import lets_sizes_stretch
+from kernweave.support.errors import ModelError, UnsupportedError
 
 
 class OnnxModelFile(SpecialisableFile):
@@ -33,7 +36,28 @@ class OnnxModelFile(SpecialisableFile):
         return contents if self._key is None else [*contents, self._key.encode()]
 
     def convert(self, shapes: Mapping[str, Any] | None) -> Imported:
-        return import_onnx(self._file, shapes, self._shown)
+        """Converts the model for equal sizes and, where a size of 1 may grow, for that too."""
+        equal = Broadcasting()
+        try:
+            imported = import_onnx(self._file, shapes, self._shown, equal)
+        except ModelError:  # Perhaps the sizes cannot be equal, and one has to be 1.
+            if equal.assumed_equal and (general := self._stretching(shapes)):
+                return general
+            raise
+        if equal.assumed_equal and (general := self._stretching(shapes)):
+            imported.general = lambda: general.graph
+        return imported
+
+    def _stretching(self, shapes: Mapping[str, Any] | None) -> Imported | None:
+        """Converts the model so that sizes of 1 grow. Returns None if that fails, or none can."""
+        broadcasting = Broadcasting(stretches=True)
+        try:
+            imported = import_onnx(self._file, shapes, self._shown, broadcasting)
+            if broadcasting.settled:
+                imported = import_onnx(self._file, shapes, self._shown, broadcasting)
+        except (ModelError, UnsupportedError):
+            return None
+        return imported if lets_sizes_stretch(imported.graph) else None
 
     def declared_ports(self) -> tuple[list[TensorSpec], list[TensorSpec]]:
         return declared_ports(self._file)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,9 @@ from google.protobuf.message import DecodeError
 from kernweave.frontends.onnx.inlining import inlined
 from kernweave.frontends.onnx.wiring import inner_graphs, with_inner_nodes
 from kernweave.frontends.sources import Content, Source
-from kernweave.ir.builder import Builder
+from kernweave.ir.builder import EAGER_ELEMENTS, Builder
 from kernweave.ir.dtypes import bits_of
-from kernweave.ir.graph import DType, Node
+from kernweave.ir.graph import DType, Node, Weight
 from kernweave.support.errors import ModelError, UnsupportedError, check
 from kernweave.support.limits import LARGEST_ONNX_BYTES, check_shape
 from kernweave.support.pinned_file import PinnedFile, digest_of
@@ -43,6 +43,9 @@ class OnnxFile:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._edits: list[bytes] = []  # what has been changed since the file was parsed
+        # Every conversion gets the same `Weight` for a tensor, so an artifact stores it once. The
+        # tensor is kept beside it, so that no other takes its `id`.
+        self._weights: dict[int, tuple[onnx.TensorProto, Weight]] = {}
         try:
             self.proto = onnx.ModelProto.FromString(source.whole(LARGEST_ONNX_BYTES))
         except DecodeError:
@@ -84,6 +87,7 @@ class OnnxFile:
         """Gives other values to some of `weight_names`."""
         if not values:
             return
+        self._weights.clear()
         if others := values.keys() - {name for name, _ in self._named_tensors()}:
             raise UnsupportedError(
                 f"{self.source.label}: the constant {min(others)!r} is not stored as a tensor, "
@@ -128,15 +132,22 @@ class OnnxFile:
     def constant(self, builder: Builder, tensor: onnx.TensorProto) -> Node:
         check(isinstance(tensor, onnx.TensorProto), "its value must be a tensor")
         dtype, shape = dtype_of(tensor.data_type), _shape_of(tensor)
+        load = self._loader(tensor, dtype, shape)
+        if math.prod(shape) <= EAGER_ELEMENTS:
+            return builder.weight(load, dtype, shape)
+        _, weight = self._weights.setdefault(id(tensor), (tensor, Weight(load)))
+        return builder.emit("constant", data=weight, dtype=dtype, shape=shape)
+
+    def _loader(
+        self, tensor: onnx.TensorProto, dtype: DType, shape: tuple[int, ...]
+    ) -> Callable[[], np.ndarray]:
         if 0 in shape and tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return builder.weight(lambda: np.empty(shape, dtype), dtype, shape)
+            return lambda: np.empty(shape, dtype)
         if not has_external_data(tensor):
-            return builder.weight(lambda: _inline(tensor), dtype, shape)
+            return lambda: _inline(tensor)
         file, extent = self._data_file(tensor), Extent.of(tensor)
         extent.check_within(file.size, file.label)
-        return builder.weight(
-            lambda: from_raw(file.read(extent.offset, extent.size), dtype, shape), dtype, shape
-        )
+        return lambda: from_raw(file.read(extent.offset, extent.size), dtype, shape)
 
 
 def _shape_of(tensor: onnx.TensorProto) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ import onnx
 from kernweave.contract.signature import ValueSymbol
 from kernweave.contract.symbolic import Dim, Symbol
 from kernweave.frontends.onnx.attributes import value_of
+from kernweave.frontends.onnx.broadcasts import stretch_operands
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import NARROW_FLOATS
@@ -50,10 +51,11 @@ class Site:
         opset: int,
         inputs: list[Node | None],
     ) -> None:
-        self.b, self.file, self.opset, self.inputs = b, file, opset, inputs
+        self.b, self.file, self.opset, self.inputs = b, file, opset, list(inputs)
         self.outputs = list(node.output)
         self._attributes = {a.name: a for a in node.attribute}
         self.unread = set(self._attributes)  # the attributes that no `attr` call has read
+        stretch_operands(self, node.domain, node.op_type)
 
     def attr(self, name: str, default: Any = _REQUIRED) -> Any:
         """Returns an attribute and marks it as read. With no default, the attribute is required."""

@@ -27,6 +27,14 @@ def _broadcast_rule(x: Node, *, shape: Shape) -> Typed:
     return x.dtype, shape
 
 
+def _stretch_rule(x: Node, *, shape: Shape) -> Typed:
+    """A stretch is a broadcast of open sizes. Each is 1 or the new size, as only a call shows."""
+    pairs = zip(x.shape, shape, strict=False)
+    fits = x.rank == len(shape) and all(a == b or not isinstance(a, int) for a, b in pairs)
+    check(fits, f"cannot stretch {list(x.shape)} to {list(shape)}")
+    return x.dtype, shape
+
+
 def _slice_rule(x: Node, *, starts: Shape, steps: Sizes, shape: Shape) -> Typed:
     check(x.rank == len(starts) == len(steps) == len(shape), "a slice names every axis")
     return x.dtype, shape
@@ -41,5 +49,6 @@ OPS = [
     Op("reshape", Kind.VIEW, _reshape_rule, lambda out, x, **_: x.reshape(out)),
     Op("transpose", Kind.VIEW, _transpose_rule, lambda out, x, *, perm: x.transpose(perm)),
     Op("broadcast", Kind.VIEW, _broadcast_rule, lambda out, x, **_: np.broadcast_to(x, out)),
+    Op("stretch", Kind.VIEW, _stretch_rule, lambda out, x, **_: np.broadcast_to(x, out)),
     Op("slice", Kind.VIEW, _slice_rule, slice_array),
 ]
