@@ -115,9 +115,10 @@ class SizeChecks(ChangingSizes):
             gap = self.value(rule.gap)
             is_broken = gap.ne(0) if rule.relation == "==" else gap < 0
             used = self._faults.described(sorted(map(str, symbols_of(rule.gap))))
-            needed = f": needs {rule.left} {rule.relation} {rule.right}, but " if used else ""
             is_broken = is_broken & ~self._may_have_wrapped()
-            self._faults.report_if(is_broken, self.frame, Cause.SIZES, rule.reason + needed, *used)
+            self._faults.report_if(
+                is_broken, self.frame, Cause.SIZES, rule.opening if used else rule.reason, *used
+            )
 
     def limit(self, ports: Iterable[Port], others: Iterable[Dim] = ()) -> None:
         """Refuses ports or amounts so large that the offsets in a kernel could overflow."""

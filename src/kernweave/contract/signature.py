@@ -16,6 +16,7 @@ from kernweave.support.errors import InputError, SizeError, memory_to
 
 # Input values used as sizes are clamped to this, so that "to the end" bounds cannot overflow.
 LARGEST_SIZE = 1 << 48
+_LONGEST_SHOWN = 80  # characters; a longer condition would only bury the reason and the sizes
 _CACHE_DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -61,6 +62,12 @@ class Requirement:
     @cached_property
     def gap(self) -> Dim:
         return self.left - self.right
+
+    @property
+    def opening(self) -> str:
+        """The start of the message for a call that breaks the rule. The real sizes follow."""
+        needs = f"needs {self.left} {self.relation} {self.right}, but "
+        return f"{self.reason}: {needs if len(needs) <= _LONGEST_SHOWN else ''}"
 
 
 @dataclass(frozen=True)
@@ -253,9 +260,7 @@ def check_requirements(
             given = ", ".join(
                 f"{name} = {sizes[name]} ({origin.get(name, 'known at run time')})" for name in used
             )
-            raise SizeError(
-                f"{rule.reason}: needs {rule.left} {rule.relation} {rule.right}, but {given}"
-            )
+            raise SizeError(rule.opening + given)
 
 
 def dtype_named(name: str) -> np.dtype[Any]:

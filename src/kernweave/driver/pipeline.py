@@ -25,12 +25,13 @@ from kernweave.frontends.model_file import ModelFile
 from kernweave.ir.control import is_segmented
 from kernweave.ir.graph import Graph
 from kernweave.ir.segments import split
+from kernweave.kernels.borrowing import Lender
 from kernweave.machine.target import Target, resolve_target, target_names
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision.narrowing import can_be_kept, check_kept_layers
 from kernweave.passes.precision.rounding import Precision
 from kernweave.passes.sensitivity import OutputUses, uses_across_segments
-from kernweave.plan.program import Planned, Program, SegmentedProgram, plan_program
+from kernweave.plan.program import Planned, Program, SegmentedProgram, lender_of, plan_program
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.interrupts import no_lost_interrupts
 from kernweave.runtime.loading import model_of
@@ -50,6 +51,7 @@ class Build(NamedTuple):
     target: Target
     precision: Precision
     schedules: TableSchedules | None = None
+    lender: Lender | None = None  # has kernels that need not be generated again
 
 
 def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> Planned:
@@ -75,6 +77,15 @@ def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> 
     return SegmentedProgram(replace(build.target, features=features), parts, programs)
 
 
+def _with_general(plan: Planned, graph: Graph, build: Build, progress: Progress) -> Planned:
+    """Adds the build in which sizes of 1 stretch. If that is refused, the sizes must be equal."""
+    build = build._replace(schedules=None, lender=lender_of(plan))
+    try:
+        return replace(plan, general=plan_graph(graph, build, progress))
+    except (ModelError, UnsupportedError):
+        return plan
+
+
 def _plan_one_call(
     graph: Graph,
     build: Build,
@@ -85,7 +96,7 @@ def _plan_one_call(
     progress("Optimising", 0, 2)
     graph = optimise(graph, build.target, build.precision, uses)
     progress("Optimising", 1, 2)
-    program = plan_program(graph, build.target, build.schedules, symbols)
+    program = plan_program(graph, build.target, build.schedules, symbols, build.lender)
     progress("Optimising", 2, 2)
     return program
 
@@ -161,7 +172,7 @@ class Compilation:
             return plans
         general = imported.general()
         return [
-            replace(plan, general=plan_graph(general, build, self.progress))
+            _with_general(plan, general, build, self.progress)
             for plan, build in zip(plans, self._builds, strict=True)
         ]
 

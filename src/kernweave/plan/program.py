@@ -19,6 +19,7 @@ from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.registry import op_of
 from kernweave.ir.segments import Split
+from kernweave.kernels.borrowing import Lender
 from kernweave.kernels.emitter import Context, Kernel, aligned
 from kernweave.kernels.knobs import Schedule
 from kernweave.kernels.library import Generated, KernelLibrary, Scheduler
@@ -120,6 +121,11 @@ class SegmentedProgram:
 Planned: TypeAlias = Program | SegmentedProgram
 
 
+def lender_of(planned: Planned) -> Lender:
+    programs = [planned] if isinstance(planned, Program) else planned.segments
+    return Lender({x.group: x.generated.original for program in programs for x in program.steps})
+
+
 def _parts_touched(nodes: Sequence[Node]) -> dict[Node, Node]:
     """Maps each tensor that is touched only in part to a node that is as large as that part."""
     cached = (x for node in nodes for x in node.inputs if base_of(x).op == "overlay")
@@ -131,7 +137,13 @@ def _parts_touched(nodes: Sequence[Node]) -> dict[Node, Node]:
 class Planner:
     """Fuses an optimised graph once, and then plans it for any number of schedules."""
 
-    def __init__(self, graph: Graph, target: Target, symbols: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        symbols: Sequence[str] | None = None,
+        lender: Lender | None = None,
+    ) -> None:
         """`symbols` are those of the call's frame, if it has more than the graph's own."""
         self._signature, groups = graph.signature, fuse(graph)
         anchors = (group.anchor for group in groups if group.anchor)
@@ -145,7 +157,7 @@ class Planner:
         self._ports |= {new: self._ports[old] for new, old in homes.items()}
         symbols = self._signature.symbols if symbols is None else symbols
         self._context = Context(target, symbols, self._strides, {}, frozenset(homes))
-        self._library = KernelLibrary(self._context)
+        self._library = KernelLibrary(self._context, lender)
 
     def plan(self, scheduler: Scheduler | None = None) -> Program:
         weights: dict[StoredWeight, int] = {}
@@ -205,8 +217,9 @@ def plan_program(
     target: Target,
     table: ScheduleTable | None = None,
     symbols: Sequence[str] | None = None,
+    lender: Lender | None = None,
 ) -> Program:
-    planner = Planner(graph, target, symbols)
+    planner = Planner(graph, target, symbols, lender)
     if table is None:
         return planner.plan()
     program = planner.plan(partial(table.schedule, planner.groups))

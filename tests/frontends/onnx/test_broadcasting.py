@@ -217,6 +217,18 @@ def test_an_error_names_the_node_and_the_sizes():
         model(x0=np.zeros(2, "f4"), x1=np.zeros(5, "f4"))
 
 
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
+def test_both_builds_share_their_weights(tmp_path, target):
+    """The names give the builds different estimates of the rows, and so different best tiles."""
+    net = Net()
+    y = net.MatMul(net.input(["batch", 512]), net.weight(512, 384, scale=0.1))
+    model = net.model(net.Add(y, net.input(["rows", 384])))
+    kernweave.compile(model, target=target).save(path := tmp_path / "m.kw")
+    assert path.stat().st_size < 1.5 * 512 * 384 * 4
+    assert compare(kernweave.load(path).run, onnxruntime_of(model), [net.feeds(batch=1, rows=7)])
+
+
 def test_a_borrowed_kernel_reports_a_bad_index():
     net = Net()
     y = net.MatMul(net.Add(net.input(["a", 4]), net.input(["b", 4])), net.weight(4, 4))
