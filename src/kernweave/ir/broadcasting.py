@@ -53,6 +53,7 @@ class Broadcasting:
 
     stretches: bool = False  # whether an open size of 1 may grow, rather than having to match
     assumed_equal: bool = False  # whether a size that could grow was required to match
+    copies_zero: bool = False  # whether a Reshape's computed 0 may stand for its input's size
     # Joint sizes that every call needs to equal a simpler size. A later attempt takes that one.
     settled: dict[Dim, Dim] = field(default_factory=dict)
     _members: dict[Dim, frozenset[Dim]] = field(default_factory=dict)  # of each joint size

@@ -1,12 +1,16 @@
-"""A computed 0 in a Reshape gives ONNX Runtime's shape or an error, and never another shape."""
+"""A computed 0 in a Reshape stands for the input's size, as it does in ONNX Runtime."""
 
 import itertools
 
+import numpy as np
 import pytest
 
 import kernweave
+from kernweave.contract.symbolic import Symbol
+from kernweave.frontends.formats import open_model_file
+from kernweave.frontends.sources import locate
 from kernweave.support.errors import SizeError
-from tests.helpers.checks import only, onnxruntime_of
+from tests.helpers.checks import assert_identical, only, onnxruntime_of
 from tests.helpers.nets import Net
 
 
@@ -20,28 +24,44 @@ def reshaping(entries, **attributes):
 
 
 @pytest.mark.parametrize("entries", ["ba", "cb", "ac", "cc", "abc", ("c", -1), (-1, "c")])
-def test_the_shape_is_the_standards_or_the_call_is_refused(entries):
+def test_the_result_or_the_refusal_is_the_standards(entries):
     net, model = reshaping(entries)
-    compiled, oracle, answered = kernweave.compile(model), onnxruntime_of(model), 0
+    compiled, oracle = kernweave.compile(model), onnxruntime_of(model)
     for a, b, c in itertools.product([0, 1, 2], repeat=3):
-        feeds = net.feeds(a=a, b=b, c=c)
-        try:
-            found = only(compiled.run(feeds)).shape
-        except SizeError:
-            continue
         if -1 in list(entries) and c == 0 == (a, b)[entries.index("c")]:
             continue  # -1 beside a size of 0 could stand for anything
-        assert found == only(oracle(feeds)).shape
-        answered += 1
-    assert answered
+        feeds = net.feeds(a=a, b=b, c=c)
+        try:
+            want = oracle(feeds)
+        except Exception:  # ONNX Runtime's errors have no base class of their own.
+            with pytest.raises(SizeError, match="Reshape"):
+                compiled.run(feeds)
+        else:
+            assert_identical(compiled.run(feeds), want, f"{a} {b} {c}")
 
 
-def test_the_error_names_the_node_and_fixed_sizes_follow_the_standard():
-    net, model = reshaping("cb")
-    feeds = net.feeds(a=3, b=0, c=0)
-    with pytest.raises(SizeError, match="Reshape.*without allowzero.*c = 0"):
-        kernweave.compile(model).run(feeds)
-    assert only(kernweave.compile(model, shapes={"c": 0}).run(feeds)).shape == (3, 0)
+def test_a_count_of_0_from_data_copies_the_size():
+    net = Net()
+    hits = net.NonZero(net.input([4], "bool"))
+    shape = net.Concat(net.Shape(hits, start=1), [-1], axis=0)
+    model = net.model(net.Relu(net.Reshape(net.input([3, 4]), shape)))
+    compiled, oracle = kernweave.compile(model), onnxruntime_of(model)
+    for count in range(5):
+        feeds = net.feeds() | {"x0": np.arange(4) < count}
+        assert_identical(compiled.run(feeds), oracle(feeds))
+
+
+def test_a_transformers_reshapes_keep_plain_sizes_and_need_no_general_build():
+    net = Net()
+    x = net.input(["b", "n", 8])
+    batch, length = net.Shape(x, end=1), net.Shape(x, start=1, end=2)
+    heads = net.Reshape(x, net.Concat(batch, length, [-1, 4], axis=0))
+    heads = net.Transpose(heads, perm=[0, 2, 1, 3])
+    heads = net.Reshape(heads, net.Concat(net.Mul(batch, [2]), [-1, 4], axis=0))
+    y = net.Reshape(net.Reshape(heads, [-1, 8]), net.Concat(batch, length, [8], axis=0))
+    imported = open_model_file(locate(net.model(y))).convert(None)
+    assert only(imported.graph.outputs).shape == (Symbol("b").expr, Symbol("n").expr, 8)
+    assert imported.general is None
 
 
 @pytest.mark.parametrize(("entries", "allowzero", "shape"), [("ab", 0, (0, 3)), ("ba", 1, (3, 0))])

@@ -57,7 +57,7 @@ class OnnxModelFile(SpecialisableFile):
                 imported = import_onnx(self._file, shapes, self._shown, broadcasting)
         except (ModelError, UnsupportedError):
             return None
-        return imported if lets_sizes_stretch(imported.graph) else None
+        return imported if broadcasting.copies_zero or lets_sizes_stretch(imported.graph) else None
 
     def declared_ports(self) -> tuple[list[TensorSpec], list[TensorSpec]]:
         return declared_ports(self._file)

@@ -83,6 +83,7 @@ def _resolve_zero(b: Builder, x: Node, axis: int, size: Dim, has_rest: bool) -> 
         return size
     if _may_copy(x, size, has_rest):
         if b.broadcasting.stretches:
+            b.broadcasting.copies_zero = True
             b.require(size, ">=", 0, "a size cannot be negative")
             return maximum(size, 0) + copied * maximum(1 - size, 0)
         b.broadcasting.assumed_equal = True
