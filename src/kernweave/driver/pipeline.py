@@ -27,6 +27,7 @@ from kernweave.ir.graph import Graph
 from kernweave.ir.segments import split
 from kernweave.kernels.borrowing import Lender
 from kernweave.machine.target import Target, resolve_target, target_names
+from kernweave.passes.loops.pipeline import optimise_loops
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision.narrowing import can_be_kept, check_kept_layers
 from kernweave.passes.precision.rounding import Precision
@@ -56,6 +57,7 @@ class Build(NamedTuple):
 
 def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> Planned:
     """Splits, optimises and plans a graph."""
+    graph = optimise_loops(graph, build.target)
     if not is_segmented(graph):
         return _plan_one_call(graph, build, progress)
     parts = split(graph)
