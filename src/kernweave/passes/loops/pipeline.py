@@ -53,8 +53,10 @@ class _Rewriter:
     def _loop(self, b: Builder, loop: Loop, results: dict[int, Node]) -> dict[Node, Node]:
         """Builds the loop, and returns the counterparts of its results."""
         unchanged = unchanged_states(loop)
+        if results.keys() <= unchanged.keys():  # The loop must stay, since it may fail or not end.
+            del unchanged[min(results)]
         new = {x: unchanged[number] for number, x in results.items() if number in unchanged}
-        loop, numbers = pruned(loop, results.keys() - unchanged.keys())
+        loop, numbers = pruned(loop, results.keys() - unchanged.keys(), unchanged)
         loop, states = with_constants_inside(loop), len(loop.initial)
         loop = replace(loop, body=self.graph(loop.body))
         for step in self._steps:

@@ -23,12 +23,14 @@ def _named_inputs(body: Graph) -> set[Node]:
     return {body.inputs[symbol.input] for symbol in body.value_symbols}
 
 
-def pruned(loop: Loop, wanted: Collection[int]) -> tuple[Loop, list[int]]:
+def pruned(
+    loop: Loop, wanted: Collection[int], unchanged: dict[int, Node]
+) -> tuple[Loop, list[int]]:
     """Keeps the `wanted` results and the states that they need, and returns their old numbers.
 
-    A state that never changes becomes a fixed operand, and must not be wanted.
+    The `unchanged` states become fixed operands, and must not be wanted.
     """
-    count, unchanged, inputs = len(loop.initial), unchanged_states(loop), loop.inputs
+    count, inputs = len(loop.initial), loop.inputs
     again, *results = loop.body.results
     kept = sorted(wanted)
     while True:
