@@ -20,7 +20,7 @@ from kernweave.runtime.model import Model
 
 def _cases(threads: int) -> Iterator[tuple[str, Model, list[Feeds]]]:
     """The inputs are small, so that the noise in a call's time stays below what is measured."""
-    images = [noise("x", 1, 4, *size) for size in itertools.product(range(20, 40), repeat=2)]
+    images = [noise("x", 1, 4, *size) for size in itertools.product(range(30, 50), repeat=2)]
     for name, network in [
         ("14 SAME convolutions", networks.shrinking(14, ["conv"])),
         ("40 mixed layers", networks.shrinking(40)),

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -171,6 +171,10 @@ class InferenceSession:
         if "_replaced" not in state:  # An earlier release stored only where the model lay.
             self._source = Source(state["_source"].label, state["_source"].content)
             self._replaced = {}
+        if vars(self).pop("_broadcasting", None) is not None:
+            # An earlier release's model cannot broadcast, so such a call needs today's compile.
+            model = RuntimeModel.of(self._models[frozenset()])
+            model.general = cache(partial(self._compile_again, ()))
         if self._source:
             keep_copy(self._source.opened_files())
 
@@ -212,7 +216,7 @@ class InferenceSession:
         return compile_file(OnnxModelFile(file), options)
 
     @memory_to_compile
-    def _compile_again(self, fed: Collection[str]) -> Model:
+    def _compile_again(self, fed: Collection[str]) -> RuntimeModel:
         """Compiles from the kept source. `fed` names the initializers that become inputs."""
         assert self._source
         file = OnnxFile(self._source)

@@ -55,6 +55,13 @@ def test_versions_1_and_2_share_a_process(old_comes_first):
     assert call_isolated(both_versions_side_by_side, old_comes_first) == 8
 
 
+def test_a_session_of_version_1_still_broadcasts():
+    session = pickle.loads((STORED / "session-1.pickle").read_bytes())
+    for a, b in [([1, 2], [10, 20]), ([1, 2], [10]), ([1], [10, 20, 30])]:
+        feeds = {"a": np.float32(a), "b": np.float32(b)}
+        assert session.run(None, feeds)[0].tolist() == np.add(a, b).tolist()
+
+
 def test_a_gpus_artifact_of_version_1(gpu):
     check_plain(kernweave.load(STORED / "gpu-1.kw"), 20)
 
