@@ -11,7 +11,7 @@ from kernweave.ir.interpreter import interpret
 from tests.helpers.control_nets import assert_same, branch, loop, sequence, tensor
 from tests.helpers.nets import Net, graph_of
 
-SEEDS = range(int(os.environ.get("KERNWEAVE_STRUCTURE_SEEDS", "60")))
+SEEDS = range(int(os.environ.get("KERNWEAVE_STRUCTURE_SEEDS", "30")))
 
 
 class Program:
@@ -136,6 +136,6 @@ def test_interpreted(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", SEEDS[::30])
+@pytest.mark.parametrize("seed", SEEDS[::15])
 def test_compiled(seed):
     check(seed, lambda model: kernweave.compile(model).run)

@@ -51,11 +51,11 @@ def test_squeeze_drops_whichever_sizes_are_one(shape):
     agrees_ahead(model, [net.feeds(a=a, b=b, c=c) for a, b, c in sizes], shape == ["a", 3, "b"])
 
 
-@pytest.mark.parametrize("squeeze", [Net.node, squeeze_first])
-def test_a_rank_comes_from_data(squeeze, tmp_path):
+@pytest.mark.parametrize("is_branch", [False, True])
+def test_a_rank_comes_from_data(is_branch, tmp_path):
     net = Net()
     hits = positives(net, net.input([5]))
-    y = net.Squeeze(hits) if squeeze is Net.node else squeeze(net, hits)
+    y = squeeze_first(net, hits) if is_branch else net.Squeeze(hits)
     model = net.model(y, net.Unsqueeze(net.Exp(y), [0]))
     agrees_ahead(model, with_positives(3, 1, 0), compiled=True).__self__.save(tmp_path / "m.kw")
     loaded = kernweave.load(tmp_path / "m.kw")
@@ -73,6 +73,17 @@ def test_branches_compute_results_of_different_ranks():
     agrees_ahead(
         model, [net.feeds(n=n) | {"x1": np.array(x)} for n in (1, 2) for x in (True, False)]
     )
+
+
+def test_a_shape_has_a_length_that_a_branch_settles():
+    net = Net()
+    x, flag = net.input(["n", 3]), net.input([], "bool")
+    chosen = branch(net, flag, lambda: [net.Shape(x)], lambda: [net.Identity([3])])
+    own = net.Shape(net.Squeeze(x))
+    outputs = [net.ConstantOfShape(chosen), net.Expand(1.5, net.Concat([2], chosen, axis=0))]
+    outputs += [net.Reshape(net.Squeeze(net.Reshape(x, [3, -1])), own)]
+    calls = [net.feeds(n=n) | {"x1": np.array(x)} for n in (1, 2) for x in (True, False)]
+    agrees_ahead(net.model(*outputs), calls)
 
 
 @pytest.mark.parametrize("rejoins", [False, True])
@@ -107,7 +118,7 @@ def test_a_rank_that_cannot_run_is_an_error_of_the_call_and_costs_no_fork(is_bra
     model = net.model(net.Gemm(net.Neg(y), net.weight(3, 2), name="layer"))
     run = agrees_ahead(model, [net.feeds(n=n) for n in (2, 5)])
     assert not is_segmented(graph_of(model))
-    with pytest.raises(InputError, match="has rank 1.*layer.*n = 1"):
+    with pytest.raises(InputError, match=r"has shape \[3\].*layer.*n = 1"):
         run(net.feeds(n=1))
 
 

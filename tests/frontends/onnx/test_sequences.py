@@ -241,6 +241,16 @@ def test_callers_see_the_models_own_inputs_and_outputs():
             compiled.run(wrong)
 
 
+def test_items_and_squeezed_tensors_broadcast():
+    net = Net()
+    total = net.Add(net.SequenceAt("s", 0), net.input(["n"]))
+    model = model_with(
+        net, [net.Squeeze(total), net.SequenceInsert("s", total)], s=sequence(shape=["m"])
+    )
+    calls = [net.feeds(n=n) | {"s": items_of(net, [m], [2])} for n in (1, 3) for m in (1, 3)]
+    agrees_ahead(model, calls, compiled=True)
+
+
 def test_reading_the_items_of_a_sequence_with_no_rank_waits_for_a_call():
     net = Net()
     compiled = kernweave.compile(model_with(net, [net.Neg(net.SequenceAt("s", 0))], s=sequence()))

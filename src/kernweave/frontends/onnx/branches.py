@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx
 
-from kernweave.contract.symbolic import Dim, at_least
+from kernweave.contract.symbolic import Dim, Symbol, as_atom, at_least
 from kernweave.frontends.onnx.forms import TensorForm, from_slots, slots_of, to_slots, united
 from kernweave.frontends.onnx.scope import Scope, Structure
 from kernweave.frontends.onnx.site import NotConstant, Site
@@ -60,12 +60,20 @@ def _if_nodes(
     )
 
 
-def joined(b: Builder, which: Dim | Node, arms: Mapping[int, Arm]) -> list[Value]:
+def _note_lengths(scope: Scope, result: Node, given: Sequence[Node]) -> None:
+    """Notes the lengths that a vector from the branches can have. It may be a shape."""
+    if result.rank == 1 and isinstance(symbol := as_atom(result.size), Symbol):
+        lengths = [scope.values_of(x.size) for x in given]
+        if all(lengths) and symbol not in scope.possible:
+            scope.possible[symbol] = set[int]().union(*filter(None, lengths))
+
+
+def joined(scope: Scope, which: Dim | Node, arms: Mapping[int, Arm]) -> list[Value]:
     """Returns the results of the arm whose number is `which`.
 
     With two arms, `which` may instead be a condition, which picks the first arm if it holds.
     """
-    numbers = sorted(arms)
+    b, numbers = scope.b, sorted(arms)
     inners, results = [arms[n].inner for n in numbers], [arms[n].results for n in numbers]
     check(len(set(map(len, results))) == 1, "its branches have different numbers of outputs")
     forms = [
@@ -93,7 +101,9 @@ def joined(b: Builder, which: Dim | Node, arms: Mapping[int, Arm]) -> list[Value
         nodes = _if_nodes(
             b, which, list(zip(numbers, graphs, strict=True)), outer, [*computed.values()]
         )
-        found.update(zip(computed, nodes, strict=True))
+        for column, node in zip(computed, nodes, strict=True):
+            found[column] = node
+            _note_lengths(scope, node, column)
     remaining = map(found.__getitem__, columns)
     return [from_slots(b, remaining, form) for form in forms]
 
@@ -116,7 +126,7 @@ def for_each_option(scope: Scope, value: Value, change: Callable[[Builder, Value
         rule_out(scope.b, value.which, number, str(failure))
     if len(arms) == 1:
         return change(scope.b, value.opened(scope.b, *arms))
-    return joined(scope.b, value.which, arms)[0]
+    return joined(scope, value.which, arms)[0]
 
 
 def for_each_rank(scope: Scope, value: Value, change: Callable[[Builder, Node], Value]) -> Value:
@@ -177,9 +187,9 @@ def _if(scope: Scope, s: Site, operands: list[Value]) -> Sequence[Value]:
         rule_out(b, 1 - holds, number, f"it takes a branch that cannot run ({failure})")
         return scope.call(graphs[1 - number], [])
     if (known := known_sizes(condition)) is None:
-        return joined(b, condition, arms)
+        return joined(scope, condition, arms)
     choice = _choice_of_views(b, which := 1 - known.item(), arms)
-    return [choice] if choice else joined(b, which, arms)
+    return [choice] if choice else joined(scope, which, arms)
 
 
 STRUCTURES: dict[str, Structure] = {"If": _if}

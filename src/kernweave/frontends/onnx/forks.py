@@ -16,12 +16,22 @@ from typing import NamedTuple
 import onnx
 
 from kernweave.frontends.onnx.branches import Arm, common_outside, joined
-from kernweave.frontends.onnx.scope import Scope, inspected_inputs
+from kernweave.frontends.onnx.scope import Scope, inspected_inputs, kind_of
 from kernweave.frontends.onnx.subgraphs import Subgraph
-from kernweave.frontends.onnx.values import MOST_COMBINATIONS, Choice, Reshaped, Value, rule_out
+from kernweave.frontends.onnx.values import (
+    MOST_COMBINATIONS,
+    MOST_RANKS,
+    Choice,
+    Reshaped,
+    Value,
+    rule_out,
+)
 from kernweave.frontends.onnx.wiring import reads_of
 from kernweave.ir.graph import Node
 from kernweave.support.errors import KernweaveError, ModelError, UnsupportedError
+
+# The input whose length is the rank of the result.
+_SHAPE_INPUTS = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1}
 
 
 class _Waiting(NamedTuple):
@@ -50,6 +60,21 @@ def _choices(scope: Scope, names: Iterable[str]) -> dict[str, Choice]:
     return {name: x for name in names if (x := scope.choice_named(name))}
 
 
+def _open_shape(scope: Scope, node: onnx.NodeProto) -> tuple[str, Choice] | None:
+    """Returns the shape that a node takes, if branches have given it one of several lengths."""
+    position = _SHAPE_INPUTS.get(kind_of(node), len(node.input))
+    for name in node.input[position : position + 1]:
+        if isinstance(shape := scope.values.get(name), Node) and shape.rank == 1:
+            lengths = sorted(n for n in scope.values_of(shape.size) or () if n >= 0)
+            if 1 < len(lengths) <= MOST_RANKS:
+                return name, Choice(shape.size, {n: Reshaped(shape, (n,)) for n in lengths})
+    return None
+
+
+def _needs_fork(scope: Scope, node: onnx.NodeProto) -> bool:
+    return bool(_choices(scope, inspected_inputs(node)) or _open_shape(scope, node))
+
+
 def _structure(value: Value) -> Hashable:
     if isinstance(value, list):
         return tuple(x.rank for x in value)
@@ -75,7 +100,7 @@ class _Fork:
     def _rule_out(self, number: int, error: KernweaveError) -> None:
         """Drops an arm. A call that would have taken it fails with this error instead."""
         scope, option = self._scope, self._choice.options[number]
-        fact = f"has rank {len(option.shape)}" if isinstance(option, Reshaped) else "is no tensor"
+        fact = f"has shape {list(option.shape)}" if isinstance(option, Reshaped) else "is no tensor"
         reason = f"{self._name!r} {fact} in this call, with which the model cannot run ({error})"
         rule_out(scope.b, self._choice.which, number, reason)
         for name, x in scope.values.items():
@@ -120,10 +145,7 @@ class _Fork:
             tied = {name for name, x in _choices(scope, reads).items() if x.which == which}
             belongs = bool(tied) or not self._inside.keys().isdisjoint(reads)
             scopes = [arm.scope for arm in self._arms.values()] if belongs else [scope]
-            if met and (
-                not unready.isdisjoint(reads)
-                or any(_choices(x, inspected_inputs(node)) for x in scopes)
-            ):
+            if met and (not unready.isdisjoint(reads) or any(_needs_fork(x, node) for x in scopes)):
                 met.append(waiting)
                 postponed.append(waiting)
                 unready.update(node.output)
@@ -139,7 +161,7 @@ class _Fork:
         queue.put_back(postponed)
         names = [name for name in self._inside if queue.reads[name] or name in outputs]
         arms = {n: Arm(x, [x.scope[name] for name in names]) for n, x in self._arms.items()}
-        return scope.values.update(zip(names, joined(scope.b, which, arms), strict=True))
+        return scope.values.update(zip(names, joined(scope, which, arms), strict=True))
 
 
 def convert_all(
@@ -157,5 +179,12 @@ def convert_all(
         if choices and math.prod(counts.values()) <= MOST_COMBINATIONS:
             with scope.attributed_to(node):
                 _Fork(scope, *next(iter(choices.items()))).run(queue, outputs, step)
+        elif found := _open_shape(scope, node):
+            name, choice = found
+            shape, scope.values[name] = scope.values[name], choice
+            with scope.attributed_to(node):
+                _Fork(scope, name, choice).run(queue, outputs, step)
+            if scope.choice_named(name):  # Outside the fork, it is a plain vector again.
+                scope.values[name] = shape
         else:
             step(queue.take().node)

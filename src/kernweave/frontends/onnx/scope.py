@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import onnx
 
-from kernweave.contract.symbolic import Symbol
+from kernweave.contract.symbolic import Dim, Symbol, evaluate
 from kernweave.frontends.onnx.functions import function_body, has_function_body
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.onnx.registry import CONVERTERS
@@ -65,6 +65,8 @@ class Scope:
     depth: int = 0
     relabels: bool = True  # whether new nodes are attributed to this graph's nodes, or its caller
     calls: Iterator[int] = field(default_factory=lambda: count(1))  # shared with inner scopes
+    # The few values that a size from a branch can have, where each branch fixes it. Shared too.
+    possible: dict[Symbol, set[int]] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Value:
         if name not in self.values:
@@ -83,6 +85,15 @@ class Scope:
                 self.values[name] = self.outer(name)
         return value if isinstance(value := self.values.get(name), Choice) else None
 
+    def values_of(self, size: Dim) -> set[int] | None:
+        """Returns all the values that a size can have, if they are known."""
+        if isinstance(size, int):
+            return {size}
+        symbol, *others = size.symbols
+        if others or symbol not in self.possible:
+            return None
+        return {evaluate(size, {symbol.name: n}.__getitem__) for n in self.possible[symbol]}
+
     def knows(self, node: onnx.NodeProto) -> bool:
         kind = kind_of(node)
         return kind in CONVERTERS or kind in self.structures or has_function_body(node, self.opsets)
@@ -94,9 +105,9 @@ class Scope:
             reason = f"inputs whose ranks combine in more than {MOST_COMBINATIONS} ways"
             raise NotConstant(self.b.sizes([x.which for x in choices]), reason)
         tensors = [x if isinstance(x, Node) else None for x in operands]
-        site = Site(self.b, self.file, node, self.opsets[""], tensors)
         are_tensors = tensors == operands
         try:
+            site = Site(self.b, self.file, node, self.opsets[""], tensors)
             if kind in self.structures:
                 results = self.structures[kind](self, site, operands)
             else:
