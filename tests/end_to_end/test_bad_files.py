@@ -138,7 +138,6 @@ BAD_MODELS = {
     ),
     "it sums over 2,147,483,648 channels": _node(f"y = LRN<size = {2**31}>(x)"),
     "Split node 'y': it makes 2,147,483,648 parts": _node(f"y = Split<num_outputs = {2**31}>(x)"),
-    "it makes 1,000,000,000 parts": _node("y = SplitToSequence(x)", "1000000000"),
     "DFT node 'y': a tensor is too large": _node(
         "y = DFT(x, n)", "1, 4, 1", f"int64 n = {{{2**62 + 135}}}"
     ),

@@ -99,6 +99,8 @@ def test_a_long_split_is_not_written_out():
     model = net.model(net.ConcatFromSequence(items, axis=0))
     agrees_ahead(model, [net.feeds()])
     assert sum(len(x.nodes) for x in graphs_in(graph_of(model))) < 50
+    net = Net()
+    assert len(graph_of(net.model(net.SplitToSequence(net.input([10**9])))).outputs) == 2
 
 
 def test_a_map_takes_sequences_and_tensors():

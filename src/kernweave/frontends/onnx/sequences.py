@@ -136,7 +136,8 @@ def _equal_parts(b: Builder, x: Node, axis: int, count: Dim, kept: tuple[Dim, ..
 
 def _split_by_lengths(s: Site, axis: int) -> Items:
     b, x, lengths = s.b, s[0], flat(s.b, s.b.cast(s[1], INT64))
-    if isinstance(lengths.size, int) and lengths.size <= LONGEST_LIST:
+    is_short = isinstance(lengths.size, int) and lengths.size <= LONGEST_LIST
+    if is_short or lengths.op == "constant":  # The file itself lists the parts.
         return _listed_parts(b, x, axis, s.sizes(1))
     if (step := scalar_of(lengths)) is not None and step >= 0:
         b.require(lengths.size * int(step), "==", x.shape[axis], _UNEVEN)
