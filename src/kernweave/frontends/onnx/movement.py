@@ -106,14 +106,9 @@ def _flatten(s: Site) -> Node:
 
 
 def _squeeze(s: Site) -> Node:
-    x, axes = s[0], s.integers(1, "axes")
-    if not axes:
-        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
-        for size in x.shape:
-            if not isinstance(size, int):
-                distance = maximum(size - 1, 1 - size)
-                s.b.require(distance, ">=", 1, "with no axes given, a size of 1 changes the rank")
-    axes = [axis_in(axis, x.rank) for axis in axes]
+    """Converts a Squeeze that names its axes. `squeezing.py` has the other kind."""
+    x = s[0]
+    axes = [axis_in(axis, x.rank) for axis in s.integers(1, "axes") or ()]
     for axis in axes:
         s.b.require(x.shape[axis], "==", 1, f"cannot squeeze axis {axis}")
     return s.b.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
