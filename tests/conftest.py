@@ -1,8 +1,6 @@
 """Settings and fixtures for every test."""
 
-import functools
 import gc
-import hashlib
 import json
 import os
 
@@ -15,6 +13,7 @@ from kernweave.cli import main
 from kernweave.loopir.verify import verify_function
 from kernweave.machine.target import TARGETS, missing_features
 from tests.helpers.fake_driver import emulated_gpu, gpu  # noqa: F401
+from tests.helpers.object_code import share_object_code
 from tests.helpers.quick import pytest_addoption, pytest_configure  # noqa: F401
 from tests.helpers.skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 from tests.helpers.stand_ins import pretend_micro_kernels
@@ -45,18 +44,9 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def _shared_object_code(tmp_path_factory, worker_id):
     """LLVM takes half of the time, so the workers of one run give it each text only once."""
-    own, compile_text = tmp_path_factory.getbasetemp(), codegen._object_code
+    own = tmp_path_factory.getbasetemp()
     (folder := (own if worker_id == "master" else own.parent) / "objects").mkdir(exist_ok=True)
-
-    @functools.wraps(compile_text)
-    def shared(text, target):
-        path = folder / hashlib.sha256(f"{target}{text}".encode()).hexdigest()
-        if not path.exists():
-            (whole := own / path.name).write_bytes(compile_text(text, target))
-            whole.replace(path)
-        return path.read_bytes()
-
-    codegen._object_code = shared
+    share_object_code(folder)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -58,7 +58,7 @@ def model_with(net, outputs, **inputs):
     return model
 
 
-def _as_tensors(outputs):
+def as_tensors(outputs):
     """A sequence becomes its length and its items, and an absent value becomes a length of -1."""
     found = {}
     for name, x in outputs.items():
@@ -71,7 +71,7 @@ def _as_tensors(outputs):
 
 def assert_same(got, want):
     """Compares outputs that may be sequences or absent."""
-    assert_close(_as_tensors(got), _as_tensors(want), scale=1.0)
+    assert_close(as_tensors(got), as_tensors(want), scale=1.0)
 
 
 def agrees_ahead(model, calls, compiled=False):

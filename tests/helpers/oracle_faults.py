@@ -67,3 +67,18 @@ def fault_at(oracle, node, operands, result, opset):
     find = {"reference": _of_reference, "onnxruntime": _of_onnxruntime}[oracle]
     fault = find(op, given, operands, opset)
     return fault and f"{oracle} {fault}"
+
+
+def fault_on_the_way(node, operands, results):
+    """The known fault of ONNX Runtime that a node meets, wherever in the model it lies.
+
+    Some of these end the process, so ONNX Runtime is not given such a feed.
+    """
+    if node.op_type == "Scan" and not all(x.size for x in operands):
+        return "onnxruntime fails or crashes in a Scan of an empty tensor"
+    if node.op_type == "Loop":
+        kinds = [x.type for x in get_attribute_value(node.attribute[0]).input[2:]]
+        for kind, first, last in zip(kinds, operands[2:], results, strict=False):
+            if kind.HasField("optional_type") and np.shape(first) != np.shape(last):
+                return "onnxruntime infers that an optional keeps its shape through a Loop"
+    return None
