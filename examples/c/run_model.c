@@ -113,7 +113,7 @@ static void write_npy(const char *folder, const char *side, int number, const ke
     fputc(length % 256, file);
     fputc(length / 256, file);
     fwrite(header, 1, (size_t)length, file);
-    fwrite(tensor->data, 1, bytes, file);
+    if (bytes) fwrite(tensor->data, 1, bytes, file);
     if (ferror(file) || fclose(file)) die(path, "cannot write it");
     printf("%s: %s\n", path, port->name);
 }
@@ -151,7 +151,9 @@ int main(int count, char **arguments) {
     kernweave_tensor inputs[API(input_count) + 1], outputs[API(output_count) + 1];
     for (int n = 0; n < API(input_count); n++) inputs[n] = read_npy(arguments[4 + n], API(input)(n));
     if (API(output_shapes)(inputs, outputs, &error)) die(program, error.message);
-    for (int n = 0; n < API(output_count); n++) outputs[n].data = allocate(outputs[n].bytes);
+    // An output whose size only a run can tell has -1 bytes. Without data, the run allocates it.
+    for (int n = 0; n < API(output_count); n++)
+        outputs[n].data = outputs[n].bytes < 0 ? NULL : allocate(outputs[n].bytes);
     if (API(run)(model, inputs, outputs, &error)) die(program, error.message);
     printf("ran on %d threads\n", API(threads)(model));
     API(close)(model);

@@ -315,13 +315,15 @@ def test_bench_profiles_and_traces_an_artifact(command, report):
 
 
 def test_the_profile_groups_equal_steps_and_takes_medians():
-    def step(name, flops, length, busy):
+    def step(number, name, flops, length, busy):
         spans = [(worker, worker, 0, end) for worker, end in enumerate(busy)]
         work = {"name": name, "sources": (name,), "flops": flops, "bytes": 1000}
+        work |= {"number": number, "segment": 0}
         return SimpleNamespace(**work, start=0, end=length, tasks=len(busy), spans=spans)
 
     def call(length):
-        return [step("map", 0, 500, [500]), *[step("matmul", 50_000, length, [length, 600])] * 2]
+        products = (step(n, "matmul", 50_000, length, [length, 600]) for n in (1, 2))
+        return [step(0, "map", 0, 500, [500]), *products]
 
     calls = [call(900), call(1000), call(90_000)]
     product, copy = report_kernels(calls, threads=2, peak_flops=100e9, peak_bytes=10e9)

@@ -45,8 +45,7 @@ class Simulated(Workbench):
     def build(self, schedules):
         if self.default is None:
             return super().build(schedules)
-        program = self._planner.plan(lambda group, digest: schedules.get(digest, {}))
-        return type(self.default)(None, program, [])
+        return type(self.default)(None, self.plan(schedules), [])
 
     @staticmethod
     def values(step):

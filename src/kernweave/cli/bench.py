@@ -4,35 +4,37 @@ from __future__ import annotations
 
 import json
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from kernweave.cli import options
 from kernweave.cli.destination import check_destination
+from kernweave.contract.items import tensors_in
 from kernweave.reports.display import counted, duration, progress_bar, say, table, to_json
 from kernweave.runtime.base import RuntimeModel
 from kernweave.support.errors import UnsupportedError
 from kernweave.support.output_files import atomic_write
 from kernweave.support.printable import lines
-from kernweave.timing.kernel_report import Call, chrome_trace, report_kernels, typical_call
+from kernweave.timing.kernel_report import chrome_trace, report_kernels, typical_call
 from kernweave.timing.race import Entrant, check_peers, race
-from kernweave.workload.workload import Workload
+from kernweave.timing.step_totals import Call, steps_not_run
+from kernweave.workload.workload import Feeds, Workload, first_that_fits
 
 
 def _race(
     workload: Workload,
     model: RuntimeModel,
-    feeds: dict[str, np.ndarray],
+    feeds: Feeds,
     peers: list[str],
     rounds: int,
 ) -> dict[str, Any]:
     """Races the model against the peers, and returns each engine's part of the JSON report."""
     # If Kernweave compiles for fixed sizes, the peers get them too.
-    shapes = {name: array.shape for name, array in feeds.items()}
+    shapes = {name: array.shape for name, array in tensors_in(feeds).items()}
     sizes = workload.named_sizes(shapes) if workload.fixed else {}
     with tempfile.TemporaryDirectory(prefix="kernweave-") as folder, progress_bar() as progress:
         artifact = workload.path
@@ -80,7 +82,7 @@ def _engine_table(engines: dict[str, Any]) -> str:
     return table([row[:columns] for row in rows], "<>>>>>>>"[:columns])
 
 
-def _profile_report(calls: list[Call], model: RuntimeModel) -> dict[str, Any]:
+def _profile_report(calls: Sequence[Call], model: RuntimeModel) -> dict[str, Any]:
     from kernweave.timing.roofs import roofs_of, workers_of
 
     (flops, bandwidth), threads = roofs_of(model), workers_of(model)
@@ -88,6 +90,7 @@ def _profile_report(calls: list[Call], model: RuntimeModel) -> dict[str, Any]:
         "peak_flops_per_second": flops,
         "peak_bytes_per_second": bandwidth,
         "kernels": [asdict(kernel) for kernel in report_kernels(calls, threads, flops, bandwidth)],
+        "steps_not_run": len(steps_not_run(model, calls)),
     }
 
 
@@ -98,7 +101,7 @@ def _source_summary(labels: tuple[str, ...]) -> str:
 
 def _kernel_table(profile: dict[str, Any]) -> str:
     kernels = profile["kernels"]
-    headings = "kernel steps tasks time share GFLOP/s GB/s roofline bound barrier sources"
+    titles = "kernel steps tasks time share GFLOP/s GB/s roofline bound barrier sources"
     rows = [
         [
             kernel["name"],
@@ -115,8 +118,13 @@ def _kernel_table(profile: dict[str, Any]) -> str:
         ]
         for kernel in kernels
     ]
+    headings, align, skipped = titles.split(), "<>>>>>>><><", profile["steps_not_run"]
+    if any(kernel["segment"] or kernel["runs"] > 1 for kernel in kernels):
+        headings, align = ["segment", "runs", *headings], f">>{align}"
+        rows = [[str(x["segment"]), str(x["runs"]), *r] for x, r in zip(kernels, rows, strict=True)]
     return lines(
-        table([headings.split(), *rows], "<>>>>>>><><"),
+        table([headings, *rows], align),
+        *([f"{counted(skipped, 'other step')} did not run"] if skipped else []),
         f"{counted(sum(kernel['count'] for kernel in kernels), 'step')} in "
         f"{duration(sum(kernel['seconds'] for kernel in kernels))}, "
         f"{duration(sum(kernel['barrier_seconds'] for kernel in kernels))} lost at barriers; "
@@ -169,7 +177,7 @@ def bench(
         precision=precision,
         keep_float=keep_float,
     )
-    feeds = workload.feeds(compiled.inputs)
+    feeds = workload.model_feeds(compiled)
     compiled.run(feeds)  # bad inputs are reported from here, not from a child process
     report: dict[str, Any] = {
         "target": compiled.target,
@@ -179,9 +187,11 @@ def bench(
     }
     if profile or trace:
         compiled.run(feeds)  # the race has emptied the caches
-        calls: list[Call] = [compiled.profile(feeds) for _ in range(rounds)]
+        build, calls = first_that_fits(
+            compiled, compiled.general, lambda x: (x, [x.profile(feeds) for _ in range(rounds)])
+        )
         if profile:
-            report["profile"] = _profile_report(calls, compiled)
+            report["profile"] = _profile_report(calls, build)
         if trace:
             with atomic_write(trace) as file:
                 file.write(json.dumps(chrome_trace(typical_call(calls))).encode())

@@ -15,6 +15,7 @@ from kernweave.reports.census.summary import changes, kind_of, summarise, totals
 from kernweave.reports.census.taking import census_of_call, census_of_plan
 from kernweave.reports.display import counted, say, table, to_json
 from kernweave.support.output_files import atomic_write
+from kernweave.workload.workload import first_that_fits
 
 _DEFAULT_CORES = 1472  # those of the chip that the census format comes from
 _SHOWN_KERNELS = 12
@@ -26,6 +27,8 @@ def _print_summary(summary: dict[str, Any]) -> None:
         work = {name: n for name, n in phase["kernels"].items() if kind_of(name) != "movement"}
         notes = ["only moves data"] * phase["only_moves"]
         notes += [f"most {worker}s idle"] * phase["mostly_idle"]
+        notes += [f"ran {phase['runs']:,} times"] * (phase["runs"] > 1)
+        notes += ["did not run"] * (phase["runs"] == 0)
         numbers = (phase[key] for key in ("phase", "records", "movement_records", "busy_at_most"))
         main = max(work, key=work.__getitem__, default="")
         rows.append([*(f"{n:,}" for n in numbers), main, "; ".join(notes)])
@@ -107,7 +110,8 @@ def census(
             precision=precision,
             keep_float=keep_float,
         )
-        return census_of_call(model, workload.feeds(model.inputs))
+        feeds = workload.model_feeds(model)
+        return first_that_fits(model, model.general, lambda build: census_of_call(build, feeds))
 
     names = [source] if other is None else [source, other]
     if output:

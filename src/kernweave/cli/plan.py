@@ -1,4 +1,4 @@
-"""The command `kernweave plan`, which reports a model's costs without running it."""
+"""The command `kernweave plan`, which reports a model's costs without compiling it to code."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from kernweave.cli import options
 from kernweave.cli.destination import check_destination
 from kernweave.machine.target import names_mesh
 from kernweave.reports.display import counted, duration, say, table, to_json
-from kernweave.support.errors import UnsupportedError
+from kernweave.support.errors import ModelError, UnsupportedError
 from kernweave.support.output_files import atomic_write
 from kernweave.workload.workload import Workload
 
@@ -21,18 +21,49 @@ from kernweave.workload.workload import Workload
 def _plan_for_processor(
     workload: Workload, target: str, precision: str | None, keep_float: list[str] | None
 ) -> dict[str, Any]:
-    from kernweave.passes.pipeline import optimise
+    from kernweave.driver.pipeline import Build, plan_graph
+    from kernweave.ir.control import is_segmented
     from kernweave.passes.precision.rounding import Precision
-    from kernweave.plan.program import plan_program
-    from kernweave.reports.plan import describe_program
+    from kernweave.reports.plan import describe_plan
     from kernweave.runtime.targets import chosen_target
 
-    machine, narrow = chosen_target(target), Precision.of(precision, keep_float)
-    graph = optimise(workload.fixed_graph("a plan"), machine, narrow)
-    return describe_program(plan_program(graph, machine), {})
+    build = Build(chosen_target(target), Precision.of(precision, keep_float))
+    imported = workload.fixed_model("a plan")
+    graph, has_values = imported.graph, bool(workload.files or workload.ranges)
+    if is_segmented(graph) or has_values:
+        return workload.on_graph(
+            imported, lambda x, feeds: describe_plan(plan_graph(x, build), feeds)
+        )
+    if symbols := graph.value_symbols:
+        raise ModelError(
+            f"sizes depend on the values of input {symbols[0].input!r}; "
+            "give them with --input or --range"
+        )
+    return describe_plan(plan_graph(graph, build), None)
+
+
+def _print_segments(segments: list[dict[str, Any]]) -> None:
+    def sizes(segment: dict[str, Any]) -> str:
+        spans = {n: "..".join(map(str, dict.fromkeys(x))) for n, x in segment["sizes"].items()}
+        return " ".join(f"{name}={span}" for name, span in spans.items())
+
+    rows = [
+        [
+            *(f"{x[key]:,}" for key in ("number", "steps", "runs")),
+            f"{x['flops'] / 1e9:,.3f}",
+            sizes(x) if x["runs"] else "did not run",
+            ", in ".join(reversed(x["within"])),
+        ]
+        for x in segments
+    ]
+    say(table([["segment", "ops", "runs", "GFLOP", "sizes", "in"], *rows], ">>>><<"))
+    say("runs and sizes are those of one interpreted call; --input and --range set its data", "")
 
 
 def _print_costs(report: dict[str, Any]) -> None:
+    segments = report.get("segments", ())
+    if any(x["number"] or x["within"] for x in segments):
+        _print_segments(segments)
     rows = [
         [
             name,
@@ -90,6 +121,9 @@ def plan(
         Path | None, typer.Option("--output", "-o", help="Write the replanned graph here.")
     ] = None,
     shapes: options.FixedShapes = None,
+    inputs: options.Inputs = None,
+    ranges: options.Ranges = None,
+    seed: options.Seed = 0,
     target: options.AnyTarget = "cpu",
     grids: options.Grids = None,
     precision: options.PrecisionName = None,
@@ -99,11 +133,12 @@ def plan(
     parameters: options.Parameters = None,
     as_json: options.Json = False,
 ) -> None:
-    """Without running a model, report its FLOPs and bytes, and plan its memory or its tiles."""
+    """Without compiling a model, report its FLOPs and bytes, and plan its memory or its tiles."""
     from kernweave.frontends.dynamic_dispatch.metadata import read_metadata
     from kernweave.reports.plan import replan_dispatch
 
-    start, workload = time.perf_counter(), options.workload_of(model, shapes, fixed=True)
+    start = time.perf_counter()
+    workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed=True)
     workload.need_source_model("plan")
     if output:
         check_destination(output, model)

@@ -11,6 +11,7 @@ import typer
 
 from kernweave.cli import options
 from kernweave.cli.destination import check_destination
+from kernweave.contract.items import tensors_in
 from kernweave.reports.display import counted, duration, say, table, to_json
 from kernweave.support.output_files import atomic_write
 from kernweave.workload.array_files import write_arrays
@@ -33,6 +34,10 @@ def _first_values(array: np.ndarray) -> str:
     values = array.flat[:_SHOWN_VALUES].tolist()
     shown = [f"{x:.5g}" if isinstance(x, float | complex) else str(x) for x in values]
     return " ".join(shown) + (" ..." if array.size > _SHOWN_VALUES else "")
+
+
+def _is_hollow(value: Any) -> bool:
+    return value is None or (isinstance(value, list) and not value)
 
 
 def run(
@@ -68,10 +73,13 @@ def run(
         precision=precision,
         keep_float=keep_float,
     )
-    feeds = workload.feeds(compiled.inputs)
+    given = workload.model_feeds(compiled)
     start = time.perf_counter()
-    outputs = compiled.run(feeds)
+    results = compiled.run(given)
     seconds = time.perf_counter() - start
+    feeds, outputs = tensors_in(given), tensors_in(results)
+    # Those that hold no tensor, with the reason.
+    hollow = {n: "absent" if x is None else "empty" for n, x in results.items() if _is_hollow(x)}
     updated = {name: feeds[name] for name in compiled.updated}
     if output:
         with atomic_write(output) as file:
@@ -86,6 +94,7 @@ def run(
             ],
             "outputs": _summaries(outputs),
             "updated": _summaries(updated),
+            "outputs_without_tensors": hollow,
         }
         say(to_json(report))
         return
@@ -93,6 +102,7 @@ def run(
     lines += [("output", name, x, _first_values(x)) for name, x in outputs.items()]
     lines += [("updated", name, x, _first_values(x)) for name, x in updated.items()]
     rows = [(role, name, f"{x.dtype.name}{list(x.shape)}", note) for role, name, x, note in lines]
+    rows += [("output", name, reason, "") for name, reason in hollow.items()]
     say(table(rows, "<<<<"))
     say(
         f"first call: {duration(seconds)} on {compiled.target}, "

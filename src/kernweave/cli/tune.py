@@ -20,7 +20,9 @@ from kernweave.timing.race import Estimate
 from kernweave.tuning.tables.table import editing
 
 if TYPE_CHECKING:
+    from kernweave.ir.graph import Graph
     from kernweave.tuning.tuner.search import Search
+    from kernweave.workload.workload import Feeds
 
 INTERRUPTED = 130  # the usual exit status after Ctrl-C
 _UNITS = {"ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -108,13 +110,16 @@ def tune(
     workload = options.with_weights(workload, weights, random_weights, parameters, precision)
     workload.need_source_model("tune")
     check_destination(path, model)
-    graph = workload.model_file.convert(workload.compile_shapes()).graph
-    feeds = workload.feeds([port.spec for port in graph.signature.inputs])
-    with editing(path):
-        pass  # a table that cannot be read or written is reported before any slow work
+    imported = workload.model_file.convert(workload.compile_shapes())
     with progress_bar() as progress:
-        progress("Compiling", 0, 1)
-        bench = Workbench(graph, feeds, machine, threads, narrow)
+
+        def set_up(graph: Graph, feeds: Feeds) -> Workbench:
+            with editing(path):
+                pass  # a table that cannot be read or written is reported before any slow work
+            progress("Compiling", 0, 1)
+            return Workbench(graph, feeds, machine, threads, narrow)
+
+        bench = workload.on_graph(imported, set_up)
         description = description_of(workload.model_file)
         outcome = Session(bench, description, path, start + seconds, progress).run()
     trials = sum(len(search.trials) for search in outcome.searches) - outcome.earlier_trials

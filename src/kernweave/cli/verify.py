@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,10 +14,12 @@ from kernweave.cli import options
 from kernweave.reports.display import counted, progress_bar, say, table, to_json
 
 if TYPE_CHECKING:
+    from kernweave.ir.graph import Graph
     from kernweave.mesh.plan import MeshPlan
     from kernweave.reports.mesh import Simulation
-    from kernweave.reports.precision import OutputError, PrecisionReport
+    from kernweave.reports.precision import LayerError, OutputError, PrecisionReport
     from kernweave.reports.verify import Verdict
+    from kernweave.workload.workload import Feeds
 
 DIFFERS = 3  # an exit status; 1 and 2 mean that no comparison was made
 
@@ -28,8 +31,12 @@ def _print_verdict(verdict: Verdict, tolerance: float) -> None:
         f"{'agrees with' if verdict.agrees else 'differs from'} the interpreter on "
         f"{verdict.target}, {counted(verdict.threads, 'thread')} (tolerance {tolerance:g})"
     )
+    if verdict.by_segments:
+        say("the model draws random numbers, so each segment was compared on equal operands")
     if culprit := verdict.first_difference:
-        say(f"first at {culprit.node}: {culprit.tensor!r} has error {culprit.error:.1e}")
+        place = "".join(f", in {part}" for part in reversed(culprit.within))
+        place += f", on run {culprit.run}" * (culprit.run > 1)
+        say(f"first at {culprit.node}{place}: {culprit.tensor!r} has error {culprit.error:.1e}")
 
 
 def _output_table(errors: list[OutputError]) -> str:
@@ -37,9 +44,15 @@ def _output_table(errors: list[OutputError]) -> str:
     return table([("output", "error", "cosine"), *outputs], "<>>")
 
 
+def _own_error(layer: LayerError) -> str:
+    if not layer.narrowed:
+        return "kept"
+    return f"{layer.error:.1e}" if layer.has_run else "did not run"
+
+
 def _print_precision(report: PrecisionReport, name: str, agrees: bool) -> None:
     layers = [
-        (x.name, x.kind, "x".join(map(str, x.weights)), f"{x.error:.1e}" if x.narrowed else "kept")
+        (x.name, x.kind, "x".join(map(str, x.weights)), _own_error(x))
         for x in sorted(report.layers, key=lambda layer: -layer.error)
     ]
     say(table([("layer", "kind", "weights", "own error"), *layers], "<<>>"), "")
@@ -103,6 +116,7 @@ def verify(
     """Compare with the interpreter; name the first node that differs, or each layer's error."""
     from kernweave.driver.options import CompileOptions
     from kernweave.frontends.dynamic_dispatch.file import DispatchFile
+    from kernweave.frontends.imported import Imported
     from kernweave.passes.precision.rounding import FULL, Precision
     from kernweave.reports.precision import declared_type_errors, report_precision
     from kernweave.reports.verify import default_tolerance
@@ -116,26 +130,32 @@ def verify(
     plan = options.mesh_plan(workload, target, precision, grids, keep_float, threads)
     narrow = Precision.of(precision, keep_float)
     imported = workload.model_file.convert(workload.compile_shapes())
-    feeds = workload.feeds([port.spec for port in imported.graph.signature.inputs])
+    graph = imported.graph
     details: dict[str, Any]
     if plan:  # Simulate a tile machine.
         from kernweave.reports.mesh import check_simulated
 
-        simulation = check_simulated(plan, imported.graph, feeds, tolerance)
+        simulation = check_simulated(plan, graph, workload.graph_feeds(graph), tolerance)
         agrees = simulation.agrees
         details = {"target": plan.mesh.name, "precision": plan.precision, **simulation.to_dict()}
         if not as_json:
             _print_simulated(simulation, plan)
     elif narrow == FULL:  # Compare with the interpreter, node by node.
         chosen = CompileOptions(threads=threads, target=target)
-        tolerance = default_tolerance(imported.graph, target) if tolerance is None else tolerance
+        tolerance = limit = default_tolerance(graph, target) if tolerance is None else tolerance
         with progress_bar() as progress:
-            verdict = compare(imported, feeds, tolerance, chosen, progress)
+
+            def check(build: Graph, feeds: Feeds) -> Verdict:
+                named = imported if build is graph else Imported(build, [])
+                return compare(named, feeds, limit, chosen, progress)
+
+            verdict = workload.on_graph(imported, check)
         agrees, details = verdict.agrees, asdict(verdict)
         if not as_json:
             _print_verdict(verdict, tolerance)
         if precision is None and isinstance(workload.model_file, DispatchFile):
             with progress_bar() as progress:
+                feeds = workload.graph_feeds(graph)
                 errors = declared_type_errors(workload.source, feeds, chosen, progress)
             details["declared_types"] = [asdict(x) for x in errors]
             if not as_json:
@@ -143,7 +163,9 @@ def verify(
     else:  # Measure the error that the narrower precision adds, layer by layer.
         chosen = CompileOptions(threads=threads, target=target, precision=narrow)
         with progress_bar() as progress:
-            report = report_precision(imported.graph, feeds, chosen, progress)
+            report = workload.on_graph(
+                imported, partial(report_precision, options=chosen, progress=progress)
+            )
         limit = sys.float_info.max if tolerance is None else tolerance
         agrees = all(output.error <= limit for output in report.outputs)
         details = {"precision": narrow.name, **asdict(report)}

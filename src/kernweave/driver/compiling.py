@@ -19,7 +19,6 @@ from kernweave.frontends.imported import NeedsCall
 from kernweave.frontends.model_file import ModelFile, SpecialisableFile
 from kernweave.frontends.sources import Source, locate
 from kernweave.ir.graph import Graph
-from kernweave.plan.program import Program
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.copies import keep_copy, open_artifact
 from kernweave.runtime.loading import model_of
@@ -92,8 +91,7 @@ def build_artifact(
     builds = compilation.plan_builds()
     if ptx_folder:
         (whole,) = builds
-        segments = [whole] if isinstance(whole, Program) else whole.segments
-        write_ptx(segments, ptx_folder, compilation.progress)
+        write_ptx(whole.segments, ptx_folder, compilation.progress)
     if path:
         with atomic_write(Path(path)) as file:
             write_programs(builds, file, compilation.progress)

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import BinaryIO, NamedTuple
 
@@ -22,17 +21,12 @@ from kernweave.driver.options import CompileOptions, read_table
 from kernweave.frontends.akg.file import description_of
 from kernweave.frontends.imported import Imported
 from kernweave.frontends.model_file import ModelFile
-from kernweave.ir.control import is_segmented
 from kernweave.ir.graph import Graph
-from kernweave.ir.segments import split
 from kernweave.kernels.borrowing import Lender
 from kernweave.machine.target import Target, resolve_target, target_names
-from kernweave.passes.loops.pipeline import optimise_loops
-from kernweave.passes.pipeline import optimise
-from kernweave.passes.precision.narrowing import can_be_kept, check_kept_layers
 from kernweave.passes.precision.rounding import Precision
-from kernweave.passes.sensitivity import OutputUses, uses_across_segments
-from kernweave.plan.program import Planned, Program, SegmentedProgram, lender_of, plan_program
+from kernweave.plan.program import Planned, Program, lender_of, plan_program
+from kernweave.plan.segments import Segments
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.interrupts import no_lost_interrupts
 from kernweave.runtime.loading import model_of
@@ -57,57 +51,28 @@ class Build(NamedTuple):
 
 def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> Planned:
     """Splits, optimises and plans a graph."""
-    graph = optimise_loops(graph, build.target)
-    if not is_segmented(graph):
-        return _plan_one_call(graph, build, progress)
-    parts = split(graph)
-    segments = parts.segments
-    # A CPU's segments share one frame. On a GPU each is a model of its own.
-    symbols = None if build.target.is_gpu else list(parts.origins)
-    layers = [node for segment in segments for node in segment.nodes if can_be_kept(node)]
-    check_kept_layers(layers, build.precision)
-    uses_by_segment = uses_across_segments(parts.routine.script(), segments)
-    programs: list[Program] = []
-    for segment, uses in zip(segments, uses_by_segment, strict=True):
-        progress("Optimising", len(programs), len(segments))
-        precision = _precision_within(segment, build.precision)
-        own = build._replace(precision=precision)
-        programs.append(_plan_one_call(segment, own, uses=uses, symbols=symbols))
-    used = {x for program in programs for x in program.target.features}
-    used |= set(build.target.needed_for(()).features)  # there may be no segment at all
-    features = tuple(feature for feature in build.target.features if feature in used)
-    return SegmentedProgram(replace(build.target, features=features), parts, programs)
+    segments, programs = Segments(graph, build.target, build.precision), list[Program]()
+    progress("Optimising", 0, stages := 2 * len(segments.graphs) or 1)
+    for optimised in segments.optimised():
+        progress("Optimising", 2 * len(programs) + 1, stages)
+        programs.append(
+            plan_program(optimised, build.target, build.schedules, segments.symbols, build.lender)
+        )
+        progress("Optimising", 2 * len(programs), stages)
+    plan = segments.joined(programs)
+    if build.schedules and not isinstance(plan, Program):
+        kernels = {step.group: step.generated for step in plan.steps}
+        return replace(plan, table_notes=build.schedules.account(kernels))
+    return plan
 
 
 def _with_general(plan: Planned, graph: Graph, build: Build, progress: Progress) -> Planned:
     """Adds the build in which sizes of 1 stretch. If that is refused, the sizes must be equal."""
-    build = build._replace(schedules=None, lender=lender_of(plan))
+    build = build._replace(lender=lender_of(plan))
     try:
         return replace(plan, general=plan_graph(graph, build, progress))
     except (ModelError, UnsupportedError):
         return plan
-
-
-def _plan_one_call(
-    graph: Graph,
-    build: Build,
-    progress: Progress = no_progress,
-    uses: OutputUses | None = None,
-    symbols: Sequence[str] | None = None,
-) -> Program:
-    progress("Optimising", 0, 2)
-    graph = optimise(graph, build.target, build.precision, uses)
-    progress("Optimising", 1, 2)
-    program = plan_program(graph, build.target, build.schedules, symbols, build.lender)
-    progress("Optimising", 2, 2)
-    return program
-
-
-def _precision_within(segment: Graph, precision: Precision) -> Precision:
-    """Drops the `keep_float` patterns that match no layer here, which the passes would refuse."""
-    layers = filter(can_be_kept, segment.nodes)
-    patterns = {pattern for layer in layers for pattern in precision.patterns_for(layer)}
-    return replace(precision, keep_float=tuple(sorted(patterns)))
 
 
 def check_language_target(name: str) -> None:
@@ -162,10 +127,6 @@ class Compilation:
     def convert(self) -> Imported:
         return self._model.convert(self._options.shapes)
 
-    def plan(self, graph: Graph) -> Program:
-        """Optimises and plans a graph that runs in one native call, on a single target."""
-        return _plan_one_call(graph, self._only_build, self.progress)
-
     def plan_builds(self, imported: Imported | None = None) -> list[Planned]:
         """Returns the model's plan for each target. It converts the model unless that is done."""
         imported = imported or self.convert()
@@ -179,15 +140,15 @@ class Compilation:
         ]
 
     @memory_to_compile
-    def load(self, program: Program | None = None) -> RuntimeModel:
+    def load(self, plan: Planned | None = None) -> RuntimeModel:
         """Loads the model from the cache, compiling it first if it is not there.
 
-        A caller that has already planned the model passes the `program`, to avoid planning twice.
+        A caller that has already planned the model passes the `plan`, to avoid planning twice.
         """
         digest = content_digest(self._model.contents())
 
         def write(file: BinaryIO) -> None:
-            write_programs([program] if program else self.plan_builds(), file, self.progress)
+            write_programs([plan] if plan else self.plan_builds(), file, self.progress)
             # Files are checked as they are read, but another thread may have written to an array.
             if content_digest(self._model.contents()) != digest:
                 raise ModelError("the model's weights changed while it was compiled; try again")

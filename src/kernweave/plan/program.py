@@ -89,6 +89,10 @@ class Program:
     table_notes: Sequence[str] = ()  # what a tuning table gave, and why anything was left
     general: Planned | None = None  # for the calls in which an open size of 1 has to broadcast
 
+    @property
+    def segments(self) -> list[Program]:
+        return [self]
+
     def with_weights_at(self, offsets: Mapping[int, int]) -> Program:
         """Returns the program with each weight read from a new offset, given by its old one."""
 
@@ -107,6 +111,7 @@ class SegmentedProgram:
     target: Target
     split: Split
     segments: list[Program]
+    table_notes: Sequence[str] = ()
     general: Planned | None = None
 
     @property
@@ -114,16 +119,16 @@ class SegmentedProgram:
         return self.split.signature
 
     @property
-    def table_notes(self) -> Sequence[str]:
-        return list(dict.fromkeys(note for x in self.segments for note in x.table_notes))
+    def steps(self) -> list[Step]:
+        """The steps of all the segments, in the order in which a profile numbers them."""
+        return [step for segment in self.segments for step in segment.steps]
 
 
 Planned: TypeAlias = Program | SegmentedProgram
 
 
 def lender_of(planned: Planned) -> Lender:
-    programs = [planned] if isinstance(planned, Program) else planned.segments
-    return Lender({x.group: x.generated.original for program in programs for x in program.steps})
+    return Lender({step.group: step.generated.original for step in planned.steps})
 
 
 def _parts_touched(nodes: Sequence[Node]) -> dict[Node, Node]:
@@ -157,7 +162,16 @@ class Planner:
         self._ports |= {new: self._ports[old] for new, old in homes.items()}
         symbols = self._signature.symbols if symbols is None else symbols
         self._context = Context(target, symbols, self._strides, {}, frozenset(homes))
-        self._library = KernelLibrary(self._context, lender)
+        self._library = KernelLibrary(self._context)
+        self._borrowing = lender and KernelLibrary(self._context, lender)
+
+    def _kernels_for(self, group: Group, scheduler: Scheduler | None) -> Generated:
+        """Takes the lender's kernels, unless the group has a schedule of its own."""
+        if self._borrowing:
+            borrowed = self._borrowing.kernels_for(group)
+            if not (scheduler and scheduler(group, borrowed.digest)):
+                return borrowed
+        return self._library.kernels_for(group, scheduler)
 
     def plan(self, scheduler: Scheduler | None = None) -> Program:
         weights: dict[StoredWeight, int] = {}
@@ -185,7 +199,7 @@ class Planner:
             return Place(Region.ARENA, block_of[node])
 
         for group in self.groups:
-            generated = self._library.kernels_for(group, scheduler)
+            generated = self._kernels_for(group, scheduler)
             nodes = group.nodes
             sources = labels_of(nodes)
             read = _parts_touched(nodes)

@@ -1,21 +1,21 @@
-"""Reports what a model will cost, by type of op, without running it."""
+"""Reports what a model will cost, by type of op, without compiling it to code."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kernweave.contract.symbolic import evaluate
+from kernweave.backend.emit import with_weights_in
 from kernweave.export.dynamic_dispatch.scratch import plan_scratch
 from kernweave.frontends.dynamic_dispatch.metadata import Metadata, Subgraph
 from kernweave.frontends.dynamic_dispatch.shapes import analyse
 from kernweave.frontends.dynamic_dispatch.validation import layout_problems, refuse
 from kernweave.plan.arena import lower_bound
-
-if TYPE_CHECKING:
-    from kernweave.plan.program import Program
+from kernweave.plan.program import Planned, StoredWeight
+from kernweave.plan.sharing import WeightStore
+from kernweave.reports.segments import runs_by_interpreter
 
 
 @dataclass
@@ -82,24 +82,34 @@ def replan_dispatch(metadata: Metadata) -> dict[str, Any]:
     return {**_totals(costs), **sums, "graphs": graphs}
 
 
-def describe_program(program: Program, sizes: Mapping[str, int]) -> dict[str, Any]:
-    """Returns the report on a planned program. Its ops are the kernels after fusion."""
+def describe_plan(plan: Planned, feeds: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Returns the report on a planned model. Its ops are the kernels after fusion.
+
+    FLOPs and activations are summed over each time that the feeds make a kernel run. The scratch
+    memory is that of the segment which needs the most.
+    """
+    with_weights_in(store := WeightStore(), plan)
+    segments = runs_by_interpreter(plan, feeds)
     costs: dict[str, Cost] = defaultdict(Cost)
-    uncounted = {offset: weight.size for weight, offset in program.weights.items()}
-    for step in program.steps:
-        cost = costs[step.kernel.kind]
-        cost.count += 1
-        cost.flops = cost.padded_flops = cost.flops + evaluate(step.kernel.flops, sizes.__getitem__)
-        for (node, _), place in zip(step.kernel.arguments, step.places, strict=True):
-            if node.static:
-                cost.constant_bytes += uncounted.pop(place.where, 0)
-            else:
-                cost.activation_bytes += (
-                    evaluate(node.size, sizes.__getitem__) * node.dtype.itemsize
-                )
+    uncounted = {weight: weight.size for weight, _ in store.placed}
+    for segment in segments:
+        for step in segment.program.steps:
+            cost = costs[step.kernel.kind]
+            cost.count += 1
+            cost.flops = cost.padded_flops = cost.flops + segment.total(step.kernel.flops)
+            for node, packing in step.kernel.arguments:
+                if node.static:
+                    cost.constant_bytes += uncounted.pop(StoredWeight(node, packing), 0)
+                else:
+                    cost.activation_bytes += segment.total(node.size) * node.dtype.itemsize
+    runs = [(x.program.arena, sizes) for x in segments for sizes in x.distinct_sizes]
     return {
-        "target": program.target.name,
+        "target": plan.target.name,
         **_totals(costs),
-        "scratch_bytes": program.arena.offsets(sizes)[1],
-        "lower_bound_bytes": lower_bound(program.arena.blocks, sizes),
+        "scratch_bytes": max((arena.offsets(sizes)[1] for arena, sizes in runs), default=0),
+        "lower_bound_bytes": max((lower_bound(x.blocks, sizes) for x, sizes in runs), default=0),
+        "segments": [
+            asdict(x.summary()) | {"flops": sum(x.total(y.kernel.flops) for y in x.program.steps)}
+            for x in segments
+        ],
     }

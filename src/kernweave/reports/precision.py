@@ -13,10 +13,13 @@ from kernweave.driver.compiling import compile_graph, compile_source
 from kernweave.driver.options import CompileOptions
 from kernweave.frontends.sources import Source
 from kernweave.ir.builder import Builder, rewrite
+from kernweave.ir.control import is_segmented
 from kernweave.ir.graph import FLOAT64, Graph, Node
 from kernweave.ir.interpreter import evaluate_nodes, interpret
+from kernweave.ir.segments import split
 from kernweave.passes.pipeline import STRUCTURE
 from kernweave.passes.precision.narrowing import Narrower
+from kernweave.reports.segments import follow_call
 from kernweave.reports.verify import results_of
 from kernweave.runtime.targets import runnable_target
 from kernweave.support.difference import cosine, relative_error
@@ -36,6 +39,7 @@ class LayerError:
     weights: list[int]
     narrowed: bool
     error: float  # of its own result, given the float model's operands
+    has_run: bool = True  # If not, its error is unknown. In a loop, it is that of the last turn.
 
 
 @dataclass(frozen=True)
@@ -57,9 +61,12 @@ def _weight_sizes(layer: Node) -> list[int]:
 
 
 def _layer_errors(
-    graph: Graph, feeds: Mapping[str, np.ndarray], narrower: Narrower
+    graph: Graph, feeds: Mapping[str, np.ndarray] | None, narrower: Narrower
 ) -> list[LayerError]:
-    """Interprets each layer twice on the same operands, as it is and narrowed, and compares."""
+    """Interprets each layer twice on the same operands, as it is and narrowed, and compares.
+
+    There are no `feeds` for a segment that did not run.
+    """
     for transform in STRUCTURE:
         graph = transform(graph)
     layers = [node for node in graph.nodes if narrower.converts(node)]
@@ -73,17 +80,20 @@ def _layer_errors(
             ratios[node] = b.apply("div", _squares(b, b.apply("sub", narrow, exact)), size)
 
     rewrite(graph, rule)  # only to fill `ratios`; the new graph is not needed
-    arrays = graph.signature.arrays(feeds)
-    given = dict(zip(graph.inputs, arrays, strict=True))
-    values = evaluate_nodes(list(ratios.values()), graph.signature.bind(arrays), given)
-    errors = {node: math.sqrt(x.item()) for node, x in zip(ratios, values, strict=True)}
+    errors = {}
+    if feeds is not None:
+        arrays = graph.signature.arrays(feeds)
+        given = dict(zip(graph.inputs, arrays, strict=True))
+        values = evaluate_nodes(list(ratios.values()), graph.signature.bind(arrays), given)
+        errors = {node: math.sqrt(x.item()) for node, x in zip(ratios, values, strict=True)}
     return [
         LayerError(
             node.origins[0].name if node.origins else node.op,
             node.op,
             _weight_sizes(node),
-            node in errors,
+            node in ratios,
             errors.get(node, 0.0),
+            feeds is not None,
         )
         for node in layers
     ]
@@ -94,6 +104,8 @@ def _output_errors(
 ) -> list[OutputError]:
     return [
         OutputError(name, relative_error(found[name], array), cosine(found[name], array))
+        if name in found and found[name].shape == array.shape
+        else OutputError(name, math.inf, math.nan)  # Rounding has changed a size from the data.
         for name, array in expected.items()
     ]
 
@@ -127,7 +139,14 @@ def report_precision(
     expected = results_of(graph, feeds, partial(interpret, graph))
     outputs = _output_errors(found, expected)
     progress("comparing", 2, 3)
-    layers = _layer_errors(
-        graph, feeds, Narrower(runnable_target(options.target), options.precision)
-    )
+    narrower = Narrower(runnable_target(options.target), options.precision)
+    segments, operands = [graph], {0: feeds}
+    if is_segmented(graph):
+        segments, operands = (parts := split(graph)).segments, {}
+        follow_call(parts, feeds, operands.__setitem__)
+    layers = [
+        layer
+        for number, segment in enumerate(segments)
+        for layer in _layer_errors(segment, operands.get(number), narrower)
+    ]
     return PrecisionReport(model.target, model.threads, outputs, layers)

@@ -27,6 +27,9 @@ class StepRecord:
     end: int
     tasks: int
     spans: list[Span]
+    number: int  # the step's place among those of all the model's segments
+    segment: int
+    sizes: Mapping[str, int]
 
     def delayed(self, delay: int) -> StepRecord:
         spans = [(worker, task, a + delay, b + delay) for worker, task, a, b in self.spans]
@@ -38,12 +41,17 @@ def step_records(
     sizes: Iterable[Mapping[str, int]],
     times: Sequence[StepTimes],
 ) -> list[StepRecord]:
-    """Joins the steps of a manifest with the sizes and the times that each had in one call."""
-    records, clock = [], min((span[2] for _, spans in times for span in spans), default=0)
+    """Joins the steps of a manifest with the sizes and the times that each had in one call.
+
+    Unless they simply run in order, the steps also have a `number` and a `segment`.
+    """
+    records: list[StepRecord] = []
+    clock = min((span[2] for _, spans in times for span in spans), default=0)
     for step, symbols, (tasks, spans) in zip(steps, sizes, times, strict=False):
         size_of = symbols.__getitem__
         start, clock = clock, max((span[3] for span in spans), default=clock)
         flops, moved = (evaluate(from_json(step[key]), size_of) for key in ("flops", "bytes"))
-        sources = tuple(step["sources"])
-        records.append(StepRecord(step["name"], sources, flops, moved, start, clock, tasks, spans))
+        work = step["name"], tuple(step["sources"]), flops, moved
+        place = step.get("number", len(records)), step.get("segment", 0)
+        records.append(StepRecord(*work, start, clock, tasks, spans, *place, symbols))
     return records

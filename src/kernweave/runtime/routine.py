@@ -225,6 +225,7 @@ class RoutineModel(ArtifactModel):
         steps, sizes = [], []
         for segment, *values in log[Log.ENTRIES :].reshape(capacity, -1)[:count].tolist():
             start, end = manifest["segment_starts"][segment : segment + 2]
-            steps += manifest["steps"][start:end]
+            for number in range(start, end):
+                steps.append(manifest["steps"][number] | {"number": number, "segment": segment})
             sizes += [dict(zip(symbols, values, strict=True))] * (end - start)
         return step_records(steps, sizes, [(len(spans[n]), spans[n]) for n in range(len(steps))])

@@ -14,14 +14,14 @@ import pkgutil
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-Feeds: TypeAlias = dict[str, np.ndarray]
+Feeds: TypeAlias = dict[str, Any]  # an array, a list of them, or None
 Call: TypeAlias = Callable[[], Any]
 # Each function in ENGINES imports its engine, and returns the engine's version and an opener. The
 # opener loads the model, and returns a function that calls it. The three stages are timed apart.
@@ -121,9 +121,19 @@ def _wait_until_idle() -> None:
             return
 
 
+def _loaded(path: str | list[str] | None) -> Any:
+    return list(map(np.load, path)) if isinstance(path, list) else path and np.load(path)
+
+
+def _tensors(outputs: Iterable[Any]) -> list[np.ndarray]:
+    """Returns the outputs, with a sequence's items in its place and without those absent."""
+    lists = (value if isinstance(value, list) else [value] for value in outputs)
+    return [item for items in lists for item in items if item is not None]
+
+
 def _serve(job: dict[str, Any], reply: Callable[..., None]) -> Any:
     """Opens one model and times it on request. Returns the next job, if there is one."""
-    feeds = {name: np.load(path) for name, path in job["feeds"].items()}
+    feeds = {name: _loaded(path) for name, path in job["feeds"].items()}
     originals = {name: feeds[name].copy() for name in job["updated"]}
     started = time.perf_counter()
     engine = ENGINES.get(job["engine"]) or pkgutil.resolve_name(job["engine"])
@@ -134,7 +144,7 @@ def _serve(job: dict[str, Any], reply: Callable[..., None]) -> Any:
     outputs = call()
     called = time.perf_counter()
     outputs = outputs if isinstance(outputs, list) else outputs.values()
-    np.savez(job["outputs"], *outputs, *(feeds[name] for name in originals))
+    np.savez(job["outputs"], *_tensors(outputs), *(feeds[name] for name in originals))
     del outputs
     _wait_until_idle()
     reply(

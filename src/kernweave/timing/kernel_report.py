@@ -6,11 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any, TypeAlias
+from typing import Any
 
-from kernweave.runtime.profile import StepRecord
-
-Call: TypeAlias = Sequence[StepRecord]
+from kernweave.timing.step_totals import Call, StepTotal, step_totals
 
 
 @dataclass(frozen=True)
@@ -18,7 +16,9 @@ class KernelReport:
     """The totals of the steps that have one name and do equal work, such as a product per layer."""
 
     name: str
+    segment: int
     count: int
+    runs: int  # of each step, in one call
     seconds: float  # of all the steps together
     share: float  # of the whole call
     flops_per_second: float
@@ -26,46 +26,46 @@ class KernelReport:
     roofline_share: float  # the time that the machine's peaks allow, over the time taken
     bound: str  # which peak sets that time: "compute" or "memory"
     barrier_seconds: float
-    tasks: int
+    tasks: int  # the most in one run
     sources: list[tuple[str, ...]]  # of each step
 
 
-def _idle_ns(step: StepRecord, threads: int) -> float:
-    """Returns how long the average worker had no task in this step."""
-    busy = sum(end - start for _, _, start, end in step.spans)
-    return max(0.0, float(step.end - step.start - busy / threads))
+def median_seconds(steps: Sequence[Sequence[StepTotal]]) -> float:
+    """Sums the steps' median times. A step over an empty tensor may not move the clock."""
+    return max(1, sum(median(total.nanoseconds for total in step) for step in steps)) * 1e-9
 
 
 def report_kernels(
     calls: Sequence[Call], threads: int, peak_flops: float, peak_bytes: float
 ) -> list[KernelReport]:
-    """Returns the reports, slowest first. A step's time is its median over the calls."""
-    groups: dict[tuple[str, int, int], list[Call]] = defaultdict(list)
-    for runs in zip(*calls, strict=True):
-        groups[runs[0].name, runs[0].flops, runs[0].bytes].append(runs)
-    times = {
-        # At least a nanosecond: a step over an empty tensor may not move the clock.
-        key: max(1, sum(median(run.end - run.start for run in runs) for runs in steps)) * 1e-9
-        for key, steps in groups.items()
-    }
-    reports = []
-    for (name, flops, traffic), steps in groups.items():
-        seconds = times[name, flops, traffic]
+    """Returns the reports, slowest first.
+
+    A step's time is its median over the calls, in each of which a loop's turns are summed.
+    """
+    groups: dict[tuple[str, int, int, int], list[list[StepTotal]]] = defaultdict(list)
+    for step in step_totals(calls):
+        first = step[0].first
+        groups[first.name, first.segment, step[0].flops, step[0].bytes].append(step)
+    whole, reports = sum(map(median_seconds, groups.values())), []
+    for (name, segment, flops, traffic), steps in groups.items():
+        seconds = median_seconds(steps)
         flop_rate, byte_rate = flops * len(steps) / seconds, traffic * len(steps) / seconds
-        idle = sum(median(_idle_ns(run, threads) for run in runs) for runs in steps)
+        idle = sum(median(total.idle_nanoseconds(threads) for total in step) for step in steps)
         reports.append(
             KernelReport(
                 name=name,
+                segment=segment,
                 count=len(steps),
+                runs=steps[0][0].runs,
                 seconds=seconds,
-                share=seconds / sum(times.values()),
+                share=seconds / whole,
                 flops_per_second=flop_rate,
                 bytes_per_second=byte_rate,
                 roofline_share=max(flop_rate / peak_flops, byte_rate / peak_bytes),
                 bound="compute" if flop_rate / peak_flops > byte_rate / peak_bytes else "memory",
                 barrier_seconds=idle * 1e-9,
-                tasks=steps[0][0].tasks,
-                sources=[runs[0].sources for runs in steps],
+                tasks=steps[0][0].most_tasks,
+                sources=[step[0].first.sources for step in steps],
             )
         )
     return sorted(reports, key=lambda report: -report.seconds)

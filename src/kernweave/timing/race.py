@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import math
 import os
 import subprocess
 import sys
@@ -75,7 +76,9 @@ class Result:
         return Estimate.of([b / a for a, b in zip(self.rounds, other.rounds, strict=False)])
 
     def error_against(self, other: Result) -> float:
-        return max(relative_error(a, b) for a, b in zip(self.outputs, other.outputs, strict=True))
+        if len(self.outputs) != len(other.outputs):  # A sequence has another length.
+            return math.inf
+        return max(map(relative_error, self.outputs, other.outputs), default=0.0)
 
 
 def check_peers(names: Sequence[str]) -> None:
@@ -133,7 +136,17 @@ class Processes:
             process.communicate()
 
 
-def _open(child: _Child, entrant: Entrant, feeds: dict[str, str], out: Path) -> Result:
+def _saved(value: Any, path: str) -> Any:
+    """Writes an input to a file, or a sequence to several. Returns their paths, in its form."""
+    if isinstance(value, list):
+        return [_saved(item, f"{path}-{number}") for number, item in enumerate(value)]
+    if value is None:
+        return None
+    np.save(f"{path}.npy", np.asarray(value, value.dtype.newbyteorder("="), order="C"))
+    return f"{path}.npy"
+
+
+def _open(child: _Child, entrant: Entrant, feeds: dict[str, Any], out: Path) -> Result:
     job = {**vars(entrant), "model": str(entrant.model), "feeds": feeds, "outputs": str(out)}
     start_up = child.ask(job)
     with np.load(out) as outputs:
@@ -142,7 +155,7 @@ def _open(child: _Child, entrant: Entrant, feeds: dict[str, str], out: Path) -> 
 
 def race(
     entrants: Mapping[str, Entrant],
-    feeds: Mapping[str, np.ndarray],
+    feeds: Mapping[str, Any],
     rounds: int,
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
     processes: Processes | None = None,
@@ -156,9 +169,7 @@ def race(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kernweave-")))
         processes = processes or stack.enter_context(closing(Processes()))
-        files = {name: str(folder / f"input-{number}.npy") for number, name in enumerate(feeds)}
-        for name, array in feeds.items():
-            np.save(files[name], np.asarray(array, array.dtype.newbyteorder("="), order="C"))
+        files = {x: _saved(feeds[x], f"{folder}/input-{number}") for number, x in enumerate(feeds)}
         for number, (label, entrant) in enumerate(entrants.items()):
             progress("starting engines", number, len(entrants))
             children[label] = child = processes.child(label, entrant)

@@ -14,6 +14,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
+from kernweave.contract.items import sequence_of
 from kernweave.support.errors import InputError
 from kernweave.support.input_files import check_unpacked_size, open_input
 
@@ -91,14 +92,18 @@ def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
 
 def _read_argument(argument: str, inputs: Sequence[str]) -> dict[str, np.ndarray]:
     """Reads the file of one FILE or NAME=FILE argument, and returns its arrays by input name."""
+
+    def is_input(name: str) -> bool:
+        return name in inputs or sequence_of(name) in inputs
+
     name, separator, location = argument.partition("=")
-    if not separator or (name not in inputs and os.path.exists(argument)):
+    if not separator or (not is_input(name) and os.path.exists(argument)):
         name, location = "", argument
     path = Path(location).expanduser()  # a shell leaves the ~ in NAME=~/file alone
     content = read_arrays(path)
     if isinstance(content, np.ndarray):
         name = name or (inputs[0] if len(inputs) == 1 else path.stem)
-        if name not in inputs:
+        if not is_input(name):
             raise InputError(
                 f"{argument}: {name!r} is not an input; write NAME={location} "
                 f"with one of {list(inputs)}"
@@ -106,7 +111,8 @@ def _read_argument(argument: str, inputs: Sequence[str]) -> dict[str, np.ndarray
         return {name: content}
     # One array for one input needs no matching name: numpy.savez may have called it arr_0.
     if len(content) == 1 and (name or len(inputs) == 1):
-        return {name or inputs[0]: next(iter(content.values()))}
+        ((stored, array),) = content.items()
+        return {name or (stored if is_input(stored) else inputs[0]): array}
     if name and name not in content:
         raise InputError(f"{path} has no array {name!r}; it holds {list(content)}")
     return {name: content[name]} if name else content

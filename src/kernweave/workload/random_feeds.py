@@ -10,7 +10,7 @@ import numpy as np
 
 from kernweave.contract.signature import TensorSpec
 from kernweave.support.difference import is_inexact
-from kernweave.support.errors import InputError
+from kernweave.support.errors import InputError, SizeError
 
 # A key is an input's name, or a symbol's name with a shape of one size.
 Shapes: TypeAlias = Mapping[str, tuple[int | str, ...]]
@@ -24,19 +24,20 @@ def _symbol_sizes(inputs: Sequence[TensorSpec], shapes: Shapes) -> dict[str, int
     sizes: dict[str, int] = {}
     for name, shape in shapes.items():
         if name not in declared and name not in symbols:
-            raise InputError(
+            raise SizeError(
                 f"--shape names {name!r}, but the inputs are {list(declared)} "
                 f"and the open sizes are {sorted(symbols)}"
             )
         wanted = declared.get(name, (name,))
         pairs = list(zip(wanted, shape, strict=False))
         if len(wanted) != len(shape) or any(isinstance(w, int) and w != n for w, n in pairs):
-            raise InputError(f"{name!r} must have shape {list(wanted)}, not {list(shape)}")
+            raise SizeError(f"{name!r} must have shape {list(wanted)}, not {list(shape)}")
         for symbol, size in pairs:
             if isinstance(size, str):
                 raise InputError(f"--shape {name}: running needs a number in place of {size!r}")
             if isinstance(symbol, str) and sizes.setdefault(symbol, size) != size:
-                raise InputError(f"{symbol!r} is given as both {sizes[symbol]} and {size}")
+                kind = SizeError if 1 in (sizes[symbol], size) else InputError  # A 1 may broadcast.
+                raise kind(f"{symbol!r} is given as both {sizes[symbol]} and {size}")
     return sizes
 
 

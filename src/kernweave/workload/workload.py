@@ -2,24 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from kernweave.contract.container import is_artifact
+from kernweave.contract.items import sequence_of
+from kernweave.contract.layouts import Layout, flattened, visible_specs
 from kernweave.contract.signature import TensorSpec
 from kernweave.frontends.sources import Source
-from kernweave.support.errors import ModelError
+from kernweave.runtime.base import RuntimeModel
+from kernweave.support.errors import ModelError, SizeError
 from kernweave.workload.array_files import read_inputs
-from kernweave.workload.random_feeds import Ranges, Shapes, complete_feeds
+from kernweave.workload.random_feeds import Ranges, Shapes
+from kernweave.workload.structured_feeds import structured_feeds
 
 if TYPE_CHECKING:
+    from kernweave.frontends.imported import Imported
     from kernweave.frontends.model_file import ModelFile
     from kernweave.ir.graph import Graph
+
+Feeds: TypeAlias = dict[str, Any]  # for each input an array, a list of them, or None
+Build = TypeVar("Build")
+Result = TypeVar("Result")
+
+
+def first_that_fits(
+    usual: Build, general: Callable[[], Build] | None, attempt: Callable[[Build], Result]
+) -> Result:
+    """Tries a model's usual build and, if that refuses the sizes, the one that broadcasts."""
+    try:
+        return attempt(usual)
+    except SizeError:
+        if general is None:
+            raise
+    return attempt(general())
 
 
 @dataclass
@@ -67,7 +88,23 @@ class Workload:
 
     def _known_shapes(self) -> Shapes:
         given = self._arrays_from_files(list(self._axis_names))
-        return {**self.shapes, **{n: x.shape for n, x in given.items() if n in self._axis_names}}
+        known = dict(self.shapes) | {n: x.shape for n, x in given.items() if n in self._axis_names}
+        return {name: shape for name, shape in known.items() if not self._is_structured(name)}
+
+    @cached_property
+    def _structured_inputs(self) -> set[str]:
+        """The inputs that are sequences or optional, which only ONNX has."""
+        from kernweave.frontends.onnx.file import OnnxModelFile
+        from kernweave.frontends.onnx.reader import OnnxFile
+
+        if None not in self._axis_names.values() or not isinstance(self.model_file, OnnxModelFile):
+            return set()
+        inputs = OnnxFile(self.source).proto.graph.input
+        return {x.name for x in inputs if not x.type.HasField("tensor_type")}
+
+    def _is_structured(self, name: str) -> bool:
+        """Tells whether it names a sequence, an item or an optional, whose sizes stay open."""
+        return not self._structured_inputs.isdisjoint((name, sequence_of(name)))
 
     def named_sizes(self, shapes: Shapes) -> dict[str, int]:
         """Returns the sizes that these input shapes give to the axes that the file names."""
@@ -96,21 +133,28 @@ class Workload:
             shapes[name] = shape[0] if name not in declared and len(shape) == 1 else shape
         return shapes
 
-    def fixed_graph(self, purpose: str) -> Graph:
-        """Returns the model's graph, and refuses it if any of its shapes is dynamic."""
+    def fixed_model(self, purpose: str) -> Imported:
+        """Converts the model, and refuses it if the shape of any plain input is open."""
         if self.model_file.is_language_model:
             raise ModelError(
                 f"{self.source.label} is a language model, whose sizes grow as it generates; "
                 f"{purpose} needs fixed ones"
             )
-        graph = self.model_file.convert(self.compile_shapes()).graph
-        for spec in (port.spec for port in graph.signature.inputs):
-            if not all(isinstance(size, int) for size in spec.shape):
+        imported = self.model_file.convert(self.compile_shapes())
+        layout = imported.graph.input_layout
+        for spec in (port.spec for port in imported.graph.signature.inputs):
+            is_plain = not layout or layout.get(spec.name) == spec.name
+            if is_plain and not all(isinstance(size, int) for size in spec.shape):
                 example = "x".join(str(n if isinstance(n, int) else 1) for n in spec.shape)
                 raise ModelError(
                     f"input {spec.name!r} has the open shape {list(spec.shape)}; "
                     f"{purpose} needs its sizes, as in --shape {spec.name}={example}"
                 )
+        return imported
+
+    def fixed_graph(self, purpose: str) -> Graph:
+        """Returns the model's graph, and refuses it if its inputs leave any size open."""
+        graph = self.fixed_model(purpose).graph
         if symbols := graph.value_symbols:
             raise ModelError(
                 f"sizes depend on the values of input {symbols[0].input!r}; "
@@ -118,14 +162,44 @@ class Workload:
             )
         return graph
 
-    def feeds(self, inputs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
-        """Returns an array for each input, from a file or drawn at random."""
+    def feeds(self, inputs: Sequence[TensorSpec], layout: Layout | None = None) -> Feeds:
+        """Returns a value for each input, from a file or drawn at random."""
         names = [spec.name for spec in inputs]
         # The symbols that the compiler has fixed are gone from the inputs.
-        shapes = {n: shape for n, shape in self.shapes.items() if n in names or not self.fixed}
-        return complete_feeds(
-            inputs, self._arrays_from_files(names), shapes, self.ranges, self.seed
-        )
+        kept = {*names, *(size for spec in inputs for size in spec.shape)}
+        shapes = {
+            name: shape
+            for name, shape in self.shapes.items()
+            if not self.fixed or name in kept or sequence_of(name) in names
+        }
+        given = self._arrays_from_files(names)
+        return structured_feeds(inputs, layout or {}, given, shapes, self.ranges, self.seed)
+
+    def graph_feeds(self, graph: Graph) -> Feeds:
+        specs, layout = [port.spec for port in graph.signature.inputs], graph.input_layout
+        return self.feeds(visible_specs(specs, layout), layout)
+
+    def on_graph(self, imported: Imported, use: Callable[[Graph, Feeds], Result]) -> Result:
+        """Calls `use` with the graph that suits these inputs, and with the feeds.
+
+        The sizes that need no run are checked first, so that bad inputs cost no slow work.
+        """
+        feeds = first_that_fits(imported.graph, imported.general, self.graph_feeds)
+
+        def attempt(graph: Graph) -> Result:
+            signature = graph.signature
+            early = tuple(rule for rule in signature.requirements if signature.fixes(rule.gap))
+            arrays = signature.arrays(flattened(feeds, graph.input_layout))
+            replace(signature, requirements=early).bind(arrays)
+            return use(graph, feeds)
+
+        return first_that_fits(imported.graph, imported.general, attempt)
+
+    def model_feeds(self, model: RuntimeModel) -> Feeds:
+        """Returns feeds for a compiled model. Its general build may keep more sizes apart."""
+        manifest = {} if model.compiles_at_calls else model.artifact.manifest
+        layout = manifest.get("script", manifest).get("input_layout")
+        return first_that_fits(model, model.general, lambda x: self.feeds(x.inputs, layout))
 
     def is_random(self, name: str) -> bool:
         return name not in (self._arrays or ())

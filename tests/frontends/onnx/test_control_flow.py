@@ -216,5 +216,4 @@ def test_the_commands_take_segments(cli):
     assert cli("verify m.onnx --shape n=3 --json")["agrees"]
     assert cli("census m.onnx --shape n=3 --json")["phases"] >= 3
     cli("compile m.onnx --target cuda --emit-ptx out -o m.kw")
-    for command in ("plan m.onnx", "explain m.onnx -o page.html", "plan m.onnx --target ipu21"):
-        assert "at If node" in cli(f"{command} --shape n=3", 1)
+    assert "at If node" in cli("plan m.onnx --target ipu21 --shape n=3", 1)

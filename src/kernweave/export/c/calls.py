@@ -145,8 +145,9 @@ class Caller:
         frame, outcome, port_bytes = self._settle((inputs, outputs), records, threads, error)
         for number in range(count):  # An output of unknown size may use all the room that it has.
             tensor, size = tensor_at(outputs, number), port_bytes.word(first + number)
-            room = f.select(tensor.word(Tensor.DATA).eq(0), 0, f.max(tensor.word(Tensor.BYTES), 0))
-            port_bytes.set_word(first + number, room := f.select(size < 0, room, size))
+            room = f.select(size < 0, f.max(tensor.word(Tensor.BYTES), 0), size)
+            room = f.select(tensor.word(Tensor.DATA).eq(0), 0, room)  # `deliver` allocates it
+            port_bytes.set_word(first + number, room)
             offer = call.at(RoutineCall.OFFERS + len(Offer) * number, I64)
             offer.set_word(Offer.DATA, tensor.word(Tensor.DATA))
             offer.set_word(Offer.ROOM, room)

@@ -8,7 +8,13 @@ from string import Template
 
 from kernweave.contract.signature import Port
 from kernweave.export.c.records import DTYPE_CODES, MAX_RANK, MESSAGE_BYTES, Status
-from kernweave.plan.program import Planned
+from kernweave.plan.program import Planned, Program
+
+_STRUCTURES = """
+//
+// A sequence S is two tensors: S.data has its items' elements end to end, and S.shapes has a row
+// for each item with its shape, filled up with -1. An optional input X is absent if X.present is 0.
+// An output Y of several possible forms has tensors for each, and Y.which numbers the real one."""
 
 
 def _escaped(text: str) -> str:
@@ -30,12 +36,16 @@ def _listed(ports: Sequence[Port]) -> str:
 def header_text(program: Planned, prefix: str) -> str:
     template = Template(files("kernweave.export.c").joinpath("header.h.in").read_text("ascii"))
     signature = program.signature
+    is_plain = isinstance(program, Program) or not (
+        program.split.layout or program.split.input_layout
+    )
     return template.substitute(
         {status.name: status.value for status in Status},
         prefix=prefix,
         target=program.target.name,
         inputs=_listed(signature.inputs),
         outputs=_listed(signature.outputs),
+        structures="" if is_plain else _STRUCTURES,
         input_count=len(signature.inputs),
         output_count=len(signature.outputs),
         max_rank=MAX_RANK,

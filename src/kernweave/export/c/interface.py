@@ -17,7 +17,7 @@ from kernweave.export.c.weights import WeightsHeader, map_weights
 from kernweave.export.c.workers import Crew, crew_words, end_workers, ensure_workers
 from kernweave.loopir.function import I32, I64, POINTER, Function, Type, Value
 from kernweave.machine.target import Target
-from kernweave.plan.program import Planned
+from kernweave.plan.program import Planned, Program
 
 _PUBLIC = f"{EXPORTED}c_"  # becomes the user's prefix
 
@@ -124,10 +124,12 @@ def public_functions(
     None of them runs a kernel on a processor that `open` has not accepted.
     """
     signature = plan.signature
+    # A routine may find only in mid-run that it needs the general build, whose shapes always hold.
+    shaping = callers if isinstance(plan, Program) else callers[-1:]
     functions = [
         _describe("input", signature.inputs, signature.updated, ()),
         _describe("output", signature.outputs, (), signature.placeholders),
-        _first_that_fits("output_shapes", [caller.output_shapes() for caller in callers]),
+        _first_that_fits("output_shapes", [caller.output_shapes() for caller in shaping]),
         _open(plan.target, weights),
         _threads(),
         _first_that_fits("run", [caller.run() for caller in callers]),

@@ -19,6 +19,7 @@ class Line:
     key: tuple[int, int] | None  # the epoch and the phase; None for kernels outside any phase
     counts: dict[str, int]  # by "<operation> <kernel>", summed over the workers
     busy: int | None = None  # how many workers compute; None if read from a file
+    runs: int = 1  # how many times the phase ran; the counts are summed over them
 
     @property
     def label(self) -> str:

@@ -38,11 +38,12 @@ def _phase(line: Line, workers: int) -> dict[str, Any]:
     return {
         "epoch": line.key[0],
         "phase": line.key[1],
+        "runs": line.runs,
         "records": records,
         "movement_records": moving,
         "busy_at_most": busy,
-        "only_moves": records == moving,
-        "mostly_idle": 2 * busy < workers,
+        "only_moves": line.runs > 0 and records == moving,
+        "mostly_idle": line.runs > 0 and 2 * busy < workers,
         "kernels": dict(kernels),
     }
 

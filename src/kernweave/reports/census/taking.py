@@ -12,6 +12,7 @@ from kernweave.machine.target import GPUS
 from kernweave.reports.census.file import Census, Line
 from kernweave.reports.census.summary import kind_of
 from kernweave.runtime.base import RuntimeModel
+from kernweave.timing.step_totals import step_totals, steps_not_run
 
 if TYPE_CHECKING:
     from kernweave.mesh.plan import MeshPlan
@@ -37,12 +38,16 @@ def census_of_call(model: RuntimeModel, feeds: Mapping[str, Any]) -> Census:
     """Runs the model once, and returns its census.
 
     A record is a task, or a GPU's block. A step's busy workers are estimated as one for each task,
-    up to the number of workers.
+    up to the number of workers. Each segment is an epoch, and a loop's turns are summed.
     """
-    gpu, lines = GPUS.get(model.target), []
+    gpu, call = GPUS.get(model.target), model.profile(feeds)
     workers = gpu.multiprocessors if gpu else model.threads
-    for number, step in enumerate(model.profile(feeds)):
-        name = f"operation.{number} {_CPU_NAMES.get(step.name, step.name)}"
-        counts = {name: step.tasks} if step.tasks else {}
-        lines.append(Line((0, number), counts, min(step.tasks, workers)))
+    lines = [Line((x, number), {}, 0, runs=0) for number, x in steps_not_run(model, [call]).items()]
+    is_routine = "segment_starts" in model.artifact.manifest
+    for place, (step,) in enumerate(step_totals([call])):
+        number = step.first.number if is_routine else place
+        name = f"operation.{number} {_CPU_NAMES.get(step.first.name, step.first.name)}"
+        counts, busy = {name: step.tasks} if step.tasks else {}, min(step.most_tasks, workers)
+        lines.append(Line((step.first.segment, number), counts, busy, step.runs))
+    lines.sort(key=lambda line: line.key or ())
     return Census(lines, workers, "multiprocessor" if gpu else "thread")

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from kernweave.frontends.imported import Imported
 from kernweave.frontends.model_file import ModelFile
 from kernweave.fusion.fuser import why_apart
 from kernweave.fusion.groups import Group
-from kernweave.ir.graph import Node, labels_of, origins_of
+from kernweave.ir.control import live_nodes
+from kernweave.ir.graph import Graph, Node, labels_of, origins_of
 from kernweave.ir.indexing import base_of, view_chain
+from kernweave.ir.origin import Origin
 from kernweave.reports.explain.report import Boundary, Fusion, Op
 from kernweave.support.printable import printable
 
@@ -26,16 +28,27 @@ class Member(NamedTuple):
     arguments: Collection[Node] = ()  # the tensors that this kernel is passed, if they are known
 
 
+def _inner_origins(graph: Graph) -> Iterator[Origin]:
+    """Yields the origins of the nodes in a graph's branches and loops."""
+    for inner in (x for node in live_nodes(graph)[0] for x in node.attrs.get("graphs", ())):
+        yield from origins_of(live_nodes(inner)[0])
+        yield from _inner_origins(inner)
+
+
+def _all_origins(imported: Imported) -> list[Origin]:
+    return [*(origin for origin, _, _ in imported.results), *_inner_origins(imported.graph)]
+
+
 def source_ops(model: ModelFile, imported: Imported) -> list[str]:
     """Lists the model's own ops in order. A language model has none, so it lists its modules."""
     if model.is_language_model:
         return list(labels_of(imported.graph.nodes))
-    return list(dict.fromkeys(origin.label for origin, _, _ in imported.results))
+    return list(dict.fromkeys(origin.label for origin in _all_origins(imported)))
 
 
 def origins_by_label(imported: Imported) -> dict[str, tuple[str, str]]:
     """Returns the kind and the name behind each label, which the page shows apart."""
-    origins = [*(origin for origin, _, _ in imported.results), *origins_of(imported.graph.nodes)]
+    origins = [*_all_origins(imported), *origins_of(imported.graph.nodes)]
     return {origin.label: (printable(origin.kind), printable(origin.name)) for origin in origins}
 
 
@@ -48,7 +61,9 @@ def _op(group: Group, node: Node, type_of: TypeOf) -> Op:
     return Op(node.op, result, "epilogue" if group.anchor else "member", stored, labels_of([node]))
 
 
-def _boundaries(kernels: Sequence[Member], type_of: TypeOf) -> dict[int, list[Boundary]]:
+def _boundaries(
+    kernels: Sequence[Member], type_of: TypeOf, first: int
+) -> dict[int, list[Boundary]]:
     """Returns, by kernel number, the tensors that the kernel stores for others to read."""
     numbers: dict[Group, list[int]] = defaultdict(list)
     for number, kernel in enumerate(kernels):
@@ -65,7 +80,8 @@ def _boundaries(kernels: Sequence[Member], type_of: TypeOf) -> dict[int, list[Bo
                 boundaries[numbers[producer][-1]].append(
                     Boundary(
                         type_of(tensor),
-                        next(
+                        first
+                        + next(
                             (n for n in consumer_numbers if tensor in kernels[n].arguments),
                             consumer_numbers[0],
                         ),
@@ -77,9 +93,9 @@ def _boundaries(kernels: Sequence[Member], type_of: TypeOf) -> dict[int, list[Bo
     return boundaries
 
 
-def describe_fusion(kernels: Sequence[Member], type_of: TypeOf) -> list[Fusion]:
-    """Returns a record for each kernel."""
-    boundaries, described = _boundaries(kernels, type_of), []
+def describe_fusion(kernels: Sequence[Member], type_of: TypeOf, first: int = 0) -> list[Fusion]:
+    """Returns a record for each kernel. The report numbers them from `first`."""
+    boundaries, described = _boundaries(kernels, type_of, first), []
     # A view that a pass made has the origin of the op it replaced, so leave out ops that compute.
     computed = {source for kernel in kernels for source in kernel.sources}
     for number, (group, sources, _) in enumerate(kernels):

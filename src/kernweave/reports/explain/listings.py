@@ -6,7 +6,7 @@ import re
 
 from kernweave.backend.codegen import Modules
 from kernweave.backend.emit import Progress
-from kernweave.plan.program import Program
+from kernweave.plan.program import Planned
 from kernweave.reports.explain.report import Listing
 
 # Directives that only the assembler, the linker and the unwinder have a use for.
@@ -16,10 +16,10 @@ _BOOKKEEPING = re.compile(
 )
 
 
-def list_code(program: Program, progress: Progress) -> tuple[list[Listing], list[list[int]]]:
+def list_code(plan: Planned, progress: Progress) -> tuple[list[Listing], list[list[int]]]:
     """Returns the listings, and for each step the numbers of its function and those it calls."""
-    modules = Modules(program.target)
-    roots = [modules.add(step.kernel.function) for step in program.steps]
+    modules = Modules(plan.target)
+    roots = [modules.add(step.kernel.function) for step in plan.steps]
     listings = []
     for symbol in modules.texts:
         listings.append(Listing(symbol, _BOOKKEEPING.sub("", modules.assembly(symbol))))

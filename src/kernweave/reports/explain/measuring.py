@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-
-import numpy as np
+from statistics import median
+from typing import Any
 
 from kernweave.backend.emit import Progress
 from kernweave.reports.display import counted
 from kernweave.reports.explain.report import Phase, Report, Stage, Timing
 from kernweave.runtime.base import RuntimeModel
-from kernweave.runtime.profile import StepRecord
 from kernweave.runtime.targets import processor_for
-from kernweave.timing.kernel_report import Call, report_kernels
+from kernweave.timing.kernel_report import median_seconds
 from kernweave.timing.roofs import roofs_of, workers_of
+from kernweave.timing.step_totals import Call, step_totals
 
 # Unless the number of calls is given, a slow model gets fewer.
 _ROUNDS, _PATIENCE_SECONDS = 15, 10
 
 
-def _profiled_calls(
-    model: RuntimeModel, feeds: Mapping[str, np.ndarray], rounds: int | None, progress: Progress
+def profiled_calls(
+    model: RuntimeModel, feeds: Mapping[str, Any], rounds: int | None, progress: Progress
 ) -> list[Call]:
     progress("Timing", 0, rounds or _ROUNDS)
     model.run(feeds)  # pages in the weights and the arena
@@ -35,40 +35,30 @@ def _profiled_calls(
     return calls
 
 
-def _length_ns(step: StepRecord) -> int:
-    return step.end - step.start
-
-
-def _busy_ns(step: StepRecord, threads: int) -> tuple[int, ...]:
-    busy = [0] * threads
-    for worker, _, start, end in step.spans:
-        busy[worker] += end - start
-    return tuple(busy)
-
-
-def with_times(
-    report: Report,
-    model: RuntimeModel,
-    feeds: Mapping[str, np.ndarray],
-    rounds: int | None,
-    progress: Progress,
-) -> Report:
-    """Profiles the model, and returns the report with the times and the workers' loads added."""
-    calls, threads = _profiled_calls(model, feeds, rounds, progress), workers_of(model)
-    peaks = roofs_of(model)
-    kernels, phases, loads = [], [], []
+def with_times(report: Report, model: RuntimeModel, calls: Sequence[Call]) -> Report:
+    """Returns the report with the times and the workers' loads of the profiled calls added."""
+    threads, peaks = workers_of(model), roofs_of(model)
+    totals = {step[0].first.number: step for step in step_totals(calls)}
+    kernels, phases, loads = [], [], list[tuple[int, ...]]()
     for number, kernel in enumerate(report.kernels):
-        runs: list[Call] = [[call[number]] for call in calls]
-        (timed,) = report_kernels(runs, threads, *peaks)
-        kernels.append(replace(kernel, time=timed.seconds, idle=timed.barrier_seconds))
+        if not kernel.runs:
+            kernels.append(replace(kernel, time=0.0, idle=0.0))
+            phases.append(Phase(number, []))
+            continue
+        step = sorted(totals[number], key=lambda total: total.nanoseconds)
+        seconds = median_seconds([step])
+        idle = median(total.idle_nanoseconds(threads) for total in step) * 1e-9
+        kernels.append(replace(kernel, time=seconds, idle=idle))
         # Plot each kernel's median run. One whole call has stalls that the table would not show.
-        step = sorted((run for (run,) in runs), key=_length_ns)[len(runs) // 2]
-        loads.append(_busy_ns(step, threads))
-        stage = Stage("compute", step.name, timed.seconds, number, _length_ns(step))
+        typical = step[len(step) // 2]
+        stage = Stage("compute", kernel.kind, seconds, len(loads), typical.nanoseconds)
+        loads.append(tuple(typical.busy[worker] for worker in range(threads)))
         phases.append(Phase(number, [stage]))
     sample = f"each kernel's median over {len(calls)} calls" if len(calls) > 1 else "a single call"
     with_threads = f", with {counted(threads, 'thread')}" * (report.worker == "thread")
     note = f"Measured on {processor_for(model.target)}{with_threads}: {sample}."
+    if any(kernel.runs > 1 for kernel in kernels):
+        note += " A kernel in a loop is summed over the turns."
     return replace(
         report,
         timing=Timing("measured", note, sum(kernel.time or 0 for kernel in kernels), *peaks),

@@ -14,6 +14,7 @@ from kernweave.contract.signature import Port
 from kernweave.contract.symbolic import Shape, evaluate
 from kernweave.fusion.groups import Stop
 from kernweave.ir.graph import DType
+from kernweave.reports.segments import SegmentSummary
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ class Kernel:
     code: list[int]  # places among the listings
     time: float | None = None
     idle: float | None = None  # the part of `time` in which the average worker computed nothing
+    segment: int = 0
+    runs: int = 1  # in one call; the FLOPs, bytes and times are summed over them
 
 
 @dataclass(frozen=True)
@@ -157,6 +160,8 @@ class Report:
     memory: Memory
     listings: list[Listing]
     table_notes: Sequence[str] = ()
+    segments: Sequence[SegmentSummary] = ()
+    is_general: bool = False  # whether this is the build in which sizes of 1 broadcast
 
     def to_json(self) -> dict[str, Any]:
         """Returns the report without the listings' text, and with the meaning of each stop."""
@@ -166,8 +171,10 @@ class Report:
         }
 
 
-def tensor_type(dtype: DType, shape: Shape, sizes: Mapping[str, int]) -> str:
-    return f"{dtype}{[evaluate(size, sizes.__getitem__) for size in shape]}"
+def tensor_type(dtype: DType, shape: Shape, sizes: Mapping[str, int] | None) -> str:
+    """Without `sizes`, the shape is shown as its formulas."""
+    shown = shape if sizes is None else [evaluate(size, sizes.__getitem__) for size in shape]
+    return f"{dtype}[{', '.join(map(str, shown))}]"
 
 
 def input_types(inputs: Sequence[Port], sizes: Mapping[str, int]) -> dict[str, str]:

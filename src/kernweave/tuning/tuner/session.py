@@ -62,6 +62,8 @@ class Session:
         path, searches = self._table, []
         known = Table.read(path) if path.exists() else Table.empty(str(path))
         for digest, step in self._bench.default.steps.items():
+            if any(digest not in sample for sample in samples):  # These inputs do not reach it.
+                continue
             share = statistics.median(x[digest] / x[WHOLE] for x in samples)
             knobs = {n: k for n, k in step.generated.knobs.items() if k.searched and k.options[1:]}
             keys = keys_of(step.group, self._description)

@@ -20,29 +20,34 @@ import numpy as np
 
 from kernweave.backend.emit import compile_program, write_programs
 from kernweave.contract.container import Artifact
+from kernweave.contract.items import tensors_in
+from kernweave.contract.layouts import flattened
 from kernweave.contract.symbolic import evaluate
+from kernweave.ir.control import is_segmented
 from kernweave.ir.graph import Graph
 from kernweave.kernels.knobs import Schedule
 from kernweave.machine.target import Target
-from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision.rounding import FULL, Precision
-from kernweave.plan.program import Planner, Program, Step, StoredWeight
+from kernweave.plan.program import Planned, Planner, Program, Step, StoredWeight
+from kernweave.plan.segments import Segments
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.loading import model_of
 from kernweave.runtime.store import uncached
 from kernweave.support.difference import agree, tolerance_after
+from kernweave.support.errors import UnsupportedError
 from kernweave.tuning.tables.gpu_hints import entry_for
 from kernweave.tuning.tables.schedules import main_group
 
 WHOLE = ""  # the key, in place of a kernel's digest, for the time of the whole call
 _SAMPLE_SECONDS = 0.02  # a shorter call is repeated for this long
 Arrays = dict[str, np.ndarray]
+Feeds = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Variant:
     model: RuntimeModel
-    program: Program
+    program: Planned
     weights: list[np.ndarray]  # held for as long as the code points at them
 
     @property
@@ -55,15 +60,28 @@ def _address(array: np.ndarray) -> int:
     return int(array.ctypes.data)
 
 
+def _positive(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_positive, value))
+    return np.asarray(abs(value)) if value is not None and value.dtype.kind == "f" else value
+
+
 class Workbench:
     """Holds one model and its inputs. `default` is the variant with the default schedules."""
 
     def __init__(
-        self, graph: Graph, feeds: Arrays, target: Target, threads: int, precision: Precision = FULL
+        self, graph: Graph, feeds: Feeds, target: Target, threads: int, precision: Precision = FULL
     ) -> None:
-        self._planner, self._threads = Planner(optimise(graph, target, precision), target), threads
+        if target.is_gpu and is_segmented(graph):
+            raise UnsupportedError(
+                "a model with control flow or sizes from data can be tuned only for a CPU"
+            )
+        self._segments, self._threads = Segments(graph, target, precision), threads
+        symbols = self._segments.symbols
+        self._planners = [Planner(x, target, symbols) for x in self._segments.optimised()]
+        self._groups = [group for planner in self._planners for group in planner.groups]
         # A GPU may hold a left operand in 16 bits, and a new order of sums rounds it differently.
-        anchors = (group.anchor for group in self._planner.groups)
+        anchors = (group.anchor for group in self._groups)
         self._tolerance = tolerance_after(x.inputs[0].dtype for x in anchors if x and target.is_gpu)
         self._feeds, self._updated = feeds, list(graph.updates)
         self._packed = weakref.WeakValueDictionary[StoredWeight, np.ndarray]()
@@ -72,12 +90,12 @@ class Workbench:
         self._expected = self._results(self.default)
         if not self._finite(self._expected):
             # NaN results would pass any check, so use inputs that roots and logarithms can take.
-            positive = {
-                n: np.asarray(abs(x)) if x.dtype.kind == "f" else x for n, x in feeds.items()
-            }
-            self._feeds = positive
+            self._feeds = {name: _positive(value) for name, value in feeds.items()}
             self._expected = self._results(self.default)
-        self.sizes = graph.signature.bind(graph.signature.arrays(self._fresh_feeds()))
+        signature = self.default.program.signature
+        self.sizes = signature.bind(
+            signature.arrays(flattened(self._fresh_feeds(), graph.input_layout))
+        )
         start = time.perf_counter()
         self.default.model.run(self._fresh_feeds())
         self._short = time.perf_counter() - start < _SAMPLE_SECONDS
@@ -95,18 +113,30 @@ class Workbench:
             array[: weight.size] = weight.array().reshape(-1).view(np.uint8)
         return array
 
+    def plan(self, schedules: Mapping[str, Schedule]) -> Planned:
+        """Plans the model with these schedules for the kernels of these digests."""
+        programs = [x.plan(lambda _, digest: schedules.get(digest, {})) for x in self._planners]
+        return self._segments.joined(programs)
+
     def build(self, schedules: Mapping[str, Schedule]) -> Variant:
-        """Compiles the model in memory, with these schedules for the kernels of these digests."""
-        program = self._planner.plan(lambda group, digest: schedules.get(digest, {}))
-        if program.target.is_gpu:  # each variant uploads weights of its own
-            write = partial(write_programs, [program])
-            return Variant(model_of(uncached(write), self._threads), program, [])
-        weights = {offset: self._weight(weight) for weight, offset in program.weights.items()}
-        origin = _address(np.frombuffer(self._origin, np.uint8))
-        moved = {offset: _address(array) - origin for offset, array in weights.items()}
-        manifest, objects = compile_program(program.with_weights_at(moved))
+        """Plans the model, and compiles it in memory."""
+        plan = self.plan(schedules)
+        if plan.target.is_gpu:  # each variant uploads weights of its own
+            return Variant(
+                model_of(uncached(partial(write_programs, [plan])), self._threads), plan, []
+            )
+        origin, held = _address(np.frombuffer(self._origin, np.uint8)), list[np.ndarray]()
+
+        def with_shared_weights(program: Program) -> Program:
+            weights = {offset: self._weight(weight) for weight, offset in program.weights.items()}
+            held.extend(weights.values())
+            return program.with_weights_at({n: _address(x) - origin for n, x in weights.items()})
+
+        placed = self._segments.joined(list(map(with_shared_weights, plan.segments)))
+        manifest, objects = compile_program(placed)
+        manifest["is_random"] = False  # Every call then has one seed, so results can be compared.
         artifact = Artifact("a candidate", manifest, objects, self._origin, 0)
-        return Variant(model_of(artifact, self._threads), program, list(weights.values()))
+        return Variant(model_of(artifact, self._threads), plan, held)
 
     def gpu_entry(self, digest: str, schedule: Schedule, only_main: bool) -> dict[str, Any] | None:
         """Returns a GPU kernel's schedule as the fields of an AKG leaf.
@@ -115,22 +145,22 @@ class Workbench:
         """
         if not self.default.program.target.is_gpu:
             return None
-        steps = self._planner.plan(lambda _, other: schedule if other == digest else {}).steps
+        steps = self.plan({digest: schedule}).steps
         step = next(
             x for x in steps if (x.generated.digest, x.kernel.kind) == (digest, x.generated.kind)
         )
         launch = step.kernel.launch
-        if launch is None or (only_main and step.group is not main_group(self._planner.groups)):
+        if launch is None or (only_main and step.group is not main_group(self._groups)):
             return None
         grid = [evaluate(size, self.sizes.__getitem__) for size in launch.grid]
         return entry_for(step.generated.knobs, grid, launch.block)
 
-    def _fresh_feeds(self) -> Arrays:
+    def _fresh_feeds(self) -> Feeds:
         return self._feeds | {name: self._feeds[name].copy() for name in self._updated}
 
     def _results(self, variant: Variant) -> Arrays:
         feeds = self._fresh_feeds()
-        return variant.model.run(feeds) | {name: feeds[name] for name in self._updated}
+        return tensors_in(variant.model.run(feeds)) | {name: feeds[name] for name in self._updated}
 
     def is_right(self, variant: Variant) -> bool:
         """Whether the variant's results agree with the default's."""
@@ -138,21 +168,24 @@ class Workbench:
             # Overwrite freed memory: it often holds the right answer, which hides a missing store.
             np.full_like(array, 1)
         found = self._results(variant)
-        return all(
+        return found.keys() == self._expected.keys() and all(
             agree(found[name], array, self._tolerance, 4) for name, array in self._expected.items()
         )
 
     def sample(self, variant: Variant) -> dict[str, float]:
-        """Returns the median seconds in the kernels of each digest, and in all under `WHOLE`."""
+        """Returns the median seconds in the kernels of each digest, and in all under `WHOLE`.
+
+        A loop's turns are summed, and kernels that do not run are left out.
+        """
         feeds, calls = self._fresh_feeds(), defaultdict[str, list[float]](list)
+        digests = [step.generated.digest for step in variant.program.steps]
         deadline = time.perf_counter() + _SAMPLE_SECONDS
         while not calls or time.perf_counter() < deadline:
             if self._short:
                 variant.model.run(feeds)  # wakes the workers and refills the caches
             spent: dict[str, float] = defaultdict(float, {WHOLE: 0.0})
-            records = variant.model.profile(feeds)
-            for step, record in zip(variant.program.steps, records, strict=True):
-                for digest in (WHOLE, step.generated.digest):
+            for record in variant.model.profile(feeds):
+                for digest in (WHOLE, digests[record.number]):
                     spent[digest] += (record.end - record.start) / 1e9
             for digest, seconds in spent.items():
                 calls[digest].append(seconds)
@@ -166,7 +199,7 @@ class Workbench:
         ratios = defaultdict(list)
         for number in range(rounds):
             first, second = map(self.sample, (new, old) if number % 2 else (old, new))
-            for digest in first:
+            for digest in filter(second.__contains__, first):
                 ratio = first[digest] / second[digest]
                 ratios[digest].append(1 / ratio if number % 2 else ratio)
         return ratios

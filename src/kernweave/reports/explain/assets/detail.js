@@ -15,7 +15,9 @@ function costs(kernel) {
   const phases = new Set([report.phases.findIndex(isKernelsPhase), report.phases.findLastIndex(isKernelsPhase)]);
   const roof = kernel.roofShare > 1 && kernel.bound === "memory" ? "memory, which caches outrun" : kernel.bound;
   const pairs = [
-    time !== null && ["Time", [duration(time), soft(` ${percent(time / (report.timing.total || 1))} of the call`)]],
+    hasSegments() && ["Segment", [String(kernel.segment), soft(` ${placeOf(kernel.place)}`)]],
+    hasSegments() && ["Runs", runsOf(kernel)],
+    time !== null && kernel.runs > 0 && ["Time", [duration(time), soft(` ${percent(time / (report.timing.total || 1))} of the call`)]],
     ["Work", speed(flops, "FLOP")],
     [isPredicted() ? "Exchanged" : "Bytes", speed(kernel.bytes, "B")],
     time && ["Of its roof", [percent(kernel.roofShare), soft(` set by ${roof}`)]],
@@ -61,7 +63,7 @@ function whyItEnds(kernel) {
   const { boundaries } = kernel.fusion;
   const ending = kernel.fusion.is_partial
     ? ["It is one part of an op that takes several kernels, and is followed by ", kernelLink(report.kernels[kernel.number + 1])]
-    : "No other kernel reads its results.";
+    : `No other kernel ${hasSegments() ? "in its segment " : ""}reads its results.`;
   const producers = [...kernel.readsFrom].map(kernelLink);
   return [
     heading("Why fusion stopped"),

@@ -16,6 +16,9 @@ const duration = (time) => (isPredicted() ? `${whole(time)} predicted cycles` : 
 const timeUnit = () => (isPredicted() ? "predicted cycle" : "second");
 const rate = (number, unit) => `${amount(number, unit)}/${isPredicted() ? timeUnit() : "s"}`;
 const reasonOf = (boundary) => report.stops[boundary.joining] ?? AFTER_FUSION;
+const hasSegments = () => report.segments.some(({ number, within }) => number || within.length);
+const runsOf = ({ runs }) => (runs ? counted(runs, "time") : "did not run");
+const placeOf = ({ within }) => within.map((part) => `in ${part}`).reverse().join(", ");
 // A kernel's weight is its time or, in a report without times, its FLOPs.
 const weightOf = (kernel) => kernel.time ?? kernel.flops;
 
@@ -25,11 +28,13 @@ function loadReport(data) {
   report = data;
   const { peak_flops: peakFlops, peak_bytes: peakBytes } = report.timing;
   const kinds = new Map();
+  const segments = new Map(report.segments.map((segment) => [segment.number, segment]));
   report.kernels.forEach((kernel, number) => {
     const { sources, views, ops } = kernel.fusion;
     const words = [kernel.kind, kernel.schedule.origin, ...sources, ...views];
     words.push(...ops.map((op) => `${op.op} ${op.result}`));
-    Object.assign(kernel, { number, readsFrom: new Set(), text: words.join("\n").toLowerCase() });
+    if (hasSegments()) words.push(...segments.get(kernel.segment).within);
+    Object.assign(kernel, { place: segments.get(kernel.segment), number, readsFrom: new Set(), text: words.join("\n").toLowerCase() });
     if (kernel.time) {
       const [computing, moving] = [kernel.flops / peakFlops, kernel.bytes / peakBytes];
       kernel.roofShare = Math.max(computing, moving) / kernel.time;

@@ -16,6 +16,7 @@ function showFigures() {
     isMesh() && ["Fullest tile", [bytes(memory.arena_bytes + memory.constant_bytes), soft(` of ${bytes(memory.limit_bytes)}`)]],
     ["Target", [report.target, soft(` ${counted(report.workers, report.worker)}`)]],
     ["Precision", report.precision],
+    report.is_general && ["Build", ["general", soft(" sizes of 1 broadcast")]],
   ];
   const sizes = Object.entries(report.sizes).filter(([name]) => !name.endsWith("_room"));
   if (sizes.length) figures.push(["Sizes", sizes.map(([name, size]) => element("span", { className: "size" }, soft(`${name} `), size))]);
@@ -66,6 +67,19 @@ function showStops() {
   fill(byId("stops"), buttons.length ? buttons : [soft("No tensor passes from one group of ops to another.")]);
 }
 
+// Lists the segments of a model with control flow or sizes from data. Each leads to its first kernel.
+function showSegments() {
+  byId("segments-card").hidden = !hasSegments();
+  const rows = report.segments.map((segment) => {
+    const kernels = report.kernels.filter((kernel) => kernel.place === segment);
+    const sizes = Object.entries(segment.sizes).map(([name, span]) => `${name} = ${[...new Set(span)].join(" to ")}`);
+    const link = element("button", { type: "button", className: "link", onclick: () => select(kernels[0]) }, `segment ${segment.number}`);
+    const time = isTimed() && segment.runs ? duration(sum(kernels, weightOf)) : "";
+    return tableRow("td", link, counted(segment.steps, "kernel"), runsOf(segment), time, placeOf(segment), soft(sizes.join(", ")));
+  });
+  fill(byId("segments"), rows);
+}
+
 function startSearch() {
   const search = byId("search");
   search.oninput = () => {
@@ -107,6 +121,7 @@ function showSummary() {
   showFigures();
   showKinds();
   showStops();
+  showSegments();
   startSearch();
   const placed = new Set(report.kernels.flatMap(({ fusion }) => [...fusion.sources, ...fusion.views]));
   const unplaced = report.source_ops.filter((name) => !placed.has(name));

@@ -36,6 +36,8 @@ function tableColumns(heaviest) {
     { ...number("#", "34px", (row) => row.kernel.number, String), ascends: true },
     text("Kernel", `${greatest([...report.kinds.keys()], (name) => name.length) * 6.5 + 46}px`, (row) => row.kernel.kind, kind),
     text("Source ops", "minmax(0, 1fr)", (row) => firstSource(row.kernel), source),
+    hasSegments() && { ...number("Segment", "64px", (row) => row.kernel.segment, String), ascends: true },
+    hasSegments() && number("Runs", "54px", (row) => row.kernel.runs, (runs) => (runs ? whole(runs) : soft("not run"))),
     isTimed() && (isPredicted() ? number("Predicted cycles", "112px", (row) => row.time, whole) : number("Time", "58px", (row) => row.time, seconds)),
     { ...number(isTimed() ? "Share" : "FLOP share", isTimed() ? "80px" : "92px", (row) => row.weight), show: share, sortsByDefault: true },
     number("Work", "80px", (row) => row.flops, (flops) => amount(flops, "FLOP")),
