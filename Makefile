@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-cuda bench-depth bench-generation bench-new-sizes bench-precision bench-qsa bench-sdxl bench-callers bench-soak bench-tiles bench-torch bench-tuning clean
+.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-cuda bench-decoding bench-depth bench-generation bench-new-sizes bench-precision bench-qsa bench-sdxl bench-callers bench-soak bench-tiles bench-torch bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -37,6 +37,9 @@ bench-akg: $(VENV)/.has-benchmarks
 # Installs nothing: a GPU machine has the PyTorch that suits its driver, and may have no network.
 bench-cuda:
 	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.cuda $(ARGS)
+
+bench-decoding: $(VENV)/.has-peers
+	$(BIN)/python -m benchmarks.decoding $(ARGS)
 
 bench-depth: $(VENV)/.has-demo
 	$(BIN)/python -m benchmarks.depth $(ARGS)
