@@ -17,7 +17,8 @@ the register tile reads it in place through the table, which is also how a convo
 input pixels. The epilogue runs while a tile's sums are still in the L1 cache.
 
 `views` describes each op as a product, `blocking` cuts it up, `panels` supplies the weights and
-`prefetching` decides what to fetch ahead.
+`prefetching` decides what to fetch ahead. `in_place` takes the register tile's place where the rows
+are too few to repay packing.
 """
 
 from __future__ import annotations
@@ -29,10 +30,12 @@ from kernweave.fusion.groups import Group
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.even_splits import each_case, even_sizes
 from kernweave.kernels.cpu.product.blocking import Blocking, DepthBlock, Task
+from kernweave.kernels.cpu.product.in_place import InPlace
 from kernweave.kernels.cpu.product.panels import Panels
 from kernweave.kernels.cpu.product.prefetching import Fetch, Prefetcher
 from kernweave.kernels.cpu.product.views import view_of
 from kernweave.kernels.cpu.register_tile import Tile, TileCall, run_tile
+from kernweave.kernels.cpu.row_products import either_way
 from kernweave.kernels.cpu.widening import widen_block
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries
@@ -87,6 +90,7 @@ class _TaskGenerator:
         self.last_block = e.indices.value(blocking.depth_blocks - 1)
         self.tile_count = task.end_tile - task.first_tile
         self.prefetcher = Prefetcher(blocking, task, self.last_block, self.tile_count)
+        self.in_place = InPlace(blocking, task.batch)
 
     def _fill_row_table(self, bottom: Value) -> Value:
         """Returns a table, [run, row], of the addresses of the task's rows of the left operand."""
@@ -109,16 +113,27 @@ class _TaskGenerator:
                     place = self._place(tile, panel)
                     call = self._describe_call(block, place, weights)
                     fetch = first_fetch.shifted(tile - task.first_tile)
-                    self._add_block(block, place, call, fetch)
+                    for is_in_place in either_way(self.in_place.applies):
+                        if is_in_place:
+                            self._add_in_place(block, place, call)
+                        else:
+                            self._add_block(block, place, call, fetch)
                     self._carry(block, place)
                     with f.when(number.eq(self.last_block)):
                         self._run_epilogue(place)
+
+    def _add_in_place(self, block: DepthBlock, place: _Place, call: TileCall) -> None:
+        with self.f.loop(0, place.bottom - place.top) as row:
+            left = self.f.load(call.a.at(row, POINTER), POINTER).at(block.skip)
+            self.in_place.add_block(block, place.panel, left, place.sums.at(row * self.width))
 
     def _prepare_weights(self, block: DepthBlock, panel: Value) -> tuple[Value, Fetch]:
         """Returns the address of one block of a panel, and what the first tile should prefetch."""
         right, steps = self.blocking.right, block.steps()
         if not right.are_ready:
-            right.pack(self.staging, self.task.batch, panel, block.start, steps)
+            for is_in_place in either_way(self.in_place.applies):
+                if not is_in_place:
+                    right.pack(self.staging, self.task.batch, panel, block.start, steps)
             return self.staging, self.prefetcher.first_share(block, self.staging)
         weights = right.address(self.task.matrix, panel, block.start)
         next_block, next_weights = self.prefetcher.next_weights(block, panel)

@@ -61,7 +61,7 @@ class Panels:
             word = word.to(I32) & (1 << bits * place) - 1 | other.to(I32) << bits * place
         return word
 
-    def _strides(self) -> tuple[Dim | None, Dim | None]:
+    def strides(self) -> tuple[Dim | None, Dim | None]:
         """Returns the strides down a column and across a row, for float32 that lies in memory."""
         e, right = self._e, self._view.right
         base = base_of(right)
@@ -74,7 +74,7 @@ class Panels:
         down, across = element_steps(right, e.context.strides_of(base))[-2:]
         return down, across
 
-    def _element_address(self, batch: Shape, step: Dim, column: Value) -> Value:
+    def element_address(self, batch: Shape, step: Dim, column: Value) -> Value:
         view = self._view
         index = view.right_index(batch, step, self._e.indices.bind(column, view.columns))
         return self._e.address(view.right, index)
@@ -88,7 +88,7 @@ class Panels:
         with f.loop(0, width, lanes) as left, f.loop(0, count, lanes) as k:
             step, first = indices.bind(top + k, self._depth), panel * width + left
             columns = (f.min(first + n, indices.value(view.columns - 1)) for n in range(lanes))
-            places = [self._element_address(batch, step, column) for column in columns]
+            places = [self.element_address(batch, step, column) for column in columns]
             lines = [f.load(place, F32.of(lanes)) for place in places]
             # The hardware prefetcher does not follow these jumps, so later squares are prefetched.
             ahead = (places[1].to(I64) - places[0].to(I64)) * (2 * lanes)
@@ -102,7 +102,7 @@ class Panels:
         f, indices, view, width = self._e.f, self._e.indices, self._view, self.packing.width
         lanes = indices.lanes
         vector = word_type(view.kernel).of(lanes)
-        down, across = self._strides()
+        down, across = self.strides()
         done: Operand = 0
         if down == 1 and across not in (0, 1):  # stored transposed, as the keys of a KV cache are
             done = count / lanes * lanes
@@ -116,7 +116,7 @@ class Panels:
                 with indices.vector(number, view.columns) as column:
                     f.store(place, f.value(self._lane_words(batch, step, column), vector))
                 if across == 1 and down is not None:
-                    here = self._element_address(batch, step, number * lanes)
+                    here = self.element_address(batch, step, number * lanes)
                     f.prefetch(here.at(indices.value(down) * _ROWS_AHEAD), level=2)
 
     def packing_kernel(self) -> Kernel:
