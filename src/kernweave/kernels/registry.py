@@ -10,7 +10,7 @@ from kernweave.ir.ops.windows import is_stencil
 from kernweave.kernels.cpu.attention import block_scores, causal, delta_scan, fused
 from kernweave.kernels.cpu.loops import reduction, scan, scatter, stencil
 from kernweave.kernels.cpu.loops.map import generate_map
-from kernweave.kernels.cpu.order import sorting, suppression, top_k
+from kernweave.kernels.cpu.order import compaction, sorting, suppression, top_k
 from kernweave.kernels.cpu.product import blocked, recurrence, winograd
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu import attention as gpu_attention
@@ -52,6 +52,7 @@ GENERATORS = {
     "scatter": Generators(scatter.generate_scatter, gpu_scatter.generate_scatter),
     "top_k": Generators(top_k.generate_top_k),
     "row_order": Generators(sorting.generate_row_order),
+    "true_places": Generators(compaction.generate_true_places),
     "suppress": Generators(suppression.generate_suppress),
 }
 

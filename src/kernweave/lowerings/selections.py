@@ -35,10 +35,14 @@ def _placed(b: Builder, values: Node, places: Node, length: Dim) -> Node:
 def true_places(b: Builder, mask: Node) -> Node:
     """Returns the flat indices of the elements that are not zero, in ascending order."""
     mask = _flat(b, b.cast(mask, BOOL))
-    ones = b.cast(mask, INT64)
-    (count,) = b.measured(b.reduce("sum", ones, [0]))
+    (count,) = b.measured(b.reduce("sum", b.cast(mask, INT64), [0]))
+    return b.emit("true_places", mask, count=count)
+
+
+def scattered_places(b: Builder, mask: Node, count: Dim) -> Node:
+    """Spells a `true_places` op out as a scan and a scatter, for a target that lacks its kernel."""
     # The false elements all go to a spare slot in front.
-    slots = b.apply("select", mask, scan(b, "sum", ones, 0), 0)
+    slots = b.apply("select", mask, scan(b, "sum", b.cast(mask, INT64), 0), 0)
     return b.narrow(_placed(b, _numbers(b, mask.size), slots, count + 1), 0, 1, count)
 
 

@@ -10,6 +10,7 @@ from kernweave.ir.formats.quantised import pad_axis
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.indexing import element_steps
 from kernweave.ir.ops.windows import is_stencil
+from kernweave.lowerings.selections import scattered_places
 from kernweave.passes.attention import in_stages
 from kernweave.passes.operands import copy_of, with_stored_results, within_code_limits
 from kernweave.passes.precision.halves import (
@@ -33,6 +34,17 @@ def split_wide_attention(graph: Graph) -> Graph:
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         widths = (estimate(x.shape[-1]) for x in node.inputs[:3] if node.op == "attention")
         return in_stages(b, node, new) if max(widths, default=0) > _WIDEST_HEAD else None
+
+    return rewrite(graph, rule)
+
+
+def spell_out_true_places(graph: Graph) -> Graph:
+    """Has a scan and a scatter list a mask's true places, since a GPU has no kernel for that."""
+
+    def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
+        if node.op != "true_places" or node.static:
+            return None
+        return scattered_places(b, new[node.inputs[0]], node.attrs["count"])
 
     return rewrite(graph, rule)
 

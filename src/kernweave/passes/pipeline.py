@@ -10,7 +10,12 @@ from kernweave.ir.graph import Graph
 from kernweave.machine.target import Target
 from kernweave.passes.algebra import fold_scales, merge_projections, use_reciprocals
 from kernweave.passes.attention import find_attention
-from kernweave.passes.gpu_operands import place_gpu_operands, split_wide_attention, use_tensor_cores
+from kernweave.passes.gpu_operands import (
+    place_gpu_operands,
+    spell_out_true_places,
+    split_wide_attention,
+    use_tensor_cores,
+)
 from kernweave.passes.layout import keep_channels_last, pointwise_to_matmul, store_heads_apart
 from kernweave.passes.operands import place_operands
 from kernweave.passes.precision.narrowing import narrow_layers
@@ -38,7 +43,7 @@ def passes_for(
 ) -> list[Pass]:
     if target.is_gpu:
         halve = partial(use_tensor_cores, precision=precision)
-        return [*STRUCTURE, split_wide_attention, halve, place_gpu_operands]
+        return [*STRUCTURE, split_wide_attention, spell_out_true_places, halve, place_gpu_operands]
     narrow = partial(narrow_layers, target=target, precision=precision)
     winograd = partial(use_winograd, target=target, outputs=uses)
     return [*STRUCTURE, narrow, store_heads_apart, winograd, place_operands]
