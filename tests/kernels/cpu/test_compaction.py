@@ -13,10 +13,10 @@ def masks(length):
     return [rng.random(length) < share for share in (0, 0.02, 0.5, 1)]
 
 
-def test_an_open_mask_of_any_length_and_density(target):
+def test_an_open_mask_of_any_length_and_density(width):
     net = Net()
     model = kernweave.compile(
-        net.model(net.NonZero(net.input(["n"], "bool"))), threads=2, target=target
+        net.model(net.NonZero(net.input(["n"], "bool"))), threads=2, target=width
     )
     for length in (0, 1, 7, 8, 9, 2047, 2048, 2049, 32767, 32768, 100_003, 9_000_001):
         for mask in masks(length)[length > 10**6 :: 1 + 2 * (length > 10**6)]:

@@ -278,3 +278,9 @@ def test_a_convolution_with_open_filters_and_channels():
     net = Net()
     y = net.Conv(net.input([1, "c", 4, 3]), net.input(["k", "c", 2, 2]), pads=[1, 0, 0, 1])
     check_scheduled(net.model(y), [net.feeds(c=3, k=5), net.feeds(c=9, k=1)], {})
+
+
+def test_true_places_are_listed_by_a_scan_and_a_scatter():
+    net = Net()
+    model = net.model(net.NonZero(net.input([3, "n"], "bool")))
+    check_compiled(model, [net.feeds(n=n) for n in (1, 14)], TARGET.name)

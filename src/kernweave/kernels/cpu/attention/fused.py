@@ -16,7 +16,7 @@ Only one block of scores exists at a time. A unit of work is a few vectors of on
 
 Queries lie along the lanes. Keys and values can then be read where they are, one broadcast element
 at a time, and the softmax needs no operation across lanes. Only the queries and the results are
-transposed.
+transposed. One or two queries, which would leave most lanes idle, are left to `few_queries`.
 
 With bfloat16 operands, the micro-kernel sums over pairs of numbers. Queries and keys have their
 pairs side by side already. Values and weights are summed over the keys, so the rows of each two
@@ -37,10 +37,12 @@ from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops.attention import apply_steps
 from kernweave.kernels import elementwise
+from kernweave.kernels.cpu.attention.few_queries import FewQueries
 from kernweave.kernels.cpu.attention.schedule import attention_schedule
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.even_splits import even_sizes, even_start
 from kernweave.kernels.cpu.register_tile import TileCall, run_tiles
+from kernweave.kernels.cpu.row_products import either_way, is_few
 from kernweave.kernels.cpu.schedule import task_count
 from kernweave.kernels.cpu.transposing import transposed
 from kernweave.kernels.emitter import Context, Emitter, Kernel
@@ -127,11 +129,25 @@ class _Generator:
         flush_denormals(e)
         with indices.share(product(heads) * blocks, e.task, tasks) as unit:
             flat_head, block = unravel(unit, (product(heads), blocks))
-            split = (indices.value(self.query_vectors), f.max(indices.value(blocks), 1))
-            first = even_start(indices.value(block), *split)
-            vectors = even_start(indices.value(block + 1), *split) - first
-            self._attend(unravel(flat_head, heads), first, vectors)
+            for are_few in either_way(self._has_few_queries()):
+                if are_few:
+                    self._attend_one_by_one(unravel(flat_head, heads))
+                    continue
+                split = (indices.value(self.query_vectors), f.max(indices.value(blocks), 1))
+                first = even_start(indices.value(block), *split)
+                vectors = even_start(indices.value(block + 1), *split) - first
+                self._attend(unravel(flat_head, heads), first, vectors)
         return e.finish("attention", tasks, 2 * work)
+
+    def _has_few_queries(self) -> Value | bool:
+        is_dense = self.dot == 1 and all(self._strides(x)[1] == 1 for x in (self.k, self.v))
+        return is_dense and is_few(self.indices, self.queries, max(self.lanes // 8, 1))
+
+    def _attend_one_by_one(self, head: Shape) -> None:
+        pitches = self._strides(self.k)[0], self._strides(self.v)[0]
+        few = FewQueries(self.e, pitches, self.factors.queries, self._exp)
+        with self.indices.loop(self.queries) as query:
+            few.attend(head, query)
 
     def _attend(self, head: Shape, first: Value, vectors: Value) -> None:
         """Computes the results of so many vectors of queries, from vector `first` on."""
