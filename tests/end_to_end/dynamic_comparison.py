@@ -5,6 +5,7 @@ from contextlib import suppress
 from tests.helpers.checks import assert_identical, onnxruntime_of
 from tests.helpers.control_nets import as_tensors
 from tests.helpers.dynamic_graphs import DynamicGraph
+from tests.helpers.oracle_faults import fault_in_loading
 from tests.helpers.traced_reference import TracedReference, Unsuitable, features_in
 from tests.helpers.verdicts import BOTH, EXPLAINED, FAILED, NO_ORACLE, Verdict, compiled_ahead
 
@@ -33,7 +34,12 @@ def _summary(error):
 
 def _check_onnxruntime(model, calls):
     """Holds ONNX Runtime against the other reference. Returns the faults that spare it a feed."""
-    run, spared = onnxruntime_of(model), set()
+    try:
+        run, spared = onnxruntime_of(model), set()
+    except Exception as error:
+        if fault := fault_in_loading(error):
+            return {fault}
+        raise
     for number, (feed, want, facts) in enumerate(calls):
         if faults := {value for _, topic, value in facts if topic == "fault"}:
             spared |= faults

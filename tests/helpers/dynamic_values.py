@@ -204,7 +204,8 @@ class TensorMoves:
         return Value(self.net.Reshape(x.name, [-1]), (self._fresh(),))
 
     def _unsqueeze(self, x):
-        if x.shape is not None and len(x.shape) > 2:
+        # A loop's state may take only a few ranks, which is a limit that the docs give.
+        if self.turns if x.shape is None else len(x.shape) > 2:
             return None
         return Value(self.net.Unsqueeze(x.name, [0]), None if x.shape is None else (1, *x.shape))
 

@@ -82,3 +82,10 @@ def fault_on_the_way(node, operands, results):
             if kind.HasField("optional_type") and np.shape(first) != np.shape(last):
                 return "onnxruntime infers that an optional keeps its shape through a Loop"
     return None
+
+
+def fault_in_loading(error):
+    """The known fault of ONNX Runtime, if any, for which it refuses a usable model."""
+    if "Op (If)" in str(error) and "must be 1 instead of" in str(error):
+        return "onnxruntime refuses a Squeeze of a longer axis in a branch that is never taken"
+    return None
