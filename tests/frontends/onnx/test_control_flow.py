@@ -217,3 +217,18 @@ def test_the_commands_take_segments(cli):
     assert cli("census m.onnx --shape n=3 --json")["phases"] >= 3
     cli("compile m.onnx --target cuda --emit-ptx out -o m.kw")
     assert "at If node" in cli("plan m.onnx --target ipu21 --shape n=3", 1)
+
+
+@pytest.mark.parametrize(("going", "declared"), [(False, 4), ("input", 4), ("input", None)])
+def test_a_stack_of_no_turns_has_the_sizes_that_the_body_declares(going, declared):
+    net = Net()
+    x, end, flag = net.input([4]), net.input([1], "int64"), net.input([], "bool")
+
+    def build(turn, going, state):
+        return [going, state, net.Slice(state, [0], net.Add(end, turn))]
+
+    _, stack = loop(net, 2, going and flag, [x], build, 2, tensor(shape=[4]))
+    item = net.nodes[-1].attribute[0].g.output[2]
+    item.type.CopyFrom(tensor(shape=[declared]))
+    feeds = {x: np.ones(4, "f"), end: np.array([4]), flag: np.array(False)}
+    assert only(check(net, [stack], [feeds]).run(feeds)).shape == (0, declared or 0)

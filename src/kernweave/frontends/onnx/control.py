@@ -86,7 +86,8 @@ def _rolled(
         again, *results = inner.call(body, [number, condition, *(given.get(n, []) for n in places)])
         check(len(results) >= len(state), "its body has too few outputs")
         collected = [*(results[n] for n in grown), *_stackable(inner, results[len(state) :])]
-        return Ending(_condition(inner.scope, again), [results[n] for n in carried], collected)
+        again, stacked = _condition(inner.scope, again), body.output[1 + len(state) :]
+        return Ending(again, [results[n] for n in carried], collected, stacked)
 
     results = loop_node(scope, most, going, [state[n] for n in carried], turn)
     last = dict(zip([*carried, *grown], results, strict=False))
@@ -99,9 +100,10 @@ def _loop(scope: Scope, s: Site, operands: list[Value]) -> Sequence[Value]:
     most = scalar(b, s.optional(0) or b.constant(_ENDLESS, INT64), INT64)
     going = scalar(b, s.optional(1) or b.constant(True), BOOL)
     has_list = any(isinstance(x, list) for x in state)
-    if most.static and 0 < static_value(most) <= (
+    is_short = most.static and 0 < static_value(most) <= (
         LONGEST_LIST if has_list else _MOST_UNROLLED_TURNS
-    ):
+    )
+    if is_short and going.static and (static_value(going) or len(body.output) == 1 + len(state)):
         with suppress(NotConstant):
             return _unrolled(scope, body, most, going, state)
     try:
@@ -145,7 +147,8 @@ def _scanned(scope: Scope, s: Site, operands: list[Node], forwards: Sequence[boo
     def turn(inner: Subgraph, number: Node, condition: Node, state: list[Value]) -> Ending:
         slices = (inner.b.emit("gather", inner.tensor(x), number, axis=0) for x in rows)
         results = inner.call(body, [*state, *slices])
-        return Ending(condition, results[:carried], _stackable(inner, results[carried:]))
+        collected = _stackable(inner, results[carried:])
+        return Ending(condition, results[:carried], collected, body.output[carried:])
 
     try:
         results = loop_node(scope, b.sizes(length), b.constant(True), operands[:carried], turn)

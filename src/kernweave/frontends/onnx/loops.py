@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kernweave.contract.symbolic import product
+import onnx
+
+from kernweave.contract.symbolic import Shape, product
 from kernweave.frontends.onnx import packing
 from kernweave.frontends.onnx.forms import (
     ChoiceForm,
@@ -25,7 +28,7 @@ from kernweave.frontends.onnx.values import MOST_RANKS, Packed, Value, flat
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, INT64, Node
 from kernweave.support.errors import UnsupportedError, check
-from kernweave.support.limits import check_limit
+from kernweave.support.limits import MOST_ELEMENTS, check_limit
 
 
 class Ending(NamedTuple):
@@ -34,6 +37,7 @@ class Ending(NamedTuple):
     again: Node
     state: Sequence[Value]
     collected: Sequence[Value]  # The loop stacks each tensor of these, and chains each sequence.
+    declared: Sequence[onnx.ValueInfoProto] = ()  # the body's outputs for the last of `collected`
 
 
 # Builds a loop's body from its subgraph, the turn's number, the condition and the state.
@@ -43,7 +47,10 @@ Turn = Callable[[Subgraph, Node, Node, list[Value]], Ending]
 class _Collector:
     """Collects one value from every turn."""
 
-    def __init__(self, inner: Subgraph, value: Value) -> None:
+    def __init__(self, inner: Subgraph, value: Value, info: onnx.ValueInfoProto | None) -> None:
+        self._declared = (
+            [max(x.dim_value, 0) for x in info.type.tensor_type.shape.dim] if info else []
+        )
         self.nodes: list[Node] = []  # what each turn gives
         self.slots: list[TensorForm] = []  # what the loop makes of them
         self._is_tensor, self._form = isinstance(value, Node), packed_form(inner.form_of(value))
@@ -61,6 +68,13 @@ class _Collector:
         """Returns the items' fixed size, which tells their count without a table, or else 0."""
         shape = packing.common_shape(self._form.outlines) if self._form else None
         return size if shape is not None and isinstance(size := product(shape), int) else 0
+
+    def empty_shape(self, slot: TensorForm) -> Shape:
+        """Returns a slot's shape after no turns. Declared sizes stand in for unknown ones."""
+        sizes = [0, *self._declared]
+        if len(sizes) != len(slot.outline) or math.prod(filter(None, sizes)) > MOST_ELEMENTS:
+            sizes = [0] * len(slot.outline)
+        return tuple(size if n is None else n for n, size in zip(slot.outline, sizes, strict=True))
 
     def are_joined(self) -> list[bool]:
         return [not self._is_tensor] * len(self.nodes)
@@ -121,7 +135,8 @@ def loop_node(
         pairs = zip(values, forms, strict=True)
         return [x for value, form in pairs for x in to_slots(builder, value, form)]
 
-    collectors = [_Collector(inner, x) for x in ending.collected]
+    infos = [*[None] * (len(ending.collected) - len(ending.declared)), *ending.declared]
+    collectors = [_Collector(inner, *x) for x in zip(ending.collected, infos, strict=True)]
     stacks = [slot for x in collectors for slot in x.slots]
     outputs = [scalar(b, ending.again, BOOL), *carriers(b, ending.state)]
     outputs += [node for x in collectors for node in x.nodes]
@@ -132,7 +147,7 @@ def loop_node(
         *(most, going, *carriers(scope.b, state), *outer),
         graphs=(inner.finish([*head, *carried], outer, outputs),),
         carried=len(slots),
-        empties=tuple((x.dtype, tuple(n or 0 for n in x.outline)) for x in stacks),
+        empties=tuple((slot.dtype, x.empty_shape(slot)) for x in collectors for slot in x.slots),
         joined=tuple(number for number, flag in enumerate(are_joined) if flag),
     )
     results = iter(results_of(scope.b, loop, [*slots, *stacks]))
