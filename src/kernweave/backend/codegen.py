@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 
@@ -16,8 +17,9 @@ from kernweave.machine.llvm_lock import uses_llvm
 from kernweave.machine.target import Target, host_architecture
 
 EXPORTED = "kw_"  # a function with this prefix keeps its name
-# Register tiles skip most of the optimiser: there are dozens, and they are written as they run.
-_ALREADY_TUNED = "define void @tile_"
+# These functions skip most of the optimiser. Register tiles come in dozens and are written as they
+# should run, and the others only work out sizes and call kernels.
+_LIGHTLY_OPTIMISED = re.compile(r"^define \w+ @(tile_|segment_|lay_out_|kw_run|kw_sizes)", re.M)
 _PTX_VERSION = "ptx78"  # the first with sm_90; drivers have read it since CUDA 11.8
 
 
@@ -50,13 +52,16 @@ def _optimised(text: str, target: Target, context: llvm.ContextRef | None = None
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, options)
-    if _ALREADY_TUNED in text:
+    if _LIGHTLY_OPTIMISED.search(text):
         manager = llvm.create_new_module_pass_manager()
         manager.add_sroa_pass()
         manager.add_simplify_cfg_pass()
     else:
         manager = passes.getModulePassManager()
     manager.run(module, passes)
+    # llvmlite never frees a pass manager, since another base class hides the method that would.
+    llvm.NewPassManager._dispose(manager)
+    manager.detach()
     return module
 
 
