@@ -18,12 +18,12 @@ def test_a_product_of_open_sizes(width, is_transposed):
     model = net.model(net.Relu(net.MatMul(left, right)))
     sizes = [
         (1, 64, 300),
-        (2, 37, 17),
+        (1, 37, 17),
         (1, 1, 1),
         (1, 0, 5),
-        (2, 1100, 65),
+        (1, 1100, 65),
         (1, 20_000, 3),
-        (3, 9, 70),
+        (2, 9, 70),
     ]
     check_compiled(model, [net.feeds(m=m, k=k, n=n) for m, k, n in sizes], width)
 

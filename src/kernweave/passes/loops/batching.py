@@ -17,10 +17,12 @@ from kernweave.ir.registry import is_elementwise, is_view
 from kernweave.ir.size_folding import known_sizes
 from kernweave.passes.loops.keeping import Keeper, frontier
 from kernweave.passes.loops.loop import Loop
+from kernweave.support.limits import MOST_AXES
 
 _LEAST_WEIGHTS = 2048  # A smaller product takes less time than it does to keep a block.
 _BLOCK_ROWS = 64  # With so many, a product no longer waits for its matrix.
 _BLOCK_ELEMENTS = 1 << 20  # in any one tensor of a block
+_OPS_BY_AXES = ("reshape", "broadcast", "transpose", "slice", "reduce", "concat")
 
 
 def _counters(loop: Loop, invariants: set[Node]) -> dict[Node, tuple[str, Node]]:
@@ -38,14 +40,13 @@ def _counters(loop: Loop, invariants: set[Node]) -> dict[Node, tuple[str, Node]]
 
 def _takes_turn_axis(node: Node, invariants: set[Node]) -> bool:
     """Tells whether `_Block` can compute the node for several turns."""
+    if max(x.rank for x in (node, *node.inputs)) == MOST_AXES:
+        return False
     if node.op == "matmul":
         return node.inputs[1] in invariants and node.inputs[1].rank == 2
     if node.op == "gather":
         return node.inputs[0] in invariants or invariants.issuperset(node.inputs[1:])
-    return is_elementwise(node) or node.op in (
-        *("reshape", "broadcast", "transpose", "slice"),
-        *("reduce", "concat"),
-    )
+    return is_elementwise(node) or node.op in _OPS_BY_AXES
 
 
 def _block_length(loop: Loop, nodes: list[Node], invariants: set[Node]) -> Dim:

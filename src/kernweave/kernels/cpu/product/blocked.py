@@ -17,8 +17,8 @@ the register tile reads it in place through the table, which is also how a convo
 input pixels. The epilogue runs while a tile's sums are still in the L1 cache.
 
 `views` describes each op as a product, `blocking` cuts it up, `panels` supplies the weights and
-`prefetching` decides what to fetch ahead. `in_place` takes the register tile's place where the rows
-are too few to repay packing.
+`prefetching` decides what to fetch ahead. `in_place` takes the register tile's place for a single
+row, which cannot repay packing.
 """
 
 from __future__ import annotations
@@ -115,17 +115,13 @@ class _TaskGenerator:
                     fetch = first_fetch.shifted(tile - task.first_tile)
                     for is_in_place in either_way(self.in_place.applies):
                         if is_in_place:
-                            self._add_in_place(block, place, call)
+                            row = f.load(call.a, POINTER).at(block.skip)
+                            self.in_place.add_block(block, panel, row, place.sums)
                         else:
                             self._add_block(block, place, call, fetch)
                     self._carry(block, place)
                     with f.when(number.eq(self.last_block)):
                         self._run_epilogue(place)
-
-    def _add_in_place(self, block: DepthBlock, place: _Place, call: TileCall) -> None:
-        with self.f.loop(0, place.bottom - place.top) as row:
-            left = self.f.load(call.a.at(row, POINTER), POINTER).at(block.skip)
-            self.in_place.add_block(block, place.panel, left, place.sums.at(row * self.width))
 
     def _prepare_weights(self, block: DepthBlock, panel: Value) -> tuple[Value, Fetch]:
         """Returns the address of one block of a panel, and what the first tile should prefetch."""

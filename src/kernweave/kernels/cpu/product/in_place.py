@@ -1,4 +1,4 @@
-"""Multiplies a row or two by a right operand that is computed at run time, without packing it."""
+"""Multiplies a single row by a right operand that is computed at run time, without packing it."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ from kernweave.kernels.cpu.product.blocking import Blocking, DepthBlock
 from kernweave.kernels.cpu.row_products import dot_products, first_lanes, is_few, sum_of_rows
 from kernweave.loopir.function import F32, Value
 
-_MOST_ROWS = 2
-
 
 class InPlace:
-    """Adds blocks of depth to rows of sums, which are laid out as a register tile leaves them."""
+    """Adds blocks of depth to the row's sums, which are laid out as a register tile leaves them."""
 
     def __init__(self, blocking: Blocking, batch: Shape) -> None:
         self._blocking, self._batch, self._view = blocking, batch, blocking.view
@@ -20,14 +18,14 @@ class InPlace:
         right, view = blocking.right, blocking.view
         down, across = (None, None) if right.are_ready else right.strides()
         self._has_dense_rows = across == 1
-        has_long_columns = down == 1 and estimate(view.depth) >= self._indices.lanes
+        has_long_columns = down == 1 and estimate(view.depth) >= 2 * self._indices.lanes
         self._pitch = down if self._has_dense_rows else across if has_long_columns else None
         is_possible = self._pitch is not None and view.left.dtype == FLOAT32
         # Whether the product is computed in this way, which the sizes may decide at run time.
-        self.applies = is_possible and is_few(self._indices, blocking.rows, _MOST_ROWS)
+        self.applies = is_possible and is_few(self._indices, blocking.rows, 1)
 
     def add_block(self, block: DepthBlock, panel: Value, row: Value, sums: Value) -> None:
-        """`row` is the address of the block's part of one row, and `sums` of that row's sums."""
+        """`row` is the address of the block's part of the row."""
         e, f, indices, view = self._e, self._f, self._indices, self._view
         assert self._pitch is not None
         width, lanes, pitch = self._blocking.width, indices.lanes, indices.value(self._pitch)
