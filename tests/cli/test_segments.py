@@ -127,6 +127,17 @@ def test_the_tuner_tries_the_kernels_that_run_and_their_table_applies(command):
     assert "it has nothing for this model" not in page["table_notes"]
 
 
+@pytest.mark.slow
+def test_on_a_gpu_the_commands_work_or_say_why_not(command, gpu):
+    given = f"{GIVEN} --target cuda"
+    assert TURNS in {x["runs"] for x in command(f"census {given} --json")["by_phase"]}
+    assert command(f"verify {given} --json")["agrees"]
+    report = command(f"explain {given} --json")
+    assert by_place(report["segments"])[BODY]["runs"] == TURNS
+    assert "kernweave bench --profile" in report["timing"]["note"]
+    assert "tuned only for a CPU" in command(f"tune {given} --table t.json", 1)
+
+
 def noisy():
     net = Net()
     x = net.input([4, 64])

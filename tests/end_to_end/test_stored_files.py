@@ -79,6 +79,14 @@ def test_segments_of_version_1(rng, turns):
     assert_close(kernweave.load(STORED / "segments-1.kw").run(feeds), expected)
 
 
+def test_sequences_optionals_and_random_numbers_of_version_1(rng):
+    """It is `sequences.onnx`, which lists the positive elements and the negated ones."""
+    model, x = kernweave.load(STORED / "sequences-1.kw"), rng.standard_normal(500, "f")
+    (positive, negated), absent, noise = model(x0=x).values()
+    assert np.array_equal(positive, x[x > 0]) and np.array_equal(negated, -x) and absent is None
+    assert abs(noise.mean() - 0.5) < 0.1 and (noise != [*model(x0=x).values()][2]).any()
+
+
 @pytest.mark.skipif("x86-64" not in RUNNABLE, reason=unsuitable("its measurement is for x86-64"))
 def test_a_table_of_version_1():
     (net, source), path = dense_layer(), STORED / "table-1.json"

@@ -145,10 +145,10 @@ def plan(
     workload = options.with_weights(workload, weights, random_weights, parameters, precision)
     metadata = None if names_mesh(target) else read_metadata(workload.source)
     if metadata:
-        if shapes or precision or keep_float or grids or target != "cpu":
+        if shapes or inputs or ranges or precision or keep_float or grids or target != "cpu":
             raise UnsupportedError(
                 f"{model}: a DynamicDispatch graph is planned as its file declares it; "
-                "--shape, --target and --precision do not apply"
+                "--input, --range, --shape, --target and --precision do not apply"
             )
         report = replan_dispatch(metadata)
     elif output:
