@@ -118,7 +118,7 @@ EXTRA_ROWS = [
     Row("piper", "piper", lambda: phonemes(101)),
     Row("detr", "detr", lambda: noise("pixel_values", 1, 3, 480, 640)),
     Row("whisper-decoder", "whisper-decoder", lambda: whisper_step(32), refused_by=("openvino",)),
-    Row("hebrew", "hebrew", lambda: letters(100)),
+    Row("hebrew", "hebrew", lambda: letters(100), refused_by=("openvino",)),
     Row("tiny", "tiny", lambda: noise("x", 1, 16)),
 ]
 
