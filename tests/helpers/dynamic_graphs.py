@@ -215,7 +215,11 @@ class DynamicGraph(SequenceMoves):
 
         def build():
             self.turns.append(turn)
-            made = self._chain(state[0])
+            if keeps_shape and self._chance(0.3):  # Work on `x` is the same in every turn.
+                made = self._shaped_like(self._chain(x), state[0])
+                made = made._replace(name=net.Sub(made.name, state[0].name))
+            else:
+                made = self._chain(state[0])
             made = made if keeps_shape or made.kind != TENSOR else self._changed(made)
             results = [self._shaped_like(made, state[0]) if keeps_shape else self._carried(made, x)]
             if appends:
@@ -261,7 +265,8 @@ class DynamicGraph(SequenceMoves):
         start = net.ReduceSum(x.name, [axis], keepdims=0)
 
         def build():
-            made = self._chain(state._replace(name=net.Sub(row.name, state.name)))
+            term = (self._chance(0.6) and self._product(row)) or row
+            made = self._chain(state._replace(name=net.Sub(term.name, state.name)))
             made = self._shaped_like(made, state)
             return [made, rng.choice([made, state])]
 

@@ -88,4 +88,6 @@ def fault_in_loading(error):
     """The known fault of ONNX Runtime, if any, for which it refuses a usable model."""
     if "Op (If)" in str(error) and "must be 1 instead of" in str(error):
         return "onnxruntime refuses a Squeeze of a longer axis in a branch that is never taken"
+    if "_inlfunc_SequenceMap" in str(error) and "topologically sorted" in str(error):
+        return "onnxruntime mixes up names when it inlines a SequenceMap within another"
     return None
