@@ -15,7 +15,7 @@ from tests.helpers.nets import Net, graph_of
 
 def windows(net):
     x = net.Conv(net.input(["n", 32, "h", 28]), net.weight(32, 32, 3, 3), pads=[1] * 4)
-    return net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_UPPER")
+    return net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[0, 1, 1, 1])
 
 
 def recurrent(net):
@@ -48,7 +48,7 @@ RELEASED = [
     (
         windows,
         None,
-        "1049e0fd f626c300 3b6007d9 a39cadff af219361",
+        "1049e0fd f626c300 3b6007d9 a39cadff 82419062",
     ),
     (recurrent, None, "4ad44d42 21d51d22 40f7c633"),
     (attention, None, "93878458 fadb9d14"),

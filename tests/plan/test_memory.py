@@ -18,6 +18,7 @@ import kernweave
 from kernweave.driver.compiling import build_artifact
 from kernweave.ir.interpreter import interpret
 from kernweave.runtime import cpu as runtime
+from kernweave.runtime import linking
 from tests.helpers import layers
 from tests.helpers.checks import assert_close
 from tests.helpers.nets import Net, graph_of
@@ -54,7 +55,8 @@ def run_fenced(model, feeds, at_end):
     numpy = mock.Mock(wraps=np, ndarray=np.ndarray)
     numpy.empty.side_effect = lambda shape, dtype: fenced(shape, dtype, at_end)
     model._idle.clear()
-    with mock.patch.multiple(runtime, np=numpy, Memory=Workspace):
+    exact = {"Memory": Workspace, "with_room_to_grow": int}
+    with mock.patch.object(runtime, "np", numpy), mock.patch.multiple(linking, **exact):
         outputs = model.run(copies)
     assert numpy.empty.call_count == len(outputs)
     return outputs

@@ -1,4 +1,4 @@
-"""Finds what keeps a graph from running in one native call.
+"""Finds what divides a graph into segments.
 
 The causes are sizes that come from data, branches, loops, sequences and randomness.
 """
@@ -71,19 +71,18 @@ def free_symbols(graph: Graph) -> set[str]:
 
 def is_segmented(graph: Graph) -> bool:
     nodes, measured = live_nodes(graph)
-    return bool(measured or graph.layout or graph.input_layout) or any(
-        _ends_a_segment(x) for x in nodes
-    )
+    has_layout = graph.layout or graph.input_layout
+    return bool(measured or has_layout) or any(map(_ends_a_segment, nodes))
 
 
 def need_one_segment(graph: Graph) -> None:
-    """Refuses a graph that does not run in one native call, and names the first cause."""
+    """Refuses a graph of several segments, and names the first cause."""
     if is_segmented(graph):
         nodes, measured = live_nodes(graph)
         causes = [graph.measured[name].node for name in measured]
         causes += [x for x in nodes if _ends_a_segment(x)]
         place = f" at {causes[0].where}" if causes and causes[0].origins else ""
         raise UnsupportedError(
-            f"the model has control flow, sequences, randomness or sizes from data{place}, so it "
-            "runs in segments; it can be compiled, run, timed and verified, but not planned as one"
+            f"the model has control flow, sequences, randomness or sizes from data{place}, which "
+            "a tile machine or a DynamicDispatch graph cannot have"
         )

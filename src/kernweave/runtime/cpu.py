@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -51,37 +50,47 @@ class CpuModel(SingleCallModel):
         self._shapes, end = [], self._frame_words + Outcome.OUTPUTS
         for port in signature.outputs:
             self._shapes.append(slice(end + 1, end := end + 1 + len(port.shape)))
-        self._inputs_word, self._ranks = end, [len(port.shape) for port in signature.inputs]
-        self._sizes_record = ctypes.c_int64 * (end + sum(Input.SHAPE + n for n in self._ranks))
+        self._inputs_byte, self._ranks = 8 * end, [len(port.shape) for port in signature.inputs]
+        input_words = sum(Input.SHAPE + rank for rank in self._ranks)
+        self._pack_inputs = struct.Struct(f"3q{8 * (end - 3)}x{input_words}q").pack
+        self._pack_symbols = struct.Struct(f"{given_words}q{8 * (end - given_words)}x").pack
+        self._unpack = struct.Struct(f"{end}q").unpack_from
 
     def _new_sizing(self, arrays: list[np.ndarray]) -> Sizing:
-        words: list[int] = []
-        for number, (array, rank) in enumerate(zip(arrays, self._ranks, strict=True)):
-            address = array.ctypes.data if number in self._valued else 0
-            words += (address, array.ndim, *(array.shape if array.ndim == rank else (0,) * rank))
-        record = self._sizes_record()
-        record[self._inputs_word :] = words
-        return self._derive(record, addressof(record) + 8 * self._inputs_word, arrays)
+        words = [0, 0, self._threads]
+        for number, array in enumerate(arrays):
+            shape, rank = array.shape, self._ranks[number]
+            words += (array.ctypes.data if number in self._valued else 0, len(shape))
+            words += shape if len(shape) == rank else (0,) * rank
+        return self._derive(bytearray(self._pack_inputs(*words)), arrays)
 
     def _sizing(self, symbols: dict[str, int]) -> Sizing:
         values = map(symbols.__getitem__, self.signature.symbols)
-        return self._derive(self._sizes_record(0, 0, 0, *values), 0, ())
+        return self._derive(bytearray(self._pack_symbols(0, 0, self._threads, *values)), None)
 
-    def _derive(self, record: Any, inputs: int, arrays: Sequence[np.ndarray]) -> Sizing:
-        """Has the code check the sizes, which are at `inputs` or else in the record's frame."""
-        record[Frame.THREADS], frame, outcome = self._threads, addressof(record), self._frame_words
+    def _derive(self, record: bytearray, arrays: Sequence[np.ndarray] | None) -> Sizing:
+        """Has the code check the sizes. Without `arrays`, they are in the record's frame."""
+        frame, outcome = addressof(from_buffer(record)), self._frame_words
+        inputs = 0 if arrays is None else frame + self._inputs_byte
         status = self._check_sizes(inputs, frame, frame + 8 * outcome)
-        words, names = record[: self._inputs_word], self.signature.symbols
+        words, names = self._unpack(record), self.signature.symbols
         if status:
             fault = self._code.faults[fault_status(status)]
-            raise fault_error(fault, words, [array.shape for array in arrays])
-        given = tuple(words[: Frame.SYMBOLS + len(names)])
+            raise fault_error(fault, words, [array.shape for array in arrays or ()])
+        given = words[: Frame.SYMBOLS + len(names)]
         symbols = dict(zip(names, given[Frame.SYMBOLS :], strict=True))
-        outputs = self._described_outputs([tuple(words[axes]) for axes in self._shapes])
-        work, pace = words[outcome + Outcome.WORK], None
-        if work > SURELY_SHORT:
-            pace = self._paces.get(key := work.bit_length()) or self._paces.setdefault(key, Pace())
+        outputs = self._described_outputs([words[axes] for axes in self._shapes])
+        pace = self._pace(words[outcome + Outcome.WORK])
         return Sizing(symbols, given, *outputs, words[outcome + Outcome.PEAK], pace)
+
+    def _pace(self, work: int) -> Pace | None:
+        """Calls of a new magnitude count as short if some with more work have been."""
+        if work <= SURELY_SHORT:
+            return None
+        if (key := work.bit_length()) not in self._paces:
+            larger = (pace for other, pace in self._paces.copy().items() if other > key)
+            self._paces[key] = Pace(any(pace.is_short for pace in larger))
+        return self._paces[key]
 
     def _execute(self, addresses: list[int], sizing: Sizing, trace: int) -> dict[str, np.ndarray]:
         try:

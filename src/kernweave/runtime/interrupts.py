@@ -106,8 +106,12 @@ class Pace:
     again on another thread.
     """
 
-    def __init__(self) -> None:
-        self._calls_to_move = 1
+    def __init__(self, is_short: bool = False) -> None:
+        self._calls_to_move = 0 if is_short else 1
+
+    @property
+    def is_short(self) -> bool:
+        return not self._calls_to_move
 
     def run(self, run: Callable[[], int], check: ctypes.c_int64, may_repeat: bool) -> int:
         """Returns `run()`. `check` is the word of the call's frame to which STOP is written.
