@@ -114,3 +114,12 @@ def test_sequences_and_optionals_are_the_tensors_that_the_header_describes(tmp_p
     assert outputs[f"{longer}.data"].tolist() == [0, 1, 2, 3, 7, 8]
     assert outputs[f"{longer}.shapes"].tolist() == [[1], [3], [2]]
     assert "OptionalGetElement" in program.refusal(feeds | {"last.present": np.array(0)})
+
+
+def test_an_index_is_not_refused_for_a_size_that_is_yet_to_grow(tmp_path):
+    net = Net()
+    x, y = net.input("n"), net.input("m")
+    late = net.Compress(y, net.Less(y, 100.0), axis=0)
+    places = net.Range(0, net.Gather(net.Shape(net.Add(x, late)), 0), 1)
+    model, feeds = net.model(net.NonZero(net.Gather(places, [3]))), net.feeds(n=1, m=5)
+    assert_close(Example(model, tmp_path).run(feeds), onnxruntime_of(model)(feeds))

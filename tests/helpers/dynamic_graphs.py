@@ -97,6 +97,7 @@ class DynamicGraph(SequenceMoves):
             moves += [self._compress, self._non_zero, self._broadcast, self._reshape] * 2
             moves += [self._broadcast, self._squeeze, self._squeeze, self._split, self._split]
             moves += [self._if, self._loop, self._loop, *[self._scan] * 4, self._drop_axis] * nests
+            moves += [self._shape_of_branch] * nests
         return moves
 
     def _step(self, x):
@@ -183,6 +184,12 @@ class DynamicGraph(SequenceMoves):
             lambda: Value(self.net.Squeeze(x.name, [axis]), replaced(x.shape, axis)),
             lambda: x,
         )
+
+    def _shape_of_branch(self, x):
+        """A tensor that takes only its shape from a branch, in which a size of 1 may grow."""
+        y = self._branch(self._condition(x), lambda: self._broadcast(x), lambda: x)
+        value = self.net.cast(self._digest(x, 5), self.dtype)
+        return y._replace(name=self.net.Expand(value, self.net.Shape(y.name)))
 
     def _pick(self, results):
         """One of a node's results. Outside any body, the others become outputs."""

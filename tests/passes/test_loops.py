@@ -72,7 +72,7 @@ def test_a_keras_cell_keeps_only_its_recurrent_product():
     graph = check(model, [feeds(*x) for x in calls], compiled=True)
     (product,) = in_every_turn(graph, "matmul")
     assert product.inputs[1].static and not in_every_turn(graph, "exp")
-    assert loops_in(graph)[0].attrs["carried"] == 3  # the counter, the state and the block
+    assert loops_in(graph)[0].attrs["carried"] == 4  # counter, state, block and witness
 
 
 def test_a_counter_may_fall_in_long_steps():

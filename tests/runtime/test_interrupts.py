@@ -1,5 +1,6 @@
 """Ctrl-C stops a command or a call wherever it arrives."""
 
+import ctypes
 import math
 import os
 import signal
@@ -195,3 +196,17 @@ def test_short_calls_stay_on_their_thread_and_one_that_overruns_starts_again(mon
     monkeypatch.setattr(interrupts, "_OVERRUN_SECONDS", 0)
     np.testing.assert_array_equal(only(model.run(feeds)), results[0])
     assert is_here == [False, True, True, True, False]
+
+
+def test_an_interrupted_call_leaves_no_deadline_for_the_next_one(monkeypatch):
+    watched, check = [], ctypes.c_int64(0)
+    monkeypatch.setattr(interrupts, "watch", watched.append)
+
+    def interrupted():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupts.Pace(is_short=True).run(interrupted, check, may_repeat=True)
+    (deadline,) = watched
+    deadline.look(math.inf)
+    assert check.value == 0

@@ -138,6 +138,31 @@ def test_a_long_loop_reuses_its_memory():
         assert model._peak < 4096
 
 
+def test_a_growing_state_does_not_keep_room_for_each_size_that_it_had():
+    net = Net()
+
+    def body(turn, going, state):
+        return [going, net.Concat(state, np.ones(10_000, "f"), axis=0)]
+
+    model = kernweave.compile(net.model(loop(net, 100, True, [net.input(["n"])], body, 1)))
+    for _ in range(8):
+        last = only(model(x0=np.ones(1, "f")))
+    assert last.sum() == 1_000_001 and model._peak < 5 * last.nbytes
+
+
+def test_the_work_of_a_call_is_never_too_much_to_count():
+    """Each suppression counts as the most work that a step can do, since its time is unknown."""
+    net = Net()
+    boxes = net.input([1, 1, 4])
+
+    def body(turn, going, total):
+        scores = net.Reshape(net.cast(net.Add(turn, 1), "float32"), [1, 1, 1])
+        return [going, net.Add(total, net.Size(net.NonMaxSuppression(boxes, scores, [1])))]
+
+    total = loop(net, 5_000_000, True, [np.int64(0)], body, 1, tensor("int64", []))
+    assert only(kernweave.compile(net.model(total))(x0=np.ones((1, 1, 4), "f"))) == 15_000_000
+
+
 def test_a_call_is_one_native_call_and_only_a_long_one_leaves_the_main_thread(
     shuffling, monkeypatch
 ):

@@ -22,6 +22,9 @@ _SMALLEST = 256
 # therefore four classes from each power of two to the next.
 _CLASS_SHIFT, _FIRST_CLASS = 50, (1023 + 7) * 4
 _CLASSES = 4 * LARGEST_STEP.bit_length()
+# A growing state leaves an idle block in every class that it passes through. The heap therefore
+# never reports a need of more than twice the bytes in use, plus this many.
+_MOST_SLACK = 1 << 20
 
 
 class _Heap(IntEnum):
@@ -29,7 +32,8 @@ class _Heap(IntEnum):
     TOP = 1  # the workspace is unused from here to its end
     END = 2
     OUTSIDE = 3  # the bytes of the blocks that came from the allocator
-    IDLE = 4  # the first idle block of each class
+    LIVE = 4  # the bytes of the blocks that are in use
+    IDLE = 5  # the first idle block of each class
 
 
 class _Block(IntEnum):
@@ -76,11 +80,13 @@ def _allocate() -> Function:
         f.give(0)
     leading = (f.max(wanted + _HEADER, _SMALLEST) - 1).to(F64).bits_as(I64) >> _CLASS_SHIFT
     size, number = ((leading + 1) << _CLASS_SHIFT).bits_as(F64).to(I64), leading - _FIRST_CLASS
+    heap.set_word(_Heap.LIVE, live := heap.word(_Heap.LIVE) + size)
+    call = heap.word(_Heap.CALL).to(POINTER)
     found = f.variable(heap.word(number + _Heap.IDLE).to(POINTER))
     with f.when(found.get().ne(0)):
         heap.set_word(number + _Heap.IDLE, found.get().word(_Block.NEXT))
     with f.otherwise():
-        call, top = heap.word(_Heap.CALL).to(POINTER), heap.word(_Heap.TOP)
+        top = heap.word(_Heap.TOP)
         with f.when(size <= heap.word(_Heap.END) - top):
             found.set(top.to(POINTER))
             found.get().set_word(_Block.CLASS, number)
@@ -88,9 +94,9 @@ def _allocate() -> Function:
         with f.otherwise():
             found.set(_from_allocator(heap, call, size))
         found.get().set_word(_Block.BYTES, size)
-        used = heap.word(_Heap.TOP) - call.word(Call.WORKSPACE) + heap.word(_Heap.OUTSIDE)
-        outcome = outcome_of(call)
-        outcome.set_word(Outcome.PEAK, f.max(outcome.word(Outcome.PEAK), used))
+    used = heap.word(_Heap.TOP) - call.word(Call.WORKSPACE) + heap.word(_Heap.OUTSIDE)
+    needed, outcome = f.min(used, 2 * live + _MOST_SLACK), outcome_of(call)
+    outcome.set_word(Outcome.PEAK, f.max(outcome.word(Outcome.PEAK), needed))
     found.get().set_word(_Block.REFERENCES, 1)
     f.give(found.get())
     return f
@@ -107,6 +113,7 @@ def _release() -> Function:
     with f.when(references > 0):
         f.effect("return")
     number, size = block.word(_Block.CLASS), block.word(_Block.BYTES)
+    heap.set_word(_Heap.LIVE, heap.word(_Heap.LIVE) - size)
     with f.when(number < 0):
         following, link = (block.word(x).to(POINTER) for x in (_Block.NEXT, _Block.LINK))
         link.set_word(0, following)

@@ -8,7 +8,7 @@ from kernweave.backend.faults import Faults, Shown
 from kernweave.backend.heap import allocate, data_of, outcome_of, release
 from kernweave.backend.sizing import ChangingSizes, SizeChecks, bytes_of
 from kernweave.backend.steps import StepTable
-from kernweave.contract.abi import OVER_BUDGET, Call, Frame, Log, Outcome, RoutineCall
+from kernweave.contract.abi import NO_BUDGET, OVER_BUDGET, Call, Frame, Log, Outcome, RoutineCall
 from kernweave.contract.faults import Cause
 from kernweave.contract.symbolic import estimate
 from kernweave.loopir.function import I64, POINTER, Function, Operand, Value
@@ -27,9 +27,14 @@ class Result(IntEnum):
 
 
 def spend(call: Value, work: Operand) -> None:
-    """Counts work that is about to be done. Over the call's budget, the function returns."""
+    """Counts work that is about to be done. Over the call's budget, the function returns.
+
+    The count stops at `NO_BUDGET`, so a call without a budget never exceeds it.
+    """
     f, outcome = call.function, outcome_of(call)
-    outcome.set_word(Outcome.WORK, spent := outcome.word(Outcome.WORK) + work + _OVERHEAD)
+    before = outcome.word(Outcome.WORK)
+    spent = before + f.min(f.value(work, I64) + _OVERHEAD, NO_BUDGET - before)
+    outcome.set_word(Outcome.WORK, spent)
     with f.when(spent > call.word(RoutineCall.BUDGET)):
         f.give(OVER_BUDGET)
 

@@ -188,7 +188,10 @@ def bench(
     if profile or trace:
         compiled.run(feeds)  # the race has emptied the caches
         build, calls = first_that_fits(
-            compiled, compiled.general, lambda x: (x, [x.profile(feeds) for _ in range(rounds)])
+            compiled,
+            compiled.general,
+            lambda x: (x, [x.profile(feeds) for _ in range(rounds)]),
+            compiled.refusal,
         )
         if profile:
             report["profile"] = _profile_report(calls, build)

@@ -111,7 +111,9 @@ def census(
             keep_float=keep_float,
         )
         feeds = workload.model_feeds(model)
-        return first_that_fits(model, model.general, lambda build: census_of_call(build, feeds))
+        return first_that_fits(
+            model, model.general, lambda build: census_of_call(build, feeds), model.refusal
+        )
 
     names = [source] if other is None else [source, other]
     if output:

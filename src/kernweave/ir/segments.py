@@ -17,7 +17,13 @@ from kernweave.contract.script import SIZES
 from kernweave.contract.signature import Requirement, Signature, ValueSymbol
 from kernweave.contract.symbolic import symbols_of
 from kernweave.ir.builder import Builder
-from kernweave.ir.control import all_symbols, has_inner_graphs, live_nodes, symbols_in
+from kernweave.ir.control import (
+    all_symbols,
+    has_inner_graphs,
+    live_nodes,
+    required_symbols,
+    symbols_in,
+)
 from kernweave.ir.graph import INT64, Graph, Measured, Node, ancestors
 from kernweave.ir.op import Kind
 from kernweave.ir.registry import op_of
@@ -67,16 +73,22 @@ class _RoutineWriter:
         # The number of segments that have to end before a node can be computed or a symbol used.
         self._level: dict[Node, int] = {}
         self._known_from: dict[str, int] = defaultdict(int)
+        # A branch or loop waits until the requirements before it are checked. With sizes that
+        # break one of them, a loop might never end.
+        required, checked_from = required_symbols(graph), 0
         for node in self._nodes:
             if node.op == "result":
                 level = self._level[node.inputs[0]] + 1
             else:
-                level = max([0, *map(self._level.__getitem__, node.inputs)])
+                least = checked_from if has_inner_graphs(node) else 0
+                level = max([least, *map(self._level.__getitem__, node.inputs)])
             self._level[node] = level = max(
                 [level, *(self._known_from[x] for x in symbols_in(node))]
             )
             for name in self._measured.get(node, ()):
                 self._known_from[name] = level + (node.op not in ("result", "input"))
+                if name in required:
+                    checked_from = max(checked_from, self._known_from[name])
 
     def _slot(self, node: Node) -> int:
         return self._slots.setdefault(node, len(self._slots))

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from kernweave.contract.symbolic import Dim, Shape, maximum, minimum
 from kernweave.ir.broadcasting import may_stretch
 from kernweave.ir.builder import Builder
+from kernweave.ir.control import live_nodes
 from kernweave.ir.graph import Graph, Node
 
 _REASON = "unless it is 1"  # ends the reason of each requirement that is made here
@@ -79,6 +80,6 @@ def stretched_together(b: Builder, operands: Sequence[Node], kept: int = 0) -> l
 
 def lets_sizes_stretch(graph: Graph) -> bool:
     """Tells whether a size of 1 may grow anywhere in a graph, or in its branches and loops."""
-    inner = (x for node in graph.nodes for x in node.attrs.get("graphs", ()))
+    inner = (x for node in live_nodes(graph)[0] for x in node.attrs.get("graphs", ()))
     is_here = any(rule.reason.endswith(_REASON) for rule in graph.requirements)
     return is_here or any(map(lets_sizes_stretch, inner))

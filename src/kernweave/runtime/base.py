@@ -31,6 +31,8 @@ class RuntimeModel(Model):
     compiles_at_calls = False
     # Returns the build in which an open size of 1 broadcasts, if this one needs sizes to be equal.
     general: Callable[[], RuntimeModel] | None = None
+    # The errors that may only mean that the call needs the general build.
+    refusal: type[InputError] = SizeError
 
     def __init__(
         self,
@@ -95,7 +97,7 @@ class RuntimeModel(Model):
         except MemoryError:  # A `with` around the call would slow every call.
             with memory_to("run the model"):
                 raise
-        except SizeError:
+        except self.refusal:
             if self.general is None:
                 raise
         return self.general().run(feeds)
@@ -109,7 +111,7 @@ class RuntimeModel(Model):
         except MemoryError:
             with memory_to("run the model"):
                 raise
-        except SizeError:
+        except self.refusal:
             if self.general is None:
                 raise
         return self.general().run(feeds)

@@ -47,14 +47,19 @@ class CpuModel(SingleCallModel):
         self._paces: dict[int, Pace] = {}  # by the bit length of a call's work
 
         # Another record serves `kw_sizes`, with a frame, an outcome and then the inputs.
-        self._shapes, end = [], self._frame_words + Outcome.OUTPUTS
+        self._results, end = [], self._frame_words + Outcome.OUTPUTS
         for port in signature.outputs:
-            self._shapes.append(slice(end + 1, end := end + 1 + len(port.shape)))
+            axes = slice(end + 1, end := end + 1 + len(port.shape))
+            self._results.append((port.name, axes, port.dtype, port.dtype.itemsize))
         self._inputs_byte, self._ranks = 8 * end, [len(port.shape) for port in signature.inputs]
         input_words = sum(Input.SHAPE + rank for rank in self._ranks)
         self._pack_inputs = struct.Struct(f"3q{8 * (end - 3)}x{input_words}q").pack
         self._pack_symbols = struct.Struct(f"{given_words}q{8 * (end - given_words)}x").pack
-        self._unpack = struct.Struct(f"{end}q").unpack_from
+        self._unpack, self._given_words = struct.Struct(f"{end}q").unpack_from, given_words
+        self._peak_word, self._work_word = (
+            self._frame_words + word for word in (Outcome.PEAK, Outcome.WORK)
+        )
+        self._names, self._has_placeholders = signature.symbols, bool(signature.placeholders)
 
     def _new_sizing(self, arrays: list[np.ndarray]) -> Sizing:
         words = [0, 0, self._threads]
@@ -65,23 +70,29 @@ class CpuModel(SingleCallModel):
         return self._derive(bytearray(self._pack_inputs(*words)), arrays)
 
     def _sizing(self, symbols: dict[str, int]) -> Sizing:
-        values = map(symbols.__getitem__, self.signature.symbols)
+        values = map(symbols.__getitem__, self._names)
         return self._derive(bytearray(self._pack_symbols(0, 0, self._threads, *values)), None)
 
     def _derive(self, record: bytearray, arrays: Sequence[np.ndarray] | None) -> Sizing:
-        """Has the code check the sizes. Without `arrays`, they are in the record's frame."""
-        frame, outcome = addressof(from_buffer(record)), self._frame_words
+        """Has the code check the sizes. Without `arrays`, they are in the record's frame.
+
+        This is written out like `_call`. A large model pushes Python itself out of the caches, so
+        each further function or built-in that runs here costs microseconds.
+        """
+        frame = addressof(from_buffer(record))
         inputs = 0 if arrays is None else frame + self._inputs_byte
-        status = self._check_sizes(inputs, frame, frame + 8 * outcome)
-        words, names = self._unpack(record), self.signature.symbols
+        status = self._check_sizes(inputs, frame, frame + 8 * self._frame_words)
+        words, outputs = self._unpack(record), []
         if status:
             fault = self._code.faults[fault_status(status)]
             raise fault_error(fault, words, [array.shape for array in arrays or ()])
-        given = words[: Frame.SYMBOLS + len(names)]
-        symbols = dict(zip(names, given[Frame.SYMBOLS :], strict=True))
-        outputs = self._described_outputs([words[axes] for axes in self._shapes])
-        pace = self._pace(words[outcome + Outcome.WORK])
-        return Sizing(symbols, given, *outputs, words[outcome + Outcome.PEAK], pace)
+        for name, axes, dtype, size in self._results:
+            for length in (shape := words[axes]):
+                size *= length
+            outputs.append((name, shape, dtype, size))
+        placeholders = self._placeholders(outputs) if self._has_placeholders else {}
+        given, pace = words[: self._given_words], self._pace(words[self._work_word])
+        return Sizing(self._names, given, outputs, placeholders, words[self._peak_word], pace)
 
     def _pace(self, work: int) -> Pace | None:
         """Calls of a new magnitude count as short if some with more work have been."""

@@ -121,9 +121,12 @@ class Pace:
         if not _gets_signals():
             return run()
         if not self._calls_to_move and may_repeat:
-            watch(deadline := _Deadline(check))
-            status = run()
-            deadline.checks.clear()
+            deadline = _Deadline(check)
+            try:
+                watch(deadline)
+                status = run()
+            finally:
+                deadline.checks.clear()
             if not status or check.value != STOP:
                 return status
             check.value, self._calls_to_move = 0, _CALLS_AFTER_OVERRUN

@@ -30,7 +30,7 @@ from kernweave.runtime.profile import Span, StepRecord, step_records
 from kernweave.runtime.recycling import LARGE_OUTPUT, Recycler
 from kernweave.runtime.single_call import addressof, from_buffer
 from kernweave.runtime.sizing import SURELY_SHORT
-from kernweave.support.errors import memory_to
+from kernweave.support.errors import InputError, memory_to
 
 _LEAST_WORKSPACE = 1 << 16
 _FIRST_LOG_CAPACITY = 1 << 12
@@ -40,6 +40,10 @@ _ALL_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
 
 class RoutineModel(ArtifactModel):
     """`_call` runs at every call, and is written out for speed, as in `SingleCallModel`."""
+
+    # A size from data is checked once it is known. Until then, the shapes that assume it to match
+    # may cause a failure of any kind.
+    refusal = InputError
 
     def __init__(self, artifact: Artifact, threads: int | None) -> None:
         super().__init__(artifact, threads)

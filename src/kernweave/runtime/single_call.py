@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -107,17 +107,13 @@ class SingleCallModel(ArtifactModel):
             sizing = sizing._replace(pace=None)
         return remember(self._sizings, key, sizing)
 
-    def _described_outputs(
-        self, shapes: Iterable[tuple[int, ...]]
-    ) -> tuple[list[Output], dict[str, np.ndarray]]:
-        """Returns a `Sizing`'s outputs and placeholders."""
-        outputs, placeholders = [], {}
-        for port, shape in zip(self.signature.outputs, shapes, strict=True):
-            outputs.append((port.name, shape, port.dtype, math.prod(shape) * port.dtype.itemsize))
-            if port.name in self.signature.placeholders:
-                zero = np.frombuffer(bytes(port.dtype.itemsize), port.dtype).reshape(())
-                placeholders[port.name] = np.broadcast_to(zero, shape)
-        return outputs, placeholders
+    def _placeholders(self, outputs: list[Output]) -> dict[str, np.ndarray]:
+        """Returns read-only zeros for the outputs that no code writes."""
+        return {
+            name: np.broadcast_to(np.frombuffer(bytes(dtype.itemsize), dtype).reshape(()), shape)
+            for name, shape, dtype, _ in outputs
+            if name in self.signature.placeholders
+        }
 
 
 class FormulaSizing(SingleCallModel):
@@ -138,9 +134,12 @@ class FormulaSizing(SingleCallModel):
         signature, size_of = self.signature, symbols.__getitem__
         frame = (0, 0, self._threads, *map(size_of, signature.symbols))
         pace = self._pacer.pace(symbols)  # This refuses sizes that would overflow.
-        shapes = (tuple(evaluate(n, size_of) for n in port.shape) for port in signature.outputs)
-        outputs = self._described_outputs(shapes)
-        return Sizing(symbols, frame, *outputs, self._workspace_bytes(symbols, frame), pace)
+        outputs = []
+        for port in signature.outputs:
+            shape = tuple(evaluate(size, size_of) for size in port.shape)
+            outputs.append((port.name, shape, port.dtype, math.prod(shape) * port.dtype.itemsize))
+        needed = self._workspace_bytes(symbols, frame)
+        return Sizing(signature.symbols, frame, outputs, self._placeholders(outputs), needed, pace)
 
     def _index_error(self, step: int, check: int, index: int, sizing: Sizing) -> InputError:
         """Describes a failed bounds check. A step's checks are numbered from 1."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from kernweave.contract.abi import UNBOUNDED_STEPS
+from kernweave.contract.abi import UNBOUNDED_STEPS, Frame
 from kernweave.contract.symbolic import Dim, evaluate, from_json
 from kernweave.runtime.interrupts import Pace
 from kernweave.support.errors import InputError
@@ -28,12 +28,16 @@ SURELY_SHORT = 30_000_000
 class Sizing(NamedTuple):
     """Everything about a call that depends only on the sizes of its inputs."""
 
-    symbols: dict[str, int]
+    names: Sequence[str]  # of the symbols, whose values end the frame
     frame: tuple[int, ...]  # the words of `abi.Frame`
     outputs: list[Output]
     placeholders: dict[str, np.ndarray]  # the outputs that no code writes
     workspace_bytes: int
     pace: Pace | None  # None if Ctrl-C may wait for the call's end
+
+    @property
+    def symbols(self) -> dict[str, int]:
+        return dict(zip(self.names, self.frame[Frame.SYMBOLS :], strict=True))
 
 
 def remember(table: dict[Any, T], key: Any, value: T) -> T:

@@ -15,8 +15,9 @@ from kernweave.contract.items import sequence_of
 from kernweave.contract.layouts import Layout, flattened, visible_specs
 from kernweave.contract.signature import TensorSpec
 from kernweave.frontends.sources import Source
+from kernweave.ir.control import is_segmented
 from kernweave.runtime.base import RuntimeModel
-from kernweave.support.errors import ModelError, SizeError
+from kernweave.support.errors import InputError, ModelError, SizeError
 from kernweave.workload.array_files import read_inputs
 from kernweave.workload.random_feeds import Ranges, Shapes
 from kernweave.workload.structured_feeds import structured_feeds
@@ -32,12 +33,15 @@ Result = TypeVar("Result")
 
 
 def first_that_fits(
-    usual: Build, general: Callable[[], Build] | None, attempt: Callable[[Build], Result]
+    usual: Build,
+    general: Callable[[], Build] | None,
+    attempt: Callable[[Build], Result],
+    refusal: type[InputError] = SizeError,
 ) -> Result:
-    """Tries a model's usual build and, if that refuses the sizes, the one that broadcasts."""
+    """Tries a model's usual build and, if that refuses the call, the one that broadcasts."""
     try:
         return attempt(usual)
-    except SizeError:
+    except refusal:
         if general is None:
             raise
     return attempt(general())
@@ -193,7 +197,8 @@ class Workload:
             replace(signature, requirements=early).bind(arrays)
             return use(graph, feeds)
 
-        return first_that_fits(imported.graph, imported.general, attempt)
+        refusal = InputError if is_segmented(imported.graph) else SizeError
+        return first_that_fits(imported.graph, imported.general, attempt, refusal)
 
     def model_feeds(self, model: RuntimeModel) -> Feeds:
         """Returns feeds for a compiled model. Its general build may keep more sizes apart."""

@@ -13,8 +13,8 @@ from kernweave.ir.interpreter import interpret
 from kernweave.machine.target import resolve_target
 from kernweave.passes.pipeline import optimise
 from kernweave.support.errors import InputError, SizeError
-from tests.frontends.onnx.test_control_flow import branch, loop
 from tests.helpers.checks import assert_close, only, onnxruntime_of
+from tests.helpers.control_nets import branch, loop, tensor
 from tests.helpers.nets import Net
 
 
@@ -248,3 +248,58 @@ def test_a_borrowed_kernel_whose_sizes_have_long_formulas():
     model = net.model(net.CumSum(x, np.int64(0)))
     calls = every_call(net, (1, 2, 9))
     assert compare(kernweave.compile(model).run, onnxruntime_of(model), calls) == 7
+
+
+def grown_in_a_branch(net, a, b):
+    return branch(net, net.Greater(net.ReduceSum(net.Abs(a)), 0.0), *grown_or_not(net, a, b))
+
+
+def grown_or_not(net, a, b):
+    return lambda: [net.Add(a, b)], lambda: [net.Neg(a)]
+
+
+def grown_in_a_loop(net, a, b):
+    return loop(net, 2, True, [a], lambda turn, going, x: [going, net.Add(x, b)], 1)
+
+
+def grown_in_a_branch_in_a_loop(net, a, b):
+    def body(turn, going, x):
+        return [going, branch(net, net.Equal(turn, 1), *grown_or_not(net, x, b))]
+
+    return loop(net, 2, True, [a], body, 1)
+
+
+def measured_in_a_branch(net, a, b):
+    either = (lambda x=x: [net.Shape(*x())] for x in grown_or_not(net, a, b))
+    return net.Expand(a, branch(net, net.Greater(net.ReduceSum(net.Abs(a)), 0.0), *either))
+
+
+@pytest.mark.parametrize(
+    "grow", [grown_in_a_branch, grown_in_a_loop, grown_in_a_branch_in_a_loop, measured_in_a_branch]
+)
+def test_a_branch_or_loop_of_which_only_the_shape_is_used(grow):
+    net = Net()
+    model = net.model(net.Shape(grow(net, net.input("n"), net.input("m"))))
+    calls = every_call(net, (1, 3, 4))
+    assert compare(kernweave.compile(model).run, onnxruntime_of(model), calls) == 7
+
+
+def test_a_loop_does_not_start_with_a_size_that_is_yet_to_grow():
+    """The loop counts down from the sum's length until it meets 2, which from 1 it never would."""
+    net = Net()
+    length = net.Gather(net.Shape(net.Add(net.input("n"), hits(net, "m"))), 0)
+
+    def body(turn, going, count):
+        return [net.Not(net.Equal(less := net.Sub(count, 1), 2)), less]
+
+    last = loop(net, None, True, [length], body, 1, tensor("int64", []))
+    assert only(kernweave.compile(net.model(last)).run(net.feeds(n=1, m=5))) == 2
+
+
+def test_an_index_is_not_refused_for_a_size_that_is_yet_to_grow():
+    net = Net()
+    x, y = net.input("n"), net.input("m")
+    late = net.Compress(y, net.Less(y, 100.0), axis=0)
+    places = net.Range(0, net.Gather(net.Shape(net.Add(x, late)), 0), 1)
+    model = net.model(net.NonZero(net.Gather(places, [3])))
+    assert compare(kernweave.compile(model).run, onnxruntime_of(model), [net.feeds(n=1, m=5)])

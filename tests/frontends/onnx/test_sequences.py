@@ -143,7 +143,8 @@ def test_a_loop_that_only_appends_carries_no_sequence(tmp_path):
     agrees_ahead(model, calls, compiled=True).__self__.save(tmp_path / "m.kw")
     assert len(kernweave.load(tmp_path / "m.kw").run(calls[2])[items]) == 16
     loops = [x for graph in graphs_in(graph_of(model)) for x in graph.nodes if x.op == "loop"]
-    assert [x.attrs["carried"] for x in loops] == [0, 0]
+    states = [state for x in loops for state in x.inputs[2 : 2 + x.attrs["carried"]]]
+    assert len(loops) == 2 and all(state.shape == () for state in states)
 
 
 @pytest.mark.parametrize("grows", [False, True])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import and_
 
 from kernweave.backend.codegen import EXPORTED
 from kernweave.contract import abi
@@ -102,15 +104,20 @@ def _close(weights: WeightsHeader) -> Function:
     return f
 
 
-def _first_that_fits(name: str, builds: list[Function]) -> Function:
-    """Builds a public function that goes on to the next build if one refuses the inputs' sizes."""
+def _first_that_fits(name: str, builds: list[Function], plan: Planned) -> Function:
+    """Builds a public function that goes on to the next build if one refuses the inputs' sizes.
+
+    A routine checks a size from data once it is known, and may fail in other ways before that.
+    """
+    refusals = [Status.BAD_SIZES, Status.BAD_INPUT]
+    refusals += [] if isinstance(plan, Program) else [Status.BAD_INDEX, Status.NO_MEMORY]
     f = _public(name, [x.type for x in builds[0].parameters], I32)
     if name == "run":
         model, *_, error = f.parameters
         fail_if(model.eq(0), error, Status.BAD_ARGUMENT, "the model is null")
     for build in builds[:-1]:
         status = f.call(build, *f.parameters)
-        with f.when(status.ne(Status.BAD_SIZES) & status.ne(Status.BAD_INPUT)):
+        with f.when(reduce(and_, map(status.ne, refusals))):
             f.give(status)
     f.give(f.call(builds[-1], *f.parameters))
     return f
@@ -129,10 +136,10 @@ def public_functions(
     functions = [
         _describe("input", signature.inputs, signature.updated, ()),
         _describe("output", signature.outputs, (), signature.placeholders),
-        _first_that_fits("output_shapes", [caller.output_shapes() for caller in shaping]),
+        _first_that_fits("output_shapes", [caller.output_shapes() for caller in shaping], plan),
         _open(plan.target, weights),
         _threads(),
-        _first_that_fits("run", [caller.run() for caller in callers]),
+        _first_that_fits("run", [caller.run() for caller in callers], plan),
         _close(weights),
     ]
     return {f: f"{prefix}_{f.name.removeprefix(_PUBLIC)}" for f in functions}

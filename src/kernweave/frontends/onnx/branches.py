@@ -12,7 +12,7 @@ from kernweave.contract.symbolic import Dim, Symbol, as_atom, at_least
 from kernweave.frontends.onnx.forms import TensorForm, from_slots, slots_of, to_slots, united
 from kernweave.frontends.onnx.scope import Scope, Structure
 from kernweave.frontends.onnx.site import NotConstant, Site
-from kernweave.frontends.onnx.subgraphs import Subgraph, results_of, scalar
+from kernweave.frontends.onnx.subgraphs import Subgraph, keep_running, results_of, scalar
 from kernweave.frontends.onnx.values import Choice, Reshaped, Value, equals, rule_out, tensors
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, INT64, Graph, Node
@@ -94,7 +94,11 @@ def joined(scope: Scope, which: Dim | Node, arms: Mapping[int, Arm]) -> list[Val
         own = tuple(inner.b.constant(n, INT64) for inner, n in zip(inners, numbers, strict=True))
         found[own] = b.sizes(which)
     slots = zip(columns, (x for form in forms for x in slots_of(form)), strict=True)
-    if computed := {column: slot for column, slot in slots if column not in found}:
+    computed = {column: slot for column, slot in slots if column not in found}
+    witness = tuple(inner.b.constant(0, INT64) for inner in inners)
+    if has_requirements := any(inner.b.requirements for inner in inners):
+        computed[witness] = TensorForm(INT64, ())
+    if computed:
         outputs = list(zip(inners, zip(*computed, strict=True), strict=True))
         outer = list(dict.fromkeys(x for inner, nodes in outputs for x in inner.needs(nodes)))
         graphs = [inner.finish([], outer, nodes) for inner, nodes in outputs]
@@ -102,8 +106,10 @@ def joined(scope: Scope, which: Dim | Node, arms: Mapping[int, Arm]) -> list[Val
             b, which, list(zip(numbers, graphs, strict=True)), outer, [*computed.values()]
         )
         for column, node in zip(computed, nodes, strict=True):
-            found[column] = node
+            found.setdefault(column, node)
             _note_lengths(scope, node, column)
+            if has_requirements and column == witness:
+                keep_running(b, node)
     remaining = map(found.__getitem__, columns)
     return [from_slots(b, remaining, form) for form in forms]
 

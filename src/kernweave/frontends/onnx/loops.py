@@ -23,7 +23,7 @@ from kernweave.frontends.onnx.forms import (
     united,
 )
 from kernweave.frontends.onnx.scope import Scope
-from kernweave.frontends.onnx.subgraphs import Subgraph, results_of, scalar
+from kernweave.frontends.onnx.subgraphs import Subgraph, keep_running, results_of, scalar
 from kernweave.frontends.onnx.values import MOST_RANKS, Packed, Value, flat
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, INT64, Node
@@ -139,12 +139,18 @@ def loop_node(
     collectors = [_Collector(inner, *x) for x in zip(ending.collected, infos, strict=True)]
     stacks = [slot for x in collectors for slot in x.slots]
     outputs = [scalar(b, ending.again, BOOL), *carriers(b, ending.state)]
+    initial = carriers(scope.b, state)
+    if has_requirements := bool(b.requirements):  # The number of the last turn is the witness.
+        slots.append(TensorForm(INT64, ()))
+        initial.append(scope.b.constant(0, INT64))
+        carried.append(b.input(f"{b.prefix}last_turn", INT64, ()))
+        outputs.append(head[0])
     outputs += [node for x in collectors for node in x.nodes]
     outer = inner.needs(outputs)
     are_joined = (flag for x in collectors for flag in x.are_joined())
     loop = scope.b.emit(
         "loop",
-        *(most, going, *carriers(scope.b, state), *outer),
+        *(most, going, *initial, *outer),
         graphs=(inner.finish([*head, *carried], outer, outputs),),
         carried=len(slots),
         empties=tuple((slot.dtype, x.empty_shape(slot)) for x in collectors for slot in x.slots),
@@ -152,4 +158,6 @@ def loop_node(
     )
     results = iter(results_of(scope.b, loop, [*slots, *stacks]))
     last = [from_slots(scope.b, results, form) for form in forms]
+    if has_requirements:
+        keep_running(scope.b, next(results))
     return [*last, *(x.result(scope.b, results) for x in collectors)]
