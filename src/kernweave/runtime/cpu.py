@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -40,26 +40,26 @@ class CpuModel(SingleCallModel):
         self._frame_word = Call.PORTS + len(signature.inputs) + len(signature.outputs)
         given_words = Frame.SYMBOLS + len(signature.symbols)
         self._frame_words = artifact.manifest.get("frame_words", given_words)
-        self._words = self._frame_word + self._frame_words
         self._pack = struct.Struct(f"{self._frame_word + given_words}q").pack_into
-        self._idle = [CallMemory(self._words, self._frame_word, is_first=True)]
         self._recyclers = {port.name: Recycler() for port in signature.outputs}
         self._paces: dict[int, Pace] = {}  # by the bit length of a call's work
 
-        # Another record serves `kw_sizes`, with a frame, an outcome and then the inputs.
+        # For `kw_sizes`, the record holds a frame, an outcome and then the inputs.
         self._results, end = [], self._frame_words + Outcome.OUTPUTS
         for port in signature.outputs:
             axes = slice(end + 1, end := end + 1 + len(port.shape))
             self._results.append((port.name, axes, port.dtype, port.dtype.itemsize))
         self._inputs_byte, self._ranks = 8 * end, [len(port.shape) for port in signature.inputs]
         input_words = sum(Input.SHAPE + rank for rank in self._ranks)
-        self._pack_inputs = struct.Struct(f"3q{8 * (end - 3)}x{input_words}q").pack
-        self._pack_symbols = struct.Struct(f"{given_words}q{8 * (end - given_words)}x").pack
+        self._pack_inputs = struct.Struct(f"3q{8 * (end - 3)}x{input_words}q").pack_into
+        self._pack_symbols = struct.Struct(f"{given_words}q{8 * (end - given_words)}x").pack_into
         self._unpack, self._given_words = struct.Struct(f"{end}q").unpack_from, given_words
         self._peak_word, self._work_word = (
             self._frame_words + word for word in (Outcome.PEAK, Outcome.WORK)
         )
         self._names, self._has_placeholders = signature.symbols, bool(signature.placeholders)
+        self._words = max(self._frame_word + self._frame_words, end + input_words)
+        self._idle = [CallMemory(self._words, self._frame_word, is_first=True)]
 
     def _new_sizing(self, arrays: list[np.ndarray]) -> Sizing:
         words = [0, 0, self._threads]
@@ -67,22 +67,30 @@ class CpuModel(SingleCallModel):
             shape, rank = array.shape, self._ranks[number]
             words += (array.ctypes.data if number in self._valued else 0, len(shape))
             words += shape if len(shape) == rank else (0,) * rank
-        return self._derive(bytearray(self._pack_inputs(*words)), arrays)
+        return self._derive(self._pack_inputs, words, arrays)
 
     def _sizing(self, symbols: dict[str, int]) -> Sizing:
         values = map(symbols.__getitem__, self._names)
-        return self._derive(bytearray(self._pack_symbols(0, 0, self._threads, *values)), None)
+        return self._derive(self._pack_symbols, [0, 0, self._threads, *values], None)
 
-    def _derive(self, record: bytearray, arrays: Sequence[np.ndarray] | None) -> Sizing:
-        """Has the code check the sizes. Without `arrays`, they are in the record's frame.
+    def _derive(
+        self, pack: Callable[..., None], given: list[int], arrays: Sequence[np.ndarray] | None
+    ) -> Sizing:
+        """Has the code check the sizes. Without `arrays`, `given` is a frame that has them.
 
         This is written out like `_call`. A large model pushes Python itself out of the caches, so
         each further function or built-in that runs here costs microseconds.
         """
-        frame = addressof(from_buffer(record))
+        try:
+            slot = self._idle.pop()
+        except IndexError:
+            slot = CallMemory(self._words, self._frame_word, is_first=False)
+        pack(slot.record, 0, *given)
+        frame = slot.address
         inputs = 0 if arrays is None else frame + self._inputs_byte
         status = self._check_sizes(inputs, frame, frame + 8 * self._frame_words)
-        words, outputs = self._unpack(record), []
+        words, outputs = self._unpack(slot.record), []
+        self._idle.append(slot)
         if status:
             fault = self._code.faults[fault_status(status)]
             raise fault_error(fault, words, [array.shape for array in arrays or ()])
@@ -91,8 +99,9 @@ class CpuModel(SingleCallModel):
                 size *= length
             outputs.append((name, shape, dtype, size))
         placeholders = self._placeholders(outputs) if self._has_placeholders else {}
-        given, pace = words[: self._given_words], self._pace(words[self._work_word])
-        return Sizing(self._names, given, outputs, placeholders, words[self._peak_word], pace)
+        sizes, pace = words[: self._given_words], self._pace(words[self._work_word])
+        fields = (self._names, sizes, outputs, placeholders, words[self._peak_word], pace)
+        return tuple.__new__(Sizing, fields)
 
     def _pace(self, work: int) -> Pace | None:
         """Calls of a new magnitude count as short if some with more work have been."""

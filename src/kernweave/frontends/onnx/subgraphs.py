@@ -120,7 +120,8 @@ def keep_running(b: Builder, witness: Node) -> None:
     Those shapes hold only if the requirements of its inner graphs do, which it checks when it runs.
     The `witness` is a result of the node that is never negative.
     """
-    b.require(*b.measured(witness, signed=True), ">=", 0, "a branch or loop has not run")
+    (value,) = b.measured(witness, signed=True)
+    b.require(value, ">=", 0, "a branch or loop has not run")
 
 
 def scalar(b: Builder, x: Node, dtype: DType) -> Node:
