@@ -15,7 +15,6 @@ from kernweave.contract.items import sequence_of
 from kernweave.contract.layouts import Layout, flattened, visible_specs
 from kernweave.contract.signature import TensorSpec
 from kernweave.frontends.sources import Source
-from kernweave.ir.control import is_segmented
 from kernweave.runtime.base import RuntimeModel
 from kernweave.support.errors import InputError, ModelError, SizeError
 from kernweave.workload.array_files import read_inputs
@@ -197,8 +196,7 @@ class Workload:
             replace(signature, requirements=early).bind(arrays)
             return use(graph, feeds)
 
-        refusal = InputError if is_segmented(imported.graph) else SizeError
-        return first_that_fits(imported.graph, imported.general, attempt, refusal)
+        return first_that_fits(imported.graph, imported.general, attempt, InputError)
 
     def model_feeds(self, model: RuntimeModel) -> Feeds:
         """Returns feeds for a compiled model. Its general build may keep more sizes apart."""

@@ -64,7 +64,7 @@ def elements_written_by_each_task(model, feeds):
 
     callback = LAUNCH(launch)
     address = ctypes.cast(callback, ctypes.c_void_p).value
-    model._pool = SimpleNamespace(launch=address, address=0, threads=model.threads)
+    model._code.pool = SimpleNamespace(launch=address, address=0, threads=model.threads)
     assert (model.run(feeds)["y"] == 1).all()
     return counts
 
