@@ -33,6 +33,8 @@ def _of_reference(op, given, operands, opset):
         return "pads a SAME_LOWER MaxPool as SAME_UPPER, and rounds its size down"
     if op == "MaxPool" and max(given["strides"]) == 1 and any(given.get("pads", ())):
         return "misplaces a MaxPool's pads when its strides are 1"
+    if op == "MaxPool" and 0 in operands[0].shape[2:]:
+        return "gives 0, not minus infinity, for a MaxPool's window that holds only padding"
     if op == "AveragePool" and given.get("ceil_mode") and given.get("count_include_pad"):
         return "counts the overhang of ceil_mode as padding"
     if op in ("AveragePool", "LpPool") and given.get("ceil_mode") and max(given["strides"]) > 2:

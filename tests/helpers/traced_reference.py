@@ -166,6 +166,8 @@ class TracedReference:
                 _need(x.size <= MOST_ELEMENTS and np.abs(x).max(initial=0) <= LARGEST_VALUE)
                 self._facts |= {(name, "rank", x.ndim), (name, "size", min(x.size, 2))}
             self._facts.add((name, "presence", x is not None))
+        if op == "ReduceSum":  # Its terms may cancel, and leave a small result that is rounded.
+            _need(np.abs(operands[0], dtype=np.float64).sum() <= 2**24)
         if op == "OptionalHasElement":
             self._facts.add((node.output[0], "presence", bool(first)))
         if op in ("NonZero", "Compress"):
