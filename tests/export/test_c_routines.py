@@ -121,5 +121,6 @@ def test_an_index_is_not_refused_for_a_size_that_is_yet_to_grow(tmp_path):
     x, y = net.input("n"), net.input("m")
     late = net.Compress(y, net.Less(y, 100.0), axis=0)
     places = net.Range(0, net.Gather(net.Shape(net.Add(x, late)), 0), 1)
-    model, feeds = net.model(net.NonZero(net.Gather(places, [3]))), net.feeds(n=1, m=5)
+    model = net.model(net.NonZero(net.Gather(places, net.input([1], "int64"))))
+    feeds = net.feeds(n=1, m=5) | {"x2": np.int64([3])}
     assert_close(Example(model, tmp_path).run(feeds), onnxruntime_of(model)(feeds))

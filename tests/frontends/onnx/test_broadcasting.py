@@ -259,14 +259,14 @@ def grown_or_not(net, a, b):
 
 
 def grown_in_a_loop(net, a, b):
-    return loop(net, 2, True, [a], lambda turn, going, x: [going, net.Add(x, b)], 1)
+    return loop(net, net.Size(b), True, [a], lambda turn, going, x: [going, net.Add(x, b)], 1)
 
 
 def grown_in_a_branch_in_a_loop(net, a, b):
     def body(turn, going, x):
-        return [going, branch(net, net.Equal(turn, 1), *grown_or_not(net, x, b))]
+        return [going, branch(net, net.Equal(turn, 0), *grown_or_not(net, x, b))]
 
-    return loop(net, 2, True, [a], body, 1)
+    return loop(net, net.Size(b), True, [a], body, 1)
 
 
 def measured_in_a_branch(net, a, b):
@@ -279,7 +279,7 @@ def measured_in_a_branch(net, a, b):
 )
 def test_a_branch_or_loop_of_which_only_the_shape_is_used(grow):
     net = Net()
-    model = net.model(net.Shape(grow(net, net.input("n"), net.input("m"))))
+    model = net.model(net.Shape(grow(net, net.input("a"), net.input("b"))))
     calls = every_call(net, (1, 3, 4))
     assert compare(kernweave.compile(model).run, onnxruntime_of(model), calls) == 7
 
@@ -301,5 +301,6 @@ def test_an_index_is_not_refused_for_a_size_that_is_yet_to_grow():
     x, y = net.input("n"), net.input("m")
     late = net.Compress(y, net.Less(y, 100.0), axis=0)
     places = net.Range(0, net.Gather(net.Shape(net.Add(x, late)), 0), 1)
-    model = net.model(net.NonZero(net.Gather(places, [3])))
-    assert compare(kernweave.compile(model).run, onnxruntime_of(model), [net.feeds(n=1, m=5)])
+    model = net.model(net.NonZero(net.Gather(places, net.input([1], "int64"))))
+    feeds = net.feeds(n=1, m=5) | {"x2": np.int64([3])}
+    assert compare(kernweave.compile(model).run, onnxruntime_of(model), [feeds])
