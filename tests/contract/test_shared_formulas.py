@@ -11,8 +11,8 @@ import kernweave
 from benchmarks.networks import shrinking
 from kernweave.contract import symbolic
 from kernweave.contract.container import well_formed
-from kernweave.contract.formula_table import manifest_text, parse_manifest
-from kernweave.contract.symbolic import Symbol, evaluate, from_json, substitute, to_json
+from kernweave.contract.formula_json import from_json, manifest_text, parse_manifest, to_json
+from kernweave.contract.symbolic import Symbol, evaluate, substitute
 from kernweave.fusion.description import kernel_digest
 from kernweave.loopir.function import POINTER, Function
 from kernweave.loopir.indices import Indices

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernweave.contract import symbolic
+from kernweave.contract import formula_json, symbolic
 from kernweave.contract.symbolic import Symbol, evaluate, floor_div, is_nonnegative, substitute
 from kernweave.ir.indexing import generic_index, reshape_index
 
@@ -144,7 +144,7 @@ def test_a_coefficient_is_the_step_everywhere():
 
 def test_json_round_trip_keeps_the_value():
     for tree, value, points in samples(50):
-        loaded = symbolic.from_json(json.loads(json.dumps(symbolic.to_json(value))))
+        loaded = formula_json.from_json(json.loads(json.dumps(formula_json.to_json(value))))
         for point in points:
             assert evaluate(loaded, point.__getitem__) == fold(tree, point, 1), tree
 

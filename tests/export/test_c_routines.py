@@ -9,7 +9,15 @@ import pytest
 
 from tests.helpers.c_programs import Example, export, link
 from tests.helpers.checks import assert_close, only, onnxruntime_of
-from tests.helpers.control_nets import branch, loop, model_with, optional, sequence, tensor
+from tests.helpers.control_nets import (
+    branch,
+    index_before_broadcast,
+    loop,
+    model_with,
+    optional,
+    sequence,
+    tensor,
+)
 from tests.helpers.nets import Net
 from tests.helpers.skips import unsuitable
 
@@ -117,10 +125,5 @@ def test_sequences_and_optionals_are_the_tensors_that_the_header_describes(tmp_p
 
 
 def test_an_index_is_not_refused_for_a_size_that_is_yet_to_grow(tmp_path):
-    net = Net()
-    x, y = net.input("n"), net.input("m")
-    late = net.Compress(y, net.Less(y, 100.0), axis=0)
-    places = net.Range(0, net.Gather(net.Shape(net.Add(x, late)), 0), 1)
-    model = net.model(net.NonZero(net.Gather(places, net.input([1], "int64"))))
-    feeds = net.feeds(n=1, m=5) | {"x2": np.int64([3])}
+    model, feeds = index_before_broadcast()
     assert_close(Example(model, tmp_path).run(feeds), onnxruntime_of(model)(feeds))

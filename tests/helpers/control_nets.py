@@ -9,7 +9,7 @@ from onnx import helper
 import kernweave
 from kernweave.ir.interpreter import interpret
 from tests.helpers.checks import assert_close, onnxruntime_of
-from tests.helpers.nets import code_of, graph_of
+from tests.helpers.nets import Net, code_of, graph_of
 
 
 def inner(net, build, **inputs):
@@ -90,3 +90,14 @@ def graphs_in(graph):
     for node in graph.nodes:
         for x in node.attrs.get("graphs", ()):
             yield from graphs_in(x)
+
+
+def index_before_broadcast():
+    """A model and a feed whose index is valid only once a size of 1 has grown to one from data."""
+    net = Net()
+    x, y = net.input("n"), net.input("m")
+    late = net.Compress(y, net.Less(y, 100.0), axis=0)
+    places = net.Range(0, net.Gather(net.Shape(net.Add(x, late)), 0), 1)
+    model = net.model(net.NonZero(net.Gather(places, net.input([1], "int64"))))
+    feeds = net.feeds(n=1, m=5) | {"x2": np.int64([3])}
+    return model, feeds

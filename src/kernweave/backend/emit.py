@@ -15,7 +15,7 @@ from kernweave.backend.codegen import Modules, compile_functions
 from kernweave.backend.entry_points import entry_points
 from kernweave.backend.launches import with_launches
 from kernweave.contract.container import write_artifact
-from kernweave.contract.symbolic import to_json
+from kernweave.contract.formula_json import to_json
 from kernweave.machine.target import Target, platform_of
 from kernweave.plan.program import Planned, Program, SegmentedProgram, Step, StoredWeight
 from kernweave.plan.sharing import WeightStore

@@ -33,11 +33,9 @@ def _begin_sizes(signature: Signature, faults: Faults) -> tuple[SizeChecks, Valu
 
 
 def _end_sizes(signature: Signature, checks: SizeChecks, outcome: Value) -> Function:
-    place = int(Outcome.OUTPUTS)
-    for port in signature.outputs:
+    for port, place in zip(signature.outputs, signature.output_bounds, strict=False):
         for axis, size in enumerate(port.shape, 1):
             outcome.set_word(place + axis, checks.value(size) if signature.fixes(size) else -1)
-        place += 1 + len(port.shape)
     checks.f.give(0)
     return checks.f
 

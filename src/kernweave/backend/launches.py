@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kernweave.backend.codegen import Modules
-from kernweave.contract.symbolic import to_json
+from kernweave.contract.formula_json import to_json
 from kernweave.loopir.grid import GridFunction
 from kernweave.plan.program import Program, Region
 

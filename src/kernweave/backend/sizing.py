@@ -33,11 +33,7 @@ def element_as_size(data: Value, dtype: DType, position: int) -> Value:
 
 def input_records(signature: Signature, inputs: Value) -> list[Value]:
     """Returns the address of each input's record, which is right if the earlier ranks are."""
-    records, start = [], 0
-    for port in signature.inputs:
-        records.append(inputs.at(start, I64))
-        start += Input.SHAPE + len(port.shape)
-    return records
+    return [inputs.at(start, I64) for start in signature.input_bounds[:-1]]
 
 
 def bind_inputs(signature: Signature, inputs: Value, frame: Value, faults: Faults) -> None:

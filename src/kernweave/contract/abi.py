@@ -20,6 +20,7 @@ RUN = "kw_run"
 FINISH = "kw_finish"
 
 MAX_THREADS = 1024
+LEAST_WORKSPACE = 1 << 16  # bytes that a caller lends to a routine before it knows the need
 
 # Work is a count of bytes and operations. No segment counts for more than this.
 MOST_WORK = 1 << 40

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from kernweave.contract.formula_table import manifest_text, parse_manifest
+from kernweave.contract.formula_json import manifest_text, parse_manifest
 from kernweave.support.errors import ArtifactError
 
 MAGIC = b"\x89KWEAVE\n"

@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from kernweave.contract.formula_json import from_json
 from kernweave.contract.looping import run_loop
 from kernweave.contract.signature import LARGEST_SIZE, dtype_named
-from kernweave.contract.symbolic import evaluate, from_json
+from kernweave.contract.symbolic import evaluate
 from kernweave.support.errors import InputError
 
 SIZES = "$sizes"  # the input through which a segment gets its symbols

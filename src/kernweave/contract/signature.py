@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from kernweave.contract import symbolic
+from kernweave.contract import formula_json, symbolic
+from kernweave.contract.abi import Input, Outcome
 from kernweave.contract.symbolic import Dim, Shape
 from kernweave.support.errors import InputError, SizeError, memory_to
 
@@ -111,6 +113,21 @@ class Signature:
         """Tells whether a size follows from the inputs, without running any of the model."""
         return all(symbol.name in self.origins for symbol in symbolic.symbols_of(size))
 
+    def before_running(self) -> Signature:
+        """Returns the signature with only those requirements that the inputs alone decide."""
+        return replace(self, requirements=tuple(x for x in self.requirements if self.fixes(x.gap)))
+
+    @cached_property
+    def input_bounds(self) -> list[int]:
+        """The word at which each `abi.Input` record starts, and then where the last one ends."""
+        return list(accumulate((Input.SHAPE + len(x.shape) for x in self.inputs), initial=0))
+
+    @cached_property
+    def output_bounds(self) -> list[int]:
+        """The word of the `abi.Outcome` at which each output starts, and then the outcome's end."""
+        lengths = (1 + len(port.shape) for port in self.outputs)
+        return list(accumulate(lengths, initial=int(Outcome.OUTPUTS)))
+
     @cached_property
     def valued_inputs(self) -> list[int]:
         """The positions of the inputs whose values are used as sizes."""
@@ -199,13 +216,15 @@ class Signature:
 
     def to_json(self) -> dict[str, Any]:
         def ports(items: tuple[Port, ...]) -> list[Any]:
-            return [[p.name, p.dtype.name, [symbolic.to_json(d) for d in p.shape]] for p in items]
+            return [
+                [p.name, p.dtype.name, [formula_json.to_json(d) for d in p.shape]] for p in items
+            ]
 
         return {
             "inputs": ports(self.inputs),
             "outputs": ports(self.outputs),
             "requirements": [
-                [symbolic.to_json(r.left), r.relation, symbolic.to_json(r.right), r.reason]
+                [formula_json.to_json(r.left), r.relation, formula_json.to_json(r.right), r.reason]
                 for r in self.requirements
             ],
             "value_symbols": [[s.name, s.input, s.position] for s in self.value_symbols],
@@ -218,7 +237,7 @@ class Signature:
     def from_json(data: dict[str, Any]) -> Signature:
         def ports(items: list[Any]) -> tuple[Port, ...]:
             return tuple(
-                Port(name, dtype_named(dtype), tuple(map(symbolic.from_json, shape)))
+                Port(name, dtype_named(dtype), tuple(map(formula_json.from_json, shape)))
                 for name, dtype, shape in items
             )
 
@@ -226,7 +245,9 @@ class Signature:
             ports(data["inputs"]),
             ports(data["outputs"]),
             tuple(
-                Requirement(symbolic.from_json(left), relation, symbolic.from_json(right), reason)
+                Requirement(
+                    formula_json.from_json(left), relation, formula_json.from_json(right), reason
+                )
                 for left, relation, right, reason in data["requirements"]
             ),
             tuple(ValueSymbol(*item) for item in data["value_symbols"]),

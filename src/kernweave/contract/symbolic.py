@@ -14,13 +14,11 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
-import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 from kernweave.contract.formula_graph import remembered, results_for
-from kernweave.support.errors import ModelError
 from kernweave.support.limits import MOST_SIZE_FACTORS, check_limit
 
 # A proof tries both operands of each minimum and maximum, so its cost doubles with every one.
@@ -187,7 +185,7 @@ def _bracketed(value: Dim) -> str:
     return str(value) if isinstance(value, int) or as_atom(value) else f"({value})"
 
 
-def _collect(terms: Iterable[Term]) -> Dim:
+def collected(terms: Iterable[Term]) -> Dim:
     """Adds up like terms, and returns the sum in canonical form."""
     total: dict[Monomial, int] = {}
     for atoms, factor in terms:
@@ -201,7 +199,7 @@ def _collect(terms: Iterable[Term]) -> Dim:
 # Equal layers repeat the same few sums and products of sizes.
 @lru_cache(maxsize=1 << 14)
 def _add(left: Expr, right: Dim) -> Dim:
-    return _collect((*left.terms, *terms_of(right)))
+    return collected((*left.terms, *terms_of(right)))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -212,7 +210,7 @@ def _multiply(left: Expr, right: Dim) -> Dim:
         )
         check_limit(factors, MOST_SIZE_FACTORS, "a size's formula has {} factors")
     pairs = itertools.product(left.terms, terms_of(right))
-    return _collect((tuple(sorted(a + b)), x * y) for (a, x), (b, y) in pairs)
+    return collected((tuple(sorted(a + b)), x * y) for (a, x), (b, y) in pairs)
 
 
 def terms_of(value: Dim) -> tuple[Term, ...]:
@@ -252,7 +250,7 @@ def product(values: Iterable[Dim]) -> Dim:
 
 
 def total(values: Iterable[Dim]) -> Dim:
-    return _collect(term for value in values for term in terms_of(value))
+    return collected(term for value in values for term in terms_of(value))
 
 
 def ceil_div(numerator: Dim, denominator: Dim) -> Dim:
@@ -384,7 +382,7 @@ def _divide(numerator: Dim, denominator: Dim) -> tuple[Dim, Dim]:
                     remaining.remove(atom)
             whole = factor % lead == 0 or (not atoms and isinstance(denominator, int))
             if len(remaining) + len(lead_atoms) == len(atoms) and whole and factor // lead:
-                step = _collect([(tuple(remaining), factor // lead)])
+                step = collected([(tuple(remaining), factor // lead)])
                 quotient, numerator = quotient + step, numerator - step * denominator
                 break
         else:
@@ -510,7 +508,7 @@ def coefficient(value: Dim, symbol: Symbol) -> Dim | None:
             if len(others) + 1 != len(atoms) or symbol not in atoms:
                 return None
             found.append((others, factor))
-    return _collect(found)
+    return collected(found)
 
 
 def dense_strides(shape: Sequence[Dim]) -> Shape:
@@ -534,49 +532,3 @@ def unravel(offset: Dim, shape: Sequence[Dim]) -> Shape:
         index.append(steps if outer is None else steps - outer * size)
         outer = steps
     return tuple(index)
-
-
-def call_to_json(call: Call) -> list[Any]:
-    return [call.function, *map(to_json, call.operands)]
-
-
-def call_from_json(data: Any) -> Call:
-    function, left, right = data
-    if function not in FUNCTIONS:
-        raise ValueError(f"{function!r} is not a function of sizes")
-    try:
-        return Call(function, from_json(left), from_json(right))
-    except ModelError as error:  # No compile writes a formula that is past the limits.
-        raise ValueError(str(error)) from None
-
-
-def to_json(value: Dim) -> Any:
-    """Returns an integer, or a list of terms of the form `[factor, atom...]`.
-
-    An atom is a symbol's name, or `[function, left, right]`. A long call stays as it is, so only
-    `formula_table.manifest_text` can write the result as text.
-    """
-    if isinstance(value, int):
-        return value
-
-    def item(atom: Atom) -> Any:
-        if isinstance(atom, Call):
-            return atom if atom.is_long else call_to_json(atom)
-        return str(atom)
-
-    return [[factor, *map(item, atoms)] for atoms, factor in value.terms]
-
-
-def from_json(data: Any) -> Dim:
-    """Reverses `to_json`. The symbols lose their ranges, so only evaluate or print the result."""
-    if isinstance(data, int):
-        return data
-
-    def atom(item: Any) -> Atom:
-        if isinstance(item, str):
-            return Symbol(item, signed=True)
-        return item if isinstance(item, Call) else call_from_json(item)
-
-    return _collect(
-        (tuple(sorted(map(atom, atoms))), operator.index(factor)) for factor, *atoms in data
-    )

@@ -18,7 +18,7 @@ class Imported:
 
     graph: Graph
     results: list[tuple[Origin, str, Node]]  # source node, tensor name and value, in order
-    # Converts the model again so that open sizes of 1 broadcast, if `graph` needs them to be equal.
+    # Returns the graph in which open sizes of 1 broadcast, if `graph` needs them to be equal.
     general: Callable[[], Graph] | None = None
 
 

@@ -5,7 +5,7 @@ The causes are sizes that come from data, branches, loops, sequences and randomn
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -18,6 +18,11 @@ from kernweave.support.errors import UnsupportedError
 
 def has_inner_graphs(node: Node) -> bool:
     return "graphs" in node.attrs
+
+
+def numbered(nodes: Iterable[Node]) -> dict[str, Node]:
+    """Names the results of an inner graph."""
+    return {str(number): node for number, node in enumerate(nodes)}
 
 
 def _ends_a_segment(node: Node) -> bool:

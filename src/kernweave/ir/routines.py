@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernweave.contract.symbolic import to_json
+from kernweave.contract.formula_json import to_json
 from kernweave.ir.graph import Measured, Node
 
 

@@ -55,7 +55,7 @@ class Split:
         return origins
 
 
-def _is_worth_storing(node: Node) -> bool:
+def is_worth_storing(node: Node) -> bool:
     return not node.static and op_of(node).kind not in (Kind.VIEW, Kind.GENERATED)
 
 
@@ -105,7 +105,7 @@ class _RoutineWriter:
         if not roots and not rules:
             return
         needed = ancestors(roots, held.__contains__)
-        storable = {node for node in needed if node not in held and _is_worth_storing(node)}
+        storable = {node for node in needed if node not in held and is_worth_storing(node)}
         wanted = ancestors(later, lambda node: node in held or node in storable or node in roots)
         results = list(dict.fromkeys([*roots, *(node for node in wanted if node in storable)]))
         b, new, reads = Builder(), {}, [node for node in needed if node in held]
@@ -184,8 +184,6 @@ class _RoutineWriter:
 
 def split(graph: Graph) -> Split:
     assert not graph.updates and not graph.placeholders
-    signature, segments = graph.signature, list[Graph]()
-    early = tuple(x for x in graph.requirements if signature.fixes(x.gap))
-    routine = _RoutineWriter(graph, segments).write(early)
-    signature = replace(signature, requirements=early)
+    signature, segments = graph.signature.before_running(), list[Graph]()
+    routine = _RoutineWriter(graph, segments).write(signature.requirements)
     return Split(signature, routine, segments, graph.layout, graph.input_layout)

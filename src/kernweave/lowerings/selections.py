@@ -14,13 +14,9 @@ from kernweave.ir.graph import BOOL, INT64, Node
 from kernweave.lowerings.arithmetic import is_nan
 from kernweave.lowerings.scans import scan
 from kernweave.lowerings.scatters import scatter
-from kernweave.lowerings.shapes import axis_in
+from kernweave.lowerings.shapes import axis_in, flat
 from kernweave.lowerings.sorting import LONGEST_SORT, comparable, top_k
 from kernweave.support.errors import check
-
-
-def _flat(b: Builder, x: Node) -> Node:
-    return b.reshape(x, (x.size,))
 
 
 def _numbers(b: Builder, count: Dim) -> Node:
@@ -34,7 +30,7 @@ def _placed(b: Builder, values: Node, places: Node, length: Dim) -> Node:
 
 def true_places(b: Builder, mask: Node) -> Node:
     """Returns the flat indices of the elements that are not zero, in ascending order."""
-    mask = _flat(b, b.cast(mask, BOOL))
+    mask = flat(b, b.cast(mask, BOOL))
     (count,) = b.measured(b.reduce("sum", b.cast(mask, INT64), [0]))
     return b.emit("true_places", mask, count=count)
 
@@ -69,7 +65,7 @@ def non_zero(b: Builder, x: Node) -> Node:
 
 def compress(b: Builder, x: Node, condition: Node, axis: int | None) -> Node:
     """Returns the slices along `axis` whose condition holds or, with no axis, the elements."""
-    x, axis = (_flat(b, x), 0) if axis is None else (x, axis_in(axis, x.rank))
+    x, axis = (flat(b, x), 0) if axis is None else (x, axis_in(axis, x.rank))
     return b.emit("gather", x, true_places(b, condition), axis=axis)
 
 
@@ -88,7 +84,7 @@ def _differs_from_previous(b: Builder, rows: Node, order: Node) -> Node:
     same = b.apply("eq", current, previous)
     if rows.dtype.kind == "f":
         same = b.apply("or", same, b.apply("and", is_nan(b, current), is_nan(b, previous)))
-    differs = b.apply("not", _flat(b, b.reduce("min", same, [1])))
+    differs = b.apply("not", flat(b, b.reduce("min", same, [1])))
     return b.apply("or", differs, b.apply("eq", numbers, 0))
 
 
@@ -97,12 +93,12 @@ def unique(b: Builder, x: Node, axis: int | None, is_sorted: bool = True) -> Uni
 
     They are in ascending order if `is_sorted`, and otherwise in order of first occurrence.
     """
-    x, axis = (_flat(b, x), 0) if axis is None else (x, axis_in(axis, x.rank))
+    x, axis = (flat(b, x), 0) if axis is None else (x, axis_in(axis, x.rank))
     length, others = x.shape[axis], [a for a in range(x.rank) if a != axis]
     width = product(x.shape[a] for a in others)
     rows = b.reshape(b.transpose(comparable(b, x), [axis, *others]), (length, width))
     order = (
-        top_k(b, _flat(b, rows), 0, largest=False)[1] if width == 1 else b.emit("row_order", rows)
+        top_k(b, flat(b, rows), 0, largest=False)[1] if width == 1 else b.emit("row_order", rows)
     )
     is_new = _differs_from_previous(b, rows, order)
     starts = true_places(b, is_new)
@@ -155,5 +151,5 @@ def non_max_suppression(
     limits = b.reshape(most, ()), b.reshape(overlap, ())
     kept = b.emit("suppress", b.concat(ends, 2), scores, *limits, room=capacity)
     places = true_places(b, b.apply("le", 0, kept))
-    numbers = b.cast(b.emit("gather", _flat(b, kept), places, axis=0), INT64)
+    numbers = b.cast(b.emit("gather", flat(b, kept), places, axis=0), INT64)
     return b.swap_last(_stacked(b, [*_unravelled(b, places, kept.shape)[:2], numbers]))

@@ -1,4 +1,4 @@
-"""Axis numbers that may count from the end, and repetition along axes."""
+"""Axis numbers that may count from the end, flattening, and repetition along axes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ from kernweave.contract.symbolic import Dim
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 from kernweave.support.errors import check
+
+
+def flat(b: Builder, x: Node) -> Node:
+    return b.reshape(x, (x.size,))
 
 
 def axis_in(axis: int, rank: int) -> int:

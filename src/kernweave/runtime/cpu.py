@@ -5,17 +5,18 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import repeat
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
 
 from kernweave.contract import abi
-from kernweave.contract.abi import Call, Frame, Input, Outcome
+from kernweave.contract.abi import Call, Frame, Outcome
 from kernweave.contract.container import Artifact
 from kernweave.contract.faults import fault_error, fault_status
+from kernweave.contract.formula_json import from_json
 from kernweave.contract.script import SIZES
-from kernweave.contract.symbolic import evaluate, from_json
+from kernweave.contract.symbolic import evaluate
 from kernweave.runtime.interrupts import Pace
 from kernweave.runtime.linking import CallMemory, LinkedCode, traced
 from kernweave.runtime.profile import StepRecord, step_records
@@ -45,12 +46,13 @@ class CpuModel(SingleCallModel):
         self._paces: dict[int, Pace] = {}  # by the bit length of a call's work
 
         # For `kw_sizes`, the record holds a frame, an outcome and then the inputs.
-        self._results, end = [], self._frame_words + Outcome.OUTPUTS
-        for port in signature.outputs:
-            axes = slice(end + 1, end := end + 1 + len(port.shape))
-            self._results.append((port.name, axes, port.dtype, port.dtype.itemsize))
+        bounds = [self._frame_words + word for word in signature.output_bounds]
+        places = zip(signature.outputs, pairwise(bounds), strict=True)
+        self._results = [
+            (x.name, slice(a + 1, z), x.dtype, x.dtype.itemsize) for x, (a, z) in places
+        ]
+        end, input_words = bounds[-1], signature.input_bounds[-1]
         self._inputs_byte, self._ranks = 8 * end, [len(port.shape) for port in signature.inputs]
-        input_words = sum(Input.SHAPE + rank for rank in self._ranks)
         self._pack_inputs = struct.Struct(f"3q{8 * (end - 3)}x{input_words}q").pack_into
         self._pack_symbols = struct.Struct(f"{given_words}q{8 * (end - given_words)}x").pack_into
         self._unpack, self._given_words = struct.Struct(f"{end}q").unpack_from, given_words

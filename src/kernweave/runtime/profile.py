@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kernweave.contract.symbolic import evaluate, from_json
+from kernweave.contract.formula_json import from_json
+from kernweave.contract.symbolic import evaluate
 
 Span = tuple[int, int, int, int]  # worker, task, start, end
 StepTimes = tuple[int, list[Span]]  # a step's count of tasks, and its spans

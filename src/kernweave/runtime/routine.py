@@ -13,12 +13,13 @@ import struct
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from kernweave.contract import abi
-from kernweave.contract.abi import Frame, Input, Log, Offer, Outcome, RoutineCall
+from kernweave.contract.abi import Frame, Log, Offer, Outcome, RoutineCall
 from kernweave.contract.container import Artifact
 from kernweave.contract.faults import Cause, fault_error, fault_status
 from kernweave.contract.layouts import arranged, flattened
@@ -32,7 +33,6 @@ from kernweave.runtime.single_call import addressof, from_buffer
 from kernweave.runtime.sizing import SURELY_SHORT
 from kernweave.support.errors import InputError, memory_to
 
-_LEAST_WORKSPACE = 1 << 16
 _FIRST_LOG_CAPACITY = 1 << 12
 # A buffer that spans all addresses but 0, through which NumPy can view whatever the code points at.
 _ALL_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
@@ -59,25 +59,21 @@ class RoutineModel(ArtifactModel):
         self._expected = [(port.name, port.dtype) for port in signature.inputs]
 
         # One record holds the call with its offers and inputs, then the frame and the outcome.
-        self._input_words = sum(Input.SHAPE + len(port.shape) for port in signature.inputs)
+        self._input_words = signature.input_bounds[-1]
         self._no_offers = (0,) * (len(Offer) * len(signature.outputs))
         self._frame_word = RoutineCall.OFFERS + len(self._no_offers) + self._input_words
         self._outcome_word = self._frame_word + manifest["frame_words"]
-        self._results: list[tuple[str, np.dtype[Any], int, slice]] = []
-        end = int(Outcome.OUTPUTS)
-        for port in signature.outputs:  # with where its address and its shape lie in the outcome
-            self._results.append(
-                (port.name, port.dtype, end, slice(end + 1, end + 1 + len(port.shape)))
-            )
-            end += 1 + len(port.shape)
-        self._words = self._outcome_word + end
+        places = zip(signature.outputs, pairwise(signature.output_bounds), strict=True)
+        # Each output, with where its address and its shape lie in the outcome.
+        self._results = [(x.name, x.dtype, at, slice(at + 1, end)) for x, (at, end) in places]
+        self._words = self._outcome_word + signature.output_bounds[-1]
         self._pack = struct.Struct(f"{self._frame_word + Frame.SYMBOLS}q").pack_into
-        self._unpack = struct.Struct(f"{end}q").unpack_from
+        self._unpack = struct.Struct(f"{signature.output_bounds[-1]}q").unpack_from
 
         self._idle = [CallMemory(self._words, self._frame_word, is_first=True)]
         self._recyclers = {port.name: Recycler() for port in signature.outputs}
         # What the latest call needed: its workspace, its large outputs' bytes, and its work.
-        self._peak, self._large, self._work = _LEAST_WORKSPACE, dict[str, int](), 0
+        self._peak, self._large, self._work = abi.LEAST_WORKSPACE, dict[str, int](), 0
         self._pace = Pace()
 
     def _checked_inputs(self, feeds: Mapping[str, Any]) -> tuple[list[np.ndarray], list[int]]:
@@ -172,9 +168,9 @@ class RoutineModel(ArtifactModel):
     def _larger_workspace(self, memory: CallMemory) -> Memory:
         """A call can do with less than it wants, since it then asks the allocator."""
         try:
-            return memory.new_arena(max(self._peak, _LEAST_WORKSPACE))
+            return memory.new_arena(max(self._peak, abi.LEAST_WORKSPACE))
         except (MemoryError, OSError):
-            return memory.new_arena(_LEAST_WORKSPACE)
+            return memory.new_arena(abi.LEAST_WORKSPACE)
 
     def _run_afresh(self, memory: CallMemory) -> int:
         """Runs a call that may have been stopped half way before."""
@@ -184,7 +180,7 @@ class RoutineModel(ArtifactModel):
     def _error(self, status: int, memory: CallMemory, arrays: list[np.ndarray]) -> Exception:
         fault = self._code.faults[fault_status(status)]
         if fault.cause == Cause.MEMORY:  # The next call may need the room that this memory takes.
-            self._peak, self._large, memory.arena.memory = _LEAST_WORKSPACE, {}, None
+            self._peak, self._large, memory.arena.memory = abi.LEAST_WORKSPACE, {}, None
         return fault_error(fault, memory.record[self._frame_word :], [x.shape for x in arrays])
 
     def _large_outputs(

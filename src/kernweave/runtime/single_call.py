@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from kernweave.contract.container import Artifact
-from kernweave.contract.symbolic import evaluate, from_json
+from kernweave.contract.formula_json import from_json
+from kernweave.contract.symbolic import evaluate
 from kernweave.runtime.base import ArtifactModel
 from kernweave.runtime.sizing import Output, Pacer, Sizing, remember
 from kernweave.support.errors import InputError

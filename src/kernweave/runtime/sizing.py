@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from kernweave.contract.abi import UNBOUNDED_STEPS, Frame
-from kernweave.contract.symbolic import Dim, evaluate, from_json
+from kernweave.contract.formula_json import from_json
+from kernweave.contract.symbolic import Dim, evaluate
 from kernweave.runtime.interrupts import Pace
 from kernweave.support.errors import InputError
 from kernweave.support.limits import LARGEST_STEP

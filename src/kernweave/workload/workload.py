@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -98,12 +98,9 @@ class Workload:
     def _structured_inputs(self) -> set[str]:
         """The inputs that are sequences or optional, which only ONNX has."""
         from kernweave.frontends.onnx.file import OnnxModelFile
-        from kernweave.frontends.onnx.reader import OnnxFile
 
-        if None not in self._axis_names.values() or not isinstance(self.model_file, OnnxModelFile):
-            return set()
-        inputs = OnnxFile(self.source).proto.graph.input
-        return {x.name for x in inputs if not x.type.HasField("tensor_type")}
+        file = self.model_file
+        return file.structured_inputs() if isinstance(file, OnnxModelFile) else set()
 
     def _is_structured(self, name: str) -> bool:
         """Tells whether it names a sequence, an item or an optional, whose sizes stay open."""
@@ -190,10 +187,8 @@ class Workload:
         feeds = first_that_fits(imported.graph, imported.general, self.graph_feeds)
 
         def attempt(graph: Graph) -> Result:
-            signature = graph.signature
-            early = tuple(rule for rule in signature.requirements if signature.fixes(rule.gap))
-            arrays = signature.arrays(flattened(feeds, graph.input_layout))
-            replace(signature, requirements=early).bind(arrays)
+            signature = graph.signature.before_running()
+            signature.bind(signature.arrays(flattened(feeds, graph.input_layout)))
             return use(graph, feeds)
 
         return first_that_fits(imported.graph, imported.general, attempt, InputError)

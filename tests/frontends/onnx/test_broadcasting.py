@@ -14,7 +14,7 @@ from kernweave.machine.target import resolve_target
 from kernweave.passes.pipeline import optimise
 from kernweave.support.errors import InputError, SizeError
 from tests.helpers.checks import assert_close, only, onnxruntime_of
-from tests.helpers.control_nets import branch, loop, tensor
+from tests.helpers.control_nets import branch, index_before_broadcast, loop, tensor
 from tests.helpers.nets import Net
 
 
@@ -297,10 +297,5 @@ def test_a_loop_does_not_start_with_a_size_that_is_yet_to_grow():
 
 
 def test_an_index_is_not_refused_for_a_size_that_is_yet_to_grow():
-    net = Net()
-    x, y = net.input("n"), net.input("m")
-    late = net.Compress(y, net.Less(y, 100.0), axis=0)
-    places = net.Range(0, net.Gather(net.Shape(net.Add(x, late)), 0), 1)
-    model = net.model(net.NonZero(net.Gather(places, net.input([1], "int64"))))
-    feeds = net.feeds(n=1, m=5) | {"x2": np.int64([3])}
+    model, feeds = index_before_broadcast()
     assert compare(kernweave.compile(model).run, onnxruntime_of(model), [feeds])

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from functools import cache
 
+from kernweave.backend.faults import pass_on
 from kernweave.contract.signature import Signature
-from kernweave.export.c.messages import fail_if, pass_on
+from kernweave.export.c.messages import fail_if
 from kernweave.export.c.records import TENSOR_WORDS, Status, Tensor
 from kernweave.loopir.function import I32, I64, POINTER, Function, Operand, Value
 

@@ -5,19 +5,18 @@ from __future__ import annotations
 from enum import IntEnum
 
 from kernweave.backend.entry_points import entry_points
+from kernweave.backend.faults import pass_on
 from kernweave.backend.pool.system import now
 from kernweave.contract import abi
 from kernweave.contract.abi import Call, Frame, Offer, Outcome, RoutineCall
 from kernweave.export.c import workspaces
 from kernweave.export.c.buffers import check_buffer, collect_buffers, tensor_at
-from kernweave.export.c.messages import fail, fail_if, pass_on
+from kernweave.export.c.messages import fail, fail_if
 from kernweave.export.c.records import Status, Tensor
 from kernweave.export.c.sizes import (
     describe_inputs,
     describe_outputs,
     explain_fault,
-    input_words,
-    outcome_words,
     output_records,
     tensor_bytes,
 )
@@ -26,8 +25,6 @@ from kernweave.export.c.workers import Crew, ensure_workers
 from kernweave.export.c.workspaces import Slot
 from kernweave.loopir.function import I32, I64, POINTER, Function, Value
 from kernweave.plan.program import Planned, Program
-
-_LEAST_WORKSPACE = 1 << 16
 
 
 class OpenModel(IntEnum):
@@ -69,7 +66,7 @@ class Caller:
         Returns the frame, the outcome, and the bytes of each input and output.
         """
         f, signature, (inputs, outputs) = error.function, self._signature, tensors
-        frame, outcome = f.local(I64, self._frame_words), f.local(I64, outcome_words(signature))
+        frame, outcome = f.local(I64, self._frame_words), f.local(I64, signature.output_bounds[-1])
         port_bytes = f.local(I64, len(signature.inputs) + len(signature.outputs) + 1)
         pass_on(f.call(self._describe_inputs, inputs, outputs, records, error))
         frame.set_word(Frame.CHECK, 0)
@@ -86,7 +83,7 @@ class Caller:
         """Builds `output_shapes(inputs, outputs, error)`, which returns a status."""
         f, signature = Function("output_shapes", [POINTER] * 3, I32), self._signature
         inputs, outputs, error = f.parameters
-        records = f.local(I64, input_words(signature) + 1)
+        records = f.local(I64, signature.input_bounds[-1] + 1)
         *_, port_bytes = self._settle((inputs, outputs), records, 1, error)
         with f.loop(0, len(signature.outputs)) as number:
             size = port_bytes.word(number + len(signature.inputs))
@@ -118,7 +115,7 @@ class Caller:
 
     def _run_program(self, f: Function) -> None:
         (model, inputs, outputs, error), signature = f.parameters, self._signature
-        records = f.local(I64, input_words(signature) + 1)
+        records = f.local(I64, signature.input_bounds[-1] + 1)
         threads = model.word(OpenModel.CREW + Crew.THREADS)
         frame, outcome, port_bytes = self._settle((inputs, outputs), records, threads, error)
         call = f.local(I64, Call.PORTS + len(signature.inputs) + len(signature.outputs))
@@ -139,7 +136,7 @@ class Caller:
     def _run_routine(self, f: Function) -> None:
         (model, inputs, outputs, error), signature = f.parameters, self._signature
         first, count = len(signature.inputs), len(signature.outputs)
-        call = f.local(I64, RoutineCall.OFFERS + len(Offer) * count + input_words(signature))
+        call = f.local(I64, RoutineCall.OFFERS + len(Offer) * count + signature.input_bounds[-1])
         records = call.at(RoutineCall.OFFERS + len(Offer) * count, I64)
         threads = model.word(OpenModel.CREW + Crew.THREADS)
         frame, outcome, port_bytes = self._settle((inputs, outputs), records, threads, error)
@@ -155,7 +152,7 @@ class Caller:
         pass_on(f.call(collect_buffers(signature), inputs, outputs, port_bytes, addresses, error))
 
         peak = model.at(OpenModel.PEAK, I64)
-        size = f.max(f.atomic("swap", peak, 0), _LEAST_WORKSPACE)  # a failure leaves it at 0
+        size = f.max(f.atomic("swap", peak, 0), abi.LEAST_WORKSPACE)  # a failure leaves it at 0
         slot = self._start(model, call, frame, size, error)
         allocator, seed = f.table(_allocator()), call.at(RoutineCall.SEED, I64)
         call.set_word(RoutineCall.WORKSPACE_BYTES, slot.word(Slot.BYTES))

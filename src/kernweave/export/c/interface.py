@@ -7,12 +7,13 @@ from functools import reduce
 from operator import and_
 
 from kernweave.backend.codegen import EXPORTED
+from kernweave.backend.faults import pass_on
 from kernweave.contract import abi
 from kernweave.contract.signature import Port
 from kernweave.export.c import linux, workspaces
 from kernweave.export.c.calls import Caller, OpenModel
 from kernweave.export.c.cores import default_threads
-from kernweave.export.c.messages import fail, fail_if, pass_on
+from kernweave.export.c.messages import fail, fail_if
 from kernweave.export.c.processor import check_processor
 from kernweave.export.c.records import DTYPE_CODES, MAX_RANK, Status
 from kernweave.export.c.weights import WeightsHeader, map_weights

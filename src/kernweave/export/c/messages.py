@@ -102,9 +102,3 @@ def fail(error: Value, status: Status, *parts: Part) -> None:
 def fail_if(condition: Value, error: Value, status: Status, *parts: Part) -> None:
     with error.function.when(condition):
         fail(error, status, *parts)
-
-
-def pass_on(status: Value) -> None:
-    """Makes the generated function return a callee's status, unless the callee succeeded."""
-    with status.function.when(status.ne(Status.OK)):
-        status.function.give(status)

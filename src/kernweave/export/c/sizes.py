@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from enum import IntEnum
 
-from kernweave.contract.abi import Input, Outcome
+from kernweave.backend.faults import pass_on
 from kernweave.contract.faults import Cause, Fault, Part, fault_status
 from kernweave.contract.signature import Port, Signature
 from kernweave.export.c.buffers import check_buffer, tensor_at
-from kernweave.export.c.messages import ShapeOf, append, fail_if, pass_on, write
+from kernweave.export.c.messages import ShapeOf, append, fail_if, write
 from kernweave.export.c.records import DTYPE_CODES, Status, Tensor
 from kernweave.loopir.function import I32, I64, POINTER, Function, Value
 from kernweave.support.printable import printable
@@ -31,20 +31,10 @@ class _Shows(IntEnum):
     SHAPE = 2
 
 
-def input_words(signature: Signature) -> int:
-    return sum(Input.SHAPE + len(port.shape) for port in signature.inputs)
-
-
-def outcome_words(signature: Signature) -> int:
-    return Outcome.OUTPUTS + sum(1 + len(port.shape) for port in signature.outputs)
-
-
 def output_records(signature: Signature, outcome: Value) -> Iterator[tuple[Port, Value]]:
     """Yields each output with its place in the outcome: its address, and then its sizes."""
-    place = int(Outcome.OUTPUTS)
-    for port in signature.outputs:
+    for port, place in zip(signature.outputs, signature.output_bounds, strict=False):
         yield port, outcome.at(place, I64)
-        place += 1 + len(port.shape)
 
 
 def describe_inputs(signature: Signature) -> Function:

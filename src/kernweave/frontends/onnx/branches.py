@@ -15,6 +15,7 @@ from kernweave.frontends.onnx.site import NotConstant, Site
 from kernweave.frontends.onnx.subgraphs import Subgraph, keep_running, results_of, scalar
 from kernweave.frontends.onnx.values import Choice, Reshaped, Value, equals, rule_out, tensors
 from kernweave.ir.builder import Builder
+from kernweave.ir.control import numbered
 from kernweave.ir.graph import BOOL, INT64, Graph, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.size_folding import known_sizes
@@ -51,7 +52,7 @@ def _if_nodes(
             inner.input(f"{inner.prefix}{n}", x.dtype, x.shape) for n, x in enumerate(operands)
         ]
         results = _if_nodes(inner, which, part, inputs, slots)
-        return inner.graph({str(n): x for n, x in enumerate(results)})
+        return inner.graph(numbered(results))
 
     low, high = graphs[: len(graphs) // 2], graphs[len(graphs) // 2 :]
     is_low = which if isinstance(which, Node) else b.sizes(at_least(low[-1][0], which), BOOL)

@@ -31,6 +31,10 @@ class OnnxModelFile(SpecialisableFile):
             for name, kind in types.items()
         }
 
+    def structured_inputs(self) -> set[str]:
+        """Returns the names of the inputs that are sequences or optional."""
+        return {x.name for x in self._file.proto.graph.input if not x.type.HasField("tensor_type")}
+
     def contents(self) -> list[Content]:
         contents = self._file.contents()
         return contents if self._key is None else [*contents, self._key.encode()]

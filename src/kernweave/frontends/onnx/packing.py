@@ -15,13 +15,13 @@ from kernweave.frontends.onnx.values import (
     choice_of,
     complete,
     filled,
-    flat,
     outlines_by_rank,
 )
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import INT64, Node
 from kernweave.lowerings.scans import scan
 from kernweave.lowerings.scatters import scatter
+from kernweave.lowerings.shapes import flat
 from kernweave.lowerings.terms import Term
 from kernweave.support.errors import UnsupportedError
 from kernweave.support.limits import check_limit

@@ -11,10 +11,10 @@ from kernweave.frontends.onnx.loops import Ending, loop_node
 from kernweave.frontends.onnx.scope import Scope, Structure
 from kernweave.frontends.onnx.site import Site
 from kernweave.frontends.onnx.subgraphs import Subgraph
-from kernweave.frontends.onnx.values import Choice, Items, Packed, Value, flat
+from kernweave.frontends.onnx.values import Choice, Items, Packed, Value
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import INT64, Node
-from kernweave.lowerings.shapes import axis_in
+from kernweave.lowerings.shapes import axis_in, flat
 from kernweave.lowerings.terms import Term
 from kernweave.support.errors import ModelError, check
 

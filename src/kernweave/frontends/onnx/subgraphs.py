@@ -12,7 +12,7 @@ from kernweave.frontends.onnx.forms import Form, TensorForm, form_of
 from kernweave.frontends.onnx.scope import Scope
 from kernweave.frontends.onnx.values import Choice, Value, with_tensors
 from kernweave.ir.builder import Builder
-from kernweave.ir.control import live_nodes
+from kernweave.ir.control import live_nodes, numbered
 from kernweave.ir.graph import DType, Graph, Node
 from kernweave.support.errors import check
 
@@ -89,7 +89,7 @@ class Subgraph:
         return form_of(value, self.shows)
 
     def _graph(self, results: Sequence[Node]) -> Graph:
-        return self.b.graph({str(n): x for n, x in enumerate(results)})
+        return self.b.graph(numbered(results))
 
     def needs(self, results: Sequence[Node]) -> list[Node]:
         """Returns the captured outer tensors that these results are computed from."""

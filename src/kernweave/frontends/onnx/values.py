@@ -13,6 +13,7 @@ from typing import TypeAlias
 from kernweave.contract.symbolic import Dim, Shape, at_least, product
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
+from kernweave.lowerings.shapes import flat
 from kernweave.support.errors import check
 
 MOST_RANKS = 8  # that a loop's state or a sequence's items can have, if they are compiled ahead
@@ -47,10 +48,6 @@ def complete(outline: Outline) -> Shape | None:
 def equals(left: Dim, right: Dim) -> Dim:
     """Returns an expression that is 1 where two sizes are equal, and otherwise 0."""
     return at_least(left, right) * at_least(right, left)
-
-
-def flat(b: Builder, x: Node) -> Node:
-    return b.reshape(x, (x.size,))
 
 
 @dataclass(frozen=True, eq=False)

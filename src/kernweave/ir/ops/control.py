@@ -1,4 +1,4 @@
-"""Branches, loops and the source of randomness, all of which run between native calls.
+"""Branches, loops and the source of randomness, all of which run between segments.
 
 An `if` or a `loop` node yields no tensor itself; a `result` node picks each of its tensors. Its
 inner graphs take its operands in order, except that an `if` keeps its condition to itself. They

@@ -13,11 +13,10 @@ from dataclasses import replace
 import numpy as np
 
 from kernweave.ir.builder import Builder
-from kernweave.ir.control import live_nodes
+from kernweave.ir.control import live_nodes, numbered
 from kernweave.ir.graph import Graph, Node, ancestors
-from kernweave.ir.op import Kind
-from kernweave.ir.registry import op_of
-from kernweave.passes.loops.loop import Loop, copy_nodes, numbered, rebuilt
+from kernweave.ir.segments import is_worth_storing
+from kernweave.passes.loops.loop import Loop, copy_nodes, rebuilt
 
 
 def frontier(loop: Loop, moved: set[Node], is_kept: Callable[[Node], bool]) -> list[Node]:
@@ -52,12 +51,8 @@ class Keeper:
 
     def passed(self, x: Node) -> Node:
         """Returns a node of the new body as the branch sees it."""
-
-        def is_operand(node: Node) -> bool:
-            return not node.static and op_of(node).kind not in (Kind.VIEW, Kind.GENERATED)
-
-        nodes = ancestors([x], is_operand)
-        for node in filter(is_operand, nodes):
+        nodes = ancestors([x], is_worth_storing)
+        for node in filter(is_worth_storing, nodes):
             if node not in self._given:
                 self._given[node] = self.branch.input(str(len(self._given)), node.dtype, node.shape)
         new = dict(self._given)

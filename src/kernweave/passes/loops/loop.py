@@ -14,11 +14,6 @@ from kernweave.ir.origin import Origin
 from kernweave.ir.registry import op_of
 
 
-def numbered(nodes: Iterable[Node]) -> dict[str, Node]:
-    """Names the results of an inner graph."""
-    return {str(number): node for number, node in enumerate(nodes)}
-
-
 def copy_nodes(b: Builder, nodes: Iterable[Node], new: dict[Node, Node]) -> None:
     """Adds a counterpart to `new` for each of the nodes that has none. Producers come first."""
     for node in nodes:

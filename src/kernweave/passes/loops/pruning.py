@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from kernweave.ir.builder import Builder, unbroadcast
-from kernweave.ir.control import live_nodes
+from kernweave.ir.control import live_nodes, numbered
 from kernweave.ir.graph import Graph, Node
-from kernweave.passes.loops.loop import Loop, copy_nodes, numbered, rebuilt
+from kernweave.passes.loops.loop import Loop, copy_nodes, rebuilt
 from kernweave.support.errors import ModelError
 
 

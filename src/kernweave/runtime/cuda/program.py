@@ -10,8 +10,9 @@ import numpy as np
 
 from kernweave.contract.arena import level_offsets
 from kernweave.contract.container import Artifact
+from kernweave.contract.formula_json import from_json
 from kernweave.contract.signature import Port
-from kernweave.contract.symbolic import Dim, evaluate, from_json
+from kernweave.contract.symbolic import Dim, evaluate
 from kernweave.machine.target import capability_of
 from kernweave.runtime.cuda.driver import Device, DriverError
 from kernweave.runtime.cuda.memory import Buffer, Stream
