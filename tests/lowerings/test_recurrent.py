@@ -1,12 +1,22 @@
 """RNN, GRU and LSTM, against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
 
 import kernweave
 from kernweave.ir.interpreter import interpret
 from kernweave.support.errors import InputError, UnsupportedError
-from tests.helpers.checks import THREAD_COUNTS, assert_close, assert_identical, onnxruntime_of
+from tests.helpers import ort_tools
+from tests.helpers.checks import (
+    THREAD_COUNTS,
+    assert_close,
+    assert_identical,
+    compile_afresh,
+    onnxruntime_of,
+    optimised,
+    products_in,
+)
 from tests.helpers.nets import Net, graph_of
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -90,3 +100,46 @@ def test_float64_is_refused():
     net, ones = Net(), np.ones((1, 1, 1))
     with pytest.raises(UnsupportedError, match="RNN with float64"):
         graph_of(net.model(net.RNN(net.input([1, 1, 1], "float64"), ones, ones)))
+
+
+def quantised_layer(hidden, weights, per_channel):
+    """Its range is reduced, because ONNX Runtime's sums saturate on processors without VNNI."""
+    model, feeds = layer("LSTM", hidden, **BOTH_WAYS)
+    model = ort_tools.dynamic(model, weights, per_channel=per_channel, reduce_range=True)
+    assert "DynamicQuantizeLSTM" in ort_tools.operators(model)
+    return model, feeds
+
+
+@pytest.mark.parametrize(
+    ("hidden", "weights", "per_channel"), [(70, "QUInt8", False), (9, "QInt8", True)]
+)
+def test_quantised_lstm_multiplies_integers(integer_form, hidden, weights, per_channel):
+    model, feeds = quantised_layer(hidden, weights, per_channel)
+    graph, compiled, reference = optimised(model), compile_afresh(model), onnxruntime_of(model)
+    assert {x.dtype.name for x in products_in(graph)} == {"int32"}
+    assert [x.inputs[1].dtype.name for x in graph.nodes if x.op == "recurrence"] == ["int8"]
+    for feed in (feeds(6, 1), feeds(6, 1) | {"x1": np.int32([2])}):
+        assert_close(compiled.run(feed), reference(feed))
+    # ONNX Runtime shares one scale among the rows that a thread has, so a batch rounds otherwise.
+    feed = feeds(3, 11)
+    assert_close(compiled.run(feed), reference(feed), 0.03)
+    assert_close(compiled.run(feed), interpret(graph, feed))
+
+
+def test_quantised_lstm_with_threads_nan_and_fed_weights():
+    model, feeds = quantised_layer(400, "QInt8", False)
+    feed = feeds(5, 3)
+    feed["x2"][0, 1, 7] = np.nan
+    results = [kernweave.compile(model, threads=n).run(feed) for n in THREAD_COUNTS]
+    for result in results:
+        assert_identical(result, results[0])
+    assert np.isnan(results[0]["t0_1"]).all(-1).tolist() == [[False, True, False], [False] * 3]
+
+    model, feeds = quantised_layer(9, "QUInt8", False)
+    (codes,) = (x for x in model.graph.initializer if list(x.dims) == [2, 9, 36])
+    feed = feeds(4, 1) | {codes.name: onnx.numpy_helper.to_array(codes)}
+    model.graph.input.append(
+        onnx.helper.make_tensor_value_info(codes.name, codes.data_type, codes.dims)
+    )
+    model.graph.initializer.remove(codes)
+    assert_close(kernweave.compile(model).run(feed), onnxruntime_of(model)(feed), 0.02)

@@ -8,7 +8,10 @@ from typing import NamedTuple
 from kernweave.contract.symbolic import Shape
 from kernweave.ir.builder import Builder
 from kernweave.ir.cells import GATES, Cell
+from kernweave.ir.dtypes import INT8, INT32, UINT8
+from kernweave.ir.formats.quantised import dequantise, pad_axis
 from kernweave.ir.graph import FLOAT32, INT64, Node
+from kernweave.lowerings.integers import Quantised, dynamically_quantised, scaled_product
 from kernweave.lowerings.products import matmul
 from kernweave.support.errors import UnsupportedError, check
 
@@ -20,12 +23,16 @@ class Weights(NamedTuple):
     hidden: Node  # [gates * hidden, hidden]
     biases: Node | None = None  # [2 * gates * hidden]: the input's, then the hidden state's
     peepholes: Node | None = None  # [3 * hidden]
+    # Where the two matrices hold 8-bit codes, these are their scales and zero points. Each is
+    # [gates * hidden, 1], and the operand that a matrix multiplies is then quantised too.
+    input_coding: tuple[Node, Node] | None = None
+    hidden_coding: tuple[Node, Node] | None = None
 
 
-def _shaped(b: Builder, x: Node, shape: Shape, what: str) -> Node:
-    """Requires `x` to be float32 of this shape. `what` names it in the error."""
-    reason = f"{what} must be float32{list(shape)}, not {x}"
-    check(x.rank == len(shape) and x.dtype == FLOAT32, reason)
+def _shaped(b: Builder, x: Node, shape: Shape, what: str, is_coded: bool = False) -> Node:
+    """Requires `x` to be float32 or bytes of this shape. `what` names it in the error."""
+    reason = f"{what} must be {'bytes' if is_coded else 'float32'}{list(shape)}, not {x}"
+    check(x.rank == len(shape) and x.dtype in ((INT8, UINT8) if is_coded else (FLOAT32,)), reason)
     for have, want in zip(x.shape, shape, strict=True):
         b.require(have, "==", want, reason)
     return b.conform(x, shape)
@@ -44,6 +51,39 @@ def _split_biases(b: Builder, biases: Node, cell: Cell) -> tuple[Node, list[Node
     *early, late = _pieces(b, of_hidden, 3)
     zeros = b.broadcast(b.constant(0, FLOAT32), late.shape)
     return b.apply("add", of_input, b.concat([*early, zeros], 1)), [late]
+
+
+def _projected(b: Builder, x: Node, weights: Weights, lengths: Node | None) -> Node:
+    """Returns the input's share of every gate, for all steps and directions."""
+
+    def as_columns(w: Node) -> Node:
+        return b.swap_last(b.reshape(w, (w.shape[0] * w.shape[1], w.shape[2])))
+
+    if weights.input_coding is None:
+        return matmul(b, x, as_columns(weights.input))
+    if lengths:  # steps that no sequence reaches must not widen the range of the codes
+        is_reached = b.apply("lt", b.iota((x.shape[0], 1, 1), 0), b.reduce("max", lengths, [0]))
+        x = b.apply("select", is_reached, x, 0)
+    right = Quantised(*map(as_columns, (weights.input, *weights.input_coding)))
+    return scaled_product(b, dynamically_quantised(b, x), right)
+
+
+def _recurrent_operands(b: Builder, weights: Weights, gates: int) -> list[Node]:
+    """Returns the op's weights, followed by the factors of their columns if they are codes."""
+    r = weights.hidden
+
+    def by_gate(w: Node) -> Node:
+        return b.swap_last(b.reshape(w, (r.shape[0], gates, r.shape[2], w.shape[2])))
+
+    if weights.hidden_coding is None:
+        return [by_gate(r)]
+    scale, zero = weights.hidden_coding
+    if not r.static:  # only float weights can be packed during a call
+        return [by_gate(dequantise(b, r, scale, zero))]
+    middle = b.constant(128 * (r.dtype == UINT8), r.dtype)
+    codes, zero = (b.cast(b.apply("centre", w, middle), INT8) for w in (r, zero))
+    totals = b.reduce("sum", b.cast(codes, INT32), [2])
+    return [pad_axis(b, by_gate(codes), 2, 4), *map(by_gate, (scale, b.cast(zero, INT32), totals))]
 
 
 def recurrent_layer(
@@ -72,9 +112,13 @@ def recurrent_layer(
     if not isinstance(hidden, int):
         raise UnsupportedError("a hidden size that is known only at run time")
     directions, gates, features = len(cells), GATES[cell.kind], weights.input.shape[2]
-    w = _shaped(b, weights.input, (directions, gates * hidden, features), "the input weights")
-    r = _shaped(b, weights.hidden, (directions, gates * hidden, hidden), "the recurrent weights")
-    projected = matmul(b, x, b.swap_last(b.reshape(w, (directions * gates * hidden, features))))
+    rows, is_coded = (directions, gates * hidden), weights.input_coding is not None
+    weights = weights._replace(
+        input=_shaped(b, weights.input, (*rows, features), "the input weights", is_coded),
+        hidden=_shaped(b, weights.hidden, (*rows, hidden), "the recurrent weights", is_coded),
+    )
+    projected = _projected(b, x, weights, lengths)
+    matrices, *factors = _recurrent_operands(b, weights, gates)
     vectors: list[Node] = []
     if weights.biases:
         biases = _shaped(b, weights.biases, (directions, 2 * gates * hidden), "the biases")
@@ -91,9 +135,10 @@ def recurrent_layer(
     result = b.emit(
         "recurrence",
         b.reshape(projected, (steps, batch, directions, gates, hidden)),
-        b.swap_last(b.reshape(r, (directions, gates, hidden, hidden))),
+        matrices,
         b.concat(stacked, 0),
         b.broadcast(b.cast(lengths or b.sizes(steps), INT64), (batch,)),
+        *factors,
         *vectors,
         cells=tuple(cells),
         reverse=tuple(reverse),

@@ -151,9 +151,12 @@ class Planner:
     ) -> None:
         """`symbols` are those of the call's frame, if it has more than the graph's own."""
         self._signature, groups = graph.signature, fuse(graph)
-        anchors = (group.anchor for group in groups if group.anchor)
+        anchors = [group.anchor for group in groups if group.anchor]
         multiplying = (x for x in anchors if op_of(x).is_product or x.op == "attention")
-        self._target = target = target.needed_for({x.inputs[0].dtype for x in multiplying})
+        operands = {x.inputs[0].dtype for x in multiplying}
+        if any(x.op == "recurrence" and x.inputs[1].dtype.kind == "i" for x in anchors):
+            operands |= {kernel.left for kernel in target.micro_kernels if kernel.is_integer}
+        self._target = target = target.needed_for(operands)
         self._strides = {} if target.is_gpu else choose_strides(graph, groups)
         homes, copies = place_updates(graph, groups)
         self.groups = [*groups, *copies]

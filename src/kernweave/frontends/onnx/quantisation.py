@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from kernweave.contract.symbolic import ceil_div
 from kernweave.frontends.onnx.products import convolve
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
-from kernweave.ir.dtypes import INT16, INT32, NARROW_FLOATS, POWER_OF_TWO, SIGNED, UINT4, UINT8
-from kernweave.ir.formats.quantised import dequantise, quantise, repeated, saturated
+from kernweave.ir.dtypes import INT32, NARROW_FLOATS, POWER_OF_TWO, SIGNED, UINT4, UINT8
+from kernweave.ir.formats.quantised import dequantise, quantise, repeated
 from kernweave.ir.graph import FLOAT32, DType, Node
-from kernweave.ir.interpreter import static_value
+from kernweave.lowerings.integers import centred, dynamically_quantised, nonzero
 from kernweave.lowerings.narrow_floats import rounded_to, widened
 from kernweave.lowerings.products import matmul
 from kernweave.lowerings.shapes import axis_in
@@ -38,12 +36,6 @@ def _broadcastable(s: Site, parameter: Node) -> Node:
     return b.broadcast(repeated(b, parameter, axis, block, x.shape[axis]), x.shape)
 
 
-def _nonzero(zero: Node | None) -> Node | None:
-    """Returns the zero point, or None if it is absent or all zeros."""
-    vanishes = zero is None or (zero.static and not static_value(zero).astype(np.float32).any())
-    return None if vanishes else zero
-
-
 def _named_dtype(s: Site, attribute: str, default: DType) -> DType:
     return dtype_of(code) if (code := s.attr(attribute, 0)) else default
 
@@ -60,7 +52,7 @@ def _quantize(s: Site) -> Node:
             b.cast(b.cast(b.apply("div", x, scale), working), FLOAT32),
             b.constant(1, FLOAT32),
         )
-    zero = (zero := _nonzero(given)) and _broadcastable(s, zero)
+    zero = (zero := nonzero(given)) and _broadcastable(s, zero)
     if dtype in NARROW_FLOATS and not saturates:
         steps = b.apply("div", x, scale)
         return b.cast(b.apply("add", steps, b.cast(zero, FLOAT32)) if zero else steps, dtype)
@@ -68,32 +60,11 @@ def _quantize(s: Site) -> Node:
 
 
 def _dequantize(s: Site) -> Node:
-    b, zero = s.b, _nonzero(s.optional(2))
+    b, zero = s.b, nonzero(s.optional(2))
     check(not zero or zero.dtype == s[0].dtype, f"the zero point is not {s[0].dtype}")
     scale = b.cast(s[1], FLOAT32) if s[1].dtype == POWER_OF_TWO else widened(b, s[1])
     values = dequantise(b, s[0], _broadcastable(s, scale), zero and _broadcastable(s, zero))
     return rounded_to(b, values, _named_dtype(s, "output_dtype", s[1].dtype))
-
-
-def _dynamic_quantize(s: Site) -> list[Node]:
-    b, x = s.b, s[0]
-    check(x.dtype == FLOAT32, f"it takes float32, not {x.dtype}")
-    low, high = (
-        b.reshape(b.apply(kind, b.reduce(kind, x, range(x.rank)), 0), ()) for kind in ("min", "max")
-    )
-    span = b.apply("sub", high, low)
-    scale = b.apply("select", b.apply("eq", span, 0), 1, b.apply("div", span, 255))
-    zero = saturated(b, b.apply("round", b.apply("div", b.apply("neg", low), scale)), UINT8)
-    return [quantise(b, x, scale, zero, UINT8), scale, zero]
-
-
-def _centred(b: Builder, codes: Node, zero: Node | None) -> Node:
-    """Returns 8-bit codes less their zero point, as int16."""
-    check(codes.dtype in SIGNED, f"it multiplies 8-bit integers, not {codes.dtype}")
-    zero = _nonzero(zero)
-    return (
-        b.apply("centre", codes, b.broadcast(zero, codes.shape)) if zero else b.cast(codes, INT16)
-    )
 
 
 def _shaped(b: Builder, parameter: Node | None, trailing: int) -> Node | None:
@@ -105,15 +76,15 @@ def _shaped(b: Builder, parameter: Node | None, trailing: int) -> Node | None:
 
 def _matmul_sums(s: Site, a: Node, a_zero: Node | None, w: Node, w_zero: Node | None) -> Node:
     b = s.b
-    left, right = _centred(b, a, _shaped(b, a_zero, 1)), _centred(b, w, _shaped(b, w_zero, 0))
+    left, right = centred(b, a, _shaped(b, a_zero, 1)), centred(b, w, _shaped(b, w_zero, 0))
     return matmul(b, left, right, widening=True)
 
 
 def _conv_sums(s: Site, x: Node, x_zero: Node | None, w: Node, w_zero: Node | None) -> Node:
     b = s.b
     check(not x_zero or x_zero.size == 1, "the data can have only one zero point")
-    filters = _centred(b, w, _shaped(b, w_zero, w.rank - 1))
-    return convolve(s, _centred(b, x, _shaped(b, x_zero, 0)), filters)
+    filters = centred(b, w, _shaped(b, w_zero, w.rank - 1))
+    return convolve(s, centred(b, x, _shaped(b, x_zero, 0)), filters)
 
 
 def _scale(s: Site, position: int, trailing: int) -> Node:
@@ -137,8 +108,8 @@ def _qlinear_matmul(s: Site) -> Node:
     if s[0].dtype in SIGNED and s[3].dtype in SIGNED:
         return _requantised(s, _matmul_sums(s, s[0], s[2], s[3], s[5]), 1, 0)
     one = b.constant(1, FLOAT32)
-    left = dequantise(b, s[0], one, _nonzero(_shaped(b, s[2], 1)))
-    right = dequantise(b, s[3], one, _nonzero(_shaped(b, s[5], 0)))
+    left = dequantise(b, s[0], one, nonzero(_shaped(b, s[2], 1)))
+    right = dequantise(b, s[3], one, nonzero(_shaped(b, s[5], 0)))
     return _requantised(s, matmul(b, left, right), 1, 0)
 
 
@@ -189,7 +160,7 @@ def _matmul_nbits(s: Site) -> Node:
 CONVERTERS: dict[str, Converter] = {
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
-    "DynamicQuantizeLinear": _dynamic_quantize,
+    "DynamicQuantizeLinear": lambda s: dynamically_quantised(s.b, s[0]),
     "MatMulInteger": lambda s: _matmul_sums(s, s[0], s.optional(2), s[1], s.optional(3)),
     "ConvInteger": lambda s: _conv_sums(s, s[0], s.optional(2), s[1], s.optional(3)),
     "QLinearMatMul": _qlinear_matmul,

@@ -1,15 +1,15 @@
-"""RNN, GRU and LSTM."""
+"""RNN, GRU and LSTM, and the LSTM that ONNX Runtime's dynamic quantiser writes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from kernweave.contract.symbolic import Dim
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.cells import ACTIVATIONS, Activation, Cell
-from kernweave.ir.graph import Node
+from kernweave.ir.graph import FLOAT32, Node
 from kernweave.lowerings.indices import checked_indices
 from kernweave.lowerings.recurrent import Weights, recurrent_layer
 from kernweave.support.errors import UnsupportedError, check
@@ -64,11 +64,31 @@ def _checked_lengths(b: Builder, lengths: Node, steps: Dim, batch: Dim) -> Node:
     return checked_indices(b, b.conform(lengths, (batch,)), steps + 1)
 
 
-def _layer(kind: str, s: Site) -> Sequence[Node]:
+def _float_weights(s: Site) -> Weights:
+    return Weights(s[1], s[2], s.optional(3), s.optional(7))
+
+
+def _quantised_weights(s: Site) -> Weights:
+    """Returns weights whose codes come transposed, with a scale for each direction or column."""
+    b = s.b
+
+    def coding(codes: Node, scale: Node, zero: Node) -> tuple[Node, Node]:
+        fits = (scale.dtype, zero.dtype) == (FLOAT32, codes.dtype) and scale.rank in (1, 2)
+        check(fits and scale.shape == zero.shape, f"{scale} and {zero} do not fit {codes}")
+        padded, shape = (*scale.shape, 1, 1)[:3], (codes.shape[0], codes.shape[2], 1)
+        scale, zero = (b.broadcast(b.reshape(x, padded), shape) for x in (scale, zero))
+        return scale, zero
+
+    codings = coding(s[1], s[8], s[9]), coding(s[2], s[10], s[11])
+    return Weights(b.swap_last(s[1]), b.swap_last(s[2]), s.optional(3), s.optional(7), *codings)
+
+
+def _layer(kind: str, read_weights: Callable[[Site], Weights], s: Site) -> Sequence[Node]:
     b, direction, batch_first = s.b, s.attr("direction", "forward"), s.attr("layout", 0)
     check(direction in _DIRECTIONS, f"the direction {direction!r} is not valid")
-    check(s[0].rank == s[2].rank == 3, "inputs and weights need 3 axes")
-    hidden, reverse = s[2].shape[2], _DIRECTIONS[direction]
+    check(s[0].rank == s[1].rank == s[2].rank == 3, "inputs and weights need 3 axes")
+    weights = read_weights(s)
+    hidden, reverse = weights.hidden.shape[2], _DIRECTIONS[direction]
     b.require(hidden, "==", s.attr("hidden_size", hidden), "the weights do not have hidden_size")
     s.attr("output_sequence", 0)  # the outputs' names say the same
 
@@ -77,7 +97,6 @@ def _layer(kind: str, s: Site) -> Sequence[Node]:
 
     x, states = swapped(s[0]), [state and swapped(state) for state in map(s.optional, (5, 6))]
     lengths = _checked_lengths(b, s[4], *x.shape[:2]) if s.optional(4) else None
-    weights = Weights(s[1], s[2], s.optional(3), s.optional(7))
     cells = _cells(kind, s, len(reverse))
     y, *final_states = recurrent_layer(b, x, weights, cells, reverse, states, lengths)
     if lengths:
@@ -88,5 +107,6 @@ def _layer(kind: str, s: Site) -> Sequence[Node]:
 
 
 CONVERTERS: dict[str, Converter] = {
-    kind.upper(): in_float32(partial(_layer, kind)) for kind in _DEFAULT_ACTIVATIONS
+    kind.upper(): in_float32(partial(_layer, kind, _float_weights)) for kind in _DEFAULT_ACTIVATIONS
 }
+CONVERTERS["com.microsoft.DynamicQuantizeLSTM"] = partial(_layer, "lstm", _quantised_weights)

@@ -38,7 +38,9 @@ def _dft(s: Site) -> Node:
 
 
 def _stft(s: Site) -> Node:
-    b, x, window, onesided = s.b, _signal(s), s.optional(2), s.attr("onesided", 1)
+    b, window, onesided = s.b, s.optional(2), s.attr("onesided", 1)
+    # ONNX Runtime takes [batch, samples] as a real signal, and exporters rely on that.
+    x = b.reshape(s[0], (*s[0].shape, 1)) if s[0].rank == 2 else _signal(s)
     check(x.rank == 3 and not (onesided and x.shape[2] == 2), f"{x} does not fit the transform")
     (step,) = s.sizes(1)
     (length,) = s.integers(3) or (window.shape if window else x.shape[1:2])

@@ -12,6 +12,8 @@ Spare threads join a chain, and split each phase into *parts* by panels (see `ro
 keeps to its own panels, so that those weights stay in its cache. Every other step takes the panels
 backwards: if they do not all fit, it then starts with those that are still there.
 
+With int8 weights, a part first rounds the state to bytes (see `recurrence_codes`).
+
 Small kernels around that one pack weights that are not constant, set the initial state, and write
 out the last.
 """
@@ -27,6 +29,7 @@ from kernweave.ir.cells import Cell
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.even_splits import each_case, even_parts, even_start
+from kernweave.kernels.cpu.product.recurrence_codes import StateCodes
 from kernweave.kernels.cpu.product.recurrence_layout import BETWEEN_PHASES, MEMORY, Layout
 from kernweave.kernels.cpu.register_tile import UNROLL, Tile, TileCall, run_tile
 from kernweave.kernels.cpu.rounds import COUNTER_WORDS, shared_rounds
@@ -50,6 +53,7 @@ class _Stepper:
         self.e, self.f, self.indices, self.layout = e, e.f, e.indices, layout
         # The products of one panel: [gates, rows, width].
         self.sums = e.scratch(4 * layout.gates * layout.most_rows * layout.width)
+        self.codes = StateCodes(e, layout) if layout.factors else None
         self.gate_floats = layout.most_rows * layout.width
         self.parts, blocks = e.indices.value(layout.parts), e.indices.value(layout.row_blocks)
         chain = e.task / self.parts
@@ -78,6 +82,9 @@ class _Stepper:
         first, end = ((part + n) * layout.panels / indices.value(layout.parts) for n in (0, 1))
         plane = BETWEEN_PHASES if gates[0] else phase.turn & 1
         state = layout.state_row(e, plane, self.direction, self.top)
+        if self.codes:
+            self.codes.make(state, self.rows)
+            state = self.codes.start
         count = (end - first) * len(gates)
 
         def locate(number: Value) -> tuple[Value, Value, Value]:
@@ -98,20 +105,19 @@ class _Stepper:
     def _multiply(self, state: Value, weights: Value, sums: Value, next_weights: Value) -> None:
         """Multiplies all the chain's rows by one panel, while the tiles prefetch the next."""
         layout, highest = self.layout, min(self.layout.tile.rows, self.layout.most_rows)
-        lines = UNROLL * layout.width * 4 // CACHE_LINE  # that `UNROLL` steps of a panel take
+        lines = UNROLL * layout.packing.step_bytes // CACHE_LINE  # in `UNROLL` steps of a panel
         rate = -(-lines // 3) if layout.outgrows_cache else 1
         with even_parts(self.rows, layout.tile.rows) as rows:
             share = next_weights.at(rows.number * layout.panel_floats / rows.count)
             for height in each_case(rows.size, range(1, highest + 1)):
                 prefetches = 0 if height <= 2 else rate
-                tile = Tile(
-                    height, layout.tile.vectors, layout.width, (layout.pitch, 1), prefetches
-                )
+                shape = (height, layout.tile.vectors, layout.width, (layout.pitch, 1))
+                tile = Tile(*shape, prefetches, layout.packing, layout.kernel)
                 call = TileCall(
                     a=state.at(rows.start * layout.pitch),
                     b=weights,
                     c=sums.at(rows.start * layout.width),
-                    depth=layout.hidden,
+                    depth=layout.depth,
                     accumulate=0,
                     prefetch_from=share,
                     prefetch_step=CACHE_LINE,
@@ -150,7 +156,7 @@ class _Stepper:
                     x.at(number * layout.lanes) for x in starts
                 )
                 sums = self.sums.at(chain_row * layout.width + (number - first) * layout.lanes)
-                products = {n: f.load(sums.at(n * self.gate_floats), vector) for n in phase.gates}
+                products = {n: self._product(sums, chain_row, n, column) for n in phase.gates}
                 given = {
                     n: e.read(layout.given, (time, row, direction, n, column)) for n in products
                 }
@@ -164,6 +170,13 @@ class _Stepper:
                     e.epilogue((time, direction, row, column), f.select(is_live, hidden, 0.0))
                 else:
                     f.store(between_at, hidden)
+
+    def _product(self, sums: Value, row: Value, gate: int, column: Dim) -> Value:
+        """Returns a vector of one gate's recurrent product."""
+        sums = sums.at(gate * self.gate_floats)
+        if self.codes:
+            return self.codes.product(sums, row, (self.direction, gate, 0, column))
+        return self.f.load(sums, F32.of(self.layout.lanes))
 
     def _apply(self, op: str, *operands: Operand) -> Value:
         return elementwise.apply(op, self.e.target, *(self.f.value(x, F32) for x in operands))

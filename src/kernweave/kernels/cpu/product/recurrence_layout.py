@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from kernweave.contract.symbolic import Dim, ceil_div, clamp, estimate, maximum, minimum
 from kernweave.ir.cells import Cell
+from kernweave.ir.dtypes import INT8
 from kernweave.ir.graph import FLOAT32, INT64, DType, Node
+from kernweave.ir.ops.recurrence import FACTORS
 from kernweave.kernels.cpu.rounds import COUNTER_WORDS
 from kernweave.kernels.cpu.schedule import CACHE_LINE, TileShape, tile_shapes
 from kernweave.kernels.emitter import Emitter
 from kernweave.kernels.packing import Packing
 from kernweave.loopir.function import Operand, Value
 from kernweave.loopir.indices import THREADS
+from kernweave.machine.micro_kernels import FMA
 from kernweave.machine.target import Target
 
 # The state has four planes. The hidden state alternates between planes 0 and 1. `MEMORY` holds an
@@ -32,6 +35,11 @@ class Layout:
         self.node, self.lanes = node, target.lanes
         # `given` is the input's share of each gate, which one matmul has computed for all steps.
         self.given, self.weights, self.initial, self.lengths, *self.vectors = node.inputs
+        self.kernel, self.factors = FMA, []
+        if self.weights.dtype == INT8:
+            self.factors, self.vectors = self.vectors[:FACTORS], self.vectors[FACTORS:]
+            exact = (x for x in target.micro_kernels if x.is_integer and not x.needs_headroom)
+            self.kernel = max(exact, key=lambda kernel: kernel.dot)
         self.cells: tuple[Cell, ...] = node.attrs["cells"]
         self.steps, self.batch = self.given.shape[:2]
         self.directions, self.gates, self.hidden = map(estimate, self.given.shape[2:])
@@ -42,12 +50,14 @@ class Layout:
         self.width = self.tile.vectors * self.lanes
         self.panels = -(-self.hidden // self.width)  # of one gate's weights
         self.all_panels = self.directions * self.gates * self.panels
-        self.panel_floats = self.hidden * self.width
+        self.packing = Packing(self.width, 1, self.lanes, self.kernel.right, self.weights.dtype)
+        self.depth = estimate(self.weights.shape[2]) // self.kernel.dot  # in a tile's steps
+        self.panel_floats = self.depth * self.packing.step_bytes // 4
         self.pitch = self.panels * self.width + CACHE_LINE // 4  # floats between rows of the state
 
         self.row_blocks, self.parts = self._share_among_threads(target)
         self.chains = self.directions * self.row_blocks
-        self.outgrows_cache = 4 * self.gates * self.hidden**2 > target.l2_bytes
+        self.outgrows_cache = 4 * self.gates * self.panels * self.panel_floats > target.l2_bytes
 
         rows = self.directions * self.batch
         self.state = _working_tensor("state", _PLANES * rows * self.pitch)
@@ -62,7 +72,7 @@ class Layout:
 
     def _share_among_threads(self, target: Target) -> tuple[Dim, Dim]:
         """Returns the number of blocks of rows, and the parts into which each step is split."""
-        weights = self.gates * self.hidden**2
+        weights = self.gates * self.hidden**2 // self.kernel.dot
         # Weights that outgrow a cache are better split than read whole by several threads.
         caches_needed = min(-(-8 * weights // target.l2_bytes), self.panels)
         wanted = THREADS.expr // (self.directions * caches_needed)
@@ -81,7 +91,7 @@ class Layout:
     def panel(self, e: Emitter, number: Value) -> Value:
         """Returns the address of a panel. They are numbered by direction, gate and column."""
         if self.weights.static:
-            start = e.argument(self.weights, Packing(self.width, 1, self.lanes))
+            start = e.argument(self.weights, self.packing)
         else:
             start = e.argument(self.packed)
         return start.at(number * self.panel_floats)
