@@ -192,10 +192,11 @@ class _Runner:
         self, boundary: Boundary, instance: _Instance, arguments: list[Any], threads: int
     ) -> tuple[Any, Any]:
         if isinstance(watch := instance.watch, Snapshot):
-            program = boundary.program(dict(zip(instance.digests, watch.copies, strict=True)))
+            values = [copy.tensor for copy in watch.copies]
         else:
-            program = boundary.program({n: arguments[n] for n in instance.digests})
-            program.digests = dict(zip(program.weights, instance.digests.values(), strict=True))
+            values = [arguments[n] for n in instance.digests]
+        program = boundary.program(dict(zip(instance.digests, values, strict=True)))
+        program.digests = dict(zip(program.weights, instance.digests.values(), strict=True))
         file = TracedFile(program, list(instance.digests.values()))
         model = compile_file(file, self._options.for_compiler(threads))
         return model, boundary.positions(list(program.inputs))
@@ -206,11 +207,11 @@ class _Runner:
         key = tuple(map(id, weights))
         watch: Watch | Snapshot
         if options.freeze:
-            watch, values = Watch(weights), weights
+            watch, found = Watch(weights), digests(weights)
         else:
             watch = Snapshot(weights, lambda: _comparer(options.thread_count()))
-            values = watch.copies
-        new_digests = dict(zip(self._frozen, digests(values), strict=True))
+            found = [copy.digest for copy in watch.copies]
+        new_digests = dict(zip(self._frozen, found, strict=True))
         old = self._instances.get(key)
         if old and old.digests == new_digests:
             old.watch = watch

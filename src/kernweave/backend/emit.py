@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -14,11 +16,12 @@ import numpy as np
 from kernweave.backend.codegen import Modules, compile_functions
 from kernweave.backend.entry_points import entry_points
 from kernweave.backend.launches import with_launches
-from kernweave.contract.container import write_artifact
+from kernweave.contract.container import Link, links_after, write_artifact
 from kernweave.contract.formula_json import to_json
 from kernweave.machine.target import Target, platform_of
 from kernweave.plan.program import Planned, Program, SegmentedProgram, Step, StoredWeight
-from kernweave.plan.sharing import WeightStore
+from kernweave.plan.sharing import WeightStore, recipe
+from kernweave.runtime.shared_weights import Shelf
 from kernweave.support.output_files import atomic_write
 from kernweave.support.streaming import in_order
 
@@ -101,9 +104,9 @@ def packed_weights(store: WeightStore, report: Report) -> Iterator[tuple[int, np
 class _Parts:
     """Collects the code and weights of several programs, and stores what is equal only once."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Progress, links_large: bool) -> None:
         self.objects: dict[bytes, int] = {}
-        self.weights, self._progress = WeightStore(), progress
+        self.weights, self._progress = WeightStore(links_large), progress
 
     def _compiled(self, planned: Planned, report: Report | None) -> dict[str, Any]:
         planned, extent = with_weights_in(self.weights, planned)
@@ -134,17 +137,38 @@ def no_progress(stage: str, done: int, total: int) -> None:
     pass
 
 
+def _shelved(store: WeightStore, shelf: Shelf, report: Report) -> list[Link]:
+    """Packs those of the linked weights that the shelf lacks, and returns the links to all."""
+
+    def shelve(weight: StoredWeight) -> tuple[str, int]:
+        return shelf.add(recipe(weight), weight.array), weight.size
+
+    files = []
+    for file in in_order(shelve, store.linked.values(), lambda weight: weight.size):
+        files.append(file)
+        report(len(files), len(store.linked))
+    return links_after(store.size, dict(zip(store.linked, files, strict=True)))
+
+
 def write_programs(
-    builds: Sequence[Planned], file: BinaryIO, progress: Progress = no_progress
+    builds: Sequence[Planned],
+    file: BinaryIO,
+    progress: Progress = no_progress,
+    shelf: Shelf | None = None,
 ) -> None:
     """Writes the artifact of one model, built for one target or for several.
 
-    A load takes the first build that the machine can run.
+    A load takes the first build that the machine can run. Large weights go on the `shelf` if there
+    is one, and the artifact then only links to them.
     """
-    parts = _Parts(progress)
+    parts = _Parts(progress, links_large=shelf is not None)
     manifests = list(map(parts.add, builds))
     manifest = manifests[0] if len(builds) == 1 else {"builds": manifests}
-    weights = packed_weights(parts.weights, partial(progress, "Packing weights"))
+    report = partial(progress, "Packing weights")
+    weights: Iterable[tuple[int, np.ndarray]] = packed_weights(parts.weights, report)
+    if shelf and (links := _shelved(parts.weights, shelf, report)):
+        manifest["links"] = links
+        weights = heapq.merge(weights, (x.stored for x in links), key=itemgetter(0))
     write_artifact(file, manifest, list(parts.objects), weights)
 
 

@@ -45,6 +45,10 @@ def _run_steps() -> Function:
                 arguments.set_word(argument - first, ports.word(position))
             with f.when(region.eq(Region.WEIGHTS)):
                 arguments.set_word(argument - first, call.word(Call.WEIGHTS) + position)
+            with f.when(region.eq(Region.LINKED)):
+                weights = call.word(Call.WEIGHTS)
+                offset = (weights + position).to(POINTER).word(0)
+                arguments.set_word(argument - first, weights + offset)
             with f.when(region.eq(Region.ARENA)):
                 arguments.set_word(argument - first, arena.at(slots.word(position), U8))
         with f.when(slots.word(slot).eq(1) & trace.eq(0)):  # a lone task needs no pool

@@ -1,4 +1,8 @@
-"""The .kw file: a header, a JSON manifest, object code, then page-aligned weights."""
+"""The .kw file: a header, a JSON manifest, object code, then page-aligned weights.
+
+The code may reach its large weights through links, and those weights then end the file. An entry of
+the cache stops before them, since they lie in files of their own, which other entries share.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import mmap
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, NamedTuple
@@ -14,6 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from kernweave.contract.formula_json import manifest_text, parse_manifest
+from kernweave.machine.system import mapped
 from kernweave.support.errors import ArtifactError
 
 MAGIC = b"\x89KWEAVE\n"
@@ -21,14 +26,38 @@ FORMAT_VERSION = 2
 # Magic, version, CRC-32 of all that follows the header, manifest length, file length.
 _HEADER = struct.Struct("<8sIIQQ")
 _PAGE = 1 << 12
+LINK = np.dtype("<i8")
 
 
 def is_artifact(first_bytes: bytes) -> bool:
     return first_bytes.startswith(MAGIC)
 
 
-def _weights_start(code_end: int) -> int:
-    return -(-code_end // _PAGE) * _PAGE
+def _next_page(offset: int) -> int:
+    return -(-offset // _PAGE) * _PAGE
+
+
+class Link(NamedTuple):
+    """A word among the weights that says where a large weight lies, as an offset among them."""
+
+    place: int  # the offset of the word
+    offset: int  # of the weight, in a file that holds it
+    size: int
+    key: str  # of the weight's own file in the cache
+
+    @property
+    def stored(self) -> tuple[int, np.ndarray]:
+        """The word, as `write_artifact` takes it."""
+        return self.place, np.array([self.offset], LINK)
+
+
+def links_after(end: int, weights: Mapping[int, tuple[str, int]]) -> list[Link]:
+    """Lays weights out from `end` on. Each is given by its link's place, with its key and size."""
+    links = []
+    for place, (key, size) in weights.items():
+        links.append(Link(place, _next_page(end), size, key))
+        end = links[-1].offset + size
+    return links
 
 
 def write_artifact(
@@ -49,7 +78,7 @@ def write_artifact(
     file.write(bytes(_HEADER.size))
     for part in (text, *objects):
         put(part)
-    start = _weights_start(file.tell())
+    start = _next_page(file.tell())
     put(bytes(start - file.tell()))
     for offset, array in weights:
         put(bytes(start + offset - file.tell()))
@@ -69,6 +98,10 @@ class Artifact:
     objects: list[bytes]
     mapping: mmap.mmap
     weights_start: int
+    # The links to weights that the file does not hold, and those weights once they are found.
+    outside: Sequence[Link] = ()
+    shared: Sequence[np.ndarray] = ()
+    relinked: np.ndarray | None = None  # the file's own weights, with links that lead to `shared`
 
     def part(self, manifest: dict[str, Any]) -> Artifact:
         """Returns a view of one segment or of one target's build, given its own manifest."""
@@ -88,7 +121,48 @@ class Artifact:
     def own_weights(self) -> np.ndarray:
         """The bytes of this part's weights."""
         start, end = self.manifest.get("weights", (0, None))
+        if self.relinked is not None:
+            return self.relinked[start:end]
+        if self.outside:
+            raise ArtifactError(
+                f"{self.label}: an entry of the cache, which lacks its large weights; "
+                "`Model.save` writes a whole artifact"
+            )
         return np.frombuffer(self.mapping, np.uint8)[self.weights_start :][start:end]
+
+    def with_shared(self, weights: Sequence[np.ndarray]) -> Artifact:
+        """Returns the artifact with the weights that lie `outside`, wherever they are in memory."""
+        own = np.frombuffer(self.mapping, np.uint8)[self.weights_start :]
+        memory = np.empty(own.size + _PAGE, np.uint8)
+        relinked = memory[-memory.ctypes.data % _PAGE :][: own.size]
+        relinked[:] = own
+        for link, weight in zip(self.outside, weights, strict=True):
+            if weight.size != link.size:
+                raise _damaged(self.label)
+            relinked[link.place :][: LINK.itemsize].view(LINK)[0] = (
+                weight.ctypes.data - relinked.ctypes.data
+            )
+        return replace(self, shared=weights, relinked=relinked)
+
+    def pieces(self) -> list[np.ndarray]:
+        """Returns the bytes of a file that needs no other, to be laid end to end."""
+        own = np.frombuffer(self.mapping, np.uint8)
+        if not self.outside:
+            return [own]
+        body, length, checksum = [own[_HEADER.size :]], own.size, 0
+        for link, weight in zip(self.outside, self.shared, strict=True):
+            body += [np.zeros(self.weights_start + link.offset - length, np.uint8), weight]
+            length = self.weights_start + link.offset + link.size
+        for piece in body:
+            checksum = zlib.crc32(piece.data, checksum)
+        magic, version, _, manifest_size, _ = _HEADER.unpack_from(self.mapping)
+        header = _HEADER.pack(magic, version, checksum, manifest_size, length)
+        return [np.frombuffer(header, np.uint8), *body]
+
+    def content(self) -> np.ndarray:
+        """Returns the `pieces` as one array, which is a copy only if there are several."""
+        pieces = self.pieces()
+        return np.concatenate(pieces) if self.outside else pieces[0]
 
 
 @contextmanager
@@ -144,12 +218,13 @@ def map_artifact(file: BinaryIO, label: str) -> Artifact:
         if min(lengths, default=1) < 1 or file.tell() + sum(lengths) > header.length:
             raise ValueError("the objects do not fit the file")
         objects = [file.read(count) for count in lengths]
+        start, links = _next_page(file.tell()), [Link(*x) for x in manifest.get("links", ())]
+        outside = [x for x in links if start + x.offset + x.size > header.length]
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return Artifact(label, manifest, objects, mapping, _weights_start(file.tell()))
+    return Artifact(label, manifest, objects, mapping, start, outside)
 
 
-def read_artifact(file: BinaryIO, label: str) -> Artifact:
-    """Checks and maps a file that Kernweave owns. A user's file goes through `open_artifact`."""
+def _check(file: BinaryIO, label: str) -> Header:
     header = read_header(file, label)
     # The checksum reads the file rather than the mapping, so that weights which no call touches
     # never count as this process's memory.
@@ -158,4 +233,20 @@ def read_artifact(file: BinaryIO, label: str) -> Artifact:
         checksum = zlib.crc32(piece[:count], checksum)
     if checksum != header.checksum:
         raise _damaged(label)
+    return header
+
+
+def read_artifact(file: BinaryIO, label: str) -> Artifact:
+    """Checks and maps a file that Kernweave owns. A user's file goes through `open_artifact`."""
+    _check(file, label)
     return map_artifact(file, label)
+
+
+def write_weight(file: BinaryIO, weight: np.ndarray) -> None:
+    """Writes one shared weight, as an artifact with no code."""
+    write_artifact(file, {}, [], [(0, weight)])
+
+
+def read_weight(file: BinaryIO, label: str) -> np.ndarray:
+    """Checks and maps a file that `write_weight` wrote."""
+    return np.frombuffer(mapped(file, _check(file, label).length), np.uint8, offset=_PAGE)

@@ -298,8 +298,17 @@ def cache_dtype_named(dtype: Any) -> np.dtype[Any]:
     return dtype_named(name)
 
 
+class Unaligned(np.ndarray):
+    """A dense array that a CPU reads where it lies, although its elements are not aligned.
+
+    It suits weights that are mapped from a checkpoint, which are too large to copy for each call.
+    """
+
+
 def checked_array(port: Port, value: Any) -> np.ndarray:
     """Returns the value as a dense, aligned array of the port's dtype, or refuses it."""
+    if type(value) is Unaligned and value.dtype == port.dtype and value.flags.c_contiguous:
+        return value
     if type(value) is np.ndarray and value.dtype == port.dtype and value.flags.carray:
         return value
     try:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import fields
+from typing import BinaryIO
 
 import llvmlite
 
 from kernweave.contract.container import Artifact
 from kernweave.driver.options import KEYED_BY, CompileOptions
-from kernweave.runtime.store import Writer, cached, uncached
+from kernweave.runtime.shared_weights import Shelf, read_linked
+from kernweave.runtime.store import cached, uncached
 from kernweave.support.own_source import source_digest, was_upgraded
 from kernweave.support.pinned_file import content_digest
 
@@ -22,11 +25,26 @@ def options_key(options: CompileOptions) -> str:
     return repr(parts)
 
 
-def compiled_once(model_digest: str, options: CompileOptions, write: Writer) -> Artifact:
+def _is_same_release() -> bool:
+    """After an upgrade, the stages that were imported during a compile may be the new release's."""
+    return not was_upgraded()
+
+
+def compiled_once(
+    model_digest: str,
+    options: CompileOptions,
+    write: Callable[[BinaryIO, Shelf | None], object],
+    shares_weights: bool,
+) -> Artifact:
     """Returns the artifact from the cache, calling `write` to compile it if it is not there."""
-    if (source := source_digest()) is None:
-        return uncached(write)
+    source = source_digest()
+    shelf = Shelf(source, _is_same_release) if source and shares_weights else None
+
+    def write_whole(file: BinaryIO) -> None:
+        write(file, None)
+
+    if source is None:
+        return uncached(write_whole)
     parts = [source, str(llvmlite.__version__), options_key(options), model_digest]
     key = content_digest(part.encode() for part in parts)
-    # After an upgrade, the stages that were imported during the compile may be the new release's.
-    return cached(key, write, may_store=lambda: not was_upgraded())
+    return cached(key, lambda file: write(file, shelf), _is_same_release, read_linked, write_whole)

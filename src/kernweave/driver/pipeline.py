@@ -30,6 +30,7 @@ from kernweave.plan.segments import Segments
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.interrupts import no_lost_interrupts
 from kernweave.runtime.loading import model_of
+from kernweave.runtime.shared_weights import Shelf
 from kernweave.runtime.targets import processor_for
 from kernweave.runtime.threads import thread_count
 from kernweave.support.errors import ModelError, UnsupportedError, memory_to_compile
@@ -93,10 +94,10 @@ class Compilation:
             check_language_target(options.target)
         self._model, self._options, self.progress = model, options, progress or no_progress
         self.threads = thread_count(options.threads)
-        self._builds = [
-            Build(target, options.precision, self._schedules_for(target))
-            for target in options.targets()
-        ]
+        targets = options.targets()
+        if model.shares_weights:
+            targets = [replace(x, shares_weights=not x.is_gpu) for x in targets]
+        self._builds = [Build(x, options.precision, self._schedules_for(x)) for x in targets]
 
     def _schedules_for(self, target: Target) -> TableSchedules | None:
         if self._options.table is None:
@@ -147,14 +148,16 @@ class Compilation:
         """
         digest = content_digest(self._model.contents())
 
-        def write(file: BinaryIO) -> None:
-            write_programs([plan] if plan else self.plan_builds(), file, self.progress)
+        def write(file: BinaryIO, shelf: Shelf | None) -> None:
+            write_programs([plan] if plan else self.plan_builds(), file, self.progress, shelf)
             # Files are checked as they are read, but another thread may have written to an array.
             if content_digest(self._model.contents()) != digest:
                 raise ModelError("the model's weights changed while it was compiled; try again")
 
         with no_lost_interrupts():
-            model = model_of(compiled_once(digest, self._options, write), self._options.threads)
+            shares = all(build.target.shares_weights for build in self._builds)
+            artifact = compiled_once(digest, self._options, write, shares)
+            model = model_of(artifact, self._options.threads)
         for note in model.table_notes:
             logging.getLogger("kernweave").info("table: %s", printable(note))
         return model

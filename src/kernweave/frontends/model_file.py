@@ -19,6 +19,9 @@ class ModelFile(ABC):
 
     # Whether the graph is one step of a decoder, whose caches and sampling are run from Python.
     is_language_model = False
+    # Whether the cache keeps its large weights apart, for other graphs that have the same ones. The
+    # values of each `Weight` must then either have a digest or be unable to change.
+    shares_weights = False
 
     @abstractmethod
     def axis_names(self) -> AxisNames:

@@ -221,11 +221,17 @@ class Builder:
             array = np.asarray(value, dtype)
         return self.weight(lambda: array, array.dtype, array.shape)
 
-    def weight(self, load: Callable[[], np.ndarray], dtype: DType, shape: tuple[int, ...]) -> Node:
+    def weight(
+        self,
+        load: Callable[[], np.ndarray],
+        dtype: DType,
+        shape: tuple[int, ...],
+        digest: bytes | None = None,
+    ) -> Node:
         """Returns a constant. If it is large, `load` is called only when its values are needed."""
         check_shape(shape)
         small = np.prod(shape, dtype=object) <= EAGER_ELEMENTS
-        data = load().tobytes() if small else Weight(load)
+        data = load().tobytes() if small else Weight(load, digest)
         return self.emit("constant", data=data, dtype=dtype, shape=shape)
 
     def sizes(self, values: Any, dtype: DType = INT64) -> Node:

@@ -27,6 +27,7 @@ class Weight:
     """A large constant. It is read only when needed, so that a model is never held whole."""
 
     load: Callable[[], np.ndarray]
+    digest: bytes | None = None  # of the values that `load` is sure to give, if that is known
 
 
 @dataclass(eq=False, slots=True)

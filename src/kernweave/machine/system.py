@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import re
 import sys
 import tempfile
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -102,6 +104,18 @@ def l2_bytes() -> int | None:
 def advise_huge_pages(pages: mmap.mmap, start: int, size: int) -> None:
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE, start, size)
+
+
+def mapped(file: BinaryIO, size: int) -> memoryview:
+    """Maps a file for reading. Unlike `mmap.mmap`, it uses up none of the process's descriptors."""
+    c, word, number = ctypes.CDLL(None, use_errno=True), ctypes.c_ssize_t, ctypes.c_int
+    c.mmap.argtypes, c.mmap.restype = [word, word, number, number, number, word], word
+    address = c.mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    pages = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(pages, c.munmap, word(address), word(size)).atexit = False
+    return memoryview(pages).toreadonly()
 
 
 def memory_file() -> BinaryIO:

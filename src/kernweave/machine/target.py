@@ -34,6 +34,8 @@ class Target:
     registers: int
     l2_bytes: int = 512 << 10
     multiprocessors: int = 0  # of a GPU
+    # Whether other graphs will read the same packed weights, whatever the sizes of their inputs.
+    shares_weights: bool = False
 
     @property
     def is_gpu(self) -> bool:

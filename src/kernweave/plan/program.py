@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
@@ -37,6 +37,7 @@ class Region(enum.IntEnum):
     PORT = 0  # numbered through the inputs and then the outputs
     WEIGHTS = 1  # by offset
     ARENA = 2  # by block
+    LINKED = 3  # by the offset of a word among the weights, which holds the weight's own offset
 
 
 class Place(NamedTuple):
@@ -93,12 +94,17 @@ class Program:
     def segments(self) -> list[Program]:
         return [self]
 
-    def with_weights_at(self, offsets: Mapping[int, int]) -> Program:
-        """Returns the program with each weight read from a new offset, given by its old one."""
+    def with_weights_at(self, offsets: Mapping[int, int], links: Container[int] = ()) -> Program:
+        """Returns the program with each weight read from a new offset, given by its old one.
+
+        The new offsets that are in `links` hold links to their weights.
+        """
 
         def moved(place: Place) -> Place:
-            is_weight = place.region == Region.WEIGHTS
-            return Place(Region.WEIGHTS, offsets[place.where]) if is_weight else place
+            if place.region != Region.WEIGHTS:
+                return place
+            offset = offsets[place.where]
+            return Place(Region.LINKED if offset in links else Region.WEIGHTS, offset)
 
         steps = [replace(step, places=list(map(moved, step.places))) for step in self.steps]
         return replace(self, steps=steps)

@@ -1,19 +1,48 @@
-"""Stores the weights of several programs once: a model's segments, or its several builds."""
+"""Stores the weights of several programs once: a model's segments, or its several builds.
+
+It also sets apart the weights that other artifacts may share, and names them by how they are made.
+"""
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
+import numpy as np
+
+from kernweave.contract.container import LINK
 from kernweave.contract.symbolic import estimate
-from kernweave.ir.graph import Node, ancestors
+from kernweave.ir.graph import Node, Weight, ancestors
 from kernweave.kernels.emitter import aligned
 from kernweave.plan.program import Program, StoredWeight
 
+_LEAST_SHARED = 1 << 16  # bytes; a smaller weight is not worth a file
+
+
+def _lasting(value: object) -> object:
+    """Returns a stand-in for an attribute, whose `repr` is the same in every process."""
+    if not isinstance(value, Weight):
+        return value
+    return value.digest or hashlib.sha256(np.ravel(value.load()).view(np.uint8).data).digest()
+
+
+def recipe(weight: StoredWeight) -> bytes:
+    """Returns a digest of all that decides a weight's bytes, without packing it."""
+    digests: dict[Node, bytes] = {}
+    for node in ancestors([weight.node]):
+        attrs = [(name, _lasting(value)) for name, value in sorted(node.attrs.items())]
+        text = repr((node.op, [digests[x] for x in node.inputs], attrs))
+        digests[node] = hashlib.sha256(text.encode()).digest()
+    return digests[weight.node] + repr(weight.packing).encode()
+
 
 class WeightStore:
-    def __init__(self) -> None:
+    def __init__(self, links_large: bool = False) -> None:
+        """With `links_large`, a large weight gets no place here, but only a link to it does."""
         self.placed: list[tuple[StoredWeight, int]] = []  # by rising offset
+        self.linked: dict[int, StoredWeight] = {}  # by the offset of the link
+        self._links_large = links_large
         self._size = 0
         self._offsets: dict[Hashable, int] = {}
         self._expressions: dict[Hashable, int] = {}
@@ -42,6 +71,18 @@ class WeightStore:
             return self._size, None
         return start, end if has_all else None
 
+    def _place(self, weight: StoredWeight) -> None:
+        if self._links_large and weight.size >= _LEAST_SHARED:
+            self.linked[self._size], size = weight, LINK.itemsize
+        else:
+            self.placed.append((weight, self._size))
+            size = weight.size
+        self._size += estimate(aligned(size))
+
+    @property
+    def size(self) -> int:
+        return self._size
+
     def add(self, program: Program) -> tuple[Program, list[int]]:
         """Adds a program's weights.
 
@@ -54,11 +95,10 @@ class WeightStore:
         for weight, offset in program.weights.items():
             if self._offsets.get(key := keys[weight], -1) < start:
                 self._offsets[key] = self._size
-                self.placed.append((weight, self._size))
-                self._size += estimate(aligned(weight.size))
+                self._place(weight)
             moved[weight, offset] = self._offsets[key] - start
         # An empty weight has its neighbour's offset, and may lie anywhere.
         offsets = {old: new for (_, old), new in sorted(moved.items(), key=lambda x: x[0][0].size)}
         weights = {weight: new for (weight, _), new in moved.items()}
         extent = [start, self._size if end is None else end]
-        return replace(program.with_weights_at(offsets), weights=weights), extent
+        return replace(program.with_weights_at(offsets, self.linked), weights=weights), extent

@@ -118,7 +118,7 @@ class RuntimeModel(Model):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with atomic_write(Path(path)) as file:
-            file.write(self.artifact.mapping)
+            file.writelines(piece.data for piece in self.artifact.pieces())
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(x.name for x in side) for side in (self.inputs, self.outputs))

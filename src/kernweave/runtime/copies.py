@@ -73,7 +73,7 @@ class _Copy:
             with atomic_write(path, is_private_copy=True) as file:
                 result = use(self._fill(file), True)
         # A compiled model and the copy of its source must not push each other out.
-        tidy(folder, path, limit, others_spared=1)
+        tidy(folder, [path], limit, others_spared=1)
         return result
 
     def open(self, use: Callable[[BinaryIO, bool], T]) -> T:

@@ -115,7 +115,7 @@ def unpickle(content: np.ndarray, threads: int | None) -> Model:
 
 def _reduce(model: ArtifactModel) -> tuple[Any, ...]:
     """A model's pickle holds its artifact, as an array because that can travel without a copy."""
-    return unpickle, (np.frombuffer(model.artifact.mapping, np.uint8), model.requested_threads)
+    return unpickle, (model.artifact.content(), model.requested_threads)
 
 
 # The models' modules cannot name `unpickle` themselves, since this module imports them.

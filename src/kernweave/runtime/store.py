@@ -7,21 +7,23 @@ import stat
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from kernweave.contract.container import Artifact, read_artifact
 from kernweave.support.errors import ArtifactError, KernweaveError
 from kernweave.support.output_files import PARTIAL, atomic_write
 
+T = TypeVar("T")
 Writer = Callable[[BinaryIO], object]
 _LIMIT_VARIABLE = "KERNWEAVE_CACHE_GB"
 _ANY_KEY = "[0-9a-f]" * 64
 _PATIENCE_SECONDS = 600  # for another process's compile, which may have been suspended
 _ABANDONED_SECONDS = 24 * 3600
 COPY_SUFFIX = ".copy"  # of an entry that `copies.py` writes
+WEIGHT_SUFFIX = ".weight"  # of an entry that `shared_weights.py` writes
 
 
 def cache_folder() -> Path:
@@ -49,26 +51,26 @@ def limit_bytes() -> float:
     raise KernweaveError(f"{_LIMIT_VARIABLE} must be a number of 0 or more, not {given!r}")
 
 
-def tidy(folder: Path, newest: Path, limit: float, others_spared: int = 0) -> None:
+def tidy(folder: Path, newest: Collection[Path], limit: float, others_spared: int = 0) -> None:
     """Evicts the least recently used entries, and deletes the files that killed writers left.
 
-    `newest` always stays, and so do the next `others_spared` entries. A process that has an evicted
-    entry open or mapped keeps its content.
+    The `newest` always stay, and so do the next `others_spared` entries. A process that has an
+    evicted entry open or mapped keeps its content.
     """
     entries, abandoned_before = [], time.time() - _ABANDONED_SECONDS
-    entry_patterns = (f"{_ANY_KEY}.kw", f"{_ANY_KEY}{COPY_SUFFIX}")
+    entry_patterns = [_ANY_KEY + suffix for suffix in (".kw", COPY_SUFFIX, WEIGHT_SUFFIX)]
     for pattern in (*entry_patterns, f".{_ANY_KEY}.lock", f".{'?' * 32}{PARTIAL}"):
         for path in folder.glob(pattern):
             with suppress(OSError):  # another process may be tidying too
                 status = path.stat()
                 if pattern in entry_patterns:
-                    entries.append((path == newest, status.st_mtime, status.st_size, path))
+                    entries.append((path in newest, status.st_mtime, status.st_size, path))
                 elif status.st_mtime < abandoned_before:
                     path.unlink()
     total_bytes = 0
     for rank, (_, _, size, path) in enumerate(sorted(entries, reverse=True)):
         total_bytes += size
-        if total_bytes > limit and rank > others_spared:
+        if total_bytes > limit and rank >= len(newest) + others_spared:
             with suppress(OSError):
                 path.unlink()
 
@@ -107,12 +109,12 @@ def _is_from_a_stranger(file: BinaryIO, folder: Path) -> bool:
     return bool(folder_status.st_mode & stat.S_IWOTH) and owner not in trusted
 
 
-def _open_entry(path: Path) -> Artifact | None:
+def open_entry(path: Path, read: Callable[[BinaryIO, str], T]) -> T | None:
+    """Returns what `read` makes of an entry, or None if the entry is missing or damaged."""
     with suppress(OSError, ArtifactError), path.open("rb") as file:
         if not _is_from_a_stranger(file, path.parent):
-            artifact = read_artifact(file, str(path))
             mark_used(path)
-            return artifact
+            return read(file, str(path))
     return None
 
 
@@ -120,29 +122,47 @@ class _NotToBeStored(Exception):
     """Abandons a write whose result suits this process, but must not be found under its key."""
 
 
-def cached(key: str, write: Writer, may_store: Callable[[], bool] = lambda: True) -> Artifact:
-    """Returns the entry under `key`, calling `write` first if it is missing or damaged.
+def make_entry(
+    path: Path, write: Writer, read: Callable[[BinaryIO, str], T], may_store: Callable[[], bool]
+) -> T:
+    """Writes an entry, unless another process does so first, and returns what `read` makes of it.
 
     `may_store` is asked after the write. If it says no, the result serves this process alone.
     """
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with taking_turns(path):
+        if (found := open_entry(path, read)) is not None:
+            return found
+        with suppress(_NotToBeStored), atomic_write(path) as file:
+            write(file)
+            made = read(file, str(path))  # before another process can evict it
+            if not may_store():
+                raise _NotToBeStored
+    return made
+
+
+def weight_path(key: str) -> Path:
+    return cache_folder() / f"{key}{WEIGHT_SUFFIX}"
+
+
+def cached(
+    key: str,
+    write: Writer,
+    may_store: Callable[[], bool] = lambda: True,
+    read: Callable[[BinaryIO, str], Artifact] = read_artifact,
+    write_whole: Writer | None = None,
+) -> Artifact:
+    """Returns the artifact under `key`, making its entry first if that is missing or damaged.
+
+    If `write` relies on other entries, `write_whole` does without them when the cache fails.
+    """
     path, limit = cache_folder() / f"{key}.kw", limit_bytes()
-    if artifact := _open_entry(path):
+    if artifact := open_entry(path, read):
         return artifact
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with taking_turns(path):
-            if artifact := _open_entry(path):
-                return artifact
-            with atomic_write(path) as file:
-                write(file)
-                artifact = read_artifact(file, str(path))  # before another process can evict it
-                if not may_store():
-                    raise _NotToBeStored
-    except _NotToBeStored:
-        assert artifact
-        return artifact
+        artifact = make_entry(path, write, read, may_store)
     except (OSError, ArtifactError) as error:
         warnings.warn(f"going on without the cache: {error}", RuntimeWarning, stacklevel=2)
-        return uncached(write)
-    tidy(path.parent, path, limit)
+        return uncached(write_whole or write)
+    tidy(path.parent, {path, *(weight_path(x.key) for x in artifact.outside)}, limit)
     return artifact

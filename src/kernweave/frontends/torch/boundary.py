@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from kernweave.frontends.torch.importer import is_assertion
+from kernweave.frontends.torch.importer import is_assertion, is_lookup
 from kernweave.frontends.torch.movement import memory_order
 from kernweave.frontends.torch.program import Program
 from kernweave.frontends.torch.sizes import SYMBOLIC, expression_of
@@ -131,9 +131,14 @@ class Boundary:
         return bool(self._outputs)
 
     def program(self, weights: Mapping[int, Any]) -> Program:
-        """Returns the graph as a program, with the arguments in `weights` as constants."""
+        """Returns the graph as a program, with the arguments in `weights` as constants.
+
+        A table of embeddings is an input even so. A lookup gains nothing from a copy of it, and a
+        tied output layer packs it in another order.
+        """
         nodes = self._placeholders
-        given = (node for position, node in enumerate(nodes) if position not in weights)
+        tables = {node.args[0] for node in self._module.graph.nodes if is_lookup(node)}
+        given = (node for n, node in enumerate(nodes) if n not in weights or node in tables)
         inputs = {
             x.name: x
             for x in given

@@ -19,6 +19,8 @@ from kernweave.frontends.torch.program import Program
 class ExportedFile(ModelFile):
     """A program from `torch.export`, in memory or in a `.pt2` file."""
 
+    shares_weights = True
+
     def __init__(self, source: Source) -> None:
         self._source, self._is_in_memory = source, source.exported is not None
         self._program = (
@@ -40,6 +42,8 @@ class ExportedFile(ModelFile):
 
 class TracedFile(ModelFile):
     """A graph that `torch.compile` has traced, with the digests of its constant weights."""
+
+    shares_weights = True
 
     def __init__(self, program: Program, digests: Sequence[bytes]) -> None:
         self._program = program

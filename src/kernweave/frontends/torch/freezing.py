@@ -31,8 +31,7 @@ def worth_freezing(module: Any, weights: Mapping[int, Any]) -> list[int]:
     placeholders = module.graph.find_nodes(op="placeholder")
     # The nodes that depend on no other argument, each with the weights that it comes from.
     origins = {placeholders[n]: {n} for n in weights}
-    # A mapped checkpoint may be misaligned, and such an input would be copied for every call.
-    chosen = {n for n, x in weights.items() if x.const_data_ptr() % x.element_size()}
+    chosen: set[int] = set()
     for node in module.graph.nodes:
         if node.op not in ("call_function", "get_attr"):
             continue

@@ -33,10 +33,8 @@ _CHECKS = ("aten::_assert", "aten::sym_constrain_range")
 _signature = cache(inspect.signature)
 
 
-def _values(tensor: Any, expected: bytes | None, name: str) -> np.ndarray:
+def _values(tensor: Any, expected: bytes, name: str) -> np.ndarray:
     """Returns a weight's values, after checking them against the digest in the cache key."""
-    if expected is None:
-        return read_only(tensor)
     values = read_only(tensor).copy()
     check(digest(values) == expected, f"the weight {name!r} changed while it was being compiled")
     return values
@@ -51,11 +49,18 @@ def is_assertion(node: Any) -> bool:
     return getattr(node.target, "overloadpacket", None) is torch.ops.aten._assert_async
 
 
+def is_lookup(node: Any) -> bool:
+    """Returns whether a node picks rows from the table that is its first argument."""
+    return node.target is torch.ops.aten.embedding.default
+
+
 class _Conversion:
     def __init__(self, program: Program, shapes: Mapping[str, Any]) -> None:
         self.program, self.b = program, Builder()
         self.sizes = Sizes(self.b)
         self.values: dict[Any, Any] = declare_inputs(self.sizes, program, shapes)
+        # A table that is both an input and a weight is read in place by lookups alone.
+        self.tables = {x: self.values.pop(x) for x in program.weights if x in self.values}
         self.results: list[tuple[Origin, str, Node]] = []
         self.assertions: list[Node] = []  # each is true, or else fails the call
         self.refused: dict[str, list[str]] = defaultdict(list)
@@ -81,8 +86,10 @@ class _Conversion:
         return self.values[node]
 
     def _weight(self, node: Any, tensor: Any) -> Node:
-        load = partial(_values, tensor, self.program.digests.get(node), node.name)
-        return self.b.weight(load, read_only(tensor).dtype, tuple(tensor.shape))
+        values = read_only(tensor)
+        known = self.program.digests.get(node) or digest(values)
+        load = partial(_values, tensor, known, node.name)
+        return self.b.weight(load, values.dtype, values.shape, known)
 
     def visit(self, node: Any) -> None:
         """Converts an FX node, or records why it is refused."""
@@ -136,6 +143,8 @@ class _Conversion:
         """Calls a converter with the operator's arguments, filling in the schema's defaults."""
         given, named = torch.fx.node.map_arg((node.args, node.kwargs), self.value)
         positional, keywords = list(given), {}
+        if is_lookup(node) and node.args[0] in self.tables:
+            positional[0] = self.tables[node.args[0]]
         for argument in node.target._schema.arguments[len(given) :]:
             value = named.get(argument.name, argument.default_value)
             if not argument.kwarg_only:

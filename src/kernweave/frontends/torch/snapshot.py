@@ -6,13 +6,15 @@ Only the bytes are consulted, so it does not matter who writes to them or by wha
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 
 from kernweave.contract.symbolic import Symbol
-from kernweave.frontends.torch.tensors import as_array, bytes_of
+from kernweave.frontends.torch.tensors import as_array, bytes_of, digest, read_only
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Graph
 
@@ -26,6 +28,22 @@ def comparison() -> Graph:
     return b.graph({"difference": b.reduce("max", b.apply("xor", old, new), [0])})
 
 
+class Copy:
+    """The values that a tensor had once. They never change, so any number of graphs share them."""
+
+    def __init__(self, tensor: Any) -> None:
+        live = bytes_of(tensor)
+        flat = torch.empty(live.size // tensor.element_size(), dtype=tensor.dtype, device="cpu")
+        self.memory = as_array(flat).view(np.uint8)
+        self.memory[:] = live
+        self.tensor = flat.as_strided(tensor.shape, tensor.stride())
+        self.digest = digest(read_only(self.tensor))
+
+
+# The latest copy of each weight that a graph still uses, by the weight's address and layout.
+_copies: WeakValueDictionary[tuple[Any, ...], Copy] = WeakValueDictionary()
+
+
 class Snapshot:
     """Copies of some tensors, which detect any later write to the originals.
 
@@ -36,20 +54,27 @@ class Snapshot:
         """`comparer` returns `comparison()` as a compiled model."""
         self._comparer = comparer
         self._addresses = list(map(torch.Tensor.const_data_ptr, tensors))
-        self._large: list[dict[str, np.ndarray]] = []
-        self._small: list[tuple[bytes, np.ndarray]] = []
-        self.copies = [self._copy(tensor) for tensor in tensors]
+        found = list(map(self._earlier_copy, tensors))
+        missing = {_place(x): x for x, copy in zip(tensors, found, strict=True) if copy is None}
+        with ThreadPoolExecutor(4) as executor:
+            made = dict(zip(missing, executor.map(Copy, missing.values()), strict=True))
+        _copies.update(made)
+        self.copies = [copy or made[_place(x)] for x, copy in zip(tensors, found, strict=True)]
+        pairs = [(x.memory, bytes_of(y)) for x, y in zip(self.copies, tensors, strict=True)]
+        self._large = [{"old": old, "new": new} for old, new in pairs if new.size >= _LARGE]
+        self._small = [(old.tobytes(), new) for old, new in pairs if new.size < _LARGE]
 
-    def _copy(self, tensor: Any) -> Any:
-        live = bytes_of(tensor)
-        copy = torch.empty(live.size // tensor.element_size(), dtype=tensor.dtype, device="cpu")
-        saved = as_array(copy).view(np.uint8)
-        saved[:] = live
-        if live.size >= _LARGE:
-            self._large.append({"old": saved, "new": live})
-        else:
-            self._small.append((saved.tobytes(), live))
-        return copy.as_strided(tensor.shape, tensor.stride())
+    def _differ(self, pair: dict[str, np.ndarray]) -> bool:
+        return bool(self._comparer().run(pair)["difference"][0])
+
+    def _earlier_copy(self, tensor: Any) -> Copy | None:
+        """Returns the copy that another graph has made of a tensor, if it is still true."""
+        if (copy := _copies.get(_place(tensor))) is None:
+            return None
+        old, new = copy.memory, bytes_of(tensor)
+        if new.size < _LARGE:
+            return copy if old.tobytes() == new.tobytes() else None
+        return None if self._differ({"old": old, "new": new}) else copy
 
     def is_disturbed(self, tensors: Sequence[Any]) -> bool:
         """Returns whether any tensor has moved or changed. Dynamo checks types and layouts."""
@@ -57,5 +82,9 @@ class Snapshot:
         return (
             list(map(torch.Tensor.const_data_ptr, tensors)) != self._addresses
             or any(saved != live.tobytes() for saved, live in self._small)
-            or any(self._comparer().run(pair)["difference"][0] for pair in self._large)
+            or any(map(self._differ, self._large))
         )
+
+
+def _place(tensor: Any) -> tuple[Any, ...]:
+    return tensor.const_data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

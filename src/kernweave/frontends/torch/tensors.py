@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kernweave.contract.signature import Unaligned
 from kernweave.ir.dtypes import BFLOAT16
 from kernweave.ir.graph import DType
 from kernweave.support.errors import UnsupportedError
@@ -90,7 +91,8 @@ def read_only(tensor: Any) -> np.ndarray:
 def _array_at(address: int, kind: Any, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
     dtype = dtype_of(kind)
     memory: Any = (ctypes.c_char * (_extent(shape, strides) * dtype.itemsize)).from_address(address)
-    return np.ndarray(shape, dtype, memory, strides=[n * dtype.itemsize for n in strides])
+    kind = Unaligned if address % dtype.itemsize else np.ndarray
+    return kind(shape, dtype, memory, strides=[n * dtype.itemsize for n in strides])
 
 
 def borrowed(tensor: Any) -> np.ndarray:

@@ -65,7 +65,7 @@ class Blocking:
 
         sizes = (self.rows, self.depth, view.columns)
         self.plan = product_schedule(
-            target, knobs, sizes, view.kernel, view.headroom, self.may_stage
+            target, knobs, sizes, view.kernel, view.headroom, self.may_stage, view.right.static
         )
         self.width = self.plan.tile.vectors * view.e.indices.lanes  # columns in a panel
         self.panels = ceil_div(view.columns, self.width)

@@ -16,6 +16,8 @@ _TASKS_PER_THREAD = 3  # so that other threads can relieve a slow one
 _TILES_PER_TASK = 3  # with fewer, a task waits for its weights longer than it uses them
 # Up to this depth a tile ends so soon that waiting for the cache lines of its results would show.
 _SHALLOW = 512
+# Shared weights are packed for so many rows. That matters most to few rows, and suits many too.
+_SHARED_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -94,17 +96,19 @@ def product_schedule(
     kernel: MicroKernel,
     headroom: int,
     staged: bool,
+    is_packed: bool,
 ) -> ProductSchedule:
     """Returns the schedule for a product whose `extents` are its rows, depth and columns.
 
     `headroom` is the number of steps that share a 16-bit sum, and `staged` says whether narrow
-    weights are widened into scratch.
+    weights are widened into scratch. `is_packed` says whether the right operand is a constant.
     """
     unfused = 0 if kernel.is_fused else max(headroom, 1)
     rows, depth, columns = extents
     m, k, n = (max(estimate(size), 1) for size in extents)
     vectors = -(-n // target.lanes)
-    fastest = _fastest_tile(target, kernel, m, k, vectors, unfused)
+    tiled_rows = _SHARED_ROWS if is_packed and target.shares_weights else m
+    fastest = _fastest_tile(target, kernel, tiled_rows, k, vectors, unfused)
     tile = tuned_tile_shape(target, knobs, fastest, vectors, unfused)
     block_depth, block_rows, panels = _cache_block(target, tile, m, k, n, staged)
     width = tile.vectors * target.lanes
