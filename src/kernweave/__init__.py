@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from kernweave.generation.qsa_cache import QSACache
+from kernweave.onnxruntime_api import names as _names
+from kernweave.onnxruntime_api.replacing import replace_onnxruntime
 from kernweave.runtime.loading import load
 from kernweave.runtime.model import Model
 from kernweave.support import own_source  # noqa: F401  It notes the source files as they are now.
@@ -14,31 +15,30 @@ from kernweave.support.errors import KernweaveError, memory_to_compile
 
 if TYPE_CHECKING:
     from kernweave.generation.decoder import Decoder
-    from kernweave.onnxruntime_api.options import SessionOptions
+    from kernweave.onnxruntime_api.options import RunOptions, SessionOptions
+    from kernweave.onnxruntime_api.values import OrtValue
     from kernweave.session import InferenceSession
 
 __all__ = [
     "Decoder",
     "InferenceSession",
     "KernweaveError",
+    "OrtValue",
     "QSACache",
+    "RunOptions",
     "SessionOptions",
     "compile",
     "load",
+    "replace_onnxruntime",
 ]
 
-# These need the compiler, so they are imported at their first use.
-_HOMES = {
-    "Decoder": "kernweave.generation.decoder",
-    "InferenceSession": "kernweave.session",
-    "SessionOptions": "kernweave.onnxruntime_api.options",
-}
+# These need the compiler or onnx, so they are imported at their first use.
+_HOMES = {"Decoder": "kernweave.generation.decoder", **_names.PUBLIC}
+_lazy_name, __dir__ = _names.lazy_module(__name__, _HOMES, _names.internals)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'kernweave' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return _lazy_name(name)
 
 
 @memory_to_compile

@@ -2,181 +2,93 @@
 
 from __future__ import annotations
 
-import math
-import warnings
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
-from kernweave.driver.compiling import compile_file
-from kernweave.driver.options import CompileOptions
-from kernweave.frontends.onnx.file import OnnxModelFile
-from kernweave.frontends.onnx.reader import OnnxFile
-from kernweave.frontends.sources import Source, locate
-from kernweave.onnxruntime_api.options import (
-    SessionOptions,
-    check_options,
-    data_folder,
-    replaced_weights,
+from kernweave.onnxruntime_api import errors, feeds
+from kernweave.onnxruntime_api.background import run_in_background
+from kernweave.onnxruntime_api.binding import IOBinding
+from kernweave.onnxruntime_api.describing import ModelMetadata, NodeArg
+from kernweave.onnxruntime_api.devices import (
+    PROVIDER,
+    OrtEpDevice,
+    OrtMemoryInfo,
+    check_providers,
 )
-from kernweave.onnxruntime_api.options_probe import check_run_options
+from kernweave.onnxruntime_api.errors import failure
+from kernweave.onnxruntime_api.options import SessionOptions, check_run_options
+from kernweave.onnxruntime_api.profiling import Profile
+from kernweave.onnxruntime_api.values import OrtValue, invalid
+from kernweave.onnxruntime_api.variants import Variant, Variants, open_variants
 from kernweave.runtime.base import RuntimeModel
-from kernweave.runtime.copies import keep_copy
-from kernweave.runtime.model import Model
-from kernweave.support.errors import InputError, memory_to_compile
-from kernweave.support.printable import printable
-
-PROVIDER = "KernweaveCPUExecutionProvider"
-_NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model without one
-_LARGEST_SHAPE_TENSOR = 1024  # elements
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    """Describes an input or output of a session, as ONNX Runtime's class of this name does.
-
-    Attributes:
-        name: Its name in the model.
-        type: Its ONNX type, such as `"tensor(float)"`.
-        shape: For each axis a number, the name of an open size, or `None` if it has neither.
-    """
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    """What an ONNX file says about itself, as in ONNX Runtime's class of this name.
-
-    Attributes:
-        producer_name: The tool that wrote the model.
-        graph_name: The name of the main graph.
-        domain: The model's namespace.
-        description: The model's doc string.
-        graph_description: The main graph's doc string.
-        version: The model's version. If it has none this is `2**63 - 1`, as in ONNX Runtime.
-        custom_metadata_map: The model's `metadata_props`.
-    """
-
-    producer_name: str
-    graph_name: str
-    domain: str
-    description: str
-    graph_description: str
-    version: int
-    custom_metadata_map: dict[str, str]
-
-
-def _type_name(kind: onnx.TypeProto) -> str:
-    def element(code: int) -> str:
-        return str(onnx.TensorProto.DataType.Name(code)).lower()
-
-    if kind.HasField("sequence_type"):
-        return f"seq({_type_name(kind.sequence_type.elem_type)})"
-    if kind.HasField("optional_type"):
-        return f"optional({_type_name(kind.optional_type.elem_type)})"
-    return f"tensor({element(kind.tensor_type.elem_type)})"
-
-
-def _described(info: onnx.ValueInfoProto, names: set[str]) -> NodeArg:
-    """Describes a port. Only size names in `names` show, since shape inference invents others."""
-    kind = info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
-    shape: list[int | str | None] = []
-    for axis in kind.tensor_type.shape.dim:
-        fixed = axis.HasField("dim_value") and axis.dim_value >= 0
-        shape.append(
-            axis.dim_value if fixed else axis.dim_param if axis.dim_param in names else None
-        )
-    return NodeArg(info.name, _type_name(info.type), shape)
-
-
-def _outline(whole: onnx.ModelProto) -> onnx.ModelProto:
-    """Returns a copy of the model without the values of its large weights."""
-    model = onnx.ModelProto()
-    model.CopyFrom(whole)
-    for tensor in model.graph.initializer:
-        if math.prod(tensor.dims) > _LARGEST_SHAPE_TENSOR:
-            empty = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-            tensor.CopyFrom(empty)
-    # A protobuf message frees no memory until all of it is gone, so a fresh one is parsed.
-    return onnx.load_from_string(model.SerializeToString())
+from kernweave.runtime.buffers import Buffer, FeedsWithBuffers
+from kernweave.runtime.interrupts import Stopped, stop_condition
+from kernweave.runtime.sizing import remember
+from kernweave.support.errors import KernweaveError
 
 
 class InferenceSession:
     """Compiles an ONNX model for this CPU, and runs it as ONNX Runtime's class of this name does.
 
     Args:
-        path_or_bytes: The model: a path, `hf://owner/repo/file`, bytes or an `onnx.ModelProto`.
+        path_or_bytes: An ONNX model or an artifact: a path, `hf://owner/repo/file`, bytes or an
+            `onnx.ModelProto`.
         sess_options: A `SessionOptions`, either Kernweave's or ONNX Runtime's.
         providers: The model runs on the CPU whatever this lists. Any provider that is not for
             the CPU gives a warning.
         provider_options: Ignored.
-        disabled_optimizers: Ignored.
-        enable_fallback: Ignored.
+        **kwargs: Ignored.
 
     Raises:
         KernweaveError: The model cannot be read, is malformed or needs something that Kernweave
             lacks, or an option cannot be honoured.
     """
 
-    @memory_to_compile
     def __init__(
         self,
         path_or_bytes: Any,
         sess_options: Any = None,
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
-        *,
-        disabled_optimizers: Any = None,
-        enable_fallback: Any = None,
+        **kwargs: Any,
     ) -> None:
-        asked = [x if isinstance(x, str) else x[0] for x in providers or ()]
-        if others := [x for x in asked if x not in (PROVIDER, "CPUExecutionProvider")]:
-            warnings.warn(
-                printable(f"Kernweave runs this on the CPU, not on {others[0]}"), stacklevel=3
-            )
-        self._options = SessionOptions() if sess_options is None else sess_options
-        check_options(self._options)
-        self._threads = self._options.intra_op_num_threads or None
-        file = OnnxFile(replace(locate(path_or_bytes), data_folder=data_folder(self._options)))
-        self._outline = _outline(file.proto)
-        replaced = replaced_weights(self._options, file)
-        file.replace_weights(replaced)
-        graph = self._outline.graph
-        self._output_names = [info.name for info in graph.output]
-        self._stored = {tensor.name for tensor in graph.initializer}
-        # Before version 4 of the format, every initializer had to be listed as an input.
-        listed = (info.name for info in graph.input if self._outline.ir_version >= 4)
-        self._overridable = frozenset(self._stored.intersection(listed))
-        self._optional = {x.name: None for x in graph.input if x.type.HasField("optional_type")}
-        model = self._compile(file)
-        self._models: dict[frozenset[str], Model] = {frozenset(): model}
-        # These are kept only if a call may need another compile, so that no file stays open.
-        self._source: Source | None = None
-        self._replaced: dict[str, np.ndarray] = {}
-        if self._overridable or model.compiles_at_calls:
-            self._source, self._replaced = file.source, replaced
-            keep_copy(file.source.opened_files())
+        check_providers(providers, provider_options, stacklevel=2)
+        options = SessionOptions() if sess_options is None else sess_options
+        start = time.monotonic_ns()
+        self._set_up(open_variants(path_or_bytes, options), options, path_or_bytes)
+        if options.enable_profiling:
+            profile = Profile(options.profile_file_prefix, start)
+            self._profile, self._profile_start = profile, profile.start_ns
+
+    def _set_up(self, variants: Variants, options: Any, given: Any) -> None:
+        self._variants, self._description = variants, variants.description
+        self._input_count = len(self._description.input_names)
+        self._scalars = self._description.scalars
+        # For each list of outputs that has been asked for: the model that serves it, and the names.
+        self._routes: dict[tuple[str, ...], tuple[RuntimeModel, Sequence[str]]] = {}
+        self._profile: Profile | None = None
+        self._profile_start = 0
+        # Other packages read these, although they are private in ONNX Runtime.
+        self._model_path = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+        self._model_bytes = given if isinstance(given, bytes) else None
+        self._sess_options, self._providers = options, [PROVIDER]
+        self._provider_options: dict[str, dict[str, str]] = {PROVIDER: {}}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The pickle has the attributes that a subclass has added, but no profile."""
+        derived = ("_description", "_routes", "_profile", "_profile_start", "_model_bytes")
+        return {name: value for name, value in vars(self).items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Moves the files that came in the pickle to a copy that this machine's processes share."""
-        vars(self).update(state)
-        if "_replaced" not in state:  # An earlier release stored only where the model lay.
-            self._source = Source(state["_source"].label, state["_source"].content)
-            self._replaced = {}
-        if vars(self).pop("_broadcasting", None) is not None:
-            # An earlier release's model cannot broadcast, so such a call needs today's compile.
-            model = RuntimeModel.of(self._models[frozenset()])
-            model.general = cache(partial(self._compile_again, ()))
-        if self._source:
-            keep_copy(self._source.opened_files())
+        if "_variants" in state:
+            self._set_up(state["_variants"], state["_sess_options"], None)
+            vars(self).update(state)
+        else:
+            self._set_up(Variants.of_first_release(state), state["_options"], None)
 
     def run(
         self,
@@ -184,94 +96,255 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[Any]:
-        """Run the model. Every output is computed, even if only some are asked for.
+        """Run the model.
 
         Args:
-            output_names: The outputs to return. `None` means all of them, in the model's order.
-            input_feed: Maps each input's name to its array. It may also override initializers,
-                which compiles the model once more.
-            run_options: ONNX Runtime's `RunOptions`. It is ignored, except that `terminate` and
-                an active adapter are refused.
+            output_names: The outputs to compute. `None` means all of them, in the model's order.
+                The first call for a subset that saves work compiles the model once more.
+            input_feed: Maps each input's name to its array, list or `OrtValue`. It may also
+                override initializers, which compiles the model once more.
+            run_options: A `RunOptions`, either Kernweave's or ONNX Runtime's.
 
         Returns:
             A list of the outputs, in the order of `output_names`.
 
         Raises:
-            KernweaveError: A name is unknown, or the inputs do not fit the model.
+            KernweaveError: A name is unknown, the inputs do not fit the model, or the run options
+                have `terminate` set.
         """
-        if run_options is not None:
-            check_run_options(run_options)
-        names = output_names or self._output_names
-        if output_names and (unknown := [x for x in names if x not in self._output_names]):
-            raise InputError(f"unknown output {unknown[0]!r}; the model has {self._output_names}")
-        overridden = self._overridable.intersection(input_feed)
-        if overridden not in self._models:
-            self._models[overridden] = self._compile_again(overridden)
-        feeds = {**self._optional, **input_feed} if self._optional else input_feed
-        results = self._models[overridden].run(feeds)
+        # The usual call is written out here, since a small model takes only a few microseconds.
+        refused = None
+        try:
+            model, names = self._routes[() if output_names is None else tuple(output_names)]
+            is_usual = len(input_feed) == self._input_count and not self._profile
+            for name in self._scalars:
+                is_usual = is_usual and not input_feed[name].ndim
+        except (LookupError, TypeError, AttributeError):
+            is_usual = False
+        if is_usual and run_options is None:
+            try:
+                results = model.run(input_feed)
+                return [results[name] for name in names]
+            except KernweaveError as error:
+                refused = error
+        names = self._checked_names(output_names)
+        results = self._run(names, input_feed, run_options, refused=refused)
+        variants, key = self._variants, () if output_names is None else tuple(output_names)
+        if variants.has(subset := Variant(variants.outputs_to_compute(names))):
+            remember(self._routes, key, (variants.get(subset) or variants.whole, names))
         return [results[name] for name in names]
 
-    def _compile(self, file: OnnxFile) -> RuntimeModel:
-        options = CompileOptions(threads=self._threads)
-        return compile_file(OnnxModelFile(file), options)
+    def _checked_names(self, output_names: Sequence[str] | None) -> list[str]:
+        every = self._description.output_names
+        if isinstance(output_names, str):
+            message = f"output_names must be a list of names, such as [{output_names!r}]"
+            raise failure(errors.InvalidArgument, message, TypeError)
+        names = [] if output_names is None else list(output_names)
+        if names != every and (unknown := [x for x in names if x not in every]):
+            message = f"unknown output {unknown[0]!r}; the model has {every}"
+            raise failure(errors.InvalidArgument, message)
+        return names or every
 
-    @memory_to_compile
-    def _compile_again(self, fed: Collection[str]) -> RuntimeModel:
-        """Compiles from the kept source. `fed` names the initializers that become inputs."""
-        assert self._source
-        file = OnnxFile(self._source)
-        file.replace_weights(self._replaced)
-        file.make_inputs(fed)
-        return self._compile(file)
+    def _model_for(self, names: Sequence[str], inputs: dict[str, Any]) -> RuntimeModel:
+        """Returns the model for a call, and reshapes any of the `inputs` that need it."""
+        variants = self._variants
+        fed = self._description.overridable.intersection(inputs)
+        outputs = variants.outputs_to_compute(names)
+        # ONNX Runtime takes any shape for a scalar, and that shape may show in the results.
+        shapes = {x: shape for x in self._scalars if (shape := feeds.shape_of(inputs[x]))}
+        if shapes:
+            axes = ((x, tuple(1 if n == 1 else None for n in shape)) for x, shape in shapes.items())
+            if model := variants.get(Variant(outputs, fed, tuple(axes))):
+                return model
+            inputs |= {x: np.reshape(inputs[x], ()) for x in shapes if np.size(inputs[x]) == 1}
+        model = variants.get(Variant(outputs, fed)) or variants.get(Variant(None, fed))
+        assert model
+        return model
 
-    @cached_property
-    def _size_names(self) -> set[str]:
-        graph = self._outline.graph
-        kinds = [info.type for info in (*graph.input, *graph.output, *graph.value_info)]
-        kinds += [kind.optional_type.elem_type for kind in kinds]
-        return {axis.dim_param for kind in kinds for axis in kind.tensor_type.shape.dim} - {""}
+    def _run(
+        self,
+        names: Sequence[str],
+        input_feed: Mapping[str, Any],
+        run_options: Any,
+        buffers: Mapping[str, Buffer] | None = None,
+        refused: KernweaveError | None = None,
+    ) -> dict[str, Any]:
+        """Makes any call. `refused` is an error that the unadapted inputs have just met."""
+        inputs = feeds.adapted(self._description, input_feed)
+        if refused and inputs.keys() == input_feed.keys():
+            is_unchanged = all(x is input_feed[name] for name, x in inputs.items())
+            if is_unchanged and self._description.overridable.isdisjoint(inputs):
+                raise feeds.refusal(self._description, inputs, refused)
+        token = None
+        try:
+            if run_options is not None:
+                check_run_options(run_options)
+                token = stop_condition.set(lambda: run_options.terminate)
+            model, given = self._model_for(names, inputs), inputs
+            if run_options is not None and run_options.terminate:
+                raise Stopped
+            if buffers:
+                given = FeedsWithBuffers(inputs)
+                given.buffers = buffers
+            start = time.monotonic_ns()
+            results = model.run(given)
+            if profile := self._profile:
+                # A bound output may lie over an input, but is not copied there before this.
+                profile.add_run(model, inputs, start)
+            return results
+        except Stopped:
+            message = "the run has ended because its options have `terminate` set"
+            raise failure(errors.Fail, message) from None
+        except KernweaveError as error:
+            raise feeds.refusal(self._description, inputs, error) from None
+        finally:
+            if token:
+                stop_condition.reset(token)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[OrtValue]:
+        """Run the model as `run` does, and return each output as an `OrtValue`."""
+        names = self._checked_names(output_names)
+        results = self._run(names, input_dict_ort_values, run_options)
+        return [OrtValue(results[name]) for name in names]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Start `run` on another thread, which then calls `callback(outputs, user_data, error)`.
+
+        `error` is `""` after a success. After a failure it is the message, and `outputs` is empty.
+        """
+        feeds.check_present(self._description, input_feed)
+        names, inputs = output_names and output_names[:], dict(input_feed)
+        run_in_background(
+            lambda: InferenceSession.run(self, names, inputs, run_options),
+            lambda results, error: callback(results, user_data, error),
+        )
+
+    def io_binding(self) -> IOBinding:
+        """Return an empty binding for `run_with_iobinding`."""
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Compute the bound outputs from the bound inputs.
+
+        Kernels write straight into an output's memory, unless it overlaps other bound memory.
+
+        Raises:
+            KernweaveError: As for `run`, or an output is bound with another type or shape than it
+                has.
+        """
+        if getattr(iobinding, "_description", None) is not self._description:
+            message = "the binding must come from this session's io_binding()"
+            raise failure(errors.InvalidArgument, message, ValueError)
+        if not iobinding._outputs:
+            raise invalid("no output is bound")
+        try:
+            names = self._checked_names(list(iobinding._outputs))
+            results = self._run(names, iobinding._inputs, run_options, iobinding._buffers())
+        except KernweaveError as error:
+            raise errors.translated(error, RuntimeError) from None
+        iobinding._receive(results)
+
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        """Return an `OrtValue` of zeros. The device has to be `"cpu"`."""
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type)
+
+    def end_profiling(self) -> str:
+        """Write the profile and return its file's name, or return `""` if none is being made."""
+        profile, self._profile = self._profile, None
+        if not profile:
+            return ""
+        profile.end()
+        return profile.name
+
+    def get_profiling_start_time_ns(self) -> int:
+        """Return the time at which the profile began, or 0 if there has been none."""
+        return self._profile_start
 
     def get_inputs(self) -> list[NodeArg]:
         """Describe the model's inputs, without those that have an initializer."""
-        inputs = self._outline.graph.input
-        return [_described(x, self._size_names) for x in inputs if x.name not in self._stored]
+        return [self._description.fed[name] for name in self._description.input_names]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """Describe the initializers that `run` can override, which are those listed as inputs."""
-        inputs = self._outline.graph.input
-        return [_described(x, self._size_names) for x in inputs if x.name in self._overridable]
-
-    @cached_property
-    def _inferred_outputs(self) -> list[onnx.ValueInfoProto]:
-        with suppress(onnx.shape_inference.InferenceError):
-            return list(onnx.shape_inference.infer_shapes(self._outline).graph.output)
-        return list(self._outline.graph.output)
+        description = self._description
+        return [x for name, x in description.fed.items() if name in description.overridable]
 
     def get_outputs(self) -> list[NodeArg]:
         """Describe the model's outputs, with the shapes that ONNX's shape inference finds."""
-        return [_described(info, self._size_names) for info in self._inferred_outputs]
+        return self._description.outputs.copy()
 
     def get_modelmeta(self) -> ModelMetadata:
-        """Return the model's metadata."""
-        model = self._outline
-        return ModelMetadata(
-            model.producer_name,
-            model.graph.name,
-            model.domain,
-            model.doc_string,
-            model.graph.doc_string,
-            model.model_version if model.HasField("model_version") else _NO_VERSION,
-            {entry.key: entry.value for entry in model.metadata_props},
-        )
+        """Return the model's metadata. An artifact has none of its ONNX file's."""
+        return self._description.metadata
 
-    def get_providers(self) -> list[str]:
-        """Return `["KernweaveCPUExecutionProvider"]`, whichever providers were asked for."""
-        return [PROVIDER]
-
-    def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """Return the options of the session's one provider, which are empty."""
-        return {PROVIDER: {}}
+    # Other packages read these too.
+    _inputs_meta, _outputs_meta = property(get_inputs), property(get_outputs)
+    _model_meta = property(get_modelmeta)
 
     def get_session_options(self) -> Any:
         """Return the options that the session was made with."""
-        return self._options
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        """Return `["CPUExecutionProvider"]`, whichever providers were asked for."""
+        return self._providers
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Return the options of the session's one provider, which are empty."""
+        return self._provider_options
+
+    def set_providers(
+        self,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+    ) -> None:
+        """Check the providers as the constructor does. The model stays on the CPU."""
+        check_providers(providers, provider_options, stacklevel=2)
+
+    def get_input_memory_infos(self) -> list[Any]:
+        """Return an `OrtMemoryInfo` for each input, which names the CPU's memory."""
+        return [OrtMemoryInfo() for _ in self._description.input_names]
+
+    def get_output_memory_infos(self) -> list[Any]:
+        """Return an `OrtMemoryInfo` for each output, which names the CPU's memory."""
+        return [OrtMemoryInfo() for _ in self._description.output_names]
+
+    def get_input_epdevices(self) -> list[Any]:
+        """Return an `OrtEpDevice` for each input, which names the CPU."""
+        return [OrtEpDevice() for _ in self._description.input_names]
+
+    def get_provider_graph_assignment_info(self) -> list[Any]:
+        """Return one `OrtEpAssignedSubgraph`, which gives every node to the CPU's provider."""
+        return [self._description.assignment]
+
+    def get_tuning_results(self) -> list[Any]:
+        """Return an empty list, as ONNX Runtime does for the CPU."""
+        return []
+
+    def _nothing_to_set(self, *arguments: Any, **options: Any) -> None:
+        """Do nothing, since this concerns only providers other than the CPU's."""
+
+    disable_fallback = enable_fallback = _nothing_to_set
+    set_ep_dynamic_options = set_tuning_results = release_captured_graph = _nothing_to_set
+
+
+Session = InferenceSession  # its base class in ONNX Runtime

@@ -23,6 +23,7 @@ import kernweave
 from kernweave import KernweaveError
 from kernweave.driver import compiling, pipeline
 from kernweave.frontends import sources
+from kernweave.frontends.sources import locate
 from kernweave.generation import decoder
 from tests import STORED
 from tests.frontends.dynamic_dispatch.test_weights import layer
@@ -429,7 +430,13 @@ def test_a_copy_of_a_session_compiles_again_without_the_files(cache_dir, tmp_pat
 
 
 def test_a_session_that_an_earlier_release_pickled_compiles_again(cache_dir, tmp_path):
-    session = kernweave.InferenceSession(saved(biased(3), tmp_path / "m", external=True))
-    del session._replaced, vars(session._source)["_files"]  # That release stored neither.
-    other = pickle.loads(pickle.dumps(session))
+    source = locate(path := saved(biased(3), tmp_path / "m", external=True))
+    del vars(source)["_files"]  # That release stored only where the model lay.
+    outline, other = onnx.load(path), object.__new__(kernweave.InferenceSession)
+    models = {frozenset(): kernweave.compile(path)}
+    other.__setstate__(
+        {"_source": source, "_outline": outline, "_models": models, "_options": None}
+    )
+    overridden = ONES | {"x1": ONES["x0"], "c0": np.array(10, np.float32)}
+    assert (other.run(None, overridden)[0] == 16).all()
     assert (other.run(None, ONES | {"x1": ONES["x0"][:1]})[0] == 6).all()

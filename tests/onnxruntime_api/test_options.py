@@ -132,13 +132,14 @@ def test_an_entry_that_would_change_the_inputs_meaning_is_refused(options):
         kernweave.InferenceSession(affine(), options)
 
 
-def test_reading_their_options_changes_nothing_and_writes_nothing(tmp_path, monkeypatch, capfd):
+def test_reading_their_options_changes_nothing_and_writes_no_probe(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath, options.enable_profiling = "optimised.onnx", True
-    kernweave.InferenceSession(affine(), options)
+    profile = kernweave.InferenceSession(affine(), options).end_profiling()
     assert (options.optimized_model_filepath, options.enable_profiling) == ("optimised.onnx", True)
-    assert not list(tmp_path.iterdir()) and capfd.readouterr() == ("", "")
+    assert {x.name for x in tmp_path.iterdir()} == {profile, "optimised.onnx"}
+    assert onnx.load("optimised.onnx") == affine() and capfd.readouterr() == ("", "")
 
 
 def test_run_options_that_change_a_result_are_refused(tmp_path):

@@ -75,13 +75,13 @@ def test_options_providers_and_mistakes(tmp_path):
         session = kernweave.InferenceSession(
             tmp_path / "model.onnx", providers=[("CUDAExecutionProvider", {"device_id": 0})]
         )
-    assert session.get_providers() == ["KernweaveCPUExecutionProvider"]
+    assert session.get_providers() == ["CPUExecutionProvider"]
     with pytest.raises(kernweave.KernweaveError, match="unknown output 'sum'"):
         session.run(["sum"], {"x": X})
     with pytest.raises(kernweave.KernweaveError, match="missing input 'x'"):
         session.run(None, {})
     with pytest.raises(kernweave.KernweaveError, match="threads must be"):
-        kernweave.InferenceSession(tmp_path / "model.onnx", kernweave.SessionOptions(-2))
+        kernweave.InferenceSession(tmp_path / "model.onnx", kernweave.SessionOptions(1.5))
 
 
 def test_the_standard_backend():

@@ -15,6 +15,7 @@ from kernweave.cli import table
 from kernweave.cli.bench import bench
 from kernweave.cli.build import build
 from kernweave.cli.census import census
+from kernweave.cli.execute import execute
 from kernweave.cli.explain import explain
 from kernweave.cli.export import export
 from kernweave.cli.generate import generate
@@ -64,6 +65,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("run")(run)
+app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
 app.command("compile")(build)
 app.command("bench")(bench)
 app.command("verify")(verify)

@@ -1,1 +1,1 @@
-"""The parts of ONNX Runtime's Python interface that `InferenceSession` builds on."""
+"""ONNX Runtime's Python interface around `InferenceSession`, and the way to put it in its place."""

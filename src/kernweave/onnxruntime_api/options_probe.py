@@ -22,6 +22,7 @@ import onnx
 from onnx import helper
 
 from kernweave.frontends.onnx.reader import Extent, OnnxFile, dtype_of, from_raw
+from kernweave.onnxruntime_api import installed
 from kernweave.support.errors import (
     InputError,
     KernweaveError,
@@ -97,12 +98,15 @@ def _model_of(tensors: Iterable[onnx.TensorProto]) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def _session(model: bytes | Path, options: Any) -> Any:
-    import onnxruntime
+def _real() -> Any:
+    """Returns the real ONNX Runtime, which one of its objects shows to have been imported."""
+    return installed.imported()
 
+
+def _session(model: bytes | Path, options: Any) -> Any:
     with _quietened(options):
         providers = ["CPUExecutionProvider"]
-        return onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
+        return _real().InferenceSession(model, options, providers, enable_fallback=False)
 
 
 def _stand_in(name: str) -> onnx.TensorProto:
@@ -184,22 +188,16 @@ def replaced_weights(options: Any, file: OnnxFile) -> dict[str, np.ndarray]:
 
 @cache
 def _empty_session() -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
+    options = _real().SessionOptions()
     options.intra_op_num_threads = 1
     return _session(_model_of([_stand_in("kernweave-probe")]), options)
 
 
-def check_run_options(options: Any) -> None:
-    """Refuses run options that ask to terminate, or that have an active adapter."""
-    if getattr(options, "terminate", False):
-        raise InputError("the run options have `terminate` set")
-    if is_onnxruntimes(options):
-        try:
-            _empty_session().run(None, {}, options)  # An adapter feeds inputs that this lacks.
-        except Exception as error:
-            raise UnsupportedError(
-                "Kernweave does not support RunOptions.add_active_adapter; "
-                f"feed the adapter's tensors as inputs ({one_line(error)})"
-            ) from None
+def has_adapter(options: Any) -> bool:
+    """Whether ONNX Runtime's `RunOptions` have an active adapter, or else `terminate` set."""
+    session = _empty_session()
+    try:
+        session.run(None, {}, options)  # An adapter feeds inputs that this lacks.
+    except Exception:
+        return True
+    return False

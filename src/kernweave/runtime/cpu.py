@@ -17,11 +17,12 @@ from kernweave.contract.faults import fault_error, fault_status
 from kernweave.contract.formula_json import from_json
 from kernweave.contract.script import SIZES
 from kernweave.contract.symbolic import evaluate
+from kernweave.runtime.buffers import Buffer, addressof, from_buffer
 from kernweave.runtime.interrupts import Pace
 from kernweave.runtime.linking import CallMemory, LinkedCode, traced
 from kernweave.runtime.profile import StepRecord, step_records
 from kernweave.runtime.recycling import LARGE_OUTPUT, Recycler
-from kernweave.runtime.single_call import SingleCallModel, addressof, from_buffer
+from kernweave.runtime.single_call import SingleCallModel
 from kernweave.runtime.sizing import SURELY_SHORT, Sizing
 from kernweave.support.errors import InputError
 
@@ -114,7 +115,20 @@ class CpuModel(SingleCallModel):
             self._paces[key] = Pace(any(pace.is_short for pace in larger))
         return self._paces[key]
 
-    def _execute(self, addresses: list[int], sizing: Sizing, trace: int) -> dict[str, np.ndarray]:
+    def _execute_into(
+        self, addresses: list[int], sizing: Sizing, buffers: Mapping[str, Buffer]
+    ) -> dict[str, np.ndarray]:
+        fitting = {
+            name: buffer
+            for name, shape, dtype, _ in sizing.outputs
+            if (buffer := buffers.get(name))
+            and (buffer[0].shape, buffer[0].dtype) == (shape, dtype)
+        }
+        return self._execute(addresses, sizing, 0, fitting)
+
+    def _execute(
+        self, addresses: list[int], sizing: Sizing, trace: int, buffers: Mapping[str, Buffer] = {}
+    ) -> dict[str, np.ndarray]:
         try:
             slot = self._idle.pop()
         except IndexError:
@@ -128,6 +142,8 @@ class CpuModel(SingleCallModel):
             for name, shape, dtype, size in ports:
                 if name in placeholders:
                     outputs[name], address = placeholders[name], 0
+                elif name in buffers:
+                    outputs[name], address = buffers[name]
                 elif size >= LARGE_OUTPUT:
                     outputs[name], address = self._recyclers[name].take(shape, dtype, size)
                 else:

@@ -1,4 +1,4 @@
-"""Makes Ctrl-C work where Python alone would not honour it: in finalisers and in native calls."""
+"""Makes Ctrl-C work in finalisers and in native calls, and lets another thread stop such a call."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 from kernweave.contract.abi import STOP
 from kernweave.runtime.watcher import watch
@@ -98,6 +99,39 @@ class _Deadline:
         return now < self._at
 
 
+class Stopped(Exception):
+    """A call has ended early, because its `stop_condition` held."""
+
+
+# A caller sets this around a call that is to stop once the function returns true. A call that is
+# surely short runs to its end.
+stop_condition: ContextVar[Callable[[], bool] | None] = ContextVar("stop_condition", default=None)
+
+
+class _Stoppable:
+    """Stops a running call if its condition holds. The caller empties `checks` at its end."""
+
+    __slots__ = ("__weakref__", "_condition", "checks")
+
+    def __init__(self, condition: Callable[[], bool], check: ctypes.c_int64) -> None:
+        self._condition, self.checks = condition, [check]
+
+    def look(self, now: float) -> bool:
+        if self._condition():
+            with suppress(IndexError):  # This is one statement, as in `_Deadline`.
+                self.checks[0].value = STOP
+        return bool(self.checks)
+
+
+_stoppable: set[_Stoppable] = set()
+
+
+def check_stop_conditions() -> None:
+    """Stops the calls whose conditions hold now, which the watcher would do a moment later."""
+    for call in _stoppable.copy():
+        call.look(0.0)
+
+
 class Pace:
     """Runs the calls of about one size so that Ctrl-C does not have to wait for their end.
 
@@ -118,6 +152,22 @@ class Pace:
 
         `may_repeat` says whether the call may be stopped and started again.
         """
+        if (condition := stop_condition.get()) is None:
+            return self._run(run, check, may_repeat)
+        call = _Stoppable(condition, check)
+        try:
+            _stoppable.add(call)
+            watch(call)
+            call.look(0.0)
+            status = self._run(run, check, may_repeat)
+        finally:
+            call.checks.clear()
+            _stoppable.discard(call)
+        if check.value == STOP:
+            raise Stopped
+        return status
+
+    def _run(self, run: Callable[[], int], check: ctypes.c_int64, may_repeat: bool) -> int:
         if not _gets_signals():
             return run()
         if not self._calls_to_move and may_repeat:
@@ -127,7 +177,7 @@ class Pace:
                 status = run()
             finally:
                 deadline.checks.clear()
-            if not status or check.value != STOP:
+            if not status or check.value != STOP or ((stops := stop_condition.get()) and stops()):
                 return status
             check.value, self._calls_to_move = 0, _CALLS_AFTER_OVERRUN
         start = time.monotonic()

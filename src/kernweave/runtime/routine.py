@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-import secrets
+import random
 import struct
 from collections.abc import Mapping
 from contextlib import suppress
@@ -24,18 +24,24 @@ from kernweave.contract.container import Artifact
 from kernweave.contract.faults import Cause, fault_error, fault_status
 from kernweave.contract.layouts import arranged, flattened
 from kernweave.runtime.base import ArtifactModel
+from kernweave.runtime.buffers import ALL_MEMORY, Buffer, FeedsWithBuffers, addressof, from_buffer
 from kernweave.runtime.interrupts import Pace
 from kernweave.runtime.linking import CallMemory, LinkedCode, traced
 from kernweave.runtime.native import Memory
 from kernweave.runtime.profile import Span, StepRecord, step_records
 from kernweave.runtime.recycling import LARGE_OUTPUT, Recycler
-from kernweave.runtime.single_call import addressof, from_buffer
 from kernweave.runtime.sizing import SURELY_SHORT
 from kernweave.support.errors import InputError, memory_to
 
 _FIRST_LOG_CAPACITY = 1 << 12
-# A buffer that spans all addresses but 0, through which NumPy can view whatever the code points at.
-_ALL_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
+_NO_BUFFERS: Mapping[str, Buffer] = {}
+_seeds: random.Random = random.SystemRandom()
+
+
+def seed_calls(seed: int) -> None:
+    """Makes later calls draw the same numbers in every process, where a model has no seed."""
+    global _seeds
+    _seeds = random.Random(seed)
 
 
 class RoutineModel(ArtifactModel):
@@ -84,10 +90,18 @@ class RoutineModel(ArtifactModel):
             words += (array.ctypes.data, array.ndim, *shape)
         return arrays, words
 
-    def _offers(self) -> tuple[dict[str, tuple[Memory, Any]], list[int]]:
-        """Returns buffers for the outputs that were large, and the words that offer them."""
+    def _offers(
+        self, given: Mapping[str, Buffer]
+    ) -> tuple[dict[str, tuple[Memory, Any]], list[int]]:
+        """Returns buffers for the outputs that were large, and the words that offer them.
+
+        Where the caller has `given` an array for an output, that is offered instead.
+        """
         buffers, words = {}, list[int]()
         for name, *_ in self._results:
+            if name in given:
+                words += (given[name][1], given[name][0].nbytes)
+                continue
             with suppress(KeyError, MemoryError, OSError):
                 buffers[name] = self._recyclers[name].reserve(self._large[name])
             words += (
@@ -96,6 +110,7 @@ class RoutineModel(ArtifactModel):
         return buffers, words
 
     def _call(self, feeds: Mapping[str, Any], trace: int = 0, log: int = 0) -> dict[str, Any]:
+        given = feeds.buffers if type(feeds) is FeedsWithBuffers else _NO_BUFFERS
         if self._layouts[0]:
             feeds = flattened(feeds, self._layouts[0])
         inputs: list[int]
@@ -124,7 +139,7 @@ class RoutineModel(ArtifactModel):
         if workspace is None or workspace.size < self._peak:
             del workspace
             workspace = self._larger_workspace(memory)
-        buffers, offers = self._offers() if self._large else ({}, self._no_offers)
+        buffers, offers = self._offers(given) if self._large or given else ({}, self._no_offers)
         pool, record = self._code.pool, memory.record
         if pool.threads < self._threads:
             pool.grow(self._threads)
@@ -135,7 +150,7 @@ class RoutineModel(ArtifactModel):
             *(pool.launch, pool.address, self._code.weights, workspace.address, trace),
             *(memory.frame, workspace.size, *self._allocator),
             SURELY_SHORT if is_short else abi.NO_BUDGET,
-            secrets.randbits(63) if self._is_random else 0,
+            _seeds.getrandbits(63) if self._is_random else 0,
             *(log, memory.address + 8 * self._outcome_word),
             *offers,
             *inputs,
@@ -150,11 +165,11 @@ class RoutineModel(ArtifactModel):
                 raise self._error(status, memory, arrays)
             outcome, outputs = self._unpack(record, 8 * self._outcome_word), {}
             _, peak, self._work = outcome[: Outcome.OUTPUTS]
-            if peak >= LARGE_OUTPUT or buffers:
-                outputs = self._large_outputs(outcome, buffers)
+            if peak >= LARGE_OUTPUT or buffers or given:
+                outputs = self._large_outputs(outcome, buffers, given)
             else:
                 for name, dtype, address, shape in self._results:
-                    view = np.ndarray(outcome[shape], dtype, _ALL_MEMORY, outcome[address] - 1)
+                    view = np.ndarray(outcome[shape], dtype, ALL_MEMORY, outcome[address] - 1)
                     outputs[name] = view.copy()
         finally:
             if record[self._outcome_word + Outcome.BLOCKS]:
@@ -184,7 +199,10 @@ class RoutineModel(ArtifactModel):
         return fault_error(fault, memory.record[self._frame_word :], [x.shape for x in arrays])
 
     def _large_outputs(
-        self, outcome: tuple[int, ...], buffers: Mapping[str, tuple[Memory, Any]]
+        self,
+        outcome: tuple[int, ...],
+        buffers: Mapping[str, tuple[Memory, Any]],
+        given: Mapping[str, Buffer],
     ) -> dict[str, np.ndarray]:
         """Returns the outputs. One that was written into its buffer is not copied."""
         outputs, large = {}, {}
@@ -193,7 +211,10 @@ class RoutineModel(ArtifactModel):
             size, buffer = math.prod(shape) * dtype.itemsize, buffers.get(name)
             if size >= LARGE_OUTPUT:
                 large[name] = size
-            if buffer and size <= buffer[0].size <= 2 * size:
+            array, start = given.get(name, (None, 0))
+            if array is not None and (start, array.shape, array.dtype) == (address, shape, dtype):
+                outputs[name] = array
+            elif buffer and size <= buffer[0].size <= 2 * size:
                 outputs[name], start = recycler.lend(buffer, shape, dtype), buffer[0].address
             else:
                 with memory_to(f"copy output {name!r}"):

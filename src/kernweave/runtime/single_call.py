@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -15,12 +14,9 @@ from kernweave.contract.container import Artifact
 from kernweave.contract.formula_json import from_json
 from kernweave.contract.symbolic import evaluate
 from kernweave.runtime.base import ArtifactModel
+from kernweave.runtime.buffers import Buffer, FeedsWithBuffers, addressof, from_buffer
 from kernweave.runtime.sizing import Output, Pacer, Sizing, remember
 from kernweave.support.errors import InputError
-
-# Together these give the address of a dense, writable array, faster than `array.ctypes.data` does.
-from_buffer: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
-addressof = ctypes.addressof
 
 
 class SingleCallModel(ArtifactModel):
@@ -43,6 +39,12 @@ class SingleCallModel(ArtifactModel):
     @abstractmethod
     def _execute(self, addresses: list[int], sizing: Sizing, trace: int) -> dict[str, np.ndarray]:
         """Runs the code on the checked inputs at these host addresses. See `_call` for `trace`."""
+
+    def _execute_into(
+        self, addresses: list[int], sizing: Sizing, buffers: Mapping[str, Buffer]
+    ) -> dict[str, np.ndarray]:
+        """Runs the code as `_execute` does. A subclass may write outputs into the buffers."""
+        return self._execute(addresses, sizing, 0)
 
     def _call(self, feeds: Mapping[str, Any], trace: int = 0) -> dict[str, np.ndarray]:
         """A `trace` other than 0 times the steps. On the CPU it is an `abi.Trace`'s address."""
@@ -68,7 +70,10 @@ class SingleCallModel(ArtifactModel):
         for number in self._valued:
             key.append(arrays[number].tobytes())
         sizing = self._sizings.get(tuple(key)) or self._remembered_sizing(tuple(key), arrays)
-        outputs = self._execute(addresses, sizing, trace)
+        if type(feeds) is FeedsWithBuffers:
+            outputs = self._execute_into(addresses, sizing, feeds.buffers)
+        else:
+            outputs = self._execute(addresses, sizing, trace)
         for number in () if are_plain else self._updated:
             given = feeds[self._expected[number][0]]
             if given is not arrays[number]:  # The code has updated a dense copy.

@@ -21,6 +21,8 @@ from typing import Any
 
 import numpy as np
 
+from kernweave.onnxruntime_api import installed
+from kernweave.onnxruntime_api.replacing import restoring_variables
 from kernweave.support.difference import relative_error
 from kernweave.support.errors import KernweaveError
 from kernweave.timing import engine_process
@@ -85,7 +87,7 @@ def check_peers(names: Sequence[str]) -> None:
     for name in names:
         if name not in PEERS:
             raise KernweaveError(f"unknown engine {name!r}; choose from {list(PEERS)}")
-        if importlib.util.find_spec(name) is None:
+        if not (installed.folders() if name == "onnxruntime" else importlib.util.find_spec(name)):
             raise KernweaveError(f"{name} is not installed; add it with `pip install {name}`")
 
 
@@ -117,13 +119,15 @@ class Processes:
 
     def child(self, label: str, entrant: Entrant) -> _Child:
         if label not in self._children:
+            # Under `kernweave exec`, Kernweave would otherwise race against itself.
+            environment = os.environ | restoring_variables()
             process = subprocess.Popen(
                 [sys.executable, "-P", engine_process.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
                 # NumPy's pool would spin at start-up.
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **entrant.environment},
+                env={**environment, "OPENBLAS_NUM_THREADS": "1", **entrant.environment},
             )
             self._children[label] = _Child(entrant.engine, process)
         return self._children[label]

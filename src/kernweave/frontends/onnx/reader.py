@@ -113,6 +113,42 @@ class OnnxFile:
                 self._edits.append(repr(("input", stored[position].name)).encode())
                 del stored[position]
 
+    def keep_outputs(self, names: Collection[str]) -> None:
+        """Drops the other outputs, so that nothing is computed for them."""
+        outputs = self.proto.graph.output
+        for position in reversed(range(len(outputs))):
+            if outputs[position].name not in names:
+                del outputs[position]
+        self._edits.append(repr(("outputs", sorted(names))).encode())
+
+    def declare_shapes(self, shapes: Mapping[str, Sequence[int | None]]) -> None:
+        """Gives other shapes to some inputs. None is an open size."""
+        for info in self.proto.graph.input:
+            if (shape := shapes.get(info.name)) is not None:
+                code = info.type.tensor_type.elem_type
+                info.type.CopyFrom(onnx.helper.make_tensor_type_proto(code, shape))
+                self._edits.append(repr(("shape", info.name, list(shape))).encode())
+
+    def fix_sizes(self, by_name: Mapping[str, int], by_denotation: Mapping[str, int]) -> None:
+        """Fixes the inputs' axes that have these names, or these denotations in lower case."""
+        for info in self.proto.graph.input if by_name or by_denotation else ():
+            for number, axis in enumerate(info.type.tensor_type.shape.dim):
+                sizes = {by_name.get(axis.dim_param), by_denotation.get(axis.denotation.lower())}
+                if not (given := {x for x in sizes if x is not None}):
+                    continue
+                if axis.HasField("dim_value") and axis.dim_value >= 0:
+                    given.add(axis.dim_value)
+                where = f"{self.source.label}: axis {number} of input {info.name!r}"
+                check(len(given) == 1, f"{where} cannot have each of the sizes {sorted(given)}")
+                check_shape(tuple(given))
+                axis.dim_value = given.pop()
+                self._edits.append(repr(("size", info.name, number, axis.dim_value)).encode())
+
+    def external_extents(self) -> list[tuple[PinnedFile, Extent]]:
+        """Returns where each tensor with external data lies."""
+        external = (tensor for _, tensor in self._named_tensors() if has_external_data(tensor))
+        return [(self._data_file(tensor), Extent.of(tensor)) for tensor in external]
+
     def contents(self) -> list[Content]:
         """Returns everything that decides what the model computes."""
         external = (tensor for _, tensor in self._named_tensors() if has_external_data(tensor))

@@ -1,0 +1,198 @@
+"""Describes a model as ONNX Runtime does, from its outline: the model without its large weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from kernweave.contract.signature import TensorSpec
+from kernweave.onnxruntime_api.devices import PROVIDER
+from kernweave.onnxruntime_api.element_types import code_of, text_of
+from kernweave.runtime.base import RuntimeModel
+
+_NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model without one
+_LARGEST_SHAPE_TENSOR = 1024  # elements
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """Describes an input or output of a session, as ONNX Runtime's class of this name does.
+
+    Attributes:
+        name: Its name in the model.
+        type: Its ONNX type, such as `"tensor(float)"`.
+        shape: For each axis a number, the name of an open size, or `None` if it has neither.
+    """
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What an ONNX file says about itself, as in ONNX Runtime's class of this name.
+
+    Attributes:
+        producer_name: The tool that wrote the model.
+        graph_name: The name of the main graph.
+        domain: The model's namespace.
+        description: The model's doc string.
+        graph_description: The main graph's doc string.
+        version: The model's version. If it has none this is `2**63 - 1`, as in ONNX Runtime.
+        custom_metadata_map: The model's `metadata_props`.
+    """
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class OrtEpAssignedNode:
+    name: str
+    op_type: str
+    domain: str
+
+
+@dataclass(frozen=True)
+class OrtEpAssignedSubgraph:
+    """The nodes that one provider runs."""
+
+    ep_name: str
+    _nodes: list[OrtEpAssignedNode]
+
+    def get_nodes(self) -> list[OrtEpAssignedNode]:
+        return self._nodes
+
+
+def _type_name(kind: onnx.TypeProto) -> str:
+    if kind.HasField("sequence_type"):
+        return f"seq({_type_name(kind.sequence_type.elem_type)})"
+    if kind.HasField("map_type"):
+        return f"map({text_of(kind.map_type.key_type)},{_type_name(kind.map_type.value_type)})"
+    if kind.HasField("optional_type"):
+        return f"optional({_type_name(kind.optional_type.elem_type)})"
+    return f"tensor({text_of(kind.tensor_type.elem_type)})"
+
+
+def _described(info: onnx.ValueInfoProto, names: set[str]) -> NodeArg:
+    """Describes a port. Only size names in `names` show, since shape inference invents others."""
+    kind = info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+    shape: list[int | str | None] = []
+    for axis in kind.tensor_type.shape.dim:
+        fixed = axis.HasField("dim_value") and axis.dim_value >= 0
+        shape.append(
+            axis.dim_value if fixed else axis.dim_param if axis.dim_param in names else None
+        )
+    return NodeArg(info.name, _type_name(info.type), shape)
+
+
+def outline_of(whole: onnx.ModelProto) -> onnx.ModelProto:
+    """Returns a copy of the model without the values of its large weights."""
+    model = onnx.ModelProto()
+    model.CopyFrom(whole)
+    for tensor in model.graph.initializer:
+        if math.prod(tensor.dims) > _LARGEST_SHAPE_TENSOR:
+            empty = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+            tensor.CopyFrom(empty)
+    # A protobuf message frees no memory until all of it is gone, so a fresh one is parsed.
+    return onnx.load_from_string(model.SerializeToString())
+
+
+def _port(spec: TensorSpec, entry: Any) -> onnx.ValueInfoProto:
+    """Declares a compiled model's input or output, given its entry in a layout."""
+    shape = [x if isinstance(x, int) or x.isidentifier() else None for x in spec.shape]
+    kind = helper.make_tensor_type_proto(code_of(spec.dtype), shape)
+    fields = entry if isinstance(entry, Mapping) else {}
+    if isinstance(entry, list) or "data" in fields:
+        kind = helper.make_sequence_type_proto(kind)
+    if "present" in fields:
+        kind = helper.make_optional_type_proto(kind)
+    return helper.make_value_info(spec.name, kind)
+
+
+def outline_of_compiled(model: RuntimeModel) -> onnx.ModelProto:
+    """Returns an outline of the inputs and outputs alone, since an artifact has no graph."""
+    script = model.artifact.manifest.get("script", model.artifact.manifest)
+    inputs, outputs = (
+        [_port(spec, (script.get(layout) or {}).get(spec.name)) for spec in specs]
+        for specs, layout in ((model.inputs, "input_layout"), (model.outputs, "layout"))
+    )
+    return helper.make_model(helper.make_graph([], "", inputs, outputs), producer_name="kernweave")
+
+
+class Description:
+    """What a session tells of its model."""
+
+    def __init__(self, outline: onnx.ModelProto) -> None:
+        self.outline, graph = outline, outline.graph
+        self.output_names = [info.name for info in graph.output]
+        stored = {tensor.name for tensor in graph.initializer}
+        # Before version 4 of the format, every initializer had to be listed as an input.
+        listed = (info.name for info in graph.input if outline.ir_version >= 4)
+        self.overridable = frozenset(stored.intersection(listed))
+        # The type of all that a call may feed.
+        self.types = {x.name: x.type for x in graph.input if x.name not in stored}
+        self.input_names = list(self.types)
+        self.optional = [name for name, x in self.types.items() if x.HasField("optional_type")]
+        self.types |= {x.name: x.type for x in graph.input if x.name in self.overridable}
+        self.scalars = [name for name in self.input_names if self.declared_shape(name) == []]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Description, (self.outline,)
+
+    def declared_shape(self, name: str) -> list[int | None] | None:
+        """Returns an input's fixed sizes, or None if it is no tensor or has no declared rank."""
+        if not (tensor := self.types[name].tensor_type).HasField("shape"):
+            return None
+        axes = tensor.shape.dim
+        return [x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else None for x in axes]
+
+    @cached_property
+    def _size_names(self) -> set[str]:
+        graph = self.outline.graph
+        kinds = [info.type for info in (*graph.input, *graph.output, *graph.value_info)]
+        kinds += [kind.optional_type.elem_type for kind in kinds]
+        return {axis.dim_param for kind in kinds for axis in kind.tensor_type.shape.dim} - {""}
+
+    @cached_property
+    def fed(self) -> dict[str, NodeArg]:
+        """Everything that is listed as an input, in the model's order."""
+        return {x.name: _described(x, self._size_names) for x in self.outline.graph.input}
+
+    @cached_property
+    def outputs(self) -> list[NodeArg]:
+        infos = self.outline.graph.output
+        with suppress(onnx.shape_inference.InferenceError):
+            infos = onnx.shape_inference.infer_shapes(self.outline).graph.output
+        return [_described(info, self._size_names) for info in infos]
+
+    @property
+    def assignment(self) -> OrtEpAssignedSubgraph:
+        nodes = [OrtEpAssignedNode(x.name, x.op_type, x.domain) for x in self.outline.graph.node]
+        return OrtEpAssignedSubgraph(PROVIDER, nodes)
+
+    @property
+    def metadata(self) -> ModelMetadata:
+        model = self.outline
+        return ModelMetadata(
+            model.producer_name,
+            model.graph.name,
+            model.domain,
+            model.doc_string,
+            model.graph.doc_string,
+            model.model_version if model.HasField("model_version") else _NO_VERSION,
+            {entry.key: entry.value for entry in model.metadata_props},
+        )
