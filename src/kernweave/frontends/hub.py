@@ -2,32 +2,44 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 from kernweave.support.errors import ModelError, one_line
 
-if TYPE_CHECKING:
-    from huggingface_hub import HfUri
-
 HUB = "hf://"
+# The client has a parser too, but only in releases that transformers 4 cannot be installed with.
+_ADDRESS = re.compile(
+    r"hf://(?:(?P<type>model|dataset|space|bucket)s/)?(?P<repository>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?P<path>(?:/[^/]+)*)/?"
+)
 
 
-def parse_address(address: str) -> HfUri:
-    """Parses the address of a repository, or of a file in one."""
-    from huggingface_hub import parse_hf_uri  # A local model does not pay for this import.
+class Address(NamedTuple):
+    """A repository on the hub, or a file in one."""
 
-    try:
-        uri = parse_hf_uri(address)
-    except ValueError as error:
-        reason = one_line(error)
-        raise ModelError(f"{address}: a hub address is hf://owner/repo/file. {reason}") from None
-    if uri.is_bucket:
+    type: str
+    repository: str
+    revision: str | None
+    path: str  # It is empty for the repository itself.
+
+    def __str__(self) -> str:
+        prefix = "" if self.type == "model" else f"{self.type}s/"
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        return f"{HUB}{prefix}{self.repository}{revision}/{self.path}".removesuffix("/")
+
+
+def parse_address(address: str) -> Address:
+    if not (found := _ADDRESS.fullmatch(address)):
+        raise ModelError(f"{address}: a hub address is hf://owner/repo/file")
+    if found["type"] == "bucket":
         raise ModelError(f"{address}: models are read from repositories, not from buckets")
-    return uri
+    revision = found["revision"] and unquote(found["revision"])
+    return Address(found["type"] or "model", found["repository"], revision, found["path"][1:])
 
 
 def _reason(error: BaseException) -> str:
@@ -50,40 +62,40 @@ def _downloading(name: str) -> Iterator[None]:
         raise ModelError(f"{name}: cannot download it: {_reason(error)}") from None
 
 
-def _download(uri: HfUri, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
+def _download(uri: Address, name: str) -> Path:
+    from huggingface_hub import hf_hub_download  # A local model does not pay for this import.
 
     with _downloading(name):
         where: dict[str, Any] = {"repo_type": uri.type, "revision": uri.revision}
-        return Path(hf_hub_download(uri.id, uri.path_in_repo, **where))
+        return Path(hf_hub_download(uri.repository, uri.path, **where))
 
 
 class HubFile(NamedTuple):
     """A downloaded file. Its neighbours come from the same commit, even if the branch moves on."""
 
-    uri: HfUri  # Its revision is that commit.
+    uri: Address  # Its revision is that commit.
     path: Path
 
     @staticmethod
     def download(address: str) -> HubFile:
-        if not (uri := parse_address(address)).path_in_repo:
+        if not (uri := parse_address(address)).path:
             raise ModelError(f"{address}: a hub address is hf://owner/repo/file")
         path = _download(uri, address)
         # The cache keeps a file as snapshots/COMMIT/PATH.
-        commit = path.parents[len(PurePosixPath(uri.path_in_repo).parts) - 1].name
-        return HubFile(replace(uri, revision=commit), path)
+        commit = path.parents[len(PurePosixPath(uri.path).parts) - 1].name
+        return HubFile(uri._replace(revision=commit), path)
 
     @property
     def _folder(self) -> PurePosixPath:
-        return PurePosixPath(self.uri.path_in_repo).parent
+        return PurePosixPath(self.uri.path).parent
 
     def neighbour(self, location: str) -> Path:
-        uri = replace(self.uri, path_in_repo=str(self._folder / location))
-        return _download(uri, uri.to_uri())
+        uri = self.uri._replace(path=str(self._folder / location))
+        return _download(uri, str(uri))
 
     def folder_with(self, patterns: Sequence[str]) -> Path:
         """Downloads the neighbours that match a pattern, and returns the file's folder."""
-        from huggingface_hub import is_offline_mode, snapshot_download
+        from huggingface_hub import constants, snapshot_download
         from huggingface_hub.utils.tqdm import tqdm
 
         class TransientBar(tqdm):
@@ -96,13 +108,14 @@ class HubFile(NamedTuple):
                 start: Any = super().__init__
                 start(*arguments, **options | {"disable": None, "leave": False})
 
-        with _downloading(replace(self.uri, path_in_repo="").to_uri()):
+        with _downloading(str(self.uri._replace(path=""))):
             snapshot_download(
-                self.uri.id,
+                self.uri.repository,
                 repo_type=self.uri.type,
                 revision=self.uri.revision,
                 allow_patterns=[str(self._folder / pattern) for pattern in patterns],
-                local_files_only=is_offline_mode(),  # Some clients list a commit even when offline.
+                # Some clients list a commit even when offline.
+                local_files_only=constants.HF_HUB_OFFLINE,
                 tqdm_class=TransientBar,
             )
         return self.path.parent

@@ -38,7 +38,7 @@ def locate_config(model: Any) -> Source:
         uri = parse_address(HUB + name.removeprefix(HUB))
     except ModelError:
         raise unknown from None
-    if uri.path_in_repo not in ("", CONFIG):
+    if uri.path not in ("", CONFIG):
         raise unknown
     repository = name.removeprefix(HUB).removesuffix(f"/{CONFIG}").rstrip("/")
     try:

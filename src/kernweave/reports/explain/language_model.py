@@ -22,7 +22,7 @@ _FILE_SUFFIXES = (".onnx", ".json", ".info", ".kw")
 def model_file_of(name: str) -> str:
     """Returns the config file of a language model's folder or hub name, or else `name` itself."""
     if name.startswith(HUB):
-        is_repository = not parse_address(name).path_in_repo
+        is_repository = not parse_address(name).path
     else:
         # A mistyped path should be reported as one, and not be sent to the hub.
         path = PurePath(name)
