@@ -11,6 +11,10 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+# This refuses an old PyTorch by name, before the imports of its internals can fail.
+import kernweave.frontends.torch  # noqa: F401
+
+# isort: split
 import torch
 from torch._export.utils import _special_op_to_preserve_cia
 from torch._functorch.aot_autograd import aot_module_simplified
@@ -24,6 +28,7 @@ from kernweave.frontends.torch.aliasing import Assumptions, separated
 from kernweave.frontends.torch.boundary import Boundary
 from kernweave.frontends.torch.file import TracedFile
 from kernweave.frontends.torch.freezing import worth_freezing
+from kernweave.frontends.torch.program import uses_autocast
 from kernweave.frontends.torch.registry import KEPT_WHOLE, decompositions
 from kernweave.frontends.torch.snapshot import Snapshot, comparison
 from kernweave.frontends.torch.tensors import digests, is_readable
@@ -120,7 +125,10 @@ class _Runner:
 
     _boxed_call = True  # the arguments arrive as one list
 
-    def __init__(self, options: _Options, module: Any, examples: Sequence[Any]) -> None:
+    def __init__(
+        self, options: _Options, autocasts: bool, module: Any, examples: Sequence[Any]
+    ) -> None:
+        self._autocasts = autocasts
         facts = torch._guards.TracingContext.get().fw_metadata
         self._updated = {n for n, info in enumerate(facts.input_info) if info.mutates_data}
         self._assumptions = Assumptions(module, self._updated)
@@ -197,6 +205,7 @@ class _Runner:
             values = [arguments[n] for n in instance.digests]
         program = boundary.program(dict(zip(instance.digests, values, strict=True)))
         program.digests = dict(zip(program.weights, instance.digests.values(), strict=True))
+        program.rounds_results = self._autocasts
         file = TracedFile(program, list(instance.digests.values()))
         model = compile_file(file, self._options.for_compiler(threads))
         return model, boundary.positions(list(program.inputs))
@@ -288,10 +297,9 @@ def backend(
         return uncompiled
     kept_whole = dict.fromkeys(KEPT_WHOLE, _special_op_to_preserve_cia)
     examples = separated(module, examples)
+    runner = partial(_Runner, chosen, torch.is_autocast_enabled("cpu") or uses_autocast(module))
     with _override_composite_implicit_decomp(kept_whole):
-        compiled = aot_module_simplified(
-            module, examples, partial(_Runner, chosen), decompositions=decompositions()
-        )
+        compiled = aot_module_simplified(module, examples, runner, decompositions=decompositions())
 
     def run(*arguments: Any) -> Any:
         with suppress(_NeedsEager):

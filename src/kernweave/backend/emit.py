@@ -130,6 +130,7 @@ class _Parts:
             manifest = self._with_script(planned)
         else:
             manifest = self._compiled(planned, partial(self._progress, "Compiling kernels"))
+        manifest |= {"state": planned.state} if planned.state else {}
         return manifest | {"general": self.add(planned.general)} if planned.general else manifest
 
 
@@ -163,7 +164,7 @@ def write_programs(
     """
     parts = _Parts(progress, links_large=shelf is not None)
     manifests = list(map(parts.add, builds))
-    manifest = manifests[0] if len(builds) == 1 else {"builds": manifests}
+    manifest: dict[str, Any] = manifests[0] if len(builds) == 1 else {"builds": manifests}
     report = partial(progress, "Packing weights")
     weights: Iterable[tuple[int, np.ndarray]] = packed_weights(parts.weights, report)
     if shelf and (links := _shelved(parts.weights, shelf, report)):

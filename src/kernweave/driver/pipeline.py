@@ -132,6 +132,7 @@ class Compilation:
         """Returns the model's plan for each target. It converts the model unless that is done."""
         imported = imported or self.convert()
         plans = [plan_graph(imported.graph, build, self.progress) for build in self._builds]
+        plans = [replace(plan, state=imported.state) for plan in plans]
         if imported.general is None:
             return plans
         general = imported.general()

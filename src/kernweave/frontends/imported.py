@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kernweave.ir.graph import Graph, Node
@@ -20,6 +20,8 @@ class Imported:
     results: list[tuple[Origin, str, Node]]  # source node, tensor name and value, in order
     # Returns the graph in which open sizes of 1 broadcast, if `graph` needs them to be equal.
     general: Callable[[], Graph] | None = None
+    # The inputs that start as zeros, each with the output that gives its value for the next call.
+    state: Mapping[str, str] = field(default_factory=dict)
 
 
 def check_fixed_shapes(declared: Mapping[str, tuple[int, ...]], shapes: Mapping[str, Any]) -> None:

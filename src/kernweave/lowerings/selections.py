@@ -55,12 +55,16 @@ def _stacked(b: Builder, lines: list[Node]) -> Node:
     return b.concat([b.reshape(line, (1, line.size)) for line in lines], 0)
 
 
+def true_indices(b: Builder, x: Node) -> list[Node]:
+    """Returns the indices of the non-zero elements, as a vector for each axis."""
+    return _unravelled(b, true_places(b, x), x.shape)
+
+
 def non_zero(b: Builder, x: Node) -> Node:
     """Returns the indices of the non-zero elements, as [rank, count] in row-major order."""
-    places = true_places(b, x)
     if x.rank == 0:
-        return b.broadcast(b.constant(0, INT64), (0, places.size))
-    return _stacked(b, _unravelled(b, places, x.shape))
+        return b.broadcast(b.constant(0, INT64), (0, true_places(b, x).size))
+    return _stacked(b, true_indices(b, x))
 
 
 def compress(b: Builder, x: Node, condition: Node, axis: int | None) -> Node:
@@ -76,19 +80,21 @@ class Unique(NamedTuple):
     counts: Node
 
 
-def _differs_from_previous(b: Builder, rows: Node, order: Node) -> Node:
-    """Returns whether each row, in this order, differs from the one before. NaNs are equal."""
+def _differs_from_previous(b: Builder, rows: Node, order: Node, equal_nans: bool) -> Node:
+    """Returns whether each row, in this order, differs from the one before."""
     numbers = _numbers(b, order.size)
     earlier = b.emit("gather", order, b.apply("sub", numbers, 1), axis=0)
     current, previous = (b.emit("gather", rows, places, axis=0) for places in (order, earlier))
     same = b.apply("eq", current, previous)
-    if rows.dtype.kind == "f":
+    if equal_nans and rows.dtype.kind == "f":
         same = b.apply("or", same, b.apply("and", is_nan(b, current), is_nan(b, previous)))
     differs = b.apply("not", flat(b, b.reduce("min", same, [1])))
     return b.apply("or", differs, b.apply("eq", numbers, 0))
 
 
-def unique(b: Builder, x: Node, axis: int | None, is_sorted: bool = True) -> Unique:
+def unique(
+    b: Builder, x: Node, axis: int | None, is_sorted: bool = True, equal_nans: bool = True
+) -> Unique:
     """Returns the distinct slices along `axis` or, with no axis, the distinct elements.
 
     They are in ascending order if `is_sorted`, and otherwise in order of first occurrence.
@@ -100,7 +106,7 @@ def unique(b: Builder, x: Node, axis: int | None, is_sorted: bool = True) -> Uni
     order = (
         top_k(b, flat(b, rows), 0, largest=False)[1] if width == 1 else b.emit("row_order", rows)
     )
-    is_new = _differs_from_previous(b, rows, order)
+    is_new = _differs_from_previous(b, rows, order, equal_nans)
     starts = true_places(b, is_new)
     firsts, count = b.emit("gather", order, starts, axis=0), starts.size
     ends = b.narrow(b.concat([starts, b.sizes([length])], 0), 0, 1, count)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -89,6 +89,7 @@ class Program:
     long_sizes: Sequence[Dim]  # which the kernels read rather than compute
     table_notes: Sequence[str] = ()  # what a tuning table gave, and why anything was left
     general: Planned | None = None  # for the calls in which an open size of 1 has to broadcast
+    state: Mapping[str, str] = field(default_factory=dict)  # as in `Imported`
 
     @property
     def segments(self) -> list[Program]:
@@ -119,6 +120,7 @@ class SegmentedProgram:
     segments: list[Program]
     table_notes: Sequence[str] = ()
     general: Planned | None = None
+    state: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def signature(self) -> Signature:

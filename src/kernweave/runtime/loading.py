@@ -26,6 +26,7 @@ from kernweave.runtime.format_1 import FirstFormatModel
 from kernweave.runtime.model import Model
 from kernweave.runtime.routine import RoutineModel
 from kernweave.runtime.segmented import SegmentedModel
+from kernweave.runtime.stateful import StatefulModel
 from kernweave.runtime.store import cached
 from kernweave.support.errors import ArtifactError, memory_to
 
@@ -75,6 +76,8 @@ def model_of(artifact: Artifact, threads: int | None = None) -> ArtifactModel:
         model = _model_of_build(build, threads)
         if general := build.manifest.get("general"):  # Most models never need it to be linked.
             model.general = cache(partial(_model_of_build, build.part(general), threads))
+        if "state" in build.manifest:
+            model = StatefulModel(model)
         return model
 
 
@@ -118,6 +121,11 @@ def _reduce(model: ArtifactModel) -> tuple[Any, ...]:
     return unpickle, (model.artifact.content(), model.requested_threads)
 
 
+def _reduce_with_state(model: StatefulModel) -> tuple[Any, ...]:
+    return *_reduce(model), {"state": model.state}
+
+
 # The models' modules cannot name `unpickle` themselves, since this module imports them.
 for _kind in (CpuModel, RoutineModel, FirstFormatModel, SegmentedModel):
     copyreg.pickle(_kind, _reduce)
+copyreg.pickle(StatefulModel, _reduce_with_state)

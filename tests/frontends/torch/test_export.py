@@ -1,8 +1,13 @@
 """Exported PyTorch programs, in memory and as `.pt2` files."""
 
+import importlib
 import io
 import json
+import re
+import tomllib
 import zipfile
+from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +21,7 @@ from kernweave.cli import app
 from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
 from kernweave.frontends.torch.exported import Exported
+from kernweave.frontends.torch.release import OLDEST
 from kernweave.passes.attention import find_attention
 from kernweave.support.errors import InputError, ModelError, UnsupportedError
 
@@ -104,14 +110,12 @@ def test_the_cache_tells_weights_and_numbers_apart():
         assert model(x=[1.0])["output"] == weight + shift
 
 
-def test_an_input_is_updated_but_a_buffer_is_refused():
+def test_an_input_is_updated():
     model = kernweave.compile(
         torch.export.export(Function(lambda x: x[1:].mul_(2).sum()), (torch.ones(3),))
     )
     x = np.float32([1, 2, 3])
     assert model(x=x)["output"] == 10 and x.tolist() == [1, 4, 6]
-    with pytest.raises(UnsupportedError, match="buffer mutation: 'running_mean'"):
-        kernweave.compile(torch.export.export(torch.nn.BatchNorm1d(2), (torch.ones(3, 2),)))
 
 
 def test_an_input_that_overlaps_an_updated_one_is_refused(tmp_path):
@@ -153,6 +157,21 @@ def test_all_that_is_missing_is_named_at_once():
     exported = torch.export.export(Function(lambda x: x.digamma().exp().lgamma()), (torch.ones(3),))
     with pytest.raises(UnsupportedError, match=r"(?s)aten\.digamma: .*aten\.lgamma: "):
         kernweave.compile(exported)
+
+
+@pytest.mark.parametrize(
+    ("version", "is_refused"), [("2.9.1+cpu", True), ("2.12.0a0", True), ("3.0.0.dev1", False)]
+)
+def test_an_older_pytorch_is_refused_by_name(version, is_refused, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    reason = re.escape(f"PyTorch {version} is too old: Kernweave needs 2.13")
+    with pytest.raises(UnsupportedError, match=reason) if is_refused else nullcontext():
+        importlib.reload(kernweave.frontends.torch)
+
+
+def test_the_extra_asks_for_the_oldest_pytorch_that_is_accepted():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    assert "torch>={}.{}".format(*OLDEST) in project["optional-dependencies"]["torch"]
 
 
 def test_no_part_of_a_file_is_unpickled(layer):

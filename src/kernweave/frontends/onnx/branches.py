@@ -12,13 +12,14 @@ from kernweave.contract.symbolic import Dim, Symbol, as_atom, at_least
 from kernweave.frontends.onnx.forms import TensorForm, from_slots, slots_of, to_slots, united
 from kernweave.frontends.onnx.scope import Scope, Structure
 from kernweave.frontends.onnx.site import NotConstant, Site
-from kernweave.frontends.onnx.subgraphs import Subgraph, keep_running, results_of, scalar
+from kernweave.frontends.onnx.subgraphs import Subgraph, results_of, scalar
 from kernweave.frontends.onnx.values import Choice, Reshaped, Value, equals, rule_out, tensors
 from kernweave.ir.builder import Builder
 from kernweave.ir.control import numbered
 from kernweave.ir.graph import BOOL, INT64, Graph, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.size_folding import known_sizes
+from kernweave.lowerings.control import keep_running
 from kernweave.support.errors import ModelError, check
 
 

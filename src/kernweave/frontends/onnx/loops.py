@@ -23,10 +23,11 @@ from kernweave.frontends.onnx.forms import (
     united,
 )
 from kernweave.frontends.onnx.scope import Scope
-from kernweave.frontends.onnx.subgraphs import Subgraph, keep_running, results_of, scalar
+from kernweave.frontends.onnx.subgraphs import Subgraph, results_of, scalar
 from kernweave.frontends.onnx.values import MOST_RANKS, Packed, Value
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, INT64, Node
+from kernweave.lowerings.control import keep_running
 from kernweave.lowerings.shapes import flat
 from kernweave.support.errors import UnsupportedError, check
 from kernweave.support.limits import MOST_ELEMENTS, check_limit

@@ -114,16 +114,6 @@ def results_of(b: Builder, control: Node, slots: Sequence[TensorForm]) -> list[N
     ]
 
 
-def keep_running(b: Builder, witness: Node) -> None:
-    """Makes a control node run even if nothing but its results' shapes is used.
-
-    Those shapes hold only if the requirements of its inner graphs do, which it checks when it runs.
-    The `witness` is a result of the node that is never negative.
-    """
-    (value,) = b.measured(witness, signed=True)
-    b.require(value, ">=", 0, "a branch or loop has not run")
-
-
 def scalar(b: Builder, x: Node, dtype: DType) -> Node:
     check(x.dtype == dtype, f"expected one {dtype}, not {x}")
     return b.reshape(x, ())

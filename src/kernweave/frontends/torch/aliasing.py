@@ -54,7 +54,7 @@ def _may_repeat_elements(tensor: Any) -> bool:
     return False
 
 
-def _share_memory(first: Any, second: Any) -> bool:
+def share_memory(first: Any, second: Any) -> bool:
     """Returns whether two tensors may have an element in common.
 
     Two columns of one matrix interleave in memory, but have none in common.
@@ -79,7 +79,7 @@ def _updates_overlap(arguments: Sequence[Any], updated: set[int]) -> bool:
     for start, n in sorted((x.const_data_ptr(), n) for n, x in tensors.items()):
         reaching = [(end, m) for end, m in reaching if end > start]
         for _, m in reaching:
-            if (n in updated or m in updated) and _share_memory(tensors[n], tensors[m]):
+            if (n in updated or m in updated) and share_memory(tensors[n], tensors[m]):
                 return True
         reaching.append((start + extent_of(tensors[n]), n))
     return False

@@ -124,7 +124,7 @@ def _hard_sigmoid(x: Term) -> Term:
     return (x + 3).apply("max", 0).apply("min", 6) / 6
 
 
-def _atan2(y: Term, x: Term) -> Term:
+def atan2(y: Term, x: Term) -> Term:
     def negative(v: Term) -> Term:
         return (v < 0) | (v.eq(0) & (1 / v < 0))
 
@@ -133,6 +133,14 @@ def _atan2(y: Term, x: Term) -> Term:
     acute = Term(x.b, elementary.atan(x.b, slope.node))
     angle = negative(x).select(math.pi - acute, acute)
     return negative(y).select(-angle, angle)
+
+
+def hypot(x: Term, y: Term) -> Term:
+    """Returns the length of a vector, without squaring anything that could overflow."""
+    large, small = abs(x).apply("max", abs(y)), abs(x).apply("min", abs(y))
+    ratio = large.eq(0).select(0, small / large)
+    is_infinite = abs(x).eq(math.inf) | abs(y).eq(math.inf)
+    return is_infinite.select(math.inf, large * (ratio * ratio + 1).apply("sqrt"))
 
 
 _SMOOTH = "neg abs sqrt exp log erf tanh sin cos"
@@ -162,7 +170,10 @@ CONVERTERS: dict[str, Converter] = {
     "log2": _formula(lambda x: x.apply("log") / math.log(2)),
     "log10": _formula(lambda x: x.apply("log") / math.log(10)),
     "exp2": promoted(lambda b, x: b.apply("pow", 2, x)),
-    "atan2": _formula(_atan2),
+    "atan2": _formula(atan2),
+    "_neg_view": primitive("neg"),
+    "hypot": _formula(hypot),
+    "angle": _formula(lambda x: x.eq(x).select((x < 0).to(x.node.dtype) * math.pi, x)),
     "sign": _sign,
     "floor": _rounding(lambda x: x.apply("floor")),
     "ceil": _rounding(lambda x: x.apply("ceil")),

@@ -81,21 +81,29 @@ class Boundary:
         self._note_order(node.name, node)
         return lambda arguments, outputs: outputs[node.name]
 
+    def _is_from_data(self, number: Any) -> bool:
+        """Returns whether a number depends on tensors' values, so that only the model knows it."""
+        is_symbolic = isinstance(number, SYMBOLIC)
+        return is_symbolic and not expression_of(number).free_symbols <= self._symbols.keys()
+
     def _number(self, number: Any) -> Callable[[Sequence[Any]], Any]:
         """Returns a function that computes a possibly symbolic number from a call's arguments."""
         if not isinstance(number, SYMBOLIC):
             return lambda arguments: number
-        e = expression_of(number)
-        if not e.free_symbols <= self._symbols.keys():
+        if self._is_from_data(number):
             raise UnsupportedError(
-                "Kernweave does not support sizes that depend on tensors' values"
+                "Kernweave does not support returning a view whose size depends on data"
             )
+        e = expression_of(number)
         kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)]
         used = [(symbol, self._symbols[symbol]) for symbol in e.free_symbols]
         return lambda arguments: kind(e.xreplace({symbol: arguments[n] for symbol, n in used}))
 
     def _maker(self, node: Any) -> Maker:
         if not _is_tensor(node):
+            if isinstance(node, torch.fx.Node) and self._is_from_data(node.meta["val"]):
+                self._outputs[node.name] = node
+                return lambda arguments, outputs: outputs[node.name].item()
             number = self._number(node.meta["val"] if isinstance(node, torch.fx.Node) else node)
             return lambda arguments, outputs: number(arguments)
         owner = owner_of(node)
@@ -113,7 +121,7 @@ class Boundary:
         if node is owner:
             return whole
         example, base = node.meta["val"], owner.meta["val"]
-        if example.dtype != base.dtype or example.is_conj() or example.is_neg():
+        if example.dtype != base.dtype or any(x.is_conj() or x.is_neg() for x in (example, base)):
             raise UnsupportedError(f"Kernweave does not support returning the view {node.name!r}")
         shape, strides = ([self._number(n) for n in x] for x in (example.shape, example.stride()))
         offset = self._number(example.storage_offset() - base.storage_offset())

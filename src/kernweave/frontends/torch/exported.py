@@ -17,9 +17,10 @@ import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from kernweave.frontends.imported import Imported, refusal
+from kernweave.frontends.torch.aliasing import share_memory
 from kernweave.frontends.torch.importer import import_program
 from kernweave.frontends.torch.inputs import axis_names
-from kernweave.frontends.torch.program import Program
+from kernweave.frontends.torch.program import Program, uses_autocast
 from kernweave.frontends.torch.registry import KEPT_WHOLE, converter_for, decompositions
 from kernweave.frontends.torch.sizes import expression_of
 from kernweave.frontends.torch.tensors import digests
@@ -27,6 +28,8 @@ from kernweave.support.errors import ModelError, UnsupportedError, check
 from kernweave.support.limits import LARGEST_EXPONENT
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+_RESULTS = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION, *_STATE)
 _SIZE = re.compile(r"L((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]|L((?:\[[^\]]+\])+)")
 
 
@@ -141,22 +144,32 @@ def _weights(exported: Any, refused: dict[str, list[str]]) -> dict[Any, Any]:
     return weights
 
 
-def _results_and_updates(
-    exported: Any, inputs: Mapping[str, Any], refused: dict[str, list[str]]
-) -> tuple[list[Any], dict[str, Any]]:
-    """Returns the results, and the new value of each mutated input. The rest go to `refused`."""
-    names = {node.name: name for name, node in inputs.items()}
-    results, updates = [], {}
-    returned = exported.graph.output_node().args[0]
-    for spec, node in zip(exported.graph_signature.output_specs, returned, strict=True):
-        if spec.kind == OutputKind.USER_OUTPUT:
-            results.append(node)
-        elif spec.kind == OutputKind.USER_INPUT_MUTATION:
-            updates[names[spec.target]] = node
-        else:
-            reason = f"a {spec.kind.name.lower().replace('_', ' ')}"
-            refused.setdefault(reason, []).append(spec.target or spec.arg.name)
-    return results, updates
+def _outputs(exported: Any, *kinds: Any) -> list[tuple[Any, Any]]:
+    """Returns the spec and the node of each output that is of one of these kinds."""
+    pairs = zip(
+        exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True
+    )
+    return [(spec, node) for spec, node in pairs if spec.kind in kinds]
+
+
+def _state(exported: Any) -> dict[str, tuple[Any, Any]]:
+    """Returns the placeholder and the next value of each weight that the program updates."""
+    specs, nodes = exported.graph_signature.input_specs, exported.graph.find_nodes(op="placeholder")
+    by_name = {spec.target: node for spec, node in zip(specs, nodes, strict=True)}
+    return {x.target: (by_name[x.target], new) for x, new in _outputs(exported, *_STATE)}
+
+
+def _check_apart(state: Mapping[str, Any], weights: Mapping[Any, Any]) -> None:
+    """Refuses state that another weight in use would have to change with."""
+    shared = [
+        name
+        for name, (node, _) in state.items()
+        if any(
+            x is not node and x.users and share_memory(weights[node], weights[x]) for x in weights
+        )
+    ]
+    if shared:
+        raise UnsupportedError(refusal({"an updated buffer that shares its memory": shared}))
 
 
 def output_names(keys: Any, count: int) -> list[str]:
@@ -182,7 +195,8 @@ class Exported:
         for op in [op for op in table if converter_for(op)] + KEPT_WHOLE:
             table.pop(op, None)
         table.update(decompositions())
-        with warnings.catch_warnings():
+        # The program has its own autocast regions, and the caller's must not add to them.
+        with warnings.catch_warnings(), torch.autocast("cpu", enabled=False):
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use
             try:
                 return self._exported.run_decompositions(table)
@@ -199,13 +213,30 @@ class Exported:
         inputs = dict(zip(self.axis_names, lowered, strict=True))
         refused: dict[str, list[str]] = {}
         weights = _weights(exported, refused)
-        results, updates = _results_and_updates(exported, inputs, refused)
+        _check_apart(state := _state(exported), weights)
+        for spec, _ in _outputs(exported, *set(OutputKind).difference(_RESULTS)):
+            reason = f"a {spec.kind.name.lower().replace('_', ' ')}"
+            refused.setdefault(reason, []).append(spec.target or spec.arg.name)
         if refused:
             raise UnsupportedError(refusal(refused))
+        names = {node.name: name for name, node in inputs.items()}
+        updates = {
+            names[x.target]: new for x, new in _outputs(exported, OutputKind.USER_INPUT_MUTATION)
+        }
+        results = [node for _, node in _outputs(exported, OutputKind.USER_OUTPUT)]
         named = zip(output_names(self._keys, len(results)), results, strict=True)
         outputs = {name: x for name, x in named if x is not None}
         conditions = _conditions(exported, self._guards, inputs)
-        return Program(exported.graph_module, inputs, weights, outputs, updates, conditions)
+        return Program(
+            exported.graph_module,
+            inputs,
+            weights,
+            outputs,
+            updates,
+            conditions,
+            state=state,
+            rounds_results=uses_autocast(self._exported.graph_module),
+        )
 
     def contents(self) -> list[Any]:
         """Returns everything that decides what the program computes.

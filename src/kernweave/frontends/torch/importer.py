@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
+from kernweave.contract.symbolic import Dim
 from kernweave.frontends.imported import Imported, refusal
+from kernweave.frontends.torch.control import STRUCTURES
 from kernweave.frontends.torch.inputs import declare_inputs
 from kernweave.frontends.torch.program import Program, attribute_of, kind_of, origin_of, place_of
-from kernweave.frontends.torch.registry import converter_for
-from kernweave.frontends.torch.site import Site
+from kernweave.frontends.torch.registry import COMPLEX_CONVERTERS, CONVERTERS, converter_for
+from kernweave.frontends.torch.site import Complex, Site, mapped, nodes_in, split_complex
 from kernweave.frontends.torch.sizes import SYMBOLIC, Sizes, expression_of
-from kernweave.frontends.torch.tensors import check_plain, digest, dtype_of, read_only
+from kernweave.frontends.torch.tensors import check_plain, digest, part_dtype_of, read_only
 from kernweave.ir.builder import Builder
+from kernweave.ir.control import is_segmented
 from kernweave.ir.graph import BOOL, FLOAT32, INT64, Node
+from kernweave.ir.interpreter import static_value
 from kernweave.ir.origin import Origin
 from kernweave.lowerings.narrow_floats import rounded_to
 from kernweave.support.errors import ModelError, UnsupportedError, check
@@ -30,6 +35,7 @@ from kernweave.support.errors import ModelError, UnsupportedError, check
 # or they only say where the result is stored.
 _SETTLED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
 _CHECKS = ("aten::_assert", "aten::sym_constrain_range")
+_READERS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
 _signature = cache(inspect.signature)
 
 
@@ -54,18 +60,53 @@ def is_lookup(node: Any) -> bool:
     return node.target is torch.ops.aten.embedding.default
 
 
+def _has_complex_tensors(node: Any) -> bool:
+    examples = tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in examples)
+
+
+class _AlreadyRefused(Exception):
+    """An inner graph has something unsupported, which is on the list of refusals by now."""
+
+
 class _Conversion:
-    def __init__(self, program: Program, shapes: Mapping[str, Any]) -> None:
-        self.program, self.b = program, Builder()
-        self.sizes = Sizes(self.b)
-        self.values: dict[Any, Any] = declare_inputs(self.sizes, program, shapes)
-        # A table that is both an input and a weight is read in place by lookups alone.
-        self.tables = {x: self.values.pop(x) for x in program.weights if x in self.values}
+    """Converts one FX graph: the program's own, or that of a branch or a loop body."""
+
+    def __init__(
+        self, program: Program, module: Any, sizes: Sizes, refused: dict[str, list[str]]
+    ) -> None:
+        self.program, self.module, self.sizes, self.b = program, module, sizes, sizes.b
+        self.values: dict[Any, Any] = {}
+        self.tables: dict[Any, Any] = {}  # weights that lookups read in place, as inputs
         self.results: list[tuple[Origin, str, Node]] = []
         self.assertions: list[Node] = []  # each is true, or else fails the call
-        self.refused: dict[str, list[str]] = defaultdict(list)
+        self.refused = refused
         # Values downstream of a refusal. Conversion goes on around them, to list every refusal.
         self.unknown: set[Any] = set()
+
+    def visit_all(self) -> None:
+        for node in self.module.graph.nodes:
+            if node.op == "call_function":
+                self.visit(node)
+
+    def call(self, b: Builder, module: Any, operands: Sequence[Any] | None) -> list[Any]:
+        """Converts an inner graph, and returns its results. Without operands it only refuses."""
+        inner = _Conversion(self.program, module, self.sizes.within(b), self.refused)
+        placeholders = module.graph.find_nodes(op="placeholder")
+        inner.unknown.update(placeholders if operands is None else ())
+        with b.attributed_to(self.b.origins):
+            for node, operand in zip(placeholders, operands or (), strict=False):
+                inner.take(node, operand)
+            inner.visit_all()
+            if inner.unknown:
+                raise _AlreadyRefused
+            return [inner.checked(x) for x in tree_leaves(module.graph.output_node().args[0])]
+
+    def take(self, node: Any, value: Any) -> None:
+        """Records a node's value. `value` builds a number afresh, from its expression."""
+        value = self._as_inferred(value, example := node.meta.get("val"))
+        if not isinstance(example, SYMBOLIC):
+            self.values[node] = value
 
     def value(self, node: Any) -> Any:
         """Returns what an FX node stands for: a node, a list of them, a size or a number."""
@@ -74,7 +115,8 @@ class _Conversion:
             if node in self.program.weights:
                 self.values[node] = self._weight(node, self.program.weights[node])
             elif node.op == "get_attr":
-                self.values[node] = self._weight(node, attribute_of(self.program, node))
+                held = attribute_of(self.module, node)
+                self.values[node] = self._weight(node, held) if torch.is_tensor(held) else held
             elif isinstance(example, torch.SymInt):
                 return self.sizes.dim(expression_of(example))
             elif isinstance(example, torch.SymFloat):
@@ -85,11 +127,30 @@ class _Conversion:
                 return example
         return self.values[node]
 
-    def _weight(self, node: Any, tensor: Any) -> Node:
+    def _weight(self, node: Any, tensor: Any) -> Node | Complex:
         values = read_only(tensor)
         known = self.program.digests.get(node) or digest(values)
         load = partial(_values, tensor, known, node.name)
-        return self.b.weight(load, values.dtype, values.shape, known)
+        return split_complex(self.b, self.b.weight(load, values.dtype, values.shape, known))
+
+    def declare_state(self) -> dict[str, Any]:
+        """Makes each weight that the program updates an input, and returns their next values.
+
+        All state starts as zeros, so a flag says when another first value has to stand in.
+        """
+        b, following = self.b, dict[str, Any]()
+        for name, (node, new) in self.program.state.items():
+            first = self.value(node)
+            values = read_only(self.program.weights[node])
+            given = split_complex(b, b.input(f"state:{name}", values.dtype, values.shape))
+            following[f"state:{name}"] = new
+            if any(static_value(x).tobytes().strip(b"\0") for x in nodes_in(first)):
+                started, following["started:"] = b.input("started:", BOOL, ()), True
+                pairs = zip(nodes_in(given), nodes_in(first), strict=True)
+                parts = [b.apply("select", started, *pair) for pair in pairs]
+                given = Complex(*parts) if parts[1:] else parts[0]
+            self.values[node] = given
+        return following
 
     def visit(self, node: Any) -> None:
         """Converts an FX node, or records why it is refused."""
@@ -97,9 +158,12 @@ class _Conversion:
         try:
             if not self._convert(node):
                 self.unknown.add(node)
+        except _AlreadyRefused:
+            self.unknown.add(node)
         except UnsupportedError as error:
             kind = f"{kind_of(node)} with {error}" if str(error) else kind_of(node)
-            self.refused[kind].append(place_of(node))
+            if place_of(node) not in (places := self.refused.setdefault(kind, [])):
+                places.append(place_of(node))
             self.unknown.add(node)
         except ModelError as error:
             raise ModelError(f"{origin_of(node).label}: {error}") from None
@@ -114,18 +178,35 @@ class _Conversion:
                 self.sizes.require(expression_of(condition))
             elif known and is_assertion(node):
                 self.assertions.append(self._asserted(*node.args))
-        elif isinstance(example, (*SYMBOLIC, int, float)):
+        elif isinstance(example, (*SYMBOLIC, int, float)) and node.target not in _READERS:
             pass  # `value` builds a number from its expression where it is used
         elif node.target is operator.getitem:
             if known:
                 self.values[node] = self.value(node.args[0])[node.args[1]]
-        elif (converter := converter_for(node.target)) is None:
-            raise UnsupportedError
-        elif known:
-            self.values[node] = self._apply(converter, node)
+        elif isinstance(node.target, torch._ops.HigherOrderOperator):
+            self._convert_structure(node, known)
+        else:
+            is_complex = _has_complex_tensors(node)
+            converter = converter_for(node.target, COMPLEX_CONVERTERS if is_complex else CONVERTERS)
+            if converter is None:
+                raise UnsupportedError("complex numbers" if converter_for(node.target) else "")
+            if known:
+                self.take(node, self._apply(converter, node))
         if isinstance(value := self.values.get(node), Node):
             self.results.append((self.b.origins[0], node.name, value))
         return known
+
+    def _convert_structure(self, node: Any, known: bool) -> None:
+        if (structure := STRUCTURES.get(node.target.name())) is None or node.kwargs:
+            raise UnsupportedError
+        if known:
+            operands = torch.fx.node.map_arg(node.args, self.value)
+            self.take(node, structure(Site(self.b, self.sizes, node), self.call, *operands))
+            return
+        for module in (self.value(x) for x in node.all_input_nodes if x.op == "get_attr"):
+            if isinstance(module, torch.fx.GraphModule):
+                with suppress(_AlreadyRefused):
+                    self.call(self.b.nested(), module, None)
 
     def _asserted(self, condition: Any, message: str = "") -> Node:
         """Returns a node that is true if the condition holds, and otherwise fails the call.
@@ -156,50 +237,95 @@ class _Conversion:
             _signature(converter).bind(site, *positional, **keywords)
         except TypeError:
             raise UnsupportedError(f"the overload {node.target._overloadname!r}") from None
-        result, example = converter(site, *positional, **keywords), node.meta["val"]
-        if isinstance(example, torch.Tensor):
-            return self._as_inferred(result, example)
-        return [x and self._as_inferred(x, like) for x, like in zip(result, example, strict=False)]
+        return converter(site, *positional, **keywords)
 
-    def _as_inferred(self, x: Node, example: Any) -> Node:
-        """Gives a converter's result the type and shape that PyTorch inferred for it."""
-        b, dtype, shape = self.b, dtype_of(example.dtype), self.sizes.shape(example)
+    def _as_inferred(self, value: Any, example: Any) -> Any:
+        """Gives a value the type and the shape that PyTorch inferred for it.
+
+        A symbol that PyTorch made up for what depends on data gets its meaning here.
+        """
+        if value is None:
+            return None
+        if isinstance(example, list | tuple):
+            return [self._as_inferred(x, like) for x, like in zip(value, example, strict=False)]
+        if isinstance(example, torch.Tensor):
+            return mapped(lambda x: self._tensor_like(x, example), value)
+        e = expression_of(example)
+        if isinstance(example, torch.SymFloat):
+            if isinstance(value, Node) and e.is_Symbol:
+                self.sizes.reals[e] = value
+        elif isinstance(example, torch.SymBool):  # which is read as `Eq(symbol, 1)`
+            if not self.sizes.knows(e) and e.is_Equality and e.rhs == 1:
+                self.sizes.settle(e.lhs, self._size(value))
+        elif isinstance(example, torch.SymInt | int):
+            self.sizes.settle(e, self._size(value))
+            return example if isinstance(example, int) else value
+        return example if isinstance(example, float) else value
+
+    def _size(self, value: Node | Dim) -> Dim:
+        if isinstance(value, Node):
+            return self.b.measured(self.b.cast(value, INT64), signed=True)[0]
+        return value
+
+    def _tensor_like(self, x: Node, example: Any) -> Node:
+        b, dtype = self.b, part_dtype_of(example.dtype)
         check_plain(example)
         if x.dtype != dtype:
-            x = rounded_to(b, x, dtype) if x.dtype == FLOAT32 else b.cast(x, dtype)
-        if x.shape == shape:
-            return x
-        if x.rank != len(shape):
-            return b.reshape(x, shape)  # reductions keep their axes
-        for have, want in zip(x.shape, shape, strict=True):
-            b.require(have, "==", want, "the program was traced for other sizes")
-        return b.conform(x, shape)
+            may_skip = x.dtype == FLOAT32 and not self.program.rounds_results
+            x = rounded_to(b, x, dtype) if may_skip else b.cast(x, dtype)
+        if x.rank != example.ndim:
+            return b.reshape(x, self.sizes.shape(example))  # reductions keep their axes
+        sizes = zip(map(expression_of, example.shape), x.shape, strict=True)
+        shape = tuple(self.sizes.settle(e, size) for e, size in sizes)
+        return x if x.shape == shape else b.conform(x, shape)
+
+    def checked(self, source: Any) -> Any:
+        """Returns a value that leaves the graph. An assertion runs only if one depends on it."""
+        b, value = self.b, self.value(source) if isinstance(source, torch.fx.Node) else source
+
+        def after(holds: Node, x: Node) -> Node:
+            return b.apply("select", holds, x, b.constant(0, x.dtype))
+
+        for holds in self.assertions:
+            value = mapped(partial(after, holds), value)
+        return value
 
     def result(self, name: str, source: Any) -> Node:
         """Returns the node for an output or an update, with its axes in their memory order."""
-        value = self.value(source) if isinstance(source, torch.fx.Node) else source
+        b, value = self.b, self.checked(source)
         if isinstance(value, bool | float):
-            return self.b.constant(value)
+            return b.constant(value)
+        if isinstance(value, Complex):
+            if value.real.dtype != FLOAT32:
+                raise UnsupportedError(
+                    f"output {name!r}: Kernweave gives complex results only as complex64"
+                )
+            value = b.apply("complex", value.real, value.imag)
         if not isinstance(value, Node):
-            return self.b.sizes(value)
-        for holds in self.assertions:  # an assertion runs only if a result depends on it
-            value = self.b.apply("select", holds, value, self.b.constant(0, value.dtype))
-        return self.b.transpose(value, self.program.orders.get(name, range(value.rank)))
+            return b.sizes(value)
+        return b.transpose(value, self.program.orders.get(name, range(value.rank)))
 
 
 def import_program(program: Program, shapes: Mapping[str, Any] | None = None) -> Imported:
-    conversion = _Conversion(program, shapes or {})
-    conversion.b.origins = (Origin.part("the inputs"),)
-    for condition in program.conditions:
-        if all(symbol in conversion.sizes.known for symbol in condition.free_symbols):
-            conversion.sizes.require(condition)
-    for node in program.module.graph.nodes:
-        if node.op == "call_function":
-            conversion.visit(node)
+    b = Builder()
+    conversion = _Conversion(program, program.module, sizes := Sizes(b), {})
+    for node, x in declare_inputs(sizes, program, shapes or {}).items():
+        (conversion.tables if node in program.weights else conversion.values)[node] = split_complex(
+            b, x
+        )
+    following = conversion.declare_state()
+    for condition in filter(sizes.knows, program.conditions):
+        sizes.require(condition)
+    conversion.visit_all()
     if conversion.refused:
         raise UnsupportedError(refusal(conversion.refused))
-    outputs = {name: conversion.result(name, x) for name, x in program.outputs.items()}
+    state = {name: f"next {name}" for name in following}
+    results = program.outputs | {state[name]: x for name, x in following.items()}
+    outputs = {name: conversion.result(name, x) for name, x in results.items()}
     updates = {name: conversion.result(name, x) for name, x in program.updates.items()}
     # In PyTorch, an input that overlaps an updated one changes with it. Here it would not.
-    graph = replace(conversion.b.graph(outputs), updates=updates, updates_alone=bool(updates))
-    return Imported(graph, conversion.results)
+    graph = replace(b.graph(outputs), updates=updates, updates_alone=bool(updates))
+    if updates and is_segmented(graph):
+        reason = "an updated input in a program with control flow or sizes that depend on data"
+        raise UnsupportedError(refusal({reason: list(updates)}))
+    return Imported(graph, conversion.results, state=state)

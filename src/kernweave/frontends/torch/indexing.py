@@ -12,6 +12,7 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import INT64, Node
 from kernweave.ir.ops.elementwise import identity_of
 from kernweave.lowerings.scatters import scatter, scatter_elements
+from kernweave.lowerings.selections import true_indices
 from kernweave.support.errors import UnsupportedError
 
 _KINDS = {None: None, "add": "sum", "sum": "sum", "multiply": "prod", "prod": "prod"}
@@ -41,6 +42,21 @@ def _gather(s: Site, x: Node, dim: int, indices: Node, sparse_grad: bool) -> Nod
     return b.emit("gather", x, *places, axis=0)
 
 
+def _without_masks(s: Site, x: Node, indices: Sequence[Node | None]) -> list[Node | None]:
+    """Replaces each mask by the indices of its true places, one vector for each of its axes."""
+    b, plain = s.b, list[Node | None]()
+    for index in indices:
+        if index is None or index.dtype.kind == "i":
+            plain.append(index)
+            continue
+        if not index.rank:
+            raise UnsupportedError("a mask with no axes")
+        for have, want in zip(index.shape, x.shape[len(plain) :], strict=False):
+            b.require(have, "==", want, "a mask must have the shape of the axes that it indexes")
+        plain += true_indices(b, index)
+    return plain
+
+
 def _lined_up(
     s: Site, x: Node, indices: Sequence[Node | None]
 ) -> tuple[list[int], list[Node], int]:
@@ -48,9 +64,7 @@ def _lined_up(
 
     As in NumPy, indexed axes that lie apart move to the front.
     """
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype.kind != "i" for index in given.values()):
-        raise UnsupportedError("a mask, whose count of places depends on its values")
+    given = {a: index for a, index in enumerate(_without_masks(s, x, indices)) if index is not None}
     shape = s.b.joint_shape(*(index.shape for index in given.values()))
     places = [s.b.broadcast(s.b.cast(index, INT64), shape) for index in given.values()]
     if max(given) - min(given) + 1 == len(given):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch._higher_order_ops.wrap
+from torch.utils._pytree import tree_map_only
 
 from kernweave.frontends.torch.tensors import digests
 from kernweave.ir.origin import Origin
@@ -42,19 +44,42 @@ class Program:
     orders: dict[str, list[int]] = field(default_factory=dict)
     # For each weight that someone may still write to, the digest that went into the cache key.
     digests: dict[Any, bytes] = field(default_factory=dict)
+    # The weights that a call updates, by name: each one's placeholder and its next value.
+    state: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    # Whether each narrow result is rounded, as in PyTorch, even on its way to another operator.
+    rounds_results: bool = False
 
     def description(self) -> bytes:
         """Returns all that decides what the program computes, except the values of `weights`."""
         lines: list[Any] = [torch.__version__, self.inputs, self.outputs, self.updates]
-        lines += [list(self.weights), self.conditions, self.orders]
-        for node in self.module.graph.nodes:
-            example = node.meta.get("val")
-            if isinstance(example, torch.Tensor):
-                example = example.dtype, example.shape, example.stride()
+        lines += [list(self.weights), self.conditions, self.orders, self.state, self.rounds_results]
+        held = []
+        for module, node in all_nodes(self.module):
+            example = tree_map_only(torch.Tensor, _layout, node.meta.get("val"))
             lines.append((node, str(node.target), node.args, node.kwargs, example, origin_of(node)))
-        held = (attribute_of(self, node) for node in self.module.graph.find_nodes(op="get_attr"))
+            held += [attribute_of(module, node)] if node.op == "get_attr" else []
         return repr([lines, digests(x for x in held if isinstance(x, torch.Tensor))]).encode()
 
 
-def attribute_of(program: Program, node: Any) -> Any:
-    return operator.attrgetter(node.target)(program.module)
+def _layout(tensor: Any) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def attribute_of(module: Any, node: Any) -> Any:
+    return operator.attrgetter(node.target)(module)
+
+
+def all_nodes(module: Any) -> Iterator[tuple[Any, Any]]:
+    """Yields the nodes of a graph and of the graphs within it, each after its own module."""
+    for node in module.graph.nodes:
+        yield module, node
+        held = attribute_of(module, node) if node.op == "get_attr" else None
+        if isinstance(held, torch.fx.GraphModule):
+            yield from all_nodes(held)
+
+
+def uses_autocast(module: Any) -> bool:
+    """Returns whether a graph that has not been lowered yet turns autocast on anywhere."""
+    starts = (torch.amp.autocast_mode._enter_autocast, torch.ops.higher_order.wrap_with_autocast)
+    regions = (node for _, node in all_nodes(module) if any(node.target is x for x in starts))
+    return any(all(node.args[2:3]) for node in regions)  # The third argument is `enabled`.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -9,7 +10,16 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
-from kernweave.frontends.torch import arithmetic, indexing, layers, movement, reductions
+from kernweave.frontends.torch import (
+    arithmetic,
+    complex_numbers,
+    indexing,
+    layers,
+    movement,
+    reductions,
+    selections,
+    signals,
+)
 from kernweave.frontends.torch.encoder_layer import encoder_layer
 from kernweave.frontends.torch.site import Converter
 
@@ -22,6 +32,23 @@ CONVERTERS: dict[str, Converter] = {
     **movement.CONVERTERS,
     **indexing.CONVERTERS,
     **layers.CONVERTERS,
+    **selections.CONVERTERS,
+    **signals.CONVERTERS,
+}
+# For the nodes that take or give complex tensors.
+COMPLEX_CONVERTERS: dict[str, Converter] = {
+    **{
+        name: complex_numbers.partwise(converter)
+        for name, converter in CONVERTERS.items()
+        if name.partition(".")[0] in complex_numbers.PARTWISE
+    },
+    **{
+        name: complex_numbers.bilinear(CONVERTERS[name])
+        for name in ("mm.default", "bmm.default", "matmul", "mv", "dot", "linear")
+    },
+    "linalg_vector_norm": complex_numbers.of_lengths(CONVERTERS["linalg_vector_norm"]),
+    **complex_numbers.CONVERTERS,
+    **signals.TRANSFORMS,
 }
 
 # PyTorch would decompose these before it consults any table, in ways that hide what they are.
@@ -34,11 +61,11 @@ _ALSO_LOWERED = """
 """
 
 
-def converter_for(target: Any) -> Converter | None:
+def converter_for(target: Any, table: Mapping[str, Converter] = CONVERTERS) -> Converter | None:
     if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
         return None
     name = str(target).removeprefix("aten.")
-    return CONVERTERS.get(name) or CONVERTERS.get(name.rpartition(".")[0])
+    return table.get(name) or table.get(name.rpartition(".")[0])
 
 
 @cache

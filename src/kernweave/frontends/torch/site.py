@@ -2,7 +2,7 @@
 
 A converter takes a `Site` and then the operator's own arguments. Tensors arrive as nodes and
 symbolic integers as sizes. PyTorch has already inferred each result's type and shape, and the
-importer casts to that type.
+importer casts to that type. Only the converters in complex_numbers.py see a `Complex`.
 """
 
 from __future__ import annotations
@@ -15,14 +15,38 @@ import numpy as np
 
 from kernweave.contract.symbolic import Expr, Shape
 from kernweave.frontends.torch.sizes import Sizes
-from kernweave.frontends.torch.tensors import dtype_of
+from kernweave.frontends.torch.tensors import part_dtype_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import NARROW_FLOATS
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.lowerings.narrow_floats import widened
 from kernweave.support.errors import UnsupportedError
 
-Converter: TypeAlias = Callable[..., Node | Sequence[Node | None]]
+Converter: TypeAlias = Callable[..., Any]  # which returns a value, or a list of them
+
+
+@dataclass(frozen=True)
+class Complex:
+    """A complex tensor, as two real ones. Only a model's inputs and outputs interleave them."""
+
+    real: Node
+    imag: Node
+
+
+def split_complex(b: Builder, x: Node) -> Node | Complex:
+    """Returns a stored tensor as converters take it."""
+    return Complex(b.apply("real", x), b.apply("imag", x)) if x.dtype.kind == "c" else x
+
+
+def nodes_in(value: Node | Complex) -> list[Node]:
+    return [value.real, value.imag] if isinstance(value, Complex) else [value]
+
+
+def mapped(change: Callable[[Node], Node], value: Any) -> Any:
+    """Changes a tensor, or both parts of a complex one. A number stays as it is."""
+    if isinstance(value, Complex):
+        return Complex(change(value.real), change(value.imag))
+    return change(value) if isinstance(value, Node) else value
 
 
 @dataclass
@@ -41,7 +65,8 @@ class Site:
 
     @property
     def dtype(self) -> DType:
-        return dtype_of(self.example.dtype)
+        """The type of the first result, or of its parts if it is complex."""
+        return part_dtype_of(self.example.dtype)
 
     @property
     def shape(self) -> Shape:

@@ -51,6 +51,23 @@ class Sizes:
     def __init__(self, b: Builder) -> None:
         self.b = b
         self.known: dict[Any, Dim] = {}  # by expression; the inputs give the symbols
+        self.reals: dict[Any, Node] = {}  # the floats that have been read from tensors, by symbol
+
+    def within(self, b: Builder) -> Sizes:
+        """Returns the sizes for an inner graph, whose own symbols stay unknown out here."""
+        inner = Sizes(b)
+        inner.known = dict(self.known)
+        return inner
+
+    def knows(self, e: Any) -> bool:
+        return isinstance(e, int) or e.free_symbols <= self.known.keys()
+
+    def settle(self, e: Any, size: Dim) -> Dim:
+        """Gives a symbol that depends on data its size, or else requires `e` to be that size."""
+        if not self.knows(e) and e.is_Symbol:
+            self.known[e] = size
+        self.b.require(size, "==", self.dim(e), "the program was traced for other sizes")
+        return self.dim(e)
 
     def shape(self, tensor: Any) -> Shape:
         return tuple(self.dim(expression_of(size)) for size in tensor.shape)
@@ -81,6 +98,11 @@ class Sizes:
             if kind == "TruncToInt":
                 self.b.require(top, ">=", 0, "a size cannot be negative")
             return ceil_div(top, bottom) if kind in ("CeilToInt", "ceiling") else top // bottom
+        if kind == "Piecewise" and self.truth(e.args[-1].cond) == 1:
+            size = self.dim(e.args[-1].expr)
+            for option, condition in reversed(e.args[:-1]):
+                size += self.truth(condition) * (self.dim(option) - size)
+            return size
         raise UnsupportedError(f"the size {e}")
 
     def _ratio(self, e: Any) -> tuple[Dim, Dim]:
@@ -106,6 +128,8 @@ class Sizes:
         b, kind = self.b, type(e).__name__
         if e.is_Number:
             return float(e)
+        if e in self.reals:
+            return self.reals[e]
         if e.is_Symbol or e.is_integer:
             return b.cast(b.sizes(self.dim(e)), FLOAT64)
         parts = [x if isinstance(x, Node) else b.constant(x) for x in map(self.real, e.args)]

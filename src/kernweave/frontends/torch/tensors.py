@@ -14,18 +14,23 @@ import torch
 
 from kernweave.contract.signature import Unaligned
 from kernweave.ir.dtypes import BFLOAT16
-from kernweave.ir.graph import DType
+from kernweave.ir.graph import COMPLEX64, DType
 from kernweave.support.errors import UnsupportedError
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 _DTYPES: dict[Any, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
-_DTYPES[torch.bfloat16] = BFLOAT16
+_DTYPES |= {torch.bfloat16: BFLOAT16, torch.complex64: COMPLEX64}
 
 
 def dtype_of(dtype: Any) -> DType:
     if dtype not in _DTYPES:
         raise UnsupportedError(f"the element type {dtype}")
     return _DTYPES[dtype]
+
+
+def part_dtype_of(dtype: Any) -> DType:
+    """Returns the type of a complex number's parts, or any other type as it is."""
+    return dtype_of(dtype.to_real())
 
 
 def check_plain(tensor: Any) -> None:
@@ -52,7 +57,7 @@ def as_tensor(array: np.ndarray) -> Any:
 def is_readable(tensor: Any) -> bool:
     """Returns whether a tensor's values are simply the bytes at its address."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and tensor.is_cpu and not tensor.is_neg()
+    return is_plain and tensor.is_cpu and not tensor.is_neg() and not tensor.is_conj()
 
 
 def extent_of(tensor: Any) -> int:
@@ -69,9 +74,8 @@ def bytes_of(tensor: Any) -> np.ndarray:
     check_plain(tensor)
     dtype_of(tensor.dtype)
     if not is_readable(tensor):
-        kind = (
-            "that are negated views" if tensor.is_neg() else f"of the class {type(tensor).__name__}"
-        )
+        is_view = tensor.is_neg() or tensor.is_conj()
+        kind = "that are negated views" if is_view else f"of the class {type(tensor).__name__}"
         raise UnsupportedError(f"weights {kind}")
     if not tensor.numel():
         return np.empty(0, np.uint8)
@@ -91,8 +95,8 @@ def read_only(tensor: Any) -> np.ndarray:
 def _array_at(address: int, kind: Any, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
     dtype = dtype_of(kind)
     memory: Any = (ctypes.c_char * (_extent(shape, strides) * dtype.itemsize)).from_address(address)
-    kind = Unaligned if address % dtype.itemsize else np.ndarray
-    return kind(shape, dtype, memory, strides=[n * dtype.itemsize for n in strides])
+    array = np.ndarray(shape, dtype, memory, strides=[n * dtype.itemsize for n in strides])
+    return array.view(Unaligned) if address % dtype.itemsize else array
 
 
 def borrowed(tensor: Any) -> np.ndarray:
