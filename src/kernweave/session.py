@@ -20,15 +20,29 @@ from kernweave.onnxruntime_api.devices import (
     check_providers,
 )
 from kernweave.onnxruntime_api.errors import failure
-from kernweave.onnxruntime_api.options import SessionOptions, check_run_options
+from kernweave.onnxruntime_api.options import RunOptions, SessionOptions, check_run_options
 from kernweave.onnxruntime_api.profiling import Profile
-from kernweave.onnxruntime_api.values import OrtValue, invalid
+from kernweave.onnxruntime_api.values import OrtValue, invalid, unwrapped
 from kernweave.onnxruntime_api.variants import Variant, Variants, open_variants
 from kernweave.runtime.base import RuntimeModel
-from kernweave.runtime.buffers import Buffer, FeedsWithBuffers
+from kernweave.runtime.buffers import FeedsWithBuffers
 from kernweave.runtime.interrupts import Stopped, stop_condition
 from kernweave.runtime.sizing import remember
 from kernweave.support.errors import KernweaveError
+
+
+def _run_with_options(model: RuntimeModel, inputs: Mapping[str, Any], options: Any) -> Any:
+    if type(options) is not RunOptions:
+        check_run_options(options)
+    token = stop_condition.set(lambda: options.terminate)
+    try:
+        if not options.terminate:
+            return model.run(inputs)
+    except Stopped:
+        pass
+    finally:
+        stop_condition.reset(token)
+    raise failure(errors.Fail, "the run has ended because its options have `terminate` set")
 
 
 class InferenceSession:
@@ -61,8 +75,8 @@ class InferenceSession:
         start = time.monotonic_ns()
         self._set_up(open_variants(path_or_bytes, options), options, path_or_bytes)
         if options.enable_profiling:
-            profile = Profile(options.profile_file_prefix, start)
-            self._profile, self._profile_start = profile, profile.start_ns
+            self._profile: Profile | None = Profile(options.profile_file_prefix, start)
+            self._profile_start = self._profile.start_ns
 
     def _set_up(self, variants: Variants, options: Any, given: Any) -> None:
         self._variants, self._description = variants, variants.description
@@ -70,8 +84,7 @@ class InferenceSession:
         self._scalars = self._description.scalars
         # For each list of outputs that has been asked for: the model that serves it, and the names.
         self._routes: dict[tuple[str, ...], tuple[RuntimeModel, Sequence[str]]] = {}
-        self._profile: Profile | None = None
-        self._profile_start = 0
+        self._profile, self._profile_start = None, 0
         # Other packages read these, although they are private in ONNX Runtime.
         self._model_path = os.fspath(given) if isinstance(given, str | os.PathLike) else None
         self._model_bytes = given if isinstance(given, bytes) else None
@@ -121,14 +134,20 @@ class InferenceSession:
                 is_usual = is_usual and not input_feed[name].ndim
         except (LookupError, TypeError, AttributeError):
             is_usual = False
-        if is_usual and run_options is None:
+        if is_usual:
             try:
-                results = model.run(input_feed)
+                if run_options is None:
+                    results = model.run(input_feed)
+                else:
+                    results = _run_with_options(model, input_feed, run_options)
                 return [results[name] for name in names]
             except KernweaveError as error:
                 refused = error
         names = self._checked_names(output_names)
-        results = self._run(names, input_feed, run_options, refused=refused)
+        inputs = feeds.adapted(self._description, input_feed)
+        if refused and feeds.are_as_given(self._description, inputs, input_feed):
+            raise feeds.refusal(self._description, inputs, refused)
+        results = self._call(self._model_for(names, inputs), inputs, run_options)
         variants, key = self._variants, () if output_names is None else tuple(output_names)
         if variants.has(subset := Variant(variants.outputs_to_compute(names))):
             remember(self._routes, key, (variants.get(subset) or variants.whole, names))
@@ -157,49 +176,20 @@ class InferenceSession:
             if model := variants.get(Variant(outputs, fed, tuple(axes))):
                 return model
             inputs |= {x: np.reshape(inputs[x], ()) for x in shapes if np.size(inputs[x]) == 1}
-        model = variants.get(Variant(outputs, fed)) or variants.get(Variant(None, fed))
-        assert model
-        return model
+        return variants.get(Variant(outputs, fed)) or variants.with_inputs(fed)
 
-    def _run(
-        self,
-        names: Sequence[str],
-        input_feed: Mapping[str, Any],
-        run_options: Any,
-        buffers: Mapping[str, Buffer] | None = None,
-        refused: KernweaveError | None = None,
-    ) -> dict[str, Any]:
-        """Makes any call. `refused` is an error that the unadapted inputs have just met."""
-        inputs = feeds.adapted(self._description, input_feed)
-        if refused and inputs.keys() == input_feed.keys():
-            is_unchanged = all(x is input_feed[name] for name, x in inputs.items())
-            if is_unchanged and self._description.overridable.isdisjoint(inputs):
-                raise feeds.refusal(self._description, inputs, refused)
-        token = None
+    def _call(self, model: RuntimeModel, inputs: dict[str, Any], options: Any) -> dict[str, Any]:
+        profile = self._profile
+        start = time.monotonic_ns() if profile else 0
         try:
-            if run_options is not None:
-                check_run_options(run_options)
-                token = stop_condition.set(lambda: run_options.terminate)
-            model, given = self._model_for(names, inputs), inputs
-            if run_options is not None and run_options.terminate:
-                raise Stopped
-            if buffers:
-                given = FeedsWithBuffers(inputs)
-                given.buffers = buffers
-            start = time.monotonic_ns()
-            results = model.run(given)
-            if profile := self._profile:
-                # A bound output may lie over an input, but is not copied there before this.
-                profile.add_run(model, inputs, start)
-            return results
-        except Stopped:
-            message = "the run has ended because its options have `terminate` set"
-            raise failure(errors.Fail, message) from None
+            results = (
+                model.run(inputs) if options is None else _run_with_options(model, inputs, options)
+            )
         except KernweaveError as error:
             raise feeds.refusal(self._description, inputs, error) from None
-        finally:
-            if token:
-                stop_condition.reset(token)
+        if profile:
+            profile.add_run(model, dict(inputs), start)
+        return results
 
     def run_with_ort_values(
         self,
@@ -208,9 +198,8 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[OrtValue]:
         """Run the model as `run` does, and return each output as an `OrtValue`."""
-        names = self._checked_names(output_names)
-        results = self._run(names, input_dict_ort_values, run_options)
-        return [OrtValue(results[name]) for name in names]
+        inputs = {name: unwrapped(x) for name, x in input_dict_ort_values.items()}
+        return list(map(OrtValue, InferenceSession.run(self, output_names, inputs, run_options)))
 
     def run_async(
         self,
@@ -247,14 +236,23 @@ class InferenceSession:
         if getattr(iobinding, "_description", None) is not self._description:
             message = "the binding must come from this session's io_binding()"
             raise failure(errors.InvalidArgument, message, ValueError)
-        if not iobinding._outputs:
-            raise invalid("no output is bound")
         try:
-            names = self._checked_names(list(iobinding._outputs))
-            results = self._run(names, iobinding._inputs, run_options, iobinding._buffers())
+            model, inputs = iobinding._prepared or self._prepare(iobinding)
+            results = self._call(model, inputs, run_options)
         except KernweaveError as error:
             raise errors.translated(error, RuntimeError) from None
         iobinding._receive(results)
+
+    def _prepare(self, binding: IOBinding) -> tuple[RuntimeModel, FeedsWithBuffers]:
+        if not binding._outputs:
+            raise invalid("no output is bound")
+        names = self._checked_names(list(binding._outputs))
+        inputs = FeedsWithBuffers(feeds.adapted(self._description, binding._inputs))
+        inputs.buffers = binding._buffers()
+        prepared = self._model_for(names, inputs), inputs
+        if feeds.are_as_given(self._description, inputs, binding._inputs):  # None is a stale copy.
+            binding._prepared = prepared
+        return prepared
 
     def create_ortvalue_from_shape_and_type(
         self,

@@ -109,6 +109,11 @@ def test_the_installed_command_runs_a_model(package, project, model, tmp_path):
     assert Path(origin.strip()).is_relative_to(home)
     assert Path(origin.strip()).with_name("py.typed").exists()
 
+    names = "import importlib.metadata as m, onnxruntime.backend, onnxruntime as o;"
+    names += "print(m.distribution('onnxruntime').locate_file(''), o.get_build_info())"
+    folder, engine, *_ = call("kernweave", "exec", "--", "python", "-c", names, **as_user).split()
+    assert Path(folder).is_relative_to(home) and engine == "Kernweave,"
+
     graph = import_onnx(OnnxFile(locate(model))).graph
     feeds = {name: np.ones((2, 13), np.int64) for name in graph.inputs}
     feeds["input_ids"] = np.random.default_rng(0).integers(0, 1000, (2, 13))

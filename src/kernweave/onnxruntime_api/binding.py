@@ -39,6 +39,7 @@ class IOBinding:
         # The addresses of the values that were bound by address.
         self._input_addresses: dict[str, int] = {}
         self._output_addresses: dict[str, int] = {}
+        self._prepared: Any = None  # the session's call, for as long as nothing is bound anew
 
     @property
     def _iobinding(self) -> IOBinding:
@@ -51,7 +52,7 @@ class IOBinding:
             raise invalid(
                 f"unknown input {name!r}; the model takes {self._description.input_names}"
             )
-        self._inputs[name] = unwrapped(arr_on_cpu)
+        self._inputs[name], self._prepared = unwrapped(arr_on_cpu), None
         self._input_addresses.pop(name, None)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
@@ -83,6 +84,7 @@ class IOBinding:
     ) -> None:
         """Ask for an output, which goes to dense memory at the address, or else to new memory."""
         check_device(device_type)
+        self._prepared = None
         if buffer_ptr is None:
             self._outputs[name] = None
             self._fixed.discard(name)
@@ -117,11 +119,11 @@ class IOBinding:
 
     def clear_binding_inputs(self) -> None:
         """Unbind every input."""
-        self._inputs, self._input_addresses = {}, {}
+        self._inputs, self._input_addresses, self._prepared = {}, {}, None
 
     def clear_binding_outputs(self) -> None:
         """Unbind every output."""
-        self._outputs, self._fixed, self._output_addresses = {}, set(), {}
+        self._outputs, self._fixed, self._output_addresses, self._prepared = {}, set(), {}, None
 
     def synchronize_inputs(self) -> None:
         """Return at once, since the CPU's memory needs no waiting."""
@@ -162,7 +164,7 @@ class IOBinding:
             if fits and bound.flags.writeable:
                 bound[...] = found
             elif name not in self._fixed:
-                self._outputs[name] = found
+                self._outputs[name], self._prepared = found, None
             else:
                 what = f"{found.dtype}{list(found.shape)}" if are_arrays else "not a tensor"
                 raise invalid(

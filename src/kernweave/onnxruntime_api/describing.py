@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx
+from google.protobuf.message import Message
 from onnx import helper
 
 from kernweave.contract.signature import TensorSpec
@@ -99,22 +101,60 @@ def _described(info: onnx.ValueInfoProto, names: set[str]) -> NodeArg:
     return NodeArg(info.name, _type_name(info.type), shape)
 
 
+def _is_large(tensor: onnx.TensorProto) -> bool:
+    return math.prod(tensor.dims) > _LARGEST_SHAPE_TENSOR
+
+
+def _may_hold_weights(message: Any) -> bool:
+    if isinstance(message, onnx.NodeProto):
+        return any(map(_may_hold_weights, message.attribute))
+    if isinstance(message, onnx.AttributeProto):
+        return message.HasField("g") or (message.HasField("t") and _is_large(message.t))
+    is_tensor = isinstance(message, onnx.TensorProto)
+    return _is_large(message) if is_tensor else isinstance(message, onnx.GraphProto)
+
+
+def _copy_outline(whole: Any, outline: Any) -> None:
+    """Copies a message field by field, so that no large weight is ever copied."""
+    if isinstance(whole, onnx.TensorProto):
+        outline.data_type = whole.data_type
+        outline.dims.extend(whole.dims)
+        # Protobuf gives bytes for a name that is not UTF-8, and refuses to take those back.
+        outline.name = whole.name if isinstance(whole.name, str) else repr(whole.name)
+        return
+    for field, value in whole.ListFields():
+        is_one = isinstance(value, Message | str | bytes | int | float)
+        if field.message_type is None:
+            with suppress(ValueError):
+                outline.MergeFrom(type(whole)(**{field.name: value}))
+            continue
+        for item in [value] if is_one else value:
+            copy = getattr(outline, field.name) if is_one else getattr(outline, field.name).add()
+            if _may_hold_weights(item):
+                _copy_outline(item, copy)
+            else:
+                copy.CopyFrom(item)
+
+
 def outline_of(whole: onnx.ModelProto) -> onnx.ModelProto:
     """Returns a copy of the model without the values of its large weights."""
-    model = onnx.ModelProto()
-    model.CopyFrom(whole)
-    for tensor in model.graph.initializer:
-        if math.prod(tensor.dims) > _LARGEST_SHAPE_TENSOR:
-            empty = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-            tensor.CopyFrom(empty)
-    # A protobuf message frees no memory until all of it is gone, so a fresh one is parsed.
-    return onnx.load_from_string(model.SerializeToString())
+    _copy_outline(whole, outline := onnx.ModelProto())
+    return outline
 
 
-def _port(spec: TensorSpec, entry: Any) -> onnx.ValueInfoProto:
-    """Declares a compiled model's input or output, given its entry in a layout."""
+def _port(spec: TensorSpec, entry: Any, edge: Any) -> onnx.ValueInfoProto:
+    """Declares a compiled model's input or output, from its entries in the layout and the edges."""
     shape = [x if isinstance(x, int) or x.isidentifier() else None for x in spec.shape]
     kind = helper.make_tensor_type_proto(code_of(spec.dtype), shape)
+    if isinstance(edge, Mapping):  # A map, or with `labels` a map for each row of scores.
+        labels = edge.get("labels")
+        keys = edge.get("keys") or ("strings" if labels and isinstance(labels[0], str) else "int64")
+        key, value = (
+            code_of(np.dtype(object if x == "strings" else x))
+            for x in (keys, edge.get("values", "float32"))
+        )
+        kind = helper.make_map_type_proto(key, helper.make_tensor_type_proto(value, None))
+        kind = kind if labels is None else helper.make_sequence_type_proto(kind)
     fields = entry if isinstance(entry, Mapping) else {}
     if isinstance(entry, list) or "data" in fields:
         kind = helper.make_sequence_type_proto(kind)
@@ -125,11 +165,15 @@ def _port(spec: TensorSpec, entry: Any) -> onnx.ValueInfoProto:
 
 def outline_of_compiled(model: RuntimeModel) -> onnx.ModelProto:
     """Returns an outline of the inputs and outputs alone, since an artifact has no graph."""
-    script = model.artifact.manifest.get("script", model.artifact.manifest)
-    inputs, outputs = (
-        [_port(spec, (script.get(layout) or {}).get(spec.name)) for spec in specs]
-        for specs, layout in ((model.inputs, "input_layout"), (model.outputs, "layout"))
-    )
+    manifest = model.artifact.manifest
+
+    def ports(specs: list[TensorSpec], layout: str, side: str) -> list[onnx.ValueInfoProto]:
+        entries = manifest.get("script", manifest).get(layout) or {}
+        edges = (manifest.get("edges") or {}).get(side, {})
+        return [_port(x, entries.get(x.name), edges.get(x.name)) for x in specs]
+
+    inputs = ports(model.inputs, "input_layout", "inputs")
+    outputs = ports(model.outputs, "layout", "outputs")
     return helper.make_model(helper.make_graph([], "", inputs, outputs), producer_name="kernweave")
 
 

@@ -37,7 +37,8 @@ def dtype_for(element_type: Any) -> np.dtype[Any]:
     try:
         if isinstance(element_type, int):
             return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
-        return np.dtype(element_type)
+        dtype: np.dtype[Any] = np.dtype(element_type)
+        return dtype
     except (KeyError, TypeError):
         message = f"{element_type!r} is not an element type"
         raise failure(errors.InvalidArgument, message, RuntimeError) from None

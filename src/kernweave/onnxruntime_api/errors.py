@@ -69,7 +69,7 @@ class RuntimeException(KernweaveError): ...
 
 
 @cache
-def _joined(kinds: tuple[type[Exception], ...]) -> type[KernweaveError]:
+def _joined(kinds: tuple[Any, ...]) -> type[KernweaveError]:
     """Returns a class that an `except` clause for any of these catches. It has the first's name."""
     unique = dict.fromkeys(kinds)
     bases = tuple(x for x in unique if not any(y is not x and issubclass(y, x) for y in unique))

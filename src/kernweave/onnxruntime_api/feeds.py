@@ -42,10 +42,16 @@ def adapted(description: Description, feed: Mapping[str, Any]) -> dict[str, Any]
     return feeds
 
 
+def are_as_given(description: Description, feeds: dict[str, Any], given: Mapping[str, Any]) -> bool:
+    """Whether `adapted` has changed nothing, and no initializer is overridden."""
+    is_same = feeds.keys() == given.keys() and all(x is given[name] for name, x in feeds.items())
+    return is_same and description.overridable.isdisjoint(feeds)
+
+
 def shape_of(value: Any) -> tuple[int, ...]:
     """Returns () for a value that is no array, since the model has a better error for it."""
     try:
-        return value.shape if type(value) is np.ndarray else np.shape(value)
+        return np.asarray(value).shape
     except (ValueError, TypeError, RuntimeError):
         return ()
 

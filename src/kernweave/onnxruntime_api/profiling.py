@@ -62,6 +62,6 @@ class Profile:
         for step in _steps(model, feeds):
             name = f"{step.sources[-1] if step.sources else step.name}_kernel_time"
             details = {"op_name": step.name, "provider": PROVIDER, "nodes": step.sources}
-            times = start + step.start, start + step.end
-            self.add("Node", name, *times, node_index=str(step.number), **details)
+            details["node_index"] = str(step.number)
+            self.add("Node", name, start + step.start, start + step.end, **details)
         self.add("Session", "model_run", start, end)

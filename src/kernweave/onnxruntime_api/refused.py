@@ -17,6 +17,7 @@ def refuse_adapters(*arguments: Any) -> NoReturn:
 
 
 def refuse_sparse(*arguments: Any) -> NoReturn:
+    """Always raises `KernweaveError`: Kernweave has no sparse tensors."""
     refuse("sparse tensors", "; feed a dense array")
 
 

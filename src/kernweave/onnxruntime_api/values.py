@@ -51,7 +51,7 @@ class OrtValue:
     __slots__ = ("__weakref__", "held")
 
     def __init__(self, held: Any) -> None:
-        self.held = held.held if isinstance(held, OrtValue) else held
+        self.held: Any = unwrapped(held)
 
     @classmethod
     def ortvalue_from_numpy(
@@ -62,6 +62,7 @@ class OrtValue:
         device_id: int = 0,
         vendor_id: int = -1,
     ) -> OrtValue:
+        """Return a value that shares the array's memory, or a dense copy's if it is not dense."""
         check_device(device_type)
         if not isinstance(numpy_obj, np.ndarray):
             raise invalid(f"an OrtValue is made from an array, not {type(numpy_obj).__name__}")
@@ -71,6 +72,7 @@ class OrtValue:
     def ortvalue_from_numpy_with_onnx_type(
         cls, data: np.ndarray, /, onnx_element_type: int
     ) -> OrtValue:
+        """Return a value that reads the array's bits as another type of the same width."""
         dtype = whole_byte_dtype(onnx_element_type)
         if data.itemsize != dtype.itemsize:
             raise invalid(f"an array of {data.dtype} cannot hold the bits of {dtype}")
@@ -86,11 +88,13 @@ class OrtValue:
         vendor_id: int = -1,
         memory_info: OrtMemoryInfo | None = None,
     ) -> OrtValue:
+        """Return a value of zeros. The type is NumPy's, or ONNX's number for one."""
         check_device(memory_info.name if memory_info else device_type)
         return cls(np.zeros(shape, whole_byte_dtype(element_type)))
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
+        """Return a value that shares the memory of a dense tensor, such as PyTorch's."""
         array = np.from_dlpack(data if hasattr(data, "__dlpack__") else _Capsule(data))
         if not array.flags.c_contiguous:
             raise invalid("an OrtValue can share only the memory of a contiguous tensor")
@@ -104,6 +108,7 @@ class OrtValue:
         return self
 
     def numpy(self) -> np.ndarray:
+        """Return the tensor as an array, without a copy."""
         if not isinstance(self.held, np.ndarray):
             raise invalid("this OrtValue does not hold a tensor")
         return self.held
@@ -112,6 +117,7 @@ class OrtValue:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
+        """Return a DLPack capsule that shares the tensor's memory."""
         return self.numpy().__dlpack__(**options)
 
     to_dlpack = __dlpack__
@@ -120,35 +126,45 @@ class OrtValue:
         return _DLPACK_CPU
 
     def data_ptr(self) -> int:
+        """Return the tensor's address."""
         return int(self.numpy().ctypes.data)
 
     def device_name(self) -> str:
+        """Return `"cpu"`."""
         return "cpu"
 
     def shape(self) -> list[int]:
+        """Return the tensor's shape."""
         return list(self.numpy().shape)
 
     def element_type(self) -> int:
+        """Return ONNX's number for the type of the elements."""
         is_sequence = self.is_tensor_sequence() and self.held
         return code_of((self.held[0] if is_sequence else self.numpy()).dtype)
 
     def data_type(self) -> str:
+        """Return the type as text, such as `"tensor(float)"`."""
         tensor = f"tensor({text_of(self.element_type())})"
         return tensor if self.is_tensor() else f"seq({tensor})"
 
     def tensor_size_in_bytes(self) -> int:
+        """Return the size of the tensor's data."""
         return self.numpy().nbytes
 
     def has_value(self) -> bool:
+        """Return false for an absent optional, and for a bound output before its run."""
         return self.held is not None
 
     def is_tensor(self) -> bool:
+        """Return whether this holds a tensor."""
         return isinstance(self.held, np.ndarray)
 
     def is_sparse_tensor(self) -> bool:
+        """Return false, since Kernweave has no sparse tensors."""
         return False
 
     def is_tensor_sequence(self) -> bool:
+        """Return whether this holds a sequence of tensors."""
         return isinstance(self.held, list) and all(isinstance(x, np.ndarray) for x in self.held)
 
     def update_inplace(self, data: np.ndarray | OrtValue) -> None:

@@ -123,16 +123,22 @@ class Variants:
         return variant in self._models
 
     def get(self, variant: Variant) -> RuntimeModel | None:
-        """Returns None if the variant cannot be had, and a call can do with a plainer one."""
+        """Returns None if the variant cannot be had, and a call has to do with a plainer one."""
         if variant not in self._models:
             model = None
-            if variant.fed and variant == Variant(fed=variant.fed):
-                model = self._compile(variant)
-            elif self._recipe:
-                with suppress(KernweaveError):
-                    model = self._compile(variant)
+            with suppress(KernweaveError):
+                model = self._compile(variant) if self._recipe else None
             self._models[variant] = model
         return self._models[variant]
+
+    def with_inputs(self, fed: frozenset[str]) -> RuntimeModel:
+        """Returns the model with all outputs, in which these initializers are inputs."""
+        if not (model := self._models.get(variant := Variant(fed=fed))):
+            try:
+                model = self._models[variant] = self._compile(variant)
+            except KernweaveError as error:
+                raise errors.translated(error) from None
+        return model
 
     def _work(self, outputs: Iterable[str]) -> frozenset[str]:
         """Returns the tensors that have to be computed for these outputs."""

@@ -14,7 +14,7 @@ from kernweave.contract.container import Artifact
 from kernweave.contract.formula_json import from_json
 from kernweave.contract.symbolic import evaluate
 from kernweave.runtime.base import ArtifactModel
-from kernweave.runtime.buffers import Buffer, FeedsWithBuffers, addressof, from_buffer
+from kernweave.runtime.buffers import Buffer, FeedsWithBuffers, address_of, addressof, from_buffer
 from kernweave.runtime.sizing import Output, Pacer, Sizing, remember
 from kernweave.support.errors import InputError
 
@@ -66,7 +66,7 @@ class SingleCallModel(ArtifactModel):
             are_plain = False
         if not are_plain or (self._updated and self._updates_overlap(arrays, addresses)):
             arrays = self.signature.arrays(feeds)
-            addresses, key = [x.ctypes.data for x in arrays], [x.shape for x in arrays]
+            addresses, key = list(map(address_of, arrays)), [x.shape for x in arrays]
         for number in self._valued:
             key.append(arrays[number].tobytes())
         sizing = self._sizings.get(tuple(key)) or self._remembered_sizing(tuple(key), arrays)
