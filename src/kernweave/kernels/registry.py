@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 from kernweave.fusion.groups import Group
 from kernweave.ir.ops.windows import is_stencil
 from kernweave.kernels.cpu.attention import block_scores, causal, delta_scan, fused
+from kernweave.kernels.cpu.forests import sweep, walk
 from kernweave.kernels.cpu.loops import reduction, scan, scatter, stencil
 from kernweave.kernels.cpu.loops.map import generate_map
 from kernweave.kernels.cpu.order import compaction, sorting, suppression, top_k
@@ -54,6 +55,8 @@ GENERATORS = {
     "row_order": Generators(sorting.generate_row_order),
     "true_places": Generators(compaction.generate_true_places),
     "suppress": Generators(suppression.generate_suppress),
+    "walk_trees": Generators(walk.generate_walk),
+    "sweep_trees": Generators(sweep.generate_sweep),
 }
 
 

@@ -17,12 +17,14 @@ LARGEST_EXPONENT = 64  # in a size of a PyTorch program
 # What is computed or unpacked may reach its limit, or GROWTH times what it is made from.
 GROWTH = 64
 MOST_FOLDED_ELEMENTS = 1 << 30
+MOST_LEAF_VALUES = 1 << 26  # of a forest, once each leaf has a value for every target
 MOST_UNPACKED_BYTES = 1 << 30
 MOST_INNER_GRAPHS = 1 << 14  # conversions of the graphs of branches and loops, each turn counted
 
 MOST_INLINED_NODES = 1 << 22
 MOST_WRITTEN_OUT = 1 << 12  # turns, taps or phases of one node that each become code
 DEEPEST_GRAPHS = 48  # graphs and function bodies within one another
+DEEPEST_TREE = 1 << 15  # branches from the root of a decision tree to a leaf
 DEEPEST_VALUES = 64  # lists and objects within one another
 
 LARGEST_ONNX_BYTES = (1 << 31) - 1  # protobuf's own limit; larger weights are external data

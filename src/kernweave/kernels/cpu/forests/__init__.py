@@ -1,0 +1,1 @@
+"""The two ways to find the leaves that rows reach in a forest."""

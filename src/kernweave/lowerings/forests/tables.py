@@ -1,0 +1,105 @@
+"""Lays a forest out in the tables of the ops `walk_trees` and `sweep_trees`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kernweave.ir.op import Array
+from kernweave.ir.ops.forests import VALUE_DTYPES, VALUE_LANES, WORD_LEAVES
+from kernweave.lowerings.forests.columns import Columns, Splits, splits_of
+from kernweave.lowerings.forests.leaves import Leaves, leaves_of
+from kernweave.lowerings.forests.trees import Forest, Levels, levels_of
+
+# A sweep pays while an average tree costs less than this many tests. Each of a leaf's values has to
+# be gathered, which costs as much as many tests do.
+_MOST_SWEPT_COST, _GATHER_COST = 200, 32
+
+
+class Tables(NamedTuple):
+    """A forest that is ready to be added to any graph."""
+
+    kind: str
+    columns: Columns
+    column_bits: int
+    shape: tuple[int, int, int]  # sets of trees, groups in each set, and a leaf's width
+    walk: list[Array]
+    sweep: list[Array] | None  # only for small trees
+
+
+def _walk_tables(
+    forest: Forest, owners: Array, branches: Array, splits: Splits, leaves: Leaves, column_bits: int
+) -> list[Array]:
+    """Each tree lies in one piece, level by level: its root, and then each branch's children.
+
+    The first pair of nodes is a leaf without effect, which is the root of the trees that fill up.
+    """
+    trees, nothing = np.arange(len(forest.roots)), len(forest.tests)
+    branches = branches[np.argsort(owners[branches], kind="stable")]
+    pairs = (np.arange(len(branches)) + owners[branches] + 2).astype(np.int32)
+    root_pairs = np.searchsorted(owners[branches], trees) + trees + 1
+    held = np.full((1 + len(trees) + len(branches), 2), nothing, np.int32)
+    held[root_pairs, 0] = forest.roots
+    held[pairs, 0], held[pairs, 1] = splits.left[branches], splits.right[branches]
+    held, children = held.ravel(), np.zeros(nothing + 1, np.int32)
+    children[branches] = 2 * pairs
+    places = np.flatnonzero(children[held])  # of the branches
+    distances = children[held[places]] - places
+    links = (distances << column_bits) + splits.columns[held[places]]
+
+    fits = np.abs(links).max(initial=0) < 2**31
+    dtype = splits.thresholds.dtype if fits else np.dtype(np.int64)
+    values, width = leaves.values.astype(VALUE_DTYPES[dtype]), leaves.values.shape[1]
+    nodes = np.zeros((len(held), 2), dtype)
+    nodes[:, 0] = values.view(dtype)[leaves.rows[held], 0] if width == 1 else leaves.rows[held]
+    nodes[places, 0], nodes[places, 1] = splits.thresholds[held[places]], links
+    roots = np.append(2 * root_pairs, 0)[np.concatenate(leaves.groups)].astype(np.int32)
+    if width == 1:
+        return [nodes, roots]
+    return [nodes, roots, np.pad(values, ((0, 0), (0, -width % VALUE_LANES)))]
+
+
+def _sweep_tables(forest: Forest, levels: Levels, splits: Splits, leaves: Leaves) -> list[Array]:
+    """Numbers the leaves from left to right. To go right rules out the leaves on a branch's left."""
+    left, right, nothing = splits.left, splits.right, len(forest.tests)
+    below = np.ones(nothing + 1, np.int64)  # the number of leaves below each node
+    for level in reversed(levels.branches):
+        below[level] = below[left[level]] + below[right[level]]
+    roots = np.append(forest.roots, nothing)
+    ends = np.cumsum(lengths := -(-below[roots] // WORD_LEAVES))
+    first = np.zeros_like(below)  # the first of those leaves
+    first[roots] = (ends - lengths) * WORD_LEAVES
+    for level in levels.branches:
+        first[left[level]], first[right[level]] = first[level], first[level] + below[left[level]]
+    values = np.zeros((ends[-1] * WORD_LEAVES, leaves.values.shape[1]), np.float32)
+    tips = np.append(np.flatnonzero((levels.owners >= 0) & (splits.columns == 0)), nothing)
+    values[first[tips]] = leaves.values[leaves.rows[tips]]
+
+    # A branch is tested once for each word in which it rules out leaves.
+    branches = np.flatnonzero(splits.columns)
+    low, high = first[branches], first[right[branches]]
+    spans = (high - 1) // WORD_LEAVES - low // WORD_LEAVES + 1
+    branches, low, high = (np.repeat(x, spans) for x in (branches, low, high))
+    words = low // WORD_LEAVES + np.arange(len(low)) - np.repeat(np.cumsum(spans) - spans, spans)
+    low, high = (np.clip(x - words * WORD_LEAVES, 0, WORD_LEAVES) for x in (low, high))
+    fields = [splits.columns[branches], splits.thresholds[branches], ~((1 << high) - (1 << low))]
+    tests = np.stack(fields, axis=1)[np.argsort(words, kind="stable")]
+    starts = np.append(0, np.cumsum(np.bincount(words, minlength=ends[-1])))
+    trees = np.stack([ends - lengths, ends], axis=1)[np.concatenate(leaves.groups)]
+    return [*(x.astype(np.int32) for x in (tests, starts, trees)), values]
+
+
+def tables_of(forest: Forest, kind: str) -> Tables:
+    """Checks a forest and lays it out. `kind` says how the trees' values are combined."""
+    levels = levels_of(forest)
+    branches = np.concatenate([np.zeros(0, np.int64), *levels.branches])
+    columns, splits = splits_of(forest, branches)
+    leaves, column_bits = leaves_of(forest, levels, kind), len(columns.features).bit_length()
+    walk = _walk_tables(forest, levels.owners, branches, splits, leaves, column_bits)
+    width = leaves.values.shape[1]
+    is_small = len(branches) / len(forest.roots) + _GATHER_COST * width <= _MOST_SWEPT_COST
+    can_sweep = len(branches) > 1 and walk[0].itemsize == 4 and not levels.shares_nodes
+    sweep = _sweep_tables(forest, levels, splits, leaves) if is_small and can_sweep else None
+    sets, groups, _ = leaves.groups.shape
+    return Tables(kind, columns, column_bits, (sets, groups, width), walk, sweep)
