@@ -42,10 +42,14 @@ def _trained(library: str, classes: int) -> bytes:
         "xgboost": ("xgboost", "XGB", "onnxmltools", "convert_xgboost"),
         "sklearn": ("sklearn.ensemble", "RandomForest", "skl2onnx", "convert_sklearn"),
     }[library]
-    kind = getattr(importlib.import_module(module), prefix + ("Classifier" if classes else "Regressor"))
+    kind = getattr(
+        importlib.import_module(module), prefix + ("Classifier" if classes else "Regressor")
+    )
     quiet = {"verbose": -1} if library == "lightgbm" else {}
     forest = kind(n_estimators=TREES, random_state=0, n_jobs=1, **quiet).fit(x, y)
-    types = importlib.import_module(f"{converter}{'.convert' * (library != 'sklearn')}.common.data_types")
+    types = importlib.import_module(
+        f"{converter}{'.convert' * (library != 'sklearn')}.common.data_types"
+    )
     inputs = [("x", types.FloatTensorType([None, FEATURES]))]
     model = getattr(importlib.import_module(converter), how)(forest, initial_types=inputs)
     for axis in (d for port in model.graph.output for d in port.type.tensor_type.shape.dim[:1]):
@@ -64,7 +68,9 @@ def model_path(library: str, task: str) -> Path:
 
 
 def _as_arrays(outputs: list[Any]) -> list[np.ndarray]:
-    return [np.array([list(row.values()) for row in x]) if isinstance(x, list) else x for x in outputs]
+    return [
+        np.array([list(row.values()) for row in x]) if isinstance(x, list) else x for x in outputs
+    ]
 
 
 def session_engine(job: dict[str, Any], feeds: dict[str, Any]) -> tuple[str, Callable[[], Any]]:
@@ -77,7 +83,11 @@ def session_engine(job: dict[str, Any], feeds: dict[str, Any]) -> tuple[str, Cal
         options.intra_op_num_threads = job["threads"]
         run = module.InferenceSession(job["model"], options).run
         batches = [{"x": x} for x in np.split(feeds["x"], len(feeds["x"]) // rows)]
-        first = [lambda: list(map(np.concatenate, zip(*(_as_arrays(run(None, x)) for x in batches), strict=True)))]
+        first = [
+            lambda: list(
+                map(np.concatenate, zip(*(_as_arrays(run(None, x)) for x in batches), strict=True))
+            )
+        ]
         following = itertools.cycle(batches)
         return lambda: first.pop()() if first else run(None, next(following))
 
@@ -102,7 +112,10 @@ def _row(path: Path, rows: int, threads: int, rounds: int) -> tuple[list[str], b
             path,
             threads,
             {"module": name, "rows": rows},  # type: ignore[dict-item]
-            environment={"PYTHONPATH": ":".join(filter(None, sys.path)), "ORT_DISABLE_TELEMETRY": "1"},
+            environment={
+                "PYTHONPATH": ":".join(filter(None, sys.path)),
+                "ORT_DISABLE_TELEMETRY": "1",
+            },
         )
         for name in ("kernweave", "onnxruntime")
     }

@@ -24,6 +24,9 @@ class Case:
             if want is None or isinstance(want, int):
                 assert got is want or got == want, self.name
                 continue
+            if want.dtype.kind in "OU":
+                assert (got.dtype, got.tolist()) == (object, want.tolist()), self.name
+                continue
             assert (got.dtype, got.shape) == (want.dtype, want.shape), self.name
             if "float" not in want.dtype.name or want.dtype.itemsize == 1:
                 exact = np.float32 if want.dtype.isbuiltin != 1 else want.dtype

@@ -19,7 +19,14 @@ from kernweave.backend.launches import with_launches
 from kernweave.contract.container import Link, links_after, write_artifact
 from kernweave.contract.formula_json import to_json
 from kernweave.machine.target import Target, platform_of
-from kernweave.plan.program import Planned, Program, SegmentedProgram, Step, StoredWeight
+from kernweave.plan.program import (
+    Planned,
+    Program,
+    SegmentedProgram,
+    Step,
+    StoredWeight,
+    is_scripted,
+)
 from kernweave.plan.sharing import WeightStore, recipe
 from kernweave.runtime.shared_weights import Shelf
 from kernweave.support.output_files import atomic_write
@@ -126,11 +133,13 @@ class _Parts:
 
     def add(self, planned: Planned) -> dict[str, Any]:
         """Compiles a model's plan for one target, and returns its manifest."""
-        if isinstance(planned, SegmentedProgram) and planned.target.is_gpu:
+        if isinstance(planned, SegmentedProgram) and is_scripted(planned.split, planned.target):
             manifest = self._with_script(planned)
         else:
             manifest = self._compiled(planned, partial(self._progress, "Compiling kernels"))
         manifest |= {"state": planned.state} if planned.state else {}
+        if planned.edges:
+            manifest["edges"] = planned.edges
         return manifest | {"general": self.add(planned.general)} if planned.general else manifest
 
 

@@ -13,6 +13,7 @@ from kernweave.contract.formula_json import from_json
 from kernweave.contract.looping import run_loop
 from kernweave.contract.signature import LARGEST_SIZE, dtype_named
 from kernweave.contract.symbolic import evaluate
+from kernweave.contract.text_steps import run_text_step
 from kernweave.support.errors import InputError
 
 SIZES = "$sizes"  # the input through which a segment gets its symbols
@@ -73,6 +74,8 @@ def _run_step(
         return ()
     if "entropy" in step:
         return [fresh_entropy()]
+    if "text" in step:
+        return run_text_step(step["text"], step["settings"], operands, step["source"])
     if "if" in step:
         return run_script(step["if"][not operands[0].item()], segments, sizes, operands[1:])
     empties = [

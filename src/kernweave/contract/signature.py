@@ -13,6 +13,7 @@ import numpy as np
 
 from kernweave.contract import formula_json, symbolic
 from kernweave.contract.abi import Input, Outcome
+from kernweave.contract.strings import STRING, string_array
 from kernweave.contract.symbolic import Dim, Shape
 from kernweave.support.errors import InputError, SizeError, memory_to
 
@@ -318,6 +319,8 @@ def checked_array(port: Port, value: Any) -> np.ndarray:
 
 
 def _converted(port: Port, value: Any) -> np.ndarray:
+    if port.dtype == STRING:
+        return string_array(port.name, value)
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

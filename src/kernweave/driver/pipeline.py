@@ -60,7 +60,7 @@ def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> 
             plan_program(optimised, build.target, build.schedules, segments.symbols, build.lender)
         )
         progress("Optimising", 2 * len(programs), stages)
-    plan = segments.joined(programs)
+    plan = replace(segments.joined(programs), edges=graph.edges)
     if build.schedules and not isinstance(plan, Program):
         kernels = {step.group: step.generated for step in plan.steps}
         return replace(plan, table_notes=build.schedules.account(kernels))

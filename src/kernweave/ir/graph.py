@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from kernweave.contract.edges import EdgeData
 from kernweave.contract.layouts import Layout
 from kernweave.contract.signature import Port, Requirement, Signature, ValueSymbol
 from kernweave.contract.symbolic import Dim, Shape, product
@@ -121,6 +122,7 @@ class Graph:
     measured: dict[str, Measured] = field(default_factory=dict)
     layout: Layout | None = None  # of the outputs, unless all are plain tensors
     input_layout: Layout | None = None
+    edges: EdgeData | None = None  # for the ports that hold strings or maps
 
     @property
     def results(self) -> list[Node]:

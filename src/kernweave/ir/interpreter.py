@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from kernweave.contract.edges import Edges
 from kernweave.contract.layouts import arranged, flattened
 from kernweave.contract.looping import run_loop
 from kernweave.contract.script import size_in
 from kernweave.contract.signature import check_requirements
 from kernweave.contract.symbolic import Expr, estimate, evaluate, symbols_of
+from kernweave.contract.text_steps import run_text_step
 from kernweave.ir.control import is_segmented, live_nodes
 from kernweave.ir.graph import Graph, Node, ancestors
 from kernweave.ir.op import IndexOutOfRange
@@ -125,6 +127,9 @@ def _run_with_control_flow(
             body = partial(_run_with_control_flow, node.attrs["graphs"][0], sizes)
             carried, joined = node.attrs["carried"], node.attrs.get("joined", ())
             values[node] = run_loop(body, operands, carried, empties, source, joined)
+        elif node.op == "text":
+            settings = dict(node.attrs["settings"])
+            values[node] = run_text_step(node.attrs["step"], settings, operands, source)
         elif node.op == "result":
             values[node] = operands[0][node.attrs["number"]]
         elif node.op == "input":
@@ -139,6 +144,8 @@ def _run_with_control_flow(
 
 def interpret(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Runs the graph and returns its outputs. As in compiled code, updated inputs change."""
+    if graph.edges:
+        return Edges(graph.edges).call(partial(interpret, replace(graph, edges=None)), feeds)
     signature = graph.signature
     arrays = signature.arrays(flattened(feeds, graph.input_layout))
     if is_segmented(graph):

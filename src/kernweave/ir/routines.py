@@ -57,7 +57,7 @@ class Entropy(Step):
 
 @dataclass
 class Control(Step):
-    """Runs an `if` or a `loop` node, and writes those of its results that `picks` numbers."""
+    """Runs an `if`, a `loop` or a `text` node, and writes the results that `picks` numbers."""
 
     node: Node
     routines: list[Routine]
@@ -66,6 +66,8 @@ class Control(Step):
     def details(self) -> dict[str, Any]:
         node, scripts = self.node, [routine.script() for routine in self.routines]
         details = {node.op: scripts, "picks": self.picks, "source": node.where}
+        if node.op == "text":
+            return details | {"text": node.attrs["step"], "settings": dict(node.attrs["settings"])}
         if node.op == "if":
             return details
         empties = [

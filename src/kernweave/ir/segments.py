@@ -44,6 +44,10 @@ class Split:
     def is_random(self) -> bool:
         return any(isinstance(step, Entropy) for step in self.routine.all_steps())
 
+    @property
+    def has_text_steps(self) -> bool:
+        return any(isinstance(x, Control) and x.node.op == "text" for x in self.routine.all_steps())
+
     @cached_property
     def origins(self) -> dict[str, str]:
         """Says where each of the model's symbols gets its value, in the order of the frame."""

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from kernweave.contract.edges import refuse_edges
 from kernweave.contract.symbolic import estimate
 from kernweave.frontends.imported import refusal
 from kernweave.ir.builder import Builder, rewrite
@@ -96,6 +97,7 @@ def prepared_forms(graph: Graph, narrows_operands: bool) -> list[Graph]:
     The first runs attention in separate stages. A graph with attention has a second form, in which
     attention stays fused.
     """
+    refuse_edges(graph.edges)
     need_one_segment(graph)
     _refuse_unsupported(graph)
     for transform in STRUCTURE:

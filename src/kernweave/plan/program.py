@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from kernweave.contract.edges import EdgeData
 from kernweave.contract.signature import Signature
 from kernweave.contract.symbolic import Dim, estimate, total
 from kernweave.fusion.fuser import fuse
@@ -90,6 +91,7 @@ class Program:
     table_notes: Sequence[str] = ()  # what a tuning table gave, and why anything was left
     general: Planned | None = None  # for the calls in which an open size of 1 has to broadcast
     state: Mapping[str, str] = field(default_factory=dict)  # as in `Imported`
+    edges: EdgeData | None = None
 
     @property
     def segments(self) -> list[Program]:
@@ -121,6 +123,7 @@ class SegmentedProgram:
     table_notes: Sequence[str] = ()
     general: Planned | None = None
     state: Mapping[str, str] = field(default_factory=dict)
+    edges: EdgeData | None = None
 
     @property
     def signature(self) -> Signature:
@@ -133,6 +136,11 @@ class SegmentedProgram:
 
 
 Planned: TypeAlias = Program | SegmentedProgram
+
+
+def is_scripted(split: Split, target: Target) -> bool:
+    """Tells whether Python joins the segments by running a script, in place of compiled code."""
+    return target.is_gpu or split.has_text_steps
 
 
 def lender_of(planned: Planned) -> Lender:

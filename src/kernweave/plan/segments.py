@@ -14,7 +14,7 @@ from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision.narrowing import can_be_kept, check_kept_layers
 from kernweave.passes.precision.rounding import Precision
 from kernweave.passes.sensitivity import uses_across_segments
-from kernweave.plan.program import Planned, Program, SegmentedProgram
+from kernweave.plan.program import Planned, Program, SegmentedProgram, is_scripted
 
 
 def _precision_within(segment: Graph, precision: Precision) -> Precision:
@@ -32,8 +32,10 @@ class Segments:
         graph = optimise_loops(graph, target)
         self._split = split(graph) if is_segmented(graph) else None
         self.graphs = self._split.segments if self._split else [graph]
-        # A CPU's segments share one frame. On a GPU each is a model of its own.
-        self.symbols = list(self._split.origins) if self._split and not target.is_gpu else None
+        # A CPU's segments share one frame. Those that Python joins are models of their own.
+        self.symbols = None
+        if self._split and not is_scripted(self._split, target):
+            self.symbols = list(self._split.origins)
 
     def optimised(self) -> Iterator[Graph]:
         graphs, target, precision = self.graphs, self._target, self._precision

@@ -80,6 +80,8 @@ class SegmentRuns:
 def _parts(node: Node) -> list[str]:
     """Names the inner graphs of a loop or a branch. The compiler adds some branches of its own."""
     owner = node.where or "the model"
+    if node.op == "text":
+        return []
     if node.op == "loop":
         return [f"the body of {owner}"]
     if any(origin.kind == "If" for origin in node.origins):

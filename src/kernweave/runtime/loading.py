@@ -22,6 +22,7 @@ from kernweave.machine.target import (
 from kernweave.runtime.base import ArtifactModel
 from kernweave.runtime.copies import open_artifact
 from kernweave.runtime.cpu import CpuModel
+from kernweave.runtime.edged import EdgedModel
 from kernweave.runtime.format_1 import FirstFormatModel
 from kernweave.runtime.model import Model
 from kernweave.runtime.routine import RoutineModel
@@ -60,14 +61,19 @@ def _single_call_model(artifact: Artifact, threads: int | None) -> ArtifactModel
     return CudaModel(artifact, threads)
 
 
+def _model_of_tensors(build: Artifact, threads: int | None) -> ArtifactModel:
+    if "segment_starts" in build.manifest:
+        return RoutineModel(build, threads)
+    if "script" not in build.manifest:
+        return _single_call_model(build, threads)
+    segments = [_single_call_model(build.part(x), threads) for x in build.manifest["segments"]]
+    return SegmentedModel(build, threads, segments)
+
+
 def _model_of_build(build: Artifact, threads: int | None) -> ArtifactModel:
     with well_formed(build.label):
-        if "segment_starts" in build.manifest:
-            return RoutineModel(build, threads)
-        if "script" not in build.manifest:
-            return _single_call_model(build, threads)
-        segments = [_single_call_model(build.part(x), threads) for x in build.manifest["segments"]]
-        return SegmentedModel(build, threads, segments)
+        model = _model_of_tensors(build, threads)
+        return EdgedModel(build, threads, model) if "edges" in build.manifest else model
 
 
 def model_of(artifact: Artifact, threads: int | None = None) -> ArtifactModel:
@@ -126,6 +132,6 @@ def _reduce_with_state(model: StatefulModel) -> tuple[Any, ...]:
 
 
 # The models' modules cannot name `unpickle` themselves, since this module imports them.
-for _kind in (CpuModel, RoutineModel, FirstFormatModel, SegmentedModel):
+for _kind in (CpuModel, EdgedModel, RoutineModel, FirstFormatModel, SegmentedModel):
     copyreg.pickle(_kind, _reduce)
 copyreg.pickle(StatefulModel, _reduce_with_state)

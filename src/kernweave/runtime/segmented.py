@@ -1,6 +1,6 @@
 """A model whose segments are models of their own, which Python joins by running a script.
 
-Such are the models with control flow for a GPU, and those of artifact format 1.
+Such are the models that work on text, and those with control flow for a GPU or of format 1.
 """
 
 from __future__ import annotations

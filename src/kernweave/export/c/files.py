@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernweave.backend.codegen import joined_object
 from kernweave.backend.emit import with_weights_in
+from kernweave.contract.edges import refuse_edges
 from kernweave.export.c.calls import Caller
 from kernweave.export.c.header import header_text
 from kernweave.export.c.interface import public_functions
@@ -72,6 +73,7 @@ def plan_export(compilation: Compilation, label: str) -> Planned:
     """Plans the model, or raises `UnsupportedError` if the C interface cannot express it."""
     try:
         imported = compilation.convert()
+        refuse_edges(imported.graph.edges)
         signature = imported.graph.signature
         for port in (*signature.inputs, *signature.outputs):
             if len(port.shape) > MAX_RANK:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
 import onnx
 from onnx import AttributeProto
 
-from kernweave.support.errors import ModelError
+from kernweave.support.errors import ModelError, UnsupportedError
 
 _KINDS: dict[type, int] = {float: AttributeProto.FLOAT, str: AttributeProto.STRING}
 _INTEGER_FORM: dict[int, int] = {
@@ -31,6 +32,20 @@ def _kinds_by_name() -> dict[str, set[int]]:
     return dict(kinds)
 
 
+def check_kind(attribute: AttributeProto, kinds: Collection[int]) -> None:
+    if attribute.type not in kinds:
+        name_of = AttributeProto.AttributeType.Name
+        found, wanted = name_of(attribute.type), " or ".join(map(name_of, sorted(kinds)))
+        raise ModelError(f"attribute {attribute.name!r} is {found}, but the schema has {wanted}")
+
+
+def refuse_attributes(names: Collection[str]) -> None:
+    """Refuses the named attributes, if there are any."""
+    if names:
+        listed = " and ".join(sorted(map(repr, names)))
+        raise UnsupportedError(f"the attribute{'s' * (len(names) > 1)} {listed}")
+
+
 def value_of(attribute: AttributeProto, default: Any) -> Any:
     """Returns an attribute's value. An integer is accepted where a float belongs.
 
@@ -41,9 +56,7 @@ def value_of(attribute: AttributeProto, default: Any) -> Any:
     kinds = (
         {of_default} if of_default else _kinds_by_name().get(attribute.name, {AttributeProto.INT})
     )
-    if attribute.type not in kinds and attribute.type not in map(_INTEGER_FORM.get, kinds):
-        name_of = AttributeProto.AttributeType.Name
-        found, wanted = name_of(attribute.type), " or ".join(map(name_of, sorted(kinds)))
-        raise ModelError(f"attribute {attribute.name!r} is {found}, but the schema has {wanted}")
+    if attribute.type not in map(_INTEGER_FORM.get, kinds):
+        check_kind(attribute, kinds)
     value = onnx.helper.get_attribute_value(attribute)
     return value.decode() if isinstance(value, bytes) else value

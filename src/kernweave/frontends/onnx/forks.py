@@ -16,7 +16,7 @@ from typing import NamedTuple
 import onnx
 
 from kernweave.frontends.onnx.branches import Arm, common_outside, joined
-from kernweave.frontends.onnx.scope import Scope, inspected_inputs, kind_of
+from kernweave.frontends.onnx.scope import Scope, inspected_inputs
 from kernweave.frontends.onnx.subgraphs import Subgraph
 from kernweave.frontends.onnx.values import (
     MOST_COMBINATIONS,
@@ -26,7 +26,7 @@ from kernweave.frontends.onnx.values import (
     Value,
     rule_out,
 )
-from kernweave.frontends.onnx.wiring import reads_of
+from kernweave.frontends.onnx.wiring import kind_of, reads_of
 from kernweave.ir.graph import Node
 from kernweave.support.errors import KernweaveError, ModelError, UnsupportedError
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from kernweave.frontends.onnx.attributes import refuse_attributes
 from kernweave.frontends.onnx.wiring import with_inner_nodes
 from kernweave.ir.graph import Node
-from kernweave.support.errors import ModelError, UnsupportedError
+from kernweave.support.errors import ModelError
 
 
 class Body(NamedTuple):
@@ -69,8 +70,7 @@ def function_body(
     if (found := _definition(node, opsets)) is None:
         return None
     schema, version, depends_on_node = found
-    if unknown := [x.name for x in node.attribute if x.name not in schema.attributes]:
-        raise UnsupportedError(f"the attribute {unknown[0]!r}")
+    refuse_attributes([x.name for x in node.attribute if x.name not in schema.attributes])
     try:
         if depends_on_node:
             context = node.SerializeToString(), list(map(_type_of, operands))

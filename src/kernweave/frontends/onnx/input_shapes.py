@@ -15,7 +15,7 @@ import onnx
 from kernweave.contract.signature import Requirement, TensorSpec
 from kernweave.contract.symbolic import Dim, Shape, Symbol, as_atom, substitute, symbols_of
 from kernweave.frontends.onnx.reader import dtype_of
-from kernweave.ir.graph import DType
+from kernweave.ir.graph import INT64, DType
 from kernweave.support.errors import ModelError, UnsupportedError
 from kernweave.support.limits import check_shape
 
@@ -30,13 +30,26 @@ def held_type(info: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
     return type.tensor_type
 
 
+def carried_dtype(code: int) -> DType:
+    """Returns the dtype that the graph holds an element type in. Strings are codes."""
+    return INT64 if code == onnx.TensorProto.STRING else dtype_of(code)
+
+
 def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec:
     tensor = held_type(info)
     sizes = (
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else str(d.dim_param or "?")
         for d in tensor.shape.dim
     )
-    return TensorSpec(info.name, dtype_of(tensor.elem_type), tuple(sizes))
+    return TensorSpec(info.name, carried_dtype(tensor.elem_type), tuple(sizes))
+
+
+def map_dtypes(info: onnx.ValueInfoProto) -> list[DType]:
+    """Returns the dtypes that hold a map's keys and its values."""
+    kind = info.type.map_type
+    if not kind.value_type.HasField("tensor_type"):
+        raise UnsupportedError("a map of anything but numbers or strings")
+    return [carried_dtype(kind.key_type), carried_dtype(kind.value_type.tensor_type.elem_type)]
 
 
 def symbol_name(wanted: str) -> str:
@@ -54,6 +67,7 @@ class InputShapes:
             raise ModelError(f"shapes must be a mapping of name to shape, not {overrides!r}")
         self.refused: list[tuple[str, str]] = []
         self.structured: list[str] = []  # sequences and optionals that no call has shown
+        self.maps: list[onnx.ValueInfoProto] = []
         self.unranked: list[str] = []  # tensors whose rank neither the file nor a call has given
         self._inputs: dict[str, tuple[DType, Shape]] = {}
         self.axis_names: dict[Symbol, str] = {}  # in order of appearance
@@ -78,8 +92,14 @@ class InputShapes:
 
     def _add(self, info: onnx.ValueInfoProto, rank: int | None) -> None:
         """Notes an input. `rank` is what a call has shown of one that declares none."""
+        if info.type.HasField("map_type"):
+            map_dtypes(info)
+            self.maps.append(info)
+            return
         has_rank = held_type(info).HasField("shape")
         if not info.type.HasField("tensor_type"):
+            if held_type(info).elem_type == onnx.TensorProto.STRING:
+                raise UnsupportedError("strings in a sequence or an optional")
             check_shape(declared_spec(info).shape)
             self.structured.append(info.name)
             if not has_rank and info.type.optional_type.elem_type.HasField("tensor_type"):
@@ -105,7 +125,7 @@ class InputShapes:
             dims = [None] * rank
         shape = tuple(self._size(d, f"{info.name}_{axis}") for axis, d in enumerate(dims))
         check_shape(shape)
-        return dtype_of(tensor.elem_type), shape
+        return carried_dtype(tensor.elem_type), shape
 
     def _size(self, declared: int | str | None, fallback: str) -> Dim:
         if isinstance(declared, int):

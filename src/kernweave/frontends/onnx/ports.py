@@ -10,10 +10,11 @@ from typing import Any
 
 import onnx
 
+from kernweave.contract.edges import STRINGS
 from kernweave.contract.layouts import Layout, element_name
 from kernweave.contract.symbolic import Dim, Symbol, total
 from kernweave.frontends.onnx import packing
-from kernweave.frontends.onnx.input_shapes import declared_spec, held_type, symbol_name
+from kernweave.frontends.onnx.input_shapes import declared_spec, held_type, map_dtypes, symbol_name
 from kernweave.frontends.onnx.values import (
     Choice,
     Option,
@@ -42,6 +43,7 @@ class StructuredInputs:
         self._b, self._names = b, {x.name for x in graph.input}
         self._symbols = {symbol.name for symbol in symbols}
         self.entries: dict[str, Any] = {}
+        self.maps: dict[str, Any] = {}  # their entries among the model's edges
 
     def _name(self, wanted: str) -> str:
         self._names.add(name := _unused(wanted, self._names))
@@ -64,6 +66,23 @@ class StructuredInputs:
         is_open = b.constant([n is None for n in outline], BOOL)
         table = b.apply("select", is_open, b.apply("max", table, 0), least)
         return packing.packed(b, data, table, (outline,))
+
+    def add_map(self, info: onnx.ValueInfoProto) -> list[Node]:
+        """Returns a map's keys and its values."""
+        kind, shape, dtypes = (
+            info.type.map_type,
+            (self._size(f"{info.name}.count"),),
+            map_dtypes(info),
+        )
+        codes = {"keys": kind.key_type, "values": kind.value_type.tensor_type.elem_type}
+        names = [self._name(f"{info.name}.{part}") for part in codes]
+        self.maps[info.name] = {"carriers": names} | {
+            part: STRINGS if code == onnx.TensorProto.STRING else dtype.name
+            for (part, code), dtype in zip(codes.items(), dtypes, strict=True)
+        }
+        return [
+            self._b.input(name, dtype, shape) for name, dtype in zip(names, dtypes, strict=True)
+        ]
 
     def add(self, info: onnx.ValueInfoProto) -> Value:
         b, name, spec = self._b, info.name, declared_spec(info)

@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from kernweave.frontends.onnx.inlining import inlined
+from kernweave.frontends.onnx.string_codes import StringCodes
 from kernweave.frontends.onnx.wiring import inner_graphs, with_inner_nodes
 from kernweave.frontends.sources import Content, Source
 from kernweave.ir.builder import EAGER_ELEMENTS, Builder
@@ -41,7 +42,7 @@ class OnnxFile:
     """A parsed model, with its functions inlined. External tensors are read only on demand."""
 
     def __init__(self, source: Source) -> None:
-        self.source = source
+        self.source, self.codes = source, StringCodes()
         self._edits: list[bytes] = []  # what has been changed since the file was parsed
         # Every conversion gets the same `Weight` for a tensor, so an artifact stores it once. The
         # tensor is kept beside it, so that no other takes its `id`.
@@ -167,6 +168,8 @@ class OnnxFile:
 
     def constant(self, builder: Builder, tensor: onnx.TensorProto) -> Node:
         check(isinstance(tensor, onnx.TensorProto), "its value must be a tensor")
+        if tensor.data_type == onnx.TensorProto.STRING:
+            return builder.constant(self.codes.of_tensor(tensor, _shape_of(tensor)))
         dtype, shape = dtype_of(tensor.data_type), _shape_of(tensor)
         load = self._loader(tensor, dtype, shape)
         if math.prod(shape) <= EAGER_ELEMENTS:

@@ -24,7 +24,9 @@ from kernweave.frontends.onnx import (
     scatters,
     selections,
     signals,
+    text,
 )
+from kernweave.frontends.onnx.classical import encoders, features, linear, ngrams, trees
 from kernweave.frontends.onnx.legacy import with_older_forms
 from kernweave.frontends.onnx.site import Converter
 
@@ -51,5 +53,11 @@ _CURRENT: dict[str, Converter] = {
     **scans.CONVERTERS,
     **scatters.CONVERTERS,
     **selections.CONVERTERS,
+    **text.CONVERTERS,
+    **encoders.CONVERTERS,
+    **features.CONVERTERS,
+    **linear.CONVERTERS,
+    **ngrams.CONVERTERS,
+    **trees.CONVERTERS,
 }
 CONVERTERS = {name: with_older_forms(name, converter) for name, converter in _CURRENT.items()}

@@ -11,12 +11,15 @@ from typing import TypeAlias
 import onnx
 
 from kernweave.contract.symbolic import Dim, Symbol, evaluate
+from kernweave.frontends.onnx.attributes import refuse_attributes
+from kernweave.frontends.onnx.contents import Content
 from kernweave.frontends.onnx.functions import function_body, has_function_body
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.onnx.registry import CONVERTERS
 from kernweave.frontends.onnx.site import NotConstant, Site
+from kernweave.frontends.onnx.text import FOR_STRINGS
 from kernweave.frontends.onnx.values import MOST_COMBINATIONS, Choice, Value
-from kernweave.frontends.onnx.wiring import needed_nodes, origin_of
+from kernweave.frontends.onnx.wiring import kind_of, needed_nodes, origin_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 from kernweave.support.errors import ModelError, UnsupportedError, check
@@ -28,7 +31,6 @@ Structure: TypeAlias = Callable[["Scope", Site, list[Value]], Sequence[Value]]
 Walk: TypeAlias = Callable[
     ["Scope", Iterable[onnx.NodeProto], Collection[str], Callable[[onnx.NodeProto], None]], None
 ]
-_STANDARD = ("", "ai.onnx")
 # These operators take a `Choice` as it is, from this input on.
 _TAKES_CHOICES = {
     "Identity": 0,
@@ -37,11 +39,6 @@ _TAKES_CHOICES = {
     "OptionalGetElement": 0,
     "Loop": 2,
 }
-
-
-def kind_of(node: onnx.NodeProto) -> str:
-    """Returns the operator's name as the registry spells it."""
-    return str(node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}")
 
 
 def inspected_inputs(node: onnx.NodeProto) -> list[str]:
@@ -61,6 +58,7 @@ class Scope:
     values: dict[str, Value]
     stored: Mapping[str, onnx.TensorProto]  # the initializers
     axis_names: Mapping[Symbol, str]  # what the file calls the dynamic sizes of its inputs
+    contents: Mapping[str, Content]  # what each name holds, unless it is numbers
     outer: Callable[[str], Value] | None = None  # looks a name up in the enclosing graph
     depth: int = 0
     relabels: bool = True  # whether new nodes are attributed to this graph's nodes, or its caller
@@ -108,6 +106,7 @@ class Scope:
         are_tensors = tensors == operands
         try:
             site = Site(self.b, self.file, node, self.opsets[""], tensors)
+            site.note_contents(self.contents)
             if kind in self.structures:
                 results = self.structures[kind](self, site, operands)
             else:
@@ -124,7 +123,9 @@ class Scope:
     def _of_tensors(self, node: onnx.NodeProto, site: Site) -> Sequence[Value]:
         """Converts a node by its converter or, if that declines, by its function body."""
         operands, declined = list(site.inputs), None
-        if converter := CONVERTERS.get(kind_of(node)):
+        has_strings = site.gives_strings or any(site.are_strings)
+        kind = kind_of(node)
+        if converter := (has_strings and FOR_STRINGS.get(kind)) or CONVERTERS.get(kind):
             try:
                 found = converter(site)
                 _check_complete(site, results := [found] if isinstance(found, Node) else found)
@@ -140,6 +141,7 @@ class Scope:
         inner = replace(
             self.within(given, {}, None, self.b),
             opsets={**self.opsets, **body.opsets},
+            contents={},
             relabels=False,
         )
         try:
@@ -214,7 +216,6 @@ def reason_for(node: onnx.NodeProto, error: UnsupportedError) -> str:
 
 def _check_complete(site: Site, results: Sequence[Value]) -> None:
     """Refuses a node if its converter ignored an attribute or left out a wanted output."""
-    if site.unread:
-        raise UnsupportedError(f"the attribute {min(site.unread)!r}")
+    refuse_attributes(site.unread)
     if any(site.outputs[len(results) :]):
         raise UnsupportedError(f"more than {len(results)} outputs")

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 
+from kernweave.contract.edges import STRINGS
 from kernweave.contract.signature import ValueSymbol
 from kernweave.contract.symbolic import Dim, Symbol
-from kernweave.frontends.onnx.attributes import value_of
+from kernweave.frontends.onnx.attributes import check_kind, value_of
 from kernweave.frontends.onnx.broadcasts import stretch_operands
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.ir.builder import Builder
@@ -52,10 +53,24 @@ class Site:
         inputs: list[Node | None],
     ) -> None:
         self.b, self.file, self.opset, self.inputs = b, file, opset, list(inputs)
-        self.outputs = list(node.output)
+        self.node, self.outputs = node, list(node.output)
+        self.note_contents({})
         self._attributes = {a.name: a for a in node.attribute}
         self.unread = set(self._attributes)  # the attributes that no `attr` call has read
         stretch_operands(self, node.domain, node.op_type)
+
+    def note_contents(self, contents: Mapping[str, object]) -> None:
+        """Notes which inputs hold strings or maps, and whether the first output holds strings."""
+        self.contents = [contents.get(name) for name in self.node.input]
+        self.are_strings = [content == STRINGS for content in self.contents]
+        self.gives_strings = contents.get(next(iter(self.outputs), "")) == STRINGS
+
+    def raw(self, name: str, *kinds: int) -> onnx.AttributeProto | None:
+        """Returns an attribute of one of these types as the file has it, and marks it as read."""
+        self.unread.discard(name)
+        if (attribute := self._attributes.get(name)) is not None:
+            check_kind(attribute, kinds)
+        return attribute
 
     def attr(self, name: str, default: Any = _REQUIRED) -> Any:
         """Returns an attribute and marks it as read. With no default, the attribute is required."""

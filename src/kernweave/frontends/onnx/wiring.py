@@ -11,6 +11,11 @@ from kernweave.ir.origin import Origin
 from kernweave.support.errors import ModelError
 
 
+def kind_of(node: onnx.NodeProto) -> str:
+    """Returns the operator's name as the registry spells it."""
+    return str(node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}")
+
+
 def origin_of(node: onnx.NodeProto) -> Origin:
     """A node without a name goes by the name of its first output."""
     return Origin.node(node.op_type, node.name or next(iter(node.output), ""))

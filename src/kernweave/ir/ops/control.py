@@ -3,6 +3,9 @@
 An `if` or a `loop` node yields no tensor itself; a `result` node picks each of its tensors. Its
 inner graphs take its operands in order, except that an `if` keeps its condition to itself. They
 may use the outer graph's symbols.
+
+A `text` node is like those two, but has no graphs. Python runs the `step` that it names, with its
+`settings`; see `contract/text_steps.py`.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ def _run_by_interpreter(*_: Any, **attrs: Any) -> Array:
 OPS = [
     Op("if", Kind.CONTROL, _no_tensor, _run_by_interpreter, folds=False),
     Op("loop", Kind.CONTROL, _no_tensor, _run_by_interpreter, folds=False),
+    Op("text", Kind.CONTROL, _no_tensor, _run_by_interpreter, folds=False),
     Op("result", Kind.CONTROL, lambda _, **attrs: declared_type(**attrs), _run_by_interpreter),
     Op("entropy", Kind.CONTROL, lambda: (INT64, ()), lambda out: fresh_entropy(), folds=False),
 ]

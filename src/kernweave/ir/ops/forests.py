@@ -95,6 +95,8 @@ def _sweep(
 
 
 OPS = [
-    Op("walk_trees", Kind.STRUCTURED, _walk_rule, _walk, dense_operands=(0,), is_discontinuous=True),
+    Op(
+        "walk_trees", Kind.STRUCTURED, _walk_rule, _walk, dense_operands=(0,), is_discontinuous=True
+    ),
     Op("sweep_trees", Kind.STRUCTURED, _sweep_rule, _sweep, is_discontinuous=True),
 ]

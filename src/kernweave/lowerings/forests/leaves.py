@@ -23,7 +23,9 @@ class Leaves(NamedTuple):
     groups: Array  # [targets / width, groups, trees]: the numbers of trees, filled up with -1
 
 
-def _target_of_each_tree(forest: Forest, levels: Levels, owners: Array, targets: Array) -> Array | None:
+def _target_of_each_tree(
+    forest: Forest, levels: Levels, owners: Array, targets: Array
+) -> Array | None:
     """Returns the one target that each tree has weights for, or None if some tree has several."""
     found = np.zeros(len(forest.roots), np.int64)
     found[owners] = targets

@@ -61,7 +61,7 @@ def _walk_tables(
 
 
 def _sweep_tables(forest: Forest, levels: Levels, splits: Splits, leaves: Leaves) -> list[Array]:
-    """Numbers the leaves from left to right. To go right rules out the leaves on a branch's left."""
+    """Numbers the leaves from left to right. Going right rules out those on a branch's left."""
     left, right, nothing = splits.left, splits.right, len(forest.tests)
     below = np.ones(nothing + 1, np.int64)  # the number of leaves below each node
     for level in reversed(levels.branches):

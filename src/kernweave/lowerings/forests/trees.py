@@ -102,6 +102,7 @@ def levels_of(forest: Forest) -> Levels:
         ready = children[is_branch[children] & (waiting[children] == 0)]
         ready = np.unique(ready) if shares_nodes else ready
     refuse_any(
-        is_branch & (waiting > 0), lambda n: f"{forest.name_of(n)} lies on or below a cycle of nodes"
+        is_branch & (waiting > 0),
+        lambda n: f"{forest.name_of(n)} lies on or below a cycle of nodes",
     )
     return Levels(levels, owners, bool(shares_nodes))

@@ -72,7 +72,11 @@ class _Generator:
         f, indices, rows = self.f, self.indices, self.node.shape[2]
         first = indices.value(block * self.vectors)
         end = f.min(first + self.vectors, indices.value(ceil_div(rows, self.lanes)))
-        with f.loop(first, end) as number, indices.vector(number, rows) as row, indices.loop(lines) as line:
+        with (
+            f.loop(first, end) as number,
+            indices.vector(number, rows) as row,
+            indices.loop(lines) as line,
+        ):
             yield row, line, indices.value(line * self.block) + (number - first) * self.lanes
 
     def _surviving_bits(self, word: Value) -> list[Value]:
@@ -108,7 +112,10 @@ class _Generator:
             for n, leaf in enumerate(leaves):
                 value = f.load(values.at(leaf * indices.value(width).to(I32)), vector)
                 total = self.totals.at(indices.value(target * self.block + n * self.lanes))
-                f.store(total, elementwise.lower(combine, FLOAT32, e.target, f.load(total, vector), value))
+                f.store(
+                    total,
+                    elementwise.lower(combine, FLOAT32, e.target, f.load(total, vector), value),
+                )
 
 
 def generate_sweep(group: Group, context: Context) -> Kernel:

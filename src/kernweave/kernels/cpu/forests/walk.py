@@ -59,7 +59,10 @@ class _Generator:
         tasks = task_count(e.context.knobs, groups * blocks, steps * _STEP_WORK)
         with indices.share(groups * blocks, e.task, tasks) as unit:
             group, block = unravel(unit, (groups, maximum(blocks, 1)))
-            first, end = (indices.value(rows) * indices.value(n) / indices.value(maximum(blocks, 1)) for n in (block, block + 1))
+            first, end = (
+                indices.value(rows) * indices.value(n) / indices.value(maximum(blocks, 1))
+                for n in (block, block + 1)
+            )
             count = end - first
             together = f.min(_MOST_WALKS / count, indices.value(trees))
             self._begin(first, count, together)
@@ -80,7 +83,9 @@ class _Generator:
         """Clears the totals, and gives each walk its row."""
         f, identity = self.f, identity_of(self.node.attrs["kind"], self.node.dtype)
         with f.loop(0, count) as row:
-            keys = self.e.address(self.keys, (self.indices.bind(first + row, self.keys.shape[0]), 0))
+            keys = self.e.address(
+                self.keys, (self.indices.bind(first + row, self.keys.shape[0]), 0)
+            )
             with f.loop(0, together) as tree:
                 self.rows.set_word(tree * count + row, keys)
             with f.loop(0, self.indices.value(self.width), self.lanes) as target:
@@ -150,7 +155,10 @@ class _Generator:
 
     def _add_leaves(self, trees: Value, count: Value) -> None:
         e, f, combine = self.e, self.f, REDUCTIONS[self.node.attrs["kind"]]
-        with f.loop(0, count) as row, f.loop(0, self.indices.value(self.width), self.lanes) as target:
+        with (
+            f.loop(0, count) as row,
+            f.loop(0, self.indices.value(self.width), self.lanes) as target,
+        ):
             total = f.variable(f.load(self._total(row, target), self.sum_type))
             with f.loop(0, trees) as tree:
                 value = self._pointer(self.places, tree * count + row)

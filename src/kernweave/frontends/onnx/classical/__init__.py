@@ -1,0 +1,1 @@
+"""Classical machine learning: `ai.onnx.ml`, and the other operators that its converters write."""
