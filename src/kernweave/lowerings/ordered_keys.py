@@ -15,7 +15,7 @@ def key_dtype(dtype: DType) -> DType:
 
 def keys_of_array(values: Array) -> Array:
     magnitude = np.abs(values).view(key_dtype(values.dtype))
-    return np.where(values < 0, -magnitude, magnitude)
+    return np.asarray(np.where(values < 0, -magnitude, magnitude))
 
 
 def keys_of(x: Term) -> Term:

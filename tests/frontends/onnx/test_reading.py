@@ -79,25 +79,25 @@ def test_sources_that_are_not_models(tmp_path):
 def test_one_refusal_lists_everything_unsupported():
     net = Net()
     x = net.input([1, 1, 4, 4])
-    chain = net.StringSplit(net.Relu(net.ImageDecoder(net.ImageDecoder(x))))
+    chain = net.Riddle(net.Relu(net.Mystery(net.Mystery(x))))
     custom = net.node("Fancy", x, domain="com.example")
     pooled = net.Neg(x, outputs=2)
-    narrow = net.Cast(x, to=onnx.TensorProto.STRING)
+    narrow = net.Cast(x, to=onnx.TensorProto.COMPLEX128)
     with pytest.raises(UnsupportedError) as refusal:
         graph_of(net.model(chain, custom, *pooled, narrow, net.Relu(x, leak=1.0)))
     assert str(refusal.value).splitlines()[1:] == [
-        "  ImageDecoder: 't0' and 1 more",
-        "  StringSplit: 't3'",
+        "  Mystery: 't0' and 1 more",
+        "  Riddle: 't3'",
         "  com.example.Fancy: 't4'",
         "  Neg with more than 1 outputs: 't5'",
-        "  Cast with element type STRING: 't6'",
+        "  Cast with element type COMPLEX128: 't6'",
         "  Relu with the attribute 'leak': 't7'",
     ]
 
 
 def test_an_unsupported_operator_that_nothing_needs_is_no_obstacle():
     net = Net()
-    net.ImageDecoder(net.input([2, 2]))
+    net.Mystery(net.input([2, 2]))
     assert [node.op for node in graph_of(net.model(net.Neg("x0"))).nodes] == ["input", "neg"]
 
 

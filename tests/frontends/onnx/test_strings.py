@@ -18,7 +18,7 @@ from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
 from kernweave.ir.interpreter import interpret
 from kernweave.support.errors import InputError, ModelError, UnsupportedError
-from tests.helpers.checks import only
+from tests.helpers.checks import assert_identical, only, onnxruntime_of
 from tests.helpers.classical import check, single, strings
 from tests.helpers.nets import Net, graph_of
 
@@ -38,7 +38,9 @@ def test_strings_are_moved_and_compared_by_compiled_code():
     joined = net.Concat(net.Transpose(picked), net.Tile(net.Transpose(x), [1, 2]), axis=1)
     model = net.model(net.Slice(joined, [-1], [0], [1], [-2]), net.Shape(x), x)
     rows = strings([["one", "a"], ["b", "other"], ["", "one"]])
-    compiled = check(model, *({"x0": rows, "x1": y} for y in (rows[:, :1], rows[:1, 1:])))
+    compiled = check(model, {"x0": rows, "x1": rows[:, :1]})
+    broadcast = {"x0": rows, "x1": rows[:1, 1:]}
+    assert_identical(compiled.run(broadcast), onnxruntime_of(model)(broadcast))
     assert "script" not in compiled.artifact.manifest
 
 

@@ -15,7 +15,7 @@ from kernweave.contract.signature import TensorSpec
 from kernweave.contract.strings import STRING
 from kernweave.frontends.imported import Imported, NeedsCall, refusal
 from kernweave.frontends.onnx import branches, control, optionals, sequences, squeezing
-from kernweave.frontends.onnx.classical import maps, support_vectors
+from kernweave.frontends.onnx.classical import registry as classical
 from kernweave.frontends.onnx.contents import Contents, declared_content
 from kernweave.frontends.onnx.forks import convert_all
 from kernweave.frontends.onnx.input_shapes import InputShapes, declared_spec
@@ -45,8 +45,7 @@ from kernweave.support.errors import ModelError, UnsupportedError
 STRUCTURES = {
     **branches.STRUCTURES,
     **control.STRUCTURES,
-    **maps.STRUCTURES,
-    **support_vectors.STRUCTURES,
+    **classical.STRUCTURES,
     **optionals.STRUCTURES,
     **sequences.STRUCTURES,
     **squeezing.STRUCTURES,

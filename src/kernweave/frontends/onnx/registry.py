@@ -26,7 +26,6 @@ from kernweave.frontends.onnx import (
     signals,
     text,
 )
-from kernweave.frontends.onnx.classical import encoders, features, linear, ngrams, trees
 from kernweave.frontends.onnx.legacy import with_older_forms
 from kernweave.frontends.onnx.site import Converter
 
@@ -54,10 +53,5 @@ _CURRENT: dict[str, Converter] = {
     **scatters.CONVERTERS,
     **selections.CONVERTERS,
     **text.CONVERTERS,
-    **encoders.CONVERTERS,
-    **features.CONVERTERS,
-    **linear.CONVERTERS,
-    **ngrams.CONVERTERS,
-    **trees.CONVERTERS,
 }
 CONVERTERS = {name: with_older_forms(name, converter) for name, converter in _CURRENT.items()}

@@ -12,7 +12,7 @@ from kernweave.contract import images, patterns
 from kernweave.contract.strings import text_of
 from kernweave.contract.symbolic import Dim
 from kernweave.frontends.onnx import casts
-from kernweave.frontends.onnx.classical.fields import integer, need_strings, raw_strings
+from kernweave.frontends.onnx.fields import integer, need_strings, raw_strings
 from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.dtypes import INT32, UINT8

@@ -39,7 +39,7 @@ def _walk_tables(
     branches = branches[np.argsort(owners[branches], kind="stable")]
     pairs = (np.arange(len(branches)) + owners[branches] + 2).astype(np.int32)
     root_pairs = np.searchsorted(owners[branches], trees) + trees + 1
-    held = np.full((1 + len(trees) + len(branches), 2), nothing, np.int32)
+    held: Array = np.full((1 + len(trees) + len(branches), 2), nothing, np.int32)
     held[root_pairs, 0] = forest.roots
     held[pairs, 0], held[pairs, 1] = splits.left[branches], splits.right[branches]
     held, children = held.ravel(), np.zeros(nothing + 1, np.int32)

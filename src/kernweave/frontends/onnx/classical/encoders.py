@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx import AttributeProto, TensorProto
 
-from kernweave.frontends.onnx.classical import fields
+from kernweave.frontends.onnx import fields
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.graph import FLOAT32, INT64, Node
 from kernweave.ir.op import Array

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from kernweave.contract.symbolic import minimum, product
-from kernweave.frontends.onnx.classical import fields
+from kernweave.frontends.onnx import fields
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, FLOAT64, Node
@@ -63,7 +63,7 @@ def _normalizer(s: Site) -> Node:
 def _binarizer(s: Site) -> Node:
     x = Term(s.b, s[0])
     wide = x if x.node.dtype.kind == "f" else x.to(FLOAT64)
-    return (wide > s.attr("threshold", 0.0)).to(x.node.dtype).node
+    return (wide > float(s.attr("threshold", 0.0))).to(x.node.dtype).node
 
 
 def _extractor(s: Site) -> Node:

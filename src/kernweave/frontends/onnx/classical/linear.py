@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernweave.frontends.onnx.classical import fields
+from kernweave.frontends.onnx import fields
 from kernweave.frontends.onnx.classical.transforms import (
     best_label,
     label_of,

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
-from kernweave.frontends.onnx import text
-from kernweave.frontends.onnx.classical import fields
+from kernweave.frontends.onnx import fields, text
 from kernweave.frontends.onnx.contents import Map
 from kernweave.frontends.onnx.scope import Scope, Structure
 from kernweave.frontends.onnx.site import Site

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernweave.frontends.onnx.classical import fields
+from kernweave.frontends.onnx import fields
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.graph import FLOAT32, INT64, Node
 from kernweave.ir.op import Array

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernweave.frontends.onnx.classical import fields
+from kernweave.frontends.onnx import fields
 from kernweave.frontends.onnx.classical.coupling import coupled
 from kernweave.frontends.onnx.classical.features import squared_distances
 from kernweave.frontends.onnx.classical.linear import columns_of, weighted

@@ -6,7 +6,7 @@ from itertools import repeat
 
 import numpy as np
 
-from kernweave.frontends.onnx.classical import fields
+from kernweave.frontends.onnx import fields
 from kernweave.frontends.onnx.site import Site
 from kernweave.ir.graph import FLOAT32, FLOAT64, DType
 from kernweave.ir.op import Array
@@ -92,10 +92,18 @@ def listed_forest(s: Site, prefix: str, targets: int) -> Forest:
     changes = np.flatnonzero(np.diff(trees, prepend=-1))
     roots = np.sort(changes[np.unique(trees[changes], return_index=True)[1]])
     return Forest(
-        roots,
-        *(tests, features, thresholds.astype(_dtype(s, thresholds)), _missing_is_true(s, len(ids))),
-        *(directory.numbers(trees, if_true), directory.numbers(trees, if_false)),
-        *(nodes, classes, weights, targets, directory.name),
+        roots=roots,
+        tests=tests,
+        features=features,
+        thresholds=thresholds.astype(_dtype(s, thresholds)),
+        missing_is_true=_missing_is_true(s, len(ids)),
+        if_true=directory.numbers(trees, if_true),
+        if_false=directory.numbers(trees, if_false),
+        weight_nodes=nodes,
+        weight_targets=classes,
+        weights=weights,
+        targets=targets,
+        name_of=directory.name,
     )
 
 

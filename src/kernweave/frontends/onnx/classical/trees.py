@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kernweave.frontends.onnx.classical import fields
+from kernweave.frontends.onnx import fields
 from kernweave.frontends.onnx.classical.transforms import (
     TRANSFORMS,
     beside,

@@ -1,4 +1,4 @@
-"""Reads the inputs and attributes of classical operators, which keep their weights in lists."""
+"""Reads the inputs and attributes of the operators that keep their weights or strings in lists."""
 
 from __future__ import annotations
 
