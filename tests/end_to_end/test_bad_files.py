@@ -121,7 +121,7 @@ BAD_MODELS = {
         "int64[1] s = {1000000}",
     ),
     "a window has 1,000,000,000,000 taps": _node(
-        "y = AveragePool<kernel_shape = [1000000, 1000000]>(x)", "1, 1, h, w"
+        "y, i = MaxPool<kernel_shape = [1000000, 1000000]>(x)", "1, 1, h, w"
     ),
     "a stride, a dilation or a pad of": _node(
         f"y = MaxPool<kernel_shape = [1, 1], strides = [1, {2**62}]>(x)"

@@ -19,7 +19,6 @@ from tests.helpers.wide_graphs import WideGraph
 REFUSED = "refused, for a limit that the docs give"
 LIMITS = [
     "SAME padding with a stride beyond the kernel",
-    "align_corners and a scale that may not give a whole size",
     "dilations, ceil_mode and count_include_pad",
     "the window is larger than the padded input",  # which ONNX Runtime refuses too
 ]

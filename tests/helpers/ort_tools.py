@@ -54,3 +54,24 @@ def saved(model, level="EXTENDED"):
         onnxruntime.InferenceSession(source, options)
 
     return _through_files(model, optimise)
+
+
+def in_blocks(model, form="QOperator", **options):
+    """Gives the weights a few bits each."""
+    from onnxruntime.quantization import QuantFormat
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    quantiser = MatMulNBitsQuantizer(copy, quant_format=QuantFormat[form], **options)
+    quantiser.process()
+    return quantiser.model.model
+
+
+def fused(model, kind, heads, width):
+    """What the optimiser for transformers writes."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    def optimise(source, result):
+        optimize_model(source, kind, heads, width, opt_level=0).save_model_to_file(result)
+
+    return _through_files(model, optimise)

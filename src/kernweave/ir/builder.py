@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ from kernweave.support.limits import MOST_FOLDED_ELEMENTS, MOST_PARTS, check_lim
 
 # Larger constant expressions stay unevaluated until their weights are written.
 EAGER_ELEMENTS = 1 << 13
+FEWEST_WEIGHTS = 256  # that make a layer worth storing or multiplying in a narrow type
 _OUTERMOST = "$"  # the prefix of a builder that is not for a branch or a loop body
 
 
@@ -80,6 +82,7 @@ class Builder:
         self.value_symbols: dict[str, ValueSymbol] = {}
         self.narrow_origins: dict[Origin, DType] = {}
         self._nodes: dict[Any, Node] = {}
+        self._unfolded: set[Node] = set()  # small constant expressions that are kept as they are
 
     def graph(self, outputs: dict[str, Node]) -> Graph:
         requirements = tuple(self.requirements.values())
@@ -123,6 +126,10 @@ class Builder:
         if size > MOST_FOLDED_ELEMENTS and not is_view(node):
             check_foldable(node)
         small, expands = size <= EAGER_ELEMENTS, node.op == "broadcast" and size != 0
+        is_weight = isinstance(node.attrs.get("data"), Weight)
+        if small and size >= FEWEST_WEIGHTS and (is_weight or self._unfolded & set(node.inputs)):
+            self._unfolded.add(node)
+            return None
         if node.op == "constant" or expands or not small:
             return None
         try:
@@ -233,6 +240,19 @@ class Builder:
         small = np.prod(shape, dtype=object) <= EAGER_ELEMENTS
         data = load().tobytes() if small else Weight(load, digest)
         return self.emit("constant", data=data, dtype=dtype, shape=shape)
+
+    def kept_as_stored(self, x: Node) -> Node:
+        """Returns small constant weights in a form that, like large ones, is not folded.
+
+        A pass can then still find the codes behind a layer's dequantised weights.
+        """
+        is_small = x.op == "constant" and isinstance(x.attrs["data"], bytes)
+        if not is_small or x.rank < 2 or estimate(x.size) < FEWEST_WEIGHTS:
+            return x
+        if (key := ("stored", x)) not in self._nodes:
+            weight = Weight(partial(static_value, x))
+            self._nodes[key] = self.emit("constant", **{**x.attrs, "data": weight})
+        return self._nodes[key]
 
     def sizes(self, values: Any, dtype: DType = INT64) -> Node:
         """Returns a tensor whose elements are expressions over the open sizes."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from kernweave.ir.builder import Builder
+from kernweave.ir.builder import Builder, unbroadcast
 from kernweave.ir.graph import Node
 from kernweave.lowerings.elementary import log1p
 from kernweave.lowerings.terms import Term
@@ -35,14 +35,29 @@ def softmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:
     return b.apply("mul", powers, b.apply("div", 1, b.reduce("sum", powers, axes)))
 
 
-def log_softmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:
-    """Returns the logarithm of the softmax.
+def log_of_shifted_sum(b: Builder, shifted: Node, axes: Sequence[int]) -> Node:
+    """Returns `log(sum(exp(shifted)))`, for numbers whose maximum along the axes is 0.
 
     The maximum's own term, which is 1, is kept out of the sum, where it would round the small terms
     away.
     """
-    shifted = Term(b, x) - b.reduce("max", x, axes)
-    peaks = shifted.eq(0)
-    others = peaks.select(0, shifted.apply("exp")).reduce("sum", axes)
-    sum_less_one = others + (peaks.to(x.dtype).reduce("sum", axes) - 1)
-    return (shifted - log1p(b, sum_less_one.node)).node
+    peaks = Term(b, shifted).eq(0)
+    others = peaks.select(0, b.apply("exp", shifted)).reduce("sum", axes)
+    return log1p(b, (others + (peaks.to(shifted.dtype).reduce("sum", axes) - 1)).node)
+
+
+def log_softmax(b: Builder, x: Node, axes: Sequence[int]) -> Node:
+    shifted = b.apply("sub", x, b.reduce("max", x, axes))
+    return b.apply("sub", shifted, log_of_shifted_sum(b, shifted, axes))
+
+
+def logarithm(b: Builder, x: Node) -> Node:
+    """Returns `log(x)`. Where that ends a log-softmax which a model spells out, it is as exact."""
+    total = x.inputs[0] if x.op == "reshape" else x
+    if total.op == "reduce" and total.attrs["kind"] == "sum" and total.inputs[0].op == "exp":
+        (shifted,), axes = total.inputs[0].inputs, total.attrs["axes"]
+        if shifted.op == "sub" and unbroadcast(shifted.inputs[1]) is b.reduce(
+            "max", shifted.inputs[0], axes
+        ):
+            return b.reshape(log_of_shifted_sum(b, shifted, axes), x.shape)
+    return b.apply("log", x)

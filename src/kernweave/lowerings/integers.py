@@ -32,7 +32,7 @@ def nonzero(zero: Node | None) -> Node | None:
 def centred(b: Builder, codes: Node, zero: Node | None) -> Node:
     """Returns 8-bit codes less their zero point, as int16."""
     check(codes.dtype in SIGNED, f"it multiplies 8-bit integers, not {codes.dtype}")
-    zero = nonzero(zero)
+    codes, zero = b.kept_as_stored(codes), nonzero(zero)
     return (
         b.apply("centre", codes, b.broadcast(zero, codes.shape)) if zero else b.cast(codes, INT16)
     )
@@ -52,7 +52,8 @@ def dynamically_quantised(b: Builder, x: Node) -> Quantised:
 
 def integer_sums(b: Builder, left: Quantised, right: Quantised) -> Node:
     """Returns the int32 product of two matrices' codes, before any scale is applied."""
-    return matmul(b, *(centred(b, x.codes, x.zero) for x in (left, right)), widening=True)
+    x, y = (centred(b, operand.codes, operand.zero) for operand in (left, right))
+    return matmul(b, x, y, widening=True)
 
 
 def scaled_product(b: Builder, left: Quantised, right: Quantised) -> Node:

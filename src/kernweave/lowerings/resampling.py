@@ -6,9 +6,12 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from kernweave.contract.symbolic import Dim, ceil_div, estimate, maximum, minimum
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT64, INT64, Node
+from kernweave.ir.formats.quantised import saturated
+from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
 from kernweave.lowerings.indices import clamped
 from kernweave.lowerings.windows import channels_first, channels_last
 from kernweave.support.errors import UnsupportedError
@@ -177,8 +180,19 @@ def _repeated(b: Builder, x: Node, times: dict[int, int]) -> Node:
     return channels_first(b, x) if is_image else x
 
 
+def _resized_integers(b: Builder, x: Node, stretches: Sequence[Stretch], how: Method) -> Node:
+    """Interpolates in floats. As in ONNX Runtime, a plain linear result is cut toward zero."""
+    y = resize(b, b.cast(x, FLOAT32 if x.dtype.itemsize == 1 else FLOAT64), stretches, how)
+    if how.mode == "linear" and not how.antialias:
+        # Weights that add up to a hair under 1 must not lower a whole number by 1.
+        return saturated(b, b.apply("mul", y, 1 + 8 * float(np.finfo(y.dtype).eps)), x.dtype)
+    return saturated(b, b.apply("round", y), x.dtype)
+
+
 def resize(b: Builder, x: Node, stretches: Sequence[Stretch], how: Method) -> Node:
     """Resizes the axes that `stretches` name."""
+    if how.mode in _RADII and x.dtype.kind in "iu" and x.dtype.itemsize <= 4:
+        return _resized_integers(b, x, stretches, how)
     if how.mode != "nearest" and (how.mode not in _RADII or x.dtype.kind != "f"):
         raise UnsupportedError(f"{how.mode} interpolation of {x.dtype}")
 

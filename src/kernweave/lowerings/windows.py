@@ -5,6 +5,7 @@ A tap is one element of a window, and a place is one position that the window sl
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, maximum, minimum, product
@@ -16,9 +17,12 @@ from kernweave.ir.ops.windows import Window
 from kernweave.lowerings.arithmetic import is_nan
 from kernweave.lowerings.products import matmul
 from kernweave.lowerings.scatters import scatter
+from kernweave.lowerings.terms import Term
 from kernweave.support.errors import UnsupportedError, check
+from kernweave.support.limits import MOST_TAPS, check_limit
 
 _EXACT_TAPS = 2**24 // 255**2  # float32 holds every sum of so many 8-bit products
+_FEW_TAPS = 256
 
 
 def channels_last(b: Builder, x: Node) -> Node:
@@ -52,6 +56,7 @@ def _slide(b: Builder, op: str, x: Node, *weights: Node, window: Window, **attrs
 
 def patches(b: Builder, x: Node, window: Window, fill: float) -> Node:
     """Returns what each tap reads at each place, as [batch, channels, taps..., places...]."""
+    check_limit(math.prod(window.sizes), MOST_TAPS, "a window has {} taps")
     places, count = window_places(b, x.shape[2:], window), x.rank - 2
     margins = {"before": (0, 0, *window.before), "after": (0, 0, *window.after)}
     x = b.emit("pad", x, b.constant(fill, x.dtype), **margins)
@@ -137,8 +142,28 @@ def with_overhang(window: Window, spatial: Shape) -> Window:
     return replace(window, after=tuple(after))
 
 
+def _pool_within_input(b: Builder, kind: str, x: Node, window: Window) -> Node:
+    """Pools one axis at a time, and visits no more taps than the axis has elements."""
+    for axis, places in enumerate(window_places(b, x.shape[2:], window)):
+        at, dilation = 2 + axis, window.dilations[axis]
+        shape = (places, minimum(window.sizes[axis], ceil_div(x.shape[at], dilation)))
+        start = Term(b, b.iota(shape, 0)) * window.strides[axis] - b.sizes(window.before[axis])
+        tap = ((-start).apply("max", 0) + (dilation - 1)) / dilation + b.iota(shape, 1)
+        source = start + tap * dilation
+        inside = (tap < window.sizes[axis]) & (source < b.sizes(x.shape[at]))
+        values = b.emit("gather", x, inside.select(source, 0).node, axis=at)
+        counts = b.reshape(inside.node, shape + (1,) * (x.rank - at - 1))
+        values = b.apply("select", counts, values, identity_of(kind, x.dtype))
+        x = b.reshape(b.reduce(kind, values, [at + 1]), (*x.shape[:at], places, *x.shape[at + 1 :]))
+    return x
+
+
 def pool(b: Builder, kind: str, x: Node, window: Window) -> Node:
     """Returns the "sum" or "max" of each window."""
+    taps, axes = math.prod(window.sizes), zip(x.shape[2:], window.sizes, strict=True)
+    is_mostly_outside = any(isinstance(n, int) and k > 2 * n for n, k in axes)
+    if taps > MOST_TAPS or (taps > _FEW_TAPS and is_mostly_outside):
+        return _pool_within_input(b, kind, x, window)
     if x.dtype == FLOAT32:
         return _slide(b, "pool", x, window=window, kind=kind)
     if kind == "max" and x.dtype.kind in "iu" and x.dtype.itemsize <= 2:
@@ -187,6 +212,6 @@ def average_pool(b: Builder, x: Node, declared: Window, window: Window, count_pa
         overhang = (maximum(a - d, 0) for a, d in zip(window.after, declared.after, strict=True))
         counting = replace(window, before=(0,) * len(spatial), after=tuple(overhang))
     if all(pad == 0 for pad in counting.before + counting.after):
-        return b.apply("div", summed, len(window.taps))
+        return b.apply("div", summed, math.prod(window.sizes))
     ones = b.broadcast(b.constant(1, x.dtype), (1, 1, *spatial))
     return b.apply("div", summed, pool(b, "sum", ones, counting))

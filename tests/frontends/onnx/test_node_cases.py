@@ -38,7 +38,8 @@ def interpreted(case):
 def accepted(cases):
     """The cases that are not refused, each checked in the interpreter."""
     for case in cases:
-        if case.name.startswith("test_bernoulli"):  # what it expects is one draw of many
+        is_random = case.name.startswith(("test_bernoulli", "test_training_dropout"))
+        if is_random and "zero_ratio" not in case.name:  # what it expects is one draw of many
             continue
         try:
             outputs = interpreted(case)

@@ -10,7 +10,7 @@ from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT64, Node
 from kernweave.lowerings import elementary
-from kernweave.lowerings.activations import gelu, sigmoid
+from kernweave.lowerings.activations import gelu, logarithm, sigmoid
 from kernweave.lowerings.arithmetic import is_nan, power
 from kernweave.lowerings.determinant import determinant
 from kernweave.lowerings.reductions import arg_extreme, mean
@@ -146,6 +146,15 @@ def _reduction(compute: Callable[[Builder, Node, Sequence[int]], Node]) -> Conve
     return convert
 
 
+def _real_reduction(compute: Callable[[Builder, Node, Sequence[int]], Node]) -> Converter:
+    """Returns a reduction with a root or a logarithm. An integer result is cut toward zero."""
+
+    def in_floats(b: Builder, x: Node, axes: Sequence[int]) -> Node:
+        return b.cast(compute(b, b.cast(x, FLOAT64) if x.dtype.kind in "iu" else x, axes), x.dtype)
+
+    return _reduction(in_floats)
+
+
 def _plain_reduction(kind: str) -> Converter:
     return _reduction(lambda b, x, axes: b.reduce(kind, x, axes))
 
@@ -158,13 +167,14 @@ def _arg_extreme(kind: str) -> Converter:
     return convert
 
 
-_SAME_NAME = "Add Sub Mul Div Neg Abs Sqrt Exp Log Erf Tanh Sin Cos Floor Ceil Round And Or Xor Not"
+_SAME_NAME = "Add Sub Mul Div Neg Abs Sqrt Exp Erf Tanh Sin Cos Floor Ceil Round And Or Xor Not"
 _DISCONTINUOUS = {"Floor", "Ceil", "Round", "Mod", "Sign", "IsInf", "ArgMax", "ArgMin", "Equal"}
 _DISCONTINUOUS |= {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Shrink", "ThresholdedRelu"}
 _COMPUTED: dict[str, Converter] = {
     **{name: _primitive(name.lower()) for name in _SAME_NAME.split()},
     **{f"Bitwise{name}": _primitive(name.lower()) for name in ("And", "Or", "Xor", "Not")},
     **{name.capitalize(): _unary(function) for name, function in elementary.FUNCTIONS.items()},
+    "Log": _unary(logarithm),
     "BitShift": _bit_shift,
     "Det": _unary(determinant),
     "Equal": _primitive("eq"),
@@ -205,9 +215,9 @@ _COMPUTED: dict[str, Converter] = {
     "ReduceMean": _reduction(mean),
     "ReduceSumSquare": _reduction(_sum_of_squares),
     "ReduceL1": _reduction(lambda b, x, axes: b.reduce("sum", b.apply("abs", x), axes)),
-    "ReduceL2": _reduction(lambda b, x, axes: b.apply("sqrt", _sum_of_squares(b, x, axes))),
-    "ReduceLogSum": _reduction(lambda b, x, axes: b.apply("log", b.reduce("sum", x, axes))),
-    "ReduceLogSumExp": _reduction(_log_sum_exp),
+    "ReduceL2": _real_reduction(lambda b, x, axes: b.apply("sqrt", _sum_of_squares(b, x, axes))),
+    "ReduceLogSum": _real_reduction(lambda b, x, axes: b.apply("log", b.reduce("sum", x, axes))),
+    "ReduceLogSumExp": _real_reduction(_log_sum_exp),
     "ArgMax": _arg_extreme("max"),
     "ArgMin": _arg_extreme("min"),
 }

@@ -26,6 +26,7 @@ def _kinds_by_name() -> dict[str, set[int]]:
     A name has the same type in nearly all of them, and ONNX Runtime's own operators follow suit.
     """
     kinds: dict[str, set[int]] = defaultdict(set, qkv_hidden_sizes={AttributeProto.INTS})
+    kinds["activation_params"] = {AttributeProto.FLOATS}
     for schema in onnx.defs.get_all_schemas_with_history():
         for name, attribute in schema.attributes.items() if schema.domain != "ai.onnx.ml" else ():
             kinds[name].add(int(attribute.type))  # type: ignore[call-overload]

@@ -114,8 +114,12 @@ _RULES: dict[str, Callable[[Operands], None]] = {
 }
 _MICROSOFT_RULES: dict[str, Callable[[Operands], None]] = {
     "FusedMatMul": _fused_matmul,
+    "TransposeMatMul": _fused_matmul,
+    "DynamicQuantizeMatMul": _batches,
+    "MatMulIntegerToFloat": _batches,
     "Attention": partial(_attention_bias, position=5),
     "MultiHeadAttention": partial(_attention_bias, position=5),
+    "DecoderMaskedMultiHeadAttention": partial(_attention_bias, position=4),
     "GroupQueryAttention": partial(_attention_bias, position=10),
     "SkipLayerNormalization": _skip,
     "SkipSimplifiedLayerNormalization": _skip,

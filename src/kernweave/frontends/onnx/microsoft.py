@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
+from kernweave.frontends.onnx.steps import activated, fused_convolution, step
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import INT32
+from kernweave.ir.formats.quantised import dequantise
 from kernweave.ir.graph import Node
 from kernweave.lowerings.activations import gelu, sigmoid
 from kernweave.lowerings.indices import checked_indices
@@ -75,6 +79,16 @@ def _embed_layer_norm(s: Site) -> list[Node]:
     return [rounded_to(b, y, dtype), lengths, rounded_to(b, summed, dtype)]
 
 
+def _quantised_embed_layer_norm(s: Site) -> list[Node]:
+    """Dequantises the three tables, the gain and the shift. The tables are still read as stored."""
+    for position in range(2, 7):
+        if codes := s.optional(position):
+            scale, zero = (s.b.reshape(s[position + n], ()) for n in (6, 11))
+            s.inputs[position] = dequantise(s.b, codes, scale, zero)
+    del s.inputs[8:]
+    return _embed_layer_norm(s)[:2]
+
+
 def _quick_gelu(s: Site) -> Node:
     b = s.b
     return b.apply("mul", s[0], sigmoid(b, b.apply("mul", s[0], s.attr("alpha", 1.702))))
@@ -91,6 +105,12 @@ def _fused_matmul(s: Site) -> Node:
     return b.apply("mul", matmul(b, operand(s[0], "A"), operand(s[1], "B")), s.attr("alpha", 1.0))
 
 
+def _fused_gemm(s: Site) -> Node:
+    given = {name: s.attr(f"activation_{name}", math.nan) for name in ("alpha", "beta", "gamma")}
+    parameters = {name: value for name, value in given.items() if not math.isnan(value)}
+    return activated(s, step(s, "Gemm", *s.inputs), parameters)
+
+
 _CONVERTERS: dict[str, Converter] = {
     "SkipLayerNormalization": _skip_layer_norm,
     "SkipSimplifiedLayerNormalization": _skip_simplified_layer_norm,
@@ -99,9 +119,13 @@ _CONVERTERS: dict[str, Converter] = {
     "FastGelu": lambda s: gelu(s.b, _plus(s.b, s[0], s.optional(1)), "tanh"),
     "QuickGelu": _quick_gelu,
     "FusedMatMul": _fused_matmul,
+    "TransposeMatMul": _fused_matmul,  # its older name
+    "FusedConv": lambda s: fused_convolution(s, s[0], s[1], s.optional(3)),
+    "FusedGemm": _fused_gemm,
 }
 CONVERTERS: dict[str, Converter] = {
     **{f"com.microsoft.{name}": in_float32(convert) for name, convert in _CONVERTERS.items()},
     "com.microsoft.EmbedLayerNormalization": _embed_layer_norm,
+    "com.microsoft.QEmbedLayerNormalization": _quantised_embed_layer_norm,
     "SimplifiedLayerNormalization": _simplified_layer_norm,  # filed in the standard's domain
 }

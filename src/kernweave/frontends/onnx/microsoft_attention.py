@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from kernweave.contract.symbolic import Dim, maximum, minimum, total
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from kernweave.contract.symbolic import Dim, minimum, total
+from kernweave.frontends.onnx.microsoft_quantised import operand
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import Node
+from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.stretching import stretched
 from kernweave.lowerings import attention
 from kernweave.lowerings.attention import attend, join_heads, mask_bias, per_sequence, split_heads
 from kernweave.lowerings.indices import checked_indices
+from kernweave.lowerings.integers import scaled_product
 from kernweave.lowerings.products import matmul
 from kernweave.lowerings.rotary import rotate_heads
 from kernweave.support.errors import UnsupportedError, check
 
+_ROTARY_BASE = 10000.0
 
-def _refuse(s: Site, inputs: dict[int, str], **neutral: object) -> None:
+
+def refuse(s: Site, inputs: dict[int, str], **neutral: object) -> None:
     """Refuses the node if it has one of these inputs, or an attribute that is not neutral."""
     found = [name for position, name in inputs.items() if s.optional(position)]
     found += [name for name, value in neutral.items() if s.attr(name, value) != value]
@@ -22,25 +32,35 @@ def _refuse(s: Site, inputs: dict[int, str], **neutral: object) -> None:
         raise UnsupportedError(found[0])
 
 
-def _parts(b: Builder, x: Node, widths: list[Dim]) -> list[Node]:
+def split_widths(b: Builder, x: Node, widths: list[Dim]) -> list[Node]:
     b.require(x.shape[-1], "==", total(widths), f"{x} must hold queries, keys and values")
     return [b.narrow(x, x.rank - 1, total(widths[:i]), n) for i, n in enumerate(widths)]
 
 
-def _unpadded(b: Builder, mask: Node, batch: Dim, keys: Dim) -> list[Node]:
+def _unpadded(b: Builder, mask: Node, batch: Dim, queries: Dim, keys: Dim) -> list[Node]:
     """Returns the conditions under which a key is not padding.
 
-    The mask holds a flag for each key, or else each sequence's end and then perhaps its start.
+    The mask holds a flag for each key, or else each sequence's end. Ends may be followed by as many
+    starts, or by offsets that only a GPU's kernels need.
     """
+    if mask.rank == 4:  # Megatron's has room for the longest sequence
+        b.require(minimum(*mask.shape[2:]), ">=", keys, "the mask is shorter than the sequence")
+        mask = b.narrow(b.narrow(mask, 2, keys - queries, queries), 3, 0, keys)
+        return [b.apply("lt", 0, mask)]
     if mask.rank in (2, 3):
         rows = mask.shape[1:] if mask.rank == 3 else (1, mask.shape[1])
-        return [b.apply("lt", 0, b.reshape(mask, (mask.shape[0], 1, *rows)))]
-    if mask.rank != 1 or mask.size == 3 * batch + 2:
-        raise UnsupportedError(f"a mask of shape {list(mask.shape)}")
-    key, has_starts = b.iota((keys,), 0), mask.size == 2 * batch
-    b.require(mask.size, "==", batch * (1 + has_starts), "the mask must fit the batch")
-    ends, starts = (per_sequence(b, b.narrow(mask, 0, at * batch, batch)) for at in (0, has_starts))
-    return [b.apply("lt", key, ends)] + [b.apply("le", starts, key)] * has_starts
+        flags = b.reshape(mask, (mask.shape[0], 1, *rows))
+        return [b.apply("lt", 0, stretched(b, flags, (batch, 1, None, keys)))]
+    check(mask.rank == 1, f"{mask} is not a mask")
+    key, size = b.iota((keys,), 0), mask.size
+    misfit = (size - batch) * (size - 2 * batch) * (size - 3 * batch - 2)
+    b.require(misfit, "==", 0, "the mask must fit the batch")
+    visible = [b.apply("lt", key, per_sequence(b, b.narrow(mask, 0, 0, batch)))]
+    if size in (batch, 3 * batch + 2):
+        return visible
+    has_starts = b.apply("eq", b.sizes(size), b.sizes(2 * batch))
+    starts = b.apply("select", has_starts, b.narrow(mask, 0, size - batch, batch), 0)
+    return [*visible, b.apply("le", per_sequence(b, starts), key)]
 
 
 def _masked_attention(
@@ -48,7 +68,8 @@ def _masked_attention(
 ) -> attention.AttentionStages:
     b, (batch, _, queries, _), keys = s.b, q.shape, k.shape[2]
     filler = s.attr("mask_filter_value", -10000.0)
-    biases = [bias, mask and mask_bias(b, _unpadded(b, mask, batch, keys), q.dtype, filler)]
+    visible = _unpadded(b, mask, batch, queries, keys) if mask else []
+    biases = [bias, mask_bias(b, visible, q.dtype, filler)]
     if s.attr("unidirectional", 0):
         # Otherwise ONNX Runtime's own kernels differ on which keys lie ahead of a query.
         reason = "unidirectional attention takes a lone query, or one for each new key"
@@ -58,43 +79,153 @@ def _masked_attention(
     return attend(b, q, k, v, biases, s.attr("scale", 0.0) or None, may_mask_all=False)
 
 
-def _attention(s: Site) -> list[Node]:
+class _Cache(NamedTuple):
+    """Keys or values, once the new rows have joined the past ones."""
+
+    present: Node  # the node's output
+    seen: Node  # the rows that hold tokens
+
+
+def _appended(b: Builder, old: Node | None, new: Node, filled: Dim | None) -> _Cache:
+    """Puts new rows after the past. A buffer that past and present share has `filled` old rows."""
+    if old is None or filled is None:
+        joined = b.concat([old, new], 2) if old else new
+        return _Cache(joined, joined)
+    end = filled + new.shape[2]
+    b.require(filled, ">=", 0, "past_sequence_length cannot be negative")
+    b.require(old.shape[2], ">=", end, "the new tokens must fit in the past's buffer")
+    seen = b.concat([b.narrow(old, 2, 0, filled), new], 2)
+    present = b.concat([seen, b.narrow(old, 2, end, old.shape[2] - end)], 2)
+    return _Cache(b.conform(present, (*seen.shape[:2], old.shape[2], seen.shape[3])), seen)
+
+
+def _filled_rows(s: Site, position: int) -> Dim | None:
+    """Returns past_sequence_length, which is this input if the node has it."""
+    if not s.optional(position):
+        return None
+    (filled,) = s.sizes(position)
+    return filled
+
+
+def _rotated(s: Site, x: Node, past: Dim) -> Node:
+    """Applies GPT-NeoX's rotary embedding, whose angles follow from the positions alone."""
+    b, size = s.b, s.attr("rotary_embedding_dim", 0) or x.shape[3]
+    if not isinstance(size, int):
+        raise UnsupportedError("a head size that is not constant")
+    check(size > 0 == size % 2, "the rotated part of a head must have an even size")
+    rates = b.constant(_ROTARY_BASE ** (np.arange(0, size, 2) / -size), x.dtype)
+    positions = b.apply("add", b.iota((1, x.shape[2], 1), 1), b.sizes(past))
+    angles = b.apply("mul", b.cast(positions, x.dtype), rates)
+    return rotate_heads(b, x, b.apply("cos", angles), b.apply("sin", angles), size, False)
+
+
+def _self_attention(
+    s: Site,
+    projected: Node,
+    mask: Node | None,
+    past: Node | None,
+    bias: Node | None,
+    filled: Dim | None,
+) -> list[Node]:
+    """Attends with queries, keys and values that lie side by side, and a past that stacks both."""
     b = s.b
-    _refuse(s, {6: "past_sequence_length"}, do_rotary=0, past_present_share_buffer=0)
-    s.attr("rotary_embedding_dim", None)
-    projected = matmul(b, s[0], s[1])
+    check(projected.rank == 3, f"the input {s[0]} must have three axes")
     projected = b.apply("add", projected, s[2]) if s.optional(2) else projected
-    widths = s.attr("qkv_hidden_sizes", None) or [s[1].shape[1] // 3] * 3
-    q, k, v = (split_heads(b, x, s.attr("num_heads")) for x in _parts(b, projected, widths))
-    if past := s.optional(4):
+    widths = s.attr("qkv_hidden_sizes", None) or [projected.shape[2] // 3] * 3
+    q, k, v = (split_heads(b, x, s.attr("num_heads")) for x in split_widths(b, projected, widths))
+    old: list[Node | None] = [None, None]
+    if past:
         b.require(past.shape[0], "==", 2, "the past must hold keys and values")
-        old_k, old_v = (b.reshape(b.narrow(past, 0, i, 1), past.shape[1:]) for i in (0, 1))
-        k, v = b.concat([old_k, k], 2), b.concat([old_v, v], 2)
-    stages = _masked_attention(s, q, k, v, k.shape[2] - q.shape[2], s.optional(3), s.optional(5))
-    present = [b.concat([b.reshape(x, (1, *x.shape)) for x in (k, v)], 0)] if s.wants(1) else []
-    return [join_heads(b, stages.result), *present]
+        old = [b.reshape(b.narrow(past, 0, i, 1), past.shape[1:]) for i in (0, 1)]
+    earlier = 0 if past is None else past.shape[3] if filled is None else filled
+    s.attr("rotary_embedding_dim", None)
+    if s.attr("do_rotary", 0):
+        q, k = _rotated(s, q, earlier), _rotated(s, k, earlier)
+    keys, values = _appended(b, old[0], k, filled), _appended(b, old[1], v, filled)
+    result = join_heads(
+        b, _masked_attention(s, q, keys.seen, values.seen, earlier, mask, bias).result
+    )
+    if not s.wants(1):
+        return [result]
+    return [result, b.concat([b.reshape(x, (1, *x.shape)) for x, _ in (keys, values)], 0)]
 
 
-def _multi_head_attention(s: Site) -> list[Node]:
-    b, heads = s.b, s.attr("num_heads")
-    _refuse(s, {8: "past_sequence_length", 9: "cache_indirection"})
-    if s[0].rank == 5 or s[1].rank == 5:
-        raise UnsupportedError("packed keys and values")
-    operands = [s[0], s[1], s[2]]
-    if s.optional(3):
-        widths = [x.shape[-1] * (heads if x.rank == 4 else 1) for x in operands]
+def _attention(s: Site) -> list[Node]:
+    shares = s.attr("past_present_share_buffer", 0) and s.optional(4)
+    check(not shares or bool(s.optional(6)), "a shared buffer needs past_sequence_length")
+    filled = _filled_rows(s, 6) if shares else None
+    mask, past, bias = map(s.optional, (3, 4, 5))
+    return _self_attention(s, matmul(s.b, s[0], s[1]), mask, past, bias, filled)
+
+
+def _quantised_attention(s: Site) -> list[Node]:
+    refuse(s, {}, past_present_share_buffer=0)  # it has no input for the past's length
+    if s[2].dtype != FLOAT32:
+        raise UnsupportedError(f"{s[2].dtype} results")
+    projected = scaled_product(s.b, operand(s, 0, 3, 6), operand(s, 1, 4, 7))
+    return _self_attention(s, projected, s.optional(5), s.optional(8), None, None)
+
+
+def _separate_operands(s: Site, bias: Node | None) -> list[Node]:
+    """Returns queries, keys and values by head, however they are packed."""
+    b, heads, given = s.b, s.attr("num_heads"), [x for x in map(s.optional, range(3)) if x]
+    if given[-1].rank == 5:  # [batch, tokens, heads, operands, depth]
+        packed, count = given.pop(), 3 - len(given)
+        b.require(packed.shape[3], "==", count, f"{packed} must pack {count} operands")
+        shape = (*packed.shape[:2], packed.shape[2] * packed.shape[4])
+        given += [b.reshape(b.narrow(packed, 3, n, 1), shape) for n in range(count)]
+    elif len(given) == 1:
+        given = split_widths(b, s[0], [s[0].shape[-1] // 3] * 3)
+    check(len(given) == 3, "it needs queries, keys and values")
+    if bias:
+        widths = [x.shape[-1] * (heads if x.rank == 4 else 1) for x in given]
         # Keys and values that come head by head are from a cache, and have had their bias.
-        pairs = zip(operands, _parts(b, s[3], widths), strict=True)
-        operands = [x if x.rank == 4 else b.apply("add", x, bias) for x, bias in pairs]
-    q, k, v = (split_heads(b, x, heads) for x in operands)
-    past = s[6].shape[2] if s.optional(6) else 0
-    if s.optional(6):
-        k, v = b.concat([s[6], k], 2), b.concat([s[7], v], 2)
-    stages = _masked_attention(s, q, k, v, past, s.optional(4), s.optional(5))
-    return [join_heads(b, stages.result), k, v]
+        pairs = zip(given, split_widths(b, bias, widths), strict=True)
+        given = [x if x.rank == 4 else b.apply("add", x, part) for x, part in pairs]
+    return [split_heads(b, x, heads) for x in given]
 
 
-def _angles(b: Builder, cos: Node, sin: Node, positions: Node) -> tuple[Node, Node]:
+def _along_beams(b: Builder, seen: Node, sources: Node, past: Dim) -> Node:
+    """Takes each past row from the beam that wrote it. `sources` is [batch, beams, tokens]."""
+    check(sources.rank == 3, f"cache_indirection must have three axes, not {sources}")
+    (batch, beams, room), shape = sources.shape, (seen.shape[0], past)
+    b.require(batch * beams, "==", shape[0], "cache_indirection must fit the batch")
+    b.require(room, ">=", past, "cache_indirection is shorter than the past")
+    beam = checked_indices(b, b.narrow(sources, 2, 0, past), beams)
+    first = b.apply("mul", b.iota((batch, 1, 1), 0), b.sizes(beams))
+    picks = b.reshape(b.apply("add", beam, first), shape), b.iota(shape, 1)
+    old = b.emit("gather", b.transpose(seen, [0, 2, 1, 3]), *picks, axis=0)
+    new = b.narrow(seen, 2, past, seen.shape[2] - past)
+    return b.concat([b.transpose(old, [0, 2, 1, 3]), new], 2)
+
+
+class _Places(NamedTuple):
+    """Where an operator has its optional inputs. The past's values and length follow its keys."""
+
+    bias: int
+    mask: int
+    score_bias: int
+    past: int
+
+
+def _multi_head_attention(at: _Places, s: Site) -> list[Node]:
+    b, (q, k, v) = s.b, _separate_operands(s, s.optional(at.bias))
+    old_keys, filled = s.optional(at.past), _filled_rows(s, at.past + 2)
+    caches = _appended(b, old_keys, k, filled), _appended(b, old_keys and s[at.past + 1], v, filled)
+    past, (k, v) = caches[0].seen.shape[2] - k.shape[2], (cache.seen for cache in caches)
+    if old_keys and (sources := s.optional(9)):
+        k, v = _along_beams(b, k, sources, past), _along_beams(b, v, sources, past)
+    stages = _masked_attention(s, q, k, v, past, s.optional(at.mask), s.optional(at.score_bias))
+    return [join_heads(b, stages.result), *(cache.present for cache in caches), stages.biased]
+
+
+def _decoder_masked_attention(s: Site) -> list[Node]:
+    s.attr("past_present_share_buffer", None)  # the inputs and outputs say the same as these two
+    s.attr("output_qk", None)
+    return _multi_head_attention(_Places(10, 3, 4, 5), s)
+
+
+def angles_at(b: Builder, cos: Node, sin: Node, positions: Node) -> tuple[Node, Node]:
     """Looks the positions up in the tables of cosines and sines."""
     rows = checked_indices(b, positions, cos.shape[0])
     return b.emit("gather", cos, rows, axis=0), b.emit("gather", sin, rows, axis=0)
@@ -102,109 +233,20 @@ def _angles(b: Builder, cos: Node, sin: Node, positions: Node) -> tuple[Node, No
 
 def _rotary_embedding(s: Site) -> Node:
     b, positions, pairs = s.b, s[1], s[2].shape[1]
-    _refuse(s, {}, is_packed_batching=0, scale=1.0)
+    refuse(s, {}, is_packed_batching=0, scale=1.0)
     x = split_heads(b, s[0], s.attr("num_heads", 0) or s[0].shape[-1] // (2 * pairs))
     if positions.rank < 2:  # only the first token's position is given
         positions = b.apply("add", b.iota((1, x.shape[2]), 1), b.reshape(positions, ()))
     size = s.attr("rotary_embedding_dim", 0) or x.shape[3]
-    y = rotate_heads(b, x, *_angles(b, s[2], s[3], positions), size, s.attr("interleaved", 0))
+    y = rotate_heads(b, x, *angles_at(b, s[2], s[3], positions), size, s.attr("interleaved", 0))
     return y if s[0].rank == 4 else b.reshape(join_heads(b, y), s[0].shape)
-
-
-def _extended(b: Builder, x: Node, axis: int, size: Dim) -> Node:
-    """Pads the end of an axis with zeros, up to `size`."""
-    after = tuple(size - n if a == axis else 0 for a, n in enumerate(x.shape))
-    return b.emit("pad", x, b.constant(0, x.dtype), before=(0,) * x.rank, after=after)
-
-
-def _present(b: Builder, old: Node | None, new: Node, past: Node, capacity: Dim) -> Node:
-    """Returns the new KV cache: each sequence's `past` old rows, its new rows, then zeros."""
-    cache = b.broadcast(b.constant(0, new.dtype), (*new.shape[:2], capacity, new.shape[3]))
-    if old:
-        kept = b.apply("lt", b.iota((capacity, 1), 0), past)
-        cache = b.apply("select", kept, b.broadcast(_extended(b, old, 2, capacity), cache.shape), 0)
-    return attention.write_cache(b, cache, new, past, 2, wraps=False)
-
-
-def _positions(b: Builder, given: Node | None, past: Node, tokens: Dim, total_length: Dim) -> Node:
-    """Returns each token's position for the rotary embedding."""
-    steps = b.iota((1, tokens), 1)
-    if given is None:
-        return b.apply("add", steps, b.reshape(past, (past.size, 1)))
-    # A first prompt counts on from the very first of the given positions.
-    b.require(given.size, ">=", 1, "position_ids cannot be empty")
-    counted = b.apply("add", steps, b.narrow(b.reshape(given, (given.size,)), 0, 0, 1))
-    return b.apply("select", b.apply("eq", b.sizes(tokens), b.sizes(total_length)), counted, given)
-
-
-def _with_sink(
-    b: Builder, biases: list[Node | None], sinks: Node | None, heads: int, keys: Dim
-) -> list[Node | None]:
-    """Extends the biases to one more key, whose score is the head's sink, or else 0."""
-    biases = [bias and _extended(b, bias, 3, keys + 1) for bias in biases]
-    if sinks:
-        is_sink = b.apply("eq", b.iota((keys + 1,), 0), b.sizes(keys))
-        biases.append(b.apply("select", is_sink, b.reshape(sinks, (heads, 1, 1)), 0))
-    return biases
-
-
-def _grouped_operands(s: Site) -> list[Node]:
-    """Returns GroupQueryAttention's queries, keys and values, which may come in one input."""
-    b, heads, kv_heads = s.b, s.attr("num_heads"), s.attr("kv_num_heads")
-    scales = {12: "k_scale", 13: "v_scale", 14: "q_norm_weight", 15: "k_norm_weight"}
-    unquantised = {"k_quant_type": "NONE", "v_quant_type": "NONE"}
-    _refuse(
-        s,
-        scales | {16: "query_seqlens"},
-        causal=1,
-        qk_output=0,
-        sliding_window_cache=0,
-        **unquantised,
-    )
-    counts = (heads, kv_heads, kv_heads)
-    packed: list[Dim] = [n * (s[0].shape[2] // sum(counts)) for n in counts]
-    operands = [s[0], s[1], s[2]] if s.optional(1) else _parts(b, s[0], packed)
-    return [split_heads(b, x, n) for x, n in zip(operands, counts, strict=True)]
-
-
-def _group_query_attention(s: Site) -> list[Node]:
-    b, heads = s.b, s.attr("num_heads")
-    q, k, v = _grouped_operands(s)
-    batch, _, tokens, _ = q.shape
-    b.require(k.shape[2], "==", tokens, "each query must bring one key")
-    b.require(s[5].size, "==", batch, "seqlens_k must fit the batch")
-    total_length, cached = s.sizes(6)[0], s[3].shape[2] if s.optional(3) else 0
-    capacity = maximum(total_length, cached)
-    last = per_sequence(b, checked_indices(b, s[5], minimum(total_length, cached + tokens)))
-    # A first prompt that is padded at its end has fewer keys than tokens.
-    past = b.apply("max", b.apply("sub", last, b.sizes(tokens - 1)), 0)
-
-    interleaved = s.attr("rotary_interleaved", 0)
-    if s.attr("do_rotary", 0):
-        angles = _angles(b, s[7], s[8], _positions(b, s.optional(9), past, tokens, total_length))
-        q, k = (rotate_heads(b, x, *angles, 2 * s[7].shape[1], interleaved) for x in (q, k))
-    present = [_present(b, s.optional(i), x, past, capacity) for i, x in ((3, k), (4, v))]
-
-    window = s.attr("local_window_size", -1)
-    check(window == -1 or window > 0, "local_window_size must be positive or -1")
-    visible = attention.window_conditions(b, tokens, capacity, past, max(window - 1, -1), 0)
-    visible.append(b.apply("le", b.iota((capacity,), 0), last))
-    biases = [mask_bias(b, visible, q.dtype)]
-    if given := s.optional(10):
-        biases.append(_extended(b, given, 3, maximum(capacity, given.shape[3])))
-    k, v = present
-    if s.attr("smooth_softmax", -1) == 1 or s.optional(11):
-        # An attention sink is one more key, of zeros, whose value adds nothing.
-        k, v = (_extended(b, x, 2, capacity + 1) for x in present)
-        biases = _with_sink(b, biases, s.optional(11), heads, capacity)
-    stages = attend(b, q, k, v, biases, s.attr("scale", 0.0) or None, s.attr("softcap", 0.0))
-    return [join_heads(b, stages.result), *present]
 
 
 _CONVERTERS: dict[str, Converter] = {
     "Attention": _attention,
-    "MultiHeadAttention": _multi_head_attention,
-    "GroupQueryAttention": _group_query_attention,
+    "MultiHeadAttention": partial(_multi_head_attention, _Places(3, 4, 5, 6)),
+    "DecoderMaskedMultiHeadAttention": _decoder_masked_attention,
     "RotaryEmbedding": _rotary_embedding,
 }
 CONVERTERS = {f"com.microsoft.{name}": in_float32(convert) for name, convert in _CONVERTERS.items()}
+CONVERTERS["com.microsoft.QAttention"] = _quantised_attention

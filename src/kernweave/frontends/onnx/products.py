@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,12 +10,13 @@ from kernweave.contract.symbolic import Dim, Shape, dense_strides, maximum, prod
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
-from kernweave.ir.ops.windows import Window
+from kernweave.ir.ops.windows import WideWindow, Window
 from kernweave.lowerings import windows
 from kernweave.lowerings.products import matmul
 from kernweave.lowerings.reductions import mean
 from kernweave.lowerings.transposed_convolution import transposed_convolution, transposed_sizes
 from kernweave.support.errors import UnsupportedError, check
+from kernweave.support.limits import MOST_TAPS
 
 
 def _gemm(s: Site) -> Node:
@@ -31,7 +33,7 @@ def _gemm(s: Site) -> Node:
     return b.apply("add", result, b.broadcast(b.apply("mul", s[2], beta), result.shape))
 
 
-def declared_window(s: Site, sizes: Shape, count: int) -> Window:
+def declared_window(s: Site, sizes: Shape, count: int, kind: type[Window] = Window) -> Window:
     """Returns the window over `count` axes, with only the pads that the node spells out."""
     kernel = tuple(size for size in sizes if isinstance(size, int))
     if kernel != sizes:
@@ -44,7 +46,7 @@ def declared_window(s: Site, sizes: Shape, count: int) -> Window:
     check(count > 0 and lengths == {count}, f"the window {list(kernel)} does not fit {s[0]}")
     check(min(kernel + strides + dilations) > 0 <= min(pads), "window attributes must be positive")
     pads = pads if _auto_pad(s) == "NOTSET" else [0] * 2 * count
-    return Window(kernel, strides, dilations, tuple(pads[:count]), tuple(pads[count:]))
+    return kind(kernel, strides, dilations, tuple(pads[:count]), tuple(pads[count:]))
 
 
 def _auto_pad(s: Site) -> str:
@@ -69,9 +71,9 @@ def _same_padding(size: Dim, stride: int, reach: int) -> Dim:
     return needed if reach + 1 >= stride else maximum(needed, 0) if reach else 0
 
 
-def _window(s: Site, sizes: Shape) -> Window:
+def _window(s: Site, sizes: Shape, kind: type[Window] = Window) -> Window:
     """Returns the node's window, with any padding that `auto_pad` asks for."""
-    window, spatial = declared_window(s, sizes, s[0].rank - 2), s[0].shape[2:]
+    window, spatial = declared_window(s, sizes, s[0].rank - 2, kind), s[0].shape[2:]
     if not _auto_pad(s).startswith("SAME"):
         return window
     reaches = [(k - 1) * d for k, d in zip(window.sizes, window.dilations, strict=True)]
@@ -134,11 +136,10 @@ def _col2im(s: Site) -> Node:
 
 def _pool_windows(s: Site) -> tuple[Window, Window]:
     """Returns the declared window, and the same with the overhang that `ceil_mode` allows."""
-    window = _window(s, tuple(s.attr("kernel_shape")))
+    sizes = tuple(s.attr("kernel_shape"))
+    window = _window(s, sizes, WideWindow if math.prod(sizes) > MOST_TAPS else Window)
     if not s.attr("ceil_mode", 0) or _auto_pad(s).startswith("SAME"):  # SAME rounds up already
         return window, window
-    if _auto_pad(s) == "VALID":
-        raise UnsupportedError("both ceil_mode and VALID padding, on which engines disagree")
     return window, windows.with_overhang(window, s[0].shape[2:])
 
 

@@ -1,13 +1,13 @@
-"""The operators of quantised models."""
+"""The standard's operators for quantised models."""
 
 from __future__ import annotations
 
 from kernweave.contract.symbolic import ceil_div
 from kernweave.frontends.onnx.products import convolve
 from kernweave.frontends.onnx.reader import dtype_of
-from kernweave.frontends.onnx.site import Converter, Site, in_float32
+from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.builder import Builder
-from kernweave.ir.dtypes import INT32, NARROW_FLOATS, POWER_OF_TWO, SIGNED, UINT4, UINT8
+from kernweave.ir.dtypes import INT8, INT32, NARROW_FLOATS, POWER_OF_TWO, SIGNED, UINT8
 from kernweave.ir.formats.quantised import dequantise, quantise, repeated
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.lowerings.integers import centred, dynamically_quantised, nonzero
@@ -15,7 +15,7 @@ from kernweave.lowerings.narrow_floats import rounded_to, widened
 from kernweave.lowerings.products import matmul
 from kernweave.lowerings.shapes import axis_in
 from kernweave.lowerings.windows import per_channel
-from kernweave.support.errors import UnsupportedError, check
+from kernweave.support.errors import check
 
 
 def _broadcastable(s: Site, parameter: Node) -> Node:
@@ -63,11 +63,18 @@ def _dequantize(s: Site) -> Node:
     b, zero = s.b, nonzero(s.optional(2))
     check(not zero or zero.dtype == s[0].dtype, f"the zero point is not {s[0].dtype}")
     scale = b.cast(s[1], FLOAT32) if s[1].dtype == POWER_OF_TWO else widened(b, s[1])
-    values = dequantise(b, s[0], _broadcastable(s, scale), zero and _broadcastable(s, zero))
+    codes = b.kept_as_stored(s[0]) if s[0].dtype in (INT8, UINT8) else s[0]
+    values = dequantise(b, codes, _broadcastable(s, scale), zero and _broadcastable(s, zero))
     return rounded_to(b, values, _named_dtype(s, "output_dtype", s[1].dtype))
 
 
-def _shaped(b: Builder, parameter: Node | None, trailing: int) -> Node | None:
+def _dynamic_quantize(s: Site) -> list[Node]:
+    codes, scale, zero = dynamically_quantised(s.b, s[0])
+    assert zero is not None
+    return [codes, scale, zero]
+
+
+def along_axis(b: Builder, parameter: Node | None, trailing: int) -> Node | None:
     """Shapes a scale or zero point: one value as a scalar, a vector with `trailing` axes of 1."""
     if parameter is None or (parameter.rank > 1 and parameter.size != 1):
         return parameter
@@ -76,31 +83,31 @@ def _shaped(b: Builder, parameter: Node | None, trailing: int) -> Node | None:
 
 def _matmul_sums(s: Site, a: Node, a_zero: Node | None, w: Node, w_zero: Node | None) -> Node:
     b = s.b
-    left, right = centred(b, a, _shaped(b, a_zero, 1)), centred(b, w, _shaped(b, w_zero, 0))
+    left, right = centred(b, a, along_axis(b, a_zero, 1)), centred(b, w, along_axis(b, w_zero, 0))
     return matmul(b, left, right, widening=True)
 
 
 def _conv_sums(s: Site, x: Node, x_zero: Node | None, w: Node, w_zero: Node | None) -> Node:
     b = s.b
     check(not x_zero or x_zero.size == 1, "the data can have only one zero point")
-    filters = centred(b, w, _shaped(b, w_zero, w.rank - 1))
-    return convolve(s, centred(b, x, _shaped(b, x_zero, 0)), filters)
+    filters = centred(b, w, along_axis(b, w_zero, w.rank - 1))
+    return convolve(s, centred(b, x, along_axis(b, x_zero, 0)), filters)
 
 
 def _scale(s: Site, position: int, trailing: int) -> Node:
-    return _shaped(s.b, s.b.cast(s[position], FLOAT32), trailing) or s[position]
+    return along_axis(s.b, s.b.cast(s[position], FLOAT32), trailing) or s[position]
 
 
 def _requantised(s: Site, sums: Node, left: int, right: int) -> Node:
     """Quantises a product's sums to the output's type.
 
     The scales of the two operands and the result are inputs 1, 4 and 6. `right` is the number of
-    trailing axes that `_shaped` gives the second, and `left` the number for the other two.
+    trailing axes that `along_axis` gives the second, and `left` the number for the other two.
     """
     b = s.b
     factor = b.apply("mul", _scale(s, 1, left), _scale(s, 4, right))
     steps = b.apply("mul", b.cast(sums, FLOAT32), b.apply("div", factor, _scale(s, 6, left)))
-    return quantise(b, steps, b.constant(1, FLOAT32), _shaped(b, s[7], left), s[7].dtype)
+    return quantise(b, steps, b.constant(1, FLOAT32), along_axis(b, s[7], left), s[7].dtype)
 
 
 def _qlinear_matmul(s: Site) -> Node:
@@ -108,12 +115,12 @@ def _qlinear_matmul(s: Site) -> Node:
     if s[0].dtype in SIGNED and s[3].dtype in SIGNED:
         return _requantised(s, _matmul_sums(s, s[0], s[2], s[3], s[5]), 1, 0)
     one = b.constant(1, FLOAT32)
-    left = dequantise(b, s[0], one, nonzero(_shaped(b, s[2], 1)))
-    right = dequantise(b, s[3], one, nonzero(_shaped(b, s[5], 0)))
+    left = dequantise(b, s[0], one, nonzero(along_axis(b, s[2], 1)))
+    right = dequantise(b, s[3], one, nonzero(along_axis(b, s[5], 0)))
     return _requantised(s, matmul(b, left, right), 1, 0)
 
 
-def _qlinear_conv(s: Site) -> Node:
+def qlinear_conv(s: Site) -> Node:
     sums = _conv_sums(s, s[0], s[2], s[3], s[5])
     check(s[1].size == s[6].size == 1, "the data and the result can have only one scale each")
     if s.optional(8):
@@ -122,50 +129,14 @@ def _qlinear_conv(s: Site) -> Node:
     return _requantised(s, sums, 0, sums.rank - 2)
 
 
-def _unpacked(b: Builder, packed: Node, bits: int, rows: int, length: int) -> Node:
-    """Unpacks rows of `bits`-bit numbers, lowest bits first. Each row starts at a new byte."""
-    check(packed.dtype == UINT8, f"packed numbers are uint8, not {packed.dtype}")
-    size = ceil_div(length * bits, 8)
-    packed = b.reshape(packed, (rows, size, 1))
-    parts = [b.apply("and", b.apply("shr", packed, n), 2**bits - 1) for n in range(0, 8, bits)]
-    numbers = b.narrow(b.reshape(b.concat(parts, 2), (rows, size * 8 // bits)), 1, 0, length)
-    return b.cast(numbers, UINT8 if bits == 8 else UINT4)
-
-
-def _matmul_nbits(s: Site) -> Node:
-    b, depth, columns, block = s.b, s.attr("K"), s.attr("N"), s.attr("block_size")
-    bits, zero = s.attr("bits", 4), s.optional(3)
-    s.attr("accuracy_level", None)  # it only allows less than float32
-    if bits not in (2, 4, 8) or s.optional(4):
-        raise UnsupportedError("a group index" if s.optional(4) else f"{bits} bits")
-    check(min(depth, columns) > 0 and block > 0 == block % 8, "K, N or block_size is not valid")
-    blocks = -(-depth // block)
-    codes = b.narrow(_unpacked(b, s[1], bits, columns, blocks * block), 1, 0, depth)
-
-    def by_block(x: Node) -> Node:
-        return repeated(b, b.reshape(x, (columns, blocks)), 1, block, depth)
-
-    if zero is None:
-        weights = dequantise(b, codes, by_block(s[2]), b.constant(1 << bits - 1, codes.dtype))
-    elif zero.dtype == UINT8:
-        zero = by_block(_unpacked(b, zero, bits, columns, blocks))
-        weights = dequantise(b, codes, by_block(s[2]), zero)
-    else:
-        centred = b.apply("sub", b.cast(codes, FLOAT32), by_block(zero))
-        weights = b.apply("mul", centred, by_block(s[2]))
-    result = matmul(b, s[0], b.swap_last(weights))
-    return b.apply("add", result, s[5]) if s.optional(5) else result
-
-
 CONVERTERS: dict[str, Converter] = {
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
-    "DynamicQuantizeLinear": lambda s: dynamically_quantised(s.b, s[0]),
+    "DynamicQuantizeLinear": _dynamic_quantize,
     "MatMulInteger": lambda s: _matmul_sums(s, s[0], s.optional(2), s[1], s.optional(3)),
     "ConvInteger": lambda s: _conv_sums(s, s[0], s.optional(2), s[1], s.optional(3)),
     "QLinearMatMul": _qlinear_matmul,
-    "QLinearConv": _qlinear_conv,
-    "com.microsoft.MatMulNBits": in_float32(_matmul_nbits),
+    "QLinearConv": qlinear_conv,
     # ONNX Runtime's quantiser writes these for types that a model's opset lacks.
     "com.microsoft.QuantizeLinear": _quantize,
     "com.microsoft.DequantizeLinear": _dequantize,

@@ -12,10 +12,10 @@ from kernweave.frontends.onnx.reader import dtype_of
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, DType, Node
 from kernweave.lowerings import randomness
-from kernweave.lowerings.narrow_floats import widened
+from kernweave.lowerings.narrow_floats import rounded_to, widened
 from kernweave.lowerings.reductions import arg_extreme
 from kernweave.lowerings.terms import Term
-from kernweave.support.errors import UnsupportedError, check
+from kernweave.support.errors import check
 
 
 def _key(s: Site) -> Node:
@@ -87,7 +87,10 @@ def _dropout(s: Site) -> list[Node]:
     s.attr("ratio", None)  # an attribute only in opsets that have no training mode
     s.attr("seed", None)
     if s.optional(2) and s.constant(2).item() and (not s.optional(1) or s.constant(1).item()):
-        raise UnsupportedError("training mode")
+        wide = widened(b, x)
+        ratio = Term(b, b.cast(b.reshape(s.optional(1) or b.constant(0.5), ()), wide.dtype))
+        kept = _unit(s, x.shape, x.dtype) >= ratio
+        return [rounded_to(b, kept.select(Term(b, wide) / (1 - ratio), 0).node, x.dtype), kept.node]
     return [x, b.broadcast(b.constant(True, x.dtype if s.opset < 10 else None), x.shape)]
 
 

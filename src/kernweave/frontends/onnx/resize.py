@@ -71,24 +71,6 @@ def _by_sizes(s: Site, axes: list[int]) -> list[Stretch]:
     return [Stretch(axis, (2 * old * up + down) // unit, (up, down)) for axis, _, old in wanted]
 
 
-def _require_whole_sizes(s: Site, stretches: list[Stretch]) -> None:
-    """Requires each scale to give a whole size.
-
-    Engines disagree on whether `align_corners` rounds a scaled size before it uses it.
-    """
-    reason = "align_corners and a scale that may not give a whole size; give sizes instead"
-    for stretch in stretches:
-        old, scale = s[0].shape[stretch.axis], stretch.scale
-        if isinstance(scale, Node):
-            size = s.b.apply("mul", as_float(s.b, old, scale), scale)
-            if scalar_of(size) != stretch.size:
-                raise UnsupportedError(reason)
-        elif isinstance(gap := old * scale[0] - stretch.size * scale[1], int) and gap:
-            raise UnsupportedError(reason)
-        else:
-            s.b.require(gap, "==", 0, reason)
-
-
 def _upsample(s: Site) -> Node:
     """Converts Upsample, and also the first version of Resize."""
     scales = _scales(s, 1) if s.optional(1) else s.b.constant(s.attr("scales"), FLOAT32)
@@ -120,11 +102,7 @@ def _resize(s: Site) -> Node:
     has_sizes = s.optional(3) is not None and s[3].size != 0
     s.attr("keep_aspect_ratio_policy", None)  # concerns only sizes
     stretches = _by_sizes(s, axes) if has_sizes else _by_scales(s, axes, _scales(s, 2))
-    if how.transformation == "align_corners" and not has_sizes:
-        _require_whole_sizes(s, stretches)
     if how.transformation == "tf_crop_and_resize":
-        if not has_sizes:
-            raise UnsupportedError("a crop and scales, on whose result's size engines disagree")
         ends = _elements(s.b, s[1])
         crops = zip(stretches, ends[: len(axes)], ends[len(axes) :], strict=True)
         stretches = [_cropped(stretch, start, end) for stretch, start, end in crops]
@@ -132,8 +110,8 @@ def _resize(s: Site) -> Node:
 
 
 def _cropped(stretch: Stretch, start: Node, end: Node) -> Stretch:
-    assert not isinstance(stretch.scale, Node)
-    whole = (scalar_of(start), scalar_of(end)) == (0, 1) and stretch.scale[0] == stretch.scale[1]
+    keeps_size = not isinstance(stretch.scale, Node) and stretch.scale[0] == stretch.scale[1]
+    whole = keeps_size and (scalar_of(start), scalar_of(end)) == (0, 1)
     return stretch if whole else replace(stretch, crop=(start, end))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -79,6 +80,21 @@ class Site:
             check(default is not _REQUIRED, f"the attribute {name!r} is missing")
             return default
         return value_of(self._attributes[name], default)
+
+    def restated(
+        self, op: str, inputs: Sequence[Node | None], opset: int, attributes: dict[str, Any] | None
+    ) -> Site:
+        """Returns the site of a standard operator that is one step of this node.
+
+        Without `attributes` of its own, the step reads this node's.
+        """
+        step = copy(self)
+        step.inputs, step.opset, step.outputs = list(inputs), opset, self.outputs[:1]
+        if attributes is not None:
+            step._attributes = {k: onnx.helper.make_attribute(k, v) for k, v in attributes.items()}
+            step.unread = set()
+        stretch_operands(step, "", op)
+        return step
 
     def optional(self, position: int) -> Node | None:
         return self.inputs[position] if position < len(self.inputs) else None

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -30,9 +30,10 @@ class Window:
     dilations: Sizes
     before: Shape  # the padding
     after: Shape
+    most_taps: ClassVar[int] = MOST_TAPS
 
     def __post_init__(self) -> None:
-        check_limit(math.prod(self.sizes), MOST_TAPS, "a window has {} taps")
+        check_limit(math.prod(self.sizes), self.most_taps, "a window has {} taps")
         numbers = (*self.strides, *self.dilations, *self.before, *self.after)
         farthest = max((abs(n) for n in numbers if isinstance(n, int)), default=0)
         check_limit(farthest, MOST_ELEMENTS, "a window has a stride, a dilation or a pad of {}")
@@ -64,6 +65,12 @@ class Window:
 
     def output(self, spatial: Shape) -> Shape:
         return tuple(n // s + 1 for n, s in zip(self.spare(spatial), self.strides, strict=True))
+
+
+class WideWindow(Window):
+    """A pool's window with more taps than a primitive takes. It may far exceed its input."""
+
+    most_taps = MOST_ELEMENTS
 
 
 def tap_views(out: Sizes, x: Array, window: Any, fill: float) -> Iterator[Array]:

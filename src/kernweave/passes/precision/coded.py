@@ -13,11 +13,12 @@ from kernweave.contract.symbolic import (
     Shape,
     Symbol,
     ceil_div,
+    estimate,
     substitute,
     symbols_of,
     terms_of,
 )
-from kernweave.ir.builder import Builder
+from kernweave.ir.builder import EAGER_ELEMENTS, Builder
 from kernweave.ir.dtypes import INT4, INT8, INT16, NARROW_FLOATS, SIGNED, UINT4, bits_of
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.indexing import generic_index, index_symbols, operand_index
@@ -111,11 +112,15 @@ def _divisors(value: Dim) -> Iterator[int]:
 def steady_run(node: Node | None, axis: int) -> int:
     """Returns the length of the runs of equal neighbours along an axis, such as a scale's group.
 
-    Only the graph's structure is used, not the values. The result is `WHOLE` if the tensor does not
-    change along the axis.
+    The result is `WHOLE` if the tensor does not change along the axis. Values are looked at only in
+    a tensor so small that the builder folds its structure away.
     """
     if node is None:
         return WHOLE
+    if node.static and 0 < estimate(node.size) <= EAGER_ELEMENTS:
+        values = np.moveaxis(static_value(node), axis, 0)
+        if (values == values[:1]).all():
+            return WHOLE
     symbol = index_symbols(node.shape)[axis]
     moving = [i for i in _leaf_indices(node, generic_index(node.shape)) if symbol in symbols_of(i)]
     if not moving:

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from kernweave.contract.symbolic import estimate
-from kernweave.ir.builder import Builder, rewrite
+from kernweave.ir.builder import FEWEST_WEIGHTS, Builder, rewrite
 from kernweave.ir.dtypes import (
     BFLOAT16,
     INT8,
@@ -54,7 +54,6 @@ from kernweave.passes.precision.integer_products import (
 from kernweave.passes.precision.rounding import BITS, FULL, INT4_GROUP, Precision, round_weights
 from kernweave.support.errors import ModelError
 
-_FEWEST_WEIGHTS = 256
 _FIRST_CHANNELS = 64  # an image network's first layers are small, and sensitive to short formats
 _DEEPEST_SUM = 2**31 // 255**2  # no int32 sum of so many 8-bit products can overflow
 _LARGEST_WEIGHT = 1e36  # beyond it, sums of a few could overflow
@@ -67,7 +66,7 @@ def is_layer(node: Node) -> bool:
     if node.static or node.dtype != FLOAT32 or not applies_weights:
         return False
     weights = node.inputs[node.op != "gather"]
-    if not weights.static or estimate(weights.size) < _FEWEST_WEIGHTS:
+    if not weights.static or estimate(weights.size) < FEWEST_WEIGHTS:
         return False
     if node.op == "gather":
         return weights.rank == len(node.inputs) == 2 and node.attrs["axis"] == 0
@@ -146,7 +145,7 @@ def _gathered(b: Builder, node: Node, coded: Coded) -> Node:
         low, high = (b.narrow(even, 1, start, half) for start in (0, half))
         both = b.emit("gather", b.apply("add", low, b.apply("mul", high, 16)), indices, axis=0)
         halves = [b.cast(x, table.dtype) for x in (both, b.apply("shr", both, 4))]
-        return b.narrow(b.concat(halves, both.rank - 1), both.rank - 1, 0, length)
+        return b.narrow(b.concat(halves, both.rank - 1), both.rank - 1, 0, table.shape[1])
 
     def spread(part: Node) -> Node:
         run = steady_run(part, 1)
@@ -252,6 +251,9 @@ class Narrower:
             return self._given_integers(b, node)
         if self.converts(node) and (converted := self.converted(b, node)):
             return converted
+        if node.op == "matmul" and node.dtype == FLOAT32 and not node.inputs[1].static:
+            coded = as_coded(b, node.inputs[1])
+            return self._quantised_pair(b, node, with_signed_codes(b, coded)) if coded else None
         if not is_layer(node):
             return None
         coded = as_coded(b, node.inputs[node.op != "gather"])
