@@ -51,6 +51,7 @@ def _calls(engine: Any) -> dict[str, Callable[[], Any]]:
     plain, branching, decoder = map(session, (_PLAIN, _BRANCHING, _DECODER))
     options, value = engine.RunOptions(), engine.OrtValue.ortvalue_from_numpy(_X)
     stateful = {"x": _X, "state": _X, "rate": np.array(16000)}
+    as_vector = stateful | {"rate": np.array([16000])}
     pasts = {"x": _X} | {f"past{i}": np.ones((7, 16), np.float32) for i in range(_CACHES)}
     presents = {f"present{i}": np.ones((8, 16), np.float32) for i in range(_CACHES)}
     addresses = {name: x.ctypes.data for name, x in (pasts | presents).items()}
@@ -72,6 +73,7 @@ def _calls(engine: Any) -> dict[str, Callable[[], Any]]:
         "run_with_ort_values": lambda: plain.run_with_ort_values(None, {"x": value}),
         "run_with_iobinding": lambda: plain.run_with_iobinding(kept),
         "run, with a branch and a state": lambda: branching.run(None, stateful),
+        "run, with that scalar as a vector": lambda: branching.run(None, as_vector),
         f"run, with {_CACHES} caches": lambda: decoder.run(None, pasts),
         f"binding {_CACHES} caches by address, and running": bind_and_run,
     }

@@ -34,7 +34,7 @@ from kernweave.support.errors import KernweaveError
 def _run_with_options(model: RuntimeModel, inputs: Mapping[str, Any], options: Any) -> Any:
     if type(options) is not RunOptions:
         check_run_options(options)
-    token = stop_condition.set(lambda: options.terminate)
+    token = stop_condition.set(options)
     try:
         if not options.terminate:
             return model.run(inputs)
@@ -82,8 +82,9 @@ class InferenceSession:
         self._variants, self._description = variants, variants.description
         self._input_count = len(self._description.input_names)
         self._scalars = self._description.scalars
-        # For each list of outputs that has been asked for: the model that serves it, and the names.
-        self._routes: dict[tuple[str, ...], tuple[RuntimeModel, Sequence[str]]] = {}
+        # For the outputs that a call has named and its scalars' shapes: the model that served it,
+        # and the names. Those are left out if they are just the model's own, in its order.
+        self._routes: dict[tuple[Any, ...], tuple[RuntimeModel, Sequence[str]]] = {}
         self._profile, self._profile_start = None, 0
         # Other packages read these, although they are private in ONNX Runtime.
         self._model_path = os.fspath(given) if isinstance(given, str | os.PathLike) else None
@@ -126,12 +127,14 @@ class InferenceSession:
                 have `terminate` set.
         """
         # The usual call is written out here, since a small model takes only a few microseconds.
-        refused = None
+        key: Any
+        key = refused = None
         try:
-            model, names = self._routes[() if output_names is None else tuple(output_names)]
-            is_usual = len(input_feed) == self._input_count and not self._profile
+            outputs: tuple[Any, ...] = () if output_names is None else tuple(output_names)
             for name in self._scalars:
-                is_usual = is_usual and not input_feed[name].ndim
+                outputs += (input_feed[name].shape,)
+            model, names = self._routes[key := outputs]
+            is_usual = len(input_feed) == self._input_count and not self._profile
         except (LookupError, TypeError, AttributeError):
             is_usual = False
         if is_usual:
@@ -140,17 +143,19 @@ class InferenceSession:
                     results = model.run(input_feed)
                 else:
                     results = _run_with_options(model, input_feed, run_options)
-                return [results[name] for name in names]
+                return list(map(results.__getitem__, names) if names else results.values())
             except KernweaveError as error:
                 refused = error
         names = self._checked_names(output_names)
         inputs = feeds.adapted(self._description, input_feed)
         if refused and feeds.are_as_given(self._description, inputs, input_feed):
             raise feeds.refusal(self._description, inputs, refused)
-        results = self._call(self._model_for(names, inputs), inputs, run_options)
-        variants, key = self._variants, () if output_names is None else tuple(output_names)
-        if variants.has(subset := Variant(variants.outputs_to_compute(names))):
-            remember(self._routes, key, (variants.get(subset) or variants.whole, names))
+        model = self._model_for(names, inputs)
+        results = self._call(model, inputs, run_options)
+        if key is not None and self._description.overridable.isdisjoint(inputs):
+            are_own = names == list(results) == [x.name for x in model.outputs]
+            if all(inputs[name] is input_feed[name] for name in self._scalars):
+                remember(self._routes, key, (model, () if are_own else names))
         return [results[name] for name in names]
 
     def _checked_names(self, output_names: Sequence[str] | None) -> list[str]:
@@ -291,7 +296,7 @@ class InferenceSession:
         return self._description.outputs.copy()
 
     def get_modelmeta(self) -> ModelMetadata:
-        """Return the model's metadata. An artifact has none of its ONNX file's."""
+        """Return the model's metadata. An artifact has that of the file that it came from."""
         return self._description.metadata
 
     # Other packages read these too.

@@ -26,7 +26,9 @@ both_engines = pytest.mark.parametrize("ort", [kernweave, onnxruntime], ids=["ou
 
 
 def parsed(text):
-    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {text}')
+    return onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["": 18, "ai.onnx.ml": 3]> {text}'
+    )
 
 
 def session_of(ort, text, options=None):

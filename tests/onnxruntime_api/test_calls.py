@@ -101,9 +101,9 @@ GAIN = np.array(2, np.float32)
 )
 def test_it_accepts_what_onnx_runtime_accepts(feed):
     ours, theirs = (session_of(ort, SCALED) for ort in (kernweave, onnxruntime))
-    ours.run(None, {"x": X, "gain": GAIN})  # After one call, the next ones try a quicker way first.
-    for _ in range(2):
-        assert_same(ours.run(None, feed), theirs.run(None, feed))
+    for _ in range(2):  # After one call, the next ones try a quicker way first.
+        for given in (feed, {"x": X, "gain": GAIN}):
+            assert_same(ours.run(None, given), theirs.run(None, given))
 
 
 def test_a_list_of_floats_is_cut_to_integers_as_in_onnx_runtime():
@@ -156,6 +156,37 @@ def test_a_session_opens_an_artifact(tmp_path, text, feed):
     (options := kernweave.SessionOptions()).add_initializer("w", X)
     with pytest.raises(KernweaveError, match="already compiled"):
         kernweave.InferenceSession(path, options)
+
+
+CLASSICAL = """g (map(string, float) row, string[n] words)
+=> (seq(map(string, float)) named, seq(map(int64, float)) numbered, string[n] same) {
+    x = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(row)
+    named = ai.onnx.ml.ZipMap<classlabels_strings = ["no", "yes"]>(x)
+    numbered = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 4]>(x)
+    same = Identity(words)
+}"""
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_strings_and_maps_are_described_and_run_as_in_onnx_runtime(tmp_path, is_compiled):
+    model = parsed(CLASSICAL)
+    for port in (
+        model.graph.input[0].type,
+        *(x.type.sequence_type.elem_type for x in model.graph.output[:2]),
+    ):
+        port.map_type.value_type.tensor_type.ClearField("shape")
+    theirs = onnxruntime.InferenceSession(source := model.SerializeToString())
+    if is_compiled:
+        kernweave.compile(source).save(source := tmp_path / "m.kw")
+    ours = kernweave.InferenceSession(source)
+    assert ports(ours.get_inputs()) == ports(theirs.get_inputs())
+    assert ports(ours.get_outputs()) == ports(theirs.get_outputs())
+    for words in (["é", "long"], np.array(["é"]), np.array(["x", "y"], object)):
+        for names in (None, ["same"], ["numbered", "named"]):
+            found, wanted = (
+                x.run(names, {"row": {"b": 2.0}, "words": words}) for x in (ours, theirs)
+            )
+            assert list(map(list, found)) == list(map(list, wanted))
 
 
 def test_the_model_compiler_writes_what_a_session_opens(tmp_path, compiles):

@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 
 import kernweave
 from kernweave import onnx_backend
+from kernweave.driver.compiling import build_artifact
 
 FLOAT = onnx.TensorProto.FLOAT
 X = np.random.default_rng(0).standard_normal((2, 5, 3), np.float32)
@@ -49,7 +50,7 @@ def both(proto):
 
 
 @pytest.mark.parametrize("ir_version", [3, 8])
-def test_it_describes_a_model_as_onnx_runtime_does(ir_version):
+def test_it_describes_a_model_as_onnx_runtime_does(ir_version, tmp_path):
     ours, theirs = both(model(ir_version))
     for method in ("get_inputs", "get_outputs", "get_overridable_initializers"):
         got, want = (
@@ -59,6 +60,10 @@ def test_it_describes_a_model_as_onnx_runtime_does(ir_version):
     meta = theirs.get_modelmeta()
     fields = {name: getattr(meta, name) for name in dir(meta) if not name.startswith("_")}
     assert vars(ours.get_modelmeta()) == fields
+    build_artifact(model(ir_version), tmp_path / "built.kw")
+    kernweave.compile(model(ir_version)).save(tmp_path / "saved.kw")
+    for path in ("built.kw", "saved.kw"):
+        assert vars(kernweave.InferenceSession(tmp_path / path).get_modelmeta()) == fields
 
 
 @pytest.mark.parametrize("names", [None, [], ["less"], ["less", "product"]])

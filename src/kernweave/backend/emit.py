@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -165,6 +165,7 @@ def write_programs(
     file: BinaryIO,
     progress: Progress = no_progress,
     shelf: Shelf | None = None,
+    metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes the artifact of one model, built for one target or for several.
 
@@ -172,7 +173,7 @@ def write_programs(
     is one, and the artifact then only links to them.
     """
     parts = _Parts(progress, links_large=shelf is not None)
-    manifests = list(map(parts.add, builds))
+    manifests = [parts.add(x) | ({"metadata": metadata} if metadata else {}) for x in builds]
     manifest: dict[str, Any] = manifests[0] if len(builds) == 1 else {"builds": manifests}
     report = partial(progress, "Packing weights")
     weights: Iterable[tuple[int, np.ndarray]] = packed_weights(parts.weights, report)

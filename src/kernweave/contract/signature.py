@@ -326,12 +326,12 @@ def _converted(port: Port, value: Any) -> np.ndarray:
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"input {port.name!r} is not an array: {error}") from None
     # Python numbers have no width of their own, so they take the input's where they fit it.
-    if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
+    if isinstance(value, (list, tuple, int, float)) and not isinstance(value, np.generic):
         fits = array.size == 0 or (array.dtype.kind in "if" and port.dtype.kind in "fc")
         if array.dtype.kind == "i" and port.dtype.kind in "iu":
             fits = bool((array.astype(port.dtype) == array).all())
         if fits:
-            array = array.astype(port.dtype)
+            return array.astype(port.dtype, order="C")
     if (
         array.dtype.kind == "V"
         and array.dtype == f"V{port.dtype.itemsize}"

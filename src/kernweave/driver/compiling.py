@@ -94,5 +94,5 @@ def build_artifact(
         write_ptx(whole.segments, ptx_folder, compilation.progress)
     if path:
         with atomic_write(Path(path)) as file:
-            write_programs(builds, file, compilation.progress)
+            compilation.write(builds, file)
     return list(dict.fromkeys(note for build in builds for note in build.table_notes))

@@ -141,6 +141,9 @@ class Compilation:
             for plan, build in zip(plans, self._builds, strict=True)
         ]
 
+    def write(self, builds: list[Planned], file: BinaryIO, shelf: Shelf | None = None) -> None:
+        write_programs(builds, file, self.progress, shelf, self._model.metadata())
+
     @memory_to_compile
     def load(self, plan: Planned | None = None) -> RuntimeModel:
         """Loads the model from the cache, compiling it first if it is not there.
@@ -150,7 +153,7 @@ class Compilation:
         digest = content_digest(self._model.contents())
 
         def write(file: BinaryIO, shelf: Shelf | None) -> None:
-            write_programs([plan] if plan else self.plan_builds(), file, self.progress, shelf)
+            self.write([plan] if plan else self.plan_builds(), file, shelf)
             # Files are checked as they are read, but another thread may have written to an array.
             if content_digest(self._model.contents()) != digest:
                 raise ModelError("the model's weights changed while it was compiled; try again")

@@ -35,6 +35,10 @@ class ModelFile(ABC):
     def convert(self, shapes: Mapping[str, Any] | None) -> Imported:
         """Builds the graph. `shapes` is the argument of `kernweave.compile`."""
 
+    def metadata(self) -> Mapping[str, Any]:
+        """Returns what the file says about itself, as JSON for the artifact to keep."""
+        return {}
+
 
 class SpecialisableFile(ModelFile):
     """A model whose `convert` may raise `NeedsCall`, because its graph depends on its inputs."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from google.protobuf.message import Message
 from onnx import helper
 
 from kernweave.contract.signature import TensorSpec
+from kernweave.frontends.onnx.reader import metadata_of
 from kernweave.onnxruntime_api.devices import PROVIDER
 from kernweave.onnxruntime_api.element_types import code_of, text_of
 from kernweave.runtime.base import RuntimeModel
@@ -52,13 +54,13 @@ class ModelMetadata:
         custom_metadata_map: The model's `metadata_props`.
     """
 
-    producer_name: str
-    graph_name: str
-    domain: str
-    description: str
-    graph_description: str
-    version: int
-    custom_metadata_map: dict[str, str]
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = _NO_VERSION
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -122,24 +124,23 @@ def _copy_outline(whole: Any, outline: Any) -> None:
         # Protobuf gives bytes for a name that is not UTF-8, and refuses to take those back.
         outline.name = whole.name if isinstance(whole.name, str) else repr(whole.name)
         return
-    for field, value in whole.ListFields():
+    for member, value in whole.ListFields():
         is_one = isinstance(value, Message | str | bytes | int | float)
-        if field.message_type is None:
+        if member.message_type is None:
             with suppress(ValueError):
-                outline.MergeFrom(type(whole)(**{field.name: value}))
+                outline.MergeFrom(type(whole)(**{member.name: value}))
             continue
         for item in [value] if is_one else value:
-            copy = getattr(outline, field.name) if is_one else getattr(outline, field.name).add()
+            copy = getattr(outline, member.name) if is_one else getattr(outline, member.name).add()
             if _may_hold_weights(item):
                 _copy_outline(item, copy)
             else:
                 copy.CopyFrom(item)
 
 
-def outline_of(whole: onnx.ModelProto) -> onnx.ModelProto:
-    """Returns a copy of the model without the values of its large weights."""
+def describe(whole: onnx.ModelProto) -> Description:
     _copy_outline(whole, outline := onnx.ModelProto())
-    return outline
+    return Description(outline, metadata_of(whole))
 
 
 def _port(spec: TensorSpec, entry: Any, edge: Any) -> onnx.ValueInfoProto:
@@ -163,8 +164,8 @@ def _port(spec: TensorSpec, entry: Any, edge: Any) -> onnx.ValueInfoProto:
     return helper.make_value_info(spec.name, kind)
 
 
-def outline_of_compiled(model: RuntimeModel) -> onnx.ModelProto:
-    """Returns an outline of the inputs and outputs alone, since an artifact has no graph."""
+def describe_compiled(model: RuntimeModel) -> Description:
+    """Describes an artifact, whose outline has only the inputs and the outputs."""
     manifest = model.artifact.manifest
 
     def ports(specs: list[TensorSpec], layout: str, side: str) -> list[onnx.ValueInfoProto]:
@@ -174,14 +175,15 @@ def outline_of_compiled(model: RuntimeModel) -> onnx.ModelProto:
 
     inputs = ports(model.inputs, "input_layout", "inputs")
     outputs = ports(model.outputs, "layout", "outputs")
-    return helper.make_model(helper.make_graph([], "", inputs, outputs), producer_name="kernweave")
+    outline = helper.make_model(helper.make_graph([], "", inputs, outputs))
+    return Description(outline, manifest.get("metadata", {}))
 
 
 class Description:
     """What a session tells of its model."""
 
-    def __init__(self, outline: onnx.ModelProto) -> None:
-        self.outline, graph = outline, outline.graph
+    def __init__(self, outline: onnx.ModelProto, metadata: Mapping[str, Any]) -> None:
+        self.outline, self._metadata, graph = outline, metadata, outline.graph
         self.output_names = [info.name for info in graph.output]
         stored = {tensor.name for tensor in graph.initializer}
         # Before version 4 of the format, every initializer had to be listed as an input.
@@ -195,7 +197,7 @@ class Description:
         self.scalars = [name for name in self.input_names if self.declared_shape(name) == []]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Description, (self.outline,)
+        return Description, (self.outline, self._metadata)
 
     def declared_shape(self, name: str) -> list[int | None] | None:
         """Returns an input's fixed sizes, or None if it is no tensor or has no declared rank."""
@@ -230,13 +232,4 @@ class Description:
 
     @property
     def metadata(self) -> ModelMetadata:
-        model = self.outline
-        return ModelMetadata(
-            model.producer_name,
-            model.graph.name,
-            model.domain,
-            model.doc_string,
-            model.graph.doc_string,
-            model.model_version if model.HasField("model_version") else _NO_VERSION,
-            {entry.key: entry.value for entry in model.metadata_props},
-        )
+        return ModelMetadata(**deepcopy(self._metadata))

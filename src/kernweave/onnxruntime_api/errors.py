@@ -83,11 +83,11 @@ def _joined(kinds: tuple[Any, ...]) -> type[KernweaveError]:
     return bases[0] if len(bases) == 1 else type(kinds[0].__name__, bases, members)
 
 
-def _unpickled(kinds: tuple[type[Exception], ...], arguments: tuple[Any, ...]) -> Exception:
+def _unpickled(kinds: tuple[Any, ...], arguments: tuple[Any, ...]) -> Exception:
     return _joined(kinds)(*arguments)
 
 
-def failure(kind: type[KernweaveError], what: str | KernweaveError, *also: type[Exception]) -> Any:
+def failure(kind: type[KernweaveError], what: str | KernweaveError, *also: Any) -> Any:
     """Returns an error of this kind, with a message or in place of one of Kernweave's own.
 
     `also` has the built-in classes that ONNX Runtime raises in the same place. A program that has
@@ -100,7 +100,7 @@ def failure(kind: type[KernweaveError], what: str | KernweaveError, *also: type[
     return _joined((kind, *own, real, *also))(*what.args)
 
 
-def translated(error: KernweaveError, *also: type[Exception]) -> Any:
+def translated(error: KernweaveError, *also: Any) -> Any:
     """Returns one of Kernweave's errors as the class that ONNX Runtime has for it."""
     if type(error).__module__ == __name__:
         return _joined((type(error), *also))(*error.args) if also else error

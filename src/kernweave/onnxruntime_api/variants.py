@@ -20,7 +20,7 @@ from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.onnx.wiring import needed_nodes
 from kernweave.frontends.sources import Source, locate
 from kernweave.onnxruntime_api import errors, options
-from kernweave.onnxruntime_api.describing import Description, outline_of, outline_of_compiled
+from kernweave.onnxruntime_api.describing import Description, describe, describe_compiled
 from kernweave.onnxruntime_api.errors import failure
 from kernweave.onnxruntime_api.saving import save_model
 from kernweave.runtime.base import RuntimeModel
@@ -101,7 +101,7 @@ class Variants:
     def of_first_release(state: Mapping[str, Any]) -> Variants:
         """Returns the models of a session that the first release pickled."""
         recipe = Recipe(Source(state["_source"].label, state["_source"].content))
-        variants = Variants(state["_models"][frozenset()], Description(state["_outline"]), recipe)
+        variants = Variants(state["_models"][frozenset()], describe(state["_outline"]), recipe)
         variants._models |= {Variant(fed=fed): model for fed, model in state["_models"].items()}
         if state.get("_broadcasting") is not None:
             # That release's model cannot broadcast, so such a call needs today's compile.
@@ -117,10 +117,6 @@ class Variants:
         if variant.outputs is not None:
             file.keep_outputs(variant.outputs)
         return _compile(file, self.whole.requested_threads)
-
-    def has(self, variant: Variant) -> bool:
-        """Whether `get` would answer without a compile."""
-        return variant in self._models
 
     def get(self, variant: Variant) -> RuntimeModel | None:
         """Returns None if the variant cannot be had, and a call has to do with a plainer one."""
@@ -180,7 +176,7 @@ def _open_onnx(source: Source, given: Any) -> Variants:
         raise failure(errors.InvalidProtobuf, error) from None
     recipe = Recipe(source, None, options.replaced_weights(given, file), options.fixed_sizes(given))
     recipe.applied(file)
-    description = Description(outline_of(file.proto))
+    description = describe(file.proto)
     whole = _compile(file, options.threads(given))
     if given.optimized_model_filepath:
         save_model(recipe.opened(), given)
@@ -214,7 +210,7 @@ def _open(model: Any, given: Any) -> Variants:
         return _open_onnx(source, given)
     options.check_fit_artifact(given, source.label)
     whole = compile_source(source, CompileOptions(threads=options.threads(given)))
-    return Variants(whole, Description(outline_of_compiled(whole)))
+    return Variants(whole, describe_compiled(whole))
 
 
 def open_variants(model: Any, given: Any) -> Variants:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from typing import Protocol
 
 from kernweave.contract.abi import STOP
 from kernweave.runtime.watcher import watch
@@ -103,9 +104,14 @@ class Stopped(Exception):
     """A call has ended early, because its `stop_condition` held."""
 
 
-# A caller sets this around a call that is to stop once the function returns true. A call that is
-# surely short runs to its end.
-stop_condition: ContextVar[Callable[[], bool] | None] = ContextVar("stop_condition", default=None)
+class StopCondition(Protocol):
+    @property
+    def terminate(self) -> bool: ...
+
+
+# A caller sets this around a call that is to stop once `terminate` is true. A call that is surely
+# short runs to its end.
+stop_condition: ContextVar[StopCondition | None] = ContextVar("stop_condition", default=None)
 
 
 class _Stoppable:
@@ -113,11 +119,11 @@ class _Stoppable:
 
     __slots__ = ("__weakref__", "_condition", "checks")
 
-    def __init__(self, condition: Callable[[], bool], check: ctypes.c_int64) -> None:
+    def __init__(self, condition: StopCondition, check: ctypes.c_int64) -> None:
         self._condition, self.checks = condition, [check]
 
     def look(self, now: float) -> bool:
-        if self._condition():
+        if self._condition.terminate:
             with suppress(IndexError):  # This is one statement, as in `_Deadline`.
                 self.checks[0].value = STOP
         return bool(self.checks)
@@ -177,7 +183,8 @@ class Pace:
                 status = run()
             finally:
                 deadline.checks.clear()
-            if not status or check.value != STOP or ((stops := stop_condition.get()) and stops()):
+            condition = stop_condition.get()
+            if not status or check.value != STOP or (condition and condition.terminate):
                 return status
             check.value, self._calls_to_move = 0, _CALLS_AFTER_OVERRUN
         start = time.monotonic()

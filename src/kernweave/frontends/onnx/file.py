@@ -9,7 +9,7 @@ from kernweave.contract.signature import TensorSpec
 from kernweave.frontends.imported import Imported
 from kernweave.frontends.model_file import AxisNames, ModelFile, SpecialisableFile
 from kernweave.frontends.onnx.importer import declared_ports, import_onnx
-from kernweave.frontends.onnx.reader import OnnxFile
+from kernweave.frontends.onnx.reader import OnnxFile, metadata_of
 from kernweave.frontends.sources import Content
 from kernweave.ir.broadcasting import Broadcasting
 from kernweave.ir.stretching import lets_sizes_stretch
@@ -34,6 +34,9 @@ class OnnxModelFile(SpecialisableFile):
     def structured_inputs(self) -> set[str]:
         """Returns the names of the inputs that are sequences or optional."""
         return {x.name for x in self._file.proto.graph.input if not x.type.HasField("tensor_type")}
+
+    def metadata(self) -> Mapping[str, Any]:
+        return metadata_of(self._file.proto)
 
     def contents(self) -> list[Content]:
         contents = self._file.contents()

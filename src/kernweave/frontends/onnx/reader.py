@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -187,6 +187,24 @@ class OnnxFile:
         file, extent = self._data_file(tensor), Extent.of(tensor)
         extent.check_within(file.size, file.label)
         return lambda: from_raw(file.read(extent.offset, extent.size), dtype, shape)
+
+
+def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
+    """Returns what a model says about itself, under ONNX Runtime's names. Blanks are left out."""
+
+    def text(value: str | bytes) -> str:  # Protobuf gives bytes for what is not UTF-8.
+        return value if isinstance(value, str) else value.decode(errors="replace")
+
+    found = {
+        "producer_name": text(model.producer_name),
+        "graph_name": text(model.graph.name),
+        "domain": text(model.domain),
+        "description": text(model.doc_string),
+        "graph_description": text(model.graph.doc_string),
+        "custom_metadata_map": {text(x.key): text(x.value) for x in model.metadata_props},
+    }
+    version = {"version": model.model_version} if model.HasField("model_version") else {}
+    return {name: value for name, value in found.items() if value} | version
 
 
 def _shape_of(tensor: onnx.TensorProto) -> tuple[int, ...]:
