@@ -14,50 +14,48 @@ from __future__ import annotations
 import numpy as np
 
 from kernweave.ir.dtypes import INT32
-from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
+from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.op import Array, Kind, Op, Sizes, Typed
 from kernweave.support.errors import check
 
 WORD_LEAVES = 32
 VALUE_LANES = 4  # The rows of a walk's `values` are padded to a multiple of this.
-VALUE_DTYPES = {INT32: FLOAT32, INT64: FLOAT64}  # by the dtype of the keys
 COMBINE = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
+def value_dtype(key_dtype: DType) -> DType:
+    return np.dtype(f"f{key_dtype.itemsize}")
+
+
 def _check(keys: Node, *tables: Node) -> None:
-    check(keys.rank == 2 and keys.dtype in VALUE_DTYPES, f"{keys} cannot be the keys of a forest")
+    check(
+        keys.rank == 2 and keys.dtype.itemsize in (4, 8), f"{keys} cannot be the keys of a forest"
+    )
     check(all(x.static for x in tables), "the tables of a forest must be constants")
 
 
-def _walk_rule(
-    keys: Node, nodes: Node, roots: Node, *values: Node, kind: str, column_bits: int, width: int
-) -> Typed:
+def _walk_rule(keys: Node, nodes: Node, roots: Node, *values: Node, kind: str, width: int) -> Typed:
     """Follows each tree from its root. `roots` is [groups, trees], and numbers rows of `nodes`.
 
-    A row of `nodes` is a threshold and a link. The link's low `column_bits` name a column, and the
-    others give the distance to the left child, which the right child follows. A leaf's link is 0,
-    and column 0 has to hold the lowest integer, so that a walk stays at a leaf. In place of a
-    threshold a leaf has the bits of its value or, if there are `values`, the number of their row.
+    A row of `nodes` is a threshold and a link. The link's low half names a column, and its signed
+    high half is the distance to the left child, which the right child follows. A leaf's link is 0,
+    and so are the keys of column 0, so that a walk stays at a leaf. In place of a threshold a leaf
+    has the bits of its value or, if there are `values`, the number of their row.
     """
     _check(keys, nodes, roots, *values)
-    return VALUE_DTYPES[keys.dtype], (roots.shape[0], width, keys.shape[0])
+    check(keys.dtype == nodes.dtype and keys.dtype.kind == "u", "a walk takes unsigned keys")
+    return value_dtype(keys.dtype), (roots.shape[0], width, keys.shape[0])
 
 
 def _walk(
-    out: Sizes,
-    keys: Array,
-    nodes: Array,
-    roots: Array,
-    *values: Array,
-    kind: str,
-    column_bits: int,
-    width: int,
+    out: Sizes, keys: Array, nodes: Array, roots: Array, *values: Array, kind: str, width: int
 ) -> Array:
-    rows, result = np.arange(len(keys)), np.empty(out, VALUE_DTYPES[keys.dtype])
+    rows, result = np.arange(len(keys)), np.empty(out, value_dtype(keys.dtype))
     for group, own in enumerate(roots):
         at = np.repeat(own[:, None].astype(np.int64), len(keys), axis=1)
-        while (links := nodes[at, 1]).any():
-            at += (links >> column_bits) + (keys[rows, links % (1 << column_bits)] > nodes[at, 0])
+        while (links := nodes[at, 1].view(f"i{keys.itemsize}")).any():
+            distances, columns = np.divmod(links, 1 << 4 * keys.itemsize)
+            at += distances + (keys[rows, columns] > nodes[at, 0])
         leaves = nodes[at, :1]
         found = values[0][leaves[..., 0], :width] if values else leaves.view(result.dtype)
         result[group] = COMBINE[kind].accumulate(found)[-1].T
@@ -98,5 +96,5 @@ OPS = [
     Op(
         "walk_trees", Kind.STRUCTURED, _walk_rule, _walk, dense_operands=(0,), is_discontinuous=True
     ),
-    Op("sweep_trees", Kind.STRUCTURED, _sweep_rule, _sweep, is_discontinuous=True),
+    Op("sweep_trees", Kind.STRUCTURED, _sweep_rule, _sweep, reads_once=True, is_discontinuous=True),
 ]

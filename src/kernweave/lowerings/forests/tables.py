@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernweave.ir.op import Array
-from kernweave.ir.ops.forests import VALUE_DTYPES, VALUE_LANES, WORD_LEAVES
+from kernweave.ir.ops.forests import VALUE_LANES, WORD_LEAVES, value_dtype
 from kernweave.lowerings.forests.columns import Columns, Splits, splits_of
 from kernweave.lowerings.forests.leaves import Leaves, leaves_of
 from kernweave.lowerings.forests.trees import Forest, Levels, levels_of
@@ -22,14 +22,13 @@ class Tables(NamedTuple):
 
     kind: str
     columns: Columns
-    column_bits: int
     shape: tuple[int, int, int]  # sets of trees, groups in each set, and a leaf's width
     walk: list[Array]
     sweep: list[Array] | None  # only for small trees
 
 
 def _walk_tables(
-    forest: Forest, owners: Array, branches: Array, splits: Splits, leaves: Leaves, column_bits: int
+    forest: Forest, owners: Array, branches: Array, splits: Splits, leaves: Leaves
 ) -> list[Array]:
     """Each tree lies in one piece, level by level: its root, and then each branch's children.
 
@@ -46,14 +45,14 @@ def _walk_tables(
     children[branches] = 2 * pairs
     places = np.flatnonzero(children[held])  # of the branches
     distances = children[held[places]] - places
-    links = (distances << column_bits) + splits.columns[held[places]]
-
-    fits = np.abs(links).max(initial=0) < 2**31
-    dtype = splits.thresholds.dtype if fits else np.dtype(np.int64)
-    values, width = leaves.values.astype(VALUE_DTYPES[dtype]), leaves.values.shape[1]
-    nodes = np.zeros((len(held), 2), dtype)
+    fits = np.abs(distances).max(initial=0) < 2**15 and splits.columns.max() < 2**16
+    size = splits.thresholds.itemsize if fits else 8
+    dtype, width = np.dtype(f"u{size}"), leaves.values.shape[1]
+    values, nodes = leaves.values.astype(value_dtype(dtype)), np.zeros((len(held), 2), dtype)
     nodes[:, 0] = values.view(dtype)[leaves.rows[held], 0] if width == 1 else leaves.rows[held]
-    nodes[places, 0], nodes[places, 1] = splits.thresholds[held[places]], links
+    thresholds = splits.thresholds[held[places]]
+    nodes[places, 0] = (thresholds ^ np.iinfo(thresholds.dtype).min).view(f"u{thresholds.itemsize}")
+    nodes[places, 1] = (distances << 4 * size) + splits.columns[held[places]]
     roots = np.append(2 * root_pairs, 0)[np.concatenate(leaves.groups)].astype(np.int32)
     if width == 1:
         return [nodes, roots]
@@ -95,11 +94,11 @@ def tables_of(forest: Forest, kind: str) -> Tables:
     levels = levels_of(forest)
     branches = np.concatenate([np.zeros(0, np.int64), *levels.branches])
     columns, splits = splits_of(forest, branches)
-    leaves, column_bits = leaves_of(forest, levels, kind), len(columns.features).bit_length()
-    walk = _walk_tables(forest, levels.owners, branches, splits, leaves, column_bits)
+    leaves = leaves_of(forest, levels, kind)
+    walk = _walk_tables(forest, levels.owners, branches, splits, leaves)
     width = leaves.values.shape[1]
     is_small = len(branches) / len(forest.roots) + _GATHER_COST * width <= _MOST_SWEPT_COST
     can_sweep = len(branches) > 1 and walk[0].itemsize == 4 and not levels.shares_nodes
     sweep = _sweep_tables(forest, levels, splits, leaves) if is_small and can_sweep else None
     sets, groups, _ = leaves.groups.shape
-    return Tables(kind, columns, column_bits, (sets, groups, width), walk, sweep)
+    return Tables(kind, columns, (sets, groups, width), walk, sweep)

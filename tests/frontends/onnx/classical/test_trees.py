@@ -39,7 +39,7 @@ def test_both_kernels_on_every_vector_width(shape, width):
     x = random_rows(rng, 333)
     whole = compiled(x0=x)
     assert_close(whole, oracle({"x0": x}))
-    for count in (0, 1, 7, 19, 20, 65):
+    for count in (0, 1, 7, 31, 32, 129):
         assert_close(compiled(x0=x[:count]), {name: y[:count] for name, y in whole.items()})
 
 
@@ -194,7 +194,7 @@ def test_a_malformed_tree_is_named(changes, message):
 
 
 def test_links_that_need_more_than_32_bits():
-    """With 2**16 columns, a link of 32 bits cannot span a level of 2**15 nodes."""
+    """Half of a link of 32 bits cannot span a level of 2**16 nodes."""
     branches, rng = np.arange(2**16 - 1), np.random.default_rng(8)
     ids, leaves, zeros = np.arange(2**17 - 1), np.arange(2**16 - 1, 2**17 - 1), [0] * 2**16
     model = single(
@@ -214,7 +214,7 @@ def test_links_that_need_more_than_32_bits():
         target_weights=leaves.astype(float).tolist(),
     )
     (walk,) = (node for node in graph_of(model).nodes if node.op == "walk_trees")
-    assert walk.inputs[1].dtype == np.int64
+    assert walk.inputs[1].dtype == np.uint64
     check(model, rng.random((9, 2**16), np.float32))
 
 

@@ -39,7 +39,7 @@ class _Generator:
         self.node, self.e = group.anchor, Emitter(group, context)
         self.f, self.indices, self.lanes = self.e.f, self.e.indices, self.e.indices.lanes
         self.keys, self.tests, self.words, self.trees, self.values = self.node.inputs
-        self.vectors = context.knobs.choose("vectors", 4, (2, 4, 8))
+        self.vectors = context.knobs.choose("vectors", context.target.registers // 4, (2, 4, 8))
         self.block = self.vectors * self.lanes
         self.columns = self.e.scratch(4 * self.block * self.keys.shape[1])
         self.totals = self.e.scratch(4 * self.block * self.node.shape[1])

@@ -21,10 +21,11 @@ from kernweave.ir.ops.forests import VALUE_LANES
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.schedule import CACHE_LINE, task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
-from kernweave.loopir.function import I64, POINTER, U8, Value, Variable
+from kernweave.loopir.function import I64, POINTER, U8, Type, Value, Variable
 
 _STEP_WORK = 48  # a step takes about as long as this many multiply-adds of a product
 _MOST_WALKS = 1024  # in the queue
+_NUMBERS = 4  # of walks that are written into it at once
 _BLOCK_BYTES = 256 << 10  # of the keys that a block of rows keeps in the L2 cache
 
 
@@ -43,10 +44,10 @@ class _Generator:
         self.tree_size = estimate(self.nodes.shape[0]) // estimate(self.roots.size)
         self.depth = max(math.ceil(math.log2(max(self.tree_size, 2) / 2)), 1)  # if it is balanced
         self.ways = knobs.choose("walks", 8, (4, 6, 8, 10, 12, 16))
-        self.steps = knobs.choose("steps", 3, range(1, 9))
+        self.steps = knobs.choose("steps", 4, range(1, 9))
         row_bytes = estimate(self.keys.shape[1] + self.width) * self.keys.dtype.itemsize
         self.block = min(max(_BLOCK_BYTES // row_bytes, 64), _MOST_WALKS)
-        # For each walk: the address of its node, and that of its row. One more walk never moves.
+        # For each walk: the number of its node, and the address of its row. One more walk never moves.
         self.places, self.rows = (e.scratch(8 * (_MOST_WALKS + 1)) for _ in range(2))
         self.queue = e.scratch(8 * (_MOST_WALKS + self.ways))
         self.totals = e.scratch(self.block * self.width * self.node.dtype.itemsize)
@@ -90,22 +91,28 @@ class _Generator:
                 self.rows.set_word(tree * count + row, keys)
             with f.loop(0, self.indices.value(self.width), self.lanes) as target:
                 f.store(self._total(row, target), f.value(identity, self.sum_type))
-        self.places.set_word(_MOST_WALKS, self.e.address(self.nodes, (0, 0)))
+        self.places.set_word(_MOST_WALKS, 0)
         self.rows.set_word(_MOST_WALKS, self.rows.word(0))
 
     def _root(self, group: Dim, tree: Value) -> Value:
         root = self.e.read(self.roots, (group, self.indices.bind(tree, self.roots.shape[1])))
-        return self.e.address(self.nodes, (self.indices.bind(root.to(I64), self.nodes.shape[0]), 0))
+        return root.to(I64)
+
+    def _record(self, place: Value) -> Value:
+        return self.e.argument(self.nodes).at(place, self.word.of(2))
 
     def _walk_trees(self, group: Dim, start: Value, trees: Value, count: Value) -> None:
         f = self.f
-        with f.loop(0, trees) as tree:
+        with f.loop(0, trees * count, _NUMBERS) as walk:
+            f.store(self.queue.at(walk, I64), f.lane_numbers(_NUMBERS) + walk)
+        with f.when(count.eq(1)), f.loop(0, trees) as tree:
+            self.places.set_word(tree, self._root(group, start + tree))
+        with f.otherwise(), f.loop(0, trees) as tree:
             root = self._root(group, start + tree)
             with f.loop(tree * count, (tree + 1) * count) as walk:
                 self.places.set_word(walk, root)
-                self.queue.set_word(walk, walk)
         last = self.indices.value(self.roots.shape[1] - 1)
-        ahead = f.variable(self._root(group, f.min(start + trees, last)), POINTER)
+        ahead = f.variable(self._record(self._root(group, f.min(start + trees, last))), POINTER)
         queued, steps = f.variable(trees * count), f.variable(self.depth)
         with f.forever():
             self._advance(queued, steps.get(), ahead, trees.eq(1))
@@ -122,15 +129,15 @@ class _Generator:
         with f.loop(0, length, self.ways) as first:
             self._fetch_next_tree(ahead, is_alone)
             walks = [self.queue.word(first + way) for way in range(self.ways)]
-            places = [f.variable(self._pointer(self.places, walk), POINTER) for walk in walks]
-            rows = [self._pointer(self.rows, walk) for walk in walks]
+            places = [f.variable(self.places.word(walk)) for walk in walks]
+            rows = [f.load(self.rows.at(walk, POINTER), POINTER) for walk in walks]
             with f.loop(0, steps):
                 for place, row in zip(places, rows, strict=True):
                     place.set(self._child(place.get(), row))
             for walk, place in zip(walks, places, strict=True):
                 self.places.set_word(walk, place.get())
                 self.queue.set_word(queued.get(), walk)
-                queued.set(queued.get() + self._link(place.get()).ne(0).to(I64))
+                queued.set(queued.get() + self._half(place.get(), 0, "u").ne(0).to(I64))
 
     def _fetch_next_tree(self, ahead: Variable, is_alone: Value) -> None:
         """Many rows visit most of a large tree, which is faster to fetch in order than by need."""
@@ -141,17 +148,16 @@ class _Generator:
                     self.f.prefetch(ahead.get().at(line * CACHE_LINE, U8), level=2)
                 ahead.set(ahead.get().at(lines * CACHE_LINE, U8))
 
-    def _pointer(self, array: Value, number: Value) -> Value:
-        return self.f.load(array.at(number, POINTER), POINTER)
-
-    def _link(self, place: Value) -> Value:
-        return self.f.load(place.at(1, self.word), self.word).to(I64)
+    def _half(self, place: Value, number: int, kind: str) -> Value:
+        """Loads a half of a node's link."""
+        half = Type(kind, self.word.bits // 2)
+        return self.f.load(self._record(place).at(2 + number, half), half).to(I64)
 
     def _child(self, place: Value, row: Value) -> Value:
-        f, link, bits = self.f, self._link(place), self.node.attrs["column_bits"]
-        key = f.load(row.at(link & ((1 << bits) - 1), self.word), self.word)
-        distance = (link >> bits) + (key > f.load(place, self.word)).to(I64)
-        return place.at(2 * distance, self.word)
+        f = self.f
+        key = f.load(row.at(self._half(place, 0, "u"), self.word), self.word)
+        goes_right = key > f.load(self._record(place), self.word)
+        return place + self._half(place, 1, "i") + goes_right.to(I64)
 
     def _add_leaves(self, trees: Value, count: Value) -> None:
         e, f, combine = self.e, self.f, REDUCTIONS[self.node.attrs["kind"]]
@@ -161,7 +167,7 @@ class _Generator:
         ):
             total = f.variable(f.load(self._total(row, target), self.sum_type))
             with f.loop(0, trees) as tree:
-                value = self._pointer(self.places, tree * count + row)
+                value = self._record(self.places.word(tree * count + row))
                 for table in self.values:
                     number = self.indices.bind(f.load(value, self.word).to(I64), table.shape[0])
                     value = e.address(table, (number, 0)).at(target, self.sum_type.of(1))
