@@ -14,6 +14,7 @@ import onnxruntime
 import pytest
 
 import kernweave
+from kernweave.cli.execute import _reading_environment
 from kernweave.onnxruntime_api import installed, replacing
 from tests.helpers.processes import run_script
 from tests.onnxruntime_api.engines import NEGATION, parsed
@@ -164,13 +165,33 @@ def test_the_status_and_the_signals_are_the_programs_own():
 
 def test_commands_that_cannot_run(cli, tmp_path):
     assert "cannot run 'no-such.py'" in cli("exec -- no-such.py", 127)
-    (script := tmp_path / "tool").write_text("#!/usr/bin/env -S /no/python3 -sE\n")
+    (tmp_path / "tool").write_text("not a program")
     assert "Permission denied" in cli("exec ./tool", 126)
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"),
+    [
+        ("python -E x.py -E", "python x.py -E"),
+        ("/a/python3.11 -W error -uIm x -I", "/a/python3.11 -W error -usPm x -I"),
+        ("python -E -X Eh -EB -c I", "python -X Eh -B -c I"),
+        ("python -Wignore::ImportWarning -m x -E", None),
+        ("grep -E x", None),
+    ],
+)
+def test_the_flags_that_would_hide_the_stand_in_are_rewritten(given, wanted):
+    assert _reading_environment(given.split()) == (wanted and wanted.split())
+
+
+def test_a_script_whose_python_ignores_the_environment_gets_kernweave(folder):
+    (script := folder / "tool").write_text(
+        f"#!{sys.executable} -I\nimport importlib.util as u, sys\n"
+        "print(u.find_spec('onnxruntime').origin, sys.flags.optimize, sys.flags.safe_path,"
+        "sys.argv[1])"
+    )
     script.chmod(0o755)
-    for line in ("./tool", "/no/python -I x.py", "/no/python3.11 -W error -uEm x"):
-        assert "ignores PYTHONPATH" in cli(f"exec -- {line}", 1)
-    for line in ("x.py -I", "-m x -E", "-Wignore::ImportWarning -c I", "-X Eh x"):
-        cli(f"exec -- /no/python {line}", 127)
+    done = executed("./tool", "word", env=os.environ | {"PYTHONOPTIMIZE": "1"})
+    assert done.stdout == f"{installed.STAND_IN}/onnxruntime/__init__.py 0 True word\n", done.stderr
 
 
 @pytest.mark.slow

@@ -14,38 +14,44 @@ import typer
 
 from kernweave.onnxruntime_api.replacing import replacing_variables
 from kernweave.reports.display import say
-from kernweave.support.errors import UnsupportedError
 
 _NOT_RUNNABLE, _NOT_FOUND = 126, 127  # a shell's statuses
 _LONGEST_FIRST_LINE = 256
 
 
-def _interpreter_line(command: list[str]) -> list[str]:
-    """Returns the command, or for a script the words of its `#!` line from the interpreter on."""
-    with suppress(OSError), open(shutil.which(command[0]) or "", "rb") as file:
+def _with_interpreter(command: list[str]) -> list[str]:
+    """Returns the command. For a Python script, the words of its `#!` line come first."""
+    with suppress(OSError), open(path := shutil.which(command[0]) or "", "rb") as file:
         if (line := file.readline(_LONGEST_FIRST_LINE)).startswith(b"#!"):
             words = os.fsdecode(line[2:]).split()
-            return next((words[n:] for n, x in enumerate(words) if "python" in x), command)
+            for position, word in enumerate(words):
+                if _is_python(word):
+                    return [*words[position:], path, *command[1:]]
     return command
 
 
-def _check_reads_environment(command: list[str]) -> None:
-    """Refuses a Python that would ignore `PYTHONPATH`, and so run on ONNX Runtime unnoticed."""
-    program, *arguments = _interpreter_line(command)
-    words = iter(arguments if os.path.basename(program).startswith("python") else ())
-    for word in words:
+def _is_python(program: str) -> bool:
+    return os.path.basename(program).startswith("python")
+
+
+def _reading_environment(command: list[str]) -> list[str] | None:
+    """Returns a command without Python's flags `-E` and `-I`, or None if it has neither.
+
+    They make Python ignore `PYTHONPATH`. What else `-I` does, `-s` and `-P` do too.
+    """
+    given = _with_interpreter(command)
+    words, position = given.copy(), 1
+    while _is_python(words[0]) and position < len(words):
         # Flags without a value come first in a word. `-c` and `-m` end Python's own options.
-        if not (match := re.fullmatch(r"-(?=\w)([^cmWX]*)([cmWX]?)(.*)", word, re.DOTALL)):
-            return
-        if barred := set(match[1]) & set("EI"):
-            raise UnsupportedError(
-                f"{command[0]} starts Python with -{min(barred)}, which ignores PYTHONPATH; run it "
-                "as `python PROGRAM` without that flag, or call kernweave.replace_onnxruntime()"
-            )
-        if match[2] in ("c", "m"):
-            return
-        if match[2] and not match[3]:
-            next(words, None)
+        if not (match := re.fullmatch(r"-(?=\w)([^cmWX]*)([cmWX]?)(.*)", words[position], re.S)):
+            break
+        flags, option, value = match.groups()
+        rest = flags.replace("E", "").replace("I", "sP") + option + value
+        words[position : position + 1] = [f"-{rest}"] if rest else []
+        if option in ("c", "m"):
+            break
+        position += bool(rest) + bool(option and not value)
+    return None if words == given else words
 
 
 def execute(
@@ -54,7 +60,10 @@ def execute(
     ],
 ) -> None:
     """Run a program, and its child processes, with Kernweave as onnxruntime."""
-    _check_reads_environment(command)
+    if plain := _reading_environment(command):
+        command = plain  # Python must still see none of the variables that those flags hide.
+        for name in [x for x in os.environ if x.startswith("PYTHON")]:
+            del os.environ[name]
     # Python ignores these signals, and the program would inherit that.
     handlers = {x: signal.signal(x, signal.SIG_DFL) for x in (signal.SIGPIPE, signal.SIGXFSZ)}
     try:

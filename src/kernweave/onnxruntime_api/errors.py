@@ -75,7 +75,7 @@ def _joined(kinds: tuple[Any, ...]) -> type[KernweaveError]:
     bases = tuple(x for x in unique if not any(y is not x and issubclass(y, x) for y in unique))
 
     def reduce(self: Exception) -> tuple[Any, ...]:
-        return _unpickled, (flat, self.args)
+        return _new, (flat, self.args)
 
     # A pickle cannot name a class that is made here, so it names those that this one joins.
     flat = tuple(y for x in kinds for y in vars(x).get("kinds", (x,)))
@@ -83,7 +83,7 @@ def _joined(kinds: tuple[Any, ...]) -> type[KernweaveError]:
     return bases[0] if len(bases) == 1 else type(kinds[0].__name__, bases, members)
 
 
-def _unpickled(kinds: tuple[Any, ...], arguments: tuple[Any, ...]) -> Exception:
+def _new(kinds: tuple[Any, ...], arguments: tuple[Any, ...]) -> Exception:
     return _joined(kinds)(*arguments)
 
 
@@ -94,16 +94,14 @@ def failure(kind: type[KernweaveError], what: str | KernweaveError, *also: Any) 
     imported the real ONNX Runtime can also catch the error as that one's class of the same name.
     """
     real = getattr(installed.imported("onnxruntime.capi._pybind_state"), kind.__name__, kind)
-    if isinstance(what, str):
-        return _joined((kind, real, *also))(what)
     own = [x for x in type(what).__mro__ if x.__module__ == KernweaveError.__module__]
-    return _joined((kind, *own, real, *also))(*what.args)
+    return _new((kind, *own, real, *also), (what,) if isinstance(what, str) else what.args)
 
 
 def translated(error: KernweaveError, *also: Any) -> Any:
     """Returns one of Kernweave's errors as the class that ONNX Runtime has for it."""
     if type(error).__module__ == __name__:
-        return _joined((type(error), *also))(*error.args) if also else error
+        return _new((type(error), *also), error.args) if also else error
     kinds = {
         SizeError: Fail,
         InputError: InvalidArgument,
