@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from kernweave.contract.symbolic import Dim, Shape
-from kernweave.ir.graph import DType
+from kernweave.ir.graph import DType, Node
 
 Typed: TypeAlias = tuple[DType, Shape]
 Sizes: TypeAlias = tuple[int, ...]
@@ -59,6 +59,8 @@ class Op:
     checks_indices: bool = False
     # Whether it multiplies its first operand by its second, which in a trained layer is constant.
     is_product: bool = False
+    # Whether the node's generator takes the target's best integer micro-kernel, of whatever type.
+    picks_integer_kernel: Callable[[Node], bool] = lambda node: False
     # Whether storing a result is cheaper than computing it a second time.
     is_costly: bool = False
     # Whether a tiny change of an operand can make the result jump, as in rounding or sorting.

@@ -12,7 +12,7 @@ from kernweave.kernels.cpu.forests import sweep, walk
 from kernweave.kernels.cpu.loops import reduction, scan, scatter, stencil
 from kernweave.kernels.cpu.loops.map import generate_map
 from kernweave.kernels.cpu.order import compaction, sorting, suppression, top_k
-from kernweave.kernels.cpu.product import blocked, recurrence, winograd
+from kernweave.kernels.cpu.product import blocked, nibbles, recurrence, winograd
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu import attention as gpu_attention
 from kernweave.kernels.gpu import map as gpu_map
@@ -41,6 +41,7 @@ GENERATORS = {
     "matmul": Generators(blocked.generate_product, gpu_product.generate_product),
     "conv": Generators(blocked.generate_product, gpu_product.generate_product),
     "routed_matmul": Generators(blocked.generate_product),
+    "nibble_product": Generators(nibbles.generate_nibble_product),
     "pool": _STENCIL,
     "to_tiles": Generators(winograd.generate_tile_transform),
     "from_tiles": Generators(winograd.generate_tile_transform),

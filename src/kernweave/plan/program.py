@@ -170,7 +170,7 @@ class Planner:
         anchors = [group.anchor for group in groups if group.anchor]
         multiplying = (x for x in anchors if op_of(x).is_product or x.op == "attention")
         operands = {x.inputs[0].dtype for x in multiplying}
-        if any(x.op == "recurrence" and x.inputs[1].dtype.kind == "i" for x in anchors):
+        if any(op_of(x).picks_integer_kernel(x) for x in anchors):
             operands |= {kernel.left for kernel in target.micro_kernels if kernel.is_integer}
         self._target = target = target.needed_for(operands)
         self._strides = {} if target.is_gpu else choose_strides(graph, groups)

@@ -15,6 +15,7 @@ from kernweave.lowerings.products import matmul
 from kernweave.lowerings.shapes import axis_in
 from kernweave.support.errors import UnsupportedError, check
 
+_BYTE_ACCURACY = 4
 # What the 16 codes stand for in the two formats of bitsandbytes, FP4 and NF4.
 _FP4_MAGNITUDES = [n / 12 for n in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
 _CODE_TABLES = (
@@ -42,7 +43,6 @@ def _unpacked(b: Builder, packed: Node, bits: int, length: Dim) -> Node:
 def _matmul_nbits(s: Site) -> Node:
     b, depth, columns, block = s.b, s.attr("K"), s.attr("N"), s.attr("block_size")
     bits, zero = s.attr("bits", 4), s.optional(3)
-    s.attr("accuracy_level", None)  # it only allows less than float32
     if s.attr("weight_prepacked", 0):
         raise UnsupportedError("weights that were packed for a GPU")
     check(min(depth, columns) > 0 and block > 0 == block % 8, "K, N or block_size is not valid")
@@ -65,6 +65,9 @@ def _matmul_nbits(s: Site) -> Node:
     else:
         centred = b.apply("sub", b.cast(codes, FLOAT32), by_block(zero))
         weights = b.apply("mul", centred, by_block(s[2]))
+    # The level allows activations of fewer bits. Only bytes gain anything, and a pass picks them.
+    if s.attr("accuracy_level", 0) == _BYTE_ACCURACY and weights.op == "mul":
+        weights = b.emit("mul", *weights.inputs, takes_bytes=True)
     result = matmul(b, s[0], b.swap_last(weights))
     return b.apply("add", result, s[5]) if s.optional(5) else result
 

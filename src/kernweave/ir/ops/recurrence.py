@@ -102,4 +102,12 @@ def _recurrence(
     return result
 
 
-OPS = [Op("recurrence", Kind.STRUCTURED, _recurrence_rule, _recurrence)]
+OPS = [
+    Op(
+        "recurrence",
+        Kind.STRUCTURED,
+        _recurrence_rule,
+        _recurrence,
+        picks_integer_kernel=lambda node: node.inputs[1].dtype == INT8,
+    )
+]

@@ -19,8 +19,17 @@ from kernweave.contract.symbolic import (
     terms_of,
 )
 from kernweave.ir.builder import EAGER_ELEMENTS, Builder
-from kernweave.ir.dtypes import INT4, INT8, INT16, NARROW_FLOATS, SIGNED, UINT4, bits_of
-from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.dtypes import (
+    INT4,
+    INT8,
+    INT16,
+    NARROW_FLOATS,
+    POWER_OF_TWO,
+    SIGNED,
+    UINT4,
+    bits_of,
+)
+from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.indexing import generic_index, index_symbols, operand_index
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.registry import is_elementwise, is_view
@@ -87,6 +96,18 @@ def as_coded(b: Builder, node: Node, depth: int = _DEEPEST) -> Coded | None:
         factor = node.inputs[1]
         return replace(inner, scale=b.apply("mul", inner.scale, factor) if inner.scale else factor)
     return inner.mapped(lambda x: b.emit(node.op, x, **node.attrs))
+
+
+def stored_type(scale: Node) -> DType:
+    """Returns the narrow type that a scale was widened from, or else its own type."""
+    base = scale
+    while is_view(base):
+        base = base.inputs[0]
+    if base.op == "concat":
+        types = {stored_type(part) for part in base.inputs}
+        return types.pop() if len(types) == 1 else scale.dtype
+    source = base.inputs[0].dtype if base.op == "cast" else scale.dtype
+    return source if source in (*NARROW_FLOATS, POWER_OF_TWO) else scale.dtype
 
 
 def _leaf_indices(node: Node, index: Shape, depth: int = _DEEPEST) -> Iterator[Dim]:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import INT8, INT16, INT32, UINT8
 from kernweave.ir.formats.quantised import repeated
-from kernweave.ir.graph import Node
+from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.machine.target import Target
 from kernweave.passes.precision.coded import WHOLE, Coded, steady_run, thinned
 from kernweave.passes.precision.headroom import MOST_LOAD, load
 from kernweave.passes.precision.whole_words import in_whole_words
+
+_EXACT_DEPTH = 2**24 // 255  # float32 holds every sum of so many codes
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,15 @@ def _headroom(b: Builder, node: Node, right: Node) -> int:
     return 0
 
 
+def _window_sums(b: Builder, x: Node, attrs: dict[str, Any]) -> Node:
+    """Returns the sum of all that a convolution's window covers. Each pixel is added up once."""
+    ones = b.broadcast(b.constant(1, INT8), (x.shape[-1], 1))
+    pixels = b.emit("matmul", x, ones, **{k: v for k, v in attrs.items() if k == "headroom"})
+    return b.cast(
+        b.emit("pool", b.cast(pixels, FLOAT32), window=attrs["window"], kind="sum"), INT32
+    )
+
+
 def integer_product(
     b: Builder, node: Node, left: Activations, right: Node, zero: Node | None, target: Target
 ) -> Node:
@@ -99,7 +111,13 @@ def integer_product(
     if zero is None:
         return times(right)
     groups, columns = attrs.get("groups", 1), right.shape[-1]
-    sums = times(b.broadcast(b.constant(1, INT8), (right.shape[-2], groups)))
+    depth, has_taps = right.shape[-2], node.op == "conv" and len(attrs["window"].taps) > 1
+    if has_taps and groups == 1 and isinstance(depth, int) and depth <= _EXACT_DEPTH:
+        sums = _window_sums(b, x, attrs)
+        if offset is not None:
+            sums = b.apply("sub", sums, b.apply("mul", b.cast(offset, INT32), depth))
+    else:
+        sums = times(b.broadcast(b.constant(1, INT8), (depth, groups)))
     if groups > 1:
         sums = repeated(b, sums, -1, estimate(columns) // groups, columns)
     return b.apply("sub", times(right), b.apply("mul", sums, b.cast(zero, INT32)))

@@ -17,23 +17,22 @@ from kernweave.ir.dtypes import (
     BFLOAT16,
     INT8,
     INT32,
-    NARROW_FLOATS,
-    POWER_OF_TWO,
     SIGNED,
     UINT8,
     bits_of,
 )
 from kernweave.ir.formats.quantised import dequantise, pad_axis, repeated
-from kernweave.ir.graph import FLOAT32, DType, Graph, Node, ancestors
+from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors
 from kernweave.ir.ops.formats import HADAMARD_BLOCK
 from kernweave.ir.ops.windows import is_depthwise
-from kernweave.ir.registry import is_view, op_of
+from kernweave.ir.registry import op_of
 from kernweave.machine.target import Target
 from kernweave.passes.precision.coded import (
     WHOLE,
     Coded,
     as_coded,
     steady_run,
+    stored_type,
     thinned,
     with_signed_codes,
 )
@@ -51,6 +50,7 @@ from kernweave.passes.precision.integer_products import (
     one_for_each_sum,
     summed_axes,
 )
+from kernweave.passes.precision.nibble_products import nibble_product
 from kernweave.passes.precision.rounding import BITS, FULL, INT4_GROUP, Precision, round_weights
 from kernweave.support.errors import ModelError
 
@@ -90,18 +90,6 @@ def _scaled(b: Builder, x: Node, *scales: Node | None) -> Node:
     return x
 
 
-def _stored_type(scale: Node) -> DType:
-    """Returns the narrow type that a scale was widened from, or else its own type."""
-    base = scale
-    while is_view(base):
-        base = base.inputs[0]
-    if base.op == "concat":
-        types = {_stored_type(part) for part in base.inputs}
-        return types.pop() if len(types) == 1 else scale.dtype
-    source = base.inputs[0].dtype if base.op == "cast" else scale.dtype
-    return source if source in (*NARROW_FLOATS, POWER_OF_TWO) else scale.dtype
-
-
 def _with_weights(b: Builder, node: Node, weights: Node) -> Node:
     return b.emit(node.op, node.inputs[0], weights, *node.inputs[2:], **node.attrs)
 
@@ -121,7 +109,7 @@ def _float_product(b: Builder, node: Node, coded: Coded) -> Node | None:
         if group % _GROUP_MULTIPLE:
             return None
         rows = (
-            b.cast(thinned(b, part, -2, group), INT8 if name == "zero" else _stored_type(part))
+            b.cast(thinned(b, part, -2, group), INT8 if name == "zero" else stored_type(part))
             for name, part in header.items()
         )
         right = b.emit("widen", right, *rows, parts=tuple(header), group=group, to=FLOAT32)
@@ -149,7 +137,7 @@ def _gathered(b: Builder, node: Node, coded: Coded) -> Node:
 
     def spread(part: Node) -> Node:
         run = steady_run(part, 1)
-        few = b.cast(thinned(b, part, 1, run), _stored_type(part))
+        few = b.cast(thinned(b, part, 1, run), stored_type(part))
         few = thinned(b, few, 0) if steady_run(part, 0) == WHOLE else rows(few)
         few = b.cast(few if few.rank <= node.rank else b.reshape(few, few.shape[1:]), part.dtype)
         return repeated(b, few, -1, run, length) if run else few
@@ -261,6 +249,9 @@ class Narrower:
             return None
         if node.op == "gather":
             return _gathered(b, node, coded)
+        may_round = not self._precision.patterns_for(node)
+        if may_round and (in_bytes := nibble_product(b, node, coded, self._target)):
+            return in_bytes
         coded = with_signed_codes(b, coded)
         return self._quantised_pair(b, node, coded) or _float_product(b, node, coded)
 
