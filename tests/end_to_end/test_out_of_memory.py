@@ -113,10 +113,10 @@ def failures_of_models(folder):
 EXPECTED = {
     "compile": "UnsupportedError: not enough memory to pack the weights .*30000.*'(wide|layer)'",
     "int8": "UnsupportedError: not enough memory to compile MatMul node 'layer'",
-    "session": "UnsupportedError: not enough memory to pack",
+    "session": "NotImplemented: not enough memory to pack",
     "command": "KernweaveError: kernweave: not enough memory to pack",
     "input": "InputError: not enough memory for a dense copy of input 'x0'",
-    "session's input": "InputError: not enough memory for a dense copy of input 'x0'",
+    "session's input": "InvalidArgument: not enough memory for a dense copy of input 'x0'",
     "output": "InputError: not enough memory .* output 't2' takes 4,398,[0-9,]* bytes.*'square'",
     "arena": "InputError: not enough memory .* the intermediate tensors take .* node",
     "stack": "InputError: not enough memory to stack the results of Loop",
