@@ -123,7 +123,13 @@ def test_a_saved_filter_takes_complex_inputs_of_any_length():
 def test_torch_compile_takes_spectra_masks_and_numbers_from_data():
     def function(x, z):
         spectrum = fft.rfft(x) * z
-        return spectrum, fft.irfft(spectrum.conj())[x > 0], (x > 0).sum().item()
+        return (
+            spectrum,
+            fft.irfft(spectrum.conj())[x > 0],
+            (x > 0).sum().item(),
+            torch.where(x > 0),
+            x.max().item(),
+        )
 
     fast, z = torch.compile(function, backend="kernweave", fullgraph=True), torch.randn(5) * 1j
     for x in (torch.randn(2, 8), -torch.ones(2, 8)):

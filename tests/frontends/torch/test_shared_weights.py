@@ -4,7 +4,8 @@ import gc
 import os
 import pickle
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -159,17 +160,24 @@ def test_eviction_spares_the_newest_graphs_weights_and_harms_no_model(
     assert len(packed) == 2 and len(list(folder.glob("*.weight"))) == 2
 
 
-def test_concurrent_compiles_pack_a_weight_once():
-    calls, values = [], np.arange(999, dtype=np.uint8)
+def test_processes_that_want_one_weight_pack_it_once(folder):
+    code = """if True:
+        import time, numpy as np
+        from kernweave.runtime import shared_weights as shared
 
-    def add(_):
-        shelf = shared_weights.Shelf("a compiler", lambda: True)
-        return shelf, shelf.add(b"a recipe", lambda: calls.append(1) or values)
-
-    with ThreadPoolExecutor(4) as executor:
-        added = list(executor.map(add, range(4)))
-    (key,) = {key for _, key in added}
-    assert len(calls) == 1 and np.array_equal(shared_weights._mapped[key], values)
+        shelf = shared.Shelf("a compiler", lambda: True)
+        print(flush=True), input()
+        key = shelf.add(b"a recipe", lambda: print("packed") or time.sleep(0.2) or np.ones(9, "u1"))
+        print(shared._mapped[key].sum())
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    children = [subprocess.Popen([sys.executable, "-c", code], **pipes) for _ in range(3)]
+    for child in children:
+        child.stdout.readline()
+    for child in children:
+        print(file=child.stdin, flush=True)
+    assert sorted(child.communicate()[0] for child in children) == ["9\n", "9\n", "packed\n9\n"]
+    assert len(list(folder.glob("*.weight"))) == 1
 
 
 def test_a_model_is_whole_without_a_writable_cache(network, folder):

@@ -44,8 +44,8 @@ def _is_tensor(node: Any) -> bool:
 class Boundary:
     """Maps a graph's arguments to a model's inputs, and the model's outputs to its results.
 
-    The model computes only the results that own new memory. Numbers, and views of an argument or of
-    a shared result, are made in Python for each call.
+    The model computes only the results that own new memory. Numbers that follow from the
+    arguments, and views of an argument or of a shared result, are made in Python for each call.
     """
 
     def __init__(self, module: Any) -> None:
@@ -81,31 +81,21 @@ class Boundary:
         self._note_order(node.name, node)
         return lambda arguments, outputs: outputs[node.name]
 
-    def _is_from_data(self, number: Any) -> bool:
-        """Returns whether a number depends on tensors' values, so that only the model knows it."""
-        is_symbolic = isinstance(number, SYMBOLIC)
-        return is_symbolic and not expression_of(number).free_symbols <= self._symbols.keys()
-
-    def _number(self, number: Any) -> Callable[[Sequence[Any]], Any]:
-        """Returns a function that computes a possibly symbolic number from a call's arguments."""
+    def _number(self, number: Any) -> Maker:
+        """Returns the maker of a number. One that depends on data is an output of the model."""
         if not isinstance(number, SYMBOLIC):
-            return lambda arguments: number
-        if self._is_from_data(number):
-            raise UnsupportedError(
-                "Kernweave does not support returning a view whose size depends on data"
-            )
+            return lambda arguments, outputs: number
         e = expression_of(number)
+        if not e.free_symbols <= self._symbols.keys():
+            self._outputs[name := f"number {e}"] = number
+            return lambda arguments, outputs: outputs[name].item()
         kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)]
         used = [(symbol, self._symbols[symbol]) for symbol in e.free_symbols]
-        return lambda arguments: kind(e.xreplace({symbol: arguments[n] for symbol, n in used}))
+        return lambda arguments, outputs: kind(e.xreplace({x: arguments[n] for x, n in used}))
 
     def _maker(self, node: Any) -> Maker:
         if not _is_tensor(node):
-            if isinstance(node, torch.fx.Node) and self._is_from_data(node.meta["val"]):
-                self._outputs[node.name] = node
-                return lambda arguments, outputs: outputs[node.name].item()
-            number = self._number(node.meta["val"] if isinstance(node, torch.fx.Node) else node)
-            return lambda arguments, outputs: number(arguments)
+            return self._number(node.meta["val"] if isinstance(node, torch.fx.Node) else node)
         owner = owner_of(node)
         if owner.op == "placeholder":
             position = self._placeholders.index(owner)
@@ -128,8 +118,8 @@ class Boundary:
 
         def view(arguments: Sequence[Any], outputs: Mapping[str, Any]) -> Any:
             tensor = whole(arguments, outputs)
-            layout = ([number(arguments) for number in x] for x in (shape, strides))
-            return tensor.as_strided(*layout, tensor.storage_offset() + offset(arguments))
+            layout = ([number(arguments, outputs) for number in x] for x in (shape, strides))
+            return tensor.as_strided(*layout, tensor.storage_offset() + offset(arguments, outputs))
 
         return view
 

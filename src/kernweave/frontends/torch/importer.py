@@ -14,21 +14,20 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernweave.contract.symbolic import Dim
 from kernweave.frontends.imported import Imported, refusal
 from kernweave.frontends.torch.control import STRUCTURES
+from kernweave.frontends.torch.inferred import as_inferred
 from kernweave.frontends.torch.inputs import declare_inputs
 from kernweave.frontends.torch.program import Program, attribute_of, kind_of, origin_of, place_of
 from kernweave.frontends.torch.registry import COMPLEX_CONVERTERS, CONVERTERS, converter_for
 from kernweave.frontends.torch.site import Complex, Site, mapped, nodes_in, split_complex
 from kernweave.frontends.torch.sizes import SYMBOLIC, Sizes, expression_of
-from kernweave.frontends.torch.tensors import check_plain, digest, part_dtype_of, read_only
+from kernweave.frontends.torch.tensors import digest, read_only
 from kernweave.ir.builder import Builder
 from kernweave.ir.control import is_segmented
 from kernweave.ir.graph import BOOL, FLOAT32, INT64, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.origin import Origin
-from kernweave.lowerings.narrow_floats import rounded_to
 from kernweave.support.errors import ModelError, UnsupportedError, check
 
 # Converters do not get these keywords: the result's inferred type already shows their effect,
@@ -104,7 +103,8 @@ class _Conversion:
 
     def take(self, node: Any, value: Any) -> None:
         """Records a node's value. `value` builds a number afresh, from its expression."""
-        value = self._as_inferred(value, example := node.meta.get("val"))
+        example = node.meta.get("val")
+        value = as_inferred(self.sizes, value, example, self.program.rounds_results)
         if not isinstance(example, SYMBOLIC):
             self.values[node] = value
 
@@ -117,14 +117,8 @@ class _Conversion:
             elif node.op == "get_attr":
                 held = attribute_of(self.module, node)
                 self.values[node] = self._weight(node, held) if torch.is_tensor(held) else held
-            elif isinstance(example, torch.SymInt):
-                return self.sizes.dim(expression_of(example))
-            elif isinstance(example, torch.SymFloat):
-                return self.sizes.real(expression_of(example))
-            elif isinstance(example, torch.SymBool):
-                return self.b.cast(self.b.sizes(self.sizes.truth(expression_of(example))), BOOL)
             else:
-                return example
+                return self.sizes.number(example)
         return self.values[node]
 
     def _weight(self, node: Any, tensor: Any) -> Node | Complex:
@@ -239,49 +233,12 @@ class _Conversion:
             raise UnsupportedError(f"the overload {node.target._overloadname!r}") from None
         return converter(site, *positional, **keywords)
 
-    def _as_inferred(self, value: Any, example: Any) -> Any:
-        """Gives a value the type and the shape that PyTorch inferred for it.
-
-        A symbol that PyTorch made up for what depends on data gets its meaning here.
-        """
-        if value is None:
-            return None
-        if isinstance(example, list | tuple):
-            return [self._as_inferred(x, like) for x, like in zip(value, example, strict=False)]
-        if isinstance(example, torch.Tensor):
-            return mapped(lambda x: self._tensor_like(x, example), value)
-        e = expression_of(example)
-        if isinstance(example, torch.SymFloat):
-            if isinstance(value, Node) and e.is_Symbol:
-                self.sizes.reals[e] = value
-        elif isinstance(example, torch.SymBool):  # which is read as `Eq(symbol, 1)`
-            if not self.sizes.knows(e) and e.is_Equality and e.rhs == 1:
-                self.sizes.settle(e.lhs, self._size(value))
-        elif isinstance(example, torch.SymInt | int):
-            self.sizes.settle(e, self._size(value))
-            return example if isinstance(example, int) else value
-        return example if isinstance(example, float) else value
-
-    def _size(self, value: Node | Dim) -> Dim:
-        if isinstance(value, Node):
-            return self.b.measured(self.b.cast(value, INT64), signed=True)[0]
-        return value
-
-    def _tensor_like(self, x: Node, example: Any) -> Node:
-        b, dtype = self.b, part_dtype_of(example.dtype)
-        check_plain(example)
-        if x.dtype != dtype:
-            may_skip = x.dtype == FLOAT32 and not self.program.rounds_results
-            x = rounded_to(b, x, dtype) if may_skip else b.cast(x, dtype)
-        if x.rank != example.ndim:
-            return b.reshape(x, self.sizes.shape(example))  # reductions keep their axes
-        sizes = zip(map(expression_of, example.shape), x.shape, strict=True)
-        shape = tuple(self.sizes.settle(e, size) for e, size in sizes)
-        return x if x.shape == shape else b.conform(x, shape)
-
     def checked(self, source: Any) -> Any:
         """Returns a value that leaves the graph. An assertion runs only if one depends on it."""
-        b, value = self.b, self.value(source) if isinstance(source, torch.fx.Node) else source
+        b, value = (
+            self.b,
+            self.value(source) if isinstance(source, torch.fx.Node) else self.sizes.number(source),
+        )
 
         def after(holds: Node, x: Node) -> Node:
             return b.apply("select", holds, x, b.constant(0, x.dtype))

@@ -20,7 +20,7 @@ from kernweave.contract.symbolic import (
     total,
 )
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT64, Node
+from kernweave.ir.graph import BOOL, FLOAT64, Node
 from kernweave.support.errors import UnsupportedError
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -68,6 +68,16 @@ class Sizes:
             self.known[e] = size
         self.b.require(size, "==", self.dim(e), "the program was traced for other sizes")
         return self.dim(e)
+
+    def number(self, example: Any) -> Any:
+        """Returns a symbolic integer as a size, and any other symbolic number as a node."""
+        if isinstance(example, torch.SymInt):
+            return self.dim(expression_of(example))
+        if isinstance(example, torch.SymFloat):
+            return self.real(expression_of(example))
+        if isinstance(example, torch.SymBool):
+            return self.b.cast(self.b.sizes(self.truth(expression_of(example))), BOOL)
+        return example
 
     def shape(self, tensor: Any) -> Shape:
         return tuple(self.dim(expression_of(size)) for size in tensor.shape)
