@@ -15,6 +15,7 @@ from kernweave.lowerings.forests.trees import Forest, Levels, levels_of
 # A sweep pays while an average tree costs less than this many tests. Each of a leaf's values has to
 # be gathered, which costs as much as many tests do.
 _MOST_SWEPT_COST, _GATHER_COST = 200, 32
+_SMALL_SUBTREE = 255  # branches, whose children fill a page
 
 
 class Tables(NamedTuple):
@@ -27,14 +28,45 @@ class Tables(NamedTuple):
     sweep: list[Array] | None  # only for small trees
 
 
-def _walk_tables(
-    forest: Forest, owners: Array, branches: Array, splits: Splits, leaves: Leaves
-) -> list[Array]:
-    """Each tree lies in one piece, level by level: its root, and then each branch's children.
+def _leaf_counts(levels: Levels, splits: Splits) -> Array:
+    """Returns the number of leaves below each node, and 1 for one more node."""
+    below = np.ones(len(splits.left) + 1, np.int32)
+    for level in reversed(levels.branches):
+        below[level] = below[splits.left[level]] + below[splits.right[level]]
+    return below
+
+
+def _in_walking_order(levels: Levels, splits: Splits) -> Array:
+    """Orders the branches level by level, except that a small subtree stays together.
+
+    Within such a subtree each branch is followed by its larger child, which most rows take. So a
+    walk touches few cache lines and pages, and yet no link has to reach far.
+    """
+    if levels.shares_nodes:
+        return levels.all_branches
+    sizes = _leaf_counts(levels, splits) - 1  # in branches
+    places, end = np.full(len(sizes), -1), 0
+    for level in levels.branches:
+        own = level[places[level] < 0]
+        room = np.where(sizes[own] <= _SMALL_SUBTREE, sizes[own], 1)
+        places[own], end = end + np.cumsum(room) - room, end + int(room.sum())
+        small = level[sizes[level] <= _SMALL_SUBTREE]
+        left, right = splits.left[small], splits.right[small]
+        is_left = sizes[left] >= sizes[right]
+        larger, smaller = np.where(is_left, left, right), np.where(is_left, right, left)
+        places[larger], places[smaller] = places[small] + 1, places[small] + 1 + sizes[larger]
+    ordered = np.empty_like(branches := levels.all_branches)
+    ordered[places[branches]] = branches
+    return ordered
+
+
+def _walk_tables(forest: Forest, levels: Levels, splits: Splits, leaves: Leaves) -> list[Array]:
+    """Each tree lies in one piece: its root, and then the two children of each branch.
 
     The first pair of nodes is a leaf without effect, which is the root of the trees that fill up.
     """
     trees, nothing = np.arange(len(forest.roots)), len(forest.tests)
+    owners, branches = levels.owners, _in_walking_order(levels, splits)
     branches = branches[np.argsort(owners[branches], kind="stable")]
     pairs = (np.arange(len(branches)) + owners[branches] + 2).astype(np.int32)
     root_pairs = np.searchsorted(owners[branches], trees) + trees + 1
@@ -62,9 +94,7 @@ def _walk_tables(
 def _sweep_tables(forest: Forest, levels: Levels, splits: Splits, leaves: Leaves) -> list[Array]:
     """Numbers the leaves from left to right. Going right rules out those on a branch's left."""
     left, right, nothing = splits.left, splits.right, len(forest.tests)
-    below = np.ones(nothing + 1, np.int64)  # the number of leaves below each node
-    for level in reversed(levels.branches):
-        below[level] = below[left[level]] + below[right[level]]
+    below = _leaf_counts(levels, splits).astype(np.int64)
     roots = np.append(forest.roots, nothing)
     ends = np.cumsum(lengths := -(-below[roots] // WORD_LEAVES))
     first = np.zeros_like(below)  # the first of those leaves
@@ -92,10 +122,10 @@ def _sweep_tables(forest: Forest, levels: Levels, splits: Splits, leaves: Leaves
 def tables_of(forest: Forest, kind: str) -> Tables:
     """Checks a forest and lays it out. `kind` says how the trees' values are combined."""
     levels = levels_of(forest)
-    branches = np.concatenate([np.zeros(0, np.int64), *levels.branches])
+    branches = levels.all_branches
     columns, splits = splits_of(forest, branches)
     leaves = leaves_of(forest, levels, kind)
-    walk = _walk_tables(forest, levels.owners, branches, splits, leaves)
+    walk = _walk_tables(forest, levels, splits, leaves)
     width = leaves.values.shape[1]
     is_small = len(branches) / len(forest.roots) + _GATHER_COST * width <= _MOST_SWEPT_COST
     can_sweep = len(branches) > 1 and walk[0].itemsize == 4 and not levels.shares_nodes

@@ -56,6 +56,10 @@ class Levels(NamedTuple):
     owners: Array  # for each node, the number of a tree that has it, or -1
     shares_nodes: bool
 
+    @property
+    def all_branches(self) -> Array:
+        return np.concatenate([np.zeros(0, np.int64), *self.branches])
+
 
 def refuse_any(is_wrong: Array, message: Callable[[int], str]) -> None:
     """Raises a `ModelError` about the first element that is wrong, if there is one."""

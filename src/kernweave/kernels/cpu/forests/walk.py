@@ -47,7 +47,7 @@ class _Generator:
         self.steps = knobs.choose("steps", 4, range(1, 9))
         row_bytes = estimate(self.keys.shape[1] + self.width) * self.keys.dtype.itemsize
         self.block = min(max(_BLOCK_BYTES // row_bytes, 64), _MOST_WALKS)
-        # For each walk: the number of its node, and the address of its row. One more walk never moves.
+        # For each walk: its node's number, and its row's address. One more walk never moves.
         self.places, self.rows = (e.scratch(8 * (_MOST_WALKS + 1)) for _ in range(2))
         self.queue = e.scratch(8 * (_MOST_WALKS + self.ways))
         self.totals = e.scratch(self.block * self.width * self.node.dtype.itemsize)
@@ -141,8 +141,8 @@ class _Generator:
 
     def _fetch_next_tree(self, ahead: Variable, is_alone: Value) -> None:
         """Many rows visit most of a large tree, which is faster to fetch in order than by need."""
-        lines = self.tree_size * self.record_bytes * self.ways // (2 * CACHE_LINE * _MOST_WALKS)
-        if lines := min(lines, self.e.context.knobs.choose("prefetch", 8, (0, 2, 4, 8, 16))):
+        lines = self.tree_size * self.record_bytes * self.ways // (CACHE_LINE * _MOST_WALKS)
+        if lines := min(lines, self.e.context.knobs.choose("prefetch", 16, (0, 4, 8, 16, 32))):
             with self.f.when(is_alone):
                 for line in range(lines):
                     self.f.prefetch(ahead.get().at(line * CACHE_LINE, U8), level=2)
