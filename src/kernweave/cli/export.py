@@ -11,6 +11,7 @@ import typer
 
 from kernweave.cli import options
 from kernweave.cli.destination import check_destination
+from kernweave.contract.edges import refuse_edges
 from kernweave.machine.target import resolve_target
 from kernweave.reports.display import duration, progress_bar, say, to_json
 from kernweave.support.errors import UnsupportedError
@@ -174,7 +175,8 @@ def _to_dispatch(
     with progress_bar() as progress:
         if isinstance(file := workload.model_file, DispatchFile):
             return export_dispatch(file.model, output, precision, progress)
-        return export_graph(workload.fixed_graph("an export"), model, output, precision, progress)
+        refuse_edges((graph := workload.fixed_graph("an export")).edges)
+        return export_graph(graph, model, output, precision, progress)
 
 
 def _dispatch_report(graph: Path, data: Path | None) -> Report:

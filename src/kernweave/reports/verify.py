@@ -108,7 +108,9 @@ def _cut(graph: Graph, results: list[Result], count: int) -> Graph:
     later = [node for _, _, node in results[count - 1 :]]
     live = ancestors([*later, *graph.results], stop=before.__contains__)
     outputs = {before[node]: node for node in live if node in before}
-    return replace(graph, outputs=outputs, updates={}, placeholders=frozenset(), layout=None)
+    return replace(
+        graph, outputs=outputs, updates={}, placeholders=frozenset(), layout=None, edges=None
+    )
 
 
 def default_tolerance(graph: Graph, target: str) -> float:

@@ -20,6 +20,8 @@ def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     """
     if found.shape != expected.shape:
         return math.inf
+    if "U" in (found.dtype.kind, expected.dtype.kind):
+        return 0.0 if np.array_equal(found, expected) else math.inf
     if "c" in (found.dtype.kind, expected.dtype.kind):
         found, expected = (np.stack([x.real, x.imag]) for x in (found, expected))
     got, want = found.astype(np.float64).ravel(), expected.astype(np.float64).ravel()

@@ -127,8 +127,14 @@ def _loaded(path: str | list[str] | None) -> Any:
 
 def _tensors(outputs: Iterable[Any]) -> list[np.ndarray]:
     """Returns the outputs, with a sequence's items in its place and without those absent."""
+
+    def plain(item: Any) -> np.ndarray:
+        if isinstance(item, dict):
+            return np.array([item[key] for key in sorted(item)])
+        return np.asarray(item, str if item.dtype == object else None)
+
     lists = (value if isinstance(value, list) else [value] for value in outputs)
-    return [item for items in lists for item in items if item is not None]
+    return [plain(item) for items in lists for item in items if item is not None]
 
 
 def _serve(job: dict[str, Any], reply: Callable[..., None]) -> Any:

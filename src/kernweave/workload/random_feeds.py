@@ -48,6 +48,8 @@ def _draw(
     bounds: tuple[float, float] | None,
 ) -> np.ndarray:
     """Returns a random array for an input, with values within the inclusive `bounds`."""
+    if spec.dtype.kind == "O":  # Strings spell whole numbers.
+        return _draw(rng, replace(spec, dtype=np.dtype(np.int64)), shape, bounds).astype(str)
     if spec.dtype.kind == "c":
         part = replace(spec, dtype=np.dtype(np.float32))
         real, imag = (_draw(rng, part, shape, bounds) for _ in range(2))

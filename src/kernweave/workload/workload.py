@@ -16,7 +16,7 @@ from kernweave.contract.layouts import Layout, flattened, visible_specs
 from kernweave.contract.signature import TensorSpec
 from kernweave.frontends.sources import Source
 from kernweave.runtime.base import RuntimeModel
-from kernweave.support.errors import InputError, ModelError, SizeError
+from kernweave.support.errors import InputError, ModelError, SizeError, UnsupportedError
 from kernweave.workload.array_files import read_inputs
 from kernweave.workload.random_feeds import Ranges, Shapes
 from kernweave.workload.structured_feeds import structured_feeds
@@ -176,6 +176,11 @@ class Workload:
         return structured_feeds(inputs, layout or {}, given, shapes, self.ranges, self.seed)
 
     def graph_feeds(self, graph: Graph) -> Feeds:
+        if graph.edges and (graph.edges["has_steps"] or any(graph.edges["inputs"].values())):
+            raise UnsupportedError(
+                f"{self.source.label} takes strings or maps, or works on text or images; "
+                "of the commands, only compile, run and bench take such a model"
+            )
         specs, layout = [port.spec for port in graph.signature.inputs], graph.input_layout
         return self.feeds(visible_specs(specs, layout), layout)
 

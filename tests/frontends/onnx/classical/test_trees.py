@@ -16,6 +16,8 @@ SHAPES = {
     "one target": (1, lambda tree: [0]),
     "a target for each tree": (3, lambda tree: [tree % 3]),
     "all targets": (5, lambda tree: range(5)),
+    "one target twice": (1, lambda tree: [0, 0]),
+    "some targets twice": (2, lambda tree: [0, 1, 0]),
     "some targets": (3, lambda tree: [tree % 2, 2]),
 }
 

@@ -73,11 +73,21 @@ def _regress(s: Site, aggregate: str, read: Callable[[], Forest]) -> Term:
     return scores / prepared.trees if aggregate == "AVERAGE" else scores
 
 
+def _regressor_forest(s: Site, targets: int) -> Forest:
+    """With one target, only a leaf's first weight counts. skl2onnx's decision paths rely on it."""
+    forest = listed_forest(s, "target", targets)
+    if targets > 1 or np.bincount(forest.weight_nodes).max(initial=0) <= 1:
+        return forest
+    nodes, firsts = np.unique(forest.weight_nodes, return_index=True)
+    kept = {"weight_targets": forest.weight_targets[firsts], "weights": forest.weights[firsts]}
+    return replace(forest, weight_nodes=nodes, **kept)
+
+
 def _regressor(s: Site) -> Node:
     targets, base = fields.integer(s, "n_targets", 1), reals(s, "base_values")
     check(base.size in (0, targets), f"it has {base.size} base values for {targets} targets")
     aggregate = s.attr("aggregate_function", "SUM")
-    scores = _regress(s, aggregate, lambda: listed_forest(s, "target", targets))
+    scores = _regress(s, aggregate, lambda: _regressor_forest(s, targets))
     if base.size:
         scores += s.b.constant(base, scores.node.dtype)
     return transformed(scores, transform_of(s)).to(FLOAT32).node
