@@ -1,0 +1,1 @@
+"""Published packages that use ONNX Runtime, as they are and under `kernweave exec`."""
