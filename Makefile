@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-cuda bench-decoding bench-depth bench-generation bench-new-sizes bench-precision bench-qsa bench-sdxl bench-callers bench-soak bench-tiles bench-torch bench-tuning clean
+.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-apps bench-cuda bench-decoding bench-depth bench-generation bench-new-sizes bench-precision bench-qsa bench-sdxl bench-callers bench-soak bench-tiles bench-torch bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -33,6 +33,10 @@ bench: $(VENV)/.has-benchmarks
 
 bench-akg: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.akg $(ARGS)
+
+bench-apps:
+	$(MAKE) VENV=$(VENV)-apps $(VENV)-apps/.has-apps
+	$(VENV)-apps/bin/python -m benchmarks.apps $(ARGS)
 
 # Installs nothing: a GPU machine has the PyTorch that suits its driver, and may have no network.
 bench-cuda:
@@ -75,7 +79,7 @@ bench-tuning: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.tuning $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist src/*.egg-info
+	rm -rf $(VENV) $(VENV)-apps build dist src/*.egg-info
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

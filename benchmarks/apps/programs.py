@@ -16,6 +16,7 @@ import numpy as np
 
 Pass = Callable[[], list[np.ndarray]]
 SPOKEN = (1, 4, 7)  # Speech takes long, so it gets only these sentences.
+KOKORO_FILES = {"kokoro-onnx": "kokoro.onnx", "kokoro-onnx-int8": "kokoro-int8.onnx"}
 _NEW_TOKENS = 32
 
 
@@ -133,8 +134,7 @@ def whisper_tiny(folder: Path) -> Pass:
 
 PROGRAMS: dict[str, Callable[[Path], Pass]] = {
     "piper-tts": piper,
-    "kokoro-onnx": partial(kokoro, "kokoro.onnx"),
-    "kokoro-onnx-int8": partial(kokoro, "kokoro-int8.onnx"),
+    **{name: partial(kokoro, file) for name, file in KOKORO_FILES.items()},
     "rapidocr": rapidocr,
     "silero-vad": silero_vad,
     "fastembed": fastembed,

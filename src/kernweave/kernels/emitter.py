@@ -26,6 +26,7 @@ from kernweave.contract.symbolic import (
     Shape,
     ceil_div,
     dense_strides,
+    is_nonnegative,
     ravel,
     substitute,
     symbols_of,
@@ -361,7 +362,9 @@ class Emitter:
     def _joined(self, node: Node, index: Shape) -> Value:
         axis, cases = node.attrs["axis"], []
         for part in node.inputs:
-            cases.append(self._within(part, index, [axis]))
+            place = index[axis]
+            if not (is_nonnegative(-1 - place) or is_nonnegative(place - part.shape[axis])):
+                cases.append(self._within(part, index, [axis]))
             index = (*index[:axis], index[axis] - part.shape[axis], *index[axis + 1 :])
         return self.choose(node, 0, cases)
 

@@ -150,6 +150,14 @@ class Nest:
             if not isinstance(index, int) and index.symbols & moving
         ]
 
+    def seams(self, loop: Loop) -> list[int]:
+        """Returns the fixed places along a loop at which a concat passes to its next operand."""
+        if len(loop.symbols) != 1 or all(x.op != "concat" for x in self._group.nodes):
+            return []
+        limits = (x for x, node in zip(self._offsets, self.tensors, strict=True) if node is None)
+        places = {loop.symbols[0].expr - limit for limit in limits}
+        return sorted(x for x in places if isinstance(x, int) and 0 < x < loop.length)
+
     def crossed(self, along: Loop, across: Loop) -> dict[Node, int]:
         """Returns the tensors that are strided `along` one loop but contiguous `across` it.
 

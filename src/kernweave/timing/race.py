@@ -41,6 +41,7 @@ class Entrant:
     fixed_sizes: Mapping[str, int] = field(default_factory=dict)  # for a peer to specialise on
     updated: Sequence[str] = ()  # inputs that a call changes; appended to `Result.outputs`
     environment: Mapping[str, str] = field(default_factory=dict)
+    launcher: Sequence[str] = ()  # a command that starts the engine's Python
     most_rounds: int | None = None  # for an engine so slow that it would take all the time
 
 
@@ -122,7 +123,7 @@ class Processes:
             # Under `kernweave exec`, Kernweave would otherwise race against itself.
             environment = os.environ | restoring_variables()
             process = subprocess.Popen(
-                [sys.executable, "-P", engine_process.__file__],
+                [*entrant.launcher, sys.executable, "-P", engine_process.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

@@ -43,6 +43,7 @@ from kernweave.passes.precision.dynamic_integers import (
     rounded_activations,
 )
 from kernweave.passes.precision.halves import in_bfloat16_pairs
+from kernweave.passes.precision.idle_bits import without_idle_bits
 from kernweave.passes.precision.integer_products import (
     Activations,
     coded_activations,
@@ -246,7 +247,7 @@ class Narrower:
             return None
         coded = as_coded(b, node.inputs[node.op != "gather"])
         if coded is None:
-            return None
+            return without_idle_bits(b, node, self._target)
         if node.op == "gather":
             return _gathered(b, node, coded)
         may_round = not self._precision.patterns_for(node)

@@ -15,6 +15,8 @@ through scratch (see `Bands`).
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 
 from kernweave.contract.symbolic import Dim, ceil_div, product, unravel
 from kernweave.fusion.groups import Group
@@ -29,6 +31,7 @@ from kernweave.loopir.function import Value
 _RUN = 2048  # elements that make a unit of work
 _CROSSED_RUN, _CROSSED_ROWS = 256, 64  # the block of a map that transposes
 _INTERLEAVED_ROWS = 8
+_MOST_SEAMS = 7  # Each piece of a row has its own copy of the code.
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class _Plan:
     streamed: set[Node]
     run: int  # vectors of a row in one unit
     rows: int  # in one unit
+    seams: list[int]  # where a row is cut, so that no vector spans two operands of a concat
 
 
 def _plan(group: Group, context: Context) -> _Plan:
@@ -66,7 +70,15 @@ def _plan(group: Group, context: Context) -> _Plan:
     rows = _CROSSED_ROWS if crossing else rows
     rows = knobs.choose("rows", min(rows, highest), doublings(band, highest))
     transposes = crossing is not None
-    return _Plan(nest, along, across, outer, interleaved, transposes, lanes, streamed, run, rows)
+    is_one_run = isinstance(along.extent, int) and along.extent <= run * lanes
+    seams = nest.seams(along) if is_one_run else []
+    if len(seams) > _MOST_SEAMS or not any(place % lanes for place in seams):
+        seams = []
+    else:
+        streamed = set()  # The pieces share cache lines, which would be written in both ways.
+    return _Plan(
+        nest, along, across, outer, interleaved, transposes, lanes, streamed, run, rows, seams
+    )
 
 
 class _Generator:
@@ -110,15 +122,19 @@ class _Generator:
         with e.f.loop(top, bottom) as number:
             row = {**counters, plan.across: e.indices.bind(number, plan.across.extent)}
 
-            def compute(column: Dim, vector: Value, _: int) -> None:
+            def compute(start: int, column: Dim, vector: Value, _: int) -> None:
                 if self.bands:
                     self.bands.redirect(number - top, vector - first)
-                e.move_to(nest.point({**row, plan.along: column}))
+                e.move_to(nest.point({**row, plan.along: start + column}))
                 e.store(e.group.stored)
 
             e.move_to(nest.point(row))
             e.read_what_is_fixed_along(nest.axes_of([plan.along]))
-            e.indices.sweep(plan.along.extent, compute, first, first + plan.run)
+            if not plan.seams:
+                e.indices.sweep(plan.along.extent, partial(compute, 0), first, first + plan.run)
+                return
+            for start, end in pairwise([0, *plan.seams, plan.along.length]):
+                e.indices.sweep(end - start, partial(compute, start))
 
 
 def generate_map(group: Group, context: Context) -> Kernel:
