@@ -144,6 +144,14 @@ def test_a_signal_model_quantised_dynamically(weights, level):
     )
 
 
+def test_a_product_of_two_quantised_activations():
+    net = Net()
+    y = net.MatMul(net.input([2, "t", "k"]), net.input([2, "k", 5]))
+    samples = [net.feeds(t=3, k=37), net.feeds(t=1, k=2)]
+    model = ort_tools.static(net.model(y), samples, "QDQ")
+    assert not float_layers(check(model, [*samples, net.feeds(t=2, k=0)], 0.01, compiled=True))
+
+
 def language_model(depth=72):
     net = Net()
     x = net.Gather(net.weight(150, depth), net.input([1, "t"], "int64"))
