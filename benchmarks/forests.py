@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import importlib
 import itertools
+import os
 import sys
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import platformdirs
 
 from benchmarks.arguments import positive
 from kernweave.reports.display import duration, table
+from kernweave.timing.engine_process import Call, Feeds, Opener
 from kernweave.timing.race import Entrant, Result, race
 
 TREES, FEATURES, SAMPLES = 500, 28, 10_000
@@ -22,6 +24,7 @@ LIBRARIES = ("lightgbm", "xgboost", "sklearn")
 TASKS = {"regressor": 0, "binary": 2, "multiclass": 3}  # the number of classes
 _POOL = 8000  # rows that the calls cycle through, so that no branch predictor learns them
 _TOLERANCE = 1e-4
+_ENGINES = ("kernweave", "onnxruntime")
 
 
 def _samples(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -34,24 +37,29 @@ def _samples(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _trained(library: str, classes: int) -> bytes:
     """Trains a forest with the library's default settings, and converts it in the usual way."""
+    import lightgbm
+    import onnxmltools
+    import skl2onnx
+    import xgboost
+    from onnxmltools.convert.common.data_types import FloatTensorType
+    from sklearn import ensemble
+
     x, y = _samples(SAMPLES, seed=0)
     if classes:
         y = np.digitize(y, np.quantile(y, np.arange(1, classes) / classes))
-    module, prefix, converter, how = {
-        "lightgbm": ("lightgbm", "LGBM", "onnxmltools", "convert_lightgbm"),
-        "xgboost": ("xgboost", "XGB", "onnxmltools", "convert_xgboost"),
-        "sklearn": ("sklearn.ensemble", "RandomForest", "skl2onnx", "convert_sklearn"),
-    }[library]
-    kind = getattr(
-        importlib.import_module(module), prefix + ("Classifier" if classes else "Regressor")
-    )
-    quiet = {"verbose": -1} if library == "lightgbm" else {}
-    forest = kind(n_estimators=TREES, random_state=0, n_jobs=1, **quiet).fit(x, y)
-    types = importlib.import_module(
-        f"{converter}{'.convert' * (library != 'sklearn')}.common.data_types"
-    )
-    inputs = [("x", types.FloatTensorType([None, FEATURES]))]
-    model = getattr(importlib.import_module(converter), how)(forest, initial_types=inputs)
+    task = "Classifier" if classes else "Regressor"
+    settings = {"n_estimators": TREES, "random_state": 0}
+    inputs = [("x", FloatTensorType([None, FEATURES]))]
+    if library == "lightgbm":
+        forest = getattr(lightgbm, f"LGBM{task}")(**settings, verbose=-1).fit(x, y)
+        model = onnxmltools.convert_lightgbm(forest, initial_types=inputs)
+    elif library == "xgboost":
+        forest = getattr(xgboost, f"XGB{task}")(**settings).fit(x, y)
+        model = onnxmltools.convert_xgboost(forest, initial_types=inputs)
+    else:
+        forest = getattr(ensemble, f"RandomForest{task}")(**settings, n_jobs=-1).fit(x, y)
+        inputs = [("x", skl2onnx.common.data_types.FloatTensorType([None, FEATURES]))]
+        model = skl2onnx.convert_sklearn(forest, initial_types=inputs)
     for axis in (d for port in model.graph.output for d in port.type.tensor_type.shape.dim[:1]):
         axis.Clear()  # onnxmltools declares one label, and ONNX Runtime would warn at each call.
     return bytes(model.SerializeToString())
@@ -73,25 +81,29 @@ def _as_arrays(outputs: list[Any]) -> list[np.ndarray]:
     ]
 
 
-def session_engine(job: dict[str, Any], feeds: dict[str, Any]) -> tuple[str, Callable[[], Any]]:
-    """An engine for `race`. Its first call covers all the rows, and later ones a batch each."""
-    name, rows = job["fixed_sizes"]["module"], job["fixed_sizes"]["rows"]
-    module = importlib.import_module(name)
+def _engine(name: str, job: dict[str, Any], feeds: Feeds) -> tuple[str, Opener]:
+    """An engine for `race`. Its first call covers all the batches, and later ones take turns."""
+    module, batches = importlib.import_module(name), [{"x": x} for x in feeds["batches"]]
 
-    def open_model() -> Callable[[], Any]:
+    def open_model() -> Call:
         options = module.SessionOptions()
         options.intra_op_num_threads = job["threads"]
-        run = module.InferenceSession(job["model"], options).run
-        batches = [{"x": x} for x in np.split(feeds["x"], len(feeds["x"]) // rows)]
-        first = [
-            lambda: list(
-                map(np.concatenate, zip(*(_as_arrays(run(None, x)) for x in batches), strict=True))
-            )
-        ]
-        following = itertools.cycle(batches)
-        return lambda: first.pop()() if first else run(None, next(following))
+        run, turns = module.InferenceSession(job["model"], options).run, itertools.cycle(batches)
+        is_first = True
+
+        def call() -> Any:
+            nonlocal is_first
+            if not is_first:
+                return run(None, next(turns))
+            is_first, results = False, [_as_arrays(run(None, batch)) for batch in batches]
+            return list(map(np.concatenate, zip(*results, strict=True)))
+
+        return call
 
     return getattr(module, "__version__", ""), open_model
+
+
+kernweave_engine, onnxruntime_engine = (partial(_engine, name) for name in _ENGINES)
 
 
 def _agrees(ours: Result, theirs: Result) -> bool:
@@ -105,22 +117,15 @@ def _agrees(ours: Result, theirs: Result) -> bool:
     return bool(((labels[0][0] == labels[0][1]) | (best - second < _TOLERANCE)).all())
 
 
-def _row(path: Path, rows: int, threads: int, rounds: int) -> tuple[list[str], bool]:
+def _row(path: Path, rows: int, args: argparse.Namespace) -> tuple[list[str], bool]:
+    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "ORT_DISABLE_TELEMETRY": "1"}
     entrants = {
-        name: Entrant(
-            "benchmarks.forests:session_engine",
-            path,
-            threads,
-            {"module": name, "rows": rows},  # type: ignore[dict-item]
-            environment={
-                "PYTHONPATH": ":".join(filter(None, sys.path)),
-                "ORT_DISABLE_TELEMETRY": "1",
-            },
-        )
-        for name in ("kernweave", "onnxruntime")
+        x: Entrant(f"benchmarks.forests:{x}_engine", path, args.threads, environment=environment)
+        for x in _ENGINES
     }
-    feeds = {"x": _samples(max(_POOL // rows, 1) * rows, seed=1)[0]}
-    ours, theirs = race(entrants, feeds, rounds).values()
+    count = 1 if args.repeat else max(_POOL // rows, 1)
+    batches = _samples(count * rows, seed=1)[0].reshape(count, rows, FEATURES)
+    ours, theirs = race(entrants, {"batches": batches}, args.rounds).values()
     ratio, agrees = ours.speed_over(theirs), _agrees(ours, theirs)
     times = [duration(x.seconds.median) for x in (ours, theirs)]
     opening = " / ".join(duration(x.load_seconds) for x in (ours, theirs))
@@ -135,11 +140,12 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", type=positive, default=[1000, 1])
     parser.add_argument("--threads", type=positive, default=2, help="(default: 2)")
     parser.add_argument("--rounds", type=positive, default=9, help="(default: 9)")
+    parser.add_argument("--repeat", action="store_true", help="give every call the same rows")
     args = parser.parse_args()
     lines = [["forest", "rows", "Kernweave", "ONNX Runtime", "speed", "opening", "agree"]]
     verdicts = []
     for library, task, rows in itertools.product(args.libraries, args.tasks, args.rows):
-        cells, agrees = _row(model_path(library, task), rows, args.threads, args.rounds)
+        cells, agrees = _row(model_path(library, task), rows, args)
         lines.append([f"{library} {task}", *cells])
         verdicts.append(agrees)
     print(table(lines, "<>>>>>>"))

@@ -26,6 +26,7 @@ from tests.helpers.nets import Net
 SET_UPS = {
     "README.md": ("minilm", True),
     "docs/akg.md": ("akg_kernel", False),
+    "docs/classical.md": ("common", True),
     "docs/cuda.md": ("gpu_and_pytorch", True),
     "docs/dispatch.md": ("dynamic_dispatch_graph", False),
     "docs/generation.md": ("smollm", True),

@@ -12,10 +12,12 @@ A model's edges are data in its manifest:
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
 from numbers import Integral
+from operator import setitem
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +28,7 @@ from kernweave.support.errors import InputError, UnsupportedError
 
 EdgeData: TypeAlias = Mapping[str, Any]
 STRINGS = "strings"
+_FEW_ROWS = 32
 
 
 def refuse_edges(edges: EdgeData | None) -> None:
@@ -55,11 +58,16 @@ def _map_carriers(name: str, value: Any, entry: Mapping[str, Any], codes: Codes)
 
 
 def _dictionaries(labels: Sequence[Any], matrix: np.ndarray) -> list[dict[Any, float]]:
-    if len(labels) == 2:  # This is the usual case, and a literal takes half the time.
-        first, second = labels
-        values = iter(matrix.ravel().tolist())
+    """This takes longer than many models do, so each case has the form that is fastest for it."""
+    if len(labels) == 2:
+        (first, second), values = labels, iter(matrix.ravel().tolist())
         return [{first: x, second: next(values)} for x in values]
-    return list(map(dict, map(zip, repeat(labels), matrix.tolist())))
+    if len(matrix) < _FEW_ROWS:
+        return list(map(dict, map(zip, repeat(labels), matrix.tolist())))
+    rows: list[dict[Any, Any]] = list(map(dict.copy, repeat(dict.fromkeys(labels), len(matrix))))
+    for label, column in zip(labels, matrix.T.tolist(), strict=True):
+        deque(map(setitem, rows, repeat(label), column), maxlen=0)
+    return rows
 
 
 def _decoded(value: Any, codes: Codes) -> Any:

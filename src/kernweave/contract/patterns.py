@@ -34,6 +34,7 @@ def compiled(pattern: str) -> Any:
         raise ModelError(f"{pattern!r} is not a regular expression: {error}") from None
 
 
+@lru_cache(256)
 def finder(pattern: str, shortest: int) -> Callable[[str], list[str]]:
     """Returns a function that lists the matches that have at least `shortest` characters."""
     expression = compiled(pattern)

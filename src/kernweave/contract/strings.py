@@ -6,13 +6,13 @@ free code when a call first meets it. So within a call, two strings are equal if
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from kernweave.support.errors import InputError, ModelError
+from kernweave.support.errors import InputError
 
 STRING = np.dtype(object)  # of the arrays that callers see
 
@@ -37,42 +37,45 @@ class FixedStrings:
     """A model's own strings."""
 
     def __init__(self, strings: Sequence[str]) -> None:
-        self.array = np.array(strings, STRING)
+        self.strings, self.array = strings, np.array(strings, STRING)
         self.codes = {string: code for code, string in enumerate(strings)}
 
 
-class Codes(dict[Any, int]):
+class Codes:
     """The code of each string that one call has met."""
 
     def __init__(self, fixed: FixedStrings) -> None:
-        self._fixed, self._fresh = fixed, list[str]()
+        self._fixed, self._fresh = fixed, dict[str, int]()
 
-    def __missing__(self, string: str) -> int:
-        if (code := self._fixed.codes.get(string)) is None:
-            code = len(self._fixed.array) + len(self._fresh)
-            self._fresh.append(string)
-        self[string] = code
-        return code
-
-    def of(self, strings: Iterable[str]) -> np.ndarray:
-        return np.fromiter(map(self.__getitem__, strings), np.int64)
+    def of(self, strings: list[str]) -> np.ndarray:
+        """No Python code runs for a string that the model holds, as most are."""
+        codes, fresh, first = (
+            list(map(self._fixed.codes.get, strings)),
+            self._fresh,
+            len(self._fixed.array),
+        )
+        if None in codes:
+            codes = [
+                fresh.setdefault(string, first + len(fresh)) if code is None else code
+                for string, code in zip(strings, codes, strict=True)
+            ]
+        return np.array(codes, np.int64)
 
     def encoded(self, array: np.ndarray) -> np.ndarray:
         """Like ONNX Runtime, this takes the text of any object that is no string, such as NaN."""
         items = array.ravel().tolist()
         are_strings = {str}.issuperset(map(type, items))
-        return self.of(items if are_strings else map(text_of, items)).reshape(array.shape)
+        return self.of(items if are_strings else list(map(text_of, items))).reshape(array.shape)
+
+    def strings(self, codes: np.ndarray) -> list[str]:
+        """Returns the strings of a tensor's codes, in one list."""
+        fixed, fresh, first = self._fixed.strings, list(self._fresh), len(self._fixed.strings)
+        return [fixed[n] if n < first else fresh[n - first] for n in codes.ravel().tolist()]
 
     def decoded(self, codes: np.ndarray) -> np.ndarray:
-        fixed, flat = self._fixed.array, codes.ravel()
-        try:
-            if not self._fresh:
-                return fixed.take(flat).reshape(codes.shape)
-            strings, is_fresh = fixed.take(flat, mode="clip"), flat >= len(fixed)
-            strings[is_fresh] = np.array(self._fresh, STRING)[flat[is_fresh] - len(fixed)]
-        except IndexError:
-            raise ModelError("the model uses a number as a string") from None
-        return strings.reshape(codes.shape)
+        if self._fresh:
+            return np.array(self.strings(codes), STRING).reshape(codes.shape)
+        return self._fixed.array.take(codes.ravel()).reshape(codes.shape)
 
 
 # Those of the running call, for its steps that work on text.

@@ -27,18 +27,20 @@ _LEADING_FLOAT = re.compile(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|nan)", 
 
 
 def _strings(codes: np.ndarray) -> list[str]:
-    return list(CALL_CODES.get().decoded(codes).ravel().tolist())
+    return CALL_CODES.get().strings(codes)
 
 
-def _coded(strings: Sequence[str], shape: Sequence[int]) -> list[np.ndarray]:
+def _coded(strings: list[str], shape: Sequence[int]) -> list[np.ndarray]:
     return [CALL_CODES.get().of(strings).reshape(shape)]
 
 
 def _padded(rows: Sequence[list[str]], shape: Sequence[int], pad: str) -> list[np.ndarray]:
     """Returns the rows along a new last axis, and the length of each."""
     codes, lengths = CALL_CODES.get(), np.fromiter(map(len, rows), np.int64)
-    table = np.full((len(rows), width := int(lengths.max(initial=0))), codes[pad], np.int64)
-    table[np.arange(width) < lengths[:, None]] = codes.of(chain.from_iterable(rows))
+    table, width = codes.of(list(chain.from_iterable(rows))), max(map(len, rows), default=0)
+    if table.size < len(rows) * width:
+        tokens, table = table, np.full((len(rows), width), codes.of([pad]))
+        table[np.arange(width) < lengths[:, None]] = tokens
     return [table.reshape(*shape, width), lengths.reshape(shape)]
 
 

@@ -17,7 +17,7 @@ from kernweave.support.errors import KernweaveError
 from tests.helpers.nets import graph_of
 from tests.helpers.onnx_cases import FORMS, node_cases
 
-FLOORS = {"as given": 2165, "constants": 2165, "open sizes": 1900}
+FLOORS = {"as given": 2210, "constants": 2210, "open sizes": 1900}
 # Compiling them all takes several minutes, so it has to be asked for.
 COMPILED_SAMPLE = 10_000 if os.environ.get("KERNWEAVE_ALL_NODE_TESTS") else 25
 

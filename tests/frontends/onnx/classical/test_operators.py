@@ -181,6 +181,8 @@ def test_zip_map(labels):
     compiled = check(
         single("ZipMap", (["n", len(labels)], "float32"), **how), numbers(3, len(labels))
     )
+    many = {"x0": numbers(50, len(labels))}
+    assert compiled.run(many)["t0"] == [dict(zip(labels, row, strict=True)) for row in many["x0"]]
     assert compiled(x0=numbers(0, len(labels))) == {"t0": []}
 
 
