@@ -79,8 +79,8 @@ def _regressor_forest(s: Site, targets: int) -> Forest:
     if targets > 1 or np.bincount(forest.weight_nodes).max(initial=0) <= 1:
         return forest
     nodes, firsts = np.unique(forest.weight_nodes, return_index=True)
-    kept = {"weight_targets": forest.weight_targets[firsts], "weights": forest.weights[firsts]}
-    return replace(forest, weight_nodes=nodes, **kept)
+    classes, weights = forest.weight_targets[firsts], forest.weights[firsts]
+    return replace(forest, weight_nodes=nodes, weight_targets=classes, weights=weights)
 
 
 def _regressor(s: Site) -> Node:
