@@ -1,4 +1,9 @@
-"""Winograd's algorithm: a 3x3 convolution as a batch of products with fewer multiplications.
+"""Winograd's algorithm: a convolution as a batch of products with fewer multiplications.
+
+It applies to the 3x3 filters of images, and to the filters of signals, which have one axis and may
+be long. A long filter is cut into pieces of four taps. The tiles advance by four places too, so
+each piece reads the transformed tile after the one that the piece before it reads. The products
+are therefore themselves a convolution over the tiles, with one tap for each piece.
 
 Its rounding errors spread over a whole tile, so an output that should be exactly zero is not. A
 convolution stays direct where that could show: if its result is compared, rounded or divided by, or
@@ -7,28 +12,32 @@ if its weights are a fixed filter.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import polynomial
 
-from kernweave.contract.symbolic import ceil_div, estimate
+from kernweave.contract.symbolic import Dim, ceil_div, estimate, product
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.dtypes import INT16, bits_of
 from kernweave.ir.graph import FLOAT32, Graph, Node
+from kernweave.ir.op import Sizes
 from kernweave.ir.ops.windows import Window
-from kernweave.ir.ops.winograd import Matrix
+from kernweave.ir.ops.winograd import Matrix, along_each_axis
 from kernweave.machine.target import Target
 from kernweave.passes.fixed_filters import has_fixed_filters
 from kernweave.passes.precision.coded import Coded, thinned
 from kernweave.passes.precision.rounding import scaled_columns
 from kernweave.passes.sensitivity import SENSITIVE, OutputUses, find_uses
 
-# Where the polynomials are evaluated, besides infinity, for each side of an output tile.
-_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
-# In multiply-adds of equal time: one weight from memory, and one element through a transform.
-_WEIGHT_COST, _TRANSFORM_COST = 17, 45
+# Where the polynomials are evaluated, besides infinity. Further points would cost accuracy.
+_POINTS = (0, 1, -1, 2, -2, 0.5)
+# In multiply-adds of equal time: one weight from memory, and one element through a transform. The
+# latter is by the number of axes. A signal is often far longer than any cache.
+_WEIGHT_COST, _TRANSFORM_COSTS = 17, {1: 100, 2: 45}
 _FEWEST_CHANNELS = 16
 # The weights may grow by this part of their size, or by so many bytes.
 _GROWTH_SHARE, _FREE_GROWTH = 7, 256 << 20
@@ -41,42 +50,68 @@ class _Transforms:
     result: Matrix
 
 
-def _transforms(side: int) -> _Transforms:
-    """Returns the matrices for output tiles of this side.
+class _Tiling(NamedTuple):
+    """How each axis of a convolution is cut up."""
+
+    side: int  # the outputs of a tile
+    taps: int  # in one piece of the filter
+    pieces: int = 1
+
+    @property
+    def points(self) -> int:
+        return self.side + self.taps - 1
+
+
+def _tilings(window: Window) -> list[_Tiling]:
+    if window.sizes == (3, 3) and window.strides == (1, 1):
+        return [_Tiling(2, 3), _Tiling(4, 3)]
+    if window.strides != (1,) or window.sizes[0] < 3:
+        return []
+    return [_Tiling(4, 3) if window.sizes == (3,) else _Tiling(4, 4, -(-window.sizes[0] // 4))]
+
+
+def _transforms(tiling: _Tiling) -> _Transforms:
+    """Returns the matrices for a tiling.
 
     They are those of Toom-Cook interpolation, transposed. All the fractions go into the filter's
     matrix, which is applied while compiling.
     """
-    points = np.array(_POINTS[side], float)
+    side, taps, points = tiling.side, tiling.taps, np.array(_POINTS[: tiling.points - 1], float)
     others = [polynomial.polyfromroots(np.delete(points, i)) for i in range(len(points))]
     data = [*(np.append(row, 0) for row in others), polynomial.polyfromroots(points)]
     scales = np.array([polynomial.polyval(p, row) for p, row in zip(points, others, strict=True)])
-    filter = [*(polynomial.polyvander(points, 2) / scales[:, None]), np.eye(3)[-1]]
+    filter = [*(polynomial.polyvander(points, taps - 1) / scales[:, None]), np.eye(taps)[-1]]
     result = np.array([*polynomial.polyvander(points, side - 1), np.eye(side)[-1]]).T
     return _Transforms(
         *(tuple(tuple(map(float, row)) for row in m) for m in (data, filter, result))
     )
 
 
-def _savings(node: Node, target: Target) -> dict[int, int]:
-    """Returns each tile side that is predicted to beat the direct convolution, with the saving."""
+def _tiles_along(node: Node, side: int) -> list[Dim]:
+    """Returns the number of tiles that cover each axis of a convolution's result."""
+    axes = zip(node.shape[1:-1], node.attrs["window"].dilations, strict=True)
+    return [ceil_div(size, side * dilation) * dilation for size, dilation in axes]
+
+
+def _savings(node: Node, target: Target) -> dict[_Tiling, int]:
+    """Returns each tiling that is predicted to beat the direct convolution, with the saving."""
     window, (x, w) = node.attrs["window"], node.inputs
-    plain = window.sizes == (3, 3) and window.strides == window.dilations == (1, 1)
-    if not plain or node.attrs["groups"] != 1 or not w.static or node.static:
+    if node.attrs["groups"] != 1 or not w.static or node.static:
         return {}
-    images, high, wide, filters = map(estimate, node.shape)
+    images, *spatial, filters = map(estimate, node.shape)
     channels = estimate(x.shape[-1])
     if node.dtype != FLOAT32 or min(channels, filters) < _FEWEST_CHANNELS:
         return {}
 
-    def cost(side: int) -> int:
-        tiles = images * -(-high // side) * -(-wide // side)
-        products = channels * filters * max(tiles, _WEIGHT_COST)
-        return (side + 2) ** 2 * (products + _TRANSFORM_COST * tiles * (channels + filters) // 2)
+    def cost(tiling: _Tiling) -> int:
+        tiles = images * math.prod(map(estimate, _tiles_along(node, tiling.side)))
+        products = tiling.pieces * channels * filters * max(tiles, _WEIGHT_COST)
+        transforms = _TRANSFORM_COSTS[len(spatial)] * tiles * (channels + filters) // 2
+        return int(tiling.points ** len(spatial) * (products + transforms))
 
-    dot = target.micro_kernel(x.dtype).dot
-    direct = 9 * channels * filters * max(images * high * wide, _WEIGHT_COST) // dot
-    return {side: direct - cost(side) for side in _POINTS if cost(side) < 0.85 * direct}
+    pixels, dot = max(images * math.prod(spatial), _WEIGHT_COST), target.micro_kernel(x.dtype).dot
+    direct = estimate(w.size) * pixels // dot
+    return {x: direct - cost(x) for x in _tilings(window) if cost(x) < 0.85 * direct}
 
 
 def _bits(w: Node) -> int:
@@ -87,8 +122,8 @@ def _bytes(w: Node) -> int:
     return estimate(w.size) * _bits(w) // 8
 
 
-def _choose_sides(graph: Graph, target: Target, outputs: OutputUses) -> dict[Node, int]:
-    """Picks the convolutions to rewrite, and a tile side for each.
+def _choose_tilings(graph: Graph, target: Target, outputs: OutputUses) -> dict[Node, _Tiling]:
+    """Picks the convolutions to rewrite, and a tiling for each.
 
     Transformed weights are larger, and their growth has a budget. The layers that save the most
     time for each added byte come first.
@@ -98,57 +133,90 @@ def _choose_sides(graph: Graph, target: Target, outputs: OutputUses) -> dict[Nod
     share, spent = sum(map(_bytes, weights)) // _GROWTH_SHARE, 0
     savings = {node: _savings(node, target) for node in layers if node.op == "conv"}
 
-    def growth(node: Node, side: int | None) -> int:
-        w = node.inputs[1]
-        itemsize = 4 if _bits(w) == 32 else 2
-        return estimate(w.size) // 9 * (side + 2) ** 2 * itemsize - _bytes(w) if side else 0
+    def growth(node: Node, tiling: _Tiling | None) -> int:
+        if tiling is None:
+            return 0
+        w, sizes = node.inputs[1], node.attrs["window"].sizes
+        for_each_tap = estimate(w.size) // math.prod(sizes) * (4 if _bits(w) == 32 else 2)
+        return int(for_each_tap * tiling.pieces * tiling.points ** len(sizes) - _bytes(w))
 
-    options = [(node, side) for node, by_side in savings.items() for side in by_side]
-    sides: dict[Node, int] = {}
+    options = [(node, tiling) for node, by_tiling in savings.items() for tiling in by_tiling]
+    tilings: dict[Node, _Tiling] = {}
     is_fixed = cache(has_fixed_filters)
     uses = find_uses(graph, outputs, is_fixed) if options else {}
-    for node, side in sorted(options, key=lambda x: growth(*x) / savings[x[0]][x[1]]):
+    for node, tiling in sorted(options, key=lambda x: growth(*x) / savings[x[0]][x[1]]):
         # Whoever asks for 8-bit weights wants even a small model to stay small.
         budget = max(share, _FREE_GROWTH) if _bits(node.inputs[1]) >= 16 else share
-        added = growth(node, side) - growth(node, sides.get(node))
-        better = node not in sides or savings[node][side] > savings[node][sides[node]]
+        added = growth(node, tiling) - growth(node, tilings.get(node))
+        better = node not in tilings or savings[node][tiling] > savings[node][tilings[node]]
         if better and spent + added <= budget and not (uses[node] & SENSITIVE or is_fixed(node)):
-            sides[node], spent = side, spent + added
-    return sides
+            tilings[node], spent = tiling, spent + added
+    return tilings
+
+
+def _products(b: Builder, tiles: Node, filters: Node, is_narrow: bool, steps: Sizes) -> Node:
+    """Multiplies the tiles by transformed filters, which are [pieces, points, channels, filters].
+
+    Neighbouring pieces of a signal's filter read tiles that lie `steps` apart.
+    """
+    (*grid, points, channels), (pieces, *_, columns) = tiles.shape, filters.shape
+    if pieces == 1:
+        filters = b.reshape(filters, filters.shape[1:])
+    else:
+        filters = b.transpose(filters, [0, 2, 1, 3])
+        filters = b.reshape(filters, (pieces * channels, points * columns))
+    # Narrow weights become 16-bit integers: the transforms would magnify a float's rounding.
+    coded = scaled_columns(b, filters, INT16) if is_narrow else Coded(filters)
+    if pieces == 1:
+        rows = b.transpose(b.reshape(tiles, (product(grid), points, channels)), [1, 0, 2])
+        products = b.emit("matmul", rows, coded.codes)
+    else:
+        window = Window((estimate(pieces),), (1,), steps, (0,), (0,))
+        rows = b.reshape(tiles, (*grid, points * channels))
+        products = b.emit("conv", rows, coded.codes, window=window, groups=points)
+    if coded.scale:
+        products = b.apply("mul", products, thinned(b, coded.scale, -2))
+    if pieces != 1:
+        return b.reshape(products, (*products.shape[:-1], points, columns))
+    # The copy makes the product store each tile's points next to each other.
+    return b.emit("copy", b.reshape(b.transpose(products, [1, 0, 2]), (*grid, points, columns)))
+
+
+def _tiled(b: Builder, node: Node, x: Node, w: Node, tiling: _Tiling) -> Node:
+    window, matrices, rank = node.attrs["window"], _transforms(tiling), node.rank - 2
+    side, taps, pieces = tiling
+    axes = zip(_tiles_along(node, side), node.shape[1:-1], window.sizes, strict=True)
+    # The padding grows to fill the last tile, and the last piece of the filter.
+    after = tuple(
+        pad + tiles * side - size + (pieces * taps - length) * dilation
+        for (tiles, size, length), pad, dilation in zip(
+            axes, window.after, window.dilations, strict=True
+        )
+    )
+    patches = Window(
+        (tiling.points,) * rank, (side,) * rank, window.dilations, window.before, after
+    )
+    tiles = b.emit("to_tiles", x, window=patches, matrix=matrices.data)
+
+    mixer = np.kron(np.eye(pieces), along_each_axis(matrices.filter, rank))
+    mixer = mixer[:, : math.prod(window.sizes)]
+    by_tap = b.reshape(w, (mixer.shape[1], w.size // mixer.shape[1]))
+    filters = b.emit("matmul", b.constant(mixer, FLOAT32), by_tap)
+    filters = b.reshape(filters, (pieces, *tiles.shape[-2:], w.shape[1]))
+    products = _products(b, tiles, filters, _bits(w) != 32, window.dilations)
+    return b.emit("from_tiles", products, x, w, window=window, matrix=matrices.result)
 
 
 def use_winograd(graph: Graph, target: Target, outputs: OutputUses | None = None) -> Graph:
-    """Rewrites the 3x3 convolutions that gain from it.
+    """Rewrites the convolutions that gain from it.
 
     If the graph is a segment, `outputs` says what later segments do with its outputs.
     """
-    sides = _choose_sides(graph, target, outputs or {})
+    tilings = _choose_tilings(graph, target, outputs or {})
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
-        if (side := sides.get(node)) is None:
+        if node not in tilings:
             return None
-        x, w = (new[operand] for operand in node.inputs)
-        window, matrices = node.attrs["window"], _transforms(side)
-        spatial, points = node.shape[1:3], (side + 2) ** 2
-        sizes = zip(window.after, spatial, strict=True)
-        after = tuple(pad + ceil_div(n, side) * side - n for pad, n in sizes)
-        patches = Window((side + 2,) * 2, (side,) * 2, (1, 1), window.before, after)
-        tiles = b.emit("to_tiles", x, window=patches, matrix=matrices.data)
-        *grid, _, channels = tiles.shape
+        return _tiled(b, node, new[node.inputs[0]], new[node.inputs[1]], tilings[node])
 
-        mixer = b.constant(np.kron(matrices.filter, matrices.filter), FLOAT32)
-        filters = b.emit("matmul", mixer, b.reshape(w, (9, w.size // 9)))
-        filters = b.reshape(filters, (points, channels, w.shape[1]))
-        rows = b.reshape(tiles, (grid[0] * grid[1] * grid[2], points, channels))
-        # Narrow weights become 16-bit integers: the transforms would magnify a float's rounding.
-        coded = Coded(filters) if _bits(w) == 32 else scaled_columns(b, filters, INT16)
-        products = b.emit("matmul", b.transpose(rows, [1, 0, 2]), coded.codes)
-        if coded.scale:
-            products = b.apply("mul", products, thinned(b, coded.scale, -2))
-        # The copy makes the product store each tile's points next to each other.
-        products = b.emit(
-            "copy", b.reshape(b.transpose(products, [1, 0, 2]), (*grid, points, w.shape[1]))
-        )
-        return b.emit("from_tiles", products, x, w, window=window, matrix=matrices.result)
-
-    return rewrite(graph, rule) if sides else graph
+    return rewrite(graph, rule) if tilings else graph
