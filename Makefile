@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-apps bench-cuda bench-decoding bench-depth bench-generation bench-new-sizes bench-precision bench-qsa bench-sdxl bench-callers bench-soak bench-tiles bench-torch bench-tuning clean
+.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-apps bench-cuda bench-decoding bench-depth bench-forests bench-generation bench-new-sizes bench-precision bench-qsa bench-sdxl bench-callers bench-session-calls bench-soak bench-tiles bench-tool-files bench-torch bench-torch-memory bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -48,6 +48,9 @@ bench-decoding: $(VENV)/.has-peers
 bench-depth: $(VENV)/.has-demo
 	$(BIN)/python -m benchmarks.depth $(ARGS)
 
+bench-forests: $(VENV)/.has-dev
+	$(BIN)/python -m benchmarks.forests $(ARGS)
+
 bench-generation: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.generation $(ARGS)
 
@@ -66,14 +69,23 @@ bench-callers: $(VENV)/.has-peers
 bench-new-sizes: $(VENV)/.has-peers
 	$(BIN)/python -m benchmarks.new_sizes $(ARGS)
 
+bench-session-calls: $(VENV)/.has-peers
+	$(BIN)/python -m benchmarks.session_calls $(ARGS)
+
 bench-soak: $(VENV)/.has-peers
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 bench-tiles: $(VENV)/.has-demo
 	$(BIN)/python -m benchmarks.tiles $(ARGS)
 
+bench-tool-files: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks.tool_files $(ARGS)
+
 bench-torch: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.torch_compile $(ARGS)
+
+bench-torch-memory: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks.torch_memory $(ARGS)
 
 bench-tuning: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.tuning $(ARGS)

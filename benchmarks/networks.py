@@ -86,9 +86,10 @@ class _Network:
     def pooled(self, x: str) -> str:
         return self.op("Flatten", self.op("GlobalAveragePool", x))
 
-    def model(self, shape: Sequence[int | str], output: str, width: int) -> onnx.ModelProto:
+    def model(self, shape: Sequence[int | str], output: str, *sizes: int | str) -> onnx.ModelProto:
+        """The output has the input's first axis, and then `sizes`."""
         x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)
-        y = helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, [shape[0], width])
+        y = helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, [shape[0], *sizes])
         graph = helper.make_graph(self._nodes, "network", [x], [y], self._weights)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
@@ -227,6 +228,19 @@ def shrinking(
         else:
             x = net.op("Conv", x, net.weight(width, width, 3, 3, deviation=1 / 6), **same)
     return net.model([1, width, "height", "width"], net.pooled(x), width)
+
+
+def dilated_filter(width: int = 128, taps: int = 11, dilation: int = 5) -> onnx.ModelProto:
+    """One convolution of a vocoder."""
+    net, pads = _Network(), [taps // 2 * dilation] * 2
+    y = net.op("Conv", "x", net.weight(width, width, taps), dilations=[dilation], pads=pads)
+    return net.model([1, width, "samples"], y, width, "samples")
+
+
+def feed_forward(width: int = 1024) -> onnx.ModelProto:
+    net = _Network()
+    y = net.dense(net.dense("x", width, 4 * width), 4 * width, width)
+    return net.model(["tokens", width], y, width)
 
 
 def tiny() -> onnx.ModelProto:

@@ -75,7 +75,7 @@ def nudge(source: Path, path: Path, feeds: Feeds) -> Feeds:
         if values.dtype != np.float32 or values.size <= _MOST_SETTINGS:
             return values
         bits = values.view(np.uint32) ^ rng.integers(0, 2, values.shape, np.uint32) * (values != 0)
-        return bits.view(np.float32)
+        return np.asarray(bits.view(np.float32))
 
     for weight in model.graph.initializer:
         weight.CopyFrom(numpy_helper.from_array(nudged(numpy_helper.to_array(weight)), weight.name))

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import kernweave
+from benchmarks import ort_tools
 from kernweave.ir.interpreter import interpret
 from kernweave.support.errors import InputError, UnsupportedError
-from tests.helpers import ort_tools
 from tests.helpers.checks import (
     THREAD_COUNTS,
     assert_close,

@@ -6,12 +6,12 @@ import pytest
 from onnx.numpy_helper import from_array
 
 import kernweave
+from benchmarks import ort_tools
+from benchmarks.ort_tools import operators
 from kernweave.ir.interpreter import interpret
 from kernweave.support.errors import UnsupportedError
-from tests.helpers import ort_tools
 from tests.helpers.checks import assert_close, onnxruntime_of, optimised, products_in, stored_bytes
 from tests.helpers.nets import Net, graph_of
-from tests.helpers.ort_tools import operators
 
 
 def conv(net, x, filters, depth, size=3, **attributes):
