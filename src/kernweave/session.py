@@ -22,6 +22,7 @@ from kernweave.onnxruntime_api.devices import (
 from kernweave.onnxruntime_api.errors import failure
 from kernweave.onnxruntime_api.options import RunOptions, SessionOptions, check_run_options
 from kernweave.onnxruntime_api.profiling import Profile
+from kernweave.onnxruntime_api.saving import optimise_saved
 from kernweave.onnxruntime_api.values import OrtValue, invalid, unwrapped
 from kernweave.onnxruntime_api.variants import Variant, Variants, open_variants
 from kernweave.runtime.base import RuntimeModel
@@ -55,7 +56,8 @@ class InferenceSession:
         providers: The model runs on the CPU whatever this lists. Any provider that is not for
             the CPU gives a warning.
         provider_options: Ignored.
-        **kwargs: Ignored.
+        **kwargs: Ignored, except that `disabled_optimizers` applies to the file that
+            `optimized_model_filepath` names.
 
     Raises:
         KernweaveError: The model cannot be read, is malformed or needs something that Kernweave
@@ -74,6 +76,8 @@ class InferenceSession:
         options = SessionOptions() if sess_options is None else sess_options
         start = time.monotonic_ns()
         self._set_up(open_variants(path_or_bytes, options), options, path_or_bytes)
+        if options.optimized_model_filepath:
+            optimise_saved(options, kwargs.get("disabled_optimizers") or ())
         if options.enable_profiling:
             self._profile: Profile | None = Profile(options.profile_file_prefix, start)
             self._profile_start = self._profile.start_ns

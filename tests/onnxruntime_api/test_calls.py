@@ -216,6 +216,30 @@ def test_the_saved_model_runs_in_onnx_runtime_without_the_original(tmp_path):
         kernweave.InferenceSession(affine(), options)
 
 
+@pytest.mark.parametrize(
+    ("level", "disabled", "operators"),
+    [
+        ("ORT_ENABLE_BASIC", [], ["Gemm"]),
+        ("ORT_ENABLE_BASIC", ["MatMulAddFusion"], ["MatMul", "Add"]),
+        ("ORT_ENABLE_ALL", [], ["MatMul", "Add"]),
+    ],
+)
+def test_a_tool_gets_the_rewrites_that_it_asks_for(tmp_path, level, disabled, operators):
+    model = parsed("g(float[2,32] x) => (float[2,32] y) { p = MatMul(x, w) y = Add(p, b) }")
+    w, b, x = (np.random.default_rng(0).random(s, "f") for s in [(32, 32), 32, (2, 32)])
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (w, b), "wb"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
+    (folder := tmp_path / "déjà vu").mkdir()
+    options = kernweave.SessionOptions()
+    options.optimized_model_filepath = path = str(folder / "saved.onnx")
+    options.graph_optimization_level = getattr(kernweave.GraphOptimizationLevel, level)
+    kernweave.InferenceSession(tmp_path / "m.onnx", options, disabled_optimizers=disabled)
+    assert [node.op_type for node in onnx.load(path).graph.node] == operators
+    assert sorted(file.name for file in folder.iterdir()) == ["saved.onnx", "saved.onnx.data"]
+    (y,) = onnxruntime.InferenceSession(path).run(None, {"x": x})
+    np.testing.assert_allclose(y, x @ w + b, rtol=1e-5)
+
+
 def test_a_file_in_the_ort_format_is_named_as_such(tmp_path):
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "m.ort")
