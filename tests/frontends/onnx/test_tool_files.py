@@ -1,5 +1,7 @@
 """Files that ONNX Runtime's quantisers and optimisers write, against ONNX Runtime."""
 
+from itertools import pairwise
+
 import numpy as np
 import onnx
 import pytest
@@ -8,10 +10,18 @@ from onnx.numpy_helper import from_array
 import kernweave
 from benchmarks import ort_tools
 from benchmarks.ort_tools import operators
+from kernweave.frontends.onnx import block_size
 from kernweave.ir.interpreter import interpret
 from kernweave.support.errors import UnsupportedError
-from tests.helpers.checks import assert_close, onnxruntime_of, optimised, products_in, stored_bytes
-from tests.helpers.nets import Net, graph_of
+from tests.helpers.checks import (
+    assert_close,
+    only,
+    onnxruntime_of,
+    optimised,
+    products_in,
+    stored_bytes,
+)
+from tests.helpers.nets import Net, graph_of, random_array
 
 
 def conv(net, x, filters, depth, size=3, **attributes):
@@ -87,7 +97,7 @@ def test_an_image_model_saved_after_optimising(level):
     check(model, samples, 1e-5, compiled=level == "ALL")
 
 
-def test_blocked_channels_leave_no_reordering_behind(monkeypatch):
+def test_blocked_channels_leave_no_reordering_behind():
     net = Net(opset=17)
     x = conv(net, net.input([1, 3, "h", 9]), 24, 3)
     x = net.Concat(conv(net, net.Mul(x, net.Sigmoid(x)), 16, 24), conv(net, x, 16, 24), axis=1)
@@ -96,9 +106,37 @@ def test_blocked_channels_leave_no_reordering_behind(monkeypatch):
         pytest.skip("ONNX Runtime has no blocked layout for this processor")
     graph = check(model, [net.feeds(h=4)], 1e-5)
     assert not [x for x in graph.nodes if x.rank > 4 and not x.static]
-    monkeypatch.setattr("kernweave.frontends.onnx.blocked_channels._block", lambda: 64)
+
+
+def blocked_layers(block, channels):
+    """Returns two convolutions, and the same as ONNX Runtime saves them with this block."""
+    plain, net, how = Net(), Net(), {"domain": "com.microsoft.nchwc"}
+    y, x = (n.input([1, channels[0], 4, 5]) for n in (plain, net))
+    x = x if channels[0] < block else net.ReorderInput(x, **how)
+    for depth, count in pairwise(channels):
+        w = random_array(plain.rng, (count, depth, 3, 3))
+        y, inner = plain.Conv(y, w, pads=[1] * 4), 1 if depth < block else block
+        w = np.pad(w, [(0, -count % block), (0, -depth % inner), (0, 0), (0, 0)])
+        split = w.reshape(len(w) // block, block, -1, inner, 3, 3)
+        x = net.Conv(x, split.transpose(0, 2, 4, 5, 3, 1).reshape(w.shape), pads=[1] * 4, **how)
+    return plain.model(y), net.model(net.ReorderOutput(x, channels=count, **how)), net.feeds()
+
+
+@pytest.mark.parametrize("block", [8, 16])
+@pytest.mark.parametrize(
+    "channels", [(3, 24, 32), (3, 28, 32), (8, 32, 32), (28, 32, 32), (32, 32, 12)], ids=str
+)
+def test_a_file_from_another_processor_shows_its_block(block, channels, monkeypatch):
+    monkeypatch.setattr(block_size, "host_features", lambda: {"avx512f"} if block == 8 else set())
+    plain, model, feed = blocked_layers(block, channels)
+    (want,) = onnxruntime_of(plain)(feed).values()
+    assert_close({"y": only(interpret(graph_of(model), feed))}, {"y": want})
+
+
+def test_a_file_that_does_not_show_its_block_needs_an_x86(monkeypatch):
+    monkeypatch.setattr(block_size, "host_architecture", lambda: "aarch64")
     with pytest.raises(UnsupportedError, match="laid out for another processor"):
-        graph_of(model)
+        graph_of(blocked_layers(16, (32, 32, 32))[1])
 
 
 @pytest.mark.parametrize(
