@@ -2,11 +2,13 @@
 
 The differences move into the columns of keys, which are computed once for each row. A feature has
 a column in which NaN is lowest and one in which it is highest, as its branches need them. A test
-for equality has a column of its own, which holds 0 or 1.
+for equality has a column of its own, which holds 0 or 1. Where those would be many, such
+a test first becomes two comparisons.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ from kernweave.ir.op import Array
 from kernweave.lowerings.forests.trees import Forest, Test
 from kernweave.lowerings.ordered_keys import key_dtype, keys_of, keys_of_array
 from kernweave.lowerings.terms import Term
+
+_MOST_EQUALITIES = 64
 
 
 class Columns(NamedTuple):
@@ -53,6 +57,35 @@ def _numbered(values: Array) -> tuple[Array, Array]:
     """Returns the distinct values, and the number of each element among them."""
     distinct = np.unique(values)
     return distinct, np.searchsorted(distinct, values)
+
+
+def without_equalities(forest: Forest, branches: Array) -> Forest | None:
+    """Tests `x == v` as `x >= v` and then `x <= v`, or returns None if few values are tested.
+
+    Each category of each feature would otherwise have a key in every row.
+    """
+    own = branches[forest.tests[branches] >= Test.EQ]
+    places = _numbered(forest.thresholds[own])[1]
+    if np.unique(places << 32 | forest.features[own]).size <= _MOST_EQUALITIES:
+        return None
+    is_equal, count = forest.tests[own] == Test.EQ, len(forest.tests)
+    if_true, if_false = forest.if_true[own], forest.if_false[own]
+    equal, unequal = np.where(is_equal, if_true, if_false), np.where(is_equal, if_false, if_true)
+
+    def extended(old: Array, first: Array | int, second: Array | int | None = None) -> Array:
+        new = np.append(old, old[own])
+        new[own], new[count:] = first, first if second is None else second
+        return new
+
+    return replace(
+        forest,
+        tests=extended(forest.tests, Test.GTE, Test.LEQ),
+        features=extended(forest.features, forest.features[own]),
+        thresholds=extended(forest.thresholds, forest.thresholds[own]),
+        missing_is_true=extended(forest.missing_is_true, forest.missing_is_true[own] & is_equal),
+        if_true=extended(forest.if_true, count + np.arange(own.size), equal),
+        if_false=extended(forest.if_false, unequal),
+    )
 
 
 def splits_of(forest: Forest, branches: Array) -> tuple[Columns, Splits]:

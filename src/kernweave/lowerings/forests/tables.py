@@ -8,9 +8,10 @@ import numpy as np
 
 from kernweave.ir.op import Array
 from kernweave.ir.ops.forests import VALUE_LANES, WORD_LEAVES, value_dtype
-from kernweave.lowerings.forests.columns import Columns, Splits, splits_of
+from kernweave.lowerings.forests.columns import Columns, Splits, splits_of, without_equalities
 from kernweave.lowerings.forests.leaves import Leaves, leaves_of
 from kernweave.lowerings.forests.trees import Forest, Levels, levels_of
+from kernweave.support.limits import DEEPEST_TREE
 
 # A sweep pays while an average tree costs less than this many tests. Each of a leaf's values has to
 # be gathered, which costs as much as many tests do.
@@ -122,6 +123,10 @@ def _sweep_tables(forest: Forest, levels: Levels, splits: Splits, leaves: Leaves
 def tables_of(forest: Forest, kind: str) -> Tables:
     """Checks a forest and lays it out. `kind` says how the trees' values are combined."""
     levels = levels_of(forest)
+    # The two comparisons share a child, which costs nothing where a set of categories already does.
+    has_room = levels.shares_nodes and 2 * len(levels.branches) <= DEEPEST_TREE
+    if has_room and (compared := without_equalities(forest, levels.all_branches)):
+        forest, levels = compared, levels_of(compared)
     branches = levels.all_branches
     columns, splits = splits_of(forest, branches)
     leaves = leaves_of(forest, levels, kind)

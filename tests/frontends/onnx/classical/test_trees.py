@@ -168,6 +168,23 @@ def test_branches_that_share_a_subtree():
         compiled(x0=x[:, :1])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_many_categories_do_not_each_take_a_key(dtype):
+    rng, values = np.random.default_rng(0), [*VALUES, *range(4, 30), np.nan]
+    nodes = random_forest(rng, "target", lambda tree: [0], 60, 30, modes=["EQ", "NEQ", "NEQ", "LT"])
+    nodes["nodes_values"] = rng.choice(values, len(nodes["nodes_values"])).tolist()
+    for n, (mode, child) in enumerate(
+        zip(nodes["nodes_modes"], nodes["nodes_falsenodeids"], strict=True)
+    ):
+        sibling = n - nodes["nodes_nodeids"][n] + child
+        if mode == "BRANCH_EQ" and nodes["nodes_modes"][sibling] == mode:
+            nodes["nodes_truenodeids"][sibling] = nodes["nodes_truenodeids"][n]
+    model = single("TreeEnsembleRegressor", (["n", 5], dtype), n_targets=1, **nodes)
+    (walk,) = (x for x in graph_of(model).nodes if x.op == "walk_trees")
+    assert walk.inputs[0].shape[1] <= 2 * 5 + 1
+    check(model, rng.choice(values, (300, 5)).astype(dtype), compiled=dtype == "float32")
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
