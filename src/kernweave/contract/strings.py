@@ -7,6 +7,7 @@ free code when a call first meets it. So within a call, two strings are equal if
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -24,6 +25,14 @@ def text_of(value: Any) -> str:
 
 def string_array(name: str, value: Any) -> np.ndarray:
     """Returns an input as an array of objects, or refuses it."""
+    if isinstance(value, list | tuple | str | bytes):
+        # NumPy's own strings would lose their last NULs, and each be as long as the longest.
+        with suppress(ValueError):
+            array = np.array(value, STRING)
+            kinds = set(map(type, array.flat))
+            is_ragged = any(issubclass(x, list | tuple | np.ndarray) for x in kinds)
+            if any(issubclass(x, str | bytes) for x in kinds) and not is_ragged:
+                return array
     try:
         array = np.asarray(value)
     except ValueError as error:

@@ -24,6 +24,7 @@ from kernweave.support.errors import InputError, KernweaveError, one_line
 _WORD = 2**32 - 1
 _LEADING_INTEGER = re.compile(r"\s*[+-]?\d+", re.ASCII)
 _LEADING_FLOAT = re.compile(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|nan)", re.ASCII | re.I)
+_LEADING_HEX = re.compile(r"(?ai)\s*[+-]?0x([\da-f]+\.?[\da-f]*|\.[\da-f]+)(p[+-]?\d+)?")
 
 
 def _strings(codes: np.ndarray) -> list[str]:
@@ -113,9 +114,12 @@ def _parse(x: np.ndarray, *, dtype: str) -> list[np.ndarray]:
     wanted, numbers = dtype_named(dtype), []
     form, read = (_LEADING_FLOAT, float) if wanted.kind == "f" else (_LEADING_INTEGER, int)
     for text in _strings(x):
-        if not (match := form.match(text)):
+        if wanted.kind == "f" and (match := _LEADING_HEX.match(text)):
+            numbers.append(float.fromhex(match.group()))
+        elif match := form.match(text):
+            numbers.append(read(match.group()))
+        else:
             raise InputError(f"{text!r} is not a number")
-        numbers.append(read(match.group()))
     return [np.array(numbers, wanted).reshape(x.shape)]
 
 

@@ -124,7 +124,8 @@ def test_casts():
         check(standard("Cast", (["n"], x.dtype), to=TensorProto.STRING), x, compiled=False)
     for code in (TensorProto.INT64, TensorProto.INT8, TensorProto.STRING):
         check(standard("Cast", to=code), strings([" 12", "-3.9", "300"]), compiled=False)
-    compiled = check(standard("Cast", to=TensorProto.FLOAT), strings(["1e3", "-INF", "NaN", ".5x"]))
+    texts = strings(["1e3", "-INF", "NaN", ".5x", "0x1F", " -0X.8p2", "0xg"])
+    compiled = check(standard("Cast", to=TensorProto.FLOAT), texts)
     with pytest.raises(InputError, match=r"Cast.*'abc' is not a number"):
         compiled(x0=["abc"])
 
@@ -171,6 +172,18 @@ def test_what_counts_as_a_string(greeter):
         model(name=np.array([1]))
     with pytest.raises(InputError, match="missing input 'name'"):
         model()
+
+
+@pytest.mark.parametrize("has_rank", [True, False])
+def test_a_list_keeps_its_strings_whole(has_rank):
+    model = standard("Identity")
+    if not has_rank:
+        model.graph.input[0].type.tensor_type.ClearField("shape")
+    compiled = kernweave.compile(model)
+    assert only(compiled(x0=["a\0", "é".encode(), 1.5])).tolist() == ["a\0", "é", "1.5"]
+    for wrong in ([1, 2], [["a"], ["b", "c"]]):
+        with pytest.raises(InputError, match="'x0'"):
+            compiled(x0=wrong)
 
 
 def test_concurrent_calls_keep_their_strings_apart(greeter):
