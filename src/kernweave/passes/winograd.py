@@ -23,6 +23,7 @@ from numpy.polynomial import polynomial
 from kernweave.contract.symbolic import Dim, ceil_div, estimate, product
 from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.dtypes import INT16, bits_of
+from kernweave.ir.formats.quantised import pad_axis
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.op import Sizes
 from kernweave.ir.ops.windows import Window
@@ -198,10 +199,14 @@ def _tiled(b: Builder, node: Node, x: Node, w: Node, tiling: _Tiling) -> Node:
     )
     tiles = b.emit("to_tiles", x, window=patches, matrix=matrices.data)
 
-    mixer = np.kron(np.eye(pieces), along_each_axis(matrices.filter, rank))
-    mixer = mixer[:, : math.prod(window.sizes)]
-    by_tap = b.reshape(w, (mixer.shape[1], w.size // mixer.shape[1]))
-    filters = b.emit("matmul", b.constant(mixer, FLOAT32), by_tap)
+    mixer = b.constant(along_each_axis(matrices.filter, rank), FLOAT32)
+    for_each_tap = w.size // math.prod(window.sizes)
+    by_tap = b.reshape(w, (math.prod(window.sizes), for_each_tap))
+    if pieces * taps**rank != by_tap.shape[0]:
+        by_tap = pad_axis(b, by_tap, 0, taps)
+    by_tap = b.transpose(b.reshape(by_tap, (pieces, taps**rank, for_each_tap)), [1, 0, 2])
+    filters = b.emit("matmul", mixer, b.reshape(by_tap, (taps**rank, pieces * for_each_tap)))
+    filters = b.transpose(b.reshape(filters, (mixer.shape[0], pieces, for_each_tap)), [1, 0, 2])
     filters = b.reshape(filters, (pieces, *tiles.shape[-2:], w.shape[1]))
     products = _products(b, tiles, filters, _bits(w) != 32, window.dilations)
     return b.emit("from_tiles", products, x, w, window=window, matrix=matrices.result)

@@ -88,6 +88,8 @@ def complex_arithmetic(_, x):
     yield from (z.sum(0), z.mean(), z.cumsum(1), torch.cat([z, x, x.long()]), F.pad(z, (1, 2)))
     yield from (torch.where(x > 0, z, 2j), z[x > 0], z[[2, 0]], *z.split(3), torch.ones_like(z))
     yield from (torch.view_as_real(z), torch.full((2,), 1 - 2j), (z * 1e30).abs(), (z * 0).sqrt())
+    # The signs of a silenced bin's zeros decide its angle, and a zero part outlasts an overflow.
+    yield from ((z * (x > 0)).angle(), torch.complex(x.abs() + 200, x * 0).exp().imag)
 
 
 def masks(_, x):
@@ -200,6 +202,24 @@ def test_a_number_that_is_too_large_or_breaks_a_check_is_refused():
     for number, reason in [(2**60, "too large"), (5, "only for some sizes")]:
         with pytest.raises(InputError, match=reason):
             model(x=[number, 0])
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x[x > 0].max(), "no elements"),
+        (lambda x: x[x > 0].min(), "no elements"),
+        (lambda x: x.bincount(), "a count cannot be negative"),
+    ],
+)
+def test_data_that_eager_refuses_is_refused(function, reason):
+    module, good, bad = Program(lambda _, x: [function(x)]), *torch.tensor([[3, 1], [0, -2]])
+    run = kernweave.compile(export(module, good)).run
+    check(run, module, good)
+    with pytest.raises(RuntimeError):
+        module(bad)
+    with pytest.raises(InputError, match=reason):
+        run({"x": bad.numpy()})
 
 
 def streaming(self, x):

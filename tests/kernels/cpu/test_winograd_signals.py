@@ -65,3 +65,10 @@ def test_signals_that_stay_direct(case):
     strides = [2 if case == "strided" else 1]
     y = layers.conv(net, net.input([1, channels, 400]), channels, channels, (7,), strides=strides)
     assert not tiled(net.model(net.Sign(y) if case == "compared" else y))
+
+
+def test_a_long_filter_needs_no_constant_that_grows_with_the_square_of_its_length():
+    net, taps = Net(), 1023
+    model = net.model(net.Conv(net.input([1, 16, 1500]), net.weight(16, 16, taps)))
+    assert tiled(model)
+    assert max(x.size for x in optimised(model).nodes if x.op == "constant") == 16 * 16 * taps

@@ -108,7 +108,8 @@ def _polar(length: Term, angle: Term) -> _Pair:
 
 
 def _exp(z: _Pair) -> _Pair:
-    return _polar(z.real.apply("exp"), z.imag)
+    real, imag = _polar(z.real.apply("exp"), z.imag)
+    return _Pair(real, z.imag.eq(0).select(z.imag, imag))  # An infinite length times 0 is NaN.
 
 
 def _log(z: _Pair) -> _Pair:
@@ -140,12 +141,6 @@ def _power(s: Site, x: Any, exponent: Any) -> Complex | Node:
 
 def _is_real(value: Any) -> bool:
     return not isinstance(value, Complex | complex)
-
-
-def _multiply(s: Site, x: Any, y: Any) -> Complex | Node:
-    z, w = (_pair(s, v) for v in ((y, x) if _is_real(x) else (x, y)))
-    is_scaling = _is_real(x) or _is_real(y)
-    return _value(s, _Pair(z.real * w.real, z.imag * w.real) if is_scaling else z.times(w))
 
 
 def _divide(s: Site, x: Any, y: Any, rounding_mode: None = None) -> Complex | Node:
@@ -210,7 +205,7 @@ CONVERTERS: dict[str, Converter] = {
     "abs": _formula(lambda z: hypot(*z)),
     "angle": _formula(lambda z: atan2(z.imag, z.real)),
     "sgn": _formula(_sign),
-    "mul": _multiply,
+    "mul": _formula(_Pair.times),
     "div": _divide,
     "reciprocal": lambda s, x: _divide(s, 1, x),
     "pow": _power,

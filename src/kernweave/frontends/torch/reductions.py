@@ -7,7 +7,7 @@ from typing import Any
 
 from kernweave.contract.symbolic import Dim, product
 from kernweave.frontends.torch.movement import axis_of
-from kernweave.frontends.torch.site import Converter, Site, named
+from kernweave.frontends.torch.site import Converter, Site
 from kernweave.ir.graph import BOOL, Node
 from kernweave.lowerings.activations import log_softmax, softmax
 from kernweave.lowerings.reductions import arg_extreme, mean
@@ -28,6 +28,16 @@ def _reduction(kind: str) -> Converter:
     def convert(s: Site, x: Node, dims: Dims = None, keepdim: bool = False) -> Node:
         on_bools = {"sum": "max", "prod": "min"}.get(kind, kind)
         return s.b.reduce(on_bools if s.dtype == BOOL else kind, s.operand(x), _axes(x, dims))
+
+    return convert
+
+
+def _overall(kind: str) -> Converter:
+    """Returns the converter of a whole tensor's `max` or `min`."""
+
+    def convert(s: Site, x: Node) -> Node:
+        s.b.require(x.size, ">=", 1, f"a tensor with no elements has no {kind}")
+        return s.b.reduce(kind, s.operand(x), _axes(x, None))
 
     return convert
 
@@ -99,8 +109,10 @@ def _sort(s: Site, x: Node, dim: int, descending: bool, stable: Any = None) -> S
 CONVERTERS: dict[str, Converter] = {
     "sum": _reduction("sum"),
     "prod": _reduction("prod"),
-    **named("amax max.default", _reduction("max")),
-    **named("amin min.default", _reduction("min")),
+    "amax": _reduction("max"),
+    "amin": _reduction("min"),
+    "max.default": _overall("max"),
+    "min.default": _overall("min"),
     "any": _truth("max"),
     "all": _truth("min"),
     "mean": lambda s, x, dims=None, keepdim=False: mean(s.b, s.operand(x), _axes(x, dims)),

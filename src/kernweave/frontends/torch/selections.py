@@ -40,8 +40,8 @@ def _counts_in(b: Builder, x: Node, kind: str) -> tuple[Node, Dim]:
     x = b.cast(x, INT64)
     padded = b.concat([b.apply("add", x, int(kind == "max")), b.constant([0], INT64)], 0)
     least = b.reduce("min", b.concat([x, b.constant([0], INT64)], 0), [0])
-    lowest, total = b.measured(b.concat([least, b.reduce(kind, padded, [0])], 0))
-    b.require(0, ">=", lowest, "a count cannot be negative")
+    (lowest,), (total,) = b.measured(least, signed=True), b.measured(b.reduce(kind, padded, [0]))
+    b.require(lowest, ">=", 0, "a count cannot be negative")
     return x, total
 
 
