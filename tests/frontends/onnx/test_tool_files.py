@@ -133,6 +133,20 @@ def test_a_file_from_another_processor_shows_its_block(block, channels, monkeypa
     assert_close({"y": only(interpret(graph_of(model), feed))}, {"y": want})
 
 
+def test_blocks_of_an_input_with_an_open_number_of_channels():
+    plain, model, feed = blocked_layers(16, (28, 32, 32))
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "c"
+    (want,) = onnxruntime_of(plain)(feed).values()
+    assert_close({"y": only(kernweave.compile(model).run(feed))}, {"y": want})
+
+
+def test_a_refusal_does_not_list_the_blocked_layers_behind_it():
+    model = blocked_layers(16, (28, 32, 32))[1]
+    model.graph.node[0].op_type = "Unknown"
+    with pytest.raises(UnsupportedError, match=r"support\n.*Unknown: 't0'$"):
+        graph_of(model)
+
+
 def test_a_file_that_does_not_show_its_block_needs_an_x86(monkeypatch):
     monkeypatch.setattr(block_size, "host_architecture", lambda: "aarch64")
     with pytest.raises(UnsupportedError, match="laid out for another processor"):

@@ -20,14 +20,13 @@ from kernweave.machine.target import host_architecture, host_features
 from kernweave.support.errors import UnsupportedError
 
 DOMAIN = "com.microsoft.nchwc"
-FOREIGN = "blocks of channels that were laid out for another processor"
 _SMALL, _LARGE = 8, 16
 _found: WeakKeyDictionary[OnnxFile, int] = WeakKeyDictionary()
 
 
 def _host_block() -> int:
     if host_architecture() != "x86_64":
-        raise UnsupportedError(FOREIGN)
+        raise UnsupportedError("blocks of channels that were laid out for another processor")
     return _LARGE if "avx512f" in host_features() else _SMALL
 
 

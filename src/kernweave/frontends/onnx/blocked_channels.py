@@ -9,22 +9,22 @@ from __future__ import annotations
 
 from functools import partial
 
-from kernweave.frontends.onnx.block_size import DOMAIN, FOREIGN, block_size
+from kernweave.contract.symbolic import Dim
+from kernweave.frontends.onnx.block_size import DOMAIN, block_size
 from kernweave.frontends.onnx.site import Converter, Site
 from kernweave.frontends.onnx.steps import fused_convolution, step
 from kernweave.ir.formats.quantised import pad_axis
 from kernweave.ir.graph import FLOAT32, Node, ancestors
 from kernweave.ir.registry import is_elementwise
 from kernweave.lowerings.windows import channels_first, channels_last
-from kernweave.support.errors import UnsupportedError, check
+from kernweave.support.errors import check
 
 
-def _blocks(s: Site, x: Node, axis: int) -> int:
+def _blocks(s: Site, x: Node, axis: int) -> Dim:
     check(x.rank == 4, f"{x} must have four axes")
-    channels = x.shape[axis]
-    if not isinstance(channels, int) or channels % block_size(s):
-        raise UnsupportedError(FOREIGN)
-    return channels // block_size(s)
+    channels, block = x.shape[axis], block_size(s)
+    s.b.require(channels % block, "==", 0, f"{x} must have whole blocks of {block} channels")
+    return channels // block
 
 
 def _blocked(s: Site, x: Node) -> Node:
