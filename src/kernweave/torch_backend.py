@@ -26,6 +26,7 @@ from kernweave.driver.compiling import compile_file, compile_graph
 from kernweave.driver.options import CompileOptions, read_table
 from kernweave.frontends.torch.aliasing import Assumptions, separated
 from kernweave.frontends.torch.boundary import Boundary
+from kernweave.frontends.torch.encoder_layer import spell_out_encoder_layers
 from kernweave.frontends.torch.file import TracedFile
 from kernweave.frontends.torch.freezing import worth_freezing
 from kernweave.frontends.torch.program import uses_autocast
@@ -297,7 +298,9 @@ def backend(
         return uncompiled
     kept_whole = dict.fromkeys(KEPT_WHOLE, _special_op_to_preserve_cia)
     examples = separated(module, examples)
-    runner = partial(_Runner, chosen, torch.is_autocast_enabled("cpu") or uses_autocast(module))
+    if autocasts := torch.is_autocast_enabled("cpu") or uses_autocast(module):
+        spell_out_encoder_layers(module)
+    runner = partial(_Runner, chosen, autocasts)
     with _override_composite_implicit_decomp(kept_whole):
         compiled = aot_module_simplified(module, examples, runner, decompositions=decompositions())
 

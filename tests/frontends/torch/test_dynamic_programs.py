@@ -279,3 +279,12 @@ def test_the_callers_autocast_reaches_torch_compile_but_not_an_exported_program(
         model = kernweave.compile(program)
     assert_close(fast(x), module(x))
     check(model.run, module, x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("norm_first", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
+def test_autocast_reaches_into_a_fused_encoder_layer(norm_first, dtype):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first).eval()
+    x = torch.randn(2, 3, 8, dtype=dtype)
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert_close(compiled(layer)(x), layer(x), atol=0.03, rtol=0.02)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from torch.nn import functional
+
+from kernweave.frontends.torch.program import all_nodes
 
 _PADDING_MASK = 1  # the kind that has a row of keys for each item of the batch
 
@@ -50,8 +53,18 @@ def encoder_layer(
     blocks = [(attend, first_scale, first_shift), (feed_forward, second_scale, second_shift)]
     for block, scale, shift in blocks:
         norm = ((width,), scale, shift, epsilon)
-        if norm_first:
-            x = x + block(functional.layer_norm(x, *norm))
-        else:
-            x = functional.layer_norm(x + block(x), *norm)
+        change = block(functional.layer_norm(x, *norm) if norm_first else x)
+        x = (x + change).to(change.dtype)  # PyTorch's kernel adds in place.
+        x = x if norm_first else functional.layer_norm(x, *norm)
     return x
+
+
+def spell_out_encoder_layers(module: Any) -> None:
+    """Decomposes the layers of a graph from Dynamo, where autocast still reaches their products.
+
+    In eager mode it reaches into the operator's kernel, but not into a later decomposition.
+    """
+    for owner, node in all_nodes(module):
+        if node.target is torch._transformer_encoder_layer_fwd:
+            node.target = encoder_layer
+            owner.recompile()
