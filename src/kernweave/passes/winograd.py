@@ -39,6 +39,9 @@ _POINTS = (0, 1, -1, 2, -2, 0.5)
 # In multiply-adds of equal time: one weight from memory, and one element through a transform. The
 # latter is by the number of axes. A signal is often far longer than any cache.
 _WEIGHT_COST, _TRANSFORM_COSTS = 17, {1: 100, 2: 45}
+# Past so many bytes, one image's tiles and products leave the caches, and a transform costs more.
+_CACHED_BYTES, _UNCACHED_TRANSFORM_COST = 8 << 20, 120
+_SHORT_ROW = 128  # The processor does not prefetch scattered rows of up to so many channels.
 _FEWEST_CHANNELS = 16
 # The weights may grow by this part of their size, or by so many bytes.
 _GROWTH_SHARE, _FREE_GROWTH = 7, 256 << 20
@@ -94,6 +97,15 @@ def _tiles_along(node: Node, side: int) -> list[Dim]:
     return [ceil_div(size, side * dilation) * dilation for size, dilation in axes]
 
 
+def _is_uncached(node: Node, tiling: _Tiling) -> bool:
+    """Whether the convolution is of images so large that their tiles come from memory."""
+    if node.rank != 4:
+        return False
+    tiles = product(_tiles_along(node, tiling.side))
+    channels = node.inputs[0].shape[-1] + node.shape[-1]
+    return 4 * tiling.points**2 * estimate(tiles * channels) > _CACHED_BYTES
+
+
 def _savings(node: Node, target: Target) -> dict[_Tiling, int]:
     """Returns each tiling that is predicted to beat the direct convolution, with the saving."""
     window, (x, w) = node.attrs["window"], node.inputs
@@ -107,7 +119,9 @@ def _savings(node: Node, target: Target) -> dict[_Tiling, int]:
     def cost(tiling: _Tiling) -> int:
         tiles = images * math.prod(map(estimate, _tiles_along(node, tiling.side)))
         products = tiling.pieces * channels * filters * max(tiles, _WEIGHT_COST)
-        transforms = _TRANSFORM_COSTS[len(spatial)] * tiles * (channels + filters) // 2
+        is_uncached = _is_uncached(node, tiling)
+        each = _UNCACHED_TRANSFORM_COST if is_uncached else _TRANSFORM_COSTS[len(spatial)]
+        transforms = each * tiles * (channels + filters) // 2
         return int(tiling.points ** len(spatial) * (products + transforms))
 
     pixels, dot = max(images * math.prod(spatial), _WEIGHT_COST), target.micro_kernel(x.dtype).dot
@@ -155,10 +169,13 @@ def _choose_tilings(graph: Graph, target: Target, outputs: OutputUses) -> dict[N
     return tilings
 
 
-def _products(b: Builder, tiles: Node, filters: Node, is_narrow: bool, steps: Sizes) -> Node:
+def _products(
+    b: Builder, tiles: Node, filters: Node, is_narrow: bool, steps: Sizes, gathers: bool
+) -> Node:
     """Multiplies the tiles by transformed filters, which are [pieces, points, channels, filters].
 
-    Neighbouring pieces of a signal's filter read tiles that lie `steps` apart.
+    Neighbouring pieces of a signal's filter read tiles that lie `steps` apart. With `gathers`, the
+    rows of each product are stored together, so that they stream in from memory.
     """
     (*grid, points, channels), (pieces, *_, columns) = tiles.shape, filters.shape
     if pieces == 1:
@@ -170,7 +187,7 @@ def _products(b: Builder, tiles: Node, filters: Node, is_narrow: bool, steps: Si
     coded = scaled_columns(b, filters, INT16) if is_narrow else Coded(filters)
     if pieces == 1:
         rows = b.transpose(b.reshape(tiles, (product(grid), points, channels)), [1, 0, 2])
-        products = b.emit("matmul", rows, coded.codes)
+        products = b.emit("matmul", b.emit("copy", rows) if gathers else rows, coded.codes)
     else:
         window = Window((estimate(pieces),), (1,), steps, (0,), (0,))
         rows = b.reshape(tiles, (*grid, points * channels))
@@ -208,7 +225,8 @@ def _tiled(b: Builder, node: Node, x: Node, w: Node, tiling: _Tiling) -> Node:
     filters = b.emit("matmul", mixer, b.reshape(by_tap, (taps**rank, pieces * for_each_tap)))
     filters = b.transpose(b.reshape(filters, (mixer.shape[0], pieces, for_each_tap)), [1, 0, 2])
     filters = b.reshape(filters, (pieces, *tiles.shape[-2:], w.shape[1]))
-    products = _products(b, tiles, filters, _bits(w) != 32, window.dilations)
+    gathers = _is_uncached(node, tiling) and estimate(x.shape[-1]) <= _SHORT_ROW
+    products = _products(b, tiles, filters, _bits(w) != 32, window.dilations, gathers)
     return b.emit("from_tiles", products, x, w, window=window, matrix=matrices.result)
 
 

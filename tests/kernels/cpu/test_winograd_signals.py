@@ -1,4 +1,4 @@
-"""Winograd's algorithm for long filters on one axis, and for dilated ones."""
+"""Winograd's algorithm for long filters on one axis, for dilated ones and for large images."""
 
 import numpy as np
 import pytest
@@ -48,6 +48,23 @@ def test_a_dilated_image_filter():
     y = layers.conv(net, net.input([1, 67, "h", "w"]), 67, 65, dilations=[2, 3], pads=[2, 3, 1, 4])
     feeds = [net.feeds(h=h, w=w) for h, w in [(2, 1), (8, 12), (19, 27)]]
     check_both_meanings(net.model(y), feeds, "cpu")
+
+
+def test_a_large_image_of_few_channels_stays_direct():
+    def model(side):
+        net = Net()
+        return net.model(layers.conv(net, net.input([1, 32, side, side]), 32, 32))
+
+    assert tiled(model(56))
+    assert not tiled(model(512))
+
+
+def test_the_tiles_of_a_large_image_are_stored_product_by_product():
+    net = Net()
+    model = net.model(layers.conv(net, net.input([2, 80, "h", "w"]), 80, 72))
+    (product,) = (x for x in optimised(model).nodes if x.op == "matmul" and not x.static)
+    assert product.inputs[0].op == "copy"
+    check_both_meanings(model, [net.feeds(h=h, w=w) for h, w in [(3, 3), (19, 27)]], "cpu")
 
 
 def test_16_bit_weights_keep_their_accuracy():
