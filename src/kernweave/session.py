@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -54,10 +55,11 @@ class InferenceSession:
             `onnx.ModelProto`.
         sess_options: A `SessionOptions`, either Kernweave's or ONNX Runtime's.
         providers: The model runs on the CPU whatever this lists. Any provider that is not for
-            the CPU gives a warning.
+            the CPU gives a warning, and so does a malformed list.
         provider_options: Ignored.
         **kwargs: Ignored, except that `disabled_optimizers` applies to the file that
-            `optimized_model_filepath` names.
+            `optimized_model_filepath` names, and that `enable_fallback=False` makes a malformed
+            list of providers an error.
 
     Raises:
         KernweaveError: The model cannot be read, is malformed or needs something that Kernweave
@@ -72,7 +74,12 @@ class InferenceSession:
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
-        check_providers(providers, provider_options, stacklevel=2)
+        try:
+            check_providers(providers, provider_options, stacklevel=2)
+        except KernweaveError as error:
+            if not int(kwargs.get("enable_fallback", 1)):
+                raise
+            warnings.warn(f"{error}; the model runs on the CPU", stacklevel=2)
         options = SessionOptions() if sess_options is None else sess_options
         start = time.monotonic_ns()
         self._set_up(open_variants(path_or_bytes, options), options, path_or_bytes)

@@ -141,6 +141,30 @@ def test_the_usual_set_up(ort):
     assert session._model_path is None and isinstance(session._model_bytes, bytes)
 
 
+@both_engines
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"providers": {"CPUExecutionProvider"}},
+        {"providers": ["CPUExecutionProvider"], "provider_options": [{"device_id": 0}, {}]},
+        {"providers": ["CPUExecutionProvider"], "provider_options": [None]},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*the model runs on the CPU")
+def test_a_malformed_list_of_providers_falls_back_to_the_cpu(ort, arguments):
+    model = session_of(ort, NEGATION)._model_bytes
+    assert (ort.InferenceSession(model, **arguments).run(None, {"x": X})[0] == -X).all()
+    with pytest.raises(ValueError, match="provider"):
+        ort.InferenceSession(model, enable_fallback=False, **arguments)
+
+
+@both_engines
+def test_a_program_may_change_the_shape_that_it_has_read(ort):
+    (port,) = session_of(ort, "g (float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }").get_inputs()
+    port.shape[0] = 1
+    assert port.shape == ["n", 4]
+
+
 def test_the_providers_that_programs_may_name():
     assert set(kernweave.get_all_providers()) >= {"CUDAExecutionProvider", "CPUExecutionProvider"}
     assert kernweave.get_available_providers() == ["CPUExecutionProvider"]

@@ -39,6 +39,11 @@ class NodeArg:
     type: str
     shape: list[int | str | None]
 
+    def __getattribute__(self, name: str) -> Any:
+        """Each read of `shape` gives a new list, since programs fill in its open sizes."""
+        value = object.__getattribute__(self, name)
+        return list(value) if name == "shape" else value
+
 
 @dataclass(frozen=True)
 class ModelMetadata:
