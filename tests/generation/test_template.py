@@ -1,6 +1,7 @@
 """A chat template renders as in transformers, and cannot use much time or memory."""
 
 import _thread
+import signal
 import sys
 import threading
 import tracemalloc
@@ -174,6 +175,7 @@ def test_a_template_reaches_no_internals_and_changes_no_argument(call):
 
 
 def test_ctrl_c_stops_a_template(monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # CI may be ignoring it
     monkeypatch.setattr(fuel, "MOST_TEMPLATE_STEPS", 1 << 28)
     text = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     with pytest.raises(KeyboardInterrupt):

@@ -148,7 +148,9 @@ def test_processes_share_one_copy_of_the_weights(tmp_path):
     weight = model.graph.initializer.add(name="w", dims=[8192, 8192], data_type=1)
     weight.data_location = onnx.TensorProto.EXTERNAL
     weight.external_data.add(key="location", value="w.bin")
-    np.ones((8192, 8192), "f").tofile(tmp_path / "w.bin")
+    values = np.ones((8192, 8192), "f")
+    values[:, 0] = 4 / 3  # Weights that all fit in 16 bits would be stored in 16.
+    values.tofile(tmp_path / "w.bin")
     (tmp_path / "big.onnx").write_bytes(model.SerializeToString())
     build_artifact(tmp_path / "big.onnx", tmp_path / "big.kw")
     command, pipe = [sys.executable, "-c", HOLDER, tmp_path / "big.kw"], subprocess.PIPE
