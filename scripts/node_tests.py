@@ -23,6 +23,16 @@ def _value(given: Any) -> Any:
     return onnx.numpy_helper.to_array(given) if isinstance(given, onnx.TensorProto) else given
 
 
+def _compare(expected: Any, found: Any, test: TestCase) -> None:
+    """Opens sequences for ONNX's runner, which fails on a sequence that holds a scalar."""
+    if not isinstance(expected, list):
+        Runner.assert_similar_outputs([expected], [found], test.rtol, test.atol)
+        return
+    assert len(found) == len(expected), f"{len(found)} values in place of {len(expected)}"
+    for pair in zip(expected, found, strict=True):
+        _compare(*pair, test)
+
+
 def _outcome(test: TestCase) -> tuple[str, str]:
     """Returns what became of a test, and why. ONNX's own runner judges the outputs."""
     assert test.model is not None and test.data_sets is not None
@@ -30,7 +40,7 @@ def _outcome(test: TestCase) -> tuple[str, str]:
         model = onnx_backend.prepare(test.model, threads=1)
         for inputs, expected in test.data_sets:
             outputs = model.run(_value(list(inputs)))
-            Runner.assert_similar_outputs(_value(list(expected)), outputs, test.rtol, test.atol)
+            _compare(_value(list(expected)), outputs, test)
     except KernweaveError as error:
         return "refused", one_line(error)
     except AssertionError as error:
