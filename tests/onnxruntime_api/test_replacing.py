@@ -167,6 +167,9 @@ def test_commands_that_cannot_run(cli, tmp_path):
     assert "cannot run 'no-such.py'" in cli("exec -- no-such.py", 127)
     (tmp_path / "tool").write_text("not a program")
     assert "Permission denied" in cli("exec ./tool", 126)
+    (tmp_path / "tool").write_bytes(b"#!/bin/sh\r\nexit 0\r\n")
+    (tmp_path / "tool").chmod(0o755)
+    assert "Windows line ending" in cli("exec ./tool", 127)
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,8 @@ def execute(
             signal.signal(number, handler)
         hint = f"; try `python {command[0]}`" * command[0].endswith(".py")
         reason = getattr(error, "strerror", "not a command")
+        if isinstance(error, FileNotFoundError) and shutil.which(command[0]):
+            reason = "its interpreter is missing, or its `#!` line has a Windows line ending"
         say(f"kernweave: cannot run {command[0]!r}: {reason}{hint}", file=sys.stderr)
         is_missing = isinstance(error, FileNotFoundError | ValueError)
         raise typer.Exit(_NOT_FOUND if is_missing else _NOT_RUNNABLE) from None
