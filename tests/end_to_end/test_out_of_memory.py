@@ -136,6 +136,25 @@ def test_models_and_caches(tmp_path):
     assert not {name: found[name] for name, x in EXPECTED.items() if not re.match(x, found[name])}
 
 
+def failures_of_first_calls():
+    """Each call outgrows the workspace, so that every turn takes its state from the allocator."""
+    net = Net()
+    x, turns = net.input(["n"]), net.input([], "int64")
+
+    def body(turn, going, state):
+        return [going, net.Softmax(state, axis=0), net.ReduceSum(state)]
+
+    model = net.model(loop(net, turns, True, [x], body, 2, tensor(shape=["n"]))[1])
+    ones = np.ones(MB, "f")
+    models = [kernweave.compile(model, threads=1) for _ in range(4)]
+    return [failure(lambda run=run: run(x0=ones, x1=100), 40 * MB) for run in models]
+
+
+def test_a_first_call_needs_no_more_memory_for_more_turns():
+    environment = os.environ | {"MALLOC_ARENA_MAX": "1"}
+    assert call_isolated(failures_of_first_calls, env=environment) == ["no error"] * 4
+
+
 def failure_of_a_decoder(folder):
     state = kernweave.Decoder(folder, threads=1, chunk=64).start()
     state.feed([1, 2, 3])

@@ -17,6 +17,9 @@ from kernweave.loopir.function import F64, I32, I64, POINTER, U8, Function, Valu
 from kernweave.support.limits import LARGEST_STEP
 
 _HEADER = 64  # bytes before a block's data, and the alignment of both
+# The allocator is asked for no more alignment than `malloc` has. With more, glibc may not reuse a
+# freed block for a request of the same size, and a loop's memory would grow with its turns.
+_ALLOCATOR_ALIGNMENT = 16
 _SMALLEST = 256
 # A class is the exponent and the first two mantissa bits of a size as a float64. There are
 # therefore four classes from each power of two to the next.
@@ -42,6 +45,7 @@ class _Block(IntEnum):
     CLASS = 2  # -1 for a block from the allocator
     NEXT = 3  # among the idle blocks of its class, or among the allocator's blocks
     LINK = 4  # for an allocator's block, the address of the word that points at it
+    ALLOCATION = 5  # for such a block, the address that the allocator returned
 
 
 def outcome_of(call: Value) -> Value:
@@ -49,17 +53,19 @@ def outcome_of(call: Value) -> Value:
 
 
 def _give_back(call: Value, block: Value) -> None:
-    call.function.call(call.word(RoutineCall.FREE).to(POINTER), block)
+    allocation = block.word(_Block.ALLOCATION).to(POINTER)
+    call.function.call(call.word(RoutineCall.FREE).to(POINTER), allocation)
 
 
 def _from_allocator(heap: Value, call: Value, size: Value) -> Value:
     """Asks the allocator for a block, and lists it. Without one, the function returns null."""
     f, link = heap.function, outcome_of(call).at(Outcome.BLOCKS, I64)
-    block: Value = f.call(
-        call.word(RoutineCall.ALLOCATE).to(POINTER), _HEADER, size, returns=POINTER
-    )
-    with f.when(block.eq(0)):
+    allocator = call.word(RoutineCall.ALLOCATE).to(POINTER)
+    allocation = f.call(allocator, _ALLOCATOR_ALIGNMENT, size + _HEADER, returns=POINTER)
+    with f.when(allocation.eq(0)):
         f.give(0)
+    block: Value = ((allocation.to(I64) + _HEADER - 1) & -_HEADER).to(POINTER)
+    block.set_word(_Block.ALLOCATION, allocation)
     following = link.word(0).to(POINTER)
     with f.when(following.ne(0)):
         following.set_word(_Block.LINK, block.at(_Block.NEXT, I64))
