@@ -19,7 +19,7 @@ from benchmarks.arguments import BY_NAME, named_rows, positive
 from benchmarks.measure import REFERENCE, compile_cold, onnx_file
 from benchmarks.models import MINILM, Feeds, Row
 from benchmarks.samples import answer, samples
-from kernweave.passes.precision.rounding import BITS
+from kernweave.passes.precision.request import BITS
 from kernweave.reports.display import duration, table
 from kernweave.support.difference import cosine, relative_error
 from kernweave.support.errors import KernweaveError

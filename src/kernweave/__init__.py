@@ -88,7 +88,7 @@ def compile(
     from kernweave.driver.compiling import compile_source
     from kernweave.driver.options import CompileOptions, read_table
     from kernweave.frontends.sources import locate
-    from kernweave.passes.precision.rounding import Precision
+    from kernweave.passes.precision.request import Precision
 
     options = CompileOptions(
         shapes=shapes,

@@ -34,7 +34,7 @@ from kernweave.frontends.torch.registry import KEPT_WHOLE, decompositions
 from kernweave.frontends.torch.snapshot import Snapshot, comparison
 from kernweave.frontends.torch.tensors import digests, is_readable
 from kernweave.frontends.torch.watch import Watch
-from kernweave.passes.precision.rounding import FULL, Precision
+from kernweave.passes.precision.request import FULL, Precision
 from kernweave.runtime.model import Model
 from kernweave.runtime.threads import thread_count
 from kernweave.support.errors import InputError, KernweaveError, ModelError, UnsupportedError

@@ -14,7 +14,7 @@ from benchmarks.networks import siglip_layers
 from kernweave.backend.emit import compile_program
 from kernweave.machine.target import GPUS
 from kernweave.passes.pipeline import optimise
-from kernweave.passes.precision.rounding import Precision
+from kernweave.passes.precision.request import Precision
 from kernweave.plan.program import plan_program
 from tests.frontends.akg.test_corpus import FILES, label
 from tests.helpers import layers

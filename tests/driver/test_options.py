@@ -7,7 +7,7 @@ import pytest
 from kernweave import KernweaveError
 from kernweave.driver.cache import options_key
 from kernweave.driver.options import DEFAULTS, KEYED_BY, CompileOptions
-from kernweave.passes.precision.rounding import Precision
+from kernweave.passes.precision.request import Precision
 from kernweave.tuning.tables.table import Table
 
 TUNED = CompileOptions(threads=1, target="x86-64-v3", table=Table.empty("a.json"))

@@ -8,7 +8,7 @@ from kernweave.contract.symbolic import Symbol, maximum
 from kernweave.fusion.description import serialised
 from kernweave.machine.target import resolve_target
 from kernweave.passes.pipeline import optimise
-from kernweave.passes.precision.rounding import Precision
+from kernweave.passes.precision.request import Precision
 from kernweave.plan.program import plan_program
 from tests.helpers.nets import Net, graph_of
 

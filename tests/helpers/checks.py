@@ -12,7 +12,7 @@ from kernweave.ir.inspect import verify_graph
 from kernweave.ir.interpreter import interpret
 from kernweave.machine.target import resolve_target
 from kernweave.passes.pipeline import optimise
-from kernweave.passes.precision.rounding import Precision
+from kernweave.passes.precision.request import Precision
 from kernweave.plan.program import plan_program
 from kernweave.support.difference import is_inexact
 from tests.helpers.nets import graph_of

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 import kernweave
 from kernweave.driver.pipeline import Build, plan_graph
 from kernweave.machine.target import resolve_target
-from kernweave.passes.precision.rounding import FULL
+from kernweave.passes.precision.request import FULL
 from kernweave.plan.program import plan_program
 from tests.helpers import layers
 from tests.helpers.checks import assert_close, only, onnxruntime_of, optimised

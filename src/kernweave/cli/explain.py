@@ -61,7 +61,7 @@ def explain(
 ) -> None:
     """Write one page that shows what the compiler did to a model, and where the time goes."""
     from kernweave.driver.options import CompileOptions, read_table
-    from kernweave.passes.precision.rounding import Precision
+    from kernweave.passes.precision.request import Precision
     from kernweave.reports.explain.cpu import CpuOptions, explain_on_cpu
     from kernweave.reports.explain.language_model import model_file_of
     from kernweave.reports.explain.mesh import explain_on_mesh

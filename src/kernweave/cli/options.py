@@ -229,7 +229,7 @@ def compile_options(
 ) -> CompileOptions:
     """Gathers a command's options for the compiler. Calling this imports the compiler."""
     from kernweave.driver.options import CompileOptions, read_table
-    from kernweave.passes.precision.rounding import Precision
+    from kernweave.passes.precision.request import Precision
 
     return CompileOptions(
         precision=Precision.of(precision, keep_float),

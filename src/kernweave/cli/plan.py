@@ -23,7 +23,7 @@ def _plan_for_processor(
 ) -> dict[str, Any]:
     from kernweave.driver.pipeline import Build, plan_graph
     from kernweave.ir.control import is_segmented
-    from kernweave.passes.precision.rounding import Precision
+    from kernweave.passes.precision.request import Precision
     from kernweave.reports.plan import describe_plan
     from kernweave.runtime.targets import chosen_target
 

@@ -98,7 +98,7 @@ def tune(
     """Search for faster schedules on this machine, and keep them in a table."""
     start, seconds = time.monotonic(), _parse_budget(budget)
     from kernweave.frontends.akg.file import description_of
-    from kernweave.passes.precision.rounding import Precision
+    from kernweave.passes.precision.request import Precision
     from kernweave.runtime.targets import processor_for, runnable_target
     from kernweave.tuning.tuner.session import Session
     from kernweave.tuning.tuner.workbench import Workbench

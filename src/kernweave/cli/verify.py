@@ -117,7 +117,7 @@ def verify(
     from kernweave.driver.options import CompileOptions
     from kernweave.frontends.dynamic_dispatch.file import DispatchFile
     from kernweave.frontends.imported import Imported
-    from kernweave.passes.precision.rounding import FULL, Precision
+    from kernweave.passes.precision.request import FULL, Precision
     from kernweave.reports.precision import declared_type_errors, report_precision
     from kernweave.reports.verify import default_tolerance
     from kernweave.reports.verify import verify as compare

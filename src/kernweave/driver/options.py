@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernweave.machine.target import Target, resolve_target, target_names
-from kernweave.passes.precision.rounding import FULL, Precision
+from kernweave.passes.precision.request import FULL, Precision
 from kernweave.runtime.targets import chosen_target, processor_for
 from kernweave.runtime.threads import thread_count
 from kernweave.support.errors import ModelError, TableError

@@ -24,7 +24,7 @@ from kernweave.frontends.model_file import ModelFile
 from kernweave.ir.graph import Graph
 from kernweave.kernels.borrowing import Lender
 from kernweave.machine.target import Target, resolve_target, target_names
-from kernweave.passes.precision.rounding import Precision
+from kernweave.passes.precision.request import Precision
 from kernweave.plan.program import Planned, Program, lender_of, plan_program
 from kernweave.plan.segments import Segments
 from kernweave.runtime.base import RuntimeModel

@@ -16,7 +16,7 @@ from kernweave.generation.sampling import Sampler
 from kernweave.generation.snapshot_file import Identity
 from kernweave.generation.state import DecoderState, Engine
 from kernweave.generation.text import Text
-from kernweave.passes.precision.rounding import Precision
+from kernweave.passes.precision.request import Precision
 from kernweave.runtime.single_call import SingleCallModel
 from kernweave.runtime.targets import runnable_target
 from kernweave.support.errors import (

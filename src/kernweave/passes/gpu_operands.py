@@ -20,7 +20,7 @@ from kernweave.passes.precision.halves import (
     multiplied_operands,
 )
 from kernweave.passes.precision.narrowing import check_kept_layers
-from kernweave.passes.precision.rounding import Precision
+from kernweave.passes.precision.request import Precision
 from kernweave.support.errors import UnsupportedError
 
 _PRODUCTS = ("matmul", "conv", "attention")

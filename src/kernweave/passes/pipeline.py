@@ -19,7 +19,7 @@ from kernweave.passes.gpu_operands import (
 from kernweave.passes.layout import keep_channels_last, pointwise_to_matmul, store_heads_apart
 from kernweave.passes.operands import place_operands
 from kernweave.passes.precision.narrowing import narrow_layers
-from kernweave.passes.precision.rounding import FULL, Precision
+from kernweave.passes.precision.request import FULL, Precision
 from kernweave.passes.sensitivity import OutputUses
 from kernweave.passes.stretches import raise_stretches
 from kernweave.passes.winograd import use_winograd

@@ -12,7 +12,7 @@ from kernweave.machine.target import Target
 from kernweave.passes.loops.pipeline import optimise_loops
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision.narrowing import can_be_kept, check_kept_layers
-from kernweave.passes.precision.rounding import Precision
+from kernweave.passes.precision.request import Precision
 from kernweave.passes.sensitivity import uses_across_segments
 from kernweave.plan.program import Planned, Program, SegmentedProgram, is_scripted
 

@@ -14,7 +14,7 @@ from kernweave.driver.options import CompileOptions
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32
 from kernweave.ir.interpreter import interpret
-from kernweave.passes.precision.rounding import Precision
+from kernweave.passes.precision.request import Precision
 from tests.helpers.checks import assert_close
 
 T, N = Symbol("t").expr, Symbol("n").expr

@@ -13,7 +13,7 @@ from kernweave.ir.interpreter import interpret
 from kernweave.kernels.knobs import Knobs, departures
 from kernweave.machine.target import resolve_target
 from kernweave.passes.pipeline import optimise
-from kernweave.passes.precision.rounding import Precision
+from kernweave.passes.precision.request import Precision
 from kernweave.tuning.tuner.workbench import Workbench
 from tests.helpers import layers
 from tests.helpers.checks import assert_close

@@ -16,7 +16,7 @@ from kernweave.kernels.gpu import staging, team
 from kernweave.loopir.grid import GridFunction
 from kernweave.machine.target import GPUS
 from kernweave.passes.pipeline import optimise
-from kernweave.passes.precision.rounding import Precision
+from kernweave.passes.precision.request import Precision
 from kernweave.plan.program import Planner
 from kernweave.runtime.loading import model_of
 from kernweave.runtime.store import uncached

@@ -52,7 +52,8 @@ from kernweave.passes.precision.integer_products import (
     summed_axes,
 )
 from kernweave.passes.precision.nibble_products import nibble_product
-from kernweave.passes.precision.rounding import BITS, FULL, INT4_GROUP, Precision, round_weights
+from kernweave.passes.precision.request import BITS, FULL, Precision
+from kernweave.passes.precision.rounding import INT4_GROUP, round_weights
 from kernweave.support.errors import ModelError
 
 _FIRST_CHANNELS = 64  # an image network's first layers are small, and sensitive to short formats
@@ -152,11 +153,14 @@ class Narrower:
 
     def __init__(self, target: Target, precision: Precision) -> None:
         self._target, self._precision = target, precision
-        self._pairs_up = precision.name == "bf16" and target.multiplies(BFLOAT16)
+
+    def _pairs_up(self, node: Node) -> bool:
+        return self._precision.format_for(node) == "bf16" and self._target.multiplies(BFLOAT16)
 
     def converts(self, node: Node) -> bool:
         """Tells whether the precision applies to this kind of node."""
-        return is_layer(node) or (self._pairs_up and node.op == "attention" and not node.static)
+        is_attention = node.op == "attention" and not node.static
+        return is_layer(node) or (is_attention and self._pairs_up(node))
 
     def _integers(self, b: Builder, node: Node, left: Activations, right: Coded) -> Node:
         zero = right.zero and thinned(b, right.zero, -2)
@@ -188,12 +192,12 @@ class Narrower:
             b, b.cast(sums, FLOAT32), left_scale, right.scale and thinned(b, right.scale, -2)
         )
 
-    def _dynamic(self, b: Builder, node: Node) -> Node | None:
+    def _dynamic(self, b: Builder, node: Node, name: str) -> Node | None:
         """Rounds the weights now and the activations at run time, and multiplies integers."""
         values = rotated_weights(b, node.inputs[1])
         if not np.abs(values).max() < _LARGEST_WEIGHT:
             return None
-        if self._precision.name == "int4":
+        if name == "int4":
             right, column_scale = int4_weights(
                 b, values, math.gcd(_rows_per_tap(node) or 0, INT4_GROUP)
             )
@@ -206,14 +210,14 @@ class Narrower:
 
     def converted(self, b: Builder, node: Node) -> Node | None:
         """Returns the layer in the precision that was asked for, or None to leave it as it is."""
-        name, (x, w) = self._precision.name, node.inputs[:2]
-        if name == "f32" or self._precision.patterns_for(node):
+        name, (x, w) = self._precision.format_for(node), node.inputs[:2]
+        if name == "f32":
             return None
         if node.op == "attention":
             return in_bfloat16_pairs(b, node)
         stored = as_coded(b, x if node.op == "gather" else w)
         stored_bits = bits_of(stored.codes.dtype) if stored else BITS["f32"]
-        may_pair_up = self._pairs_up and node.op != "gather" and stored_bits >= BITS[name]
+        may_pair_up = self._pairs_up(node) and node.op != "gather" and stored_bits >= BITS[name]
         if may_pair_up and (paired := in_bfloat16_pairs(b, node)):
             return paired
         if stored_bits <= BITS[name]:
@@ -226,7 +230,7 @@ class Narrower:
             return None
         in_blocks = (_rows_per_tap(node) or 0) % HADAMARD_BLOCK == 0 and node.op != "routed_matmul"
         if name in ("int8", "int4") and in_blocks and estimate(w.shape[-2]) <= _DEEPEST_SUM:
-            return self._dynamic(b, node)
+            return self._dynamic(b, node, name)
         coded = round_weights(b, w, name, _rows_per_tap(node))
         if coded is None:
             return None

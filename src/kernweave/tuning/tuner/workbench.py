@@ -27,7 +27,7 @@ from kernweave.ir.control import is_segmented
 from kernweave.ir.graph import Graph
 from kernweave.kernels.knobs import Schedule
 from kernweave.machine.target import Target
-from kernweave.passes.precision.rounding import FULL, Precision
+from kernweave.passes.precision.request import FULL, Precision
 from kernweave.plan.program import Planned, Planner, Program, Step, StoredWeight
 from kernweave.plan.segments import Segments
 from kernweave.runtime.base import RuntimeModel
