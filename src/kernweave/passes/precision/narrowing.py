@@ -53,7 +53,9 @@ from kernweave.passes.precision.integer_products import (
 )
 from kernweave.passes.precision.nibble_products import nibble_product
 from kernweave.passes.precision.request import BITS, FULL, Precision
-from kernweave.passes.precision.rounding import INT4_GROUP, round_weights
+from kernweave.passes.precision.rounding import INT4_GROUP, round_weights, weight_peak
+from kernweave.passes.precision.short_integers import int16_activations, int16_weights
+from kernweave.passes.precision.whole_words import summed_run
 from kernweave.support.errors import ModelError
 
 _FIRST_CHANNELS = 64  # an image network's first layers are small, and sensitive to short formats
@@ -208,6 +210,18 @@ class Narrower:
         sums = self._integers(b, node, left, Coded(right))
         return _scaled(b, b.cast(sums, FLOAT32), scale, column_scale)
 
+    def _in_int16(self, b: Builder, node: Node) -> Node | None:
+        """Rounds both operands to 16-bit integers, unless float32 activations are the faster."""
+        w = node.inputs[1]
+        if node.op == "routed_matmul" or estimate(summed_run(node)) < 2:
+            return None
+        if estimate(w.shape[-2]) > _DEEPEST_SUM or not weight_peak(b, w) < _LARGEST_WEIGHT:
+            return None
+        right, column_scale = int16_weights(b, w)
+        left, scale = int16_activations(b, node)
+        sums = self._integers(b, node, left, Coded(right))
+        return _scaled(b, b.cast(sums, FLOAT32), scale, column_scale)
+
     def converted(self, b: Builder, node: Node) -> Node | None:
         """Returns the layer in the precision that was asked for, or None to leave it as it is."""
         name, (x, w) = self._precision.format_for(node), node.inputs[:2]
@@ -220,6 +234,9 @@ class Narrower:
         may_pair_up = self._pairs_up(node) and node.op != "gather" and stored_bits >= BITS[name]
         if may_pair_up and (paired := in_bfloat16_pairs(b, node)):
             return paired
+        may_be_short = name == "int16" and node.op != "gather" and stored_bits >= BITS[name]
+        if may_be_short and (short := self._in_int16(b, node)):
+            return short
         if stored_bits <= BITS[name]:
             return None
         if node.op == "gather":

@@ -10,7 +10,7 @@ from typing import Any
 from kernweave.ir.graph import Node
 from kernweave.support.errors import UnsupportedError
 
-BITS = {"f32": 32, "f16": 16, "bf16": 16, "bfp16": 9, "fp8": 8, "int8": 8, "int4": 4}
+BITS = {"f32": 32, "f16": 16, "bf16": 16, "int16": 16, "bfp16": 9, "fp8": 8, "int8": 8, "int4": 4}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kernweave.ir.builder import Builder
-from kernweave.ir.dtypes import BFLOAT16, FLOAT8, INT4, INT8, limits_of
+from kernweave.ir.dtypes import BFLOAT16, FLOAT8, INT4, INT8, INT16, limits_of
 from kernweave.ir.formats import bfp16
 from kernweave.ir.formats.quantised import in_blocks, peak_bits, repeated, saturated
 from kernweave.ir.graph import FLOAT16, FLOAT32, Node
@@ -56,12 +56,17 @@ def scaled_columns(b: Builder, w: Node, dtype: Any) -> Coded:
     return Coded(codes, None, b.broadcast(scale, w.shape))
 
 
+def weight_peak(b: Builder, w: Node) -> float:
+    """Returns the greatest magnitude in a constant, or NaN if it holds one."""
+    return float(static_value(b.bitcast(peak_bits(b, w, list(range(w.rank))), FLOAT32)).item())
+
+
 def round_weights(b: Builder, w: Node, name: str, run: int | None = None) -> Coded | None:
     """Rounds `w`, which is [..., depth, columns], or returns None if the format cannot hold it.
 
     If `run` is given, the groups of rows that share a scale must divide it.
     """
-    peak = static_value(b.bitcast(peak_bits(b, w, list(range(w.rank))), FLOAT32)).item()
+    peak = weight_peak(b, w)
     if not peak <= limits_of(FLOAT16 if name == "f16" else BFLOAT16)[1]:
         return None
     if name == "f16" and 0 < peak < _FAINT:
@@ -72,4 +77,4 @@ def round_weights(b: Builder, w: Node, name: str, run: int | None = None) -> Cod
         return _bfp16(b, w) if (run or 0) % bfp16.BLOCK == 0 else None
     if name == "int4" and (run or 0) % INT4_GROUP == 0:
         return _int4(b, w)
-    return scaled_columns(b, w, FLOAT8 if name == "fp8" else INT8)
+    return scaled_columns(b, w, {"fp8": FLOAT8, "int16": INT16}.get(name, INT8))

@@ -1,0 +1,61 @@
+"""Rounds both operands of a layer to 16-bit integers, which any processor multiplies in pairs.
+
+Each row of the activations and each column of the weights has a scale, which keeps its L2 norm
+below the square root of 2**31. By the Cauchy-Schwarz inequality no int32 sum can then overflow, so
+outliers need no care.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from kernweave.contract.symbolic import estimate
+from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import INT16
+from kernweave.ir.formats.quantised import peak_bits
+from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.interpreter import static_value
+from kernweave.passes.precision.integer_products import Activations, summed_axes
+from kernweave.passes.precision.rounding import TINY
+
+_LARGEST_CODE = 32767
+_LARGEST_NORM = 46300  # The root of 2**31 is 46341. The rest allows for rounding in a norm's sum.
+_FAINT = 1e-15  # The squares of smaller numbers may vanish.
+
+
+def _norm_limit(depth: int) -> float:
+    """Returns the norm that so many numbers may have before each is rounded by up to a half."""
+    return _LARGEST_NORM - math.sqrt(depth) / 2
+
+
+def int16_weights(b: Builder, w: Node) -> tuple[Node, Node]:
+    """Returns the codes, and each column's scale. The weights have to be finite."""
+    values = static_value(w)
+    peak = np.maximum(np.maximum(values.max(-2), -values.min(-2)), TINY)
+    norm = np.sqrt(np.einsum("...kn,...kn->...n", values, values, dtype=np.float64))
+    steps = np.maximum(peak / _LARGEST_CODE, norm / _norm_limit(values.shape[-2]))
+    scale = b.constant(steps[..., None, :], FLOAT32)
+    # The codes stay an expression, so that only a few layers' are in memory at once.
+    return b.cast(b.apply("round", b.apply("div", w, scale)), INT16), scale
+
+
+def int16_activations(b: Builder, node: Node) -> tuple[Activations, Node]:
+    """Returns a layer's left operand as whole numbers, and a scale for each row or image.
+
+    A NaN or an infinity makes the results of its row or image NaN.
+    """
+    x, depth = node.inputs[0], estimate(node.inputs[1].shape[-2])
+    peak = b.bitcast(peak_bits(b, x, [x.rank - 1]), FLOAT32)
+    squares = b.reduce("sum", b.apply("mul", x, x), [x.rank - 1])
+    taps = math.prod(node.attrs["window"].sizes) if node.op == "conv" else 1
+    # Where the squares vanish or overflow, the largest number bounds the norm instead.
+    bound = b.apply("mul", peak, math.sqrt(depth) / _norm_limit(depth))
+    norm = b.apply("mul", b.apply("sqrt", squares), math.sqrt(taps) / _norm_limit(depth))
+    steps = b.apply("select", b.apply("lt", peak, _FAINT), bound, b.apply("min", norm, bound))
+    scale = b.apply("max", b.apply("max", steps, b.apply("div", peak, _LARGEST_CODE)), TINY / 2**15)
+    if node.op == "conv":  # no window has more than its strongest pixel at every tap
+        scale = b.bitcast(peak_bits(b, scale, summed_axes(node)), FLOAT32)
+    codes = b.apply("round", b.apply("mul", x, b.apply("div", 1, scale)))
+    return Activations(b.cast(codes, INT16)), scale
