@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-apps bench-cuda bench-decoding bench-depth bench-forests bench-generation bench-new-sizes bench-precision bench-qsa bench-sdxl bench-callers bench-session-calls bench-soak bench-tiles bench-tool-files bench-torch bench-torch-memory bench-tuning clean
+.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-apps bench-budget bench-cuda bench-decoding bench-depth bench-forests bench-generation bench-new-sizes bench-precision bench-qsa bench-sdxl bench-callers bench-session-calls bench-soak bench-tiles bench-tool-files bench-torch bench-torch-memory bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -37,6 +37,9 @@ bench-akg: $(VENV)/.has-benchmarks
 bench-apps:
 	$(MAKE) VENV=$(VENV)-apps $(VENV)-apps/.has-apps
 	$(VENV)-apps/bin/python -m benchmarks.apps $(ARGS)
+
+bench-budget: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks.budget $(ARGS)
 
 # Installs nothing: a GPU machine has the PyTorch that suits its driver, and may have no network.
 bench-cuda:

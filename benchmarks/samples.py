@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from pydoc_data.topics import topics
+
 import numpy as np
 from huggingface_hub import hf_hub_download
 
 from benchmarks.models import MINILM, TOWER, Feeds, Row
+from kernweave.support.errors import KernweaveError
 
 SENTENCES = [
     "Cats sleep a lot.",
@@ -24,36 +28,67 @@ PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")  # these come with sc
 _IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
 
-def _sentences(row: Row) -> list[Feeds]:
+def _tokenised(row: Row, texts: Iterable[str], most: int | None = None) -> list[Feeds]:
     from tokenizers import Tokenizer
 
     owner = "openai-community/gpt2" if row.model == "gpt2" else MINILM[0]  # MiniLM's is BERT's
     tokenizer = Tokenizer.from_file(hf_hub_download(owner, "tokenizer.json"))
     tokenizer.no_padding()
+    if most:
+        tokenizer.enable_truncation(most)
     names, feeds = row.feeds(), []
-    for text in SENTENCES:
+    for text in texts:
         ids = np.array([tokenizer.encode(text).ids])
         others = {"attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         feeds.append({name: others.get(name, ids) for name in names})
     return feeds
 
 
+def _pictures(row: Row, images: Iterable[np.ndarray]) -> list[Feeds]:
+    from skimage import transform
+
+    mean, deviation = _IMAGENET if row.model == "resnet50" else ([0.5] * 3, [0.5] * 3)
+    size = row.feeds()["pixel_values"].shape[2:]
+    scaled = ((transform.resize(x, size) - mean) / deviation for x in images)
+    return [{"pixel_values": x.transpose(2, 0, 1)[None].astype("f4", order="C")} for x in scaled]
+
+
+def _photographs() -> list[np.ndarray]:
+    from skimage import data
+
+    return [getattr(data, name)() for name in PHOTOGRAPHS]
+
+
 def samples(row: Row) -> list[Feeds]:
     """A model that takes neither text nor pictures gets the noise that it is timed on."""
     timed = row.feeds()
     if "input_ids" in timed:
-        return _sentences(row)
-    if "pixel_values" not in timed:
-        return [timed]
-    from skimage import data, transform
+        return _tokenised(row, SENTENCES)
+    return _pictures(row, _photographs()) if "pixel_values" in timed else [timed]
 
-    mean, deviation = _IMAGENET if row.model == "resnet50" else ([0.5] * 3, [0.5] * 3)
-    size = timed["pixel_values"].shape[2:]
-    images = (transform.resize(getattr(data, name)(), size) for name in PHOTOGRAPHS)
-    return [
-        {"pixel_values": ((x - mean) / deviation).transpose(2, 0, 1)[None].astype("f4", order="C")}
-        for x in images
-    ]
+
+def _crop(rng: np.random.Generator, image: np.ndarray) -> np.ndarray:
+    side = int(min(image.shape[:2]) * rng.uniform(0.5, 1))
+    top, left = (rng.integers(size - side + 1) for size in image.shape[:2])
+    return image[top : top + side, left : left + side, :][:, :: rng.choice([1, -1])]
+
+
+def many_samples(row: Row, count: int) -> list[Feeds]:
+    """Returns distinct inputs of the size that the row is timed on.
+
+    They are separate passages of Python's own manual, or random crops of the photographs.
+    """
+    timed, rng = row.feeds(), np.random.default_rng(0)
+    if "input_ids" in timed:
+        length = timed["input_ids"].shape[1]
+        lines = dict.fromkeys(x.strip() for text in topics.values() for x in text.splitlines())
+        words = " ".join(x for x in lines if x.count(" ") > 6).split()
+        starts = length * rng.choice(len(words) // length, count, replace=False)
+        return _tokenised(row, (" ".join(words[x : x + length]) for x in starts), length)
+    if "pixel_values" not in timed:
+        raise KernweaveError(f"{row.name} takes neither text nor pictures")
+    images = _photographs()
+    return _pictures(row, (_crop(rng, images[n]) for n in rng.integers(len(images), size=count)))
 
 
 def answer(row: Row, output: np.ndarray) -> np.ndarray:

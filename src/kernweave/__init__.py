@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kernweave.generation.qsa_cache import QSACache
@@ -14,6 +15,8 @@ from kernweave.support import own_source  # noqa: F401  It notes the source file
 from kernweave.support.errors import KernweaveError, memory_to_compile
 
 if TYPE_CHECKING:
+    from kernweave.budget.choice import PrecisionChoice
+    from kernweave.budget.choosing import choose_precision
     from kernweave.generation.decoder import Decoder
     from kernweave.onnxruntime_api.options import RunOptions, SessionOptions
     from kernweave.onnxruntime_api.values import OrtValue
@@ -24,16 +27,23 @@ __all__ = [
     "InferenceSession",
     "KernweaveError",
     "OrtValue",
+    "PrecisionChoice",
     "QSACache",
     "RunOptions",
     "SessionOptions",
+    "choose_precision",
     "compile",
     "load",
     "replace_onnxruntime",
 ]
 
 # These need the compiler or onnx, so they are imported at their first use.
-_HOMES = {"Decoder": "kernweave.generation.decoder", **_names.PUBLIC}
+_HOMES = {
+    "Decoder": "kernweave.generation.decoder",
+    "PrecisionChoice": "kernweave.budget.choice",
+    "choose_precision": "kernweave.budget.choosing",
+    **_names.PUBLIC,
+}
 _lazy_name, __dir__ = _names.lazy_module(__name__, _HOMES, _names.internals)
 
 
@@ -47,12 +57,14 @@ def compile(
     shapes: Mapping[str, Any] | None = None,
     threads: int | None = None,
     target: str = "cpu",
-    precision: str | None = None,
+    precision: Any = None,
     weights: Any = None,
     table: Any = None,
     *,
     keep_float: Sequence[str] | None = None,
     parameters: Mapping[str, Any] | None = None,
+    max_error: float | None = None,
+    samples: Any = None,
 ) -> Model:
     """Compile a model to native code, or take the result of an earlier compile from the cache.
 
@@ -68,14 +80,19 @@ def compile(
         target: The processor to compile for: `"cpu"` for this machine's, a name such as
             `"x86-64-v3"` or `"cuda"`, or several CPU targets joined by commas.
         precision: The format to store the layers' weights in: `"f32"`, `"f16"`, `"bf16"`,
-            `"fp8"`, `"bfp16"`, `"int8"` or `"int4"`. Without it, a model keeps its own types,
-            and a DynamicDispatch graph rounds to the types that it declares.
+            `"int16"`, `"fp8"`, `"bfp16"`, `"int8"` or `"int4"`. It may also be a
+            `PrecisionChoice`, or the path of a stored one. Without it, a model keeps its own
+            types, and a DynamicDispatch graph rounds to the types that it declares.
         weights: The weights of a DynamicDispatch graph: the path of a safetensors checkpoint, a
             state dict, or `"random"`.
         table: The path of a tuning table to take schedules from.
         keep_float: Patterns for the node names of layers that `precision` leaves alone. In a
             pattern, `*` matches anything.
         parameters: The parameters of a DynamicDispatch graph's ops that its file omits.
+        max_error: An error budget, in place of `precision`. Each layer gets the fastest format that
+            keeps the outputs' relative error on `samples` within it. `choose_precision` makes the
+            same search, and returns its report.
+        samples: Real inputs for `max_error`, in any form that `choose_precision` takes.
 
     Returns:
         The compiled model, ready to be called.
@@ -90,11 +107,12 @@ def compile(
     from kernweave.frontends.sources import locate
     from kernweave.passes.precision.request import Precision
 
-    options = CompileOptions(
-        shapes=shapes,
-        threads=threads,
-        target=target,
-        precision=Precision.of(precision, keep_float),
-        table=read_table(table),
-    )
-    return compile_source(locate(source).completed(weights, parameters, precision), options)
+    options = CompileOptions(shapes=shapes, threads=threads, target=target, table=read_table(table))
+    if max_error is None and samples is None:
+        options = replace(options, precision=Precision.of(precision, keep_float))
+        return compile_source(locate(source).completed(weights, parameters, precision), options)
+    from kernweave.budget.choosing import compile_within
+    from kernweave.budget.request import Request
+
+    request = Request.of(max_error, samples, precision, keep_float)
+    return compile_within(locate(source).completed(weights, parameters, "f32"), options, request)

@@ -34,7 +34,7 @@ from kernweave.frontends.torch.registry import KEPT_WHOLE, decompositions
 from kernweave.frontends.torch.snapshot import Snapshot, comparison
 from kernweave.frontends.torch.tensors import digests, is_readable
 from kernweave.frontends.torch.watch import Watch
-from kernweave.passes.precision.request import FULL, Precision
+from kernweave.passes.precision.request import FULL, MIXED, Precision
 from kernweave.runtime.model import Model
 from kernweave.runtime.threads import thread_count
 from kernweave.support.errors import InputError, KernweaveError, ModelError, UnsupportedError
@@ -66,7 +66,11 @@ class _Options:
         if unknown := given.keys() - (known := _Options.__dataclass_fields__).keys():
             raise KernweaveError(f"unknown option {min(unknown)!r}; choose from {list(known)}")
         options = _Options(**given)
-        Precision.of(options.precision, options.keep_float)
+        if options.chosen_precision.name == MIXED:  # Its graphs are pieces, under other names.
+            raise UnsupportedError(
+                "torch.compile takes one format for all layers; for a choice of formats, "
+                "export the module and pass the program to kernweave.compile"
+            )
         thread_count(options.threads)
         if options.freeze not in (True, False, None):
             raise KernweaveError(f"freeze is True, False or None, not {options.freeze!r}")

@@ -41,7 +41,7 @@ def export(
     precision: Annotated[
         str | None,
         typer.Option(
-            metavar="FORMAT", help="f32, f16, bf16 or bfp16; for C also fp8, int8 or int4."
+            metavar="FORMAT", help="f32, f16, bf16 or bfp16; for C any format or a stored choice."
         ),
     ] = None,
     keep_float: options.KeepFloat = None,

@@ -66,7 +66,11 @@ TuningTable = Annotated[
 ]
 PrecisionName = Annotated[
     str | None,
-    typer.Option("--precision", metavar="FORMAT", help="f32, f16, bf16, fp8, bfp16, int8 or int4."),
+    typer.Option(
+        "--precision",
+        metavar="FORMAT",
+        help="f32, f16, bf16, int16, fp8, bfp16, int8, int4, or the file of a stored choice.",
+    ),
 ]
 KeepFloat = Annotated[
     list[str] | None,

@@ -25,9 +25,15 @@ def options_key(options: CompileOptions) -> str:
     return repr(parts)
 
 
-def _is_same_release() -> bool:
+def is_same_release() -> bool:
     """After an upgrade, the stages that were imported during a compile may be the new release's."""
     return not was_upgraded()
+
+
+def cache_key(source: str, model_digest: str, options: CompileOptions, *more: str) -> str:
+    """Returns an entry's key. `source` is the digest of Kernweave's own source."""
+    parts = [source, str(llvmlite.__version__), options_key(options), model_digest, *more]
+    return content_digest(part.encode() for part in parts)
 
 
 def compiled_once(
@@ -38,13 +44,12 @@ def compiled_once(
 ) -> Artifact:
     """Returns the artifact from the cache, calling `write` to compile it if it is not there."""
     source = source_digest()
-    shelf = Shelf(source, _is_same_release) if source and shares_weights else None
+    shelf = Shelf(source, is_same_release) if source and shares_weights else None
 
     def write_whole(file: BinaryIO) -> None:
         write(file, None)
 
     if source is None:
         return uncached(write_whole)
-    parts = [source, str(llvmlite.__version__), options_key(options), model_digest]
-    key = content_digest(part.encode() for part in parts)
-    return cached(key, lambda file: write(file, shelf), _is_same_release, read_linked, write_whole)
+    key = cache_key(source, model_digest, options)
+    return cached(key, lambda file: write(file, shelf), is_same_release, read_linked, write_whole)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import logging
 import os
+import warnings
 from dataclasses import replace
 from typing import BinaryIO, NamedTuple
 
@@ -24,7 +25,7 @@ from kernweave.frontends.model_file import ModelFile
 from kernweave.ir.graph import Graph
 from kernweave.kernels.borrowing import Lender
 from kernweave.machine.target import Target, resolve_target, target_names
-from kernweave.passes.precision.request import Precision
+from kernweave.passes.precision.request import MIXED, Precision
 from kernweave.plan.program import Planned, Program, lender_of, plan_program
 from kernweave.plan.segments import Segments
 from kernweave.runtime.base import RuntimeModel
@@ -52,7 +53,12 @@ class Build(NamedTuple):
 
 def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> Planned:
     """Splits, optimises and plans a graph."""
-    segments, programs = Segments(graph, build.target, build.precision), list[Program]()
+    segments = Segments(graph, build.target, build.precision)
+    return replace(plan_segments(segments, build, progress), edges=graph.edges)
+
+
+def plan_segments(segments: Segments, build: Build, progress: Progress = no_progress) -> Planned:
+    programs = list[Program]()
     progress("Optimising", 0, stages := 2 * len(segments.graphs) or 1)
     for optimised in segments.optimised():
         progress("Optimising", 2 * len(programs) + 1, stages)
@@ -60,7 +66,7 @@ def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> 
             plan_program(optimised, build.target, build.schedules, segments.symbols, build.lender)
         )
         progress("Optimising", 2 * len(programs), stages)
-    plan = replace(segments.joined(programs), edges=graph.edges)
+    plan = segments.joined(programs)
     if build.schedules and not isinstance(plan, Program):
         kernels = {step.group: step.generated for step in plan.steps}
         return replace(plan, table_notes=build.schedules.account(kernels))
@@ -81,6 +87,23 @@ def check_language_target(name: str) -> None:
         raise UnsupportedError(f"language models run only on CPUs, not on {name}")
 
 
+def _check_choice(precision: Precision, model: ModelFile, targets: list[Target]) -> None:
+    """Refuses a choice of formats where none applies, and warns if its error may differ."""
+    if model.is_language_model or any(x.is_gpu for x in targets):
+        what = "a language model" if model.is_language_model else "a GPU"
+        raise UnsupportedError(f"{precision.label}: {what} takes one format for all its layers")
+    others = [x.name for x in targets if precision.checked_on not in (None, x.name)]
+    if others:
+        warnings.warn(
+            printable(
+                f"{precision.label} was checked on {precision.checked_on}; on {others[0]} its "
+                "formats may round differently, so check it there with `kernweave verify`"
+            ),
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
 class Compilation:
     """A model with its options. `load` runs every stage, and the other methods run some."""
 
@@ -95,6 +118,8 @@ class Compilation:
         self._model, self._options, self.progress = model, options, progress or no_progress
         self.threads = thread_count(options.threads)
         targets = options.targets()
+        if options.precision.name == MIXED:
+            _check_choice(options.precision, model, targets)
         if model.shares_weights:
             targets = [replace(x, shares_weights=not x.is_gpu) for x in targets]
         self._builds = [Build(x, options.precision, self._schedules_for(x)) for x in targets]

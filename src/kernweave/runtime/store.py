@@ -24,6 +24,7 @@ _PATIENCE_SECONDS = 600  # for another process's compile, which may have been su
 _ABANDONED_SECONDS = 24 * 3600
 COPY_SUFFIX = ".copy"  # of an entry that `copies.py` writes
 WEIGHT_SUFFIX = ".weight"  # of an entry that `shared_weights.py` writes
+CHOICE_SUFFIX = ".choice"  # of the result of a search under an error budget
 
 
 def cache_folder() -> Path:
@@ -58,7 +59,7 @@ def tidy(folder: Path, newest: Collection[Path], limit: float, others_spared: in
     evicted entry open or mapped keeps its content.
     """
     entries, abandoned_before = [], time.time() - _ABANDONED_SECONDS
-    entry_patterns = [_ANY_KEY + suffix for suffix in (".kw", COPY_SUFFIX, WEIGHT_SUFFIX)]
+    entry_patterns = [_ANY_KEY + x for x in (".kw", COPY_SUFFIX, WEIGHT_SUFFIX, CHOICE_SUFFIX)]
     for pattern in (*entry_patterns, f".{_ANY_KEY}.lock", f".{'?' * 32}{PARTIAL}"):
         for path in folder.glob(pattern):
             with suppress(OSError):  # another process may be tidying too

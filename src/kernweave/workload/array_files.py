@@ -129,6 +129,17 @@ def read_inputs(arguments: Sequence[str], inputs: Sequence[str]) -> dict[str, np
     return feeds
 
 
+def read_input_sets(arguments: Sequence[str], inputs: Sequence[str]) -> list[dict[str, np.ndarray]]:
+    """Reads what `read_inputs` does, but an input that is given again starts another set."""
+    sets: list[dict[str, np.ndarray]] = []
+    for argument in arguments:
+        arrays = _read_argument(argument, inputs)
+        if not sets or sets[-1].keys() & arrays.keys():
+            sets.append({})
+        sets[-1] |= arrays
+    return sets
+
+
 def write_arrays(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
     """Writes a .npz file. Unlike numpy.savez, this takes any name, "file" included."""
     with zipfile.ZipFile(file, "w") as archive:

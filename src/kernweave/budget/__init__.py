@@ -1,0 +1,1 @@
+"""Chooses a format for each layer, so that a model is fast and stays within an error budget."""

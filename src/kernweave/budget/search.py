@@ -1,0 +1,196 @@
+"""Searches for the fastest formats that keep a model within an error budget.
+
+1. Each single format is compiled and run on the samples.
+2. Profiles of those builds give each layer's time in each format.
+3. For the formats that are fast but break the budget, a probe gives each layer's own error.
+4. A few mixtures are compiled and run. Each corrects the prediction for the next.
+5. The builds that meet the budget race, and the winner is checked on the held-out samples.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from kernweave.budget import speed
+from kernweave.budget.choice import Candidate, PrecisionChoice
+from kernweave.budget.error import with_margin
+from kernweave.budget.mixing import fastest_mixture
+from kernweave.budget.trials import Trial, Trials
+from kernweave.ir.dtypes import BFLOAT16
+from kernweave.machine.target import Target
+from kernweave.passes.precision.request import BITS, MIXED
+from kernweave.support.errors import UnsupportedError
+
+_HELD_OUT_EVERY = 4
+_MOST_PROBES, _MOST_MIXTURES = 2, 3
+_TIE = 1.02  # Times within this factor cannot be told apart.
+_FIRST_MARGIN = 1.3  # the guess, before any mixture has run, for what `with_margin` will ask
+_AIM = 0.95  # of the budget; a mixture that is aimed at all of it misses half of the time
+
+
+def _finer_formats(target: Target) -> dict[str, str]:
+    """Names, for some formats, one that rounds the same numbers less.
+
+    If that one breaks the budget, the coarser format is not worth a compile.
+    """
+    finer = {"int4": "int8", "fp8": "bfp16"}
+    if target.multiplies(BFLOAT16):
+        return finer | {"bfp16": "f16"}
+    return finer | {"bfp16": "bf16", "bf16": "f16"}
+
+
+class Search:
+    """One search. It remembers its builds, in case a held-out sample sends it back."""
+
+    def __init__(self, trials: Trials, budget: float) -> None:
+        self._trials, self._budget = trials, budget
+        numbers = range(len(trials.samples))
+        self._held_out = list(numbers[:0:-_HELD_OUT_EVERY])[::-1]
+        self._seen = [x for x in numbers if x not in self._held_out]
+        self._singles, self._mixtures = [trials.float32], list[Trial]()
+        self._own_errors: dict[str, np.ndarray | None] = {}
+        self._is_free = np.array([not layer.is_kept for layer in trials.layers], bool)
+        self._typical = self._of_typical_sizes()
+
+    def _of_typical_sizes(self) -> list[int]:
+        """Picks the samples to time: one from each half by size, the smaller one first."""
+        samples = self._trials.samples
+        sizes = {n: sum(getattr(x, "size", 1) for x in samples[n].values()) for n in self._seen}
+        ordered = sorted(sizes, key=sizes.__getitem__)
+        picked = (ordered[len(ordered) * quarter // 4] for quarter in (1, 3))
+        return list({sizes[number]: number for number in picked}.values())
+
+    def _worst(self, trial: Trial) -> float:
+        """Returns the worst error on the search's samples, or the first that breaks the budget."""
+        return max(self._trials.errors(trial, self._seen, self._budget))
+
+    def _cautious_error(self, trial: Trial) -> float:
+        """A mixture is fitted to the samples, so it has to leave a margin. One format is not."""
+        if trial.name == MIXED:
+            return with_margin(self._trials.errors(trial, self._seen))
+        return self._worst(trial)
+
+    def _meets(self, trial: Trial) -> bool:
+        return self._cautious_error(trial) <= self._budget
+
+    def _check_repeatable(self) -> None:
+        error = self._trials.error_of(self._trials.float32.model, self._seen[0])
+        if error > self._budget / 10:
+            raise UnsupportedError(
+                f"the model's outputs differ by {error:.1e} between two calls with the same "
+                "inputs, which would hide the error of any format; turn off its random numbers"
+            )
+
+    def _try_single_formats(self) -> None:
+        finer, failed = _finer_formats(self._trials.target), set[str]()
+        for name in (x for x in BITS if x != "f32"):
+            if finer.get(name) not in failed:
+                formats = [name if is_free else "f32" for is_free in self._is_free]
+                self._singles.append(self._trials.build(name, formats))
+                if self._meets(self._singles[-1]):
+                    continue
+            failed.add(name)
+
+    def _probe(self, seconds: np.ndarray) -> None:
+        """Probes the formats that break the budget, if they could beat those that meet it."""
+        meets = np.array(list(map(self._meets, self._singles)))
+        best = seconds[meets][seconds[meets].sum(axis=1).argmin()]
+        promise = {}
+        for trial, its_seconds in zip(self._singles, seconds, strict=True):
+            gain = np.maximum(best - its_seconds, 0)[self._is_free].sum()
+            if not self._meets(trial) and gain > 2 * (_TIE - 1) * best.sum():
+                # A large error may be one layer's fault, so it counts for less than it seems to.
+                promise[trial.name] = gain * max(self._budget / self._worst(trial), 0.1)
+        for name in sorted(promise, key=promise.__getitem__, reverse=True)[:_MOST_PROBES]:
+            if name not in self._own_errors:
+                sample = self._typical[0]
+                self._own_errors[name] = self._trials.own_errors(name, sample, self._budget)
+
+    def _squares(self, trial: Trial) -> np.ndarray:
+        """Returns what each layer adds to the squared error in this single format."""
+        even = np.full(len(self._is_free), min(self._worst(trial), 1) ** 2 / self._is_free.sum())
+        if trial.name == "f32":
+            return even
+        if (own := self._own_errors.get(trial.name)) is not None:
+            # Whole numbers in the outputs hide small errors, so no layer counts as free of error.
+            even = np.maximum(np.minimum(own, 1e9) ** 2, np.minimum(even, self._budget**2) / 1000)
+        return np.where(self._is_free, even, math.inf)
+
+    def _try_mixtures(self, seconds: np.ndarray) -> None:
+        squares = np.array(list(map(self._squares, self._singles)))
+        layers, allowance = np.arange(seconds.shape[1]), (self._budget / _FIRST_MARGIN) ** 2
+
+        def predicted(trial: Trial) -> float:
+            names = [x.name for x in self._singles]
+            return float(seconds[list(map(names.index, trial.formats)), layers].sum())
+
+        for _ in range(_MOST_MIXTURES):
+            rows = fastest_mixture(seconds, squares, allowance)
+            formats = tuple(self._singles[row].name for row in rows)
+            built = [*self._singles, *self._mixtures]
+            if seconds[rows, layers].sum() * _TIE > min(map(predicted, filter(self._meets, built))):
+                return
+            trial = next((x for x in built if x.formats == formats), None)
+            if trial is None:
+                self._mixtures.append(trial := self._trials.build(MIXED, formats))
+            error = with_margin(self._trials.errors(trial, self._seen))
+            correction = np.clip(_AIM * self._budget / max(error, 1e-30), 0.3, 3) ** 2
+            allowance = squares[rows, layers].sum() * correction
+
+    def _race(self) -> tuple[Trial, dict[Trial, float]]:
+        """Returns the winner and the times. A tie goes to a single format, then to less error."""
+        self._trials.progress("Timing", 0, 1)
+        entrants = list(filter(self._meets, [*self._singles, *self._mixtures]))
+        samples = [self._trials.samples[number] for number in self._typical]
+        times = dict(zip(entrants, speed.call_seconds(entrants, samples), strict=True))
+        tied = [x for x in entrants if times[x] <= _TIE * min(times.values())]
+        return min(tied, key=lambda x: (x.name == MIXED, self._worst(x))), times
+
+    def _holds(self, trial: Trial) -> bool:
+        """Checks the held-out samples. After a failure, those that ran join the search."""
+        errors = self._trials.errors(trial, self._held_out, self._budget)
+        if max(errors, default=0) <= self._budget:
+            return True
+        self._seen += self._held_out[: len(errors)]
+        del self._held_out[: len(errors)]
+        return False
+
+    def run(self) -> PrecisionChoice:
+        trials, first_held_out = self._trials, len(self._held_out)
+        self._check_repeatable()
+        seconds = None
+        if self._is_free.any():
+            self._try_single_formats()
+            trials.progress("Timing the layers", 0, 1)
+            samples = [trials.samples[number] for number in self._typical]
+            seconds = speed.layer_seconds(self._singles, samples, trials.layers)
+        while True:  # Each turn but the last uses up a held-out sample.
+            if seconds is not None:
+                self._probe(seconds)
+                self._try_mixtures(seconds)
+            winner, times = self._race()
+            if self._holds(winner):
+                return self._choice(winner, times, first_held_out - len(self._held_out))
+
+    def _choice(self, winner: Trial, times: dict[Trial, float], moved: int) -> PrecisionChoice:
+        def worst(numbers: Sequence[int]) -> float | None:
+            return max(self._trials.errors(winner, numbers), default=None)
+
+        tried = [*self._singles, *self._mixtures]
+        return PrecisionChoice(
+            layers=self._trials.by_name(winner.formats),
+            max_error=self._budget,
+            search_error=self._worst(winner),
+            held_out_error=worst(self._held_out),
+            search_samples=len(self._seen),
+            held_out_samples=len(self._held_out),
+            moved_samples=moved,
+            seconds=times[winner],
+            float32_seconds=times[self._trials.float32],
+            target=self._trials.target.name,
+            threads=winner.model.threads,
+            candidates=[Candidate(x.name, self._worst(x), times.get(x)) for x in tried],
+        )
