@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-_LEAST_GAIN = 0.03  # A smaller share of a layer's time is more likely noise than a gain.
+# A gain has to be this share of its layer's time and of an average layer's, or it may be noise.
+_LEAST_GAIN = 0.03
 
 
 def fastest_mixture(seconds: np.ndarray, squares: np.ndarray, allowance: float) -> np.ndarray:
@@ -19,7 +20,7 @@ def fastest_mixture(seconds: np.ndarray, squares: np.ndarray, allowance: float) 
     while True:
         now, spent = seconds[rows, layers], squares[rows, layers]
         saved, added = now - seconds, squares - spent
-        possible = (saved > _LEAST_GAIN * now) & (added <= allowance - spent.sum())
+        possible = (saved > _LEAST_GAIN * np.maximum(now, now.mean())) & (added <= allowance - spent.sum())
         if not possible.any():
             return rows
         with np.errstate(over="ignore"):

@@ -52,13 +52,14 @@ def seconds_by_layer(steps: Sequence[StepRecord], layers: Sequence[Layer]) -> np
     """Shares out a call's time. A step of no layer counts towards the next layer that runs.
 
     So it makes no difference whether a format's rounding is fused into the step before the layer.
+    A step that names several layers is the first one's, and only prepares the others' operands.
     """
     number_of = {label: number for number, layer in enumerate(layers) for label in layer.labels}
     seconds, waiting = np.zeros(len(layers)), 0.0
     for step in steps:
         waiting += (step.end - step.start) / 1e9
-        if owners := list({number_of[x] for x in step.sources if x in number_of}):
-            seconds[owners] += waiting / len(owners)
+        if owners := [number_of[x] for x in step.sources if x in number_of]:
+            seconds[owners[0]] += waiting
             waiting = 0.0
     return seconds
 
