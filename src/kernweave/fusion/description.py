@@ -16,7 +16,7 @@ import numpy as np
 
 from kernweave.contract.formula_graph import remembered
 from kernweave.contract.symbolic import Atom, Call, Dim, Expr, Shape, Symbol, as_atom
-from kernweave.fusion.groups import Group
+from kernweave.fusion.groups import Group, is_free
 from kernweave.ir.cells import Activation, Cell
 from kernweave.ir.graph import Node
 from kernweave.ir.interpreter import static_value
@@ -39,7 +39,7 @@ def describe_group(
     for node in nodes:  # The list grows as operands are found.
         entries.append((node.dtype.name, node.shape, node.static, strides.get(node)))
         entries.append(node in overwriting)
-        if node.static and node.size == 1:
+        if node.static and node.size == 1 and is_free(node):
             entries.append(static_value(node).tobytes())
         elif node.op == "widen":
             entries.append((tuple(node.attrs.items()), *(x.dtype.name for x in node.inputs)))

@@ -8,16 +8,20 @@ its reader.
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import takewhile
 from typing import NamedTuple
 
 from kernweave.contract.symbolic import nesting, product
 from kernweave.fusion.groups import MAX_NODES, Group, Stop, is_free, starts_a_group
+from kernweave.ir.dtypes import INT8, INT16, UINT8
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.indexing import MAX_NESTING, base_of, view_chain, view_nesting
+from kernweave.ir.ops.windows import is_stencil
 from kernweave.ir.registry import op_of
 
 # How many groups back a partner is looked for. It bounds compile time, and tensors' lifetimes.
 _REACH = 48
+_MOST_WIDENING_STEPS = 3  # from codes to values: less the zero point, to a float, times the scale
 
 
 def _grow(graph: Graph) -> list[Group]:
@@ -102,6 +106,39 @@ class _Merger:
         return None
 
 
+def _widened_from(node: Node) -> list[Node]:
+    """Returns the node and the ever narrower codes from which it is made by a few cheap steps."""
+    chain = [node]
+    while len(chain) <= _MOST_WIDENING_STEPS and chain[-1].op in ("cast", "centre", "mul"):
+        source, *others = chain[-1].inputs
+        if source.dtype.itemsize > chain[-1].dtype.itemsize or not all(x.static for x in others):
+            break
+        chain.append(source)
+    while chain and chain[-1].dtype not in (INT8, UINT8, INT16):
+        chain.pop()
+    return chain
+
+
+def _widen_on_demand(groups: list[Group]) -> None:
+    """Lets each kernel dequantise for itself, so that a quantised tensor is stored as its codes."""
+    home = {node: group for group in groups for node in group.members}
+    reads = [(group, node, base_of(x)) for group in groups for node, x in group.reads()]
+    addressed = {x for _, node, x in reads if not _may_compute_operands(node)}
+    for group, _, x in reads:
+        if x in addressed or x not in home or len(group) + _MOST_WIDENING_STEPS > MAX_NODES:
+            continue
+        chain = list(takewhile(lambda y: home.get(y, home[x]) is home[x], _widened_from(x)))  # noqa: B023
+        # Codes that are in memory anyway serve as well as the narrowest.
+        stored = next((n for n, y in enumerate(chain) if y in addressed), len(chain) - 1)
+        if chain and chain[stored].dtype.itemsize < x.dtype.itemsize:
+            group.inlined |= dict.fromkeys(reversed(chain[:stored]))
+
+
+def _may_compute_operands(node: Node) -> bool:
+    """Tells whether a kernel asks for the node's operands by element, and not by address."""
+    return op_of(node).reads_once or is_stencil(node) or node.op == "to_tiles"
+
+
 def _read_once(consumer: Node, operand: Node) -> bool:
     """Tells whether the consumer asks for each element of the operand's base at most once."""
     repeats = any(view.op in ("broadcast", "stretch") for view in view_chain(operand)[1])
@@ -153,6 +190,7 @@ def fuse(graph: Graph) -> list[Group]:
     merger = _Merger()
     for group in _grow(graph):
         merger.add(group)
+    _widen_on_demand(merger.groups)
     return _inline(graph, merger.groups)
 
 

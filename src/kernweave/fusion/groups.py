@@ -66,7 +66,7 @@ class Stop(enum.Enum):
 def is_free(node: Node) -> bool:
     """Tells whether any kernel can produce the node's elements without reading memory."""
     if node.static:
-        return node.op == "broadcast" or node.size == 1
+        return node.op == "broadcast" or (node.size == 1 and not node.attrs.get("loaded"))
     return op_of(node).kind in (Kind.VIEW, Kind.GENERATED)
 
 

@@ -64,6 +64,13 @@ def unbroadcast(node: Node) -> Node:
     return node.inputs[0] if node.op == "broadcast" else node
 
 
+def with_views(b: Builder, x: Node, views: Sequence[Node]) -> Node:
+    """Applies to `x` the views that `view_chain` found over another tensor of its shape."""
+    for view in reversed(views):
+        x = b.emit(view.op, x, **view.attrs)
+    return x
+
+
 def _complexity(size: Dim) -> int:
     return sum(len(atom.key) for atoms, _ in terms_of(size) for atom in atoms)
 

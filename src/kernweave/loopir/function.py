@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 from kernweave.machine.micro_kernels import MicroKernel
@@ -310,6 +311,21 @@ class Function:
         yield
         self._scopes.pop()
         self._block = outer
+
+    def interleaved(self, count: int) -> Iterator[int]:
+        """Yields `count` times, and then merges what was emitted each time, in turns.
+
+        The pieces must not depend on each other. A processor looks only a little way ahead, so it
+        overlaps long chains of instructions only if they are mixed.
+        """
+        pieces: list[list[Instruction]] = [[] for _ in range(count)]
+        for number, piece in enumerate(pieces):
+            with self.inside(piece):
+                yield number
+        flat = (
+            [y for x in piece for y in (x.body if x.op == "block" else [x])] for piece in pieces
+        )
+        self._block += (x for turn in zip_longest(*flat) for x in turn if x is not None)
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:

@@ -19,6 +19,7 @@ from kernweave.passes.gpu_operands import (
 from kernweave.passes.layout import keep_channels_last, pointwise_to_matmul, store_heads_apart
 from kernweave.passes.operands import place_operands
 from kernweave.passes.precision.narrowing import narrow_layers
+from kernweave.passes.precision.requantising import shorten_requantising
 from kernweave.passes.precision.request import FULL, Precision
 from kernweave.passes.sensitivity import OutputUses
 from kernweave.passes.stretches import raise_stretches
@@ -46,7 +47,8 @@ def passes_for(
         return [*STRUCTURE, split_wide_attention, spell_out_true_places, halve, place_gpu_operands]
     narrow = partial(narrow_layers, target=target, precision=precision)
     winograd = partial(use_winograd, target=target, outputs=uses)
-    return [*STRUCTURE, narrow, store_heads_apart, winograd, place_operands]
+    requantise = partial(shorten_requantising, target=target)
+    return [*STRUCTURE, narrow, requantise, store_heads_apart, winograd, place_operands]
 
 
 def optimise(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from kernweave.contract.symbolic import Dim, ceil_div
-from kernweave.ir.builder import Builder
-from kernweave.ir.dtypes import INT8, INT32, NIBBLES, SIGNED, limits_of
+from kernweave.ir.builder import Builder, scalar_of, with_views
+from kernweave.ir.dtypes import INT8, INT32, NIBBLES, SIGNED, UINT8, limits_of
 from kernweave.ir.graph import FLOAT32, DType, Node
+from kernweave.ir.indexing import view_chain
 
 
 def saturated(b: Builder, x: Node, dtype: DType) -> Node:
@@ -29,6 +30,24 @@ def dequantise(b: Builder, codes: Node, scale: Node, zero: Node | None) -> Node:
         exact = FLOAT32 if "float" in codes.dtype.name else INT32
         codes = b.apply("sub", b.cast(codes, exact), b.cast(zero, exact))
     return b.apply("mul", b.cast(codes, FLOAT32), scale)
+
+
+def is_flip(node: Node) -> bool:
+    """Tells whether the node is one that `flipped` makes."""
+    if node.op != "bitcast" or {node.dtype, node.inputs[0].dtype} != {INT8, UINT8}:
+        return False
+    return node.inputs[0].op == "xor" and scalar_of(node.inputs[0].inputs[1]) in (128, -128)
+
+
+def flipped(b: Builder, codes: Node) -> Node:
+    """Turns int8 codes into uint8 ones by adding 128, or the other way round, beneath any views."""
+    base, views = view_chain(codes)
+    if is_flip(base):
+        result = base.inputs[0].inputs[0]
+    else:
+        top_bit, other = (-128, UINT8) if base.dtype == INT8 else (128, INT8)
+        result = b.bitcast(b.apply("xor", base, top_bit), other)
+    return with_views(b, result, views)
 
 
 def pad_axis(b: Builder, x: Node, axis: int, multiple: int) -> Node:

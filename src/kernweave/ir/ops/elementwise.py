@@ -78,6 +78,7 @@ OPS = [
     _op("add", 2, "fiu", np.add),
     _op("sub", 2, "fiu", np.subtract),
     _op("mul", 2, "fiu", np.multiply),
+    _op("fma", 3, "f", lambda a, b, c: a.astype(np.float64) * b + c),  # may round once or twice
     _op("div", 2, "fiu", _divide, singular_operand=1),
     _op("rem", 2, "fiu", np.fmod, is_discontinuous=True),
     _op("pow", 2, "fiu", _power, is_costly=True, singular_operand=0),

@@ -16,7 +16,10 @@ def declared_type(*, dtype: DType, shape: Shape, **_: Any) -> Typed:
     return dtype, shape
 
 
-def _constant(out: Sizes, *, data: bytes | Weight, dtype: DType, shape: Shape) -> Array:
+def _constant(
+    out: Sizes, *, data: bytes | Weight, dtype: DType, shape: Shape, loaded: bool = False
+) -> Array:
+    """A single number is written into the code that uses it, unless it is marked as `loaded`."""
     flat = data.load() if isinstance(data, Weight) else np.frombuffer(data, dtype)
     return flat.reshape(out)
 

@@ -27,8 +27,10 @@ from kernweave.ir.dtypes import (
     POWER_OF_TWO,
     SIGNED,
     UINT4,
+    UINT8,
     bits_of,
 )
+from kernweave.ir.formats.quantised import flipped
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.indexing import generic_index, index_symbols, operand_index
 from kernweave.ir.interpreter import static_value
@@ -165,8 +167,9 @@ def with_signed_codes(b: Builder, coded: Coded) -> Coded:
     codes, zero = coded.codes, coded.zero
     if SIGNED.get(codes.dtype, codes.dtype) != codes.dtype:
         middle = b.constant(1 << bits_of(codes.dtype) - 1, codes.dtype)
+        is_computed = codes.dtype == UINT8 and not codes.static
         codes, zero = (
-            b.cast(b.apply("centre", x, middle), SIGNED[x.dtype])
+            flipped(b, x) if is_computed else b.cast(b.apply("centre", x, middle), SIGNED[x.dtype])
             for x in (codes, zero or _filled(b, codes, 0))
         )
     if zero and zero.static:

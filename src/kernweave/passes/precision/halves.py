@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernweave.contract.symbolic import estimate
-from kernweave.ir.builder import Builder
+from kernweave.ir.builder import Builder, with_views
 from kernweave.ir.dtypes import BFLOAT16
 from kernweave.ir.graph import FLOAT16, DType, Node
 from kernweave.ir.indexing import view_chain
@@ -37,9 +37,7 @@ def _halved(b: Builder, x: Node, dtype: DType) -> Node | None:
         if (coded := round_weights(b, base, name)) is None:
             return None
         result = coded.codes
-    for view in reversed(views):
-        result = b.emit(view.op, result, **view.attrs)
-    return result
+    return with_views(b, result, views)
 
 
 def multiplied_operands(node: Node) -> tuple[Node, ...]:

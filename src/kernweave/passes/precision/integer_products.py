@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernweave.contract.symbolic import estimate
-from kernweave.ir.builder import Builder
+from kernweave.ir.builder import Builder, unbroadcast
 from kernweave.ir.dtypes import INT8, INT16, INT32, UINT8
-from kernweave.ir.formats.quantised import repeated
+from kernweave.ir.formats.quantised import flipped, repeated
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
+from kernweave.lowerings.integers import nonzero
 from kernweave.machine.target import Target
 from kernweave.passes.precision.coded import WHOLE, Coded, steady_run, thinned
 from kernweave.passes.precision.headroom import MOST_LOAD, load
@@ -25,6 +26,7 @@ class Activations:
 
     values: Node
     low: Node | None = None  # int16, of size 1 along every axis that the product sums over
+    codes: Node | None = None  # with `low`, the same numbers as bytes, of which the least is `low`
 
 
 def summed_axes(node: Node) -> list[int]:
@@ -52,7 +54,7 @@ def coded_activations(b: Builder, node: Node, left: Coded) -> Activations:
     if steady is None or codes.dtype not in (INT8, UINT8):
         return Activations(values)
     lowest = b.constant(-128 if codes.dtype == INT8 else 0, codes.dtype)
-    return Activations(values, b.apply("centre", lowest, steady))
+    return Activations(values, b.apply("centre", lowest, steady), codes)
 
 
 def _headroom(b: Builder, node: Node, right: Node) -> int:
@@ -90,14 +92,15 @@ def integer_product(
             attrs = attrs | {"headroom": headroom}
         else:
             kernel = None
-    if kernel and left.low is not None:
-        if node.op == "conv":
+    if kernel and left.low is not None and left.codes is not None:
+        x = left.codes if left.codes.dtype == kernel.left else flipped(b, left.codes)
+        offset = nonzero(b.apply("sub", -128 if kernel.left == INT8 else 0, left.low))
+        if node.op == "conv" and offset is not None:
             # The padding stands for 0, which the offset moves too.
             window = attrs["window"]
-            x = b.emit("pad", x, b.constant(0, INT16), **window.margins)
+            fill = b.cast(b.reshape(unbroadcast(offset), ()), kernel.left)
+            x = b.emit("pad", x, fill, **window.margins)
             attrs = attrs | {"window": window.unpadded()}
-        offset = b.apply("sub", -128 if kernel.left == INT8 else 0, left.low)
-        x = b.cast(b.apply("add", x, offset), kernel.left)
     dot = 4 // x.dtype.itemsize * max(headroom, 1)
     x = in_whole_words(b, node, x, dot, True)
 

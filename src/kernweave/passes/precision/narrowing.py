@@ -166,6 +166,11 @@ class Narrower:
 
     def _integers(self, b: Builder, node: Node, left: Activations, right: Coded) -> Node:
         zero = right.zero and thinned(b, right.zero, -2)
+        kernel = self._target.byte_kernel
+        if not right.codes.static and zero and (kernel is None or kernel.needs_headroom):
+            # The numbers are multiplied in 16 bits anyway, where the zero point costs nothing.
+            wide = b.apply("centre", right.codes, zero)
+            return integer_product(b, node, left, wide, None, self._target)
         return integer_product(b, node, left, right.codes, zero, self._target)
 
     def _given_integers(self, b: Builder, node: Node) -> Node:

@@ -240,7 +240,7 @@ class _TaskGenerator:
 
         is_whole = (place.panel + 1) * self.width <= indices.value(view.columns)
         with f.when(is_whole), f.loop(place.top, place.bottom) as row:
-            for j in range(self.shape.vectors):
+            for j in f.interleaved(self.shape.vectors):
                 with indices.vector(first + j, view.columns, partial=False) as column:
                     finish(row, column, first + j)
         if view.columns % self.width != 0:
