@@ -25,6 +25,7 @@ from kernweave.loopir.function import (
     Value,
 )
 from kernweave.loopir.grid import GridFunction
+from kernweave.loopir.matrices import MatrixUse
 from kernweave.loopir.rules import RULES
 from kernweave.loopir.verify import MalformedFunction, verify_function
 from kernweave.machine.target import TARGETS
@@ -32,8 +33,11 @@ from tests.helpers.stand_ins import KERNELS
 
 FLOATS, WORDS, MASK, POINTERS = F32.of(4), I32.of(4), BIT.of(4), POINTER.of(4)
 CALLEE = Function("callee", [POINTER, I64], I32)
+AMX = KERNELS["tdpbf16ps"]
 CPU_ONLY = (
-    "dot fraction scale stream prefetch text call pause flush_denormals cpuid saved_registers"
+    "dot fraction scale stream prefetch text call pause flush_denormals cpuid saved_registers "
+    "static_word matrix_granted matrix_begin matrix_end matrix_zero matrix_load matrix_store "
+    "matrix_dot"
 )
 GPU_ONLY = (
     "special barrier butterfly shared_memory aligned add_atomically vector start_copy group_copies "
@@ -86,6 +90,14 @@ MALFORMED = [
     ("dot", WORDS, [WORDS] * 3, KERNELS["vdpbf16ps"], "and of f32 for floats"),
     ("dot", WORDS, [WORDS, WORDS, U8.of(16)], KERNELS["sdot"], "a 32-bit integer for each sum"),
     ("dot", WORDS, [WORDS] * 5, KERNELS["vpdpbusd"], "several pairs of words need headroom"),
+    ("matrix_granted", I64, [], MatrixUse(AMX), "its result must be bit"),
+    ("matrix_begin", None, [], AMX, "must be the use of a matrix micro-kernel"),
+    ("matrix_end", None, [], MatrixUse(AMX, (0,)), "must name 0 different registers"),
+    ("matrix_zero", None, [], MatrixUse(AMX, (8,)), "the engine has no such register"),
+    ("matrix_load", None, [I64], MatrixUse(AMX, (0,), 64), "its operands must be (pointer)"),
+    ("matrix_store", None, [POINTER], MatrixUse(AMX, (0,), 32), "its rows must not overlap"),
+    ("matrix_dot", None, [], MatrixUse(AMX, (0, 4, 4)), "must name 3 different registers"),
+    ("static_word", I64, [], None, "its result must be pointer"),
     ("rough_exp2", F64, [F64], None, "its operands must be (f32)"),
     ("select", F32, [BIT, F32, F64], None, "its two choices must have one type"),
     ("select", F32, [I32, F32, F32], None, "its condition must be one bit"),

@@ -15,6 +15,7 @@ class LineWriter:
     def __init__(self, target: Target) -> None:
         self.target, self.x86 = target, target.architecture == "x86_64"
         self.lines: list[str] = []
+        self.variables: list[str] = []  # lines that reserve stack memory, ahead of all the others
         self.declarations: dict[str, None] = {}
         self.labels = 0
 

@@ -15,6 +15,7 @@ from kernweave.backend.llvm_values import (
     type_text,
     typed,
 )
+from kernweave.backend.matrices import MatrixText, matrix_text
 from kernweave.loopir.function import BIT, Function, Instruction, Type, Value
 from kernweave.machine.target import Target
 
@@ -81,6 +82,30 @@ class Printer(LineWriter):
     def _print_dot(self, item: Instruction, sums: Value, *words: Value) -> str:
         return dot_text(self, item.detail, sums, words)
 
+    def _matrices(self, item: Instruction) -> MatrixText:
+        return matrix_text(self, self.symbol_of, item.detail.kernel)
+
+    def _print_matrix_granted(self, item: Instruction) -> str:
+        return self._matrices(item).granted()
+
+    def _print_matrix_begin(self, item: Instruction) -> str | None:
+        return self._matrices(item).begin(item.detail)
+
+    def _print_matrix_end(self, item: Instruction) -> str | None:
+        return self._matrices(item).end()
+
+    def _print_matrix_zero(self, item: Instruction) -> str:
+        return self._matrices(item).zero(item.detail)
+
+    def _print_matrix_load(self, item: Instruction, address: Value) -> str:
+        return self._matrices(item).load(item.detail, address)
+
+    def _print_matrix_store(self, item: Instruction, address: Value) -> str:
+        return self._matrices(item).store(item.detail, address)
+
+    def _print_matrix_dot(self, item: Instruction) -> str:
+        return self._matrices(item).dot(item.detail)
+
     def _print_fraction(self, item: Instruction, x: Value) -> str:
         """AVX-512 only: computes x - floor(x)."""
         arguments = (typed(x), "i32 9", typed(x), *_AVX512_PLAIN)  # 9: round down, and do not trap
@@ -96,6 +121,12 @@ class Printer(LineWriter):
 
     def _print_local(self, item: Instruction) -> str:
         return f"alloca {type_text(item.detail[0])}, i64 {item.detail[1]}"
+
+    def _print_static_word(self, item: Instruction) -> str:
+        """Gives the address of an int64 that starts as 0, and lasts as long as the code."""
+        label = self.label()
+        self.declarations[f"@{label} = private global i64 0, align 8"] = None
+        return f"getelementptr i8, ptr @{label}, i64 0"
 
     def _string(self, text: str) -> str:
         """Defines a C string and returns its symbol.
@@ -229,7 +260,7 @@ class Printer(LineWriter):
     def _print_flush_denormals(self, item: Instruction) -> None:
         """Treats denormals as zero until the function returns. Only x86 is slow on them."""
         if self.x86:
-            self.lines.insert(0, "%old_mode = alloca i32\n%new_mode = alloca i32")
+            self.variables += ["%old_mode = alloca i32", "%new_mode = alloca i32"]
             self.lines.append(self.extern("llvm.x86.sse.stmxcsr", None, "ptr %old_mode"))
             flushing = self.temporary(
                 f"or i32 {self.temporary('load i32, ptr %old_mode')}, {_FLUSH_BITS}"
@@ -302,5 +333,6 @@ def module_text(function: Function, target: Target, symbol_of: Callable[[Functio
         f'"target-features"="{feature_list(target)}" '
         f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
     )
+    lines = [*printer.variables, *printer.lines, *ending]
     header = f"define {type_text(function.returns)} {SELF}({parameters}) {attributes} {{"
-    return "\n".join([*printer.declarations, header, *printer.lines, *ending, "}"])
+    return "\n".join([*printer.declarations, header, *lines, "}"])

@@ -25,6 +25,7 @@ from kernweave.loopir.function import (
     sum_type,
 )
 from kernweave.loopir.grid import WARP, WIDEST_ACCESS, GridFunction
+from kernweave.loopir.matrices import OWN_REGISTERS, MatrixUse
 from kernweave.machine.micro_kernels import MICRO_KERNELS
 
 # A check takes an instruction and then its operands, and returns the type of its result.
@@ -194,6 +195,25 @@ def _dot(item: Instruction, sums: Value, *words: Value) -> Type:
     return sums.type
 
 
+def _matrix(registers: int, operands: tuple[Type, ...] = (), result: Type | None = None) -> Rule:
+    """Makes the rule of an instruction that names so many registers of a matrix engine."""
+
+    def check(item: Instruction, *given: Value) -> Type | None:
+        _require_types(given, operands, "its operands")
+        use = item.detail
+        require(isinstance(use, MatrixUse), "its detail must be the use of a matrix micro-kernel")
+        require(
+            len(use.registers) == len(set(use.registers)) == registers,
+            f"it must name {registers} different registers",
+        )
+        limit = OWN_REGISTERS if use.kernel.has_own_registers else _UNLIMITED
+        require(all(0 <= n < limit for n in use.registers), "the engine has no such register")
+        require(not given or use.stride >= 4 * use.kernel.side, "its rows must not overlap")
+        return result
+
+    return Rule([len(operands)], check, "cpu")
+
+
 # Memory
 
 
@@ -315,6 +335,12 @@ RULES: dict[str, Rule] = {
     "scale": _fixed((_ZMM, _ZMM), _ZMM, "cpu"),
     "dot": Rule(range(3, _UNLIMITED, 2), _dot, "cpu"),
     "rough_exp2": _fixed((F32,), F32, "gpu"),
+    # Matrix engines
+    "matrix_granted": _matrix(0, result=BIT),
+    **dict.fromkeys(("matrix_begin", "matrix_end"), _matrix(0)),
+    "matrix_zero": _matrix(1),
+    **dict.fromkeys(("matrix_load", "matrix_store"), _matrix(1, (POINTER,))),
+    "matrix_dot": _matrix(3),
     # Conversions and vectors
     "select": Rule([3], _select),
     "convert": Rule([1], _convert),
@@ -325,6 +351,7 @@ RULES: dict[str, Rule] = {
     "vector": Rule(range(2, _UNLIMITED), _vector, "gpu"),
     # Memory
     "local": Rule([0], _local),
+    "static_word": _fixed((), POINTER, "cpu"),
     "table": Rule([0], _table),
     "text": Rule([0], _text, "cpu"),
     "offset": Rule([2], _offset),

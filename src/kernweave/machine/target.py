@@ -16,7 +16,12 @@ import numpy as np
 
 from kernweave.machine import system
 from kernweave.machine.llvm_lock import uses_llvm
-from kernweave.machine.micro_kernels import MICRO_KERNELS, MicroKernel
+from kernweave.machine.micro_kernels import (
+    MATRIX_KERNELS,
+    MICRO_KERNELS,
+    MatrixKernel,
+    MicroKernel,
+)
 from kernweave.support.errors import UnsupportedError
 
 MESH_PRESETS = ("ipu21",)
@@ -56,6 +61,21 @@ class Target:
         usable = (x for x in self.micro_kernels if has_headroom or not x.needs_headroom)
         return next(kernel for kernel in usable if kernel.left == left)
 
+    @property
+    def matrix_kernels(self) -> list[MatrixKernel]:
+        """The micro-kernels of its matrix engine, if it has one."""
+        return [kernel for kernel in MATRIX_KERNELS if kernel.runs_with(self.features)]
+
+    def matrix_kernel(self, left: np.dtype[Any]) -> MatrixKernel | None:
+        return next((kernel for kernel in self.matrix_kernels if kernel.left == left), None)
+
+    def speed(self, left: np.dtype[Any], rows: int, depth: int, columns: int) -> float:
+        """Estimates a product's speed, as a multiple of that of float32 vectors."""
+        dot, engine = self.micro_kernel(left).dot, self.matrix_kernel(left)
+        if engine and rows >= engine.fewest_rows() and engine.suits(depth // dot, columns):
+            return engine.speed
+        return dot
+
     def multiplies(self, dtype: np.dtype[Any]) -> bool:
         return any(kernel.left == dtype for kernel in self.micro_kernels)
 
@@ -69,8 +89,9 @@ class Target:
 
         Its code is the same, and runs on more machines.
         """
-        used = {x for k in self.micro_kernels if k.left in operands for x in k.features}
-        needed = (x for x in self.features if x in used or x not in _EXTENSIONS)
+        kernels = (*self.micro_kernels, *self.matrix_kernels)
+        used = {x for kernel in kernels if kernel.left in operands for x in kernel.features}
+        needed = (x for x in self.features if x in used or x not in _ADDED_FEATURES)
         return replace(self, features=tuple(needed))
 
     @property
@@ -82,24 +103,77 @@ _V1 = ("sse2",)
 _V2 = (*_V1, "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd")
-_V4_VNNI = (*_V4, "avx512vnni")
-_V4_BF16 = (*_V4_VNNI, "avx512bf16")
-# The features that the "+" parts of names stand for. Only micro-kernels use them.
-_EXTENSIONS = ("avxvnni", "avx512vnni", "avx512bf16", "dotprod")
+# Code with these features asks the system for them as it runs, and uses vectors if it is refused.
+OPTIONAL_FEATURES = ("amx-bf16", "amx-int8")
 
 # Widest first within an architecture.
-TARGETS = {
+BASES = {
     target.name: target
     for target in (
-        Target("x86-64-v4+vnni+bf16", "x86_64", "cascadelake", _V4_BF16, 16, 32, 1 << 20),
-        Target("x86-64-v4+vnni", "x86_64", "cascadelake", _V4_VNNI, 16, 32, 1 << 20),
         Target("x86-64-v4", "x86_64", "skylake-avx512", _V4, 16, 32, 1 << 20),
-        Target("x86-64-v3+vnni", "x86_64", "alderlake", (*_V3, "avxvnni"), 8, 16),
         Target("x86-64-v3", "x86_64", "haswell", _V3, 8, 16),
         Target("x86-64-v2", "x86_64", "nehalem", _V2, 4, 16, 256 << 10),
         Target("x86-64", "x86_64", "generic", _V1, 4, 16, 256 << 10),
-        Target("aarch64+dotprod", "aarch64", "generic", ("neon", "dotprod"), 4, 32),
         Target("aarch64", "aarch64", "generic", ("neon",), 4, 32),
+    )
+}
+
+
+class Extension(NamedTuple):
+    """What a "+" part of a target's name adds to its base. Only micro-kernels use the features."""
+
+    features: tuple[str, ...]
+    tuning: str = ""  # replaces that of the base, and of the extensions before it
+    includes: tuple[str, ...] = ()  # the extensions whose vectors a matrix engine falls back on
+
+
+# The extensions of each base, in the order in which a name lists them.
+EXTENSIONS = {
+    "x86-64-v4": {
+        "vnni": Extension(("avx512vnni",), "cascadelake"),
+        "bf16": Extension(("avx512bf16",), "cascadelake"),
+        "amx": Extension(OPTIONAL_FEATURES, "sapphirerapids", includes=("vnni", "bf16")),
+    },
+    "x86-64-v3": {"vnni": Extension(("avxvnni",), "alderlake")},
+    "aarch64": {
+        "dotprod": Extension(("dotprod",)),
+        "i8mm": Extension(("i8mm",), includes=("dotprod",)),
+        "bf16": Extension(("bf16",)),
+    },
+}
+_ADDED_FEATURES = {
+    feature for known in EXTENSIONS.values() for x in known.values() for feature in x.features
+}
+
+
+def _extended(name: str) -> Target:
+    """Returns the target for a base and its extensions, which may come in any order."""
+    base, *wanted = name.split("+")
+    target, known = BASES[base], EXTENSIONS.get(base, {})
+    if unknown := [x for x in wanted if x not in known]:
+        choices = ", ".join(f"+{x}" for x in known) or "no extensions"
+        raise UnsupportedError(
+            f"unknown target {name!r}: {base} takes {choices}, not +{unknown[0]}"
+        )
+    wanted += [included for x in wanted for included in known[x].includes]
+    for part, extension in known.items():
+        if part in wanted:
+            target = replace(
+                target,
+                name=f"{target.name}+{part}",
+                tuning=extension.tuning or target.tuning,
+                features=target.features + extension.features,
+            )
+    return target
+
+
+# The targets that "cpu" chooses from, fastest first. The matrix engines and Arm's bfloat16 have not
+# run on hardware, so they are used only where a name asks for them.
+TARGETS = {
+    name: _extended(name)
+    for name in (
+        *("x86-64-v4+vnni+bf16", "x86-64-v4+vnni", "x86-64-v4", "x86-64-v3+vnni", "x86-64-v3"),
+        *("x86-64-v2", "x86-64", "aarch64+dotprod", "aarch64"),
     )
 }
 # Oldest first. PTX for one also runs on any later GPU; the sizes are those of a typical chip.
@@ -111,7 +185,7 @@ GPUS = {
 
 def baseline_target(architecture: str) -> Target:
     """Returns the target whose code runs on every processor of an architecture."""
-    return [target for target in TARGETS.values() if target.architecture == architecture][-1]
+    return [target for target in BASES.values() if target.architecture == architecture][-1]
 
 
 def capability_of(chip: str) -> tuple[int, int]:
@@ -141,8 +215,10 @@ def platform_of(architecture: str) -> Platform:
 @uses_llvm
 def host_features() -> frozenset[str]:
     if host_architecture() == "aarch64":
+        flags = system.processor_facts().split()
+        named = {"asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
         # NEON is part of the architecture.
-        return frozenset(["neon", *["dotprod"] * ("asimddp" in system.processor_facts().split())])
+        return frozenset(["neon", *(feature for flag, feature in named.items() if flag in flags)])
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
@@ -162,7 +238,7 @@ def missing_features(architecture: str, features: tuple[str, ...] | list[str]) -
     """Returns what this machine lacks to run code that was built for the given processor."""
     if architecture != host_architecture():
         return [f"the {architecture} architecture"]
-    return [feature for feature in features if feature not in host_features()]
+    return [x for x in features if x not in host_features() and x not in OPTIONAL_FEATURES]
 
 
 @cache
@@ -173,8 +249,11 @@ def _is_intel() -> bool:
 def is_slow_here(features: Collection[str]) -> bool:
     """Tells whether this machine runs code with these features more slowly than code without.
 
-    Intel's processors multiply bfloat16 vectors at about half the rate of float32 ones.
+    Intel's processors multiply bfloat16 vectors at about half the rate of float32 ones. Code for
+    AMX leaves those vectors little to do, but its blocks suit them badly where AMX is missing.
     """
+    if optional := [x for x in features if x in OPTIONAL_FEATURES]:
+        return any(x not in host_features() for x in optional)
     return "avx512bf16" in features and _is_intel()
 
 
@@ -186,10 +265,16 @@ def schedule_family(name: str) -> str:
     return name.removesuffix("+bf16")
 
 
+def _base_of(name: str) -> str:
+    """Returns what precedes a name's extensions. A list of names or a path is left as it is."""
+    return re.sub(r"(\+\w*)+$", "", name)
+
+
 def names_mesh(name: str) -> bool:
     """Whether the target is a mesh (a tile machine): a preset, or the path of a description."""
     is_file = name.lower().endswith(".toml") or os.path.isfile(name)
-    return name in MESH_PRESETS or (is_file and name not in ("cpu", "cuda", *TARGETS))
+    is_processor = name in ("cpu", "cuda") or _base_of(name) in BASES
+    return name in MESH_PRESETS or (is_file and not is_processor)
 
 
 def target_names(given: str) -> list[str]:
@@ -201,13 +286,16 @@ def target_names(given: str) -> list[str]:
     found = [resolve_target(name.strip()) for name in given.split(",")]
     if gpus := [target.name for target in found if target.is_gpu]:
         raise UnsupportedError(f"only CPUs can share an artifact, and {gpus[0]} is none")
-    return [name for name in TARGETS if any(target.name == name for target in found)]
+    found.sort(key=lambda x: (list(BASES).index(_base_of(x.name)), -len(x.features), x.name))
+    return list(dict.fromkeys(target.name for target in found))
 
 
 def resolve_target(name: str) -> Target:
     """Returns the target that `name` stands for. "cpu" is the fastest that this machine runs."""
-    if name in TARGETS or name in GPUS:
-        return (TARGETS | GPUS)[name]
+    if name in GPUS:
+        return GPUS[name]
+    if _base_of(name) in BASES:
+        return _extended(name)
     if name == "cuda":
         return next(iter(GPUS.values()))
     if names_mesh(name):
@@ -220,6 +308,7 @@ def resolve_target(name: str) -> Target:
     if name != "cpu":
         raise UnsupportedError(
             f"unknown target {name!r}; choose from {['cpu', *TARGETS, 'cuda', *GPUS]}, "
+            "with +amx on x86-64-v4 or +i8mm and +bf16 on aarch64 for a matrix engine, "
             f"or to plan for many tiles, {', '.join(MESH_PRESETS)} or a TOML file"
         )
     for target in TARGETS.values():

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from kernweave.export.c.messages import append, write
 from kernweave.export.c.records import Status
 from kernweave.loopir.function import BIT, I32, I64, POINTER, U32, Function, Value
-from kernweave.machine.target import Target
+from kernweave.machine.target import OPTIONAL_FEATURES, Target
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 _YMM, _ZMM = 0x06, 0xE6  # what the system must save on a switch of threads, as bits of XCR0
-_AT_HWCAP = 16
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
 
 
 class _Flag(NamedTuple):
@@ -47,7 +47,12 @@ _CPUID_FLAGS = {
     "avx512vnni": _Flag(7, _ECX, 11, _ZMM),
     "avx512bf16": _Flag(7, _EAX, 5, _ZMM, subleaf=1),
 }
-_HWCAP_BITS = {"neon": 1, "dotprod": 20}
+_HWCAP_BITS = {
+    "neon": (_AT_HWCAP, 1),
+    "dotprod": (_AT_HWCAP, 20),
+    "i8mm": (_AT_HWCAP2, 13),
+    "bf16": (_AT_HWCAP2, 14),
+}
 
 
 def _x86_features(f: Function, names: tuple[str, ...]) -> list[Value]:
@@ -67,8 +72,10 @@ def _x86_features(f: Function, names: tuple[str, ...]) -> list[Value]:
 
 
 def _arm_features(f: Function, names: tuple[str, ...]) -> list[Value]:
-    bits = f.call("getauxval", _AT_HWCAP, returns=I64)
-    return [(bits & 1 << _HWCAP_BITS[name]).ne(0) for name in names]
+    def word(entry: int) -> Value:
+        return f.cached(entry, lambda: f.call("getauxval", entry, returns=I64))
+
+    return [(word(entry) & 1 << bit).ne(0) for entry, bit in (_HWCAP_BITS[x] for x in names)]
 
 
 def check_processor(target: Target) -> Function:
@@ -80,7 +87,8 @@ def check_processor(target: Target) -> Function:
     (error,) = f.parameters
     features = _x86_features if target.architecture == "x86_64" else _arm_features
     lacking = f.variable(0, BIT)
-    for name, is_present in zip(target.features, features(f, target.features), strict=True):
+    needed = tuple(name for name in target.features if name not in OPTIONAL_FEATURES)
+    for name, is_present in zip(needed, features(f, needed), strict=True):
         with f.when(~is_present):
             with f.when(error.ne(0)):
                 with f.when(lacking.get()):
