@@ -37,14 +37,15 @@ def link(folder, *arguments, compiler="cc"):
 class Example:
     """The example program, built for one model."""
 
-    def __init__(self, model, folder, *options, target="cpu"):
+    def __init__(self, model, folder, *options, target="cpu", linked=()):
+        """`linked` has more sources and flags for the C compiler."""
         self.folder, self.launcher, compiler, flags = folder, [], "cc", []
         if target.startswith("aarch64") and host_architecture() != "aarch64":
             self.launcher = [tool("qemu-aarch64")]
             compiler, flags = "aarch64-linux-gnu-gcc", ["-static"]
         tool(compiler)
         export(model, folder / "net.o", "--target", target, *options)
-        flags += ["-DMODEL=net", "-include", "net.h"]
+        flags += ["-DMODEL=net", "-include", "net.h", *linked]
         link(folder, *flags, EXAMPLE, "net.o", compiler=compiler)
 
     def call(self, feeds, threads=2, weights="net.weights"):

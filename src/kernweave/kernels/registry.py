@@ -7,12 +7,13 @@ from typing import NamedTuple, TypeAlias
 
 from kernweave.fusion.groups import Group
 from kernweave.ir.ops.windows import is_stencil
-from kernweave.kernels.cpu.attention import block_scores, causal, delta_scan, fused
+from kernweave.kernels.cpu.attention import block_scores, causal, delta_scan, on_engine
 from kernweave.kernels.cpu.forests import sweep, walk
 from kernweave.kernels.cpu.loops import reduction, scan, scatter, stencil
 from kernweave.kernels.cpu.loops.map import generate_map
 from kernweave.kernels.cpu.order import compaction, sorting, suppression, top_k
-from kernweave.kernels.cpu.product import blocked, nibbles, recurrence, winograd
+from kernweave.kernels.cpu.product import nibbles, recurrence, winograd
+from kernweave.kernels.cpu.product.generate import generate_product
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu import attention as gpu_attention
 from kernweave.kernels.gpu import map as gpu_map
@@ -38,15 +39,15 @@ _STENCIL = Generators(stencil.generate_stencil, gpu_stencil.generate_stencil)
 
 # One line for each structured op.
 GENERATORS = {
-    "matmul": Generators(blocked.generate_product, gpu_product.generate_product),
-    "conv": Generators(blocked.generate_product, gpu_product.generate_product),
-    "routed_matmul": Generators(blocked.generate_product),
+    "matmul": Generators(generate_product, gpu_product.generate_product),
+    "conv": Generators(generate_product, gpu_product.generate_product),
+    "routed_matmul": Generators(generate_product),
     "nibble_product": Generators(nibbles.generate_nibble_product),
     "pool": _STENCIL,
     "to_tiles": Generators(winograd.generate_tile_transform),
     "from_tiles": Generators(winograd.generate_tile_transform),
     "recurrence": Generators(recurrence.generate_recurrence),
-    "attention": Generators(fused.generate_attention, gpu_attention.generate_attention),
+    "attention": Generators(on_engine.generate_attention, gpu_attention.generate_attention),
     "causal_attention": Generators(causal.generate_causal_attention),
     "block_scores": Generators(block_scores.generate_block_scores),
     "delta_scan": Generators(delta_scan.generate_delta_scan),

@@ -96,6 +96,11 @@ def tile_shapes(target: Target, unfused: int = 0) -> list[TileShape]:
     return [TileShape(min(rows, _most_rows(target, n, unfused)), n) for rows, n in shapes]
 
 
+def tile_of_width(target: Target, vectors: int, unfused: int = 0) -> TileShape:
+    """Returns the register tile for panels whose width a matrix engine has settled."""
+    return TileShape(max(min(_most_rows(target, vectors, unfused), 8), 1), vectors)
+
+
 def tuned_tile_shape(
     target: Target, knobs: Knobs, default: TileShape, widest: int, unfused: int = 0
 ) -> TileShape:

@@ -2,6 +2,7 @@
 
 Many float32 files hold weights that were trained or published in float16 or bfloat16. A product of
 few rows waits for its weights to come from memory, so half the bytes take about half the time.
+On a matrix engine many rows gain too, since such weights split into fewer parts.
 """
 
 from __future__ import annotations
@@ -44,7 +45,8 @@ def without_idle_bits(b: Builder, node: Node, target: Target) -> Node | None:
         return None
     x, weights = node.inputs
     fewest_rows = math.prod(n for n in x.shape[weights.rank - 2 : -1] if isinstance(n, int))
-    if fewest_rows > _MOST_ROWS and not target.shares_weights:  # Shared ones serve any rows.
+    serves_any_rows = target.shares_weights or target.matrix_kernel(FLOAT32)
+    if fewest_rows > _MOST_ROWS and not serves_any_rows:
         return None
     sources = [w for w in ancestors([weights]) if not is_view(w) and w.op != "concat"]
     if any(w.op != "constant" for w in sources):

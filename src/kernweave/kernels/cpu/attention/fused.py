@@ -38,7 +38,7 @@ from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops.attention import apply_steps
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.attention.few_queries import FewQueries
-from kernweave.kernels.cpu.attention.schedule import attention_schedule
+from kernweave.kernels.cpu.attention.schedule import AttentionSchedule
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.even_splits import even_sizes, even_start
 from kernweave.kernels.cpu.register_tile import TileCall, run_tiles
@@ -55,7 +55,7 @@ _LOG2_E = 1 / math.log(2)
 
 
 @dataclass(frozen=True, eq=False)
-class _KeyBlock:
+class KeyBlock:
     """Some neighbouring keys of one head."""
 
     head: Shape
@@ -93,8 +93,8 @@ def _paired(first: Value, second: Value) -> Value:
     return first.function.shuffle(first.regrouped(U16), second.regrouped(U16), picks).regrouped(U32)
 
 
-class _Generator:
-    def __init__(self, group: Group, context: Context) -> None:
+class AttentionGenerator:
+    def __init__(self, group: Group, context: Context, plan: AttentionSchedule) -> None:
         assert group.anchor is not None
         self.node, self.e = group.anchor, Emitter(group, context)
         self.f, self.indices, self.lanes = self.e.f, self.e.indices, self.e.indices.lanes
@@ -104,8 +104,7 @@ class _Generator:
         self.depth, self.features = estimate(self.q.shape[-1]), estimate(self.v.shape[-1])
         self.kernel = context.target.micro_kernel(self.q.dtype)
         self.dot, self.factors = self.kernel.dot, _factors(self.node)
-        self.plan = attention_schedule(context.target, context.knobs)
-        self.pitch = self.plan.tile.vectors * self.lanes
+        self.plan, self.pitch = plan, plan.tile.vectors * self.lanes + plan.padding
         self.query_vectors = ceil_div(self.queries, self.lanes)
         self.padded_features = -(-self.features // self.lanes) * self.lanes
 
@@ -114,20 +113,26 @@ class _Generator:
 
         # Each of these buffers is [rows, queries]. A column is one vector of queries.
         self.scaled_queries = rows(self.depth // self.dot + self.lanes)
-        self.scores, self.sums = rows(self.plan.keys + self.dot - 1), rows(self.padded_features)
+        self.scores = rows(self.plan.keys + self.dot - 1)
+        self.sums = rows(-(-self.padded_features // plan.row_grain) * plan.row_grain)
         self.peaks, self.totals = rows(1), rows(1)
 
     def _at(self, buffer: Value, row: Operand, column: Value) -> Value:
         return buffer.at(column * self.lanes + row * self.pitch)
 
     def generate(self) -> Kernel:
-        e, f, indices = self.e, self.f, self.indices
-        heads = self.q.shape[:-2]
+        e, heads = self.e, self.q.shape[:-2]
         blocks = ceil_div(self.query_vectors, self.plan.tile.vectors)
         work = product(heads) * self.queries * self.keys * (self.depth + self.features)
         tasks = task_count(e.context.knobs, product(heads) * blocks, 2 * work, per_thread=32)
         flush_denormals(e)
-        with indices.share(product(heads) * blocks, e.task, tasks) as unit:
+        self._run_units(blocks, tasks)
+        return e.finish("attention", tasks, 2 * work)
+
+    def _run_units(self, blocks: Dim, tasks: Dim) -> None:
+        """Computes the running task's share of the heads, each of which has so many `blocks`."""
+        f, indices, heads = self.f, self.indices, self.q.shape[:-2]
+        with indices.share(product(heads) * blocks, self.e.task, tasks) as unit:
             flat_head, block = unravel(unit, (product(heads), blocks))
             for are_few in either_way(self._has_few_queries()):
                 if are_few:
@@ -137,7 +142,6 @@ class _Generator:
                 first = even_start(indices.value(block), *split)
                 vectors = even_start(indices.value(block + 1), *split) - first
                 self._attend(unravel(flat_head, heads), first, vectors)
-        return e.finish("attention", tasks, 2 * work)
 
     def _has_few_queries(self) -> Value | bool:
         is_dense = self.dot == 1 and all(self._strides(x)[1] == 1 for x in (self.k, self.v))
@@ -159,7 +163,7 @@ class _Generator:
         key_blocks = indices.value(ceil_div(self.keys, self.plan.keys))
         with f.loop(0, key_blocks) as number:
             start = number * self.plan.keys
-            block = _KeyBlock(head, start, f.min(indices.value(self.keys) - start, self.plan.keys))
+            block = KeyBlock(head, start, f.min(indices.value(self.keys) - start, self.plan.keys))
             self._score_keys(block, vectors)
             with f.loop(0, vectors) as column:
                 self._update_softmax(block, first + column, column)
@@ -197,7 +201,7 @@ class _Generator:
         assert isinstance(along_keys, int) and isinstance(along_features, int)
         return along_keys, along_features
 
-    def _first_row(self, operand: Node, block: _KeyBlock) -> Value:
+    def _first_row(self, operand: Node, block: KeyBlock) -> Value:
         return self.e.address(operand, (*block.head, self.indices.bind(block.start, self.keys), 0))
 
     def _multiply(
@@ -211,7 +215,7 @@ class _Generator:
         context = self.e.context
         run_tiles(context, rows, (vectors, widths), self.pitch, strides, call_at, self.kernel)
 
-    def _score_keys(self, block: _KeyBlock, vectors: Value) -> None:
+    def _score_keys(self, block: KeyBlock, vectors: Value) -> None:
         """Computes scores = keys @ queries."""
         (along_keys, along_features), keys = self._strides(self.k), self._first_row(self.k, block)
         strides, steps = (along_keys // self.dot, along_features), self.depth // self.dot
@@ -224,11 +228,11 @@ class _Generator:
         heights = [most, *even_sizes(self.keys % self.plan.keys, most)]
         self._multiply((block.count, heights), vectors, strides, call_at)
 
-    def _steps(self, block: _KeyBlock) -> Value:
+    def _steps(self, block: KeyBlock) -> Value:
         """Returns the steps that the micro-kernel takes to sum over a block's keys."""
         return block.count if self.dot == 1 else (block.count + 1) >> 1
 
-    def _pair_values(self, block: _KeyBlock) -> Value:
+    def _pair_values(self, block: KeyBlock) -> Value:
         """Interleaves the values of each two keys in scratch. A last, lone key gets zeros."""
         e, f, indices = self.e, self.f, self.indices
         pairs = e.scratch(-(-self.plan.keys // 2) * self.padded_features * 4)
@@ -246,7 +250,7 @@ class _Generator:
             indices.sweep(self.features, partial(interleave, block.count >> 1, 1))
         return pairs
 
-    def _add_values(self, block: _KeyBlock, vectors: Value) -> None:
+    def _add_values(self, block: KeyBlock, vectors: Value) -> None:
         """Computes sums += values.T @ weights. The first block starts the sums from zero."""
         if self.dot == 1:
             values, strides = self._first_row(self.v, block), self._strides(self.v)
@@ -273,7 +277,7 @@ class _Generator:
     def _exp(self, x: Value) -> Value:
         return exp2_of_negative(_times(x, self.factors.exponents), self.e.target)
 
-    def _final_score(self, block: _KeyBlock, key: Value, query: Dim, column: Value) -> Value:
+    def _final_score(self, block: KeyBlock, key: Value, query: Dim, column: Value) -> Value:
         """Returns a score after the ops that precede the softmax, such as a mask, and saves it."""
         e, steps = self.e, self.node.attrs["steps"]
         place = self._at(self.scores, key, column)
@@ -299,7 +303,7 @@ class _Generator:
         f.store(place, _paired(first.bits_as(U32) + 0x8000, second.bits_as(U32) + 0x8000))
         return first + second
 
-    def _update_softmax(self, block: _KeyBlock, number: Value, column: Value) -> None:
+    def _update_softmax(self, block: KeyBlock, number: Value, column: Value) -> None:
         """Turns one vector of queries' scores into weights, and rescales what came before them."""
         f, vector = self.f, self.vector
         peak_at, total_at = self._at(self.peaks, 0, column), self._at(self.totals, 0, column)
@@ -369,7 +373,3 @@ class _Generator:
                 self.e.epilogue((*head, query, feature), value)
 
             indices.sweep(self.features, finish)
-
-
-def generate_attention(group: Group, context: Context) -> Kernel:
-    return _Generator(group, context).generate()

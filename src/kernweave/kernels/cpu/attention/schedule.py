@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kernweave.contract.symbolic import Dim, maximum, minimum
 from kernweave.kernels.cpu.schedule import TileShape, tile_shapes, tuned_tile_shape
 from kernweave.kernels.knobs import Knobs, doublings
+from kernweave.machine.micro_kernels import MatrixKernel
 from kernweave.machine.target import Target
 
 
@@ -16,6 +17,8 @@ class AttentionSchedule:
 
     tile: TileShape  # its rows are keys or features, and its vectors hold queries
     keys: int  # in one block
+    padding: int = 0  # words after each row of a buffer, so that rows do not collide in the cache
+    row_grain: int = 1  # A tile writes a multiple of so many rows.
 
 
 def attention_schedule(target: Target, knobs: Knobs) -> AttentionSchedule:
@@ -23,6 +26,13 @@ def attention_schedule(target: Target, knobs: Knobs) -> AttentionSchedule:
     keys = (11 if target.lanes > 8 else 22) * tile.rows
     options = (tiles * tile.rows for tiles in (4, 6, 8, 11, 16, 22, 32, 44, 64))
     return AttentionSchedule(tile, knobs.choose("keys", keys, options))
+
+
+def engine_schedule(target: Target, knobs: Knobs, kernel: MatrixKernel) -> AttentionSchedule:
+    """Returns the blocks for a matrix engine. Each block of queries packs the keys anew."""
+    queries = knobs.choose("matrix_queries", 128, doublings(32, 256))
+    keys = knobs.choose("matrix_keys", 96, (32, 64, 128, 192, 256))
+    return AttentionSchedule(TileShape(kernel.rows, queries // target.lanes), keys, 16, kernel.side)
 
 
 @dataclass(frozen=True)

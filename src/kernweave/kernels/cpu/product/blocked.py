@@ -18,37 +18,34 @@ input pixels. The epilogue runs while a tile's sums are still in the L1 cache.
 
 `views` describes each op as a product, `blocking` cuts it up, `panels` supplies the weights and
 `prefetching` decides what to fetch ahead. `in_place` takes the register tile's place for a single
-row, which cannot repay packing.
+row, which cannot repay packing, and `on_engine` puts a matrix engine in its place.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from kernweave.contract.symbolic import Dim, ceil_div, minimum, unravel
-from kernweave.fusion.groups import Group
-from kernweave.kernels.cpu.denormals import flush_denormals
+from kernweave.contract.symbolic import Dim, Shape, ceil_div, minimum, product, unravel
 from kernweave.kernels.cpu.even_splits import each_case, even_sizes
 from kernweave.kernels.cpu.product.blocking import Blocking, DepthBlock, Task
 from kernweave.kernels.cpu.product.in_place import InPlace
-from kernweave.kernels.cpu.product.panels import Panels
 from kernweave.kernels.cpu.product.prefetching import Fetch, Prefetcher
-from kernweave.kernels.cpu.product.views import view_of
+from kernweave.kernels.cpu.product.views import ProductView
 from kernweave.kernels.cpu.register_tile import Tile, TileCall, run_tile
 from kernweave.kernels.cpu.row_products import either_way
 from kernweave.kernels.cpu.widening import widen_block
-from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries
-from kernweave.loopir.function import F64, I64, POINTER, Value, sum_type
+from kernweave.loopir.function import F64, I64, POINTER, Operand, Value, sum_type
 
 # Up to this many tiles each widen a block for themselves, which costs less than staging it.
 _FEW_TILES = 2
 
 
 @dataclass(frozen=True, eq=False)
-class _Place:
+class Place:
     """One tile of the result, and where its sums are kept."""
 
+    tile: Value
     top: Value  # its first row
     bottom: Value  # the row after its last
     panel: Value
@@ -56,7 +53,23 @@ class _Place:
     sums: Value
 
 
-class _TaskGenerator:
+def fill_row_table(
+    view: ProductView,
+    table: Value,
+    pitch: Operand,
+    batch: Shape,
+    rows: tuple[Value, Value],
+    runs: tuple[Operand, Operand | None] = (0, None),
+) -> None:
+    """Writes the addresses of a range of rows into a table, for a range of runs or for all."""
+    f, indices = view.e.f, view.e.indices
+    with f.loop(*rows) as number, indices.loop(view.runs, *runs) as run:
+        row = unravel(indices.bind(number, product(view.rows)), view.rows)
+        address = view.row_address(batch, row, run)
+        f.store(table.at(indices.value(run) * pitch + number - rows[0], POINTER), address)
+
+
+class TaskGenerator:
     """Generates the work of one task. The constructor emits what precedes the loop nest."""
 
     def __init__(self, blocking: Blocking, task: Task) -> None:
@@ -73,8 +86,8 @@ class _TaskGenerator:
 
         # With one block of depth a tile is finished at once, so all the tiles share one slot.
         self.tile_floats = self.shape.rows * self.width
-        most_tiles = minimum(blocking.most_task_tiles, blocking.tiles)
-        slots = 1 if blocking.depth_blocks == 1 else most_tiles * plan.panels
+        self.most_tiles = minimum(blocking.most_task_tiles, blocking.tiles)
+        slots = 1 if blocking.depth_blocks == 1 else self.most_tiles * plan.panels
         self.sums = e.scratch(slots * self.tile_floats * 4)
         kernel = self.view.kernel
         terms = 0 if kernel.is_integer else blocking.depth * kernel.dot
@@ -94,34 +107,42 @@ class _TaskGenerator:
 
     def _fill_row_table(self, bottom: Value) -> Value:
         """Returns a table, [run, row], of the addresses of the task's rows of the left operand."""
-        blocking, view, indices = self.blocking, self.view, self.indices
+        blocking, view = self.blocking, self.view
         table = self.e.scratch(view.runs * blocking.most_task_tiles * self.shape.rows * 8 + 8)
-        with self.f.loop(self.top, bottom) as number, indices.loop(view.runs) as run:
-            row = unravel(indices.bind(number, blocking.rows), view.rows)
-            address = view.row_address(self.task.batch, row, run)
-            entry = indices.value(run) * self.table_pitch + number - self.top
-            self.f.store(table.at(entry, POINTER), address)
+        fill_row_table(view, table, self.table_pitch, self.task.batch, (self.top, bottom))
         return table
 
     def generate(self) -> None:
         f, task = self.f, self.task
         with f.loop(0, self.last_block + 1) as number:
+            self._start_block(number)
             with f.loop(task.first_panel, task.end_panel) as panel:
                 block = self.blocking.depth_block(number)
                 weights, first_fetch = self._prepare_weights(block, panel)
                 with f.loop(task.first_tile, task.end_tile) as tile:
                     place = self._place(tile, panel)
                     call = self._describe_call(block, place, weights)
-                    fetch = first_fetch.shifted(tile - task.first_tile)
-                    for is_in_place in either_way(self.in_place.applies):
-                        if is_in_place:
-                            row = f.load(call.a, POINTER).at(block.skip)
-                            self.in_place.add_block(block, panel, row, place.sums)
-                        else:
-                            self._add_block(block, place, call, fetch)
+                    self._compute(block, place, call, first_fetch.shifted(tile - task.first_tile))
                     self._carry(block, place)
                     with f.when(number.eq(self.last_block)):
                         self._run_epilogue(place)
+
+    def _start_block(self, number: Value) -> None:
+        """Prepares the rows for one block of depth. The register tile reads them as they are."""
+
+    def _compute(self, block: DepthBlock, place: Place, call: TileCall, fetch: Fetch) -> None:
+        """Adds one block of depth to a tile's sums."""
+        for is_in_place in either_way(self.in_place.applies):
+            if is_in_place:
+                row = self.f.load(call.a, POINTER).at(block.skip)
+                self.in_place.add_block(block, place.panel, row, place.sums)
+            else:
+                self._add_block(block, place, call, fetch)
+
+    def _fetch_results(self, block: DepthBlock, place: Place) -> None:
+        if self.blocking.plan.fetches_results:
+            with self.f.when(block.number.eq(self.last_block)):
+                self.prefetcher.fetch_results(place.top, place.bottom, place.panel)
 
     def _prepare_weights(self, block: DepthBlock, panel: Value) -> tuple[Value, Fetch]:
         """Returns the address of one block of a panel, and what the first tile should prefetch."""
@@ -138,15 +159,15 @@ class _TaskGenerator:
                 widen_block(right.packing, self.e.target, weights, self.staging, steps)
         return weights, self.prefetcher.first_share(next_block, next_weights)
 
-    def _place(self, tile: Value, panel: Value) -> _Place:
+    def _place(self, tile: Value, panel: Value) -> Place:
         task = self.task
         top, bottom = task.first_row(tile), task.first_row(tile + 1)
         slot = (panel - task.first_panel) * self.tile_count + tile - task.first_tile
         has_one_slot = self.blocking.depth_blocks == 1
         sums = self.sums if has_one_slot else self.sums.at(slot * self.tile_floats)
-        return _Place(top, bottom, panel, slot, sums)
+        return Place(tile, top, bottom, panel, slot, sums)
 
-    def _describe_call(self, block: DepthBlock, place: _Place, weights: Value) -> TileCall:
+    def _describe_call(self, block: DepthBlock, place: Place, weights: Value) -> TileCall:
         first_entry = block.first_run * self.table_pitch + place.top - self.top
         return TileCall(
             a=self.row_table.at(first_entry, POINTER),
@@ -159,14 +180,12 @@ class _TaskGenerator:
             skip=block.skip,
         )
 
-    def _add_block(self, block: DepthBlock, place: _Place, call: TileCall, fetch: Fetch) -> None:
-        """Adds one block of depth to a tile's sums, reading the staged weights if there are any."""
+    def _add_block(self, block: DepthBlock, place: Place, call: TileCall, fetch: Fetch) -> None:
+        """Runs the register tile, on the staged weights if there are any."""
         f, prefetcher, tiles = self.f, self.prefetcher, self.task.product_tiles
         if prefetcher.streams_rows:
             fetch = prefetcher.next_rows_or(fetch, call, place.panel, place.top, place.bottom)
-        if self.blocking.plan.fetches_results:
-            with f.when(block.number.eq(self.last_block)):
-                prefetcher.fetch_results(place.top, place.bottom, place.panel)
+        self._fetch_results(block, place)
 
         height = place.bottom - place.top
         if not self.blocking.may_stage or (isinstance(tiles, int) and tiles <= _FEW_TILES):
@@ -219,14 +238,14 @@ class _TaskGenerator:
         lowest = ((fewest_tiles - 1) * self.shape.rows + 1) // fewest_tiles
         return [n for n in even_sizes(self.task.product_rows, self.shape.rows) if n >= lowest]
 
-    def _carry(self, block: DepthBlock, place: _Place) -> None:
+    def _carry(self, block: DepthBlock, place: Place) -> None:
         """Moves the float32 sums of a very deep product into float64 totals, every few blocks."""
         for carry in self.carries.after(block.number, self.last_block + 1):
             with self.f.loop(0, (place.bottom - place.top) * self.width, self.lanes) as n:
                 sums = place.sums.at(n)
                 carry.move(sums, self.totals.at(place.slot * self.tile_floats + n, F64), self.lanes)
 
-    def _run_epilogue(self, place: _Place) -> None:
+    def _run_epilogue(self, place: Place) -> None:
         """Finishes and stores one tile. Only the last panel can need masked vectors."""
         f, indices, view = self.f, self.indices, self.view
         first = place.panel * self.shape.vectors
@@ -248,21 +267,3 @@ class _TaskGenerator:
                 with f.loop(first, indices.value(ceil_div(view.columns, self.lanes))) as number:
                     with indices.vector(number, view.columns) as column:
                         finish(row, column, number)
-
-
-def _product_kernel(blocking: Blocking) -> Kernel:
-    e, view = blocking.e, blocking.view
-    task = blocking.start_task()
-    flush_denormals(e)
-    view.prepare()
-    _TaskGenerator(blocking, task).generate()
-    return e.finish(view.node.op, blocking.task_count, 2 * view.dot * blocking.work)
-
-
-def generate_product(group: Group, context: Context) -> list[Kernel]:
-    """Returns the product's kernel, after one that packs its right operand if that pays."""
-    blocking = Blocking(view_of(Emitter(group, context)))
-    if blocking.panel_tensor is None:
-        return [_product_kernel(blocking)]
-    panels = Panels(view_of(Emitter(group, context)), blocking.width, blocking.panel_tensor)
-    return [panels.packing_kernel(), _product_kernel(blocking)]

@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
-from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, maximum, product, unravel
+from kernweave.contract.symbolic import (
+    Dim,
+    Shape,
+    ceil_div,
+    estimate,
+    maximum,
+    minimum,
+    product,
+    unravel,
+)
 from kernweave.kernels.cpu.even_splits import even_sizes, even_start
 from kernweave.kernels.cpu.product.panels import Panels
-from kernweave.kernels.cpu.product.schedule import panels_per_task, product_schedule, row_blocks
+from kernweave.kernels.cpu.product.schedule import (
+    ProductSchedule,
+    panels_per_task,
+    product_schedule,
+    row_blocks,
+)
 from kernweave.kernels.cpu.product.views import ProductView, RoutedView
 from kernweave.kernels.cpu.register_tile import UNROLL
 from kernweave.kernels.cpu.widening import is_costly
@@ -30,6 +45,13 @@ class DepthBlock:
         return self.runs * self.length
 
 
+def first_row(indices: Indices, tile: Value, rows: Dim, tiles: Dim, grain: int) -> Value:
+    """Returns the row at which a tile begins. Tiles share the rows evenly, `grain` at a time."""
+    parts = indices.f.max(indices.value(tiles), 1)
+    start = even_start(tile, indices.value(ceil_div(rows, grain)), parts)
+    return start if grain == 1 else indices.f.min(start * grain, indices.value(rows))
+
+
 @dataclass(frozen=True, eq=False)
 class Task:
     """One task's share: a range of row tiles by a range of panels, in one product of the batch."""
@@ -45,28 +67,26 @@ class Task:
     end_tile: Value
     first_panel: Value
     end_panel: Value
+    row_grain: int
 
     def first_row(self, tile: Value) -> Value:
-        """Returns the row at which a tile begins. The rows are shared evenly among the tiles."""
-        tiles = self.indices.f.max(self.indices.value(self.product_tiles), 1)
-        return even_start(tile, self.indices.value(self.product_rows), tiles)
+        return first_row(self.indices, tile, self.product_rows, self.product_tiles, self.row_grain)
 
 
 class Blocking:
     """The sizes and choices that a product's loop nest follows."""
 
-    def __init__(self, view: ProductView) -> None:
-        self.view, self.e = view, view.e
-        target, knobs = view.e.target, view.e.context.knobs
+    row_grain, step_grain = 1, 1  # Tiles and blocks of depth begin at multiples of these.
+
+    def __init__(self, view: ProductView, width: int | None = None) -> None:
+        """`width` is that of the panels, if the schedule is not free to choose it."""
+        self.view, self.e, self._given_width = view, view.e, width
         self.rows, self.depth = product(view.rows), view.depth
         self.work = view.node.size * self.depth
         self.is_routed = isinstance(view, RoutedView)
         self.may_stage = self._chooses_staging()
 
-        sizes = (self.rows, self.depth, view.columns)
-        self.plan = product_schedule(
-            target, knobs, sizes, view.kernel, view.headroom, self.may_stage, view.right.static
-        )
+        self.plan = self._schedule()
         self.width = self.plan.tile.vectors * view.e.indices.lanes  # columns in a panel
         self.panels = ceil_div(view.columns, self.width)
         self.tiles = ceil_div(self.rows, self.plan.tile.rows)
@@ -86,6 +106,23 @@ class Blocking:
 
         self._task_grid = self._count_tasks()
         self.task_count = product(self._task_grid)
+
+    def _schedule(self) -> ProductSchedule:
+        e, view = self.e, self.view
+        sizes, is_packed = (self.rows, self.depth, view.columns), view.right.static
+        operands = (view.kernel, view.headroom, self.may_stage, is_packed)
+        return product_schedule(e.target, e.context.knobs, sizes, *operands, self._given_width)
+
+    @property
+    def _full_length(self) -> Dim:
+        """The steps that a block takes from a long run."""
+        # A block begins where a group of quantised weights does, or an unrolled iteration.
+        grain = math.lcm(self.right.packing.group or UNROLL, self.step_grain)
+        return ceil_div(self.view.run_length, self._blocks_per_run * grain) * grain
+
+    @property
+    def most_block_steps(self) -> Dim:
+        return self._runs_per_block * minimum(self._full_length, self.view.run_length)
 
     def _chooses_staging(self) -> bool:
         """Tells whether narrow weights are widened into scratch, once for all of a task's tiles."""
@@ -139,15 +176,14 @@ class Blocking:
             end_tile=end_tile,
             first_panel=first_panel,
             end_panel=end_panel,
+            row_grain=self.row_grain,
         )
 
     def depth_block(self, number: Value) -> DepthBlock:
         """Emits the code that finds where a block of depth lies."""
         f, indices, view = self.e.f, self.e.indices, self.view
         per_run, run_length = indices.value(self._blocks_per_run), indices.value(view.run_length)
-        # A block begins where a group of quantised weights does, or an unrolled iteration.
-        grain = self.right.packing.group or UNROLL
-        full_length = indices.value(ceil_div(view.run_length, self._blocks_per_run * grain) * grain)
+        full_length = indices.value(self._full_length)
         first_run = number / per_run * self._runs_per_block
         skip = f.min(number % per_run * full_length, run_length)
         runs = f.min(view.runs - first_run, self._runs_per_block)

@@ -5,14 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kernweave.contract.symbolic import Dim, ceil_div, clamp, estimate, maximum, minimum
-from kernweave.kernels.cpu.schedule import TASK_WORK, TileShape, tile_shapes, tuned_tile_shape
+from kernweave.kernels.cpu.schedule import (
+    TASK_WORK,
+    TileShape,
+    tile_of_width,
+    tile_shapes,
+    tuned_tile_shape,
+)
 from kernweave.kernels.knobs import Knobs, doublings
 from kernweave.loopir.indices import THREADS
-from kernweave.machine.micro_kernels import MicroKernel
+from kernweave.machine.micro_kernels import MatrixKernel, MicroKernel
 from kernweave.machine.target import Target
 from kernweave.support.splitting import even_blocks
 
 _TASKS_PER_THREAD = 3  # so that other threads can relieve a slow one
+_TASK_COUNTS = (1, 2, 4, 6, 8, 16)  # for each thread, which the tuner tries
 _TILES_PER_TASK = 3  # with fewer, a task waits for its weights longer than it uses them
 # Up to this depth a tile ends so soon that waiting for the cache lines of its results would show.
 _SHALLOW = 512
@@ -97,19 +104,24 @@ def product_schedule(
     headroom: int,
     staged: bool,
     is_packed: bool,
+    given_width: int | None,
 ) -> ProductSchedule:
     """Returns the schedule for a product whose `extents` are its rows, depth and columns.
 
     `headroom` is the number of steps that share a 16-bit sum, and `staged` says whether narrow
-    weights are widened into scratch. `is_packed` says whether the right operand is a constant.
+    weights are widened into scratch. `is_packed` says whether the right operand is a constant,
+    and `given_width` is the width of its panels if that is settled already.
     """
     unfused = 0 if kernel.is_fused else max(headroom, 1)
     rows, depth, columns = extents
     m, k, n = (max(estimate(size), 1) for size in extents)
     vectors = -(-n // target.lanes)
     tiled_rows = _SHARED_ROWS if is_packed and target.shares_weights else m
-    fastest = _fastest_tile(target, kernel, tiled_rows, k, vectors, unfused)
-    tile = tuned_tile_shape(target, knobs, fastest, vectors, unfused)
+    if given_width:
+        tile = tile_of_width(target, given_width // target.lanes, unfused)
+    else:
+        fastest = _fastest_tile(target, kernel, tiled_rows, k, vectors, unfused)
+        tile = tuned_tile_shape(target, knobs, fastest, vectors, unfused)
     block_depth, block_rows, panels = _cache_block(target, tile, m, k, n, staged)
     width = tile.vectors * target.lanes
     widths = [count * width for count in _block_sizes(ceil_div(columns, width), 1, 64)]
@@ -118,8 +130,39 @@ def product_schedule(
         knobs.choose("depth", block_depth, _block_sizes(depth, 64, 4096)),
         knobs.choose("rows", block_rows, _block_sizes(rows, 4 * tile.rows, 1536)),
         knobs.choose("columns", panels * width, widths) // width,
-        knobs.choose("tasks", _TASKS_PER_THREAD, (1, 2, 4, 6, 8, 16)),
+        knobs.choose("tasks", _TASKS_PER_THREAD, _TASK_COUNTS),
         knobs.switch("fetch_results", k <= _SHALLOW),
+    )
+
+
+def engine_schedule(
+    target: Target,
+    knobs: Knobs,
+    extents: tuple[Dim, Dim, Dim],
+    kernel: MatrixKernel,
+    rows_are_packed: bool,
+) -> ProductSchedule:
+    """Returns the schedule for a matrix engine. `rows_are_packed` by an earlier kernel, or not.
+
+    A block of a panel is about as large as the L1 cache. A task's packed rows for one block take
+    three eighths of the L2 cache, and its sums at most as much.
+    """
+    rows, depth, columns = extents
+    steps = knobs.choose("matrix_depth", 256, (64, 128, 512, 1024))
+    budget, all_panels = target.l2_bytes * 3 // 8, -(-max(estimate(columns), 1) // kernel.columns)
+    row_bytes = 4 * kernel.parts * kernel.side * -(-steps // kernel.chunk)
+    most_rows = max(min(budget // row_bytes, 256), kernel.rows)
+    panels = max(budget // (4 * most_rows * kernel.columns), 1)
+    # A task that packs its own rows should use them often. Otherwise narrow tasks share out better.
+    panels = min(panels, max(all_panels // 6, 1) if rows_are_packed else all_panels)
+    widths = [n * kernel.columns for n in _block_sizes(ceil_div(columns, kernel.columns), 1, 64)]
+    return ProductSchedule(
+        TileShape(kernel.rows, kernel.columns // target.lanes),
+        steps,
+        knobs.choose("matrix_rows", most_rows, _block_sizes(rows, 2 * kernel.rows, 1536)),
+        knobs.choose("matrix_columns", panels * kernel.columns, widths) // kernel.columns,
+        knobs.choose("tasks", _TASKS_PER_THREAD, _TASK_COUNTS),
+        knobs.switch("fetch_results", estimate(depth) <= _SHALLOW),
     )
 
 

@@ -1,0 +1,1 @@
+"""What products and attention share when they run on a matrix engine."""

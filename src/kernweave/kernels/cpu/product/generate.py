@@ -1,0 +1,69 @@
+"""Lists the kernels of a matmul or a convolution, on vectors or on a matrix engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from kernweave.contract.symbolic import product
+from kernweave.fusion.groups import Group
+from kernweave.kernels.cpu.denormals import flush_denormals
+from kernweave.kernels.cpu.engine.choice import by_rows, engine_for
+from kernweave.kernels.cpu.engine.splitting import parts_in
+from kernweave.kernels.cpu.product.blocked import TaskGenerator
+from kernweave.kernels.cpu.product.blocking import Blocking, Task
+from kernweave.kernels.cpu.product.on_engine import (
+    EngineBlocking,
+    EngineTaskGenerator,
+    row_packing_kernel,
+)
+from kernweave.kernels.cpu.product.panels import Panels
+from kernweave.kernels.cpu.product.views import ProductView, RoutedView, view_of
+from kernweave.kernels.emitter import Context, Emitter, Kernel
+from kernweave.machine.micro_kernels import MatrixKernel
+
+_B = TypeVar("_B", bound=Blocking)
+_NewView = Callable[[], ProductView]  # Each kernel needs a view with an emitter of its own.
+
+
+def _kernels(
+    new_view: _NewView, blocking: _B, generator: Callable[[_B, Task], TaskGenerator]
+) -> list[Kernel]:
+    """Returns the product's kernel, after one that packs its right operand if that pays."""
+    e, view, packing = blocking.e, blocking.view, []
+    if blocking.panel_tensor is not None:
+        packing.append(Panels(new_view(), blocking.width, blocking.panel_tensor).packing_kernel())
+    task = blocking.start_task()
+    flush_denormals(e)
+    view.prepare()
+    generator(blocking, task).generate()
+    return [*packing, e.finish(view.node.op, blocking.task_count, 2 * view.dot * blocking.work)]
+
+
+def _on_vectors(new_view: _NewView, width: int | None) -> list[Kernel]:
+    return _kernels(new_view, Blocking(new_view(), width), TaskGenerator)
+
+
+def _on_engine(new_view: _NewView, engine: MatrixKernel) -> list[Kernel]:
+    blocking = EngineBlocking(new_view(), engine)
+    tensor = blocking.row_tensor() if blocking.packs_rows_first else None
+    packing = [row_packing_kernel(EngineBlocking(new_view(), engine), tensor)] if tensor else []
+    return packing + _kernels(new_view, blocking, partial(EngineTaskGenerator, tensor=tensor))
+
+
+def generate_product(group: Group, context: Context) -> list[Kernel]:
+    def new_view() -> ProductView:
+        return view_of(Emitter(group, context))
+
+    view = new_view()
+    is_routed = isinstance(view, RoutedView)  # Each of its matrices has few rows.
+    engine = None if is_routed else engine_for(context, view.left.dtype, view.depth, view.columns)
+    if engine is None:
+        return _on_vectors(new_view, None)
+    rows, stored = product(view.rows), view.packing(engine.columns)
+    # Weights are held once, so vectors take the engine's panels wherever it may read them too.
+    is_shared = view.right.static and (context.target.shares_weights or not isinstance(rows, int))
+    on_vectors = partial(_on_vectors, new_view, engine.columns if is_shared else None)
+    fewest = engine.fewest_rows(parts_in(stored if view.right.static else stored.widened))
+    return by_rows(rows, fewest, partial(_on_engine, new_view, engine), on_vectors)
