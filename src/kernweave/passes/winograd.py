@@ -118,14 +118,16 @@ def _savings(node: Node, target: Target) -> dict[_Tiling, int]:
 
     def cost(tiling: _Tiling) -> int:
         tiles = images * math.prod(map(estimate, _tiles_along(node, tiling.side)))
-        products = tiling.pieces * channels * filters * max(tiles, _WEIGHT_COST)
+        speed = target.speed(FLOAT32, tiles, tiling.pieces * channels, filters)
+        products = tiling.pieces * channels * filters * max(tiles / speed, _WEIGHT_COST)
         is_uncached = _is_uncached(node, tiling)
         each = _UNCACHED_TRANSFORM_COST if is_uncached else _TRANSFORM_COSTS[len(spatial)]
         transforms = each * tiles * (channels + filters) // 2
         return int(tiling.points ** len(spatial) * (products + transforms))
 
-    pixels, dot = max(images * math.prod(spatial), _WEIGHT_COST), target.micro_kernel(x.dtype).dot
-    direct = estimate(w.size) * pixels // dot
+    pixels = max(images * math.prod(spatial), _WEIGHT_COST)
+    direct_speed = target.speed(x.dtype, pixels, estimate(w.shape[0]), filters)
+    direct = int(estimate(w.size) * pixels // direct_speed)
     return {x: direct - cost(x) for x in _tilings(window) if cost(x) < 0.85 * direct}
 
 
