@@ -20,7 +20,9 @@ def fastest_mixture(seconds: np.ndarray, squares: np.ndarray, allowance: float) 
     while True:
         now, spent = seconds[rows, layers], squares[rows, layers]
         saved, added = now - seconds, squares - spent
-        possible = (saved > _LEAST_GAIN * np.maximum(now, now.mean())) & (added <= allowance - spent.sum())
+        possible = (saved > _LEAST_GAIN * np.maximum(now, now.mean())) & (
+            added <= allowance - spent.sum()
+        )
         if not possible.any():
             return rows
         with np.errstate(over="ignore"):

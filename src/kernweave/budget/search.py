@@ -18,6 +18,7 @@ from kernweave.budget import speed
 from kernweave.budget.choice import Candidate, PrecisionChoice
 from kernweave.budget.error import with_margin
 from kernweave.budget.mixing import fastest_mixture
+from kernweave.budget.sensitivity import Sensitivity
 from kernweave.budget.trials import Trial, Trials
 from kernweave.ir.dtypes import BFLOAT16
 from kernweave.machine.target import Target
@@ -25,21 +26,25 @@ from kernweave.passes.precision.request import BITS, MIXED
 from kernweave.support.errors import UnsupportedError
 
 _HELD_OUT_EVERY = 4
-_MOST_PROBES, _MOST_MIXTURES = 2, 3
+_MOST_MIXTURES = 3  # and one more for each held-out sample that fails
+_MOST_PROBES = 2
+_HOPELESS = 20  # Only the first probe is spent on a format with so many times the budget's error.
 _TIE = 1.02  # Times within this factor cannot be told apart.
-_FIRST_MARGIN = 1.3  # the guess, before any mixture has run, for what `with_margin` will ask
-_AIM = 0.95  # of the budget; a mixture that is aimed at all of it misses half of the time
+_FIRST_MARGIN = 1.4  # the guess, before any mixture has run, for what `with_margin` will ask
+# The share of the budget that a mixture is aimed at. The last one must not miss.
+_AIM, _LAST_AIM = 0.9, 0.8
 
 
-def _finer_formats(target: Target) -> dict[str, str]:
-    """Names, for some formats, one that rounds the same numbers less.
+def _finer_formats(target: Target) -> dict[str, tuple[str, float]]:
+    """Names, for some formats, one that rounds the same numbers more finely.
 
-    If that one breaks the budget, the coarser format is not worth a compile.
+    The factor is about half the usual ratio of their errors. It spares the compile of a format that
+    is sure to break the budget.
     """
-    finer = {"int4": "int8", "fp8": "bfp16"}
+    finer = {"int4": ("int8", 2.0), "fp8": ("bfp16", 2.0)}
     if target.multiplies(BFLOAT16):
-        return finer | {"bfp16": "f16"}
-    return finer | {"bfp16": "bf16", "bf16": "f16"}
+        return finer | {"bfp16": ("f16", 8.0)}
+    return finer | {"bfp16": ("bf16", 1.5), "bf16": ("f16", 4.0)}
 
 
 class Search:
@@ -51,7 +56,7 @@ class Search:
         self._held_out = list(numbers[:0:-_HELD_OUT_EVERY])[::-1]
         self._seen = [x for x in numbers if x not in self._held_out]
         self._singles, self._mixtures = [trials.float32], list[Trial]()
-        self._own_errors: dict[str, np.ndarray | None] = {}
+        self._sensitivities: dict[str, Sensitivity] = {}
         self._is_free = np.array([not layer.is_kept for layer in trials.layers], bool)
         self._typical = self._of_typical_sizes()
 
@@ -64,8 +69,12 @@ class Search:
         return list({sizes[number]: number for number in picked}.values())
 
     def _worst(self, trial: Trial) -> float:
-        """Returns the worst error on the search's samples, or the first that breaks the budget."""
-        return max(self._trials.errors(trial, self._seen, self._budget))
+        """Returns the worst error on the search's samples. It stops once the budget is broken."""
+        self._trials.errors(trial, self._seen, self._budget)
+        return max(trial.errors.get(number, 0) for number in self._seen)
+
+    def _hardest_sample(self, trial: Trial) -> int:
+        return self._seen[np.argmax(self._trials.errors(trial, self._seen))]
 
     def _cautious_error(self, trial: Trial) -> float:
         """A mixture is fitted to the samples, so it has to leave a margin. One format is not."""
@@ -85,14 +94,14 @@ class Search:
             )
 
     def _try_single_formats(self) -> None:
-        finer, failed = _finer_formats(self._trials.target), set[str]()
+        finer, errors = _finer_formats(self._trials.target), dict[str, float]()
         for name in (x for x in BITS if x != "f32"):
-            if finer.get(name) not in failed:
+            other, factor = finer.get(name, ("", 0))
+            errors[name] = factor * errors.get(other, 0)
+            if errors[name] <= self._budget:
                 formats = [name if is_free else "f32" for is_free in self._is_free]
                 self._singles.append(self._trials.build(name, formats))
-                if self._meets(self._singles[-1]):
-                    continue
-            failed.add(name)
+                errors[name] = self._worst(self._singles[-1])
 
     def _probe(self, seconds: np.ndarray) -> None:
         """Probes the formats that break the budget, if they could beat those that meet it."""
@@ -103,42 +112,54 @@ class Search:
             gain = np.maximum(best - its_seconds, 0)[self._is_free].sum()
             if not self._meets(trial) and gain > 2 * (_TIE - 1) * best.sum():
                 # A large error may be one layer's fault, so it counts for less than it seems to.
-                promise[trial.name] = gain * max(self._budget / self._worst(trial), 0.1)
-        for name in sorted(promise, key=promise.__getitem__, reverse=True)[:_MOST_PROBES]:
-            if name not in self._own_errors:
-                sample = self._typical[0]
-                self._own_errors[name] = self._trials.own_errors(name, sample, self._budget)
+                promise[trial] = gain * max(self._budget / self._worst(trial), 1 / _HOPELESS)
+        ranked = sorted(promise, key=promise.__getitem__, reverse=True)
+        hopeful = [x for x in ranked[1:] if self._worst(x) < _HOPELESS * self._budget]
+        for trial in [*ranked[:1], *hopeful][:_MOST_PROBES]:
+            if trial.name not in self._sensitivities:
+                found = Sensitivity(self._trials, trial.name, self._budget)
+                found.measure(self._hardest_sample(trial))
+                self._sensitivities[trial.name] = found
 
     def _squares(self, trial: Trial) -> np.ndarray:
         """Returns what each layer adds to the squared error in this single format."""
-        even = np.full(len(self._is_free), min(self._worst(trial), 1) ** 2 / self._is_free.sum())
+        squares = np.full(len(self._is_free), min(self._worst(trial), 1) ** 2 / self._is_free.sum())
         if trial.name == "f32":
-            return even
-        if (own := self._own_errors.get(trial.name)) is not None:
+            return squares
+        if (probed := self._sensitivities.get(trial.name)) and probed.squares is not None:
             # Whole numbers in the outputs hide small errors, so no layer counts as free of error.
-            even = np.maximum(np.minimum(own, 1e9) ** 2, np.minimum(even, self._budget**2) / 1000)
-        return np.where(self._is_free, even, math.inf)
+            squares = np.maximum(probed.squares, np.minimum(squares, self._budget**2) / 1000)
+        return np.where(self._is_free, squares, math.inf)
 
-    def _try_mixtures(self, seconds: np.ndarray) -> None:
+    def _total(self, table: np.ndarray, formats: Sequence[str]) -> float:
+        """Adds up a table that has a row for each single format and a column for each layer."""
+        names = [x.name for x in self._singles]
+        return float(table[list(map(names.index, formats)), range(len(formats))].sum())
+
+    def _next_mixture(self, seconds: np.ndarray, last: Trial | None, aim: float) -> tuple[str, ...]:
+        """Returns the formats to try. The `last` mixture shows how far off the prediction is."""
+        if last and not self._meets(last):
+            for name in self._sensitivities.keys() & set(last.formats):
+                self._sensitivities[name].measure(self._hardest_sample(last))
         squares = np.array(list(map(self._squares, self._singles)))
-        layers, allowance = np.arange(seconds.shape[1]), (self._budget / _FIRST_MARGIN) ** 2
+        allowance = (self._budget / _FIRST_MARGIN) ** 2
+        if last:
+            error = max(with_margin(self._trials.errors(last, self._seen)), 1e-30)
+            correction = np.clip(aim * self._budget / error, 0.3, 3) ** 2
+            allowance = self._total(squares, last.formats) * correction
+        return tuple(self._singles[x].name for x in fastest_mixture(seconds, squares, allowance))
 
-        def predicted(trial: Trial) -> float:
-            names = [x.name for x in self._singles]
-            return float(seconds[list(map(names.index, trial.formats)), layers].sum())
-
-        for _ in range(_MOST_MIXTURES):
-            rows = fastest_mixture(seconds, squares, allowance)
-            formats = tuple(self._singles[row].name for row in rows)
+    def _try_mixtures(self, seconds: np.ndarray, last: Trial | None, tries: int) -> None:
+        """Builds mixtures for as long as they promise to beat the builds that meet the budget."""
+        for left in reversed(range(tries)):
+            formats = self._next_mixture(seconds, last, _AIM if left else _LAST_AIM)
             built = [*self._singles, *self._mixtures]
-            if seconds[rows, layers].sum() * _TIE > min(map(predicted, filter(self._meets, built))):
+            best = min(self._total(seconds, x.formats) for x in built if self._meets(x))
+            if _TIE * self._total(seconds, formats) >= best:
                 return
-            trial = next((x for x in built if x.formats == formats), None)
-            if trial is None:
-                self._mixtures.append(trial := self._trials.build(MIXED, formats))
-            error = with_margin(self._trials.errors(trial, self._seen))
-            correction = np.clip(_AIM * self._budget / max(error, 1e-30), 0.3, 3) ** 2
-            allowance = squares[rows, layers].sum() * correction
+            last = next((x for x in built if x.formats == formats), None)
+            if last is None:
+                self._mixtures.append(last := self._trials.build(MIXED, formats))
 
     def _race(self) -> tuple[Trial, dict[Trial, float]]:
         """Returns the winner and the times. A tie goes to a single format, then to less error."""
@@ -167,13 +188,16 @@ class Search:
             trials.progress("Timing the layers", 0, 1)
             samples = [trials.samples[number] for number in self._typical]
             seconds = speed.layer_seconds(self._singles, samples, trials.layers)
+        failed = None
         while True:  # Each turn but the last uses up a held-out sample.
             if seconds is not None:
                 self._probe(seconds)
-                self._try_mixtures(seconds)
+                tries = max(_MOST_MIXTURES - len(self._mixtures), 1)
+                self._try_mixtures(seconds, failed, tries)
             winner, times = self._race()
             if self._holds(winner):
                 return self._choice(winner, times, first_held_out - len(self._held_out))
+            failed = winner if winner.name == MIXED else None
 
     def _choice(self, winner: Trial, times: dict[Trial, float], moved: int) -> PrecisionChoice:
         def worst(numbers: Sequence[int]) -> float | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +12,7 @@ import numpy as np
 from kernweave.backend.emit import Progress
 from kernweave.budget.error import Tensors, call_error
 from kernweave.budget.layers import layers_of
-from kernweave.budget.probe import build_probe, narrowing
+from kernweave.budget.probe import build_probe
 from kernweave.contract.items import tensors_in
 from kernweave.driver.options import CompileOptions
 from kernweave.driver.pipeline import Compilation
@@ -25,10 +24,6 @@ from kernweave.runtime.store import uncached
 from kernweave.support.errors import InputError, UnsupportedError
 from kernweave.workload.samples import GivenSamples
 from kernweave.workload.workload import Feeds
-
-_PROBE_SECONDS = 20  # for the calls of one probe; a slower model is probed in runs of layers
-_FEWEST_RUNS = 8
-_MOST_MISSES = 8  # So many layers in a row that each break the budget alone end a probe.
 
 
 @dataclass(eq=False)
@@ -132,28 +127,8 @@ class Trials:
                 break
         return errors
 
-    def own_errors(self, name: str, number: int, budget: float) -> np.ndarray | None:
-        """Returns the error on one sample that each layer causes when it alone has the format.
-
-        The layers that were not measured get infinity. The result is None if there is no probe.
-        """
+    def probe(self, name: str) -> RuntimeModel | None:
         self.progress(f"Compiling a probe of {name}", 0, 1)
-        graph, count = self._probed_graph, len(self.layers)
-        if not (probe := build_probe(graph, self.target, self._options.threads, name, self.layers)):
-            return None
-        for _ in range(2):  # The first call also reads the weights.
-            start = time.perf_counter()
-            self.error_of(probe, number, narrowing(range(0)))
-        affordable = max(_PROBE_SECONDS / (time.perf_counter() - start), _FEWEST_RUNS)
-        length = math.ceil(count / affordable)
-        runs = [range(first, min(first + length, count)) for first in range(0, count, length)]
-        errors, misses = np.full(count, math.inf), 0
-        # In a scattered order, the first few runs stand for the whole model.
-        for done, place in enumerate(np.random.default_rng(0).permutation(len(runs))):
-            self.progress(f"Probing {name}", done, len(runs))
-            run = runs[place]
-            errors[run] = self.error_of(probe, number, narrowing(run)) / math.sqrt(len(run))
-            misses = misses + 1 if errors[run.start] > budget else 0
-            if misses == _MOST_MISSES:
-                break
-        return errors
+        return build_probe(
+            self._probed_graph, self.target, self._options.threads, name, self.layers
+        )
