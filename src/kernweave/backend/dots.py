@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernweave.backend.line_writer import LineWriter
-from kernweave.backend.llvm_values import FLOAT_INTRINSICS, type_suffix, type_text, typed
-from kernweave.loopir.function import I16, Type, Value
+from kernweave.backend.llvm_values import FLOAT_INTRINSICS, name, type_suffix, type_text, typed
+from kernweave.loopir.function import I16, POINTER, Type, Value
 from kernweave.machine.micro_kernels import MicroKernel
 from kernweave.machine.target import host_architecture
 
@@ -35,11 +35,15 @@ def _as_assembly(printer: LineWriter, element: Type, sums: Value, operands: list
     """
     vector, steps = type_text(sums.type), len(operands) // 2
     first = steps + 2  # after the sum, a temporary for each step, and the sum again
-    constraints = ["=v", *["=&v"] * steps, "0", *["v"] * len(operands)]
+    places = ["*m" if x.startswith("ptr") else "v" for x in operands]
+    constraints = ["=v", *["=&v"] * steps, "0", *places]
     multiply = "vpmaddwd" if element == I16 else "vpmaddubsw"
     lines = [f"{multiply} ${first + 2 * n + 1}, ${first + 2 * n}, ${n + 1}" for n in range(steps)]
     lines += [f"vpaddw ${n + 1}, $1, $1" for n in range(1, steps)]
-    if element != I16:
+    if element != I16 and "*m" in places:  # There is then a register to spare, and no load.
+        lines.append(f"vpmaddwd ${len(constraints)}, $1, $1")
+        constraints, operands = [*constraints, "v"], [*operands, f"{vector} splat (i32 65537)"]
+    elif element != I16:
         printer.declarations["@ones = private constant <32 x i16> splat (i16 1), align 64"] = None
         lines.append(f"vpmaddwd (${len(constraints)}), $1, $1")
         constraints, operands = [*constraints, "r"], [*operands, "ptr @ones"]
@@ -52,9 +56,9 @@ def _as_assembly(printer: LineWriter, element: Type, sums: Value, operands: list
 def _with_intrinsics(printer: LineWriter, element: Type, sums: Value, operands: list[str]) -> str:
     lanes = sums.type.lanes
     if element != I16:
-        halves, name = I16.of(2 * lanes), f"llvm.x86.{_BYTE_PRODUCTS[lanes]}"
+        halves, intrinsic = I16.of(2 * lanes), f"llvm.x86.{_BYTE_PRODUCTS[lanes]}"
         pairs = zip(operands[::2], operands[1::2], strict=True)
-        total, *others = (printer.temporary(printer.extern(name, halves, *x)) for x in pairs)
+        total, *others = (printer.temporary(printer.extern(intrinsic, halves, *x)) for x in pairs)
         for other in others:
             total = printer.temporary(f"add {type_text(halves)} {total}, {other}")
         operands = [f"{type_text(halves)} {x}" for x in (total, "splat (i16 1)")]
@@ -94,18 +98,25 @@ def _bfloat16_stand_in(printer: LineWriter, sums: Value, words: Sequence[Value])
 def dot_text(printer: LineWriter, kernel: MicroKernel, sums: Value, words: Sequence[Value]) -> str:
     features, lanes = printer.target.features, sums.type.lanes
     is_native = kernel.runs_with(features)
+    # LLVM can parse assembly for no architecture but the host's.
+    can_use_assembly = "avx2" in features and host_architecture() == "x86_64"
+    uses_assembly = can_use_assembly and is_native and not kernel.intrinsic
     if not (kernel.is_integer or is_native):
         return _bfloat16_stand_in(printer, sums, words)
     element = Type(kernel.left.kind, 32 // kernel.dot)
     narrow = f"<{kernel.dot * lanes} x {type_text(element) if kernel.is_integer else 'bfloat'}>"
-    operands = [f"{narrow} {printer.temporary(f'bitcast {typed(x)} to {narrow}')}" for x in words]
+
+    def operand(x: Value) -> str:
+        if x.type != POINTER:
+            return f"{narrow} {printer.temporary(f'bitcast {typed(x)} to {narrow}')}"
+        if uses_assembly:
+            return f"ptr elementtype({narrow}) {name(x)}"
+        return f"{narrow} {printer.temporary(f'load {narrow}, {typed(x)}, align 4')}"
+
+    operands = list(map(operand, words))
     if is_native and kernel.intrinsic:
-        name = f"llvm.{kernel.intrinsic.format(bits=32 * lanes)}"
-        return printer.extern(name, sums.type, typed(sums), *operands)
+        intrinsic = f"llvm.{kernel.intrinsic.format(bits=32 * lanes)}"
+        return printer.extern(intrinsic, sums.type, typed(sums), *operands)
     if not (is_native and printer.x86):  # LLVM finds Arm's widening multiplications by itself
         return _int_stand_in(printer, element, sums, *operands)
-    # LLVM can parse assembly for no architecture but the host's.
-    can_use_assembly = "avx2" in features and host_architecture() == "x86_64"
-    return (_as_assembly if can_use_assembly else _with_intrinsics)(
-        printer, element, sums, operands
-    )
+    return (_as_assembly if uses_assembly else _with_intrinsics)(printer, element, sums, operands)

@@ -8,6 +8,8 @@ share scales or zero points in groups, each group's steps follow a header that h
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,16 @@ from kernweave.contract.symbolic import Dim, ceil_div, estimate
 from kernweave.ir.dtypes import NIBBLES, bits_of
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.interpreter import evaluate_nodes
+from kernweave.passes.precision.headroom import Fit, most_spills, split
+
+
+class SpillTable(NamedTuple):
+    """Offsets in bytes. A spill has a vector of weights, and the number of its step."""
+
+    weights: int
+    steps: int
+    starts: int  # for each vector of columns, the number of its first spill
+    end: int
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,7 @@ class Packing:
     codes: DType = FLOAT32  # the dtype of the stored numbers
     group: int = 0  # steps after each header; 0 for none
     header: tuple[tuple[str, DType], ...] = ()  # the dtypes of any "zero" and "scale", in order
+    fit: Fit | None = None  # only if some weights spill, whose table then follows the panels
 
     @staticmethod
     def of(right: Node, width: int, groups: int, lanes: int, held: DType) -> Packing:
@@ -47,7 +60,7 @@ class Packing:
     @property
     def widened(self) -> Packing:
         """The layout of the same panels after they are widened to what registers hold."""
-        return replace(self, groups=1, codes=self.held, group=0, header=())
+        return replace(self, groups=1, codes=self.held, group=0, header=(), fit=None)
 
     @property
     def step_bytes(self) -> int:
@@ -62,11 +75,34 @@ class Packing:
             return steps * self.step_bytes
         return ceil_div(steps, self.group) * (self.header_bytes + self.group * self.step_bytes)
 
-    def size(self, right: Node) -> int:
-        """Returns the bytes that the packed matrix takes."""
+    def _panels_size(self, right: Node) -> int:
         *batch, depth, total = map(estimate, right.shape)
         panels = int(np.prod(batch)) * self.groups * -(-total // self.groups // self.width)
-        return panels * estimate(self.panel_bytes(depth // self.dot))
+        return panels * estimate(self.panel_bytes(-(-depth // self.dot)))
+
+    def spill_table(self, right: Node) -> SpillTable:
+        """Returns where the parts of the table of spills lie."""
+        assert self.fit
+        depth, columns = map(estimate, right.shape)
+        count = most_spills(depth, columns, self.lanes, self.fit.spills)
+        weights = self._panels_size(right)
+        steps = weights + 4 * self.lanes * count
+        starts = steps + 4 * count
+        vectors = -(-columns // self.width) * self.width // self.lanes
+        return SpillTable(weights, steps, starts, starts + 4 * (vectors + 1))
+
+    def size(self, right: Node) -> int:
+        """Returns the bytes that the packed matrix takes."""
+        return self.spill_table(right).end if self.fit else self._panels_size(right)
+
+    def _with_spills(self, right: Node, codes: np.ndarray, fit: Fit) -> np.ndarray:
+        (kept, spills), table = split(codes, fit.headroom, self.lanes), self.spill_table(right)
+        starts = np.searchsorted(spills.vectors, np.arange((table.end - table.starts) // 4))
+        parts = (self._packed(kept), spills.weights, spills.steps.astype("i4"), starts.astype("i4"))
+        packed = np.zeros(table.end, np.uint8)
+        for (start, end), part in zip(pairwise((0, *table)), parts, strict=True):
+            packed[start:end][: part.nbytes] = part.ravel().view(np.uint8)
+        return packed
 
     def _panels(self, matrix: np.ndarray, rows: int) -> np.ndarray:
         """Returns [matrices and groups, panel, row, column], padded with zeros to `rows` rows."""
@@ -94,8 +130,12 @@ class Packing:
     def apply(self, right: Node) -> np.ndarray:
         """Returns the packed bytes of a constant matrix."""
         codes, *parts = evaluate_nodes(right.inputs if self.group else [right])
+        return self._with_spills(right, codes, self.fit) if self.fit else self._packed(codes, *parts)
+
+    def _packed(self, codes: np.ndarray, *parts: np.ndarray) -> np.ndarray:
         blocks = parts[0].shape[-2] if parts else 1
         rows = blocks * self.group * self.dot if parts else codes.shape[-2]
+        rows += -rows % self.dot
         panels = self._panels(codes, rows)
         lead = panels.shape[:2]
         if self.dot > 1:

@@ -223,7 +223,8 @@ class Function:
         """Takes a step of a micro-kernel: adds to each sum the dot product of two words.
 
         `words` holds a left operand and then a right one. A micro-kernel that needs headroom can
-        take several such pairs, whose products then share its 16-bit sums.
+        take several such pairs, whose products then share its 16-bit sums. A right operand of
+        integers may be given by its address, which saves a register.
         """
         if kernel.dot == 1:
             return self.op("fma", *words, sums)

@@ -183,12 +183,13 @@ def _dot(item: Instruction, sums: Value, *words: Value) -> Type:
     forms = [kernel for kernel in MICRO_KERNELS if kernel.dot > 1]
     _require_detail(item, forms, "a micro-kernel of narrow numbers")
     lanes, has_headroom = sums.type.lanes, item.detail.needs_headroom
+    vectors = [*words[::2], *(x for x in words[1::2] if x.type != POINTER or not item.detail.is_integer)]
     require(
         sums.type.of(1) == sum_type(item.detail) and lanes > 1,
         "its sums must be a vector of i32 for integers, and of f32 for floats",
     )
     require(
-        all(x.type in (I32.of(lanes), U32.of(lanes)) for x in words),
+        all(x.type in (I32.of(lanes), U32.of(lanes)) for x in vectors),
         "each word must have a 32-bit integer for each sum",
     )
     require(len(words) == 2 or has_headroom, "several pairs of words need headroom")

@@ -12,6 +12,7 @@ from kernweave.ir.builder import Builder, rewrite, unbroadcast
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.indexing import MAX_NESTING, base_of, element_steps, view_nesting
 from kernweave.ir.op import Kind
+from kernweave.ir.ops.products import ends_within_a_word
 from kernweave.ir.registry import op_of
 
 # Below this many channels, one tap of a window is too short a run for the product loop.
@@ -108,6 +109,9 @@ def place_operands(graph: Graph) -> Graph:
             return None
         if node.op == "conv" and (padded := _with_padding_stored(b, node, *inputs)):
             return padded
+        base = base_of(inputs[0]) if ends_within_a_word(node) else None
+        if base and (base.static or base.op in ("input", "overlay")):
+            inputs[0] = copy_of(b, inputs[0])  # Only the arena leaves room after a tensor.
         if dense := op_of(node).dense_operands:
             inputs = [_with_dense_rows(b, x) if n in dense else x for n, x in enumerate(inputs)]
             return b.emit(node.op, *inputs, **node.attrs)

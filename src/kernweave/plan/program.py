@@ -18,6 +18,7 @@ from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Graph, Node, labels_of
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
+from kernweave.ir.ops.products import ends_within_a_word
 from kernweave.ir.registry import op_of
 from kernweave.ir.segments import Split
 from kernweave.kernels.borrowing import Lender
@@ -198,6 +199,8 @@ class Planner:
         block_of: dict[Node, int] = {}
         steps: list[Step] = []
         weight_bytes = 0
+        anchors = (group.anchor for group in self.groups if group.anchor)
+        overread = {base_of(x.inputs[0]) for x in anchors if ends_within_a_word(x)}
 
         def place(node: Node, packing: Packing | None) -> Place:
             nonlocal weight_bytes
@@ -213,7 +216,8 @@ class Planner:
                 strides = self._strides.get(node)
                 elements = node.shape[0] * strides[0] if strides else node.size
                 block_of[node] = len(blocks)
-                blocks.append(Block(aligned(elements * node.dtype.itemsize), len(steps), 0))
+                size = elements * node.dtype.itemsize + 3 * (node in overread)
+                blocks.append(Block(aligned(size), len(steps), 0))
             blocks[block_of[node]] = replace(blocks[block_of[node]], last=len(steps))
             return Place(Region.ARENA, block_of[node])
 

@@ -1,7 +1,8 @@
 """Matrix products.
 
-The `headroom` attribute changes no value. It records what `passes/precision/headroom.py` found
-out about the weights, and lets a kernel multiply bytes into 16-bit sums.
+The attributes `headroom` and `spills` change no value. They record what
+`passes/precision/headroom.py` found out about the weights, and let a kernel multiply bytes into
+16-bit sums.
 """
 
 from __future__ import annotations
@@ -33,19 +34,26 @@ def product_dtype(left: Node, right: Node) -> DType:
     return INT32
 
 
+def ends_within_a_word(node: Node) -> bool:
+    """Tells whether a matmul reads up to three bytes past each row, to fill a 32-bit word."""
+    if node.op != "matmul" or node.dtype != INT32:
+        return False
+    return node.inputs[0].shape[-1] * node.inputs[0].dtype.itemsize % 4 != 0
+
+
 def as_sums(sums: Array, left: Array) -> Array:
     """Turns float64 sums of integer products, which are exact, into integers that can wrap."""
     return sums.astype(np.int64) if left.dtype.kind in "iu" else sums
 
 
-def _matmul_rule(a: Node, b: Node, headroom: int = 0) -> Typed:
+def _matmul_rule(a: Node, b: Node, **hints: int) -> Typed:
     """`b` is one matrix for all the rows of `a`, or has the same batch axes."""
     batched = b.rank == 2 or a.shape[:-2] == b.shape[:-2]
     check(batched and a.shape[-1] == b.shape[-2], f"cannot multiply {a} by {b}")
     return product_dtype(a, b), (*a.shape[:-1], b.shape[-1])
 
 
-def _matmul(out: Sizes, a: Array, b: Array, headroom: int = 0) -> Array:
+def _matmul(out: Sizes, a: Array, b: Array, **hints: int) -> Array:
     return as_sums(a.astype(np.float64) @ b.astype(np.float64), a)
 
 

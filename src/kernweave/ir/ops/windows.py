@@ -83,7 +83,7 @@ def tap_views(out: Sizes, x: Array, window: Any, fill: float) -> Iterator[Array]
         yield slice_array(shape, padded, starts=starts, steps=(1, *window.strides, 1), shape=shape)
 
 
-def conv_rule(x: Node, w: Node, *, window: Window, groups: int, headroom: int = 0) -> Typed:
+def conv_rule(x: Node, w: Node, *, window: Window, groups: int, **hints: int) -> Typed:
     """`x` is [batch, spatial..., channels]; `w` is [taps * channels of a group, filters]."""
     fits = w.rank == 2 and w.shape[0] * groups == product(window.sizes) * x.shape[-1]
     check(fits and w.shape[1] % groups == 0, f"{w} does not fit {x} in {groups} groups")
@@ -91,7 +91,7 @@ def conv_rule(x: Node, w: Node, *, window: Window, groups: int, headroom: int = 
 
 
 def convolve(
-    out: Sizes, x: Array, w: Array, *, window: Window, groups: int, headroom: int = 0
+    out: Sizes, x: Array, w: Array, *, window: Window, groups: int, **hints: int
 ) -> Array:
     depth, filters, pixels = x.shape[-1] // groups, out[-1] // groups, int(np.prod(out[:-1]))
     weights = w.astype(np.float64).reshape(len(window.taps), depth, groups, filters)

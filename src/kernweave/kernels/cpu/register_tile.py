@@ -25,7 +25,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from kernweave.kernels.cpu.even_splits import each_case, even_parts
-from kernweave.kernels.cpu.schedule import CACHE_LINE
+from kernweave.kernels.cpu.schedule import CACHE_LINE, held_vectors
 from kernweave.kernels.cpu.widening import Header, PanelReader
 from kernweave.kernels.emitter import Context
 from kernweave.kernels.packing import Packing
@@ -139,6 +139,9 @@ class _TileGenerator:
             for place, total in self.sums.items():
                 total.set(f.load(self._address_in_c(*place), self.vector))
         self.weights = PanelReader(self.packing, target, b, tile.vectors)
+        self.held = tile.vectors
+        if not tile.kernel.is_fused:
+            self.held = held_vectors(target, tile.rows, tile.vectors, tile.headroom)
         self.next_prefetch = f.variable(prefetch_from)
         self.hops = self._prefetch_hops(prefetch_step, depth, runs)
 
@@ -172,29 +175,33 @@ class _TileGenerator:
         hops = iter(self.hops)
         together = min(max(self.tile.headroom, 1), count)  # steps that share one 16-bit sum
         for first in range(0, count, together):
-            weights = {}
+            held = {}
             for step in range(first, first + together):
                 if count == UNROLL:
                     self._prefetch_for_later_call(step, hops)
-                weights[step] = self.weights.read(step, header)
+                held[step] = self.weights.read(step, header, self.held)
                 self._prefetch_own_weights(step)
             for row, address in enumerate(rows):
-                self._update_row(row, address, k, weights)
+                self._update_row(row, address, k, held, header)
         self.weights.advance(count)
 
     def _update_row(
-        self, row: int, address: Value, k: Value, weights: dict[int, list[Value]]
+        self, row: int, address: Value, k: Value, held: dict[int, list[Value]], header: Header
     ) -> None:
-        """Adds to one row's sums. `weights` holds B's vectors for some steps, counted from `k`."""
+        """Adds to one row's sums. `held` has B's first vectors for some steps, counted from `k`."""
         f, tile = self.f, self.tile
         stride = tile.strides[1] if tile.strides else 1
         broadcasts = {
             step: f.value(f.load(address.at((k + step) * stride), self.word), self.vector)
-            for step in weights
+            for step in held
         }
         for column in range(tile.vectors):
             total = self.sums[row, column]
-            factors = [x for step in weights for x in (broadcasts[step], weights[step][column])]
+            factors = []
+            for step, vectors in held.items():
+                is_held = column < len(vectors)
+                right = vectors[column] if is_held else self.weights.operand(step, header, column)
+                factors += [broadcasts[step], right]
             total.set(f.dot(total.get(), factors, tile.kernel))
 
     def _prefetch_hops(self, step: Value, depth: Value, runs: Value) -> list[Value]:

@@ -81,8 +81,28 @@ class TileShape:
     vectors: int
 
 
+def reads_from_memory(target: Target) -> bool:
+    """Tells whether an unfused micro-kernel does best with some of its weights left in memory.
+
+    AVX2 has too few registers for a wide tile's weights, and a load that is part of a
+    multiplication takes no slot of its own.
+    """
+    return "avx2" in target.features and target.registers < 32
+
+
+def held_vectors(target: Target, rows: int, vectors: int, headroom: int) -> int:
+    """Returns how many vectors of a step's weights an unfused tile keeps in registers."""
+    unfused = max(headroom, 1)
+    free = target.registers - rows * vectors - 2 * unfused
+    if free >= unfused * vectors or not reads_from_memory(target):
+        return vectors
+    return max(free - headroom, 0) if unfused == 1 else 0  # Bytes need a vector of ones.
+
+
 def _most_rows(target: Target, vectors: int, unfused: int) -> int:
     """Returns the most rows whose sums fit the registers, beside the operands of a step."""
+    if unfused and vectors > 2 and reads_from_memory(target):
+        return (target.registers - 2 * unfused - 2) // vectors
     return (target.registers - max(unfused, 1) * (vectors + 1) - unfused) // vectors
 
 
@@ -93,6 +113,8 @@ def tile_shapes(target: Target, unfused: int = 0) -> list[TileShape]:
     is 0 where one instruction both multiplies and adds.
     """
     shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if target.registers >= 32 else [(6, 2), (8, 1)]
+    if unfused and reads_from_memory(target):
+        shapes.insert(0, (4, 3))
     return [TileShape(min(rows, _most_rows(target, n, unfused)), n) for rows, n in shapes]
 
 

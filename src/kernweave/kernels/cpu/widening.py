@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kernweave.ir.dtypes import BFLOAT16, NARROW_FLOATS, NIBBLES
+from kernweave.ir.dtypes import BFLOAT16, INT16, NARROW_FLOATS, NIBBLES
 from kernweave.ir.graph import FLOAT16, DType
 from kernweave.kernels import elementwise
+from kernweave.kernels.cpu.schedule import reads_from_memory
 from kernweave.kernels.packing import Packing
 from kernweave.loopir.function import F32, I32, I64, U8, U16, Operand, Type, Value, Variable
 from kernweave.machine.target import Target
@@ -88,12 +89,20 @@ class PanelReader:
         values = values.to(F32) - header["zero"] if "zero" in header else values.to(F32)
         return values * header["scale"] if "scale" in header else values
 
-    def read(self, step: int, header: Header) -> list[Value]:
-        """Returns the widened vectors of the step that lies `step` ahead of the position."""
-        packing, start = self.packing, self.position.get()
-        size = packing.step_bytes * packing.lanes // packing.width
-        places = (start.at(step * packing.step_bytes + n * size, U8) for n in self._vectors)
-        return [self._vector(*vector) for vector in zip(places, header, strict=True)]
+    def _offset(self, step: int, vector: int) -> int:
+        packing = self.packing
+        return (step * packing.width + vector * packing.lanes) * packing.step_bytes // packing.width
+
+    def read(self, step: int, header: Header, count: int | None = None) -> list[Value]:
+        """Returns the widened vectors, or the first `count`, of the step `step` further on."""
+        start, vectors = self.position.get(), self._vectors[:count]
+        return [self._vector(start.at(self._offset(step, n), U8), header[n]) for n in vectors]
+
+    def operand(self, step: int, header: Header, vector: int) -> Value:
+        """Returns one vector of integers for a single use: its address, if it needs no widening."""
+        address = self.position.get().at(self._offset(step, vector), U8)
+        is_plain = self.packing.codes == self.packing.held
+        return address if is_plain else self._vector(address, header[vector])
 
     def advance(self, steps: int) -> None:
         self.position.set(self.position.get().at(steps * self.packing.step_bytes, U8))
@@ -103,6 +112,8 @@ def is_costly(packing: Packing, target: Target) -> bool:
     """Tells whether widening a vector takes more than an instruction or two."""
     if packing.group or packing.codes in NIBBLES:
         return True
+    if packing.held == INT16 and reads_from_memory(target):  # A wide tile has no registers for it.
+        return not target.micro_kernel(INT16).is_fused
     if packing.codes == FLOAT16:
         return not target.converts_float16
     return packing.codes in NARROW_FLOATS and packing.codes.itemsize == 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, unbroadcast
@@ -11,13 +10,15 @@ from kernweave.ir.dtypes import INT8, INT16, INT32, UINT8
 from kernweave.ir.formats.quantised import flipped, repeated
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
+from kernweave.ir.ops.windows import Window
 from kernweave.lowerings.integers import nonzero
 from kernweave.machine.target import Target
 from kernweave.passes.precision.coded import WHOLE, Coded, steady_run, thinned
-from kernweave.passes.precision.headroom import MOST_LOAD, load
-from kernweave.passes.precision.whole_words import in_whole_words
+from kernweave.passes.precision.headroom import Fit, fastest_fit
+from kernweave.passes.precision.whole_words import in_whole_words, summed_run
 
 _EXACT_DEPTH = 2**24 // 255  # float32 holds every sum of so many codes
+_FEWEST_SPILLING_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -57,24 +58,25 @@ def coded_activations(b: Builder, node: Node, left: Coded) -> Activations:
     return Activations(values, b.apply("centre", lowest, steady), codes)
 
 
-def _headroom(b: Builder, node: Node, right: Node) -> int:
-    """Returns how many steps can share a 16-bit sum, or 0 if even one could saturate.
+def _fit(b: Builder, node: Node, right: Node, lanes: int) -> Fit:
+    """Finds the headroom from the weights themselves, so no claim of a model's can spoil a sum."""
+    if not right.static:
+        return Fit()
+    most = 2
+    if node.op == "conv":
+        right, most = in_whole_words(b, node, right, 4, False), 2 - (-(-estimate(summed_run(node)) // 4) % 2)
+    # Few rows wait for their weights, of which spills would only make more.
+    has_many_rows = estimate(node.size) >= _FEWEST_SPILLING_ROWS * estimate(node.shape[-1])
+    is_one_matrix = right.rank == 2 and node.attrs.get("groups", 1) == 1 and right.op != "widen"
+    return fastest_fit(static_value(right), most, lanes, has_many_rows and is_one_matrix)
 
-    It is found from the weights themselves, so the product is exact whatever the model claims.
-    """
-    for headroom in (2, 1) if right.static else ():
-        padded = static_value(in_whole_words(b, node, right, 4 * headroom, False))
-        if (load(padded.astype(INT16), headroom) <= MOST_LOAD).all():
-            return headroom
-    return 0
 
-
-def _window_sums(b: Builder, x: Node, attrs: dict[str, Any]) -> Node:
+def _window_sums(b: Builder, x: Node, window: Window, hints: dict[str, int]) -> Node:
     """Returns the sum of all that a convolution's window covers. Each pixel is added up once."""
     ones = b.broadcast(b.constant(1, INT8), (x.shape[-1], 1))
-    pixels = b.emit("matmul", x, ones, **{k: v for k, v in attrs.items() if k == "headroom"})
+    pixels = b.emit("matmul", x, ones, **hints)
     return b.cast(
-        b.emit("pool", b.cast(pixels, FLOAT32), window=attrs["window"], kind="sum"), INT32
+        b.emit("pool", b.cast(pixels, FLOAT32), window=window, kind="sum"), INT32
     )
 
 
@@ -85,13 +87,13 @@ def integer_product(
 
     `right` is int8, or int16 with no `zero`. `zero` has one row.
     """
-    x, attrs, offset, headroom = left.values, node.attrs, None, 0
+    x, attrs, offset, fit = left.values, node.attrs, None, Fit()
     kernel = target.byte_kernel if left.low is not None and right.dtype == INT8 else None
     if kernel and kernel.needs_headroom:
-        if headroom := _headroom(b, node, right):
-            attrs = attrs | {"headroom": headroom}
-        else:
-            kernel = None
+        fit = _fit(b, node, right, target.lanes)
+        kernel = kernel if fit.headroom else None
+    hints = {name: value for name, value in fit._asdict().items() if value}
+    hints_for_ones = {"headroom": fit.headroom} if fit.headroom else {}
     if kernel and left.low is not None and left.codes is not None:
         x = left.codes if left.codes.dtype == kernel.left else flipped(b, left.codes)
         offset = nonzero(b.apply("sub", -128 if kernel.left == INT8 else 0, left.low))
@@ -101,26 +103,26 @@ def integer_product(
             fill = b.cast(b.reshape(unbroadcast(offset), ()), kernel.left)
             x = b.emit("pad", x, fill, **window.margins)
             attrs = attrs | {"window": window.unpadded()}
-    dot = 4 // x.dtype.itemsize * max(headroom, 1)
+    dot = 4 // x.dtype.itemsize if node.op == "conv" else 1  # A matmul may end within a word.
     x = in_whole_words(b, node, x, dot, True)
 
-    def times(matrix: Node) -> Node:
-        result = b.emit(node.op, x, in_whole_words(b, node, matrix, dot, False), **attrs)
+    def times(matrix: Node, hints: dict[str, int]) -> Node:
+        result = b.emit(node.op, x, in_whole_words(b, node, matrix, dot, False), **attrs, **hints)
         if offset is None:
             return result
         sums = b.reduce("sum", b.cast(matrix, INT32), [matrix.rank - 2])
         return b.apply("sub", result, b.apply("mul", b.cast(offset, INT32), sums))
 
     if zero is None:
-        return times(right)
+        return times(right, hints)
     groups, columns = attrs.get("groups", 1), right.shape[-1]
     depth, has_taps = right.shape[-2], node.op == "conv" and len(attrs["window"].taps) > 1
     if has_taps and groups == 1 and isinstance(depth, int) and depth <= _EXACT_DEPTH:
-        sums = _window_sums(b, x, attrs)
+        sums = _window_sums(b, x, attrs["window"], hints_for_ones)
         if offset is not None:
             sums = b.apply("sub", sums, b.apply("mul", b.cast(offset, INT32), depth))
     else:
-        sums = times(b.broadcast(b.constant(1, INT8), (depth, groups)))
+        sums = times(b.broadcast(b.constant(1, INT8), (depth, groups)), hints_for_ones)
     if groups > 1:
         sums = repeated(b, sums, -1, estimate(columns) // groups, columns)
-    return b.apply("sub", times(right), b.apply("mul", sums, b.cast(zero, INT32)))
+    return b.apply("sub", times(right, hints), b.apply("mul", sums, b.cast(zero, INT32)))

@@ -30,6 +30,7 @@ from kernweave.kernels.cpu.even_splits import each_case, even_sizes
 from kernweave.kernels.cpu.product.blocking import Blocking, DepthBlock, Task
 from kernweave.kernels.cpu.product.in_place import InPlace
 from kernweave.kernels.cpu.product.prefetching import Fetch, Prefetcher
+from kernweave.kernels.cpu.product.spills import add_spills
 from kernweave.kernels.cpu.product.views import ProductView
 from kernweave.kernels.cpu.register_tile import Tile, TileCall, run_tile
 from kernweave.kernels.cpu.row_products import either_way
@@ -125,6 +126,7 @@ class TaskGenerator:
                     self._compute(block, place, call, first_fetch.shifted(tile - task.first_tile))
                     self._carry(block, place)
                     with f.when(number.eq(self.last_block)):
+                        self._add_spills(place)
                         self._run_epilogue(place)
 
     def _start_block(self, number: Value) -> None:
@@ -206,7 +208,7 @@ class TaskGenerator:
             self.shape.rows,
             self.shape.vectors,
             self.width,
-            packing=stored.widened if staged else replace(stored, groups=1),
+            packing=stored.widened if staged else replace(stored, groups=1, fit=None),
             kernel=self.view.kernel,
             headroom=self.view.headroom,
         )
@@ -244,6 +246,11 @@ class TaskGenerator:
             with self.f.loop(0, (place.bottom - place.top) * self.width, self.lanes) as n:
                 sums = place.sums.at(n)
                 carry.move(sums, self.totals.at(place.slot * self.tile_floats + n, F64), self.lanes)
+
+    def _add_spills(self, place: Place) -> None:
+        if self.blocking.right.packing.fit:
+            rows = self.row_table.at(place.top - self.top, POINTER), place.bottom - place.top
+            add_spills(self.blocking, rows, self.table_pitch, place.panel, place.sums)
 
     def _run_epilogue(self, place: Place) -> None:
         """Finishes and stores one tile. Only the last panel can need masked vectors."""

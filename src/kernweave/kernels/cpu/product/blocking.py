@@ -127,7 +127,7 @@ class Blocking:
     def _chooses_staging(self) -> bool:
         """Tells whether narrow weights are widened into scratch, once for all of a task's tiles."""
         e = self.e
-        stored = replace(self.view.packing(e.indices.lanes), groups=1)
+        stored = replace(self.view.packing(e.indices.lanes), groups=1, fit=None)
         is_narrow = self.view.right.static and stored != stored.widened
         return is_narrow and e.context.knobs.switch("stage", is_costly(stored, e.target))
 

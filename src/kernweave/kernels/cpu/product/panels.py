@@ -6,6 +6,8 @@ of its own before the product if it is large, and otherwise by each task, one bl
 
 from __future__ import annotations
 
+from functools import partial
+
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, product, unravel
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.indexing import base_of, element_steps
@@ -55,8 +57,16 @@ class Panels:
     def _lane_words(self, batch: Shape, step: Dim, column: Dim) -> Value:
         """Reads a step's `dot` rows, and packs each column's numbers into one 32-bit word."""
         view, bits = self._view, 32 // self._view.dot
-        elements = (view.right_index(batch, step * view.dot + i, column) for i in range(view.dot))
-        word, *others = (self._e.read(view.right, index) for index in elements)
+        e, depth = self._e, view.right.shape[-2]
+
+        def number(place: int) -> Value:
+            k = step * view.dot + place
+            read = partial(e.read, view.right, view.right_index(batch, k, column))
+            if place == 0 or depth % view.dot == 0:
+                return read()
+            return e.choose(view.right, 0, [(e.indices.holds(depth - 1 - k), read)])
+
+        word, *others = map(number, range(view.dot))
         for place, other in enumerate(others, 1):
             word = word.to(I32) & (1 << bits * place) - 1 | other.to(I32) << bits * place
         return word

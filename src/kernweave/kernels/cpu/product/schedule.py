@@ -44,6 +44,8 @@ def _step_cycles(kernel: MicroKernel, rows: int, vectors: int, rows_are_far: boo
     that streams in from an outer cache adds a little.
     """
     busy = max(rows * vectors / 2, kernel.latency, (rows * vectors + rows + vectors + 2) / 3)
+    if not kernel.is_fused:  # Each product is added apart, and four instructions start in a cycle.
+        busy = max(busy, (2 * rows * vectors + rows + min(vectors, 2)) / 3.9)
     return busy + 0.35 * vectors + 0.25 * rows * rows_are_far
 
 

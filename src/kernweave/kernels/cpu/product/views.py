@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, minimum, product, unravel
 from kernweave.ir.graph import Node
@@ -17,6 +18,7 @@ from kernweave.ir.ops.windows import Window
 from kernweave.kernels.emitter import Emitter
 from kernweave.kernels.packing import Packing
 from kernweave.loopir.function import F32, I64, Value
+from kernweave.passes.precision.headroom import Fit
 
 
 class ProductView(ABC):
@@ -41,7 +43,9 @@ class ProductView(ABC):
 
     def packing(self, width: int) -> Packing:
         """Returns the layout of the right operand as it is stored, in panels of this width."""
-        return Packing.of(self.right, width, self.groups, self.e.indices.lanes, self.kernel.right)
+        plain = Packing.of(self.right, width, self.groups, self.e.indices.lanes, self.kernel.right)
+        spills = self.node.attrs.get("spills", 0)
+        return replace(plain, fit=Fit(self.headroom, spills)) if spills else plain
 
     def prepare(self) -> None:  # noqa: B027
         """Emits what each task has to do before it asks for row addresses."""
@@ -68,7 +72,9 @@ class MatmulView(ProductView):
         super().__init__(e, node)
         self.batch = self.right.shape[:-2]
         self.rows = node.shape[len(self.batch) : -1]
-        self.run_length, self.columns = self.right.shape[-2] // self.dot, self.right.shape[-1]
+        # If the depth ends within a word, whatever follows a row meets zeros on the right.
+        self.run_length = ceil_div(self.right.shape[-2], self.dot)
+        self.columns = self.right.shape[-1]
 
     def row_address(self, batch: Shape, row: Shape, run: Dim) -> Value:
         return self.e.address(self.left, (*batch, *row, 0))
