@@ -71,10 +71,10 @@ class Target:
 
     def speed(self, left: np.dtype[Any], rows: int, depth: int, columns: int) -> float:
         """Estimates a product's speed, as a multiple of that of float32 vectors."""
-        dot, engine = self.micro_kernel(left).dot, self.matrix_kernel(left)
-        if engine and rows >= engine.fewest_rows() and engine.suits(depth // dot, columns):
+        kernel, engine = self.micro_kernel(left), self.matrix_kernel(left)
+        if engine and rows >= engine.fewest_rows() and engine.suits(depth // kernel.dot, columns):
             return engine.speed
-        return dot
+        return kernel.dot if kernel.is_fused else 0.75 * kernel.dot
 
     def multiplies(self, dtype: np.dtype[Any]) -> bool:
         return any(kernel.left == dtype for kernel in self.micro_kernels)

@@ -7,35 +7,31 @@ are therefore themselves a convolution over the tiles, with one tap for each pie
 
 Its rounding errors spread over a whole tile, so an output that should be exactly zero is not. A
 convolution stays direct where that could show: if its result is compared, rounded or divided by, or
-if its weights are a fixed filter.
+if its weights are a fixed filter. A convolution of integers has no such errors.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
-
-import numpy as np
-from numpy.polynomial import polynomial
 
 from kernweave.contract.symbolic import Dim, ceil_div, estimate, product
 from kernweave.ir.builder import Builder, rewrite
-from kernweave.ir.dtypes import INT16, bits_of
+from kernweave.ir.dtypes import INT16, INT32, bits_of
 from kernweave.ir.formats.quantised import pad_axis
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.op import Sizes
 from kernweave.ir.ops.windows import Window
-from kernweave.ir.ops.winograd import Matrix, along_each_axis
+from kernweave.ir.ops.winograd import along_each_axis
 from kernweave.machine.target import Target
 from kernweave.passes.fixed_filters import has_fixed_filters
 from kernweave.passes.precision.coded import Coded, thinned
+from kernweave.passes.precision.headroom import Fit
 from kernweave.passes.precision.rounding import scaled_columns
 from kernweave.passes.sensitivity import SENSITIVE, OutputUses, find_uses
+from kernweave.passes.winograd_integers import exact_tilings, true_sums
+from kernweave.passes.winograd_tilings import Tiling, tilings_of, transforms_of
 
-# Where the polynomials are evaluated, besides infinity. Further points would cost accuracy.
-_POINTS = (0, 1, -1, 2, -2, 0.5)
 # In multiply-adds of equal time: one weight from memory, and one element through a transform. The
 # latter is by the number of axes. A signal is often far longer than any cache.
 _WEIGHT_COST, _TRANSFORM_COSTS = 17, {1: 100, 2: 45}
@@ -45,50 +41,7 @@ _SHORT_ROW = 128  # The processor does not prefetch scattered rows of up to so m
 _FEWEST_CHANNELS = 16
 # The weights may grow by this part of their size, or by so many bytes.
 _GROWTH_SHARE, _FREE_GROWTH = 7, 256 << 20
-
-
-@dataclass(frozen=True)
-class _Transforms:
-    data: Matrix
-    filter: Matrix
-    result: Matrix
-
-
-class _Tiling(NamedTuple):
-    """How each axis of a convolution is cut up."""
-
-    side: int  # the outputs of a tile
-    taps: int  # in one piece of the filter
-    pieces: int = 1
-
-    @property
-    def points(self) -> int:
-        return self.side + self.taps - 1
-
-
-def _tilings(window: Window) -> list[_Tiling]:
-    if window.sizes == (3, 3) and window.strides == (1, 1):
-        return [_Tiling(2, 3), _Tiling(4, 3)]
-    if window.strides != (1,) or window.sizes[0] < 3:
-        return []
-    return [_Tiling(4, 3) if window.sizes == (3,) else _Tiling(4, 4, -(-window.sizes[0] // 4))]
-
-
-def _transforms(tiling: _Tiling) -> _Transforms:
-    """Returns the matrices for a tiling.
-
-    They are those of Toom-Cook interpolation, transposed. All the fractions go into the filter's
-    matrix, which is applied while compiling.
-    """
-    side, taps, points = tiling.side, tiling.taps, np.array(_POINTS[: tiling.points - 1], float)
-    others = [polynomial.polyfromroots(np.delete(points, i)) for i in range(len(points))]
-    data = [*(np.append(row, 0) for row in others), polynomial.polyfromroots(points)]
-    scales = np.array([polynomial.polyval(p, row) for p, row in zip(points, others, strict=True)])
-    filter = [*(polynomial.polyvander(points, taps - 1) / scales[:, None]), np.eye(taps)[-1]]
-    result = np.array([*polynomial.polyvander(points, side - 1), np.eye(side)[-1]]).T
-    return _Transforms(
-        *(tuple(tuple(map(float, row)) for row in m) for m in (data, filter, result))
-    )
+_INTEGER_GROWTH_SHARE = 2  # Bytes become 16-bit numbers, so a seventh would cover hardly a layer.
 
 
 def _tiles_along(node: Node, side: int) -> list[Dim]:
@@ -97,7 +50,7 @@ def _tiles_along(node: Node, side: int) -> list[Dim]:
     return [ceil_div(size, side * dilation) * dilation for size, dilation in axes]
 
 
-def _is_uncached(node: Node, tiling: _Tiling) -> bool:
+def _is_uncached(node: Node, tiling: Tiling) -> bool:
     """Whether the convolution is of images so large that their tiles come from memory."""
     if node.rank != 4:
         return False
@@ -106,29 +59,36 @@ def _is_uncached(node: Node, tiling: _Tiling) -> bool:
     return 4 * tiling.points**2 * estimate(tiles * channels) > _CACHED_BYTES
 
 
-def _savings(node: Node, target: Target) -> dict[_Tiling, int]:
+def _savings(node: Node, target: Target) -> dict[Tiling, int]:
     """Returns each tiling that is predicted to beat the direct convolution, with the saving."""
     window, (x, w) = node.attrs["window"], node.inputs
     if node.attrs["groups"] != 1 or not w.static or node.static:
         return {}
     images, *spatial, filters = map(estimate, node.shape)
     channels = estimate(x.shape[-1])
-    if node.dtype != FLOAT32 or min(channels, filters) < _FEWEST_CHANNELS:
+    if min(channels, filters) < _FEWEST_CHANNELS:
         return {}
 
-    def cost(tiling: _Tiling) -> int:
+    is_whole, tilings = node.dtype == INT32, tilings_of(window)
+    multiplied, weight_cost = (INT16, _WEIGHT_COST / 2) if is_whole else (FLOAT32, _WEIGHT_COST)
+
+    def cost(tiling: Tiling) -> int:
         tiles = images * math.prod(map(estimate, _tiles_along(node, tiling.side)))
-        speed = target.speed(FLOAT32, tiles, tiling.pieces * channels, filters)
-        products = tiling.pieces * channels * filters * max(tiles / speed, _WEIGHT_COST)
+        speed = target.speed(multiplied, tiles, tiling.pieces * channels, filters)
+        products = tiling.pieces * channels * filters * max(tiles / speed, weight_cost)
         is_uncached = _is_uncached(node, tiling)
         each = _UNCACHED_TRANSFORM_COST if is_uncached else _TRANSFORM_COSTS[len(spatial)]
-        transforms = each * tiles * (channels + filters) // 2
+        transforms = each * tiles * (channels + filters) // (4 if is_whole else 2)
         return int(tiling.points ** len(spatial) * (products + transforms))
 
     pixels = max(images * math.prod(spatial), _WEIGHT_COST)
-    direct_speed = target.speed(x.dtype, pixels, estimate(w.shape[0]), filters)
+    if headroom := node.attrs.get("headroom"):
+        direct_speed = Fit(headroom, node.attrs.get("spills", 0)).speed
+    else:
+        direct_speed = target.speed(x.dtype, pixels, estimate(w.shape[0]), filters)
     direct = int(estimate(w.size) * pixels // direct_speed)
-    return {x: direct - cost(x) for x in _tilings(window) if cost(x) < 0.85 * direct}
+    tilings = [tiling for tiling in tilings if cost(tiling) < 0.85 * direct]
+    return {x: direct - cost(x) for x in (exact_tilings(node, tilings) if is_whole else tilings)}
 
 
 def _bits(w: Node) -> int:
@@ -139,7 +99,7 @@ def _bytes(w: Node) -> int:
     return estimate(w.size) * _bits(w) // 8
 
 
-def _choose_tilings(graph: Graph, target: Target, outputs: OutputUses) -> dict[Node, _Tiling]:
+def _choose_tilings(graph: Graph, target: Target, outputs: OutputUses) -> dict[Node, Tiling]:
     """Picks the convolutions to rewrite, and a tiling for each.
 
     Transformed weights are larger, and their growth has a budget. The layers that save the most
@@ -147,10 +107,10 @@ def _choose_tilings(graph: Graph, target: Target, outputs: OutputUses) -> dict[N
     """
     layers = [x for x in graph.nodes if x.op in ("conv", "matmul") and not x.static]
     weights = {x.inputs[1] for x in layers if x.inputs[1].static}
-    share, spent = sum(map(_bytes, weights)) // _GROWTH_SHARE, 0
+    size, spent = sum(map(_bytes, weights)), 0
     savings = {node: _savings(node, target) for node in layers if node.op == "conv"}
 
-    def growth(node: Node, tiling: _Tiling | None) -> int:
+    def growth(node: Node, tiling: Tiling | None) -> int:
         if tiling is None:
             return 0
         w, sizes = node.inputs[1], node.attrs["window"].sizes
@@ -158,15 +118,17 @@ def _choose_tilings(graph: Graph, target: Target, outputs: OutputUses) -> dict[N
         return int(for_each_tap * tiling.pieces * tiling.points ** len(sizes) - _bytes(w))
 
     options = [(node, tiling) for node, by_tiling in savings.items() for tiling in by_tiling]
-    tilings: dict[Node, _Tiling] = {}
+    tilings: dict[Node, Tiling] = {}
     is_fixed = cache(has_fixed_filters)
     uses = find_uses(graph, outputs, is_fixed) if options else {}
     for node, tiling in sorted(options, key=lambda x: growth(*x) / savings[x[0]][x[1]]):
         # Whoever asks for 8-bit weights wants even a small model to stay small.
-        budget = max(share, _FREE_GROWTH) if _bits(node.inputs[1]) >= 16 else share
+        budget = size // (_INTEGER_GROWTH_SHARE if node.dtype == INT32 else _GROWTH_SHARE)
+        budget = max(budget, _FREE_GROWTH) if _bits(node.inputs[1]) >= 16 else budget
         added = growth(node, tiling) - growth(node, tilings.get(node))
         better = node not in tilings or savings[node][tiling] > savings[node][tilings[node]]
-        if better and spent + added <= budget and not (uses[node] & SENSITIVE or is_fixed(node)):
+        fits = better and spent + added <= budget
+        if fits and (node.dtype == INT32 or not (uses[node] & SENSITIVE or is_fixed(node))):
             tilings[node], spent = tiling, spent + added
     return tilings
 
@@ -202,8 +164,9 @@ def _products(
     return b.emit("copy", b.reshape(b.transpose(products, [1, 0, 2]), (*grid, points, columns)))
 
 
-def _tiled(b: Builder, node: Node, x: Node, w: Node, tiling: _Tiling) -> Node:
-    window, matrices, rank = node.attrs["window"], _transforms(tiling), node.rank - 2
+def _tiled(b: Builder, node: Node, x: Node, w: Node, tiling: Tiling) -> Node:
+    window, rank, is_whole = node.attrs["window"], node.rank - 2, node.dtype == INT32
+    matrices = transforms_of(tiling, is_whole)
     side, taps, pieces = tiling
     axes = zip(_tiles_along(node, side), node.shape[1:-1], window.sizes, strict=True)
     # The padding grows to fill the last tile, and the last piece of the filter.
@@ -228,8 +191,10 @@ def _tiled(b: Builder, node: Node, x: Node, w: Node, tiling: _Tiling) -> Node:
     filters = b.transpose(b.reshape(filters, (mixer.shape[0], pieces, for_each_tap)), [1, 0, 2])
     filters = b.reshape(filters, (pieces, *tiles.shape[-2:], w.shape[1]))
     gathers = _is_uncached(node, tiling) and estimate(x.shape[-1]) <= _SHORT_ROW
-    products = _products(b, tiles, filters, _bits(w) != 32, window.dilations, gathers)
-    return b.emit("from_tiles", products, x, w, window=window, matrix=matrices.result)
+    filters, is_narrow = b.cast(filters, tiles.dtype), _bits(w) != 32 and not is_whole
+    products = _products(b, tiles, filters, is_narrow, window.dilations, gathers)
+    results = b.emit("from_tiles", products, x, w, window=window, matrix=matrices.result)
+    return true_sums(b, results, tiling) if is_whole else results
 
 
 def use_winograd(graph: Graph, target: Target, outputs: OutputUses | None = None) -> Graph:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernweave.contract.symbolic import Dim
-from kernweave.ir.dtypes import BFLOAT16
+from kernweave.ir.dtypes import BFLOAT16, INT8, INT16, UINT8
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.op import Array, Kind, Op, Sizes, Typed, widened
 from kernweave.ir.ops.windows import Window, conv_rule, convolve
@@ -39,13 +39,14 @@ def _pixels(tiles: int, places: int, side: int, dilation: int) -> Array:
 def _to_tiles_rule(x: Node, *, window: Window, matrix: Matrix) -> Typed:
     """Multiplies each patch of an image or a signal by the matrix along each axis, and flattens it.
 
-    The window's strides are the sides of the tiles, as in `tile_pixel`.
+    The window's strides are the sides of the tiles, as in `tile_pixel`. Integers give int16.
     """
-    check(x.dtype in (FLOAT32, BFLOAT16), f"cannot transform {x}")
+    check(x.dtype in (FLOAT32, BFLOAT16, INT8, UINT8, INT16), f"cannot transform {x}")
     check(window.sizes == (len(matrix[0]),) * (x.rank - 2), "the matrix does not fit")
     axes = zip(window.spare(x.shape[1:-1]), window.strides, window.dilations, strict=True)
     grid = ((spare // (side * dilation) + 1) * dilation for spare, side, dilation in axes)
-    return FLOAT32, (x.shape[0], *grid, len(matrix) ** (x.rank - 2), x.shape[-1])
+    dtype = INT16 if x.dtype.kind in "iu" else FLOAT32
+    return dtype, (x.shape[0], *grid, len(matrix) ** (x.rank - 2), x.shape[-1])
 
 
 def _to_tiles(out: Sizes, x: Array, *, window: Any, matrix: Matrix) -> Array:
@@ -62,7 +63,7 @@ def _from_tiles_rule(tiles: Node, x: Node, w: Node, *, window: Window, matrix: M
     """Transforms flattened patches in the same way, lays them side by side and crops them.
 
     The transforms smear an infinity or NaN over its whole tile. So wherever the result is not
-    finite, it is taken from the plain convolution of `x` with `w` instead.
+    finite, it is taken from the plain convolution of `x` with `w` instead. Integers wrap around.
     """
     points = len(matrix[0]) ** (x.rank - 2)
     check(tiles.shape[-2:] == (points, w.shape[1]), "the matrix does not fit")
@@ -80,6 +81,8 @@ def _from_tiles(
         count, before, after = image.shape[axis], image.shape[:axis], image.shape[axis + 2 :]
         order = np.argsort(_pixels(count, side, side, dilation), None)[: out[axis]]
         image = np.take(image.reshape(*before, count * side, *after), order, axis)
+    if tiles.dtype.kind == "i":
+        return image.astype(np.int64)
     return np.where(np.isfinite(image), image, convolve(out, x, w, window=window, groups=1))
 
 

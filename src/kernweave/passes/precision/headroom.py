@@ -18,7 +18,7 @@ MOST_LOAD = 128  # times 255, it still fits 16 bits
 SPILL_SHARES = 16  # The room for spills is counted in sixteenths of the matrix.
 # The time of a step, by its headroom, as a share of that of four float32 steps. With no headroom it
 # takes two steps of 16-bit integers. The last figure is for a step that has spilled.
-_STEP_TIMES, _SPILL_TIME = (0.68, 0.53, 0.42), 0.78
+_STEP_TIMES, _SPILL_TIME = (0.68, 0.53, 0.42), 0.9
 _SAMPLED_COLUMNS = 128
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, unbroadcast
-from kernweave.ir.dtypes import INT8, INT16, INT32, UINT8
+from kernweave.ir.dtypes import INT8, INT32, UINT8
 from kernweave.ir.formats.quantised import flipped, repeated
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value

@@ -19,6 +19,7 @@ from kernweave.ir.ops.windows import Window
 from kernweave.ir.ops.winograd import tile_pixel
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.schedule import task_count
+from kernweave.kernels.elementwise import register_type
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.loopir.function import F32, Value
 from kernweave.loopir.math import fma
@@ -28,6 +29,8 @@ def _dot(factors: Sequence[float], values: Sequence[Value]) -> Value:
     """Returns a weighted sum. It skips factors of 0, and starts from a factor of 1 if it can."""
     terms = [(c, x) for c, x in zip(factors, values, strict=True) if c]
     (factor, first), *others = sorted(terms, key=lambda term: term[0] != 1)
+    if first.type.kind != "f":
+        return reduce(Value.__add__, (x * int(factor) for factor, x in terms))
     result = first if factor == 1 else first * factor
     for factor, x in others:
         result = fma(x, factor, result)
@@ -44,11 +47,12 @@ def _transform(
 
     `element` reads the patch. `row_done` takes each row of the result, after its leading index.
     """
-    f, indices, vector, matrix = e.f, e.indices, F32.of(e.indices.lanes), node.attrs["matrix"]
+    f, indices, matrix = e.f, e.indices, node.attrs["matrix"]
+    vector = register_type(node.dtype).of(indices.lanes)
     height, width = len(matrix), len(matrix[0])
 
     def column(*last: Dim) -> list[Value]:
-        return [f.value(x, vector) for x in [element((i, *last)) for i in range(width)]]
+        return [f.value(x.to(vector), vector) for x in [element((i, *last)) for i in range(width)]]
 
     if len(node.attrs["window"].sizes) == 1:
         values = column()
@@ -69,7 +73,7 @@ def _transform(
 def _read_padded(e: Emitter, x: Node, image: Dim, place: Shape, channel: Dim) -> Value:
     """Reads a pixel, or 0 where it lies outside the image."""
     inside = e.indices.holds(*place, *_to_ends(x, place))
-    return e.choose(x, 0.0, [(inside, partial(e.read, x, (image, *place, channel)))])
+    return e.choose(x, 0 if x.dtype.kind in "iu" else 0.0, [(inside, partial(e.read, x, (image, *place, channel)))])
 
 
 def _to_ends(x: Node, place: Shape) -> list[Dim]:
@@ -111,7 +115,8 @@ def _convolve_directly(e: Emitter, node: Node, pixel: Shape, channel: Dim) -> Va
 def _from_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -> None:
     """Transforms one tile of products into output pixels, for one vector of channels."""
     tiles, matrix, f, indices = node.inputs[0], node.attrs["matrix"], e.f, e.indices
-    side, patch, vector = len(matrix), (len(matrix[0]),) * (node.rank - 2), F32.of(indices.lanes)
+    side, patch = len(matrix), (len(matrix[0]),) * (node.rank - 2)
+    vector = register_type(node.dtype).of(indices.lanes)
     results = f.local(vector, side)
 
     def store(row: Shape, values: list[Value]) -> None:
@@ -122,10 +127,11 @@ def _from_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -
             f.store(results.at(j, vector), value)
         # The transforms smear an infinity or a NaN over its whole tile, so a row that is not finite
         # is computed again directly. x - x is 0 only for a finite x.
-        summed = reduce(Value.__add__, values)
-        with f.when(f.any((summed - summed).ne(0.0))), indices.loop(side) as column:
-            direct = _convolve_directly(e, node, pixel(column), channel)
-            f.store(results.at(indices.value(column), vector), direct)
+        if vector.kind == "f":
+            summed = reduce(Value.__add__, values)
+            with f.when(f.any((summed - summed).ne(0.0))), indices.loop(side) as column:
+                direct = _convolve_directly(e, node, pixel(column), channel)
+                f.store(results.at(indices.value(column), vector), direct)
         for j in range(side):
             with indices.only_where(indices.holds(*_to_ends(node, pixel(j)[1:]))):
                 e.epilogue((*pixel(j), channel), f.load(results.at(j, vector), vector))
@@ -134,8 +140,10 @@ def _from_tiles(e: Emitter, node: Node, tile: Shape, channel: Dim, *_: object) -
 
 
 def generate_tile_transform(group: Group, context: Context) -> Kernel:
-    node, e = group.anchor, Emitter(group, context)
+    node, lanes = group.anchor, context.target.lanes
     assert node is not None
+    takes_two = node.dtype.kind == "i" and node.shape[-1] % (2 * lanes) == 0
+    e = Emitter(group, context, lanes * (1 + takes_two))
     tiled, body = (node, _to_tiles) if node.op == "to_tiles" else (node.inputs[0], _from_tiles)
     grid = tiled.shape[:-2]
     tasks = task_count(context.knobs, product(grid), 32 * tiled.size)
