@@ -130,7 +130,9 @@ class Packing:
     def apply(self, right: Node) -> np.ndarray:
         """Returns the packed bytes of a constant matrix."""
         codes, *parts = evaluate_nodes(right.inputs if self.group else [right])
-        return self._with_spills(right, codes, self.fit) if self.fit else self._packed(codes, *parts)
+        return (
+            self._with_spills(right, codes, self.fit) if self.fit else self._packed(codes, *parts)
+        )
 
     def _packed(self, codes: np.ndarray, *parts: np.ndarray) -> np.ndarray:
         blocks = parts[0].shape[-2] if parts else 1

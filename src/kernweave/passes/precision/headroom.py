@@ -60,7 +60,10 @@ def load(weights: np.ndarray, headroom: int) -> np.ndarray:
 def _clip(weights: np.ndarray, headroom: int) -> None:
     """Lessens the later weights of each sum, in place, until it cannot saturate."""
     first, *later = _meeting(weights, headroom)
-    up, down = MOST_LOAD - np.maximum(first, 0, dtype="i2"), -MOST_LOAD - np.minimum(first, 0, dtype="i2")
+    up, down = (
+        MOST_LOAD - np.maximum(first, 0, dtype="i2"),
+        -MOST_LOAD - np.minimum(first, 0, dtype="i2"),
+    )
     for part in later:
         part[...] = np.maximum(np.minimum(part, up), down)
         up -= np.maximum(part, 0)

@@ -64,7 +64,10 @@ def _fit(b: Builder, node: Node, right: Node, lanes: int) -> Fit:
         return Fit()
     most = 2
     if node.op == "conv":
-        right, most = in_whole_words(b, node, right, 4, False), 2 - (-(-estimate(summed_run(node)) // 4) % 2)
+        right, most = (
+            in_whole_words(b, node, right, 4, False),
+            2 - (-(-estimate(summed_run(node)) // 4) % 2),
+        )
     # Few rows wait for their weights, of which spills would only make more.
     has_many_rows = estimate(node.size) >= _FEWEST_SPILLING_ROWS * estimate(node.shape[-1])
     is_one_matrix = right.rank == 2 and node.attrs.get("groups", 1) == 1 and right.op != "widen"
@@ -75,9 +78,7 @@ def _window_sums(b: Builder, x: Node, window: Window, hints: dict[str, int]) -> 
     """Returns the sum of all that a convolution's window covers. Each pixel is added up once."""
     ones = b.broadcast(b.constant(1, INT8), (x.shape[-1], 1))
     pixels = b.emit("matmul", x, ones, **hints)
-    return b.cast(
-        b.emit("pool", b.cast(pixels, FLOAT32), window=window, kind="sum"), INT32
-    )
+    return b.cast(b.emit("pool", b.cast(pixels, FLOAT32), window=window, kind="sum"), INT32)
 
 
 def integer_product(
