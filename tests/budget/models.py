@@ -16,7 +16,7 @@ def both_layers(net, x, z, names=("loud", "quiet")):
 
 def loud_and_quiet(names=("loud", "quiet")):
     net = Net()
-    x, z = (net.input(["n", 32], name=name) for name in "xz")
+    x, z = (net.input([1, 32], name=name) for name in "xz")
     return net.model(net.Identity(both_layers(net, x, z, names)))
 
 
@@ -26,8 +26,16 @@ def rows(count, seed=0):
     )
 
 
-def worst_error(model, feeds):
+def outputs(model, feeds, **more):
+    """Calls the model on each row."""
+    calls = (
+        model(x=x[None], z=z[None], **more) for x, z in zip(feeds["x"], feeds["z"], strict=True)
+    )
+    return np.concatenate([y for call in calls for y in call.values()])
+
+
+def worst_error(model, feeds, **more):
     """The largest relative error of any row, against float64."""
-    (found,) = model.run(feeds).values()
     expected = feeds["x"].astype(float) @ LOUD + feeds["z"].astype(float) @ (QUIET * FAINT)
-    return (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+    errors = np.linalg.norm(outputs(model, feeds, **more) - expected, axis=1)
+    return (errors / np.linalg.norm(expected, axis=1)).max()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kernweave import KernweaveError
-from kernweave.budget.error import call_error, with_margin
+from kernweave.budget.error import call_error, skew, with_margin
 from kernweave.budget.layers import Layer
 from kernweave.budget.mixing import fastest_mixture
 from kernweave.budget.speed import seconds_by_layer
@@ -45,6 +45,10 @@ def test_the_margin_covers_nearly_all_further_samples(rng, count):
     errors = rng.lognormal(0, 0.25, (1000, count + 1))
     limits = np.array([with_margin(list(row[1:])) for row in errors])
     assert (errors[:, 0] > limits).mean() < 0.05 < (errors[:, 0] > errors[:, 1:].max(1)).mean()
+
+
+def test_a_lucky_build_gets_the_margin_that_another_has_shown_to_be_needed():
+    assert with_margin([1, 1, 1, 1]) < 1.5 < 2.5 < with_margin([1, 1, 1, 1], skew([4, 4, 10, 4]))
 
 
 def test_the_mixture_is_near_the_best_of_all(rng):

@@ -108,7 +108,7 @@ def test_layers_of_one_name_share_a_format_and_nameless_ones_go_by_their_results
 
 def test_merged_projections_share_a_format():
     net = Net()
-    x = net.input(["n", 32], name="x")
+    x = net.input([1, 32], name="x")
     heads = (net.MatMul(x, LOUD * scale, name=name) for name, scale in (("q", 1), ("k", 0.001)))
     model = net.model(net.Add(*(net.Reshape(head, [-1, 4, 8]) for head in heads)))
     choice = choose_precision(model, max_error=1e-3, samples={"x": rows(4)["x"]})
@@ -117,26 +117,27 @@ def test_merged_projections_share_a_format():
 
 def test_layers_are_probed_inside_a_loop_and_a_branch():
     net = Net()
-    x, z = (net.input(["n", 32], name=name) for name in "xz")
+    x, z = (net.input([1, 32], name=name) for name in "xz")
     turns = net.input([], "int64", "turns")
 
     def body(turn, going, total):
         is_first = net.Equal(turn, 0)
         return going, branch(net, is_first, lambda: [both_layers(net, x, total)], lambda: [total])
 
-    model = net.model(loop(net, turns, True, [z], body, 1, tensor(shape=["n", 32])))
+    model = net.model(loop(net, turns, True, [z], body, 1, tensor(shape=[1, 32])))
     more = {"turns": np.array(2)}
     choice = choose_precision(model, max_error=1e-3, samples=rows(4) | more)
     assert choice.layers == MIXTURE
-    assert worst_error(kernweave.compile(model, precision=choice), rows(9, 5) | more) < 1e-3
+    assert worst_error(kernweave.compile(model, precision=choice), rows(9, 5), **more) < 1e-3
 
 
-def test_samples_may_need_a_size_of_one_to_broadcast():
+def test_samples_may_need_a_size_of_one_to_broadcast(costs):
+    del costs["int8"]
     net = Net()
     x, z = net.input(["n", 32], name="x"), net.input(["m", 32], name="z")
     samples = [rows(3, seed) | {"z": rows(1, seed + 9)["z"]} for seed in range(4)]
     choice = choose_precision(net.model(both_layers(net, x, z)), max_error=1e-3, samples=samples)
-    assert choice.layers == MIXTURE
+    assert choice.layers == {"loud": "int16", "quiet": "int16"}
 
 
 def test_a_model_that_is_already_quantised_stays_as_it_is(costs):
@@ -144,14 +145,14 @@ def test_a_model_that_is_already_quantised_stays_as_it_is(costs):
     net = Net()
     codes = np.clip(LOUD * 40, -127, 127).astype(np.int8)
     weights = net.DequantizeLinear(codes, np.float32(0.1))
-    model = net.model(net.MatMul(net.input(["n", 32], name="x"), weights, name="layer"))
+    model = net.model(net.MatMul(net.input([1, 32], name="x"), weights, name="layer"))
     choice = choose_precision(model, max_error=0.1, samples={"x": rows(4)["x"]})
     assert choice.layers == {"layer": "f32"} and choice.held_out_error == 0
 
 
 def test_a_model_without_layers_needs_no_search():
     net = Net()
-    model = net.model(net.Relu(net.input(["n", 32], name="x")))
+    model = net.model(net.Relu(net.input([1, 32], name="x")))
     choice = choose_precision(model, max_error=0.1, samples={"x": rows(4)["x"]})
     assert choice.layers == {} and len(choice.candidates) == 1
 
@@ -189,7 +190,7 @@ def test_refusals(options, message):
 
 def test_random_outputs_are_refused():
     net = Net()
-    y = net.MatMul(net.input(["n", 32], name="x"), LOUD)
+    y = net.MatMul(net.input([1, 32], name="x"), LOUD)
     model = net.model(net.Add(y, net.RandomNormalLike(y)))
     with pytest.raises(KernweaveError, match="between two calls with the same inputs"):
         kernweave.compile(model, max_error=1e-3, samples={"x": rows(4)["x"]})

@@ -10,7 +10,16 @@ import pytest
 import kernweave
 from kernweave import KernweaveError
 from kernweave.machine.target import resolve_target
-from tests.budget.models import FAINT, LOUD, MIXTURE, QUIET, loud_and_quiet, rows, worst_error
+from tests.budget.models import (
+    FAINT,
+    LOUD,
+    MIXTURE,
+    QUIET,
+    loud_and_quiet,
+    outputs,
+    rows,
+    worst_error,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +75,7 @@ def test_bad_command_lines(cli, line, status, message):
 def test_each_layer_gets_its_own_format():
     feeds = rows(3) | {"z": rows(3)["z"] * 100}
     path = stored({"loud": "f32", "quiet": "f16"})
-    (found,) = kernweave.compile("m.onnx", precision=path).run(feeds).values()
+    found = outputs(kernweave.compile("m.onnx", precision=path), feeds)
     rounded = (QUIET * FAINT).astype(np.float16).astype(float)
     np.testing.assert_allclose(found, feeds["x"] @ LOUD + feeds["z"] @ rounded, atol=2e-5)
     kept = kernweave.compile("m.onnx", precision=Path(path), keep_float=["quiet"])

@@ -15,6 +15,7 @@ Tensors = Mapping[str, np.ndarray]
 _LEAST_MARGIN, _MOST_MARGIN = 1.1, 2.0
 _BLIND_MARGIN = 1.5  # for too few samples to tell how much their errors vary
 _DEVIATIONS = 3
+_MOST_SKEW = 3.0
 
 
 def _tensor_error(found: np.ndarray, expected: np.ndarray) -> float:
@@ -31,12 +32,22 @@ def call_error(found: Tensors, expected: Tensors) -> float:
     return max((_tensor_error(found[name], x) for name, x in expected.items()), default=0.0)
 
 
-def with_margin(errors: Sequence[float]) -> float:
-    """Returns an error that further samples of the same kind should seldom exceed."""
+def skew(errors: Sequence[float]) -> float:
+    """Returns how many times a typical sample's error the worst one has, up to a limit."""
+    typical = statistics.median(errors)
+    return min(max(errors) / typical, _MOST_SKEW) if 0 < typical < math.inf else 1.0
+
+
+def with_margin(errors: Sequence[float], known_skew: float = 1.0) -> float:
+    """Returns an error that further samples of the same kind should seldom exceed.
+
+    A sample that is sensitive to rounding gives a large error in some builds and not in others. So
+    `known_skew` brings in what other builds have shown.
+    """
     worst = max(errors)
     if len(errors) < 3 or math.isinf(worst):
         return _BLIND_MARGIN * worst
     # The second factor allows for how little a few samples say about their own spread.
     spread = statistics.stdev(errors) * math.sqrt(1 + 4 / len(errors))
-    tail = statistics.fmean(errors) + _DEVIATIONS * spread
-    return min(max(tail, _LEAST_MARGIN * worst), _MOST_MARGIN * worst)
+    tail = min(statistics.fmean(errors) + _DEVIATIONS * spread, _MOST_MARGIN * worst)
+    return max(tail, _LEAST_MARGIN * max(worst, known_skew * statistics.median(errors)))

@@ -16,7 +16,7 @@ import numpy as np
 
 from kernweave.budget import speed
 from kernweave.budget.choice import Candidate, PrecisionChoice
-from kernweave.budget.error import with_margin
+from kernweave.budget.error import skew, with_margin
 from kernweave.budget.mixing import fastest_mixture
 from kernweave.budget.sensitivity import Sensitivity
 from kernweave.budget.trials import Trial, Trials
@@ -26,7 +26,7 @@ from kernweave.passes.precision.request import BITS, MIXED
 from kernweave.support.errors import UnsupportedError
 
 _HELD_OUT_EVERY = 4
-_MOST_MIXTURES = 3  # and one more for each held-out sample that fails
+_MOST_MIXTURES = 3  # and one more if a held-out sample fails
 _MOST_PROBES = 2
 _HOPELESS = 20  # Only the first probe is spent on a format with so many times the budget's error.
 _TIE = 1.02  # Times within this factor cannot be told apart.
@@ -76,14 +76,17 @@ class Search:
     def _hardest_sample(self, trial: Trial) -> int:
         return self._seen[np.argmax(self._trials.errors(trial, self._seen))]
 
-    def _cautious_error(self, trial: Trial) -> float:
-        """A mixture is fitted to the samples, so it has to leave a margin. One format is not."""
-        if trial.name == MIXED:
-            return with_margin(self._trials.errors(trial, self._seen))
-        return self._worst(trial)
+    def _with_margin(self, trial: Trial) -> float:
+        errors = self._trials.errors(trial, self._seen)
+        complete = (
+            x for x in (*self._singles, *self._mixtures) if x.errors.keys() >= {*self._seen}
+        )
+        return with_margin(errors, max(skew([x.errors[n] for n in self._seen]) for x in complete))
 
     def _meets(self, trial: Trial) -> bool:
-        return self._cautious_error(trial) <= self._budget
+        """A mixture is fitted to the samples, so it has to leave a margin. One format is not."""
+        error = self._with_margin(trial) if trial.name == MIXED else self._worst(trial)
+        return error <= self._budget
 
     def _check_repeatable(self) -> None:
         error = self._trials.error_of(self._trials.float32.model, self._seen[0])
@@ -121,14 +124,22 @@ class Search:
                 found.measure(self._hardest_sample(trial))
                 self._sensitivities[trial.name] = found
 
+    def _shares(self) -> np.ndarray:
+        """Guesses each layer's share of an error. One that a probe found sensitive gets more."""
+        probed = (x.squares for x in self._sensitivities.values() if x.squares is not None)
+        known = [x * self._is_free for x in probed if np.isfinite(x).all()]
+        profiles = [x / x.sum() for x in (self._is_free, *known) if x.any()]
+        return np.asarray(np.mean(profiles, axis=0))
+
     def _squares(self, trial: Trial) -> np.ndarray:
         """Returns what each layer adds to the squared error in this single format."""
-        squares = np.full(len(self._is_free), min(self._worst(trial), 1) ** 2 / self._is_free.sum())
         if trial.name == "f32":
-            return squares
+            return np.zeros(len(self._is_free))
         if (probed := self._sensitivities.get(trial.name)) and probed.squares is not None:
             # Whole numbers in the outputs hide small errors, so no layer counts as free of error.
-            squares = np.maximum(probed.squares, np.minimum(squares, self._budget**2) / 1000)
+            squares = np.maximum(probed.squares, self._budget**2 * self._shares() / 1000)
+        else:
+            squares = min(self._worst(trial), 1) ** 2 * self._shares()
         return np.where(self._is_free, squares, math.inf)
 
     def _total(self, table: np.ndarray, formats: Sequence[str]) -> float:
@@ -144,7 +155,7 @@ class Search:
         squares = np.array(list(map(self._squares, self._singles)))
         allowance = (self._budget / _FIRST_MARGIN) ** 2
         if last:
-            error = max(with_margin(self._trials.errors(last, self._seen)), 1e-30)
+            error = max(self._with_margin(last), 1e-30)
             correction = np.clip(aim * self._budget / error, 0.3, 3) ** 2
             allowance = self._total(squares, last.formats) * correction
         return tuple(self._singles[x].name for x in fastest_mixture(seconds, squares, allowance))
@@ -190,7 +201,7 @@ class Search:
             seconds = speed.layer_seconds(self._singles, samples, trials.layers)
         failed = None
         while True:  # Each turn but the last uses up a held-out sample.
-            if seconds is not None:
+            if seconds is not None and len(self._mixtures) <= _MOST_MIXTURES:
                 self._probe(seconds)
                 tries = max(_MOST_MIXTURES - len(self._mixtures), 1)
                 self._try_mixtures(seconds, failed, tries)
