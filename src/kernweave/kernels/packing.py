@@ -23,6 +23,7 @@ from kernweave.passes.precision.headroom import Fit, most_spills, split
 class SpillTable(NamedTuple):
     """Offsets in bytes. A spill has a vector of weights, and the number of its step."""
 
+    sums: int  # of each column's weights in the panels
     weights: int
     steps: int
     starts: int  # for each vector of columns, the number of its first spill
@@ -40,7 +41,7 @@ class Packing:
     codes: DType = FLOAT32  # the dtype of the stored numbers
     group: int = 0  # steps after each header; 0 for none
     header: tuple[tuple[str, DType], ...] = ()  # the dtypes of any "zero" and "scale", in order
-    fit: Fit | None = None  # only if some weights spill, whose table then follows the panels
+    fit: Fit | None = None  # only with spills or outliers, whose table then follows the panels
 
     @staticmethod
     def of(right: Node, width: int, groups: int, lanes: int, held: DType) -> Packing:
@@ -85,20 +86,21 @@ class Packing:
         assert self.fit
         depth, columns = map(estimate, right.shape)
         count = most_spills(depth, columns, self.lanes, self.fit.spills)
-        weights = self._panels_size(right)
+        sums, padded = self._panels_size(right), -(-columns // self.width) * self.width
+        weights = sums + 4 * padded
         steps = weights + 4 * self.lanes * count
         starts = steps + 4 * count
-        vectors = -(-columns // self.width) * self.width // self.lanes
-        return SpillTable(weights, steps, starts, starts + 4 * (vectors + 1))
+        return SpillTable(sums, weights, steps, starts, starts + 4 * (padded // self.lanes + 1))
 
     def size(self, right: Node) -> int:
         """Returns the bytes that the packed matrix takes."""
         return self.spill_table(right).end if self.fit else self._panels_size(right)
 
     def _with_spills(self, right: Node, codes: np.ndarray, fit: Fit) -> np.ndarray:
-        (kept, spills), table = split(codes, fit.headroom, self.lanes), self.spill_table(right)
+        (kept, spills), table = split(codes, fit, self.lanes), self.spill_table(right)
         starts = np.searchsorted(spills.vectors, np.arange((table.end - table.starts) // 4))
-        parts = (self._packed(kept), spills.weights, spills.steps.astype("i4"), starts.astype("i4"))
+        sums, numbers = kept.sum(0, "i4"), (spills.steps.astype("i4"), starts.astype("i4"))
+        parts = (self._packed(kept), sums, spills.weights, *numbers)
         packed = np.zeros(table.end, np.uint8)
         for (start, end), part in zip(pairwise((0, *table)), parts, strict=True):
             packed[start:end][: part.nbytes] = part.ravel().view(np.uint8)
@@ -130,7 +132,9 @@ class Packing:
     def apply(self, right: Node) -> np.ndarray:
         """Returns the packed bytes of a constant matrix."""
         codes, *parts = evaluate_nodes(right.inputs if self.group else [right])
-        return self._with_spills(right, codes, self.fit) if self.fit else self._packed(codes, *parts)
+        return (
+            self._with_spills(right, codes, self.fit) if self.fit else self._packed(codes, *parts)
+        )
 
     def _packed(self, codes: np.ndarray, *parts: np.ndarray) -> np.ndarray:
         blocks = parts[0].shape[-2] if parts else 1

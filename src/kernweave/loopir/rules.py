@@ -183,7 +183,10 @@ def _dot(item: Instruction, sums: Value, *words: Value) -> Type:
     forms = [kernel for kernel in MICRO_KERNELS if kernel.dot > 1]
     _require_detail(item, forms, "a micro-kernel of narrow numbers")
     lanes, has_headroom = sums.type.lanes, item.detail.needs_headroom
-    vectors = [*words[::2], *(x for x in words[1::2] if x.type != POINTER or not item.detail.is_integer)]
+    vectors = [
+        *words[::2],
+        *(x for x in words[1::2] if x.type != POINTER or not item.detail.is_integer),
+    ]
     require(
         sums.type.of(1) == sum_type(item.detail) and lanes > 1,
         "its sums must be a vector of i32 for integers, and of f32 for floats",

@@ -82,8 +82,8 @@ def _savings(node: Node, target: Target) -> dict[Tiling, int]:
         return int(tiling.points ** len(spatial) * (products + transforms))
 
     pixels = max(images * math.prod(spatial), _WEIGHT_COST)
-    if headroom := node.attrs.get("headroom"):
-        direct_speed = Fit(headroom, node.attrs.get("spills", 0)).speed
+    if (fit := Fit.of(node.attrs)).headroom:
+        direct_speed = fit.speed(estimate(w.shape[0]), filters)
     else:
         direct_speed = target.speed(x.dtype, pixels, estimate(w.shape[0]), filters)
     direct = int(estimate(w.size) * pixels // direct_speed)

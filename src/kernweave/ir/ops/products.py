@@ -1,6 +1,6 @@
 """Matrix products.
 
-The attributes `headroom` and `spills` change no value. They record what
+The attributes `headroom`, `spills` and `outliers` change no value. They record what
 `passes/precision/headroom.py` found out about the weights, and let a kernel multiply bytes into
 16-bit sums.
 """

@@ -90,9 +90,7 @@ def conv_rule(x: Node, w: Node, *, window: Window, groups: int, **hints: int) ->
     return product_dtype(x, w), (x.shape[0], *window.output(x.shape[1:-1]), w.shape[1])
 
 
-def convolve(
-    out: Sizes, x: Array, w: Array, *, window: Window, groups: int, **hints: int
-) -> Array:
+def convolve(out: Sizes, x: Array, w: Array, *, window: Window, groups: int, **hints: int) -> Array:
     depth, filters, pixels = x.shape[-1] // groups, out[-1] // groups, int(np.prod(out[:-1]))
     weights = w.astype(np.float64).reshape(len(window.taps), depth, groups, filters)
     result = np.zeros((groups, pixels, filters))

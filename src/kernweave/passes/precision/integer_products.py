@@ -9,12 +9,13 @@ from kernweave.ir.builder import Builder, unbroadcast
 from kernweave.ir.dtypes import INT8, INT32, UINT8
 from kernweave.ir.formats.quantised import flipped, repeated
 from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops.windows import Window
 from kernweave.lowerings.integers import nonzero
 from kernweave.machine.target import Target
 from kernweave.passes.precision.coded import WHOLE, Coded, steady_run, thinned
-from kernweave.passes.precision.headroom import Fit, fastest_fit
+from kernweave.passes.precision.headroom import Fit, fastest_fit, fit_without_spills
 from kernweave.passes.precision.whole_words import in_whole_words, summed_run
 
 _EXACT_DEPTH = 2**24 // 255  # float32 holds every sum of so many codes
@@ -58,26 +59,31 @@ def coded_activations(b: Builder, node: Node, left: Coded) -> Activations:
     return Activations(values, b.apply("centre", lowest, steady), codes)
 
 
-def _fit(b: Builder, node: Node, right: Node, lanes: int) -> Fit:
+def _fit(b: Builder, node: Node, codes: Node, right: Node, lanes: int) -> Fit:
     """Finds the headroom from the weights themselves, so no claim of a model's can spoil a sum."""
-    if not right.static:
+    if not right.static or right.size == 0:
         return Fit()
     most = 2
     if node.op == "conv":
-        right, most = in_whole_words(b, node, right, 4, False), 2 - (-(-estimate(summed_run(node)) // 4) % 2)
+        right, most = (
+            in_whole_words(b, node, right, 4, False),
+            2 - (-(-estimate(summed_run(node)) // 4) % 2),
+        )
     # Few rows wait for their weights, of which spills would only make more.
     has_many_rows = estimate(node.size) >= _FEWEST_SPILLING_ROWS * estimate(node.shape[-1])
     is_one_matrix = right.rank == 2 and node.attrs.get("groups", 1) == 1 and right.op != "widen"
-    return fastest_fit(static_value(right), most, lanes, has_many_rows and is_one_matrix)
+    if not (has_many_rows and is_one_matrix):
+        return fit_without_spills(static_value(right), most)
+    # Codes that the caller gives need not come from a quantiser, and may well be spread evenly.
+    has_outliers = node.op == "matmul" and base_of(codes).op != "input"
+    return fastest_fit(static_value(right), most, lanes, has_outliers)
 
 
 def _window_sums(b: Builder, x: Node, window: Window, hints: dict[str, int]) -> Node:
     """Returns the sum of all that a convolution's window covers. Each pixel is added up once."""
     ones = b.broadcast(b.constant(1, INT8), (x.shape[-1], 1))
     pixels = b.emit("matmul", x, ones, **hints)
-    return b.cast(
-        b.emit("pool", b.cast(pixels, FLOAT32), window=window, kind="sum"), INT32
-    )
+    return b.cast(b.emit("pool", b.cast(pixels, FLOAT32), window=window, kind="sum"), INT32)
 
 
 def integer_product(
@@ -89,8 +95,8 @@ def integer_product(
     """
     x, attrs, offset, fit = left.values, node.attrs, None, Fit()
     kernel = target.byte_kernel if left.low is not None and right.dtype == INT8 else None
-    if kernel and kernel.needs_headroom:
-        fit = _fit(b, node, right, target.lanes)
+    if kernel and kernel.needs_headroom and left.codes is not None:
+        fit = _fit(b, node, left.codes, right, target.lanes)
         kernel = kernel if fit.headroom else None
     hints = {name: value for name, value in fit._asdict().items() if value}
     hints_for_ones = {"headroom": fit.headroom} if fit.headroom else {}

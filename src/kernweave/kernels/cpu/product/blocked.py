@@ -29,6 +29,7 @@ from kernweave.contract.symbolic import Dim, Shape, ceil_div, minimum, product, 
 from kernweave.kernels.cpu.even_splits import each_case, even_sizes
 from kernweave.kernels.cpu.product.blocking import Blocking, DepthBlock, Task
 from kernweave.kernels.cpu.product.in_place import InPlace
+from kernweave.kernels.cpu.product.outliers import add_outliers
 from kernweave.kernels.cpu.product.prefetching import Fetch, Prefetcher
 from kernweave.kernels.cpu.product.spills import add_spills
 from kernweave.kernels.cpu.product.views import ProductView
@@ -126,7 +127,7 @@ class TaskGenerator:
                     self._compute(block, place, call, first_fetch.shifted(tile - task.first_tile))
                     self._carry(block, place)
                     with f.when(number.eq(self.last_block)):
-                        self._add_spills(place)
+                        self._add_excess(place)
                         self._run_epilogue(place)
 
     def _start_block(self, number: Value) -> None:
@@ -247,10 +248,14 @@ class TaskGenerator:
                 sums = place.sums.at(n)
                 carry.move(sums, self.totals.at(place.slot * self.tile_floats + n, F64), self.lanes)
 
-    def _add_spills(self, place: Place) -> None:
-        if self.blocking.right.packing.fit:
+    def _add_excess(self, place: Place) -> None:
+        """Adds the products that were kept out of a tile's 16-bit sums, lest those saturate."""
+        if fit := self.blocking.right.packing.fit:
             rows = self.row_table.at(place.top - self.top, POINTER), place.bottom - place.top
-            add_spills(self.blocking, rows, self.table_pitch, place.panel, place.sums)
+            if fit.spills:
+                add_spills(self.blocking, rows, self.table_pitch, place.panel, place.sums)
+            if fit.outliers:
+                add_outliers(self.blocking, rows, place.panel, place.sums)
 
     def _run_epilogue(self, place: Place) -> None:
         """Finishes and stores one tile. Only the last panel can need masked vectors."""

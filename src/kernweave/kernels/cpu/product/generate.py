@@ -18,6 +18,7 @@ from kernweave.kernels.cpu.product.on_engine import (
     EngineTaskGenerator,
     row_packing_kernel,
 )
+from kernweave.kernels.cpu.product.outliers import Parts, RestView, splitting_kernel
 from kernweave.kernels.cpu.product.panels import Panels
 from kernweave.kernels.cpu.product.views import ProductView, RoutedView, view_of
 from kernweave.kernels.emitter import Context, Emitter, Kernel
@@ -52,11 +53,22 @@ def _on_engine(new_view: _NewView, engine: MatrixKernel) -> list[Kernel]:
     return packing + _kernels(new_view, blocking, partial(EngineTaskGenerator, tensor=tensor))
 
 
+def _with_outliers(group: Group, context: Context, view: ProductView) -> list[Kernel]:
+    parts = Parts.of(view)
+
+    def new_view() -> RestView:
+        return RestView(Emitter(group, context), view.node, parts)
+
+    return [splitting_kernel(new_view()), *_on_vectors(new_view, None)]
+
+
 def generate_product(group: Group, context: Context) -> list[Kernel]:
     def new_view() -> ProductView:
         return view_of(Emitter(group, context))
 
     view = new_view()
+    if view.node.attrs.get("outliers"):
+        return _with_outliers(group, context, view)
     is_routed = isinstance(view, RoutedView)  # Each of its matrices has few rows.
     engine = None if is_routed else engine_for(context, view.left.dtype, view.depth, view.columns)
     if engine is None:

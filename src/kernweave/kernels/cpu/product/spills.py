@@ -13,10 +13,11 @@ def add_spills(
     e, f, view, shape = blocking.e, blocking.e.f, blocking.view, blocking.plan.tile
     packing, lanes, (row_table, height) = blocking.right.packing, e.indices.lanes, rows
     start, vector = e.argument(view.right, packing), I32.of(lanes)
-    weights, steps, starts = (start.at(n, U8) for n in packing.spill_table(view.right)[:3])
+    table = packing.spill_table(view.right)
+    weights, steps, starts = (start.at(n, U8) for n in (table.weights, table.steps, table.starts))
     # A low tile repeats its last row, into sums that nothing reads.
     entries = [row_table.at(f.min(height - 1, n), POINTER) for n in range(shape.rows)]
-    first_run = [f.load(entry, POINTER) for entry in entries]
+    first_run = [view.whole_row(f.load(entry, POINTER)) for entry in entries]
 
     def addresses(step: Value) -> list[Value]:
         if view.runs == 1:

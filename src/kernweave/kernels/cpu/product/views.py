@@ -44,11 +44,15 @@ class ProductView(ABC):
     def packing(self, width: int) -> Packing:
         """Returns the layout of the right operand as it is stored, in panels of this width."""
         plain = Packing.of(self.right, width, self.groups, self.e.indices.lanes, self.kernel.right)
-        spills = self.node.attrs.get("spills", 0)
-        return replace(plain, fit=Fit(self.headroom, spills)) if spills else plain
+        fit = Fit.of(self.node.attrs)
+        return replace(plain, fit=fit) if fit.spills or fit.outliers else plain
 
     def prepare(self) -> None:  # noqa: B027
         """Emits what each task has to do before it asks for row addresses."""
+
+    def whole_row(self, address: Value) -> Value:
+        """Returns where the op's own operand has the row that tiles read at this address."""
+        return address
 
     def matrix_and_rows(self, number: Dim) -> tuple[Dim, Dim]:
         """Returns which matrix one product of the batch reads, and how many rows it has."""

@@ -73,7 +73,11 @@ def _transform(
 def _read_padded(e: Emitter, x: Node, image: Dim, place: Shape, channel: Dim) -> Value:
     """Reads a pixel, or 0 where it lies outside the image."""
     inside = e.indices.holds(*place, *_to_ends(x, place))
-    return e.choose(x, 0 if x.dtype.kind in "iu" else 0.0, [(inside, partial(e.read, x, (image, *place, channel)))])
+    return e.choose(
+        x,
+        0 if x.dtype.kind in "iu" else 0.0,
+        [(inside, partial(e.read, x, (image, *place, channel)))],
+    )
 
 
 def _to_ends(x: Node, place: Shape) -> list[Dim]:
