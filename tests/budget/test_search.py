@@ -131,6 +131,16 @@ def test_layers_are_probed_inside_a_loop_and_a_branch():
     assert worst_error(kernweave.compile(model, precision=choice), rows(9, 5), **more) < 1e-3
 
 
+def test_a_layer_that_no_sample_reaches_stays_in_float(costs):
+    del costs["int16"]
+    net = Net()
+    x, flag = net.input([1, 32], name="x"), net.input([], "bool", "flag")
+    sides = (lambda n=n: [net.MatMul(x, LOUD * len(n), name=n)] for n in ("yes", "no"))
+    samples = {"x": rows(4)["x"], "flag": np.array(True)}
+    choice = choose_precision(net.model(branch(net, flag, *sides)), max_error=0.1, samples=samples)
+    assert choice.layers == {"yes": "int8", "no": "f32"}
+
+
 def test_samples_may_need_a_size_of_one_to_broadcast(costs):
     del costs["int8"]
     net = Net()

@@ -43,7 +43,7 @@ def test_the_command_searches_stores_and_reuses(cli, costs, cache_dir):
     cli("compile m.onnx --precision c.json -o again.kw")
     assert Path("again.kw").read_bytes() == Path("m.kw").read_bytes()
     assert worst_error(kernweave.load("m.kw"), rows(20, seed=3)) < 1e-3
-    layers = cli("verify m.onnx -i s.npz --precision c.json --json")["layers"]
+    layers = cli("verify m.onnx --precision c.json --json")["layers"]
     assert layers[0]["error"] < 1e-3 < layers[1]["error"]
 
 

@@ -57,7 +57,9 @@ class Search:
         self._seen = [x for x in numbers if x not in self._held_out]
         self._singles, self._mixtures = [trials.float32], list[Trial]()
         self._sensitivities: dict[str, Sensitivity] = {}
-        self._is_free = np.array([not layer.is_kept for layer in trials.layers], bool)
+        # Nothing would check the error of a layer that no sample reaches, so it stays as it is.
+        kept = np.array([layer.is_kept for layer in trials.layers], bool)
+        self._is_free = np.array(trials.reached(self._seen), bool) & ~kept
         self._typical = self._of_typical_sizes()
 
     def _of_typical_sizes(self) -> list[int]:

@@ -17,6 +17,7 @@ from kernweave.contract.items import tensors_in
 from kernweave.driver.options import CompileOptions
 from kernweave.driver.pipeline import Compilation
 from kernweave.frontends.model_file import ModelFile
+from kernweave.ir.control import is_segmented
 from kernweave.passes.precision.request import FULL, Precision
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.loading import model_of
@@ -97,6 +98,15 @@ class Trials:
         compilation = Compilation(self._file, replace(self._options, precision=precision))
         write = partial(compilation.write, compilation.plan_builds(self._imported))
         return model_of(uncached(write), self._options.threads)
+
+    def reached(self, numbers: Iterable[int]) -> list[bool]:
+        """Tells of each layer whether it runs on any of these samples. A branch may not."""
+        if not is_segmented(self._probed_graph):
+            return [True] * len(self.layers)
+        model = self.float32.model
+        calls = (model.profile(own_feeds(model, self.samples[number])) for number in numbers)
+        labels = {label for steps in calls for step in steps for label in step.sources}
+        return [not labels.isdisjoint(layer.labels) for layer in self.layers]
 
     def by_name(self, formats: Sequence[str]) -> dict[str, str]:
         pairs = zip(self.layers, formats, strict=True)
