@@ -187,6 +187,7 @@ def test_a_pytorch_program():
         ({"samples": []}, "is empty"),
         ({"samples": np.zeros((2, 32))}, "this ndarray is none of those"),
         ({"samples": [rows(1), {"x": rows(1)["x"]}]}, "sample 2: missing input 'z'"),
+        ({"samples": {name: 0 * x for name, x in rows(1).items()}}, "give real inputs"),
         ({"precision": "int8"}, "only one of them"),
         ({"keep_float": ["absent"]}, "no layer with weights is named 'absent'"),
         ({"target": "cuda"}, "a CPU's formats"),

@@ -32,6 +32,14 @@ def call_error(found: Tensors, expected: Tensors) -> float:
     return max((_tensor_error(found[name], x) for name, x in expected.items()), default=0.0)
 
 
+def shows_errors(expected: Tensors) -> bool:
+    """Tells whether a call's results hold anything but float zeros, NaNs and infinities."""
+    return any(
+        (np.isfinite(x) & (x != 0)).any() if is_inexact(x.dtype) else x.size
+        for x in expected.values()
+    )
+
+
 def skew(errors: Sequence[float]) -> float:
     """Returns how many times a typical sample's error the worst one has, up to a limit."""
     typical = statistics.median(errors)

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from kernweave.backend.emit import Progress
-from kernweave.budget.error import Tensors, call_error
+from kernweave.budget.error import Tensors, call_error, shows_errors
 from kernweave.budget.layers import layers_of
 from kernweave.budget.probe import build_probe
 from kernweave.contract.items import tensors_in
@@ -81,6 +81,11 @@ class Trials:
                 raise
             self._imported, self._probed_graph = whole, whole.general()
             self._expected = self._all_results(model := self._compiled(FULL))
+        if self.layers and not any(map(shows_errors, self._expected)):
+            raise InputError(
+                "on these samples every output is empty, zero or not finite, so no format would "
+                "show its error; give real inputs"
+            )
         exact = dict.fromkeys(range(len(self.samples)), 0.0)
         self.float32 = Trial("f32", ("f32",) * len(self.layers), model, exact)
 

@@ -17,7 +17,7 @@ def open_choice(path: str | os.PathLike[str]) -> Field:
     root = parse_json(read_input(path, ModelError), os.fsdecode(path), ModelError)
     if not isinstance(root.value, dict) or root.value.get("kind") != KIND:
         raise ModelError(
-            f"{root.label} is not a stored choice of formats; "
+            f"{root.label} is not a stored choice of formats, whose kind is {KIND!r}; "
             "`kernweave compile --max-error --save-choice` writes one"
         )
     if (version := root["version"].integer(1)) > VERSION:
