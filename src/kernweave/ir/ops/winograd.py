@@ -82,7 +82,7 @@ def _from_tiles(
         order = np.argsort(_pixels(count, side, side, dilation), None)[: out[axis]]
         image = np.take(image.reshape(*before, count * side, *after), order, axis)
     if tiles.dtype.kind == "i":
-        return image.astype(np.int64)
+        return np.asarray(image, np.int64)
     return np.where(np.isfinite(image), image, convolve(out, x, w, window=window, groups=1))
 
 

@@ -46,6 +46,4 @@ def rounded_activations(b: Builder, x: Node, axes: list[int]) -> tuple[Activatio
     rotated = b.emit("hadamard", pad_axis(b, x, -1, HADAMARD_BLOCK))
     peak = b.apply("max", b.bitcast(peak_bits(b, rotated, axes), FLOAT32), TINY)
     steps = b.apply("round", b.apply("mul", rotated, b.apply("div", 127, peak)))
-    codes = b.cast(steps, INT8)
-    activations = Activations(b.cast(codes, INT16), b.constant(-128, INT16), codes)
-    return activations, b.apply("div", peak, 127)
+    return Activations(b.cast(steps, INT16), b.constant(-128, INT16)), b.apply("div", peak, 127)

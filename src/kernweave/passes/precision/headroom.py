@@ -1,13 +1,13 @@
 """Fits int8 weights to byte products whose 16-bit sums must not saturate.
 
 Without VNNI, x86 adds the products of two neighbouring rows in 16 bits. With a headroom of 2, it
-goes on to add the next step's pair, four rows further down, before widening. The weights of one sign
-that meet in such a sum may add up to 128. Where they come to more, the excess *spills*: it is taken
-out of the matrix, and the kernel multiplies it in a step of its own. So the product is always exact,
-and the share of steps that spill decides whether it beats one of 16-bit integers.
+goes on to add the next step's pair, four rows further down, before widening. The weights of one
+sign that meet in such a sum may add up to 128. Where they come to more, the excess *spills*: it is
+taken out of the matrix, and the kernel multiplies it in a step of its own. So the product is always
+exact, and the share of steps that spill decides whether it beats one of 16-bit integers.
 
-Weights with a scale for each column fill their range, and would spill too often. They nearly all
-have headroom for 7-bit numbers, into which `kernels/cpu/product/outliers.py` turns the left operand.
+Weights with a scale for each column fill their range, and would spill too often. But nearly all of
+them have headroom for 7-bit numbers, which `kernels/cpu/product/outliers.py` makes of the codes.
 """
 
 from __future__ import annotations

@@ -28,7 +28,7 @@ class Activations:
 
     values: Node
     low: Node | None = None  # int16, of size 1 along every axis that the product sums over
-    codes: Node | None = None  # with `low`, the same numbers as bytes, of which the least is `low`
+    codes: Node | None = None  # the same numbers as the model's own bytes, if it has those
 
 
 def summed_axes(node: Node) -> list[int]:
@@ -95,14 +95,17 @@ def integer_product(
     """
     x, attrs, offset, fit = left.values, node.attrs, None, Fit()
     kernel = target.byte_kernel if left.low is not None and right.dtype == INT8 else None
-    if kernel and kernel.needs_headroom and left.codes is not None:
-        fit = _fit(b, node, left.codes, right, target.lanes)
+    if kernel and kernel.needs_headroom:
+        fit = _fit(b, node, left.codes or x, right, target.lanes)
         kernel = kernel if fit.headroom else None
     hints = {name: value for name, value in fit._asdict().items() if value}
     hints_for_ones = {"headroom": fit.headroom} if fit.headroom else {}
-    if kernel and left.low is not None and left.codes is not None:
-        x = left.codes if left.codes.dtype == kernel.left else flipped(b, left.codes)
-        offset = nonzero(b.apply("sub", -128 if kernel.left == INT8 else 0, left.low))
+    if kernel and left.low is not None:
+        offset = nonzero(shift := b.apply("sub", -128 if kernel.left == INT8 else 0, left.low))
+        if left.codes is None:
+            x = b.cast(b.apply("add", x, shift), kernel.left)
+        else:
+            x = left.codes if left.codes.dtype == kernel.left else flipped(b, left.codes)
         if node.op == "conv" and offset is not None:
             # The padding stands for 0, which the offset moves too.
             window = attrs["window"]

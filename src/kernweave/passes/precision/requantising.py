@@ -187,7 +187,7 @@ class _Simplifier:
         return _Sum((term,), 0 * one, is_whole or x in self._inexact)
 
     def _window(self, b: Builder, x: Node, new: dict[Node, Node]) -> _Sum | None:
-        """Slides a pool or a depthwise convolution over the codes, and leaves the scale for later."""
+        """Slides a pool or a depthwise convolution over the codes, before they are scaled."""
         scaled = x.inputs[0]
         if scaled.op != "mul" or not _codes_behind(scaled.inputs[0]):
             return None
