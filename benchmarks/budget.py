@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import filecmp
 import json
 import sys
 import tempfile
@@ -28,7 +29,7 @@ HEADS = ["row", "budget", "layers", "held out", "fresh", "time", "vs f32"]
 HEADS += ["fastest single", "vs it", "spread", "search", "verdict"]
 CHOSEN = "chosen"
 MOST_SEARCH_SECONDS = 120  # for BERT
-LEAST_SPEED = 0.97  # Two builds of the same code race within this of each other.
+LEAST_SPEED = 0.97  # allows for the noise of a race
 
 
 def _budgets(text: str) -> list[float]:
@@ -88,15 +89,20 @@ def _measure(row: Row, arguments: argparse.Namespace, folder: Path) -> Iterator[
         seconds = compile_cold(model, folder / CHOSEN, [*options, f"--save-choice={stored}"])
         choice, error = json.loads(stored.read_text()), judge.worst(folder / CHOSEN, fresh)
         singles = [name for name, x in errors.items() if x <= budget or name == "f32"]
-        entrants = {x: Entrant(OURS, folder / x, threads) for x in (CHOSEN, *singles)}
+        # If the choice is one format, its artifact is that format's, and has nothing to race.
+        twins = (x for x in singles if filecmp.cmp(folder / x, folder / CHOSEN, shallow=False))
+        ours = next(twins, CHOSEN)
+        entrants = {x: Entrant(OURS, folder / x, threads) for x in (ours, *singles)}
         results = race(entrants, inputs[fresh.start], arguments.rounds)
-        speeds = {name: results[CHOSEN].speed_over(results[name]) for name in singles}
+        speeds = {name: results[ours].speed_over(results[name]) for name in singles}
         rival = min(speeds, key=lambda name: speeds[name].median)
         faults = {
             "over the budget": error > budget,
             "slower": speeds[rival].median < LEAST_SPEED,
             "slow search": row.model == "bert" and seconds > MOST_SEARCH_SECONDS,
         }
+        for candidate in choice["candidates"]:
+            print("  tried", *candidate.values(), file=sys.stderr)
         counts = Counter(choice["layers"].values()).most_common()
         yield [
             row.name,
@@ -104,7 +110,7 @@ def _measure(row: Row, arguments: argparse.Namespace, folder: Path) -> Iterator[
             ", ".join(f"{count} {name}" for name, count in counts),
             "none" if choice["held_out_error"] is None else f"{choice['held_out_error']:.1e}",
             f"{error:.1e}",
-            duration(results[CHOSEN].seconds.median),
+            duration(results[ours].seconds.median),
             f"{speeds['f32'].median:.2f}x",
             rival,
             f"{speeds[rival].median:.2f}x",
