@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import logging
 import statistics
 import sys
 import tempfile
@@ -15,18 +14,16 @@ import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
 
-from benchmarks.arguments import BY_NAME, named_rows, positive
+from benchmarks.arguments import named_rows, positive
 from benchmarks.measure import REFERENCE, compile_cold, onnx_file
-from benchmarks.models import MINILM, Feeds, Row
-from benchmarks.samples import answer, samples
+from benchmarks.models import MINILM, Row
+from benchmarks.quantised import ROWS, answers_of, dynamic_file
 from kernweave.passes.precision.request import BITS
 from kernweave.reports.display import duration, table
 from kernweave.support.difference import cosine, relative_error
 from kernweave.support.errors import KernweaveError
-from kernweave.timing.engine_process import ENGINES
 from kernweave.timing.race import Entrant, race
 
-ROWS = [BY_NAME[name] for name in ("minilm-128", "bert", "vit", "resnet50")]
 PUBLISHED = "onnx/model_quantized.onnx"
 BASE, OPENVINO = "ORT f32", "OpenVINO default"
 HEADS = ["row", "format", "time", "vs ORT f32", "spread", "vs f32", "vs OpenVINO default"]
@@ -51,37 +48,12 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _quantised_by_onnxruntime(model: Path, path: Path) -> Path:
-    """Its defaults, but for convolutions, which it can run only with unsigned weights."""
-    from onnxruntime.quantization import QuantType, quantize_dynamic
-
-    logging.disable(logging.WARNING)  # it advises on every run
-    ops = {node.op_type for node in onnx.load(model, load_external_data=False).graph.node}
-    if "Softmax" in ops:
-        quantize_dynamic(model, path, op_types_to_quantize=["MatMul", "Gather"])
-    else:
-        quantize_dynamic(model, path, weight_type=QuantType.QUInt8)
-    return path
-
-
 def _in_float16(model: Path, path: Path) -> Path:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     warnings.simplefilter("ignore")  # of each tiny weight that it rounds
     onnx.save(convert_float_to_float16(onnx.load(model), keep_io_types=True), path)
     return path
-
-
-def _answers(row: Row, entrant: Entrant) -> list[np.ndarray]:
-    feeds: Feeds = {}  # the engine's call reads whatever this holds at the time
-    _, open_model = ENGINES[entrant.engine]({**vars(entrant), "model": str(entrant.model)}, feeds)
-    call, answers = open_model(), []
-    for sample in samples(row):
-        feeds |= sample
-        outputs = call()
-        first, *_ = outputs if isinstance(outputs, list) else outputs.values()
-        answers.append(answer(row, first))
-    return answers
 
 
 def _measure(row: Row, arguments: argparse.Namespace, folder: Path) -> list[Line]:
@@ -91,7 +63,7 @@ def _measure(row: Row, arguments: argparse.Namespace, folder: Path) -> list[Line
     sources = {name: (model, name) for name in ("f32", *arguments.formats.split(","))}
     if not arguments.no_files:
         sources["f16 file"] = _in_float16(model, folder / "f16.onnx"), "f32"
-        quantised = _quantised_by_onnxruntime(model, folder / "int8.onnx")
+        quantised = dynamic_file(model, folder / "int8.onnx")
         entrants["ORT dynamic int8"] = Entrant(REFERENCE, quantised, threads)
     if row.model == "minilm" and not arguments.no_files:
         published = Path(hf_hub_download(MINILM[0], PUBLISHED))
@@ -101,7 +73,7 @@ def _measure(row: Row, arguments: argparse.Namespace, folder: Path) -> list[Line
         entrants[name] = Entrant("kernweave", folder / f"{name}.kw", threads)
         compiles[name] = compile_cold(source, entrants[name].model, [f"--precision={precision}"])
     results = race(entrants, row.feeds(), arguments.rounds)
-    answers = {name: _answers(row, entrant) for name, entrant in entrants.items()}
+    answers = {name: answers_of(row, entrant) for name, entrant in entrants.items()}
     lines = []
     for name, result in results.items():
         speed, pairs = result.speed_over(results[BASE]), (answers[name], answers[BASE])

@@ -223,6 +223,8 @@ class Group:
         is_plain_copy = node.op == "copy" and node.inputs[0] is self.anchor
         if self.anchor and not op_of(self.anchor).takes_epilogue and not is_plain_copy:
             return Stop.AFTER_SCATTER
+        if self.anchor and node.attrs.get("for_reduction"):
+            return Stop.REDUCTION_IN_EPILOGUE
         if len(self) >= MAX_NODES:
             return Stop.TOO_MANY_NODES
         stage = max((self.stage.get(base_of(x), 0) for x in node.inputs), default=0)

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from kernweave.ir.dtypes import SIGNED, limits_of
+from kernweave.ir.dtypes import INT16, SIGNED, limits_of
 from kernweave.ir.graph import FLOAT64, Node
 from kernweave.ir.interpreter import static_value
 
@@ -50,7 +50,7 @@ def has_fixed_filters(layer: Node) -> bool:
     sample = values[..., places.astype(int)].astype(FLOAT64)
     sample = np.nan_to_num(sample, posinf=0, neginf=0)
     # A quantiser spreads weights over the range of their type; a small-integer filter does not.
-    has_codes = w.dtype in SIGNED and _peak(values) >= limits_of(w.dtype)[1] / 2
+    has_codes = w.dtype in (*SIGNED, INT16) and _peak(values) >= limits_of(w.dtype)[1] / 2
     is_quantised = bool(has_codes or w.op == "widen")
     filters = [x.reshape(taps, -1) for x in np.moveaxis(sample, -1, 0) if x.any()]
     return sum(_is_designed(x, is_quantised) for x in filters) >= _LEAST_SHARE * len(filters)

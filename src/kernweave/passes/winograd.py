@@ -30,7 +30,7 @@ from kernweave.passes.precision.headroom import Fit
 from kernweave.passes.precision.rounding import scaled_columns
 from kernweave.passes.sensitivity import SENSITIVE, OutputUses, find_uses
 from kernweave.passes.winograd_integers import exact_tilings, true_sums
-from kernweave.passes.winograd_tilings import Tiling, tilings_of, transforms_of
+from kernweave.passes.winograd_tilings import Tiling, may_use_winograd, tilings_of, transforms_of
 
 # In multiply-adds of equal time: one weight from memory, and one element through a transform. The
 # latter is by the number of axes. A signal is often far longer than any cache.
@@ -38,7 +38,6 @@ _WEIGHT_COST, _TRANSFORM_COSTS = 17, {1: 100, 2: 45}
 # Past so many bytes, one image's tiles and products leave the caches, and a transform costs more.
 _CACHED_BYTES, _UNCACHED_TRANSFORM_COST = 8 << 20, 120
 _SHORT_ROW = 128  # The processor does not prefetch scattered rows of up to so many channels.
-_FEWEST_CHANNELS = 16
 # The weights may grow by this part of their size, or by so many bytes.
 _GROWTH_SHARE, _FREE_GROWTH = 7, 256 << 20
 _INTEGER_GROWTH_SHARE = 2  # Bytes become 16-bit numbers, so a seventh would cover hardly a layer.
@@ -62,12 +61,10 @@ def _is_uncached(node: Node, tiling: Tiling) -> bool:
 def _savings(node: Node, target: Target) -> dict[Tiling, int]:
     """Returns each tiling that is predicted to beat the direct convolution, with the saving."""
     window, (x, w) = node.attrs["window"], node.inputs
-    if node.attrs["groups"] != 1 or not w.static or node.static:
+    if not may_use_winograd(node) or not w.static or node.static:
         return {}
     images, *spatial, filters = map(estimate, node.shape)
     channels = estimate(x.shape[-1])
-    if min(channels, filters) < _FEWEST_CHANNELS:
-        return {}
 
     is_whole, tilings = node.dtype == INT32, tilings_of(window)
     multiplied, weight_cost = (INT16, _WEIGHT_COST / 2) if is_whole else (FLOAT32, _WEIGHT_COST)

@@ -9,11 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import polynomial
 
+from kernweave.contract.symbolic import estimate
+from kernweave.ir.graph import Node
 from kernweave.ir.ops.windows import Window
 from kernweave.ir.ops.winograd import Matrix
 
 # Where the polynomials are evaluated, besides infinity. Further points would cost accuracy.
 _POINTS = (0, 1, -1, 2, -2, 0.5)
+_FEWEST_CHANNELS = 16
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,13 @@ def tilings_of(window: Window) -> list[Tiling]:
     if window.strides != (1,) or window.sizes[0] < 3:
         return []
     return [Tiling(4, 3) if window.sizes == (3,) else Tiling(4, 4, -(-window.sizes[0] // 4))]
+
+
+def may_use_winograd(node: Node) -> bool:
+    """Tells whether a layer has a window, and enough channels, for any of the tilings."""
+    if node.op != "conv" or node.attrs["groups"] != 1 or not tilings_of(node.attrs["window"]):
+        return False
+    return min(estimate(x.shape[-1]) for x in (node, node.inputs[0])) >= _FEWEST_CHANNELS
 
 
 def transforms_of(tiling: Tiling, in_integers: bool = False) -> Transforms:

@@ -79,8 +79,9 @@ def repeated(b: Builder, x: Node, axis: int, times: int, length: Dim) -> Node:
 
 
 def peak_bits(b: Builder, x: Node, axes: list[int]) -> Node:
-    """Returns the bits of the greatest magnitude, as int32.
+    """Returns the bits of the greatest magnitude, as int32. `x` is float32, or its bits.
 
     Comparing bits is cheaper than comparing floats, and it ranks NaN above everything.
     """
-    return b.reduce("max", b.apply("and", b.bitcast(x, INT32), 0x7FFFFFFF), axes)
+    bits = x if x.dtype == INT32 else b.bitcast(x, INT32)
+    return b.reduce("max", b.apply("and", bits, 0x7FFFFFFF), axes)

@@ -42,7 +42,7 @@ class Fit(NamedTuple):
         """Estimates a product's speed, as a multiple of float32's."""
         time = _STEP_TIMES[self.headroom] + max(self.spills - 0.5, 0) / SPILL_SHARES * _SPILL_TIME
         # Outliers cost some steps of their own, a pass over each row, and a pass over the sums.
-        return 1 / (time + self.outliers * (0.03 + 3 / columns + 4 / depth))
+        return 1 / (time + self.outliers * (0.03 + 3 / columns + 22 / depth))
 
 
 class Spills(NamedTuple):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, unbroadcast
-from kernweave.ir.dtypes import INT8, INT32, UINT8
+from kernweave.ir.dtypes import INT8, INT16, INT32, UINT8
 from kernweave.ir.formats.quantised import flipped, repeated
-from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops.windows import Window
@@ -79,6 +79,20 @@ def _fit(b: Builder, node: Node, codes: Node, right: Node, lanes: int) -> Fit:
     return fastest_fit(static_value(right), most, lanes, has_outliers)
 
 
+def _as_bytes(
+    b: Builder, left: Activations, shift: Node, pads: Window | None, dtype: DType
+) -> Node:
+    """Returns the activations plus `shift`, with any window's padding written out."""
+    if left.codes is None or (pads and unbroadcast(shift).size != 1):
+        x = left.values
+        x = b.emit("pad", x, b.constant(0, INT16), **pads.margins) if pads else x
+        return b.cast(b.apply("add", x, shift), dtype)
+    x = left.codes if left.codes.dtype == dtype else flipped(b, left.codes)
+    if pads is None:
+        return x
+    return b.emit("pad", x, b.cast(b.reshape(unbroadcast(shift), ()), dtype), **pads.margins)
+
+
 def _window_sums(b: Builder, x: Node, window: Window, hints: dict[str, int]) -> Node:
     """Returns the sum of all that a convolution's window covers. Each pixel is added up once."""
     ones = b.broadcast(b.constant(1, INT8), (x.shape[-1], 1))
@@ -101,17 +115,11 @@ def integer_product(
     hints = {name: value for name, value in fit._asdict().items() if value}
     hints_for_ones = {"headroom": fit.headroom} if fit.headroom else {}
     if kernel and left.low is not None:
-        offset = nonzero(shift := b.apply("sub", -128 if kernel.left == INT8 else 0, left.low))
-        if left.codes is None:
-            x = b.cast(b.apply("add", x, shift), kernel.left)
-        else:
-            x = left.codes if left.codes.dtype == kernel.left else flipped(b, left.codes)
-        if node.op == "conv" and offset is not None:
-            # The padding stands for 0, which the offset moves too.
-            window = attrs["window"]
-            fill = b.cast(b.reshape(unbroadcast(offset), ()), kernel.left)
-            x = b.emit("pad", x, fill, **window.margins)
+        shift = b.apply("sub", -128 if kernel.left == INT8 else 0, left.low)
+        offset, window = nonzero(shift), attrs.get("window")
+        if offset and window:  # The padding stands for 0, which the offset moves too.
             attrs = attrs | {"window": window.unpadded()}
+        x = _as_bytes(b, left, shift, window if offset else None, kernel.left)
     dot = 4 // x.dtype.itemsize if node.op == "conv" else 1  # A matmul may end within a word.
     x = in_whole_words(b, node, x, dot, True)
 

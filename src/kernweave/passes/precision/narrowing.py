@@ -56,6 +56,7 @@ from kernweave.passes.precision.request import BITS, FULL, Precision
 from kernweave.passes.precision.rounding import INT4_GROUP, round_weights, weight_peak
 from kernweave.passes.precision.short_integers import int16_activations, int16_weights
 from kernweave.passes.precision.whole_words import summed_run
+from kernweave.passes.winograd_tilings import may_use_winograd
 from kernweave.support.errors import ModelError
 
 _FIRST_CHANNELS = 64  # an image network's first layers are small, and sensitive to short formats
@@ -219,6 +220,8 @@ class Narrower:
         """Rounds both operands to 16-bit integers, unless float32 activations are the faster."""
         w = node.inputs[1]
         if node.op == "routed_matmul" or estimate(summed_run(node)) < 2:
+            return None
+        if may_use_winograd(node):  # That saves more, and would magnify the rounding.
             return None
         if estimate(w.shape[-2]) > _DEEPEST_SUM or not weight_peak(b, w) < _LARGEST_WEIGHT:
             return None

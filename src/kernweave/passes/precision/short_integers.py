@@ -13,7 +13,7 @@ import numpy as np
 
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder
-from kernweave.ir.dtypes import INT16
+from kernweave.ir.dtypes import INT16, INT32
 from kernweave.ir.formats.quantised import peak_bits
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
@@ -47,15 +47,19 @@ def int16_activations(b: Builder, node: Node) -> tuple[Activations, Node]:
     A NaN or an infinity makes the results of its row or image NaN.
     """
     x, depth = node.inputs[0], estimate(node.inputs[1].shape[-2])
-    peak = b.bitcast(peak_bits(b, x, [x.rank - 1]), FLOAT32)
-    squares = b.reduce("sum", b.apply("mul", x, x), [x.rank - 1])
+    # The marks keep these two out of the kernel that makes `x`, which would have to store them.
+    squares = b.reduce("sum", b.emit("mul", x, x, for_reduction=True), [x.rank - 1])
+    bits = b.emit("bitcast", x, to=INT32, for_reduction=True)
+    peak = peak_bits(b, bits, [x.rank - 1])
+    # No window of a convolution has more than the strongest pixel at every tap.
+    peak, squares = (
+        b.bitcast(peak_bits(b, y, summed_axes(node)), FLOAT32) for y in (peak, squares)
+    )
     taps = math.prod(node.attrs["window"].sizes) if node.op == "conv" else 1
     # Where the squares vanish or overflow, the largest number bounds the norm instead.
     bound = b.apply("mul", peak, math.sqrt(depth) / _norm_limit(depth))
     norm = b.apply("mul", b.apply("sqrt", squares), math.sqrt(taps) / _norm_limit(depth))
     steps = b.apply("select", b.apply("lt", peak, _FAINT), bound, b.apply("min", norm, bound))
     scale = b.apply("max", b.apply("max", steps, b.apply("div", peak, _LARGEST_CODE)), TINY / 2**15)
-    if node.op == "conv":  # no window has more than its strongest pixel at every tap
-        scale = b.bitcast(peak_bits(b, scale, summed_axes(node)), FLOAT32)
     codes = b.apply("round", b.apply("mul", x, b.apply("div", 1, scale)))
     return Activations(b.cast(codes, INT16)), scale

@@ -112,7 +112,7 @@ def _convolve_directly(e: Emitter, node: Node, pixel: Shape, channel: Dim) -> Va
     with indices.loop(w.shape[0]) as k:
         *tap, source = unravel(k, (*window.sizes, x.shape[-1]))
         value = _read_padded(e, x, pixel[0], window.source(pixel[1:], tuple(tap)), source)
-        total.set(fma(value, e.read(w, (k, channel)), total.get()))
+        total.set(fma(value, e.read(w, (k, channel)).to(F32), total.get()))
     return total.get()
 
 
