@@ -224,7 +224,8 @@ class _TileGenerator:
 
     def _prefetch_own_weights(self, step: int) -> None:
         """Brings the weights that this call is about to reach into the L1 cache."""
-        if self.tile.prefetches and self.tile.rows > _MEMORY_BOUND_ROWS:
+        has_spare_loads = self.held == self.tile.vectors
+        if self.tile.prefetches and self.tile.rows > _MEMORY_BOUND_ROWS and has_spare_loads:
             start = step * self.packing.step_bytes
             first_line = start + -start % CACHE_LINE
             for line in range(first_line, start + self.packing.step_bytes, CACHE_LINE):
