@@ -19,7 +19,7 @@ Jobs = dict[str, list[str]]
 _ALL_TARGETS = [*TARGETS, *GPUS]
 _MAIN_TARGETS = ["x86-64-v4+vnni", "x86-64-v3", "aarch64+dotprod", "cuda:sm_80"]
 _CORNER_TARGETS = [*_MAIN_TARGETS, "x86-64"]
-_PRECISIONS = ["f16", "bf16", "fp8", "bfp16", "int8", "int4"]
+_PRECISIONS = ["f16", "bf16", "int16", "fp8", "bfp16", "int8", "int4"]
 
 
 def _file_of(model: onnx.ModelProto) -> Files:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from kernweave.backend.codegen import assembly
+from kernweave.ir.indexing import base_of
 from kernweave.machine.target import TARGETS
 from kernweave.plan.program import plan_program
 from tests.helpers.checks import compile_afresh, optimised, products_in, stored_bytes
@@ -155,6 +156,15 @@ def test_requantised_products():
         y = c.QLinearMatMul(c.fed(a), *first[1:], *second, scale, zero)
         expect_requantised(c, y, real / scale, zero)
     c.check()
+
+
+def test_a_row_that_ends_within_a_word_is_never_read_from_the_caller_s_memory(integer_form):
+    c = Cases()
+    for left in ("uint8", "int8"):
+        matmul_integer(c, c.codes(left, 3, 67), c.codes("int8", 67, 9))
+    graph = optimised(c.whole)
+    assert "input" not in {base_of(x.inputs[0]).op for x in products_in(graph)}
+    assert "pad" not in {x.op for x in graph.nodes}
 
 
 def large_layers():

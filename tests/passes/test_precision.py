@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kernweave
+from kernweave.fusion.fuser import fuse
 from kernweave.ir.interpreter import interpret
 from kernweave.support.errors import InputError, ModelError, UnsupportedError
 from tests.helpers import layers
@@ -22,10 +23,11 @@ from tests.helpers.nets import Net, graph_of
 
 FLOAT_FORMATS = ["f16", "bf16", "fp8", "bfp16"]
 INTEGER_FORMATS = ["int8", "int4"]
-FORMATS = FLOAT_FORMATS + INTEGER_FORMATS
-BITS = {"f16": 16, "bf16": 16, "fp8": 8, "bfp16": 9, "int8": 8, "int4": 4.25}
+FORMATS = [*FLOAT_FORMATS, *INTEGER_FORMATS, "int16"]
+BITS = {"f16": 16, "bf16": 16, "int16": 16, "fp8": 8, "bfp16": 9, "int8": 8, "int4": 4.25}
 # A whole network's relative error: a few times that of one rounded weight.
 ERRORS = {"f16": 1e-3, "bf16": 1e-2, "fp8": 0.1, "bfp16": 0.03, "int8": 0.04, "int4": 0.3}
+ERRORS["int16"] = 1e-3
 
 
 def block_peaks(w, size):
@@ -44,8 +46,8 @@ def stored(w, precision):
     if precision == "bfp16":
         step = np.ldexp(1.0, np.frexp(block_peaks(w, 8))[1] - 7)
         return np.clip(np.rint(w / step), -127, 127) * step, 0 * w
-    if precision == "int8":
-        return wide(w), np.broadcast_to(peak / 254, w.shape)
+    if precision in ("int8", "int16"):
+        return wide(w), np.broadcast_to(peak / np.iinfo(precision).max / 2, w.shape)
     # A group's step is an eighth of its peak, to within a 64th of its column's. The far end of
     # the range has no code, so that a weight there is a whole step off.
     return wide(w), block_peaks(w, 32) / 8 + peak / 16
@@ -145,6 +147,46 @@ def test_the_largest_sums_do_not_overflow(precision, integer_form):
     c.check("cpu", precision)
 
 
+def test_int16_adds_only_the_noise_of_its_steps(width):
+    """A step is what brings a row's or a column's L2 norm to 46,000, or its peak to 32,767."""
+    c, found = single_layers()
+    outputs = compile_afresh(c.model(*(y for y, *_ in found)), width, "int16").run(c.given)
+    for y, apply, x, w, axes in found:
+        x, w = wide(x), wide(w)
+        taps = len(w) // x.shape[1] if x.ndim == 4 else 1  # Groups only loosen the bound.
+        norms = np.sqrt(max(taps, 4 * (x.ndim == 4)) * (x**2).sum(np.min(axes), keepdims=True))
+        x_step = np.maximum(norms / 46000, np.abs(x) / 32767).max(axes, keepdims=True) + 0 * x
+        w_step = np.maximum(np.linalg.norm(w, axis=0) / 46000, np.abs(w).max(0) / 32767) + 0 * w
+        noise = np.sqrt((apply(x_step**2, w**2) + apply(x**2, w_step**2)) / 12)
+        errors = (outputs[y] - apply(x, w)) / np.maximum(noise, 1e-30)
+        assert 0.1 < errors.std() < 1.1 and np.abs(errors).max() < 7, y
+
+
+def test_int16_sums_cannot_overflow_at_any_scale():
+    """A row that equals a column gives the largest sum that their norms allow."""
+    c = Cases()
+    for depth in (2, 301, 33000):
+        w = np.hstack([np.ones((depth, 1), "f4"), c.normal(depth, 127)])
+        scales = np.float32([1, -1, 1e-25, 1e-16, 1e-14, 1e19, 1e30])
+        x = (scales[:, None, None] * w.T[:2]).reshape(-1, depth)
+        bound = np.outer(np.linalg.norm(wide(x), axis=1), np.linalg.norm(w, axis=0))
+        c.expect(c.MatMul(c.fed(x), w), wide(x) @ w, within=5e-3 * bound)
+    x, w = np.ones((1, 8, 6, 6), "f4"), np.ones((4, 8, 4, 4), "f4")
+    c.expect(c.Conv(c.fed(x), w), convolved(x, w), within=0.1)
+    assert {x.dtype.name for x in products_in(optimised(c.whole, "cpu", "int16"))} == {"int32"}
+    c.check("cpu", "int16")
+
+
+def test_int16_stores_nothing_to_find_its_scales_and_keeps_winograd():
+    groups = fuse(optimised(two_layers()[1], "x86-64-v3", "int16"))
+    assert [len(group.stored) for group in groups if group.anchor] == [1, 1]
+    net = Net()
+    x = net.Conv(net.input([1, 64, 28, 28]), net.weight(64, 64, 3, 3), pads=[1] * 4)
+    graph = optimised(net.model(net.Conv(x, net.weight(64, 64, 1, 1))), "x86-64-v3", "int16")
+    assert [x.dtype.name for x in products_in(graph) if x.inputs[1].rank == 2] == ["int32"]
+    assert any(x.op == "from_tiles" for x in graph.nodes)
+
+
 def relative_error(got, want):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
@@ -172,7 +214,7 @@ def test_whole_networks(build, precision, tmp_path):
         got = only(compiled.run(feeds))
         assert 1e-5 < relative_error(got, only(interpret(graph, feeds))) < ERRORS[precision]
         # An activation near a tie may round either way.
-        allowed = ERRORS["int8"] / 4 if precision in INTEGER_FORMATS else 1e-5
+        allowed = {"int8": 0.01, "int4": 0.01, "int16": 2e-4}.get(precision, 1e-5)
         if precision == "bf16" and compiled.target.endswith("+bf16"):
             allowed = ERRORS["bf16"] / 3
         assert relative_error(got, only(interpret(narrowed, feeds))) < allowed
@@ -184,7 +226,7 @@ def test_whole_networks(build, precision, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["bfp16", "int8", "int4"])
+@pytest.mark.parametrize("precision", ["bfp16", "int16", "int8", "int4"])
 def test_odd_layers_agree_with_float32(precision):
     net = Net()
     x, image, line = net.input([3, "n", 50]), net.input([1, 70, 6, 5]), net.input([2, 80, "n"])
@@ -206,12 +248,13 @@ def test_rows_are_independent(precision):
     net = Net()
     model = net.model(net.MatMul(net.input(["n", 150]), net.weight(150, 70)))
     compiled, x = compile_afresh(model, "cpu", precision), net.feeds(n=100)["x0"]
-    x[2], x[3], x[4], x[5] = 0, x[0] * 2.0**60, x[0] * 2.0**-60, -np.abs(x[5])
+    tiny = 2.0**-40 if precision == "int16" else 2.0**-60  # Below that it bounds norms by peaks.
+    x[2], x[3], x[4], x[5] = 0, x[0] * 2.0**60, x[0] * tiny, -np.abs(x[5])
     x[6, 149], x[7, 0], x[8, 70] = np.nan, np.inf, -np.inf
     y = only(compiled(x0=x))
     for rows in (1, 2, 7, 13):
         np.testing.assert_array_equal(only(compiled(x0=x[:rows])), y[:rows])
-    np.testing.assert_array_equal(y[2:5], [y[0] * 0, y[0] * 2.0**60, y[0] * 2.0**-60])
+    np.testing.assert_array_equal(y[2:5], [y[0] * 0, y[0] * 2.0**60, y[0] * tiny])
     assert np.isnan(y[6]).all() and not np.isfinite(y[7:9]).any()
     assert np.isfinite(np.delete(y, [6, 7, 8], 0)).all()
 

@@ -21,12 +21,11 @@ from kernweave.passes.precision.headroom import Fit, most_spills, split
 
 
 class SpillTable(NamedTuple):
-    """Offsets in bytes. A spill has a vector of weights, and the number of its step."""
+    """Offsets in bytes of three arrays of 32-bit words. Only the end depends on the spills."""
 
     sums: int  # of each column's weights in the panels
-    weights: int
-    steps: int
     starts: int  # for each vector of columns, the number of its first spill
+    spills: int  # for each, a vector of weights and then the number of its step
     end: int
 
 
@@ -87,10 +86,9 @@ class Packing:
         depth, columns = map(estimate, right.shape)
         count = most_spills(depth, columns, self.lanes, self.fit.spills)
         sums, padded = self._panels_size(right), -(-columns // self.width) * self.width
-        weights = sums + 4 * padded
-        steps = weights + 4 * self.lanes * count
-        starts = steps + 4 * count
-        return SpillTable(sums, weights, steps, starts, starts + 4 * (padded // self.lanes + 1))
+        starts = sums + 4 * padded
+        spills = starts + 4 * (padded // self.lanes + 1)
+        return SpillTable(sums, starts, spills, spills + 4 * (self.lanes + 1) * count)
 
     def size(self, right: Node) -> int:
         """Returns the bytes that the packed matrix takes."""
@@ -98,9 +96,10 @@ class Packing:
 
     def _with_spills(self, right: Node, codes: np.ndarray, fit: Fit) -> np.ndarray:
         (kept, spills), table = split(codes, fit, self.lanes), self.spill_table(right)
-        starts = np.searchsorted(spills.vectors, np.arange((table.end - table.starts) // 4))
-        sums, numbers = kept.sum(0, "i4"), (spills.steps.astype("i4"), starts.astype("i4"))
-        parts = (self._packed(kept), sums, spills.weights, *numbers)
+        starts = np.searchsorted(spills.vectors, np.arange((table.spills - table.starts) // 4))
+        words = np.ascontiguousarray(spills.weights).view("i4")[..., 0]
+        entries = np.column_stack([words, spills.steps.astype("i4")])
+        parts = (self._packed(kept), kept.sum(0, "i4"), starts.astype("i4"), entries)
         packed = np.zeros(table.end, np.uint8)
         for (start, end), part in zip(pairwise((0, *table)), parts, strict=True):
             packed[start:end][: part.nbytes] = part.ravel().view(np.uint8)

@@ -228,7 +228,7 @@ class Narrower:
         right, column_scale = int16_weights(b, w)
         left, scale = int16_activations(b, node)
         sums = self._integers(b, node, left, Coded(right))
-        return _scaled(b, b.cast(sums, FLOAT32), scale, column_scale)
+        return _scaled(b, b.cast(sums, FLOAT32), column_scale, scale)
 
     def converted(self, b: Builder, node: Node) -> Node | None:
         """Returns the layer in the precision that was asked for, or None to leave it as it is."""

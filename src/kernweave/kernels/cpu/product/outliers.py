@@ -85,7 +85,7 @@ def _split_row(view: RestView, number: Dim) -> None:
     whole, last = steps - steps % lanes, first_lanes(f.value(steps % lanes, I64), lanes)
     low = _low_of(f.load(codes, vector, None if whole else last), 4 * min(steps, lanes))
     lows = f.value(low.to(U8), U8.of(4 * lanes))
-    count, total, signs_at = f.variable(0), f.variable(0, I16.of(4 * lanes)), f.local(vector)
+    count, total, signs_at = f.variable(0), f.variable(0, I16.of(4 * lanes)), f.local(I32, lanes)
 
     def split(step: Value, words: Value) -> None:
         numbers = words.regrouped(U8)
@@ -95,7 +95,7 @@ def _split_row(view: RestView, number: Dim) -> None:
         with f.when(f.any(is_outlier)):
             signs = f.select(numbers < lows, f.value(-1, _I8), is_outlier.to(_I8))
             total.set(total.get() + signs.to(I16))
-            f.store(signs_at, signs)
+            f.store(signs_at, signs.regrouped(I32))
             with f.loop(0, lanes) as lane:  # A word of zeros is written too, and then overwritten.
                 word, place = f.load(signs_at.at(lane), I32), first.at(count.get(), I64)
                 f.store(place, (step + lane).to(I32))

@@ -14,7 +14,7 @@ def add_spills(
     packing, lanes, (row_table, height) = blocking.right.packing, e.indices.lanes, rows
     start, vector = e.argument(view.right, packing), I32.of(lanes)
     table = packing.spill_table(view.right)
-    weights, steps, starts = (start.at(n, U8) for n in (table.weights, table.steps, table.starts))
+    starts, spills = start.at(table.starts, U8), start.at(table.spills, U8)
     # A low tile repeats its last row, into sums that nothing reads.
     entries = [row_table.at(f.min(height - 1, n), POINTER) for n in range(shape.rows)]
     first_run = [view.whole_row(f.load(entry, POINTER)) for entry in entries]
@@ -33,8 +33,9 @@ def add_spills(
             places = [sums.at(column * lanes + n * blocking.width) for n in range(shape.rows)]
             totals = [f.variable(f.load(place, vector)) for place in places]
             with f.loop(first, end) as spill:
-                right = f.load(weights.at(spill * lanes), vector)
-                for total, row in zip(totals, addresses(f.load(steps.at(spill), U32)), strict=True):
+                entry = spills.at(spill * (lanes + 1))
+                right, step = f.load(entry, vector), f.load(entry.at(lanes), U32)
+                for total, row in zip(totals, addresses(step), strict=True):
                     left = f.value(f.load(row, I32), vector)
                     total.set(f.dot(total.get(), [left, right], view.kernel))
             for place, total in zip(places, totals, strict=True):
