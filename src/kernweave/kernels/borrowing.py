@@ -136,6 +136,7 @@ def _adapted(original: Original, values: dict[Symbol, Dim], own: Context) -> lis
                 tasks=sized(kernel.tasks),
                 scratch_bytes=sized(kernel.scratch_bytes),
                 flops=sized(kernel.flops),
+                is_used=sized(kernel.is_used),
                 launch=launch
                 and replace(
                     launch,

@@ -102,6 +102,7 @@ class Kernel:
     flops: Dim
     launch: Launch | None = None  # only on a GPU
     long_sizes: Mapping[Call, int] = field(default_factory=dict)  # see `KernelIndices`
+    is_used: Dim = 1  # 0 at the sizes for which another kernel of the group does its work
 
 
 class KernelIndices(Indices):

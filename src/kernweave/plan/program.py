@@ -223,7 +223,7 @@ class Planner:
             sources = labels_of(nodes)
             read = _parts_touched(nodes)
             for kernel in generated.kernels:
-                touched = total(
+                touched = kernel.is_used * total(
                     packing.size(x) if packing else read.get(x, x).size * x.dtype.itemsize
                     for x, packing in kernel.arguments
                 )

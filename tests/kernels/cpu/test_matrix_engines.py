@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import kernweave
 from kernweave.backend.codegen import assembly
+from kernweave.contract.symbolic import evaluate
 from kernweave.machine import target as targets
 from kernweave.machine.target import OPTIONAL_FEATURES, host_features, resolve_target
 from kernweave.plan.program import plan_program
@@ -185,6 +186,8 @@ def test_a_split_product_is_as_accurate_as_float32(on_vectors, when_split, rng):
         assert split != plain and split < 1.2 * plain
 
     check()
+    x, w = rng.uniform(1, 2, (2, 64, 64)).astype(np.float32)
+    assert abs(np.mean(when_split(x, w) / (wide(x) @ w)) - 1) < 1e-8  # It has no bias.
     x = rng.standard_normal((64, 64), np.float32)
     for operands in [(x, np.eye(64, dtype=np.float32)), (np.eye(64, dtype=np.float32), x)]:
         np.testing.assert_array_equal(when_split(*operands), x)  # No bit of either is lost.
@@ -251,6 +254,10 @@ def test_few_rows_and_many_read_the_same_weights():
     program = plan_program(optimised(model, AMX), resolve_target(AMX))
     assert [x.kernel.kind for x in program.steps] == ["matmul", "pack", "matmul"]
     assert [weight.size for weight in program.weights] == [4 * 256 * 192]
+    for rows, are_used in [(47, [True, False, False]), (48, [False, True, True])]:
+        for step, is_used in zip(program.steps, are_used, strict=True):
+            amounts = step.kernel.tasks, step.bytes_touched
+            assert [evaluate(x, lambda _, n=rows: n) > 0 for x in amounts] == [is_used] * 2
 
 
 def test_amx_code_has_the_expected_instructions():

@@ -25,7 +25,7 @@ def engine_for(context: Context, left: DType, steps: Dim, columns: Dim) -> Matri
 
 
 def _only_if(flag: Dim, kernels: list[Kernel]) -> list[Kernel]:
-    return [replace(x, tasks=x.tasks * flag, flops=x.flops * flag) for x in kernels]
+    return [replace(x, tasks=x.tasks * flag, flops=x.flops * flag, is_used=flag) for x in kernels]
 
 
 def by_rows(
