@@ -3,6 +3,7 @@
 They run on the portable stand-ins, on emulated processors, and on the hardware where there is any.
 """
 
+import ctypes
 import re
 from dataclasses import replace
 
@@ -42,6 +43,8 @@ def _hardware(name):
 
 
 def _target_for(engine, monkeypatch):
+    if engine == AMX and ctypes.CDLL(None).syscall(158, 0x1023, 18):
+        pytest.skip(unsuitable("the system refuses AMX"))
     if engine not in ENGINES:
         return engine
     pretend_engine(monkeypatch, engine)
