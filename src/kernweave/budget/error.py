@@ -12,7 +12,7 @@ from kernweave.support.difference import is_inexact, relative_error
 
 Tensors = Mapping[str, np.ndarray]
 
-_LEAST_MARGIN, _MOST_MARGIN = 1.1, 2.0
+LEAST_MARGIN, _MOST_MARGIN = 1.1, 2.0
 _BLIND_MARGIN = 1.5  # for too few samples to tell how much their errors vary
 _DEVIATIONS = 3
 _MOST_SKEW = 3.0
@@ -58,4 +58,4 @@ def with_margin(errors: Sequence[float], known_skew: float = 1.0) -> float:
     # The second factor allows for how little a few samples say about their own spread.
     spread = statistics.stdev(errors) * math.sqrt(1 + 4 / len(errors))
     tail = min(statistics.fmean(errors) + _DEVIATIONS * spread, _MOST_MARGIN * worst)
-    return max(tail, _LEAST_MARGIN * max(worst, known_skew * statistics.median(errors)))
+    return max(tail, LEAST_MARGIN * max(worst, known_skew * statistics.median(errors)))

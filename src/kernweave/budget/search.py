@@ -16,7 +16,7 @@ import numpy as np
 
 from kernweave.budget import speed
 from kernweave.budget.choice import Candidate, PrecisionChoice
-from kernweave.budget.error import skew, with_margin
+from kernweave.budget.error import LEAST_MARGIN, skew, with_margin
 from kernweave.budget.mixing import fastest_mixture
 from kernweave.budget.sensitivity import Sensitivity
 from kernweave.budget.trials import Trial, Trials
@@ -61,6 +61,7 @@ class Search:
         kept = np.array([layer.is_kept for layer in trials.layers], bool)
         self._is_free = np.array(trials.reached(self._seen), bool) & ~kept
         self._typical = self._of_typical_sizes()
+        self._seconds = np.zeros((1, len(kept)))  # of each layer, in each single format
 
     def _of_typical_sizes(self) -> list[int]:
         """Picks the samples to time: one from each half by size, the smaller one first."""
@@ -85,10 +86,26 @@ class Search:
         )
         return with_margin(errors, max(skew([x.errors[n] for n in self._seen]) for x in complete))
 
+    def _strain(self, trial: Trial) -> float:
+        """Returns a mixture's error with its margin, as a share of what is allowed.
+
+        It need not be safer than the single format that would be chosen in its place.
+        """
+        allowed = max(self._budget, self._with_margin(self._fastest_single()))
+        on_samples = LEAST_MARGIN * max(self._trials.errors(trial, self._seen)) / self._budget
+        return max(self._with_margin(trial) / allowed, on_samples)
+
     def _meets(self, trial: Trial) -> bool:
         """A mixture is fitted to the samples, so it has to leave a margin. One format is not."""
-        error = self._with_margin(trial) if trial.name == MIXED else self._worst(trial)
-        return error <= self._budget
+        return (
+            self._strain(trial) <= 1 if trial.name == MIXED else self._worst(trial) <= self._budget
+        )
+
+    def _fastest_single(self) -> Trial:
+        return min(filter(self._meets, self._singles), key=lambda x: self._predicted(x.formats))
+
+    def _predicted(self, formats: Sequence[str]) -> float:
+        return self._total(self._seconds, formats)
 
     def _check_repeatable(self) -> None:
         error = self._trials.error_of(self._trials.float32.model, self._seen[0])
@@ -108,12 +125,11 @@ class Search:
                 self._singles.append(self._trials.build(name, formats))
                 errors[name] = self._worst(self._singles[-1])
 
-    def _probe(self, seconds: np.ndarray) -> None:
+    def _probe(self) -> None:
         """Probes the formats that break the budget, if they could beat those that meet it."""
-        meets = np.array(list(map(self._meets, self._singles)))
-        best = seconds[meets][seconds[meets].sum(axis=1).argmin()]
+        best = self._seconds[self._singles.index(self._fastest_single())]
         promise = {}
-        for trial, its_seconds in zip(self._singles, seconds, strict=True):
+        for trial, its_seconds in zip(self._singles, self._seconds, strict=True):
             gain = np.maximum(best - its_seconds, 0)[self._is_free].sum()
             if not self._meets(trial) and gain > 2 * (_TIE - 1) * best.sum():
                 # A large error may be one layer's fault, so it counts for less than it seems to.
@@ -149,7 +165,7 @@ class Search:
         names = [x.name for x in self._singles]
         return float(table[list(map(names.index, formats)), range(len(formats))].sum())
 
-    def _next_mixture(self, seconds: np.ndarray, last: Trial | None, aim: float) -> tuple[str, ...]:
+    def _next_mixture(self, last: Trial | None, aim: float) -> tuple[str, ...]:
         """Returns the formats to try. The `last` mixture shows how far off the prediction is."""
         if last and not self._meets(last):
             for name in self._sensitivities.keys() & set(last.formats):
@@ -157,18 +173,18 @@ class Search:
         squares = np.array(list(map(self._squares, self._singles)))
         allowance = (self._budget / _FIRST_MARGIN) ** 2
         if last:
-            error = max(self._with_margin(last), 1e-30)
-            correction = np.clip(aim * self._budget / error, 0.3, 3) ** 2
+            correction = np.clip(aim / max(self._strain(last), 1e-30), 0.3, 3) ** 2
             allowance = self._total(squares, last.formats) * correction
-        return tuple(self._singles[x].name for x in fastest_mixture(seconds, squares, allowance))
+        rows = fastest_mixture(self._seconds, squares, allowance)
+        return tuple(self._singles[row].name for row in rows)
 
-    def _try_mixtures(self, seconds: np.ndarray, last: Trial | None, tries: int) -> None:
+    def _try_mixtures(self, last: Trial | None, tries: int) -> None:
         """Builds mixtures for as long as they promise to beat the builds that meet the budget."""
         for left in reversed(range(tries)):
-            formats = self._next_mixture(seconds, last, _AIM if left else _LAST_AIM)
+            formats = self._next_mixture(last, _AIM if left else _LAST_AIM)
             built = [*self._singles, *self._mixtures]
-            best = min(self._total(seconds, x.formats) for x in built if self._meets(x))
-            if _TIE * self._total(seconds, formats) >= best:
+            best = min(self._predicted(x.formats) for x in built if self._meets(x))
+            if _TIE * self._predicted(formats) >= best:
                 return
             last = next((x for x in built if x.formats == formats), None)
             if last is None:
@@ -195,18 +211,17 @@ class Search:
     def run(self) -> PrecisionChoice:
         trials, first_held_out = self._trials, len(self._held_out)
         self._check_repeatable()
-        seconds = None
         if self._is_free.any():
             self._try_single_formats()
             trials.progress("Timing the layers", 0, 1)
             samples = [trials.samples[number] for number in self._typical]
-            seconds = speed.layer_seconds(self._singles, samples, trials.layers)
+            self._seconds = speed.layer_seconds(self._singles, samples, trials.layers)
         failed = None
         while True:  # Each turn but the last uses up a held-out sample.
-            if seconds is not None and len(self._mixtures) <= _MOST_MIXTURES:
-                self._probe(seconds)
+            if self._is_free.any() and len(self._mixtures) <= _MOST_MIXTURES:
+                self._probe()
                 tries = max(_MOST_MIXTURES - len(self._mixtures), 1)
-                self._try_mixtures(seconds, failed, tries)
+                self._try_mixtures(failed, tries)
             winner, times = self._race()
             if self._holds(winner):
                 return self._choice(winner, times, first_held_out - len(self._held_out))
