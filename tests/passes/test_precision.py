@@ -165,13 +165,13 @@ def test_int16_adds_only_the_noise_of_its_steps(width):
 def test_int16_sums_cannot_overflow_at_any_scale():
     """A row that equals a column gives the largest sum that their norms allow."""
     c = Cases()
-    for depth in (2, 301, 33000):
-        w = np.hstack([np.ones((depth, 1), "f4"), c.normal(depth, 127)])
+    for depth, columns in [(2, 2048), (301, 40), (65536, 32)]:
+        w = np.hstack([np.ones((depth, 1), "f4"), c.normal(depth, columns - 1)])
         scales = np.float32([1, -1, 1e-25, 1e-16, 1e-14, 1e19, 1e30])
         x = (scales[:, None, None] * w.T[:2]).reshape(-1, depth)
         bound = np.outer(np.linalg.norm(wide(x), axis=1), np.linalg.norm(w, axis=0))
         c.expect(c.MatMul(c.fed(x), w), wide(x) @ w, within=5e-3 * bound)
-    x, w = np.ones((1, 8, 6, 6), "f4"), np.ones((4, 8, 4, 4), "f4")
+    x, w = np.ones((1, 8, 6, 6), "f4"), np.ones((32, 8, 4, 4), "f4")
     c.expect(c.Conv(c.fed(x), w), convolved(x, w), within=0.1)
     assert {x.dtype.name for x in products_in(optimised(c.whole, "cpu", "int16"))} == {"int32"}
     c.check("cpu", "int16")

@@ -54,9 +54,11 @@ from kernweave.passes.precision.integer_products import (
 from kernweave.passes.precision.nibble_products import nibble_product
 from kernweave.passes.precision.request import BITS, FULL, Precision
 from kernweave.passes.precision.rounding import INT4_GROUP, round_weights, weight_peak
-from kernweave.passes.precision.short_integers import int16_activations, int16_weights
-from kernweave.passes.precision.whole_words import summed_run
-from kernweave.passes.winograd_tilings import may_use_winograd
+from kernweave.passes.precision.short_integers import (
+    gains_from_int16,
+    int16_activations,
+    int16_weights,
+)
 from kernweave.support.errors import ModelError
 
 _FIRST_CHANNELS = 64  # an image network's first layers are small, and sensitive to short formats
@@ -219,11 +221,7 @@ class Narrower:
     def _in_int16(self, b: Builder, node: Node) -> Node | None:
         """Rounds both operands to 16-bit integers, unless float32 activations are the faster."""
         w = node.inputs[1]
-        if node.op == "routed_matmul" or estimate(summed_run(node)) < 2:
-            return None
-        if may_use_winograd(node):  # That saves more, and would magnify the rounding.
-            return None
-        if estimate(w.shape[-2]) > _DEEPEST_SUM or not weight_peak(b, w) < _LARGEST_WEIGHT:
+        if not gains_from_int16(node) or not weight_peak(b, w) < _LARGEST_WEIGHT:
             return None
         right, column_scale = int16_weights(b, w)
         left, scale = int16_activations(b, node)
@@ -252,7 +250,7 @@ class Narrower:
             return _gathered(b, node, coded.mapped(b.swap_last)) if coded else None
         on_images = node.op == "conv" or x.rank > 3
         if on_images and estimate(x.shape[-1]) <= _FIRST_CHANNELS and BITS[name] < 16:
-            return None
+            return self._in_int16(b, node) if name in ("int8", "int4") else None
         in_blocks = (_rows_per_tap(node) or 0) % HADAMARD_BLOCK == 0 and node.op != "routed_matmul"
         if name in ("int8", "int4") and in_blocks and estimate(w.shape[-2]) <= _DEEPEST_SUM:
             return self._dynamic(b, node, name)

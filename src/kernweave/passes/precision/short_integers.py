@@ -19,10 +19,27 @@ from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.passes.precision.integer_products import Activations, summed_axes
 from kernweave.passes.precision.rounding import TINY
+from kernweave.passes.precision.whole_words import summed_run
+from kernweave.passes.winograd_tilings import may_use_winograd
 
 _LARGEST_CODE = 32767
 _LARGEST_NORM = 46300  # The root of 2**31 is 46341. The rest allows for rounding in a norm's sum.
 _FAINT = 1e-15  # The squares of smaller numbers may vanish.
+_DEEPEST = 1 << 16  # The steps grow with the root of the depth.
+_FEWEST_COLUMNS, _FEWEST_WEIGHTS = (
+    32,
+    4096,
+)  # Less cannot repay the rounding of the rows.
+
+
+def gains_from_int16(layer: Node) -> bool:
+    """Tells whether a layer is faster with 16-bit activations, and stays accurate."""
+    depth, columns = map(estimate, layer.inputs[1].shape[-2:])
+    if layer.op == "routed_matmul" or estimate(summed_run(layer)) < 2 or depth > _DEEPEST:
+        return False
+    # Winograd's algorithm saves more, and its transforms would magnify the rounding.
+    is_large = columns >= _FEWEST_COLUMNS and depth * columns >= _FEWEST_WEIGHTS
+    return is_large and not may_use_winograd(layer)
 
 
 def _norm_limit(depth: int) -> float:
