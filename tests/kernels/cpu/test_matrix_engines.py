@@ -293,7 +293,7 @@ def test_amx_machine_code_on_an_emulator(monkeypatch, tmp_path, precision, base)
     features = (*targets.BASES["x86-64-v3"].features, *OPTIONAL_FEATURES)
     emulated = replace(targets.BASES[base], name="x86-64-v3", features=features)
     monkeypatch.setitem(targets.BASES, "x86-64-v3", emulated)
-    pretend_micro_kernels(monkeypatch, ENGINES["amx"][1], keep=lambda kernel: kernel.dot == 1)
+    pretend_micro_kernels(monkeypatch, ENGINES["amx"][1], keep=lambda kernel: kernel.dot < 4)
     c = Cases()
     add_float_cases(c, precision)
     if precision:
