@@ -59,7 +59,7 @@ def coded_activations(b: Builder, node: Node, left: Coded) -> Activations:
     return Activations(values, b.apply("centre", lowest, steady), codes)
 
 
-def _fit(b: Builder, node: Node, codes: Node, right: Node, lanes: int) -> Fit:
+def _fit(b: Builder, node: Node, codes: Node | None, right: Node, lanes: int) -> Fit:
     """Finds the headroom from the weights themselves, so no claim of a model's can spoil a sum."""
     if not right.static or right.size == 0:
         return Fit()
@@ -72,7 +72,8 @@ def _fit(b: Builder, node: Node, codes: Node, right: Node, lanes: int) -> Fit:
     # Few rows wait for their weights, of which spills would only make more.
     has_many_rows = estimate(node.size) >= _FEWEST_SPILLING_ROWS * estimate(node.shape[-1])
     is_one_matrix = right.rank == 2 and node.attrs.get("groups", 1) == 1 and right.op != "widen"
-    if not (has_many_rows and is_one_matrix):
+    # Without codes, the weights are Kernweave's own, which were rounded to have headroom.
+    if codes is None or not (has_many_rows and is_one_matrix):
         return fit_without_spills(static_value(right), most)
     # Codes that the caller gives need not come from a quantiser, and may well be spread evenly.
     has_outliers = node.op == "matmul" and base_of(codes).op != "input"
@@ -110,7 +111,7 @@ def integer_product(
     x, attrs, offset, fit = left.values, node.attrs, None, Fit()
     kernel = target.byte_kernel if left.low is not None and right.dtype == INT8 else None
     if kernel and kernel.needs_headroom:
-        fit = _fit(b, node, left.codes or x, right, target.lanes)
+        fit = _fit(b, node, left.codes, right, target.lanes)
         kernel = kernel if fit.headroom else None
     hints = {name: value for name, value in fit._asdict().items() if value}
     hints_for_ones = {"headroom": fit.headroom} if fit.headroom else {}
