@@ -118,6 +118,19 @@ def test_exact_ties_go_to_even_before_the_zero_point_is_added(dtype):
     c.check()
 
 
+def test_large_parts_that_cancel_are_not_multiplied_out():
+    c, steps, zero = Cases(), np.arange(70), np.uint8(9)
+    for start in (15_000_001, 16_000_003):
+        x, y = (c.Cast(c.fed(np.int32(start + n * steps)), to=1) for n in (1, 0))
+        for gap in (c.Sub(x, np.float32(start)), c.Sub(x, y)):
+            code = c.QuantizeLinear(gap, np.float32(0.3), zero)
+            c.expect(code, np.rint(steps / 0.3) + 9, "uint8")
+    codes = c.codes("uint8", 70)
+    x, y = (c.DequantizeLinear(c.fed(codes), np.float32(0.25), zero) for _ in range(2))
+    c.expect(c.QuantizeLinear(c.Sub(x, y), np.float32(1.1e-7), zero), np.full(70, 9), "uint8")
+    c.check()
+
+
 def test_a_rounding_that_changes_no_code_is_dropped():
     c, scale, zero = Cases(), np.float32(0.1), np.uint8(9)
     codes = c.codes("uint8", 6, 8)

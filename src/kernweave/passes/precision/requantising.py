@@ -42,6 +42,7 @@ _LEAST_FACTOR, _GREATEST_FACTOR = (
     1e-30,
     1e20,
 )  # between these, no folded factor vanishes or overflows
+_MOST_STEPS = 2**14  # Parts of a sum that are this large can cancel to a thousandth of a step.
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class _Term:
     factor: np.ndarray
     offset: float = 0
     codes: _Codes | None = None  # if `values - offset` is these less their zero point
+    bound: float = 0  # on the size of `values`, if the file's arithmetic on them may be exact
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,8 @@ class _Sum:
     def is_safe(self) -> bool:
         sizes = [np.abs(x.factor) for x in self.terms]
         fit = all(((x == 0) | ((x > _LEAST_FACTOR) & (x < _GREATEST_FACTOR))).all() for x in sizes)
-        return self.may_fold and fit and bool((np.abs(self.constant) < _GREATEST_FACTOR).all())
+        parts = sum(np.abs(x.factor) * (x.bound + abs(x.offset)) for x in self.terms)
+        return self.may_fold and fit and bool((np.abs(self.constant) + parts < _MOST_STEPS).all())
 
 
 def _small_constant(x: Node) -> np.ndarray | None:
@@ -155,6 +158,7 @@ class _Simplifier:
         # The latest op that starts a kernel. Nodes that have the same are likely to be fused.
         self._stage: dict[Node, int] = {}
         self._inexact: set[Node] = set()  # floats whose last bits differ between engines anyway
+        self._totals: set[Node] = set()  # the sums of integer products, and what follows from them
         for number, node in enumerate(graph.nodes):
             follows = is_elementwise(node) or is_view(node)
             earlier = max((self._stage[x] for x in node.inputs), default=-1)
@@ -163,6 +167,10 @@ class _Simplifier:
                 op_of(node).is_product or node.op == "attention" or node.attrs.get("kind") == "sum"
             )
             inherits = follows and node.op != "round" and not self._inexact.isdisjoint(node.inputs)
+            if node.dtype == INT32 and (
+                sums or (follows and not self._totals.isdisjoint(node.inputs))
+            ):
+                self._totals.add(node)
             if node.dtype == FLOAT32 and not node.static:
                 self._inexact.update([node] * (sums or op_of(node).is_costly or inherits))
         # For each quantiser, its codes as floats, and what has to be added to get the file's codes.
@@ -176,14 +184,20 @@ class _Simplifier:
         values, shift = self._floats[base]
         return with_views(b, values, views), codes.zero - shift
 
+    def _bound(self, whole: Node) -> float:
+        """Bounds some integers. Products' sums count as 0, since scaling rounds them anyway."""
+        stored = whole.inputs[0] if whole.op == "centre" else whole
+        return 0 if whole in self._totals else 2.0 ** (8 * stored.dtype.itemsize)
+
     def _single(self, b: Builder, x: Node, new: dict[Node, Node], stage: int) -> _Sum:
         """Returns a sum of one term, for use in a kernel of this stage."""
         one, is_whole = np.ones(()), x.op == "cast" and x.inputs[0].dtype.kind in "iu"
         codes = _codes_behind(x)
         known = codes and _Codes(new[codes.node], codes.zero)
+        bound = self._bound(codes.node if codes else x.inputs[0]) if is_whole else 0
         if codes and self._stage[x] == stage and (floats := self._in_registers(b, codes)):
-            return _Sum((_Term(floats[0], stage, one, floats[1], known),), 0 * one, True)
-        term = _Term(new[x], self._stage[x], one, codes=known)
+            return _Sum((_Term(floats[0], stage, one, floats[1], known, bound),), 0 * one, True)
+        term = _Term(new[x], self._stage[x], one, codes=known, bound=bound)
         return _Sum((term,), 0 * one, is_whole or x in self._inexact)
 
     def _window(self, b: Builder, x: Node, new: dict[Node, Node]) -> _Sum | None:
@@ -196,7 +210,9 @@ class _Simplifier:
             return None
         with b.attributed_to(x.origins):
             result = b.emit(x.op, *(new[y] for y in (scaled.inputs[0], *x.inputs[1:])), **x.attrs)
-        return _Sum((_Term(result, self._stage[x], np.array(scale)),), np.zeros(()), True)
+        bound = 256 if x.op == "pool" else 0
+        term = _Term(result, self._stage[x], np.array(scale), bound=bound)
+        return _Sum((term,), np.zeros(()), True)
 
     def _expanded(
         self, b: Builder, x: Node, new: dict[Node, Node], stage: int, depth: int
