@@ -131,6 +131,14 @@ def test_large_parts_that_cancel_are_not_multiplied_out():
     c.check()
 
 
+@pytest.mark.parametrize("zero", [np.uint8(0), np.int8(-128)])
+def test_a_code_never_stands_for_a_negative_zero(zero):
+    c, scale = Cases(), np.float32(0.5)
+    codes = c.QuantizeLinear(c.fed(np.float32([-0.1, -0.0, 0.1, 1])), scale, zero)
+    c.expect(c.Reciprocal(c.DequantizeLinear(codes, scale, zero)), [np.inf] * 3 + [1])
+    c.check()
+
+
 def test_a_rounding_that_changes_no_code_is_dropped():
     c, scale, zero = Cases(), np.float32(0.1), np.uint8(9)
     codes = c.codes("uint8", 6, 8)

@@ -301,7 +301,8 @@ class _Simplifier:
             if not self._is_used_at_once(node):  # A product may have these numbers stored anyway.
                 return b.cast(self._centred(b, new[codes.node], codes.zero), FLOAT32)
             values, zero = floats
-            return b.apply("sub", values, _loaded(b, zero, node)) if zero else values
+            # Adding 0 turns the -0 that rounding can give into the 0 that a code stands for.
+            return b.apply("add", values, _loaded(b, 0.0 - zero, node) if zero else 0.0)
         if node.dtype == INT16 and x.dtype in _BYTES and node.op in ("centre", "cast"):
             number = scalar_of(node.inputs[1]) if node.op == "centre" else 0
             return None if number is None else self._centred(b, new[x], number)
