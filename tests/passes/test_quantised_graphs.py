@@ -139,6 +139,15 @@ def test_a_code_never_stands_for_a_negative_zero(zero):
     c.check()
 
 
+def test_no_kernel_is_left_where_all_readers_dequantise_for_themselves():
+    c = Cases()
+    codes = c.codes("uint8", 4, 8)
+    x, value = c.DequantizeLinear(c.fed(codes), np.float32(0.5), np.uint8(3)), (wide(codes) - 3) / 2
+    c.expect(c.Concat(x, x, axis=1), np.hstack([value, value]))
+    assert len(fuse(optimised(c.whole))) == 1
+    c.check()
+
+
 def test_a_rounding_that_changes_no_code_is_dropped():
     c, scale, zero = Cases(), np.float32(0.1), np.uint8(9)
     codes = c.codes("uint8", 6, 8)

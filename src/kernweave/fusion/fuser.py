@@ -169,6 +169,8 @@ def _inline(graph: Graph, groups: list[Group]) -> list[Group]:
     inlined_nesting: dict[Group, int] = defaultdict(int)
     for group in groups:
         group.stored = [x for x in group.members if outside[x] or None in graph.users[x]]
+        if not group.stored:  # All its readers widen the codes for themselves.
+            continue
         uses = [use for node in group.stored for use in outside[node]]
         group.not_inlined = _stays(group, uses)
         if group.not_inlined is None:
