@@ -148,6 +148,14 @@ def test_no_kernel_is_left_where_all_readers_dequantise_for_themselves():
     c.check()
 
 
+def test_an_empty_constant_can_be_folded_before_a_rounding():
+    c, scale, zero = Cases(), np.float32(0.5), np.uint8(3)
+    x = c.DequantizeLinear(c.fed(c.codes("uint8", 2, 0, 3), ("n", 0, 3)), scale, zero)
+    y = c.QuantizeLinear(c.Mul(x, np.zeros((1, 0, 1), "f4")), scale, zero + 1)
+    c.expect(y, np.zeros((2, 0, 3)), "uint8")
+    c.check()
+
+
 def test_a_rounding_that_changes_no_code_is_dropped():
     c, scale, zero = Cases(), np.float32(0.1), np.uint8(9)
     codes = c.codes("uint8", 6, 8)

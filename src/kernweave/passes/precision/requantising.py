@@ -114,7 +114,7 @@ def _small_constant(x: Node) -> np.ndarray | None:
 def _loaded(b: Builder, values: np.ndarray | float, like: Node, dtype: DType = FLOAT32) -> Node:
     """Returns a constant of the shape of `like`, which kernels read from memory."""
     array = np.asarray(values).astype(dtype)
-    if array.size > 1:
+    if array.size != 1:
         return b.broadcast(b.constant(array), like.shape)
     number = b.emit(
         "constant", data=array.tobytes(), dtype=dtype, shape=(1,) * like.rank, loaded=True
