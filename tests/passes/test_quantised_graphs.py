@@ -8,7 +8,7 @@ from kernweave.fusion.fuser import fuse
 from kernweave.ir.interpreter import interpret
 from kernweave.machine.target import resolve_target
 from kernweave.plan.program import plan_program
-from tests.helpers.checks import compile_afresh, optimised
+from tests.helpers.checks import compile_afresh, optimised, stored_bytes
 from tests.helpers.narrow_cases import Cases, clipped, convolved, forms, wide
 
 
@@ -154,6 +154,13 @@ def test_an_empty_constant_can_be_folded_before_a_rounding():
     y = c.QuantizeLinear(c.Mul(x, np.zeros((1, 0, 1), "f4")), scale, zero + 1)
     c.expect(y, np.zeros((2, 0, 3)), "uint8")
     c.check()
+
+
+def test_constants_along_different_axes_stay_small():
+    c, scale, zero = Cases(), np.float32(0.5), np.uint8(3)
+    x = c.DequantizeLinear(c.input([300, 400], "uint8"), scale, zero)
+    y = c.QuantizeLinear(c.Add(c.Mul(x, c.normal(300, 1)), c.normal(400)), scale, zero)
+    assert stored_bytes(c.model(y)) < 4000
 
 
 def test_a_rounding_that_changes_no_code_is_dropped():

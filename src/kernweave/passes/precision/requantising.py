@@ -102,7 +102,10 @@ class _Sum:
         sizes = [np.abs(x.factor) for x in self.terms]
         fit = all(((x == 0) | ((x > _LEAST_FACTOR) & (x < _GREATEST_FACTOR))).all() for x in sizes)
         parts = sum(np.abs(x.factor) * (x.bound + abs(x.offset)) for x in self.terms)
-        return self.may_fold and fit and bool((np.abs(self.constant) + parts < _MOST_STEPS).all())
+        steps = np.abs(self.constant) + parts
+        # Constants along different axes would multiply out to one as large as the tensor.
+        is_small = steps.size <= EAGER_ELEMENTS
+        return self.may_fold and fit and is_small and bool((steps < _MOST_STEPS).all())
 
 
 def _small_constant(x: Node) -> np.ndarray | None:
