@@ -8,7 +8,7 @@ from kernweave.fusion.fuser import fuse
 from kernweave.ir.interpreter import interpret
 from kernweave.machine.target import resolve_target
 from kernweave.plan.program import plan_program
-from tests.helpers.checks import compile_afresh, optimised
+from tests.helpers.checks import compile_afresh, optimised, stored_bytes
 from tests.helpers.narrow_cases import Cases, clipped, convolved, forms, wide
 
 
@@ -116,6 +116,51 @@ def test_exact_ties_go_to_even_before_the_zero_point_is_added(dtype):
         want = clipped(np.rint((wide(codes) - 7) / 4 / scale) + 7, dtype)
         c.expect(c.QuantizeLinear(x, scale, zero), want, dtype)
     c.check()
+
+
+def test_large_parts_that_cancel_are_not_multiplied_out():
+    c, steps, zero = Cases(), np.arange(70), np.uint8(9)
+    for start in (15_000_001, 16_000_003):
+        x, y = (c.Cast(c.fed(np.int32(start + n * steps)), to=1) for n in (1, 0))
+        for gap in (c.Sub(x, np.float32(start)), c.Sub(x, y)):
+            code = c.QuantizeLinear(gap, np.float32(0.3), zero)
+            c.expect(code, np.rint(steps / 0.3) + 9, "uint8")
+    codes = c.codes("uint8", 70)
+    x, y = (c.DequantizeLinear(c.fed(codes), np.float32(0.25), zero) for _ in range(2))
+    c.expect(c.QuantizeLinear(c.Sub(x, y), np.float32(1.1e-7), zero), np.full(70, 9), "uint8")
+    c.check()
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.int8(-128)])
+def test_a_code_never_stands_for_a_negative_zero(zero):
+    c, scale = Cases(), np.float32(0.5)
+    codes = c.QuantizeLinear(c.fed(np.float32([-0.1, -0.0, 0.1, 1])), scale, zero)
+    c.expect(c.Reciprocal(c.DequantizeLinear(codes, scale, zero)), [np.inf] * 3 + [1])
+    c.check()
+
+
+def test_no_kernel_is_left_where_all_readers_dequantise_for_themselves():
+    c = Cases()
+    codes = c.codes("uint8", 4, 8)
+    x, value = c.DequantizeLinear(c.fed(codes), np.float32(0.5), np.uint8(3)), (wide(codes) - 3) / 2
+    c.expect(c.Concat(x, x, axis=1), np.hstack([value, value]))
+    assert len(fuse(optimised(c.whole))) == 1
+    c.check()
+
+
+def test_an_empty_constant_can_be_folded_before_a_rounding():
+    c, scale, zero = Cases(), np.float32(0.5), np.uint8(3)
+    x = c.DequantizeLinear(c.fed(c.codes("uint8", 2, 0, 3), ("n", 0, 3)), scale, zero)
+    y = c.QuantizeLinear(c.Mul(x, np.zeros((1, 0, 1), "f4")), scale, zero + 1)
+    c.expect(y, np.zeros((2, 0, 3)), "uint8")
+    c.check()
+
+
+def test_constants_along_different_axes_stay_small():
+    c, scale, zero = Cases(), np.float32(0.5), np.uint8(3)
+    x = c.DequantizeLinear(c.input([300, 400], "uint8"), scale, zero)
+    y = c.QuantizeLinear(c.Add(c.Mul(x, c.normal(300, 1)), c.normal(400)), scale, zero)
+    assert stored_bytes(c.model(y)) < 4000
 
 
 def test_a_rounding_that_changes_no_code_is_dropped():
