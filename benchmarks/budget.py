@@ -101,8 +101,6 @@ def _measure(row: Row, arguments: argparse.Namespace, folder: Path) -> Iterator[
             "slower": speeds[rival].median < LEAST_SPEED,
             "slow search": row.model == "bert" and seconds > MOST_SEARCH_SECONDS,
         }
-        for candidate in choice["candidates"]:
-            print("  tried", *candidate.values(), file=sys.stderr)
         counts = Counter(choice["layers"].values()).most_common()
         yield [
             row.name,

@@ -14,7 +14,7 @@ differ only in those numbers then share one kernel, which is what keeps the comp
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,100 +29,22 @@ from kernweave.ir.builder import (
 )
 from kernweave.ir.dtypes import INT8, INT16, INT32, UINT8, limits_of
 from kernweave.ir.formats.quantised import flipped, is_flip, saturated
-from kernweave.ir.graph import FLOAT32, DType, Graph, Node
+from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.indexing import base_of, view_chain
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops.windows import is_stencil
 from kernweave.ir.registry import is_elementwise, is_view, op_of
 from kernweave.machine.target import Target
+from kernweave.passes.precision.scaled_sums import Codes, Sum, Term, loaded
 
 _BYTES = (INT8, UINT8)
 _DEEPEST = 8  # operations that are multiplied out before one rounding
-_LEAST_FACTOR, _GREATEST_FACTOR = (
-    1e-30,
-    1e20,
-)  # between these, no folded factor vanishes or overflows
-_MOST_STEPS = 2**14  # Parts of a sum that are this large can cancel to a thousandth of a step.
-
-
-@dataclass(frozen=True)
-class _Codes:
-    """Bytes and their zero point."""
-
-    node: Node
-    zero: float
-
-
-@dataclass(frozen=True)
-class _Term:
-    """The tensor `(values - offset) * factor`."""
-
-    values: Node  # float32, in the new graph
-    stage: int
-    factor: np.ndarray
-    offset: float = 0
-    codes: _Codes | None = None  # if `values - offset` is these less their zero point
-    bound: float = 0  # on the size of `values`, if the file's arithmetic on them may be exact
-
-
-@dataclass(frozen=True)
-class _Sum:
-    """A tensor as a sum of scaled tensors and a constant. The constants broadcast to its shape."""
-
-    terms: tuple[_Term, ...]
-    constant: np.ndarray
-    may_fold: bool  # whether all terms are whole numbers, or have rounding errors of their own
-
-    def times(self, factor: np.ndarray) -> _Sum:
-        terms = tuple(replace(x, factor=x.factor * factor) for x in self.terms)
-        return _Sum(terms, self.constant * factor, self.may_fold)
-
-    def plus(self, other: _Sum) -> _Sum:
-        may_fold = self.may_fold and other.may_fold
-        return _Sum(self.terms + other.terms, self.constant + other.constant, may_fold)
-
-    def emitted(self, b: Builder) -> Node:
-        """Returns the sum as one multiply-add for each term."""
-        offsets, like = sum(term.factor * term.offset for term in self.terms), self.terms[0].values
-        result = _loaded(b, self.constant - offsets, like)
-        # The latest operand comes first, so that all the work joins the kernel that makes it.
-        for term in sorted(self.terms, key=lambda term: -term.stage):
-            result = b.apply("fma", term.values, _loaded(b, term.factor, like), result)
-        return result
-
-    @property
-    def unchanged_codes(self) -> _Codes | None:
-        """The codes, if the sum rounds to just those less their zero point."""
-        first, *others = self.terms
-        is_unchanged = (np.abs(first.factor - 1) < 1e-3).all() and not self.constant.any()
-        return first.codes if is_unchanged and not others else None
-
-    @property
-    def is_safe(self) -> bool:
-        sizes = [np.abs(x.factor) for x in self.terms]
-        fit = all(((x == 0) | ((x > _LEAST_FACTOR) & (x < _GREATEST_FACTOR))).all() for x in sizes)
-        parts = sum(np.abs(x.factor) * (x.bound + abs(x.offset)) for x in self.terms)
-        steps = np.abs(self.constant) + parts
-        # Constants along different axes would multiply out to one as large as the tensor.
-        is_small = steps.size <= EAGER_ELEMENTS
-        return self.may_fold and fit and is_small and bool((steps < _MOST_STEPS).all())
 
 
 def _small_constant(x: Node) -> np.ndarray | None:
     small = unbroadcast(x)
     is_small = small.static and estimate(small.size) <= EAGER_ELEMENTS
     return static_value(small).astype(np.float64) if is_small else None
-
-
-def _loaded(b: Builder, values: np.ndarray | float, like: Node, dtype: DType = FLOAT32) -> Node:
-    """Returns a constant of the shape of `like`, which kernels read from memory."""
-    array = np.asarray(values).astype(dtype)
-    if array.size != 1:
-        return b.broadcast(b.constant(array), like.shape)
-    number = b.emit(
-        "constant", data=array.tobytes(), dtype=dtype, shape=(1,) * like.rank, loaded=True
-    )
-    return b.broadcast(number, like.shape)
 
 
 def _quantiser(node: Node) -> tuple[Node, float] | None:
@@ -139,7 +61,7 @@ def _quantiser(node: Node) -> tuple[Node, float] | None:
     return (x.inputs[0], zero) if x.op == "round" else None
 
 
-def _codes_behind(node: Node) -> _Codes | None:
+def _codes_behind(node: Node) -> Codes | None:
     """Returns the bytes of which the node is a float32 copy, perhaps less a zero point."""
     if node.op != "cast" or node.dtype != FLOAT32:
         return None
@@ -150,7 +72,7 @@ def _codes_behind(node: Node) -> _Codes | None:
         x, zero = x.inputs[0], 0
     elif x.dtype in _BYTES:
         zero = 0
-    return _Codes(x, zero) if zero is not None and x.dtype in _BYTES else None
+    return Codes(x, zero) if zero is not None and x.dtype in _BYTES else None
 
 
 class _Simplifier:
@@ -179,7 +101,7 @@ class _Simplifier:
         # For each quantiser, its codes as floats, and what has to be added to get the file's codes.
         self._floats: dict[Node, tuple[Node, float]] = {}
 
-    def _in_registers(self, b: Builder, codes: _Codes) -> tuple[Node, float] | None:
+    def _in_registers(self, b: Builder, codes: Codes) -> tuple[Node, float] | None:
         """Returns the floats from which codes were narrowed, and the zero point among those."""
         base, views = view_chain(codes.node)
         if base not in self._floats:
@@ -192,18 +114,18 @@ class _Simplifier:
         stored = whole.inputs[0] if whole.op == "centre" else whole
         return 0 if whole in self._totals else 2.0 ** (8 * stored.dtype.itemsize)
 
-    def _single(self, b: Builder, x: Node, new: dict[Node, Node], stage: int) -> _Sum:
+    def _single(self, b: Builder, x: Node, new: dict[Node, Node], stage: int) -> Sum:
         """Returns a sum of one term, for use in a kernel of this stage."""
         one, is_whole = np.ones(()), x.op == "cast" and x.inputs[0].dtype.kind in "iu"
         codes = _codes_behind(x)
-        known = codes and _Codes(new[codes.node], codes.zero)
+        known = codes and Codes(new[codes.node], codes.zero)
         bound = self._bound(codes.node if codes else x.inputs[0]) if is_whole else 0
         if codes and self._stage[x] == stage and (floats := self._in_registers(b, codes)):
-            return _Sum((_Term(floats[0], stage, one, floats[1], known, bound),), 0 * one, True)
-        term = _Term(new[x], self._stage[x], one, codes=known, bound=bound)
-        return _Sum((term,), 0 * one, is_whole or x in self._inexact)
+            return Sum((Term(floats[0], stage, one, floats[1], known, bound),), 0 * one, True)
+        term = Term(new[x], self._stage[x], one, codes=known, bound=bound)
+        return Sum((term,), 0 * one, is_whole or x in self._inexact)
 
-    def _window(self, b: Builder, x: Node, new: dict[Node, Node]) -> _Sum | None:
+    def _window(self, b: Builder, x: Node, new: dict[Node, Node]) -> Sum | None:
         """Slides a pool or a depthwise convolution over the codes, before they are scaled."""
         scaled = x.inputs[0]
         if scaled.op != "mul" or not _codes_behind(scaled.inputs[0]):
@@ -214,12 +136,12 @@ class _Simplifier:
         with b.attributed_to(x.origins):
             result = b.emit(x.op, *(new[y] for y in (scaled.inputs[0], *x.inputs[1:])), **x.attrs)
         bound = 256 if x.op == "pool" else 0
-        term = _Term(result, self._stage[x], np.array(scale), bound=bound)
-        return _Sum((term,), np.zeros(()), True)
+        term = Term(result, self._stage[x], np.array(scale), bound=bound)
+        return Sum((term,), np.zeros(()), True)
 
     def _expanded(
         self, b: Builder, x: Node, new: dict[Node, Node], stage: int, depth: int
-    ) -> _Sum | None:
+    ) -> Sum | None:
         """Multiplies out the node's own operation, if that is linear."""
         if is_stencil(x):
             return self._window(b, x, new)
@@ -235,14 +157,14 @@ class _Simplifier:
             return left.times(number if x.op == "mul" else 1 / number)
         return replace(left, constant=left.constant + sign * number)
 
-    def _sum(self, b: Builder, x: Node, new: dict[Node, Node], stage: int, depth: int) -> _Sum:
+    def _sum(self, b: Builder, x: Node, new: dict[Node, Node], stage: int, depth: int) -> Sum:
         # A result that others need too is computed anyway, but dequantising again costs nothing.
         is_free = len(self._users[x]) == 1 or (x.op == "mul" and _codes_behind(x.inputs[0]))
         is_open = depth and is_free and not x.static
         found = self._expanded(b, x, new, stage, depth - 1) if is_open else None
         return found or self._single(b, x, new, stage)
 
-    def _quotient(self, b: Builder, x: Node, new: dict[Node, Node]) -> tuple[_Sum, list[Node]]:
+    def _quotient(self, b: Builder, x: Node, new: dict[Node, Node]) -> tuple[Sum, list[Node]]:
         """Returns what is about to be rounded as a sum, and any views that lie over that sum."""
         divisor = scalar_of(x.inputs[1]) if x.op == "div" else None
         base, views = view_chain(x.inputs[0]) if divisor else (x, [])
@@ -257,10 +179,8 @@ class _Simplifier:
     ) -> Node:
         """Returns the bytes `node`, which are `x` rounded, moved by `zero` and saturated."""
         total, views = self._quotient(b, x, new)
-        if (codes := total.unchanged_codes) and (codes.node.dtype, codes.zero) == (
-            node.dtype,
-            zero,
-        ):
+        codes = total.unchanged_codes
+        if codes and codes.node.dtype == node.dtype and codes.zero == zero:
             return with_views(b, codes.node, views)
         if total.is_safe:
             steps = with_views(b, total.emitted(b), views)
@@ -270,7 +190,7 @@ class _Simplifier:
         dtype = self._kernel.left if self._kernel else node.dtype
         shift = limits_of(node.dtype)[0] - limits_of(dtype)[0]
         steps = b.apply("round", steps)
-        steps = b.apply("add", steps, _loaded(b, zero - shift, x)) if zero != shift else steps
+        steps = b.apply("add", steps, loaded(b, zero - shift, x)) if zero != shift else steps
         result = saturated(b, steps, dtype)
         if result.op == "cast":
             self._floats[node] = result.inputs[0], shift
@@ -278,7 +198,7 @@ class _Simplifier:
 
     def _with_loaded_number(self, b: Builder, node: Node, new: dict[Node, Node]) -> Node:
         x, number = new[node.inputs[0]], scalar_of(node.inputs[1])
-        y = new[node.inputs[1]] if number is None else _loaded(b, number, node, x.dtype)
+        y = new[node.inputs[1]] if number is None else loaded(b, number, node, x.dtype)
         return b.apply(node.op, x, y)
 
     def _is_used_at_once(self, node: Node) -> bool:
@@ -292,7 +212,7 @@ class _Simplifier:
         if is_flip(base_of(codes)):
             other = flipped(b, codes)
             codes, zero = other, zero + limits_of(other.dtype)[0] - limits_of(codes.dtype)[0]
-        return b.apply("centre", codes, _loaded(b, zero, codes, codes.dtype))
+        return b.apply("centre", codes, loaded(b, zero, codes, codes.dtype))
 
     def rule(self, b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         if node.static or not node.inputs:
@@ -305,15 +225,15 @@ class _Simplifier:
                 return b.cast(self._centred(b, new[codes.node], codes.zero), FLOAT32)
             values, zero = floats
             # Adding 0 turns the -0 that rounding can give into the 0 that a code stands for.
-            return b.apply("add", values, _loaded(b, 0.0 - zero, node) if zero else 0.0)
+            return b.apply("add", values, loaded(b, 0.0 - zero, node) if zero else 0.0)
         if node.dtype == INT16 and x.dtype in _BYTES and node.op in ("centre", "cast"):
             number = scalar_of(node.inputs[1]) if node.op == "centre" else 0
             return None if number is None else self._centred(b, new[x], number)
         if node.op == "mul" and x.op == "cast" and x.inputs[0].dtype in (*_BYTES, INT16, INT32):
             return self._with_loaded_number(b, node, new)
         if node.op == "pad" and node.dtype in _BYTES and (fill := scalar_of(node.inputs[1])):
-            loaded = _loaded(b, fill, node.inputs[1], node.dtype)
-            return b.emit("pad", new[x], loaded, **node.attrs)
+            filling = loaded(b, fill, node.inputs[1], node.dtype)
+            return b.emit("pad", new[x], filling, **node.attrs)
         if is_flip(node):
             return flipped(b, new[x.inputs[0]])
         return None
