@@ -219,6 +219,7 @@ def test_winograd_takes_small_tiles_where_large_ones_would_overflow():
         c.expect(c.ConvInteger(c.fed(x), w), convolved(x, w), "int32")
     model = with_ballast(c)
     assert tile_sides(optimised(model, "x86-64")) == [4, 2]
+    assert tile_sides(optimised(model, "x86-64-v3+vnni")) == []
     c.compare(compile_afresh(model, "x86-64").run(c.given), "compiled")
 
 

@@ -67,6 +67,8 @@ def _savings(node: Node, target: Target) -> dict[Tiling, int]:
     channels = estimate(x.shape[-1])
 
     is_whole, tilings = node.dtype == INT32, tilings_of(window)
+    if is_whole and target.byte_kernel and target.byte_kernel.is_fused:
+        return {}  # Bytes multiply at twice the speed of the transformed numbers there.
     multiplied, weight_cost = (INT16, _WEIGHT_COST / 2) if is_whole else (FLOAT32, _WEIGHT_COST)
 
     def cost(tiling: Tiling) -> int:
