@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kernweave.contract.symbolic import estimate
+from kernweave.contract.symbolic import ceil_div, estimate
 from kernweave.ir.builder import Builder, unbroadcast
 from kernweave.ir.dtypes import INT8, INT16, INT32, UINT8
 from kernweave.ir.formats.quantised import flipped, repeated
@@ -65,10 +65,9 @@ def _fit(b: Builder, node: Node, codes: Node | None, right: Node, lanes: int) ->
         return Fit()
     most = 2
     if node.op == "conv":
-        right, most = (
-            in_whole_words(b, node, right, 4, False),
-            2 - (-(-estimate(summed_run(node)) // 4) % 2),
-        )
+        right = in_whole_words(b, node, right, 4, False)
+        # Two steps share a sum only within a tap, so a tap has to have an even number of them.
+        most = 1 if ceil_div(estimate(summed_run(node)), 4) % 2 else 2
     # Few rows wait for their weights, of which spills would only make more.
     has_many_rows = estimate(node.size) >= _FEWEST_SPILLING_ROWS * estimate(node.shape[-1])
     is_one_matrix = right.rank == 2 and node.attrs.get("groups", 1) == 1 and right.op != "widen"

@@ -23,6 +23,7 @@ from kernweave.ir.dtypes import (
 )
 from kernweave.ir.formats.quantised import dequantise, pad_axis, repeated
 from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors
+from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops.formats import HADAMARD_BLOCK
 from kernweave.ir.ops.windows import is_depthwise
 from kernweave.ir.registry import op_of
@@ -53,7 +54,7 @@ from kernweave.passes.precision.integer_products import (
 )
 from kernweave.passes.precision.nibble_products import nibble_product
 from kernweave.passes.precision.request import BITS, FULL, Precision
-from kernweave.passes.precision.rounding import INT4_GROUP, round_weights, weight_peak
+from kernweave.passes.precision.rounding import INT4_GROUP, round_weights
 from kernweave.passes.precision.short_integers import (
     gains_from_int16,
     int16_activations,
@@ -220,10 +221,12 @@ class Narrower:
 
     def _in_int16(self, b: Builder, node: Node) -> Node | None:
         """Rounds both operands to 16-bit integers, unless float32 activations are the faster."""
-        w = node.inputs[1]
-        if not gains_from_int16(node) or not weight_peak(b, w) < _LARGEST_WEIGHT:
+        if not gains_from_int16(node):
             return None
-        right, column_scale = int16_weights(b, w)
+        values = static_value(w := node.inputs[1])
+        if not np.abs(values).max() < _LARGEST_WEIGHT:
+            return None
+        right, column_scale = int16_weights(b, w, values)
         left, scale = int16_activations(b, node)
         sums = self._integers(b, node, left, Coded(right))
         return _scaled(b, b.cast(sums, FLOAT32), column_scale, scale)
@@ -237,11 +240,10 @@ class Narrower:
             return in_bfloat16_pairs(b, node)
         stored = as_coded(b, x if node.op == "gather" else w)
         stored_bits = bits_of(stored.codes.dtype) if stored else BITS["f32"]
-        may_pair_up = self._pairs_up(node) and node.op != "gather" and stored_bits >= BITS[name]
-        if may_pair_up and (paired := in_bfloat16_pairs(b, node)):
+        is_wide_product = node.op != "gather" and stored_bits >= BITS[name]
+        if is_wide_product and self._pairs_up(node) and (paired := in_bfloat16_pairs(b, node)):
             return paired
-        may_be_short = name == "int16" and node.op != "gather" and stored_bits >= BITS[name]
-        if may_be_short and (short := self._in_int16(b, node)):
+        if is_wide_product and name == "int16" and (short := self._in_int16(b, node)):
             return short
         if stored_bits <= BITS[name]:
             return None

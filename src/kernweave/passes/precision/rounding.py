@@ -56,17 +56,12 @@ def scaled_columns(b: Builder, w: Node, dtype: Any) -> Coded:
     return Coded(codes, None, b.broadcast(scale, w.shape))
 
 
-def weight_peak(b: Builder, w: Node) -> float:
-    """Returns the greatest magnitude in a constant, or NaN if it holds one."""
-    return float(static_value(b.bitcast(peak_bits(b, w, list(range(w.rank))), FLOAT32)).item())
-
-
 def round_weights(b: Builder, w: Node, name: str, run: int | None = None) -> Coded | None:
     """Rounds `w`, which is [..., depth, columns], or returns None if the format cannot hold it.
 
     If `run` is given, the groups of rows that share a scale must divide it.
     """
-    peak = weight_peak(b, w)
+    peak = static_value(b.bitcast(peak_bits(b, w, list(range(w.rank))), FLOAT32)).item()
     if not peak <= limits_of(FLOAT16 if name == "f16" else BFLOAT16)[1]:
         return None
     if name == "f16" and 0 < peak < _FAINT:

@@ -16,7 +16,6 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import INT16, INT32
 from kernweave.ir.formats.quantised import peak_bits
 from kernweave.ir.graph import FLOAT32, Node
-from kernweave.ir.interpreter import static_value
 from kernweave.passes.precision.integer_products import Activations, summed_axes
 from kernweave.passes.precision.rounding import TINY
 from kernweave.passes.precision.whole_words import summed_run
@@ -26,10 +25,8 @@ _LARGEST_CODE = 32767
 _LARGEST_NORM = 46300  # The root of 2**31 is 46341. The rest allows for rounding in a norm's sum.
 _FAINT = 1e-15  # The squares of smaller numbers may vanish.
 _DEEPEST = 1 << 16  # The steps grow with the root of the depth.
-_FEWEST_COLUMNS, _FEWEST_WEIGHTS = (
-    32,
-    4096,
-)  # Less cannot repay the rounding of the rows.
+# A smaller layer cannot repay the rounding of its rows.
+_FEWEST_COLUMNS, _FEWEST_WEIGHTS = 32, 4096
 
 
 def gains_from_int16(layer: Node) -> bool:
@@ -37,8 +34,8 @@ def gains_from_int16(layer: Node) -> bool:
     depth, columns = map(estimate, layer.inputs[1].shape[-2:])
     if layer.op == "routed_matmul" or estimate(summed_run(layer)) < 2 or depth > _DEEPEST:
         return False
-    # Winograd's algorithm saves more, and its transforms would magnify the rounding.
     is_large = columns >= _FEWEST_COLUMNS and depth * columns >= _FEWEST_WEIGHTS
+    # Winograd's algorithm saves more, and its transforms would magnify the rounding.
     return is_large and not may_use_winograd(layer)
 
 
@@ -47,9 +44,8 @@ def _norm_limit(depth: int) -> float:
     return _LARGEST_NORM - math.sqrt(depth) / 2
 
 
-def int16_weights(b: Builder, w: Node) -> tuple[Node, Node]:
-    """Returns the codes, and each column's scale. The weights have to be finite."""
-    values = static_value(w)
+def int16_weights(b: Builder, w: Node, values: np.ndarray) -> tuple[Node, Node]:
+    """Returns the codes, and each column's scale. `values` are those of `w`, and are finite."""
     peak = np.maximum(np.maximum(values.max(-2), -values.min(-2)), TINY)
     norm = np.sqrt(np.einsum("...kn,...kn->...n", values, values, dtype=np.float64))
     steps = np.maximum(peak / _LARGEST_CODE, norm / _norm_limit(values.shape[-2]))
