@@ -1,0 +1,75 @@
+"""Matrix products, attention and recurrences."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from benchmarks.operators.net import Case, Net
+
+Shape = tuple[int, ...]
+_GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+
+
+def _rows(n: Net, shape: Shape, dtype: DTypeLike) -> str:
+    return n.input(*shape, dtype=dtype, free=range(len(shape) - 1))
+
+
+def _by_weights(left: Shape, right: Shape, dtype: DTypeLike = np.float32) -> Case:
+    return lambda n: n.op("MatMul", _rows(n, left, dtype), n.weights(*right, dtype=dtype))
+
+
+def _by_input(left: Shape, right: Shape, dtype: DTypeLike = np.float32) -> Case:
+    free = [
+        axis for axis in range(len(right)) if axis != max(len(right) - 2, 0) and right[axis] > 1
+    ]
+    return lambda n: n.op("MatMul", _rows(n, left, dtype), n.input(*right, dtype=dtype, free=free))
+
+
+def _einsum(equation: str, *shapes: Shape, free: Shape = ()) -> Case:
+    return lambda n: n.op("Einsum", *(n.input(*x, free=free) for x in shapes), equation=equation)
+
+
+def _recurrent(op: str, sequence: Shape, hidden: int, ways: int = 1, **attributes: Any) -> Case:
+    """`sequence` holds the steps, the batch and the features."""
+    gates, direction = _GATES[op] * hidden, "forward" if ways == 1 else "bidirectional"
+
+    def build(n: Net) -> str:
+        x, biases = n.input(*sequence, free=(1,)), n.weights(ways, 2 * gates)
+        weights = n.weights(ways, gates, sequence[-1]), n.weights(ways, gates, hidden)
+        return n.op(op, x, *weights, biases, hidden_size=hidden, direction=direction, **attributes)
+
+    return build
+
+
+def _grouped_attention(n: Net) -> list[str]:
+    """One new token meets a past of 1,023."""
+    heads, kv_heads, size, past = 32, 8, 64, 1023
+    token = [n.input(1, 1, count * size, free=()) for count in (heads, kv_heads, kv_heads)]
+    cache = [n.input(1, kv_heads, past, size, free=(2,)) for _ in range(2)]
+    lengths = n.feed(np.array([past], np.int32)), n.feed(np.int32(past + 1))
+    counts = {"num_heads": heads, "kv_num_heads": kv_heads}
+    operands = *token, *cache, *lengths
+    return n.ops(3, "GroupQueryAttention", *operands, domain="com.microsoft", **counts)
+
+
+CASES: dict[str, Case] = {
+    "matmul_gemv": _by_weights((1, 2048), (2048, 2048)),
+    "matmul_gemv_input": _by_input((1, 2048), (2048, 2048)),
+    "matmul_matvec": _by_input((20000, 384), (384, 1)),
+    "matmul_skinny": _by_weights((100000, 3), (3, 3)),
+    "matmul_deep": _by_input((8, 100000), (100000, 8)),
+    "matmul_batch4x4": _by_input((20000, 4, 4), (20000, 4, 4)),
+    "matmul_batched": _by_input((96, 49, 32), (96, 32, 49)),
+    "matmul_f64": _by_weights((256, 512), (512, 512), np.float64),
+    "einsum_attn": _einsum("bqhd,bkhd->bhqk", (2, 128, 8, 64), (2, 128, 8, 64), free=(1,)),
+    "einsum_three": _einsum("bi,oij,bj->bo", (128, 64), (32, 64, 64), (128, 64)),
+    "gqa_one_token": _grouped_attention,
+    "lstm": _recurrent("LSTM", (100, 1, 256), 256),
+    "lstm_bi_batch": _recurrent("LSTM", (50, 16, 128), 128, ways=2),
+    "lstm_small_long": _recurrent("LSTM", (2000, 1, 16), 32),
+    "lstm_one_step": _recurrent("LSTM", (1, 1, 128), 128),
+    "gru": _recurrent("GRU", (100, 1, 256), 256, linear_before_reset=1),
+}
