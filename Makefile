@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-apps bench-budget bench-cuda bench-decoding bench-depth bench-forests bench-generation bench-new-sizes bench-precision bench-qsa bench-quantised bench-sdxl bench-callers bench-session-calls bench-soak bench-tiles bench-tool-files bench-torch bench-torch-memory bench-tuning clean
+.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-apps bench-budget bench-cuda bench-decoding bench-depth bench-forests bench-generation bench-new-sizes bench-operators bench-precision bench-qsa bench-quantised bench-sdxl bench-callers bench-session-calls bench-soak bench-startup bench-tiles bench-tool-files bench-torch bench-torch-memory bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -75,11 +75,17 @@ bench-callers: $(VENV)/.has-peers
 bench-new-sizes: $(VENV)/.has-peers
 	$(BIN)/python -m benchmarks.new_sizes $(ARGS)
 
+bench-operators: $(VENV)/.has-peers
+	$(BIN)/python -m benchmarks.operators $(ARGS)
+
 bench-session-calls: $(VENV)/.has-peers
 	$(BIN)/python -m benchmarks.session_calls $(ARGS)
 
 bench-soak: $(VENV)/.has-peers
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+bench-startup: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks.startup $(ARGS)
 
 bench-tiles: $(VENV)/.has-demo
 	$(BIN)/python -m benchmarks.tiles $(ARGS)

@@ -3,11 +3,13 @@
 Kernweave runs with its default options, which miss no write to a weight, and again with `freeze`.
 Each has its own process and empty caches. The time to the first result runs from the call of
 `torch.compile`, so it includes tracing and imports of the back end, but not loading the model.
+It is then measured again in new processes, which find the caches that the first ones filled.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import tempfile
 from functools import partial
@@ -19,10 +21,11 @@ from benchmarks.models import ROWS, Row, network_of, one_output
 from kernweave.reports.display import duration, table
 from kernweave.support.errors import KernweaveError
 from kernweave.timing.engine_process import Call, Feeds, Opener
-from kernweave.timing.race import Entrant, race
+from kernweave.timing.race import Entrant, Estimate, Result, race
 
 HEADS = ["row", "error", "eager", "Inductor", "Kernweave", "speed", "spread"]
 HEADS += ["frozen", "speed", "spread", "first: Inductor", "Kernweave", "frozen"]
+WARM_HEADS = ["row", "warm: Inductor", "Kernweave", "speed", "spread"]
 
 
 def _engine(
@@ -59,6 +62,8 @@ def _parse() -> argparse.Namespace:
     add("--rows", type=named_rows, default="bert,vit,resnet50", help="(default: %(default)s)")
     add("--threads", type=positive, default=2, help="(default: 2)")
     add("--rounds", type=positive, default=15, help="(default: 15)")
+    add("--starts", type=positive, default=3, help="warm starts of each back end (default: 3)")
+    add("--warm", type=Path, metavar="FOLDER", help="time only warm starts, with caches kept here")
     arguments = parser.parse_args()
     for row in arguments.rows:
         if row not in ROWS or row.model == "minilm":
@@ -66,17 +71,25 @@ def _parse() -> argparse.Namespace:
     return arguments
 
 
+def _given_path() -> list[str]:
+    return [x for x in os.environ.get("PYTHONPATH", "").split(os.pathsep) if x]
+
+
 def _entrant(name: str, row: Row, threads: int, folder: Path) -> Entrant:
-    (own := folder / name).mkdir()
+    (own := folder / name).mkdir(parents=True, exist_ok=True)
     environment = {
         "KERNWEAVE_CACHE_DIR": str(own / "kernweave"),
         "TORCHINDUCTOR_CACHE_DIR": str(own / "inductor"),
         "TORCHINDUCTOR_FREEZING": str(int(name == "inductor")),  # Dynamo reads it too
         "TMPDIR": str(own),  # Inductor keeps its precompiled headers here
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *_given_path()]),
     }
     engine = f"benchmarks.torch_compile:{name}"
     return Entrant(engine, Path(row.model), threads, environment=environment)
+
+
+def _to_first_result(result: Result) -> float:
+    return result.load_seconds + result.first_call_seconds
 
 
 def _measure(row: Row, threads: int, rounds: int, folder: Path) -> list[str]:
@@ -88,16 +101,39 @@ def _measure(row: Row, threads: int, rounds: int, folder: Path) -> list[str]:
     for result in ours:
         speed = result.speed_over(theirs)
         line += [duration(result.seconds.median), f"{speed.median:.2f}x", f"{speed.spread:.0%}"]
-    return line + [duration(x.load_seconds + x.first_call_seconds) for x in (theirs, *ours)]
+    return line + [duration(_to_first_result(x)) for x in (theirs, *ours)]
+
+
+def _measure_warm(row: Row, threads: int, starts: int, folder: Path) -> list[str]:
+    """Times first results in alternating processes. Caches that `folder` lacks are filled first."""
+
+    def start(name: str) -> float:
+        results = race({name: _entrant(name, row, threads, folder)}, row.feeds(), 0)
+        return _to_first_result(results[name])
+
+    names = ("inductor", "kernweave")
+    for name in names:
+        if not (folder / name).exists():
+            start(name)
+    times = [(start(names[0]), start(names[1])) for _ in range(starts)]
+    medians = [duration(Estimate.of(x).median) for x in zip(*times, strict=True)]
+    speed = Estimate.of([theirs / ours for theirs, ours in times])
+    return [row.name, *medians, f"{speed.median:.2f}x", f"{speed.spread:.0%}"]
 
 
 def main() -> None:
-    arguments, lines = _parse(), []
+    arguments, lines, warm_lines = _parse(), [], []
     for row in arguments.rows:
-        with tempfile.TemporaryDirectory(prefix="kernweave-") as folder:
-            lines.append(_measure(row, arguments.threads, arguments.rounds, Path(folder)))
-        print(*lines[-1], sep="  ", file=sys.stderr)
-    print(table([HEADS, *lines], "<" + ">" * (len(HEADS) - 1)))
+        with tempfile.TemporaryDirectory(prefix="kernweave-") as scratch:
+            folder = Path(arguments.warm or scratch, row.name).absolute()
+            if not arguments.warm:
+                lines.append(_measure(row, arguments.threads, arguments.rounds, folder))
+                print(*lines[-1], sep="  ", file=sys.stderr)
+            warm_lines.append(_measure_warm(row, arguments.threads, arguments.starts, folder))
+        print(*warm_lines[-1], sep="  ", file=sys.stderr)
+    for heads, body in ((HEADS, lines), (WARM_HEADS, warm_lines)):
+        if body:
+            print(table([heads, *body], "<" + ">" * (len(heads) - 1)))
 
 
 if __name__ == "__main__":
