@@ -9,20 +9,28 @@ import sys
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 import pytest
 
+import kernweave
 from kernweave.cli import main
 from kernweave.kernels.knobs import Knob
 from kernweave.machine.target import host_processor, resolve_target
+from kernweave.passes.pipeline import optimise
+from kernweave.runtime.base import RuntimeModel
+from kernweave.tuning.tables.check import check_table
+from kernweave.tuning.tables.layers import Choices
 from kernweave.tuning.tables.listing import list_entries
 from kernweave.tuning.tables.measurement import Trial
 from kernweave.tuning.tables.table import Table
 from kernweave.tuning.tuner import session
 from kernweave.tuning.tuner.cost_model import CostModel
+from kernweave.tuning.tuner.layer_session import LayerSession
 from kernweave.tuning.tuner.search import beyond_noise
 from kernweave.tuning.tuner.session import Session
 from kernweave.tuning.tuner.workbench import WHOLE, Workbench
+from tests.helpers.checks import assert_close
 from tests.helpers.descriptions import Builder, check
 from tests.helpers.nets import Net, graph_of
 
@@ -149,6 +157,63 @@ def test_the_workbench_notices_a_wrong_result():
     outputs = other.Abs(other.input([64, 4096])), other.ReduceSum(other.input([64, 512]), [1])
     impostor = Workbench(graph_of(other.model(*outputs)), net.feeds(), resolve_target("cpu"), 2)
     assert bench.is_right(bench.default) and not bench.is_right(impostor.default)
+
+
+class Preferring(Workbench):
+    """Real builds and checks, with a made-up time for each kind of kernel."""
+
+    costs = {"attention": 50}
+
+    def sample(self, variant):
+        spent = {}
+        for step in variant.program.steps:
+            for digest in self._accounts(step):
+                spent[digest] = spent.get(digest, 0) + self.costs.get(step.kernel.kind, 1)
+        return spent
+
+
+def layers_with_choices():
+    net = Net()
+    rng, x = np.random.default_rng(0), net.input([6, 16])
+    q, k, v = (
+        net.Reshape(net.MatMul(x, rng.standard_normal((16, 16), "f4") / 4), [1, 6, 16])
+        for _ in range(3)
+    )
+    mixed = net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1]))), v)
+    return net, net.model(mixed)
+
+
+def kernel_kinds(model, feeds):
+    return [record.name for record in RuntimeModel.of(model).profile(feeds)]
+
+
+def test_a_better_choice_of_a_pass_is_found_stored_and_applied(tmp_path):
+    (net, model), path = layers_with_choices(), tmp_path / "t.json"
+    feeds = net.feeds()
+    bench = Preferring(graph_of(model), feeds, resolve_target("cpu"), 2)
+    layers = LayerSession(bench, path, time.monotonic() + 100, lambda *_: None)
+    layers.run()
+    assert [x.winner for x in layers.searches] == [{"attention": 0}, {}] and layers.ratios[0] > 5
+    assert [x.schedule for x in layers.searches[1].trials] == [{"merge": 0}]
+    assert not check_table(Table.read(path))
+    usual, tuned = (kernweave.compile(model, threads=2, table=x) for x in (None, path))
+    assert "attention" in kernel_kinds(usual, feeds)
+    assert "attention" not in kernel_kinds(tuned, feeds)
+    assert any("attention=0" in note for note in RuntimeModel.of(tuned).table_notes)
+    assert_close(tuned.run(feeds), usual.run(feeds))
+
+
+@pytest.mark.parametrize(("use", "sides"), [("Relu", (0, 2, 4)), ("Floor", (0,))])
+def test_winograd_is_offered_only_where_its_rounding_cannot_show(use, sides):
+    net, filters = Net(), np.random.default_rng(0).standard_normal((16, 16, 3, 3), "f4")
+    graph = graph_of(net.model(getattr(net, use)(net.Conv(net.input([1, 16, 6, 6]), filters))))
+    for side in (0, 2, 4):
+        choices = Choices(lambda *_, side=side: {"winograd": side})
+        optimised = optimise(graph, resolve_target("cpu"), choose=choices)
+        knobs = (x.knobs.chosen for x in choices.layers.values())
+        assert [x["winograd"].options for x in knobs if "winograd" in x] == [sides]
+        strides = [x.attrs["window"].strides[0] for x in optimised.nodes if x.op == "to_tiles"]
+        assert strides == ([side] if side in sides[1:] else [])
 
 
 def update():

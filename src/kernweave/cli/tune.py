@@ -100,7 +100,7 @@ def tune(
     from kernweave.frontends.akg.file import description_of
     from kernweave.passes.precision.request import Precision
     from kernweave.runtime.targets import processor_for, runnable_target
-    from kernweave.tuning.tuner.session import Session
+    from kernweave.tuning.tuner.stages import tune_model
     from kernweave.tuning.tuner.workbench import Workbench
 
     narrow = Precision.of(precision, keep_float)
@@ -121,7 +121,7 @@ def tune(
 
         bench = workload.on_graph(imported, set_up)
         description = description_of(workload.model_file)
-        outcome = Session(bench, description, path, start + seconds, progress).run()
+        outcome = tune_model(bench, description, path, start + seconds, progress)
     trials = sum(len(search.trials) for search in outcome.searches) - outcome.earlier_trials
     if outcome.interrupted:
         saved = f"{counted(trials, 'trial')} saved in {path}"

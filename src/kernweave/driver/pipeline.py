@@ -25,6 +25,7 @@ from kernweave.frontends.model_file import ModelFile
 from kernweave.ir.graph import Graph
 from kernweave.kernels.borrowing import Lender
 from kernweave.machine.target import Target, resolve_target, target_names
+from kernweave.passes.choices import by_default
 from kernweave.passes.precision.request import MIXED, Precision
 from kernweave.plan.program import Planned, Program, lender_of, plan_program
 from kernweave.plan.segments import Segments
@@ -53,7 +54,8 @@ class Build(NamedTuple):
 
 def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> Planned:
     """Splits, optimises and plans a graph."""
-    segments = Segments(graph, build.target, build.precision)
+    choose = build.schedules.choices if build.schedules else by_default
+    segments = Segments(graph, build.target, build.precision, choose)
     return replace(plan_segments(segments, build, progress), edges=graph.edges)
 
 

@@ -11,6 +11,7 @@ from kernweave.contract.symbolic import estimate, total
 from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
 from kernweave.ir.graph import FLOAT32, Graph, Node, origins_of
 from kernweave.ir.interpreter import static_value
+from kernweave.passes.choices import Choose, by_default
 
 _MOST_MERGED = 1 << 24  # weights, which are held at once while they are packed
 
@@ -118,9 +119,10 @@ def _merged_product(b: Builder, graph: Graph, x: Node, family: list[Node]) -> No
     return b.apply("add", merged, b.concat(parts, 0))
 
 
-def merge_projections(graph: Graph) -> Graph:
+def merge_projections(graph: Graph, choose: Choose = by_default) -> Graph:
     """Turns the products of one tensor with several constants, such as Q, K and V, into one."""
-    family_of = {member: family for family in _projection_families(graph) for member in family}
+    families = [x for x in _projection_families(graph) if choose("merge", 1, (0, 1), *x)]
+    family_of = {member: family for family in families for member in family}
     member_of = {_with_bias(graph, member)[0]: member for member in family_of}
     merged: dict[Node, Node] = {}  # by each family's first member
 

@@ -11,6 +11,7 @@ from kernweave.ir.ops.attention import apply_steps
 from kernweave.ir.registry import is_elementwise
 from kernweave.lowerings.activations import softmax
 from kernweave.lowerings.arithmetic import is_nan
+from kernweave.passes.choices import Choose, by_default
 
 _MAX_STEPS = 8
 # The most terms that a kernel adds up in one float32 sum. Attention takes each score in one sum,
@@ -96,12 +97,12 @@ def _factor(node: Node) -> float | None:
     return number if node.op == "mul" else 1 / number
 
 
-def find_attention(graph: Graph) -> Graph:
+def find_attention(graph: Graph, choose: Choose = by_default) -> Graph:
     """Replaces each matmul, element-wise steps, softmax and matmul with one attention op."""
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         match = _match(graph, node)
-        if match is None:
+        if match is None or not choose("attention", 1, (0, 1), match.product, node.inputs[0], node):
             return None
         scale, steps, operands = 1.0, match.steps, []
         for operand in match.product.inputs:

@@ -10,6 +10,7 @@ from kernweave.ir.graph import Graph
 from kernweave.machine.target import Target
 from kernweave.passes.algebra import fold_scales, merge_projections, use_reciprocals
 from kernweave.passes.attention import find_attention
+from kernweave.passes.choices import Choose, by_default
 from kernweave.passes.gpu_operands import (
     place_gpu_operands,
     spell_out_true_places,
@@ -27,35 +28,48 @@ from kernweave.passes.winograd import use_winograd
 
 Pass = Callable[[Graph], Graph]
 
+
+def _structure(choose: Choose) -> list[Pass]:
+    return [
+        raise_stretches,
+        keep_channels_last,
+        use_reciprocals,
+        partial(find_attention, choose=choose),
+        fold_scales,
+        partial(merge_projections, choose=choose),
+        pointwise_to_matmul,
+    ]
+
+
 # These settle what the layers are, before any is narrowed.
-STRUCTURE: list[Pass] = [
-    raise_stretches,
-    keep_channels_last,
-    use_reciprocals,
-    find_attention,
-    fold_scales,
-    merge_projections,
-    pointwise_to_matmul,
-]
+STRUCTURE = _structure(by_default)
 
 
 def passes_for(
-    target: Target, precision: Precision = FULL, uses: OutputUses | None = None
+    target: Target,
+    precision: Precision = FULL,
+    uses: OutputUses | None = None,
+    choose: Choose = by_default,
 ) -> list[Pass]:
+    structure = _structure(choose)
     if target.is_gpu:
         halve = partial(use_tensor_cores, precision=precision)
-        return [*STRUCTURE, split_wide_attention, spell_out_true_places, halve, place_gpu_operands]
+        return [*structure, split_wide_attention, spell_out_true_places, halve, place_gpu_operands]
     narrow = partial(narrow_layers, target=target, precision=precision)
-    winograd = partial(use_winograd, target=target, outputs=uses)
+    winograd = partial(use_winograd, target=target, outputs=uses, choose=choose)
     requantise = partial(shorten_requantising, target=target)
-    return [*STRUCTURE, narrow, requantise, store_heads_apart, winograd, place_operands]
+    return [*structure, narrow, requantise, store_heads_apart, winograd, place_operands]
 
 
 def optimise(
-    graph: Graph, target: Target, precision: Precision = FULL, uses: OutputUses | None = None
+    graph: Graph,
+    target: Target,
+    precision: Precision = FULL,
+    uses: OutputUses | None = None,
+    choose: Choose = by_default,
 ) -> Graph:
     """Runs the target's passes. `uses` says what later segments do with the graph's outputs."""
     need_one_segment(graph)
-    for transform in passes_for(target, precision, uses):
+    for transform in passes_for(target, precision, uses, choose):
         graph = transform(graph)
     return graph

@@ -13,6 +13,7 @@ if its weights are a fixed filter. A convolution of integers has no such errors.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import cache
 
 from kernweave.contract.symbolic import Dim, ceil_div, estimate, product
@@ -24,6 +25,7 @@ from kernweave.ir.op import Sizes
 from kernweave.ir.ops.windows import Window
 from kernweave.ir.ops.winograd import along_each_axis
 from kernweave.machine.target import Target
+from kernweave.passes.choices import Choose, by_default
 from kernweave.passes.fixed_filters import has_fixed_filters
 from kernweave.passes.precision.coded import Coded, thinned
 from kernweave.passes.precision.headroom import Fit
@@ -58,10 +60,14 @@ def _is_uncached(node: Node, tiling: Tiling) -> bool:
     return 4 * tiling.points**2 * estimate(tiles * channels) > _CACHED_BYTES
 
 
+def _is_candidate(node: Node) -> bool:
+    return may_use_winograd(node) and node.inputs[1].static and not node.static
+
+
 def _savings(node: Node, target: Target) -> dict[Tiling, int]:
     """Returns each tiling that is predicted to beat the direct convolution, with the saving."""
     window, (x, w) = node.attrs["window"], node.inputs
-    if not may_use_winograd(node) or not w.static or node.static:
+    if not _is_candidate(node):
         return {}
     images, *spatial, filters = map(estimate, node.shape)
     channels = estimate(x.shape[-1])
@@ -98,7 +104,9 @@ def _bytes(w: Node) -> int:
     return estimate(w.size) * _bits(w) // 8
 
 
-def _choose_tilings(graph: Graph, target: Target, outputs: OutputUses) -> dict[Node, Tiling]:
+def _choose_tilings(
+    graph: Graph, target: Target, outputs: OutputUses, choose: Choose
+) -> dict[Node, Tiling]:
     """Picks the convolutions to rewrite, and a tiling for each.
 
     Transformed weights are larger, and their growth has a budget. The layers that save the most
@@ -119,7 +127,16 @@ def _choose_tilings(graph: Graph, target: Target, outputs: OutputUses) -> dict[N
     options = [(node, tiling) for node, by_tiling in savings.items() for tiling in by_tiling]
     tilings: dict[Node, Tiling] = {}
     is_fixed = cache(has_fixed_filters)
-    uses = find_uses(graph, outputs, is_fixed) if options else {}
+    uses = cache(lambda: find_uses(graph, outputs, is_fixed))
+
+    def may_round(node: Node) -> bool:
+        return not (uses()[node] & SENSITIVE or is_fixed(node))
+
+    def legal_sides(node: Node) -> Iterator[int]:
+        """Yields 0 for a direct convolution, and the other ways. Integers keep their default."""
+        if node.dtype != INT32 and may_round(node):
+            yield from (0, *(x.side for x in tilings_of(node.attrs["window"])))
+
     for node, tiling in sorted(options, key=lambda x: growth(*x) / savings[x[0]][x[1]]):
         # Whoever asks for 8-bit weights wants even a small model to stay small.
         budget = size // (_INTEGER_GROWTH_SHARE if node.dtype == INT32 else _GROWTH_SHARE)
@@ -127,9 +144,15 @@ def _choose_tilings(graph: Graph, target: Target, outputs: OutputUses) -> dict[N
         added = growth(node, tiling) - growth(node, tilings.get(node))
         better = node not in tilings or savings[node][tiling] > savings[node][tilings[node]]
         fits = better and spent + added <= budget
-        if fits and (node.dtype == INT32 or not (uses[node] & SENSITIVE or is_fixed(node))):
+        if fits and (node.dtype == INT32 or may_round(node)):
             tilings[node], spent = tiling, spent + added
-    return tilings
+    chosen = {}
+    for node in filter(_is_candidate, layers):
+        default = tilings[node].side if node in tilings else 0
+        side = choose("winograd", default, legal_sides(node), node)
+        if side:
+            chosen[node] = next(x for x in tilings_of(node.attrs["window"]) if x.side == side)
+    return chosen
 
 
 def _products(
@@ -196,12 +219,14 @@ def _tiled(b: Builder, node: Node, x: Node, w: Node, tiling: Tiling) -> Node:
     return true_sums(b, results, tiling) if is_whole else results
 
 
-def use_winograd(graph: Graph, target: Target, outputs: OutputUses | None = None) -> Graph:
+def use_winograd(
+    graph: Graph, target: Target, outputs: OutputUses | None = None, choose: Choose = by_default
+) -> Graph:
     """Rewrites the convolutions that gain from it.
 
     If the graph is a segment, `outputs` says what later segments do with its outputs.
     """
-    tilings = _choose_tilings(graph, target, outputs or {})
+    tilings = _choose_tilings(graph, target, outputs or {}, choose)
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         if node not in tilings:

@@ -9,6 +9,7 @@ from kernweave.ir.control import is_segmented, live_nodes
 from kernweave.ir.graph import Graph, Node
 from kernweave.ir.segments import split
 from kernweave.machine.target import Target
+from kernweave.passes.choices import Choose, by_default
 from kernweave.passes.loops.pipeline import optimise_loops
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision.narrowing import can_be_kept, check_kept_layers, is_layer
@@ -54,8 +55,10 @@ def _check_choice_fits(graph: Graph, precision: Precision) -> None:
 class Segments:
     """Splits a graph, optimises its segments for a target, and joins their programs again."""
 
-    def __init__(self, graph: Graph, target: Target, precision: Precision) -> None:
-        self._target, self._precision = target, precision
+    def __init__(
+        self, graph: Graph, target: Target, precision: Precision, choose: Choose = by_default
+    ) -> None:
+        self._target, self._precision, self._choose = target, precision, choose
         if precision.name == MIXED:
             _check_choice_fits(graph, precision)
         graph = optimise_loops(graph, target)
@@ -71,7 +74,7 @@ class Segments:
         return self._split is not None and self.symbols is None
 
     def optimise(self, graph: Graph, precision: Precision, uses: OutputUses | None) -> Graph:
-        return optimise(graph, self._target, precision, uses)
+        return optimise(graph, self._target, precision, uses, self._choose)
 
     def optimised(self) -> Iterator[Graph]:
         graphs, precision = self.graphs, self._precision

@@ -1,6 +1,8 @@
-"""A table's keys for a fused kernel from any frontend, in the form that AKG gives its own."""
+"""A table's keys for a fused kernel or a layer, in the form that AKG gives its own."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
@@ -16,6 +18,11 @@ def _shape(node: Node) -> str:
     return "_".join(str(size) if isinstance(size, int) else "?" for size in node.shape)
 
 
+def _keys(compute: str, ports: Sequence[Node]) -> Keys:
+    shapes, dtypes = [_shape(x) for x in ports], [x.dtype.name for x in ports]
+    return Keys(compute, run_key(shapes), run_key(dtypes))
+
+
 def kernel_keys(group: Group) -> Keys:
     nodes = group.nodes
     operands = {node: [base_of(x) for x in node.inputs] for node in nodes}
@@ -25,9 +32,12 @@ def kernel_keys(group: Group) -> Keys:
         (_op_name(node), [numbers[node] - numbers[x] for x in operands[node] if x in numbers], "")
         for node in nodes
     ]
-    ports = [*inputs, *group.stored]
-    return Keys(
-        compute_key(len(inputs), ops, [numbers[node] for node in group.stored]),
-        run_key([_shape(node) for node in ports]),
-        run_key([node.dtype.name for node in ports]),
-    )
+    compute = compute_key(len(inputs), ops, [numbers[node] for node in group.stored])
+    return _keys(compute, [*inputs, *group.stored])
+
+
+def layer_keys(node: Node) -> Keys:
+    """Returns the keys for the choices that passes make about a node."""
+    count = len(node.inputs)
+    compute = compute_key(count, [(_op_name(node), range(1, count + 1), "")], [count])
+    return _keys(compute, [*node.inputs, node])

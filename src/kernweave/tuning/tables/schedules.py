@@ -1,4 +1,4 @@
-"""Takes each kernel's schedule from a table, and reports what was taken."""
+"""Takes the passes' choices and the kernels' schedules from a table, and reports what was taken."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from typing import Any
 from kernweave.contract.symbolic import estimate, product
 from kernweave.frontends.akg.description import Description
 from kernweave.fusion.groups import Group
-from kernweave.kernels.knobs import Schedule, departures
+from kernweave.kernels.knobs import Knob, Schedule, departures
 from kernweave.kernels.library import Generated
 from kernweave.machine.target import GPUS, schedule_family
 from kernweave.tuning.tables.hints import Hint, hints_for
 from kernweave.tuning.tables.kernel_keys import kernel_keys
 from kernweave.tuning.tables.keys import Keys, description_keys
+from kernweave.tuning.tables.layers import Choices
 from kernweave.tuning.tables.lookup import look_up
 from kernweave.tuning.tables.measurement import Measurement
 from kernweave.tuning.tables.table import Table
@@ -54,18 +55,29 @@ class TableSchedules:
     def _attrs(self) -> dict[str, Any]:
         return look_up(self.table, self.description, self.given).attrs if self.description else {}
 
-    def _measurements(self, group: Group, digest: str) -> list[Measurement]:
-        found = self.table.measurements(keys_of(group, self.description))
-        return [x for x in found if x.kernel == digest]
+    @cached_property
+    def choices(self) -> Choices:
+        """Answers the passes."""
+
+        def wanted(keys: Keys, digest: str) -> Schedule:
+            return best.schedule if (best := self._best(keys, digest)) else {}
+
+        return Choices(wanted)
+
+    def _measurements(self, keys: Keys, digest: str) -> list[Measurement]:
+        return [x for x in self.table.measurements(keys) if x.kernel == digest]
 
     def measured(self, group: Group, digest: str) -> Measurement | None:
-        """Returns the measurement that suits a kernel best, if there is one.
+        return self._best(keys_of(group, self.description), digest)
+
+    def _best(self, keys: Keys, digest: str) -> Measurement | None:
+        """Returns the measurement that suits a kernel or a layer best, if there is one.
 
         This processor's comes before another's, then the nearest thread count, then the latest.
         """
         usable = [
             x
-            for x in self._measurements(group, digest)
+            for x in self._measurements(keys, digest)
             if schedule_family(x.target) == schedule_family(self.target)
             and (self.any_processor or x.cpu == self.processor)
         ]
@@ -87,20 +99,31 @@ class TableSchedules:
             return measured.schedule
         return {hint.knob: hint.value for hint in self._hints(group, groups) if hint.knob}
 
+    def _notes(self, kind: str, keys: Keys, digest: str, knobs: Mapping[str, Knob]) -> list[str]:
+        """Returns notes on the measurements of one kernel or layer."""
+        label = f"{kind} {digest[:12]}"
+        if measured := self._best(keys, digest):
+            taken = ", ".join(f"{name}={value}" for name, value in measured.schedule.items())
+            changes = departures(measured.schedule, knobs).items()
+            return [
+                f"{label}: {taken or 'the default'}, as measured on {measured.cpu}",
+                *(f"{label}: {name} is {change}" for name, change in changes),
+            ]
+        others = self._measurements(keys, digest)[-1:]
+        return [f"{label}: not used, since it was measured on {x.cpu} ({x.target})" for x in others]
+
     def account(self, kernels: Mapping[Group, Generated]) -> list[str]:
         """Returns notes on what was taken from the table, and on why anything was not."""
         notes = []
+        for layer in self.choices.layers.values():
+            notes += self._notes(layer.kind, layer.keys, layer.digest, layer.knobs.chosen)
         for group, generated in kernels.items():
-            kind, changes = generated.kind, departures(generated.wanted, generated.knobs)
-            measured = self.measured(group, generated.digest)
-            label = f"{kind} {generated.digest[:12]}"
-            if measured:
-                taken = ", ".join(f"{name}={value}" for name, value in measured.schedule.items())
-                notes.append(f"{label}: {taken or 'the default'}, as measured on {measured.cpu}")
-                notes += [f"{label}: {name} is {change}" for name, change in changes.items()]
-            elif others := self._measurements(group, generated.digest):
-                place = f"{others[-1].cpu} ({others[-1].target})"
-                notes.append(f"{label}: not used, since it was measured on {place}")
+            keys, changes = (
+                keys_of(group, self.description),
+                departures(generated.wanted, generated.knobs),
+            )
+            measured = self._best(keys, generated.digest)
+            notes += self._notes(generated.kind, keys, generated.digest, generated.knobs)
             for hint in self._hints(group, list(kernels)):
                 if not hint.knob or measured:
                     reason = hint.reason or "a measured schedule comes first"

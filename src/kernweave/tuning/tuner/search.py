@@ -16,6 +16,8 @@ from kernweave.tuning.tables.measurement import Trial
 from kernweave.tuning.tuner.cost_model import CostModel
 
 LEAST_GAIN = 1.02
+LEAST_SHARE = 0.005  # of the model's time, for a kernel or a layer to be worth tuning
+FEWEST_ROUNDS, MOST_ROUNDS = 8, 40  # of a race that decides something
 _POOL = 96  # candidates that the cost model ranks for each one that is measured
 _PARENTS = 3  # the best schedules, which are mutated to make candidates
 
@@ -33,7 +35,7 @@ def beyond_noise(ratios: Sequence[float]) -> bool:
 
 @dataclass
 class Search:
-    """The state of the search for one kernel, which stands for all those with its digest."""
+    """The search for one kernel or layer, which stands for all those with its digest."""
 
     digest: str
     keys: Keys

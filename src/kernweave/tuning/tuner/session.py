@@ -1,4 +1,4 @@
-"""One tuning run: it searches, confirms the best schedules, and then races the whole model.
+"""The search for the kernels' schedules. It confirms the best, and then races the whole model.
 
 A race times two variants of the model in alternating rounds.
 """
@@ -9,22 +9,24 @@ import random
 import statistics
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from kernweave.backend.emit import Progress
 from kernweave.frontends.akg.description import Description
 from kernweave.kernels.knobs import overrides
-from kernweave.runtime.targets import processor_for
-from kernweave.tuning.tables.measurement import Measurement
 from kernweave.tuning.tables.schedules import keys_of
-from kernweave.tuning.tables.table import TILING_FIELDS, Table, editing
-from kernweave.tuning.tuner.search import Search, beyond_noise
+from kernweave.tuning.tuner.records import Records
+from kernweave.tuning.tuner.search import (
+    FEWEST_ROUNDS,
+    LEAST_SHARE,
+    MOST_ROUNDS,
+    Search,
+    beyond_noise,
+)
 from kernweave.tuning.tuner.workbench import WHOLE, Variant, Workbench
 
-_LEAST_SHARE = 0.005  # of the model's time, for a kernel to be worth tuning
 _AT_ONCE = 6  # kernels that get a new candidate in the same variant
-_FEWEST_ROUNDS, _MOST_ROUNDS = 8, 40  # of a race that decides something
 _CONFIRMATIONS = 2  # races in which a kernel's best schedules can become its winner
 _SAVE_SECONDS = 2
 
@@ -49,8 +51,9 @@ class Session:
         progress: Progress,
         seed: int | None = None,
     ) -> None:
-        self._bench, self._table, self._deadline = bench, table, deadline
-        self._description = description
+        self._bench, self._description, self._deadline = bench, description, deadline
+        self._records = Records(bench, table, description is not None)
+        self.tuned = bench.default  # the variant with the winning schedules
         self._progress, self._rng, self._started = progress, random.Random(seed), time.monotonic()
         self._build_seconds = 0.0  # of the last variant
         samples = [bench.sample(bench.default) for _ in range(3)]
@@ -59,59 +62,23 @@ class Session:
 
     def _started_searches(self, samples: list[dict[str, float]]) -> list[Search]:
         """Returns a search for each kernel that is worth tuning, the slowest first."""
-        path, searches = self._table, []
-        known = Table.read(path) if path.exists() else Table.empty(str(path))
+        searches = []
         for digest, step in self._bench.default.steps.items():
             if any(digest not in sample for sample in samples):  # These inputs do not reach it.
                 continue
             share = statistics.median(x[digest] / x[WHOLE] for x in samples)
             knobs = {n: k for n, k in step.generated.knobs.items() if k.searched and k.options[1:]}
             keys = keys_of(step.group, self._description)
-            search = Search(digest, keys, step.generated.kind, step.sources, share, knobs)
-            if earlier := self._stored(known, search):
-                search.trials = list(earlier.trials)
-                search.winner, search.speedup = earlier.schedule, earlier.speedup
-            if knobs and (share >= _LEAST_SHARE or search.winner):
-                searches.append(search)
+            if knobs:
+                searches.append(
+                    Search(digest, keys, step.generated.kind, step.sources, share, knobs)
+                )
+        self._records.resume(searches)
+        searches = [x for x in searches if x.share >= LEAST_SHARE or x.winner]
         return sorted(searches, key=lambda search: -search.share)
 
-    def _measurement(self, search: Search) -> Measurement:
-        model = self._bench.default.model
-        where = (processor_for(model.target), model.target, model.threads, self._bench.sizes)
-        found = (search.winner, round(search.speedup, 4), tuple(search.trials))
-        return Measurement(search.digest, search.kind, *where, *found)
-
-    def _stored(self, table: Table, search: Search) -> Measurement | None:
-        identity = self._measurement(search).identity
-        return next((x for x in table.measurements(search.keys) if x.identity == identity), None)
-
     def _save(self, decided: Mapping[str, object] | None = None) -> None:
-        """Writes every trial to the table, and the winners of the kernels in `decided`.
-
-        Any other kernel keeps its stored winner, which may be another tuner's.
-        """
-        with editing(self._table) as table:
-            for search in (x for x in self.searches if x.trials):
-                new, old = self._measurement(search), self._stored(table, search)
-                if search.digest not in (decided or ()):
-                    standing = (old.schedule, old.speedup) if old else ({}, 1.0)
-                    new = replace(new, schedule=standing[0], speedup=standing[1])
-                table.record(search.keys, new)
-                if decided is not None:
-                    self._write_launch(table, search, new.schedule, search.digest in decided)
-
-    def _write_launch(
-        self, table: Table, search: Search, schedule: dict[str, int], is_decided: bool
-    ) -> None:
-        """Writes a GPU kernel's schedule into AKG's own fields too.
-
-        Fields that are set already are replaced only if this run has decided about the kernel.
-        """
-        leaf = table.leaf(search.keys)
-        if not is_decided and any(leaf.get(name).value for name in ("metadata", *TILING_FIELDS)):
-            return
-        if entry := self._bench.gpu_entry(search.digest, schedule, bool(self._description)):
-            table.set_entry(search.keys, entry)
+        self._records.save(self.searches, decided)
 
     def _report(self, stage: str) -> None:
         total = max(round(self._deadline - self._started), 1)
@@ -164,8 +131,8 @@ class Session:
             # but never more than half.
             seconds_per_round = (_CONFIRMATIONS + 1) * self._round_seconds
             reserved = min(
-                max(seconds_per_round * _FEWEST_ROUNDS, span / 4),
-                seconds_per_round * _MOST_ROUNDS,
+                max(seconds_per_round * FEWEST_ROUNDS, span / 4),
+                seconds_per_round * MOST_ROUNDS,
                 span / 2,
             )
             if now + (now - began) + reserved > self._deadline:
@@ -175,7 +142,7 @@ class Session:
         """Returns the rounds that each remaining race can have before the deadline."""
         left = self._deadline - time.monotonic() - self._build_seconds * (races_left - 1)
         affordable = int(left / races_left / self._round_seconds)
-        return min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)
+        return min(max(affordable, FEWEST_ROUNDS), MOST_ROUNDS)
 
     def _winners(self) -> dict[str, dict[str, int]]:
         return {search.digest: search.winner for search in self.searches if search.winner}
@@ -194,7 +161,7 @@ class Session:
                 for search in self.searches
                 for schedule in [x for x in search.ranked() if x not in raced[search.digest]][:1]
             }
-            needed = 2 * (_FEWEST_ROUNDS * self._round_seconds + self._build_seconds)
+            needed = 2 * (FEWEST_ROUNDS * self._round_seconds + self._build_seconds)
             if not rivals or (attempt and time.monotonic() + needed > self._deadline):
                 break
             challenger = self._build(self._winners() | rivals)
@@ -223,6 +190,7 @@ class Session:
         ratios = bench.race(bench.default, tuned, self._rounds(1)) if bench.is_right(tuned) else {}
         if statistics.median(ratios.get(WHOLE, [0])) >= 1:
             self._save(won)
+            self.tuned = tuned
             return ratios[WHOLE]
         withdrawn = self._winners()
         for search in (x for x in self.searches if x.winner):

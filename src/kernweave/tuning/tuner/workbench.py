@@ -1,4 +1,4 @@
-"""Builds, checks and times variants of a model that differ only in their schedules.
+"""Builds, checks and times variants of a model that differ only in their choices and schedules.
 
 Each variant is the whole model, so a kernel is timed between its real neighbours, with the caches
 as they leave them.
@@ -6,6 +6,7 @@ as they leave them.
 
 from __future__ import annotations
 
+import copy
 import mmap
 import statistics
 import time
@@ -36,6 +37,7 @@ from kernweave.runtime.store import uncached
 from kernweave.support.difference import agree, tolerance_after
 from kernweave.support.errors import UnsupportedError
 from kernweave.tuning.tables.gpu_hints import entry_for
+from kernweave.tuning.tables.layers import Choices, Layer
 from kernweave.tuning.tables.schedules import main_group
 
 WHOLE = ""  # the key, in place of a kernel's digest, for the time of the whole call
@@ -76,10 +78,9 @@ class Workbench:
             raise UnsupportedError(
                 "a model with control flow or sizes from data can be tuned only for a CPU"
             )
-        self._segments, self._threads = Segments(graph, target, precision), threads
-        symbols = self._segments.symbols
-        self._planners = [Planner(x, target, symbols) for x in self._segments.optimised()]
-        self._groups = [group for planner in self._planners for group in planner.groups]
+        self._source, self._threads = (graph, target, precision), threads
+        asked = self._optimise({})
+        self.layers = [] if target.is_gpu else asked  # those that the passes make choices about
         # A GPU may hold a left operand in 16 bits, and a new order of sums rounds it differently.
         anchors = (group.anchor for group in self._groups)
         self._tolerance = tolerance_after(x.inputs[0].dtype for x in anchors if x and target.is_gpu)
@@ -99,6 +100,27 @@ class Workbench:
         start = time.perf_counter()
         self.default.model.run(self._fresh_feeds())
         self._short = time.perf_counter() - start < _SAMPLE_SECONDS
+
+    def _optimise(self, chosen: Mapping[str, Schedule]) -> list[Layer]:
+        """Runs the passes with these choices for the layers of these digests."""
+        choices = Choices(lambda _, digest: chosen.get(digest, {}))
+        self._segments, target = Segments(*self._source, choices), self._source[1]
+        symbols = self._segments.symbols
+        self._planners = [Planner(x, target, symbols) for x in self._segments.optimised()]
+        self._groups = [group for planner in self._planners for group in planner.groups]
+        return list(choices.layers.values())
+
+    def with_choices(self, chosen: Mapping[str, Schedule]) -> Workbench:
+        """Returns a workbench whose default has these choices. It expects the same results."""
+        other = copy.copy(self)
+        other._optimise(chosen)
+        other.default = other.build({})
+        return other
+
+    def _accounts(self, step: Step) -> list[str]:
+        """Returns the digests to which a step's time is charged."""
+        layers = (x.digest for x in self.layers if not x.sources.keys().isdisjoint(step.sources))
+        return [WHOLE, step.generated.digest, *layers]
 
     @staticmethod
     def _finite(results: Arrays) -> bool:
@@ -173,19 +195,19 @@ class Workbench:
         )
 
     def sample(self, variant: Variant) -> dict[str, float]:
-        """Returns the median seconds in the kernels of each digest, and in all under `WHOLE`.
+        """Returns the median seconds for each kernel's or layer's digest, and for `WHOLE`.
 
         A loop's turns are summed, and kernels that do not run are left out.
         """
         feeds, calls = self._fresh_feeds(), defaultdict[str, list[float]](list)
-        digests = [step.generated.digest for step in variant.program.steps]
+        accounts = list(map(self._accounts, variant.program.steps))
         deadline = time.perf_counter() + _SAMPLE_SECONDS
         while not calls or time.perf_counter() < deadline:
             if self._short:
                 variant.model.run(feeds)  # wakes the workers and refills the caches
             spent: dict[str, float] = defaultdict(float, {WHOLE: 0.0})
             for record in variant.model.profile(feeds):
-                for digest in (WHOLE, digests[record.number]):
+                for digest in accounts[record.number]:
                     spent[digest] += (record.end - record.start) / 1e9
             for digest, seconds in spent.items():
                 calls[digest].append(seconds)
