@@ -18,10 +18,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
+from kernweave.runtime.model import Model
+
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = ("kernweave", "kernweave.onnx_backend", "kernweave.ray", "kernweave.torch_backend")
 
 _WIDTH = 100
+_LAZY_NAMES = {"Model": Model}  # that `kernweave` annotates with, but imports only on use
 _SPECIAL_METHODS = ("__call__", "__iter__", "__len__")  # the only ones with underscores to list
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n", re.MULTILINE)
 _TABLE_HEADINGS = {"Args": "Argument", "Attributes": "Attribute"}
@@ -101,7 +104,7 @@ def _with_related(entry: Entry, listed: list[Any]) -> Iterator[Entry]:
     own = [entry, *_members(entry)]
     yield from own
     for function in (x.value.fget if isinstance(x.value, property) else x.value for x in own):
-        for result in _own_classes(get_type_hints(function).get("return")):
+        for result in _own_classes(get_type_hints(function, localns=_LAZY_NAMES).get("return")):
             if result not in listed:
                 listed.append(result)
                 yield from _with_related(Entry(result.__name__, result, is_returned=True), listed)

@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from kernweave.generation.qsa_cache import QSACache
 from kernweave.onnxruntime_api import names as _names
-from kernweave.onnxruntime_api.replacing import replace_onnxruntime
-from kernweave.runtime.loading import load
-from kernweave.runtime.model import Model
 from kernweave.support import own_source  # noqa: F401  It notes the source files as they are now.
 from kernweave.support.errors import KernweaveError, memory_to_compile
 
@@ -18,8 +13,12 @@ if TYPE_CHECKING:
     from kernweave.budget.choice import PrecisionChoice
     from kernweave.budget.choosing import choose_precision
     from kernweave.generation.decoder import Decoder
+    from kernweave.generation.qsa_cache import QSACache
     from kernweave.onnxruntime_api.options import RunOptions, SessionOptions
+    from kernweave.onnxruntime_api.replacing import replace_onnxruntime
     from kernweave.onnxruntime_api.values import OrtValue
+    from kernweave.runtime.loading import load
+    from kernweave.runtime.model import Model
     from kernweave.session import InferenceSession
 
 __all__ = [
@@ -37,11 +36,15 @@ __all__ = [
     "replace_onnxruntime",
 ]
 
-# These need the compiler or onnx, so they are imported at their first use.
+# Each is imported at its first use, so that `kernweave exec` does not even wait for NumPy.
 _HOMES = {
     "Decoder": "kernweave.generation.decoder",
     "PrecisionChoice": "kernweave.budget.choice",
     "choose_precision": "kernweave.budget.choosing",
+    "Model": "kernweave.runtime.model",
+    "QSACache": "kernweave.generation.qsa_cache",
+    "load": "kernweave.runtime.loading",
+    "replace_onnxruntime": "kernweave.onnxruntime_api.replacing",
     **_names.PUBLIC,
 }
 _lazy_name, __dir__ = _names.lazy_module(__name__, _HOMES, _names.internals)
@@ -101,8 +104,9 @@ def compile(
         KernweaveError: The model cannot be read, is malformed or needs something that Kernweave
             lacks; an option is invalid; this machine cannot run the target; or memory ran out.
     """
-    # Imported here, so that loading an artifact pays for neither the compiler nor onnx.
-    from kernweave.driver.compiling import compile_source
+    from dataclasses import replace
+
+    from kernweave.driver.opening import compile_source
     from kernweave.driver.options import CompileOptions, read_table
     from kernweave.frontends.sources import locate
     from kernweave.passes.precision.request import Precision

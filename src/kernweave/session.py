@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from kernweave.onnxruntime_api import errors, feeds
-from kernweave.onnxruntime_api.background import run_in_background
 from kernweave.onnxruntime_api.binding import IOBinding
 from kernweave.onnxruntime_api.describing import ModelMetadata, NodeArg
 from kernweave.onnxruntime_api.devices import (
@@ -22,8 +21,6 @@ from kernweave.onnxruntime_api.devices import (
 )
 from kernweave.onnxruntime_api.errors import failure
 from kernweave.onnxruntime_api.options import RunOptions, SessionOptions, check_run_options
-from kernweave.onnxruntime_api.profiling import Profile
-from kernweave.onnxruntime_api.saving import optimise_saved
 from kernweave.onnxruntime_api.values import OrtValue, invalid, unwrapped
 from kernweave.onnxruntime_api.variants import Variant, Variants, open_variants
 from kernweave.runtime.base import RuntimeModel
@@ -84,8 +81,12 @@ class InferenceSession:
         start = time.monotonic_ns()
         self._set_up(open_variants(path_or_bytes, options), options, path_or_bytes)
         if options.optimized_model_filepath:
+            from kernweave.onnxruntime_api.saving import optimise_saved
+
             optimise_saved(options, kwargs.get("disabled_optimizers") or ())
         if options.enable_profiling:
+            from kernweave.onnxruntime_api.profiling import Profile
+
             self._profile: Profile | None = Profile(options.profile_file_prefix, start)
             self._profile_start = self._profile.start_ns
 
@@ -229,6 +230,8 @@ class InferenceSession:
 
         `error` is `""` after a success. After a failure it is the message, and `outputs` is empty.
         """
+        from kernweave.onnxruntime_api.background import run_in_background
+
         feeds.check_present(self._description, input_feed)
         names, inputs = output_names and output_names[:], dict(input_feed)
         run_in_background(

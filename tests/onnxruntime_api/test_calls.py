@@ -15,6 +15,7 @@ import pytest
 import kernweave
 from kernweave import KernweaveError
 from kernweave.onnxruntime_api import variants
+from kernweave.onnxruntime_api.recipes import Recipe
 from kernweave.runtime import interrupts, routine
 from tests.onnxruntime_api.engines import (
     BRANCH,
@@ -33,15 +34,16 @@ INSIDE, OUTSIDE = ({"x": X, "i": np.int64([n])} for n in (1, 9))
 
 
 @pytest.fixture
-def compiles(monkeypatch):
+def compiles(monkeypatch, cache_dir):
     """The outputs of each model that a session compiles."""
-    seen, compile = [], variants._compile
+    seen, compile = [], Recipe.compiled
 
-    def counted(file, threads):
+    def counted(recipe, variant, threads, file):
+        model = compile(recipe, variant, threads, file)
         seen.append([x.name for x in file.proto.graph.output])
-        return compile(file, threads)
+        return model
 
-    monkeypatch.setattr(variants, "_compile", counted)
+    monkeypatch.setattr(Recipe, "compiled", counted)
     return seen
 
 
@@ -67,7 +69,7 @@ def test_past_the_limit_a_subset_takes_the_smallest_model_that_has_it(compiles, 
 
 
 @pytest.mark.parametrize("change", ["none", "replaced", "deleted"])
-def test_a_subset_never_comes_from_a_changed_file(tmp_path, monkeypatch, change):
+def test_a_subset_never_comes_from_a_changed_file(cache_dir, tmp_path, monkeypatch, change):
     monkeypatch.chdir(tmp_path)
     onnx.save(parsed(TWO_HEADS), "m.onnx")
     session = kernweave.InferenceSession("m.onnx")

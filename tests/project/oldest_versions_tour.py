@@ -21,6 +21,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import kernweave
 from kernweave import cli
+from kernweave.cli.commands import make_app
 from tests.helpers.nets import Net
 
 SHA = "0123456789" * 4
@@ -105,7 +106,7 @@ def commands_work():
 
 
 def commands_explain_themselves():
-    names = [entry.name for entry in cli.app.registered_commands]
+    names = [entry.name for entry in make_app().registered_commands]
     listed = command("--help")
     assert all(name in listed for name in names) and "Usage" in command("", 2)
     for name in [*names, "table show", "table merge"]:

@@ -20,7 +20,7 @@ from tests.helpers.processes import call_isolated
 
 SCRIPT = """
 import signal, time
-import kernweave.cli
+import kernweave.cli.commands
 
 class Interrupted:
     def __del__(self):
@@ -35,7 +35,7 @@ def command(*arguments, **options):
         print("stopped")
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # CI may be ignoring it
-kernweave.cli.app = command
+kernweave.cli.commands.make_app = lambda: command
 kernweave.cli.main([])
 """
 

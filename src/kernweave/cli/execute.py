@@ -8,12 +8,9 @@ import shutil
 import signal
 import sys
 from contextlib import suppress
-from typing import Annotated
-
-import typer
+from typing import NoReturn
 
 from kernweave.onnxruntime_api.replacing import replacing_variables
-from kernweave.reports.display import say
 
 _NOT_RUNNABLE, _NOT_FOUND = 126, 127  # a shell's statuses
 _LONGEST_FIRST_LINE = 256
@@ -54,12 +51,8 @@ def _reading_environment(command: list[str]) -> list[str] | None:
     return None if words == given else words
 
 
-def execute(
-    command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="A program and its arguments.")
-    ],
-) -> None:
-    """Run a program, and its child processes, with Kernweave as onnxruntime."""
+def execute(command: list[str]) -> NoReturn:
+    """Becomes the program, in which and in whose children Kernweave is onnxruntime."""
     if plain := _reading_environment(command):
         command = plain  # Python must still see none of the variables that those flags hide.
         for name in [x for x in os.environ if x.startswith("PYTHON")]:
@@ -70,6 +63,8 @@ def execute(
         # The program takes over this process, so its signals and its status need no passing on.
         os.execvpe(command[0], command, os.environ | replacing_variables())
     except (OSError, ValueError) as error:
+        from kernweave.reports.display import say
+
         for number, handler in handlers.items():
             signal.signal(number, handler)
         hint = f"; try `python {command[0]}`" * command[0].endswith(".py")
@@ -78,4 +73,4 @@ def execute(
             reason = "its interpreter is missing, or its `#!` line has a Windows line ending"
         say(f"kernweave: cannot run {command[0]!r}: {reason}{hint}", file=sys.stderr)
         is_missing = isinstance(error, FileNotFoundError | ValueError)
-        raise typer.Exit(_NOT_FOUND if is_missing else _NOT_RUNNABLE) from None
+        raise SystemExit(_NOT_FOUND if is_missing else _NOT_RUNNABLE) from None

@@ -16,7 +16,7 @@ import kernweave
 from kernweave.frontends.hub import HUB
 from kernweave.frontends.sources import RANDOM_WEIGHTS, locate
 from kernweave.machine.target import names_mesh
-from kernweave.reports.display import progress_bar, say
+from kernweave.reports.display import say
 from kernweave.runtime.base import RuntimeModel
 from kernweave.workload.workload import Workload
 
@@ -231,7 +231,7 @@ def compile_options(
     precision: str | None,
     keep_float: list[str] | None,
 ) -> CompileOptions:
-    """Gathers a command's options for the compiler. Calling this imports the compiler."""
+    """Gathers a command's options for the compiler."""
     from kernweave.driver.options import CompileOptions, read_table
     from kernweave.passes.precision.request import Precision
 
@@ -264,7 +264,7 @@ def open_model(
         workload.need_source_model("--precision")
     if workload.is_artifact:
         return RuntimeModel.of(kernweave.load(workload.path, threads=threads))
-    from kernweave.driver.compiling import compile_source
+    from kernweave.driver.opening import compile_source
 
     chosen = compile_options(
         workload,
@@ -274,7 +274,6 @@ def open_model(
         precision=precision,
         keep_float=keep_float,
     )
-    with progress_bar() as progress:
-        model = compile_source(workload.source, chosen, progress)
+    model = compile_source(workload.source, chosen)
     print_table_notes(model.table_notes)
     return model

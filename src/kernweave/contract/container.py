@@ -247,6 +247,7 @@ def write_weight(file: BinaryIO, weight: np.ndarray) -> None:
     write_artifact(file, {}, [], [(0, weight)])
 
 
-def read_weight(file: BinaryIO, label: str) -> np.ndarray:
-    """Checks and maps a file that `write_weight` wrote."""
-    return np.frombuffer(mapped(file, _check(file, label).length), np.uint8, offset=_PAGE)
+def read_weight(file: BinaryIO, label: str, is_whole: bool = False) -> np.ndarray:
+    """Maps a file that `write_weight` wrote. It is checked, unless it is known to be whole."""
+    header = (read_header if is_whole else _check)(file, label)
+    return np.frombuffer(mapped(file, header.length), np.uint8, offset=_PAGE)

@@ -11,7 +11,7 @@ import llvmlite
 from kernweave.contract.container import Artifact
 from kernweave.driver.options import KEYED_BY, CompileOptions
 from kernweave.runtime.shared_weights import Shelf, read_linked
-from kernweave.runtime.store import cached, uncached
+from kernweave.runtime.store import artifact_path, cached, limit_bytes, open_entry, seal, uncached
 from kernweave.support.own_source import source_digest, was_upgraded
 from kernweave.support.pinned_file import content_digest
 
@@ -36,6 +36,13 @@ def cache_key(source: str, model_digest: str, options: CompileOptions, *more: st
     return content_digest(part.encode() for part in parts)
 
 
+def found_in_cache(model_digest: str, options: CompileOptions) -> Artifact | None:
+    limit_bytes()  # A wrong setting is refused, whether or not the cache has the model.
+    if (source := source_digest()) is None:
+        return None
+    return open_entry(artifact_path(cache_key(source, model_digest, options)), read_linked)
+
+
 def compiled_once(
     model_digest: str,
     options: CompileOptions,
@@ -49,7 +56,12 @@ def compiled_once(
     def write_whole(file: BinaryIO) -> None:
         write(file, None)
 
+    def write_entry(file: BinaryIO) -> None:
+        write(file, shelf)
+        file.flush()
+        seal(file.fileno())  # Its checksum has only just been computed.
+
     if source is None:
         return uncached(write_whole)
     key = cache_key(source, model_digest, options)
-    return cached(key, lambda file: write(file, shelf), is_same_release, read_linked, write_whole)
+    return cached(key, write_entry, is_same_release, read_linked, write_whole)

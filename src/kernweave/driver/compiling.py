@@ -1,10 +1,9 @@
-"""The ways into the pipeline: from a user's source, from a parsed file, or from a graph."""
+"""The ways into the pipeline: from a parsed file, from a graph, or straight to an artifact."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,34 +16,16 @@ from kernweave.driver.specialising import SpecialisingModel
 from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.imported import NeedsCall
 from kernweave.frontends.model_file import ModelFile, SpecialisableFile
-from kernweave.frontends.sources import Source, locate
+from kernweave.frontends.sources import locate
 from kernweave.ir.graph import Graph
 from kernweave.runtime.base import RuntimeModel
-from kernweave.runtime.copies import keep_copy, open_artifact
+from kernweave.runtime.copies import keep_copy
 from kernweave.runtime.loading import model_of
 from kernweave.runtime.store import uncached
 from kernweave.runtime.targets import runnable_target
 from kernweave.support.errors import UnsupportedError, memory_to_compile
 from kernweave.support.output_files import atomic_write
-
-
-def compile_source(
-    source: Any, options: CompileOptions = DEFAULTS, progress: Progress | None = None
-) -> RuntimeModel:
-    """Compiles anything that `kernweave.compile` takes. An artifact is simply loaded."""
-    found = locate(source)
-    if is_artifact(found.read(len(MAGIC))):
-        return _load_artifact(found, options)
-    return compile_file(open_model_file(found), options, progress)
-
-
-def _load_artifact(source: Source, options: CompileOptions) -> RuntimeModel:
-    source.need_no_options("an artifact")
-    if options.shapes or replace(options, shapes=None, threads=None) != DEFAULTS:
-        raise UnsupportedError(f"{source.label} is already compiled; no option but threads applies")
-    if isinstance(source.content, Path):
-        return model_of(open_artifact(source.content, source.label), options.threads)
-    return model_of(uncached(lambda file: file.writelines([source.read()])), options.threads)
+from kernweave.support.progress import compile_progress
 
 
 def compile_file(
@@ -56,7 +37,8 @@ def compile_file(
     """
 
     def load(file: ModelFile) -> RuntimeModel:
-        return Compilation(file, options, progress).load()
+        with compile_progress() as shown:
+            return Compilation(file, options, progress or shown).load()
 
     target = runnable_target(options.target)
     try:

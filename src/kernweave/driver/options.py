@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernweave.machine.target import Target, resolve_target, target_names
 from kernweave.passes.precision.request import FULL, Precision
@@ -14,7 +14,9 @@ from kernweave.runtime.targets import chosen_target, processor_for
 from kernweave.runtime.threads import thread_count
 from kernweave.support.errors import ModelError, TableError
 from kernweave.support.pinned_file import content_digest
-from kernweave.tuning.tables.table import Table
+
+if TYPE_CHECKING:
+    from kernweave.tuning.tables.table import Table
 
 Shapes = Mapping[str, Any] | None
 KEYED_BY = "keyed_by"
@@ -76,7 +78,11 @@ DEFAULTS = CompileOptions()
 
 def read_table(table: Any) -> Table | None:
     """Reads the tuning table that a user's `table` argument names, if it names one."""
-    if table is None or isinstance(table, Table):
+    if table is None:
+        return None
+    from kernweave.tuning.tables.table import Table
+
+    if isinstance(table, Table):
         return table
     if not isinstance(table, str | os.PathLike):
         raise TableError(f"a table is given by its path, not as {type(table).__name__}")

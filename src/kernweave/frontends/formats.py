@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from kernweave.frontends.model_file import ModelFile
 from kernweave.frontends.sources import Source
 from kernweave.support.errors import UnsupportedError
 from kernweave.support.json_fields import looks_like_json
 
+if TYPE_CHECKING:
+    from kernweave.frontends.model_file import ModelFile
+
 _ZIP_MAGIC = b"PK\3\4"  # A `.pt2` file is a zip archive, and no other format is.
 
 
+def _is_pytorch(source: Source) -> bool:
+    return source.exported is not None or source.peek(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+
+
+def is_onnx(source: Source) -> bool:
+    """ONNX has no mark of its own, so a file is taken for it if it has no other format's."""
+    return not _is_pytorch(source) and not looks_like_json(source.peek(4096))
+
+
 def open_model_file(source: Source) -> ModelFile:
-    if source.exported is not None or source.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC:
-        return _open_pytorch(source)
-    if looks_like_json(source.read(4096)):
-        return _open_json(source)
-    return _open_onnx(source)
+    if is_onnx(source):
+        return _open_onnx(source)
+    return _open_pytorch(source) if _is_pytorch(source) else _open_json(source)
 
 
 def _open_pytorch(source: Source) -> ModelFile:

@@ -14,7 +14,7 @@ from kernweave.support.errors import ModelError, UnsupportedError
 from kernweave.support.input_files import check_not_stand_in, check_size
 from kernweave.support.json_fields import Field, parse_json
 from kernweave.support.limits import LARGEST_TEXT_BYTES
-from kernweave.support.pinned_file import PinnedFile
+from kernweave.support.pinned_file import PinnedFile, digest_of
 
 RANDOM_WEIGHTS = "random"
 # A model may have a file for each tensor, and a process may be allowed only 256 descriptors.
@@ -97,6 +97,15 @@ class Source:
         content = self.pinned
         return content[:count] if isinstance(content, bytes) else content.read(0, count).tobytes()
 
+    def peek(self, count: int) -> bytes:
+        """Returns the first `count` bytes to tell the format by, without the cost of hashing."""
+        content = self.pinned
+        return content[:count] if isinstance(content, bytes) else content.peek(count)
+
+    @cached_property
+    def digest(self) -> bytes:
+        return digest_of(self.pinned)
+
     @cached_property
     def json(self) -> Field:
         return parse_json(self.read(), self.label, ModelError)
@@ -111,6 +120,9 @@ class Source:
             self.check_not_replaced()
             self._files.setdefault(location, file)
         return self._files[location]
+
+    def location_of(self, companion: Content) -> str | None:
+        return next(location for location, x in self._files.items() if x is companion)
 
     def check_not_replaced(self) -> None:
         """Checks that the model's file is still in place. Call it after opening a companion.

@@ -9,20 +9,17 @@ import sys
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
 
 from kernweave.machine import system
 from kernweave.machine.llvm_lock import uses_llvm
-from kernweave.machine.micro_kernels import (
-    MATRIX_KERNELS,
-    MICRO_KERNELS,
-    MatrixKernel,
-    MicroKernel,
-)
 from kernweave.support.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from kernweave.machine.micro_kernels import MatrixKernel, MicroKernel
 
 MESH_PRESETS = ("ipu21",)
 
@@ -54,6 +51,8 @@ class Target:
     @property
     def micro_kernels(self) -> list[MicroKernel]:
         """The micro-kernels whose instructions it has. The passes pick operand types from these."""
+        from kernweave.machine.micro_kernels import MICRO_KERNELS  # ml_dtypes is slow to import.
+
         return [kernel for kernel in MICRO_KERNELS if kernel.runs_with(self.features)]
 
     def micro_kernel(self, left: np.dtype[Any], has_headroom: bool = False) -> MicroKernel:
@@ -64,6 +63,8 @@ class Target:
     @property
     def matrix_kernels(self) -> list[MatrixKernel]:
         """The micro-kernels of its matrix engine, if it has one."""
+        from kernweave.machine.micro_kernels import MATRIX_KERNELS
+
         return [kernel for kernel in MATRIX_KERNELS if kernel.runs_with(self.features)]
 
     def matrix_kernel(self, left: np.dtype[Any]) -> MatrixKernel | None:

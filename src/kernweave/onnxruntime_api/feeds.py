@@ -32,10 +32,10 @@ def adapted(description: Description, feed: Mapping[str, Any]) -> dict[str, Any]
     feeds: dict[str, Any] = dict.fromkeys(description.optional)
     for name, value in feed.items():
         if type(value) is not np.ndarray:
-            value, kind = unwrapped(value), description.types.get(name)
-            if value is None and (kind is None or name in description.overridable):
+            value, code = unwrapped(value), description.types.get(name)
+            if value is None and (code is None or name in description.overridable):
                 continue
-            if isinstance(value, list) and kind and (code := kind.tensor_type.elem_type):
+            if isinstance(value, list) and code:
                 with suppress(ValueError, TypeError, OverflowError):
                     value = np.array(value, dtype_for(code))  # Any numbers in a list are converted.
         feeds[name] = value

@@ -9,15 +9,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from kernweave.frontends.onnx.reader import Extent, OnnxFile, dtype_of, from_raw
-from kernweave.onnxruntime_api import errors, options_probe, process
+from kernweave.onnxruntime_api import errors, process
 from kernweave.onnxruntime_api.devices import check_providers
 from kernweave.onnxruntime_api.enums import ExecutionMode, ExecutionOrder, GraphOptimizationLevel
 from kernweave.onnxruntime_api.errors import failure
+from kernweave.onnxruntime_api.options_reading import config_entry, is_onnxruntimes
 from kernweave.onnxruntime_api.refused import refuse, refuse_adapters
-from kernweave.onnxruntime_api.values import invalid, unwrapped
+from kernweave.onnxruntime_api.values import invalid
 from kernweave.runtime.interrupts import check_stop_conditions
-from kernweave.support.errors import InputError, ModelError, UnsupportedError, whole_number
+from kernweave.support.errors import InputError, UnsupportedError, whole_number
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # The other entries that change what a model computes, each with the one value that Kernweave runs.
@@ -186,22 +186,24 @@ def check_run_options(options: Any) -> None:
     """Refuses run options of the wrong type, and ONNX Runtime's if they have an active adapter."""
     if isinstance(options, RunOptions):
         return
-    if not options_probe.is_onnxruntimes(options) or not hasattr(options, "terminate"):
+    if not is_onnxruntimes(options) or not hasattr(options, "terminate"):
         message = f"run_options must be a RunOptions, not {type(options).__name__}"
         raise failure(errors.InvalidArgument, message, TypeError)
-    if not options.terminate and options_probe.has_adapter(options) and not options.terminate:
+    from kernweave.onnxruntime_api.options_probe import has_adapter
+
+    if not options.terminate and has_adapter(options) and not options.terminate:
         refuse_adapters()
 
 
 def check_options(options: Any) -> None:
     """Refuses options of the wrong type, and entries that Kernweave cannot honour."""
-    if not isinstance(options, SessionOptions) and not options_probe.is_onnxruntimes(options):
+    if not isinstance(options, SessionOptions) and not is_onnxruntimes(options):
         message = f"sess_options must be a SessionOptions, not {type(options).__name__}"
         raise failure(errors.InvalidArgument, message, TypeError)
     if getattr(options, "_is_cancelled", False):
         raise failure(errors.ModelLoadCanceled, "the options have the load cancellation flag set")
     for key, supported in _FIXED_ENTRIES.items():
-        if (value := options_probe.config_entry(options, key)) not in ("", supported):
+        if (value := config_entry(options, key)) not in ("", supported):
             raise UnsupportedError(f"Kernweave does not support the session option {key}={value}")
 
 
@@ -209,9 +211,7 @@ def check_fit_artifact(options: Any, label: str) -> None:
     """Refuses the options that need the model's graph, which an artifact lacks."""
     if options.optimized_model_filepath:
         raise UnsupportedError(f"{label} is already compiled, so there is no ONNX model to save")
-    if isinstance(options, SessionOptions) and (
-        options._initializers or options._external_initializers or options._data_files
-    ):
+    if isinstance(options, SessionOptions) and may_replace_weights(options):
         raise UnsupportedError(f"{label} is already compiled, so its weights cannot be replaced")
 
 
@@ -230,32 +230,12 @@ def fixed_sizes(options: Any) -> tuple[dict[str, int], dict[str, int]]:
 
 def data_folder(options: Any) -> Path | None:
     """Returns the folder of the model's external data, if the options name one."""
-    folder = options_probe.config_entry(options, _DATA_FOLDER)
+    folder = config_entry(options, _DATA_FOLDER)
     return Path(folder) if folder else None
 
 
-def _as_array(name: str, value: Any) -> np.ndarray:
-    if isinstance(value := unwrapped(value), np.ndarray | np.generic):
-        return np.array(value)
-    if hasattr(value, "tensor_size_in_bytes"):
-        return options_probe.array_of(name, value)
-    raise InputError(f"the initializer {name!r} must be an array, not {type(value).__name__}")
-
-
-def replaced_weights(options: Any, file: OnnxFile) -> dict[str, np.ndarray]:
-    """Returns copies of the values that the options give to the model's weights, by name."""
-    if not isinstance(options, SessionOptions):
-        return options_probe.replaced_weights(options, file)
-    external, values = file.external_tensors(), {}
-    for name, tensor in external.items():
-        extent = Extent.of(tensor)
-        if (data := options._data_files.get(extent.location)) is not None:
-            extent.check_within(data.size, extent.location)
-            raw = data[extent.offset :][: extent.size].copy()
-            values[name] = from_raw(raw, dtype_of(tensor.data_type), tensor.dims)
-    if unknown := options._external_initializers.keys() - external.keys():
-        raise ModelError(f"{file.source.label}: it has no external initializer {min(unknown)!r}")
-    given = options._external_initializers | options._initializers
-    return values | {
-        name: _as_array(name, given[name]) for name in given.keys() & file.weight_names
-    }
+def may_replace_weights(options: Any) -> bool:
+    """ONNX Runtime's own options do not tell whether they hold any."""
+    return not isinstance(options, SessionOptions) or bool(
+        options._initializers or options._external_initializers or options._data_files
+    )

@@ -23,8 +23,8 @@ from onnx import helper
 
 from kernweave.frontends.onnx.reader import Extent, OnnxFile, dtype_of, from_raw
 from kernweave.onnxruntime_api import installed
+from kernweave.onnxruntime_api.options_reading import config_entry
 from kernweave.support.errors import (
-    InputError,
     KernweaveError,
     ModelError,
     UnsupportedError,
@@ -43,11 +43,6 @@ _QUIET_ENTRIES = {
 _changing_options = threading.Lock()
 
 
-def is_onnxruntimes(value: Any) -> bool:
-    """Whether the value is an instance of one of ONNX Runtime's classes."""
-    return any(kind.__module__.startswith("onnxruntime.") for kind in type(value).__mro__)
-
-
 def array_of(name: str, value: Any) -> np.ndarray:
     """Copies an `OrtValue` to an array. Its own `numpy` method refuses types that NumPy lacks."""
     if not value.is_tensor() or value.device_name() != "cpu":
@@ -56,14 +51,6 @@ def array_of(name: str, value: Any) -> np.ndarray:
     if raw.size:
         ctypes.memmove(raw.ctypes.data, value.data_ptr(), raw.size)
     return from_raw(raw, dtype_of(value.element_type()), value.shape())
-
-
-def config_entry(options: Any, key: str) -> str:
-    """Returns an entry of our options or of ONNX Runtime's, or "" if it has not been set."""
-    try:
-        return str(options.get_session_config_entry(key))
-    except (InputError, RuntimeError):  # The second is ONNX Runtime's.
-        return ""
 
 
 @contextmanager

@@ -11,7 +11,6 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from types import ModuleType
 
 from kernweave.onnxruntime_api import installed
@@ -28,7 +27,8 @@ def _python_path(environment: Mapping[str, str]) -> list[str]:
 def replacing_variables() -> dict[str, str]:
     """Returns the environment variables with which a process gets Kernweave as `onnxruntime`."""
     packages = [x for x in sys.path if os.path.basename(x) in ("site-packages", "dist-packages")]
-    home = [str(sys.implementation.cache_tag), str(Path(installed.STAND_IN).parents[2]), *packages]
+    own = os.path.normpath(os.path.join(installed.STAND_IN, *[os.pardir] * 3))
+    home = [str(sys.implementation.cache_tag), own, *packages]
     return {
         "PYTHONPATH": os.pathsep.join([installed.STAND_IN, *_python_path(os.environ)]),
         _HOME_VARIABLE: os.pathsep.join(home),

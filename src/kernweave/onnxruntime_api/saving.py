@@ -21,7 +21,7 @@ from typing import Any
 from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.onnxruntime_api import installed
 from kernweave.onnxruntime_api.enums import GraphOptimizationLevel
-from kernweave.onnxruntime_api.options_probe import config_entry
+from kernweave.onnxruntime_api.options_reading import config_entry
 from kernweave.onnxruntime_api.refused import refuse
 from kernweave.support.output_files import atomic_write
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.ir.dtypes import bits_of
 from kernweave.onnxruntime_api import errors
 from kernweave.onnxruntime_api.devices import OrtMemoryInfo, check_device
 from kernweave.onnxruntime_api.element_types import code_of, dtype_for, text_of
@@ -23,11 +22,17 @@ def invalid(message: str) -> Any:
     return failure(errors.InvalidArgument, message, RuntimeError)
 
 
+def _is_packed(dtype: np.dtype[Any]) -> bool:
+    from kernweave.ir.dtypes import bits_of
+
+    return bits_of(dtype) < 8
+
+
 @cache
 def whole_byte_dtype(element_type: Any) -> np.dtype[Any]:
     """Returns the dtype for memory that the caller lays out, as ONNX Runtime would read it."""
     dtype = dtype_for(element_type)
-    if dtype.kind in "OSU" or (dtype.isbuiltin != 1 and bits_of(dtype) < 8):
+    if dtype.kind in "OSU" or (dtype.isbuiltin != 1 and _is_packed(dtype)):
         refuse(f"a buffer of {dtype}", "; pass a NumPy array to `run` or to `bind_cpu_input`")
     return dtype
 

@@ -2,81 +2,36 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache, partial, reduce
+from operator import or_
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from kernweave.contract.container import MAGIC, is_artifact
-from kernweave.driver.compiling import compile_file, compile_source
+from kernweave.driver.lookup import contents_digest, files_digest, note_files
+from kernweave.driver.opening import compile_source
 from kernweave.driver.options import CompileOptions
-from kernweave.frontends.onnx.file import OnnxModelFile
-from kernweave.frontends.onnx.reader import OnnxFile
-from kernweave.frontends.onnx.wiring import needed_nodes
 from kernweave.frontends.sources import Source, locate
 from kernweave.onnxruntime_api import errors, options
 from kernweave.onnxruntime_api.describing import Description, describe, describe_compiled
 from kernweave.onnxruntime_api.errors import failure
-from kernweave.onnxruntime_api.saving import save_model
+from kernweave.onnxruntime_api.recipes import WHOLE, Recipe, Variant
 from kernweave.runtime.base import RuntimeModel
-from kernweave.runtime.copies import keep_copy
+from kernweave.runtime.notes import read_note, write_note
 from kernweave.support.errors import (
     KernweaveError,
     ModelError,
     UnsupportedError,
     memory_to_compile,
 )
-from kernweave.support.pinned_file import content_digest
 
 _MOST_SUBSETS = 16  # of the outputs that get a compile of their own
 _ORT_FORMAT = b"ORTM"  # at byte 4 of an `.ort` file
-
-
-class Variant(NamedTuple):
-    """How a compiled model differs from the file."""
-
-    outputs: frozenset[str] | None = None  # None for all
-    fed: frozenset[str] = frozenset()  # the initializers that become inputs
-    # The inputs that are declared as scalars, but come with axes. None is an open size.
-    shapes: tuple[tuple[str, tuple[int | None, ...]], ...] = ()
-
-
-WHOLE = Variant()
-
-
-@dataclass
-class Recipe:
-    """How to get a session's model again, with the changes that its options make."""
-
-    source: Source
-    # The digest of the files, if they are not kept open and so may have changed.
-    digest: str | None = None
-    replaced: dict[str, np.ndarray] = field(default_factory=dict)
-    sizes: tuple[Mapping[str, int], Mapping[str, int]] = ({}, {})  # by name and by denotation
-
-    def opened(self) -> OnnxFile:
-        file = OnnxFile(replace(self.source, _files={}) if self.digest else self.source)
-        if self.digest and _digest_of_files(file) != self.digest:
-            raise ModelError(f"{self.source.label}: it has changed since the session was made")
-        return self.applied(file)
-
-    def applied(self, file: OnnxFile) -> OnnxFile:
-        file.replace_weights(self.replaced)
-        file.fix_sizes(*self.sizes)
-        return file
-
-
-def _digest_of_files(file: OnnxFile) -> str:
-    return content_digest(x for x in file.contents() if not isinstance(x, bytes))
-
-
-def _compile(file: OnnxFile, threads: int | None) -> RuntimeModel:
-    return compile_file(OnnxModelFile(file), CompileOptions(threads=threads))
 
 
 class Variants:
@@ -89,8 +44,10 @@ class Variants:
         self._models: dict[Variant, RuntimeModel | None] = {WHOLE: whole}
         self._chosen: dict[frozenset[str], frozenset[str] | None] = {}  # by the outputs asked for
         # The work for each set of outputs that has been chosen.
-        self._works: dict[frozenset[str] | None, frozenset[str]] = {}
-        if recipe and not recipe.digest:
+        self._works: dict[frozenset[str] | None, int] = {}
+        if recipe and not recipe.is_closed:
+            from kernweave.runtime.copies import keep_copy
+
             # After unpickling, this moves the files to a copy that this machine's processes share.
             keep_copy(recipe.source.opened_files())
 
@@ -111,12 +68,13 @@ class Variants:
     @memory_to_compile
     def _compile(self, variant: Variant) -> RuntimeModel:
         assert self._recipe
-        file = self._recipe.opened()
-        file.make_inputs(variant.fed)
-        file.declare_shapes(dict(variant.shapes))
-        if variant.outputs is not None:
-            file.keep_outputs(variant.outputs)
-        return _compile(file, self.whole.requested_threads)
+        threads = self.whole.requested_threads
+        if model := self._recipe.found(variant, threads):
+            return model
+        from kernweave.support.progress import compile_progress
+
+        with compile_progress():
+            return self._recipe.compiled(variant, threads, self._recipe.opened())
 
     def get(self, variant: Variant) -> RuntimeModel | None:
         """Returns None if the variant cannot be had, and a call has to do with a plainer one."""
@@ -136,11 +94,9 @@ class Variants:
                 raise errors.translated(error) from None
         return model
 
-    def _work(self, outputs: Iterable[str]) -> frozenset[str]:
-        """Returns the tensors that have to be computed for these outputs."""
-        nodes = needed_nodes(self.description.outline.graph.node, list(outputs))
-        computing = (x for x in nodes if x.op_type not in ("Identity", "Constant"))
-        return frozenset(name for node in computing for name in node.output)
+    def _work(self, outputs: Iterable[str]) -> int:
+        """Returns a bit for each tensor that has to be computed for these outputs."""
+        return reduce(or_, map(self.description.works.__getitem__, outputs), 0)
 
     def outputs_to_compute(self, names: Iterable[str]) -> frozenset[str] | None:
         """Returns the outputs of the variant that gives the named ones, or None for all.
@@ -154,42 +110,69 @@ class Variants:
         if wanted not in self._chosen:
             work = self._work(wanted)
             works = {None: self._work(every), **self._works}
-            enough = (x for x in works if work <= works[x] and (x is None or wanted <= x))
-            chosen = min(enough, key=lambda x: len(works[x]))
+            enough = (x for x in works if not work & ~works[x] and (x is None or wanted <= x))
+            chosen = min(enough, key=lambda x: works[x].bit_count())
             if works[chosen] != work and len(self._works) < _MOST_SUBSETS:
-                nodes = self.description.outline.graph.node
-                copies = (x for x in nodes if x.op_type == "Identity" and work.issuperset(x.input))
-                free = work.union(*(x.output for x in copies))
-                chosen = wanted | free.intersection(every)
+                each = self.description.works
+                chosen = wanted | {x for x in every if each[x] and not each[x] & ~work}
                 self._works[chosen] = work
             self._chosen[wanted] = chosen
         return self._chosen[wanted]
 
 
-def _open_onnx(source: Source, given: Any) -> Variants:
+def _found(recipe: Recipe, threads: int | None) -> tuple[RuntimeModel, Description] | None:
+    """Returns the whole model and its description, if the cache has all of them."""
+    outline, about = (read_note(f"{x} of {recipe.subject}") for x in ("outline", "metadata"))
+    if outline and about and (whole := recipe.found(WHOLE, threads)):
+        return whole, Description(outline, json.loads(about))
+    return None
+
+
+def _compiled(recipe: Recipe, given: Any) -> tuple[RuntimeModel, Description]:
+    """Parses the model, completes the recipe, and returns what `_found` does."""
+    from kernweave.frontends.onnx.reader import OnnxFile
+    from kernweave.onnxruntime_api.given_weights import replaced_weights
+    from kernweave.onnxruntime_api.saving import save_model
+
+    source = recipe.source
     try:
         file = OnnxFile(source)
     except ModelError as error:
-        if source.read(8)[4:] == _ORT_FORMAT:
+        if source.peek(8)[4:] == _ORT_FORMAT:
             message = f"{source.label} is in the ORT format; use the .onnx file that it came from"
             raise UnsupportedError(message) from None
         raise failure(errors.InvalidProtobuf, error) from None
-    recipe = Recipe(source, None, options.replaced_weights(given, file), options.fixed_sizes(given))
-    recipe.applied(file)
+    recipe.replaced = replaced_weights(given, file)
+    file.replace_weights(recipe.replaced)  # The data files of these weights are never opened.
+    recipe.digest = (contents_digest if recipe.replaced else note_files)(source, file.contents())
+    file.fix_sizes(*recipe.sizes)
     description = describe(file.proto)
-    whole = _compile(file, options.threads(given))
+    whole = recipe.compiled(WHOLE, options.threads(given), file)
     if given.optimized_model_filepath:
         save_model(recipe.opened(), given)
+    if recipe.subject and not whole.compiles_at_calls:
+        write_note(f"outline of {recipe.subject}", description.outline_bytes)
+        write_note(f"metadata of {recipe.subject}", json.dumps(description.about).encode())
+    return whole, description
+
+
+def _open_onnx(source: Source, given: Any) -> Variants:
+    recipe, opened = Recipe(source, options.fixed_sizes(given)), None
+    if not options.may_replace_weights(given) and not given.optimized_model_filepath:
+        recipe.digest = files_digest(source)
+        opened = _found(recipe, options.threads(given)) if recipe.digest else None
+    if opened is None:
+        from kernweave.support.progress import compile_progress
+
+        with compile_progress():
+            opened = _compiled(recipe, given)
+    whole, description = opened
     if description.overridable or whole.compiles_at_calls:
         return Variants(whole, description, recipe)
     if len(description.output_names) == 1 and not description.scalars:
         return Variants(whole, description)
     # Calls can do without these variants, so no file stays open for them, and none is copied.
-    content = source.content if isinstance(source.content, bytes) else source.content.absolute()
-    folder = source.data_folder and source.data_folder.absolute()
-    closed = replace(source, content=content, data_folder=folder, _files={})
-    recipe = replace(recipe, source=closed, digest=_digest_of_files(file))
-    return Variants(whole, description, recipe)
+    return Variants(whole, description, recipe.closed())
 
 
 @memory_to_compile
@@ -202,7 +185,7 @@ def _open(model: Any, given: Any) -> Variants:
             raise failure(errors.NoSuchFile, error) from None
         raise failure(errors.InvalidArgument, error, TypeError) from None
     try:
-        start = source.read(len(MAGIC))
+        start = source.peek(len(MAGIC))
     except ModelError as error:
         is_missing = isinstance(source.content, Path) and not os.path.exists(source.content)
         raise failure(errors.NoSuchFile if is_missing else errors.InvalidProtobuf, error) from None

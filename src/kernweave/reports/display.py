@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, TextIO
 
 from kernweave.support.printable import lines, printable
+from kernweave.support.progress import progress_bar as progress_bar
 
 
 def say(*parts: str, file: TextIO | None = None) -> None:
@@ -48,32 +47,3 @@ def duration(seconds: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-@contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Yields a function that takes (stage, done, total), and draws a bar if on a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda stage, done, total: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    # Drawn only when told to: a refresh thread would disturb whatever is being timed.
-    with Progress(
-        *columns,
-        console=Console(stderr=True),
-        transient=True,
-        auto_refresh=False,
-        redirect_stdout=False,
-    ) as bar:
-        task = bar.add_task("", visible=False)
-        yield lambda stage, done, total: bar.update(
-            task,
-            description=printable(stage),
-            completed=done,
-            total=total,
-            visible=True,
-            refresh=True,
-        )

@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from kernweave.driver.compiling import compile_graph, compile_source
+from kernweave.driver.compiling import compile_graph
+from kernweave.driver.opening import compile_source
 from kernweave.driver.options import CompileOptions
 from kernweave.frontends.sources import Source
 from kernweave.ir.builder import Builder, rewrite

@@ -15,7 +15,6 @@ from kernweave.contract.abi import Call, Frame, Outcome
 from kernweave.contract.container import Artifact
 from kernweave.contract.faults import fault_error, fault_status
 from kernweave.contract.formula_json import from_json
-from kernweave.contract.script import SIZES
 from kernweave.contract.symbolic import evaluate
 from kernweave.runtime.buffers import Buffer, addressof, from_buffer
 from kernweave.runtime.interrupts import Pace
@@ -179,6 +178,8 @@ class CpuModel(SingleCallModel):
 
     def _memory_error(self, output: str | None, sizing: Sizing) -> InputError:
         """Says what did not fit in memory: the named output, or else the arena."""
+        from kernweave.contract.script import SIZES
+
         size = {name: size for name, *_, size in sizing.outputs}.get(output or "")
         if size is None:
             what = f"the intermediate tensors take {sizing.workspace_bytes:,} bytes"

@@ -1,4 +1,7 @@
-"""Turns an artifact, or a pickle of one, into the model that runs it on this machine."""
+"""Turns an artifact, or a pickle of one, into the model that runs it on this machine.
+
+Each kind of model but the usual one is imported only when an artifact needs it.
+"""
 
 from __future__ import annotations
 
@@ -20,14 +23,8 @@ from kernweave.machine.target import (
     platform_of,
 )
 from kernweave.runtime.base import ArtifactModel
-from kernweave.runtime.copies import open_artifact
 from kernweave.runtime.cpu import CpuModel
-from kernweave.runtime.edged import EdgedModel
-from kernweave.runtime.format_1 import FirstFormatModel
 from kernweave.runtime.model import Model
-from kernweave.runtime.routine import RoutineModel
-from kernweave.runtime.segmented import SegmentedModel
-from kernweave.runtime.stateful import StatefulModel
 from kernweave.runtime.store import cached
 from kernweave.support.errors import ArtifactError, memory_to
 
@@ -53,19 +50,26 @@ def _build_for_this_machine(artifact: Artifact) -> Artifact:
 
 
 def _single_call_model(artifact: Artifact, threads: int | None) -> ArtifactModel:
-    if not artifact.is_for_gpu:
-        return (CpuModel if "faults" in artifact.manifest else FirstFormatModel)(artifact, threads)
-    from kernweave.runtime.cuda.model import CudaModel  # Only a GPU's users pay for its import.
+    if artifact.is_for_gpu:
+        from kernweave.runtime.cuda.model import CudaModel
 
-    copyreg.pickle(CudaModel, _reduce)
-    return CudaModel(artifact, threads)
+        return CudaModel(artifact, threads)
+    if "faults" not in artifact.manifest:
+        from kernweave.runtime.format_1 import FirstFormatModel
+
+        return FirstFormatModel(artifact, threads)
+    return CpuModel(artifact, threads)
 
 
 def _model_of_tensors(build: Artifact, threads: int | None) -> ArtifactModel:
     if "segment_starts" in build.manifest:
+        from kernweave.runtime.routine import RoutineModel
+
         return RoutineModel(build, threads)
     if "script" not in build.manifest:
         return _single_call_model(build, threads)
+    from kernweave.runtime.segmented import SegmentedModel
+
     segments = [_single_call_model(build.part(x), threads) for x in build.manifest["segments"]]
     return SegmentedModel(build, threads, segments)
 
@@ -73,7 +77,12 @@ def _model_of_tensors(build: Artifact, threads: int | None) -> ArtifactModel:
 def _model_of_build(build: Artifact, threads: int | None) -> ArtifactModel:
     with well_formed(build.label):
         model = _model_of_tensors(build, threads)
-        return EdgedModel(build, threads, model) if "edges" in build.manifest else model
+        if "edges" in build.manifest:
+            from kernweave.runtime.edged import EdgedModel
+
+            model = EdgedModel(build, threads, model)
+    copyreg.pickle(type(model), _reduce)  # Its module cannot name `unpickle`, as this imports it.
+    return model
 
 
 def model_of(artifact: Artifact, threads: int | None = None) -> ArtifactModel:
@@ -83,6 +92,9 @@ def model_of(artifact: Artifact, threads: int | None = None) -> ArtifactModel:
         if general := build.manifest.get("general"):  # Most models never need it to be linked.
             model.general = cache(partial(_model_of_build, build.part(general), threads))
         if "state" in build.manifest:
+            from kernweave.runtime.stateful import StatefulModel
+
+            copyreg.pickle(StatefulModel, _reduce_with_state)
             model = StatefulModel(model)
         return model
 
@@ -106,6 +118,8 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
         KernweaveError: The file is unreadable, damaged or of a newer format version, or its code
             needs a processor feature that this machine lacks.
     """
+    from kernweave.runtime.copies import open_artifact
+
     if not isinstance(path, str | os.PathLike):
         raise ArtifactError(f"an artifact is loaded from a path, not from {type(path).__name__}")
     return model_of(open_artifact(Path(path)), threads)
@@ -127,11 +141,5 @@ def _reduce(model: ArtifactModel) -> tuple[Any, ...]:
     return unpickle, (model.artifact.content(), model.requested_threads)
 
 
-def _reduce_with_state(model: StatefulModel) -> tuple[Any, ...]:
+def _reduce_with_state(model: Any) -> tuple[Any, ...]:
     return *_reduce(model), {"state": model.state}
-
-
-# The models' modules cannot name `unpickle` themselves, since this module imports them.
-for _kind in (CpuModel, EdgedModel, RoutineModel, FirstFormatModel, SegmentedModel):
-    copyreg.pickle(_kind, _reduce)
-copyreg.pickle(StatefulModel, _reduce_with_state)

@@ -14,11 +14,22 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kernweave.contract.container import Artifact, read_artifact, read_weight, write_weight
-from kernweave.runtime.store import make_entry, mark_used, open_entry, weight_path
+from kernweave.contract.container import Artifact, read_weight, write_weight
+from kernweave.runtime.store import (
+    is_sealed,
+    make_entry,
+    mark_used,
+    open_entry,
+    read_entry,
+    weight_path,
+)
 from kernweave.support.errors import ArtifactError
 
 _mapped: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
+
+
+def _read(file: BinaryIO, label: str) -> np.ndarray:
+    return read_weight(file, label, is_whole=is_sealed(file.fileno()))
 
 
 def _found(key: str) -> np.ndarray | None:
@@ -26,13 +37,13 @@ def _found(key: str) -> np.ndarray | None:
     if (weight := _mapped.get(key)) is not None:
         mark_used(weight_path(key))
         return weight
-    weight = open_entry(weight_path(key), read_weight)
+    weight = open_entry(weight_path(key), _read)
     return None if weight is None else _mapped.setdefault(key, weight)
 
 
 def read_linked(file: BinaryIO, label: str) -> Artifact:
     """Reads an entry of the cache, with the weights that it links to."""
-    artifact, weights = read_artifact(file, label), []
+    artifact, weights = read_entry(file, label), []
     for link in artifact.outside:
         if (weight := _found(link.key)) is None:
             raise ArtifactError(f"{label}: its weight {link.key} is missing or damaged")
@@ -57,6 +68,6 @@ class Shelf:
             write_weight(file, pack() if known is None else known)
 
         if known is None or not path.exists():  # A weight that is in use may have been evicted.
-            known = _mapped.setdefault(key, make_entry(path, write, read_weight, self._may_store))
+            known = _mapped.setdefault(key, make_entry(path, write, _read, self._may_store))
         self._held.append(known)
         return key

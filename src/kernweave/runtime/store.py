@@ -7,13 +7,15 @@ import stat
 import tempfile
 import time
 import warnings
+import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from kernweave.contract.container import Artifact, read_artifact
+from kernweave.contract.container import Artifact, map_artifact, read_artifact
 from kernweave.support.errors import ArtifactError, KernweaveError
+from kernweave.support.file_versions import boot_id
 from kernweave.support.output_files import PARTIAL, atomic_write
 
 T = TypeVar("T")
@@ -25,12 +27,19 @@ _ABANDONED_SECONDS = 24 * 3600
 COPY_SUFFIX = ".copy"  # of an entry that `copies.py` writes
 WEIGHT_SUFFIX = ".weight"  # of an entry that `shared_weights.py` writes
 CHOICE_SUFFIX = ".choice"  # of the result of a search under an error budget
+CODE_SUFFIX = ".code"  # of a compiled kernel
+NOTE_SUFFIX = ".note"  # of an entry that `notes.py` writes
+_STALE_NOTE_SECONDS = 30 * 24 * 3600
+_SEAL_NS = 10**6  # A seal takes the part of a time that is below this.
+_SEALING_NS = 50 * 10**6  # The system may take this long to set a time.
 
 
 def cache_folder() -> Path:
-    import platformdirs  # loading an artifact needs no cache
+    if given := os.environ.get("KERNWEAVE_CACHE_DIR"):
+        return Path(given)
+    import platformdirs
 
-    return Path(os.environ.get("KERNWEAVE_CACHE_DIR") or platformdirs.user_cache_dir("kernweave"))
+    return Path(platformdirs.user_cache_dir("kernweave"))
 
 
 def uncached(write: Writer) -> Artifact:
@@ -59,7 +68,8 @@ def tidy(folder: Path, newest: Collection[Path], limit: float, others_spared: in
     evicted entry open or mapped keeps its content.
     """
     entries, abandoned_before = [], time.time() - _ABANDONED_SECONDS
-    entry_patterns = [_ANY_KEY + x for x in (".kw", COPY_SUFFIX, WEIGHT_SUFFIX, CHOICE_SUFFIX)]
+    suffixes = (".kw", COPY_SUFFIX, WEIGHT_SUFFIX, CHOICE_SUFFIX, CODE_SUFFIX, NOTE_SUFFIX)
+    entry_patterns = [_ANY_KEY + x for x in suffixes]
     for pattern in (*entry_patterns, f".{_ANY_KEY}.lock", f".{'?' * 32}{PARTIAL}"):
         for path in folder.glob(pattern):
             with suppress(OSError):  # another process may be tidying too
@@ -68,10 +78,13 @@ def tidy(folder: Path, newest: Collection[Path], limit: float, others_spared: in
                     entries.append((path in newest, status.st_mtime, status.st_size, path))
                 elif status.st_mtime < abandoned_before:
                     path.unlink()
-    total_bytes = 0
-    for rank, (_, _, size, path) in enumerate(sorted(entries, reverse=True)):
+    total_bytes, spared, stale = 0, len(newest) + others_spared, time.time() - _STALE_NOTE_SECONDS
+    for _, used, size, path in sorted(entries, reverse=True):
         total_bytes += size
-        if total_bytes > limit and rank >= len(newest) + others_spared:
+        is_note = path.suffix == NOTE_SUFFIX  # Notes are too small for the limit to bound them.
+        if spared and not is_note:
+            spared -= 1
+        elif total_bytes > limit or (is_note and used < stale):
             with suppress(OSError):
                 path.unlink()
 
@@ -95,9 +108,38 @@ def taking_turns(path: Path) -> Iterator[None]:
                 lock_path.unlink()
 
 
+def _sealed_time(status: os.stat_result, time_ns: int) -> int:
+    """Returns the time, with its last digits replaced by a hash of the others and of the file."""
+    start = time_ns - time_ns % _SEAL_NS
+    facts = f"{start} {status.st_dev} {status.st_ino} {status.st_size} {boot_id()}"
+    return start + zlib.crc32(facts.encode()) % (_SEAL_NS - 1) + 1
+
+
+def is_sealed(entry: int | Path) -> bool:
+    """Whether the entry has passed its checksum since the system started, and is unchanged since.
+
+    The seal is a modification time that a write, a copy or a restart almost surely does not keep.
+    To put the old time back would move the change time away from it. Entries are not synced to
+    disk, so a power cut may damage one, and that is why a restart has to break the seal.
+    """
+    status = os.stat(entry)
+    is_untouched = bool(boot_id()) and abs(status.st_ctime_ns - status.st_mtime_ns) < _SEALING_NS
+    return is_untouched and status.st_mtime_ns == _sealed_time(status, status.st_mtime_ns)
+
+
+def seal(entry: int | Path) -> None:
+    """Seals an entry that is known to be whole, which also marks it as used."""
+    with suppress(OSError):
+        try:
+            sealed = _sealed_time(os.stat(entry), time.time_ns())
+            os.utime(entry, ns=(sealed, sealed))
+        except PermissionError:  # Only its owner may choose the time.
+            os.utime(entry)
+
+
 def mark_used(path: Path) -> None:
     with suppress(OSError):
-        os.utime(path)
+        seal(path) if is_sealed(path) else os.utime(path)
 
 
 def _is_from_a_stranger(file: BinaryIO, folder: Path) -> bool:
@@ -111,11 +153,15 @@ def _is_from_a_stranger(file: BinaryIO, folder: Path) -> bool:
 
 
 def open_entry(path: Path, read: Callable[[BinaryIO, str], T]) -> T | None:
-    """Returns what `read` makes of an entry, or None if the entry is missing or damaged."""
+    """Returns what `read` makes of an entry, or None if the entry is missing or damaged.
+
+    `read` has to check the entry in full, unless it `is_sealed`.
+    """
     with suppress(OSError, ArtifactError), path.open("rb") as file:
         if not _is_from_a_stranger(file, path.parent):
-            mark_used(path)
-            return read(file, str(path))
+            result = read(file, str(path))
+            seal(file.fileno())
+            return result
     return None
 
 
@@ -134,11 +180,13 @@ def make_entry(
     with taking_turns(path):
         if (found := open_entry(path, read)) is not None:
             return found
-        with suppress(_NotToBeStored), atomic_write(path) as file:
-            write(file)
-            made = read(file, str(path))  # before another process can evict it
-            if not may_store():
-                raise _NotToBeStored
+        with suppress(_NotToBeStored):
+            with atomic_write(path, is_synced=False) as file:
+                write(file)
+                made = read(file, str(path))  # before another process can evict it
+                if not may_store():
+                    raise _NotToBeStored
+            seal(path)
     return made
 
 
@@ -146,18 +194,27 @@ def weight_path(key: str) -> Path:
     return cache_folder() / f"{key}{WEIGHT_SUFFIX}"
 
 
+def artifact_path(key: str) -> Path:
+    return cache_folder() / f"{key}.kw"
+
+
+def read_entry(file: BinaryIO, label: str) -> Artifact:
+    """Reads an artifact of the cache. A sealed one is mapped without reading its weights."""
+    return (map_artifact if is_sealed(file.fileno()) else read_artifact)(file, label)
+
+
 def cached(
     key: str,
     write: Writer,
     may_store: Callable[[], bool] = lambda: True,
-    read: Callable[[BinaryIO, str], Artifact] = read_artifact,
+    read: Callable[[BinaryIO, str], Artifact] = read_entry,
     write_whole: Writer | None = None,
 ) -> Artifact:
     """Returns the artifact under `key`, making its entry first if that is missing or damaged.
 
     If `write` relies on other entries, `write_whole` does without them when the cache fails.
     """
-    path, limit = cache_folder() / f"{key}.kw", limit_bytes()
+    path, limit = artifact_path(key), limit_bytes()
     if artifact := open_entry(path, read):
         return artifact
     try:

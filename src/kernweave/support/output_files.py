@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -21,22 +20,24 @@ class WriteError(ArtifactError):
 
 
 @contextmanager
-def atomic_write(path: Path, is_private_copy: bool = False) -> Iterator[BinaryIO]:
+def atomic_write(
+    path: Path, is_private: bool = False, is_synced: bool = True
+) -> Iterator[BinaryIO]:
     """Opens a new file that replaces `path` only once it is whole.
 
-    The new file inherits the permissions of the one that it replaces. A private copy is instead
-    readable by this user alone, and is not synced to disk, since it need not outlast a power cut.
+    The new file inherits the permissions of the one that it replaces. A private file is instead
+    readable by this user alone. Only a file that is synced to disk is sure to outlast a power cut.
     """
-    temporary = path.parent / f".{uuid.uuid4().hex}{PARTIAL}"
-    opener = partial(os.open, mode=0o600 if is_private_copy else 0o666)
+    temporary = path.parent / f".{os.urandom(16).hex()}{PARTIAL}"
+    opener = partial(os.open, mode=0o600 if is_private else 0o666)
     try:
         with open(temporary, "x+b", opener=opener) as file:
-            if not is_private_copy:
+            if not is_private:
                 with suppress(OSError):
                     shutil.copymode(path, temporary)
             yield file
             file.flush()
-            if not is_private_copy:
+            if is_synced:
                 os.fsync(file.fileno())
         os.replace(temporary, path)
     except OSError as error:

@@ -7,22 +7,27 @@ upgrade on disk can thus be told from the code that was imported.
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+import sys
 from functools import cache
-from importlib import import_module
-from pathlib import Path
 
-from kernweave.support.pinned_file import content_digest
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    """Any change to a file alters its size or its times."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _source_stamps() -> dict[str, tuple[int, int, int]]:
-    """Returns the size and the times of each source file. Any change to a file alters them."""
-    stamps = {}
-    for folder, _, names in os.walk(import_module("kernweave").__path__[0]):
-        for path in (os.path.join(folder, name) for name in names if name.endswith(".py")):
-            with suppress(OSError):  # An upgrade may be removing the file.
-                status = os.stat(path)
-                stamps[path] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    stamps, folders = {}, [sys.modules["kernweave"].__path__[0]]
+    while folders:
+        try:
+            with os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        folders += [entry.path] * (entry.name != "__pycache__")
+                    elif entry.name.endswith(".py") and entry.is_file():
+                        stamps[entry.path] = _stamp(entry.stat())
+        except OSError:  # An upgrade may be removing the folder.
+            continue
     return stamps
 
 
@@ -37,8 +42,18 @@ def was_upgraded() -> bool:
 @cache
 def source_digest() -> str | None:
     """Returns a hash of the imported source, or None if that source is no longer on disk."""
+    import hashlib
+
+    digest = hashlib.sha256()
     try:
-        digest = content_digest(Path(path).read_bytes() for path in sorted(_STAMPS_AT_IMPORT))
+        for path, stamp in sorted(_STAMPS_AT_IMPORT.items()):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                digest.update(b"%d " % stamp[0] + os.read(descriptor, stamp[0]))
+                if _stamp(os.fstat(descriptor)) != stamp:
+                    return None
+            finally:
+                os.close(descriptor)
     except OSError:
         return None
-    return None if was_upgraded() else digest
+    return digest.hexdigest()

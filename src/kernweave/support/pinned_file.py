@@ -11,19 +11,20 @@ import hashlib
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from kernweave.support.errors import ModelError
+from kernweave.support.file_versions import version_of
 from kernweave.support.input_files import open_input
 
 T = TypeVar("T")
 
 PIECE = 8 << 20  # Snapshots store digests that depend on this size.
 _BLOCK = 256 << 10  # A later read is rounded out to whole blocks.
+_QUICKLY_HASHED = 1 << 20  # bytes; a smaller file needs no version
 
 
 class Descriptor:
@@ -46,6 +47,8 @@ def _for_each_piece(work: Callable[[int], T], start: int, end: int) -> list[T]:
     starts = range(start - start % PIECE, max(end, 1), PIECE)
     if len(starts) <= 1:
         return list(map(work, starts))
+    from concurrent.futures import ThreadPoolExecutor  # A small file does without this import.
+
     with ThreadPoolExecutor(4) as executor:
         return list(executor.map(work, starts))
 
@@ -66,7 +69,12 @@ def digest_of(content: bytes | PinnedFile) -> bytes:
 
 def content_digest(contents: Iterable[bytes | PinnedFile]) -> str:
     """Returns one hash of several contents. Snapshots store it, so no release may change it."""
-    return hashlib.sha256(b"".join(map(digest_of, contents))).hexdigest()
+    return joined_digest(map(digest_of, contents))
+
+
+def joined_digest(digests: Iterable[bytes]) -> str:
+    """Returns the `content_digest` of the contents that have these digests."""
+    return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def _stamp(file: int | Path) -> tuple[int, int, int]:
@@ -81,6 +89,11 @@ def _stamp(file: int | Path) -> tuple[int, int, int]:
 class PinnedFile:
     """A file as it was when it was opened. A read gives those bytes, or fails and says why."""
 
+    version: str | None = None  # what `version_of` said before the first read
+    known_digest: bytes | None = None  # that of an earlier file of this version
+    _promised: bytes | None = None  # the digest of the original, if reads go to a copy
+    _ahead: np.ndarray | None = None
+
     def __init__(self, path: Path, label: str = "", stays_open: bool = True) -> None:
         """Without `stays_open`, the file costs no descriptor, but does not outlast a rename."""
         self.path, self.label = path.absolute(), label or str(path)
@@ -88,6 +101,8 @@ class PinnedFile:
         self._real_path = path.resolve()  # A deploy may point a link on the way somewhere else.
         self._stamp: tuple[int, int, int] | None = _stamp(descriptor.number)  # None in a copy
         self.size = self._stamp[0]
+        if self.size >= _QUICKLY_HASHED:
+            self.version = version_of(descriptor.number)
         # Reads go to an open file from an offset on, to bytes from a pickle, or else to the path.
         self._place: tuple[Descriptor, int] | bytes | None = (descriptor, 0) if stays_open else None
         # For each piece's offset, the states of its hash before and after each of its blocks.
@@ -95,7 +110,8 @@ class PinnedFile:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the bytes, since the file may be gone or changed when it is opened."""
-        return vars(self) | {"_place": self.read().tobytes(), "_stamp": None, "_states": {}}
+        place = self.read().tobytes()
+        return vars(self) | {"_place": place, "_stamp": None, "_states": {}, "version": None}
 
     def _open(self, path: Path) -> Descriptor:
         with open_input(path, ModelError, self.label) as file:
@@ -150,8 +166,19 @@ class PinnedFile:
             self._changed()
         return memoryview(data)[start - begin : end - begin]
 
+    def peek(self, count: int) -> bytes:
+        """Returns up to `count` of the first bytes, to tell the format by. It hashes nothing."""
+        return self._unchecked(0, min(count, self.size))
+
+    def read_ahead(self) -> None:
+        """Hashes the file, and keeps its bytes so that the next read of all need not hash again."""
+        if not self._is_hashed:
+            self._ahead = self.read()
+
     def read(self, start: int = 0, count: int | None = None) -> np.ndarray:
         """Returns up to `count` bytes, in a new array."""
+        if (start, count) == (0, None) and (ahead := vars(self).pop("_ahead", None)) is not None:
+            return np.asarray(ahead)
         end = self.size if count is None else min(start + count, self.size)
         result = np.empty(max(end - start, 0), np.uint8)
 
@@ -170,7 +197,18 @@ class PinnedFile:
                 self._hash_piece(piece)
             return bytes(self._states[piece][-1].digest())
 
-        return _joined(_for_each_piece(of_piece, 0, self.size))
+        digest = _joined(_for_each_piece(of_piece, 0, self.size))
+        if self._promised not in (None, digest):
+            self._changed()
+        return digest
+
+    def quick_digest(self) -> bytes:
+        """Returns the digest, without hashing if it is known. No compile's key may rest on this."""
+        return digest if (digest := self.known_digest) and not self._is_hashed else self.digest()
+
+    @property
+    def _is_hashed(self) -> bool:
+        return len(self._states) * PIECE >= self.size
 
     def stream(self) -> io.RawIOBase:
         """Returns a file object over the checked bytes, for a library that takes one."""
@@ -186,8 +224,9 @@ def move_to_copy(files: Iterable[PinnedFile], copy: Descriptor) -> None:
     """Makes the files read from `copy`, which holds their contents one after another."""
     offset = 0
     for file in files:
-        file.digest()  # The copy is checked against the original, not against itself.
+        file._promised = file.quick_digest()  # The copy is checked against the original.
         file._place, file._stamp = (copy, offset), None
+        file._ahead = None
         offset += file.size
 
 

@@ -65,7 +65,7 @@ class Workload:
 
     @cached_property
     def is_artifact(self) -> bool:
-        return is_artifact(self.source.read(64))
+        return is_artifact(self.source.peek(64))
 
     def need_source_model(self, purpose: str) -> None:
         """Refuses an artifact. `purpose` names the command or option that cannot use one."""
@@ -81,8 +81,23 @@ class Workload:
         return open_model_file(self.source)
 
     @cached_property
+    def _declared(self) -> tuple[dict[str, list[str] | None], list[str]]:
+        """The inputs' axes, and the inputs that are sequences or optional, which only ONNX has."""
+        from kernweave.driver.lookup import noted_fact
+
+        def read() -> Any:
+            from kernweave.frontends.onnx.file import OnnxModelFile
+
+            file = self.model_file
+            structured = file.structured_inputs() if isinstance(file, OnnxModelFile) else ()
+            return file.axis_names(), sorted(structured)
+
+        axes, structured = noted_fact(self.source, "inputs", read)
+        return axes, structured
+
+    @property
     def _axis_names(self) -> dict[str, list[str] | None]:
-        return self.model_file.axis_names()
+        return self._declared[0]
 
     def _arrays_from_files(self, inputs: Sequence[str]) -> dict[str, np.ndarray]:
         if self._arrays is None:
@@ -94,17 +109,9 @@ class Workload:
         known = dict(self.shapes) | {n: x.shape for n, x in given.items() if n in self._axis_names}
         return {name: shape for name, shape in known.items() if not self._is_structured(name)}
 
-    @cached_property
-    def _structured_inputs(self) -> set[str]:
-        """The inputs that are sequences or optional, which only ONNX has."""
-        from kernweave.frontends.onnx.file import OnnxModelFile
-
-        file = self.model_file
-        return file.structured_inputs() if isinstance(file, OnnxModelFile) else set()
-
     def _is_structured(self, name: str) -> bool:
         """Tells whether it names a sequence, an item or an optional, whose sizes stay open."""
-        return not self._structured_inputs.isdisjoint((name, sequence_of(name)))
+        return not {name, sequence_of(name)}.isdisjoint(self._declared[1])
 
     def named_sizes(self, shapes: Shapes) -> dict[str, int]:
         """Returns the sizes that these input shapes give to the axes that the file names."""

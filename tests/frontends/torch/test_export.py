@@ -17,7 +17,7 @@ from torch.export import Dim
 from typer.testing import CliRunner
 
 import kernweave
-from kernweave.cli import app
+from kernweave.cli.commands import make_app
 from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
 from kernweave.frontends.torch.exported import Exported
@@ -191,7 +191,7 @@ def test_no_part_of_a_file_is_unpickled(layer):
 def test_a_command_reads_a_file_by_its_content(layer, tmp_path):
     (tmp_path / "layer").write_bytes(saved(layer))
     result = CliRunner().invoke(
-        app, ["verify", str(tmp_path / "layer"), "--shape", "input=3x4", "--json"]
+        make_app(), ["verify", str(tmp_path / "layer"), "--shape", "input=3x4", "--json"]
     )
     assert result.exit_code == 0, result.output
     assert json.loads(result.stdout)["outputs"][0]["agrees"]

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from kernweave.ir.graph import Node
-from kernweave.passes.precision.choice_file import layer_formats, open_choice
 from kernweave.support.errors import UnsupportedError
+
+if TYPE_CHECKING:  # A hit in the cache needs this module for its key, and none of the compiler.
+    from kernweave.ir.graph import Node
 
 BITS = {"f32": 32, "f16": 16, "bf16": 16, "int16": 16, "bfp16": 9, "fp8": 8, "int8": 8, "int4": 4}
 MIXED = "mixed"  # the name of a precision that has a format for each layer
@@ -56,6 +57,8 @@ class Precision:
         if isinstance(name, Choice):
             asked = replace(Precision.by_layer(name.layers), checked_on=name.target)
         elif _names_a_file(name):
+            from kernweave.passes.precision.choice_file import layer_formats, open_choice
+
             root = open_choice(name)
             asked = Precision.by_layer(layer_formats(root, BITS))
             asked = replace(asked, label=root.label, checked_on=root["target"].text())
