@@ -21,8 +21,9 @@ from kernweave.onnxruntime_api.devices import (
 )
 from kernweave.onnxruntime_api.errors import failure
 from kernweave.onnxruntime_api.options import RunOptions, SessionOptions, check_run_options
+from kernweave.onnxruntime_api.recipes import Variant
 from kernweave.onnxruntime_api.values import OrtValue, invalid, unwrapped
-from kernweave.onnxruntime_api.variants import Variant, Variants, open_variants
+from kernweave.onnxruntime_api.variants import Variants, open_variants
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.buffers import FeedsWithBuffers
 from kernweave.runtime.interrupts import Stopped, stop_condition

@@ -110,12 +110,13 @@ def _port(spec: TensorSpec, entry: Any, edge: Any) -> onnx.ValueInfoProto:
 
 def outline_of_ports(inputs: Sequence[Declared], outputs: Sequence[Declared]) -> bytes:
     """Returns an artifact's outline, which has only the inputs and the outputs."""
-    sides = ([_port(*port) for port in side] for side in (inputs, outputs))
-    return outline_of(helper.make_model(helper.make_graph([], "", *sides)))
+    fed, given = ([_port(*port) for port in side] for side in (inputs, outputs))
+    return outline_of(helper.make_model(helper.make_graph([], "", fed, given)))
 
 
 def parsed(outline: bytes) -> onnx.ModelProto:
-    return onnx.ModelProto.FromString(outline)
+    model: onnx.ModelProto = onnx.ModelProto.FromString(outline)
+    return model
 
 
 def _size_names(graph: onnx.GraphProto) -> set[str]:
