@@ -136,7 +136,8 @@ def _widen_on_demand(groups: list[Group]) -> None:
 
 def _may_compute_operands(node: Node) -> bool:
     """Tells whether a kernel asks for the node's operands by element, and not by address."""
-    return op_of(node).reads_once or is_stencil(node) or node.op == "to_tiles"
+    by_element = ("to_tiles", "conv_planes", "pool_planes")
+    return op_of(node).reads_once or is_stencil(node) or node.op in by_element
 
 
 def _read_once(consumer: Node, operand: Node) -> bool:

@@ -43,6 +43,7 @@ class Stop(enum.Enum):
     MOVING_OP = "An op that moves elements about, such as a concat, starts a kernel of its own"
     LATER_PRODUCER = "The reader also needs a later kernel's result, and can join only that one"
     REDUCTION_IN_EPILOGUE = "An epilogue sees one element at a time, so it cannot reduce"
+    SCATTERED_STORES = "An epilogue would have to store a transposed result one element at a time"
     AFTER_SCATTER = "No element of a scatter's result is final until all its updates are written"
     OTHER_AXES = "A reduction runs over other axes than the kernel's"
     OTHER_SHAPE = "An op walks over another shape than the kernel's"
@@ -225,6 +226,8 @@ class Group:
             return Stop.AFTER_SCATTER
         if self.anchor and node.attrs.get("for_reduction"):
             return Stop.REDUCTION_IN_EPILOGUE
+        if self.anchor and node.attrs.get("apart"):
+            return Stop.SCATTERED_STORES
         if len(self) >= MAX_NODES:
             return Stop.TOO_MANY_NODES
         stage = max((self.stage.get(base_of(x), 0) for x in node.inputs), default=0)

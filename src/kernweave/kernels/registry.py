@@ -9,7 +9,7 @@ from kernweave.fusion.groups import Group
 from kernweave.ir.ops.windows import is_stencil
 from kernweave.kernels.cpu.attention import block_scores, causal, delta_scan, on_engine
 from kernweave.kernels.cpu.forests import sweep, walk
-from kernweave.kernels.cpu.loops import reduction, scan, scatter, stencil
+from kernweave.kernels.cpu.loops import planes, reduction, scan, scatter, stencil
 from kernweave.kernels.cpu.loops.map import generate_map
 from kernweave.kernels.cpu.order import compaction, sorting, suppression, top_k
 from kernweave.kernels.cpu.product import nibbles, recurrence, winograd
@@ -44,6 +44,8 @@ GENERATORS = {
     "routed_matmul": Generators(generate_product),
     "nibble_product": Generators(nibbles.generate_nibble_product),
     "pool": _STENCIL,
+    "conv_planes": Generators(planes.generate_planes),
+    "pool_planes": Generators(planes.generate_planes),
     "to_tiles": Generators(winograd.generate_tile_transform),
     "from_tiles": Generators(winograd.generate_tile_transform),
     "recurrence": Generators(recurrence.generate_recurrence),

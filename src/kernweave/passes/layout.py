@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, rewrite, unbroadcast
 from kernweave.ir.graph import Graph, Node
@@ -16,20 +18,19 @@ def _moves_last_axis(node: Node) -> bool:
     return node.op == "transpose" and node.attrs["perm"][-1] != node.rank - 1
 
 
-def _takes_any_layout(node: Node, first_is_transposed: bool) -> bool:
+def takes_any_layout(node: Node, first_is_transposed: bool) -> bool:
+    """Tells whether a transpose of the node's operands can move to after the node."""
     if node.op == "gather":
         return first_is_transposed and [x.rank for x in node.inputs[1:]] == [1]
     return is_elementwise(node) or node.op in ("reduce", "concat", "pad", "slice")
 
 
-def _keeps_channels(node: Node, channels_last: set[Node]) -> bool:
-    """Tells whether the node only rearranges or adjusts the pixels of a channels-last tensor."""
+def _keeps_last_axis(node: Node, laid_out: set[Node]) -> bool:
+    """Tells whether the node only rearranges or adjusts the rows of one of these tensors."""
     if _moves_last_axis(node) or not (is_view(node) or is_elementwise(node) or node.op == "concat"):
         return False
     splits = node.op == "reshape"  # as when the filters of a convolution hold several pixels
-    return any(
-        x in channels_last and (splits or x.shape[-1:] == node.shape[-1:]) for x in node.inputs
-    )
+    return any(x in laid_out and (splits or x.shape[-1:] == node.shape[-1:]) for x in node.inputs)
 
 
 def _trims(x: Node) -> bool:
@@ -56,17 +57,17 @@ def _ahead_of_trim(b: Builder, node: Node, operands: list[Node]) -> Node | None:
     return b.emit("slice", b.emit(node.op, *whole, **node.attrs), **cut)
 
 
-def keep_channels_last(graph: Graph) -> Graph:
-    """Moves the transposes after convolutions and pools down the graph, until they cancel."""
-    channels_last: set[Node] = set()
+def sink_transposes(graph: Graph, after: Container[str]) -> Graph:
+    """Moves the transposes that follow these ops down the graph, until they cancel."""
+    laid_out: set[Node] = set()  # the tensors that have those ops' layout
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         inputs = [new[x] for x in node.inputs]
-        pending = [x for x in inputs if x.op == "transpose" and x.inputs[0] in channels_last]
-        if not pending or not _takes_any_layout(node, pending[0] is inputs[0]):
+        pending = [x for x in inputs if x.op == "transpose" and x.inputs[0] in laid_out]
+        if not pending or not takes_any_layout(node, pending[0] is inputs[0]):
             result = b.emit(node.op, *inputs, **node.attrs)
-            if node.op in ("conv", "pool") or _keeps_channels(result, channels_last):
-                channels_last.add(result)
+            if node.op in after or _keeps_last_axis(result, laid_out):
+                laid_out.add(result)
             return result
         perm = pending[0].attrs["perm"]
         back = [perm.index(axis) for axis in range(node.rank)]
@@ -79,10 +80,15 @@ def keep_channels_last(graph: Graph) -> Graph:
             attrs["axis"] = perm[attrs["axis"]]
         moved = [b.transpose(x, back) if x.rank == node.rank else x for x in inputs]
         result = _ahead_of_trim(b, node, moved) or b.emit(node.op, *moved, **attrs)
-        channels_last.add(result)
+        laid_out.add(result)
         return b.transpose(result, perm)
 
-    return rewrite(graph, rule) if any(x.op in ("conv", "pool") for x in graph.nodes) else graph
+    return rewrite(graph, rule) if any(x.op in after for x in graph.nodes) else graph
+
+
+def keep_channels_last(graph: Graph) -> Graph:
+    """Keeps the work between convolutions and pools in their layout."""
+    return sink_transposes(graph, ("conv", "pool"))
 
 
 def pointwise_to_matmul(graph: Graph) -> Graph:

@@ -10,6 +10,7 @@ from kernweave.ir.graph import Graph
 from kernweave.machine.target import Target
 from kernweave.passes.algebra import fold_scales, merge_projections, use_reciprocals
 from kernweave.passes.attention import find_attention
+from kernweave.passes.channels_first import use_channels_first
 from kernweave.passes.choices import Choose, by_default
 from kernweave.passes.gpu_operands import (
     place_gpu_operands,
@@ -19,9 +20,11 @@ from kernweave.passes.gpu_operands import (
 )
 from kernweave.passes.layout import keep_channels_last, pointwise_to_matmul, store_heads_apart
 from kernweave.passes.operands import place_operands
+from kernweave.passes.pools import separate_pools
 from kernweave.passes.precision.narrowing import narrow_layers
 from kernweave.passes.precision.requantising import shorten_requantising
 from kernweave.passes.precision.request import FULL, Precision
+from kernweave.passes.scattered_stores import keep_transposes_apart
 from kernweave.passes.sensitivity import OutputUses
 from kernweave.passes.stretches import raise_stretches
 from kernweave.passes.winograd import use_winograd
@@ -58,7 +61,10 @@ def passes_for(
     narrow = partial(narrow_layers, target=target, precision=precision)
     winograd = partial(use_winograd, target=target, outputs=uses, choose=choose)
     requantise = partial(shorten_requantising, target=target)
-    return [*structure, narrow, requantise, store_heads_apart, winograd, place_operands]
+    layout = partial(use_channels_first, target=target, choose=choose)
+    windows: list[Pass] = [winograd, separate_pools, layout]
+    placing = [place_operands, keep_transposes_apart]
+    return [*structure, narrow, requantise, store_heads_apart, *windows, *placing]
 
 
 def optimise(

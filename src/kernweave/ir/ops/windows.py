@@ -1,11 +1,15 @@
-"""Convolution and pooling, which slide a window over a channels-last tensor."""
+"""Convolution and pooling, which slide a window over a tensor.
+
+`conv` and `pool` take channels last. A late pass turns some of them into `conv_planes` and
+`pool_planes`, which take channels first.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -42,6 +46,11 @@ class Window:
     def taps(self) -> list[Sizes]:
         """The positions within the window."""
         return list(itertools.product(*map(range, self.sizes)))
+
+    @property
+    def numbers(self) -> tuple[Sizes, Sizes, Sizes]:
+        """The sizes, the dilations and the strides."""
+        return self.sizes, self.dilations, self.strides
 
     @property
     def margins(self) -> dict[str, Shape]:
@@ -120,7 +129,34 @@ def _pool(out: Sizes, x: Array, *, kind: str, window: Window) -> Array:
     return functools.reduce(step, tap_views(out, x, window, identity_of(kind, x.dtype)))
 
 
+def _conv_planes_rule(x: Node, w: Node, *, window: Window, groups: int) -> Typed:
+    """`x` is [batch, channels, spatial...]; `w` is [filters, channels of a group, taps]."""
+    fits = (w.shape[1] * groups, w.shape[2]) == (x.shape[1], math.prod(window.sizes))
+    check(fits and x.dtype == w.dtype == FLOAT32, f"{w} does not fit {x} in {groups} groups")
+    return x.dtype, (x.shape[0], w.shape[0], *window.output(x.shape[2:]))
+
+
+def _pool_planes_rule(x: Node, *, kind: str, window: Window) -> Typed:
+    check(x.dtype == FLOAT32, "pooling is a float32 primitive")
+    return x.dtype, (*x.shape[:2], *window.output(x.shape[2:]))
+
+
+def _on_planes(meaning: Callable[..., Array]) -> Callable[..., Array]:
+    """Returns the channels-first form of a channels-last op's meaning."""
+
+    def transposed(out: Sizes, x: Array, *weights: Array, **attrs: Any) -> Array:
+        matrices = (w.T.reshape(-1, len(w)) for w in weights)
+        y = meaning((out[0], *out[2:], out[1]), np.moveaxis(x, 1, -1), *matrices, **attrs)
+        return np.moveaxis(y, -1, 1)
+
+    return transposed
+
+
 OPS = [
     Op("conv", Kind.STRUCTURED, conv_rule, convolve, dense_operands=(0,), is_product=True),
     Op("pool", Kind.STRUCTURED, _pool_rule, _pool, dense_operands=(0,)),
+    Op(
+        "conv_planes", Kind.STRUCTURED, _conv_planes_rule, _on_planes(convolve), dense_operands=(0,)
+    ),
+    Op("pool_planes", Kind.STRUCTURED, _pool_planes_rule, _on_planes(_pool), dense_operands=(0,)),
 ]
