@@ -88,7 +88,7 @@ def test_upsampling_between_convolutions_is_all_products(spatial):
     graph = optimised(model)
     (phases,) = [x for x in graph.nodes if x.op == "conv" and x.inputs[0].shape[-1] == 32]
     assert phases.inputs[1].size == 32 * 16 * 4**count
-    assert sum(group.anchor is None for group in fuse(graph)) == 1  # the input's layout
+    assert sum(group.anchor is None for group in fuse(graph)) == 2  # the two ends' layouts
     assert_close(kernweave.compile(model).run(feeds), onnxruntime_of(model)(feeds))
 
 
