@@ -14,7 +14,7 @@ from fuzz.seeds import language_models
 from fuzz.seeds.onnx_models import own_models, parsed
 from fuzz.seeds.torch_programs import saved
 from fuzz.values import HOSTILE_NAMES
-from kernweave.backend import codegen
+from kernweave.backend import llvm_calls
 from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
 from kernweave.support.errors import KernweaveError, ModelError
@@ -49,9 +49,9 @@ def _files_in(folder):
 
 
 def test_names_reach_neither_llvm_nor_symbols_nor_the_cache_s_paths(cache_dir, monkeypatch):
-    texts, parse = [], codegen.llvm.parse_assembly
+    texts, parse = [], llvm_calls.parse
     monkeypatch.setattr(
-        codegen.llvm, "parse_assembly", lambda text, *rest: texts.append(text) or parse(text, *rest)
+        llvm_calls, "parse", lambda text, *rest: texts.append(text) or parse(text, *rest)
     )
     model = kernweave.compile(_model(), threads=1)
     feeds = {EVERYTHING + "x": np.eye(2, dtype=np.float32), EVERYTHING + "i": np.array([1])}

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-import os
+import threading
 
 from kernweave.backend import codegen
 
@@ -12,10 +12,11 @@ def share_object_code(folder):
     compile_text = codegen._object_code
 
     @functools.wraps(compile_text)
-    def shared(text, target):
-        path = folder / hashlib.sha256(f"{target}{text}".encode()).hexdigest()
+    def shared(text, target, effort):
+        path = folder / hashlib.sha256(f"{target}{effort}{text}".encode()).hexdigest()
         if not path.exists():
-            (whole := path.with_suffix(f".{os.getpid()}")).write_bytes(compile_text(text, target))
+            whole = path.with_suffix(f".{threading.get_native_id()}")
+            whole.write_bytes(compile_text(text, target, effort))
             whole.replace(path)
         return path.read_bytes()
 

@@ -3,148 +3,164 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from typing import NamedTuple, Self
 
 import llvmlite.binding as llvm
 
-from kernweave.backend.llvm_text import SELF, feature_list, module_text
+from kernweave.backend.llvm_calls import Effort, machine_for
+from kernweave.backend.llvm_text import SELF, module_text
 from kernweave.backend.ptx_text import kernel_text
 from kernweave.loopir.function import Function
 from kernweave.loopir.grid import GridFunction
 from kernweave.machine.llvm_lock import uses_llvm
-from kernweave.machine.target import Target, host_architecture
+from kernweave.machine.target import Target
+from kernweave.runtime.threads import thread_count
 
 EXPORTED = "kw_"  # a function with this prefix keeps its name
-# These functions skip most of the optimiser. Register tiles come in dozens and are written as they
-# should run, and the others only work out sizes and call kernels.
-_LIGHTLY_OPTIMISED = re.compile(r"^define \w+ @(tile_|segment_|lay_out_|kw_run|kw_sizes)", re.M)
-_PTX_VERSION = "ptx78"  # the first with sm_90; drivers have read it since CUDA 11.8
+# These functions only work out sizes and call kernels. A long one belongs to a large model, whose
+# calls take far longer than it does.
+_BOOKKEEPING = ("segment", "lay_out", "kw_run", "kw_sizes")
+_MOST_OPTIMISED_VALUES = 1000
+_MOST_THREADS = 8  # Python cannot print kernels faster than so many threads compile them
 
 
-@cache
-def _machine(target: Target) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
-    if target.is_gpu:
-        nvptx = llvm.Target.from_triple("nvptx64-nvidia-cuda")
-        return nvptx.create_target_machine(cpu=target.tuning, features=f"+{_PTX_VERSION}", opt=3)
-    native = target.architecture == host_architecture()
-    triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu="x86-64" if target.architecture == "x86_64" else "generic",
-        features=feature_list(target),
-        opt=2,
-        reloc="pic",
-        codemodel="small",
-    )
-
-
-def _optimised(text: str, target: Target, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
-    machine = _machine(target)
-    module = llvm.parse_assembly(text, context or llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    # Vectors and unrolling are the generators' decisions.
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = options.loop_interleaving = False
-    passes = llvm.create_pass_builder(machine, options)
-    if _LIGHTLY_OPTIMISED.search(text):
-        manager = llvm.create_new_module_pass_manager()
-        manager.add_sroa_pass()
-        manager.add_simplify_cfg_pass()
-    else:
-        manager = passes.getModulePassManager()
-    manager.run(module, passes)
-    # llvmlite never frees a pass manager, since another base class hides the method that would.
-    llvm.NewPassManager._dispose(manager)
-    manager.detach()
-    return module
+def _effort_for(function: Function) -> Effort:
+    if isinstance(function, GridFunction):
+        return Effort.FULL
+    if function.name in _BOOKKEEPING:
+        is_long = function.value_count > _MOST_OPTIMISED_VALUES
+        return Effort.NONE if is_long and function.name != "kw_run" else Effort.LIGHT
+    if function.name == "tile":  # Register tiles are written as they should run.
+        return Effort.LIGHT
+    return Effort.USUAL if function.name == "kernel" else Effort.FULL
 
 
 @lru_cache(maxsize=1024)
-@uses_llvm
-def _object_code(text: str, target: Target) -> bytes:
+def _object_code(text: str, target: Target, effort: Effort) -> bytes:
     """Compiles a module to an object file or, for a GPU, to PTX, which the driver compiles."""
-    machine, module = _machine(target), _optimised(text, target)
-    code: bytes = (
-        machine.emit_assembly(module).encode() if target.is_gpu else machine.emit_object(module)
-    )
-    return code
+    with machine_for(target, effort) as machine:
+        return machine.compile(text, effort, as_assembly=target.is_gpu)
 
 
 def _llvm_text(function: Function, target: Target, symbol_of: Callable[[Function], str]) -> str:
     """Prints a function as an LLVM module. Every function that is compiled passes through here."""
     if isinstance(function, GridFunction):
         return kernel_text(function, target)
-    return module_text(function, target, symbol_of)
+    return module_text(function, target, symbol_of, _effort_for(function) == Effort.USUAL)
+
+
+class Module(NamedTuple):
+    """One function as LLVM text. Unless it is exported, its symbol has a hash of that text."""
+
+    symbol: str
+    text: str
+    effort: Effort
+    callees: list[Module]
+
+
+class Compiler:
+    """Prints functions, and compiles them on other threads while its caller goes on.
+
+    The end of a `with` block drops the work that has not begun.
+    """
+
+    def __init__(self) -> None:
+        self._printed: dict[tuple[Function, Target], Module] = {}
+        self._objects: dict[tuple[str, Target], Future[bytes]] = {}
+        self._threads = ThreadPoolExecutor(min(thread_count(None), _MOST_THREADS), "kernweave-llvm")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def printed(self, function: Function, target: Target) -> Module:
+        if (module := self._printed.get((function, target))) is None:
+            callees: dict[Function, Module] = {}
+
+            def symbol_of(callee: Function) -> str:
+                if callee not in callees:
+                    callees[callee] = self.printed(callee, target)
+                return callees[callee].symbol
+
+            text, symbol = _llvm_text(function, target, symbol_of), function.name
+            if not symbol.startswith(EXPORTED):
+                symbol += "_" + hashlib.sha256(text.encode()).hexdigest()[:24]
+            text = text.replace(SELF, f"@{symbol}")
+            module = Module(symbol, text, _effort_for(function), list(callees.values()))
+            self._printed[function, target] = module
+        return module
+
+    def object_of(self, module: Module, target: Target) -> Future[bytes]:
+        """Starts to compile a module and its callees, unless that has been done."""
+        if (key := (module.text, target)) not in self._objects:
+            self._objects[key] = self._threads.submit(_object_code, *key, module.effort)
+            for callee in module.callees:
+                self.object_of(callee, target)
+        return self._objects[key]
+
+    def start(self, function: Function, target: Target) -> None:
+        """Starts on a function whose object will be asked for later."""
+        self.object_of(self.printed(function, target), target)
 
 
 class Modules:
-    """The LLVM text of some functions and of all that they call, with one module for each.
+    """The modules of some functions and of all that they call. Equal functions share one."""
 
-    A function that is not exported is named after a hash of its text, so equal ones share a name.
-    """
+    def __init__(self, target: Target, compiler: Compiler | None = None) -> None:
+        self._target, self._compiler = target, compiler or Compiler()
+        self.by_symbol: dict[str, Module] = {}  # callees first
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._symbols: dict[Function, str] = {}
-        self._callees: dict[str, list[str]] = {}
-        self.texts: dict[str, str] = {}  # by symbol, callees first
+    @property
+    def texts(self) -> dict[str, str]:
+        return {symbol: module.text for symbol, module in self.by_symbol.items()}
+
+    def _include(self, module: Module) -> str:
+        if module.symbol not in self.by_symbol:
+            for callee in module.callees:
+                self._include(callee)
+            self.by_symbol[module.symbol] = module
+        return module.symbol
 
     def add(self, function: Function) -> str:
         """Prints a function and its callees, unless that has been done. Returns its symbol."""
-        if function not in self._symbols:
-            callees: list[str] = []
-
-            def symbol_of(callee: Function) -> str:
-                callees.append(self.add(callee))
-                return callees[-1]
-
-            text = _llvm_text(function, self._target, symbol_of)
-            symbol = function.name
-            if not symbol.startswith(EXPORTED):
-                symbol += "_" + hashlib.sha256(text.encode()).hexdigest()[:24]
-            self._symbols[function], self._callees[symbol] = symbol, list(dict.fromkeys(callees))
-            self.texts[symbol] = text.replace(SELF, f"@{symbol}")
-        return self._symbols[function]
+        return self._include(self._compiler.printed(function, self._target))
 
     def reached_from(self, symbol: str) -> Iterator[str]:
         """Yields a symbol and then all that it calls, directly or not. Symbols may repeat."""
         yield symbol
-        for callee in self._callees[symbol]:
-            yield from self.reached_from(callee)
+        for callee in self.by_symbol[symbol].callees:
+            yield from self.reached_from(callee.symbol)
 
     def compile(self, report: Callable[[int, int], None] | None = None) -> list[bytes]:
+        started = [self._compiler.object_of(x, self._target) for x in self.by_symbol.values()]
         objects = []
-        for text in self.texts.values():
-            objects.append(_object_code(text, self._target))
+        for future in started:
+            objects.append(future.result())
             if report:
-                report(len(objects), len(self.texts))
+                report(len(objects), len(started))
         return objects
 
-    @uses_llvm
     def assembly(self, symbol: str) -> str:
-        text: str = _machine(self._target).emit_assembly(
-            _optimised(self.texts[symbol], self._target)
-        )
-        return text
+        module = self.by_symbol[symbol]
+        with machine_for(self._target, module.effort) as machine:
+            return machine.compile(module.text, module.effort, as_assembly=True).decode()
 
 
-def _modules(roots: list[Function], target: Target) -> Modules:
-    modules = Modules(target)
+def _modules(roots: list[Function], target: Target, compiler: Compiler | None = None) -> Modules:
+    modules = Modules(target, compiler)
     for root in roots:
         modules.add(root)
     return modules
 
 
-def compile_functions(
-    roots: list[Function], target: Target, report: Callable[[int, int], None] | None = None
-) -> list[bytes]:
-    return _modules(roots, target).compile(report)
+def compile_functions(roots: list[Function], target: Target) -> list[bytes]:
+    with Compiler() as compiler:
+        return _modules(roots, target, compiler).compile()
 
 
 @uses_llvm
@@ -157,33 +173,37 @@ def joined_object(
     """Links functions for targets of one architecture into one object file.
 
     Only the `exports` are global, under the names given there. Each function is optimised alone, as
-    it is for a load into this process, and so gets the same code.
+    it is for a load into this process, and so a kernel gets the same code.
     """
-    texts = {
-        symbol: (text, target)
+    modules = {
+        symbol: (module, target)
         for roots, target in parts
-        for symbol, text in _modules(roots, target).texts.items()
+        for symbol, module in _modules(roots, target).by_symbol.items()
     }
-    context, machine = llvm.create_context(), _machine(parts[0][1])
+    context = llvm.create_context()
     whole = llvm.parse_assembly("", context)
-    whole.triple, whole.data_layout = machine.triple, str(machine.target_data)
-    for done, (text, target) in enumerate(texts.values()):
-        report(done, len(texts))
-        whole.link_in(_optimised(text, target, context))
+    with machine_for(parts[0][1]) as machine:
+        whole.triple, whole.data_layout = machine.triple, machine.data_layout
+    for done, (module, target) in enumerate(modules.values()):
+        report(done, len(modules))
+        with machine_for(target) as machine:
+            machine.optimise(parsed := llvm.parse_assembly(module.text, context), module.effort)
+        whole.link_in(parsed)
     public = {function.name: name for function, name in exports.items()}
-    defined = {symbol: whole.get_function(symbol) for symbol in texts}
+    defined = {symbol: whole.get_function(symbol) for symbol in modules}
     for symbol, function in defined.items():
         function.name = f"{local_prefix}.{symbol}"  # no C name has a dot, so none is now taken
         if symbol not in public:
             function.linkage = "internal"
     for symbol, name in public.items():
         defined[symbol].name = name
-    code: bytes = machine.emit_object(whole)
-    report(len(texts), len(texts))
+    with machine_for(parts[0][1]) as machine:
+        code: bytes = machine.llvm.emit_object(whole)
+    report(len(modules), len(modules))
     return code
 
 
 def assembly(roots: list[Function], target: Target) -> str:
     """Returns the assembly of these functions and their callees, for a person to read."""
     modules = _modules(roots, target)
-    return "\n".join(map(modules.assembly, modules.texts))
+    return "\n".join(map(modules.assembly, modules.by_symbol))

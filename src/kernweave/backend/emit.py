@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from kernweave.backend.codegen import Modules, compile_functions
+from kernweave.backend.codegen import Compiler, Modules
 from kernweave.backend.entry_points import entry_points
 from kernweave.backend.launches import with_launches
 from kernweave.contract.container import Link, links_after, write_artifact
@@ -74,20 +74,28 @@ def _describe_segments(plan: SegmentedProgram) -> dict[str, Any]:
     }
 
 
-def compile_program(
-    planned: Planned, report: Report | None = None
-) -> tuple[dict[str, Any], list[bytes]]:
-    """Returns the manifest and the object code of a CPU's model, or of a GPU's segment."""
+def _printed(planned: Planned, compiler: Compiler) -> tuple[dict[str, Any], Modules]:
     target, manifest = planned.target, _describe_model(planned)
+    modules = Modules(target, compiler)
     if target.is_gpu:
         assert isinstance(planned, Program)
-        modules = Modules(target)
-        return with_launches(manifest, planned, modules), modules.compile(report)
+        return with_launches(manifest, planned, modules), modules
     sizes, others, faults = entry_points(planned)
     manifest |= {"faults": faults.listed, "frame_words": faults.frame_words}
     if isinstance(planned, SegmentedProgram):
         manifest |= _describe_segments(planned)
-    return manifest, compile_functions([sizes, *others], target, report)
+    for function in (sizes, *others):
+        modules.add(function)
+    return manifest, modules
+
+
+def compile_program(
+    planned: Planned, report: Report | None = None
+) -> tuple[dict[str, Any], list[bytes]]:
+    """Returns the manifest and the object code of a CPU's model, or of a GPU's segment."""
+    with Compiler() as compiler:
+        manifest, modules = _printed(planned, compiler)
+        return manifest, modules.compile(report)
 
 
 def with_weights_in(store: WeightStore, planned: Planned) -> tuple[Planned, list[int]]:
@@ -111,13 +119,15 @@ def packed_weights(store: WeightStore, report: Report) -> Iterator[tuple[int, np
 class _Parts:
     """Collects the code and weights of several programs, and stores what is equal only once."""
 
-    def __init__(self, progress: Progress, links_large: bool) -> None:
+    def __init__(self, compiler: Compiler, progress: Progress, links_large: bool) -> None:
+        self._compiler = compiler
         self.objects: dict[bytes, int] = {}
         self.weights, self._progress = WeightStore(links_large), progress
 
     def _compiled(self, planned: Planned, report: Report | None) -> dict[str, Any]:
         planned, extent = with_weights_in(self.weights, planned)
-        manifest, objects = compile_program(planned, report)
+        manifest, modules = _printed(planned, self._compiler)
+        objects = modules.compile(report)
         manifest["own_objects"] = [self.objects.setdefault(x, len(self.objects)) for x in objects]
         return manifest | {"weights": extent}
 
@@ -166,14 +176,16 @@ def write_programs(
     progress: Progress = no_progress,
     shelf: Shelf | None = None,
     metadata: Mapping[str, Any] | None = None,
+    compiler: Compiler | None = None,
 ) -> None:
     """Writes the artifact of one model, built for one target or for several.
 
     A load takes the first build that the machine can run. Large weights go on the `shelf` if there
-    is one, and the artifact then only links to them.
+    is one, and the artifact then only links to them. The `compiler` may have begun on the kernels.
     """
-    parts = _Parts(progress, links_large=shelf is not None)
-    manifests = [parts.add(x) | ({"metadata": metadata} if metadata else {}) for x in builds]
+    with compiler or Compiler() as compiler:
+        parts = _Parts(compiler, progress, links_large=shelf is not None)
+        manifests = [parts.add(x) | ({"metadata": metadata} if metadata else {}) for x in builds]
     manifest: dict[str, Any] = manifests[0] if len(builds) == 1 else {"builds": manifests}
     report = partial(progress, "Packing weights")
     weights: Iterable[tuple[int, np.ndarray]] = packed_weights(parts.weights, report)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from kernweave.backend.dots import dot_text
+from kernweave.backend.hoisting import Hoisting
 from kernweave.backend.line_writer import LineWriter
 from kernweave.backend.llvm_values import (
     FLOAT_INTRINSICS,
@@ -32,20 +34,30 @@ class Printer(LineWriter):
     `block` adds the name of the result, and it appends any earlier lines itself.
     """
 
-    def __init__(self, target: Target, symbol_of: Callable[[Function], str]) -> None:
+    def __init__(
+        self, target: Target, symbol_of: Callable[[Function], str], hoists: bool = False
+    ) -> None:
         super().__init__(target)
         self.symbol_of = symbol_of
         self.masks_are_cheap = "avx512bw" in target.features
         self.on_return: list[str] = []  # the lines that run before each return
         self.exits: list[str] = []  # the label after each enclosing loop
+        self._ahead: list[list[str]] = []  # the lines before each enclosing loop
+        self._hoisting = Hoisting() if hoists else None
+        self._handlers: dict[str, Callable[..., str | None]] = {}
 
     def block(self, instructions: list[Instruction]) -> None:
+        handlers, hoisting = self._handlers, self._hoisting
+        lines, depth = self.lines, len(self._ahead)
         for item in instructions:
-            handler = getattr(self, f"_print_{item.op}", self._arithmetic)
+            if (handler := handlers.get(item.op)) is None:
+                handler = handlers[item.op] = getattr(self, f"_print_{item.op}", self._arithmetic)
+            result = item.result
+            if hoisting and result is not None and (place := hoisting.place(item, depth)) < depth:
+                self.lines = self._ahead[place]
             if text := handler(item, *item.operands):
-                self.lines.append(
-                    f"{name(item.result)} = {text}" if item.result is not None else text
-                )
+                self.lines.append(text if result is None else f"%v{result.number} = {text}")
+            self.lines = lines
 
     def _arithmetic(self, item: Instruction, first: Value, *others: Value) -> str:
         if item.op in FLOAT_INTRINSICS:
@@ -281,30 +293,40 @@ class Printer(LineWriter):
             self.lines.append(f"br label %{after}")
         return f"{after}:"
 
+    @contextmanager
+    def _in_loop(self, after: str) -> Iterator[None]:
+        """Collects a loop's lines apart, so that others can still be put ahead of them."""
+        self.exits.append(after)
+        self._ahead.append(self.lines)
+        self.lines = []
+        yield
+        self._ahead[-1] += self.lines
+        self.lines = self._ahead.pop()
+        self.exits.pop()
+
     def _print_loop(self, item: Instruction, start: Value, stop: Value) -> None:
         assert item.result is not None
         before, body, latch, after = (self.label() for _ in range(4))
         counter = name(item.result)
-        self.lines.append(f"br label %{before}\n{before}:")
-        entered = self.temporary(f"icmp slt {typed(start)}, {name(stop)}")
-        self.lines.append(f"br i1 {entered}, label %{body}, label %{after}\n{body}:")
-        self.lines.append(f"{counter} = phi i64 [{name(start)}, %{before}], [{counter}n, %{latch}]")
-        self._loop_body(item.body, after)
+        with self._in_loop(after):
+            self.lines.append(f"br label %{before}\n{before}:")
+            entered = self.temporary(f"icmp slt {typed(start)}, {name(stop)}")
+            self.lines.append(f"br i1 {entered}, label %{body}, label %{after}\n{body}:")
+            self.lines.append(
+                f"{counter} = phi i64 [{name(start)}, %{before}], [{counter}n, %{latch}]"
+            )
+            self.block(item.body)
         self.lines.append(
             f"br label %{latch}\n{latch}:\n{counter}n = add nsw i64 {counter}, {item.detail}"
         )
         again = self.temporary(f"icmp slt i64 {counter}n, {name(stop)}")
         self.lines.append(f"br i1 {again}, label %{body}, label %{after}\n{after}:")
 
-    def _loop_body(self, body: list[Instruction], after: str) -> None:
-        self.exits.append(after)
-        self.block(body)
-        self.exits.pop()
-
     def _print_forever(self, item: Instruction) -> str:
         body, after = self.label(), self.label()
-        self.lines.append(f"br label %{body}\n{body}:")
-        self._loop_body(item.body, after)
+        with self._in_loop(after):
+            self.lines.append(f"br label %{body}\n{body}:")
+            self.block(item.body)
         return f"br label %{body}\n{after}:"
 
     def _print_leave(self, item: Instruction) -> str:
@@ -319,9 +341,11 @@ def feature_list(target: Target) -> str:
     return ",".join(f"+{feature}" for feature in target.features)
 
 
-def module_text(function: Function, target: Target, symbol_of: Callable[[Function], str]) -> str:
+def module_text(
+    function: Function, target: Target, symbol_of: Callable[[Function], str], hoists: bool
+) -> str:
     """Prints a function for a CPU, under the name `SELF`. `symbol_of` names each callee."""
-    printer = Printer(target, symbol_of)
+    printer = Printer(target, symbol_of, hoists)
     printer.block(function.entry)
     printer.block(function.body)
     ending = [*printer.on_return, "ret void"] if function.returns is None else ["unreachable"]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import struct
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -18,6 +20,7 @@ FLOAT_INTRINSICS = {
 }
 
 
+@cache
 def type_text(type: Type | None) -> str:
     if type is None:
         return "void"
@@ -27,17 +30,24 @@ def type_text(type: Type | None) -> str:
     return scalar if type.lanes == 1 else f"<{type.lanes} x {scalar}>"
 
 
+@cache
 def type_suffix(type: Type) -> str:
     """Returns a type as the names of overloaded intrinsics spell it, such as `v8f32`."""
     scalar = "p0" if type.kind == "p" else f"{'f' if type.kind == 'f' else 'i'}{type.bits}"
     return scalar if type.lanes == 1 else f"v{type.lanes}{scalar}"
 
 
+@lru_cache(maxsize=1 << 12)
+def _float_literal(number: float, is_negative: bool, bits: int) -> str:
+    """`is_negative` keeps the two zeros apart, which are equal as keys."""
+    with np.errstate(over="ignore"):
+        exact = float(np.dtype(f"f{bits // 8}").type(number))
+    return "0x" + struct.pack(">d", exact).hex()
+
+
 def _literal(number: float, type: Type) -> str:
     if type.kind == "f":
-        with np.errstate(over="ignore"):
-            exact = float(np.dtype(f"f{type.bits // 8}").type(number))
-        return "0x" + struct.pack(">d", exact).hex()
+        return _float_literal(number, math.copysign(1, number) < 0, type.bits)
     if type.kind == "p":
         return "null"
     half = 1 << (type.bits - 1)
@@ -48,9 +58,9 @@ def name(value: Value) -> str:
     """Returns a value as an LLVM operand: a register's name, or a constant's literal."""
     if value.constant is None:
         return f"%v{value.number}"
-    scalar = value.type.of(1)
     if value.type.lanes == 1:
-        return _literal(value.constant, scalar)
+        return _literal(value.constant, value.type)
+    scalar = value.type.of(1)
     if isinstance(value.constant, tuple):
         return (
             f"<{', '.join(f'{type_text(scalar)} {_literal(x, scalar)}' for x in value.constant)}>"
@@ -59,9 +69,12 @@ def name(value: Value) -> str:
 
 
 def typed(value: Value) -> str:
+    if value.constant is None:
+        return f"{type_text(value.type)} %v{value.number}"
     return f"{type_text(value.type)} {name(value)}"
 
 
+@cache
 def opcode(op: str, type: Type) -> str:
     """Returns LLVM's instruction for an arithmetic operation or a comparison on this type.
 

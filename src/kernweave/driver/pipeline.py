@@ -16,6 +16,7 @@ import warnings
 from dataclasses import replace
 from typing import BinaryIO, NamedTuple
 
+from kernweave.backend.codegen import Compiler
 from kernweave.backend.emit import Progress, no_progress, write_programs
 from kernweave.driver.cache import compiled_once
 from kernweave.driver.options import CompileOptions, read_table
@@ -27,7 +28,7 @@ from kernweave.kernels.borrowing import Lender
 from kernweave.machine.target import Target, resolve_target, target_names
 from kernweave.passes.choices import by_default
 from kernweave.passes.precision.request import MIXED, Precision
-from kernweave.plan.program import Planned, Program, lender_of, plan_program
+from kernweave.plan.program import HeadStart, Planned, Program, lender_of, plan_program
 from kernweave.plan.segments import Segments
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.interrupts import no_lost_interrupts
@@ -35,6 +36,7 @@ from kernweave.runtime.loading import model_of
 from kernweave.runtime.shared_weights import Shelf
 from kernweave.runtime.targets import processor_for
 from kernweave.runtime.threads import thread_count
+from kernweave.support.collector import rare_collections
 from kernweave.support.errors import ModelError, UnsupportedError, memory_to_compile
 from kernweave.support.pinned_file import content_digest
 from kernweave.support.printable import printable
@@ -50,6 +52,7 @@ class Build(NamedTuple):
     precision: Precision
     schedules: TableSchedules | None = None
     lender: Lender | None = None  # has kernels that need not be generated again
+    start: HeadStart | None = None
 
 
 def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> Planned:
@@ -65,7 +68,14 @@ def plan_segments(segments: Segments, build: Build, progress: Progress = no_prog
     for optimised in segments.optimised():
         progress("Optimising", 2 * len(programs) + 1, stages)
         programs.append(
-            plan_program(optimised, build.target, build.schedules, segments.symbols, build.lender)
+            plan_program(
+                optimised,
+                build.target,
+                build.schedules,
+                segments.symbols,
+                build.lender,
+                build.start,
+            )
         )
         progress("Optimising", 2 * len(programs), stages)
     plan = segments.joined(programs)
@@ -155,21 +165,29 @@ class Compilation:
     def convert(self) -> Imported:
         return self._model.convert(self._options.shapes)
 
-    def plan_builds(self, imported: Imported | None = None) -> list[Planned]:
+    def plan_builds(
+        self, imported: Imported | None = None, start: HeadStart | None = None
+    ) -> list[Planned]:
         """Returns the model's plan for each target. It converts the model unless that is done."""
         imported = imported or self.convert()
-        plans = [plan_graph(imported.graph, build, self.progress) for build in self._builds]
+        builds = [build._replace(start=start) for build in self._builds]
+        plans = [plan_graph(imported.graph, build, self.progress) for build in builds]
         plans = [replace(plan, state=imported.state) for plan in plans]
         if imported.general is None:
             return plans
         general = imported.general()
         return [
             _with_general(plan, general, build, self.progress)
-            for plan, build in zip(plans, self._builds, strict=True)
+            for plan, build in zip(plans, builds, strict=True)
         ]
 
-    def write(self, builds: list[Planned], file: BinaryIO, shelf: Shelf | None = None) -> None:
-        write_programs(builds, file, self.progress, shelf, self._model.metadata())
+    def write(
+        self, builds: list[Planned] | None, file: BinaryIO, shelf: Shelf | None = None
+    ) -> None:
+        """Writes the artifact. Without `builds` it plans them, and LLVM works meanwhile."""
+        with rare_collections(), Compiler() as compiler:
+            builds = builds or self.plan_builds(start=compiler.start)
+            write_programs(builds, file, self.progress, shelf, self._model.metadata(), compiler)
 
     @memory_to_compile
     def load(self, plan: Planned | None = None) -> RuntimeModel:
@@ -180,7 +198,7 @@ class Compilation:
         digest = content_digest(self._model.contents())
 
         def write(file: BinaryIO, shelf: Shelf | None) -> None:
-            self.write([plan] if plan else self.plan_builds(), file, shelf)
+            self.write([plan] if plan else None, file, shelf)
             # Files are checked as they are read, but another thread may have written to an array.
             if content_digest(self._model.contents()) != digest:
                 raise ModelError("the model's weights changed while it was compiled; try again")

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,7 +27,10 @@ class Type(NamedTuple):
 
     def of(self, lanes: int) -> Type:
         """Returns the type that has this many lanes of the same kind of element."""
-        return Type(self.kind, self.bits, lanes)
+        return self if lanes == self.lanes else _type(self.kind, self.bits, lanes)
+
+
+_type = cache(Type)
 
 
 F16, F32, F64 = Type("f", 16), Type("f", 32), Type("f", 64)
@@ -34,6 +38,7 @@ U8, U16, U32, U64 = Type("u", 8), Type("u", 16), Type("u", 32), Type("u", 64)
 I16, I32, I64 = Type("i", 16), Type("i", 32), Type("i", 64)
 BIT, POINTER = Type("b", 1), Type("p", 64)
 COMPARISONS = ("eq", "ne", "lt", "le")
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # right operands that change no integer
 
 
 def sum_type(kernel: MicroKernel) -> Type:
@@ -182,15 +187,25 @@ class Function:
 
     def _unified(self, operands: Sequence[Operand], lanes: int = 1) -> list[Value]:
         """Returns the operands as values of one type, which has at least `lanes` lanes."""
-        types = [x.type for x in operands if isinstance(x, Value)] or [I64]
-        assert len({type.of(1) for type in types}) == 1, f"mixed types {types}"
-        common = types[0].of(max(lanes, *(type.lanes for type in types)))
+        common = None
+        for x in operands:
+            if isinstance(x, Value) and (type := x.type) is not common:
+                assert common is None or type[:2] == common[:2], f"mixed types {common}, {type}"
+                common = type if common is None or type.lanes > common.lanes else common
+        common = common or I64
+        if lanes > common.lanes:
+            common = common.of(lanes)
         return [self.value(x, common) for x in operands]
 
     def op(self, op: str, *operands: Operand) -> Value:
         """Applies an arithmetic operation or a comparison to each lane."""
         values = self._unified(operands)
         type = values[0].type
+        if op in _NEUTRAL and type.kind in "iu":
+            if values[1].constant == _NEUTRAL[op]:
+                return values[0]
+            if values[0].constant == _NEUTRAL[op] and op in ("add", "mul"):
+                return values[1]
         return self.emit(op, BIT.of(type.lanes) if op in COMPARISONS else type, *values)
 
     def select(self, condition: Value, yes: Operand, no: Operand) -> Value:

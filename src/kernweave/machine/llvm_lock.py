@@ -2,7 +2,8 @@
 
 llvmlite makes every call under a lock of its own. A child that was forked while another thread held
 that lock would wait for it for ever. Kernweave therefore uses llvmlite only under the lock here,
-which `fork` takes first.
+which `fork` takes first. Threads that call LLVM without llvmlite's lock announce themselves with
+`beside_others`, and `fork` waits for them too.
 """
 
 from __future__ import annotations
@@ -10,7 +11,8 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -18,10 +20,20 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_inside: set[threading.Lock] = set()  # each is held by a thread that is in `beside_others`
 _postponed: deque[Callable[[], None]] = deque()
+
+
+def _before_fork() -> None:
+    _lock.acquire()
+    for held in list(_inside):
+        with held:
+            pass
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def uses_llvm(function: Callable[P, T]) -> Callable[P, T]:
@@ -40,6 +52,19 @@ def uses_llvm(function: Callable[P, T]) -> Callable[P, T]:
             _run_postponed()
 
     return locked
+
+
+@contextmanager
+def beside_others() -> Iterator[None]:
+    """Keeps `fork` waiting, but no other thread. The block must not wait for `uses_llvm`."""
+    with (held := threading.Lock()):
+        try:
+            with _lock:
+                _inside.add(held)
+            yield
+        finally:
+            _inside.discard(held)
+    _run_postponed()
 
 
 def when_llvm_is_free(action: Callable[[], None]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
@@ -26,11 +26,15 @@ from kernweave.kernels.emitter import Context, Kernel, aligned
 from kernweave.kernels.knobs import Schedule
 from kernweave.kernels.library import Generated, KernelLibrary, Scheduler
 from kernweave.kernels.packing import Packing
+from kernweave.loopir.function import Function
 from kernweave.machine.target import Target
 from kernweave.plan.arena import Arena, Block, plan_arena
 from kernweave.plan.strides import choose_strides
 from kernweave.plan.updates import place_updates
 from kernweave.support.errors import UnsupportedError, memory_to
+
+# Is shown each kernel's function as soon as that is generated, so that its compile can begin.
+HeadStart: TypeAlias = Callable[[Function, Target], None]
 
 
 class Region(enum.IntEnum):
@@ -193,7 +197,7 @@ class Planner:
                 return borrowed
         return self._library.kernels_for(group, scheduler)
 
-    def plan(self, scheduler: Scheduler | None = None) -> Program:
+    def plan(self, scheduler: Scheduler | None = None, start: HeadStart | None = None) -> Program:
         weights: dict[StoredWeight, int] = {}
         blocks: list[Block] = []
         block_of: dict[Node, int] = {}
@@ -227,6 +231,8 @@ class Planner:
             sources = labels_of(nodes)
             read = _parts_touched(nodes)
             for kernel in generated.kernels:
+                if start:
+                    start(kernel.function, self._target)
                 touched = kernel.is_used * total(
                     packing.size(x) if packing else read.get(x, x).size * x.dtype.itemsize
                     for x, packing in kernel.arguments
@@ -255,10 +261,11 @@ def plan_program(
     table: ScheduleTable | None = None,
     symbols: Sequence[str] | None = None,
     lender: Lender | None = None,
+    start: HeadStart | None = None,
 ) -> Program:
     planner = Planner(graph, target, symbols, lender)
     if table is None:
-        return planner.plan()
-    program = planner.plan(partial(table.schedule, planner.groups))
+        return planner.plan(start=start)
+    program = planner.plan(partial(table.schedule, planner.groups), start)
     notes = table.account({step.group: step.generated for step in program.steps})
     return replace(program, table_notes=notes)
