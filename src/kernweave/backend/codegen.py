@@ -35,7 +35,9 @@ def _effort_for(function: Function) -> Effort:
         return Effort.NONE if is_long and function.name != "kw_run" else Effort.LIGHT
     if function.name == "tile":  # Register tiles are written as they should run.
         return Effort.LIGHT
-    return Effort.USUAL if function.name == "kernel" else Effort.FULL
+    if function.name == "kernel" and function.callees & {"tile", "kernel"}:
+        return Effort.SHORT  # Its time is spent in what it calls.
+    return Effort.FULL
 
 
 @lru_cache(maxsize=1024)
@@ -49,7 +51,7 @@ def _llvm_text(function: Function, target: Target, symbol_of: Callable[[Function
     """Prints a function as an LLVM module. Every function that is compiled passes through here."""
     if isinstance(function, GridFunction):
         return kernel_text(function, target)
-    return module_text(function, target, symbol_of, _effort_for(function) == Effort.USUAL)
+    return module_text(function, target, symbol_of, _effort_for(function) == Effort.SHORT)
 
 
 class Module(NamedTuple):

@@ -31,8 +31,8 @@ class Effort(enum.Enum):
 
     NONE = ()  # and machine code is made in the quickest way
     LIGHT = ("SROA", "SimplifyCFG")
-    USUAL = ("SROA", "SCCP", "InstCombine", "SimplifyCFG")
-    FULL = None  # LLVM's own -O2, which takes five times as long as the usual passes
+    SHORT = ("SROA", "SCCP", "InstCombine", "SimplifyCFG")
+    FULL = None  # LLVM's own -O2, which takes five times as long as the short list
 
 
 @cache
@@ -136,7 +136,7 @@ _idle: dict[tuple[Target, bool], deque[Machine]] = defaultdict(deque)
 
 
 @contextmanager
-def machine_for(target: Target, effort: Effort = Effort.USUAL) -> Iterator[Machine]:
+def machine_for(target: Target, effort: Effort = Effort.FULL) -> Iterator[Machine]:
     """Lends a machine that no other thread is using."""
     is_quick = effort == Effort.NONE
     idle = _idle[target, is_quick]

@@ -319,7 +319,9 @@ class Printer(LineWriter):
         self.lines.append(
             f"br label %{latch}\n{latch}:\n{counter}n = add nsw i64 {counter}, {item.detail}"
         )
-        again = self.temporary(f"icmp slt i64 {counter}n, {name(stop)}")
+        # The whole optimiser would make this test one of equality, which needs no counter.
+        test = "ne" if item.detail == 1 and self._hoisting else "slt"
+        again = self.temporary(f"icmp {test} i64 {counter}n, {name(stop)}")
         self.lines.append(f"br i1 {again}, label %{body}, label %{after}\n{after}:")
 
     def _print_forever(self, item: Instruction) -> str:
@@ -344,7 +346,10 @@ def feature_list(target: Target) -> str:
 def module_text(
     function: Function, target: Target, symbol_of: Callable[[Function], str], hoists: bool
 ) -> str:
-    """Prints a function for a CPU, under the name `SELF`. `symbol_of` names each callee."""
+    """Prints a function for a CPU, under the name `SELF`. `symbol_of` names each callee.
+
+    `hoists` does the work on loops that LLVM's short list of passes lacks.
+    """
     printer = Printer(target, symbol_of, hoists)
     printer.block(function.entry)
     printer.block(function.body)

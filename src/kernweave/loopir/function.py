@@ -153,6 +153,7 @@ class Function:
         self.parameters = [Value(self, type) for type in parameters]
         self.entry: list[Instruction] = []  # runs before the body, even if it is written later
         self.body: list[Instruction] = []
+        self.callees: set[str] = set()  # the names of the functions in the loop IR that it calls
         self._block = self.body
         self._scopes: list[dict[Hashable, Value]] = [{}]
 
@@ -282,7 +283,9 @@ class Function:
         `returns` is needed only for the last two, whose signatures are unknown.
         """
         values = [self.value(x, I64) for x in arguments]
-        returns = callee.returns if isinstance(callee, Function) else returns
+        if isinstance(callee, Function):
+            returns = callee.returns
+            self.callees.add(callee.name)
         if returns is None:
             return self.effect("call", *values, detail=callee)
         return self.emit("call", returns, *values, detail=callee)
