@@ -35,9 +35,7 @@ def _effort_for(function: Function) -> Effort:
         return Effort.NONE if is_long and function.name != "kw_run" else Effort.LIGHT
     if function.name == "tile":  # Register tiles are written as they should run.
         return Effort.LIGHT
-    if function.name == "kernel" and function.callees & {"tile", "kernel"}:
-        return Effort.SHORT  # Its time is spent in what it calls.
-    return Effort.FULL
+    return Effort.SHORT if function.delegates else Effort.FULL
 
 
 @lru_cache(maxsize=1024)

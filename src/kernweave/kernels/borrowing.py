@@ -90,6 +90,7 @@ def _places(context: Context) -> dict[str, int]:
 def _caller(kernel: Kernel, values: dict[Symbol, Dim], lender: Context, own: Context) -> Function:
     """Returns a function that lays the sizes out as the lender does, and then calls its kernel."""
     f = Function("kernel", [x.type for x in kernel.function.parameters])
+    f.delegates = True
     frame, arguments, *others = f.parameters
     indices, places = KernelIndices(frame, arguments, own, 1), _places(lender)
     sizes = {places[x.name]: size for x, size in ({THREADS: THREADS.expr} | values).items()}

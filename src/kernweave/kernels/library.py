@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from kernweave.fusion.description import describe_group, kernel_digest
 from kernweave.fusion.groups import Group
+from kernweave.ir.registry import op_of
 from kernweave.kernels.borrowing import Lender, Original
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.knobs import Knob, Knobs, Schedule
@@ -32,6 +33,14 @@ class Generated:
         return next(kernel.kind for kernel in self.kernels if kernel.kind not in ("pack", "fill"))
 
 
+def _generated(group: Group, context: Context) -> list[Kernel]:
+    kernels = generate(group, context)
+    if group.anchor and op_of(group.anchor).is_product:
+        for kernel in kernels:
+            kernel.function.delegates = "tile" in kernel.function.callees
+    return kernels
+
+
 class KernelLibrary:
     """Remembers the kernels of one program by their groups' descriptions.
 
@@ -51,7 +60,7 @@ class KernelLibrary:
             context = replace(self._context, knobs=Knobs(wanted))
             borrowed = next(self._lender.offers(description, context), None)
             self._known[key] = borrowed or Original(
-                description, nodes, generate(group, context), context
+                description, nodes, _generated(group, context), context
             )
         original = self._known[key]
         kernels, counterpart = original.kernels, dict(zip(original.nodes, nodes, strict=True))

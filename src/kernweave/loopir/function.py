@@ -154,6 +154,7 @@ class Function:
         self.entry: list[Instruction] = []  # runs before the body, even if it is written later
         self.body: list[Instruction] = []
         self.callees: set[str] = set()  # the names of the functions in the loop IR that it calls
+        self.delegates = False  # whether nearly all of its time is spent in those
         self._block = self.body
         self._scopes: list[dict[Hashable, Value]] = [{}]
 
