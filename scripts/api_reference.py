@@ -18,13 +18,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
-from kernweave.runtime.model import Model
+import kernweave
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = ("kernweave", "kernweave.onnx_backend", "kernweave.ray", "kernweave.torch_backend")
 
 _WIDTH = 100
-_LAZY_NAMES = {"Model": Model}  # that `kernweave` annotates with, but imports only on use
+# Signatures name these, although their modules import them only on use.
+_LAZY_NAMES = {"Any": Any, **{name: getattr(kernweave, name) for name in dir(kernweave)}}
 _SPECIAL_METHODS = ("__call__", "__iter__", "__len__")  # the only ones with underscores to list
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n", re.MULTILINE)
 _TABLE_HEADINGS = {"Args": "Argument", "Attributes": "Attribute"}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
 
 from kernweave.onnxruntime_api import names as _names
 from kernweave.support import own_source  # noqa: F401  It notes the source files as they are now.
-from kernweave.support.errors import KernweaveError, memory_to_compile
 
+TYPE_CHECKING = False  # `kernweave exec` would wait for `typing` to be imported.
 if TYPE_CHECKING:
+    from typing import Any
+
     from kernweave.budget.choice import PrecisionChoice
     from kernweave.budget.choosing import choose_precision
     from kernweave.generation.decoder import Decoder
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from kernweave.runtime.loading import load
     from kernweave.runtime.model import Model
     from kernweave.session import InferenceSession
+    from kernweave.support.errors import KernweaveError
 
 __all__ = [
     "Decoder",
@@ -41,6 +43,7 @@ _HOMES = {
     "Decoder": "kernweave.generation.decoder",
     "PrecisionChoice": "kernweave.budget.choice",
     "choose_precision": "kernweave.budget.choosing",
+    "KernweaveError": "kernweave.support.errors",
     "Model": "kernweave.runtime.model",
     "QSACache": "kernweave.generation.qsa_cache",
     "load": "kernweave.runtime.loading",
@@ -54,7 +57,6 @@ def __getattr__(name: str) -> Any:
     return _lazy_name(name)
 
 
-@memory_to_compile
 def compile(
     source: Any,
     shapes: Mapping[str, Any] | None = None,
@@ -104,19 +106,26 @@ def compile(
         KernweaveError: The model cannot be read, is malformed or needs something that Kernweave
             lacks; an option is invalid; this machine cannot run the target; or memory ran out.
     """
-    from dataclasses import replace
+    from kernweave.support.collector import rare_collections
+    from kernweave.support.errors import UnsupportedError, memory_to
 
-    from kernweave.driver.opening import compile_source
-    from kernweave.driver.options import CompileOptions, read_table
-    from kernweave.frontends.sources import locate
-    from kernweave.passes.precision.request import Precision
+    with rare_collections():
+        from dataclasses import replace
 
-    options = CompileOptions(shapes=shapes, threads=threads, target=target, table=read_table(table))
-    if max_error is None and samples is None:
-        options = replace(options, precision=Precision.of(precision, keep_float))
-        return compile_source(locate(source).completed(weights, parameters, precision), options)
-    from kernweave.budget.choosing import compile_within
-    from kernweave.budget.request import Request
+        from kernweave.driver.opening import compile_source
+        from kernweave.driver.options import CompileOptions, read_table
+        from kernweave.frontends.sources import locate
+        from kernweave.passes.precision.request import Precision
 
-    request = Request.of(max_error, samples, precision, keep_float)
-    return compile_within(locate(source).completed(weights, parameters, "f32"), options, request)
+    with memory_to("compile the model", UnsupportedError):
+        tuned = read_table(table)
+        options = CompileOptions(shapes=shapes, threads=threads, target=target, table=tuned)
+        if max_error is None and samples is None:
+            options = replace(options, precision=Precision.of(precision, keep_float))
+            return compile_source(locate(source).completed(weights, parameters, precision), options)
+        from kernweave.budget.choosing import compile_within
+        from kernweave.budget.request import Request
+
+        request = Request.of(max_error, samples, precision, keep_float)
+        found = locate(source).completed(weights, parameters, "f32")
+        return compile_within(found, options, request)

@@ -6,21 +6,15 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kernweave.onnxruntime_api import errors, feeds
-from kernweave.onnxruntime_api.binding import IOBinding
 from kernweave.onnxruntime_api.describing import ModelMetadata, NodeArg
-from kernweave.onnxruntime_api.devices import (
-    PROVIDER,
-    OrtEpDevice,
-    OrtMemoryInfo,
-    check_providers,
-)
 from kernweave.onnxruntime_api.errors import failure
 from kernweave.onnxruntime_api.options import RunOptions, SessionOptions, check_run_options
+from kernweave.onnxruntime_api.providers import PROVIDER, check_providers
 from kernweave.onnxruntime_api.recipes import Variant
 from kernweave.onnxruntime_api.values import OrtValue, invalid, unwrapped
 from kernweave.onnxruntime_api.variants import Variants, open_variants
@@ -29,6 +23,9 @@ from kernweave.runtime.buffers import FeedsWithBuffers
 from kernweave.runtime.interrupts import Stopped, stop_condition
 from kernweave.runtime.sizing import remember
 from kernweave.support.errors import KernweaveError
+
+if TYPE_CHECKING:
+    from kernweave.onnxruntime_api.binding import IOBinding
 
 
 def _run_with_options(model: RuntimeModel, inputs: Mapping[str, Any], options: Any) -> Any:
@@ -242,6 +239,8 @@ class InferenceSession:
 
     def io_binding(self) -> IOBinding:
         """Return an empty binding for `run_with_iobinding`."""
+        from kernweave.onnxruntime_api.binding import IOBinding
+
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
@@ -340,19 +339,29 @@ class InferenceSession:
 
     def get_input_memory_infos(self) -> list[Any]:
         """Return an `OrtMemoryInfo` for each input, which names the CPU's memory."""
+        from kernweave.onnxruntime_api.devices import OrtMemoryInfo
+
         return [OrtMemoryInfo() for _ in self._description.input_names]
 
     def get_output_memory_infos(self) -> list[Any]:
         """Return an `OrtMemoryInfo` for each output, which names the CPU's memory."""
+        from kernweave.onnxruntime_api.devices import OrtMemoryInfo
+
         return [OrtMemoryInfo() for _ in self._description.output_names]
 
     def get_input_epdevices(self) -> list[Any]:
         """Return an `OrtEpDevice` for each input, which names the CPU."""
+        from kernweave.onnxruntime_api.devices import OrtEpDevice
+
         return [OrtEpDevice() for _ in self._description.input_names]
 
     def get_provider_graph_assignment_info(self) -> list[Any]:
         """Return one `OrtEpAssignedSubgraph`, which gives every node to the CPU's provider."""
-        return [self._description.assignment]
+        from kernweave.onnxruntime_api.devices import OrtEpAssignedNode, OrtEpAssignedSubgraph
+
+        graph = self._description.outline.graph
+        nodes = [OrtEpAssignedNode(x.name, x.op_type, x.domain) for x in graph.node]
+        return [OrtEpAssignedSubgraph(PROVIDER, nodes)]
 
     def get_tuning_results(self) -> list[Any]:
         """Return an empty list, as ONNX Runtime does for the CPU."""

@@ -75,7 +75,7 @@ def test_a_single_sample_brings_a_warning():
 
 def test_a_repeat_comes_from_the_cache_which_holds_no_trial(cache_dir, monkeypatch):
     first = kernweave.compile(loud_and_quiet(), max_error=1e-3, samples=rows(4))
-    assert sorted(x.suffix for x in cache_dir.iterdir()) == [".choice", ".kw"]
+    assert [len(list(cache_dir.glob(x))) for x in ("*.choice", "*.kw")] == [1, 1]
 
     def refuse(*arguments):
         raise LookupError("searched")

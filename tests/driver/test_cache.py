@@ -46,7 +46,8 @@ def test_other_weights_shapes_or_compiler_miss(builds, monkeypatch):
     assert (result(scaling()), result(scaling(3))) == (2, 3)
     assert kernweave.compile(scaling(), shapes={"n": 2}).inputs[0].shape == (2, 300)
     assert kernweave.compile(scaling(), shapes={"n": 5}).inputs[0].shape == (5, 300)
-    monkeypatch.setattr(cache, "source_digest", lambda: "another release")
+    for name in ("known_source", "source_digest"):
+        monkeypatch.setattr(cache, name, lambda: "another release")
     assert result(scaling()) == 2
     assert builds.call_count == 5
 
@@ -73,7 +74,7 @@ def test_a_cache_copied_to_a_lesser_processor_misses(builds, monkeypatch):
 )
 def test_a_damaged_entry_is_built_again(builds, cache_dir, damage):
     result(scaling())
-    (entry,) = cache_dir.iterdir()
+    (entry,) = cache_dir.glob("*.kw")
     content = entry.read_bytes()
     entry.unlink()
     entry.write_bytes(damage(content))
@@ -104,7 +105,7 @@ print([float(result(scaling())), len(built)])
 def test_processes_that_want_one_model_compile_it_once(cache_dir):
     with ThreadPoolExecutor(3) as pool:
         assert sorted(pool.map(run_script, [BUILDER] * 3)) == [[2, 0], [2, 0], [2, 1]]
-    assert len(list(cache_dir.iterdir())) == 1
+    assert len(list(cache_dir.glob("*.kw"))) == 1
 
 
 def test_what_killed_writers_left_goes_and_nothing_else(cache_dir):
@@ -130,5 +131,5 @@ def test_old_entries_make_room(builds, cache_dir, monkeypatch):
     monkeypatch.setenv("KERNWEAVE_CACHE_GB", "0")
     first = kernweave.compile(scaling())
     assert result(scaling(3)) == result(scaling(3)) == 3
-    assert (builds.call_count, len(list(cache_dir.iterdir()))) == (2, 1)
+    assert (builds.call_count, len(list(cache_dir.glob("*.kw")))) == (2, 1)
     assert only(first.run(ONES)).max() == 2

@@ -330,7 +330,7 @@ def test_with_nowhere_to_write_an_artifact_is_held_in_memory(artifact, cache_dir
 
 def test_a_copy_is_private_and_is_made_again_if_it_is_damaged(artifact, cache_dir):
     kernweave.load(artifact)
-    (entry,) = cache_dir.iterdir()
+    (entry,) = cache_dir.glob("*.copy")
     assert entry.stat().st_mode & 0o777 == 0o600
     entry.write_bytes(entry.read_bytes()[:-400] + bytes(400))
     assert (only(kernweave.load(artifact).run(ONES)) == 2).all()
@@ -343,12 +343,12 @@ def test_a_damaged_artifact_is_refused_although_its_copy_is_whole(artifact, cach
     artifact.write_bytes(whole[:-400] + bytes(400))
     with pytest.raises(KernweaveError, match=r"m\.kw: damaged"):
         kernweave.load(artifact)
-    assert [path.read_bytes() for path in cache_dir.iterdir()] == [whole]
+    assert [path.read_bytes() for path in cache_dir.glob("*.copy")] == [whole]
 
 
 def test_an_entry_that_a_stranger_put_in_an_open_folder_is_not_run(cache_dir, monkeypatch):
     kernweave.compile(scaling(1))
-    (entry,) = cache_dir.iterdir()
+    (entry,) = cache_dir.glob("*.kw")
     kernweave.compile(scaling(2)).save(entry)
     cache_dir.chmod(0o1777)
     fstat = os.fstat

@@ -296,3 +296,26 @@ os.execvpe = lambda *arguments: sys.exit(print(json.dumps(list(sys.modules))))
 main(["exec", "--", "true"])
 """
     assert {"numpy", "typer", "llvmlite"}.isdisjoint(run_script(script))
+
+
+SOURCE_DIGEST = """
+import json, sys
+sys.path.insert(0, sys.argv[1])
+from kernweave.runtime.notes import known_source
+from kernweave.support import own_source
+own_source._SETTLED_NS = 0
+known = known_source()
+print(json.dumps([known, own_source.source_digest.cache_info().misses, own_source.source_digest()]))
+"""
+
+
+@pytest.mark.slow
+def test_kernweaves_source_is_read_again_only_once_it_has_changed(trusted, tmp_path):
+    own = shutil.copytree(Path(kernweave.__file__).parent, tmp_path / "site" / "kernweave")
+    first, second = (run_script(SOURCE_DIGEST, own.parent) for _ in range(2))
+    assert first == [first[2], 1, first[2]] and second == [first[2], 0, first[2]]
+    before = (edited := own / "session.py").stat()
+    edited.write_bytes(edited.read_bytes().replace(b"stand-in", b"stand in"))
+    os.utime(edited, ns=(before.st_atime_ns, before.st_mtime_ns))
+    known, _, real = run_script(SOURCE_DIGEST, own.parent)
+    assert known == real != first[2]

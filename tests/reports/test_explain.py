@@ -108,7 +108,7 @@ def test_a_model_that_is_not_run_has_no_times_and_packs_no_weights(explain, cach
     report = explain(f"{ENCODER} {option}")
     assert report["timing"]["basis"] == "none" and why in report["timing"]["note"]
     assert {kernel["time"] for kernel in report["kernels"]} == {None}
-    assert not cache_dir.exists()
+    assert not list(cache_dir.glob("*.kw"))
 
 
 def test_equal_kernels_are_listed_once(explain):

@@ -61,7 +61,7 @@ def test_threads_compile_at_once(cache_dir):
     with ThreadPoolExecutor(6) as pool:
         for source, model in zip(sources, pool.map(kernweave.compile, sources), strict=True):
             assert_close(model.run(x), onnxruntime_of(source)(x))
-    assert [path.suffix for path in cache_dir.iterdir()] == [".kw"] * 3
+    assert len(list(cache_dir.glob("*.kw"))) == 3 and not list(cache_dir.glob(".*"))
 
 
 def exit_codes_of_children_that_load(path):

@@ -30,6 +30,7 @@ from kernweave.runtime.threads import thread_count
 from kernweave.support.errors import ArtifactError, ModelError, UnsupportedError, memory_to_compile
 from kernweave.support.json_fields import parse_json
 from kernweave.support.own_source import source_digest
+from kernweave.support.progress import compile_progress
 from kernweave.support.pinned_file import content_digest
 from kernweave.workload.samples import GivenSamples
 
@@ -121,7 +122,8 @@ def _warn_if_unchecked(choice: PrecisionChoice) -> None:
 
 def compile_within(source: Source, options: CompileOptions, request: Request) -> RuntimeModel:
     """Serves `kernweave.compile`, which can only log the report."""
-    model, choice = compile_chosen(source, options, request)
+    with compile_progress() as progress:
+        model, choice = compile_chosen(source, options, request, progress)
     logging.getLogger("kernweave").info("error budget:\n%s", choice)
     _warn_if_unchecked(choice)
     return model
@@ -170,6 +172,7 @@ def choose_precision(
     request = Request.of(max_error, samples, None, keep_float)
     options = CompileOptions(shapes=shapes, threads=threads, target=target, table=read_table(table))
     file = _open(locate(source).completed(weights, parameters, "f32"), options)
-    choice = _choose(file, options, request, no_progress)
+    with compile_progress() as progress:
+        choice = _choose(file, options, request, progress)
     _warn_if_unchecked(choice)
     return choice

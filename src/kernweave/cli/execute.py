@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import signal
 import sys
-from contextlib import suppress
-from typing import NoReturn
 
 from kernweave.onnxruntime_api.replacing import replacing_variables
 
@@ -16,14 +13,24 @@ _NOT_RUNNABLE, _NOT_FOUND = 126, 127  # a shell's statuses
 _LONGEST_FIRST_LINE = 256
 
 
+def _which(program: str) -> str:
+    """Finds a program, or returns "". Importing `shutil` for this would delay every start."""
+    folders = [""] if os.path.dirname(program) else os.get_exec_path()
+    paths = (os.path.join(folder, program) for folder in folders)
+    return next((x for x in paths if os.path.isfile(x) and os.access(x, os.X_OK)), "")
+
+
 def _with_interpreter(command: list[str]) -> list[str]:
     """Returns the command. For a Python script, the words of its `#!` line come first."""
-    with suppress(OSError), open(path := shutil.which(command[0]) or "", "rb") as file:
-        if (line := file.readline(_LONGEST_FIRST_LINE)).startswith(b"#!"):
-            words = os.fsdecode(line[2:]).split()
-            for position, word in enumerate(words):
-                if _is_python(word):
-                    return [*words[position:], path, *command[1:]]
+    try:
+        with open(path := _which(command[0]), "rb") as file:
+            line = file.readline(_LONGEST_FIRST_LINE)
+    except OSError:
+        return command
+    words = os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
+    for position, word in enumerate(words):
+        if _is_python(word):
+            return [*words[position:], path, *command[1:]]
     return command
 
 
@@ -51,7 +58,7 @@ def _reading_environment(command: list[str]) -> list[str] | None:
     return None if words == given else words
 
 
-def execute(command: list[str]) -> NoReturn:
+def execute(command: list[str]) -> None:
     """Becomes the program, in which and in whose children Kernweave is onnxruntime."""
     if plain := _reading_environment(command):
         command = plain  # Python must still see none of the variables that those flags hide.
@@ -69,7 +76,7 @@ def execute(command: list[str]) -> NoReturn:
             signal.signal(number, handler)
         hint = f"; try `python {command[0]}`" * command[0].endswith(".py")
         reason = getattr(error, "strerror", "not a command")
-        if isinstance(error, FileNotFoundError) and shutil.which(command[0]):
+        if isinstance(error, FileNotFoundError) and _which(command[0]):
             reason = "its interpreter is missing, or its `#!` line has a Windows line ending"
         say(f"kernweave: cannot run {command[0]!r}: {reason}{hint}", file=sys.stderr)
         is_missing = isinstance(error, FileNotFoundError | ValueError)

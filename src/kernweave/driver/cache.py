@@ -10,6 +10,7 @@ import llvmlite
 
 from kernweave.contract.container import Artifact
 from kernweave.driver.options import KEYED_BY, CompileOptions
+from kernweave.runtime.notes import known_source
 from kernweave.runtime.shared_weights import Shelf, read_linked
 from kernweave.runtime.store import artifact_path, cached, limit_bytes, open_entry, seal, uncached
 from kernweave.support.own_source import source_digest, was_upgraded
@@ -38,7 +39,7 @@ def cache_key(source: str, model_digest: str, options: CompileOptions, *more: st
 
 def found_in_cache(model_digest: str, options: CompileOptions) -> Artifact | None:
     limit_bytes()  # A wrong setting is refused, whether or not the cache has the model.
-    if (source := source_digest()) is None:
+    if (source := known_source()) is None:
         return None
     return open_entry(artifact_path(cache_key(source, model_digest, options)), read_linked)
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from kernweave.frontends.sources import Source
 from kernweave.support.errors import UnsupportedError
-from kernweave.support.json_fields import looks_like_json
 
 if TYPE_CHECKING:
     from kernweave.frontends.model_file import ModelFile
 
 _ZIP_MAGIC = b"PK\3\4"  # A `.pt2` file is a zip archive, and no other format is.
+_IR_VERSION_TAG = b"\x08"  # Nearly every ONNX file starts with this, and no JSON does.
 
 
 def _is_pytorch(source: Source) -> bool:
@@ -21,6 +21,10 @@ def _is_pytorch(source: Source) -> bool:
 
 def is_onnx(source: Source) -> bool:
     """ONNX has no mark of its own, so a file is taken for it if it has no other format's."""
+    if source.peek(1) == _IR_VERSION_TAG:
+        return True
+    from kernweave.support.json_fields import looks_like_json
+
     return not _is_pytorch(source) and not looks_like_json(source.peek(4096))
 
 

@@ -7,14 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kernweave.frontends.hub import HUB, HubFile, blob_folders
 from kernweave.support.errors import ModelError, UnsupportedError
 from kernweave.support.input_files import check_not_stand_in, check_size
-from kernweave.support.json_fields import Field, parse_json
 from kernweave.support.limits import LARGEST_TEXT_BYTES
 from kernweave.support.pinned_file import PinnedFile, digest_of
+
+if TYPE_CHECKING:
+    from kernweave.frontends.hub import HubFile
+    from kernweave.support.json_fields import Field
 
 RANDOM_WEIGHTS = "random"
 # A model may have a file for each tensor, and a process may be allowed only 256 descriptors.
@@ -108,6 +110,8 @@ class Source:
 
     @cached_property
     def json(self) -> Field:
+        from kernweave.support.json_fields import parse_json
+
         return parse_json(self.read(), self.label, ModelError)
 
     def companion(self, location: str) -> PinnedFile:
@@ -146,6 +150,8 @@ class Source:
             raise NotBeside(f"{location!r} is outside the model's folder")
         if self.hub and not self.data_folder:
             return self.hub.neighbour(location)
+        from kernweave.frontends.hub import blob_folders
+
         homes += [folder.resolve(), *blob_folders(folder.resolve())]
         real = Path(os.path.realpath(folder / location))
         if not any(real.is_relative_to(home) for home in homes):
@@ -157,9 +163,12 @@ def locate(source: Any) -> Source:
     """Returns the source for anything that can be passed as a model. A hub file is downloaded."""
     if isinstance(source, Source):
         return source
-    if isinstance(source, str) and source.startswith(HUB):
-        found = HubFile.download(source)
-        return Source(source, found.path, found)
+    if isinstance(source, str) and "://" in source:
+        from kernweave.frontends.hub import HUB, HubFile
+
+        if source.startswith(HUB):
+            found = HubFile.download(source)
+            return Source(source, found.path, found)
     if isinstance(source, str | os.PathLike):
         return Source(os.fsdecode(source), Path(os.fsdecode(source)))
     if isinstance(source, bytes | bytearray | memoryview):

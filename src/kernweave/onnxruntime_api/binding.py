@@ -10,8 +10,8 @@ import numpy as np
 
 from kernweave.onnxruntime_api import errors
 from kernweave.onnxruntime_api.describing import Description
-from kernweave.onnxruntime_api.devices import check_device
 from kernweave.onnxruntime_api.errors import failure
+from kernweave.onnxruntime_api.providers import check_device
 from kernweave.onnxruntime_api.values import OrtValue, invalid, unwrapped, whole_byte_dtype
 from kernweave.runtime.buffers import ALL_MEMORY, Buffer, address_of
 

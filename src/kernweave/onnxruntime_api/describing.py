@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from kernweave.onnxruntime_api.devices import PROVIDER
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.notes import noted, noted_json
 
@@ -60,24 +59,6 @@ class ModelMetadata:
     graph_description: str = ""
     version: int = _NO_VERSION
     custom_metadata_map: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class OrtEpAssignedNode:
-    name: str
-    op_type: str
-    domain: str
-
-
-@dataclass(frozen=True)
-class OrtEpAssignedSubgraph:
-    """The nodes that one provider runs."""
-
-    ep_name: str
-    _nodes: list[OrtEpAssignedNode]
-
-    def get_nodes(self) -> list[OrtEpAssignedNode]:
-        return self._nodes
 
 
 def describe(whole: onnx.ModelProto) -> Description:
@@ -157,11 +138,6 @@ class Description:
     def works(self) -> dict[str, int]:
         """For each output, a bit for each tensor that has to be computed for it."""
         return {name: int(bits, 16) for name, bits in self._read("work_for_outputs").items()}
-
-    @property
-    def assignment(self) -> OrtEpAssignedSubgraph:
-        nodes = [OrtEpAssignedNode(x.name, x.op_type, x.domain) for x in self.outline.graph.node]
-        return OrtEpAssignedSubgraph(PROVIDER, nodes)
 
     @property
     def metadata(self) -> ModelMetadata:

@@ -7,9 +7,11 @@ import sys
 from collections.abc import Iterable
 from functools import cache
 from importlib.machinery import PathFinder
-from importlib.util import module_from_spec
 from types import ModuleType
-from typing import Any
+
+TYPE_CHECKING = False  # `kernweave exec` would wait for `typing` to be imported.
+if TYPE_CHECKING:
+    from typing import Any
 
 # The folder that holds the stand-in package and its metadata, and how any Kernweave's ends.
 _STAND_IN_END = os.path.join("onnxruntime_api", "search_path")
@@ -45,6 +47,8 @@ def _extension() -> ModuleType | None:
     spec = PathFinder.find_spec(_EXTENSION, folders("capi"))
     if not spec or not spec.loader:
         return None
+    from importlib.util import module_from_spec
+
     spec.loader.exec_module(module := module_from_spec(spec))
     return module
 

@@ -6,7 +6,10 @@ import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from types import SimpleNamespace
-from typing import Any
+
+TYPE_CHECKING = False  # `kernweave exec` would wait for `typing` to be imported.
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def _homes(**names_by_module: str) -> dict[str, str]:
@@ -20,9 +23,9 @@ def _homes(**names_by_module: str) -> dict[str, str]:
 # The names of the package `onnxruntime`.
 PUBLIC = _homes(
     binding="IOBinding SessionIOBinding",
-    describing="ModelMetadata NodeArg OrtEpAssignedNode OrtEpAssignedSubgraph",
-    devices="OrtArenaCfg OrtDevice OrtEpDevice OrtHardwareDevice OrtMemoryInfo get_all_providers "
-    "get_available_providers get_device get_ep_devices",
+    describing="ModelMetadata NodeArg",
+    devices="OrtArenaCfg OrtDevice OrtEpAssignedNode OrtEpAssignedSubgraph OrtEpDevice "
+    "OrtHardwareDevice OrtMemoryInfo get_ep_devices",
     enums="ExecutionMode ExecutionOrder GraphOptimizationLevel OrtAllocatorType OrtCompileApiFlags "
     "OrtDeviceMemoryType OrtDeviceVendorId OrtExecutionProviderDevicePolicy OrtHardwareDeviceType "
     "OrtMemType OrtMemoryInfoDeviceType OrtSparseFormat",
@@ -33,6 +36,7 @@ PUBLIC = _homes(
     "get_version_string has_collective_ops package_name preload_dlls print_debug_info "
     "set_default_logger_callback set_default_logger_severity set_default_logger_verbosity "
     "set_global_thread_pool_sizes set_seed version",
+    providers="get_all_providers get_available_providers get_device",
     refused="AdapterFormat LoraAdapter SparseTensor register_execution_provider_library "
     "unregister_execution_provider_library",
     session="InferenceSession",
@@ -59,7 +63,10 @@ def lazy_module(
 
     def get(name: str) -> Any:
         if name in homes:
-            return namespace.setdefault(name, getattr(import_module(homes[name]), name))
+            from kernweave.support.collector import rare_collections
+
+            with rare_collections():
+                return namespace.setdefault(name, getattr(import_module(homes[name]), name))
         if otherwise and (found := otherwise(name)) is not None:
             return found
         raise AttributeError(f"module {module!r} has no attribute {name!r}")

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kernweave.onnxruntime_api import errors, process
-from kernweave.onnxruntime_api.devices import check_providers
 from kernweave.onnxruntime_api.enums import ExecutionMode, ExecutionOrder, GraphOptimizationLevel
 from kernweave.onnxruntime_api.errors import failure
 from kernweave.onnxruntime_api.options_reading import config_entry, is_onnxruntimes
+from kernweave.onnxruntime_api.providers import check_providers
 from kernweave.onnxruntime_api.refused import refuse, refuse_adapters
 from kernweave.onnxruntime_api.values import invalid
 from kernweave.runtime.interrupts import check_stop_conditions

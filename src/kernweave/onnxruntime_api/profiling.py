@@ -13,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from kernweave.onnxruntime_api.devices import PROVIDER
+from kernweave.onnxruntime_api.providers import PROVIDER
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.profile import StepRecord
 from kernweave.support.errors import KernweaveError

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kernweave.onnxruntime_api import errors
-from kernweave.onnxruntime_api.devices import OrtMemoryInfo, check_device
 from kernweave.onnxruntime_api.element_types import code_of, dtype_for, text_of
 from kernweave.onnxruntime_api.errors import failure
+from kernweave.onnxruntime_api.providers import check_device
 from kernweave.onnxruntime_api.refused import refuse, refuse_sparse
+
+if TYPE_CHECKING:
+    from kernweave.onnxruntime_api.devices import OrtMemoryInfo
 
 _DLPACK_CPU = (1, 0)
 

@@ -6,7 +6,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,11 +14,13 @@ from kernweave.contract.container import Artifact
 from kernweave.contract.layouts import visible_specs
 from kernweave.contract.signature import Signature, TensorSpec
 from kernweave.runtime.model import Model
-from kernweave.runtime.profile import StepRecord
 from kernweave.runtime.threads import thread_count
 from kernweave.support.errors import InputError, SizeError, memory_to
 from kernweave.support.output_files import atomic_write
 from kernweave.support.printable import printable
+
+if TYPE_CHECKING:
+    from kernweave.runtime.profile import StepRecord
 
 
 class RuntimeModel(Model):

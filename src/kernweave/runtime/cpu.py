@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise, repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,11 +19,13 @@ from kernweave.contract.symbolic import evaluate
 from kernweave.runtime.buffers import Buffer, addressof, from_buffer
 from kernweave.runtime.interrupts import Pace
 from kernweave.runtime.linking import CallMemory, LinkedCode, traced
-from kernweave.runtime.profile import StepRecord, step_records
 from kernweave.runtime.recycling import LARGE_OUTPUT, Recycler
 from kernweave.runtime.single_call import SingleCallModel
 from kernweave.runtime.sizing import SURELY_SHORT, Sizing
 from kernweave.support.errors import InputError
+
+if TYPE_CHECKING:
+    from kernweave.runtime.profile import StepRecord
 
 
 class CpuModel(SingleCallModel):
@@ -199,4 +201,6 @@ class CpuModel(SingleCallModel):
         symbols = self._new_sizing(self.signature.arrays(feeds)).symbols
         spans = traced(partial(self._call, feeds))
         times = [(len(spans[step]), spans[step]) for step in range(len(self._steps))]
+        from kernweave.runtime.profile import step_records
+
         return step_records(self._steps, repeat(symbols), times)

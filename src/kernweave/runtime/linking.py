@@ -6,6 +6,7 @@ import ctypes
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from kernweave.contract.abi import SPAN_WORDS, Frame, Trace
 from kernweave.contract.container import Artifact
 from kernweave.contract.faults import Cause, Fault
 from kernweave.runtime.native import Code, Memory
-from kernweave.runtime.profile import Span
 from kernweave.runtime.recycling import SMALL_ARENA, Kept, with_room_to_grow
 from kernweave.runtime.threads import shared_pool
 from kernweave.support.errors import ArtifactError
+
+if TYPE_CHECKING:
+    from kernweave.runtime.profile import Span
 
 _FIRST_TRACE_CAPACITY = 1 << 14  # spans
 

@@ -10,19 +10,17 @@ import json
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from kernweave.runtime.store import NOTE_SUFFIX, cache_folder, open_entry
 from kernweave.support.errors import ArtifactError
 from kernweave.support.output_files import atomic_write
-from kernweave.support.own_source import source_digest, was_upgraded
+from kernweave.support.own_source import source_digest, source_version, was_upgraded
 
 
-def _path(subject: str) -> Path | None:
-    """Each release has its own notes. A process whose source has left the disk has none."""
-    if (source := source_digest()) is None:
-        return None
+def _path(source: str, subject: str) -> Path:
     key = hashlib.sha256(ascii((source, subject)).encode()).hexdigest()
     return cache_folder() / f"{key}{NOTE_SUFFIX}"
 
@@ -38,16 +36,35 @@ def _read(file: BinaryIO, label: str) -> bytes:
     return content
 
 
-def read_note(subject: str) -> bytes | None:
-    return open_entry(path, _read) if (path := _path(subject)) else None
-
-
-def write_note(subject: str, content: bytes) -> None:
-    if (path := _path(subject)) and read_note(subject) != content and not was_upgraded():
+def _write(path: Path, content: bytes) -> None:
+    if open_entry(path, _read) != content and not was_upgraded():
         with suppress(OSError, ArtifactError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with atomic_write(path, is_synced=False) as file:
                 file.writelines([_checksum(content), content])
+
+
+@cache
+def known_source() -> str | None:
+    """Returns `source_digest()`, which is noted so that most processes need not read the source."""
+    if (version := source_version()) is None:
+        return source_digest()
+    path = _path(__file__, "digest of the source")
+    if (note := open_entry(path, _read)) and note.startswith(version):
+        return note.removeprefix(version).decode()
+    if digest := source_digest():
+        _write(path, version + digest.encode())
+    return digest
+
+
+def read_note(subject: str) -> bytes | None:
+    """Each release has its own notes. A process whose source has left the disk has none."""
+    return open_entry(_path(source, subject), _read) if (source := known_source()) else None
+
+
+def write_note(subject: str, content: bytes) -> None:
+    if source := known_source():
+        _write(_path(source, subject), content)
 
 
 def noted(subject: str, work_out: Callable[[], bytes]) -> bytes:

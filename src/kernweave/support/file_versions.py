@@ -27,7 +27,7 @@ from functools import cache
 
 _OVERLAY = 0x794C7630
 _TRUSTED = {0xEF53: "ext4", 0x58465342: "xfs", 0x9123683E: "btrfs", 0xF2F52010: "f2fs"}
-_COARSE_NS = 10**6
+COARSE_NS = 10**6  # A time that is a multiple of this counts as coarse.
 # How old a change must be if the file is known to have no writer, and if that is unknown. The clock
 # that gives files their times ticks every 10 ms or sooner.
 _SETTLED_NS, _SURELY_SETTLED_NS = 50 * 10**6, 10 * 10**9
@@ -82,7 +82,7 @@ def version_of(descriptor: int) -> str | None:
     try:
         now, status = time.time_ns(), os.fstat(descriptor)
         age, kind = now - status.st_ctime_ns, _file_system(descriptor)
-        if kind not in (*_TRUSTED, _OVERLAY) or not status.st_ctime_ns % _COARSE_NS:
+        if kind not in (*_TRUSTED, _OVERLAY) or not status.st_ctime_ns % COARSE_NS:
             return None
         has_writer = _has_writer(descriptor)
         if has_writer or age < (_SURELY_SETTLED_NS if has_writer is None else _SETTLED_NS):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from functools import cache
 
 
@@ -31,7 +32,22 @@ def _source_stamps() -> dict[str, tuple[int, int, int]]:
     return stamps
 
 
-_STAMPS_AT_IMPORT = _source_stamps()
+_IMPORTED_NS, _STAMPS_AT_IMPORT = time.time_ns(), _source_stamps()
+_SETTLED_NS = 2 * 10**9  # A file that is older than this gets a new time from any further write.
+
+
+def source_version() -> bytes | None:
+    """Returns what stands for the imported source without reading it, or None if in doubt."""
+    import hashlib
+
+    from kernweave.support.file_versions import COARSE_NS, boot_id
+
+    changes = [changed for _, _, changed in _STAMPS_AT_IMPORT.values()]
+    if max(changes, default=0) > _IMPORTED_NS - _SETTLED_NS or not any(
+        x % COARSE_NS for x in changes
+    ):
+        return None
+    return hashlib.sha256(ascii((boot_id(), _STAMPS_AT_IMPORT)).encode()).hexdigest().encode()
 
 
 def was_upgraded() -> bool:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from kernweave.onnx_backend import KernweaveBackend
-from kernweave.onnxruntime_api.devices import check_device
 from kernweave.onnxruntime_api.options import SessionOptions
+from kernweave.onnxruntime_api.providers import check_device
 from kernweave.session import InferenceSession
 
 from .backend_rep import OnnxRuntimeBackendRep
