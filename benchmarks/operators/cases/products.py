@@ -28,6 +28,16 @@ def _by_input(left: Shape, right: Shape, dtype: DTypeLike = np.float32) -> Case:
     return lambda n: n.op("MatMul", _rows(n, left, dtype), n.input(*right, dtype=dtype, free=free))
 
 
+def _gemm(left: Shape, right: Shape, **attributes: Any) -> Case:
+    return lambda n: n.op("Gemm", n.input(*left), n.input(*right), **attributes)
+
+
+def _integers(left: Shape, right: Shape) -> Case:
+    return lambda n: n.op(
+        "MatMulInteger", _rows(n, left, np.uint8), n.weights(*right, dtype=np.int8)
+    )
+
+
 def _einsum(equation: str, *shapes: Shape, free: Shape = ()) -> Case:
     return lambda n: n.op("Einsum", *(n.input(*x, free=free) for x in shapes), equation=equation)
 
@@ -64,6 +74,33 @@ CASES: dict[str, Case] = {
     "matmul_batch4x4": _by_input((20000, 4, 4), (20000, 4, 4)),
     "matmul_batched": _by_input((96, 49, 32), (96, 32, 49)),
     "matmul_f64": _by_weights((256, 512), (512, 512), np.float64),
+    "matmul_f64_input": _by_input((256, 512), (512, 512), np.float64),
+    "matmul_f64_gemv": _by_weights((1, 1024), (1024, 1024), np.float64),
+    "matmul_f16": _by_weights((128, 512), (512, 512), np.float16),
+    "matmul_f16_gemv_input": _by_input((1, 2048), (2048, 2048), np.float16),
+    "matmul_i32": _by_weights((128, 256), (256, 256), np.int32),
+    "matmul_i64": _by_input((128, 256), (256, 256), np.int64),
+    "matmul_u8": _integers((128, 768), (768, 768)),
+    "matmul_u8_gemv": _integers((1, 2048), (2048, 2048)),
+    "matmul_3_rows_input": _by_input((3, 2048), (2048, 2048)),
+    "matmul_8_rows_input": _by_input((8, 2048), (2048, 2048)),
+    "matmul_32_rows_input": _by_input((32, 2048), (2048, 2048)),
+    "matmul_square_input": _by_input((512, 512), (512, 512)),
+    "matmul_gemv_tall": _by_input((1, 20000), (20000, 64)),
+    "matmul_4_columns": _by_weights((20000, 256), (256, 4)),
+    "matmul_10_columns": _by_weights((10000, 128), (128, 10)),
+    "matmul_outer": _by_input((1024, 1), (1, 1024)),
+    "matmul_dot": _by_input((1000000,), (1000000,)),
+    "matmul_batch_matvec": _by_input((64, 256, 64), (64, 64, 1)),
+    "matmul_batch_gemv": _by_input((64, 1, 256), (64, 256, 64)),
+    "matmul_batch16x16": _by_input((2000, 16, 16), (2000, 16, 16)),
+    "matmul_shallow": _by_weights((12544, 16), (16, 96)),
+    "matmul_weights_first": lambda n: n.op("MatMul", n.weights(1024, 1024), n.input(1024, 1)),
+    "gemm_gemv_transposed": _gemm((1, 2048), (2048, 2048), transB=1),
+    "gemm_8_rows_transposed": _gemm((8, 2048), (2048, 2048), transB=1),
+    "gemm_gram": _gemm((4096, 128), (4096, 128), transA=1),
+    "gemm_matvec_transposed": _gemm((2048, 2048), (2048, 1), transA=1),
+    "gemm_both_transposed": _gemm((512, 256), (384, 512), transA=1, transB=1),
     "einsum_attn": _einsum("bqhd,bkhd->bhqk", (2, 128, 8, 64), (2, 128, 8, 64), free=(1,)),
     "einsum_three": _einsum("bi,oij,bj->bo", (128, 64), (32, 64, 64), (128, 64)),
     "gqa_one_token": _grouped_attention,

@@ -54,8 +54,8 @@ class Packing:
 
     @property
     def dot(self) -> int:
-        """The rows that one 32-bit lane multiplies at once."""
-        return 4 // self.held.itemsize
+        """The rows that one lane multiplies at once."""
+        return max(4 // self.held.itemsize, 1)
 
     @property
     def widened(self) -> Packing:

@@ -42,12 +42,14 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # right operands that chang
 
 
 def sum_type(kernel: MicroKernel) -> Type:
+    if kernel.dot == 1:
+        return word_type(kernel)
     return I32 if kernel.is_integer else F32
 
 
 def word_type(kernel: MicroKernel) -> Type:
-    """Returns the type in which a micro-kernel takes its operands: a float32, or packed bits."""
-    return F32 if kernel.dot == 1 else I32
+    """Returns the type in which a micro-kernel takes its operands: a number, or packed bits."""
+    return Type(kernel.left.kind, 8 * kernel.word_bytes) if kernel.dot == 1 else I32
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -244,7 +246,7 @@ class Function:
         integers may be given by its address, which saves a register.
         """
         if kernel.dot == 1:
-            return self.op("fma", *words, sums)
+            return sums + words[0] * words[1] if kernel.is_integer else self.op("fma", *words, sums)
         return self.emit("dot", sums.type, sums, *words, detail=kernel)
 
     def any(self, mask: Value) -> Value:

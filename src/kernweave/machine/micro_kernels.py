@@ -40,9 +40,13 @@ class MicroKernel:
     latency: int = 4  # in cycles
 
     @property
+    def word_bytes(self) -> int:
+        return max(self.left.itemsize, 4)
+
+    @property
     def dot(self) -> int:
         """The numbers in a word, and so the multiply-adds that one lane does in a step."""
-        return 4 // self.left.itemsize
+        return self.word_bytes // self.left.itemsize
 
     @property
     def is_integer(self) -> bool:
@@ -112,6 +116,13 @@ MICRO_KERNELS = (
     MicroKernel("vpdpbusd", _U8, _I8, _VNNI, "x86.avx512.vpdpbusd.{bits}"),
     MicroKernel("sdot", _I8, _I8, ("dotprod",), "aarch64.neon.sdot.v4i32.v16i8"),
     MicroKernel("pmaddubsw", _U8, _I8, ("ssse3",), is_fused=False, needs_headroom=True),
+)
+
+# These take one number of 32 or 64 bits at a time, and their sums have its type. They need no
+# particular instruction, and no pass converts numbers for them.
+WIDE_KERNELS = tuple(
+    MicroKernel(f"wide {dtype}", dtype, dtype, FMA.features)
+    for dtype in map(np.dtype, ("float64", "int32", "uint32", "int64", "uint64"))
 )
 
 _amx = partial(MatrixKernel, side=16, grid=(2, 2), repaying_rows=4, has_own_registers=True)

@@ -57,7 +57,10 @@ class Target:
 
     def micro_kernel(self, left: np.dtype[Any], has_headroom: bool = False) -> MicroKernel:
         """Returns the fastest micro-kernel for a left operand of this type."""
-        usable = (x for x in self.micro_kernels if has_headroom or not x.needs_headroom)
+        from kernweave.machine.micro_kernels import WIDE_KERNELS
+
+        kernels = (*self.micro_kernels, *WIDE_KERNELS)
+        usable = (x for x in kernels if has_headroom or not x.needs_headroom)
         return next(kernel for kernel in usable if kernel.left == left)
 
     @property

@@ -19,6 +19,8 @@ from kernweave.ir.registry import op_of
 _FEW_CHANNELS = 16
 # From this many queries on, keys are read so often that gathering them first pays.
 _MANY_QUERIES = 384
+# A product of up to so many columns may be transposed, and rows of such a length fill vectors.
+_FEW_COLUMNS, _LONG_ROW = 16, 32
 # LLVM's time grows with the square of the tensors that one kernel joins.
 _MOST_JOINED = 64
 
@@ -47,6 +49,28 @@ def _with_padding_stored(b: Builder, node: Node, x: Node, w: Node) -> Node | Non
     padded = b.emit("copy", b.emit("pad", x, b.constant(0, x.dtype), **window.margins))
     attrs = node.attrs | {"window": window.unpadded()}
     return b.emit("conv", padded, w, **attrs)
+
+
+def _is_better_transposed(left: Node, right: Node) -> bool:
+    """Tells whether a matmul of few columns should become one of few rows.
+
+    That reads the large operand where it lies, whichever of its axes is dense.
+    """
+    if not left.dtype == right.dtype == FLOAT32 or right.op == "widen" or left.rank != right.rank:
+        return False
+    (rows, depth), columns = map(estimate, left.shape[-2:]), right.shape[-1]
+    down, across = element_steps(left)[-2:]
+    is_repeated = left.static and base_of(left).size != left.size
+    if not isinstance(columns, int) or 4 * columns > rows or None in (down, across) or is_repeated:
+        return False
+    if across == 1:
+        return columns == 1 and depth >= _LONG_ROW
+    return down == 1 and columns <= _FEW_COLUMNS
+
+
+def _transposed_product(b: Builder, left: Node, right: Node) -> Node:
+    rows = _with_dense_rows(b, b.swap_last(right))
+    return b.swap_last(b.emit("matmul", rows, b.swap_last(left)))
 
 
 def copy_of(b: Builder, x: Node) -> Node:
@@ -109,6 +133,8 @@ def place_operands(graph: Graph) -> Graph:
             return None
         if node.op == "conv" and (padded := _with_padding_stored(b, node, *inputs)):
             return padded
+        if node.op == "matmul" and _is_better_transposed(*inputs):
+            return _transposed_product(b, *inputs)
         base = base_of(inputs[0]) if ends_within_a_word(node) else None
         if base and (base.static or base.op in ("input", "overlay")):
             inputs[0] = copy_of(b, inputs[0])  # Only the arena leaves room after a tensor.

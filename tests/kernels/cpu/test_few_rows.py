@@ -24,6 +24,9 @@ def test_a_product_of_open_sizes(width, is_transposed):
         (1, 1100, 65),
         (1, 20_000, 3),
         (2, 9, 70),
+        (3, 70, 4200),
+        (4, 4100, 33),
+        (5, 40, 40),
     ]
     check_compiled(model, [net.feeds(m=m, k=k, n=n) for m, k, n in sizes], width)
 

@@ -6,10 +6,12 @@ import random
 import numpy as np
 import pytest
 
+import kernweave
 from kernweave.machine.target import resolve_target
 from kernweave.passes.pipeline import optimise
+from kernweave.plan.program import plan_program
 from tests.helpers import layers
-from tests.helpers.checks import check_compiled
+from tests.helpers.checks import check_compiled, optimised, products_in
 from tests.helpers.nets import Net, graph_of
 
 AWKWARD = [1, 2, 3, 5, 7, 9, 13, 16, 17, 25, 31, 33, 49, 65, 97]
@@ -31,6 +33,49 @@ def test_packed_weights_with_open_rows(depth, columns, width):
     y = net.Relu(layers.dense(net, net.input(["m", depth]), depth, columns))
     rows = [*range(20), 49, 127, 389]
     check_compiled(net.model(y), [net.feeds(m=m) for m in rows], width)
+
+
+@pytest.mark.parametrize(
+    ("knob", "depth", "columns"), [("dots", 99, 2), ("dots", 9001, 2), ("inline", 19, 71)]
+)
+def test_the_kinds_of_tile_for_few_columns_and_a_small_depth(knob, depth, columns, width):
+    net = Net()
+    x = net.input(["m", depth])
+    model = net.model(
+        net.Relu(layers.dense(net, x, depth, columns)), net.MatMul(x, net.input([depth, columns]))
+    )
+    steps = plan_program(optimised(model, width), resolve_target(width)).steps
+    assert all(step.generated.knobs[knob].value for step in steps)
+    check_compiled(model, [net.feeds(m=m) for m in (0, 1, 5, 17, 701)], width)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int32", "uint64"])
+def test_products_of_wide_numbers_keep_every_bit(dtype, width):
+    rng, net = np.random.default_rng(0), Net()
+
+    def numbers(*shape):
+        if dtype == "float64":  # The products are denormal, and their sums exact.
+            return rng.integers(-99, 99, shape) * 2.0**-530
+        return rng.integers(0, np.iinfo(dtype).max, shape, dtype)
+
+    weights, x = numbers(1100, 21), net.input([2, "m", 1100], dtype, name="x")
+    model = net.model(net.MatMul(x, weights), net.MatMul(x, net.input([2, 1100, "n"], dtype, "w")))
+    assert len(products_in(optimised(model, width))) == 2
+    compiled = kernweave.compile(model, threads=2, target=width)
+    for m, n in [(1, 1), (13, 37), (150, 9)]:
+        feeds = {"x": numbers(2, m, 1100), "w": numbers(2, 1100, n)}
+        for found, right in zip(compiled.run(feeds).values(), (weights, feeds["w"]), strict=True):
+            np.testing.assert_array_equal(found, feeds["x"] @ right, strict=True)
+
+
+@pytest.mark.parametrize(("columns", "is_turned"), [(1, False), (1, True), (3, True)])
+def test_few_columns_become_few_rows(columns, is_turned):
+    net = Net()
+    left = net.input([2, 70, "m"] if is_turned else [2, "m", 70])
+    left = net.Transpose(left, perm=[0, 2, 1]) if is_turned else left
+    model = net.model(net.Relu(net.MatMul(left, net.input([2, 70, columns]))))
+    assert [x.shape[-2] for x in products_in(optimised(model))] == [columns]
+    check_compiled(model, [net.feeds(m=m) for m in (0, 1, 9, 300)])
 
 
 def test_a_right_operand_that_lies_transposed(width):

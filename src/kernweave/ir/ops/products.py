@@ -21,8 +21,10 @@ def product_dtype(left: Node, right: Node) -> DType:
     """Returns the dtype of a product's sums.
 
     Float32 can be multiplied by weights of any narrower type. Two 16-bit floats give float32, and
-    integers of 8 and 16 bits give int32.
+    integers of 8 and 16 bits give int32. Wider numbers keep their type.
     """
+    if left.dtype == right.dtype and left.dtype.kind in "fiu" and left.dtype.itemsize >= 4:
+        return left.dtype
     if left.dtype == FLOAT32 and (right.dtype == FLOAT32 or right.dtype.itemsize <= 2):
         return FLOAT32
     if left.dtype == right.dtype in HALF_FLOATS:
@@ -54,6 +56,8 @@ def _matmul_rule(a: Node, b: Node, **hints: int) -> Typed:
 
 
 def _matmul(out: Sizes, a: Array, b: Array, **hints: int) -> Array:
+    if a.dtype.kind in "iu" and a.dtype.itemsize >= 4:  # Float64 would round these.
+        return np.asarray(a @ b)
     return as_sums(a.astype(np.float64) @ b.astype(np.float64), a)
 
 

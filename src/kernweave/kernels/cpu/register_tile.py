@@ -11,10 +11,10 @@ A tile computes a small block of C = A @ B, and keeps that block in registers fo
     C = sums
 
 Each vector of B serves every row and each number of A serves every vector, so the loop is bound by
-arithmetic rather than by loads. A *step* is one 32-bit word of each row of A: a float32, two 16-bit
-numbers or four bytes, as the tile's micro-kernel takes them. A *run* is a stretch of the depth that
-lies contiguously in a row of A. A matmul has one run, and a convolution has one for each tap of its
-window.
+arithmetic rather than by loads. A *step* is one word of each row of A: a number of 32 or 64 bits,
+two 16-bit numbers or four bytes, as the tile's micro-kernel takes them. A *run* is a stretch of the
+depth that lies contiguously in a row of A. A matmul has one run, and a convolution has one for each
+tap of its window.
 
 Each distinct `Tile` becomes one function, which all the kernels of a program share.
 """
@@ -153,13 +153,13 @@ class _TileGenerator:
             with f.loop(0, call.runs) as run:
                 table = call.a.at(run * call.table_pitch, POINTER)
                 starts = (f.load(table.at(row, POINTER), POINTER) for row in range(tile.rows))
-                self._multiply_run([start.at(call.skip) for start in starts])
+                self._multiply_run([start.at(call.skip, self.word) for start in starts])
         for place, total in self.sums.items():
             f.store(self._address_in_c(*place), total.get())
         return f
 
     def _address_in_c(self, row: int, column: int) -> Value:
-        return self.call.c.at(row * self.tile.pitch + column * self.lanes)
+        return self.call.c.at(row * self.tile.pitch + column * self.lanes, self.word)
 
     def _multiply_run(self, rows: list[Value]) -> None:
         """Adds one run of the depth to the sums. `rows` holds the run's address in each row."""
@@ -192,7 +192,9 @@ class _TileGenerator:
         f, tile = self.f, self.tile
         stride = tile.strides[1] if tile.strides else 1
         broadcasts = {
-            step: f.value(f.load(address.at((k + step) * stride), self.word), self.vector)
+            step: f.value(
+                f.load(address.at((k + step) * stride, self.word), self.word), self.vector
+            )
             for step in held
         }
         for column in range(tile.vectors):

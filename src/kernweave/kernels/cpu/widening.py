@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kernweave.ir.dtypes import BFLOAT16, INT16, NARROW_FLOATS, NIBBLES
-from kernweave.ir.graph import FLOAT16, DType
+from kernweave.ir.graph import FLOAT16, FLOAT32, DType
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.schedule import reads_from_memory
 from kernweave.kernels.packing import Packing
@@ -76,6 +76,8 @@ class PanelReader:
 
     def _vector(self, address: Value, header: dict[str, Value]) -> Value:
         packing = self.packing
+        if packing.dot == 1 and packing.held != FLOAT32:
+            return self._numbers(address, packing.held, packing.lanes)
         if packing.held == BFLOAT16:
             return self._f.load(address, I32.of(packing.lanes))
         if packing.codes in NIBBLES:

@@ -98,7 +98,8 @@ class FewQueries:
         def add_strip(first: Value, width: int) -> None:
             masks: list[Value | None] = [None] * (width // lanes)
             masks += [self._indices.last_lanes(width)] * (width % lanes > 0)
-            strip = sum_of_rows(e, self._scores, count, values.at(first), self._value_pitch, masks)
+            corner, pitch = values.at(first), self._value_pitch
+            strip = sum_of_rows(e, [self._scores], count, corner, pitch, masks)
             for number, added in enumerate(strip):
                 place = self._sums.at(first + number * lanes, F64)
                 f.store(place, f.load(place, F64.of(lanes)) * fade + added.to(F64))

@@ -25,19 +25,22 @@ def engine_for(context: Context, left: DType, steps: Dim, columns: Dim) -> Matri
 
 
 def _only_if(flag: Dim, kernels: list[Kernel]) -> list[Kernel]:
-    return [replace(x, tasks=x.tasks * flag, flops=x.flops * flag, is_used=flag) for x in kernels]
+    return [
+        replace(x, tasks=x.tasks * flag, flops=x.flops * flag, is_used=x.is_used * flag)
+        for x in kernels
+    ]
 
 
 def by_rows(
     rows: Dim,
     fewest: int,
-    on_engine: Callable[[], list[Kernel]],
-    on_vectors: Callable[[], list[Kernel]],
+    for_many: Callable[[], list[Kernel]],
+    for_few: Callable[[], list[Kernel]],
 ) -> list[Kernel]:
-    """Returns the engine's kernels from the `fewest` rows on, and the vectors' below that."""
+    """Returns the first kernels from the `fewest` rows on, and the second below that."""
     if evaluate(rows, lambda name: 1) >= fewest:
-        return on_engine()
+        return for_many()
     if isinstance(rows, int):
-        return on_vectors()
+        return for_few()
     are_many = minimum(rows // fewest, 1)
-    return _only_if(1 - are_many, on_vectors()) + _only_if(are_many, on_engine())
+    return _only_if(1 - are_many, for_few()) + _only_if(are_many, for_many())

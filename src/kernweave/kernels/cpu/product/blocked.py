@@ -6,8 +6,9 @@ whether or not it is a constant. A task takes some tiles and some panels:
 
     write the address of each of the task's rows into a table
     for each block of depth:
+        pack this block of the task's panels into scratch if need be
         for each panel:
-            find this block of the panel; pack or widen it into scratch if need be
+            widen this block of the panel into scratch if need be
             for each tile of rows:
                 sums[panel, tile] += rows @ block, while prefetching the next block
                 after the last block of depth, run the epilogue on the sums
@@ -16,28 +17,27 @@ A block of a panel stays in cache while all the tiles read it. The left operand 
 the register tile reads it in place through the table, which is also how a convolution finds its
 input pixels. The epilogue runs while a tile's sums are still in the L1 cache.
 
-`views` describes each op as a product, `blocking` cuts it up, `panels` supplies the weights and
-`prefetching` decides what to fetch ahead. `in_place` takes the register tile's place for a single
-row, which cannot repay packing, and `on_engine` puts a matrix engine in its place.
+`views` describes each op as a product, `blocking` cuts it up, `panels` supplies the weights,
+`prefetching` decides what to fetch ahead and `epilogue` finishes the sums. `narrow`, `shallow` and
+`on_engine` replace the register tile for few columns, a small depth and a matrix engine.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from kernweave.contract.symbolic import Dim, Shape, ceil_div, minimum, product, unravel
+from kernweave.contract.symbolic import Dim, Shape, minimum, product, unravel
 from kernweave.kernels.cpu.even_splits import each_case, even_sizes
 from kernweave.kernels.cpu.product.blocking import Blocking, DepthBlock, Task
-from kernweave.kernels.cpu.product.in_place import InPlace
+from kernweave.kernels.cpu.product.epilogue import Epilogue
 from kernweave.kernels.cpu.product.outliers import add_outliers
 from kernweave.kernels.cpu.product.prefetching import Fetch, Prefetcher
 from kernweave.kernels.cpu.product.spills import add_spills
 from kernweave.kernels.cpu.product.views import ProductView
 from kernweave.kernels.cpu.register_tile import Tile, TileCall, run_tile
-from kernweave.kernels.cpu.row_products import either_way
 from kernweave.kernels.cpu.widening import widen_block
 from kernweave.kernels.long_sums import Carries
-from kernweave.loopir.function import F64, I64, POINTER, Operand, Value, sum_type
+from kernweave.loopir.function import F32, F64, I64, POINTER, Operand, Value, sum_type
 
 # Up to this many tiles each widen a block for themselves, which costs less than staging it.
 _FEW_TILES = 2
@@ -79,7 +79,7 @@ class TaskGenerator:
         self.e = e = blocking.e
         self.f, self.indices, self.lanes = e.f, e.indices, e.indices.lanes
         self.shape, self.width = blocking.plan.tile, blocking.width
-        plan, right = blocking.plan, blocking.right
+        plan = blocking.plan
 
         self.top = task.first_row(task.first_tile)
         most_rows = minimum(blocking.most_task_tiles * self.shape.rows, blocking.rows)
@@ -90,22 +90,27 @@ class TaskGenerator:
         self.tile_floats = self.shape.rows * self.width
         self.most_tiles = minimum(blocking.most_task_tiles, blocking.tiles)
         slots = 1 if blocking.depth_blocks == 1 else self.most_tiles * plan.panels
-        self.sums = e.scratch(slots * self.tile_floats * 4)
         kernel = self.view.kernel
-        terms = 0 if kernel.is_integer else blocking.depth * kernel.dot
+        self.sums = e.scratch(slots * self.tile_floats * kernel.word_bytes)
+        terms = 0 if sum_type(kernel) != F32 else blocking.depth * kernel.dot
         self.carries = Carries(terms, plan.depth * kernel.dot)
         copies = self.carries.copies(blocking.depth_blocks)
         self.totals = e.scratch(copies * slots * self.tile_floats * 8)
 
-        needs_staging = blocking.may_stage or not right.are_ready
-        staged_steps = 2 * plan.depth + right.packing.group
-        self.staging = e.scratch(needs_staging * staged_steps * self.width * 4)
+        self.staging = e.scratch(self._staged_steps() * self.width * kernel.word_bytes)
         self.has_many_tiles = e.indices.value(task.product_tiles) > _FEW_TILES
 
         self.last_block = e.indices.value(blocking.depth_blocks - 1)
         self.tile_count = task.end_tile - task.first_tile
         self.prefetcher = Prefetcher(blocking, task, self.last_block, self.tile_count)
-        self.in_place = InPlace(blocking, task.batch)
+        self.epilogue = Epilogue(blocking, task.batch)
+
+    def _staged_steps(self) -> Dim:
+        """Returns the steps of one panel's width that the task packs or widens into scratch."""
+        blocking, plan = self.blocking, self.blocking.plan
+        if blocking.right.are_ready:
+            return blocking.may_stage * (2 * plan.depth + blocking.right.packing.group)
+        return minimum(plan.panels, blocking.panels) * blocking.most_block_steps
 
     def _fill_row_table(self, bottom: Value) -> Value:
         """Returns a table, [run, row], of the addresses of the task's rows of the left operand."""
@@ -128,19 +133,21 @@ class TaskGenerator:
                     self._carry(block, place)
                     with f.when(number.eq(self.last_block)):
                         self._add_excess(place)
-                        self._run_epilogue(place)
+                        self.epilogue.finish_tile(place.sums, place.top, place.bottom, panel)
 
     def _start_block(self, number: Value) -> None:
-        """Prepares the rows for one block of depth. The register tile reads them as they are."""
+        """Prepares one block of depth, by packing the task's panels unless they are ready."""
+        right, task = self.blocking.right, self.task
+        if not right.are_ready:
+            block, panels = self.blocking.depth_block(number), (task.first_panel, task.end_panel)
+            right.pack_span(self.staging, task.batch, panels, block.start, block.steps())
 
-    def _compute(self, block: DepthBlock, place: Place, call: TileCall, fetch: Fetch) -> None:
-        """Adds one block of depth to a tile's sums."""
-        for is_in_place in either_way(self.in_place.applies):
-            if is_in_place:
-                row = self.f.load(call.a, POINTER).at(block.skip)
-                self.in_place.add_block(block, place.panel, row, place.sums)
-            else:
-                self._add_block(block, place, call, fetch)
+    def _weights_at(self, block: DepthBlock, panel: Value) -> Value:
+        """Returns the address of one block of a panel."""
+        if self.blocking.right.are_ready:
+            return self.blocking.right.address(self.task.matrix, panel, block.start)
+        before = (panel - self.task.first_panel) * block.steps() * self.width
+        return self.staging.at(before, self.view.word)
 
     def _fetch_results(self, block: DepthBlock, place: Place) -> None:
         if self.blocking.plan.fetches_results:
@@ -149,13 +156,9 @@ class TaskGenerator:
 
     def _prepare_weights(self, block: DepthBlock, panel: Value) -> tuple[Value, Fetch]:
         """Returns the address of one block of a panel, and what the first tile should prefetch."""
-        right, steps = self.blocking.right, block.steps()
+        right, steps, weights = self.blocking.right, block.steps(), self._weights_at(block, panel)
         if not right.are_ready:
-            for is_in_place in either_way(self.in_place.applies):
-                if not is_in_place:
-                    right.pack(self.staging, self.task.batch, panel, block.start, steps)
-            return self.staging, self.prefetcher.first_share(block, self.staging)
-        weights = right.address(self.task.matrix, panel, block.start)
+            return weights, self.prefetcher.first_share(block, weights)
         next_block, next_weights = self.prefetcher.next_weights(block, panel)
         if self.blocking.may_stage:
             with self.f.when(self.has_many_tiles):
@@ -167,7 +170,7 @@ class TaskGenerator:
         top, bottom = task.first_row(tile), task.first_row(tile + 1)
         slot = (panel - task.first_panel) * self.tile_count + tile - task.first_tile
         has_one_slot = self.blocking.depth_blocks == 1
-        sums = self.sums if has_one_slot else self.sums.at(slot * self.tile_floats)
+        sums = self.sums if has_one_slot else self.sums.at(slot * self.tile_floats, self.view.word)
         return Place(tile, top, bottom, panel, slot, sums)
 
     def _describe_call(self, block: DepthBlock, place: Place, weights: Value) -> TileCall:
@@ -183,8 +186,8 @@ class TaskGenerator:
             skip=block.skip,
         )
 
-    def _add_block(self, block: DepthBlock, place: Place, call: TileCall, fetch: Fetch) -> None:
-        """Runs the register tile, on the staged weights if there are any."""
+    def _compute(self, block: DepthBlock, place: Place, call: TileCall, fetch: Fetch) -> None:
+        """Adds one block of depth to a tile's sums, from the staged weights if there are any."""
         f, prefetcher, tiles = self.f, self.prefetcher, self.task.product_tiles
         if prefetcher.streams_rows:
             fetch = prefetcher.next_rows_or(fetch, call, place.panel, place.top, place.bottom)
@@ -256,26 +259,3 @@ class TaskGenerator:
                 add_spills(self.blocking, rows, self.table_pitch, place.panel, place.sums)
             if fit.outliers:
                 add_outliers(self.blocking, rows, place.panel, place.sums)
-
-    def _run_epilogue(self, place: Place) -> None:
-        """Finishes and stores one tile. Only the last panel can need masked vectors."""
-        f, indices, view = self.f, self.indices, self.view
-        first = place.panel * self.shape.vectors
-        vector = sum_type(view.kernel).of(self.lanes)
-
-        def finish(row: Value, column: Dim, number: Value) -> None:
-            offset = (row - place.top) * self.width + (number - first) * self.lanes
-            value = f.load(place.sums.at(offset), vector)
-            index = unravel(indices.bind(row, self.blocking.rows), view.rows)
-            self.e.epilogue(view.result_index(self.task.batch, index, column), value)
-
-        is_whole = (place.panel + 1) * self.width <= indices.value(view.columns)
-        with f.when(is_whole), f.loop(place.top, place.bottom) as row:
-            for j in f.interleaved(self.shape.vectors):
-                with indices.vector(first + j, view.columns, partial=False) as column:
-                    finish(row, column, first + j)
-        if view.columns % self.width != 0:
-            with f.otherwise(), f.loop(place.top, place.bottom) as row:
-                with f.loop(first, indices.value(ceil_div(view.columns, self.lanes))) as number:
-                    with indices.vector(number, view.columns) as column:
-                        finish(row, column, number)

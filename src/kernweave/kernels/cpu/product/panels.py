@@ -10,15 +10,17 @@ from functools import partial
 
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, product, unravel
 from kernweave.ir.graph import FLOAT32, Node
-from kernweave.ir.indexing import base_of, element_steps
-from kernweave.kernels.cpu.product.views import MatmulView, ProductView
+from kernweave.kernels.cpu.product.views import ProductView
+from kernweave.kernels.cpu.row_products import either_way
 from kernweave.kernels.cpu.schedule import task_count
 from kernweave.kernels.cpu.transposing import transposed
 from kernweave.kernels.emitter import Kernel
-from kernweave.loopir.function import F32, I32, I64, U8, Operand, Value, word_type
+from kernweave.loopir.function import F32, I32, I64, U8, Operand, Value
 
 _STEPS_PER_UNIT = 16  # of a panel, in one unit of work of the packing kernel
-_ROWS_AHEAD = 32  # how far ahead packing prefetches
+# The steps that a task packs of one panel before it turns to the next, if the operand's rows are
+# dense and if its columns are.
+_STEPS_ACROSS, _STEPS_DOWN = 4, 4096
 
 
 class Panels:
@@ -36,7 +38,7 @@ class Panels:
     def tensor_for(view: ProductView, width: int) -> Node:
         """Returns a tensor, outside the graph, with room for all the panels."""
         panels = product(view.batch) * ceil_div(view.columns, width)
-        shape = (panels, view.depth * width)
+        shape = (panels, view.depth * width * view.kernel.word_bytes // 4)
         return Node("panels", (), {}, FLOAT32, shape, (), False)
 
     def bytes_in(self, steps: Value) -> Value:
@@ -71,24 +73,6 @@ class Panels:
             word = word.to(I32) & (1 << bits * place) - 1 | other.to(I32) << bits * place
         return word
 
-    def strides(self) -> tuple[Dim | None, Dim | None]:
-        """Returns the strides down a column and across a row, for float32 that lies in memory."""
-        e, right = self._e, self._view.right
-        base = base_of(right)
-        if (
-            not isinstance(self._view, MatmulView)
-            or right.dtype != FLOAT32
-            or e.group.computes(base)
-        ):
-            return None, None
-        down, across = element_steps(right, e.context.strides_of(base))[-2:]
-        return down, across
-
-    def element_address(self, batch: Shape, step: Dim, column: Value) -> Value:
-        view = self._view
-        index = view.right_index(batch, step, self._e.indices.bind(column, view.columns))
-        return self._e.address(view.right, index)
-
     def _pack_squares(
         self, into: Value, batch: Shape, panel: Value, top: Value, count: Value
     ) -> None:
@@ -98,7 +82,7 @@ class Panels:
         with f.loop(0, width, lanes) as left, f.loop(0, count, lanes) as k:
             step, first = indices.bind(top + k, self._depth), panel * width + left
             columns = (f.min(first + n, indices.value(view.columns - 1)) for n in range(lanes))
-            places = [self.element_address(batch, step, column) for column in columns]
+            places = [view.right_address(batch, step, column) for column in columns]
             lines = [f.load(place, F32.of(lanes)) for place in places]
             # The hardware prefetcher does not follow these jumps, so later squares are prefetched.
             ahead = (places[1].to(I64) - places[0].to(I64)) * (2 * lanes)
@@ -111,23 +95,52 @@ class Panels:
         """Packs `count` steps of one panel from step `top` on. Columns past the end are padding."""
         f, indices, view, width = self._e.f, self._e.indices, self._view, self.packing.width
         lanes = indices.lanes
-        vector = word_type(view.kernel).of(lanes)
-        down, across = self.strides()
+        vector = view.word.of(lanes)
+        down, across = view.right_strides()
         done: Operand = 0
         if down == 1 and across not in (0, 1):  # stored transposed, as the keys of a KV cache are
             done = count / lanes * lanes
             self._pack_squares(into, batch, panel, top, done)
-        with f.loop(done, count) as k, f.loop(0, width // lanes) as j:
-            place = into.at(k * width + j * lanes)
+
+        def copy(k: Value, j: Value, is_whole: bool) -> None:
             number = panel * (width // lanes) + j  # of the vector, in the whole row
-            f.store(place, f.value(0, vector))
-            with f.when(number * lanes < indices.value(view.columns)):
-                step = indices.bind(top + k, self._depth)
-                with indices.vector(number, view.columns) as column:
-                    f.store(place, f.value(self._lane_words(batch, step, column), vector))
-                if across == 1 and down is not None:
-                    here = self.element_address(batch, step, number * lanes)
-                    f.prefetch(here.at(indices.value(down) * _ROWS_AHEAD), level=2)
+            step, place = (
+                indices.bind(top + k, self._depth),
+                into.at(k * width + j * lanes, view.word),
+            )
+            with indices.vector(number, view.columns, partial=not is_whole) as column:
+                f.store(place, f.value(self._lane_words(batch, step, column), vector))
+            if across == 1 and down is not None:
+                here = view.right_address(batch, step, number * lanes)
+                f.prefetch(
+                    here.at(indices.value(down) * f.min(2 * count, 2 * _STEPS_PER_UNIT)), level=2
+                )
+
+        remaining = indices.value(view.columns) - panel * width
+        is_plain = across == 1 and (view.columns % width == 0 or remaining >= width)
+        for is_whole in either_way(is_plain):
+            with f.loop(done, count) as k:
+                if is_whole:
+                    for n in range(width // lanes):
+                        copy(k, f.value(n, I64), is_whole)
+                    continue
+                with f.loop(0, width // lanes) as j:
+                    f.store(into.at(k * width + j * lanes, view.word), f.value(0, vector))
+                    with f.when(j * lanes < remaining):
+                        copy(k, j, is_whole)
+
+    def pack_span(
+        self, into: Value, batch: Shape, panels: tuple[Value, Value], top: Value, count: Value
+    ) -> None:
+        """Packs the same steps of a range of panels, one panel's after the other's.
+
+        It goes across the panels a few steps at a time, and so reads dense rows in their order.
+        """
+        f, width, word = self._e.f, self.packing.width, self._view.word
+        taken = _STEPS_DOWN if self._view.right_strides()[0] == 1 else _STEPS_ACROSS
+        with f.loop(0, count, taken) as k, f.loop(*panels) as panel:
+            place = into.at(((panel - panels[0]) * count + k) * width, word)
+            self.pack(place, batch, panel, top + k, f.min(count - k, taken))
 
     def packing_kernel(self) -> Kernel:
         """Returns the kernel that packs the whole operand into the tensor."""

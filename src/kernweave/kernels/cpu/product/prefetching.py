@@ -81,10 +81,12 @@ class Prefetcher:
 
         The rows are fetched only if they lie close together in memory.
         """
-        f = self._f
+        f, size = self._f, self._blocking.view.kernel.word_bytes
         first_row, second_row = (f.load(call.a.at(i, POINTER), I64) for i in (0, 1))
         tile_bytes = (second_row - first_row) * (bottom - top)
-        are_close = (second_row - first_row).to(U64) <= (8 * f.value(call.depth, I64)).to(U64)
+        are_close = (second_row - first_row).to(U64) <= (2 * size * f.value(call.depth, I64)).to(
+            U64
+        )
         takes_rows = panel.eq(self._task.first_panel) & are_close
         return Fetch(
             f.select(takes_rows, (first_row + tile_bytes).to(POINTER), weights.start),
@@ -105,7 +107,9 @@ class Prefetcher:
             blocks = -(-tiles // estimate(blocking.most_task_tiles))
             needed = -(-fastest // (tiles // blocks))
             rates = {needed + needed % 2 * (needed > 4)}  # a count that splits into streams
-        for_rows = -(-blocking.plan.tile.rows * UNROLL * 4 // CACHE_LINE)
+        for_rows = -(
+            -blocking.plan.tile.rows * UNROLL * blocking.view.kernel.word_bytes // CACHE_LINE
+        )
         least = for_rows if self.streams_rows else 0
         return sorted({fastest, *(min(max(rate, least), fastest) for rate in rates)})
 
@@ -129,7 +133,7 @@ class Prefetcher:
         last_column = indices.value(view.columns - 1)
         with f.loop(top, bottom) as number:
             row = unravel(indices.bind(number, blocking.rows), view.rows)
-            for offset in range(0, blocking.width, CACHE_LINE // 4):
+            for offset in range(0, blocking.width, CACHE_LINE // view.kernel.word_bytes):
                 column = f.min(panel * blocking.width + offset, last_column)
                 point = view.result_index(self._task.batch, row, indices.bind(column, view.columns))
                 blocking.e.fetch_for_epilogue(point)

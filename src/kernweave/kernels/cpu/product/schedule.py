@@ -25,6 +25,8 @@ _TILES_PER_TASK = 3  # with fewer, a task waits for its weights longer than it u
 _SHALLOW = 512
 # Shared weights are packed for so many rows. That matters most to few rows, and suits many too.
 _SHARED_ROWS = 3
+# Up to so many rows, reading a right operand that is not packed yet takes much of the time.
+_PACKING_ROWS, _PACKED_DEPTH, _PACKED_COLUMNS = 128, 256, 128
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,10 @@ def _fastest_tile(
             if width
         )
 
-    return min(tile_shapes(target, unfused), key=lambda x: (cycles(x), x.vectors > vectors))
+    shapes = tile_shapes(target, unfused)
+    if vectors == 3 and all(x.vectors != 3 for x in shapes):  # One panel then holds all columns.
+        shapes.append(tile_of_width(target, 3, unfused))
+    return min(shapes, key=lambda x: (cycles(x), x.vectors > vectors))
 
 
 def _cache_block(
@@ -125,6 +130,10 @@ def product_schedule(
         fastest = _fastest_tile(target, kernel, tiled_rows, k, vectors, unfused)
         tile = tuned_tile_shape(target, knobs, fastest, vectors, unfused)
     block_depth, block_rows, panels = _cache_block(target, tile, m, k, n, staged)
+    if not is_packed and m <= _PACKING_ROWS:
+        # One task takes all the rows, and packs wide, shallow blocks, whose rows are long runs.
+        block_depth, block_rows = min(block_depth, _PACKED_DEPTH), _PACKING_ROWS + tile.rows
+        panels = max(_PACKED_COLUMNS // (tile.vectors * target.lanes), 1)
     width = tile.vectors * target.lanes
     widths = [count * width for count in _block_sizes(ceil_div(columns, width), 1, 64)]
     return ProductSchedule(

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, minimum, product, unravel
-from kernweave.ir.graph import Node
+from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops.windows import Window
 from kernweave.kernels.emitter import Emitter
 from kernweave.kernels.packing import Packing
-from kernweave.loopir.function import F32, I64, Value
+from kernweave.loopir.function import F32, I64, Value, word_type
 from kernweave.passes.precision.headroom import Fit
 
 
@@ -29,13 +29,13 @@ class ProductView(ABC):
     columns: Dim
     groups = 1  # of a convolution
     runs = 1  # stretches of the depth, within each of which a row is contiguous in memory
-    run_length: Dim  # in steps, which are 32-bit words of the left operand
+    run_length: Dim  # in steps, which are words of the left operand
 
     def __init__(self, e: Emitter, node: Node) -> None:
         self.e, self.node, (self.left, self.right) = e, node, node.inputs[:2]
         self.headroom: int = node.attrs.get("headroom", 0)
         self.kernel = e.target.micro_kernel(self.left.dtype, self.headroom > 0)
-        self.dot = self.kernel.dot
+        self.dot, self.word = self.kernel.dot, word_type(self.kernel)
 
     @property
     def depth(self) -> Dim:
@@ -46,6 +46,20 @@ class ProductView(ABC):
         plain = Packing.of(self.right, width, self.groups, self.e.indices.lanes, self.kernel.right)
         fit = Fit.of(self.node.attrs)
         return replace(plain, fit=fit) if fit.spills or fit.outliers else plain
+
+    @property
+    def is_plain_float32(self) -> bool:
+        """Whether both operands are stored as float32."""
+        stored = self.packing(self.e.indices.lanes)
+        return self.left.dtype == FLOAT32 and stored == stored.widened
+
+    def right_strides(self) -> tuple[Dim | None, Dim | None]:
+        """Returns the strides down a column and across a row, for float32 that lies in memory."""
+        return None, None
+
+    def right_address(self, batch: Shape, k: Dim, column: Value) -> Value:
+        index = self.right_index(batch, k, self.e.indices.bind(column, self.columns))
+        return self.e.address(self.right, index)
 
     def prepare(self) -> None:  # noqa: B027
         """Emits what each task has to do before it asks for row addresses."""
@@ -79,6 +93,13 @@ class MatmulView(ProductView):
         # If the depth ends within a word, whatever follows a row meets zeros on the right.
         self.run_length = ceil_div(self.right.shape[-2], self.dot)
         self.columns = self.right.shape[-1]
+
+    def right_strides(self) -> tuple[Dim | None, Dim | None]:
+        base = base_of(self.right)
+        if self.right.dtype != FLOAT32 or self.e.group.computes(base):
+            return None, None
+        down, across = element_steps(self.right, self.e.context.strides_of(base))[-2:]
+        return down, across
 
     def row_address(self, batch: Shape, row: Shape, run: Dim) -> Value:
         return self.e.address(self.left, (*batch, *row, 0))
