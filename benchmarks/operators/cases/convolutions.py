@@ -49,14 +49,30 @@ def _filters_as_input(n: Net) -> str:
     return n.op("Conv", image, filters, pads=[1] * 4)
 
 
-def _quantised_depthwise(n: Net) -> str:
-    def format_of(scale: float, zero: np.integer[Any]) -> tuple[str, str]:
-        return n.constant(scale, np.float32), n.constant(zero)
+def _quantised(image: Shape, filters: Shape, pad: int, **attributes: Any) -> Case:
+    def build(n: Net) -> str:
+        def format_of(scale: float, zero: np.integer[Any]) -> tuple[str, str]:
+            return n.constant(scale, np.float32), n.constant(zero)
 
-    image = n.input(1, 144, 56, 56, dtype=np.uint8), *format_of(0.02, np.uint8(128))
-    filters = n.weights(144, 1, 3, 3, dtype=np.int8), *format_of(0.01, np.int8(0))
-    result = format_of(0.05, np.uint8(128))
-    return n.op("QLinearConv", *image, *filters, *result, group=144, pads=[1] * 4)
+        x = n.input(*image, dtype=np.uint8), *format_of(0.02, np.uint8(128))
+        w = n.weights(*filters, dtype=np.int8), *format_of(0.01, np.int8(0))
+        result = format_of(0.05, np.uint8(128))
+        return n.op("QLinearConv", *x, *w, *result, pads=[pad] * 4, **attributes)
+
+    return build
+
+
+def _half(image: Shape, filters: Shape, group: int = 1) -> Case:
+    def build(n: Net) -> str:
+        x, w = n.input(*image, dtype=np.float16), n.weights(*filters, dtype=np.float16)
+        return n.op("Conv", x, w, pads=[1] * 4, group=group)
+
+    return build
+
+
+def _byte_pool(n: Net) -> str:
+    x = n.input(1, 64, 112, 112, dtype=np.uint8)
+    return n.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
 
 
 CASES: dict[str, Case] = {
@@ -104,7 +120,15 @@ CASES: dict[str, Case] = {
     "convT_istft": _transposed((1, 514, 200), (514, 1, 512), stride=128),
     "convT_2x2": _transposed((1, 24, 160, 160), (24, 24, 2, 2), stride=2),
     "convT_to3": _transposed((1, 64, 64, 64), (64, 3, 4, 4), stride=2, pad=1),
-    "qconv_dw": _quantised_depthwise,
+    "qconv_dw": _quantised((1, 144, 56, 56), (144, 1, 3, 3), 1, group=144),
+    "qconv_dw_mult2": _quantised((1, 64, 56, 56), (128, 1, 3, 3), 1, group=64),
+    "qconv_group32": _quantised((1, 128, 56, 56), (128, 4, 3, 3), 1, group=32),
+    "qconv_3x3": _quantised((1, 64, 56, 56), (64, 64, 3, 3), 1),
+    "qconv_1x1": _quantised((1, 96, 56, 56), (128, 96, 1, 1), 0),
+    "qconv_stem": _quantised((1, 3, 224, 224), (32, 3, 3, 3), 1, strides=[2, 2]),
+    "conv_half_group32": _half((1, 128, 56, 56), (128, 4, 3, 3), group=32),
+    "conv_half_to3": _half((1, 64, 128, 128), (3, 64, 3, 3)),
+    "maxpool_u8": _byte_pool,
     "maxpool": _pool("MaxPool", (1, 64, 112, 112), 3, stride=2, pad=1),
     "maxpool_spp13": _pool("MaxPool", (1, 256, 20, 20), 13, pad=6),
     "maxpool_indices": _pool("MaxPool", (1, 64, 112, 112), 2, stride=2, results=2),

@@ -24,12 +24,13 @@ from kernweave.passes.attention import LONGEST_PLAIN_SUM
 from kernweave.passes.choices import Choose, by_default
 from kernweave.passes.layout import sink_transposes, takes_any_layout
 from kernweave.passes.min_cut import best_to_move
+from kernweave.passes.operands import FEW_CHANNELS
 
 _TRANSPOSING = 24  # one element
-_STAGING, _FINISHING = 3.5, 4  # one element on its way into a channels-first kernel, and out of it
+_STAGING, _FINISHING = 6, 6  # one element on its way into a channels-first kernel, and out of it
 _ROW = 130  # starting one row of a channels-first kernel's input or output
 _PRODUCT_RESULT, _PRODUCT_RUN = 8, 100  # a product's cost for a result, and for each tap of a pixel
-_STENCIL_RESULT = 8
+_STENCIL_RESULT = 5
 _CACHED_PLANES = 100  # From so many planes on, the pixels under a tile come from the L2 cache.
 _MOST_STAGED = 1 << 12  # rows of the input under one row of the result
 _FIRST, _LAST = "first", "last"
@@ -86,7 +87,8 @@ def _saving(node: Node, lanes: int) -> int:
     else:
         width = _rounded_up(filters, lanes)
         last = groups * (width * (depth * (1.5 if width == lanes else 1) + _PRODUCT_RESULT))
-        last += groups * taps * _PRODUCT_RUN
+        runs = taps // window.sizes[-1] if groups == 1 and channels < FEW_CHANNELS else taps
+        last += groups * runs * _PRODUCT_RUN
 
     *_, down, across = (0, *((k - 1) * d // s for k, d, s in zip(*window.numbers, strict=True)))
     *_, height, width = (1, math.prod(spatial)) if _is_pointwise(window) else (1, *spatial)

@@ -16,7 +16,7 @@ from kernweave.ir.ops.products import ends_within_a_word
 from kernweave.ir.registry import op_of
 
 # Below this many channels, one tap of a window is too short a run for the product loop.
-_FEW_CHANNELS = 16
+FEW_CHANNELS = 16
 # From this many queries on, keys are read so often that gathering them first pays.
 _MANY_QUERIES = 384
 # A product of up to so many columns may be transposed, and rows of such a length fill vectors.
@@ -43,7 +43,7 @@ def _with_padding_stored(b: Builder, node: Node, x: Node, w: Node) -> Node | Non
     """
     window, channels = node.attrs["window"], x.shape[-1]
     is_padded = any(pad != 0 for pad in window.before + window.after)
-    has_few_channels = isinstance(channels, int) and channels < _FEW_CHANNELS
+    has_few_channels = isinstance(channels, int) and channels < FEW_CHANNELS
     if not (node.attrs["groups"] == 1 and is_padded and has_few_channels):
         return None
     padded = b.emit("copy", b.emit("pad", x, b.constant(0, x.dtype), **window.margins))

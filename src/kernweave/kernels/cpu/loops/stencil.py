@@ -22,6 +22,7 @@ from kernweave.contract.symbolic import Dim, Shape, ceil_div, product, unravel
 from kernweave.fusion.groups import Group
 from kernweave.ir.ops.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.ops.windows import Window
+from kernweave.ir.registry import op_of
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.even_splits import even_sizes
@@ -32,6 +33,7 @@ from kernweave.loopir.function import F32, F64, Variable
 from kernweave.loopir.math import fma
 
 _WIDEST_UNROLLED = 11  # the rows of a wider window are looped over, one tap at a time
+_SHORT_EPILOGUE = 5  # ops, counting the window's own
 
 
 class _Generator:
@@ -66,6 +68,8 @@ class _Generator:
             flush_denormals(e)
         with self.indices.share(product(extents), e.task, tasks) as unit:
             *row, number = unravel(unit, extents)
+            # With its bound known, most pixels of a strip need no check even at an edge.
+            number = self.indices.bind(self.indices.value(number), extents[-1])
             first_pixel = (*row, number * self.strip)
             self.indices.sweep(node.shape[-1], partial(self._compute_strip, first_pixel))
         return e.finish("depthwise" if node.op == "conv" else "pool", tasks, 2 * work)
@@ -125,14 +129,21 @@ class _Generator:
                     total.set(elementwise.apply(combine, e.target, total.get(), value))
 
     def _run_epilogue(self, sums: list[Variable], first_pixel: Shape, channel: Dim) -> None:
-        """Finishes the strip in a loop, so that the code holds only one copy of the epilogue."""
-        f, indices = self.f, self.indices
+        """Finishes the strip. A long epilogue runs in a loop, so that the code holds it once."""
+        f, indices, e = self.f, self.indices, self.e
+        is_short = len(e.group) <= _SHORT_EPILOGUE and not any(op_of(x).is_costly for x in e.group.members)
+        if is_short and self.width % self.strip == 0:
+            e.move_to((*first_pixel, channel))
+            e.read_what_is_fixed_along([len(first_pixel) - 1])
+            for i, total in enumerate(sums):
+                e.epilogue((*first_pixel[:-1], first_pixel[-1] + i, channel), total.get())
+            return
         for i, total in enumerate(sums):
             f.store(self.results.at(i, self.vector), total.get())
         first = indices.value(first_pixel[-1])
         with f.loop(0, f.min(indices.value(self.width) - first, self.strip)) as pixel:
             point = (*first_pixel[:-1], indices.bind(first + pixel, self.width), channel)
-            self.e.epilogue(point, f.load(self.results.at(pixel, self.vector), self.vector))
+            e.epilogue(point, f.load(self.results.at(pixel, self.vector), self.vector))
 
 
 def generate_stencil(group: Group, context: Context) -> Kernel:
