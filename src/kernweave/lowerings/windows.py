@@ -13,7 +13,7 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import INT32
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
 from kernweave.ir.ops.elementwise import identity_of
-from kernweave.ir.ops.windows import Window
+from kernweave.ir.ops.windows import Window, has_narrow_groups
 from kernweave.lowerings.arithmetic import is_nan
 from kernweave.lowerings.products import matmul
 from kernweave.lowerings.scatters import scatter
@@ -21,7 +21,7 @@ from kernweave.lowerings.terms import Term
 from kernweave.support.errors import UnsupportedError, check
 from kernweave.support.limits import MOST_TAPS, check_limit
 
-_EXACT_TAPS = 2**24 // 255**2  # float32 holds every sum of so many 8-bit products
+_EXACT_TERMS = 2**24 // 255**2  # float32 holds every sum of so many 8-bit products
 _FEW_TAPS = 256
 
 
@@ -122,8 +122,8 @@ def convolution(b: Builder, x: Node, w: Node, window: Window, groups: int) -> No
     matrix = b.reshape(
         b.transpose(w, [*range(2, w.rank), 1, 0]), (product(w.shape[1:]), w.shape[0])
     )
-    depthwise = groups > 1 and groups == channels == w.shape[0]
-    if x.dtype != FLOAT32 and depthwise and len(window.taps) <= _EXACT_TAPS:
+    is_exact = isinstance(terms := matrix.shape[0], int) and terms <= _EXACT_TERMS
+    if x.dtype != FLOAT32 and is_exact and has_narrow_groups(filters, groups):
         x, matrix = b.cast(x, FLOAT32), b.cast(matrix, FLOAT32)
         return b.cast(_slide(b, "conv", x, matrix, window=window, groups=groups), INT32)
     return _slide(b, "conv", x, matrix, window=window, groups=groups)

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from kernweave.contract.symbolic import Shape, product
+from kernweave.contract.symbolic import Dim, Shape, product
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.op import Array, Kind, Op, Sizes, Typed, widened
 from kernweave.ir.ops.elementwise import ELEMENTWISE, REDUCTIONS, identity_of
@@ -23,6 +23,8 @@ from kernweave.ir.ops.products import as_sums, product_dtype
 from kernweave.ir.ops.views import slice_array
 from kernweave.support.errors import check
 from kernweave.support.limits import MOST_ELEMENTS, MOST_TAPS, check_limit
+
+_FEW_FILTERS = 4
 
 
 @dataclass(frozen=True)
@@ -108,15 +110,16 @@ def convolve(out: Sizes, x: Array, w: Array, *, window: Window, groups: int, **h
     return as_sums(result.swapaxes(0, 1).reshape(out), x)
 
 
-def is_depthwise(x: Node, w: Node, groups: int) -> bool:
-    return groups > 1 and groups == x.shape[-1] == w.shape[1]
+def has_narrow_groups(filters: Dim, groups: int) -> bool:
+    """Tells whether a convolution's groups have so few filters that narrow numbers gain nothing."""
+    return groups > 1 and isinstance(filters, int) and filters <= _FEW_FILTERS * groups
 
 
 def is_stencil(node: Node) -> bool:
     """Tells whether the node is a pool or a depthwise convolution, which never mix channels."""
-    return node.op == "pool" or (
-        node.op == "conv" and is_depthwise(node.inputs[0], node.inputs[1], node.attrs["groups"])
-    )
+    if node.op != "conv":
+        return node.op == "pool"
+    return bool(1 != node.attrs["groups"] == node.inputs[0].shape[-1] == node.shape[-1])
 
 
 def _pool_rule(x: Node, *, kind: str, window: Window) -> Typed:

@@ -25,7 +25,7 @@ from kernweave.ir.formats.quantised import dequantise, pad_axis, repeated
 from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops.formats import HADAMARD_BLOCK
-from kernweave.ir.ops.windows import is_depthwise
+from kernweave.ir.ops.windows import has_narrow_groups
 from kernweave.ir.registry import op_of
 from kernweave.machine.target import Target
 from kernweave.passes.precision.coded import (
@@ -78,7 +78,7 @@ def is_layer(node: Node) -> bool:
         return False
     if node.op == "gather":
         return weights.rank == len(node.inputs) == 2 and node.attrs["axis"] == 0
-    return node.op != "conv" or not is_depthwise(node.inputs[0], weights, node.attrs["groups"])
+    return node.op != "conv" or not has_narrow_groups(weights.shape[1], node.attrs["groups"])
 
 
 def can_be_kept(node: Node) -> bool:

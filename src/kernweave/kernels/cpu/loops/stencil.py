@@ -131,7 +131,9 @@ class _Generator:
     def _run_epilogue(self, sums: list[Variable], first_pixel: Shape, channel: Dim) -> None:
         """Finishes the strip. A long epilogue runs in a loop, so that the code holds it once."""
         f, indices, e = self.f, self.indices, self.e
-        is_short = len(e.group) <= _SHORT_EPILOGUE and not any(op_of(x).is_costly for x in e.group.members)
+        is_short = len(e.group) <= _SHORT_EPILOGUE and not any(
+            op_of(x).is_costly for x in e.group.members
+        )
         if is_short and self.width % self.strip == 0:
             e.move_to((*first_pixel, channel))
             e.read_what_is_fixed_along([len(first_pixel) - 1])
