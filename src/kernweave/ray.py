@@ -128,7 +128,7 @@ def map_batches(
     threads = whole_number("threads", threads, 1)
     batch_size = whole_number("batch_size", batch_size, 1)
     # Sent once to each machine. The list keeps Ray from replacing the reference by its value.
-    stored = [ray.put(model.artifact.content())]
+    stored = [ray.put(model.whole_artifact.content())]
     defaults = {"batch_format": "numpy", "num_cpus": threads}
     return dataset.map_batches(
         _Predictor,

@@ -175,17 +175,18 @@ def write_programs(
     file: BinaryIO,
     progress: Progress = no_progress,
     shelf: Shelf | None = None,
-    metadata: Mapping[str, Any] | None = None,
+    described: Mapping[str, Any] | None = None,
     compiler: Compiler | None = None,
 ) -> None:
     """Writes the artifact of one model, built for one target or for several.
 
     A load takes the first build that the machine can run. Large weights go on the `shelf` if there
-    is one, and the artifact then only links to them. The `compiler` may have begun on the kernels.
+    is one, and the artifact then only links to them. `described` is added to each build's
+    manifest. The `compiler` may have begun on the kernels.
     """
     with compiler or Compiler() as compiler:
         parts = _Parts(compiler, progress, links_large=shelf is not None)
-        manifests = [parts.add(x) | ({"metadata": metadata} if metadata else {}) for x in builds]
+        manifests = [parts.add(x) | dict(described or {}) for x in builds]
     manifest: dict[str, Any] = manifests[0] if len(builds) == 1 else {"builds": manifests}
     report = partial(progress, "Packing weights")
     weights: Iterable[tuple[int, np.ndarray]] = packed_weights(parts.weights, report)

@@ -14,6 +14,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -38,6 +39,7 @@ class Atom:
     degree = 1  # the most symbols that its value can be a product of
     depth = 0  # how many calls deep its deepest symbol lies
     nesting = 0  # the same for its deepest index
+    _expr: Expr | None = None
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -50,7 +52,9 @@ class Atom:
 
     @property
     def expr(self) -> Expr:
-        return Expr((((self,), 1),))
+        if self._expr is None:
+            self._expr = Expr((((self,), 1),))
+        return self._expr
 
 
 class Symbol(Atom):
@@ -102,7 +106,8 @@ class Expr:
     def __init__(self, terms: tuple[Term, ...]) -> None:
         self.terms = terms
         self._hash = hash(terms)
-        self.symbols = frozenset(s for atoms, _ in terms for atom in atoms for s in atom.symbols)
+        sets = [atom.symbols for atoms, _ in terms for atom in atoms]
+        self.symbols: frozenset[Symbol] = sets[0].union(*sets[1:]) if sets[1:] else sets[0]
 
     def __hash__(self) -> int:
         return self._hash
@@ -111,10 +116,10 @@ class Expr:
         return isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
 
     def __add__(self, other: Dim) -> Dim:
-        return _add(self, other)
+        return self if isinstance(other, int) and not other else _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        return _multiply(self, other)
+        return self if isinstance(other, int) and other == 1 else _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -213,6 +218,11 @@ def _multiply(left: Expr, right: Dim) -> Dim:
     return collected((tuple(sorted(a + b)), x * y) for (a, x), (b, y) in pairs)
 
 
+@lru_cache(maxsize=1 << 12)
+def _sum(expressions: tuple[Expr, ...], number: int) -> Dim:
+    return collected([*(term for x in expressions for term in x.terms), ((), number)])
+
+
 def terms_of(value: Dim) -> tuple[Term, ...]:
     return value.terms if isinstance(value, Expr) else (((), int(value)),)
 
@@ -243,14 +253,19 @@ def degree(value: Dim) -> int:
 
 
 def product(values: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for value in values:
-        result = result * value
-    return result
+    return math.prod(values)
 
 
 def total(values: Iterable[Dim]) -> Dim:
-    return collected(term for value in values for term in terms_of(value))
+    number, expressions = 0, []
+    for value in values:
+        if isinstance(value, Expr):
+            expressions.append(value)
+        else:
+            number += int(value)
+    if len(expressions) < 2:
+        return expressions[0] + number if expressions else number
+    return _sum(tuple(expressions), number)
 
 
 def ceil_div(numerator: Dim, denominator: Dim) -> Dim:
@@ -440,6 +455,12 @@ def substitute(value: Dim, mapping: Mapping[Symbol, Dim]) -> Dim:
     """Replaces symbols by expressions, and simplifies the result."""
     if isinstance(value, int) or value.symbols.isdisjoint(mapping):
         return value
+    return _substituted(value, tuple([(x, mapping[x]) for x in value.symbols if x in mapping]))
+
+
+@lru_cache(maxsize=1 << 12)
+def _substituted(value: Expr, pairs: tuple[tuple[Symbol, Dim], ...]) -> Dim:
+    mapping = dict(pairs)
 
     def in_call(call: Call, known: Mapping[Call, Dim]) -> Dim:
         if call.symbols.isdisjoint(mapping):
@@ -496,6 +517,8 @@ def evaluate(value: Dim, size_of: Callable[[str], int]) -> int:
 
 def estimate(value: Dim) -> int:
     """Returns a plausible value, for choices that affect only speed or memory."""
+    if isinstance(value, int):
+        return value
     return evaluate(value, lambda name: 1 if "batch" in name.lower() else 128)
 
 
@@ -512,7 +535,8 @@ def coefficient(value: Dim, symbol: Symbol) -> Dim | None:
 
 
 def dense_strides(shape: Sequence[Dim]) -> Shape:
-    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides = itertools.accumulate(shape[:0:-1], operator.mul, initial=1)
+    return tuple(strides)[::-1][: len(shape)]
 
 
 def ravel(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:

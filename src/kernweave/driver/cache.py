@@ -37,11 +37,11 @@ def cache_key(source: str, model_digest: str, options: CompileOptions, *more: st
     return content_digest(part.encode() for part in parts)
 
 
-def found_in_cache(model_digest: str, options: CompileOptions) -> Artifact | None:
+def found_in_cache(model_digest: str, options: CompileOptions, *more: str) -> Artifact | None:
     limit_bytes()  # A wrong setting is refused, whether or not the cache has the model.
     if (source := known_source()) is None:
         return None
-    return open_entry(artifact_path(cache_key(source, model_digest, options)), read_linked)
+    return open_entry(artifact_path(cache_key(source, model_digest, options, *more)), read_linked)
 
 
 def compiled_once(
@@ -49,6 +49,7 @@ def compiled_once(
     options: CompileOptions,
     write: Callable[[BinaryIO, Shelf | None], object],
     shares_weights: bool,
+    *more: str,
 ) -> Artifact:
     """Returns the artifact from the cache, calling `write` to compile it if it is not there."""
     source = source_digest()
@@ -64,5 +65,5 @@ def compiled_once(
 
     if source is None:
         return uncached(write_whole)
-    key = cache_key(source, model_digest, options)
+    key = cache_key(source, model_digest, options, *more)
     return cached(key, write_entry, is_same_release, read_linked, write_whole)

@@ -29,20 +29,24 @@ from kernweave.support.progress import compile_progress
 
 
 def compile_file(
-    model: ModelFile, options: CompileOptions = DEFAULTS, progress: Progress | None = None
+    model: ModelFile,
+    options: CompileOptions = DEFAULTS,
+    progress: Progress | None = None,
+    may_defer: bool = False,
 ) -> RuntimeModel:
     """Compiles a parsed model through the cache.
 
-    If the graph depends on what a call brings, the result compiles itself as it is called.
+    If the graph depends on what a call brings, the result compiles itself as it is called. With
+    `may_defer`, pass the result to `completable`.
     """
 
-    def load(file: ModelFile) -> RuntimeModel:
+    def load(file: ModelFile, may_defer: bool = False) -> RuntimeModel:
         with compile_progress() as shown:
-            return Compilation(file, options, progress or shown).load()
+            return Compilation(file, options, progress or shown).load(may_defer=may_defer)
 
     target = runnable_target(options.target)
     try:
-        return load(model)
+        return load(model, may_defer)
     except NeedsCall as need:
         assert isinstance(model, SpecialisableFile)
         keep_copy(model.contents())
@@ -70,11 +74,12 @@ def build_artifact(
     if is_artifact(found.read(len(MAGIC))):
         raise UnsupportedError(f"{found.label} is already compiled")
     compilation = Compilation(open_model_file(found), options, progress)
-    builds = compilation.plan_builds()
-    if ptx_folder:
+    builds = compilation.plan_builds() if ptx_folder or not path else None
+    if builds and ptx_folder:
         (whole,) = builds
         write_ptx(whole.segments, ptx_folder, compilation.progress)
     if path:
         with atomic_write(Path(path)) as file:
-            compilation.write(builds, file)
+            builds = compilation.write(builds, file)
+    assert builds
     return list(dict.fromkeys(note for build in builds for note in build.table_notes))

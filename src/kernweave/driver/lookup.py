@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kernweave.driver.cache import found_in_cache
+from kernweave.driver.deferring import FIRST_BUILD
 from kernweave.driver.options import CompileOptions
 from kernweave.frontends.formats import is_onnx
 from kernweave.frontends.sources import Content, Source
@@ -101,12 +102,17 @@ def noted_fact(source: Source, name: str, work_out: Callable[[], Any]) -> Any:
     return noted_json(f"{name} of {_own_digest(source).hex()}", work_out)
 
 
-def cached_model(model_digest: str, options: CompileOptions) -> RuntimeModel | None:
-    """Loads a model if the cache has it."""
+def cached_model(
+    model_digest: str, options: CompileOptions, may_defer: bool = False
+) -> RuntimeModel | None:
+    """Loads a model if the cache has it. With `may_defer`, pass the result to `completable`."""
     if options.precision.name == MIXED:  # Every use of a choice gets the pipeline's warnings.
         return None
     runnable_target(options.target)
-    if (artifact := found_in_cache(model_digest, options)) is None:
+    artifact = found_in_cache(model_digest, options)
+    if artifact is None and may_defer:
+        artifact = found_in_cache(model_digest, options, FIRST_BUILD)
+    if artifact is None:
         return None
     model = model_of(artifact, options.threads)
     for note in model.table_notes:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernweave.contract.container import MAGIC, is_artifact
+from kernweave.driver.deferring import completable
 from kernweave.driver.lookup import cached_model, files_digest, note_files
 from kernweave.driver.options import DEFAULTS, CompileOptions
 from kernweave.frontends.formats import is_onnx, open_model_file
@@ -14,7 +17,8 @@ from kernweave.frontends.sources import Source, locate
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.loading import model_of
 from kernweave.runtime.store import uncached
-from kernweave.support.errors import UnsupportedError
+from kernweave.support.collector import rare_collections
+from kernweave.support.errors import UnsupportedError, memory_to_compile
 
 if TYPE_CHECKING:
     from kernweave.support.progress import Progress
@@ -27,17 +31,27 @@ def compile_source(
     found = locate(source)
     if is_artifact(found.peek(len(MAGIC))):
         return _load_artifact(found, options)
-    if (digest := files_digest(found)) and (model := cached_model(digest, options)):
-        return model
+    may_defer, digest = isinstance(found.content, Path), files_digest(found)
+    model = cached_model(digest, options, may_defer) if digest else None
+    model = model or _compiled(found, options, progress, may_defer)
+    if options.shapes:  # The caller may change its mapping later.
+        options = replace(options, shapes={k: copy(x) for k, x in options.shapes.items()})
+    return completable(model, found, partial(_compiled, found, options, None, False))
+
+
+@memory_to_compile
+def _compiled(
+    source: Source, options: CompileOptions, progress: Progress | None, may_defer: bool
+) -> RuntimeModel:
     from kernweave.support.progress import compile_progress
 
-    with compile_progress():
+    with rare_collections(), compile_progress():
         from kernweave.driver.compiling import compile_file
 
-        file = open_model_file(found)
-        model = compile_file(file, options, progress)
-    if is_onnx(found) and not model.compiles_at_calls:
-        note_files(found, file.contents())
+        file = open_model_file(source)
+        model = compile_file(file, options, progress, may_defer)
+    if is_onnx(source) and not model.compiles_at_calls:
+        note_files(source, file.contents())
     return model
 
 

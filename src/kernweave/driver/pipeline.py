@@ -19,6 +19,7 @@ from typing import BinaryIO, NamedTuple
 from kernweave.backend.codegen import Compiler
 from kernweave.backend.emit import Progress, no_progress, write_programs
 from kernweave.driver.cache import compiled_once
+from kernweave.driver.deferring import DEFERRED, FIRST_BUILD
 from kernweave.driver.options import CompileOptions, read_table
 from kernweave.frontends.akg.file import description_of
 from kernweave.frontends.imported import Imported
@@ -182,30 +183,44 @@ class Compilation:
         ]
 
     def write(
-        self, builds: list[Planned] | None, file: BinaryIO, shelf: Shelf | None = None
-    ) -> None:
+        self,
+        builds: list[Planned] | None,
+        file: BinaryIO,
+        shelf: Shelf | None = None,
+        may_defer: bool = False,
+    ) -> list[Planned]:
         """Writes the artifact. Without `builds` it plans them, and LLVM works meanwhile."""
+        metadata = self._model.metadata()
+        described: dict[str, object] = {"metadata": metadata} if metadata else {}
         with rare_collections(), Compiler() as compiler:
-            builds = builds or self.plan_builds(start=compiler.start)
-            write_programs(builds, file, self.progress, shelf, self._model.metadata(), compiler)
+            if builds is None:
+                convert = self._model.convert_without_general if may_defer else self._model.convert
+                imported = convert(self._options.shapes)
+                described |= {DEFERRED: True} if imported.is_general_deferred else {}
+                builds = self.plan_builds(imported, compiler.start)
+            write_programs(builds, file, self.progress, shelf, described, compiler)
+        return builds
 
     @memory_to_compile
-    def load(self, plan: Planned | None = None) -> RuntimeModel:
+    def load(self, plan: Planned | None = None, may_defer: bool = False) -> RuntimeModel:
         """Loads the model from the cache, compiling it first if it is not there.
 
         A caller that has already planned the model passes the `plan`, to avoid planning twice.
         """
         digest = content_digest(self._model.contents())
+        may_defer = may_defer and self._model.is_slow_to_compile
 
         def write(file: BinaryIO, shelf: Shelf | None) -> None:
-            self.write([plan] if plan else None, file, shelf)
+            self.write([plan] if plan else None, file, shelf, may_defer)
             # Files are checked as they are read, but another thread may have written to an array.
             if content_digest(self._model.contents()) != digest:
                 raise ModelError("the model's weights changed while it was compiled; try again")
 
         with no_lost_interrupts():
             shares = all(build.target.shares_weights for build in self._builds)
-            artifact = compiled_once(digest, self._options, write, shares)
+            artifact = compiled_once(
+                digest, self._options, write, shares, *[FIRST_BUILD] * may_defer
+            )
             model = model_of(artifact, self._options.threads)
         for note in model.table_notes:
             logging.getLogger("kernweave").info("table: %s", printable(note))

@@ -20,6 +20,7 @@ class Imported:
     results: list[tuple[Origin, str, Node]]  # source node, tensor name and value, in order
     # Returns the graph in which open sizes of 1 broadcast, if `graph` needs them to be equal.
     general: Callable[[], Graph] | None = None
+    is_general_deferred: bool = False  # whether there may be such a graph, though none was made
     # The inputs that start as zeros, each with the output that gives its value for the next call.
     state: Mapping[str, str] = field(default_factory=dict)
 

@@ -35,6 +35,15 @@ class ModelFile(ABC):
     def convert(self, shapes: Mapping[str, Any] | None) -> Imported:
         """Builds the graph. `shapes` is the argument of `kernweave.compile`."""
 
+    @property
+    def is_slow_to_compile(self) -> bool:
+        """Whether deferring the general build saves enough time to be worth a copy of the files."""
+        return False
+
+    def convert_without_general(self, shapes: Mapping[str, Any] | None) -> Imported:
+        """Like `convert`, but may give `is_general_deferred` in place of `general`."""
+        return self.convert(shapes)
+
     def metadata(self) -> Mapping[str, Any]:
         """Returns what the file says about itself, as JSON for the artifact to keep."""
         return {}

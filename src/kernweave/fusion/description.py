@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Hashable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,11 @@ from kernweave.ir.ops.windows import Window
 _LONGEST_CALL = 1 << 12  # characters; a longer division, minimum or maximum is written as a digest
 
 
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which NumPy works out anew each time
+
+
 def describe_group(
     group: Group, strides: Mapping[Node, Shape], overwriting: Collection[Node]
 ) -> tuple[Hashable, list[Node]]:
@@ -37,7 +43,7 @@ def describe_group(
     numbers = {node: number for number, node in enumerate(nodes)}
     entries: list[Hashable] = [group.domain, group.axes, len(nodes)]
     for node in nodes:  # The list grows as operands are found.
-        entries.append((node.dtype.name, node.shape, node.static, strides.get(node)))
+        entries.append((_name_of(node.dtype), node.shape, node.static, strides.get(node)))
         entries.append(node in overwriting)
         if node.static and node.size == 1 and is_free(node):
             entries.append(static_value(node).tobytes())

@@ -6,6 +6,7 @@ equal one. So every frontend and every pass yields a canonical graph without a c
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -39,8 +40,9 @@ from kernweave.ir.graph import (
 )
 from kernweave.ir.indexing import base_of
 from kernweave.ir.interpreter import check_foldable, static_value
+from kernweave.ir.op import Kind
 from kernweave.ir.origin import Origin, joined_labels
-from kernweave.ir.registry import OPS, is_elementwise, is_structured, is_view
+from kernweave.ir.registry import OPS, is_elementwise, is_structured, is_view, op_of
 from kernweave.ir.size_folding import fold_sizes, has_symbols, known_sizes
 from kernweave.support.errors import InputError, ModelError, UnsupportedError, check, memory_to
 from kernweave.support.limits import MOST_FOLDED_ELEMENTS, MOST_PARTS, check_limit, check_shape
@@ -69,6 +71,13 @@ def with_views(b: Builder, x: Node, views: Sequence[Node]) -> Node:
     for view in reversed(views):
         x = b.emit(view.op, x, **view.attrs)
     return x
+
+
+def _may_stay_unfolded(node: Node) -> bool:
+    """Tells whether the builder has to note a constant, to know what else it must not fold."""
+    if not node.static or isinstance(node.attrs.get("data"), bytes):
+        return False
+    return FEWEST_WEIGHTS <= estimate(node.size) <= EAGER_ELEMENTS
 
 
 def _complexity(size: Dim) -> int:
@@ -108,14 +117,20 @@ class Builder:
     def emit(self, op: str, *inputs: Node, **attrs: Any) -> Node:
         """Returns a node for the op. It may be an existing one, or a simpler one of equal value."""
         key = (op, inputs, tuple(sorted(attrs.items())))
-        if key not in self._nodes:
-            dtype, shape = OPS[op].rule(*inputs, **attrs)
-            check_shape(shape)
-            static = OPS[op].folds and all(x.static for x in inputs)
-            static = static and not has_symbols((shape, *attrs.values()))
-            node = Node(op, inputs, attrs, dtype, shape, self.origins, static)
-            self._nodes[key] = self._simplified(node) or self._folded(node) or node
-        return self._nodes[key]
+        if (known := self._nodes.get(key)) is not None:
+            return known
+        dtype, shape = OPS[op].rule(*inputs, **attrs)
+        check_shape(shape)
+        static = OPS[op].folds and all(x.static for x in inputs)
+        static = static and not has_symbols((shape, *attrs.values()))
+        node = Node(op, inputs, attrs, dtype, shape, self.origins, static)
+        node = self._nodes[key] = self._simplified(node) or self._folded(node) or node
+        return node
+
+    def _repeat(self, old: Node, inputs: tuple[Node, ...]) -> Node:
+        """Does what `emit` would, for a node whose operands look as they did when it was made."""
+        node = Node(old.op, inputs, old.attrs, old.dtype, old.shape, self.origins, old.static)
+        return self._nodes.setdefault((old.op, inputs, tuple(sorted(old.attrs.items()))), node)
 
     def adopt(self, constant: Node) -> Node:
         """Copies a constant expression from another graph into this one."""
@@ -204,7 +219,7 @@ class Builder:
 
         The check is made now if that is possible, and otherwise for each new set of input shapes.
         """
-        gap = left - right
+        gap = 0 if left == right else left - right
         if gap == 0 or (relation == ">=" and is_nonnegative(gap)):
             return
         impossible = is_nonnegative(-gap - 1) or (relation == "==" and is_nonnegative(gap - 1))
@@ -221,7 +236,8 @@ class Builder:
 
     def agree(self, sizes: Sequence[Dim], reason: str) -> Dim:
         """Requires several sizes to be equal, and returns the one with the simplest formula."""
-        simplest = min(sizes, key=_complexity)
+        sizes = list(dict.fromkeys(sizes))
+        simplest = min(sizes, key=_complexity) if sizes[1:] else sizes[0]
         for size in sizes:
             self.require(size, "==", simplest, reason)
         return simplest
@@ -244,7 +260,7 @@ class Builder:
     ) -> Node:
         """Returns a constant. If it is large, `load` is called only when its values are needed."""
         check_shape(shape)
-        small = np.prod(shape, dtype=object) <= EAGER_ELEMENTS
+        small = math.prod(shape) <= EAGER_ELEMENTS
         data = load().tobytes() if small else Weight(load, digest)
         return self.emit("constant", data=data, dtype=dtype, shape=shape)
 
@@ -319,8 +335,9 @@ class Builder:
         return self.broadcast(line, shape)
 
     def reshape(self, x: Node, shape: Sequence[Dim]) -> Node:
-        reason = f"cannot reshape {list(x.shape)} to {list(shape)}"
-        self.require(x.size, "==", product(shape), reason)
+        if x.size != product(shape):
+            reason = f"cannot reshape {list(x.shape)} to {list(shape)}"
+            self.require(x.size, "==", product(shape), reason)
         return self.emit("reshape", x, shape=tuple(shape))
 
     def transpose(self, x: Node, perm: Sequence[int]) -> Node:
@@ -346,15 +363,21 @@ class Builder:
         """Broadcasts shapes as NumPy does, but open sizes must match; see `ir/stretching.py`."""
         rank = max(map(len, shapes))
         columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+        choices = [[n for n in sizes if n != 1] or [1] for sizes in columns]
+        if all(sizes.count(sizes[0]) == len(sizes) for sizes in choices):
+            return tuple(sizes[0] for sizes in choices)
         reason = f"cannot broadcast {' with '.join(str(list(shape)) for shape in shapes)}"
-        return tuple(self.agree([n for n in sizes if n != 1] or [1], reason) for sizes in columns)
+        return tuple(self.agree(sizes, reason) for sizes in choices)
 
     def broadcast(self, x: Node, shape: Sequence[Dim]) -> Node:
         if x.shape == tuple(shape):
             return x
+        ranked = (1,) * (len(shape) - x.rank) + x.shape
+        if x.rank <= len(shape) and all(a in (1, b) for a, b in zip(ranked, shape, strict=True)):
+            return self.emit("broadcast", self.reshape(x, ranked), shape=tuple(shape))
         reason = f"cannot broadcast {list(x.shape)} to {list(shape)}"
         check(x.rank <= len(shape), reason)
-        x = self.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
+        x = self.reshape(x, ranked)
         for have, want in zip(x.shape, shape, strict=True):
             if have != 1:
                 self.require(have, "==", want, reason)
@@ -393,7 +416,9 @@ class Builder:
         return self.emit("reduce", x, kind=kind, axes=tuple(sorted(set(axes))))
 
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
-        reason = f"cannot join {list(parts)} on axis {axis}"
+        others = {(x.dtype, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}
+        are_alike = len(others) == 1 and len({x.rank for x in parts}) == 1
+        reason = "" if are_alike else f"cannot join {list(parts)} on axis {axis}"
         check(len({(x.rank, x.dtype) for x in parts}) == 1, reason)
         columns = enumerate(zip(*(x.shape for x in parts), strict=True))
         shape = [0 if a == axis else self.agree(sizes, reason) for a, sizes in columns]
@@ -413,6 +438,7 @@ def rewrite(graph: Graph, rule: Callable[[Builder, Node, dict[Node, Node]], Node
     builder.value_symbols = {symbol.name: symbol for symbol in graph.value_symbols}
     builder.narrow_origins = graph.narrow_origins
     new = {x: builder.input(name, x.dtype, x.shape) for name, x in graph.inputs.items()}
+    alike = set(new)  # the nodes whose counterparts look the same to the builder's simplifications
     for node in graph.nodes:
         if node not in new:
             builder.origins = node.origins
@@ -421,10 +447,20 @@ def rewrite(graph: Graph, rule: Callable[[Builder, Node, dict[Node, Node]], Node
             except MemoryError:
                 with memory_to(f"compile {node.where or node}", UnsupportedError):
                     raise
-            new[node] = result or builder.emit(
-                node.op, *(new[x] for x in node.inputs), **node.attrs
-            )
-            assert (new[node].dtype, new[node].shape) == (node.dtype, node.shape), node
+            inputs = tuple([new[x] for x in node.inputs])
+            has_same_inputs = alike.issuperset(node.inputs)
+            if result is None and has_same_inputs and not _may_stay_unfolded(node):
+                made = builder._repeat(node, inputs)
+            else:
+                made = result or builder.emit(node.op, *inputs, **node.attrs)
+                assert (made.dtype, made.shape) == (node.dtype, node.shape), node
+            new[node] = made
+            if node.static or op_of(node).kind in (Kind.VIEW, Kind.GENERATED):
+                is_alike = has_same_inputs and made.inputs == inputs and result is None
+            else:
+                is_alike = not made.static
+            if is_alike and made.op == node.op:
+                alike.add(node)
     rebuilt = builder.graph({name: new[node] for name, node in graph.outputs.items()})
     updates = {name: new[node] for name, node in graph.updates.items()}
     return replace(

@@ -31,13 +31,15 @@ def _ends_a_segment(node: Node) -> bool:
 
 def _names(value: Any) -> Iterator[str]:
     """Yields the names of the symbols in a shape or in an attribute's value."""
+    if isinstance(value, int):
+        return
     if isinstance(value, Expr):
         yield from (symbol.name for symbol in value.symbols)
     elif isinstance(value, Graph):
         yield from free_symbols(value)
     elif isinstance(value, tuple):
         for item in value:
-            yield from _names(item)
+            yield from () if isinstance(item, int) else _names(item)
     elif is_dataclass(value):
         yield from _names(tuple(getattr(value, x.name) for x in fields(value)))
 

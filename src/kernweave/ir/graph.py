@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -43,6 +44,7 @@ class Node:
     origins: tuple[Origin, ...]  # several if a pass has merged nodes of the model
     static: bool  # whether it is a constant expression, which is computed while compiling
     serial: int = field(default_factory=lambda: next(_serials))  # rises in order of making
+    _size: Dim | None = field(default=None, init=False)
 
     @property
     def rank(self) -> int:
@@ -50,7 +52,9 @@ class Node:
 
     @property
     def size(self) -> Dim:
-        return product(self.shape)
+        if self._size is None:
+            self._size = product(self.shape)
+        return self._size
 
     @property
     def where(self) -> str:
@@ -84,7 +88,7 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None)
             fresh = set(node.inputs) - seen
             seen |= fresh
             pending += fresh
-    return sorted(seen, key=lambda node: node.serial)
+    return sorted(seen, key=attrgetter("serial"))
 
 
 @dataclass(frozen=True)

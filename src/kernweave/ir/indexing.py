@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from kernweave.contract.symbolic import (
     Dim,
     Shape,
@@ -27,11 +29,13 @@ def index_symbols(shape: Shape, prefix: str = "i") -> list[Symbol]:
     return [Symbol(f"{prefix}{axis}", extent=size) for axis, size in enumerate(shape)]
 
 
+@lru_cache(maxsize=1 << 10)
 def generic_index(shape: Shape) -> Shape:
     """Returns an index of symbols, which stands for any element of the shape."""
     return tuple(0 if symbol.extent == 1 else symbol.expr for symbol in index_symbols(shape))
 
 
+@lru_cache(maxsize=1 << 12)
 def reshape_index(index: Shape, old: Shape, new: Shape) -> Shape:
     """Returns the same element's index under another shape.
 
@@ -79,7 +83,7 @@ def view_chain(node: Node) -> tuple[Node, list[Node]]:
 
 def base_of(node: Node) -> Node:
     """Returns the tensor that the node is a view of, or the node itself if it is no view."""
-    return view_chain(node)[0]
+    return view_chain(node)[0] if is_view(node) else node
 
 
 def resolve(node: Node, index: Shape) -> tuple[Node, Shape]:

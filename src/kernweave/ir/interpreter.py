@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from kernweave.contract.symbolic import Expr, estimate, evaluate, symbols_of
 from kernweave.contract.text_steps import run_text_step
 from kernweave.ir.control import is_segmented, live_nodes
 from kernweave.ir.graph import Graph, Node, ancestors
-from kernweave.ir.op import IndexOutOfRange
+from kernweave.ir.op import IndexOutOfRange, Sizes
 from kernweave.ir.ops.windows import Window
 from kernweave.ir.registry import op_of
 from kernweave.support.errors import InputError, ModelError, UnsupportedError
@@ -96,6 +96,8 @@ def check_foldable(root: Node) -> None:
 def static_value(node: Node) -> np.ndarray:
     """Computes a constant expression."""
     assert node.static
+    if isinstance(data := node.attrs.get("data"), bytes):  # the commonest case by far
+        return np.frombuffer(data, node.dtype).reshape(cast(Sizes, node.shape))
     try:
         check_foldable(node)
     except ModelError as error:

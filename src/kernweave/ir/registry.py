@@ -20,6 +20,7 @@ def _collect() -> dict[str, Op]:
 
 
 OPS = _collect()
+_VIEWS = frozenset(name for name, op in OPS.items() if op.kind is Kind.VIEW)
 
 
 def op_of(node: Node) -> Op:
@@ -32,7 +33,7 @@ def op_of(node: Node) -> Op:
 
 
 def is_view(node: Node) -> bool:
-    return op_of(node).kind is Kind.VIEW
+    return node.op in _VIEWS
 
 
 def is_elementwise(node: Node) -> bool:

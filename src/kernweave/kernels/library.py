@@ -50,10 +50,12 @@ class KernelLibrary:
     def __init__(self, context: Context, lender: Lender | None = None) -> None:
         self._context, self._lender = context, lender or Lender({})
         self._known: dict[Hashable, Original] = {}
+        self._digests: dict[Hashable, str] = {}
 
     def kernels_for(self, group: Group, scheduler: Scheduler | None = None) -> Generated:
         description, nodes = describe_group(group, self._context.strides, self._context.overwriting)
-        digest = kernel_digest(description)
+        if (digest := self._digests.get(description)) is None:
+            digest = self._digests[description] = kernel_digest(description)
         wanted = scheduler(group, digest) if scheduler else self._lender.schedule(group)
         key = description, frozenset(wanted.items())
         if key not in self._known:

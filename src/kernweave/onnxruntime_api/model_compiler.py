@@ -46,7 +46,7 @@ class ModelCompiler:
         self._compiled().save(path)
 
     def compile_to_bytes(self) -> bytes:
-        return self._compiled().artifact.content().tobytes()
+        return self._compiled().whole_artifact.content().tobytes()
 
     def compile_to_stream(self, write_function: Callable[[bytes], object]) -> None:
         write_function(self.compile_to_bytes())

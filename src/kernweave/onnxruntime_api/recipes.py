@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from kernweave.driver.deferring import completable
 from kernweave.driver.lookup import cached_model, contents_digest
 from kernweave.driver.options import CompileOptions
 from kernweave.frontends.sources import Source
@@ -71,10 +73,29 @@ class Recipe:
     def found(self, variant: Variant, threads: int | None) -> RuntimeModel | None:
         """Loads a variant if the cache has it. That reads none of the model's files."""
         digest = read_note(self._subject_of(variant)) if self.subject else None
-        return cached_model(digest.decode(), CompileOptions(threads=threads)) if digest else None
+        if not digest:
+            return None
+        options = CompileOptions(threads=threads)
+        model = cached_model(digest.decode(), options, self._may_defer(variant))
+        return model and self._completable(model, threads)
+
+    def _may_defer(self, variant: Variant) -> bool:
+        has_files = isinstance(self.source.content, Path) and not self.is_closed
+        return variant == WHOLE and has_files and self.subject is not None
+
+    def _completable(self, model: RuntimeModel, threads: int | None) -> RuntimeModel:
+        return completable(
+            model, self.source, lambda: self._compiled(WHOLE, threads, self.opened(), False)
+        )
 
     def compiled(self, variant: Variant, threads: int | None, file: OnnxFile) -> RuntimeModel:
         """Compiles a variant of a file that is as `opened` returns it."""
+        model = self._compiled(variant, threads, file, self._may_defer(variant))
+        return self._completable(model, threads)
+
+    def _compiled(
+        self, variant: Variant, threads: int | None, file: OnnxFile, may_defer: bool
+    ) -> RuntimeModel:
         from kernweave.driver.compiling import compile_file
         from kernweave.frontends.onnx.file import OnnxModelFile
 
@@ -82,7 +103,7 @@ class Recipe:
         file.declare_shapes(dict(variant.shapes))
         if variant.outputs is not None:
             file.keep_outputs(variant.outputs)
-        model = compile_file(OnnxModelFile(file), CompileOptions(threads=threads))
+        model = compile_file(OnnxModelFile(file), CompileOptions(threads=threads), None, may_defer)
         if self.subject and not model.compiles_at_calls:
             digest = contents_digest(file.source, file.contents())
             write_note(self._subject_of(variant), digest.encode())

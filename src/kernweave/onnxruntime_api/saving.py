@@ -67,7 +67,7 @@ def save_model(file: OnnxFile, options: Any) -> None:
                 for key, value in fields.items():
                     extent.tensor.external_data.add(key=key, value=str(value))
     with atomic_write(path) as model:
-        model.write(file.proto.SerializeToString())
+        model.write(file.serialised())
 
 
 def optimise_saved(options: Any, disabled: Iterable[str]) -> None:

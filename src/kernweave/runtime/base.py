@@ -33,6 +33,8 @@ class RuntimeModel(Model):
     compiles_at_calls = False
     # Returns the build in which an open size of 1 broadcasts, if this one needs sizes to be equal.
     general: Callable[[], RuntimeModel] | None = None
+    # Returns the model with all of its builds, if the compile has deferred one.
+    completed: Callable[[], RuntimeModel] | None = None
     # The errors that may only mean that the call needs the general build.
     refusal: type[InputError] = SizeError
 
@@ -67,6 +69,11 @@ class RuntimeModel(Model):
     @abstractmethod
     def profile(self, feeds: Mapping[str, Any]) -> list[StepRecord]:
         """Runs the model, and returns the times of its steps."""
+
+    @property
+    def whole_artifact(self) -> Artifact:
+        """The artifact to store or to send, which needs none of the model's own files."""
+        return (self.completed() if self.completed else self).artifact
 
     @property
     def table_notes(self) -> list[str]:
@@ -119,8 +126,9 @@ class RuntimeModel(Model):
         return self.general().run(feeds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        pieces = self.whole_artifact.pieces()
         with atomic_write(Path(path)) as file:
-            file.writelines(piece.data for piece in self.artifact.pieces())
+            file.writelines(piece.data for piece in pieces)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(x.name for x in side) for side in (self.inputs, self.outputs))

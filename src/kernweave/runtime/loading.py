@@ -138,7 +138,7 @@ def unpickle(content: np.ndarray, threads: int | None) -> Model:
 
 def _reduce(model: ArtifactModel) -> tuple[Any, ...]:
     """A model's pickle holds its artifact, as an array because that can travel without a copy."""
-    return unpickle, (model.artifact.content(), model.requested_threads)
+    return unpickle, (model.whole_artifact.content(), model.requested_threads)
 
 
 def _reduce_with_state(model: Any) -> tuple[Any, ...]:

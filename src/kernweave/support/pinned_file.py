@@ -11,6 +11,7 @@ import hashlib
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -128,22 +129,36 @@ class PinnedFile:
         except OSError:
             self._changed()
 
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[int, int]]:
+        """Yields a descriptor and the content's offset in it. Fails if the file changes."""
+        assert not isinstance(self._place, bytes)
+        try:
+            descriptor, offset = self._place or (self._open(self._real_path), 0)
+            yield descriptor.number, offset
+            if self._stamp not in (None, _stamp(descriptor.number)):
+                self._changed()
+        except OSError as error:
+            raise ModelError(f"{self.label}: {error.strerror}") from None
+
     def _unchecked(self, start: int, count: int) -> bytes:
         """Reads bytes without comparing them with the hash."""
         if isinstance(self._place, bytes):
             return self._place[start : start + count]
-        try:
-            descriptor, offset = self._place or (self._open(self._real_path), 0)
-            data = os.pread(descriptor.number, count, offset + start)
-            if len(data) != count or self._stamp not in (None, _stamp(descriptor.number)):
-                self._changed()
-        except OSError as error:
-            raise ModelError(f"{self.label}: {error.strerror}") from None
-        return data
+        with self._opened() as (descriptor, offset):
+            data = os.pread(descriptor, count, offset + start)
+        return data if len(data) == count else self._changed()
 
-    def _hash_piece(self, piece: int) -> memoryview:
-        """Reads a whole piece, and records the states of its hash."""
-        data = memoryview(self._unchecked(piece, min(PIECE, self.size - piece)))
+    def _hash_piece(self, piece: int, into: np.ndarray | None = None) -> memoryview:
+        """Reads a whole piece, `into` an array if one is given, and records its hash's states."""
+        count = min(PIECE, self.size - piece)
+        data = (np.empty(count, np.uint8) if into is None else into).data
+        if isinstance(self._place, bytes):
+            data[:] = self._unchecked(piece, count)
+        else:
+            with self._opened() as (descriptor, offset):
+                if os.preadv(descriptor, [data], offset + piece) != count:
+                    self._changed()
         states = [hashlib.sha256()]
         for at in range(0, len(data), _BLOCK):
             states.append(states[-1].copy())
@@ -184,8 +199,12 @@ class PinnedFile:
 
         def fill(piece: int) -> None:
             low, high = max(start, piece), min(end, piece + PIECE)
-            data = self._within_piece(piece, low - piece, high - piece)
-            result[low - start : high - start] = np.frombuffer(data, np.uint8)
+            part = result[low - start : high - start]
+            if part.size == min(PIECE, self.size - piece):
+                self._hash_piece(piece, part)
+            else:
+                data = self._within_piece(piece, low - piece, high - piece)
+                part[:] = np.frombuffer(data, np.uint8)
 
         if result.size:
             _for_each_piece(fill, start, end)

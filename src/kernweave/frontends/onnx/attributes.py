@@ -18,6 +18,19 @@ _INTEGER_FORM: dict[int, int] = {
     AttributeProto.FLOATS: AttributeProto.INTS,
 }
 
+# Pairs that `_kinds_by_name` would allow. Most models have no others, and so need not wait for
+# onnx to register all of its schemas.
+COMMON = frozenset(
+    (name, kind)
+    for kind, names in {
+        AttributeProto.INT: "allowzero axis ceil_mode count_include_pad end group keepdims "
+        "noop_with_empty_axes num_outputs start stash_type to transA transB upper",
+        AttributeProto.INTS: "axes dilations kernel_shape output_padding pads perm split strides",
+        AttributeProto.TENSOR: "value",
+    }.items()
+    for name in names.split()
+)
+
 
 @cache
 def _kinds_by_name() -> dict[str, set[int]]:
@@ -54,10 +67,10 @@ def value_of(attribute: AttributeProto, default: Any) -> Any:
     does, and a name that the standard lacks must be an integer.
     """
     of_default = _KINDS.get(type(default))
-    kinds = (
-        {of_default} if of_default else _kinds_by_name().get(attribute.name, {AttributeProto.INT})
-    )
-    if attribute.type not in map(_INTEGER_FORM.get, kinds):
-        check_kind(attribute, kinds)
+    if of_default or (attribute.name, attribute.type) not in COMMON:
+        usual = {AttributeProto.INT}
+        kinds = {of_default} if of_default else _kinds_by_name().get(attribute.name, usual)
+        if attribute.type not in map(_INTEGER_FORM.get, kinds):
+            check_kind(attribute, kinds)
     value = onnx.helper.get_attribute_value(attribute)
     return value.decode() if isinstance(value, bytes) else value

@@ -15,6 +15,8 @@ from kernweave.ir.broadcasting import Broadcasting
 from kernweave.ir.stretching import lets_sizes_stretch
 from kernweave.support.errors import ModelError, UnsupportedError
 
+_MOST_QUICK_NODES = 256
+
 
 class OnnxModelFile(SpecialisableFile):
     def __init__(
@@ -42,8 +44,11 @@ class OnnxModelFile(SpecialisableFile):
         contents = self._file.contents()
         return contents if self._key is None else [*contents, self._key.encode()]
 
-    def convert(self, shapes: Mapping[str, Any] | None) -> Imported:
-        """Converts the model for equal sizes and, where a size of 1 may grow, for that too."""
+    @property
+    def is_slow_to_compile(self) -> bool:
+        return self._file.has_more_nodes_than(_MOST_QUICK_NODES)
+
+    def convert_without_general(self, shapes: Mapping[str, Any] | None) -> Imported:
         equal = Broadcasting()
         try:
             imported = import_onnx(self._file, shapes, self._shown, equal)
@@ -51,8 +56,15 @@ class OnnxModelFile(SpecialisableFile):
             if equal.assumed_equal and (general := self._stretching(shapes)):
                 return general
             raise
-        if equal.assumed_equal and (general := self._stretching(shapes)):
+        imported.is_general_deferred = equal.assumed_equal
+        return imported
+
+    def convert(self, shapes: Mapping[str, Any] | None) -> Imported:
+        """Converts the model for equal sizes and, where a size of 1 may grow, for that too."""
+        imported = self.convert_without_general(shapes)
+        if imported.is_general_deferred and (general := self._stretching(shapes)):
             imported.general = lambda: general.graph
+        imported.is_general_deferred = False
         return imported
 
     def _stretching(self, shapes: Mapping[str, Any] | None) -> Imported | None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,9 @@ STRUCTURES = {
     **sequences.STRUCTURES,
     **squeezing.STRUCTURES,
 }
+# Most models tie their inputs' axes in their first layer. So an attempt looks for that after so
+# many nodes, and after twice as many and so on, up to a quarter of the graph.
+_FIRST_STOP = 128
 
 
 def import_onnx(
@@ -67,11 +71,16 @@ def import_onnx(
         graph = file.proto.graph
         nodes = needed_nodes(graph.node, [x.name for x in graph.output])
         contents = Contents(graph)
+        stops = deque(
+            _FIRST_STOP << n for n in range((len(nodes) // 4 // _FIRST_STOP).bit_length())
+        )
         while True:
             try:
                 imported = _Conversion(
                     Builder(broadcasting=broadcasting), file, inputs, given or {}, contents
-                ).run(nodes)
+                ).run(nodes, stops)
+            except _Merged:
+                pass
             except _Refusal as refused:
                 if not inputs.trust_names():
                     raise UnsupportedError(refusal(refused.listed())) from None
@@ -124,6 +133,10 @@ class _Refusal(UnsupportedError):
 
     def __init__(self, listed: Callable[[], Mapping[str, list[str]]]) -> None:
         self.listed = listed
+
+
+class _Merged(Exception):
+    """Ends an attempt early, because it has merged some of the inputs' axes."""
 
 
 class _Conversion:
@@ -255,8 +268,18 @@ class _Conversion:
                 self._refused[reason].append(_name_of(node))
         return self._refused
 
-    def run(self, nodes: list[onnx.NodeProto]) -> Imported:
-        convert_all(self._scope, nodes, [x.name for x in self._graph.output], self._step)
+    def run(self, nodes: list[onnx.NodeProto], stops: deque[int]) -> Imported:
+        """`stops` are the counts of nodes at which no attempt has yet looked for axes to merge."""
+        counts = count(1)
+
+        def step(node: onnx.NodeProto) -> None:
+            self._step(node)
+            if stops and next(counts) == stops[0]:
+                stops.popleft()
+                if self._inputs.learn(self._b.requirements.values()):
+                    raise _Merged
+
+        convert_all(self._scope, nodes, [x.name for x in self._graph.output], step)
         if self._waiting and self._inputs.maps:  # A call cannot show the compiler a map.
             self._refused |= self._waiting
         if self._refused:

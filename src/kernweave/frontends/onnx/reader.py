@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import copy
+from functools import partial
+from itertools import islice
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +15,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from kernweave.frontends.onnx.inlining import inlined
+from kernweave.frontends.onnx.skeleton import TOKEN_BYTES, skeleton_of
 from kernweave.frontends.onnx.string_codes import StringCodes
 from kernweave.frontends.onnx.wiring import inner_graphs, with_inner_nodes
 from kernweave.frontends.sources import Content, Source
@@ -39,7 +44,12 @@ def dtype_of(code: int) -> DType:
 
 
 class OnnxFile:
-    """A parsed model, with its functions inlined. External tensors are read only on demand."""
+    """A parsed model, with its functions inlined. External tensors are read only on demand.
+
+    In `proto`, the `raw_data` of a large initializer may be a token; see `skeleton.py`.
+    """
+
+    _cut: Mapping[bytes, np.ndarray] = MappingProxyType({})  # for older pickles
 
     def __init__(self, source: Source) -> None:
         self.source, self.codes = source, StringCodes()
@@ -47,8 +57,9 @@ class OnnxFile:
         # Every conversion gets the same `Weight` for a tensor, so an artifact stores it once. The
         # tensor is kept beside it, so that no other takes its `id`.
         self._weights: dict[int, tuple[onnx.TensorProto, Weight]] = {}
+        skeleton, self._cut = skeleton_of(source.whole(LARGEST_ONNX_BYTES))
         try:
-            self.proto = onnx.ModelProto.FromString(source.whole(LARGEST_ONNX_BYTES))
+            self.proto = onnx.ModelProto.FromString(skeleton)
         except DecodeError:
             self.proto = onnx.ModelProto()
         if not self.proto.graph.output:
@@ -63,8 +74,19 @@ class OnnxFile:
             except ModelError as error:
                 raise ModelError(f"{source.label}: cannot inline its functions: {error}") from None
 
+    def serialised(self) -> bytes:
+        """Returns the model as it now is, with all of its data."""
+        for tensor in self.proto.graph.initializer:
+            if (data := self._cut.get(tensor.raw_data)) is not None:
+                tensor.raw_data = data.tobytes()
+        serialised: bytes = self.proto.SerializeToString()
+        return serialised
+
     def _nodes(self) -> Iterator[onnx.NodeProto]:
         return (x for outer in self.proto.graph.node for x in with_inner_nodes(outer))
+
+    def has_more_nodes_than(self, count: int) -> bool:
+        return next(islice(self._nodes(), count, None), None) is not None
 
     def _named_tensors(self) -> Iterator[tuple[str, onnx.TensorProto]]:
         """Yields every stored tensor, with the name that the graph knows it by, or else ""."""
@@ -183,7 +205,7 @@ class OnnxFile:
         if 0 in shape and tensor.data_location == onnx.TensorProto.EXTERNAL:
             return lambda: np.empty(shape, dtype)
         if not has_external_data(tensor):
-            return lambda: _inline(tensor)
+            return partial(_inline, tensor, dtype, shape, self._cut)
         file, extent = self._data_file(tensor), Extent.of(tensor)
         extent.check_within(file.size, file.label)
         return lambda: from_raw(file.read(extent.offset, extent.size), dtype, shape)
@@ -263,7 +285,17 @@ def from_raw(raw: np.ndarray, dtype: DType, shape: Sequence[int]) -> np.ndarray:
     return raw.view(dtype)[: math.prod(shape)].reshape(shape)
 
 
-def _inline(tensor: onnx.TensorProto) -> np.ndarray:
+def _inline(
+    tensor: onnx.TensorProto, dtype: DType, shape: tuple[int, ...], cut: Mapping[bytes, np.ndarray]
+) -> np.ndarray:
+    raw = tensor.raw_data
+    data = cut.get(raw) if len(raw) == TOKEN_BYTES else None
+    held = np.frombuffer(raw, np.uint8) if data is None else data
+    if raw and 8 * held.size == math.prod(shape) * bits_of(dtype):
+        return from_raw(held, dtype, shape)
+    if data is not None:
+        tensor = copy(tensor)
+        tensor.raw_data = data.tobytes()
     try:
         return onnx.numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
