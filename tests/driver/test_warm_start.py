@@ -80,9 +80,9 @@ def test_a_hit_reads_neither_the_model_nor_the_entrys_weights(trusted, tmp_path,
     assert result(path := saved(tmp_path, 2, external)) == 2
     hash_piece = PinnedFile._hash_piece
 
-    def only_small(file, piece):
+    def only_small(file, *piece):
         assert file.size < WIDTH
-        return hash_piece(file, piece)
+        return hash_piece(file, *piece)
 
     with mock.patch.object(PinnedFile, "_hash_piece", only_small), forbidding(container, "_check"):
         with forbidding(OnnxFile, "__init__"):
