@@ -32,7 +32,7 @@ def _effort_for(function: Function) -> Effort:
         return Effort.FULL
     if function.name in _BOOKKEEPING:
         is_long = function.value_count > _MOST_OPTIMISED_VALUES
-        return Effort.NONE if is_long and function.name != "kw_run" else Effort.LIGHT
+        return Effort.NONE if is_long else Effort.LIGHT
     if function.name == "tile":  # Register tiles are written as they should run.
         return Effort.LIGHT
     return Effort.SHORT if function.delegates else Effort.FULL

@@ -26,6 +26,7 @@ from kernweave.passes.precision.requantising import shorten_requantising
 from kernweave.passes.precision.request import FULL, Precision
 from kernweave.passes.scattered_stores import keep_transposes_apart
 from kernweave.passes.sensitivity import OutputUses
+from kernweave.passes.slices import share_slices
 from kernweave.passes.stretches import raise_stretches
 from kernweave.passes.wide_products import find_wide_products
 from kernweave.passes.winograd import use_winograd
@@ -64,7 +65,7 @@ def passes_for(
     requantise = partial(shorten_requantising, target=target)
     layout = partial(use_channels_first, target=target, choose=choose)
     windows: list[Pass] = [winograd, separate_pools, layout]
-    placing: list[Pass] = [find_wide_products, place_operands, keep_transposes_apart]
+    placing: list[Pass] = [find_wide_products, share_slices, place_operands, keep_transposes_apart]
     return [*structure, narrow, requantise, store_heads_apart, *windows, *placing]
 
 
