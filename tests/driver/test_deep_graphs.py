@@ -49,7 +49,7 @@ def test_more_live_tensors_than_are_stacked_and_than_one_kernel_joins(monkeypatc
     for _ in range(50):
         steps.append(x := net.Tanh(layers.dense(net, x, 7, 7)))
     model = net.model(net.Concat(*steps, axis=1))
-    assert max(len(node.inputs) for node in optimised(model).nodes) == 4
+    assert max(len(node.inputs) for node in optimised(model, "cuda").nodes) == 4
     check_compiled(model, [net.feeds(n=1), net.feeds(n=33)], tolerance=1e-4)
 
 

@@ -9,7 +9,7 @@ from kernweave.fusion.groups import Group
 from kernweave.ir.ops.windows import is_stencil
 from kernweave.kernels.cpu.attention import block_scores, causal, delta_scan, on_engine
 from kernweave.kernels.cpu.forests import sweep, walk
-from kernweave.kernels.cpu.loops import planes, reduction, scan, scatter, stencil
+from kernweave.kernels.cpu.loops import joining, planes, reduction, scan, scatter, stencil
 from kernweave.kernels.cpu.loops.map import generate_map
 from kernweave.kernels.cpu.order import compaction, sorting, suppression, top_k
 from kernweave.kernels.cpu.product import nibbles, recurrence, winograd
@@ -55,6 +55,7 @@ GENERATORS = {
     "delta_scan": Generators(delta_scan.generate_delta_scan),
     "scan": Generators(scan.generate_scan, gpu_scan.generate_scan),
     "scatter": Generators(scatter.generate_scatter, gpu_scatter.generate_scatter),
+    "join": Generators(joining.generate_join),
     "top_k": Generators(top_k.generate_top_k),
     "row_order": Generators(sorting.generate_row_order),
     "true_places": Generators(compaction.generate_true_places),

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kernweave.contract.symbolic import estimate
+from kernweave.contract.symbolic import estimate, product
 from kernweave.ir.builder import Builder, rewrite, unbroadcast
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.indexing import MAX_NESTING, base_of, element_steps, view_nesting
@@ -23,6 +23,7 @@ _MANY_QUERIES = 384
 _FEW_COLUMNS, _LONG_ROW = 16, 32
 # LLVM's time grows with the square of the tensors that one kernel joins.
 _MOST_JOINED = 64
+_MOST_JOINED_OF_OPEN_SIZE = 16  # Each one's place is then a longer formula than the last one's.
 
 
 def _addressable(node: Node) -> bool:
@@ -112,6 +113,22 @@ def _joined_in_stages(b: Builder, parts: list[Node], axis: int) -> Node:
     return b.emit("concat", *parts, axis=axis)
 
 
+def _has_many_parts(concat: Node) -> bool:
+    is_open = not isinstance(concat.shape[concat.attrs["axis"]], int)
+    return len(concat.inputs) > (_MOST_JOINED_OF_OPEN_SIZE if is_open else _MOST_JOINED)
+
+
+def _joined_from_memory(b: Builder, concat: Node, parts: list[Node]) -> Node:
+    axis, matrices = concat.attrs["axis"], []
+    for part in parts:
+        shape = product(part.shape[:axis]), product(part.shape[axis:])
+        x = b.reshape(part, shape) if view_nesting(part) < MAX_NESTING else None
+        if x is None or element_steps(x)[0] is None or _with_dense_rows(b, x) is not x:
+            x = b.reshape(copy_of(b, part), shape)
+        matrices.append(x)
+    return b.reshape(b.emit("join", *matrices), concat.shape)
+
+
 def within_code_limits(b: Builder, node: Node, inputs: list[Node]) -> Node | None:
     """Inserts copies that keep one kernel's code small, or returns None if none is needed.
 
@@ -143,6 +160,8 @@ def place_operands(graph: Graph) -> Graph:
             return b.emit(node.op, *inputs, **node.attrs)
         if node.op == "attention":
             return _attention(b, node, *inputs)
+        if node.op == "concat" and _has_many_parts(node):
+            return _joined_from_memory(b, node, inputs)
         return within_code_limits(b, node, inputs)
 
     return with_stored_results(rewrite(graph, rule))
