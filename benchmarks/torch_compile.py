@@ -3,7 +3,8 @@
 Kernweave runs with its default options, which miss no write to a weight, and again with `freeze`.
 Each has its own process and empty caches. The time to the first result runs from the call of
 `torch.compile`, so it includes tracing and imports of the back end, but not loading the model.
-It is then measured again in new processes, which find the caches that the first ones filled.
+It is then measured again in new processes, with full caches. There Inductor runs without freezing,
+which would keep it from using most of its cache.
 """
 
 from __future__ import annotations
@@ -52,6 +53,7 @@ def _engine(
 
 
 eager, inductor = partial(_engine, None, None), partial(_engine, "inductor", None)
+unfrozen = inductor  # `_entrant` turns freezing on by the name
 kernweave = partial(_engine, "kernweave", {"fallback": False})
 frozen = partial(_engine, "kernweave", {"fallback": False, "freeze": True})
 
@@ -111,7 +113,7 @@ def _measure_warm(row: Row, threads: int, starts: int, folder: Path) -> list[str
         results = race({name: _entrant(name, row, threads, folder)}, row.feeds(), 0)
         return _to_first_result(results[name])
 
-    names = ("inductor", "kernweave")
+    names = ("unfrozen", "kernweave")
     for name in names:
         if not (folder / name).exists():
             start(name)
