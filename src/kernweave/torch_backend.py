@@ -22,23 +22,25 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_leaves
 
-from kernweave.driver.compiling import compile_file, compile_graph
+from kernweave.driver.lookup import cached_model
 from kernweave.driver.options import CompileOptions, read_table
 from kernweave.frontends.torch.aliasing import Assumptions, separated
 from kernweave.frontends.torch.boundary import Boundary
 from kernweave.frontends.torch.encoder_layer import spell_out_encoder_layers
-from kernweave.frontends.torch.file import TracedFile
 from kernweave.frontends.torch.freezing import worth_freezing
-from kernweave.frontends.torch.program import uses_autocast
-from kernweave.frontends.torch.registry import KEPT_WHOLE, decompositions
-from kernweave.frontends.torch.snapshot import Snapshot, comparison
+from kernweave.frontends.torch.lowering import decompositions, kept_whole
+from kernweave.frontends.torch.program import Program, uses_autocast
+from kernweave.frontends.torch.snapshot import Snapshot
 from kernweave.frontends.torch.tensors import digests, is_readable
 from kernweave.frontends.torch.watch import Watch
 from kernweave.passes.precision.request import FULL, MIXED, Precision
 from kernweave.runtime.model import Model
 from kernweave.runtime.threads import thread_count
+from kernweave.support.collector import rare_collections
 from kernweave.support.errors import InputError, KernweaveError, ModelError, UnsupportedError
+from kernweave.support.pinned_file import content_digest
 from kernweave.support.printable import printable
+from kernweave.support.progress import compile_progress
 
 __all__ = ["backend"]
 
@@ -111,9 +113,27 @@ class _Instance:
     calls: int = 0
 
 
+def _traced_model(program: Program, options: CompileOptions) -> Model:
+    """Takes the model from the cache, or else imports the compiler and compiles it."""
+    contents = [program.description(), *program.digests.values()]
+    if model := cached_model(content_digest(contents), options):
+        return model
+    with compile_progress():
+        from kernweave.driver.compiling import compile_file
+        from kernweave.frontends.torch.file import TracedFile
+
+        return compile_file(TracedFile(program, contents), options)
+
+
 @cache
 def _comparer(threads: int) -> Model:
-    return compile_graph(comparison(), CompileOptions(threads=threads))
+    contents, options = [b"old weight", b"new weight"], CompileOptions(threads=threads)
+    if model := cached_model(content_digest(contents), options):
+        return model
+    from kernweave.driver.compiling import compile_file
+    from kernweave.frontends.torch.file import ComparisonFile
+
+    return compile_file(ComparisonFile(contents), options)
 
 
 def _can_be_constant(example: Any) -> bool:
@@ -211,8 +231,7 @@ class _Runner:
         program = boundary.program(dict(zip(instance.digests, values, strict=True)))
         program.digests = dict(zip(program.weights, instance.digests.values(), strict=True))
         program.rounds_results = self._autocasts
-        file = TracedFile(program, list(instance.digests.values()))
-        model = compile_file(file, self._options.for_compiler(threads))
+        model = _traced_model(program, self._options.for_compiler(threads))
         return model, boundary.positions(list(program.inputs))
 
     def _renewed(self, arguments: list[Any]) -> _Instance:
@@ -300,12 +319,12 @@ def backend(
             "torch.inference_mode()"
         )
         return uncompiled
-    kept_whole = dict.fromkeys(KEPT_WHOLE, _special_op_to_preserve_cia)
+    preserved = dict.fromkeys(kept_whole(), _special_op_to_preserve_cia)
     examples = separated(module, examples)
     if autocasts := torch.is_autocast_enabled("cpu") or uses_autocast(module):
         spell_out_encoder_layers(module)
     runner = partial(_Runner, chosen, autocasts)
-    with _override_composite_implicit_decomp(kept_whole):
+    with rare_collections(), _override_composite_implicit_decomp(preserved):
         compiled = aot_module_simplified(module, examples, runner, decompositions=decompositions())
 
     def run(*arguments: Any) -> Any:

@@ -319,3 +319,21 @@ def test_kernweaves_source_is_read_again_only_once_it_has_changed(trusted, tmp_p
     os.utime(edited, ns=(before.st_atime_ns, before.st_mtime_ns))
     known, _, real = run_script(SOURCE_DIGEST, own.parent)
     assert known == real != first[2]
+
+
+THROUGH_TORCH = """
+import json, sys, torch
+torch.manual_seed(0)
+layers, x = torch.nn.Conv1d(130, 130, 1), torch.ones(1, 130, 2)
+with torch.no_grad():
+    compiled = torch.compile(layers, backend="kernweave", options={"fallback": False})
+    errors = [float((compiled(x) - layers(x)).abs().max()) for _ in range(2)]
+print(json.dumps([max(errors), list(sys.modules)]))
+"""
+
+
+@pytest.mark.slow
+def test_a_hit_of_torch_compile_imports_neither_ml_dtypes_nor_the_compiler(cache_dir):
+    (_, cold), (error, warm) = (run_script(THROUGH_TORCH) for _ in range(2))
+    heavy = {"ml_dtypes", "kernweave.ir.builder", "kernweave.backend"}
+    assert error < 1e-5 and heavy <= set(cold) and heavy.isdisjoint(warm)

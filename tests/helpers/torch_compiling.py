@@ -9,9 +9,9 @@ from kernweave import torch_backend
 @pytest.fixture(name="compiles", autouse=True)
 def fresh_compiler(monkeypatch):
     """The threads of each model that is compiled."""
-    made, real = [], torch_backend.compile_file
+    made, real = [], torch_backend._traced_model
     monkeypatch.setattr(
-        torch_backend, "compile_file", lambda *x: made.append(x[1].threads) or real(*x)
+        torch_backend, "_traced_model", lambda *x: made.append(x[1].threads) or real(*x)
     )
     torch.manual_seed(0)
     torch.compiler.reset()

@@ -30,8 +30,8 @@ from kernweave.runtime.threads import thread_count
 from kernweave.support.errors import ArtifactError, ModelError, UnsupportedError, memory_to_compile
 from kernweave.support.json_fields import parse_json
 from kernweave.support.own_source import source_digest
-from kernweave.support.progress import compile_progress
 from kernweave.support.pinned_file import content_digest
+from kernweave.support.progress import compile_progress
 from kernweave.workload.samples import GivenSamples
 
 

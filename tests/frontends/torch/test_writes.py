@@ -127,11 +127,15 @@ def test_only_a_change_to_a_compiled_in_weight_compiles_again(compiles):
 
 
 def test_a_write_during_the_compile_is_not_cached_under_the_old_values(monkeypatch):
-    layer, x, real = nn.Conv1d(5, 1, 1, bias=False), torch.ones(1, 5, 1), torch_backend.compile_file
+    layer, x, real = (
+        nn.Conv1d(5, 1, 1, bias=False),
+        torch.ones(1, 5, 1),
+        torch_backend._traced_model,
+    )
     layer.weight.fill_(3)
     with monkeypatch.context() as patch:
         patch.setattr(
-            torch_backend, "compile_file", lambda *x: (layer.weight.fill_(4), real(*x))[1]
+            torch_backend, "_traced_model", lambda *x: (layer.weight.fill_(4), real(*x))[1]
         )
         compiled(layer)(x)
     torch.compiler.reset()

@@ -7,7 +7,7 @@ A converter takes a `Site` (site.py) and then the operator's own arguments. To s
 operator, add a converter to `CONVERTERS` in arithmetic.py, reductions.py, movement.py, indexing.py,
 layers.py, selections.py or signals.py. complex_numbers.py has the forms for complex tensors, and
 control.py the branches and loops. An operator with no converter, such as `rms_norm`, is first
-decomposed by PyTorch into others; registry.py chooses those decompositions.
+decomposed by PyTorch into others; lowering.py chooses those decompositions.
 """
 
 from kernweave.frontends.torch.release import check_release

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from kernweave.frontends.torch.examples import SYMBOLIC
 from kernweave.frontends.torch.site import Converter, Site, named, primitive, promoted
-from kernweave.frontends.torch.sizes import SYMBOLIC
 from kernweave.frontends.torch.tensors import dtype_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, Node

@@ -13,10 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from kernweave.frontends.torch.importer import is_assertion, is_lookup
-from kernweave.frontends.torch.movement import memory_order
-from kernweave.frontends.torch.program import Program
-from kernweave.frontends.torch.sizes import SYMBOLIC, expression_of
+from kernweave.frontends.torch.examples import SYMBOLIC, expression_of, memory_order
+from kernweave.frontends.torch.program import Program, is_assertion, is_lookup
 from kernweave.frontends.torch.tensors import as_tensor, borrowed
 from kernweave.support.errors import UnsupportedError
 

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import torch
 
 from kernweave.contract.symbolic import Dim
+from kernweave.frontends.torch.examples import expression_of
 from kernweave.frontends.torch.site import Complex, Site, mapped, nodes_in
-from kernweave.frontends.torch.sizes import expression_of
 from kernweave.frontends.torch.tensors import part_dtype_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.control import numbered

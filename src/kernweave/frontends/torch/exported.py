@@ -18,11 +18,12 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from kernweave.frontends.imported import Imported, refusal
 from kernweave.frontends.torch.aliasing import share_memory
+from kernweave.frontends.torch.examples import expression_of
 from kernweave.frontends.torch.importer import import_program
 from kernweave.frontends.torch.inputs import axis_names
+from kernweave.frontends.torch.lowering import decompositions, kept_whole
 from kernweave.frontends.torch.program import Program, uses_autocast
-from kernweave.frontends.torch.registry import KEPT_WHOLE, converter_for, decompositions
-from kernweave.frontends.torch.sizes import expression_of
+from kernweave.frontends.torch.registry import converter_for
 from kernweave.frontends.torch.tensors import digests
 from kernweave.support.errors import ModelError, UnsupportedError, check
 from kernweave.support.limits import LARGEST_EXPONENT
@@ -192,7 +193,7 @@ class Exported:
 
     def _lowered(self) -> Any:
         table = torch.export.default_decompositions()
-        for op in [op for op in table if converter_for(op)] + KEPT_WHOLE:
+        for op in [op for op in table if converter_for(op)] + kept_whole():
             table.pop(op, None)
         table.update(decompositions())
         # The program has its own autocast regions, and the caller's must not add to them.

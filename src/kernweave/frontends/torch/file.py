@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from kernweave.contract.symbolic import Symbol
 from kernweave.frontends.imported import Imported
 from kernweave.frontends.model_file import AxisNames, ModelFile
 from kernweave.frontends.sources import Content, Source
@@ -14,6 +16,7 @@ from kernweave.frontends.torch.archive import read_archive
 from kernweave.frontends.torch.exported import Exported
 from kernweave.frontends.torch.importer import import_program
 from kernweave.frontends.torch.program import Program
+from kernweave.ir.builder import Builder
 
 
 class ExportedFile(ModelFile):
@@ -41,13 +44,12 @@ class ExportedFile(ModelFile):
 
 
 class TracedFile(ModelFile):
-    """A graph that `torch.compile` has traced, with the digests of its constant weights."""
+    """A graph that `torch.compile` has traced. Its `contents` are a description and digests."""
 
     shares_weights = True
 
-    def __init__(self, program: Program, digests: Sequence[bytes]) -> None:
-        self._program = program
-        self._contents: list[Content] = [program.description(), *digests]
+    def __init__(self, program: Program, contents: Sequence[bytes]) -> None:
+        self._program, self._contents = program, contents
 
     def axis_names(self) -> AxisNames:
         return {}
@@ -57,3 +59,21 @@ class TracedFile(ModelFile):
 
     def convert(self, shapes: Mapping[str, Any] | None) -> Imported:
         return import_program(self._program, shapes)
+
+
+class ComparisonFile(ModelFile):
+    """A graph whose output `difference` is 0 only if `old` and `new` hold equal bytes."""
+
+    def __init__(self, contents: Sequence[bytes]) -> None:
+        self._contents = contents
+
+    def axis_names(self) -> AxisNames:
+        return {}
+
+    def contents(self) -> list[Content]:
+        return list(self._contents)
+
+    def convert(self, shapes: Mapping[str, Any] | None) -> Imported:
+        b, shape = Builder(), (Symbol("size").expr,)
+        old, new = (b.input(name, np.dtype(np.uint8), shape) for name in ("old", "new"))
+        return Imported(b.graph({"difference": b.reduce("max", b.apply("xor", old, new), [0])}), [])

@@ -16,12 +16,21 @@ from torch.utils._pytree import tree_leaves
 
 from kernweave.frontends.imported import Imported, refusal
 from kernweave.frontends.torch.control import STRUCTURES
+from kernweave.frontends.torch.examples import SYMBOLIC, expression_of
 from kernweave.frontends.torch.inferred import as_inferred
 from kernweave.frontends.torch.inputs import declare_inputs
-from kernweave.frontends.torch.program import Program, attribute_of, kind_of, origin_of, place_of
+from kernweave.frontends.torch.program import (
+    Program,
+    attribute_of,
+    is_assertion,
+    is_lookup,
+    kind_of,
+    origin_of,
+    place_of,
+)
 from kernweave.frontends.torch.registry import COMPLEX_CONVERTERS, CONVERTERS, converter_for
 from kernweave.frontends.torch.site import Complex, Site, mapped, nodes_in, split_complex
-from kernweave.frontends.torch.sizes import SYMBOLIC, Sizes, expression_of
+from kernweave.frontends.torch.sizes import Sizes
 from kernweave.frontends.torch.tensors import digest, read_only
 from kernweave.ir.builder import Builder
 from kernweave.ir.control import is_segmented
@@ -47,16 +56,6 @@ def _values(tensor: Any, expected: bytes, name: str) -> np.ndarray:
 
 def _is_check(node: Any) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.name().startswith(_CHECKS)
-
-
-def is_assertion(node: Any) -> bool:
-    """Returns whether a node checks a tensor's value, as `assert` and `one_hot` do."""
-    return getattr(node.target, "overloadpacket", None) is torch.ops.aten._assert_async
-
-
-def is_lookup(node: Any) -> bool:
-    """Returns whether a node picks rows from the table that is its first argument."""
-    return node.target is torch.ops.aten.embedding.default
 
 
 def _has_complex_tensors(node: Any) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from kernweave.contract.symbolic import Dim
+from kernweave.frontends.torch.examples import expression_of
 from kernweave.frontends.torch.site import mapped
-from kernweave.frontends.torch.sizes import Sizes, expression_of
+from kernweave.frontends.torch.sizes import Sizes
 from kernweave.frontends.torch.tensors import check_plain, part_dtype_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, INT64, Node

@@ -12,8 +12,9 @@ import torch
 
 from kernweave.contract.signature import ValueSymbol
 from kernweave.contract.symbolic import Dim, Symbol
+from kernweave.frontends.torch.examples import expression_of
 from kernweave.frontends.torch.program import Program
-from kernweave.frontends.torch.sizes import Sizes, expression_of
+from kernweave.frontends.torch.sizes import Sizes
 from kernweave.frontends.torch.tensors import check_plain, dtype_of
 from kernweave.ir.graph import INT64, Node
 from kernweave.ir.origin import Origin

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import sympy
-
 from kernweave.contract.signature import LARGEST_SIZE
 from kernweave.contract.symbolic import (
     Dim,
@@ -18,8 +16,8 @@ from kernweave.contract.symbolic import (
     product,
     total,
 )
+from kernweave.frontends.torch.examples import expression_of, memory_order
 from kernweave.frontends.torch.site import Converter, Site, fixed, named
-from kernweave.frontends.torch.sizes import expression_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT64, INT64, Node
 from kernweave.lowerings.shapes import repeat
@@ -158,30 +156,6 @@ def _diagonal(s: Site, x: Node, offset: int, first: int, second: int) -> Node:
     x = b.transpose(x, [axis for axis in range(x.rank) if axis not in pair] + pair)
     places = [b.apply("add", b.iota(s.shape[-1:], 0), max(n, 0)) for n in (-offset, offset)]
     return b.emit("gather", x, *places, axis=x.rank - 2)
-
-
-def _typical(numbers: Sequence[Any]) -> list[int]:
-    """Returns the values that sizes were traced with. If some come from data, it makes all up."""
-    hints = [n if isinstance(n, int) else n.node.hint for n in numbers]
-    if None not in hints:
-        return hints
-    expressions = [sympy.sympify(expression_of(n)) for n in numbers]
-    symbols = sorted({x for e in expressions for x in e.free_symbols}, key=str)
-    values = {x: sympy.Integer(sympy.prime(1000 + n)) for n, x in enumerate(symbols)}
-    return [int(e.xreplace(values)) for e in expressions]
-
-
-def memory_order(example: Any) -> list[int] | None:
-    """Returns a tensor's axes, outermost in memory first, or None if it has gaps or overlaps."""
-    numbers = _typical([*example.shape, *example.stride()])
-    sizes, strides = numbers[: example.ndim], numbers[example.ndim :]
-    moved = iter(sorted((a for a, n in enumerate(sizes) if n != 1), key=lambda a: -strides[a]))
-    order, expected = [a if n == 1 else next(moved) for a, n in enumerate(sizes)], 1
-    for axis in reversed(order):
-        if sizes[axis] != 1 and strides[axis] != expected:
-            return None
-        expected *= sizes[axis]
-    return order
 
 
 def _as_strided(s: Site, x: Node, size: Any, strides: Sequence[Dim], offset: Dim | None) -> Node:

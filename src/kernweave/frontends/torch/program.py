@@ -26,6 +26,24 @@ def kind_of(node: Any) -> str:
     return str(getattr(node.target, "overloadpacket", None) or getattr(node.target, "__name__", ""))
 
 
+def names_of(target: Any) -> list[str]:
+    """Returns the names that an operator's converter may have, with the overload's first."""
+    if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
+        return []
+    name = str(target).removeprefix("aten.")
+    return [name, name.rpartition(".")[0]]
+
+
+def is_assertion(node: Any) -> bool:
+    """Returns whether a node checks a tensor's value, as `assert` and `one_hot` do."""
+    return getattr(node.target, "overloadpacket", None) is torch.ops.aten._assert_async
+
+
+def is_lookup(node: Any) -> bool:
+    """Returns whether a node picks rows from the table that is its first argument."""
+    return node.target is torch.ops.aten.embedding.default
+
+
 def origin_of(node: Any) -> Origin:
     return Origin.node(kind_of(node) or node.op, place_of(node))
 

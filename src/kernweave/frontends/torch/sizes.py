@@ -19,11 +19,11 @@ from kernweave.contract.symbolic import (
     product,
     total,
 )
+from kernweave.frontends.torch.examples import expression_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import BOOL, FLOAT64, Node
 from kernweave.support.errors import UnsupportedError
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _EXACT_DENOMINATOR = 1 << 10  # a size times such a fraction is exact in a double
 
 _FOLDS: dict[str, Callable[[Dim, Dim], Dim]] = {
@@ -39,10 +39,6 @@ _DIVISIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
 }
 _FLOAT_OPS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"}
 _FLOAT_OPS |= {"IntTrueDiv": "div", "FloatTrueDiv": "div", "Pow": "pow", "FloatPow": "pow"}
-
-
-def expression_of(number: Any) -> Any:
-    return number.node.expr if isinstance(number, SYMBOLIC) else number
 
 
 class Sizes:

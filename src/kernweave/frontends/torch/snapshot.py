@@ -13,19 +13,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from kernweave.contract.symbolic import Symbol
 from kernweave.frontends.torch.tensors import as_array, bytes_of, digest, read_only
-from kernweave.ir.builder import Builder
-from kernweave.ir.graph import Graph
 
 _LARGE = 1 << 16  # from this many bytes on, the compiled comparison is faster than NumPy's
-
-
-def comparison() -> Graph:
-    """Returns a graph whose output `difference` is 0 only if `old` and `new` hold equal bytes."""
-    b, shape = Builder(), (Symbol("size").expr,)
-    old, new = (b.input(name, np.dtype(np.uint8), shape) for name in ("old", "new"))
-    return b.graph({"difference": b.reduce("max", b.apply("xor", old, new), [0])})
 
 
 class Copy:
@@ -51,7 +41,7 @@ class Snapshot:
     """
 
     def __init__(self, tensors: Sequence[Any], comparer: Callable[[], Any]) -> None:
-        """`comparer` returns `comparison()` as a compiled model."""
+        """`comparer` returns `ComparisonFile` as a compiled model."""
         self._comparer = comparer
         self._addresses = list(map(torch.Tensor.const_data_ptr, tensors))
         found = list(map(self._earlier_copy, tensors))

@@ -6,26 +6,28 @@ import ctypes
 import hashlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from kernweave.contract.signature import Unaligned
-from kernweave.ir.dtypes import BFLOAT16
-from kernweave.ir.graph import COMPLEX64, DType
+from kernweave.contract.signature import Unaligned, dtype_named
 from kernweave.support.errors import UnsupportedError
 
-_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
-_DTYPES: dict[Any, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
-_DTYPES |= {torch.bfloat16: BFLOAT16, torch.complex64: COMPLEX64}
+if TYPE_CHECKING:
+    from kernweave.ir.graph import DType
+
+_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64"
+_NAMED = {getattr(torch, name): name for name in (*_NAMES.split(), "bfloat16")}
 
 
+@cache
 def dtype_of(dtype: Any) -> DType:
-    if dtype not in _DTYPES:
+    """Only bfloat16 needs ml_dtypes, which is slow to import."""
+    if dtype not in _NAMED:
         raise UnsupportedError(f"the element type {dtype}")
-    return _DTYPES[dtype]
+    return dtype_named(_NAMED[dtype])
 
 
 def part_dtype_of(dtype: Any) -> DType:
@@ -42,14 +44,14 @@ def check_plain(tensor: Any) -> None:
 
 def as_array(tensor: Any) -> np.ndarray:
     if tensor.dtype is torch.bfloat16:
-        bits: np.ndarray = tensor.detach().view(torch.int16).numpy().view(BFLOAT16)
+        bits: np.ndarray = tensor.detach().view(torch.int16).numpy().view(dtype_of(tensor.dtype))
         return bits
     array: np.ndarray = tensor.numpy(force=True)
     return array
 
 
 def as_tensor(array: np.ndarray) -> Any:
-    if array.dtype == BFLOAT16:
+    if array.dtype.isbuiltin != 1 and array.dtype == dtype_of(torch.bfloat16):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
