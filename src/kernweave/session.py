@@ -42,6 +42,16 @@ def _run_with_options(model: RuntimeModel, inputs: Mapping[str, Any], options: A
     raise failure(errors.Fail, "the run has ended because its options have `terminate` set")
 
 
+class _BoundCall:
+    """The call that a binding stands for, as long as nothing is bound anew."""
+
+    is_repeated = False
+    repeat: Callable[[], dict[str, np.ndarray]] | None = None
+
+    def __init__(self, model: RuntimeModel, inputs: FeedsWithBuffers) -> None:
+        self.model, self.inputs = model, inputs
+
+
 class InferenceSession:
     """Compiles an ONNX model for this CPU, and runs it as ONNX Runtime's class of this name does.
 
@@ -255,20 +265,28 @@ class InferenceSession:
         if getattr(iobinding, "_description", None) is not self._description:
             message = "the binding must come from this session's io_binding()"
             raise failure(errors.InvalidArgument, message, ValueError)
+        prepared = iobinding._prepared
+        if prepared and prepared.repeat and run_options is None and not self._profile:
+            try:
+                return iobinding._receive(prepared.repeat())
+            except (KernweaveError, MemoryError):
+                pass  # The usual way has the right error, or another build that takes the call.
         try:
-            model, inputs = iobinding._prepared or self._prepare(iobinding)
-            results = self._call(model, inputs, run_options)
+            call = prepared or self._prepare(iobinding)
+            results = self._call(call.model, call.inputs, run_options)
+            if prepared and not prepared.is_repeated:  # Many programs bind anew for every run.
+                prepared.is_repeated, prepared.repeat = True, call.model.repeater(call.inputs)
         except KernweaveError as error:
             raise errors.translated(error, RuntimeError) from None
         iobinding._receive(results)
 
-    def _prepare(self, binding: IOBinding) -> tuple[RuntimeModel, FeedsWithBuffers]:
+    def _prepare(self, binding: IOBinding) -> _BoundCall:
         if not binding._outputs:
             raise invalid("no output is bound")
         names = self._checked_names(list(binding._outputs))
         inputs = FeedsWithBuffers(feeds.adapted(self._description, binding._inputs))
         inputs.buffers = binding._buffers()
-        prepared = self._model_for(names, inputs), inputs
+        prepared = _BoundCall(self._model_for(names, inputs), inputs)
         if feeds.are_as_given(self._description, inputs, binding._inputs):  # None is a stale copy.
             binding._prepared = prepared
         return prepared

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import inspect
 import mmap
 import os
 import pickle
@@ -321,19 +322,25 @@ def test_kernweaves_source_is_read_again_only_once_it_has_changed(trusted, tmp_p
     assert known == real != first[2]
 
 
-THROUGH_TORCH = """
-import json, sys, torch
-torch.manual_seed(0)
-layers, x = torch.nn.Conv1d(130, 130, 1), torch.ones(1, 130, 2)
-with torch.no_grad():
-    compiled = torch.compile(layers, backend="kernweave", options={"fallback": False})
-    errors = [float((compiled(x) - layers(x)).abs().max()) for _ in range(2)]
-print(json.dumps([max(errors), list(sys.modules)]))
-"""
+def through_torch():
+    import torch
+
+    torch.manual_seed(0)
+    layer, x = torch.nn.Conv1d(130, 130, 1), torch.ones(1, 130, 2)
+    with torch.no_grad():
+        compiled = torch.compile(layer, backend="kernweave", options={"fallback": False})
+        return max(float((compiled(x) - layer(x)).abs().max()) for _ in range(2))
 
 
 @pytest.mark.slow
 def test_a_hit_of_torch_compile_imports_neither_ml_dtypes_nor_the_compiler(cache_dir):
-    (_, cold), (error, warm) = (run_script(THROUGH_TORCH) for _ in range(2))
-    heavy = {"ml_dtypes", "kernweave.ir.builder", "kernweave.backend"}
-    assert error < 1e-5 and heavy <= set(cold) and heavy.isdisjoint(warm)
+    from kernweave import torch_backend
+    from kernweave.frontends.torch import lowering
+
+    for remembering in (lowering._names, torch_backend._comparer):
+        remembering.cache_clear()  # so that this process fills the cache
+    through_torch()
+    ending = "import json, sys; print(json.dumps([through_torch(), list(sys.modules)]))"
+    error, modules = run_script(inspect.getsource(through_torch) + ending)
+    assert error < 1e-5 and "kernweave.runtime.cpu" in modules
+    assert {"ml_dtypes", "kernweave.ir.builder", "kernweave.backend"}.isdisjoint(modules)

@@ -146,3 +146,24 @@ def test_mistakes_in_binding():
         session.run_with_iobinding(binding)
     with pytest.raises(KernweaveError, match="this session's"):
         session_of(kernweave, NEGATION).run_with_iobinding(binding)
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["dense", "strided"])
+def test_an_unchanged_binding_follows_its_arrays_and_survives_an_error(step):
+    text = "g (float[n, m] x, int64[1] i) => (float[1, m] y) { y = Gather(x, i) }"
+    session, index = session_of(kernweave, text), np.int64([0])
+    x, binding = np.zeros((2, 4 * step), "f")[:, ::step], session.io_binding()
+    binding.bind_cpu_input("x", x)
+    binding.bind_cpu_input("i", index)
+    binding.bind_output("y")
+    for turn in range(9):
+        x[...], index[0] = np.arange(8).reshape(x.shape) + turn, turn % 2
+        if turn == 5:
+            index[0] = 2
+            with pytest.raises(RuntimeError, match="index 2 is out of range"):
+                session.run_with_iobinding(binding)
+            if step == 1:
+                x.resize(4, 2)  # in place
+            continue
+        session.run_with_iobinding(binding)
+        assert_same(binding.copy_outputs_to_cpu(), [x[index]])

@@ -20,6 +20,7 @@ from kernweave.support.output_files import atomic_write
 from kernweave.support.printable import printable
 
 if TYPE_CHECKING:
+    from kernweave.runtime.buffers import FeedsWithBuffers
     from kernweave.runtime.profile import StepRecord
 
 
@@ -110,6 +111,13 @@ class RuntimeModel(Model):
             if self.general is None:
                 raise
         return self.general().run(feeds)
+
+    def repeater(self, feeds: FeedsWithBuffers) -> Callable[[], dict[str, np.ndarray]] | None:
+        """Returns a quicker way to repeat a call that has succeeded, if the model has one.
+
+        The arrays' values may change, but not their places in memory.
+        """
+        return None
 
     def __call__(self, /, *positional: Any, **feeds: Any) -> dict[str, np.ndarray]:
         if positional:

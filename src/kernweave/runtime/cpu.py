@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise, repeat
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from kernweave.contract.container import Artifact
 from kernweave.contract.faults import fault_error, fault_status
 from kernweave.contract.formula_json import from_json
 from kernweave.contract.symbolic import evaluate
-from kernweave.runtime.buffers import Buffer, addressof, from_buffer
+from kernweave.runtime.buffers import Buffer, FeedsWithBuffers, address_of, addressof, from_buffer
 from kernweave.runtime.interrupts import Pace
 from kernweave.runtime.linking import CallMemory, LinkedCode, traced
 from kernweave.runtime.recycling import LARGE_OUTPUT, Recycler
@@ -26,6 +27,15 @@ from kernweave.support.errors import InputError
 
 if TYPE_CHECKING:
     from kernweave.runtime.profile import StepRecord
+
+
+def _fitting(buffers: Mapping[str, Buffer], sizing: Sizing) -> dict[str, Buffer]:
+    """Returns the buffers that have their outputs' shapes and types."""
+    return {
+        name: buffer
+        for name, shape, dtype, _ in sizing.outputs
+        if (buffer := buffers.get(name)) and (buffer[0].shape, buffer[0].dtype) == (shape, dtype)
+    }
 
 
 class CpuModel(SingleCallModel):
@@ -119,13 +129,24 @@ class CpuModel(SingleCallModel):
     def _execute_into(
         self, addresses: list[int], sizing: Sizing, buffers: Mapping[str, Buffer]
     ) -> dict[str, np.ndarray]:
-        fitting = {
-            name: buffer
-            for name, shape, dtype, _ in sizing.outputs
-            if (buffer := buffers.get(name))
-            and (buffer[0].shape, buffer[0].dtype) == (shape, dtype)
-        }
-        return self._execute(addresses, sizing, 0, fitting)
+        return self._execute(addresses, sizing, 0, _fitting(buffers, sizing))
+
+    def repeater(self, feeds: FeedsWithBuffers) -> Callable[[], dict[str, np.ndarray]] | None:
+        if self._valued or self._updated:
+            return None
+        arrays = self.signature.arrays(feeds)
+        shapes, given = [x.shape for x in arrays], [feeds[name] for name, _ in self._expected]
+        sizing = self._sizings.get(tuple(shapes))
+        if sizing is None or not all(map(is_, arrays, given)):  # A copy would go stale.
+            return None
+        addresses, buffers = list(map(address_of, arrays)), _fitting(feeds.buffers, sizing)
+
+        def repeat_call() -> dict[str, np.ndarray]:
+            if [x.shape for x in arrays] != shapes:
+                return self.run(feeds)
+            return self._execute(addresses.copy(), sizing, 0, buffers)
+
+        return repeat_call
 
     def _execute(
         self, addresses: list[int], sizing: Sizing, trace: int, buffers: Mapping[str, Buffer] = {}

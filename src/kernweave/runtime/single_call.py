@@ -12,6 +12,7 @@ import numpy as np
 
 from kernweave.contract.container import Artifact
 from kernweave.contract.formula_json import from_json
+from kernweave.contract.signature import checked_array
 from kernweave.contract.symbolic import evaluate
 from kernweave.runtime.base import ArtifactModel
 from kernweave.runtime.buffers import Buffer, FeedsWithBuffers, address_of, addressof, from_buffer
@@ -49,20 +50,23 @@ class SingleCallModel(ArtifactModel):
     def _call(self, feeds: Mapping[str, Any], trace: int = 0) -> dict[str, np.ndarray]:
         """A `trace` other than 0 times the steps. On the CPU it is an `abi.Trace`'s address."""
         # Dense, writable arrays of the right types need no more checks than this loop makes.
+        arrays: list[np.ndarray]
         key: list[Any]
         arrays, addresses, key = [], [], []
         try:
             for name, dtype in self._expected:
                 array = feeds[name]
                 if type(array) is not np.ndarray or array.dtype != dtype:
-                    raise TypeError
+                    if type(array) is not list or self._updated:
+                        raise TypeError
+                    array = checked_array(self.signature.inputs[len(arrays)], array)
                 addresses.append(addressof(from_buffer(array)))
                 if addresses[-1] % dtype.itemsize:
                     raise TypeError
                 arrays.append(array)
                 key.append(array.shape)
             are_plain = len(feeds) == len(arrays)
-        except (LookupError, TypeError, ValueError):
+        except (InputError, LookupError, TypeError, ValueError):
             are_plain = False
         if not are_plain or (self._updated and self._updates_overlap(arrays, addresses)):
             arrays = self.signature.arrays(feeds)
