@@ -16,6 +16,12 @@ def _along(op: str, shape: Shape, axis: int) -> Case:
     return lambda n: n.op(op, n.input(*shape), axis=axis)
 
 
+def _layer_norm(rows: int, length: int) -> Case:
+    return lambda n: n.op(
+        "LayerNormalization", n.input(rows, length), n.weights(length), n.weights(length)
+    )
+
+
 def _running_sum(shape: Shape, axis: int) -> Case:
     return lambda n: n.op("CumSum", n.input(*shape, free=(axis,)), n.constant(axis, "int64"))
 
@@ -63,4 +69,16 @@ CASES: dict[str, Case] = {
     "unique": lambda n: n.ops(4, "Unique", n.indices(100000, below=5000)),
     "nms": _suppression(5000, classes=1, most=300, least_score=0.05),
     "nms_80class": _suppression(8400, classes=80, most=100, least_score=0.25, power=400),
+    "reduce_max_short": _reduce("ReduceMax", (25200, 80), 1),
+    "reduce_max_axis0": _reduce("ReduceMax", (512, 2048), 0),
+    "reduce_max_all": _reduce("ReduceMax", (512, 2048)),
+    "reduce_sum_short": _reduce("ReduceSum", (50000, 17), 1),
+    "reduce_l2": _reduce("ReduceL2", (2048, 384), 1),
+    "argmax_short": _along("ArgMax", (25200, 80), 1),
+    "softmax_rows": _along("Softmax", (12, 197, 197), -1),
+    "softmax_short": _along("Softmax", (192, 49, 49), -1),
+    "softmax_long": _along("Softmax", (32, 32000), -1),
+    "logsoftmax_rows": _along("LogSoftmax", (512, 1000), -1),
+    "layernorm": _layer_norm(512, 768),
+    "layernorm_short": _layer_norm(16384, 24),
 }

@@ -67,4 +67,12 @@ CASES: dict[str, Case] = {
     "roialign_adaptive": _roi_align(samples=0),
     "stft": _short_time_transform,
     "dft": lambda n: n.op("DFT", n.input(16, 4096, 2, free=()), "", n.constant(1, np.int64)),
+    "resize_nearest_by3": _resize("nearest", (1, 32, 67, 67), (1, 1, 3, 3)),
+    "resize_nearest_down": _resize("nearest", (1, 16, 256, 256), (1, 1, 0.5, 0.5)),
+    "resize_nearest_uneven": _resize("nearest", (1, 64, 50, 76), (1, 1, 1.75, 1.75)),
+    "resize_nearest_nhwc": _resize("nearest", (1, 240, 320, 3), (1, 2, 2, 1)),
+    "resize_linear_down": _resize("linear", (1, 3, 720, 1280), (1, 1, 0.3125, 0.3125)),
+    "resize_linear_by8": _resize("linear", (1, 21, 33, 33), (1, 1, 8, 8)),
+    "gridsample_rgb": _grid_sample("linear", channels=3, side=256),
+    "gridsample_nearest": _grid_sample("nearest", channels=32, side=128),
 }
