@@ -71,6 +71,39 @@ def test_error_in_ulp(op, target, rng):
     assert errors[~special].max() <= allowed, x[~special][errors[~special].argmax()]
 
 
+def ulps(got, want):
+    """Returns the errors in ulp, once infinities, NaN and the signs of zeros have matched."""
+    with np.errstate(all="ignore"):
+        rounded = want.astype(got.dtype)
+        errors = np.abs(got - want) / np.spacing(np.abs(rounded))
+    special = ~np.isfinite(rounded)
+    np.testing.assert_array_equal(got[special], rounded[special])
+    assert (np.signbit(got) == np.signbit(rounded))[want == 0].all()
+    return errors[~special]
+
+
+@pytest.mark.parametrize("op", ["Exp", "Log", "Tanh"])
+def test_float64_error_in_ulp(op, target, rng):
+    every_exponent = rng.integers(0, 1 << 64, 20_000, np.uint64).view(np.float64)
+    ranges = [np.linspace(-end, end, 20_001) for end in (2, 30, 750)]
+    x, net = np.concatenate([every_exponent, *ranges, edge_values("float64")]), Net()
+    y = net.node(op, net.input(["n"], "float64"))
+    got = kernweave.compile(net.model(y), target=target)(x0=x)[y]
+    with np.errstate(all="ignore"):
+        assert ulps(got, FUNCTIONS[op][0](x.astype(np.longdouble))).max() <= 4
+
+
+def test_a_power_is_within_an_ulp(target, rng):
+    bases = np.concatenate([np.exp(rng.uniform(-100, 88, 300)), rng.uniform(-3, 3, 300)])
+    exponents = np.concatenate([rng.uniform(-2, 2, 100), np.arange(-130, 130, 3.5), [2**23 + 1]])
+    x, y = (np.concatenate([z, edge_values("f4")], dtype="f4") for z in (bases, exponents))
+    net = Net()
+    z = net.Pow(net.input(["n", 1]), net.input(["m"]))
+    got = kernweave.compile(net.model(z), target=target)(x0=x[:, None], x1=y)[z]
+    with np.errstate(all="ignore"):
+        assert ulps(got, np.power(x[:, None].astype("f8"), y.astype("f8"))).max() <= 0.55
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int8", "uint32", "int64"])
 def test_exact_operators_on_every_pair_of_edge_values(dtype, target):
     net, values, kind = Net(), edge_values(dtype), np.dtype(dtype).kind

@@ -8,7 +8,6 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from benchmarks.operators.net import Case, Net
 
-
 _SHAPE = (512, 1001)
 
 

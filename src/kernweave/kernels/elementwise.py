@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from kernweave.ir.dtypes import FLOAT4, INT2, INT4, NARROW_FLOATS, NIBBLES, POWER_OF_TWO, bits_of
@@ -10,8 +11,12 @@ from kernweave.loopir import libm, math, narrow_floats
 from kernweave.loopir.function import BIT, F32, F64, I16, I32, I64, U32, U64, Type, Value
 from kernweave.machine.target import Target
 
-_VECTORISED = {"exp": math.exp, "log": math.log, "erf": math.erf, "tanh": math.tanh}
-_FROM_LIBM = ("exp", "log", "erf", "tanh", "sin", "cos", "pow", "rem")
+# By the bits of a float.
+_VECTORISED: dict[int, dict[str, Callable[..., Value]]] = {
+    32: {"exp": math.exp, "log": math.log, "erf": math.erf, "tanh": math.tanh},
+    64: {"exp": libm.exp, "log": libm.log, "tanh": libm.tanh},
+}
+_FROM_LIBM = ("erf", "sin", "cos", "pow", "rem")
 _HELD_AS_FLOAT32 = (*NARROW_FLOATS, POWER_OF_TWO, FLOAT4)
 _NEVER_ROUND = ("copy", "select", "max", "min", "neg", "abs", "floor", "ceil", "round")
 
@@ -159,10 +164,19 @@ def _extreme(op: str, x: Value, other: Value) -> Value:
     return chosen if x.type.kind != "f" or is_a_number else f.select(other.ne(other), other, chosen)
 
 
+def running_extreme(op: str, so_far: Value, x: Value) -> Value:
+    """Returns the maximum or the minimum of floats. A NaN in `x` sets all bits, which is quick."""
+    f, word = x.function, Type("i", x.type.bits)
+    chosen = f.max(so_far, x) if op == "max" else f.min(so_far, x)
+    return (chosen.bits_as(word) | (0 - x.ne(x).to(word))).bits_as(x.type)
+
+
 def _on_floats(op: str, target: Target, *operands: Value) -> Value:
     x = operands[0]
-    if op in _VECTORISED and x.type.bits == 32:
-        return _VECTORISED[op](x)
+    if function := _VECTORISED[x.type.bits].get(op):
+        return function(x)
+    if op == "pow" and x.type.bits == 32:
+        return libm.short_power(*operands)
     if op in ("sin", "cos") and x.type.bits == 32 and not target.is_gpu:
         return _sine(op, x)
     if op in _FROM_LIBM:

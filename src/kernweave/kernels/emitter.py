@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from kernweave.contract.symbolic import (
     Call,
     Dim,
     Shape,
+    Symbol,
     ceil_div,
     dense_strides,
     is_nonnegative,
@@ -35,16 +37,20 @@ from kernweave.fusion.groups import Group, is_free
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import index_symbols, offset_of, resolve
 from kernweave.ir.interpreter import static_value
+from kernweave.ir.op import replace_axis
 from kernweave.ir.registry import is_elementwise
 from kernweave.kernels import elementwise
 from kernweave.kernels.hadamard import transformed
+from kernweave.kernels.idioms import find_idioms
 from kernweave.kernels.knobs import Knobs
 from kernweave.kernels.packing import Packing
-from kernweave.loopir.function import I64, POINTER, U8, Function, Operand, Value
+from kernweave.loopir.function import I64, POINTER, U8, U64, Function, Operand, Type, Value
 from kernweave.loopir.indices import Indices
+from kernweave.loopir.shuffles import LONGEST_SHUFFLED_STEP, load_spread
 from kernweave.machine.target import Target
 
 ALIGNMENT = 64
+_ANY_EXTENT = 1 << 62
 
 
 def aligned(size: Dim) -> Dim:
@@ -144,13 +150,17 @@ class Emitter:
         # Each access's tensor and offset. None stands for an index that is used as a number or
         # in a bounds check, and not as an address.
         self.accesses: list[tuple[Node | None, Dim]] = []
+        self.limits: set[int] = set()  # the accesses that are bounds checks, by their numbers
+        self.idioms = find_idioms(group)
         self.is_probe = False  # whether only the accesses are wanted, and the code is thrown away
         self.redirected: dict[Node, Value] = {}  # tensors whose current vector lies in a buffer
-        self.streamed: set[Node] = set()  # tensors whose stores skip the caches
+        # The tensors whose stores skip the caches, each with the condition for that if it has one.
+        self.streamed: dict[Node, Value | None] = {}
         self._arguments: dict[tuple[Node, Packing | None], Value] = {}
         self._checks: dict[tuple[Node, Dim], int] = {}
         self._scratch_bytes: Dim = 0
-        self._point: dict[Node, Shape] = {}  # each member's index at the current point
+        self._position: Shape = ()  # the current point of the domain
+        self._point: dict[Node, Shape] = {}  # each member's index there
 
     def finish(self, kind: str, tasks: Dim, flops: Dim) -> Kernel:
         """Returns the kernel, once all its code has been emitted."""
@@ -194,13 +204,30 @@ class Emitter:
         """Loads an element or a vector of a stored tensor, as registers hold it."""
         address, lanes = self._access(node, index)
         type = elementwise.memory_type(node.dtype).of(lanes)
-        raw = self.f.load(address, type, self.indices.mask if lanes > 1 else None)
+        raw = self._load_spread(node, index, type) if address.type.lanes > 1 else None
+        if raw is None:
+            raw = self.f.load(address, type, self.indices.mask if lanes > 1 else None)
         return elementwise.from_memory(raw, node.dtype, self.target)
+
+    def _load_spread(self, node: Node, index: Shape, type: Type) -> Value | None:
+        """Loads a vector by runs and shuffles, if its elements lie near each other in a pattern."""
+        offset = offset_of(index, self.context.strides_of(node))
+        if self.target.is_gpu or not (pattern := self.indices.lane_steps(offset)):
+            return None
+        start, steps = pattern
+        if max(steps) - min(steps) >= LONGEST_SHUFFLED_STEP * type.lanes:
+            return None
+        return load_spread(
+            self.argument(node).at(self.indices.value(start), type.of(1)), type, steps
+        )
 
     def move_to(self, point: Shape) -> None:
         """Makes `point` of the group's domain the one at which members are computed."""
+        self._position, self._point = point, self._indices_at(point)
+
+    def _indices_at(self, point: Shape) -> dict[Node, Shape]:
         mapping = dict(zip(index_symbols(self.group.domain), point, strict=True))
-        self._point = {
+        return {
             node: tuple(substitute(i, mapping) for i in index)
             for node, index in self.group.members.items()
         }
@@ -232,24 +259,49 @@ class Emitter:
         spread = self.f.value(raw, raw.type.of(lanes))
         is_whole_vector = lanes > 1 and address.type.lanes == 1 and self.indices.mask is None
         if is_whole_vector and node in self.streamed:
-            self.f.stream(address, spread)
+            self.f.stream(address, spread, self.streamed[node])
         else:
             self.f.store(address, spread, self.indices.mask if lanes > 1 else None)
 
     def read_what_is_fixed_along(self, axes: Sequence[int]) -> None:
-        """Loads the operands that do not change along these axes, ahead of a loop over them.
+        """Loads the operands, and checks the indices, that do not change along these axes.
 
-        LLVM would not hoist the loads itself, since it cannot know that no store changes them.
+        LLVM would not hoist them out of a loop itself, since it cannot know that no store changes
+        them.
         """
         if not self.context.knobs.switch("hoist", True, searched=False):
             return
-        domain = index_symbols(self.group.domain)
-        moving = {domain[axis] for axis in axes}
-        for node, operand in self.group.reads():
-            if node in self.group.members and is_elementwise(node):
-                index = resolve(operand, self.group.members[node])[1]
-                if all(moving.isdisjoint(symbols_of(i)) for i in index):
-                    self.read(operand, self._point[node])
+        moving = Symbol("moving", extent=_ANY_EXTENT)
+
+        def is_fixed(index: Shape) -> bool:
+            return all(moving not in symbols_of(i) for i in index)
+
+        def visit(operand: Node, index: Shape) -> None:
+            node, index = resolve(operand, index)
+            if node in self.group.members or (node, index) in seen:
+                return
+            seen.add((node, index))
+            if is_fixed(index):
+                self.read(node, index)
+            elif node in self.group.inlined:
+                visit_operands(node, index)
+
+        def visit_operands(node: Node, index: Shape) -> None:
+            """Follows only the operands that are read whatever the index."""
+            if is_elementwise(node):
+                for operand in node.inputs:
+                    visit(operand, index)
+            elif node.op == "gather":
+                axis, (x, table, *_) = node.attrs["axis"], node.inputs
+                if is_fixed(index[axis : axis + table.rank]):
+                    self._picks(node, index)
+                if "margin" in node.attrs:
+                    visit(x, replace_axis(index, axis, moving.expr))
+
+        seen: set[tuple[Node, Shape]] = set()
+        point = tuple(moving.expr if a in axes else i for a, i in enumerate(self._position))
+        for node, index in self._indices_at(point).items():
+            visit_operands(node, index)
 
     def epilogue(self, point: Shape, value: Value) -> None:
         """Computes and stores everything that follows from the anchor's value at `point`."""
@@ -298,6 +350,9 @@ class Emitter:
             if self.is_probe:
                 return self.read(x, index)  # its other reads lie in the same vector or the next
             return transformed(self.indices, place, lambda column: self.read(x, (*row, column)))
+        if idiom := self.idioms.get(node):
+            value = idiom.function(self.read(idiom.operand, index))
+            return elementwise.rounded(value, node.dtype, self.target)
         operands = [self.read(x, index) for x in node.inputs]
         return elementwise.lower(node.op, node.dtype, self.target, *operands)
 
@@ -344,54 +399,79 @@ class Emitter:
                 varies |= value.type.lanes > 1
         return vector.get() if varies else scalar.get()
 
+    def _record_limits(self, *limits: Dim) -> None:
+        """Notes indices that a bounds check compares with 0."""
+        self.limits.update(range(len(self.accesses), len(self.accesses) + len(limits)))
+        self.accesses += [(None, limit) for limit in limits]
+
     def _within(
-        self, x: Node, index: Shape, axes: Iterable[int]
-    ) -> tuple[Value | None, Callable[[], Value]]:
-        """Returns the case for `choose` that reads `x` where `index` is in range on these axes."""
+        self, x: Node, index: Shape, axes: Sequence[int]
+    ) -> list[tuple[Value | None, Callable[[], Value]]]:
+        """Returns the case for `choose` that reads `x` where `index` is in range on these axes.
+
+        The list is empty if the index never is.
+        """
         limits = [limit for a in axes for limit in (index[a], x.shape[a] - 1 - index[a])]
-        self.accesses += [(None, limit) for limit in limits[::2]]
-        return self.indices.holds(*limits), lambda: self.read(x, index)
+        if x.size == 0 or any(is_nonnegative(-1 - limit) for limit in limits):
+            return []
+        self._record_limits(*(index[axis] for axis in axes))
+        return [(self.indices.holds(*limits), lambda: self.read(x, index))]
 
     def _padded(self, node: Node, index: Shape) -> Value:
         x, fill = node.inputs
         inner = tuple(i - low for i, low in zip(index, node.attrs["before"], strict=True))
         axes = [axis for axis in range(x.rank) if x.shape[axis] != node.shape[axis]]
-        return self.choose(
-            node, self.read(fill, ()), [self._within(x, inner, axes)] * (x.size != 0)
-        )
+        self._record_limits(*(inner[axis] - x.shape[axis] for axis in axes))
+        return self.choose(node, self.read(fill, ()), self._within(x, inner, axes))
 
     def _joined(self, node: Node, index: Shape) -> Value:
         axis, cases = node.attrs["axis"], []
         for part in node.inputs:
-            place = index[axis]
-            if not (is_nonnegative(-1 - place) or is_nonnegative(place - part.shape[axis])):
-                cases.append(self._within(part, index, [axis]))
-            index = (*index[:axis], index[axis] - part.shape[axis], *index[axis + 1 :])
+            cases += self._within(part, index, [axis])
+            index = replace_axis(index, axis, index[axis] - part.shape[axis])
         return self.choose(node, 0, cases)
 
     def _gathered(self, node: Node, index: Shape) -> Value:
         (x, *tables), axis = node.inputs, node.attrs["axis"]
-        end = axis + tables[0].rank
-        valid, picked = self.checked_places(node, tables, index[axis:end], x.shape[axis:])
-        where = (*index[:axis], *picked, *index[end:])
-        return self.choose(node, 0, [(valid, lambda: self.read(x, where))] * (x.size != 0))
+        if "margin" in node.attrs:
+            inner, size = index[axis] - node.attrs["margin"], x.shape[axis]
+            self._record_limits(inner, inner - size)
+            if self.is_probe or (is_nonnegative(inner) and is_nonnegative(size - 1 - inner)):
+                return self.read(x, replace_axis(index, axis, inner))
+        where = (*index[:axis], *self._picks(node, index), *index[axis + tables[0].rank :])
+        # A bad index has been replaced by 0, so only an empty axis has to keep the read back.
+        has_any = self.indices.holds(*(size - 1 for size in x.shape[axis : axis + len(tables)]))
+        return self.choose(node, 0, [(has_any, lambda: self.read(x, where))] * (x.size != 0))
+
+    def _picks(self, gather: Node, index: Shape) -> list[Dim]:
+        (x, *tables), axis = gather.inputs, gather.attrs["axis"]
+        place = index[axis : axis + tables[0].rank]
+        return self.checked_places(gather, tables, place, x.shape[axis:])[1]
 
     def checked_places(
         self, node: Node, tables: Sequence[Node], index: Shape, sizes: Shape
     ) -> tuple[Value | None, list[Dim]]:
         """Reads indices from `tables`, and checks each against its axis's size in `sizes`.
 
-        Returns whether all are in range, and the indices with negative ones counted from the end.
+        Returns whether all are in range, and the indices. Negative ones are counted from the end,
+        and those out of range become 0.
         """
         f, valid, picked = self.f, None, []
         for table, size in zip(tables, sizes, strict=False):
             given, limit = self.read(table, index).to(I64), self.indices.value(size)
-            inside = (given < limit) & (given >= 0 - limit)
-            with self.indices.only_where(~inside):
-                self._report(node, size, given)
-            picked.append(self.indices.bind(f.select(given < 0, given + limit, given), size))
+            place = f.select(given < 0, given + limit, given)
+            inside = place.to(U64) < limit.to(U64)
+            check = partial(self._checked, node, size, given, inside, place)
+            picked.append(self.indices.bind(f.cached((node, size, given), check), size))
             valid = inside if valid is None else valid & inside
         return valid, picked
+
+    def _checked(self, node: Node, size: Dim, given: Value, inside: Value, place: Value) -> Value:
+        safe = self.f.variable(place)
+        with self.indices.only_where(~inside):
+            self._report(node, size, given)
+            safe.set(self.f.select(inside, place, 0))
+        return safe.get()
 
     def _check_code(self, number: int) -> Operand:
         """Returns the code by which the runtime identifies the kernel's check of this number."""

@@ -19,7 +19,9 @@ from kernweave.contract.symbolic import (
     as_atom,
     coefficient,
     estimate,
+    is_nonnegative,
     product,
+    ravel,
     substitute,
     symbols_of,
     terms_of,
@@ -30,6 +32,7 @@ from kernweave.ir.graph import Node
 from kernweave.kernels import elementwise
 from kernweave.kernels.emitter import Context, Emitter
 from kernweave.kernels.knobs import Knobs
+from kernweave.loopir.shuffles import LONGEST_SHUFFLED_STEP
 
 _MOST_SPLITS = 4
 _ACROSS_COST = 8  # of combining a vector's lanes, in operations
@@ -73,10 +76,16 @@ def _divisor(symbol: Symbol, offsets: Iterable[Dim]) -> int | None:
 
 
 class Nest:
-    """The loops over a group's domain. Accesses are numbered as in `tensors`."""
+    """The loops over a group's domain. Accesses are numbered as in `tensors`.
 
-    def __init__(self, group: Group, context: Context) -> None:
+    If the generator `cuts` rows at their seams, a padded axis merges with a short one after it.
+    """
+
+    def __init__(self, group: Group, context: Context, cuts: bool = False) -> None:
         self._group, self._lanes = group, context.target.lanes
+        self._shuffles = not context.target.is_gpu  # whether short steps are cheap
+        self._ops = {x.op for x in (*group.members, *group.inlined)}
+        self._cuts = cuts and "concat" not in self._ops
         # This emitter's code is thrown away. Only its record of accesses is used.
         probe = Emitter(group, context)
         probe.is_probe = True
@@ -90,6 +99,7 @@ class Nest:
         probe.store(group.stored)
         self.tensors = [node for node, _ in probe.accesses]  # None where no memory is touched
         self._offsets = [offset for _, offset in probe.accesses]
+        self._limits = probe.limits
         self._merges = context.knobs.switch("merge_loops", True, searched=False)
         self.loops = self._merged(self._split_axes()) or [Loop(steps=(0,) * len(self._offsets))]
 
@@ -120,8 +130,23 @@ class Nest:
                 pairs = zip(loops[-1].steps, loop.steps, strict=True)
                 if all(b is not None and a == b * loop.extent for a, b in pairs):
                     loop = Loop((*loops.pop().symbols, symbol), reduced, loop.steps)
+                elif self._cuts and (steps := self._steps_between_seams(loops[-1], loop)):
+                    loop = Loop((*loops.pop().symbols, symbol), reduced, steps)
             loops.append(loop)
         return loops
+
+    def _steps_between_seams(self, outer: Loop, inner: Loop) -> tuple[Dim | None, ...] | None:
+        """Returns the steps of two loops as one, if only the outer's bounds keep them apart."""
+        is_short = isinstance(inner.extent, int) and inner.extent < 4 * self._lanes
+        if len(outer.symbols) != 1 or not is_short or inner.extent % self._lanes == 0:
+            return None
+        steps = list(inner.steps)
+        for number, (a, b) in enumerate(zip(outer.steps, inner.steps, strict=True)):
+            if number in self._limits and (a, b) == (1, 0):
+                steps[number] = 1
+            elif b is None or a != b * inner.extent:
+                return None
+        return tuple(steps)
 
     def _values(self, counters: Counters) -> dict[Symbol, Dim]:
         """Returns the value of each loop's indices. Loops that are left out stand at 0."""
@@ -150,32 +175,44 @@ class Nest:
             if not isinstance(index, int) and index.symbols & moving
         ]
 
-    def seams(self, loop: Loop) -> list[int]:
-        """Returns the fixed places along a loop at which a concat passes to its next operand."""
-        if len(loop.symbols) != 1 or all(x.op != "concat" for x in self._group.nodes):
-            return []
-        limits = (x for x, node in zip(self._offsets, self.tensors, strict=True) if node is None)
-        places = {loop.symbols[0].expr - limit for limit in limits}
-        return sorted(x for x in places if isinstance(x, int) and 0 < x < loop.length)
+    def seams(self, loop: Loop) -> list[Dim]:
+        """Returns the places along a loop at which a concat's operand or a pad's margin ends."""
+        indices = [symbol.expr for symbol in loop.symbols]
+        places: set[Dim] = set()
+        for limit in (self._offsets[number] for number in self._limits if loop.steps[number]):
+            places.add(ravel(indices, loop.sizes) - limit)
+            places.add((indices[0] - limit) * product(loop.sizes[1:]))
+        fixed = (x for x in places if all(symbol.extent is None for symbol in symbols_of(x)))
+        seams: list[Dim] = [0]
+        for place in sorted(fixed, key=lambda x: (estimate(x), str(x))):
+            is_in_order = is_nonnegative(place - seams[-1]) and is_nonnegative(loop.extent - place)
+            if is_in_order and place not in (0, loop.extent):
+                seams.append(place)
+        return seams[1:]
+
+    def _is_run(self, along: Loop, across: Loop, access: int) -> bool:
+        """Tells whether an access takes a few elements `across`, and the next few right after."""
+        is_short = isinstance(across.extent, int) and 1 < across.extent < self._lanes
+        return self._shuffles and is_short and along.steps[access] == across.extent
 
     def crossed(self, along: Loop, across: Loop) -> dict[Node, int]:
         """Returns the tensors that are strided `along` one loop but contiguous `across` it.
 
         Each comes with the number of its access. These are the tensors that are worth transposing.
         """
-        has_irregular_reads = any(
-            x.op in ("pad", "concat", "gather", "hadamard")
-            for x in (*self._group.members, *self._group.inlined)
-        )
-        if has_irregular_reads or self._group.axes or across.length < 3:
+        # Such ops decide for themselves what they read, but the stores stay regular.
+        has_irregular_reads = not self._ops.isdisjoint(("pad", "concat", "gather"))
+        if self._group.axes or "hadamard" in self._ops:
             return {}
         return {
             node: number
             for number, node in enumerate(self.tensors)
             if node is not None
-            and self.tensors.count(node) == 1
             and along.steps[number] not in (0, 1, None)
             and across.steps[number] == 1
+            and (across.length >= 3 or self._is_run(along, across, number))
+            and (not has_irregular_reads or (self._shuffles and node in self._group.stored))
+            and self.tensors.count(node) == 1
         }
 
     def crossing(self, along: Loop) -> Loop | None:
@@ -183,21 +220,42 @@ class Nest:
         across = max(self.loops, key=lambda loop: len(self.crossed(along, loop)))
         return across if self.crossed(along, across) else None
 
+    def _gathers(self, loop: Loop, access: int) -> bool:
+        """Tells whether an index from a tensor may send each step of the loop somewhere else."""
+        indices = {x for x in symbols_of(self._offsets[access]) if x.extent is not None}
+        return loop.steps[access] == 0 and bool(
+            indices.difference(*(x.symbols for x in self.loops))
+        )
+
+    def is_dense(self, loop: Loop) -> bool:
+        """Tells whether every access stays in place along the loop, or steps by one element."""
+        return all(x in (0, 1) and not self._gathers(loop, n) for n, x in enumerate(loop.steps))
+
+    def widest_bytes(self, loop: Loop) -> int:
+        """Returns the size in a register of the widest element that the loop's vectors hold."""
+        moving = (x for x, step in zip(self.tensors, loop.steps, strict=True) if x and step != 0)
+        types = (elementwise.register_type(x.dtype) for x in (*moving, *self._group.nodes))
+        return max(max(type.bits // 8, 1) for type in types)
+
     def _cost(self, loop: Loop) -> float:
         """Estimates the operations for each element if this loop is the vectorised one."""
         lanes, across = self._lanes, self.crossing(loop)
         crossed = self.crossed(loop, across).values() if across else ()
         work: float = len(self._group)
-        loop_symbols = {symbol for x in self.loops for symbol in x.symbols}
         for number, step in enumerate(loop.steps):
-            indices = {x for x in symbols_of(self._offsets[number]) if x.extent is not None}
-            if step == 0 and not indices <= loop_symbols:
-                work += 3 * lanes  # a gather, which each lane may send somewhere else
+            is_loaded = self._shuffles and self.tensors[number] not in self._group.stored
+            if self._gathers(loop, number):
+                work += 2 * lanes
             elif across and number in crossed:
-                work += 5 * lanes / min(across.length, lanes)
+                is_run = self._is_run(loop, across, number)
+                work += across.length + 1 if is_run else 5 * lanes / min(across.length, lanes)
+            elif step in (0, 1):
+                work += 1
+            elif is_loaded and isinstance(step, int) and abs(step) <= LONGEST_SHUFFLED_STEP:
+                work += 2 * abs(step)
             else:
                 # An uneven step is often contiguous within a vector, so costs less than a stride.
-                work += 1 if step in (0, 1) else lanes / 2 if step is None else 2 * lanes
+                work += lanes / 2 if step is None else 2 * lanes
         return (work * -(-loop.length // lanes) + _ACROSS_COST * loop.reduced) / loop.length
 
     def choose_vectorised(self, knobs: Knobs) -> Loop:

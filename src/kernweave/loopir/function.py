@@ -263,9 +263,10 @@ class Function:
     def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
         self.effect("store", address, value, *([] if mask is None else [mask]))
 
-    def stream(self, address: Value, vector: Value) -> None:
-        """Stores past the caches if the address is aligned to the vector, and normally if not."""
-        with self.when((address.to(I64) & (vector.type.bits * vector.type.lanes // 8 - 1)).eq(0)):
+    def stream(self, address: Value, vector: Value, wanted: Value | None = None) -> None:
+        """Stores past the caches if that is `wanted` and the address is aligned to the vector."""
+        is_aligned = (address.to(I64) & (vector.type.bits * vector.type.lanes // 8 - 1)).eq(0)
+        with self.when(is_aligned if wanted is None else is_aligned & wanted):
             self.effect("stream", address, vector)
         with self.otherwise():
             self.store(address, vector)

@@ -111,6 +111,24 @@ class Indices:
         steps_by_one = coefficient(offset, self._lane) == 1
         return start if steps_by_one and not any(map(self._varies, symbols_of(start))) else None
 
+    def lane_steps(self, offset: Dim) -> tuple[Dim, list[int]] | None:
+        """Returns the first lane's offset and the active lanes' steps from it, if fixed."""
+        offset, count = self._expanded(offset), self.lanes
+        if self.mask is not None:
+            count = sum(self.mask.constant) if isinstance(self.mask.constant, tuple) else 0
+        if not count or [x for x in symbols_of(offset) if self._varies(x)] != [self._lane]:
+            return None
+        start, step = substitute(offset, {self._lane: 0}), coefficient(offset, self._lane)
+        steps = []
+        for lane in range(count):
+            distance = (
+                substitute(offset, {self._lane: lane}) - start if step is None else step * lane
+            )
+            if not isinstance(distance, int):
+                return None
+            steps.append(distance)
+        return start, steps
+
     def holds(self, *conditions: Dim) -> Value | None:
         """Tests whether all these expressions are at least 0. Returns None if that is certain.
 
@@ -191,11 +209,13 @@ class Indices:
         start: Operand = 0,
         stop: Operand | None = None,
         unroll: int = 1,
+        singly: Callable[[Dim], None] | None = None,
     ) -> None:
         """Runs `body(index, vector number, place in the unrolled group)` along an axis.
 
         It loops over groups of `unroll` vectors, then over single vectors, and then takes the
         partial vector at the end, which alone is masked. `start` and `stop` count vectors.
+        If `singly` is given, a loop calls it for each element in place of the partial vector.
         """
         f, whole = self.f, self.value(extent // self.lanes)
         first = f.value(start, I64)
@@ -211,6 +231,10 @@ class Indices:
         if extent % self.lanes != 0:
             ragged = self.value(extent % self.lanes) > 0
             with f.when(ragged if stop is None else ragged & (whole < stop)):
+                if singly:
+                    with self.loop(extent, whole * self.lanes, self.value(extent)) as index:
+                        singly(index)
+                    return
                 with self.vector(whole, extent, partial=False) as index:
                     self.mask = self.last_lanes(extent)
                     body(index, whole, 0)

@@ -1,4 +1,7 @@
-"""The C library's functions on one float64, for targets that have no C library."""
+"""The C library's functions in float64, for vectors and for targets that have no C library.
+
+`exp`, `log`, `tanh` and `short_power` take vectors, and the others take one number.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,14 @@ import math
 from collections.abc import Callable
 from functools import cache
 
-from kernweave.loopir.function import F64, I64, U64, Type, Value
+from kernweave.loopir.function import F32, F64, I64, U64, Type, Value
 from kernweave.loopir.math import fma, polynomial
 
 _U128 = Type("u", 128)
 _MANTISSA, _BIAS = 52, 1023
+# Adding this rounds to an integer, and leaves that integer plus the bias in the low bits.
+_ROUNDER = 1.5 * 2**_MANTISSA + _BIAS
+_ROOT_OF_HALF = 0x3FE6A09E667F3BCD  # its bits
 _LN2_HIGH = float.fromhex("0x1.62e42feep-1")  # short, so that small multiples of it are exact
 _LN2_LOW = 1.9082149292705877e-10
 _EXP_LESS_ONE = [1 / math.factorial(n) for n in range(1, 16)]  # (exp(x) - 1) / x, for |x| <= 1/2
@@ -18,26 +24,36 @@ _SINE, _COSINE = ([(-1) ** n / math.factorial(2 * n + k) for n in range(10)] for
 _TURN_WORDS, _LEADING_WORDS = 21, 2
 
 
+def _power_of_two(rounded: Value) -> Value:
+    """Returns 2**n, given n + _ROUNDER."""
+    return (rounded.bits_as(U64) << _MANTISSA).bits_as(F64)
+
+
 def exp(x: Value) -> Value:
     f = x.function
     x = f.min(f.max(x, -746.0), 710.0)
-    n = f.op("round", x * (1 / math.log(2)))
+    n = fma(x, 1 / math.log(2), _ROUNDER) - _ROUNDER
     rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     # Scaling in two halves reaches both infinity and the denormals.
-    whole = n.to(I64)
-    first, second = (
-        ((k + _BIAS) << _MANTISSA).bits_as(F64) for k in (whole >> 1, whole - (whole >> 1))
-    )
-    return fma(rest, polynomial(rest, _EXP_LESS_ONE), 1.0) * first * second
+    first = fma(n, 0.5, _ROUNDER)
+    second = n - (first - _ROUNDER) + _ROUNDER
+    mantissa = fma(rest, polynomial(rest, _EXP_LESS_ONE[:13]), 1.0)
+    return mantissa * _power_of_two(first) * _power_of_two(second)
+
+
+def _split(x: Value) -> tuple[Value, Value]:
+    """Returns d and n for a normal x = (1 + d) * 2**n, where 1 + d is from sqrt(1/2) to sqrt(2)."""
+    shifted = x.bits_as(U64) + ((_BIAS << _MANTISSA) - _ROOT_OF_HALF)
+    d = ((shifted & (1 << _MANTISSA) - 1) + _ROOT_OF_HALF).bits_as(F64) - 1.0
+    biased = (shifted >> _MANTISSA) | (_BIAS + _MANTISSA) << _MANTISSA
+    return d, biased.bits_as(F64) - (2.0**_MANTISSA + _BIAS)
 
 
 def log(x: Value) -> Value:
     f, tiny = x.function, x < 2.0**-1022
-    bits = f.select(tiny, x * 2.0**54, x).bits_as(I64)
-    # x = m * 2**n with m between sqrt(1/2) and sqrt(2), and log(m) = 2 atanh(s).
-    n = (bits - 0x3FE6A09E667F3BCD) >> _MANTISSA
-    d = (bits - (n << _MANTISSA)).bits_as(F64) - 1.0
-    power, s = f.select(tiny, n - 54, n).to(F64), d / (d + 2.0)
+    d, n = _split(f.select(tiny, x * 2.0**54, x))
+    # log(1 + d) = 2 atanh(s)
+    power, s = f.select(tiny, n - 54.0, n), d / (d + 2.0)
     series = s * s * polynomial(s * s, [2 / (2 * k + 3) for k in range(11)])
     result = fma(power, _LN2_HIGH, fma(power, _LN2_LOW, fma(s, series - d, d)))
     special = f.select(x.eq(0.0), -math.inf, f.select(x < 0.0, math.nan, x))
@@ -120,23 +136,48 @@ def cos(x: Value) -> Value:
     return _sine(x, 1)
 
 
+def _is_whole(x: Value) -> Value:
+    size, unit = x.function.op("abs", x), 2.0 ** (23 if x.type.bits == 32 else _MANTISSA)
+    return (size >= unit) | (size + unit - unit).eq(size)
+
+
+def _signed_power(x: Value, y: Value, of_size: Value) -> Value:
+    """Returns x**y with all its special cases, given |x|**y."""
+    f, size = x.function, x.function.op("abs", x)
+    result = f.select(y.eq(0.0) | (size.eq(1.0) & y.eq(y)), 1.0, of_size)
+    signed = f.select(_is_whole(y) & ~_is_whole(y * 0.5), f.op("copysign", result, x), result)
+    is_complex = (x < 0.0) & (size < math.inf) & ~_is_whole(y)
+    return f.select(x.eq(1.0), 1.0, f.select(is_complex, math.nan, signed))
+
+
+def short_power(x: Value, y: Value) -> Value:
+    """Computes a power of float32s. It keeps about 32 bits until it rounds the result."""
+    f, size = x.function, x.function.op("abs", x)
+    d, n = _split(size.to(F64))
+    s = d / (d + 2.0)
+    log2 = fma(s, polynomial(s * s, [2 / (2 * k + 1) / math.log(2) for k in range(6)]), n)
+    # The logarithms of 0, infinity and NaN enter through the exponent.
+    factor = f.select(size.eq(0.0), math.inf, f.select(size < math.inf, 1.0, size))
+    exponent = f.min(f.max((y * factor).to(F64) * log2, -200.0), 200.0)
+    rounded = exponent + _ROUNDER
+    series = [math.log(2) ** k / math.factorial(k) for k in range(9)]
+    mantissa = polynomial(exponent - (rounded - _ROUNDER), series)
+    return _signed_power(x, y, (mantissa * _power_of_two(rounded)).to(F32))
+
+
 def power(x: Value, y: Value) -> Value:
     f, size = x.function, x.function.op("abs", x)
-    is_whole = f.op("floor", y).eq(y)
-    result = f.variable(f.select(size.eq(1.0) & y.eq(y), 1.0, exp(y * log(size))))
+    result = f.variable(exp(y * log(size)))
     # Small whole powers are multiplied out, so that they are exact wherever they can be.
-    with f.when(is_whole & (f.op("abs", y) < 64.0)):
+    with f.when(_is_whole(y) & (f.op("abs", y) < 64.0)):
         count, product, square = f.op("abs", y).to(I64), f.variable(1.0, F64), f.variable(size)
         with f.loop(0, 6) as bit:
             product.set(product.get() * f.select(((count >> bit) & 1).ne(0), square.get(), 1.0))
             square.set(square.get() * square.get())
         found = product.get()
-        is_normal = ((found >= 2.0**-1022) & (found < math.inf)) | y.eq(0.0)
+        is_normal = (found >= 2.0**-1022) & (found < math.inf)
         result.set(f.select(is_normal, f.select(y < 0.0, 1.0 / found, found), result.get()))
-    is_odd = is_whole & f.op("floor", y * 0.5).ne(y * 0.5)
-    signed = f.select(is_odd, f.op("copysign", result.get(), x), result.get())
-    is_complex = (x < 0.0) & (size < math.inf) & ~is_whole
-    return f.select(x.eq(1.0), 1.0, f.select(is_complex, math.nan, signed))
+    return _signed_power(x, y, result.get())
 
 
 def remainder(x: Value, y: Value) -> Value:

@@ -18,6 +18,12 @@ _LOG_ERFC = (
     *(-1.6279072, -0.918438, -0.1483889, 0.028100979),
     *(-0.00068640785, -0.001476407, 0.0004173578, -3.8679573e-05),
 )
+# log2 of the normal distribution's upper tail, up to its reach, where the logarithm rounds to -30.
+_LOG_TAIL = (
+    *(-1.0, -1.1511089, -0.45916432, -0.05266661),
+    *(0.0073631275, -0.00040698188, -5.7696456e-05, 8.858332e-06),
+)
+_TAIL_REACH, _TAIL_BITS = 6.0, 30
 # tanh(x) / x as a ratio of polynomials in x², up to where tanh rounds to 1.
 _TANH_TOP = (1.0, 0.13379712, 0.003494028, 2.0583375e-05, 1.33189255e-08)
 _TANH_BOTTOM = (1.0, 0.46713027, 0.025871048, 0.00032830823, 7.761959e-07)
@@ -46,17 +52,42 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
+def _exp_parts(x: Value, shift: int = 0) -> tuple[Value, Value]:
+    """Splits exp(x) into a mantissa and a power of 2, by way of x = n * ln(2) + r.
+
+    The mantissa is exp(r) / 2**shift. The second result's low bits are n + shift + 127.
+    """
+    rounded = fma(x, 1 / math.log(2), _ROUNDER + shift)
+    n = rounded - (_ROUNDER + shift)
+    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    return polynomial(rest, [c * 2.0**-shift for c in _EXP]), rounded.bits_as(I32)
+
+
+def _power_of_two(biased: Value) -> Value:
+    """Returns the float whose exponent field is the low bits of an integer."""
+    return (biased << 23).bits_as(F32)
+
+
 def exp(x: Value) -> Value:
-    """Computes exp(x) as 2**n * exp(r), where x = n * ln(2) + r."""
     f = x.function
-    x = f.min(f.max(x, -104.0), 89.0)
-    rounded = fma(x, 1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
-    mantissa = polynomial(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), _EXP)
+    mantissa, biased = _exp_parts(f.min(f.max(x, -104.0), 89.0))
     # Scaling in two halves reaches both infinity and the denormals.
-    doubly_biased = rounded.bits_as(I32) - (0x4B400000 - 127)
+    doubly_biased = biased - (0x4B400000 - 127)
     half = doubly_biased >> 1
-    return mantissa * (half << 23).bits_as(F32) * ((doubly_biased - half) << 23).bits_as(F32)
+    return mantissa * _power_of_two(half) * _power_of_two(doubly_biased - half)
+
+
+def exp_of_negative(x: Value) -> Value:
+    """Computes exp(x) for x <= 0 or NaN. One shifted scale reaches the denormals."""
+    mantissa, biased = _exp_parts(x.function.max(x, -104.0), shift=32)
+    return mantissa * _power_of_two(biased)
+
+
+def exp_plus_one(x: Value) -> Value:
+    """Computes exp(x) + 1, in which denormals play no part. One shifted scale reaches infinity."""
+    f = x.function
+    mantissa, biased = _exp_parts(f.min(f.max(x, -64.0), 89.0), shift=-1)
+    return fma(mantissa, _power_of_two(biased), 1.0)
 
 
 def exp2_of_negative(x: Value, target: Target) -> Value:
@@ -67,7 +98,7 @@ def exp2_of_negative(x: Value, target: Target) -> Value:
     x = f.max(x, -127.0)
     rounded = x + _ROUNDER
     mantissa = polynomial(x - (rounded - _ROUNDER), _EXP2_ABOUT_ZERO)
-    return mantissa * (rounded.bits_as(I32) << 23).bits_as(F32)
+    return mantissa * _power_of_two(rounded.bits_as(I32))
 
 
 def softmax_shift(peak: Value) -> Value:
@@ -84,8 +115,22 @@ def erf(x: Value) -> Value:
     size = f.min(f.op("abs", x), 4.0)
     slope = polynomial(size, _LOG_ERFC)
     rounded = fma(size, slope, _ROUNDER)
-    rest, power = fma(size, slope, _ROUNDER - rounded), (rounded.bits_as(I32) << 23).bits_as(F32)
+    rest, power = fma(size, slope, _ROUNDER - rounded), _power_of_two(rounded.bits_as(I32))
     return f.op("copysign", fma(power * rest, polynomial(rest, _EXP2_LOSS), 1.0 - power), x)
+
+
+def gelu(x: Value) -> Value:
+    """Computes x times the normal distribution function, from that distribution's tail.
+
+    The scale is shifted so that its exponent field, and with it the tail, is 0 at the reach.
+    """
+    f, shift = x.function, _TAIL_BITS - 127
+    exponent = polynomial(f.min(f.op("abs", x), _TAIL_REACH), _LOG_TAIL)
+    rounded = exponent + (_ROUNDER + shift)
+    rest = exponent - (rounded - (_ROUNDER + shift))
+    mantissa = polynomial(rest, [c * 2.0**-shift for c in _EXP2_ABOUT_ZERO])
+    tail = mantissa * _power_of_two(rounded.bits_as(I32))
+    return x * f.select(x.bits_as(I32) < 0, tail, 1.0 - tail)
 
 
 def tanh(x: Value) -> Value:

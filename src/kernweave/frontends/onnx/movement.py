@@ -219,7 +219,8 @@ def _pad(s: Site) -> Node:
         b.require(remaining, ">=", 0, "negative pads remove more than the axis has")
         x = b.narrow(x, axis, maximum(-before[axis], 0), remaining)
         if mode != "constant" and (low, high) != (0, 0):
-            x = b.emit("gather", x, _mirrored_places(b, mode, remaining, low, high), axis=axis)
+            places = _mirrored_places(b, mode, remaining, low, high)
+            x = b.emit("gather", x, places, axis=axis, margin=low)
     return x
 
 

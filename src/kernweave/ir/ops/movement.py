@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kernweave.contract.symbolic import Shape, total
+from kernweave.contract.symbolic import Dim, Shape, total
 from kernweave.ir.graph import Node
 from kernweave.ir.op import Array, Kind, Op, Sizes, Typed, check_range, replace_axis
 from kernweave.support.errors import check
@@ -33,15 +33,19 @@ def _concat(out: Sizes, *parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis)
 
 
-def _gather_rule(x: Node, *indices: Node, axis: int) -> Typed:
-    """Several index tensors of one shape pick from as many neighbouring axes, from `axis` on."""
+def _gather_rule(x: Node, *indices: Node, axis: int, margin: Dim | None = None) -> Typed:
+    """Several index tensors of one shape pick from as many neighbouring axes, from `axis` on.
+
+    A `margin` promises that, after so many picks, one vector of indices counts through the whole
+    axis, as a reflecting pad's does. It changes no result, and lets a kernel copy that part.
+    """
     check(all(i.dtype.kind == "i" for i in indices), "indices must be signed integers")
     check(len({i.shape for i in indices}) == 1, "index tensors must share a shape")
     check(axis + len(indices) <= x.rank, f"{len(indices)} indices are too many for {x}")
     return x.dtype, (*x.shape[:axis], *indices[0].shape, *x.shape[axis + len(indices) :])
 
 
-def _gather(out: Sizes, x: Array, *indices: Array, axis: int) -> Array:
+def _gather(out: Sizes, x: Array, *indices: Array, axis: int, margin: int | None = None) -> Array:
     for index, size in zip(indices, x.shape[axis:], strict=False):
         check_range(index, size)
     picks: tuple[Any, ...] = (*[slice(None)] * axis, *indices)

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kernweave.contract.symbolic import Dim, estimate, minimum
+from kernweave.contract.symbolic import Dim, Shape, degree, estimate, evaluate, minimum, total
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
+from kernweave.ir.registry import op_of
 from kernweave.kernels.emitter import Context
 from kernweave.kernels.knobs import Knobs, doublings
-from kernweave.kernels.nest import Loop
+from kernweave.kernels.nest import Loop, Nest
 from kernweave.loopir.indices import THREADS
 from kernweave.machine.target import Target
 
@@ -25,6 +26,7 @@ TASK_WORK = 1 << 17
 _MOST_TASK_WORK = 1 << 30  # Ctrl-C waits for the tasks that are running
 # A kernel's results skip the caches from the second size on. A table may ask for it from the first.
 _MAY_STREAM_BYTES, _STREAM_BYTES = 1 << 20, 12 << 20
+_LONG_ROW = 1 << 12  # elements, beside which the lines at its ends do not count
 
 
 def task_count(knobs: Knobs | None, units: Dim, work: Dim, per_thread: int = 8) -> Dim:
@@ -44,33 +46,47 @@ def element_work(group: Group) -> int:
     return (len(group) + 4) * 3
 
 
-def vector_lanes(context: Context, group: Group, loop: Loop) -> int:
+def vector_lanes(context: Context, group: Group, nest: Nest, loop: Loop) -> int:
     """Returns how many elements one iteration of the vectorised loop handles.
 
-    Taking several registers' worth at once interleaves their instructions, which hides latency.
+    Taking several registers' worth at once interleaves their instructions, which hides latency. It
+    also fills the registers where elements are narrow.
     """
-    lanes = context.target.lanes
-    is_dense = all(step in (0, 1) for step in loop.steps)
-    gathers = any(x.op == "gather" for x in (*group.members, *group.inlined))
-    options = [1]
-    if is_dense and not gathers:
-        options += [n for n in (2, 4) if loop.length >= n * lanes]
-    has_small_remainder = isinstance(loop.extent, int) and (
-        loop.extent % (2 * lanes) == 0 or loop.extent > 16 * lanes
-    )
-    default = 2 if has_small_remainder and 2 in options else 1
+    lanes, extent, most = context.target.lanes, loop.extent, 2
+    options = [n for n in (1, 2, 4) if n == 1 or (nest.is_dense(loop) and loop.length >= n * lanes)]
+    is_narrow = nest.widest_bytes(loop) < 4 and not group.axes
+    if is_narrow or any(op_of(x).is_costly or x.op == "gather" for x in group.nodes):
+        most = 4
+
+    def suits(count: int) -> bool:
+        """A partial vector of fixed length costs only the lanes that it uses, and some code."""
+        is_long = evaluate(extent, lambda _: 1) > 16 * lanes or degree(extent) > 1
+        is_cheap = is_narrow or (most == 4 and isinstance(extent, int))
+        return extent % (count * lanes) == 0 or is_cheap or (is_long and count == 2)
+
+    default = max(n for n in options if n == 1 or (n <= most and suits(n)))
     return lanes * context.knobs.choose("vectors", default, options)
 
 
-def streamed_stores(context: Context, group: Group) -> set[Node]:
+def streamed_stores(context: Context, group: Group, row: Dim, lanes: int) -> dict[Node, Shape]:
     """Returns the results to write with non-temporal stores, which skip the caches.
 
-    A result that is too large to stay in any cache need not have its old lines read first.
+    A result that is too large to stay in any cache need not have its old lines read first. Each
+    comes with the sizes that have to be at least 0 for that, which only a call may show.
     """
     fresh = [node for node in group.stored if node not in context.overwriting]
-    size = sum(estimate(node.size) * node.dtype.itemsize for node in fresh)
-    streams = size >= _MAY_STREAM_BYTES and context.knobs.switch("stream", size >= _STREAM_BYTES)
-    return set(fresh if streams else ())
+    size = total(node.size * node.dtype.itemsize for node in fresh)
+    likely = estimate(size)
+    if likely < _MAY_STREAM_BYTES or not context.knobs.switch("stream", likely >= _STREAM_BYTES):
+        return {}
+    streamed = {}
+    for node in fresh:
+        limits = [] if isinstance(size, int) else [size - _STREAM_BYTES]
+        if row % lanes != 0:  # A line that gets both kinds of store is very slow.
+            limits.append(row - _LONG_ROW)
+        if not any(isinstance(limit, int) and limit < 0 for limit in limits):
+            streamed[node] = tuple(limits)
+    return streamed
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,17 @@ run of vectors:
             compute and store the group's results
 
 Where a tensor is read or written transposed, the rows are taken in bands, and that tensor passes
-through scratch (see `Bands`).
+through scratch (see `Bands`). At its *seams*, where a concat's operand or a pad's margin ends, a
+row is cut into pieces that need no bounds checks. A unit then takes a run of each piece.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
+from functools import reduce
 from itertools import pairwise
 
-from kernweave.contract.symbolic import Dim, ceil_div, product, unravel
+from kernweave.contract.symbolic import Dim, Shape, ceil_div, maximum, product, unravel
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
 from kernweave.kernels.cpu.schedule import element_work, streamed_stores, task_count, vector_lanes
@@ -45,21 +46,44 @@ class _Plan:
     interleaved: list[Loop]
     transposes: bool
     lanes: int
-    streamed: set[Node]
+    streamed: dict[Node, Shape]  # see `streamed_stores`
     run: int  # vectors of a row in one unit
     rows: int  # in one unit
-    seams: list[int]  # where a row is cut, so that no vector spans two operands of a concat
+    pieces: list[tuple[Dim, Dim]]  # the start and the length of each piece of a row
+
+
+def _pieces(group: Group, nest: Nest, along: Loop, lanes: int) -> list[tuple[Dim, Dim]]:
+    seams = nest.seams(along)
+    # Between whole vectors, a concat's checks are plain branches.
+    is_aligned = all(place % lanes == 0 for place in seams) and len(along.symbols) == 1
+    if len(seams) > _MOST_SEAMS or (is_aligned and all(x.op != "gather" for x in group.nodes)):
+        seams = []
+    return [(start, end - start) for start, end in pairwise([0, *seams, along.extent])]
+
+
+def _band_lanes(context: Context, nest: Nest, along: Loop, across: Loop) -> int:
+    """Returns the side of the squares that are transposed. Bytes should fill 128 bits."""
+    lanes, filling = context.target.lanes, 16 // nest.widest_bytes(along)
+    is_large = along.length >= filling and not lanes <= across.length < filling
+    return lanes * context.knobs.choose("vectors", max(filling // lanes * is_large, 1), (1, 2))
 
 
 def _plan(group: Group, context: Context) -> _Plan:
-    nest, knobs = Nest(group, context), context.knobs
+    nest, knobs = Nest(group, context, cuts=True), context.knobs
     along = nest.choose_vectorised(knobs)
     crossing = nest.crossing(along)
     outer = nest.by_locality([loop for loop in nest.loops if loop not in (along, crossing)])
     across = crossing or (outer.pop() if outer else Loop())
     interleaved = [outer.pop()] if outer and nest.is_nearer(outer[-1], across) else []
-    lanes = context.target.lanes if crossing else vector_lanes(context, group, along)
-    streamed = set() if crossing else streamed_stores(context, group)
+    if crossing:
+        lanes = _band_lanes(context, nest, along, crossing)
+        pieces: list[tuple[Dim, Dim]] = [(0, along.extent)]
+    else:
+        lanes = vector_lanes(context, group, nest, along)
+        pieces = _pieces(group, nest, along, lanes)
+    # Pieces share cache lines, which would be written in both ways.
+    may_stream = not crossing and len(pieces) == 1
+    streamed = streamed_stores(context, group, along.extent, lanes) if may_stream else {}
 
     longest = min(-(-along.length // lanes) * lanes, 8 * _RUN)
     run = _CROSSED_RUN if crossing else _RUN
@@ -70,14 +94,8 @@ def _plan(group: Group, context: Context) -> _Plan:
     rows = _CROSSED_ROWS if crossing else rows
     rows = knobs.choose("rows", min(rows, highest), doublings(band, highest))
     transposes = crossing is not None
-    is_one_run = isinstance(along.extent, int) and along.extent <= run * lanes
-    seams = nest.seams(along) if is_one_run else []
-    if len(seams) > _MOST_SEAMS or not any(place % lanes for place in seams):
-        seams = []
-    else:
-        streamed = set()  # The pieces share cache lines, which would be written in both ways.
     return _Plan(
-        nest, along, across, outer, interleaved, transposes, lanes, streamed, run, rows, seams
+        nest, along, across, outer, interleaved, transposes, lanes, streamed, run, rows, pieces
     )
 
 
@@ -85,7 +103,7 @@ class _Generator:
     def __init__(self, group: Group, context: Context) -> None:
         self.plan = plan = _plan(group, context)
         self.e = e = Emitter(group, context, plan.lanes)
-        e.streamed = plan.streamed
+        e.streamed = {x: e.indices.holds(*limits) for x, limits in plan.streamed.items()}
         self.bands: Bands | None = None
         if plan.transposes:
             self.bands = Bands(e, plan.nest, plan.along, plan.across, plan.run)
@@ -96,7 +114,7 @@ class _Generator:
             *(loop.extent for loop in plan.outer),
             ceil_div(plan.across.extent, plan.rows),
             product(loop.extent for loop in plan.interleaved),
-            ceil_div(plan.along.extent, plan.run * plan.lanes),
+            ceil_div(reduce(maximum, [size for _, size in plan.pieces]), plan.run * plan.lanes),
         ]
         work = product(group.domain) * element_work(group)
         tasks = task_count(e.context.knobs, product(extents), work)
@@ -111,7 +129,8 @@ class _Generator:
             else:
                 with f.loop(start, stop, plan.lanes) as top:
                     self.bands.transfer(counters, top, first, out=False)
-                    self._compute_rows(counters, top, f.min(top + plan.lanes, stop), first)
+                    if not self.bands.is_direct:
+                        self._compute_rows(counters, top, f.min(top + plan.lanes, stop), first)
                     self.bands.transfer(counters, top, first, out=True)
         kind, flops = group.kind_and_flops
         return e.finish(kind, tasks, flops)
@@ -121,20 +140,35 @@ class _Generator:
         e, plan, nest = self.e, self.plan, self.plan.nest
         with e.f.loop(top, bottom) as number:
             row = {**counters, plan.across: e.indices.bind(number, plan.across.extent)}
-
-            def compute(start: int, column: Dim, vector: Value, _: int) -> None:
-                if self.bands:
-                    self.bands.redirect(number - top, vector - first)
-                e.move_to(nest.point({**row, plan.along: start + column}))
-                e.store(e.group.stored)
-
             e.move_to(nest.point(row))
             e.read_what_is_fixed_along(nest.axes_of([plan.along]))
-            if not plan.seams:
-                e.indices.sweep(plan.along.extent, partial(compute, 0), first, first + plan.run)
-                return
-            for start, end in pairwise([0, *plan.seams, plan.along.length]):
-                e.indices.sweep(end - start, partial(compute, start))
+            for start, length in plan.pieces:
+                self._compute_piece(row, number - top, start, length, first)
+
+    def _compute_piece(
+        self, row: Counters, slot: Value, start: Dim, length: Dim, first: Value
+    ) -> None:
+        """Computes one run of a piece of a row, which is row `slot` of its band."""
+        e, indices, plan = self.e, self.e.indices, self.plan
+
+        def compute(column: Dim) -> None:
+            e.move_to(plan.nest.point({**row, plan.along: start + column}))
+            e.store(e.group.stored)
+
+        def compute_vector(column: Dim, vector: Value, _: int) -> None:
+            if self.bands:
+                self.bands.redirect(slot, vector - first)
+            compute(column)
+
+        rest = length % plan.lanes
+        if isinstance(rest, int):
+            goes_singly = len(plan.pieces) > 1 and rest == length and rest < max(plan.lanes // 4, 4)
+        else:  # Few processors can mask narrow elements.
+            goes_singly = not self.bands and plan.nest.widest_bytes(plan.along) < 4
+        singly = compute if goes_singly else None
+        is_reached = first * plan.lanes < indices.value(length) if plan.pieces[1:] else None
+        with indices.only_where(is_reached):
+            indices.sweep(length, compute_vector, first, first + plan.run, singly=singly)
 
 
 def generate_map(group: Group, context: Context) -> Kernel:

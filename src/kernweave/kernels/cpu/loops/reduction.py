@@ -100,21 +100,21 @@ class _Generator:
 
     def _rows_to_save(self) -> dict[Node, Value]:
         """Returns scratch rows for the costly members that a later pass would compute again."""
-        group, plan = self.group, self.plan
-        last_pass: dict[Node, int] = {}  # in which each node's value is needed
-        for node in reversed(group.members):
-            own_pass = group.pass_of(node)
-            needed = own_pass if node in group.per_row else max(own_pass, last_pass.get(node, 0))
-            for base in map(base_of, node.inputs):
+        group, plan, idioms = self.group, self.plan, self.e.idioms
+        last_pass = {x: group.pass_of(x) for x in group.stored}  # in which each value is needed
+        saved = []
+        for node in filter(last_pass.__contains__, reversed(group.members)):
+            needed = group.pass_of(node)
+            if node not in group.per_row and last_pass[node] > needed:
+                if node in idioms or op_of(node).is_costly:
+                    saved.append(node)
+                else:
+                    needed = last_pass[node]
+            for base in map(base_of, [idioms[node].operand] if node in idioms else node.inputs):
                 last_pass[base] = max(last_pass.get(base, 0), needed)
         vectors = product(loop.extent for loop in plan.inner) * self.row_vectors * plan.block
-        return {
-            node: self.e.scratch(vectors * plan.lanes * 8)
-            for node, stage in group.stage.items()
-            if op_of(node).is_costly
-            and node not in group.per_row
-            and last_pass.get(node, 0) > stage
-        }
+        sizes = {x: vectors * plan.lanes * accumulator_dtype(x).itemsize for x in reversed(saved)}
+        return {node: self.e.scratch(size) for node, size in sizes.items()}
 
     def _type(self, node: Node, lanes: int) -> Type:
         return elementwise.register_type(node.dtype).of(lanes)
@@ -133,7 +133,10 @@ class _Generator:
         return self.f.value(identity_of(node.attrs["kind"], node.dtype), self._type(node, lanes))
 
     def _combine(self, node: Node) -> Callable[[Value, Value], Value]:
-        return partial(elementwise.apply, REDUCTIONS[node.attrs["kind"]], self.e.target)
+        op = REDUCTIONS[node.attrs["kind"]]
+        if op in ("max", "min") and self._type(node, 1).kind == "f":
+            return partial(elementwise.running_extreme, op)
+        return partial(elementwise.apply, op, self.e.target)
 
     def _clear(self) -> None:
         with self.f.loop(0, self.plan.block) as slot:

@@ -40,7 +40,7 @@ class _Planner:
         self.group, self.target, self.knobs = group, context.target, context.knobs
         self.nest = nest = Nest(group, context)
         self.vectorised = nest.choose_vectorised(self.knobs)
-        self.lanes = vector_lanes(context, group, self.vectorised)
+        self.lanes = vector_lanes(context, group, nest, self.vectorised)
         self.vectors = -(-self.vectorised.length // self.lanes)
         others = [x for x in nest.loops if x is not self.vectorised]
         self.kept = [x for x in others if not x.reduced]
