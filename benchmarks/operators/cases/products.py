@@ -54,6 +54,15 @@ def _recurrent(op: str, sequence: Shape, hidden: int, ways: int = 1, **attribute
     return build
 
 
+def _attention(batch: int, queries: int, keys: int, size: int) -> Case:
+    def build(n: Net) -> str:
+        q, k, v = (n.input(batch, count, size, free=(1,)) for count in (queries, keys, keys))
+        scores = n.op("MatMul", q, n.op("Transpose", k, perm=[0, 2, 1]))
+        return n.op("MatMul", n.op("Softmax", scores), v)
+
+    return build
+
+
 def _grouped_attention(n: Net) -> list[str]:
     """One new token meets a past of 1,023."""
     heads, kv_heads, size, past = 32, 8, 64, 1023
@@ -103,10 +112,22 @@ CASES: dict[str, Case] = {
     "gemm_both_transposed": _gemm((512, 256), (384, 512), transA=1, transB=1),
     "einsum_attn": _einsum("bqhd,bkhd->bhqk", (2, 128, 8, 64), (2, 128, 8, 64), free=(1,)),
     "einsum_three": _einsum("bi,oij,bj->bo", (128, 64), (32, 64, 64), (128, 64)),
+    "einsum_outer": _einsum("bi,bj->bij", (64, 128), (64, 128)),
+    "einsum_row_dots": _einsum("bi,bi->b", (4096, 256), (4096, 256)),
+    "einsum_masks": _einsum("bqc,bchw->bqhw", (1, 100, 256), (1, 256, 64, 64)),
+    "einsum_mix_nodes": _einsum("nctv,nvw->nctw", (4, 64, 100, 25), (4, 25, 25)),
+    "attention_windows": _attention(batch=192, queries=49, keys=49, size=32),
+    "attention_tiny": _attention(batch=2000, queries=8, keys=8, size=16),
+    "attention_4_queries": _attention(batch=12, queries=4, keys=2000, size=64),
+    "attention_few_keys": _attention(batch=8, queries=4096, keys=7, size=40),
     "gqa_one_token": _grouped_attention,
     "lstm": _recurrent("LSTM", (100, 1, 256), 256),
     "lstm_bi_batch": _recurrent("LSTM", (50, 16, 128), 128, ways=2),
     "lstm_small_long": _recurrent("LSTM", (2000, 1, 16), 32),
     "lstm_one_step": _recurrent("LSTM", (1, 1, 128), 128),
+    "lstm_large_batch": _recurrent("LSTM", (10, 128, 256), 256),
+    "lstm_odd": _recurrent("LSTM", (200, 3, 50), 75),
+    "gru_batch": _recurrent("GRU", (50, 8, 128), 128),
+    "rnn": _recurrent("RNN", (200, 1, 128), 128),
     "gru": _recurrent("GRU", (100, 1, 256), 256, linear_before_reset=1),
 }

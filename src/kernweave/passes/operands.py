@@ -12,7 +12,7 @@ from kernweave.ir.builder import Builder, rewrite, unbroadcast
 from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.indexing import MAX_NESTING, base_of, element_steps, view_nesting
 from kernweave.ir.op import Kind
-from kernweave.ir.ops.products import ends_within_a_word
+from kernweave.ir.ops.products import HALF_FLOATS, ends_within_a_word
 from kernweave.ir.registry import op_of
 
 # Below this many channels, one tap of a window is too short a run for the product loop.
@@ -67,6 +67,14 @@ def _is_better_transposed(left: Node, right: Node) -> bool:
     if across == 1:
         return columns == 1 and depth >= _LONG_ROW
     return down == 1 and columns <= _FEW_COLUMNS
+
+
+def _as_stored(left: Node, right: Node) -> Node:
+    """Returns the 16-bit floats behind a matmul's right operand, which its packing can widen."""
+    if right.op != "cast" or right.static or not left.dtype == right.dtype == FLOAT32:
+        return right
+    (source,) = right.inputs
+    return source if source.dtype in HALF_FLOATS and element_steps(source)[-1] == 1 else right
 
 
 def _transposed_product(b: Builder, left: Node, right: Node) -> Node:
@@ -152,6 +160,8 @@ def place_operands(graph: Graph) -> Graph:
             return padded
         if node.op == "matmul" and _is_better_transposed(*inputs):
             return _transposed_product(b, *inputs)
+        if node.op == "matmul":
+            inputs[1] = _as_stored(*inputs)
         base = base_of(inputs[0]) if ends_within_a_word(node) else None
         if base and (base.static or base.op in ("input", "overlay")):
             inputs[0] = copy_of(b, inputs[0])  # Only the arena leaves room after a tensor.

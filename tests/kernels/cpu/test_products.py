@@ -78,6 +78,20 @@ def test_few_columns_become_few_rows(columns, is_turned):
     check_compiled(model, [net.feeds(m=m) for m in (0, 1, 9, 300)])
 
 
+def test_a_right_operand_of_float16_is_widened_as_it_is_packed(width):
+    net = Net()
+    model = net.model(net.MatMul(net.input(["m", 300], "float16"), net.input([300, 77], "float16")))
+    assert [x.inputs[1].op for x in products_in(optimised(model, width))] == ["input"]
+    check_compiled(model, [net.feeds(m=m) for m in (1, 50, 200)], width)
+
+
+def test_a_small_depth_with_open_rows_and_columns(width):
+    net = Net()
+    model = net.model(net.Relu(net.MatMul(net.input([2, "m", 5]), net.input([2, 5, "n"]))))
+    sizes = [(5, 1), (7, 16), (13, 27), (200, 333), (6, 0)]
+    check_compiled(model, [net.feeds(m=m, n=n) for m, n in sizes], width)
+
+
 def test_a_right_operand_that_lies_transposed(width):
     net = Net()
     keys = net.Transpose(net.input([2, "n", "k"]), perm=[0, 2, 1])

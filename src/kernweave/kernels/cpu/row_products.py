@@ -73,11 +73,14 @@ def sum_of_rows(
     return [total.get() for sums in totals for total in sums]
 
 
-def lookahead(pitch: Value, elements: Value) -> Value:
+def lookahead(pitch: Value, elements: Value) -> Value | None:
     """Returns how far ahead to prefetch lines that lie `pitch` apart, in a tensor of this size.
 
     The processor does better by itself if the tensor is in cache, or if each line fills a page.
     """
+    is_cached = elements.constant is not None and elements.constant <= _CACHED
+    if is_cached or (pitch.constant or 0) >= _PAGE:
+        return None
     return pitch.function.select((elements > _CACHED) & (pitch < _PAGE), pitch * _COLUMNS_AHEAD, 0)
 
 
@@ -90,28 +93,30 @@ def add_dots(
 ) -> None:
     """Adds to `totals[i][j]` the products of two dense lines, `lines[i]` and `others[j]`.
 
-    Each lane keeps a sum of its own. The `lines` are prefetched so many elements `ahead`.
+    Each lane keeps a sum of its own. The `lines` are prefetched so many elements `ahead`,
+    unless that is None or 0.
     """
     f, vector = length.function, totals[0][0].type
 
-    def step(k: Value, mask: Value | None) -> None:
+    def step(k: Value, mask: Value | None, fetches: bool = False) -> None:
         factors = [f.load(other.at(k), vector, mask) for other in others]
         for line, sums in zip(lines, totals, strict=True):
-            if ahead is not None:
+            if fetches and ahead is not None:
                 f.prefetch(line.at(k + ahead), level=1)
             numbers = f.load(line.at(k), vector, mask)
             for total, factor in zip(sums, factors, strict=True):
                 total.set(fma(factor, numbers, total.get()))
 
     whole = length & -vector.lanes
-    with f.loop(0, whole, vector.lanes) as k:
-        step(k, None)
+    for fetches in either_way(ahead is not None and ahead.ne(0)):
+        with f.loop(0, whole, vector.lanes) as k:
+            step(k, None, fetches)
     with f.when(whole < length):
         step(whole, first_lanes(length - whole, vector.lanes))
 
 
 def dots(
-    lines: Sequence[Value], others: Sequence[Value], length: Value, lanes: int, ahead: Value
+    lines: Sequence[Value], others: Sequence[Value], length: Value, lanes: int, ahead: Value | None
 ) -> list[list[Value]]:
     """Returns what `add_dots` adds."""
     totals = [[length.function.variable(0.0, F32.of(lanes)) for _ in others] for _ in lines]

@@ -22,6 +22,7 @@ from kernweave.kernels.cpu.product.schedule import (
     panels_per_task,
     product_schedule,
     row_blocks,
+    row_shares,
 )
 from kernweave.kernels.cpu.product.views import ProductView, RoutedView
 from kernweave.kernels.cpu.register_tile import UNROLL
@@ -143,7 +144,13 @@ class Blocking:
         """Returns the numbers of products in the batch, blocks of rows and blocks of columns."""
         products = product(self.view.batch)
         tiles, most = (1, 1) if self.is_routed else (self.tiles, self.most_task_tiles)
-        task_panels = panels_per_task(self.plan, self.panels, products * tiles)
+        # Each block of rows packs its panels afresh, unless they are ready, so those go first.
+        row_tasks = (
+            row_shares(products * tiles)
+            if self.right.are_ready
+            else products * ceil_div(tiles, most)
+        )
+        task_panels = panels_per_task(self.plan, self.panels, row_tasks)
         column_blocks = ceil_div(self.panels, task_panels)
         # With few rows the time goes into reading the weights, not into multiplying.
         effort = self.work + 8 * products * self.depth * self.view.columns

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from kernweave.contract.symbolic import Shape, ceil_div, unravel
+from collections.abc import Iterator
+
+from kernweave.contract.symbolic import Shape, unravel
 from kernweave.fusion.groups import Group
 from kernweave.kernels.cpu.product.blocking import Blocking
+from kernweave.kernels.cpu.row_products import either_way
 from kernweave.loopir.function import Operand, Value, sum_type
 
 _SINGLE_INSTRUCTIONS = {"add", "sub", "mul", "max", "min", "neg", "abs", "copy"}
@@ -34,30 +37,45 @@ class Epilogue:
                 indices.mask = indices.last_lanes(view.columns)
             self._e.epilogue(view.result_index(self._batch, index, column), sums)
 
+    def _finish_stored(
+        self, sums: Value, row: Value, panel: Value, number: Value, is_last: bool = False
+    ) -> None:
+        """Finishes one vector of a row whose sums for this panel lie at `sums`."""
+        lanes, element = self._indices.lanes, sum_type(self._view.kernel)
+        place = sums.at(number * lanes - panel * self._blocking.width, element)
+        self.finish(row, number, self._f.load(place, element.of(lanes)), is_last)
+
+    def _each_row(self, sums: Value, top: Value, bottom: Value) -> Iterator[tuple[Value, Value]]:
+        """Loops over a tile's rows, and yields the address of each one's sums and its number."""
+        with self._f.loop(top, bottom) as row:
+            yield sums.at((row - top) * self._blocking.width, self._view.word), row
+
+    def is_whole(self, panel: Value) -> Value | bool:
+        """Tests whether all of a panel's columns exist."""
+        width, columns = self._blocking.width, self._view.columns
+        if isinstance(columns, int) and (columns < width or columns % width == 0):
+            return columns >= width
+        return (panel + 1) * width <= self._indices.value(columns)
+
+    def finish_ragged(self, sums: Value, top: Value, bottom: Value, panel: Value) -> None:
+        """Finishes a tile of a last panel that is not whole."""
+        f, columns, lanes = self._f, self._view.columns, self._indices.lanes
+        whole = self._indices.value(columns // lanes)  # vectors in a row
+        for line, row in self._each_row(sums, top, bottom):
+            if not isinstance(columns, int) or columns % self._blocking.width >= lanes:
+                with f.loop(panel * self._blocking.plan.tile.vectors, whole) as number:
+                    self._finish_stored(line, row, panel, number)
+            if columns % lanes != 0:
+                with f.when(self._indices.value(columns % lanes) > 0):
+                    self._finish_stored(line, row, panel, whole, is_last=True)
+
     def finish_tile(self, sums: Value, top: Value, bottom: Value, panel: Value) -> None:
-        """Finishes a tile whose sums lie in memory. Only the last panel can need masked vectors."""
-        f, indices, columns = self._f, self._indices, self._view.columns
-        width, vectors, lanes = (
-            self._blocking.width,
-            self._blocking.plan.tile.vectors,
-            indices.lanes,
-        )
-        first, element = panel * vectors, sum_type(self._view.kernel)
-
-        def finish(row: Value, number: Value, is_last: bool = False) -> None:
-            place = sums.at((row - top) * width + (number - first) * lanes, element)
-            self.finish(row, number, f.load(place, element.of(lanes)), is_last)
-
-        whole = indices.value(columns // lanes)  # vectors in a row
-        is_whole = (panel + 1) * width <= indices.value(columns)
-        with f.when(is_whole), f.loop(top, bottom) as row:
-            for place in f.interleaved(vectors):
-                finish(row, first + place)
-        if columns % width != 0:
-            with f.otherwise(), f.loop(top, bottom) as row:
-                if not isinstance(columns, int) or columns % width >= lanes:
-                    with f.loop(first, whole) as number:
-                        finish(row, number)
-                if columns % lanes != 0:
-                    with f.when(whole < indices.value(ceil_div(columns, lanes))):
-                        finish(row, whole, is_last=True)
+        """Finishes a tile whose sums lie in memory."""
+        vectors = self._blocking.plan.tile.vectors
+        for is_whole in either_way(self.is_whole(panel)):
+            if not is_whole:
+                self.finish_ragged(sums, top, bottom, panel)
+                continue
+            for line, row in self._each_row(sums, top, bottom):
+                for place in self._f.interleaved(vectors):
+                    self._finish_stored(line, row, panel, panel * vectors + place)

@@ -43,7 +43,7 @@ from kernweave.loopir.indices import THREADS
 
 _ROW_COUNTS = (0, 1, 2, 4, 8, 16)  # the limits that the tuner tries
 _SUMS = 4096  # in one unit, so that they stay in the L1 cache
-_NARROWEST_SPAN = 64  # columns
+_NARROWEST_SPAN = 32  # columns
 # A sweep takes about so many elements of each block, and at least so many rows of the operand.
 # More long rows at once would evict each other, since they often share the L1 cache's sets.
 _SWEPT, _FEWEST_STEPS = 4096, 4
@@ -90,7 +90,8 @@ class InPlace:
         shares = ceil_div(wanted, maximum(self._products, 1))
         widest = _SUMS // clamp(self._rows, 1, self._most_rows or 1)
         self._spans = minimum(
-            shares * ceil_div(columns, widest * shares), ceil_div(columns, _NARROWEST_SPAN)
+            shares * ceil_div(columns, widest * shares),
+            ceil_div(columns, max(strip, _NARROWEST_SPAN)),
         )
         self._strips = ceil_div(columns, strip)
         self._width = ceil_div(self._strips, maximum(self._spans, 1)) * strip  # of the sums

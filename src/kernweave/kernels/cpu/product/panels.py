@@ -10,6 +10,7 @@ from functools import partial
 
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, product, unravel
 from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.ops.products import HALF_FLOATS
 from kernweave.kernels.cpu.product.views import ProductView
 from kernweave.kernels.cpu.row_products import either_way
 from kernweave.kernels.cpu.schedule import task_count
@@ -117,7 +118,8 @@ class Panels:
                 )
 
         remaining = indices.value(view.columns) - panel * width
-        is_plain = across == 1 and (view.columns % width == 0 or remaining >= width)
+        is_dense = across == 1 or (view.dot == 1 and view.right.dtype in HALF_FLOATS)
+        is_plain = is_dense and (view.columns % width == 0 or remaining >= width)
         for is_whole in either_way(is_plain):
             with f.loop(done, count) as k:
                 if is_whole:

@@ -177,9 +177,13 @@ def engine_schedule(
     )
 
 
-def panels_per_task(plan: ProductSchedule, panels: Dim, tiles: Dim) -> Dim:
+def row_shares(tiles: Dim) -> Dim:
+    """Returns the most tasks that so many tiles of rows should be shared between."""
+    return maximum(tiles // _TILES_PER_TASK, 1)
+
+
+def panels_per_task(plan: ProductSchedule, panels: Dim, row_tasks: Dim) -> Dim:
     """Returns the planned panels, or fewer if splitting only the rows would leave threads idle."""
-    row_tasks = maximum(tiles // _TILES_PER_TASK, 1)
     return clamp(panels * row_tasks // (plan.tasks_per_thread * THREADS.expr), 1, plan.panels)
 
 
