@@ -56,6 +56,17 @@ def test_random_windows_at_open_sizes(seed, all_planes):
         assert_close(compiled.run(feeds), peer(feeds), note=f"at {feeds['x0'].shape}")
 
 
+def test_pointwise_layers_with_a_residual(all_planes):
+    net = Net()
+    x = net.input([2, 5, "h", "w"])
+    y = layers.conv(net, net.Relu(layers.conv(net, x, 5, 13, (1, 1))), 13, 5, (1, 1))
+    model = net.model(net.Sigmoid(net.Add(y, x)))
+    assert anchors(model) == ["conv_planes"] * 2
+    compiled, peer = compile_afresh(model), onnxruntime_of(model)
+    for feeds in (net.feeds(h=h, w=w) for h, w in [(1, 1), (4, 12), (7, 5), (51, 47)]):
+        assert_close(compiled.run(feeds), peer(feeds))
+
+
 def test_nan_and_infinity_reach_only_the_windows_that_hold_them(width, all_planes):
     net = Net()
     x = net.input([1, 4, 21, 19])

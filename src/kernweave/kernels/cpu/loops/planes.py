@@ -25,7 +25,9 @@ from kernweave.ir.ops.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.ops.windows import Window
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.denormals import flush_denormals
-from kernweave.kernels.cpu.loops.staged_planes import Block, StagedPlanes, along_row
+from kernweave.kernels.cpu.loops.staged_planes import Block, StagedPlanes, along_row, vector_at
+from kernweave.kernels.cpu.product.epilogue import is_cheap
+from kernweave.kernels.cpu.row_products import either_way
 from kernweave.kernels.cpu.schedule import CACHE_LINE, task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.loopir.function import F32, U8, Value, Variable
@@ -75,6 +77,10 @@ class _Generator:
         self.staged.reserve(spare=self.run)
         self.sums_pitch = ceil_div(self.staged.places, self.run) * self.run
         self.sums = e.scratch(self.rows * self.sums_pitch * 4)
+        self.may_repeat = context.overwriting.isdisjoint(group.stored)
+        # A signal's places are its results, so a whole tile can be finished from the registers.
+        is_signal = node.rank == 3 and node.op == "conv_planes"
+        self.finishes_tiles = is_signal and self.may_repeat and is_cheap(group)
         self.tiles = -(-self.filters // self.rows)
         self.unit_tiles = -(-self.tiles // -(-self.filters // _UNIT_FILTERS))
 
@@ -117,7 +123,7 @@ class _Generator:
         *outer, width = self.window.sizes
         unrolled = width if width <= _WIDEST_UNROLLED else 1
         with f.loop(0, self.staged.places_in(block), self.run) as place:
-            if self.filters > _FEW_FILTERS:
+            if self.filters > _FEW_FILTERS and not self.finishes_tiles:
                 self._fetch_results(plane, block, place)
             sums = [
                 [f.variable(self.identity, vector) for _ in range(self.vectors)]
@@ -129,10 +135,20 @@ class _Generator:
                         tap, number = (*unravel(row, outer), column), row * width + column
                         pixels = self.staged.under(channel, tap).at(place)
                         self._add_tap(sums, pixels, (plane[1], channel, number), combine)
-            for i, of_filter in enumerate(sums):
-                start = self.sums.at(indices.value(i * self.sums_pitch) + place)
-                for j, total in enumerate(of_filter):
-                    f.store(start.at(j * self.lanes), total.get())
+            self._store_tile(sums, plane, block, place)
+
+    def _store_tile(
+        self, sums: list[list[Variable]], plane: Shape, block: Block, place: Value
+    ) -> None:
+        f, indices = self.f, self.indices
+        for is_final in either_way(self.finishes_tiles and place + self.run <= block.width):
+            for i, j in itertools.product(range(self.rows), range(self.vectors)):
+                total, offset = sums[i][j].get(), place + j * self.lanes
+                if is_final:
+                    with vector_at(indices, block.left + offset, self.node.shape[-1]) as column:
+                        self.e.epilogue((plane[0], plane[1] + i, column), total)
+                else:
+                    f.store(self.sums.at(indices.value(i * self.sums_pitch) + offset), total)
 
     def _fetch_results(self, plane: Shape, block: Block, place: Value) -> None:
         """Prefetches the results near this place, since the epilogue could only wait for them."""
@@ -167,15 +183,16 @@ class _Generator:
     def _run_epilogue(self, plane: Shape, number: Dim, block: Block) -> None:
         """Finishes one filter's sums, which are those of this number in the scratch."""
         f, indices, staged = self.f, self.indices, self.staged
+        skip = block.width - block.width % self.run if self.finishes_tiles else indices.value(0)
         with indices.loop(staged.height, 0, block.height) as row:
-            sums = self.sums.at(indices.value(number * self.sums_pitch + row * staged.pitch))
+            sums = self.sums.at(indices.value(number * self.sums_pitch + row * staged.pitch) + skip)
             outer = self._row(plane, block, block.top + indices.value(row))
 
             def finish(done: Value, column: Dim) -> None:
                 self.e.epilogue((*outer, column), f.load(sums.at(done), F32.of(self.lanes)))
 
-            may_repeat = self.e.context.overwriting.isdisjoint(self.e.group.stored)
-            along_row(indices, block.left, block.width, self.node.shape[-1], finish, may_repeat)
+            start, count = block.left + skip, block.width - skip
+            along_row(indices, start, count, self.node.shape[-1], finish, self.may_repeat)
 
 
 def generate_planes(group: Group, context: Context) -> Kernel:

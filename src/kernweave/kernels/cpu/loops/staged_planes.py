@@ -12,7 +12,8 @@ copy of its own.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +31,13 @@ _FEWEST_PLACES = 96
 _WIDEST_SHUFFLED = 4  # Columns that lie further apart are gathered.
 
 
+@contextmanager
+def vector_at(indices: Indices, start: Value, extent: Dim) -> Iterator[Dim]:
+    """Yields the index of a vector that begins at any element of an axis."""
+    with indices.vector(0, indices.lanes, partial=False) as lane:
+        yield indices.bind(start, extent) + lane
+
+
 def along_row(
     indices: Indices,
     start: Value,
@@ -45,8 +53,8 @@ def along_row(
     f, lanes = indices.f, indices.lanes
 
     def run(done: Value, mask: Value | None) -> None:
-        with indices.vector(0, lanes, partial=False) as lane, indices.only_where(mask):
-            body(done, indices.bind(start + done, extent) + lane)
+        with vector_at(indices, start + done, extent) as index, indices.only_where(mask):
+            body(done, index)
 
     if may_repeat and not (isinstance(extent, int) and extent < lanes):
         with f.when(count >= lanes), f.loop(0, count, lanes) as done:

@@ -22,10 +22,10 @@ from kernweave.contract.symbolic import Dim, Shape, ceil_div, product, unravel
 from kernweave.fusion.groups import Group
 from kernweave.ir.ops.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.ops.windows import Window
-from kernweave.ir.registry import op_of
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.even_splits import even_sizes
+from kernweave.kernels.cpu.product.epilogue import is_cheap
 from kernweave.kernels.cpu.schedule import task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries
@@ -33,7 +33,6 @@ from kernweave.loopir.function import F32, F64, Variable
 from kernweave.loopir.math import fma
 
 _WIDEST_UNROLLED = 11  # the rows of a wider window are looped over, one tap at a time
-_SHORT_EPILOGUE = 5  # ops, counting the window's own
 
 
 class _Generator:
@@ -131,10 +130,7 @@ class _Generator:
     def _run_epilogue(self, sums: list[Variable], first_pixel: Shape, channel: Dim) -> None:
         """Finishes the strip. A long epilogue runs in a loop, so that the code holds it once."""
         f, indices, e = self.f, self.indices, self.e
-        is_short = len(e.group) <= _SHORT_EPILOGUE and not any(
-            op_of(x).is_costly for x in e.group.members
-        )
-        if is_short and self.width % self.strip == 0:
+        if is_cheap(e.group) and self.width % self.strip == 0:
             e.move_to((*first_pixel, channel))
             e.read_what_is_fixed_along([len(first_pixel) - 1])
             for i, total in enumerate(sums):
