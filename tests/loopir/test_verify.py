@@ -37,7 +37,7 @@ AMX = KERNELS["tdpbf16ps"]
 CPU_ONLY = (
     "dot fraction scale stream prefetch text call pause flush_denormals cpuid saved_registers "
     "static_word matrix_granted matrix_begin matrix_end matrix_zero matrix_load matrix_store "
-    "matrix_dot"
+    "matrix_dot opaque"
 )
 GPU_ONLY = (
     "special barrier butterfly shared_memory aligned add_atomically vector start_copy group_copies "
@@ -82,6 +82,7 @@ MALFORMED = [
     *((op, I32, [I32], None, "must be floats") for op in ("floor", "ceil", "round")),
     ("copysign", I32, [I32, I32], None, "must be floats"),
     ("fma", F32, [F32, F32, F64], None, "its operands must have one type"),
+    ("opaque", I64, [F32], None, "its operands must be (i64)"),
     ("fraction", FLOATS, [FLOATS], None, "its operands must be (f32x16)"),
     ("scale", F32.of(16), [F32.of(16), I32.of(16)], None, "must be (f32x16, f32x16)"),
     ("dot", WORDS, [WORDS] * 4, KERNELS["pmaddubsw"], "wrong number of operands"),

@@ -88,6 +88,9 @@ class Printer(LineWriter):
     def _print_shuffle(self, item: Instruction, first: Value, second: Value) -> str:
         return self.picked(first.type, name(first), item.detail, name(second))
 
+    def _print_opaque(self, item: Instruction, x: Value) -> str:
+        return f'call i64 asm "", "=r,0"({typed(x)}) nounwind willreturn memory(none)'
+
     def _print_any(self, item: Instruction, mask: Value) -> str:
         return self.extern(f"llvm.vector.reduce.or.{type_suffix(mask.type)}", BIT, typed(mask))
 

@@ -249,6 +249,14 @@ class Function:
             return sums + words[0] * words[1] if kernel.is_integer else self.op("fma", *words, sums)
         return self.emit("dot", sums.type, sums, *words, detail=kernel)
 
+    def opaque(self, index: Value) -> Value:
+        """Returns the index, with its formula hidden from LLVM.
+
+        LLVM rebuilds addresses from their formulas, and does so inside the innermost loop if a
+        formula divides by a size. The bounds of a task's share do that.
+        """
+        return index if index.constant is not None else self.emit("opaque", I64, index)
+
     def any(self, mask: Value) -> Value:
         """Returns whether any lane of the mask is set."""
         return mask if mask.type.lanes == 1 else self.emit("any", BIT, mask)

@@ -335,6 +335,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("neg", "abs", "sqrt", "floor", "ceil", "round"), _lanewise(1, "f")),
     "copysign": _lanewise(2, "f"),
     "fma": _lanewise(3, "f"),
+    "opaque": _fixed((I64,), I64, "cpu"),
     "fraction": _fixed((_ZMM,), _ZMM, "cpu"),
     "scale": _fixed((_ZMM, _ZMM), _ZMM, "cpu"),
     "dot": Rule(range(3, _UNLIMITED, 2), _dot, "cpu"),

@@ -94,8 +94,9 @@ class InPlace:
             ceil_div(columns, max(strip, _NARROWEST_SPAN)),
         )
         self._strips = ceil_div(columns, strip)
-        self._width = ceil_div(self._strips, maximum(self._spans, 1)) * strip  # of the sums
-        floats = minimum(self._rows, self._most_rows) * self._width
+        width = ceil_div(self._strips, maximum(self._spans, 1)) * strip
+        self._sums_pitch = self._f.opaque(self._indices.value(width))
+        floats = minimum(self._rows, self._most_rows) * width
         self._blocks = maximum(ceil_div(view.depth, BLOCK_TERMS), 1)
         self._carries = Carries(view.depth, BLOCK_TERMS)
         self._sums = self._e.scratch(4 * floats)
@@ -110,16 +111,17 @@ class InPlace:
         with indices.share(units, e.task, tasks) as unit:
             number, span = unravel(unit, (self._products, self._spans))
             first, end = (
-                indices.value((span + n) * self._strips // self._spans) * self._vectors
+                e.f.opaque(indices.value((span + n) * self._strips // self._spans)) * self._vectors
                 for n in (0, 1)
             )
+            number = indices.bind(e.f.opaque(indices.value(number)), self._products)
             self._compute(unravel(number, view.batch), first, end)
         return e.finish(view.node.op, tasks, 2 * view.node.size * view.depth)
 
     def _compute(self, batch: Shape, first: Value, end: Value) -> None:
         """Computes and finishes the vectors of columns from `first` to before `end`."""
         f, indices, view, lanes = self._f, self._indices, self._view, self._lanes
-        width, blocks = indices.value(self._width), indices.value(self._blocks)
+        width, blocks = self._sums_pitch, indices.value(self._blocks)
         floats = indices.value(self._rows) * width
         with indices.loop(self._rows) as row:
             address = view.row_address(batch, unravel(row, view.rows), 0)
@@ -149,7 +151,7 @@ class InPlace:
 
         Rows past the last repeat it.
         """
-        f, rows, width = self._f, self._indices.value(self._rows), self._indices.value(self._width)
+        f, rows, width = self._f, self._indices.value(self._rows), self._sums_pitch
         for is_single in either_way(is_few(self._indices, self._rows, 1)):
             height = 1 if is_single else self._height
             with f.loop(0, 1 if is_single else rows, height) as top:

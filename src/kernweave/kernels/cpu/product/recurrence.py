@@ -26,6 +26,7 @@ from dataclasses import dataclass
 from kernweave.contract.symbolic import Dim, Shape, unravel
 from kernweave.fusion.groups import Group
 from kernweave.ir.cells import Cell
+from kernweave.ir.indexing import base_of
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.even_splits import each_case, even_parts, even_start
@@ -97,10 +98,23 @@ class _Stepper:
         with f.loop(0, count) as number:
             panel, gate, weights = locate(number)
             *_, next_weights = locate(f.min(number + 1, count - 1))
+            self._fetch_given(phase, panel, gate)
             self._multiply(state, weights, self.sums.at(gate * self.gate_floats), next_weights)
             with f.when(((number + 1) % len(gates)).eq(0)):  # the panel has all its gates
                 for cell in self._each_cell():
                     self._update_panel(cell, phase, panel)
+
+    def _fetch_given(self, phase: _Phase, panel: Value, gate: Value) -> None:
+        """Prefetches the input's share of one gate of a panel, whose rows lie far apart."""
+        e, f, indices, layout = self.e, self.f, self.indices, self.layout
+        if layout.batch == 1 or e.group.computes(base_of(layout.given)):
+            return
+        time = indices.bind(self._time_step(phase.turn), layout.steps)
+        with indices.loop(layout.batch, self.top, self.top + self.rows) as row:
+            line = (time, row, self.direction, indices.bind(gate, layout.gates))
+            for offset in range(0, layout.width, CACHE_LINE // 4):
+                column = f.min(panel * layout.width + offset, layout.hidden - 1)
+                f.prefetch(e.address(layout.given, (*line, indices.bind(column, layout.hidden))), 2)
 
     def _multiply(self, state: Value, weights: Value, sums: Value, next_weights: Value) -> None:
         """Multiplies all the chain's rows by one panel, while the tiles prefetch the next."""
@@ -139,19 +153,36 @@ class _Stepper:
         is_reversed = ((f.value(reversed_bits, I64) >> indices.value(self.direction)) & 1).ne(0)
         return f.select(is_reversed, indices.value(layout.steps - 1) - turn, turn)
 
+    def _each_vector(self, first: Value) -> Iterator[tuple[Value, Dim]]:
+        """Loops over a panel's vectors, and yields each one's number and index.
+
+        A cell is a long chain of instructions, so whole vectors are interleaved in pairs.
+        """
+        f, indices, layout, vectors = self.f, self.indices, self.layout, self.layout.tile.vectors
+        whole = f.min(layout.hidden // layout.lanes - first, vectors)
+        rest = first + (whole & -2)
+        if vectors > 1:
+            with f.loop(first, rest, 2) as pair:
+                for place in f.interleaved(2):
+                    with indices.vector(pair + place, layout.hidden, partial=False) as column:
+                        yield pair + place, column
+        if vectors % 2 or layout.hidden % (2 * layout.lanes):
+            with f.loop(rest, f.min(first + vectors, layout.hidden_vectors)) as number:
+                with indices.vector(number, layout.hidden) as column:
+                    yield number, column
+
     def _update_panel(self, cell: Cell, phase: _Phase, panel: Value) -> None:
         """Turns one panel's products into its share of the next state."""
         e, f, indices, layout = self.e, self.f, self.indices, self.layout
         direction, vector = self.direction, F32.of(layout.lanes)
         step = self._time_step(phase.turn)
         time, first = indices.bind(step, layout.steps), panel * layout.tile.vectors
-        end = f.min(first + layout.tile.vectors, layout.hidden_vectors)
         with f.loop(0, self.rows) as chain_row:
             row = indices.bind(self.top + chain_row, layout.batch)
             is_live = step < e.read(layout.lengths, (row,))  # a finished row keeps its state
             planes = (phase.turn & 1, ~phase.turn & 1, MEMORY, BETWEEN_PHASES)
             starts = [layout.state_row(e, x, direction, self.top + chain_row) for x in planes]
-            with f.loop(first, end) as number, indices.vector(number, layout.hidden) as column:
+            for number, column in self._each_vector(first):
                 old_at, new_at, memory_at, between_at = (
                     x.at(number * layout.lanes) for x in starts
                 )
