@@ -25,7 +25,7 @@ from kernweave.frontends.akg.file import description_of
 from kernweave.frontends.imported import Imported
 from kernweave.frontends.model_file import ModelFile
 from kernweave.ir.graph import Graph
-from kernweave.kernels.borrowing import Lender
+from kernweave.kernels.borrowing import Lender, Twins
 from kernweave.machine.target import Target, resolve_target, target_names
 from kernweave.passes.choices import by_default
 from kernweave.passes.precision.request import MIXED, Precision
@@ -64,7 +64,7 @@ def plan_graph(graph: Graph, build: Build, progress: Progress = no_progress) -> 
 
 
 def plan_segments(segments: Segments, build: Build, progress: Progress = no_progress) -> Planned:
-    programs = list[Program]()
+    programs, twins = list[Program](), Twins()
     progress("Optimising", 0, stages := 2 * len(segments.graphs) or 1)
     for optimised in segments.optimised():
         progress("Optimising", 2 * len(programs) + 1, stages)
@@ -76,6 +76,7 @@ def plan_segments(segments: Segments, build: Build, progress: Progress = no_prog
                 segments.symbols,
                 build.lender,
                 build.start,
+                twins,
             )
         )
         progress("Optimising", 2 * len(programs), stages)

@@ -4,6 +4,8 @@ The build in which sizes of 1 stretch has mostly the same groups as the build fo
 a joint size where that has a symbol. Such a group needs no code of its own. On a CPU it gets a
 function of a few instructions, which works the sizes out and calls the other build's kernel. On a
 GPU the sizes are parameters already.
+
+Within one build, groups that differ only in the names of their sizes share a kernel likewise.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from kernweave.contract.symbolic import (
     Expr,
     Symbol,
     as_atom,
+    estimate,
     is_nonnegative,
     substitute,
     symbols_of,
@@ -42,6 +45,7 @@ class Original:
     nodes: list[Node]  # that group's, in the description's order
     kernels: list[Kernel]
     context: Context
+    source: Original | None = None  # if the kernels were adapted, from which
 
 
 def _outline(value: Any, sizes: list[Expr]) -> Hashable:
@@ -49,9 +53,11 @@ def _outline(value: Any, sizes: list[Expr]) -> Hashable:
     if isinstance(value, Expr):
         sizes.append(value)
         return Expr
-    if is_dataclass(value):
+    if not isinstance(value, tuple) and is_dataclass(value):
         value = (type(value).__name__, *(getattr(value, x.name) for x in fields(value)))
-    return tuple(_outline(x, sizes) for x in value) if isinstance(value, tuple) else value
+    if not isinstance(value, tuple):
+        return value
+    return tuple([x if isinstance(x, int | str) else _outline(x, sizes) for x in value])
 
 
 def _matched(
@@ -161,10 +167,16 @@ class Lender:
         }
         self._by_outline: dict[Hashable, list[tuple[Original, list[Expr]]]] = defaultdict(list)
         self._latest: dict[Symbol, Dim] = {}  # each symbol's value in the last match that had it
-        for original in dict.fromkeys(originals.values()):
-            sizes: list[Expr] = []
-            outline = original.context.target, _outline(original.description, sizes)
-            self._by_outline[outline].append((original, sizes))
+        for original in dict.fromkeys(x.source or x for x in originals.values()):
+            self.add(original)
+
+    def add(self, original: Original) -> None:
+        sizes: list[Expr] = []
+        outline = original.context.target, _outline(original.description, sizes)
+        self._by_outline[outline].append((original, sizes))
+
+    def _allows(self, values: Mapping[Symbol, Dim]) -> bool:
+        return True
 
     def schedule(self, group: Group) -> Schedule:
         """Returns the knobs that make a product read its weights as the lender has packed them."""
@@ -176,6 +188,23 @@ class Lender:
         outline = context.target, _outline(description, sizes)
         for original, pattern in self._by_outline.get(outline, ()):
             values = _matched(pattern, sizes, self._latest)
-            if values is not None and (kernels := _adapted(original, values, context)):
+            if values is None or not self._allows(values):
+                continue
+            if kernels := _adapted(original, values, context):
                 self._latest |= values
-                yield replace(original, kernels=kernels)
+                yield replace(original, kernels=kernels, source=original)
+
+
+class Twins(Lender):
+    """The kernels of the build being planned. It lends only what a generator would write."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+
+    def _allows(self, values: Mapping[Symbol, Dim]) -> bool:
+        """Tells whether each size only gets another name, for which generators choose alike."""
+        return len(set(values.values())) == len(values) and all(
+            isinstance(new := as_atom(size), Symbol)
+            and (new.signed, estimate(size)) == (old.signed, estimate(old.expr))
+            for old, size in values.items()
+        )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TypeAlias
 
 from kernweave.fusion.description import describe_group, kernel_digest
 from kernweave.fusion.groups import Group
 from kernweave.ir.registry import op_of
-from kernweave.kernels.borrowing import Lender, Original
+from kernweave.kernels.borrowing import Lender, Original, Twins
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.knobs import Knob, Knobs, Schedule
 from kernweave.kernels.registry import generate
@@ -44,11 +45,15 @@ def _generated(group: Group, context: Context) -> list[Kernel]:
 class KernelLibrary:
     """Remembers the kernels of one program by their groups' descriptions.
 
-    It generates only those that the `lender` lacks. A borrowed kernel keeps its own schedule.
+    It generates only those that the `lender` and the `twins` lack.
+    A borrowed kernel keeps its own schedule.
     """
 
-    def __init__(self, context: Context, lender: Lender | None = None) -> None:
+    def __init__(
+        self, context: Context, lender: Lender | None = None, twins: Twins | None = None
+    ) -> None:
         self._context, self._lender = context, lender or Lender({})
+        self._twins = None if context.target.is_gpu else twins
         self._known: dict[Hashable, Original] = {}
         self._digests: dict[Hashable, str] = {}
 
@@ -60,10 +65,13 @@ class KernelLibrary:
         key = description, frozenset(wanted.items())
         if key not in self._known:
             context = replace(self._context, knobs=Knobs(wanted))
-            borrowed = next(self._lender.offers(description, context), None)
-            self._known[key] = borrowed or Original(
-                description, nodes, _generated(group, context), context
-            )
+            twins = None if wanted else self._twins
+            offers = (x.offers(description, context) for x in (self._lender, twins) if x)
+            if (original := next(chain.from_iterable(offers), None)) is None:
+                original = Original(description, nodes, _generated(group, context), context)
+                if twins:
+                    twins.add(original)
+            self._known[key] = original
         original = self._known[key]
         kernels, counterpart = original.kernels, dict(zip(original.nodes, nodes, strict=True))
         # Tensors that pass between a group's kernels are no part of the graph, and are not shared.

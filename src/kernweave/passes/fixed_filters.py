@@ -22,17 +22,24 @@ _LEAST_SHARE = 0.25
 _MOST_LEVELS, _MOST_QUANTISED_LEVELS = 16, 4
 
 
-def _is_designed(weights: np.ndarray, is_quantised: bool) -> bool:
-    """Judges one filter, whose `weights` are [taps, channels]."""
-    if weights.min() >= 0 or weights.max() <= 0:
-        return True
-    levels = np.unique(np.abs(weights[weights != 0]))
-    if len(levels) <= (_MOST_QUANTISED_LEVELS if is_quantised else _MOST_LEVELS):
-        return True
-    if not is_quantised and (levels == np.rint(levels)).all():
-        return True
-    # One kernel that each channel takes with a factor of its own makes a matrix of rank 1.
-    return len(weights) > 1 and np.linalg.matrix_rank(weights, rtol=1e-3) == 1
+def _are_designed(filters: np.ndarray, is_quantised: bool) -> np.ndarray:
+    """Judges each of the `filters`, which are [filters, taps, channels]."""
+    flat = filters.reshape(len(filters), math.prod(filters.shape[1:]))
+    designed: np.ndarray = (flat.min(1) >= 0) | (flat.max(1) <= 0)
+    magnitudes = np.sort(np.abs(flat), 1)
+    levels = np.count_nonzero(np.diff(magnitudes, axis=1, prepend=0), 1)
+    designed |= levels <= (_MOST_QUANTISED_LEVELS if is_quantised else _MOST_LEVELS)
+    if not is_quantised:
+        designed |= (flat == np.rint(flat)).all(1)
+    if filters.shape[1] > 1:
+        # One kernel that each channel takes with a factor of its own makes a matrix of rank 1. The
+        # eigenvalues of this small product are the squares of its singular values.
+        scaled = filters / magnitudes[:, -1, None, None]
+        is_wide = filters.shape[1] <= filters.shape[2]
+        square = scaled @ scaled.swapaxes(1, 2) if is_wide else scaled.swapaxes(1, 2) @ scaled
+        values = np.linalg.eigvalsh(square)
+        designed |= (values[:, :-1] <= 1e-6 * values[:, -1:]).all(1)
+    return designed
 
 
 def _peak(codes: np.ndarray) -> float:
@@ -52,5 +59,6 @@ def has_fixed_filters(layer: Node) -> bool:
     # A quantiser spreads weights over the range of their type; a small-integer filter does not.
     has_codes = w.dtype in (*SIGNED, INT16) and _peak(values) >= limits_of(w.dtype)[1] / 2
     is_quantised = bool(has_codes or w.op == "widen")
-    filters = [x.reshape(taps, -1) for x in np.moveaxis(sample, -1, 0) if x.any()]
-    return sum(_is_designed(x, is_quantised) for x in filters) >= _LEAST_SHARE * len(filters)
+    filters = np.moveaxis(sample, -1, 0).reshape(len(places), taps, -1)
+    filters = filters[filters.any((1, 2))]
+    return bool(_are_designed(filters, is_quantised).sum() >= _LEAST_SHARE * len(filters))

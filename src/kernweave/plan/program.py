@@ -21,7 +21,7 @@ from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops.products import ends_within_a_word
 from kernweave.ir.registry import op_of
 from kernweave.ir.segments import Split
-from kernweave.kernels.borrowing import Lender
+from kernweave.kernels.borrowing import Lender, Twins
 from kernweave.kernels.emitter import Context, Kernel, aligned
 from kernweave.kernels.knobs import Schedule
 from kernweave.kernels.library import Generated, KernelLibrary, Scheduler
@@ -169,6 +169,7 @@ class Planner:
         target: Target,
         symbols: Sequence[str] | None = None,
         lender: Lender | None = None,
+        twins: Twins | None = None,
     ) -> None:
         """`symbols` are those of the call's frame, if it has more than the graph's own."""
         self._signature, groups = graph.signature, fuse(graph)
@@ -186,8 +187,8 @@ class Planner:
         self._ports |= {new: self._ports[old] for new, old in homes.items()}
         symbols = self._signature.symbols if symbols is None else symbols
         self._context = Context(target, symbols, self._strides, {}, frozenset(homes))
-        self._library = KernelLibrary(self._context)
-        self._borrowing = lender and KernelLibrary(self._context, lender)
+        self._library = KernelLibrary(self._context, None, twins)
+        self._borrowing = lender and KernelLibrary(self._context, lender, twins)
 
     def _kernels_for(self, group: Group, scheduler: Scheduler | None) -> Generated:
         """Takes the lender's kernels, unless the group has a schedule of its own."""
@@ -262,8 +263,9 @@ def plan_program(
     symbols: Sequence[str] | None = None,
     lender: Lender | None = None,
     start: HeadStart | None = None,
+    twins: Twins | None = None,
 ) -> Program:
-    planner = Planner(graph, target, symbols, lender)
+    planner = Planner(graph, target, symbols, lender, twins)
     if table is None:
         return planner.plan(start=start)
     program = planner.plan(partial(table.schedule, planner.groups), start)
