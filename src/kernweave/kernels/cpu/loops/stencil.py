@@ -18,18 +18,19 @@ import math
 from collections import defaultdict
 from functools import partial
 
-from kernweave.contract.symbolic import Dim, Shape, ceil_div, product, unravel
+from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, product, unravel
 from kernweave.fusion.groups import Group
+from kernweave.ir.indexing import base_of
 from kernweave.ir.ops.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.ops.windows import Window
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.even_splits import even_sizes
 from kernweave.kernels.cpu.product.epilogue import is_cheap
-from kernweave.kernels.cpu.schedule import task_count
+from kernweave.kernels.cpu.schedule import CACHE_LINE, task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries
-from kernweave.loopir.function import F32, F64, Variable
+from kernweave.loopir.function import F32, F64, Value, Variable
 from kernweave.loopir.math import fma
 
 _WIDEST_UNROLLED = 11  # the rows of a wider window are looped over, one tap at a time
@@ -53,6 +54,10 @@ class _Generator:
         self.strip = max(*even_sizes(self.width, longest), 1)
         self.unrolled = sizes[-1] if sizes[-1] <= _WIDEST_UNROLLED else 1  # taps in one step
         self.looped = (*sizes[:-1], sizes[-1] // self.unrolled)
+        is_stored = not group.computes(base_of(self.input))
+        is_far = 4 * estimate(self.input.size) > context.target.l2_bytes
+        is_dense = node.rank == 4 and max(self.window.strides) <= 2
+        self.fetches = is_stored and is_dense and context.knobs.switch("fetch", is_far)
 
         self.results = e.f.local(self.vector, self.strip)
         self.totals = e.f.local(F64.of(e.indices.lanes), self.strip)
@@ -73,7 +78,22 @@ class _Generator:
             self.indices.sweep(node.shape[-1], partial(self._compute_strip, first_pixel))
         return e.finish("depthwise" if node.op == "conv" else "pool", tasks, 2 * work)
 
-    def _compute_strip(self, first_pixel: Shape, channel: Dim, *_: object) -> None:
+    def _fetch_next_strip(self, first_pixel: Shape, vector: Value) -> None:
+        """Prefetches a share of the input that the next strip is the first to read.
+
+        The strip itself hops from pixel to pixel, which the processor's prefetcher does not follow.
+        """
+        (height, _), (down, across) = self.window.sizes, self.window.strides
+        share = self.strip * across * self.indices.lanes
+        for row in range(max(height - down, 0), height):
+            top, left = self.window.source(first_pixel[1:], (row, 0))
+            start = self.e.address(self.input, (first_pixel[0], top, left + self.strip * across, 0))
+            for offset in range(0, share, CACHE_LINE // 4):
+                self.f.prefetch(start.at(vector * share + offset), level=1)
+
+    def _compute_strip(self, first_pixel: Shape, channel: Dim, vector: Value, _: int) -> None:
+        if self.fetches:
+            self._fetch_next_strip(first_pixel, vector)
         indices, lanes, steps = self.indices, self.indices.lanes, math.prod(self.looped)
         sums = [self.f.variable(self.identity, self.vector) for _ in range(self.strip)]
         with indices.loop(steps) as step:
