@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple, Self
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from kernweave.backend.llvm_calls import Effort, machine_for
@@ -17,6 +18,7 @@ from kernweave.loopir.function import Function
 from kernweave.loopir.grid import GridFunction
 from kernweave.machine.llvm_lock import uses_llvm
 from kernweave.machine.target import Target
+from kernweave.runtime.notes import read_code, write_code
 from kernweave.runtime.threads import thread_count
 
 EXPORTED = "kw_"  # a function with this prefix keeps its name
@@ -64,10 +66,13 @@ class Module(NamedTuple):
 class Compiler:
     """Prints functions, and compiles them on other threads while its caller goes on.
 
-    The end of a `with` block drops the work that has not begun.
+    The end of a `with` block drops the work that has not begun. With `uses_cache`, it shares object
+    code with all other compiles through the cache folder.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, uses_cache: bool = False) -> None:
+        self._uses_cache = uses_cache
+        self._missed: dict[str, Future[bytes]] = {}  # what the cache lacked, by its subject there
         self._printed: dict[tuple[Function, Target], Module] = {}
         self._objects: dict[tuple[str, Target], Future[bytes]] = {}
         self._threads = ThreadPoolExecutor(min(thread_count(None), _MOST_THREADS), "kernweave-llvm")
@@ -75,8 +80,21 @@ class Compiler:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, error: object, *details: object) -> None:
         self._threads.shutdown(cancel_futures=True)
+        missed, self._missed = self._missed, {}
+        if error is None:
+            write_code({name: x.result() for name, x in missed.items() if not x.cancelled()})
+
+    def _started(self, module: Module, target: Target) -> Future[bytes]:
+        subject = f"{llvmlite.__version__} {target} {module.effort} {module.text}"
+        if self._uses_cache and (code := read_code(subject)):
+            (future := Future[bytes]()).set_result(code)
+            return future
+        future = self._threads.submit(_object_code, module.text, target, module.effort)
+        if self._uses_cache:
+            self._missed[subject] = future
+        return future
 
     def printed(self, function: Function, target: Target) -> Module:
         if (module := self._printed.get((function, target))) is None:
@@ -98,7 +116,7 @@ class Compiler:
     def object_of(self, module: Module, target: Target) -> Future[bytes]:
         """Starts to compile a module and its callees, unless that has been done."""
         if (key := (module.text, target)) not in self._objects:
-            self._objects[key] = self._threads.submit(_object_code, *key, module.effort)
+            self._objects[key] = self._started(module, target)
             for callee in module.callees:
                 self.object_of(callee, target)
         return self._objects[key]

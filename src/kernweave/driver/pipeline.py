@@ -189,11 +189,12 @@ class Compilation:
         file: BinaryIO,
         shelf: Shelf | None = None,
         may_defer: bool = False,
+        uses_cache: bool = False,
     ) -> list[Planned]:
         """Writes the artifact. Without `builds` it plans them, and LLVM works meanwhile."""
         metadata = self._model.metadata()
         described: dict[str, object] = {"metadata": metadata} if metadata else {}
-        with rare_collections(), Compiler() as compiler:
+        with rare_collections(), Compiler(uses_cache) as compiler:
             if builds is None:
                 convert = self._model.convert_without_general if may_defer else self._model.convert
                 imported = convert(self._options.shapes)
@@ -212,7 +213,7 @@ class Compilation:
         may_defer = may_defer and self._model.is_slow_to_compile
 
         def write(file: BinaryIO, shelf: Shelf | None) -> None:
-            self.write([plan] if plan else None, file, shelf, may_defer)
+            self.write([plan] if plan else None, file, shelf, may_defer, uses_cache=True)
             # Files are checked as they are read, but another thread may have written to an array.
             if content_digest(self._model.contents()) != digest:
                 raise ModelError("the model's weights changed while it was compiled; try again")

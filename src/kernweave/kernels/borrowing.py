@@ -55,9 +55,10 @@ def _outline(value: Any, sizes: list[Expr]) -> Hashable:
         return Expr
     if not isinstance(value, tuple) and is_dataclass(value):
         value = (type(value).__name__, *(getattr(value, x.name) for x in fields(value)))
-    if not isinstance(value, tuple):
-        return value
-    return tuple([x if isinstance(x, int | str) else _outline(x, sizes) for x in value])
+    if isinstance(value, tuple):
+        value = tuple([x if isinstance(x, int | str) else _outline(x, sizes) for x in value])
+    outline: Hashable = value
+    return outline
 
 
 def _matched(

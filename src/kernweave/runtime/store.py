@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 import tempfile
 import time
@@ -21,7 +22,9 @@ from kernweave.support.output_files import PARTIAL, atomic_write
 T = TypeVar("T")
 Writer = Callable[[BinaryIO], object]
 _LIMIT_VARIABLE = "KERNWEAVE_CACHE_GB"
-_ANY_KEY = "[0-9a-f]" * 64
+_ENTRY = re.compile(r"[0-9a-f]{64}(\.\w+)")
+_LEFTOVER = re.compile(rf"\.[0-9a-f]{{64}}\.lock|\..{{32}}{re.escape(PARTIAL)}")
+_MOST_KERNELS = 2048  # Each one slows every eviction a little.
 _PATIENCE_SECONDS = 600  # for another process's compile, which may have been suspended
 _ABANDONED_SECONDS = 24 * 3600
 COPY_SUFFIX = ".copy"  # of an entry that `copies.py` writes
@@ -69,24 +72,32 @@ def tidy(folder: Path, newest: Collection[Path], limit: float, others_spared: in
     """
     entries, abandoned_before = [], time.time() - _ABANDONED_SECONDS
     suffixes = (".kw", COPY_SUFFIX, WEIGHT_SUFFIX, CHOICE_SUFFIX, CODE_SUFFIX, NOTE_SUFFIX)
-    entry_patterns = [_ANY_KEY + x for x in suffixes]
-    for pattern in (*entry_patterns, f".{_ANY_KEY}.lock", f".{'?' * 32}{PARTIAL}"):
-        for path in folder.glob(pattern):
+    names = list[str]()
+    with suppress(OSError):
+        names = os.listdir(folder)
+    kept = {path.name for path in newest}
+    for name in names:
+        is_entry = (found := _ENTRY.fullmatch(name)) and found[1] in suffixes
+        if is_entry or _LEFTOVER.fullmatch(name):
             with suppress(OSError):  # another process may be tidying too
-                status = path.stat()
-                if pattern in entry_patterns:
-                    entries.append((path in newest, status.st_mtime, status.st_size, path))
+                status = os.stat(f"{folder}/{name}")
+                if is_entry:
+                    entries.append((name in kept, status.st_mtime, status.st_size, name))
                 elif status.st_mtime < abandoned_before:
-                    path.unlink()
+                    os.unlink(folder / name)
     total_bytes, spared, stale = 0, len(newest) + others_spared, time.time() - _STALE_NOTE_SECONDS
-    for _, used, size, path in sorted(entries, reverse=True):
+    kernels = 0
+    for _, used, size, name in sorted(entries, reverse=True):
         total_bytes += size
-        is_note = path.suffix == NOTE_SUFFIX  # Notes are too small for the limit to bound them.
-        if spared and not is_note:
+        # Notes and kernels are too small for the limit to bound them.
+        is_note, is_kernel = name.endswith(NOTE_SUFFIX), name.endswith(CODE_SUFFIX)
+        kernels += is_kernel
+        is_surplus = (is_note and used < stale) or (is_kernel and kernels > _MOST_KERNELS)
+        if spared and not (is_note or is_kernel):
             spared -= 1
-        elif total_bytes > limit or (is_note and used < stale):
+        elif total_bytes > limit or is_surplus:
             with suppress(OSError):
-                path.unlink()
+                os.unlink(folder / name)
 
 
 @contextmanager
