@@ -16,6 +16,7 @@ import numpy as np
 
 from benchmarks.akg import report
 from benchmarks.akg.corpus import CORPUS, large_kernels
+from benchmarks.akg.limits import Peaks
 from benchmarks.akg.measure import Figures, measure
 from benchmarks.arguments import positive, prefixed
 from kernweave.backend.peaks import measure_peaks
@@ -47,15 +48,16 @@ def _check_tools() -> None:
 
 
 def _publish(
-    rows: list[Figures], failed: list[str], arguments: argparse.Namespace, bandwidth: float
+    rows: list[Figures], failed: list[str], arguments: argparse.Namespace, peaks: Peaks
 ) -> None:
     target, processor = resolve_target("cpu").name, llvm.get_host_cpu_name()
     print(
         f"{processor} ({target}), {counted(arguments.threads, 'thread')}, memory bandwidth "
-        f"{bandwidth / 1e9:.1f} GB/s; {counted(arguments.rounds, 'round')}; "
+        f"{peaks.bandwidth / 1e9:.1f} GB/s, {peaks.flops / 1e9:.0f} GFLOP/s; "
+        f"{counted(arguments.rounds, 'round')}; "
         f"torch {rows[0].torch_version}, NumPy {np.__version__}\n"
     )
-    print(report.speed_table(rows, bandwidth), report.NOTES, sep="\n\n", end="\n\n")
+    print(report.speed_table(rows, peaks), report.NOTES, sep="\n\n", end="\n\n")
     print(*report.means_lines(rows), *(f"failed, so left out: {x}" for x in failed), sep="\n")
     if arguments.json:
         content = {
@@ -63,9 +65,13 @@ def _publish(
             "rounds": arguments.rounds,
             "processor": processor,
             "target": target,
-            "memory_bytes_per_second": bandwidth,
+            "memory_bytes_per_second": peaks.bandwidth,
+            "flops_per_second": peaks.flops,
             "kernels": [
-                asdict(row) | {"bandwidth_share": row.bytes_per_second / bandwidth} for row in rows
+                asdict(row)
+                | {"bandwidth_share": row.bytes_per_second / peaks.bandwidth}
+                | dict(zip(("limit", "limit_share"), row.share_of_limit(peaks), strict=True))
+                for row in rows
             ],
             "failed": failed,
             "geometric_means": report.geometric_means(rows),
@@ -80,7 +86,7 @@ def main() -> int:
     if arguments.json:
         check_destination(arguments.json, "")
     paths, threads = large_kernels(arguments.corpus, arguments.only), arguments.threads
-    rows, failed, bandwidth = [], [], measure_peaks(threads)[1]
+    rows, failed, first_peaks = [], [], measure_peaks(threads)
     with closing(Processes()) as processes:
         for path in paths:
             name = report.short_name(path.stem)
@@ -97,7 +103,7 @@ def main() -> int:
             print(f"{name}: {', '.join(times)}", file=sys.stderr)
     if rows:
         # The better of two tries: a busy moment can only lower a peak.
-        _publish(rows, failed, arguments, max(bandwidth, measure_peaks(threads)[1]))
+        _publish(rows, failed, arguments, Peaks(*map(max, first_peaks, measure_peaks(threads))))
     return int(bool(failed))
 
 

@@ -16,7 +16,8 @@ import platformdirs
 
 import kernweave
 from benchmarks.akg.inputs import make_inputs
-from benchmarks.akg.kernel import ASSIGNMENTS, PRODUCTS, Kernel, Op
+from benchmarks.akg.kernel import PRODUCTS, Kernel
+from benchmarks.akg.limits import Peaks, moved_bytes, multiply_adds, operations
 from benchmarks.akg.reference import evaluate
 from benchmarks.akg.torch_source import works_on_pairs
 from kernweave.support.difference import relative_error
@@ -34,6 +35,7 @@ class Figures:
     name: str
     has_product: bool
     moved_bytes: int
+    operations: int
     torch_form: str  # how PyTorch's faster version departs from the declared types
     torch_version: str
     seconds: dict[str, Estimate]  # of "kernweave", "torch" and "numpy"
@@ -46,23 +48,10 @@ class Figures:
     def bytes_per_second(self) -> float:
         return self.moved_bytes / self.seconds[OURS].median
 
-
-def moved_bytes(kernel: Kernel) -> int:
-    """What no engine can avoid: inputs that are read, real outputs and updates."""
-    read = {
-        kernel.views(x.name)[-1]
-        for op in kernel.ops
-        if op.name not in ("Reshape", "EquivFormat", "ZerosLike")
-        for x in op.operands[op.name in ASSIGNMENTS :]
-    }
-    read |= {kernel.views(x.name)[-1] for x in kernel.real_outputs}
-    inputs = [x for x in kernel.inputs if x.name in read]
-    return sum(x.nbytes for x in (*inputs, *kernel.real_outputs, *kernel.assigned))
-
-
-def _multiply_adds(op: Op) -> float:
-    """Exact for a plain matrix product, and of the right order for the others."""
-    return math.sqrt(op.operands[0].size * op.operands[1].size * op.result.size)
+    def share_of_limit(self, peaks: Peaks) -> tuple[str, float]:
+        """Returns the limit that applies, and Kernweave's speed as a share of it."""
+        name, seconds = peaks.limit(self.moved_bytes, self.operations)
+        return name, seconds / self.seconds[OURS].median
 
 
 def _torch_forms(kernel: Kernel) -> dict[str, str]:
@@ -76,7 +65,7 @@ def _torch_forms(kernel: Kernel) -> dict[str, str]:
         features = llvm.get_host_cpu_features()
         has_halves = any(features.get(name) for name in ("avx512fp16", "amx-fp16", "fullfp16"))
         # Emulated, a large float16 product is from 2 to 30 times slower: up to a minute a call.
-        if not has_halves and max(map(_multiply_adds, halves)) > _SMALL_PRODUCT:
+        if not has_halves and max(map(multiply_adds, halves)) > _SMALL_PRODUCT:
             del forms[NATIVE]
     if any(x.dtype == np.uint32 for x in kernel.tensors()):
         return {name: f"{form}, uint32 as int32".lstrip(", ") for name, form in forms.items()}
@@ -156,6 +145,7 @@ def measure(
         name=path.stem,
         has_product=any(op.name in PRODUCTS for op in kernel.ops),
         moved_bytes=moved_bytes(kernel),
+        operations=operations(kernel),
         torch_form=forms[best],
         torch_version=results[best].version,
         seconds={name: result.seconds for name, result in shown.items()},

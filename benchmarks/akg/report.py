@@ -6,12 +6,14 @@ import re
 from collections.abc import Sequence
 from statistics import geometric_mean
 
+from benchmarks.akg.limits import Peaks
 from benchmarks.akg.measure import NUMPY_ROUNDS, OURS, Figures
 from kernweave.reports.display import counted, duration, table
 
 NOTES = f"""\
-GB/s counts the bytes that must move: inputs read, real outputs and updates. Its share of the
-memory bandwidth passes 100% where a kernel's data stays in the caches.
+GB/s counts the bytes that must move: inputs read, real outputs and updates. A kernel's limit is
+memory or arithmetic, whichever takes longer at its peak; each instruction counts as a multiply-add.
+A share passes 100% where data stays in the caches, or where additions have units of their own.
 torch is torch.compile on the same ops; where it can do them in two ways, the faster counts.
 Times include the call from Python and new outputs; with glibc, every engine reuses freed memory.
 NumPy runs in the first {NUMPY_ROUNDS} rounds, and uses threads only for products.
@@ -25,9 +27,9 @@ def short_name(name: str) -> str:
     return f"{words} {digits[0][:4]}" if digits else words
 
 
-def speed_table(rows: Sequence[Figures], bandwidth: float) -> str:
+def speed_table(rows: Sequence[Figures], peaks: Peaks) -> str:
     heads = ["kernel", OURS, "torch", "numpy", "vs torch", "spread", "vs numpy", "GB/s"]
-    lines = [[*heads, "of memory", "error", "torch uses"]]
+    lines = [[*heads, "of its limit", "error", "torch uses"]]
     lines += [
         [
             short_name(row.name),
@@ -36,7 +38,7 @@ def speed_table(rows: Sequence[Figures], bandwidth: float) -> str:
             f"{row.over_torch.spread:.0%}",
             f"{row.over_numpy.median:.1f}x",
             f"{row.bytes_per_second / 1e9:.1f}",
-            f"{row.bytes_per_second / bandwidth:.0%}",
+            "{1:.0%} of {0}".format(*row.share_of_limit(peaks)),
             f"{row.errors[OURS]:.0e}",
             row.torch_form,
         ]

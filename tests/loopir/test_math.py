@@ -120,6 +120,17 @@ def test_exact_operators_on_every_pair_of_edge_values(dtype, target):
     assert_identical(*both(net, outputs, {a: values[:, None], b: values}, target))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int32", "int16", "uint16", "uint8"])
+def test_quotients_and_remainders_are_exact(dtype, rng):
+    values = rng.integers(0, 256, 1200, np.uint8).view(dtype)
+    small = rng.uniform(0, 100, 200).astype(dtype)
+    x, net = np.concatenate([small, values, edge_values(dtype)]), Net()
+    a, b = net.input(["n", 1], dtype), net.input(["m"], dtype)
+    assert_identical(
+        *both(net, [net.Div(a, b), net.Mod(a, b, fmod=1)], {a: x[:, None], b: x}, "cpu")
+    )
+
+
 @pytest.mark.parametrize("source", ["float32", *DTYPES])
 def test_casts_between_all_types(source):
     net, values = Net(), edge_values(source)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 
 from kernweave.ir.dtypes import FLOAT4, INT2, INT4, NARROW_FLOATS, NIBBLES, POWER_OF_TWO, bits_of
-from kernweave.ir.graph import DType
+from kernweave.ir.graph import DType, Node
+from kernweave.ir.registry import is_elementwise
 from kernweave.loopir import libm, math, narrow_floats
 from kernweave.loopir.function import BIT, F32, F64, I16, I32, I64, U32, U64, Type, Value
 from kernweave.machine.target import Target
@@ -18,6 +19,8 @@ _VECTORISED: dict[int, dict[str, Callable[..., Value]]] = {
 }
 _FROM_LIBM = ("erf", "sin", "cos", "pow", "rem")
 _HELD_AS_FLOAT32 = (*NARROW_FLOATS, POWER_OF_TWO, FLOAT4)
+# Vectors divide only floats. In these types, no quotient of integers rounds up to a whole number.
+_EXACT_QUOTIENTS = {I32: F64, **{Type(kind, bits): F32 for kind in "iu" for bits in (8, 16)}}
 _NEVER_ROUND = ("copy", "select", "max", "min", "neg", "abs", "floor", "ceil", "round")
 
 
@@ -106,6 +109,20 @@ def _sine(op: str, x: Value) -> Value:
     return result.get()
 
 
+def _remainder(x: Value, y: Value) -> Value:
+    """Computes `fmod` of float32s in vectors, and calls the C library for a rare huge quotient.
+
+    In float64, the whole part of a quotient below 2**24 is exact, and so is what it leaves.
+    """
+    f, top, bottom = x.function, x.to(F64), y.to(F64)
+    quotient = top / bottom
+    rest = f.select(f.op("abs", quotient) < 1.0, top, top - quotient.to(I32).to(F64) * bottom)
+    result = f.variable(f.op("copysign", rest.to(F32), x))
+    with f.when(f.any(~(f.op("abs", quotient) < 2.0**24))):
+        result.set(_from_libm("rem", x, y))
+    return result.get()
+
+
 def _without_libm(op: str, *operands: Value) -> Value:
     """Computes a C library function on a GPU. It works in float64, so float32 is rounded once."""
     f, type = operands[0].function, max(x.type for x in operands)
@@ -121,7 +138,13 @@ def _integer_division(op: str, a: Value, b: Value) -> Value:
     """Divides without the processor's traps: a zero divisor, and the lowest integer over -1."""
     f = a.function
     minus_one = b.eq(-1) if b.type.kind == "i" else b.ne(b)
-    result = f.op(op, a, f.select(b.eq(0) | minus_one, 1, b))
+    divisor = f.select(b.eq(0) | minus_one, 1, b)
+    exact = _EXACT_QUOTIENTS.get(a.type.of(1))
+    if exact and max(a.type.lanes, b.type.lanes) > 1 and b.constant is None:
+        quotient = (a.to(exact) / divisor.to(exact)).to(I32).to(a.type)
+        result = quotient if op == "div" else a - quotient * divisor
+    else:
+        result = f.op(op, a, divisor)
     return result if op == "rem" else f.select(b.eq(0), 0, f.select(minus_one, 0 - a, result))
 
 
@@ -165,10 +188,14 @@ def _extreme(op: str, x: Value, other: Value) -> Value:
 
 
 def running_extreme(op: str, so_far: Value, x: Value) -> Value:
-    """Returns the maximum or the minimum of floats. A NaN in `x` sets all bits, which is quick."""
-    f, word = x.function, Type("i", x.type.bits)
-    chosen = f.max(so_far, x) if op == "max" else f.min(so_far, x)
-    return (chosen.bits_as(word) | (0 - x.ne(x).to(word))).bits_as(x.type)
+    """Returns the maximum or the minimum of floats, which is NaN if either operand is.
+
+    It joins the bits of the results for both orders of the operands, one of which keeps a NaN.
+    That is the quickest way, but where zeros of both signs meet, it gives -0.
+    """
+    f, word = x.function, Type("u", x.type.bits)
+    choose = f.max if op == "max" else f.min
+    return (choose(so_far, x).bits_as(word) | choose(x, so_far).bits_as(word)).bits_as(x.type)
 
 
 def _on_floats(op: str, target: Target, *operands: Value) -> Value:
@@ -179,6 +206,8 @@ def _on_floats(op: str, target: Target, *operands: Value) -> Value:
         return libm.short_power(*operands)
     if op in ("sin", "cos") and x.type.bits == 32 and not target.is_gpu:
         return _sine(op, x)
+    if op == "rem" and x.type.bits == 32 and not target.is_gpu:
+        return _remainder(*operands)
     if op in _FROM_LIBM:
         return (_without_libm if target.is_gpu else _from_libm)(op, *operands)
     return x.function.op(op, *operands)
@@ -221,6 +250,11 @@ def rounded(value: Value, dtype: DType, target: Target) -> Value:
     result = from_memory(raw, dtype, target)
     result.function.cached((result, dtype), lambda: raw)  # so that a store does not round again
     return result
+
+
+def rounds(node: Node) -> bool:
+    """Tells whether a node's result is rounded to a narrow float, which takes extra steps."""
+    return node.dtype in _HELD_AS_FLOAT32 and is_elementwise(node) and node.op not in _NEVER_ROUND
 
 
 def lower(op: str, dtype: DType, target: Target, *operands: Value) -> Value:

@@ -215,21 +215,35 @@ class Nest:
             and self.tensors.count(node) == 1
         }
 
+    def streams(self, loop: Loop) -> list[tuple[Node, int]]:
+        """Returns the tensors that the loop walks through in order, each with its access."""
+        return [
+            (node, number)
+            for number, node in enumerate(self.tensors)
+            if node is not None and loop.steps[number] == 1 and not self._is_picked(number)
+        ]
+
     def crossing(self, along: Loop) -> Loop | None:
         """Returns the loop across which the most tensors are worth transposing, if any are."""
         across = max(self.loops, key=lambda loop: len(self.crossed(along, loop)))
         return across if self.crossed(along, across) else None
 
-    def _gathers(self, loop: Loop, access: int) -> bool:
-        """Tells whether an index from a tensor may send each step of the loop somewhere else."""
+    def _is_picked(self, access: int) -> bool:
+        """Tells whether an access depends on an index that is read from a tensor."""
         indices = {x for x in symbols_of(self._offsets[access]) if x.extent is not None}
-        return loop.steps[access] == 0 and bool(
-            indices.difference(*(x.symbols for x in self.loops))
-        )
+        return bool(indices.difference(*(loop.symbols for loop in self.loops)))
+
+    def _gathers(self, loop: Loop, access: int) -> bool:
+        """Tells whether each step of the loop may send an access somewhere else."""
+        return loop.steps[access] == 0 and self._is_picked(access)
 
     def is_dense(self, loop: Loop) -> bool:
-        """Tells whether every access stays in place along the loop, or steps by one element."""
-        return all(x in (0, 1) and not self._gathers(loop, n) for n, x in enumerate(loop.steps))
+        """Tells whether every access stays in place along the loop, or steps by one element.
+
+        A reduction's results are stored too seldom to count.
+        """
+        steps = (x for x in enumerate(loop.steps) if self.tensors[x[0]] not in self._group.per_row)
+        return all(step in (0, 1) and not self._gathers(loop, n) for n, step in steps)
 
     def widest_bytes(self, loop: Loop) -> int:
         """Returns the size in a register of the widest element that the loop's vectors hold."""

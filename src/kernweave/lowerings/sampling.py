@@ -8,9 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernweave.contract.symbolic import Dim, maximum
+from kernweave.contract.symbolic import Dim, estimate, maximum, product
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import INT64, Node
+from kernweave.ir.indexing import element_steps
 from kernweave.ir.ops.windows import Window
 from kernweave.lowerings.indices import clamped
 from kernweave.lowerings.resampling import as_float, cubic_weight
@@ -23,6 +24,8 @@ from kernweave.lowerings.windows import (
 from kernweave.support.limits import MOST_WRITTEN_OUT, check_limit
 
 _FAR = 2.0**40  # beyond any image, and still a whole number that int64 holds
+_FEWEST_CHANNELS = 4  # that are worth loading as a vector
+_COPIES_FOR_A_READ = 4  # elements that a transposing copy moves in the time of one scattered read
 
 
 class Tap(NamedTuple):
@@ -56,17 +59,31 @@ def _zero_outside(b: Builder, tap: Tap, size: Dim) -> Tap:
     return Tap(inside, tap.weight, b.apply("eq", inside, tap.pixel))
 
 
-def _terms(b: Builder, pixels: Node, image: Node, axes: Sequence[Sequence[Tap]]) -> list[Node]:
+def _pixels(b: Builder, x: Node, reads: Dim) -> Node:
+    """Returns the images with their channels last, for so many reads of a pixel.
+
+    Unless those are few, a copy pays: it lets a pixel's channels be loaded as vectors.
+    """
+    pixels, channels = channels_last(b, x), estimate(x.shape[1])
+    places = product(x.shape[2:]) * (x.shape[0] if isinstance(x.shape[0], int) else 1)
+    is_read_often = estimate(reads) * _COPIES_FOR_A_READ >= estimate(places)
+    is_stored_so = x.static or element_steps(pixels)[-1] == 1
+    pays = channels >= _FEWEST_CHANNELS and is_read_often and not is_stored_so
+    return b.emit("copy", pixels) if pays else pixels
+
+
+def _terms(b: Builder, x: Node, image: Node, axes: Sequence[Sequence[Tap]]) -> list[Node]:
     """Returns the weighted pixel of every sample, for each combination of the axes' taps.
 
-    `pixels` is [images, spatial..., channels], and `image` says which image each sample reads.
+    `x` is [images, channels, spatial...], and `image` says which image each sample reads. The
+    results have their channels last.
     """
     check_limit(math.prod(map(len, axes)), MOST_WRITTEN_OUT, "it blends {} pixels for a sample")
-    terms = []
+    samples = b.joint_shape(image.shape, *(taps[0].pixel.shape for taps in axes))
+    pixels, terms = _pixels(b, x, product(samples) * math.prod(map(len, axes))), []
     for corner in itertools.product(*axes):
         indices = [image, *(tap.pixel for tap in corner)]
-        shape = b.joint_shape(*(index.shape for index in indices))
-        term = b.emit("gather", pixels, *(b.broadcast(i, shape) for i in indices), axis=0)
+        term = b.emit("gather", pixels, *(b.broadcast(i, samples) for i in indices), axis=0)
         if weights := [tap.weight for tap in corner if tap.weight]:
             weight = _folded(b, "mul", weights)
             term = b.apply("mul", term, b.reshape(weight, (*weight.shape, 1)))
@@ -123,7 +140,7 @@ def grid_sample(
             taps = [Tap(_whole(b, i), t.weight) for i, t in zip(mirrored, taps, strict=True)]
         taps = [_zero_outside(b, tap, size) for tap in taps]
         axes.append(taps if padding == "zeros" else [tap._replace(counts=None) for tap in taps])
-    terms = _terms(b, channels_last(b, x), b.iota(grid.shape[:-1], 0), axes)
+    terms = _terms(b, x, b.iota(grid.shape[:-1], 0), axes)
     return channels_first(b, _folded(b, "add", terms))
 
 
@@ -161,10 +178,8 @@ def deformed_convolution(
         unmoved = b.apply("sub", b.apply("add", start, tap), b.sizes(window.before[axis]))
         place = b.apply("add", b.cast(unmoved, x.dtype), _column(b, offsets, 1 + count, axis))
         axes.append([_zero_outside(b, tap, size) for tap in _taps(b, place, "linear")])
-    pixels = channels_last(
-        b, b.reshape(x, (batch * offset_groups, channels // offset_groups, *spatial))
-    )
-    sampled = _folded(b, "add", _terms(b, pixels, b.iota(samples, 0), axes))
+    images = b.reshape(x, (batch * offset_groups, channels // offset_groups, *spatial))
+    sampled = _folded(b, "add", _terms(b, images, b.iota(samples, 0), axes))
     if mask:
         sampled = b.apply("mul", sampled, b.reshape(mask, (*samples, 1)))
     sampled = b.reshape(channels_first(b, sampled), (batch, channels, *samples[1:]))
@@ -225,10 +240,7 @@ def roi_align(
     along each axis. If it is 0, a bin takes one for each pixel that it spans.
     """
     down, across = (_bin_samples(b, x, boxes, a, bins[a], samples, least_size) for a in (0, 1))
-    pixels = channels_last(b, x)
-    terms = _terms(
-        b, pixels, b.reshape(images, (images.size, 1, 1, 1, 1)), [down.taps, across.taps]
-    )
+    terms = _terms(b, x, b.reshape(images, (images.size, 1, 1, 1, 1)), [down.taps, across.taps])
     taken = b.apply("and", down.is_taken, across.is_taken)
     count = b.apply("mul", down.per_bin, across.per_bin)
     taken, count = (b.reshape(t, (*t.shape, 1)) for t in (taken, count))

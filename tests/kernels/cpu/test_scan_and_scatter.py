@@ -134,3 +134,15 @@ def test_an_index_out_of_range_names_the_node(target, request):
 def test_tile_machines_refuse_by_name():
     with pytest.raises(UnsupportedError, match=r"(?s)(?=.*scan on a tile)(?=.*scatter on a tile)"):
         prepared_forms(graph_of(scatter_then_scan()[0]), False)
+
+
+@pytest.mark.parametrize("reverse", [0, 1])
+def test_a_scan_in_two_parts_rounds_as_on_one_thread(reverse):
+    net = Net()
+    y = net.CumSum(net.input([1501, 99]), np.int64(0), reverse=reverse)
+    feeds, order = net.feeds(), slice(None, None, -1 if reverse else 1)
+    want = np.cumsum(feeds["x0"][order], 0)[order]
+    for threads in (1, 2):
+        np.testing.assert_array_equal(
+            kernweave.compile(net.model(y), threads=threads)(**feeds)[y], want
+        )

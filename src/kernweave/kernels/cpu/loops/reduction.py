@@ -29,12 +29,12 @@ from kernweave.ir.ops.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.registry import op_of
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.loops.reduction_plan import ReductionPlan, plan_reduction
-from kernweave.kernels.cpu.schedule import element_work, task_count
+from kernweave.kernels.cpu.schedule import CACHE_LINE, element_work, task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries
 from kernweave.kernels.nest import Counters
 from kernweave.kernels.partials import accumulator_dtype, is_float32_sum, partials_of
-from kernweave.loopir.function import F32, F64, Operand, Type, Value, Variable
+from kernweave.loopir.function import F32, F64, U8, Operand, Type, Value, Variable
 
 # For each reduction, the running results of one piece.
 Chains = dict[Node, list[Variable]]
@@ -60,6 +60,7 @@ class _Generator:
         self.piece_grid += [ceil_div(plan.inner[-1].extent, plan.depth)]
         self.piece_grid += [ceil_div(self.row_vectors, plan.run)]
         self.saved = self._rows_to_save()
+        self.fetching_pass = self._pass_that_hides_fetches()
         self.carries = Carries(ceil_div(product(self.piece_grid), plan.parts))
         sums = [x for x in self.reductions if is_float32_sum(x) and self.carries.are_possible]
         self.totals = {x: e.scratch(plan.block * self.item_rows * 8) for x in sums}
@@ -106,15 +107,23 @@ class _Generator:
         for node in filter(last_pass.__contains__, reversed(group.members)):
             needed = group.pass_of(node)
             if node not in group.per_row and last_pass[node] > needed:
-                if node in idioms or op_of(node).is_costly:
+                if node in idioms or op_of(node).is_costly or elementwise.rounds(node):
                     saved.append(node)
                 else:
                     needed = last_pass[node]
             for base in map(base_of, [idioms[node].operand] if node in idioms else node.inputs):
                 last_pass[base] = max(last_pass.get(base, 0), needed)
         vectors = product(loop.extent for loop in plan.inner) * self.row_vectors * plan.block
-        sizes = {x: vectors * plan.lanes * accumulator_dtype(x).itemsize for x in reversed(saved)}
+        sizes = {x: vectors * plan.lanes * accumulator_dtype(x).itemsize for x in saved[::-1]}
         return {node: self.e.scratch(size) for node, size in sizes.items()}
+
+    def _pass_that_hides_fetches(self) -> int | None:
+        """Returns the pass over a long row that has the arithmetic to hide the others' fetches."""
+        group = self.group
+        if not self.is_along_rows or group.passes == 1 or self.plan.block > 1:
+            return None
+        costly = (x for x in group.members if op_of(x).is_costly and x not in group.per_row)
+        return next((group.stage[x] for x in costly), None)
 
     def _type(self, node: Node, lanes: int) -> Type:
         return elementwise.register_type(node.dtype).of(lanes)
@@ -228,6 +237,8 @@ class _Generator:
         group, e, f, lanes = self.group, self.e, self.f, self.plan.lanes
         point = self.plan.nest.point(counters)
         e.move_to(point)
+        if stage == self.fetching_pass and self.indices.mask is None:
+            self._fetch_ahead(counters)
         for node, row in self.saved.items():
             if group.stage[node] < stage:
                 e.provide(node, partial(self._get, node, row, saved_slot, lanes))
@@ -238,6 +249,16 @@ class _Generator:
             combined = self._combine(node)(so_far, e.read(node.inputs[0], point))
             running[chain].set(combined if mask is None else f.select(mask, combined, so_far))
         e.store(x for x in group.stored if group.stage[x] == stage and x not in group.per_row)
+
+    def _fetch_ahead(self, counters: Counters) -> None:
+        """Prefetches one vector of this row's results, and of the next row's operands."""
+        e, plan, nest = self.e, self.plan, self.plan.nest
+        for node, access in nest.streams(plan.vectorised):
+            start = self.indices.run_start(nest.offset(access, counters))
+            if start is not None and (step := plan.blocked.steps[access]):
+                first = (start if node in self.group.stored else start + step) * node.dtype.itemsize
+                for line in range(0, plan.lanes * node.dtype.itemsize, CACHE_LINE):
+                    self.f.prefetch(e.argument(node).at(self.indices.value(first + line), U8), 2)
 
     def _carry(self, stage: int, part: Dim, piece: Dim) -> None:
         """Moves held float32 sums into float64 totals. Each piece counts as one term of them."""

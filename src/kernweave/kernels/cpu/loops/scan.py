@@ -6,15 +6,19 @@ rounds as a plain loop does, and threads share out whole lines.
 
 from __future__ import annotations
 
-from kernweave.contract.symbolic import Dim, ceil_div, product, unravel
+from functools import partial
+
+from kernweave.contract.symbolic import Dim, at_least, ceil_div, product, unravel
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
 from kernweave.kernels.cpu.schedule import task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.scanning import Totals
-from kernweave.loopir.function import Value
+from kernweave.loopir.function import I64, Value
+from kernweave.loopir.indices import THREADS
 
 _STRIP = 64  # vectors of neighbouring lines that go down the axis together
+_PARTED = 1 << 17  # elements from which a second thread is worth waking
 _COST = 16  # of an element, in multiply-adds
 
 
@@ -50,31 +54,42 @@ def _along_rows(e: Emitter, node: Node, totals: Totals) -> Dim:
 
 
 def _down_columns(e: Emitter, node: Node, totals: Totals) -> Dim:
-    """Scans an outer axis, with neighbouring lines in the lanes. Returns the number of tasks."""
+    """Scans an outer axis, with neighbouring lines in the lanes. Returns the number of tasks.
+
+    Where threads are left over, a strip has two parts. The second adds up the first again, which
+    is quick because it stores nothing, so that every total is rounded as it is on one thread.
+    """
     f, indices, axis, held = e.f, e.indices, node.attrs["axis"], totals.held
     outer, inner, vector = node.shape[:axis], node.shape[axis + 1 :], held.of(indices.lanes)
     along = max(a for a, size in enumerate(inner) if size != 1)
     width, ones = inner[along], (0,) * (len(inner) - along - 1)
     extents = (*outer, *inner[:along], ceil_div(width, _STRIP * indices.lanes))
     strip = e.scratch(_STRIP * indices.lanes * (held.bits // 8))
-    tasks = task_count(e.context.knobs, product(extents), _COST * node.size)
-    with indices.share(product(extents), e.task, tasks) as unit:
-        *position, part = unravel(unit, extents)
-        first = indices.value(part * _STRIP)
-        with f.loop(0, _STRIP) as number:
-            f.store(strip.at(number * indices.lanes, held), f.value(totals.start, vector))
-        with indices.loop(node.shape[axis]) as step:
+    steps, strips = node.shape[axis], product(extents)
+    # An in-place result would change the elements that the second part still has to add up.
+    may_part = e.context.overwriting.isdisjoint(e.group.stored)
+    parts = 1 + at_least(THREADS.expr, 2 * strips) * at_least(node.size, _PARTED) if may_part else 1
+    tasks = task_count(e.context.knobs, parts * strips, _COST * node.size)
+    with indices.share(parts * strips, e.task, tasks) as unit:
+        part, *position, number = unravel(unit, (parts, *extents))
+        first = indices.value(number * _STRIP)
+        with f.loop(0, _STRIP) as place:
+            f.store(strip.at(place * indices.lanes, held), f.value(totals.start, vector))
 
-            def body(column: Dim, number: Value, _: int) -> None:
-                point = (*position[:axis], totals.place(step), *position[axis:], column, *ones)
-                slot = strip.at((number - first) * indices.lanes, held)
-                next_total, result = totals.advance(
-                    f.load(slot, vector), e.read(node.inputs[0], point)
-                )
-                f.store(slot, next_total)
+        def advance(step: Dim, stores: bool, column: Dim, place: Value, _: int) -> None:
+            point = (*position[:axis], totals.place(step), *position[axis:], column, *ones)
+            slot = strip.at((place - first) * indices.lanes, held)
+            next_total, result = totals.advance(f.load(slot, vector), e.read(node.inputs[0], point))
+            f.store(slot, next_total)
+            if stores:
                 e.epilogue(point, totals.result(result))
 
-            indices.sweep(width, body, first, first + _STRIP)
+        cut, end = indices.value(steps * 5 // 8), indices.value(steps)
+        start = cut * indices.value(part)
+        stop = f.select(indices.value(parts - part).eq(1), end, cut)
+        for stores, low, high in ((False, f.value(0, I64), start), (True, start, stop)):
+            with indices.loop(steps, low, high) as step:
+                indices.sweep(width, partial(advance, step, stores), first, first + _STRIP)
     return tasks
 
 
