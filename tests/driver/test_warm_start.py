@@ -274,6 +274,7 @@ about = [ports, session.get_modelmeta().graph_name]
 print(json.dumps([[float(x.max()) for x in results], about, list(sys.modules)]))
 """
 LIBRARIES = ["onnx", "google.protobuf", "ml_dtypes", "rich", "filelock", "huggingface_hub"]
+LIBRARIES += ["llvmlite.binding"]
 STAGES = "backend frontends.onnx fusion ir kernels loopir lowerings passes.pipeline plan tuning"
 
 

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from llvmlite.binding import JITLibraryBuilder
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models
 
 import kernweave
 from kernweave import KernweaveError
+from kernweave.runtime.native import Code
 from tests.helpers.language_models import edit_config, save_byte_tokenizer, saved_model
 from tests.helpers.tokenizer_files import text_of
 
@@ -48,8 +48,8 @@ def folder(original, tmp_path):
 @pytest.fixture
 def links():
     """Watches LLVM's linker. All native code passes through it, whether it is cached or new."""
-    link = JITLibraryBuilder.link
-    with mock.patch.object(JITLibraryBuilder, "link", autospec=True, side_effect=link) as spy:
+    link = Code.__init__
+    with mock.patch.object(Code, "__init__", autospec=True, side_effect=link) as spy:
         yield spy
 
 

@@ -7,7 +7,6 @@ import mmap
 import os
 import re
 import sys
-import tempfile
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -122,6 +121,8 @@ def memory_file() -> BinaryIO:
     """Opens a nameless file. Where the system allows it, the file needs no writable folder."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("kernweave"), "w+b")
+    import tempfile
+
     return tempfile.TemporaryFile()
 
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from kernweave.machine import system
+from kernweave.machine.llvm_functions import with_text
 from kernweave.machine.llvm_lock import uses_llvm
 from kernweave.support.errors import UnsupportedError
 
@@ -223,7 +223,8 @@ def host_features() -> frozenset[str]:
         named = {"asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
         # NEON is part of the architecture.
         return frozenset(["neon", *(feature for flag, feature in named.items() if flag in flags)])
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    _, listed = with_text("GetHostCPUFeatures")
+    return frozenset(x[1:] for x in listed.split(",") if x.startswith("+"))
 
 
 @cache
@@ -235,7 +236,7 @@ def host_processor() -> str:
     """
     named = re.search(r"^model name\s*:(.*)", system.processor_facts(), re.MULTILINE)
     name = " ".join(named[1].split()) if named else host_architecture()
-    return f"{name} ({llvm.get_host_cpu_name()})"
+    return f"{name} ({with_text('GetHostCPUName')[1]})"
 
 
 def missing_features(architecture: str, features: tuple[str, ...] | list[str]) -> list[str]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -113,6 +112,8 @@ class _Copy:
 
 def _spare_folder() -> Path:
     """Returns where copies go if the cache is not writable, as on a server without a home."""
+    import tempfile
+
     return Path(tempfile.gettempdir(), f"kernweave-{os.geteuid()}")
 
 

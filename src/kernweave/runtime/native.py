@@ -8,17 +8,27 @@ import weakref
 from collections.abc import Sequence
 from functools import partial
 
-import llvmlite.binding as llvm
-
+from kernweave.machine.llvm_functions import Pointer, call, checked
 from kernweave.machine.llvm_lock import uses_llvm, when_llvm_is_free
 from kernweave.machine.system import advise_huge_pages
 
 _HUGE_PAGE = 2 << 20
+_OBJECT, _LIBRARY = 2, 3  # the kinds of `_Element`
 
 
-def _unlink(library: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
-    library.close()
-    linker.close()
+class _Element(ctypes.Structure):
+    """Something to link. The library that has no name is this process."""
+
+    _fields_ = [("kind", ctypes.c_uint8), ("value", ctypes.c_char_p), ("size", ctypes.c_size_t)]
+
+
+class _Symbol(ctypes.Structure):
+    _fields_ = [("name", ctypes.c_char_p), ("address", ctypes.c_uint64)]
+
+
+def _unlink(library: Pointer, linker: Pointer) -> None:
+    checked("LLJIT_Dylib_Tracker_Dispose", library, returns=None)
+    call("LLJITDispose", linker)
 
 
 class Code:
@@ -26,22 +36,27 @@ class Code:
 
     @uses_llvm
     def __init__(self, objects: Sequence[bytes], exports: Sequence[str]) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for code in objects:
-            builder.add_object_img(code)
-        for name in exports:
-            builder.export_symbol(name)
-        # Each library gets its own linker, since a linker never forgets what it has linked.
-        linker = llvm.create_lljit_compiler(use_jit_link=True)
-        self._library = builder.link(linker, "kernweave")
-        # The library has to be closed before its linker, and the collector might not do so.
-        unlink = partial(_unlink, self._library, linker)
-        weakref.finalize(self, when_llvm_is_free, unlink).atexit = False
+        call("InitializeNativeTarget")
+        call("InitializeNativeAsmPrinter")
+        given = [(_LIBRARY, b"", 0), *((_OBJECT, bytes(code), len(code)) for code in objects)]
+        elements = (_Element * len(given))(*given)
+        names = dict.fromkeys(exports)
+        symbols = (_Symbol * len(names))(*((name.encode(), 0) for name in names))
+        # Each library gets its own linker, since a linker never forgets what it has linked. The
+        # arguments ask for this machine's target, for errors to be reported, and for JITLink.
+        linker = checked("CreateLLJITCompiler", None, False, True)
+        lists = [(elements, len(elements)), (None, 0), (symbols, len(symbols))]  # no imports
+        arguments = [x for items, count in lists for x in (items, ctypes.c_size_t(count))]
+        try:
+            library = checked("LLJIT_Link", linker, b"kernweave", *arguments)
+        except RuntimeError:
+            call("LLJITDispose", linker)
+            raise
+        weakref.finalize(self, when_llvm_is_free, partial(_unlink, library, linker)).atexit = False
+        self._addresses = {name: int(x.address) for name, x in zip(names, symbols, strict=True)}
 
     def __getitem__(self, export: str) -> int:
-        return int(self._library[export])
+        return self._addresses[export]
 
 
 class Memory:

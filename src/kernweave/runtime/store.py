@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import stat
-import tempfile
 import time
 import warnings
 import zlib
@@ -47,6 +46,8 @@ def cache_folder() -> Path:
 
 def uncached(write: Writer) -> Artifact:
     """Writes an artifact to a nameless file, which vanishes when it is no longer mapped."""
+    import tempfile
+
     try:
         with tempfile.TemporaryFile() as file:
             write(file)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -34,7 +34,7 @@ def atomic_write(
         with open(temporary, "x+b", opener=opener) as file:
             if not is_private:
                 with suppress(OSError):
-                    shutil.copymode(path, temporary)
+                    os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
             yield file
             file.flush()
             if is_synced:
