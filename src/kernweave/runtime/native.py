@@ -38,10 +38,10 @@ class Code:
     def __init__(self, objects: Sequence[bytes], exports: Sequence[str]) -> None:
         call("InitializeNativeTarget")
         call("InitializeNativeAsmPrinter")
-        given = [(_LIBRARY, b"", 0), *((_OBJECT, bytes(code), len(code)) for code in objects)]
+        given = [_Element(_LIBRARY, b"", 0), *(_Element(_OBJECT, x, len(x)) for x in objects)]
         elements = (_Element * len(given))(*given)
         names = dict.fromkeys(exports)
-        symbols = (_Symbol * len(names))(*((name.encode(), 0) for name in names))
+        symbols = (_Symbol * len(names))(*(_Symbol(name.encode(), 0) for name in names))
         # Each library gets its own linker, since a linker never forgets what it has linked. The
         # arguments ask for this machine's target, for errors to be reported, and for JITLink.
         linker = checked("CreateLLJITCompiler", None, False, True)
