@@ -18,7 +18,7 @@ from kernweave.reports.display import duration, table
 from kernweave.support.errors import KernweaveError
 from kernweave.timing.race import Entrant, race
 
-HEADS = ["row", "default", "trials", "kernels changed", "best kernel", "tuner's gain", "raced"]
+HEADS = ["row", "default", "trials", "changed", "best change", "tuner's gain", "raced"]
 
 
 def _parse() -> argparse.Namespace:

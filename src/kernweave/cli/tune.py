@@ -68,7 +68,7 @@ def _print_report(report: dict[str, Any]) -> None:
     verdict = (
         f"the model runs at {gain['median']:.2f}x its default speed (spread {gain['spread']:.0%})"
     )
-    say(verdict if report["rounds"] else "nothing beat the default schedules beyond noise")
+    say(verdict if report["rounds"] else "nothing beat the defaults beyond noise")
     earlier = report["earlier_trials"]
     resumed = f", after {earlier} from earlier runs" if earlier else ""
     trials = counted(report["trials"], "trial")

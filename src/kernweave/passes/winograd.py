@@ -38,7 +38,7 @@ from kernweave.passes.winograd_tilings import Tiling, may_use_winograd, tilings_
 # latter is by the number of axes. A signal is often far longer than any cache.
 _WEIGHT_COST, _TRANSFORM_COSTS = 17, {1: 100, 2: 45}
 # Past so many bytes, one image's tiles and products leave the caches, and a transform costs more.
-_CACHED_BYTES, _UNCACHED_TRANSFORM_COST = 8 << 20, 120
+_CACHED_BYTES, _UNCACHED_TRANSFORM_COST = 8 << 20, 95
 _SHORT_ROW = 128  # The processor does not prefetch scattered rows of up to so many channels.
 # The weights may grow by this part of their size, or by so many bytes.
 _GROWTH_SHARE, _FREE_GROWTH = 7, 256 << 20
