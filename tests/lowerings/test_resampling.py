@@ -76,7 +76,7 @@ def test_resizing_between_convolutions_keeps_channels_last(mode, scale, passes):
     x = net.Relu(net.Conv(net.input([1, 16, "h", "w"]), net.weight(32, 16, 1, 1)))
     x = net.Resize(x, None, [1.0, 1.0, scale, scale], mode=mode)
     model = net.model(net.Conv(x, net.weight(16, 32, 2, 2)))
-    maps = [x for group in fuse(optimised(model))[1:] if not group.anchor for x in group.stored]
+    maps = [x for group in fuse(optimised(model))[1:-1] if not group.anchor for x in group.stored]
     assert [x.shape[-1] for x in maps if x.rank == 4 and x.shape[-1] != 1] == [32] * passes
     feeds = net.feeds(h=5, w=6)
     assert_close(kernweave.compile(model).run(feeds), onnxruntime_of(model)(feeds))

@@ -104,7 +104,7 @@ def _saving(node: Node, lanes: int) -> int:
 
 def _layout_in_memory(x: Node) -> str:
     """Returns the layout in which a view's last axis needs no transposition."""
-    return _LAST if element_steps(x)[-1] in (0, 1) else _FIRST
+    return _LAST if element_steps(x)[-1:] in ([], [0], [1]) else _FIRST
 
 
 def _transposing_cost(x: Node) -> int:
@@ -141,6 +141,8 @@ def _layers_to_move(graph: Graph, target: Target) -> set[Node]:
         followed = [decider[x] for x in operands if x in decider]
         if followed and node not in gains and takes_any_layout(node, operands[0] in decider):
             decider[node] = followed[0]
+            if node.op == "gather" and node.attrs["axis"] == node.rank - 2:
+                tie(followed[0], _LAST, _transposing_cost(node))  # It would pick single pixels.
         for n, x in enumerate(() if is_view(node) else operands):
             is_followed = node in decider and (n == 0 or not (node in gains or node.op == "gather"))
             if not (is_followed and x in decider):
