@@ -23,16 +23,17 @@ def _pad(mode: str, shape: Shape, widths: Shape, dtype: DTypeLike = np.float32) 
     )
 
 
-def _concat(rows: int, widths: Shape, dtype: DTypeLike = np.float32) -> Case:
+def _concat(rows: int, widths: Shape, dtype: DTypeLike = np.float32, free: Shape = ()) -> Case:
     return lambda n: n.op(
-        "Concat", *(n.input(rows, width, dtype=dtype, free=(1,)) for width in widths), axis=1
+        "Concat", *(n.input(rows, width, dtype=dtype, free=free) for width in widths), axis=1
     )
 
 
 def _slice(shape: Shape, axes: Shape, start: int, end: int, step: int) -> Case:
     def build(n: Net) -> str:
         starts, ends, steps = (n.ints(*[x] * len(axes)) for x in (start, end, step))
-        return n.op("Slice", n.input(*shape), starts, ends, n.ints(*axes), steps)
+        x = n.input(*shape, free=(1, 2) if shape == _PHOTO else None)
+        return n.op("Slice", x, starts, ends, n.ints(*axes), steps)
 
     return build
 
@@ -104,8 +105,8 @@ CASES: dict[str, Case] = {
     "slice_bgr": _slice(_PHOTO, (3,), -1, -_FAR, -1),
     "split_channels": _split((1, 128, 80, 80), 1, (64, 64)),
     "split_boxes": _split((1, 25200, 85), 2, (2, 2, 81)),
-    "concat_wide": _concat(64, (5001, 3002)),
-    "concat_u8": _concat(1024, (500, 700), np.uint8),
+    "concat_wide": _concat(64, (5001, 3002), free=(1,)),
+    "concat_u8": _concat(1024, (500, 700), np.uint8, free=(1,)),
     "stack_last": _concat(200000, (1, 1, 1)),
     "expand_rows": lambda n: n.op("Expand", n.input(1, 1, 768), n.ints(8, 128, 768)),
     "expand_last3": lambda n: n.op("Expand", n.input(1, 480, 640, 1, free=(1, 2)), n.ints(3)),

@@ -143,7 +143,7 @@ def _may_compute_operands(node: Node) -> bool:
 def _read_once(consumer: Node, operand: Node) -> bool:
     """Tells whether the consumer asks for each element of the operand's base at most once."""
     repeats = any(view.op in ("broadcast", "stretch") for view in view_chain(operand)[1])
-    is_padded = "margin" in consumer.attrs and operand is consumer.inputs[0]  # all but its edges
+    is_padded = "margin" in consumer.attrs  # Only the edges are read again.
     return not repeats and (op_of(consumer).reads_once or is_padded)
 
 

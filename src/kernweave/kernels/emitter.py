@@ -445,8 +445,17 @@ class Emitter:
 
     def _picks(self, gather: Node, index: Shape) -> list[Dim]:
         (x, *tables), axis = gather.inputs, gather.attrs["axis"]
-        place = index[axis : axis + tables[0].rank]
-        return self.checked_places(gather, tables, place, x.shape[axis:])[1]
+        place, size = index[axis : axis + tables[0].rank], x.shape[axis]
+        if "margin" not in gather.attrs:
+            return self.checked_places(gather, tables, place, x.shape[axis:])[1]
+
+        def look_up() -> Value:
+            """Reads the table only in the margins."""
+            inner = self.indices.value(place[0] - gather.attrs["margin"])
+            is_outside = (inner < 0) | (inner >= self.indices.value(size))
+            return self.choose(tables[0], inner, [(is_outside, partial(self.read, *tables, place))])
+
+        return [self.indices.bind(self.f.cached((gather, "picks", place), look_up), size)]
 
     def checked_places(
         self, node: Node, tables: Sequence[Node], index: Shape, sizes: Shape

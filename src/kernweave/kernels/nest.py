@@ -64,13 +64,17 @@ class Loop:
 Counters = Mapping[Loop, Dim]
 
 
-def _divisor(symbol: Symbol, offsets: Iterable[Dim]) -> int | None:
-    """Returns a number by which the addresses divide this index, if it divides the extent."""
+def _indices_in(value: Dim) -> set[Symbol]:
+    return {symbol for symbol in symbols_of(value) if symbol.extent is not None}
+
+
+def _divisor(symbol: Symbol, offsets: Iterable[Dim]) -> Dim | None:
+    """Returns a size by which the addresses divide this index, if it divides the extent."""
     for offset in offsets:
         for atom in (atom for atoms, _ in terms_of(offset) for atom in atoms):
             if isinstance(atom, Call) and atom.function == "//" and atom.operands[0] == symbol.expr:
                 size, extent = atom.operands[1], symbol.extent or 0
-                if isinstance(size, int) and extent % size == 0 and extent not in (0, size):
+                if not _indices_in(size) and extent % size == 0 and extent not in (0, size):
                     return size
     return None
 
@@ -182,7 +186,7 @@ class Nest:
         for limit in (self._offsets[number] for number in self._limits if loop.steps[number]):
             places.add(ravel(indices, loop.sizes) - limit)
             places.add((indices[0] - limit) * product(loop.sizes[1:]))
-        fixed = (x for x in places if all(symbol.extent is None for symbol in symbols_of(x)))
+        fixed = (x for x in places if not _indices_in(x))
         seams: list[Dim] = [0]
         for place in sorted(fixed, key=lambda x: (estimate(x), str(x))):
             is_in_order = is_nonnegative(place - seams[-1]) and is_nonnegative(loop.extent - place)
@@ -230,7 +234,7 @@ class Nest:
 
     def _is_picked(self, access: int) -> bool:
         """Tells whether an access depends on an index that is read from a tensor."""
-        indices = {x for x in symbols_of(self._offsets[access]) if x.extent is not None}
+        indices = _indices_in(self._offsets[access])
         return bool(indices.difference(*(loop.symbols for loop in self.loops)))
 
     def _gathers(self, loop: Loop, access: int) -> bool:

@@ -30,12 +30,13 @@ def _log_add_exp(a: Value, b: Value, type: Type, target: Target) -> Value:
 class Totals:
     """Computes the running totals of one scan, on values of any number of lanes."""
 
-    def __init__(self, node: Node, target: Target) -> None:
+    def __init__(self, node: Node, target: Target, is_short: bool = False) -> None:
+        """`is_short` says that an open axis is known not to be long."""
         self._node, self._target, self._kind = node, target, node.attrs["kind"]
         self._type = elementwise.register_type(node.dtype)
         self.held: Type = U8 if self._type == BIT else self._type  # the type of a running total
         adds = self._kind in ("sum", LOG_SUM_EXP) and self._type == F32
-        if adds and may_be_long(node.shape[node.attrs["axis"]]):
+        if adds and not is_short and may_be_long(node.shape[node.attrs["axis"]]):
             self.held = F64  # a float32 total would round away ever more of each term
         self.start = start_of(self._kind, node.dtype)
         if self._kind == "sum" and self.held.kind == "f" and not node.attrs["exclusive"]:

@@ -186,6 +186,12 @@ class Indices:
             return Value(self.f, BIT.of(self.lanes), active)
         return self.f.lane_numbers(self.lanes, I32) < self.value(extent % self.lanes).to(I32)
 
+    def vector_from(self, first: Dim, extent: Dim) -> Dim:
+        """Returns the index of the vector along an axis whose first lane is at `first`."""
+        symbol = Symbol(f"w{len(self._vectors)}", extent)
+        self._vectors[symbol] = first + self._lane.expr
+        return symbol.expr
+
     @contextmanager
     def vector(self, number: Operand, extent: Dim, partial: bool = True) -> Iterator[Dim]:
         """Yields the index of vector `number` along an axis.
@@ -193,13 +199,11 @@ class Indices:
         If `partial`, the vector may cross the end of the axis, and its lanes beyond are masked off.
         """
         first = self.lanes * self.bind(number, ceil_div(extent, self.lanes))
-        symbol = Symbol(f"w{len(self._vectors)}", extent)
-        self._vectors[symbol] = first + self._lane.expr
-        outer = self.mask
+        index, outer = self.vector_from(first, extent), self.mask
         if partial and extent % self.lanes != 0:
             remaining = self.f.min(self.value(extent - first), self.lanes).to(I32)
             self.mask = self.f.lane_numbers(self.lanes, I32) < remaining
-        yield symbol.expr
+        yield index
         self.mask = outer
 
     def sweep(
@@ -209,13 +213,13 @@ class Indices:
         start: Operand = 0,
         stop: Operand | None = None,
         unroll: int = 1,
-        singly: Callable[[Dim], None] | None = None,
+        tail: Callable[[], None] | None = None,
     ) -> None:
         """Runs `body(index, vector number, place in the unrolled group)` along an axis.
 
         It loops over groups of `unroll` vectors, then over single vectors, and then takes the
         partial vector at the end, which alone is masked. `start` and `stop` count vectors.
-        If `singly` is given, a loop calls it for each element in place of the partial vector.
+        A `tail` takes the place of the partial vector.
         """
         f, whole = self.f, self.value(extent // self.lanes)
         first = f.value(start, I64)
@@ -231,9 +235,8 @@ class Indices:
         if extent % self.lanes != 0:
             ragged = self.value(extent % self.lanes) > 0
             with f.when(ragged if stop is None else ragged & (whole < stop)):
-                if singly:
-                    with self.loop(extent, whole * self.lanes, self.value(extent)) as index:
-                        singly(index)
+                if tail:
+                    tail()
                     return
                 with self.vector(whole, extent, partial=False) as index:
                     self.mask = self.last_lanes(extent)

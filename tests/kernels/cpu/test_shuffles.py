@@ -17,6 +17,15 @@ def test_transposes_in_both_directions(dtype, side):
     check_compiled(net.model(*outputs), [net.feeds(n=n, m=m) for n, m in sizes], "cpu")
 
 
+def test_tiles_of_open_sizes():
+    net = Net()
+    y = net.Tile(net.input(["n", "m"]), [2, 3])
+    sizes = [(0, 5), (2, 0), (3, 1), (2, 37)]
+    check_compiled(
+        net.model(y, net.ReduceSum(y, [1])), [net.feeds(n=n, m=m) for n, m in sizes], "cpu"
+    )
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
 def test_short_steps_and_squares_on_every_width(dtype, width):
     net = Net()

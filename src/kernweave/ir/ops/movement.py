@@ -37,7 +37,8 @@ def _gather_rule(x: Node, *indices: Node, axis: int, margin: Dim | None = None) 
     """Several index tensors of one shape pick from as many neighbouring axes, from `axis` on.
 
     A `margin` promises that, after so many picks, one vector of indices counts through the whole
-    axis, as a reflecting pad's does. It changes no result, and lets a kernel copy that part.
+    axis, as a reflecting pad's does, and that all are int64 from 0 to below the axis's size. It
+    changes no result, and lets a kernel copy that part.
     """
     check(all(i.dtype.kind == "i" for i in indices), "indices must be signed integers")
     check(len({i.shape for i in indices}) == 1, "index tensors must share a shape")

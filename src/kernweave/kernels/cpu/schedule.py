@@ -62,7 +62,7 @@ def vector_lanes(context: Context, group: Group, nest: Nest, loop: Loop) -> int:
         """A partial vector of fixed length costs only the lanes that it uses, and some code."""
         is_long = evaluate(extent, lambda _: 1) > 16 * lanes or degree(extent) > 1
         is_cheap = is_narrow or (most == 4 and isinstance(extent, int))
-        return extent % (count * lanes) == 0 or is_cheap or (is_long and count == 2)
+        return extent % (count * lanes) == 0 or is_cheap or is_long
 
     default = max(n for n in options if n == 1 or (n <= most and suits(n)))
     return lanes * context.knobs.choose("vectors", default, options)

@@ -58,11 +58,7 @@ class GridIndices(Indices):
 
     def lanes_from(self, number: Dim, extent: Dim) -> Dim:
         """Returns the index of vector `number` along an axis that holds only whole vectors."""
-        if self.lanes == 1:
-            return number
-        symbol = Symbol(f"w{len(self._vectors)}", extent)
-        self._vectors[symbol] = self.lanes * number + self._lane.expr
-        return symbol.expr
+        return number if self.lanes == 1 else self.vector_from(self.lanes * number, extent)
 
     @contextmanager
     def stride(self, first: Operand, extent: Dim, step: Operand = 1) -> Iterator[Dim]:

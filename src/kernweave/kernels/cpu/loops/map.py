@@ -22,6 +22,7 @@ from itertools import pairwise
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, maximum, product, unravel
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
+from kernweave.ir.registry import op_of
 from kernweave.kernels.cpu.schedule import element_work, streamed_stores, task_count, vector_lanes
 from kernweave.kernels.cpu.transposing import Bands
 from kernweave.kernels.emitter import Context, Emitter, Kernel
@@ -32,6 +33,7 @@ from kernweave.loopir.function import Value
 _RUN = 2048  # elements that make a unit of work
 _CROSSED_RUN, _CROSSED_ROWS = 256, 64  # the block of a map that transposes
 _INTERLEAVED_ROWS = 8
+_LIGHT = 6  # ops, which one element takes in a few cycles
 _MOST_SEAMS = 7  # Each piece of a row has its own copy of the code.
 
 
@@ -50,6 +52,7 @@ class _Plan:
     run: int  # vectors of a row in one unit
     rows: int  # in one unit
     pieces: list[tuple[Dim, Dim]]  # the start and the length of each piece of a row
+    avoids_masks: bool  # at the end of a piece of open length
 
 
 def _pieces(group: Group, nest: Nest, along: Loop, lanes: int) -> list[tuple[Dim, Dim]]:
@@ -66,6 +69,17 @@ def _band_lanes(context: Context, nest: Nest, along: Loop, across: Loop) -> int:
     lanes, filling = context.target.lanes, 16 // nest.widest_bytes(along)
     is_large = along.length >= filling and not lanes <= across.length < filling
     return lanes * context.knobs.choose("vectors", max(filling // lanes * is_large, 1), (1, 2))
+
+
+def _avoids_masks(group: Group, context: Context, nest: Nest, along: Loop) -> bool:
+    """Tells whether a partial vector costs more than doing some elements twice, or one by one.
+
+    Only AVX-512 masks its stores cheaply, and nothing else can mask narrow elements at all.
+    """
+    is_light = len(group) <= _LIGHT and not any(op_of(x).is_costly for x in group.nodes)
+    may_repeat = nest.is_dense(along) and context.overwriting.isdisjoint(group.stored)
+    has_masks = "avx512bw" in context.target.features
+    return may_repeat and not has_masks and (is_light or nest.widest_bytes(along) < 4)
 
 
 def _plan(group: Group, context: Context) -> _Plan:
@@ -85,17 +99,32 @@ def _plan(group: Group, context: Context) -> _Plan:
     may_stream = not crossing and len(pieces) == 1
     streamed = streamed_stores(context, group, along.extent, lanes) if may_stream else {}
 
-    longest = min(-(-along.length // lanes) * lanes, 8 * _RUN)
+    likely = -(-along.length // lanes) * lanes
+    # A row of open length may be far longer than its estimate, and should still be read in order.
+    longest = min(likely if isinstance(along.extent, int) else max(likely, _RUN), 8 * _RUN)
     run = _CROSSED_RUN if crossing else _RUN
     run = knobs.choose("run", min(run, longest), doublings(lanes, longest)) // lanes
     band = lanes if crossing else 1  # rows that are handled at once
     highest = min(-(-across.length // band) * band, 256)
-    rows = min(max(_RUN // (run * lanes), 1), _INTERLEAVED_ROWS if interleaved else highest)
+    rows = min(
+        max(_RUN // min(run * lanes, likely), 1), _INTERLEAVED_ROWS if interleaved else highest
+    )
     rows = _CROSSED_ROWS if crossing else rows
     rows = knobs.choose("rows", min(rows, highest), doublings(band, highest))
     transposes = crossing is not None
     return _Plan(
-        nest, along, across, outer, interleaved, transposes, lanes, streamed, run, rows, pieces
+        nest,
+        along,
+        across,
+        outer,
+        interleaved,
+        transposes,
+        lanes,
+        streamed,
+        run,
+        rows,
+        pieces,
+        not crossing and _avoids_masks(group, context, nest, along),
     )
 
 
@@ -160,15 +189,28 @@ class _Generator:
                 self.bands.redirect(slot, vector - first)
             compute(column)
 
-        rest = length % plan.lanes
-        if isinstance(rest, int):
-            goes_singly = len(plan.pieces) > 1 and rest == length and rest < max(plan.lanes // 4, 4)
-        else:  # Few processors can mask narrow elements.
-            goes_singly = not self.bands and plan.nest.widest_bytes(plan.along) < 4
-        singly = compute if goes_singly else None
+        def compute_singly() -> None:
+            with indices.loop(
+                length, indices.value(length - rest), indices.value(length)
+            ) as column:
+                compute(column)
+
+        def compute_overlapping() -> None:
+            """Computes the last whole vector's worth, some of it for the second time."""
+            last = indices.value(length) - plan.lanes
+            with e.f.when(last >= 0):
+                compute(indices.vector_from(indices.bind(last, length), length))
+            with e.f.otherwise():
+                compute_singly()
+
+        rest, tail = length % plan.lanes, None
+        if isinstance(length, int) and plan.pieces[1:] and length < max(plan.lanes // 4, 4):
+            tail = compute_singly
+        elif not isinstance(rest, int) and plan.avoids_masks:
+            tail = compute_overlapping
         is_reached = first * plan.lanes < indices.value(length) if plan.pieces[1:] else None
         with indices.only_where(is_reached):
-            indices.sweep(length, compute_vector, first, first + plan.run, singly=singly)
+            indices.sweep(length, compute_vector, first, first + plan.run, tail=tail)
 
 
 def generate_map(group: Group, context: Context) -> Kernel:

@@ -35,6 +35,7 @@ from kernweave.kernels.long_sums import Carries
 from kernweave.kernels.nest import Counters
 from kernweave.kernels.partials import accumulator_dtype, is_float32_sum, partials_of
 from kernweave.loopir.function import F32, F64, U8, Operand, Type, Value, Variable
+from kernweave.loopir.shuffles import transposed
 
 # For each reduction, the running results of one piece.
 Chains = dict[Node, list[Variable]]
@@ -53,6 +54,10 @@ class _Generator:
         self.item_rows = 1 if self.is_along_rows else plan.lanes
         self.reductions = [node for node in group.members if node.op == "reduce"]
         self.held = {x: e.scratch(plan.block * self.item_rows * 8) for x in self.reductions}
+        # For these, each item leaves a vector, and a transpose combines several items' lanes.
+        side, is_tall = e.target.lanes, self.is_along_rows and plan.block % e.target.lanes == 0
+        squared = (x for x in self.reductions if is_tall and self._type(x, 1) == F32)
+        self.squares = {x: e.scratch(plan.block * side * 4) for x in squared}
         self.block_grid = [loop.extent for loop in plan.outer]
         self.block_grid.append(ceil_div(plan.blocked.extent, plan.block * self.item_rows))
         self.row_vectors = ceil_div(plan.vectorised.extent, plan.lanes) if self.is_along_rows else 1
@@ -76,6 +81,7 @@ class _Generator:
             for stage in range(group.passes):
                 with indices.share(pieces, indices.value(part), plan.parts) as piece:
                     self._each_item(block, stage, partial(self._reduce_piece, stage, piece))
+                    self._combine_squares(stage)
                     self._carry(stage, part, piece)
             if self.partials:
                 self._write_partials(unit)
@@ -153,7 +159,7 @@ class _Generator:
                 self._put(node, self.held[node], slot, self._identity(node, self.item_rows))
 
     def _accumulate(self, node: Node, slot: Value, value: Value) -> None:
-        so_far = self._get(node, self.held[node], slot, self.item_rows)
+        so_far = self._get(node, self.held[node], slot, max(self.item_rows, value.type.lanes))
         self._put(node, self.held[node], slot, self._combine(node)(so_far, value))
 
     def _each_item(self, block: Dim, stage: int, body: Callable[[Counters, Value], None]) -> None:
@@ -196,9 +202,28 @@ class _Generator:
 
         for node, running in chains.items():
             result = reduce(self._combine(node), [chain.get() for chain in running])
-            if self.is_along_rows:
-                result = f.across(result, self._combine(node))
-            self._accumulate(node, slot, result)
+            if node in self.squares:
+                side = e.target.lanes
+                parts = [
+                    f.shuffle(result, result, range(n, n + side))
+                    for n in range(0, plan.lanes, side)
+                ]
+                self._put(node, self.squares[node], slot, reduce(self._combine(node), parts))
+            elif self.is_along_rows:
+                self._accumulate(node, slot, f.across(result, self._combine(node)))
+            else:
+                self._accumulate(node, slot, result)
+
+    def _combine_squares(self, stage: int) -> None:
+        """Adds the vectors that a pass has left to the held results. Unused items do no harm."""
+        side = self.e.target.lanes
+        for node, vectors in self.squares.items():
+            if self.group.pass_of(node) == stage:
+                with self.f.loop(0, self.plan.block // side) as square:
+                    rows = [self._get(node, vectors, square * side + n, side) for n in range(side)]
+                    self._accumulate(
+                        node, square, reduce(self._combine(node), transposed(self.f, rows))
+                    )
 
     def _each_vector(
         self,

@@ -58,6 +58,7 @@ class _Planner:
         *outer, blocked = self.kept or [Loop()]
         # Short rows go through each pass together, so that their latencies overlap.
         block = min(max(1024 // self.row_length, 1), blocked.length)
+        block = block // self.target.lanes * self.target.lanes or block  # whole squares
         block = knobs.choose("rows", block, doublings(1, min(blocked.length, 256)))
         chains = max(min(4 * self.target.lanes // lanes, self.vectors // 4), 1)
         chains = knobs.choose("chains", chains, doublings(1, min(self.vectors, 8)))

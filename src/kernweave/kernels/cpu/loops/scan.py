@@ -16,6 +16,7 @@ from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.scanning import Totals
 from kernweave.loopir.function import I64, Value
 from kernweave.loopir.indices import THREADS
+from kernweave.passes.attention import LONGEST_PLAIN_SUM
 
 _STRIP = 64  # vectors of neighbouring lines that go down the axis together
 _PARTED = 1 << 17  # elements from which a second thread is worth waking
@@ -96,5 +97,15 @@ def _down_columns(e: Emitter, node: Node, totals: Totals) -> Dim:
 def generate_scan(group: Group, context: Context) -> Kernel:
     node, e = group.anchor, Emitter(group, context)
     assert node is not None
-    walk = _along_rows if product(node.shape[node.attrs["axis"] + 1 :]) == 1 else _down_columns
-    return e.finish("scan", walk(e, node, Totals(node, context.target)), node.size)
+    axis, totals = node.attrs["axis"], Totals(node, context.target)
+    short = Totals(node, context.target, is_short=True)
+    if product(node.shape[axis + 1 :]) == 1:
+        tasks = _along_rows(e, node, totals)
+    elif short.held == totals.held or isinstance(node.shape[axis], int):
+        tasks = _down_columns(e, node, totals)
+    else:  # Converting to float64 slows vectors down, so the call's length decides.
+        with e.f.when(e.indices.value(node.shape[axis]) <= LONGEST_PLAIN_SUM):
+            _down_columns(e, node, short)
+        with e.f.otherwise():
+            tasks = _down_columns(e, node, totals)
+    return e.finish("scan", tasks, node.size)
