@@ -453,7 +453,9 @@ class Emitter:
             """Reads the table only in the margins."""
             inner = self.indices.value(place[0] - gather.attrs["margin"])
             is_outside = (inner < 0) | (inner >= self.indices.value(size))
-            return self.choose(tables[0], inner, [(is_outside, partial(self.read, *tables, place))])
+            return self.choose(
+                tables[0], inner, [(is_outside, lambda: self.read(tables[0], place))]
+            )
 
         return [self.indices.bind(self.f.cached((gather, "picks", place), look_up), size)]
 

@@ -14,8 +14,6 @@ from kernweave.kernels.nest import Counters, Loop, Nest
 from kernweave.loopir.function import Function, Operand, Type, Value
 from kernweave.loopir.shuffles import first_lanes, picked, transposed
 
-__all__ = ["Bands", "transposed"]
-
 
 @dataclass(frozen=True)
 class _Square:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kernweave.contract.symbolic import Atom, Dim, Shape, Symbol, symbols_of, terms_of, unravel
+from kernweave.contract.symbolic import Atom, Dim, Shape, symbols_of, terms_of, unravel
 from kernweave.loopir.function import I32, I64, Operand, Value
 from kernweave.loopir.grid import GridFunction
 from kernweave.loopir.indices import Indices

@@ -44,11 +44,11 @@ from kernweave.kernels.cpu.even_splits import even_sizes, even_start
 from kernweave.kernels.cpu.register_tile import TileCall, run_tiles
 from kernweave.kernels.cpu.row_products import either_way, is_few
 from kernweave.kernels.cpu.schedule import task_count
-from kernweave.kernels.cpu.transposing import transposed
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.kernels.long_sums import Carries, Carry
 from kernweave.loopir.function import F32, F64, U16, U32, Operand, Value
 from kernweave.loopir.math import exp2_of_negative, fma, softmax_shift
+from kernweave.loopir.shuffles import transposed
 
 _CHAINS = 3  # running maxima or totals, to hide the latency of their instruction
 _LOG2_E = 1 / math.log(2)

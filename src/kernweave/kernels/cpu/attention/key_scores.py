@@ -16,10 +16,10 @@ from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.even_splits import each_case, even_sizes
 from kernweave.kernels.cpu.register_tile import TileCall, run_tiles
 from kernweave.kernels.cpu.schedule import tile_shapes
-from kernweave.kernels.cpu.transposing import transposed
 from kernweave.kernels.emitter import Emitter
 from kernweave.loopir.function import F32, Function, Operand, Value
 from kernweave.loopir.math import fma
+from kernweave.loopir.shuffles import transposed
 
 _KEYS = 4  # that one pass over the features multiplies
 _MANY_ROWS = 16  # from this many on, the keys are transposed

@@ -19,10 +19,10 @@ from kernweave.kernels.cpu.engine.choice import by_rows, engine_for
 from kernweave.kernels.cpu.engine.multiplier import Multiplier, RowPacker
 from kernweave.kernels.cpu.engine.operands import LeftBlock
 from kernweave.kernels.cpu.register_tile import TileCall
-from kernweave.kernels.cpu.transposing import transposed
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.packing import Packing
 from kernweave.loopir.function import BIT, POINTER, U8, Value, Variable
+from kernweave.loopir.shuffles import transposed
 from kernweave.machine.micro_kernels import MatrixKernel
 
 

@@ -126,7 +126,8 @@ class _Generator:
     def _pass_that_hides_fetches(self) -> int | None:
         """Returns the pass over a long row that has the arithmetic to hide the others' fetches."""
         group = self.group
-        if not self.is_along_rows or group.passes == 1 or self.plan.block > 1:
+        is_one_of_many = self.plan.block == 1 and self.plan.blocked.length > 1
+        if not self.is_along_rows or group.passes == 1 or not is_one_of_many:
             return None
         costly = (x for x in group.members if op_of(x).is_costly and x not in group.per_row)
         return next((group.stage[x] for x in costly), None)

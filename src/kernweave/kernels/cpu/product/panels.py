@@ -14,9 +14,9 @@ from kernweave.ir.ops.products import HALF_FLOATS
 from kernweave.kernels.cpu.product.views import ProductView
 from kernweave.kernels.cpu.row_products import either_way
 from kernweave.kernels.cpu.schedule import task_count
-from kernweave.kernels.cpu.transposing import transposed
 from kernweave.kernels.emitter import Kernel
 from kernweave.loopir.function import F32, I32, I64, U8, Operand, Value
+from kernweave.loopir.shuffles import transposed
 
 _STEPS_PER_UNIT = 16  # of a panel, in one unit of work of the packing kernel
 # The steps that a task packs of one panel before it turns to the next, if the operand's rows are
