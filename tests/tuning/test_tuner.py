@@ -92,13 +92,13 @@ def measurements(path):
     return [found for x in entries for leaf in x["leaves"] for found in leaf["measurements"]]
 
 
-def likes_four_vectors(kind, knobs):
-    return (9 if kind == "map" else 1) * (0.7 if knobs["vectors"] == 4 else 1)
+def likes_one_vector(kind, knobs):
+    return (9 if kind == "map" else 1) * (0.7 if knobs["vectors"] == 1 else 1)
 
 
 def test_a_real_gain_is_found_and_the_budget_goes_where_the_time_is(tuned):
-    outcome, stored = tuned(Simulated(likes_four_vectors))
-    assert stored["map"]["schedule"]["vectors"] == 4
+    outcome, stored = tuned(Simulated(likes_one_vector))
+    assert stored["map"]["schedule"]["vectors"] == 1
     assert stored["map"]["speedup"] == pytest.approx(1 / 0.7, rel=0.03)
     assert stored["map"]["cpu"] == host_processor() and min(outcome.ratios) > 1.25
     assert len(stored["map"]["trials"]) > 3 * len(stored["reduce"]["trials"]) > 0
@@ -114,27 +114,27 @@ def test_noise_alone_wins_nothing(tuned, seed):
 
 
 def test_a_fast_but_wrong_candidate_is_never_kept(tuned):
-    _, stored = tuned(Simulated(likes_four_vectors, wrong=lambda knobs: knobs["vectors"] == 4))
-    wrong = [x for x in stored["map"]["trials"] if x["schedule"].get("vectors") == 4]
+    _, stored = tuned(Simulated(likes_one_vector, wrong=lambda knobs: knobs["vectors"] == 1))
+    wrong = [x for x in stored["map"]["trials"] if x["schedule"].get("vectors") == 1]
     assert wrong and not any(x["speedup"] for x in wrong) and not stored["map"]["schedule"]
 
 
 def test_a_kernel_that_wins_at_the_models_cost_is_withdrawn(tuned):
-    outcome, stored = tuned(Simulated(likes_four_vectors, others=lambda k: 5 * (k["vectors"] == 4)))
+    outcome, stored = tuned(Simulated(likes_one_vector, others=lambda k: 5 * (k["vectors"] == 1)))
     assert not outcome.ratios and not any(x["schedule"] for x in stored.values())
 
 
 def test_an_interrupted_run_is_resumed_without_repeating_trials(tuned):
-    bench = Simulated(likes_four_vectors)
+    bench = Simulated(likes_one_vector)
     bench.stop_at = 8
     first, before = tuned(bench)
     assert first.interrupted and len(before["map"]["trials"]) > 5
-    second, after = tuned(Simulated(likes_four_vectors))
+    second, after = tuned(Simulated(likes_one_vector))
     assert second.earlier_trials == sum(len(x["trials"]) for x in before.values())
     tried = [trial["schedule"] for trial in before["map"]["trials"]]
     assert not any(schedule in tried for schedule in second.searches[0].proposed)
-    assert after["map"]["schedule"]["vectors"] == 4
-    assert tuned(Simulated(likes_four_vectors), 10)[1]["map"]["schedule"]["vectors"] == 4
+    assert after["map"]["schedule"]["vectors"] == 1
+    assert tuned(Simulated(likes_one_vector), 10)[1]["map"]["schedule"]["vectors"] == 1
 
 
 def test_the_cost_model_carries_a_lesson_over_to_untried_schedules():

@@ -1,4 +1,4 @@
-"""Lists the kernels of a matmul or a convolution, on vectors or on a matrix engine."""
+"""Lists the kernels of a matmul or a convolution, of the kind that suits its sizes."""
 
 from __future__ import annotations
 

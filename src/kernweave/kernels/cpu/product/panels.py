@@ -1,7 +1,8 @@
 """A product's right operand, as panels of columns that the register tile reads.
 
 A constant is packed while compiling. An operand that is computed at run time is packed by a kernel
-of its own before the product if it is large, and otherwise by each task, one block at a time.
+of its own before the product if it is large and many rows use it, and otherwise by each task, one
+block at a time.
 """
 
 from __future__ import annotations
@@ -105,17 +106,14 @@ class Panels:
 
         def copy(k: Value, j: Value, is_whole: bool) -> None:
             number = panel * (width // lanes) + j  # of the vector, in the whole row
-            step, place = (
-                indices.bind(top + k, self._depth),
-                into.at(k * width + j * lanes, view.word),
-            )
+            step = indices.bind(top + k, self._depth)
+            place = into.at(k * width + j * lanes, view.word)
             with indices.vector(number, view.columns, partial=not is_whole) as column:
                 f.store(place, f.value(self._lane_words(batch, step, column), vector))
             if across == 1 and down is not None:
                 here = view.right_address(batch, step, number * lanes)
-                f.prefetch(
-                    here.at(indices.value(down) * f.min(2 * count, 2 * _STEPS_PER_UNIT)), level=2
-                )
+                ahead = 2 * f.min(count, _STEPS_PER_UNIT)
+                f.prefetch(here.at(indices.value(down) * ahead), level=2)
 
         remaining = indices.value(view.columns) - panel * width
         is_dense = across == 1 or (view.dot == 1 and view.right.dtype in HALF_FLOATS)

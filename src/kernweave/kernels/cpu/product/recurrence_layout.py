@@ -77,6 +77,9 @@ class Layout:
         caches_needed = min(-(-8 * weights // target.l2_bytes), self.panels)
         wanted = THREADS.expr // (self.directions * caches_needed)
         fewest = ceil_div(self.batch, _MOST_ROWS)
+        # More chains than threads have to be shared out evenly, since each runs to its end.
+        sharing = ceil_div(THREADS.expr, self.directions)
+        fewest += -fewest % sharing * minimum(fewest // sharing, 1)
         blocks = maximum(minimum(wanted, self.batch // self.tile.rows), fewest)
         step_work = weights * (self.batch // maximum(blocks, 1) + _LOAD_WORK)
         threads_per_chain = THREADS.expr // maximum(self.directions * blocks, 1)

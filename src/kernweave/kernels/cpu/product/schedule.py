@@ -133,7 +133,8 @@ def product_schedule(
     if not is_packed and m <= _PACKING_ROWS:
         # One task takes all the rows, and packs wide, shallow blocks, whose rows are long runs.
         block_depth, block_rows = min(block_depth, _PACKED_DEPTH), _PACKING_ROWS + tile.rows
-        panels = max(_PACKED_COLUMNS // (tile.vectors * target.lanes), 1)
+        widening = _PACKED_DEPTH // min(k, _PACKED_DEPTH) if isinstance(depth, int) else 1
+        panels = max(_PACKED_COLUMNS * min(widening, 8) // (tile.vectors * target.lanes), 1)
     width = tile.vectors * target.lanes
     widths = [count * width for count in _block_sizes(ceil_div(columns, width), 1, 64)]
     return ProductSchedule(
