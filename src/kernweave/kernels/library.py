@@ -36,7 +36,8 @@ class Generated:
 
 def _generated(group: Group, context: Context) -> list[Kernel]:
     kernels = generate(group, context)
-    if group.anchor and op_of(group.anchor).is_product:
+    is_product = group.anchor and op_of(group.anchor).is_product
+    if is_product and not any(op_of(x).is_costly for x in group.nodes if x is not group.anchor):
         for kernel in kernels:
             kernel.function.delegates = "tile" in kernel.function.callees
     return kernels
