@@ -118,4 +118,20 @@ CASES: dict[str, Case] = {
     ),
     "gather_short_rows": lambda n: n.op("Gather", n.input(50000, 4), n.indices(40000, below=50000)),
     "triu": lambda n: n.op("Trilu", n.input(4, 384, 384, free=(1, 2))),
+    "pad_f16": _pad("constant", _IMAGE, (0, 0, 1, 1), np.float16),
+    "pad_channels": _pad("constant", _PHOTO, (0, 0, 0, 1)),
+    "concat_channels": lambda n: n.op(
+        "Concat", *(n.input(1, 64, 40, 40) for _ in range(4)), axis=1
+    ),
+    "concat_many": _concat(2000, (13,) * 20),
+    "concat_cache": lambda n: n.op(
+        "Concat", n.input(1, 12, 500, 64), n.input(1, 12, 1, 64), axis=2
+    ),
+    "transpose_small_squares": _transpose((4096, 7, 7), (0, 2, 1), free=()),
+    "transpose_12_channels": _transpose((1, 12, 200, 200), (0, 2, 3, 1), free=(2, 3)),
+    "transpose_u8_24": _transpose((1, 112, 112, 24), (0, 3, 1, 2), (1, 2), np.uint8),
+    "gather_channels": lambda n: n.op("Gather", n.input(*_IMAGE), n.indices(32, below=64), axis=1),
+    "gather_ids": lambda n: n.op("Gather", n.input(200000), n.indices(200000, below=200000)),
+    "tile_short": lambda n: n.op("Tile", n.input(4096, 3), n.ints(1, 50)),
+    "tile_u8": lambda n: n.op("Tile", n.input(512, 100, dtype=np.uint8), n.ints(4, 4)),
 }

@@ -81,4 +81,12 @@ CASES: dict[str, Case] = {
     "logsoftmax_rows": _along("LogSoftmax", (512, 1000), -1),
     "layernorm": _layer_norm(512, 768),
     "layernorm_short": _layer_norm(16384, 24),
+    "reduce_mean_nhwc": _reduce("ReduceMean", (1, 56, 56, 96), 1, 2),
+    "reduce_outer_and_inner": _reduce("ReduceSum", (32, 64, 49), 0, 2),
+    "reduce_middle_narrow": _reduce("ReduceMax", (2000, 64, 4), 1),
+    "reduce_logsumexp": _reduce("ReduceLogSumExp", (512, 1000), 1),
+    "softmax_10": _along("Softmax", (20000, 10), -1),
+    "softmax_boxes": _along("Softmax", (1, 4, 16, 8400), 2),
+    "cumsum_short": _running_sum((40000, 8), 1),
+    "cumsum_narrow": _running_sum((100000, 3), 0),
 }

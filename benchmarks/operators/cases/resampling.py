@@ -75,4 +75,11 @@ CASES: dict[str, Case] = {
     "resize_linear_by8": _resize("linear", (1, 21, 33, 33), (1, 1, 8, 8)),
     "gridsample_rgb": _grid_sample("linear", channels=3, side=256),
     "gridsample_nearest": _grid_sample("nearest", channels=32, side=128),
+    "resize_nearest_u8": lambda n: n.op(
+        "Resize", n.input(1, 64, 80, 80, dtype=np.uint8), "", n.floats(1, 1, 2, 2)
+    ),
+    "resize_to_sizes": lambda n: n.op(
+        "Resize", n.input(1, 128, 25, 38), "", "", n.ints(1, 128, 50, 75)
+    ),
+    "resize_nearest_by2": _resize("nearest", (1, 256, 20, 20), (1, 1, 2, 2), nearest_mode="floor"),
 }

@@ -106,6 +106,7 @@ def movement(x, n, odd):
     yield from (
         F.pad(x, (1, -2, 0, 3), value=2),
         F.pad(x, (2, 1), "reflect"),
+        F.pad(x, (2, -1), "reflect"),
         F.pad(x, (2, 1), "circular"),
     )
     yield from (

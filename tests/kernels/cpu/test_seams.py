@@ -8,7 +8,7 @@ from tests.helpers.checks import check_compiled
 from tests.helpers.nets import Net
 
 
-@pytest.mark.parametrize("widths", [(24, 24, 24), (1, 37, 0, 16, 5), (3,) * 12], ids=str)
+@pytest.mark.parametrize("widths", [(24, 24, 24), (1, 37, 0, 16, 5), (3,) * 12, (13,) * 9], ids=str)
 def test_operands_that_end_inside_a_vector(widths, width):
     net = Net()
     parts = [net.Mul(net.input(["n", size]), net.weight(size)) for size in widths]

@@ -24,6 +24,7 @@ from kernweave.frontends.onnx.reshaping import reshape
 from kernweave.frontends.onnx.site import Converter, Site, in_float32
 from kernweave.ir.builder import Builder, scalar_of
 from kernweave.ir.graph import FLOAT32, FLOAT64, INT64, Node
+from kernweave.lowerings.padding import extended
 from kernweave.lowerings.shapes import axes_in, axis_in, repeat
 from kernweave.lowerings.terms import Term
 from kernweave.support.errors import UnsupportedError, check
@@ -187,18 +188,6 @@ def _tile(s: Site) -> Node:
     return repeat(s.b, s[0], _extents(s, 1))
 
 
-def _mirrored_places(b: Builder, mode: str, size: Dim, low: Dim, high: Dim) -> Node:
-    """Returns, for each position of a padded axis, the position that it copies."""
-    b.require(size, ">=", minimum(low + high, 1), "an empty axis has nothing to repeat")
-    places = b.apply("sub", b.iota((low + size + high,), 0), b.sizes(low))
-    if mode == "edge":
-        return b.apply("min", b.apply("max", places, 0), b.sizes(size - 1))
-    if mode == "wrap":
-        return b.apply("rem", b.apply("add", places, b.sizes(low * size)), b.sizes(size))
-    phase = b.apply("rem", b.apply("abs", places), b.sizes(2 * size - 2))
-    return b.apply("min", phase, b.apply("sub", b.sizes(2 * size - 2), phase))
-
-
 def _pad(s: Site) -> Node:
     b, x, mode, pads = s.b, s[0], s.attr("mode", "constant"), s.sizes(1)
     check(mode in ("constant", "edge", "reflect", "wrap"), f"{mode!r} is not a mode")
@@ -218,9 +207,8 @@ def _pad(s: Site) -> Node:
         remaining = s[0].shape[axis] + (change if mode == "constant" else change - low - high)
         b.require(remaining, ">=", 0, "negative pads remove more than the axis has")
         x = b.narrow(x, axis, maximum(-before[axis], 0), remaining)
-        if mode != "constant" and (low, high) != (0, 0):
-            places = _mirrored_places(b, mode, remaining, low, high)
-            x = b.emit("gather", x, places, axis=axis, margin=low)
+        if mode != "constant":
+            x = extended(b, x, mode, axis, low, high)
     return x
 
 

@@ -24,6 +24,8 @@ PARTWISE = frozenset(
     diagonal as_strided index _unsafe_index index_select gather index_put _unsafe_index_put
     scatter_add masked_select zeros zeros_like new_zeros empty empty_like new_empty empty_strided
     empty_permuted new_empty_strided full full_like new_full fill scalar_tensor
+    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
+    replication_pad3d
     """.split()  # noqa: SIM905
 )
 # The names of their arguments that hold elements, and not indices or sizes.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from kernweave.contract.signature import LARGEST_SIZE
@@ -20,6 +21,7 @@ from kernweave.frontends.torch.examples import expression_of, memory_order
 from kernweave.frontends.torch.site import Converter, Site, fixed, named
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT64, INT64, Node
+from kernweave.lowerings.padding import extended
 from kernweave.lowerings.shapes import repeat
 from kernweave.support.errors import UnsupportedError
 
@@ -132,11 +134,15 @@ def _flip(s: Site, x: Node, dims: Sequence[int]) -> Node:
     return x
 
 
-def _pad(s: Site, x: Node, pads: Sequence[Dim], value: Any) -> Node:
+def _pad(s: Site, x: Node, pads: Sequence[Dim], value: Any = None, mode: str = "constant") -> Node:
     none: list[Dim] = [0] * (x.rank - len(pads) // 2)
     before, after = none + list(pads[-2::-2]), none + list(pads[::-2])
     added = [tuple(maximum(pad, 0) for pad in side) for side in (before, after)]
-    x = s.b.emit("pad", x, s.stored(value), before=added[0], after=added[1])
+    if mode == "constant":
+        x = s.b.emit("pad", x, s.stored(value), before=added[0], after=added[1])
+    else:
+        for axis, (low, high) in enumerate(zip(*added, strict=True)):
+            x = extended(s.b, x, mode, axis, low, high)
     for axis, size in enumerate(s.shape):
         s.b.require(size, ">=", 0, "negative pads remove more than the axis has")
         x = s.b.narrow(x, axis, maximum(-before[axis], 0), size)
@@ -201,6 +207,8 @@ CONVERTERS: dict[str, Converter] = {
     "repeat": _repeat,
     "flip": _flip,
     "constant_pad_nd": _pad,
+    **{f"reflection_pad{n}d": partial(_pad, mode="reflect") for n in (1, 2, 3)},
+    **{f"replication_pad{n}d": partial(_pad, mode="edge") for n in (1, 2, 3)},
     "unfold": _unfold,
     "diagonal": _diagonal,
     "as_strided": _as_strided,

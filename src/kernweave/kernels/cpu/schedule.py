@@ -50,12 +50,15 @@ def vector_lanes(context: Context, group: Group, nest: Nest, loop: Loop) -> int:
     """Returns how many elements one iteration of the vectorised loop handles.
 
     Taking several registers' worth at once interleaves their instructions, which hides latency. It
-    also fills the registers where elements are narrow.
+    also fills the registers where elements are narrow, and spreads the cost of a row's checks.
     """
     lanes, extent, most = context.target.lanes, loop.extent, 2
     options = [n for n in (1, 2, 4) if n == 1 or (nest.is_dense(loop) and loop.length >= n * lanes)]
     is_narrow = nest.widest_bytes(loop) < 4 and not group.axes
-    if is_narrow or any(op_of(x).is_costly or x.op == "gather" for x in group.nodes):
+    has_checks = any(
+        x.op == "gather" or (x.op == "concat" and not nest.seams(loop)) for x in group.nodes
+    )
+    if is_narrow or has_checks or any(op_of(x).is_costly for x in group.nodes):
         most = 4
 
     def suits(count: int) -> bool:

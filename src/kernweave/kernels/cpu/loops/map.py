@@ -34,7 +34,7 @@ _RUN = 2048  # elements that make a unit of work
 _CROSSED_RUN, _CROSSED_ROWS = 256, 64  # the block of a map that transposes
 _INTERLEAVED_ROWS = 8
 _LIGHT = 6  # ops, which one element takes in a few cycles
-_MOST_SEAMS = 7  # Each piece of a row has its own copy of the code.
+_MOST_SEAMS = 7  # Each piece of a row has its own copy of the members' code.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ def _pieces(group: Group, nest: Nest, along: Loop, lanes: int) -> list[tuple[Dim
     seams = nest.seams(along)
     # Between whole vectors, a concat's checks are plain branches.
     is_aligned = all(place % lanes == 0 for place in seams) and len(along.symbols) == 1
-    if len(seams) > _MOST_SEAMS or (is_aligned and all(x.op != "gather" for x in group.nodes)):
+    is_little_code = len(group.members) <= _LIGHT and isinstance(along.extent, int)
+    are_too_many = len(seams) > _MOST_SEAMS and not is_little_code
+    if are_too_many or (is_aligned and all(x.op != "gather" for x in group.nodes)):
         seams = []
     return [(start, end - start) for start, end in pairwise([0, *seams, along.extent])]
 

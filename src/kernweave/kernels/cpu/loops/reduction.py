@@ -271,7 +271,8 @@ class _Generator:
             elif group.stage[node] == stage:
                 self._put(node, row, saved_slot, f.value(e.member(node), self._type(node, lanes)))
         for node, running in chains.items():
-            so_far, mask = running[chain].get(), self.indices.mask
+            # Across rows, the lanes that are masked off hold rows that are never stored.
+            so_far, mask = running[chain].get(), self.indices.mask if self.is_along_rows else None
             combined = self._combine(node)(so_far, e.read(node.inputs[0], point))
             running[chain].set(combined if mask is None else f.select(mask, combined, so_far))
         e.store(x for x in group.stored if group.stage[x] == stage and x not in group.per_row)
