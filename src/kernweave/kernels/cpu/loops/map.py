@@ -108,9 +108,8 @@ def _plan(group: Group, context: Context) -> _Plan:
     run = knobs.choose("run", min(run, longest), doublings(lanes, longest)) // lanes
     band = lanes if crossing else 1  # rows that are handled at once
     highest = min(-(-across.length // band) * band, 256)
-    rows = min(
-        max(_RUN // min(run * lanes, likely), 1), _INTERLEAVED_ROWS if interleaved else highest
-    )
+    rows = max(_RUN // min(run * lanes, likely), 1)
+    rows = min(rows, _INTERLEAVED_ROWS if interleaved else highest)
     rows = _CROSSED_ROWS if crossing else rows
     rows = knobs.choose("rows", min(rows, highest), doublings(band, highest))
     transposes = crossing is not None
