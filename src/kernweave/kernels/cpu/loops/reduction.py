@@ -124,10 +124,10 @@ class _Generator:
         return {node: self.e.scratch(size) for node, size in sizes.items()}
 
     def _pass_that_hides_fetches(self) -> int | None:
-        """Returns the pass over a long row that has the arithmetic to hide the others' fetches."""
+        """Returns the pass along rows that has the arithmetic to hide the others' fetches."""
         group = self.group
-        is_one_of_many = self.plan.block == 1 and self.plan.blocked.length > 1
-        if not self.is_along_rows or group.passes == 1 or not is_one_of_many:
+        has_next_block = self.plan.blocked.length > self.plan.block
+        if not self.is_along_rows or group.passes == 1 or not has_next_block:
             return None
         costly = (x for x in group.members if op_of(x).is_costly and x not in group.per_row)
         return next((group.stage[x] for x in costly), None)
@@ -278,12 +278,13 @@ class _Generator:
         e.store(x for x in group.stored if group.stage[x] == stage and x not in group.per_row)
 
     def _fetch_ahead(self, counters: Counters) -> None:
-        """Prefetches one vector of this row's results, and of the next row's operands."""
+        """Prefetches one vector of this row's results, and of a row's operands in the next block."""
         e, plan, nest = self.e, self.plan, self.plan.nest
         for node, access in nest.streams(plan.vectorised):
             start = self.indices.run_start(nest.offset(access, counters))
             if start is not None and (step := plan.blocked.steps[access]):
-                first = (start if node in self.group.stored else start + step) * node.dtype.itemsize
+                ahead = 0 if node in self.group.stored else step * plan.block
+                first = (start + ahead) * node.dtype.itemsize
                 for line in range(0, plan.lanes * node.dtype.itemsize, CACHE_LINE):
                     self.f.prefetch(e.argument(node).at(self.indices.value(first + line), U8), 2)
 
