@@ -111,3 +111,16 @@ def test_a_gpu_refuses_sorting_by_name(gpu):
     model = net.model(*net.TopK(net.input([3, 9]), [2], outputs=2, name="best"))
     with pytest.raises(UnsupportedError, match=r"best.*top_k is not supported on a GPU"):
         compile_afresh(model, "cuda:sm_80")
+
+
+@pytest.mark.parametrize("spread, most", [(3, 20), (12, 20), (40, 900)])
+def test_suppression_that_needs_several_batches(spread, most, rng):
+    corners = rng.uniform(0, spread, (1, 700, 2))
+    boxes = np.concatenate([corners, corners + 8], 2, dtype=np.float32)
+    scores = rng.integers(1, 200, (1, 2, 700)).astype(np.float32)  # with ties
+    net = Net()
+    names = net.input(boxes.shape), net.input(scores.shape)
+    y = net.NonMaxSuppression(*names, np.array([most]), np.array([0.3], np.float32))
+    model, feeds = net.model(y), dict(zip(names, (boxes, scores), strict=True))
+    got, want = kernweave.compile(model).run(feeds), onnxruntime_of(model)(feeds)
+    np.testing.assert_array_equal(got[y], want[y])

@@ -127,7 +127,9 @@ class _Generator:
         """Returns the pass along rows that has the arithmetic to hide the others' fetches."""
         group = self.group
         has_next_block = self.plan.blocked.length > self.plan.block
-        if not self.is_along_rows or group.passes == 1 or not has_next_block:
+        # A row's operands, saved values and results have to fit the cache, with the next operands.
+        fits = 4 * 4 * self.plan.vectorised.length <= self.e.target.l2_bytes
+        if not self.is_along_rows or group.passes == 1 or not has_next_block or not fits:
             return None
         costly = (x for x in group.members if op_of(x).is_costly and x not in group.per_row)
         return next((group.stage[x] for x in costly), None)
@@ -278,7 +280,7 @@ class _Generator:
         e.store(x for x in group.stored if group.stage[x] == stage and x not in group.per_row)
 
     def _fetch_ahead(self, counters: Counters) -> None:
-        """Prefetches one vector of this row's results, and of a row's operands in the next block."""
+        """Prefetches a vector of this row's results, and of a row's operands in the next block."""
         e, plan, nest = self.e, self.plan, self.plan.nest
         for node, access in nest.streams(plan.vectorised):
             start = self.indices.run_start(nest.offset(access, counters))

@@ -1,8 +1,9 @@
 """Greedy non-maximum suppression. A unit of work is one class of one image.
 
-    collect the boxes whose score is not NaN, and sort them by falling score
-    for each of these candidates, until enough are kept:
-        keep it unless it overlaps a kept box too much
+    collect the boxes whose score is not NaN
+    for ever larger batches of the best of these candidates, until enough are kept:
+        sort the batch by falling score
+        keep each of its boxes, unless it overlaps a kept box too much
 
 The kept boxes are stored with an array for each edge, so that a vector of them is tested at once.
 """
@@ -11,7 +12,8 @@ from __future__ import annotations
 
 from kernweave.contract.symbolic import Dim, Shape, product, unravel
 from kernweave.fusion.groups import Group
-from kernweave.kernels.cpu.order.sorting import ranks_of, sort_by_rank
+from kernweave.kernels.cpu.order.sorting import highest_rank, ranks_of, sort_by_rank
+from kernweave.kernels.cpu.order.top_k import RankedRow
 from kernweave.kernels.cpu.schedule import task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.loopir.function import F32, I32, I64, Value, Variable
@@ -37,6 +39,7 @@ class _Generator:
         self.length, self.room = self.scores.shape[2], group.domain[2]
         self.ranks = e.scratch(4 * (self.length + self.lanes))
         self.places = e.scratch(4 * (self.length + self.lanes))  # of the candidates
+        self.batch = e.scratch(4 * (self.length + self.lanes))  # the places that are in turn
         self.kept_places = e.scratch(4 * (self.room + self.lanes))
         self.kept_edges = [e.scratch(4 * (self.room + self.lanes)) for _ in range(4)]
 
@@ -47,8 +50,7 @@ class _Generator:
             row = unravel(unit, grid)  # the image and the class
             candidates, kept = self.f.variable(0), self.f.variable(0)
             self._collect(row, candidates)
-            sort_by_rank(e, self.places, self.ranks, I32, candidates.get(), self.length)
-            self._keep_best(row[0], candidates, kept)
+            self._take_batches(row[0], candidates.get(), kept)
             self._run_epilogue(row, kept)
         return e.finish("suppress", tasks, 32 * self.scores.size)
 
@@ -69,13 +71,32 @@ class _Generator:
 
         self.indices.sweep(self.length, collect)
 
-    def _keep_best(self, image: Dim, candidates: Variable, kept: Variable) -> None:
+    def _take_batches(self, image: Dim, count: Value, kept: Variable) -> None:
+        """Goes through the `count` candidates, and sorts only about as many as it needs."""
+        e, f, row = self.e, self.f, RankedRow(self.e, I32, self.length)
+        limit = f.min(e.read(self.most, ()), self.indices.value(self.room))
+        with f.loop(0, count) as k:
+            f.store(row.at(k), f.load(self.ranks.at(f.load(self.places.at(k), I32).to(I64)), I32))
+        row.end_at(count)
+        wanted, ceiling = f.variable(2 * f.max(limit, 16)), f.variable(highest_rank(I32), I32)
+        with f.forever():
+            floor, size = row.lowest_taken(wanted.get(), count), f.variable(0)
+            with f.loop(0, count) as k:
+                rank = f.load(row.at(k), I32)
+                f.store(self.batch.at(size.get()), f.load(self.places.at(k), I32))
+                size.set(size.get() + ((rank >= floor) & (rank < ceiling.get())).to(I64))
+            sort_by_rank(e, self.batch, self.ranks, I32, size.get(), self.length)
+            self._keep_best(image, size.get(), limit, kept)
+            f.leave_if((kept.get() >= limit) | (wanted.get() >= count))
+            wanted.set(4 * wanted.get())
+            ceiling.set(floor)
+
+    def _keep_best(self, image: Dim, size: Value, limit: Value, kept: Variable) -> None:
         e, f, indices = self.e, self.f, self.indices
-        limit = f.min(e.read(self.most, ()), indices.value(self.room))
         threshold = e.read(self.overlap, ())
-        with f.loop(0, candidates.get()) as turn:
+        with f.loop(0, size) as turn:
             indices.leave_if_stopped()
-            count, place = kept.get(), f.load(self.places.at(turn), I32)
+            count, place = kept.get(), f.load(self.batch.at(turn), I32)
             f.leave_if(count >= limit)
             index = indices.bind(place.to(I64), self.length)
             box = [e.read(self.boxes, (image, index, edge)) for edge in range(4)]

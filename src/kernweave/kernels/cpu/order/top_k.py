@@ -20,7 +20,7 @@ _FEW = 12  # up to this many ordered results are found one by one
 _SIFTED = 16  # a row that is this many times longer than its result is sifted first
 
 
-class _Row:
+class RankedRow:
     """One row's ranks in scratch, padded to whole blocks with the lowest rank."""
 
     def __init__(self, e: Emitter, rank: Type, length: Dim) -> None:
@@ -104,7 +104,7 @@ class _Row:
             last_place.set(f.across(earliest.get(), f.min).to(I32))
             f.store(places.at(k), last_place.get())
 
-    def _lowest_taken(self, wanted: Value, length: Value) -> Value:
+    def lowest_taken(self, wanted: Value, length: Value) -> Value:
         """Returns the highest rank that `wanted` of the ranks reach, by a binary search."""
         f, bits = self.f, self.rank.bits
         floor = f.variable(self.lowest, self.rank)
@@ -116,7 +116,7 @@ class _Row:
     def take(self, wanted: Value, places: Value) -> None:
         """Writes the places of the `wanted` highest ranks, in rising order of place."""
         f, lanes, length = self.f, self.lanes, self.length.get()
-        cutoff = self._lowest_taken(wanted, length)
+        cutoff = self.lowest_taken(wanted, length)
         ties, taken = f.variable(wanted - self._count_above(cutoff)), f.variable(0)
         with f.loop(0, length, lanes) as first:
             bound = f.select(ties.get() > 0, cutoff, cutoff + 1)
@@ -129,7 +129,7 @@ class _Row:
                     ties.set(ties.get() - tie.to(I64))
 
 
-def _take_in_order(e: Emitter, line: _Row, wanted: Value, places: Value) -> None:
+def _take_in_order(e: Emitter, line: RankedRow, wanted: Value, places: Value) -> None:
     """Writes the places of the highest ranks in falling order, by the quickest method."""
     assert e.group.anchor is not None
     f, length, count = e.f, e.group.anchor.inputs[0].shape[1], e.group.domain[1]
@@ -152,7 +152,7 @@ def generate_top_k(group: Group, context: Context) -> Kernel:
     e, (scores,), (rows, count) = Emitter(group, context), group.anchor.inputs, group.domain
     f, indices, lanes, length = e.f, e.indices, e.indices.lanes, scores.shape[1]
     order = group.anchor.attrs.get("order")
-    line = _Row(e, rank_type(register_type(scores.dtype)), length)
+    line = RankedRow(e, rank_type(register_type(scores.dtype)), length)
     places, wanted = e.scratch(4 * (count + 2 * lanes)), indices.value(count)
     tasks = task_count(context.knobs, rows, 64 * scores.size)
 
