@@ -8,7 +8,9 @@ from onnx import helper, numpy_helper
 
 import kernweave
 from kernweave.frontends.onnx import attributes
+from kernweave.frontends.onnx.reader import OnnxFile
 from kernweave.frontends.onnx.skeleton import skeleton_of
+from kernweave.frontends.sources import locate
 from kernweave.support.errors import ModelError
 
 
@@ -63,3 +65,8 @@ def test_cut_data_of_the_wrong_length_is_refused_by_name():
 def test_the_common_attributes_have_the_types_that_the_schemas_give():
     kinds = attributes._kinds_by_name()
     assert [(name, kind) for name, kind in attributes.COMMON if kind not in kinds[name]] == []
+
+
+def test_a_model_is_written_out_with_the_data_that_was_cut():
+    content = weighty(np.arange(20_000, dtype="f4")).SerializeToString()
+    assert OnnxFile(locate(content)).serialised() == content
