@@ -15,7 +15,7 @@ import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kernweave.contract.symbolic import Dim, Shape, estimate, nesting, product, ravel
+from kernweave.contract.symbolic import Dim, Shape, estimate, evaluate, nesting, product, ravel
 from kernweave.ir.graph import Node
 from kernweave.ir.indexing import (
     MAX_NESTING,
@@ -150,13 +150,21 @@ class Group:
         walking = (x for x in self.members if x.op == "reduce" or x not in self.per_row)
         return max(map(self.pass_of, walking)) + 1
 
+    @property
+    def likely_rows(self) -> int:
+        """Estimates a reduction's rows. An open number of them is taken as few if each is large."""
+        length = product(self.domain[axis] for axis in self.axes)
+        rows = product(size for axis, size in enumerate(self.domain) if axis not in self.axes)
+        is_large = isinstance(length, int) and length >= _LARGE
+        return evaluate(rows, lambda _: 1) if is_large else estimate(rows)
+
     def _has_long_rows(self) -> bool:
         """Tells whether rows have to be split to keep the threads busy.
 
         A row's result then comes too late for a second pass in the same kernel.
         """
         length = estimate(product(self.domain[axis] for axis in self.axes))
-        rows = estimate(product(self.domain)) // max(length, 1)
+        rows = self.likely_rows
         across = any(size != 1 for size in self.domain[self.axes[-1] + 1 :])
         return length >= _LONG and length * rows >= _LARGE and (rows < _ENOUGH_ROWS or across)
 

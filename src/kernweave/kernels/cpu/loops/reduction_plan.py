@@ -110,6 +110,7 @@ class _Planner:
     def _parts(self, blocked: Loop, block_rows: int, piece_length: int) -> int:
         """Returns how many ways to split each row. That pays only where blocks are few."""
         blocks = self.rows // blocked.length * -(-blocked.length // block_rows)
+        blocks = min(blocks, max(self.group.likely_rows, 1))
         most = min(self.most_parts, max(self.row_length // piece_length, 1), _UNITS)
         parts = min(max(self.tasks // blocks, 1), most) if blocks < _UNITS // 4 else 1
         return self.knobs.choose("parts", parts, doublings(1, most))
