@@ -284,3 +284,10 @@ def test_true_places_are_listed_by_a_scan_and_a_scatter():
     net = Net()
     model = net.model(net.NonZero(net.input([3, "n"], "bool")))
     check_compiled(model, [net.feeds(n=n) for n in (1, 14)], TARGET.name)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge"])
+def test_pads_that_repeat_elements(mode):
+    net = Net()
+    y = net.Pad(net.input([2, "h", 12]), np.array([0, 2, 4, 0, 1, 4]), mode=mode)
+    check_scheduled(net.model(y), [net.feeds(h=5)], {})
