@@ -1,6 +1,7 @@
 """A large model gets its general build only when it needs it, whatever has become of its files."""
 
 import pickle
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -8,7 +9,7 @@ import onnx
 import pytest
 
 import kernweave
-from kernweave.driver import pipeline
+from kernweave.driver import deferring, pipeline
 from kernweave.frontends.onnx import file as onnx_file
 from kernweave.support.errors import InputError
 from tests.helpers.checks import only
@@ -102,3 +103,15 @@ def test_sizes_that_cannot_broadcast_get_the_general_builds_error(tmp_path):
     model = kernweave.compile(save(tmp_path / "m.onnx", 2))
     with pytest.raises(InputError, match=r"cannot broadcast .* unless it is 1"):
         model.run({"x0": ROWS, "x1": ROWS[:2]})
+
+
+@pytest.mark.parametrize("opened", [by_compile, by_session])
+def test_a_very_large_model_is_compiled_whole_and_not_copied(
+    tmp_path, plans, cache_dir, monkeypatch, opened
+):
+    monkeypatch.setattr(deferring, "_MOST_COPIED", 4 * WIDTH - 1)
+    for _ in range(2):
+        model, run = opened(save(tmp_path / "m.onnx", 2, external=True))
+        check(partial(run, model), BROADCAST)
+        (tmp_path / "w.bin").unlink()
+    assert plans.call_count == 2 and not list(cache_dir.glob("*.copy"))

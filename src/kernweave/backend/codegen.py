@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import lru_cache
 from typing import NamedTuple, Self
 
@@ -20,6 +20,7 @@ from kernweave.machine.llvm_lock import uses_llvm
 from kernweave.machine.target import Target
 from kernweave.runtime.notes import read_code, write_code
 from kernweave.runtime.threads import thread_count
+from kernweave.support.workers import Workers
 
 EXPORTED = "kw_"  # a function with this prefix keeps its name
 # These functions only work out sizes and call kernels. A long one belongs to a large model, whose
@@ -75,7 +76,7 @@ class Compiler:
         self._missed: dict[str, Future[bytes]] = {}  # what the cache lacked, by its subject there
         self._printed: dict[tuple[Function, Target], Module] = {}
         self._objects: dict[tuple[str, Target], Future[bytes]] = {}
-        self._threads = ThreadPoolExecutor(min(thread_count(None), _MOST_THREADS), "kernweave-llvm")
+        self._threads = Workers(min(thread_count(None), _MOST_THREADS), "kernweave-llvm")
 
     def __enter__(self) -> Self:
         return self

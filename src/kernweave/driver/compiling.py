@@ -10,6 +10,7 @@ from typing import Any
 
 from kernweave.backend.emit import Progress, write_programs, write_ptx
 from kernweave.contract.container import MAGIC, is_artifact
+from kernweave.driver.deferring import is_worth_copying
 from kernweave.driver.options import DEFAULTS, CompileOptions
 from kernweave.driver.pipeline import Build, Compilation, plan_graph
 from kernweave.driver.specialising import SpecialisingModel
@@ -46,7 +47,7 @@ def compile_file(
 
     target = runnable_target(options.target)
     try:
-        return load(model, may_defer)
+        return load(model, may_defer and is_worth_copying(model.contents()))
     except NeedsCall as need:
         assert isinstance(model, SpecialisableFile)
         keep_copy(model.contents())

@@ -7,14 +7,20 @@ full, for such a call or to be saved or pickled.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 
-from kernweave.frontends.sources import Source
+from kernweave.frontends.sources import Content, Source
 from kernweave.runtime.base import RuntimeModel
 
 DEFERRED = "general_deferred"  # marks the manifest of an entry that lacks the build
 FIRST_BUILD = "the general build may be deferred"  # sets the keys of such entries apart
+_MOST_COPIED = 1 << 30  # bytes
+
+
+def is_worth_copying(contents: Iterable[Content]) -> bool:
+    """Whether to defer. A larger model's copy takes longer than the build, and crowds the cache."""
+    return sum(x.size for x in contents if not isinstance(x, bytes)) <= _MOST_COPIED
 
 
 def completable(

@@ -48,9 +48,9 @@ def _for_each_piece(work: Callable[[int], T], start: int, end: int) -> list[T]:
     starts = range(start - start % PIECE, max(end, 1), PIECE)
     if len(starts) <= 1:
         return list(map(work, starts))
-    from concurrent.futures import ThreadPoolExecutor  # A small file does without this import.
+    from kernweave.support.workers import Workers  # A small file does without this import.
 
-    with ThreadPoolExecutor(4) as executor:
+    with Workers(4) as executor:
         return list(executor.map(work, starts))
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
+
+from kernweave.support.workers import Workers
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,7 +25,7 @@ def in_order(make: Callable[[T], R], jobs: Iterable[T], size: Callable[[T], int]
     """
     threads = min(os.cpu_count() or 1, 4)
     pending: deque[tuple[Future[R], int]] = deque()
-    pool = ThreadPoolExecutor(threads)
+    pool = Workers(threads)
     try:
         for job in jobs:
             job_bytes = size(job)

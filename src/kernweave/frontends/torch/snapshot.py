@@ -6,7 +6,6 @@ Only the bytes are consulted, so it does not matter who writes to them or by wha
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 
 from kernweave.frontends.torch.tensors import as_array, bytes_of, digest, read_only
+from kernweave.support.workers import Workers
 
 _LARGE = 1 << 16  # from this many bytes on, the compiled comparison is faster than NumPy's
 
@@ -46,7 +46,7 @@ class Snapshot:
         self._addresses = list(map(torch.Tensor.const_data_ptr, tensors))
         found = list(map(self._earlier_copy, tensors))
         missing = {_place(x): x for x, copy in zip(tensors, found, strict=True) if copy is None}
-        with ThreadPoolExecutor(4) as executor:
+        with Workers(4) as executor:
             made = dict(zip(missing, executor.map(Copy, missing.values()), strict=True))
         _copies.update(made)
         self.copies = [copy or made[_place(x)] for x, copy in zip(tensors, found, strict=True)]

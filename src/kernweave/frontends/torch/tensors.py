@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import hashlib
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ import torch
 
 from kernweave.contract.signature import Unaligned, dtype_named
 from kernweave.support.errors import UnsupportedError
+from kernweave.support.workers import Workers
 
 if TYPE_CHECKING:
     from kernweave.ir.graph import DType
@@ -116,5 +116,5 @@ def digest(array: np.ndarray) -> bytes:
 
 
 def digests(tensors: Iterable[Any]) -> list[bytes]:
-    with ThreadPoolExecutor(4) as executor:
+    with Workers(4) as executor:
         return list(executor.map(digest, [read_only(tensor) for tensor in tensors]))
