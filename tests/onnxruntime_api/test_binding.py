@@ -167,3 +167,20 @@ def test_an_unchanged_binding_follows_its_arrays_and_survives_an_error(step):
             continue
         session.run_with_iobinding(binding)
         assert_same(binding.copy_outputs_to_cpu(), [x[index]])
+
+
+def test_an_unchanged_binding_notices_arrays_that_move_or_change_their_form():
+    session = session_of(kernweave, "g (float[n] x) => (float[n] y) { y = Neg(x) }")
+    x, y, binding = np.ones(4, "f"), np.zeros(4, "f"), session.io_binding()
+    binding.bind_cpu_input("x", x)
+    binding.bind_ortvalue_output("y", kernweave.OrtValue.ortvalue_from_numpy(y))
+    for turn in range(5):
+        if turn == 4:
+            x.resize(1 << 24, refcheck=False)
+            x.resize(4, refcheck=False)
+        x[:] = turn
+        session.run_with_iobinding(binding)
+        assert (y == -turn).all()
+    y.resize(2, 2, refcheck=False)
+    with pytest.raises(RuntimeError, match="is bound as"):
+        session.run_with_iobinding(binding)

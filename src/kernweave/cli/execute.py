@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import signal
 import sys
 
@@ -44,6 +43,10 @@ def _reading_environment(command: list[str]) -> list[str] | None:
     They make Python ignore `PYTHONPATH`. What else `-I` does, `-s` and `-P` do too.
     """
     given = _with_interpreter(command)
+    if not any(word.startswith("-") and ("E" in word or "I" in word) for word in given):
+        return None
+    import re  # Most commands are spared the wait for this.
+
     words, position = given.copy(), 1
     while _is_python(words[0]) and position < len(words):
         # Flags without a value come first in a word. `-c` and `-m` end Python's own options.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -34,8 +33,6 @@ def compile_source(
     may_defer, digest = isinstance(found.content, Path), files_digest(found)
     model = cached_model(digest, options, may_defer) if digest else None
     model = model or _compiled(found, options, progress, may_defer)
-    if options.shapes:  # The caller may change its mapping later.
-        options = replace(options, shapes={k: copy(x) for k, x in options.shapes.items()})
     return completable(model, found, partial(_compiled, found, options, None, False))
 
 

@@ -113,10 +113,7 @@ class RuntimeModel(Model):
         return self.general().run(feeds)
 
     def repeater(self, feeds: FeedsWithBuffers) -> Callable[[], dict[str, np.ndarray]] | None:
-        """Returns a quicker way to repeat a call that has succeeded, if the model has one.
-
-        The arrays' values may change, but not their places in memory.
-        """
+        """Returns a quicker way to call again with the same arrays, if the model has one."""
         return None
 
     def __call__(self, /, *positional: Any, **feeds: Any) -> dict[str, np.ndarray]:

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise, repeat
-from operator import is_
+from operator import attrgetter, is_
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,6 +27,8 @@ from kernweave.support.errors import InputError
 
 if TYPE_CHECKING:
     from kernweave.runtime.profile import StepRecord
+
+_form_of = attrgetter("shape", "dtype")
 
 
 def _fitting(buffers: Mapping[str, Buffer], sizing: Sizing) -> dict[str, Buffer]:
@@ -139,12 +141,15 @@ class CpuModel(SingleCallModel):
         sizing = self._sizings.get(tuple(shapes))
         if sizing is None or not all(map(is_, arrays, given)):  # A copy would go stale.
             return None
-        addresses, buffers = list(map(address_of, arrays)), _fitting(feeds.buffers, sizing)
+        buffers = _fitting(feeds.buffers, sizing)
+        watched = [*arrays, *(array for array, _ in buffers.values())]
+        forms = list(map(_form_of, watched))
 
         def repeat_call() -> dict[str, np.ndarray]:
-            if [x.shape for x in arrays] != shapes:
+            if list(map(_form_of, watched)) != forms:
                 return self.run(feeds)
-            return self._execute(addresses.copy(), sizing, 0, buffers)
+            # An input that has been resized in place, and then back, may have moved.
+            return self._execute(list(map(address_of, arrays)), sizing, 0, buffers)
 
         return repeat_call
 
