@@ -107,7 +107,7 @@ CASES: dict[str, Case] = {
     "split_boxes": _split((1, 25200, 85), 2, (2, 2, 81)),
     "concat_wide": _concat(64, (5001, 3002), free=(1,)),
     "concat_u8": _concat(1024, (500, 700), np.uint8, free=(1,)),
-    "stack_last": _concat(200000, (1, 1, 1)),
+    "stack_last": _concat(200000, (1, 1, 1), free=(1,)),
     "expand_rows": lambda n: n.op("Expand", n.input(1, 1, 768), n.ints(8, 128, 768)),
     "expand_last3": lambda n: n.op("Expand", n.input(1, 480, 640, 1, free=(1, 2)), n.ints(3)),
     "expand_mask": lambda n: n.op(

@@ -25,7 +25,7 @@ from kernweave.ir.ops.elementwise import REDUCTIONS, identity_of
 from kernweave.ir.ops.windows import Window
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.denormals import flush_denormals
-from kernweave.kernels.cpu.loops.staged_planes import Block, StagedPlanes, along_row, vector_at
+from kernweave.kernels.cpu.loops.staged_planes import Block, StagedPlanes, along_row
 from kernweave.kernels.cpu.product.epilogue import is_cheap
 from kernweave.kernels.cpu.row_products import either_way
 from kernweave.kernels.cpu.schedule import CACHE_LINE, task_count
@@ -140,13 +140,13 @@ class _Generator:
     def _store_tile(
         self, sums: list[list[Variable]], plane: Shape, block: Block, place: Value
     ) -> None:
-        f, indices = self.f, self.indices
+        f, indices, width = self.f, self.indices, self.node.shape[-1]
         for is_final in either_way(self.finishes_tiles and place + self.run <= block.width):
             for i, j in itertools.product(range(self.rows), range(self.vectors)):
                 total, offset = sums[i][j].get(), place + j * self.lanes
                 if is_final:
-                    with vector_at(indices, block.left + offset, self.node.shape[-1]) as column:
-                        self.e.epilogue((plane[0], plane[1] + i, column), total)
+                    column = indices.vector_from(indices.bind(block.left + offset, width), width)
+                    self.e.epilogue((plane[0], plane[1] + i, column), total)
                 else:
                     f.store(self.sums.at(indices.value(i * self.sums_pitch) + offset), total)
 

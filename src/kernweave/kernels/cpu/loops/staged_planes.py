@@ -12,8 +12,7 @@ copy of its own.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,13 +30,6 @@ _FEWEST_PLACES = 96
 _WIDEST_SHUFFLED = 4  # Columns that lie further apart are gathered.
 
 
-@contextmanager
-def vector_at(indices: Indices, start: Value, extent: Dim) -> Iterator[Dim]:
-    """Yields the index of a vector that begins at any element of an axis."""
-    with indices.vector(0, indices.lanes, partial=False) as lane:
-        yield indices.bind(start, extent) + lane
-
-
 def along_row(
     indices: Indices,
     start: Value,
@@ -53,8 +45,8 @@ def along_row(
     f, lanes = indices.f, indices.lanes
 
     def run(done: Value, mask: Value | None) -> None:
-        with vector_at(indices, start + done, extent) as index, indices.only_where(mask):
-            body(done, index)
+        with indices.only_where(mask):
+            body(done, indices.vector_from(indices.bind(start + done, extent), extent))
 
     if may_repeat and not (isinstance(extent, int) and extent < lanes):
         with f.when(count >= lanes), f.loop(0, count, lanes) as done:
