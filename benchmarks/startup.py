@@ -80,7 +80,7 @@ def _installed(source: Path, folder: Path, has_bytecode: bool) -> Path:
     if not (source / "kernweave").is_dir():
         raise KernweaveError(f"{source} has no folder `kernweave`; name a checkout's `src`")
     skipped = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(source, folder, ignore=skipped)  # with any dependency that lies beside it
+    shutil.copytree(source / "kernweave", folder / "kernweave", ignore=skipped)
     if has_bytecode:
         compileall.compile_dir(folder, quiet=1)
     return folder
