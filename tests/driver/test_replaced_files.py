@@ -382,7 +382,7 @@ def with_offset(version):
 def test_a_graph_never_gets_the_weights_of_the_next_deploy(cache_dir, tmp_path, swap):
     old, new = (saved(with_offset(n), tmp_path / str(n), external=True).parent for n in (1, 2))
     (live := tmp_path / "live").symlink_to(old)
-    with meanwhile(lambda: swap(new, live), "Compilation", compiling):
+    with meanwhile(lambda: swap(new, live), "runnable_target", compiling):
         with pytest.raises(KernweaveError, match=r"m\.onnx: it changed while it was being read"):
             kernweave.compile(live / "m.onnx")
     assert (only(kernweave.compile(live / "m.onnx").run(ONES)) == 22).all()

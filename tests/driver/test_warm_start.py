@@ -335,13 +335,8 @@ def through_torch():
 
 @pytest.mark.slow
 def test_a_hit_of_torch_compile_imports_neither_ml_dtypes_nor_the_compiler(cache_dir):
-    from kernweave import torch_backend
-    from kernweave.frontends.torch import lowering
-
-    for remembering in (lowering._names, torch_backend._comparer):
-        remembering.cache_clear()  # so that this process fills the cache
-    through_torch()
     ending = "import json, sys; print(json.dumps([through_torch(), list(sys.modules)]))"
-    error, modules = run_script(inspect.getsource(through_torch) + ending)
+    # This process cannot fill the cache, since what PyTorch has seen here affects its tracing.
+    _, (error, modules) = (run_script(inspect.getsource(through_torch) + ending) for _ in "12")
     assert error < 1e-5 and "kernweave.runtime.cpu" in modules
     assert {"ml_dtypes", "kernweave.ir.builder", "kernweave.backend"}.isdisjoint(modules)

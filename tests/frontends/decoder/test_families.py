@@ -181,6 +181,7 @@ def test_results_do_not_depend_on_the_thread_count(tmp_path, rng):
 def test_the_layers_that_choose_experts_and_blocks_keep_their_precision(tmp_path):
     saved_model(tmp_path, "qwen4_exp", num_experts=16)
     products = products_in(optimised(tmp_path / "config.json", precision="bf16"))
+    products = [x for x in products if x.inputs[1].static]
     full = [x.where for x in products if x.inputs[1].dtype == "f4" and x.inputs[1].size >= 256]
     kinds = ("self_attn.indexer.index_qk_proj", "mlp.gate")
     deciding = [f"layers.{layer}.{kind}" for layer in (0, 1) for kind in kinds]
