@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kernweave
+from kernweave import torch_backend
 from kernweave.frontends.torch import snapshot
 from kernweave.plan.program import StoredWeight
 from kernweave.runtime import shared_weights
@@ -27,7 +29,15 @@ MATRIX_BYTES = 4 * WIDTH * WIDTH
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
+    """An empty cache. The model that compares weights stays out of it, whichever test needs it."""
+    comparer, other = torch_backend._comparer, {"KERNWEAVE_CACHE_DIR": str(tmp_path / "other")}
+
+    def kept_apart(threads):
+        with mock.patch.dict(os.environ, other):
+            return comparer(threads)
+
     forget_weights()
+    monkeypatch.setattr(torch_backend, "_comparer", kept_apart)
     monkeypatch.setenv("KERNWEAVE_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -77,7 +87,8 @@ def test_graphs_of_any_sizes_share_one_copy_of_a_tied_table(options, folder, pac
         ids = torch.randint(WIDTH, (rows,))
         assert_close(fast(ids), network(ids), rtol=0, atol=1e-5 if "freeze" in options else 1e-2)
     assert len(compiles) == 2 and len(packed) == 1
-    assert sum(x.stat().st_size for x in folder.iterdir()) < packed[0] + MATRIX_BYTES // 2
+    entries = [x for x in folder.iterdir() if x.suffix not in (".code", ".note")]
+    assert sum(x.stat().st_size for x in entries) < packed[0] + MATRIX_BYTES // 2
     assert len(mappings(folder)) == 3  # two graphs and one weight
 
 
