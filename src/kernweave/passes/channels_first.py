@@ -19,6 +19,7 @@ from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops.windows import Window, is_stencil
 from kernweave.ir.registry import is_view
+from kernweave.lowerings.windows import channels_first, channels_last
 from kernweave.machine.target import Target
 from kernweave.passes.attention import LONGEST_PLAIN_SUM
 from kernweave.passes.choices import Choose, by_default
@@ -155,7 +156,7 @@ def _layers_to_move(graph: Graph, target: Target) -> set[Node]:
 
 
 def _moved(b: Builder, node: Node, x: Node, *weights: Node) -> Node:
-    x, window = b.transpose(x, [0, x.rank - 1, *range(1, x.rank - 1)]), _window_of(node)
+    x, window = channels_first(b, x), _window_of(node)
     if node.op == "pool":
         y = b.emit("pool_planes", x, **node.attrs)
     else:
@@ -165,7 +166,7 @@ def _moved(b: Builder, node: Node, x: Node, *weights: Node) -> Node:
             x, window = b.reshape(x, (*x.shape[:2], product(x.shape[2:]))), _pointwise(1)
         y = b.emit("conv_planes", x, w, window=window, groups=node.attrs.get("groups", 1))
         y = b.reshape(y, (*y.shape[:2], *node.shape[1:-1]))
-    return b.transpose(y, [0, *range(2, y.rank), 1])
+    return channels_last(b, y)
 
 
 def use_channels_first(graph: Graph, target: Target, choose: Choose = by_default) -> Graph:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, maximum, minimum, unravel
 from kernweave.ir.graph import Node
 from kernweave.ir.ops.windows import Window
+from kernweave.kernels.cpu.row_products import first_lanes
 from kernweave.kernels.emitter import Emitter
 from kernweave.kernels.knobs import doublings
 from kernweave.loopir.function import F32, I32, Operand, Value
@@ -53,7 +54,7 @@ def along_row(
             run(f.min(done, count - lanes), None)
         count = f.select(count >= lanes, 0, count)
     with f.loop(0, count, lanes) as done:
-        run(done, f.lane_numbers(lanes, I32) < f.min(count - done, lanes).to(I32))
+        run(done, first_lanes(count - done, lanes))
 
 
 class _Axis(NamedTuple):
