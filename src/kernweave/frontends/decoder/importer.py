@@ -18,7 +18,8 @@ from kernweave.frontends.decoder.config import Streams
 from kernweave.frontends.decoder.delta_net import delta_net
 from kernweave.frontends.decoder.feed_forward import mixture, mlp
 from kernweave.frontends.decoder.model import DecoderModel
-from kernweave.frontends.decoder.step import PAST, TOKENS, WANTED, Step, StoredWeights
+from kernweave.frontends.decoder.step import PAST, TOKENS, WANTED, Step
+from kernweave.frontends.decoder.weights import StoredWeights, Weights
 from kernweave.frontends.imported import Imported
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import INT64, Node
@@ -53,7 +54,7 @@ def _with_residual(step: Step, hidden: Node, block: Block, norm: str, connection
     return b.apply("add", b.apply("mul", result, b.reshape(shares, (*shares.shape, 1))), hidden)
 
 
-def _layer(step: Step, number: int, hidden: Node, weights: StoredWeights) -> Node:
+def _layer(step: Step, number: int, hidden: Node, weights: Weights) -> Node:
     config, layer = step.config, f"layers.{number}"
     mixer: Block = partial(attention, step, layer)
     if config.delta_net and config.is_recurrent[number]:

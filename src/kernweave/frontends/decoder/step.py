@@ -2,55 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from kernweave.contract.symbolic import Dim, Symbol
-from kernweave.frontends.checkpoint import Checkpoint
 from kernweave.frontends.decoder.config import DecoderConfig
+from kernweave.frontends.decoder.weights import Weights
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.origin import Origin
 from kernweave.lowerings.normalisation import rms_norm
 from kernweave.lowerings.rotary import rotary_embedding
-from kernweave.support.errors import ModelError
 
 # The numbers of new tokens, of tokens already cached, and of last tokens whose logits are wanted.
 TOKENS, PAST, WANTED = (Symbol(name).expr for name in ("tokens", "past", "wanted"))
 MOST_CHECKPOINTS = 16  # the most copies of the recurrent state that one step returns
-
-Weights = Callable[[str, tuple[int, ...]], Node]  # gives a float32 weight, by name and shape
-
-
-class StoredWeights:
-    """A checkpoint's tensors, by their names within the text model.
-
-    Each is a constant of its stored type followed by a cast, so narrow weights stay narrow.
-    """
-
-    def __init__(self, b: Builder, checkpoint: Checkpoint) -> None:
-        self._b, self._checkpoint, self.label = b, checkpoint, checkpoint.label
-        self._names = {
-            name.removeprefix("model.").removeprefix("language_model."): name
-            for name in checkpoint.shapes
-        }
-        self.unused = set(self._names)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._names
-
-    def __call__(self, name: str, shape: tuple[int, ...]) -> Node:
-        if name not in self:
-            raise ModelError(f"{self.label}: the config calls for {name!r}, which it lacks")
-        stored, checkpoint = self._names[name], self._checkpoint
-        if checkpoint.shapes[stored] != shape:
-            raise ModelError(
-                f"{self.label}: {stored!r} has the shape {list(checkpoint.shapes[stored])}, "
-                f"but the config calls for {list(shape)}"
-            )
-        self.unused.discard(name)
-        node = self._b.weight(partial(checkpoint.read, stored), checkpoint.dtype(stored), shape)
-        return self._b.cast(node, FLOAT32)
 
 
 class Step:
