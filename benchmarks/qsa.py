@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -18,10 +19,7 @@ from kernweave.contract.signature import cache_dtype_named
 from kernweave.contract.symbolic import Symbol
 from kernweave.driver.compiling import compile_graph
 from kernweave.driver.options import CompileOptions
-from kernweave.frontends.decoder.attention import chosen_blocks
-from kernweave.frontends.decoder.config import Indexer
-from kernweave.frontends.decoder.importer import declare_counts
-from kernweave.frontends.decoder.step import PAST, TOKENS
+from kernweave.frontends.decoder.sequences import PAST, TOKENS, chosen_blocks, declare_counts
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType
 from kernweave.reports.display import duration, table
@@ -30,7 +28,12 @@ from kernweave.runtime.single_call import SingleCallModel
 from kernweave.support.output_files import atomic_write
 from kernweave.timing.race import Estimate
 
-HEADS, KV_HEADS, WIDTH, INDEXER = 24, 2, 256, Indexer(heads=4, width=128, ratio=4, budget=2048)
+HEADS, KV_HEADS, WIDTH, INDEXER = (
+    24,
+    2,
+    256,
+    SimpleNamespace(heads=4, width=128, ratio=4, budget=2048),
+)
 COLUMNS = ["tokens", "dense", "QSA", "ratio", "spread", "dense GFLOP/s", "of the peak"]
 _PIECE = 4096
 _FLUSHED_BYTES = 256 << 20
@@ -59,7 +62,7 @@ def step_model(dtype: DType, sparse: bool, threads: int) -> SingleCallModel:
         index_queries = b.input("index_queries", FLOAT32, (TOKENS, INDEXER.heads, INDEXER.width))
         pooled = b.input("pooled", dtype, (Symbol("pooled_room").expr, INDEXER.width))
         whole = b.narrow(pooled, 0, 0, end // INDEXER.ratio)
-        operands.append(chosen_blocks(b, index_queries, whole, INDEXER))
+        operands.append(chosen_blocks(b, index_queries, whole, INDEXER.ratio, INDEXER.budget))
     result = b.emit("causal_attention", *operands, ratio=INDEXER.ratio)
     model = compile_graph(b.graph({"result": result}), CompileOptions(threads=threads))
     assert isinstance(model, SingleCallModel)

@@ -38,10 +38,11 @@ class DecoderState:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, config = engine, engine.config
-        layers = [(f"layers.{n}", recurrent) for n, recurrent in enumerate(config.is_recurrent)]
-        self._recurrent = [layer for layer, recurrent in layers if recurrent]
-        self._caches = {layer: self._new_cache() for layer, recurrent in layers if not recurrent}
+        self._engine, self._shapes = engine, {x.name: x.shape for x in engine.model.inputs}
+        outputs = {x.name for x in engine.model.outputs}
+        self._recurrent = [x for x in self._shapes if f"{x}s" in outputs]
+        layers = [x.removesuffix(".keys") for x in self._shapes if x.endswith(".keys")]
+        self._caches = {layer: self._new_cache(layer) for layer in layers}
         self._call: ResidentCall | None = None  # bound to the caches' storage, until it moves
         self._tokens: list[int] = []
         self._logits: np.ndarray | None = None  # of the last token; unknown after a trim
@@ -49,21 +50,19 @@ class DecoderState:
         # A recurrent state cannot be trimmed, so copies of it are kept, by the sequence's length.
         self._checkpoints = {0: self._zero_recurrent_state()}
 
-    def _new_cache(self) -> QSACache:
-        config, indexer = self._engine.config, self._engine.config.indexer
+    def _new_cache(self, layer: str) -> QSACache:
+        heads, _, width = self._shapes[f"{layer}.keys"]
+        room, index_width = self._shapes.get(f"{layer}.pooled", ("1", 0))
         return QSACache(
-            kv_heads=config.kv_heads,
-            head_dim=config.head_width,
-            index_dim=indexer.width if indexer else 0,
-            ratio=indexer.ratio if indexer else 1,
+            kv_heads=int(heads),
+            head_dim=int(width),
+            index_dim=int(index_width),
+            ratio=int(str(room).rpartition("_")[2]),
             dtype=self._engine.cache_dtype,
         )
 
     def _zero_recurrent_state(self) -> Arrays:
-        net = self._engine.config.delta_net
-        shapes = {"window": (net.taps - 1, net.channels), "state": net.state_shape} if net else {}
-        zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-        return {f"{layer}.{name}": x for layer in self._recurrent for name, x in zeros.items()}
+        return {x: np.zeros([*map(int, self._shapes[x])], np.float32) for x in self._recurrent}
 
     @property
     def tokens(self) -> list[int]:
@@ -115,19 +114,21 @@ class DecoderState:
         The states belong to the step's last tokens, after which the sequence has `length` tokens.
         """
         checkpoints: dict[int, Arrays] = {}
-        for layer in self._recurrent:
-            states, windows = outputs[f"{layer}.states"], outputs[f"{layer}.windows"]
-            window_rows = len(windows) - len(states) + 1  # successive windows overlap
-            for n, state in enumerate(states):
-                checkpoint = checkpoints.setdefault(length - len(states) + 1 + n, {})
-                checkpoint[f"{layer}.state"] = state
-                checkpoint[f"{layer}.window"] = windows[n : n + window_rows]
+        count = min(len(outputs["logits"]), 16)
+        for name in self._recurrent:
+            kept, shape = outputs[f"{name}s"], self._shapes[name]
+            for n in range(count):  # successive windows overlap
+                state = kept[n] if kept.ndim > len(shape) else kept[n : n + int(shape[0])]
+                checkpoints.setdefault(length - count + 1 + n, {})[name] = state
         return checkpoints
 
     def _step(self, tokens: list[int], wanted: int) -> np.ndarray:
         """Calls the model once, and returns the logits of the last `wanted` tokens."""
         past = len(self._tokens)
         feeds = {"tokens": np.array(tokens, np.int64), "counts": np.array([past, wanted], np.int64)}
+        for name in (x for x in self._shapes if x.startswith("tokens_before.")):
+            padded = [-1] * int(name.partition(".")[2]) + self._tokens + tokens
+            feeds[name] = np.array(padded[past : past + len(tokens)], np.int64)
         before = self._checkpoints[past] if self._recurrent else {}
         self._changes, self._logits = self._changes + 1, None
         try:

@@ -1,39 +1,27 @@
-"""Gated DeltaNet, a recurrent form of attention.
-
-Its state is an input of the step. The states after each of the last few tokens are outputs, so that
-a sequence can be rolled back.
-"""
+"""Gated DeltaNet, a recurrent form of attention."""
 
 from __future__ import annotations
 
 from functools import partial, reduce
 
-from kernweave.contract.symbolic import minimum
 from kernweave.frontends.decoder.config import DeltaNet
-from kernweave.frontends.decoder.step import MOST_CHECKPOINTS, TOKENS, WANTED, Step
+from kernweave.frontends.decoder.sequences import TOKENS
+from kernweave.frontends.decoder.step import Step
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT32, Node
+from kernweave.ir.graph import Node
 from kernweave.lowerings.activations import sigmoid, silu
 from kernweave.lowerings.normalisation import inverse_root, rms_norm
 from kernweave.support.limits import MOST_WRITTEN_OUT, check_limit
 
-_CHECKPOINTS = minimum(WANTED, MOST_CHECKPOINTS)
-
 
 def _convolved(step: Step, layer: str, x: Node, net: DeltaNet) -> Node:
     """Applies the causal convolution and its SiLU. The rows before the step are a state too."""
-    b, before = step.b, net.taps - 1
+    b = step.b
     check_limit(net.taps, MOST_WRITTEN_OUT, "linear_conv_kernel_dim is {}")
     weights = step.weight(f"{layer}.linear_attn.conv1d", net.channels, 1, net.taps)
     weights = b.swap_last(b.reshape(weights, (net.channels, net.taps)))
-    rows = b.concat([b.input(f"{layer}.window", FLOAT32, (before, net.channels)), x], 0)
-    step.outputs[f"{layer}.windows"] = b.narrow(
-        rows, 0, TOKENS - _CHECKPOINTS + 1, _CHECKPOINTS - 1 + before
-    )
-    terms = [
-        b.apply("mul", b.narrow(rows, 0, tap, TOKENS), b.narrow(weights, 0, tap, 1))
-        for tap in range(net.taps)
-    ]
+    rows = step.sequences.earlier_rows(f"{layer}.window", x, range(net.taps - 1, -1, -1))
+    terms = [b.apply("mul", row, b.narrow(weights, 0, tap, 1)) for tap, row in enumerate(rows)]
     return silu(b, reduce(partial(b.apply, "add"), terms))
 
 
@@ -54,7 +42,7 @@ def _decay(step: Step, module: str, x: Node, heads: int) -> Node:
 
 
 def delta_net(step: Step, layer: str, x: Node, net: DeltaNet) -> Node:
-    """Returns a layer's Gated DeltaNet, and adds its new states to the step's outputs."""
+    """Returns a layer's Gated DeltaNet."""
     b, module, (heads, depth, width) = step.b, f"{layer}.linear_attn", net.state_shape
     mixed = _convolved(step, layer, step.linear(f"{module}.in_proj_qkv", x, net.channels), net)
     key_channels = net.key_heads * depth
@@ -68,17 +56,10 @@ def delta_net(step: Step, layer: str, x: Node, net: DeltaNet) -> Node:
     v = b.reshape(b.narrow(mixed, 1, 2 * key_channels, heads * width), (TOKENS, heads, width))
     rate = sigmoid(b, step.linear(f"{module}.in_proj_b", x, heads))
     decay = _decay(step, module, x, heads)
-    state = b.input(f"{layer}.state", FLOAT32, net.state_shape)
-    scan = b.emit(
-        "delta_scan", b.apply("mul", q, depth**-0.5), k, v, decay, rate, state, kept=_CHECKPOINTS
-    )
-    states = b.reshape(
-        b.narrow(scan, 1, TOKENS, _CHECKPOINTS * depth), (heads, _CHECKPOINTS, depth, width)
-    )
-    step.outputs[f"{layer}.states"] = b.transpose(states, (1, 0, 2, 3))
+    q = b.apply("mul", q, depth**-0.5)
+    readings = step.sequences.delta_scan(f"{layer}.state", q, k, v, decay, rate)
     activation = silu if net.gate == "silu" else sigmoid
     gate = activation(b, step.heads(f"{module}.in_proj_z", x, heads, width))
-    readings = b.transpose(b.narrow(scan, 1, 0, TOKENS), (1, 0, 2))
     gain = step.weight(f"{module}.norm", width)
     gated = b.apply("mul", rms_norm(b, readings, gain, [2], step.config.epsilon)[0], gate)
     joined = b.reshape(gated, (TOKENS, heads * width))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from kernweave.frontends.decoder.config import Experts
-from kernweave.frontends.decoder.step import TOKENS, Step
+from kernweave.frontends.decoder.sequences import TOKENS
+from kernweave.frontends.decoder.step import Step
 from kernweave.ir.graph import Node
 from kernweave.lowerings.activations import sigmoid, silu, softmax
 

@@ -1,28 +1,22 @@
-"""Builds the graph of one step, for prefill and decoding alike.
-
-The graph takes `tokens`, `counts` and each layer's state, and writes the KV caches in place.
-`counts` holds the number of tokens already cached, and the number of last tokens whose logits are
-wanted.
-"""
+"""Builds the graph of one step, for prefill and decoding alike."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from kernweave.contract.signature import Requirement, ValueSymbol
 from kernweave.frontends.decoder.attention import attention
 from kernweave.frontends.decoder.config import Streams
 from kernweave.frontends.decoder.delta_net import delta_net
 from kernweave.frontends.decoder.feed_forward import mixture, mlp
 from kernweave.frontends.decoder.model import DecoderModel
-from kernweave.frontends.decoder.step import PAST, TOKENS, WANTED, Step
+from kernweave.frontends.decoder.sequences import TOKENS
+from kernweave.frontends.decoder.step import Step
 from kernweave.frontends.decoder.weights import StoredWeights, Weights
 from kernweave.frontends.imported import Imported
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import INT64, Node
+from kernweave.ir.graph import Node
 from kernweave.ir.origin import Origin
 from kernweave.lowerings.activations import sigmoid, silu
 from kernweave.lowerings.reductions import mean
@@ -71,30 +65,19 @@ def _layer(step: Step, number: int, hidden: Node, weights: Weights) -> Node:
     return hidden
 
 
-def declare_counts(b: Builder) -> None:
-    """Declares the input `counts`, which gives the sizes `PAST` and `WANTED` their values."""
-    b.input("counts", INT64, (2,))
-    for place, (count, least) in enumerate([(PAST, 0), (WANTED, 1)]):
-        b.value_symbols[str(count)] = ValueSymbol(str(count), "counts", place)
-        # `require` assumes that no size is negative, so it would drop the check on PAST.
-        b.requirements[count - least, ">="] = Requirement(count, ">=", least, "input 'counts'")
-    b.require(TOKENS, ">=", WANTED, "only the tokens given have logits")
-
-
 def import_decoder(model: DecoderModel, shapes: Mapping[str, Any] | None) -> Imported:
     if shapes:
         raise ModelError(f"{model.label}: a language model's sizes cannot be fixed")
     b, config = Builder(), model.config
     weights = StoredWeights(b, model.checkpoint)
-    step, tokens = Step(b, config, weights, model.cache_dtype), b.input("tokens", INT64, (TOKENS,))
-    declare_counts(b)
+    step = Step(b, config, weights, model.cache_dtype)
     embedding, head = "embed_tokens", "lm_head"
     if config.ties_embeddings and "lm_head.weight" not in weights:
         head = embedding
     elif config.ties_embeddings and "embed_tokens.weight" not in weights:
         embedding = head  # a file may store tied weights under either name
     table = step.weight(embedding, config.vocabulary, config.width)
-    hidden = b.emit("gather", table, tokens, axis=0)
+    hidden = b.emit("gather", table, step.sequences.tokens, axis=0)
     if config.streams:
         shape = (TOKENS, config.streams.count, config.width)
         hidden = b.broadcast(b.reshape(hidden, (TOKENS, 1, config.width)), shape)
@@ -102,7 +85,7 @@ def import_decoder(model: DecoderModel, shapes: Mapping[str, Any] | None) -> Imp
     for number in range(len(config.is_recurrent)):
         hidden = _layer(step, number, hidden, weights)
         results.append((Origin.part(f"layers.{number}"), f"layers.{number}", hidden))
-    hidden = b.narrow(hidden, 0, TOKENS - WANTED, WANTED)
+    hidden = step.sequences.wanted(hidden)
     if config.streams:
         hidden = _mix_streams(step, "hyper_connection_mixer", hidden, config.streams)[0]
     else:
@@ -110,9 +93,9 @@ def import_decoder(model: DecoderModel, shapes: Mapping[str, Any] | None) -> Imp
     if head != embedding:
         table = step.weight(head, config.vocabulary, config.width)
     b.origins = (Origin.part("lm_head"),)
-    outputs = {"logits": b.emit("matmul", hidden, b.swap_last(table)), **step.outputs}
+    outputs = {"logits": b.emit("matmul", hidden, b.swap_last(table))}
     # An unused tensor means that the model has a feature which its config did not reveal.
     layers = tuple(f"{name}." for _, name, _ in results)
     if extra := [x for x in weights.unused if x.startswith(layers) and "rotary_emb" not in x]:
         raise UnsupportedError(f"{weights.label}: the config gives no use for {min(extra)!r}")
-    return Imported(replace(b.graph(outputs), updates=step.updates), results)
+    return Imported(step.sequences.graph(outputs), results)

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from kernweave.contract.symbolic import Dim, Symbol
 from kernweave.frontends.decoder.config import DecoderConfig
+from kernweave.frontends.decoder.sequences import TOKENS, Sequences
 from kernweave.frontends.decoder.weights import Weights
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType, Node
 from kernweave.ir.origin import Origin
 from kernweave.lowerings.normalisation import rms_norm
 from kernweave.lowerings.rotary import rotary_embedding
-
-# The numbers of new tokens, of tokens already cached, and of last tokens whose logits are wanted.
-TOKENS, PAST, WANTED = (Symbol(name).expr for name in ("tokens", "past", "wanted"))
-MOST_CHECKPOINTS = 16  # the most copies of the recurrent state that one step returns
 
 
 class Step:
@@ -24,9 +18,8 @@ class Step:
     def __init__(
         self, b: Builder, config: DecoderConfig, weights: Weights, cache_dtype: DType
     ) -> None:
-        self.b, self.config, self._weights, self._cache_dtype = b, config, weights, cache_dtype
-        self.outputs: dict[str, Node] = {}
-        self.updates: dict[str, Node] = {}
+        self.b, self.config, self._weights = b, config, weights
+        self.sequences = Sequences(b, cache_dtype)
 
     def weight(self, module: str, *shape: int, name: str = "weight") -> Node:
         """Returns a module's weight. The nodes that are made next are attributed to that module."""
@@ -57,23 +50,13 @@ class Step:
             gain = b.apply("add", gain, 1)
         return rms_norm(b, x, gain, [x.rank - 1], self.config.epsilon)[0]
 
-    def rotated(self, x: Node, first: Dim = PAST, stride: int = 1) -> Node:
-        """Applies the rotary embedding to [rows, heads, width], at evenly spaced positions."""
+    def rotated(self, x: Node, positions: Node | None = None) -> Node:
+        """Applies the rotary embedding to [rows, heads, width], by default as the tokens lie."""
         b = self.b
         with b.attributed_to((Origin.part("rotary_emb"),)):
-            positions = b.apply("mul", b.iota((x.shape[0], 1, 1), 0), stride)
-            positions = b.cast(b.apply("add", positions, b.sizes(first)), FLOAT32)
+            positions = self.sequences.positions if positions is None else positions
+            positions = b.cast(b.reshape(positions, (x.shape[0], 1, 1)), FLOAT32)
             angles = b.apply("mul", positions, b.constant(self.config.frequencies))
             cosines, sines = (b.emit("copy", b.apply(op, angles)) for op in ("cos", "sin"))
         size = 2 * len(self.config.frequencies)
         return rotary_embedding(b, x, cosines, sines, size, whole_pairs=True)
-
-    def cached(self, name: str, rows: Node, start: Dim, end: Dim) -> Node:
-        """Writes [..., rows, width] into a cache at `start`, and returns the cache up to `end`."""
-        b, (*outer, _, width) = self.b, rows.shape
-        capacity = Symbol(f"{name.rpartition('.')[2]}_room").expr
-        b.require(capacity, ">=", end, "the cache is too short")
-        buffer = b.input(name, self._cache_dtype, (*outer, capacity, width))
-        starts: Sequence[Dim] = (*[0] * len(outer), start, 0)
-        self.updates[name] = b.emit("overlay", b.cast(rows, buffer.dtype), buffer, starts=starts)
-        return b.narrow(self.updates[name], len(outer), 0, end)
