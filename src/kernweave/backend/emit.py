@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -108,12 +109,15 @@ def with_weights_in(store: WeightStore, planned: Planned) -> tuple[Planned, list
 
 
 def packed_weights(store: WeightStore, report: Report) -> Iterator[tuple[int, np.ndarray]]:
-    """Yields each weight's offset and bytes, in rising order."""
-    placed = store.placed
-    arrays = in_order(StoredWeight.array, (x for x, _ in placed), lambda weight: weight.size)
-    for done, ((_, offset), array) in enumerate(zip(placed, arrays, strict=True), 1):
-        yield offset, array
-        report(done, len(placed))
+    """Yields the weights' bytes with their offsets, in rising order. A large one comes in runs."""
+    plans = [(offset, weight.size, weight.pieces()) for weight, offset in store.placed]
+    jobs = ((make, size // len(pieces)) for _, size, pieces in plans for make in pieces)
+    with closing(in_order(lambda job: job[0](), jobs, itemgetter(1))) as arrays:
+        for done, (offset, _, pieces) in enumerate(plans, 1):
+            for array in itertools.islice(arrays, len(pieces)):
+                yield offset, array
+                offset += array.nbytes
+            report(done, len(plans))
 
 
 class _Parts:

@@ -86,6 +86,10 @@ class Checkpoint:
         stored = self._stored[name].type_name
         return FLOATS[stored] if stored in FLOATS else self._refuse(name, stored)
 
+    def stored(self, name: str) -> StoredTensor:
+        """Returns where a tensor lies in its file. It may be of any type."""
+        return self._stored[name]
+
     def read(self, name: str, rows: slice | None = None) -> np.ndarray:
         if name in self._arrays:
             values = self._from_memory(name)

@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
-from kernweave.ir.dtypes import BFLOAT16
+from kernweave.ir.dtypes import BFLOAT16, FLOAT8, POWER_OF_TWO
 from kernweave.ir.graph import FLOAT16, FLOAT32, FLOAT64, DType
 from kernweave.support.errors import ModelError
 from kernweave.support.json_fields import Field, parse_json
@@ -19,6 +20,9 @@ from kernweave.support.limits import LARGEST_TEXT_BYTES
 from kernweave.support.pinned_file import PinnedFile
 
 FLOATS: dict[str, DType] = {"F64": FLOAT64, "F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+FLOAT8S: dict[str, DType] = {"F8_E4M3": FLOAT8, "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2)}
+INTEGERS = {f"{x.upper()}{8 * n}": np.dtype(f"{x}{n}") for x in "iu" for n in (1, 2, 4, 8)}
+_TYPES = FLOATS | FLOAT8S | INTEGERS | {"F8_E8M0": POWER_OF_TWO}
 _LENGTH_BYTES = 8  # A file starts with the length of its JSON header.
 
 
@@ -29,9 +33,17 @@ class StoredTensor(NamedTuple):
     type_name: str
     shape: tuple[int, ...]
 
+    @property
+    def dtype(self) -> DType:
+        return _TYPES[self.type_name]
+
+    def read_rows(self, rows: slice) -> np.ndarray:
+        """Reads a run of rows, which are counted across all axes but the last."""
+        return self._replace(shape=(math.prod(self.shape[:-1]), self.shape[-1])).read(rows)
+
     def read(self, rows: slice | None = None) -> np.ndarray:
-        """Reads a tensor of floats, or a run of its rows."""
-        dtype, shape, start = FLOATS[self.type_name], self.shape, self.start
+        """Reads the tensor, or a run of its first axis."""
+        dtype, shape, start = self.dtype, self.shape, self.start
         if rows is not None:
             wanted = range(shape[0])[rows]
             start += wanted.start * math.prod(shape[1:]) * dtype.itemsize
@@ -45,7 +57,7 @@ def _tensor(file: PinnedFile, entry: Field, data_start: int) -> StoredTensor:
     if len(offsets) != 2 or offsets[0] > offsets[1]:
         entry["data_offsets"].expect("a start and an end")
     start, end = offsets
-    if type_name in FLOATS and end - start != math.prod(shape) * FLOATS[type_name].itemsize:
+    if type_name in _TYPES and end - start != math.prod(shape) * _TYPES[type_name].itemsize:
         entry.fail(f"{end - start} bytes do not hold {type_name}{list(shape)}")
     return StoredTensor(file, data_start + start, data_start + end, type_name, shape)
 

@@ -257,11 +257,12 @@ class Builder:
         dtype: DType,
         shape: tuple[int, ...],
         digest: bytes | None = None,
+        read_rows: Callable[[slice], np.ndarray] | None = None,
     ) -> Node:
         """Returns a constant. If it is large, `load` is called only when its values are needed."""
         check_shape(shape)
         small = math.prod(shape) <= EAGER_ELEMENTS
-        data = load().tobytes() if small else Weight(load, digest)
+        data = load().tobytes() if small else Weight(load, digest, read_rows)
         return self.emit("constant", data=data, dtype=dtype, shape=shape)
 
     def kept_as_stored(self, x: Node) -> Node:

@@ -30,6 +30,8 @@ class Weight:
 
     load: Callable[[], np.ndarray]
     digest: bytes | None = None  # of the values that `load` is sure to give, if that is known
+    # Gives a run of rows, which are counted across all axes but the last.
+    read_rows: Callable[[slice], np.ndarray] | None = None
 
 
 @dataclass(eq=False, slots=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -17,6 +18,7 @@ from kernweave.contract.script import size_in
 from kernweave.contract.signature import check_requirements
 from kernweave.contract.symbolic import Expr, estimate, evaluate, symbols_of
 from kernweave.contract.text_steps import run_text_step
+from kernweave.ir import parts
 from kernweave.ir.control import is_segmented, live_nodes
 from kernweave.ir.graph import Graph, Node, ancestors
 from kernweave.ir.op import IndexOutOfRange, Sizes
@@ -79,6 +81,68 @@ def evaluate_nodes(
     return [values[root] for root in roots]
 
 
+def _rows_of(constant: Node, box: parts.Box) -> np.ndarray:
+    """Reads a box of a constant, which has whole rows."""
+    read, shape = constant.attrs["data"].read_rows, cast(Sizes, constant.shape[:-1])
+    runs = [parts.flat_run(box[:-1], shape)]
+    if len(runs[0]) > np.prod(parts.shape_of(box[:-1])):  # The rows do not follow one another.
+        matrices = itertools.product(*([range(n, n + 1) for n in run] for run in box[:-2]))
+        runs = [parts.flat_run((*matrix, box[-2]), shape) for matrix in matrices]
+    rows = [read(slice(run.start, run.stop)) for run in runs]
+    return np.reshape(np.concatenate(rows) if rows[1:] else rows[0], parts.shape_of(box))
+
+
+def _computed_part(node: Node, part: parts.Part, operands: list[np.ndarray]) -> np.ndarray:
+    if not all(part.box):
+        return _apply(node, operands, {}, {})
+    if parts.reads_rows(node):
+        return _rows_of(node, part.box)
+    if node.op == "reshape":
+        return parts.reshaped(node, part, *operands)
+    attrs = node.attrs
+    if node.op == "slice" and min(attrs["steps"], default=1) > 0:
+        attrs = attrs | {"starts": (0,) * node.rank}  # The operand's part begins with the slice.
+    return _apply(replace(node, shape=parts.shape_of(part.box), attrs=attrs), operands, {}, {})
+
+
+def evaluate_boxes(wanted: Sequence[tuple[Node, parts.Box]]) -> list[np.ndarray]:
+    """Returns boxes of constant expressions, and computes little of what lies outside them."""
+    roots = [node for node, _ in wanted]
+    is_whole = all(box == parts.whole(node) for node, box in wanted)
+    if is_whole and not any(map(parts.reads_rows, ancestors(roots))):
+        return evaluate_nodes(roots)
+    plan, values = parts.needed(wanted), dict[Node, np.ndarray]()
+    uses = Counter(x for x, _ in itertools.chain(wanted, *(p.operands for p in plan.values())))
+
+    def taken(node: Node, box: parts.Box) -> np.ndarray:
+        uses[node] -= 1
+        held = values[node] if uses[node] else values.pop(node)
+        return np.asarray(held[parts.index_within(plan[node].box, box)])
+
+    for node, part in plan.items():
+        values[node] = _computed_part(node, part, [taken(*x) for x in part.operands])
+    return [taken(*x) for x in wanted]
+
+
+def _in_parts(node: Node, box: parts.Box) -> np.ndarray:
+    """Computes a box of a constant expression a small part at a time."""
+    boxes = parts.boxes_of(node, box)
+    if boxes[1:]:
+        result = np.empty(parts.shape_of(box), node.dtype)
+        for small in boxes:
+            result[parts.index_within(box, small)] = evaluate_boxes([(node, small)])[0]
+        return result
+    if node.op == "reduce" and node.size == 1 and node.attrs["kind"] in ("max", "min"):
+        (x,), everything = node.inputs, tuple(range(node.rank))
+        extremes = [
+            _apply(node, evaluate_boxes([(x, small)]), {}, {})
+            for small in parts.boxes_of(x, parts.whole(x))
+        ]
+        over_all = replace(node, attrs=node.attrs | {"axes": everything})
+        return _apply(over_all, [np.concatenate(extremes)], {}, {}) if everything else extremes[0]
+    return evaluate_boxes([(node, box)])[0]
+
+
 def check_foldable(root: Node) -> None:
     """Refuses a constant expression that is far larger than the data that it is made from.
 
@@ -93,16 +157,35 @@ def check_foldable(root: Node) -> None:
         check_limit(largest, most, "computing a constant takes a tensor of {} elements")
 
 
+def check_stored(node: Node) -> None:
+    """Does what `check_foldable` does, with an error that names the node."""
+    try:
+        check_foldable(node)
+    except ModelError as error:
+        raise ModelError(f"{node.where or node}: {error}") from None
+
+
 def static_value(node: Node) -> np.ndarray:
     """Computes a constant expression."""
     assert node.static
     if isinstance(data := node.attrs.get("data"), bytes):  # the commonest case by far
         return np.frombuffer(data, node.dtype).reshape(cast(Sizes, node.shape))
-    try:
-        check_foldable(node)
-    except ModelError as error:
-        raise ModelError(f"{node.where or node}: {error}") from None
-    return evaluate_nodes([node])[0]
+    check_stored(node)
+    if sum(estimate(x.size) for x in ancestors([node])) <= parts.MOST_HELD:
+        return evaluate_nodes([node])[0]
+    return _in_parts(node, parts.whole(node))
+
+
+def static_part(node: Node, axis: int, start: int, stop: int) -> np.ndarray:
+    """Computes the run from `start` to `stop` of one axis of a constant expression."""
+    box = parts.whole(node)
+    return _in_parts(node, parts.along(box, axis % node.rank, box[axis][start:stop]))
+
+
+def static_pieces(node: Node) -> Iterator[np.ndarray]:
+    """Yields all the values of a constant expression, in small pieces of no set shape or order."""
+    for box in parts.boxes_of(node, parts.whole(node)):
+        yield evaluate_boxes([(node, box)])[0]
 
 
 def _run_with_control_flow(

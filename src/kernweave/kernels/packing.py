@@ -16,7 +16,8 @@ import numpy as np
 from kernweave.contract.symbolic import Dim, ceil_div, estimate
 from kernweave.ir.dtypes import NIBBLES, bits_of
 from kernweave.ir.graph import FLOAT32, DType, Node
-from kernweave.ir.interpreter import evaluate_nodes
+from kernweave.ir.interpreter import evaluate_boxes
+from kernweave.ir.parts import Box, along, boxes_in_order, whole
 from kernweave.passes.precision.headroom import Fit, most_spills, split
 
 
@@ -128,9 +129,17 @@ class Packing:
         pairs = np.ascontiguousarray(lanes.transpose(0, 2, 3, 1)).reshape(-1, 2)
         return np.asarray(pairs[:, 0] | pairs[:, 1] << 4)
 
-    def apply(self, right: Node) -> np.ndarray:
-        """Returns the packed bytes of a constant matrix."""
-        codes, *parts = evaluate_nodes(right.inputs if self.group else [right])
+    def boxes(self, right: Node) -> list[Box]:
+        """Cuts a constant into matrices or runs of panels, whose packed bytes follow in order."""
+        units = dict.fromkeys(range(right.rank - 2), 1)
+        units |= {right.rank - 1: self.width} if self.groups == 1 else {}
+        return [whole(right)] if self.fit else boxes_in_order(right, units)
+
+    def apply(self, right: Node, box: Box | None = None) -> np.ndarray:
+        """Returns the packed bytes of a constant matrix, or of one of its `boxes`."""
+        box, depth = box or whole(right), right.rank - 2
+        stored = right.inputs if self.group else [right]
+        codes, *parts = evaluate_boxes([(x, along(box, depth, whole(x)[depth])) for x in stored])
         return (
             self._with_spills(right, codes, self.fit) if self.fit else self._packed(codes, *parts)
         )

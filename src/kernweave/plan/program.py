@@ -17,8 +17,9 @@ from kernweave.fusion.fuser import fuse
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Graph, Node, labels_of
 from kernweave.ir.indexing import base_of
-from kernweave.ir.interpreter import static_value
+from kernweave.ir.interpreter import check_stored, evaluate_boxes
 from kernweave.ir.ops.products import ends_within_a_word
+from kernweave.ir.parts import Box, flat_parts, whole
 from kernweave.ir.registry import op_of
 from kernweave.ir.segments import Split
 from kernweave.kernels.borrowing import Lender, Twins
@@ -76,11 +77,23 @@ class StoredWeight:
             return self.packing.size(self.node)
         return estimate(self.node.size) * self.node.dtype.itemsize
 
+    def _made(self, node: Node, box: Box) -> np.ndarray:
+        owner, packing = self.node.where or "the model", self.packing
+        with memory_to(f"pack the weights {self.node} of {owner}", UnsupportedError):
+            made = packing.apply(node, box) if packing else evaluate_boxes([(node, box)])[0]
+            return np.ascontiguousarray(made)
+
     def array(self) -> np.ndarray:
-        node, packing = self.node, self.packing
-        owner = node.where or "the model"
-        with memory_to(f"pack the weights {node} of {owner}", UnsupportedError):
-            return np.ascontiguousarray(packing.apply(node) if packing else static_value(node))
+        if not self.packing:
+            check_stored(self.node)
+        return self._made(self.node, whole(self.node))
+
+    def pieces(self) -> list[Callable[[], np.ndarray]]:
+        """Returns functions that make the bytes of `array`, each a small run of them, in order."""
+        if self.packing:
+            return [partial(self._made, self.node, box) for box in self.packing.boxes(self.node)]
+        check_stored(self.node)
+        return [partial(self._made, *part) for part in flat_parts(self.node)]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -17,7 +17,9 @@ _AHEAD_BYTES = 96 << 20  # of results; making one takes several times its size
 _AHEAD_JOBS = 32
 
 
-def in_order(make: Callable[[T], R], jobs: Iterable[T], size: Callable[[T], int]) -> Iterator[R]:
+def in_order(
+    make: Callable[[T], R], jobs: Iterable[T], size: Callable[[T], int]
+) -> Generator[R, None, None]:
     """Yields `make(job)` for each job in order, while threads make the next few results.
 
     `size` gives a result's bytes, which bounds how many are held. The threads help because NumPy

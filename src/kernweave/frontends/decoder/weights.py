@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Protocol
 
 from kernweave.frontends.checkpoint import Checkpoint
@@ -50,5 +49,6 @@ class StoredWeights:
                 f"but the config calls for {list(shape)}"
             )
         self.unused.discard(name)
-        node = self._b.weight(partial(checkpoint.read, stored), checkpoint.dtype(stored), shape)
+        tensor = checkpoint.stored(stored)
+        node = self._b.weight(tensor.read, checkpoint.dtype(stored), shape, None, tensor.read_rows)
         return self._b.cast(node, FLOAT32)

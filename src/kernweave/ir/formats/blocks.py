@@ -92,5 +92,9 @@ def block_weights(b: Builder, format: BlockFormat, shape: tuple[int, ...], read:
     check_shape(shape)
     assert format.block % SHORTEST_BLOCK == 0 == shape[-1] % format.span
     everything = slice(0, math.prod(shape[:-1]))
-    weight = BlockWeight(lambda: read(everything).values(format), format=format, read=read)
+
+    def values(rows: slice = everything) -> np.ndarray:
+        return read(rows).values(format)
+
+    weight = BlockWeight(values, read_rows=values, format=format, read=read)
     return b.emit("constant", data=weight, dtype=FLOAT32, shape=shape)

@@ -16,7 +16,7 @@ from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import BFLOAT16
 from kernweave.ir.graph import FLOAT16, FLOAT32, DType, Node, ancestors
-from kernweave.ir.interpreter import static_value
+from kernweave.ir.interpreter import static_pieces
 from kernweave.ir.registry import is_view
 from kernweave.machine.target import Target
 
@@ -35,7 +35,7 @@ def _chunks(values: np.ndarray) -> Iterator[np.ndarray]:
 
 def _fits(constant: Node, dtype: DType) -> bool:
     with np.errstate(all="ignore"):
-        chunks = _chunks(static_value(constant))
+        chunks = (x for piece in static_pieces(constant) for x in _chunks(piece))
         return all(np.array_equal(x.astype(dtype).astype(FLOAT32), x) for x in chunks)
 
 
