@@ -77,7 +77,7 @@ def _step_bytes(model: DecoderModel, mode: str, context: float) -> float:
     config, shapes = model.config, model.checkpoint.shapes
     layers = sum(np.prod(shape) for name, shape in shapes.items() if ".layers." in name)
     each = 1 if MODES[mode][1] else np.dtype(MODES[mode][0]).itemsize
-    cached = 2 * len(config.is_recurrent) * config.kv_heads * config.head_width * context
+    cached = 2 * sum(x.kv_heads * x.width for x in config.attentions) * context
     return float((layers + config.vocabulary * config.width) * each + 4 * cached)
 
 

@@ -16,15 +16,15 @@ from kernweave.support.errors import KernweaveError
 
 def write_gguf(model: DecoderModel, path: Path, format: str) -> None:
     """Only for timing: it has no tokenizer, and its rotary pairs are left in the other order."""
-    config, layers = model.config, len(model.config.is_recurrent)
+    config, layers = model.config, len(model.config.layers)
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.longest)
     writer.add_embedding_length(config.width)
     writer.add_block_count(layers)
-    writer.add_feed_forward_length(config.mlp_width)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_layer_norm_rms_eps(config.epsilon)
+    writer.add_feed_forward_length(model.checkpoint.shapes["model.layers.0.mlp.up_proj.weight"][0])
+    writer.add_head_count(config.attentions[0].heads)
+    writer.add_head_count_kv(config.attentions[0].kv_heads)
+    writer.add_layer_norm_rms_eps(config.norm.epsilon)
     writer.add_vocab_size(config.vocabulary)
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)

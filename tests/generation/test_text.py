@@ -203,10 +203,10 @@ def test_a_bad_prompt_or_template_is_named(folder, template, prompt, message):
     ("options", "message"),
     [
         ({"model_type": "gemma"}, "model_type: 'gemma' is not supported; Kernweave takes llama"),
-        ({"hidden_act": "gelu"}, "hidden_act: 'gelu' is not supported"),
+        ({"hidden_act": "mish"}, "hidden_act: 'mish' is not supported"),
         ({"use_sliding_window": True}, "use_sliding_window: this option is not supported"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "[1]: 'sliding_attention' is"),
-        ({"rope_scaling": {"type": "yarn"}}, "rope_scaling.type: 'yarn' is not supported"),
+        ({"rope_scaling": {"type": "ntk"}}, "rope_scaling.type: 'ntk' is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type: 'dynamic' is not supported"),
         ({"rope_parameters": {"full_attention": {}}}, "full_attention: this option is not"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor: this option is not supported"),

@@ -9,7 +9,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import kernweave
-from kernweave.frontends.decoder.config import read_config
+from kernweave.frontends.decoder.families import read_config
 from kernweave.frontends.sources import locate
 from tests.helpers.checks import optimised, products_in
 from tests.helpers.language_models import (

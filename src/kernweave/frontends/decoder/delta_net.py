@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Self
 
-from kernweave.frontends.decoder.config import DeltaNet
-from kernweave.frontends.decoder.sequences import TOKENS
-from kernweave.frontends.decoder.step import Step
+from kernweave.frontends.decoder.feed_forward import Activation, read_activation
+from kernweave.frontends.decoder.options import Options
+from kernweave.frontends.decoder.step import RMSNorm, Step, width_of
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
 from kernweave.lowerings.activations import sigmoid, silu
-from kernweave.lowerings.normalisation import inverse_root, rms_norm
+from kernweave.lowerings.normalisation import inverse_root
 from kernweave.support.limits import MOST_WRITTEN_OUT, check_limit
-
-
-def _convolved(step: Step, layer: str, x: Node, net: DeltaNet) -> Node:
-    """Applies the causal convolution and its SiLU. The rows before the step are a state too."""
-    b = step.b
-    check_limit(net.taps, MOST_WRITTEN_OUT, "linear_conv_kernel_dim is {}")
-    weights = step.weight(f"{layer}.linear_attn.conv1d", net.channels, 1, net.taps)
-    weights = b.swap_last(b.reshape(weights, (net.channels, net.taps)))
-    rows = step.sequences.earlier_rows(f"{layer}.window", x, range(net.taps - 1, -1, -1))
-    terms = [b.apply("mul", row, b.narrow(weights, 0, tap, 1)) for tap, row in enumerate(rows)]
-    return silu(b, reduce(partial(b.apply, "add"), terms))
 
 
 def _unit_length(b: Builder, x: Node) -> Node:
@@ -30,9 +21,9 @@ def _unit_length(b: Builder, x: Node) -> Node:
     return b.apply("mul", x, inverse_root(b, square, 1e-6))
 
 
-def _decay(step: Step, module: str, x: Node, heads: int) -> Node:
+def _decay(step: Step, module: str, raw: Node) -> Node:
     """Returns the factor by which each head's state decays at each token."""
-    b, raw = step.b, step.linear(f"{module}.in_proj_a", x, heads)
+    b, heads = step.b, width_of(raw)
     raw = b.apply("add", raw, step.weight(module, heads, name="dt_bias"))
     speed = b.apply("neg", b.apply("exp", step.weight(module, heads, name="A_log")))
     # Softplus, in a form that cannot overflow.
@@ -41,26 +32,61 @@ def _decay(step: Step, module: str, x: Node, heads: int) -> Node:
     return b.apply("exp", b.apply("mul", soft, speed))
 
 
-def delta_net(step: Step, layer: str, x: Node, net: DeltaNet) -> Node:
-    """Returns a layer's Gated DeltaNet."""
-    b, module, (heads, depth, width) = step.b, f"{layer}.linear_attn", net.state_shape
-    mixed = _convolved(step, layer, step.linear(f"{module}.in_proj_qkv", x, net.channels), net)
-    key_channels = net.key_heads * depth
-    queries_and_keys = b.reshape(
-        b.narrow(mixed, 1, 0, 2 * key_channels), (TOKENS, 2 * net.key_heads, depth)
-    )
-    q, k = (
-        b.narrow(_unit_length(b, queries_and_keys), 1, at, net.key_heads)
-        for at in (0, net.key_heads)
-    )
-    v = b.reshape(b.narrow(mixed, 1, 2 * key_channels, heads * width), (TOKENS, heads, width))
-    rate = sigmoid(b, step.linear(f"{module}.in_proj_b", x, heads))
-    decay = _decay(step, module, x, heads)
-    q = b.apply("mul", q, depth**-0.5)
-    readings = step.sequences.delta_scan(f"{layer}.state", q, k, v, decay, rate)
-    activation = silu if net.gate == "silu" else sigmoid
-    gate = activation(b, step.heads(f"{module}.in_proj_z", x, heads, width))
-    gain = step.weight(f"{module}.norm", width)
-    gated = b.apply("mul", rms_norm(b, readings, gain, [2], step.config.epsilon)[0], gate)
-    joined = b.reshape(gated, (TOKENS, heads * width))
-    return step.linear(f"{module}.out_proj", joined, step.config.width)
+@dataclass(frozen=True)
+class DeltaNet:
+    key_heads: int
+    key_width: int
+    value_heads: int
+    value_width: int
+    taps: int  # of the causal convolution
+    activation: Activation  # of the convolution
+    norm: RMSNorm  # of each head's reading
+    gate: Activation = silu  # of the output gate
+
+    @classmethod
+    def read(cls, options: Options) -> Self:
+        key_heads = options.size("linear_num_key_heads")
+        return cls(
+            key_heads,
+            options.size("linear_key_head_dim"),
+            options.size("linear_num_value_heads", multiple_of=key_heads),
+            options.size("linear_value_head_dim"),
+            options.size("linear_conv_kernel_dim"),
+            read_activation(options),
+            RMSNorm(options.number("rms_norm_eps")),
+        )
+
+    def projections(self, step: Step, module: str, x: Node) -> list[Node]:
+        """Returns the queries, keys and values side by side, and raw gates, rates and decays."""
+        keys, values = self.key_heads * self.key_width, self.value_heads * self.value_width
+        widths = {
+            "qkv": 2 * keys + values,
+            "z": values,
+            "b": self.value_heads,
+            "a": self.value_heads,
+        }
+        return [step.linear(f"{module}.in_proj_{name}", x, width) for name, width in widths.items()]
+
+    def _convolved(self, step: Step, layer: str, x: Node) -> Node:
+        """Applies the causal convolution and its activation."""
+        b, channels, taps = step.b, width_of(x), self.taps
+        check_limit(taps, MOST_WRITTEN_OUT, "linear_conv_kernel_dim is {}")
+        weights = step.weight(f"{layer}.linear_attn.conv1d", channels, 1, taps)
+        weights = b.swap_last(b.reshape(weights, (channels, taps)))
+        rows = step.sequences.earlier_rows(f"{layer}.window", x, range(taps - 1, -1, -1))
+        terms = [b.apply("mul", row, b.narrow(weights, 0, tap, 1)) for tap, row in enumerate(rows)]
+        return self.activation(b, reduce(partial(b.apply, "add"), terms))
+
+    def __call__(self, step: Step, layer: str, x: Node) -> Node:
+        b, module, keys = step.b, f"{layer}.linear_attn", self.key_heads * self.key_width
+        mixed, gates, rates, decays = self.projections(step, module, x)
+        mixed = self._convolved(step, layer, mixed)
+        both = _unit_length(b, step.heads(b.narrow(mixed, 1, 0, 2 * keys), 2 * self.key_heads))
+        q, k = (b.narrow(both, 1, first, self.key_heads) for first in (0, self.key_heads))
+        v = step.heads(b.narrow(mixed, 1, 2 * keys, width_of(gates)), self.value_heads)
+        decay = _decay(step, module, decays)
+        q = b.apply("mul", q, self.key_width**-0.5)
+        readings = step.sequences.delta_scan(f"{layer}.state", q, k, v, decay, sigmoid(b, rates))
+        normed = self.norm(step, f"{module}.norm", readings)
+        gated = b.apply("mul", normed, self.gate(b, step.heads(gates, self.value_heads)))
+        return step.linear(f"{module}.out_proj", step.joined(gated), width_of(x))

@@ -10,7 +10,7 @@ from typing import Any
 
 from kernweave.contract.signature import cache_dtype_named
 from kernweave.frontends.checkpoint import Checkpoint
-from kernweave.frontends.decoder.config import read_config
+from kernweave.frontends.decoder.families import read_config
 from kernweave.frontends.hub import HUB, parse_address
 from kernweave.frontends.sources import Content, Source, locate
 from kernweave.support.errors import ModelError, UnsupportedError

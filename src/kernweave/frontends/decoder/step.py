@@ -1,62 +1,81 @@
-"""What all the layers of a step's graph share: its sizes, weights, state and common parts."""
+"""What all the layers of a step's graph share: its weights, sequences and common parts."""
 
 from __future__ import annotations
 
-from kernweave.frontends.decoder.config import DecoderConfig
-from kernweave.frontends.decoder.sequences import TOKENS, Sequences
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from kernweave.frontends.decoder.sequences import Sequences
 from kernweave.frontends.decoder.weights import Weights
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT32, DType, Node
+from kernweave.ir.graph import DType, Node
 from kernweave.ir.origin import Origin
 from kernweave.lowerings.normalisation import rms_norm
-from kernweave.lowerings.rotary import rotary_embedding
+
+
+def width_of(x: Node) -> int:
+    """Returns the length of the last axis, which is fixed throughout a language model."""
+    width = x.shape[-1]
+    assert isinstance(width, int)
+    return width
 
 
 class Step:
     """The graph of one step while it is built. Its methods add the parts that layers share."""
 
-    def __init__(
-        self, b: Builder, config: DecoderConfig, weights: Weights, cache_dtype: DType
-    ) -> None:
-        self.b, self.config, self._weights = b, config, weights
-        self.sequences = Sequences(b, cache_dtype)
+    def __init__(self, b: Builder, weights: Weights, cache_dtype: DType) -> None:
+        self.b, self.weights, self.sequences = b, weights, Sequences(b, cache_dtype)
+
+    def enter(self, module: str) -> None:
+        """Attributes the nodes that are made next to a module."""
+        self.b.origins = (Origin.part(module),)
 
     def weight(self, module: str, *shape: int, name: str = "weight") -> Node:
-        """Returns a module's weight. The nodes that are made next are attributed to that module."""
-        self.b.origins = (Origin.part(module),)
-        return self._weights(f"{module}.{name}", shape)
+        """Enters a module, and returns its weight."""
+        self.enter(module)
+        return self.weights(f"{module}.{name}", shape)
 
-    def linear(self, module: str, x: Node, columns: int) -> Node:
-        b, depth = self.b, x.shape[-1]
-        assert isinstance(depth, int)
-        result = b.emit("matmul", x, b.swap_last(self.weight(module, columns, depth)))
-        if module.rpartition(".")[2] not in self.config.biased:
+    def product(self, x: Node, matrix: Node) -> Node:
+        """Multiplies [rows, depth] by a matrix that is stored as [columns, depth]."""
+        return self.b.emit("matmul", x, self.b.swap_last(matrix))
+
+    def linear(self, module: str, x: Node, columns: int, biased: bool = False) -> Node:
+        result = self.product(x, self.weight(module, columns, width_of(x)))
+        if not biased:
             return result
-        return b.apply("add", result, self.weight(module, columns, name="bias"))
+        return self.b.apply("add", result, self.weight(module, columns, name="bias"))
 
-    def heads(self, module: str, x: Node, count: int, width: int) -> Node:
-        """Returns a linear projection as [tokens, count, width]."""
-        return self.b.reshape(self.linear(module, x, count * width), (TOKENS, count, width))
+    def split_linear(self, module: str, x: Node, widths: Sequence[int]) -> list[Node]:
+        """Applies several projections that a checkpoint stores as one matrix."""
+        matrix = self.weight(module, sum(widths), width_of(x))
+        return [
+            self.product(x, self.b.narrow(matrix, 0, end - width, width))
+            for end, width in zip(accumulate(widths), widths, strict=True)
+        ]
 
-    def norm(self, module: str, x: Node, groups: int = 1) -> Node:
-        """Applies a module's RMSNorm over the last axis.
+    def heads(self, x: Node, count: int) -> Node:
+        """Splits [rows, count * width] into [rows, count, width]."""
+        return self.b.reshape(x, (x.shape[0], count, width_of(x) // count))
 
-        The QSA models store their gains less 1.
-        """
-        b, width = self.b, x.shape[-1]
-        assert isinstance(width, int)
-        gain = b.reshape(self.weight(module, groups * width), (groups, width))
-        if self.config.streams:
+    def joined(self, x: Node) -> Node:
+        """Joins [rows, count, width] into [rows, count * width]."""
+        rows, count, width = x.shape
+        return self.b.reshape(x, (rows, count * width))
+
+    def scaled(self, x: Node, factor: float) -> Node:
+        return x if factor == 1 else self.b.apply("mul", x, factor)
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    epsilon: float
+    gains_less_one: bool = False  # whether the checkpoint stores each gain less 1
+
+    def __call__(self, step: Step, module: str, x: Node, groups: int = 1) -> Node:
+        """Normalises the last axis. Each of `groups` along the axis before has its own gains."""
+        b, width = step.b, width_of(x)
+        gain = b.reshape(step.weight(module, groups * width), (groups, width))
+        if self.gains_less_one:
             gain = b.apply("add", gain, 1)
-        return rms_norm(b, x, gain, [x.rank - 1], self.config.epsilon)[0]
-
-    def rotated(self, x: Node, positions: Node | None = None) -> Node:
-        """Applies the rotary embedding to [rows, heads, width], by default as the tokens lie."""
-        b = self.b
-        with b.attributed_to((Origin.part("rotary_emb"),)):
-            positions = self.sequences.positions if positions is None else positions
-            positions = b.cast(b.reshape(positions, (x.shape[0], 1, 1)), FLOAT32)
-            angles = b.apply("mul", positions, b.constant(self.config.frequencies))
-            cosines, sines = (b.emit("copy", b.apply(op, angles)) for op in ("cos", "sin"))
-        size = 2 * len(self.config.frequencies)
-        return rotary_embedding(b, x, cosines, sines, size, whole_pairs=True)
+        return rms_norm(b, x, gain, [x.rank - 1], self.epsilon)[0]

@@ -31,7 +31,7 @@ class StoredWeights:
     def __init__(self, b: Builder, checkpoint: Checkpoint) -> None:
         self._b, self._checkpoint, self.label = b, checkpoint, checkpoint.label
         self._names = {
-            name.removeprefix("model.").removeprefix("language_model."): name
+            name.removeprefix("model.").removeprefix("language_model.").removeprefix("model."): name
             for name in checkpoint.shapes
         }
         self.unused = set(self._names)
