@@ -90,7 +90,14 @@ class Experts:
         module = f"{layer}.mlp.experts"
         if f"{module}.gate_up_proj" in step.weights:
             return self.stacked(step, module, depth, "gate_up_proj", "down_proj")
-        return self.separate(step, module, depth, "gate_proj", "up_proj", "down_proj")
+        names = ("gate_proj", "up_proj", "down_proj")
+        if f"{module}.gate_proj" in step.weights:  # three tensors hold all the experts, as in GGUF
+            named = zip(names, self._shapes(depth), strict=True)
+            return [step.weight(module, self.count, *shape, name=name) for name, shape in named]
+        return self.separate(step, module, depth, *names)
+
+    def _shapes(self, depth: int) -> list[tuple[int, int]]:
+        return [(self.width, depth), (self.width, depth), (depth, self.width)]
 
     def stacked(self, step: Step, module: str, depth: int, fused: str, down: str) -> list[Node]:
         """Returns the matrices from two tensors that hold all the experts."""
@@ -100,7 +107,7 @@ class Experts:
 
     def separate(self, step: Step, module: str, depth: int, *names: str) -> list[Node]:
         """Returns the matrices from three tensors for each expert."""
-        b, shapes = step.b, [(self.width, depth), (self.width, depth), (depth, self.width)]
+        b, shapes = step.b, self._shapes(depth)
 
         def stack(name: str, shape: tuple[int, int]) -> Node:
             numbers = range(self.count)
