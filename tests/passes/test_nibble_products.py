@@ -33,7 +33,7 @@ def model_of(*arguments):
 
 
 def integer_layers(graph):
-    return sum(x.op == "nibble_product" for x in graph.nodes)
+    return sum(x.op == "block_product" for x in graph.nodes)
 
 
 def check(net, model, graph, compiled):

@@ -14,18 +14,21 @@ from kernweave.loopir.function import I16, POINTER, Type, Value
 from kernweave.machine.micro_kernels import MicroKernel
 from kernweave.machine.target import host_architecture
 
-_PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
-_BYTE_PRODUCTS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+BYTE_PRODUCTS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
-def _added(printer: LineWriter, sums: Value, products: str) -> str:
-    """Adds the products to the sums, and pins the result with an empty `asm`.
+def pinned(printer: LineWriter, type: Type, sums: str) -> str:
+    """Passes a vector of sums through an empty `asm`.
 
     LLVM would otherwise regroup the additions, and run out of registers.
     """
-    vector, register = type_text(sums.type), "v" if printer.x86 else "w"
-    total = printer.temporary(f"add {typed(sums)}, {products}")
-    return f'call {vector} asm sideeffect "", "={register},0"({vector} {total})'
+    vector, register = type_text(type), "v" if printer.x86 else "w"
+    return f'call {vector} asm sideeffect "", "={register},0"({vector} {sums})'
+
+
+def _added(printer: LineWriter, sums: Value, products: str) -> str:
+    return pinned(printer, sums.type, printer.temporary(f"add {typed(sums)}, {products}"))
 
 
 def _as_assembly(printer: LineWriter, element: Type, sums: Value, operands: list[str]) -> str:
@@ -56,13 +59,13 @@ def _as_assembly(printer: LineWriter, element: Type, sums: Value, operands: list
 def _with_intrinsics(printer: LineWriter, element: Type, sums: Value, operands: list[str]) -> str:
     lanes = sums.type.lanes
     if element != I16:
-        halves, intrinsic = I16.of(2 * lanes), f"llvm.x86.{_BYTE_PRODUCTS[lanes]}"
+        halves, intrinsic = I16.of(2 * lanes), f"llvm.x86.{BYTE_PRODUCTS[lanes]}"
         pairs = zip(operands[::2], operands[1::2], strict=True)
         total, *others = (printer.temporary(printer.extern(intrinsic, halves, *x)) for x in pairs)
         for other in others:
             total = printer.temporary(f"add {type_text(halves)} {total}, {other}")
         operands = [f"{type_text(halves)} {x}" for x in (total, "splat (i16 1)")]
-    products = printer.extern(f"llvm.x86.{_PAIR_PRODUCTS[lanes]}", sums.type, *operands)
+    products = printer.extern(f"llvm.x86.{PAIR_PRODUCTS[lanes]}", sums.type, *operands)
     return _added(printer, sums, printer.temporary(products))
 
 

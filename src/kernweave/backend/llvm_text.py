@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from kernweave.backend.byte_words import add_halves_text, dot_halves_text, look_up_text
 from kernweave.backend.dots import dot_text
 from kernweave.backend.hoisting import Hoisting
 from kernweave.backend.line_writer import LineWriter
@@ -96,6 +97,21 @@ class Printer(LineWriter):
 
     def _print_dot(self, item: Instruction, sums: Value, *words: Value) -> str:
         return dot_text(self, item.detail, sums, words)
+
+    def _print_dot_halves(self, item: Instruction, *words: Value) -> str:
+        """x86 only: multiplies unsigned by signed bytes, and adds each pair of products in 16 bits.
+
+        That sum saturates. Adding it to the halves of a third operand wraps around.
+        """
+        return dot_halves_text(self, *words)
+
+    def _print_add_halves(self, item: Instruction, x: Value) -> str:
+        """x86 only: adds the two signed halves of each word."""
+        return add_halves_text(self, x)
+
+    def _print_look_up(self, item: Instruction, x: Value) -> str:
+        """Replaces each byte, which is below 16, with that entry of the detail."""
+        return look_up_text(self, item.detail, x)
 
     def _matrices(self, item: Instruction) -> MatrixText:
         return matrix_text(self, self.symbol_of, item.detail.kernel)

@@ -8,11 +8,12 @@ from typing import NamedTuple, TypeAlias
 from kernweave.fusion.groups import Group
 from kernweave.ir.ops.windows import is_stencil
 from kernweave.kernels.cpu.attention import block_scores, causal, delta_scan, on_engine
+from kernweave.kernels.cpu.blocks import lookup, product, rounding
 from kernweave.kernels.cpu.forests import sweep, walk
 from kernweave.kernels.cpu.loops import joining, planes, reduction, scan, scatter, stencil
 from kernweave.kernels.cpu.loops.map import generate_map
 from kernweave.kernels.cpu.order import compaction, sorting, suppression, top_k
-from kernweave.kernels.cpu.product import nibbles, recurrence, winograd
+from kernweave.kernels.cpu.product import recurrence, winograd
 from kernweave.kernels.cpu.product.generate import generate_product
 from kernweave.kernels.emitter import Context, Kernel
 from kernweave.kernels.gpu import attention as gpu_attention
@@ -42,7 +43,9 @@ GENERATORS = {
     "matmul": Generators(generate_product, gpu_product.generate_product),
     "conv": Generators(generate_product, gpu_product.generate_product),
     "routed_matmul": Generators(generate_product),
-    "nibble_product": Generators(nibbles.generate_nibble_product),
+    "round_rows": Generators(rounding.generate_round_rows),
+    "block_product": Generators(product.generate_block_product),
+    "block_lookup": Generators(lookup.generate_block_lookup),
     "pool": _STENCIL,
     "conv_planes": Generators(planes.generate_planes),
     "pool_planes": Generators(planes.generate_planes),

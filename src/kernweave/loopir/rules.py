@@ -199,6 +199,12 @@ def _dot(item: Instruction, sums: Value, *words: Value) -> Type:
     return sums.type
 
 
+def _words(item: Instruction, first: Value, *others: Value) -> Type:
+    are_alike = first.type.of(1) == I32 and all(x.type == first.type for x in others)
+    require(are_alike and first.type.lanes > 1, "its operands must be equal vectors of i32")
+    return first.type
+
+
 def _matrix(registers: int, operands: tuple[Type, ...] = (), result: Type | None = None) -> Rule:
     """Makes the rule of an instruction that names so many registers of a matrix engine."""
 
@@ -339,6 +345,8 @@ RULES: dict[str, Rule] = {
     "fraction": _fixed((_ZMM,), _ZMM, "cpu"),
     "scale": _fixed((_ZMM, _ZMM), _ZMM, "cpu"),
     "dot": Rule(range(3, _UNLIMITED, 2), _dot, "cpu"),
+    "dot_halves": Rule([2, 3], _words, "cpu"),
+    **dict.fromkeys(("add_halves", "look_up"), Rule([1], _words, "cpu")),
     "rough_exp2": _fixed((F32,), F32, "gpu"),
     # Matrix engines
     "matrix_granted": _matrix(0, result=BIT),

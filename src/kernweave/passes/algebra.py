@@ -12,6 +12,7 @@ from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
 from kernweave.ir.graph import FLOAT32, Graph, Node, origins_of
 from kernweave.ir.interpreter import static_value
 from kernweave.passes.choices import Choose, by_default
+from kernweave.passes.precision.block_rows import block_rows, has_blocks
 
 _MOST_MERGED = 1 << 24  # weights, which are held at once while they are packed
 
@@ -53,7 +54,7 @@ def fold_scales(graph: Graph) -> Graph:
     affine: dict[Node, tuple[Node, Node | None]] = {}
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
-        if _has_float_weights(node):
+        if _has_float_weights(node) and not has_blocks(node.inputs[1]):
             affine[node] = b.emit(node.op, *(new[x] for x in node.inputs), **node.attrs), None
             return affine[node][0]
         if node.op not in ("mul", "add") or node.inputs[0] not in affine:
@@ -88,14 +89,15 @@ def _with_bias(graph: Graph, product: Node) -> tuple[Node, Node | None]:
 
 def _projection_families(graph: Graph) -> list[list[Node]]:
     """Finds the sets of two or more products that multiply one tensor by constant matrices."""
-    by_input: dict[Node, list[list[Node]]] = defaultdict(lambda: [[]])
+    by_input: dict[object, list[list[Node]]] = defaultdict(lambda: [[]])
     for node in graph.nodes:
         if node.op != "matmul" or not _has_float_weights(node) or node.inputs[1].rank != 2:
             continue
         # Merging would cost a product its own epilogue, so only those that have none are taken.
         users = graph.users[_with_bias(graph, node)[0]]
         if all(x and x.op in ("reshape", "transpose") for x in users):
-            families = by_input[node.inputs[0]]
+            blocks = block_rows(node.inputs[1])  # Those of different formats stay apart.
+            families = by_input[node.inputs[0], blocks and frozenset(blocks.kinds())]
             if sum(estimate(x.inputs[1].size) for x in (*families[-1], node)) > _MOST_MERGED:
                 families.append([])
             families[-1].append(node)

@@ -36,7 +36,7 @@ class BlockFormat:
     table: tuple[int, ...] | None = None  # sixteen int8 values. Without it a code stands for itself
     group: int = 1
     scales: DType = FLOAT16  # or float32, bfloat16 or a power of two
-    minima: DType | None = None
+    minima: DType | None = None  # With uint8 they are zero points, and count in units of the scale.
 
     @property
     def span(self) -> int:
@@ -72,7 +72,8 @@ class Blocks(NamedTuple):
         values = levels[self.codes].reshape(len(self.codes), -1, format.block)
         values *= for_each_block(self.scales, self.steps)
         if self.minima is not None:
-            values -= for_each_block(self.minima, self.minimum_steps)
+            unit = self.scales.astype(FLOAT32) if format.minima == np.uint8 else 1
+            values -= for_each_block(self.minima.astype(FLOAT32) * unit, self.minimum_steps)
         return np.asarray(values.reshape(self.codes.shape))
 
 

@@ -28,6 +28,7 @@ from kernweave.ir.ops.formats import HADAMARD_BLOCK
 from kernweave.ir.ops.windows import has_narrow_groups
 from kernweave.ir.registry import op_of
 from kernweave.machine.target import Target
+from kernweave.passes.precision.block_layers import block_layer
 from kernweave.passes.precision.coded import (
     WHOLE,
     Coded,
@@ -267,6 +268,8 @@ class Narrower:
         """Returns a replacement for the node, whose operands have to belong to the builder `b`."""
         if node.op in ("matmul", "conv") and node.dtype == INT32 and not node.static:
             return self._given_integers(b, node)
+        if is_layer(node) and (on_blocks := block_layer(b, node, self._target)):
+            return on_blocks
         if self.converts(node) and (converted := self.converted(b, node)):
             return converted
         if node.op == "matmul" and node.dtype == FLOAT32 and not node.inputs[1].static:

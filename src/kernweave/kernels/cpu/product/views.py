@@ -11,13 +11,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 
-from kernweave.contract.symbolic import Dim, Shape, ceil_div, minimum, product, unravel
+from kernweave.contract.symbolic import Dim, Shape, ceil_div, product, unravel
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.indexing import base_of, element_steps
 from kernweave.ir.ops.windows import Window
+from kernweave.kernels.cpu.routing import Routing
 from kernweave.kernels.emitter import Emitter
 from kernweave.kernels.packing import Packing
-from kernweave.loopir.function import F32, I64, Value, word_type
+from kernweave.loopir.function import F32, Value, word_type
 from kernweave.passes.precision.headroom import Fit
 
 
@@ -160,41 +161,19 @@ class ConvView(ProductView):
 
 
 class RoutedView(ProductView):
-    """A matmul in which each row picks its own matrix, as in a mixture of experts.
-
-    The rows that pick the same matrix form one product, so that each matrix is read only once. The
-    batch has a product for each matrix. If there are fewer rows than matrices, it has one for each
-    row instead, which is empty unless that row is the first to pick its matrix.
-    """
+    """A matmul in which each row picks its own matrix, as in a mixture of experts."""
 
     def __init__(self, e: Emitter, node: Node) -> None:
         super().__init__(e, node)
-        self.picks, (self.matrices, depth, self.columns) = node.inputs[2], self.right.shape
-        self.run_length = depth // self.dot
-        self.rows, self.batch = (self.picks.size,), (minimum(self.matrices, self.picks.size),)
-        self.picking_rows = e.scratch(8 * self.picks.size + 8)
-
-    def _pick(self, row: Value) -> Value:
-        index = unravel(self.e.indices.bind(row, self.picks.size), self.picks.shape)
-        return self.e.read(self.picks, index).to(I64)
+        picks, (matrices, depth, self.columns) = node.inputs[2], self.right.shape
+        self.run_length, self.routing = depth // self.dot, Routing(e, picks, matrices)
+        self.rows, self.batch = (picks.size,), (self.routing.batches,)
 
     def matrix_and_rows(self, number: Dim) -> tuple[Dim, Dim]:
-        f, indices = self.e.f, self.e.indices
-        place, rows, count = indices.value(number), indices.value(self.picks.size), f.variable(0)
-        by_row = rows < indices.value(self.matrices)
-        matrix = f.select(by_row, self._pick(place), place)
-        with f.loop(0, rows) as row:
-            f.store(self.picking_rows.at(count.get(), I64), row)
-            count.set(count.get() + self._pick(row).eq(matrix).to(I64))
-        # An earlier row that picks the same matrix has a product that covers this row too.
-        is_repeat = by_row & f.load(self.picking_rows, I64).ne(place)
-        taken = f.select(is_repeat, 0, count.get())
-        return indices.bind(matrix, self.matrices), indices.bind(taken, self.picks.size + 1)
+        return self.routing.matrix_and_rows(number)
 
     def _picking_row(self, row: Shape) -> Shape:
-        """Returns the index, in the op's own tensors, of one of this product's rows."""
-        number = self.e.f.load(self.picking_rows.at(self.e.indices.value(row[0]), I64), I64)
-        return unravel(self.e.indices.bind(number, self.picks.size), self.picks.shape)
+        return self.routing.index(self.e.indices.value(row[0]))
 
     def row_address(self, batch: Shape, row: Shape, run: Dim) -> Value:
         return self.e.address(self.left, (*self._picking_row(row), 0))

@@ -1,0 +1,1 @@
+"""The kernels of layers whose weights are quantised in blocks."""

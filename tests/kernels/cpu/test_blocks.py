@@ -1,0 +1,145 @@
+"""Layers on weights that are quantised in blocks, against the floats that those stand for."""
+
+import numpy as np
+import pytest
+
+from kernweave.contract.symbolic import Symbol
+from kernweave.driver.compiling import compile_graph
+from kernweave.driver.options import CompileOptions
+from kernweave.driver.pipeline import Build, plan_graph
+from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import BFLOAT16, POWER_OF_TWO, UINT8
+from kernweave.ir.formats.blocks import BlockFormat, Blocks, block_weights
+from kernweave.ir.graph import FLOAT16, FLOAT32, INT64
+from kernweave.ir.interpreter import interpret
+from kernweave.machine.target import resolve_target
+from kernweave.passes.pipeline import optimise
+from kernweave.passes.precision.request import FULL
+from kernweave.support.errors import InputError, UnsupportedError
+from tests.helpers.checks import assert_close
+
+ROWS = Symbol("rows").expr
+WIDE_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+FLOAT_TABLE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+FORMATS = {
+    format.name: format
+    for format in (
+        BlockFormat("8 bits", 8, 32, 128),
+        BlockFormat("4 bits", 4, 32, 8),
+        BlockFormat("two levels", 5, 32, group=4, minima=FLOAT16),
+        BlockFormat("short blocks", 6, 16, 32, group=8),
+        BlockFormat("wide table", 4, 32, table=WIDE_TABLE, group=2),
+        BlockFormat("powers of two", 4, 32, table=FLOAT_TABLE, scales=POWER_OF_TWO),
+        BlockFormat("2 bits", 2, 16, group=3, minima=FLOAT16),
+        BlockFormat("zero points", 3, 16, scales=BFLOAT16, minima=UINT8),
+        BlockFormat("long blocks", 8, 128, scales=FLOAT32, minima=FLOAT32),
+    )
+}
+UNLIKE = ["8 bits", "two levels", "wide table"]
+
+
+def random_weights(b, format, *shape):
+    """Returns the constant and its values. Its first rows hold only the extreme codes."""
+    rng, (count, depth) = np.random.default_rng(shape), (np.prod(shape[:-1]), shape[-1])
+    codes = rng.integers(0, 1 << format.bits, (count, depth), np.uint8)
+    codes[0], codes[1] = 0, (1 << format.bits) - 1
+    spans, steps = (count, depth // format.span), (count, depth // format.block)
+    has_minima, has_steps = format.minima is not None, format.group > 1
+    blocks = Blocks(
+        codes,
+        rng.uniform(0.5, 2, spans).astype(format.scales),
+        rng.uniform(0, 7, spans).astype(format.minima) if has_minima else None,
+        rng.integers(-128, 128, steps, np.int8) if has_steps else None,
+        rng.integers(0, 256, steps, np.uint8) if has_steps and has_minima else None,
+    )
+    return block_weights(b, format, shape, blocks.rows), blocks.values(format).reshape(shape)
+
+
+def compiled(graph, target="cpu", threads=2):
+    return compile_graph(graph, CompileOptions(target=target, threads=threads))
+
+
+def check_format(format, target):
+    b, depth, columns = Builder(), 3 * max(format.span, 48 if format.block == 16 else 0), 43
+    table, values = random_weights(b, format, columns, depth)
+    product = b.emit("matmul", b.input("x", FLOAT32, (ROWS, depth)), b.swap_last(table))
+    found = b.emit("gather", table, b.input("picks", INT64, (4,)), axis=0)
+    graph = b.graph({"product": b.apply("neg", product), "found": found})
+    model, lowered = compiled(graph, target), optimise(graph, resolve_target(target))
+    x = np.random.default_rng(0).normal(size=(300, depth)).astype(FLOAT32)
+    # Rows of equal numbers and of equal pairs come nearest to overflowing a 16-bit sum.
+    x[0], x[1], x[2], x[3] = 1, -1, np.arange(depth) % 32 < 2, 0
+    feed = {"x": x, "picks": np.array([42, 0, -2, 17])}
+    got, want = model.run(feed), interpret(lowered, feed)
+    assert_close(got, want)
+    assert_close(got, {"product": -x @ values.T, "found": want["found"]}, 0.02)
+    np.testing.assert_allclose(got["found"], values[feed["picks"]], 1e-6, 1e-4)
+    for rows in (0, 1, 2, 3, 9, 13, 19):
+        np.testing.assert_array_equal(
+            model.run(feed | {"x": x[:rows]})["product"], got["product"][:rows]
+        )
+    # A single 1 is rounded exactly, so the product has to give back the weights.
+    exact = model.run(feed | {"x": np.eye(depth, dtype=FLOAT32)})["product"]
+    assert_close({"w": exact}, {"w": -values.T}, 1e-6)
+    return model, feed
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format(name):
+    model, feed = check_format(FORMATS[name], "cpu")
+    feed["x"][5, 7], feed["x"][6, 40] = np.nan, np.inf
+    is_finite = np.isfinite(model.run(feed)["product"][4:8])
+    assert is_finite.sum(1).tolist() == [43, 0, 0, 43]
+    with pytest.raises(InputError, match="43"):
+        model.run(feed | {"picks": np.array([0, 1, 2, 43])})
+
+
+def test_each_target(target):
+    check_format(FORMATS["wide table"], target)
+
+
+@pytest.mark.parametrize("name", UNLIKE)
+@pytest.mark.parametrize("integer_form", ["uint8", "int8"], indirect=True)
+def test_each_instruction(name, integer_form):
+    check_format(FORMATS[name], "cpu")
+
+
+def test_experts():
+    b = Builder()
+    both, values = random_weights(b, FORMATS["4 bits"], 5, 2 * 24, 64)
+    odd_rows = b.swap_last(b.narrow(both, 1, 1, 24, 2))
+    x, picks = b.input("x", FLOAT32, (ROWS, 1, 64)), b.input("scores", FLOAT32, (ROWS, 5))
+    picks = b.emit("top_k", picks, count=2)
+    y = b.emit("routed_matmul", b.broadcast(x, (ROWS, 2, 64)), odd_rows, picks)
+    model, rng = compiled(b.graph({"y": y})), np.random.default_rng(0)
+    for rows in (1, 2, 7, 400):
+        x, scores = (rng.normal(size=(rows, *n)).astype(FLOAT32) for n in ((1, 64), (5,)))
+        want = (values[np.sort(np.argsort(-scores)[:, :2]), 1::2] * x[:, None]).sum(-1)
+        assert_close(model.run({"x": x, "scores": scores}), {"y": want}, 0.02)
+
+
+def test_joined_and_reordered_weights_are_read_as_stored():
+    b, rng, target = Builder(), np.random.default_rng(0), resolve_target("x86-64-v3")
+    names = ["4 bits", "4 bits", "8 bits"]
+    parts, values = zip(
+        *(random_weights(b, FORMATS[x], 32 + n, 64) for n, x in enumerate(names)), strict=True
+    )
+    rows, order = np.r_[rng.permutation(65), 65:99], rng.permutation(64)
+    weights = b.emit("gather", b.concat(parts, 0), b.constant(rows), axis=0)
+    weights = b.swap_last(b.emit("gather", weights, b.constant(order), axis=1))
+    x = b.input("x", FLOAT32, (64, 64))
+    graph = optimise(b.graph({"y": b.apply("mul", b.emit("matmul", x, weights), 3)}), target)
+    assert sum(x.op == "block_product" for x in graph.nodes) == 2
+    want = 3 * np.concatenate(values)[rows][:, order].T
+    assert_close(interpret(graph, {"x": np.eye(64, dtype=FLOAT32)}), {"y": want}, 1e-6)
+    with pytest.raises(UnsupportedError, match="cannot be read as stored"):
+        optimise(b.graph({"y": b.emit("matmul", x, b.apply("exp", weights))}), target)
+
+
+def test_a_tied_table_is_stored_once():
+    b = Builder()
+    table, _ = random_weights(b, FORMATS["4 bits"], 512, 64)
+    found = b.emit("gather", table, b.input("picks", INT64, (ROWS,)), axis=0)
+    graph = b.graph({"y": b.emit("matmul", found, b.swap_last(table))})
+    program = plan_graph(graph, Build(resolve_target("x86-64-v3"), FULL))
+    assert sum(weight.size for weight in program.weights) == 512 * 64 * 4.5 / 8
