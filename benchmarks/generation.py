@@ -1,119 +1,167 @@
-"""Prefill and decode against llama.cpp, whose `llama-bench` has to be installed."""
+"""Prefill and decoding against llama.cpp, on the same GGUF files.
+
+The first run builds llama.cpp for this processor, which needs CMake and a C++ compiler, and makes
+the files. `LLAMA_CPP_BUILD` may name a build folder of the same release instead.
+"""
 
 from __future__ import annotations
 
 import argparse
-import shutil
+import multiprocessing
 import sys
-import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-import ml_dtypes
+import gguf
 import numpy as np
-from safetensors.numpy import save_file
 
+from benchmarks import llama_cpp
 from benchmarks.arguments import positive
-from benchmarks.llama_cpp import LlamaBench, write_gguf
+from benchmarks.gguf_files import MODELS, gguf_file
 from kernweave import Decoder, KernweaveError
 from kernweave.backend.peaks import measure_peaks
-from kernweave.frontends.decoder.model import CONFIG, DecoderModel, locate_config
 from kernweave.reports.display import table
 from kernweave.timing.race import Estimate
 
-# Each mode's type in our checkpoint, our precision and llama.cpp's format.
-MODES = {
-    "f32": (np.float32, None, "F32"),
-    "bf16": (ml_dtypes.bfloat16, None, "BF16"),
-    "int8": (np.float32, "int8", "Q8_0"),
-}
-HEADS = ["mode", "stage", "tokens/s", "llama.cpp", "ratio", "spread", "GB/s", "of the peak"]
+HEADS = ["model", "type", "stage", "tokens/s", "llama.cpp", "flash", "ratio", "spread"]
+HEADS += ["GB/s", "peak GB/s", "of the peak"]
+_TOKENS_BELOW = 32768  # the smallest vocabulary
+# A setting of the peer is dropped if its first turn is this much slower than the other's, and takes
+# more than this many seconds.
+_SLOWER, _LONG_TURN = 1.1, 2.0
+_REST = 0.05  # seconds between turns, in which the last engine's threads go to sleep
+
+Timer = Callable[[], float]
+_timers: dict[tuple[str, bool], Timer] = {}  # of the engine in this process, by stage and setting
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="of the type llama")
-    add("--llama-bench", default="llama-bench", metavar="PROGRAM")
-    add("--modes", nargs="+", choices=MODES, default=list(MODES))
+    add("--models", nargs="+", choices=MODELS, default=["smollm2-135m", "dense-1b", "moe"])
+    add("--types", nargs="+", default=["Q8_0", "Q4_0", "Q4_K_M"], help="of llama-quantize")
+    add("--stages", nargs="+", choices=["prefill", "decode"], default=["prefill", "decode"])
     add("--prompt", type=positive, default=512, help="tokens of prefill (default: 512)")
-    add("--generate", type=positive, default=128, help="tokens of decode (default: 128)")
+    add("--generate", type=positive, default=32, help="tokens of decoding (default: 32)")
     add("--depth", type=int, default=0, help="tokens of context before either (default: 0)")
     add("--threads", type=positive, default=2, help="for both engines (default: 2)")
-    add("--rounds", type=positive, default=7, help="alternating rounds a row (default: 7)")
+    add("--rounds", type=positive, default=9, help="the most alternating rounds (default: 9)")
+    add("--seconds", type=float, default=12, help="ends a row after 3 rounds (default: 12)")
     return parser.parse_args()
 
 
-def _decoder(model: DecoderModel, mode: str, folder: Path, threads: int) -> Decoder:
-    """Narrow weights are read as they are, so the checkpoint is stored in the mode's type."""
-    (dtype, precision, _), checkpoint = MODES[mode], model.checkpoint
-    shutil.copy(model.folder / CONFIG, folder)
-    weights = {name: checkpoint.read(name).astype(dtype) for name in checkpoint.shapes}
-    save_file(weights, folder / "model.safetensors")
-    return Decoder(folder, precision=precision, threads=threads)
+@cache
+def _decoder(path: Path, threads: int) -> Decoder:
+    return Decoder(path, threads=threads)
 
 
-def _our_rate(decoder: Decoder, prompt: int, generated: int, depth: int) -> Callable[[], float]:
+def _our_timer(
+    path: Path, threads: int, before: list[int], steps: Sequence[list[int]], _: bool
+) -> Timer:
     """As `llama-bench` does it: random tokens, no sampling or speculation, one cache reused."""
-    state, count = decoder.start(), prompt + generated
-    tokens = np.random.default_rng(0).integers(0, 1000, depth + count).tolist()
-    steps = [tokens[depth:]] if prompt else [[token] for token in tokens[depth:]]
-    state.feed(tokens)
+    state = _decoder(path, threads).start()
+    if before:
+        state.feed(before)
 
-    def rate() -> float:
-        state.trim(count)
+    def seconds() -> float:
+        state.trim(len(state) - len(before))
         start = time.perf_counter()
         for step in steps:
             state.feed(step)
-        return count / (time.perf_counter() - start)
+        return time.perf_counter() - start
 
-    return rate
-
-
-def _step_bytes(model: DecoderModel, mode: str, context: float) -> float:
-    """The weights that one step of decoding has to read, and the cache."""
-    config, shapes = model.config, model.checkpoint.shapes
-    layers = sum(np.prod(shape) for name, shape in shapes.items() if ".layers." in name)
-    each = 1 if MODES[mode][1] else np.dtype(MODES[mode][0]).itemsize
-    cached = 2 * sum(x.kv_heads * x.width for x in config.attentions) * context
-    return float((layers + config.vocabulary * config.width) * each + 4 * cached)
+    return seconds
 
 
-def _rows(
-    model: DecoderModel, mode: str, given: argparse.Namespace, folder: Path
-) -> list[list[str]]:
-    decoder, rows = _decoder(model, mode, folder, given.threads), []
-    write_gguf(model, folder / "model.gguf", MODES[mode][2])
-    peer = LlamaBench(given.llama_bench, folder / "model.gguf", given.threads)
-    for stage, prompt, generated in (("prefill", given.prompt, 0), ("decode", 0, given.generate)):
-        counts = prompt, generated, given.depth
-        rates = [_our_rate(decoder, *counts)]
-        rates += [partial(peer.rate, *counts, flash) for flash in (False, True)]
-        rounds = np.array([[rate() for rate in rates] for _ in range(given.rounds)])
-        medians = np.median(rounds, 0)
-        best = 1 + medians[1:].argmax()  # llama.cpp with or without flash attention
-        ratio = Estimate.of(rounds[:, 0] / rounds[:, best])
-        row = [mode, stage, f"{medians[0]:.0f}", f"{medians[best]:.0f}"]
-        row += [f"{ratio.median:.2f}x", f"{ratio.spread:.0%}"]
-        traffic = medians[0] * _step_bytes(model, mode, given.depth + given.generate / 2)
-        if stage == "decode":
-            row += [f"{traffic / 1e9:.1f}", f"{traffic / measure_peaks(given.threads)[1]:.0%}"]
-        rows.append(row + [""] * (len(HEADS) - len(row)))
-        print(*row, sep="  ", file=sys.stderr)
-    return rows
+def _prepare(key: tuple[str, bool], make: Callable[..., Timer], *arguments: Any) -> None:
+    _timers[key] = make(*arguments, key[1])
+
+
+def _seconds(key: tuple[str, bool]) -> float:
+    time.sleep(_REST)
+    return _timers[key]()
+
+
+def token_bytes(path: Path, context: float) -> float:
+    """The bytes of the file that one step of decoding reads, and of a float32 KV cache."""
+    reader = gguf.GGUFReader(path)
+    tensors = {tensor.name: tensor for tensor in reader.tensors}
+    architecture = reader.fields["general.architecture"].contents()
+    total = 0.0
+    for name, tensor in tensors.items():
+        share = 1.0
+        if name == "token_embd.weight" and "output.weight" in tensors:
+            share = 1 / int(tensor.shape[1])
+        elif "_exps." in name:
+            chosen = reader.fields[f"{architecture}.expert_used_count"].contents()
+            share = chosen / int(tensor.shape[2])
+        elif name.endswith((".attn_k.weight", ".attn_v.weight")):
+            total += 4 * int(tensor.shape[1]) * context
+        total += share * tensor.n_bytes
+    return total
+
+
+def _race(
+    ours: ProcessPoolExecutor, peer: ProcessPoolExecutor, stage: str, given: argparse.Namespace
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Returns each round's seconds for us and for the peer, and the peer's faster setting.
+
+    The first round warms up, and shows whether one of the peer's settings is clearly slower.
+    """
+
+    def turn(engine: ProcessPoolExecutor, flash: bool = False) -> float:
+        return engine.submit(_seconds, (stage, flash)).result()
+
+    turn(ours)
+    first = {flash: turn(peer, flash) for flash in (False, True)}
+    settings = [x for x in first if first[x] < max(_SLOWER * min(first.values()), _LONG_TURN)]
+    rounds: list[list[float]] = []
+    while len(rounds) < given.rounds and (len(rounds) < 3 or np.sum(rounds) < given.seconds):
+        rounds.append([turn(ours), *(turn(peer, flash) for flash in settings)])
+    own, *others = np.transpose(rounds)
+    best = int(np.median(others, 1).argmin())
+    return own, others[best], settings[best]
+
+
+def _rows(model: str, type: str, given: argparse.Namespace) -> list[list[str]]:
+    path, rows, rng = gguf_file(model, type), [], np.random.default_rng(0)
+    before = rng.integers(_TOKENS_BELOW, size=given.depth).tolist()
+    shapes = {"prefill": (1, given.prompt), "decode": (given.generate, 1)}
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as peer:
+        for stage in sorted(given.stages):  # Decoding comes first, and pages the weights in.
+            steps = rng.integers(_TOKENS_BELOW, size=shapes[stage])
+            work = path, given.threads, before, steps.tolist()
+            loads = [ours.submit(_prepare, (stage, False), _our_timer, *work)]
+            loads += [
+                peer.submit(_prepare, (stage, flash), llama_cpp.timer, *work)
+                for flash in (False, True)
+            ]
+            for load in loads:
+                load.result()
+            peak = measure_peaks(given.threads)[1] if stage == "decode" else 0
+            own, other, flash = _race(ours, peer, stage, given)
+            rate, ratio = steps.size / np.median(own), Estimate.of(other / own)
+            row = [model, type, stage, f"{rate:.1f}", f"{steps.size / np.median(other):.1f}"]
+            row += ["on" if flash else "off", f"{ratio.median:.2f}x", f"{ratio.spread:.0%}"]
+            if peak:
+                peak = max(peak, measure_peaks(given.threads)[1])
+                traffic = rate * token_bytes(path, given.depth + given.generate / 2)
+                row += [f"{traffic / 1e9:.1f}", f"{peak / 1e9:.1f}", f"{traffic / peak:.0%}"]
+            print(*row, sep="  ", file=sys.stderr)
+            rows.append(row + [""] * (len(HEADS) - len(row)))
+    return rows[::-1]
 
 
 def main() -> None:
-    given, lines = _parse(), []
-    if not shutil.which(given.llama_bench):
-        raise KernweaveError(f"{given.llama_bench} was not found; it comes with llama.cpp")
-    model = DecoderModel(locate_config(given.model))
-    for mode in given.modes:
-        with tempfile.TemporaryDirectory(prefix="kernweave-") as folder:
-            lines += _rows(model, mode, given, Path(folder))
-    print(table([HEADS, *lines], "<<" + ">" * (len(HEADS) - 2)))
+    given = _parse()
+    llama_cpp.build()
+    rows = [row for x in given.models for type in given.types for row in _rows(x, type, given)]
+    print(table([HEADS, *rows], "<<<" + ">" * (len(HEADS) - 3)))
 
 
 if __name__ == "__main__":

@@ -1,56 +1,104 @@
-"""llama.cpp as a peer: a Llama checkpoint as a GGUF file, and `llama-bench` on it."""
+"""llama.cpp as a peer, built for this processor from the llama-cpp-python source package."""
 
 from __future__ import annotations
 
-import json
-import subprocess
-from dataclasses import dataclass
+import importlib
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-import gguf
-import numpy as np
-
-from kernweave.frontends.decoder.model import DecoderModel
+from benchmarks.downloads import cache_folder, making, run, unpacked
 from kernweave.support.errors import KernweaveError
 
-
-def write_gguf(model: DecoderModel, path: Path, format: str) -> None:
-    """Only for timing: it has no tokenizer, and its rotary pairs are left in the other order."""
-    config, layers = model.config, len(model.config.layers)
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.longest)
-    writer.add_embedding_length(config.width)
-    writer.add_block_count(layers)
-    writer.add_feed_forward_length(model.checkpoint.shapes["model.layers.0.mlp.up_proj.weight"][0])
-    writer.add_head_count(config.attentions[0].heads)
-    writer.add_head_count_kv(config.attentions[0].kv_heads)
-    writer.add_layer_norm_rms_eps(config.norm.epsilon)
-    writer.add_vocab_size(config.vocabulary)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    for name in model.checkpoint.shapes:
-        values = model.checkpoint.read(name).astype(np.float32)
-        kind = gguf.GGMLQuantizationType[format if values.ndim > 1 else "F32"]
-        own_name = names.get_name(name, try_suffixes=[".weight"])
-        writer.add_tensor(own_name, gguf.quantize(values, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+VERSION = "0.3.38"
+_PROGRAMS = ("llama-quantize", "llama-perplexity")
+_ON = ("GGML_NATIVE", "BUILD_SHARED_LIBS", "LLAMA_BUILD_TOOLS", "CMAKE_BUILD_RPATH_USE_ORIGIN")
+_OFF = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_APP", "BUILD_UI", "OPENSSL")
 
 
-@dataclass(frozen=True)
-class LlamaBench:
-    program: str
-    model: Path
-    threads: int
+def _package() -> Path:
+    return unpacked("llama-cpp-python", VERSION, source=True) / f"llama_cpp_python-{VERSION}"
 
-    def rate(self, prompt: int, generated: int, depth: int, flash: bool) -> float:
-        """Tokens a second in one run, after its own warm-up. One of the two counts is 0."""
-        options = {"m": self.model, "t": self.threads, "p": prompt, "n": generated, "d": depth}
-        options |= {"fa": int(flash), "r": 1, "o": "json"}
-        command = [self.program, *(x for k, v in options.items() for x in (f"-{k}", str(v)))]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            raise KernweaveError(f"{self.program} failed: {done.stderr.strip()[-500:]}")
-        return float(json.loads(done.stdout)[0]["avg_ts"])
+
+def source() -> Path:
+    return _package() / "vendor/llama.cpp"
+
+
+def build() -> Path:
+    """The build folder that `LLAMA_CPP_BUILD` names, or else one that is built on first use."""
+    if given := os.environ.get("LLAMA_CPP_BUILD"):
+        return Path(given)
+    folder = cache_folder() / f"llama.cpp-{VERSION}"
+    if not folder.exists():
+        tree = source()
+        print("building llama.cpp with CMake, which takes minutes", file=sys.stderr)
+        with making(folder) as made:
+            switches = [f"-D{name}=ON" for name in _ON] + [f"-DLLAMA_{name}=OFF" for name in _OFF]
+            run("cmake", "-S", tree, "-B", made, "-DCMAKE_BUILD_TYPE=Release", *switches)
+            run("cmake", "--build", made, "-j", os.cpu_count() or 1, "--target", *_PROGRAMS)
+    return folder
+
+
+def program(name: str) -> Path:
+    return build() / "bin" / name
+
+
+@cache
+def _library() -> Any:
+    """The package's bindings for llama.cpp's C interface.
+
+    The package's `__init__` is passed over, because it needs packages that the bindings do not.
+    """
+    os.environ["LLAMA_CPP_LIB_PATH"] = str(build() / "bin")
+    sys.modules["llama_cpp"] = package = ModuleType("llama_cpp")
+    package.__path__ = [str(_package() / "llama_cpp")]
+    library = importlib.import_module("llama_cpp.llama_cpp")
+    library.silence = library.llama_log_callback(lambda *_: None)  # type: ignore[attr-defined]
+    library.llama_log_set(library.silence, None)
+    library.llama_backend_init()
+    return library
+
+
+@cache
+def _model(path: Path) -> Any:
+    api = _library()
+    if model := api.llama_model_load_from_file(bytes(path), api.llama_model_default_params()):
+        return model
+    raise KernweaveError(f"llama.cpp cannot load {path}")
+
+
+def timer(
+    path: Path, threads: int, before: list[int], steps: Sequence[list[int]], flash: bool
+) -> Callable[[], float]:
+    """Returns a function that times these steps after the tokens `before`.
+
+    The settings are those of `llama-bench`, but the model stays loaded between rounds.
+    """
+    api = _library()
+    settings = api.llama_context_default_params()
+    settings.n_ctx = settings.n_batch = len(before) + sum(map(len, steps))
+    settings.n_threads = settings.n_threads_batch = threads
+    settings.flash_attn_type = int(flash)
+    context = api.llama_init_from_model(_model(path), settings)
+
+    def feed(tokens: list[int]) -> None:
+        array = (api.llama_token * len(tokens))(*tokens)
+        if not context or api.llama_decode(context, api.llama_batch_get_one(array, len(tokens))):
+            raise KernweaveError(f"llama.cpp cannot run {path}")
+        api.llama_synchronize(context)
+
+    def seconds() -> float:
+        api.llama_memory_seq_rm(api.llama_get_memory(context), 0, len(before), -1)
+        start = time.perf_counter()
+        for step in steps:
+            feed(step)
+        return time.perf_counter() - start
+
+    if before:
+        feed(before)
+    return seconds

@@ -17,8 +17,11 @@ from kernweave.machine.target import resolve_target
 from kernweave.runtime.native import Code
 
 _CHAINS = 12  # independent sums, which hide the latency of an FMA
-_STREAMS = 4  # parts of a buffer that are read side by side
-_ROUNDS = 12
+# Processors differ in which way of reading is fastest. A way is the number of parts of a buffer
+# that are read side by side, and how many floats ahead each is prefetched, if at all.
+_WAYS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 512)]
+_LINE = 16  # floats in a cache line
+_ROUNDS, _READ_ROUNDS = 12, 3
 _STEPS = 4_000_000
 _FLOATS = 1 << 26  # in all; well beyond any cache
 
@@ -35,13 +38,17 @@ def _multiply_loop(lanes: int) -> Function:
     return f
 
 
-def _read_loop(lanes: int) -> Function:
-    f = Function("kw_read", [POINTER, I64])
+def _read_loop(lanes: int, streams: int, ahead: int) -> Function:
+    f = Function(f"kw_read_{streams}_{ahead}", [POINTER, I64])
     (data, count), vector = f.parameters, F32.of(lanes)
-    sums, length = [f.variable(0.0, vector) for _ in range(_STREAMS)], count / _STREAMS
-    with f.loop(0, length - lanes, lanes) as offset:
+    sums, length = [f.variable(0.0, vector) for _ in range(streams)], count / streams
+    with f.loop(0, length - _LINE - ahead, _LINE) as offset:
         for stream, total in enumerate(sums):
-            total.set(total.get() + f.load(data.at(length * stream + offset), vector))
+            line = data.at(length * stream + offset)
+            if ahead:
+                f.prefetch(line.at(ahead), 1)
+            parts = [f.load(line.at(n), vector) for n in range(0, _LINE, lanes)]
+            total.set(total.get() + reduce(Value.__add__, parts))
     f.store(data, reduce(Value.__add__, [total.get() for total in sums]))
     return f
 
@@ -49,21 +56,21 @@ def _read_loop(lanes: int) -> Function:
 def measure_peaks(threads: int) -> tuple[float, float]:
     """Returns FLOP/s and bytes read per second, each the best of several short runs."""
     target = resolve_target("cpu")
-    functions = [_multiply_loop(target.lanes), _read_loop(target.lanes)]
+    functions = [_multiply_loop(target.lanes), *(_read_loop(target.lanes, *x) for x in _WAYS)]
     library = Code(compile_functions(functions, target), [f.name for f in functions])
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-    multiply, read = (signature(library[f.name]) for f in functions)
+    multiply, *reads = (signature(library[f.name]) for f in functions)
     share = _FLOATS // threads
     buffers = [np.full(share, 0.5, np.float32) for _ in range(threads)]
 
-    def best_seconds(function: Callable[[int, int], None], count: int) -> float:
+    def best_seconds(function: Callable[[int, int], None], count: int, rounds: int) -> float:
         times = []
         with ThreadPoolExecutor(threads) as executor:
-            for _ in range(_ROUNDS):
+            for _ in range(rounds):
                 start = time.perf_counter()
                 list(executor.map(lambda buffer: function(buffer.ctypes.data, count), buffers))
                 times.append(time.perf_counter() - start)
         return min(times)
 
-    flops = 2 * _CHAINS * target.lanes * _STEPS * threads / best_seconds(multiply, _STEPS)
-    return flops, 4 * share * threads / best_seconds(read, share)
+    flops = 2 * _CHAINS * target.lanes * _STEPS * threads / best_seconds(multiply, _STEPS, _ROUNDS)
+    return flops, 4 * share * threads / min(best_seconds(x, share, _READ_ROUNDS) for x in reads)
