@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kernweave.backend.dots import BYTE_PRODUCTS, PAIR_PRODUCTS, pinned
+from kernweave.backend.dots import BYTE_PRODUCTS, PAIR_PRODUCTS
 from kernweave.backend.line_writer import LineWriter
 from kernweave.backend.llvm_values import type_text, typed
 from kernweave.loopir.function import I16, U8, Type, Value
@@ -18,14 +18,11 @@ def _as(printer: LineWriter, x: Value, element: Type) -> str:
     return f"{narrow} {printer.temporary(f'bitcast {typed(x)} to {narrow}')}"
 
 
-def dot_halves_text(printer: LineWriter, unsigned: Value, signed: Value, *start: Value) -> str:
+def dot_halves_text(printer: LineWriter, unsigned: Value, signed: Value) -> str:
     lanes = unsigned.type.lanes
     halves, operands = I16.of(2 * lanes), [_as(printer, x, U8) for x in (unsigned, signed)]
     sums = printer.temporary(printer.extern(f"llvm.x86.{BYTE_PRODUCTS[lanes]}", halves, *operands))
-    for x in start:
-        sums = printer.temporary(f"add {_as(printer, x, I16)}, {sums}")
-    words = printer.temporary(f"bitcast {type_text(halves)} {sums} to {type_text(unsigned.type)}")
-    return pinned(printer, unsigned.type, words)
+    return f"bitcast {type_text(halves)} {sums} to {type_text(unsigned.type)}"
 
 
 def add_halves_text(printer: LineWriter, x: Value) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kernweave.backend.byte_words import add_halves_text, dot_halves_text, look_up_text
-from kernweave.backend.dots import dot_text
+from kernweave.backend.dots import dot_text, pinned
 from kernweave.backend.hoisting import Hoisting
 from kernweave.backend.line_writer import LineWriter
 from kernweave.backend.llvm_values import (
@@ -98,10 +98,14 @@ class Printer(LineWriter):
     def _print_dot(self, item: Instruction, sums: Value, *words: Value) -> str:
         return dot_text(self, item.detail, sums, words)
 
+    def _print_pinned(self, item: Instruction, x: Value) -> str:
+        """Gives the vector itself. LLVM computes pinned vectors in the order of the code."""
+        return pinned(self, x.type, name(x))
+
     def _print_dot_halves(self, item: Instruction, *words: Value) -> str:
         """x86 only: multiplies unsigned by signed bytes, and adds each pair of products in 16 bits.
 
-        That sum saturates. Adding it to the halves of a third operand wraps around.
+        That sum saturates.
         """
         return dot_halves_text(self, *words)
 

@@ -345,8 +345,8 @@ RULES: dict[str, Rule] = {
     "fraction": _fixed((_ZMM,), _ZMM, "cpu"),
     "scale": _fixed((_ZMM, _ZMM), _ZMM, "cpu"),
     "dot": Rule(range(3, _UNLIMITED, 2), _dot, "cpu"),
-    "dot_halves": Rule([2, 3], _words, "cpu"),
-    **dict.fromkeys(("add_halves", "look_up"), Rule([1], _words, "cpu")),
+    "dot_halves": Rule([2], _words, "cpu"),
+    **dict.fromkeys(("add_halves", "look_up", "pinned"), Rule([1], _words, "cpu")),
     "rough_exp2": _fixed((F32,), F32, "gpu"),
     # Matrix engines
     "matrix_granted": _matrix(0, result=BIT),

@@ -38,7 +38,7 @@ class _Generator:
         matrices = estimate(self.weights.shape[0]) // self.panels
         self.routing = Routing(e, picks[0], matrices) if picks else None
         self.height = e.context.knobs.choose(
-            "tile_rows", 6 if e.target.registers >= 32 else 4, (3, 4, 5, 6)
+            "tile_rows", 6 if e.target.registers >= 32 else 5, (3, 4, 5, 6)
         )
         most_rows = self.rows if picks else minimum(self.rows, _BATCH_ROWS)
         self.table = e.scratch(8 * (most_rows + self.height))

@@ -13,7 +13,7 @@ from kernweave.ir.panels import UNIT_WORDS, PanelLayout
 from kernweave.kernels.cpu.blocks.reading import PackedReader, PanelReader, UnpackedReader
 from kernweave.kernels.cpu.schedule import CACHE_LINE
 from kernweave.kernels.emitter import Context
-from kernweave.loopir.function import F32, I32, I64, POINTER, U8, Function, Value
+from kernweave.loopir.function import F32, I16, I32, I64, POINTER, U8, Function, Value
 from kernweave.loopir.math import fma
 from kernweave.machine.target import Target
 from kernweave.passes.precision.block_arithmetic import byte_kernel, rounding_for
@@ -44,25 +44,28 @@ class _TileGenerator:
     def _spread(self, record: Value, word: int) -> Value:
         return self.f.value(self.f.load(record.at(word), I32), I32.of(self.lanes))
 
+    def _step(self, sums: list[Value], words: list[Value], codes: Value) -> list[Value]:
+        """Adds the products of one word of a row to that row's sums, which may be none yet."""
+        f, vector = self.f, codes.type
+        if not self.rounding.halves:
+            pairs = zip(sums or [f.value(0, vector)] * len(words), words, strict=True)
+            return [f.dot(total, [word, codes], self.kernel) for total, word in pairs]
+        # Zen 3 fills its pipes better when the multiplications come together, and then the sums.
+        products = [f.emit("pinned", vector, f.emit("dot_halves", vector, x, codes)) for x in words]
+        added = (x.regrouped(I16) + y.regrouped(I16) for x, y in zip(sums, products, strict=True))
+        return [f.emit("pinned", vector, x.regrouped(I32)) for x in added] if sums else products
+
     def _run(self, records: list[Value], first: int) -> list[list[Value]]:
         """Returns the integer sums over one run of words, for each row and vector."""
-        f, rounding, vectors = self.f, self.rounding, self.reader.vectors
-        sums: list[list[Value | None]] = [[None for _ in vectors] for _ in records]
+        rounding, sums = self.rounding, [list[Value]() for _ in records]
         for number in range(first, first + rounding.run):
-            words = [self.reader.word(number, vector) for vector in vectors]
-            for record, row in zip(records, sums, strict=True):
+            words = [self.reader.word(number, vector) for vector in self.reader.vectors]
+            for row, record in enumerate(records):
                 if number == first and rounding.centre:
                     offset = self._spread(record, UNIT_WORDS + 1 + first // rounding.run)
-                    row[:] = [offset] * len(row)
-                codes = self._spread(record, number)
-                for vector, word in enumerate(words):
-                    start = [x for x in [row[vector]] if x is not None]
-                    if rounding.halves:
-                        row[vector] = f.emit("dot_halves", word.type, word, codes, *start)
-                    else:
-                        total = start[0] if start else f.value(0, word.type)
-                        row[vector] = f.dot(total, [word, codes], self.kernel)
-        return [[x for x in row if x is not None] for row in sums]
+                    sums[row] = [offset] * len(words)
+                sums[row] = self._step(sums[row], words, self._spread(record, number))
+        return sums
 
     def _piece(self, records: list[Value], piece: int, totals: list[list[Value]]) -> None:
         f, rounding, reader, vector_type = self.f, self.rounding, self.reader, F32.of(self.lanes)
