@@ -56,7 +56,7 @@ def _standard_input() -> str:
 
 def generate(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A hub name, or a folder with config.json.")
+        str, typer.Argument(metavar="MODEL", help="A hub name, a folder or a GGUF file.")
     ],
     prompt: Annotated[
         str, typer.Option(metavar="TEXT", help="The prompt; - reads standard input.")

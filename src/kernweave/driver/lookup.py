@@ -14,6 +14,7 @@ from typing import Any
 from kernweave.driver.cache import found_in_cache
 from kernweave.driver.deferring import FIRST_BUILD
 from kernweave.driver.options import CompileOptions
+from kernweave.frontends.file_digests import hash_and_note, noted_digest
 from kernweave.frontends.formats import is_onnx
 from kernweave.frontends.sources import Content, Source
 from kernweave.passes.precision.request import MIXED
@@ -27,32 +28,16 @@ from kernweave.support.pinned_file import PinnedFile, digest_of, joined_digest
 from kernweave.support.printable import printable
 
 
-def _subject(file: PinnedFile) -> str:
-    """A path has one note, which each new version replaces."""
-    return f"digest of {file.path}"
-
-
-def _noted_digest(file: PinnedFile) -> bytes | None:
-    if not file.version:
-        return None
-    version, _, digest = (read_note(_subject(file)) or b"").partition(b"\n")
-    file.known_digest = digest if version == file.version.encode() else None
-    return file.known_digest
-
-
 def _hashed(source: Source, content: Content) -> bytes:
     """Returns the digest of the very bytes, and notes it if they are a file's."""
     if isinstance(content, bytes):
         return source.digest if content is source.content else digest_of(content)
-    digest = content.digest()
-    if content.version:
-        write_note(_subject(content), b"\n".join([content.version.encode(), digest]))
-    return digest
+    return hash_and_note(content)
 
 
 def _own_digest(source: Source) -> bytes:
     if isinstance(own := source.pinned, PinnedFile):
-        if digest := _noted_digest(own):
+        if digest := noted_digest(own):
             return digest
         if own.size <= LARGEST_ONNX_BYTES:
             own.read_ahead()  # If the cache lacks the model, it is parsed next.
@@ -75,7 +60,7 @@ def files_digest(source: Source) -> str | None:
         own = _own_digest(source)
         locations = json.loads(read_note(f"data files of {own.hex()}") or "[]")
         files = [source.companion(location) for location in locations]
-        return joined_digest([own, *(_noted_digest(x) or _hashed(source, x) for x in files)])
+        return joined_digest([own, *(noted_digest(x) or _hashed(source, x) for x in files)])
     except (ModelError, OSError):  # The frontend has a better message, which names the tensor.
         return None
 

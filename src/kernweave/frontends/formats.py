@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from kernweave.frontends.gguf.parts import is_gguf
 from kernweave.frontends.sources import Source
 from kernweave.support.errors import UnsupportedError
 
@@ -25,12 +26,14 @@ def is_onnx(source: Source) -> bool:
         return True
     from kernweave.support.json_fields import looks_like_json
 
-    return not _is_pytorch(source) and not looks_like_json(source.peek(4096))
+    return not (_is_pytorch(source) or is_gguf(source) or looks_like_json(source.peek(4096)))
 
 
 def open_model_file(source: Source) -> ModelFile:
     if is_onnx(source):
         return _open_onnx(source)
+    if is_gguf(source):
+        return _open_language_model(source)
     return _open_pytorch(source) if _is_pytorch(source) else _open_json(source)
 
 
@@ -53,6 +56,12 @@ def _open_onnx(source: Source) -> ModelFile:
     return OnnxModelFile(OnnxFile(source))
 
 
+def _open_language_model(source: Source) -> ModelFile:
+    from kernweave.frontends.decoder.file import DecoderFile
+
+    return DecoderFile(source)
+
+
 def _open_json(source: Source) -> ModelFile:
     """Opens a DynamicDispatch graph, a language model's config or an AKG kernel description."""
     from kernweave.frontends.dynamic_dispatch.metadata import read_metadata
@@ -62,9 +71,7 @@ def _open_json(source: Source) -> ModelFile:
 
         return DispatchFile(source, metadata)
     if "model_type" in source.json.members():
-        from kernweave.frontends.decoder.file import DecoderFile
-
-        return DecoderFile(source)
+        return _open_language_model(source)
     from kernweave.frontends.akg.file import DescriptionFile
 
     source.need_no_options("an AKG kernel description")

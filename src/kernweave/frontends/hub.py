@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -68,6 +68,21 @@ def _download(uri: Address, name: str) -> Path:
     with _downloading(name):
         where: dict[str, Any] = {"repo_type": uri.type, "revision": uri.revision}
         return Path(hf_hub_download(uri.repository, uri.path, **where))
+
+
+def listed_files(uri: Address) -> list[str]:
+    """Returns the paths of a repository's files or, without the hub, of those in the cache."""
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    where: dict[str, Any] = {"repo_type": uri.type, "revision": uri.revision}
+    try:
+        with _downloading(str(uri)):
+            return list(list_repo_files(uri.repository, **where))
+    except ModelError:
+        with suppress(Exception):
+            folder = Path(snapshot_download(uri.repository, local_files_only=True, **where))
+            return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        raise
 
 
 class HubFile(NamedTuple):

@@ -77,7 +77,7 @@ class Source:
                 check_not_stand_in(self.content, self.label, ModelError)
             return self.content
         if None not in self._files:
-            if os.path.isfile(self.content / "config.json"):
+            if os.path.isfile(self.content / "config.json") or any(self.content.glob("*.gguf")):
                 raise ModelError(
                     f"{self.label}: Is a directory; "
                     "for a language model, use `kernweave generate` or `Decoder`"

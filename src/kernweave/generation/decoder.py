@@ -10,12 +10,12 @@ from kernweave.driver.compiling import compile_file
 from kernweave.driver.options import CompileOptions
 from kernweave.driver.pipeline import check_language_target
 from kernweave.frontends.decoder.file import DecoderFile
-from kernweave.frontends.decoder.model import locate_config
+from kernweave.frontends.decoder.locating import locate_config
 from kernweave.generation.generation import Generation
+from kernweave.generation.model_text import text_of
 from kernweave.generation.sampling import Sampler
 from kernweave.generation.snapshot_file import Identity
 from kernweave.generation.state import DecoderState, Engine
-from kernweave.generation.text import Text
 from kernweave.passes.precision.request import Precision
 from kernweave.runtime.single_call import SingleCallModel
 from kernweave.runtime.targets import runnable_target
@@ -34,8 +34,9 @@ class Decoder:
     decoder, each with its own state.
 
     Args:
-        model: A folder with `config.json` and safetensors files, or a name on the Hugging Face
-            Hub: `owner/model` or `owner/model@revision`. Text also needs `tokenizer.json`.
+        model: A GGUF file, a folder with `config.json`, safetensors files and for text
+            `tokenizer.json`, or a name on the Hugging Face Hub: `owner/model`,
+            `owner/model@revision`, `owner/model:Q4_K_M` or `hf://owner/model/file.gguf`.
         precision: The format to store the weights in, as for `kernweave.compile`.
         cache_dtype: The type of the KV cache: `"float32"`, `"float16"` or `"bfloat16"`.
         threads: How many threads share a step. The default is the number of physical cores that
@@ -69,7 +70,7 @@ class Decoder:
         source = locate_config(model).completed(None, {"cache_dtype": cache_dtype}, precision)
         file = DecoderFile(source)
         checkpoint = file.model
-        self._text = Text(checkpoint.folder, source.json)
+        self._text = text_of(checkpoint)
         # The digest is taken now, since the files may change later.
         identity = Identity(weight_format.name, checkpoint.cache_dtype.name, file.digest)
         compiled = compile_file(file, options, progress)

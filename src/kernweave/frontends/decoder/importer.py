@@ -10,7 +10,6 @@ from typing import Any
 
 from kernweave.frontends.decoder.model import DecoderModel
 from kernweave.frontends.decoder.step import Step
-from kernweave.frontends.decoder.weights import StoredWeights
 from kernweave.frontends.imported import Imported
 from kernweave.ir.builder import Builder
 from kernweave.ir.origin import Origin
@@ -21,7 +20,7 @@ def import_decoder(model: DecoderModel, shapes: Mapping[str, Any] | None) -> Imp
     if shapes:
         raise ModelError(f"{model.label}: a language model's sizes cannot be fixed")
     b, config = Builder(), model.config
-    weights = StoredWeights(b, model.checkpoint)
+    weights = model.weights(b)
     step = Step(b, weights, model.cache_dtype)
     hidden, results = config.embed(step, step.sequences.tokens), []
     for number, layer in enumerate(config.layers):

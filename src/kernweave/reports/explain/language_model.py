@@ -10,13 +10,13 @@ import numpy as np
 
 from kernweave.contract.signature import Signature
 from kernweave.frontends.decoder.config import DecoderConfig
-from kernweave.frontends.decoder.model import locate_config
+from kernweave.frontends.decoder.locating import locate_config
 from kernweave.frontends.hub import HUB, parse_address
 from kernweave.support.errors import InputError
 from kernweave.workload.workload import Workload
 
 _CONTEXT = 512  # the default number of past tokens
-_FILE_SUFFIXES = (".onnx", ".json", ".info", ".kw")
+_FILE_SUFFIXES = (".onnx", ".gguf", ".json", ".info", ".kw")
 
 
 def model_file_of(name: str) -> str:
