@@ -23,7 +23,7 @@ class Text:
     """
 
     def __init__(self, folder: Path, config: Field) -> None:
-        self._files, self._config = TextFiles(folder), config
+        self._files, self._config, self._label = TextFiles(folder), config, str(folder)
         self._has_tokenizer = "tokenizer.json" in self._files
 
     @cached_property
@@ -83,9 +83,7 @@ class Text:
         elif self._chat:
             tokens = self._chat.encode(prompt)
         else:
-            raise InputError(
-                f"{self._files.folder} has no chat template, so the prompt has to be text"
-            )
+            raise InputError(f"{self._label} has no chat template, so the prompt has to be text")
         if not tokens:
             raise InputError("the prompt is empty")
         return tokens
