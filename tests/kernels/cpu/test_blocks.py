@@ -18,7 +18,7 @@ from kernweave.passes.precision.request import FULL
 from kernweave.support.errors import InputError, UnsupportedError
 from tests.helpers.checks import assert_close
 
-ROWS = Symbol("rows").expr
+ROWS, COLUMNS = Symbol("rows").expr, 107
 WIDE_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 FLOAT_TABLE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 FORMATS = {
@@ -60,7 +60,7 @@ def compiled(graph, target="cpu", threads=2):
 
 
 def check_format(format, target):
-    b, depth, columns = Builder(), 3 * max(format.span, 48 if format.block == 16 else 0), 43
+    b, depth, columns = Builder(), 3 * max(format.span, 48 if format.block == 16 else 0), COLUMNS
     table, values = random_weights(b, format, columns, depth)
     product = b.emit("matmul", b.input("x", FLOAT32, (ROWS, depth)), b.swap_last(table))
     found = b.emit("gather", table, b.input("picks", INT64, (4,)), axis=0)
@@ -69,7 +69,7 @@ def check_format(format, target):
     x = np.random.default_rng(0).normal(size=(300, depth)).astype(FLOAT32)
     # Rows of equal numbers and of equal pairs come nearest to overflowing a 16-bit sum.
     x[0], x[1], x[2], x[3] = 1, -1, np.arange(depth) % 32 < 2, 0
-    feed = {"x": x, "picks": np.array([42, 0, -2, 17])}
+    feed = {"x": x, "picks": np.array([COLUMNS - 1, 0, -2, 17])}
     got, want = model.run(feed), interpret(lowered, feed)
     assert_close(got, want)
     assert_close(got, {"product": -x @ values.T, "found": want["found"]}, 0.02)
@@ -89,9 +89,9 @@ def test_each_format(name):
     model, feed = check_format(FORMATS[name], "cpu")
     feed["x"][5, 7], feed["x"][6, 40] = np.nan, np.inf
     is_finite = np.isfinite(model.run(feed)["product"][4:8])
-    assert is_finite.sum(1).tolist() == [43, 0, 0, 43]
-    with pytest.raises(InputError, match="43"):
-        model.run(feed | {"picks": np.array([0, 1, 2, 43])})
+    assert is_finite.sum(1).tolist() == [COLUMNS, 0, 0, COLUMNS]
+    with pytest.raises(InputError, match=str(COLUMNS)):
+        model.run(feed | {"picks": np.array([0, 1, 2, COLUMNS])})
 
 
 def test_each_target(target):

@@ -11,12 +11,10 @@ from kernweave.ir.dtypes import INT8, UINT8
 from kernweave.ir.graph import DType
 from kernweave.ir.panels import UNIT_WORDS, PanelLayout
 from kernweave.kernels import elementwise
-from kernweave.kernels.cpu.schedule import CACHE_LINE
 from kernweave.loopir.function import F32, I32, U8, Value
 from kernweave.machine.target import Target
 from kernweave.passes.precision.block_arithmetic import WeightBytes, byte_kernel, rounding_for
 
-_LOOKAHEAD = 2048  # bytes
 _EACH_BYTE = 0x01010101
 
 
@@ -27,10 +25,6 @@ class PanelReader(ABC):
         self.layout, self.target, self.panel, self.f = layout, target, panel, panel.function
         self.lanes, self.vectors = target.lanes, range(layout.width // target.lanes)
         self.has_addends = bool(rounding_for(layout, byte_kernel(target)).sums)
-
-    @abstractmethod
-    def each_unit(self, count: Value) -> Iterator[Value]:
-        """Loops over `count` units, and yields each one's number."""
 
     @abstractmethod
     def word(self, number: int, vector: int) -> Value: ...
@@ -49,13 +43,19 @@ class PackedReader(PanelReader):
         self._span = self._unit = panel
 
     def each_unit(self, count: Value) -> Iterator[Value]:
+        """Loops over `count` units, and yields each one's number."""
         f, layout = self.f, self.layout
         with f.loop(0, count / layout.units) as span, f.loop(0, layout.units) as unit:
             self._span = self.panel.at(span * layout.span_bytes, U8)
             self._unit = self._span.at(unit * layout.unit_bytes + layout.header_bytes, U8)
-            for line in range(0, -(-layout.span_bytes // layout.units), CACHE_LINE):
-                f.prefetch(self._unit.at(line + _LOOKAHEAD, U8), level=1)
             yield span * layout.units + unit
+
+    def each_panel(self, count: Value, pitch: Value) -> Iterator[Value]:
+        """Loops over the current unit of `count` panels, which lie `pitch` bytes apart."""
+        starts = self._span, self._unit
+        with self.f.loop(0, count) as number:
+            self._span, self._unit = (start.at(number * pitch, U8) for start in starts)
+            yield number
 
     def word(self, number: int, vector: int) -> Value:
         f, layout, parts = self.f, self.layout, []

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kernweave.ir.panels import UNIT_WORDS, PanelLayout
-from kernweave.kernels.cpu.blocks.reading import PackedReader, PanelReader, UnpackedReader
+from kernweave.kernels.cpu.blocks.reading import PackedReader, UnpackedReader
 from kernweave.kernels.cpu.schedule import CACHE_LINE
 from kernweave.kernels.emitter import Context
 from kernweave.loopir.function import F32, I16, I32, I64, POINTER, U8, Function, Value
@@ -27,19 +27,21 @@ class BlockTile:
 
 
 class _TileGenerator:
-    """Builds `tile(rows, panel, units, totals, ahead)`. `rows` is a table of rounded rows.
+    """Builds `tile(rows, panel, units, totals, panels, pitch)`. `rows` is a table of rounded rows.
 
-    A tile on an unpacked panel also prefetches a line from `ahead` for each unit.
+    It reads several packed `panels` side by side, `pitch` bytes apart, since the processor's
+    prefetcher delivers several streams faster than one. Prefetch instructions only slow that down.
+    It reads just one unpacked panel, and prefetches a line for each unit from `pitch` bytes on.
     """
 
     def __init__(self, tile: BlockTile, target: Target) -> None:
         self.tile, self.lanes, self.kernel = tile, target.lanes, byte_kernel(target)
         self.rounding = rounding_for(tile.layout, self.kernel)
-        self.f = Function("tile", [POINTER, POINTER, I64, POINTER, POINTER])
-        reader = UnpackedReader if tile.is_unpacked else PackedReader
-        self.reader: PanelReader = reader(tile.layout, target, self.f.parameters[1])
-        # The totals are used only once for each piece, so they are the ones to leave in memory.
-        self.holds_totals = 2 * tile.height * len(self.reader.vectors) + 8 <= target.registers
+        self.f = Function("tile", [POINTER, POINTER, I64, POINTER, I64, I64])
+        arguments = tile.layout, target, self.f.parameters[1]
+        self.reader: PackedReader | UnpackedReader = (
+            UnpackedReader(*arguments) if tile.is_unpacked else PackedReader(*arguments)
+        )
 
     def _spread(self, record: Value, word: int) -> Value:
         return self.f.value(self.f.load(record.at(word), I32), I32.of(self.lanes))
@@ -67,7 +69,8 @@ class _TileGenerator:
                 sums[row] = self._step(sums[row], words, self._spread(record, number))
         return sums
 
-    def _piece(self, records: list[Value], piece: int, totals: list[list[Value]]) -> None:
+    def _piece(self, records: list[Value], piece: int, totals: Value) -> None:
+        """Adds a piece's scaled sums to the totals. Those stay in memory, to spare registers."""
         f, rounding, reader, vector_type = self.f, self.rounding, self.reader, F32.of(self.lanes)
         length = UNIT_WORDS // self.tile.layout.pieces
         sums: list[list[Value]] = []
@@ -79,9 +82,10 @@ class _TileGenerator:
             sums = [[x + y for x, y in row] for row in pairs] if sums else run
         scales = [reader.scale(piece, vector) for vector in reader.vectors]
         addends = [reader.addend(piece, vector) for vector in reader.vectors if rounding.sums]
-        for record, row, places in zip(records, sums, totals, strict=True):
+        for number, (record, row) in enumerate(zip(records, sums, strict=True)):
             scale = f.load(record.at(UNIT_WORDS), F32)
-            for vector, place in enumerate(places):
+            for vector in reader.vectors:
+                place = totals.at(number * self.tile.layout.width + vector * self.lanes)
                 total = fma(row[vector].to(F32) * scales[vector], scale, f.load(place, vector_type))
                 if addends:
                     row_sum = f.load(record.at(rounding.sums_start + piece), F32)
@@ -89,26 +93,24 @@ class _TileGenerator:
                 f.store(place, total)
 
     def generate(self) -> Function:
-        f, tile, vector_type = self.f, self.tile, F32.of(self.lanes)
-        table, _, units, results, ahead = f.parameters
+        f, tile, reader = self.f, self.tile, self.reader
+        table, panel, units, totals, panels, pitch = f.parameters
         rows = [f.load(table.at(n, POINTER), POINTER) for n in range(tile.height)]
-        places = [
-            [results.at(n * tile.layout.width + x * self.lanes) for x in self.reader.vectors]
-            for n in range(tile.height)
-        ]
-        totals = [[f.local(vector_type) if self.holds_totals else x for x in row] for row in places]
-        for total in (x for row in totals for x in row):
-            f.store(total, f.value(0.0, vector_type))
-        for unit in self.reader.each_unit(units):
-            if tile.is_unpacked:
-                f.prefetch(ahead.at(unit * CACHE_LINE, U8), level=2)
+        size = tile.height * tile.layout.width
+        with f.loop(0, panels) as number:
+            for place in range(0, size, self.lanes):
+                f.store(totals.at(number * size + place), f.value(0.0, F32.of(self.lanes)))
+        for unit in reader.each_unit(units):
             start = unit * self.rounding.words
             records = [row.at(start) for row in rows]
-            for piece in range(tile.layout.pieces):
-                self._piece(records, piece, totals)
-        for row, row_totals in zip(places, totals, strict=True) if self.holds_totals else ():
-            for place, total in zip(row, row_totals, strict=True):
-                f.store(place, f.load(total, vector_type))
+            if isinstance(reader, PackedReader):
+                each_totals = (totals.at(n * size) for n in reader.each_panel(panels, pitch))
+            else:
+                f.prefetch(panel.at(pitch + unit * CACHE_LINE, U8), level=2)
+                each_totals = (totals for _ in range(1))
+            for own_totals in each_totals:
+                for piece in range(tile.layout.pieces):
+                    self._piece(records, piece, own_totals)
         return f
 
 
