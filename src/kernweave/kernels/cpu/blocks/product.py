@@ -34,7 +34,7 @@ _STREAMED_WORK = 1 << 21  # A task with less work has streams too short for the 
 class _Batch(NamedTuple):
     matrix: Value
     first: Value  # row, unless the rows are routed
-    count: Value
+    rows: Value
 
 
 class _Generator:
@@ -96,7 +96,7 @@ class _Generator:
         most = self.rows if isinstance(self.rows, int) else most_packed + 1
         # An even split of many rows gives only the two greatest heights.
         tall = (self.height - 1, self.height) if most > most_packed else ()
-        unpacks, stretch = batch.count > most_packed, self.units * CACHE_LINE
+        unpacks, stretch = batch.rows > most_packed, self.units * CACHE_LINE
         streams = f.select(unpacks, 1, _STREAMS)
         length = (end - start + streams - 1) / streams  # of a stream, in panels
         with f.loop(start, start + length) as panel:
@@ -106,7 +106,7 @@ class _Generator:
             if tall:
                 with f.when(unpacks):
                     f.call(unpacking_function(context, layout), weights, self.units, self.unpacked)
-            with even_parts(batch.count, self.height) as tile:
+            with even_parts(batch.rows, self.height) as tile:
                 rows = self.table.at(tile.start, POINTER)
                 with f.when(unpacks):
                     # The first tiles fetch the next panel between them.
@@ -135,7 +135,7 @@ class _Generator:
         start, end = total * e.task / parts, total * (e.task + 1) / parts
         with indices.loop(batches, start / self.panels, (end - 1) / self.panels + 1) as number:
             batch, before = self._start_batch(number, batches), indices.value(number) * self.panels
-            with f.when(batch.count > 0):
+            with f.when(batch.rows > 0):
                 self._multiply(batch, f.max(start - before, 0), f.min(end - before, self.panels))
         return e.finish("matmul", tasks, 2 * work)
 
