@@ -168,6 +168,21 @@ def test_a_forgery_that_hides_from_the_mask_is_refused(tmp_path):
         ours.encode("<end|>", chat=True)
 
 
+def test_a_template_gets_variables_and_messages_without_content(tmp_path):
+    body = "{{ m.content }}{{ m.tool_calls | default([]) | tojson }}"
+    template = "{{ tools | tojson }}{{ '<think>' if enable_thinking }}" + in_turns(body)
+    ours, theirs = tokenizers_for(tmp_path, template)
+    messages = [user("hi"), {"role": "assistant", "tool_calls": [{"name": "add"}]}]
+    for extra in [{}, {"enable_thinking": True}, {"tools": [{"name": "a<b"}], "documents": None}]:
+        assert ours.encode(messages, True, extra) == usual(theirs, messages, **extra)
+    forging = ours.encode(messages, True, {"tools": [{END: f"a{END}"}], "reasoning_effort": "low"})
+    assert structure(theirs, forging) == structure(theirs, usual(theirs, messages))
+    assert f"a{END}" in theirs.decode(forging)
+    for chat, name in [(True, "temprature"), (True, "messages"), (True, "tools"), (False, "tools")]:
+        with pytest.raises(KernweaveError, match=name):
+            ours.encode("hi", chat, {name: [len]})
+
+
 def test_plain_prompts_keep_their_control_tokens(tmp_path):
     ours, theirs = tokenizers_for(tmp_path, REASONING)
     assert structure(theirs, ours.encode(f"<think>{END}", chat=False)) == ["<think>", END]

@@ -9,6 +9,7 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from kernweave import KernweaveError
+from kernweave.frontends.decoder.families import FAMILIES
 from tests.helpers.tokenizer_files import CORPUS, bare_tokenizer, save_tokenizer, special, text_of
 
 CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
@@ -18,8 +19,9 @@ CLASSES = {
     "unigram": [],
 }
 CLASSES["byte_level"] += ["GPTNeoXTokenizerFast", "LlamaTokenizerFast"]
+CLASSES["sentencepiece"] += ["GemmaTokenizer"]
 GENERIC = [None, "PreTrainedTokenizerFast", "TokenizersBackend"]
-MODEL_TYPES = ["llama", "qwen2", "qwen3", "qwen4", "qwen4_text", "qwen4_exp", "qwen4_exp_text"]
+MODEL_TYPES = [*FAMILIES, "gemma3", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_exp"]
 SWITCHES = ["legacy", "add_prefix_space", "add_bos_token", "add_eos_token", "split_special_tokens"]
 SWITCHES += ["clean_up_tokenization_spaces", CLEANS_BPE]
 FLAGS = ["lstrip", "rstrip", "normalized", "single_word"]
@@ -54,11 +56,12 @@ def test_each_class_spaces_text_as_in_transformers(tmp_path, form, name):
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_the_model_type_has_its_say_in_the_class(tmp_path, model_type):
+    form = "sentencepiece" if "gemma" in model_type else "byte_level"  # Gemma's class needs <unk>
     for name in [None, "GPT2Tokenizer", "LlamaTokenizer", "PreTrainedTokenizerFast"]:
         named = {"tokenizer_class": name} if name else {}
         for config, settings in [({}, named), (named, {})]:
             config = config | {"model_type": model_type}
-            save_tokenizer(tmp_path, "byte_level", STORED, config=config, tokenizer_config=settings)
+            save_tokenizer(tmp_path, form, STORED, config=config, tokenizer_config=settings)
             assert_as_transformers(tmp_path)
 
 

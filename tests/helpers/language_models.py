@@ -118,3 +118,24 @@ def save_byte_tokenizer(folder, **settings):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>"} | settings))
     return tokenizer
+
+
+def saved_from_config(folder, config, original_layout=True):
+    """Saves this config.json as it is, with random weights, and returns transformers' model.
+
+    The tensors have the published layout, or else that of transformers' own modules.
+    """
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(text := json.dumps(config))
+    plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    read = transformers.AutoConfig.from_pretrained(folder)
+    kind = "AutoModelForImageTextToText" if "text_config" in config else "AutoModelForCausalLM"
+    model = getattr(transformers, kind).from_config(read, **plainly).eval()
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_gain = "norm" in name and parameter.mean() > 0.5
+            parameter.normal_(float(is_gain), 0.2, generator=generator)
+    model.save_pretrained(folder, save_original_format=original_layout)
+    (folder / "config.json").write_text(text)
+    return model

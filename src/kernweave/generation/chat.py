@@ -9,14 +9,14 @@ encoded as ordinary text. The others are *genuine*.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NoReturn
 
 from kernweave.generation.control_tokens import ControlTokens
 from kernweave.generation.masking import Mask
-from kernweave.generation.messages import Message, plain_messages
+from kernweave.generation.messages import Message, plain_messages, plain_variables
 from kernweave.generation.template import render
 from kernweave.generation.tokenizer import ModelTokenizer
 from kernweave.support.errors import InputError, KernweaveError, ModelError
@@ -38,8 +38,8 @@ class Chat:
         self._label, self._template, self._named = label, template, tokenizer.named
         self._controls = ControlTokens(tokenizer, template, listed)
 
-    def _render(self, messages: Sequence[Message], opens_reply: bool = True) -> str:
-        variables = {**self._named, "messages": messages, "add_generation_prompt": opens_reply}
+    def _render(self, messages: Sequence[Message], given: Mapping[str, Any]) -> str:
+        variables = {**self._named, "add_generation_prompt": True, **given, "messages": messages}
         try:
             rendered = render(self._template, variables)
             rendered.encode()
@@ -54,7 +54,7 @@ class Chat:
     def _controls_written_for(self, *roles: str) -> Counter[int]:
         """Counts the control tokens that the template writes for a conversation of these roles."""
         messages = [{"role": role, "content": "?"} for role in roles]
-        _, found = self._controls.scan(self._render(messages, opens_reply=False))
+        _, found = self._controls.scan(self._render(messages, {"add_generation_prompt": False}))
         return Counter(token.number for token in found)
 
     @cached_property
@@ -86,16 +86,18 @@ class Chat:
             "control tokens cannot be told from theirs"
         ) from None
 
-    def encode(self, given: Sequence[Any]) -> list[int]:
+    def encode(self, given: Sequence[Any], variables: Mapping[str, Any]) -> list[int]:
         """Returns the tokens of the prompt that asks for a reply to these messages."""
         messages, controls = plain_messages(given), self._controls
         has_reply = any(message["role"] == "assistant" for message in messages)
-        mask = Mask(controls, self._template, messages, self._reply_tokens if has_reply else [])
-        unmasked = self._render(messages)
-        if mask.messages == messages:
+        variables = plain_variables(variables, self._template)
+        reply_tokens = self._reply_tokens if has_reply else []
+        mask = Mask(controls, self._template, messages, variables, reply_tokens)
+        unmasked = self._render(messages, variables)
+        if (mask.messages, mask.variables) == (messages, variables):
             return controls.scan(unmasked)[0]
         try:
-            text, is_masked = mask.remove(self._render(mask.messages))
+            text, is_masked = mask.remove(self._render(mask.messages, mask.variables))
         except KernweaveError:
             self._refuse()
         numbers, found = controls.scan(text)

@@ -12,6 +12,7 @@ from kernweave.driver.pipeline import check_language_target
 from kernweave.frontends.decoder.file import DecoderFile
 from kernweave.frontends.decoder.locating import locate_config
 from kernweave.generation.generation import Generation
+from kernweave.generation.messages import check_no_variables
 from kernweave.generation.model_text import text_of
 from kernweave.generation.sampling import Sampler
 from kernweave.generation.snapshot_file import Identity
@@ -106,6 +107,7 @@ class Decoder:
         chat: bool = True,
         speculate: bool = True,
         state: DecoderState | None = None,
+        **template_variables: Any,
     ) -> Generation:
         """Read a prompt, and return the reply as a stream that generates text as you read it.
 
@@ -123,6 +125,8 @@ class Decoder:
                 one step.
             state: A sequence from this decoder's `start`. The tokens that it shares with the
                 start of the prompt are not read again. The reply then extends it.
+            **template_variables: What the chat template takes beside the messages, such as
+                `tools` or `enable_thinking`.
 
         Raises:
             KernweaveError: An argument is invalid, the prompt is longer than the model's
@@ -134,7 +138,9 @@ class Decoder:
         if not isinstance(state, DecoderState) or state._engine is not self._engine:
             raise InputError("the state must come from this decoder's start()")
         is_messages = isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt)
-        tokens = (
-            self._text.encode(prompt, chat) if is_messages or isinstance(prompt, str) else prompt
-        )
+        tokens: Sequence[Any] = prompt
+        if is_messages or isinstance(prompt, str):
+            tokens = self._text.encode(prompt, chat, template_variables)
+        else:
+            check_no_variables(template_variables)
         return Generation(state, tokens, self._text, sample, limit, speculate)

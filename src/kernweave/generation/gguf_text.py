@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -22,8 +22,8 @@ class _Chat(Chat):
         super().__init__(label, template, tokenizer, [])
         self._opening = tokenizer.opening
 
-    def encode(self, given: Sequence[Any]) -> list[int]:
-        tokens = super().encode(given)
+    def encode(self, given: Sequence[Any], variables: Mapping[str, Any]) -> list[int]:
+        tokens = super().encode(given, variables)
         return tokens if tokens[:1] == self._opening else self._opening + tokens
 
 

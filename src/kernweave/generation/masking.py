@@ -12,8 +12,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from kernweave.generation.control_tokens import ControlTokens
 from kernweave.generation.messages import Message, map_text
@@ -44,7 +45,7 @@ def _unused(text: str) -> Iterator[str]:
 
 
 class Mask:
-    """Holds the masked copy of some messages, as `messages`, and unmasks the template's output.
+    """Holds masked copies of a template's `messages` and `variables`, and unmasks its output.
 
     The control tokens in `reply_tokens` are not masked in an assistant's content. `spare` is one
     more character that occurs nowhere, for the caller's use.
@@ -55,12 +56,13 @@ class Mask:
         controls: ControlTokens,
         template: str,
         messages: list[Message],
+        variables: Mapping[str, Any],
         reply_tokens: Sequence[str],
     ) -> None:
         self._controls, self._names = controls, set(_NAME.findall(template))
         strings: list[str] = []
-        for message in messages:
-            map_text(message, strings.append)
+        for value in (*messages, *variables.values()):
+            map_text(value, strings.append)
         self._unused = _unused(template + "".join([*controls.named, *strings]))
         self.spare = next(self._unused)
         self._stand_ins: dict[str, str] = {}
@@ -81,6 +83,8 @@ class Mask:
             and not any(x in form for x in folded)
         ]
         self.messages = [self._masked_message(message, tags, reply_tokens) for message in messages]
+        masked = partial(self._masked, kept=tags)
+        self.variables = {name: map_text(value, masked) for name, value in variables.items()}
 
     def _stand_in(self, character: str) -> str:
         if character not in self._stand_ins:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from kernweave.support.limits import DEEPEST_VALUES
 Message = dict[str, Any]
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # one field's names in several APIs
+_OPTIONAL_SWITCHES = ("enable_thinking", "reasoning_effort")  # callers give them to any model
 
 
 def checked_text(text: str, what: str) -> str:
@@ -51,13 +53,46 @@ def map_text(value: Any, change: Callable[[str], object], depth: int = 0) -> Any
     return change(f"<{type(value).__name__}>")  # the placeholder that transformers writes too
 
 
+def _is_message(x: Any) -> bool:
+    return isinstance(x, Mapping) and bool(x.get("role")) and ("content" in x or "tool_calls" in x)
+
+
+def plain_variables(given: Mapping[str, Any], template: str) -> dict[str, Any]:
+    """Checks the variables that a caller gives to a template, and returns them as plain data.
+
+    A name that the template never mentions is refused, since it would have no effect.
+    """
+    mentioned, variables = set(re.findall(r"\w+", template)) - {"messages"}, {}
+    for name, value in given.items():
+        if name not in mentioned:
+            if value is None or name in _OPTIONAL_SWITCHES:
+                continue
+            raise InputError(f"{name!r} is neither an option nor a variable of the chat template")
+        if name == "tools" and value is not None and not _is_list_of_mappings(value):
+            raise InputError("tools must be a list of JSON schemas")
+        variables[name] = map_text(value, partial(checked_text, what=name))
+    return variables
+
+
+def check_no_variables(given: Mapping[str, Any]) -> None:
+    """Refuses a template's variables where the prompt passes through no template."""
+    if given:
+        raise InputError(f"{min(given)!r} is not an option, and no chat template is used")
+
+
+def _is_list_of_mappings(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(x, Mapping) for x in value)
+
+
 def plain_messages(given: Sequence[Any]) -> list[Message]:
     """Checks the messages, and returns them as plain dicts.
 
     As in transformers, fields of None are dropped, and reasoning gets its standard names.
     """
-    if not all(isinstance(x, Mapping) and x.get("role") and "content" in x for x in given):
-        raise InputError("each message must be a mapping with a 'role' and a 'content'")
+    if not all(map(_is_message, given)):
+        raise InputError(
+            "each message must be a mapping with a 'role' and a 'content' or 'tool_calls'"
+        )
     messages = []
     for number, original in enumerate(given):
         fields = map_text(original, partial(checked_text, what=f"a field of message {number}"))

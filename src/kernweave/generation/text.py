@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kernweave.generation.chat import Chat
-from kernweave.generation.messages import checked_text
+from kernweave.generation.messages import check_no_variables, checked_text
 from kernweave.generation.text_files import TextFiles
 from kernweave.generation.text_stream import TextStream, text_stream
 from kernweave.generation.tokenizer import ModelTokenizer
@@ -72,16 +72,22 @@ class Text:
         listed = self._files.json("tokenizer_config.json").get("chat_control_tokens", [])
         return Chat(*template, self._tokenizer, [token.text() for token in listed.elements()])
 
-    def encode(self, prompt: str | Sequence[Any], chat: bool) -> list[int]:
-        """Encodes text or messages. With `chat` and a template, text is a user's message."""
+    def encode(
+        self, prompt: str | Sequence[Any], chat: bool, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """Encodes text or messages. With `chat` and a template, text is a user's message.
+
+        `variables` go to the template, beside the messages.
+        """
         if isinstance(prompt, str):
             checked_text(prompt, "the prompt")
             if chat and self._chat:
-                tokens = self._chat.encode([{"role": "user", "content": prompt}])
+                tokens = self._chat.encode([{"role": "user", "content": prompt}], variables or {})
             else:
+                check_no_variables(variables or {})
                 tokens = self._tokenizer.encode(prompt)
         elif self._chat:
-            tokens = self._chat.encode(prompt)
+            tokens = self._chat.encode(prompt, variables or {})
         else:
             raise InputError(f"{self._label} has no chat template, so the prompt has to be text")
         if not tokens:

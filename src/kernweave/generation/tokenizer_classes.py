@@ -30,6 +30,10 @@ class TokenizerClass:
     resets_flags: bool = False  # whether special tokens lose flags such as `lstrip`
 
 
+def _sentencepiece_decoders() -> list[decoders.Decoder]:
+    return [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+
+
 def _sentencepiece(tokenizer: Tokenizer, settings: Field, for_code: bool = False) -> None:
     """Equips a tokenizer in the manner of Llama 2, or of Code Llama."""
     adds_space = settings.get("add_prefix_space", True).flag()
@@ -37,10 +41,15 @@ def _sentencepiece(tokenizer: Tokenizer, settings: Field, for_code: bool = False
     scheme = ("always" if legacy else "first") if adds_space else "never"
     tokenizer.model.byte_fallback = tokenizer.model.fuse_unk = True
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(
-        steps + [decoders.Strip(" ", 1)] * (adds_space or for_code)
-    )
+    stripping = [decoders.Strip(" ", 1)] * (adds_space or for_code)
+    tokenizer.decoder = decoders.Sequence(_sentencepiece_decoders() + stripping)
+
+
+def _gemma(tokenizer: Tokenizer, settings: Field) -> None:
+    """Equips a SentencePiece tokenizer that puts no space before a text."""
+    tokenizer.model.byte_fallback = tokenizer.model.fuse_unk = True
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence(_sentencepiece_decoders())
 
 
 def _byte_level(tokenizer: Tokenizer, settings: Field, composes: bool, letters: str = "") -> None:
@@ -70,6 +79,7 @@ _INFILL_TOKENS = {
     "eot_token": "▁<EOT>",
     "fill_token": "<FILL_ME>",
 }
+_GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")}
 _GPT_TOKENS = dict.fromkeys(["unk_token", "bos_token", "eos_token"], "<|endoftext|>")
 _QWEN_TOKENS = dict.fromkeys(["unk_token", "eos_token", "pad_token"], "<|endoftext|>")
 
@@ -82,6 +92,7 @@ _CODE_LLAMA = TokenizerClass(
     opens_with=("bos_token",),
     keeps_unknown=True,
 )
+_GEMMA = TokenizerClass("GemmaTokenizer", _gemma, _GEMMA_TOKENS, keeps_unknown=True)
 _GPT2 = TokenizerClass(
     "GPT2Tokenizer", partial(_byte_level, composes=False), {**_GPT_TOKENS, "pad_token": None}
 )
@@ -100,11 +111,20 @@ _QWEN2 = TokenizerClass(
 _QWEN3_5 = TokenizerClass(
     "Qwen3_5Tokenizer", partial(_byte_level, composes=True, letters=r"\p{L}\p{M}"), _QWEN_TOKENS
 )
-_BY_NAME = {x.name: x for x in (_GENERIC, _LLAMA, _CODE_LLAMA, _GPT2, _NEOX, _QWEN2, _QWEN3_5)}
+_CLASSES = (_GENERIC, _LLAMA, _CODE_LLAMA, _GEMMA, _GPT2, _NEOX, _QWEN2, _QWEN3_5)
+_BY_NAME = {x.name: x for x in _CLASSES}
 _BY_NAME |= dict.fromkeys(["PreTrainedTokenizer", "PythonBackend", "BloomTokenizer"], _GENERIC)
-_BY_MODEL_TYPE = dict.fromkeys(["qwen2", "qwen3"], _QWEN2)
-_BY_MODEL_TYPE |= dict.fromkeys(["qwen4", "qwen4_text", "qwen4_exp"], _QWEN3_5)
-_OVERRULING = ("qwen2", "qwen4_exp")  # model types that get their own class, whichever is named
+_BY_MODEL_TYPE = {
+    **dict.fromkeys(["gemma2", "gemma3", "gemma3_text"], _GEMMA),
+    **dict.fromkeys(["granite", "granitemoe", "granitemoehybrid", "olmo2", "phi3"], _GENERIC),
+    **dict.fromkeys(["ministral", "mistral", "mixtral"], _GENERIC),
+    **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe", "qwen3_next"], _QWEN2),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], _QWEN3_5),
+    **dict.fromkeys(["qwen4", "qwen4_text", "qwen4_exp"], _QWEN3_5),
+}
+# The model types that get their own class, whichever is named.
+_OVERRULING = {"qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"}
+_OVERRULING |= {name for name, kind in _BY_MODEL_TYPE.items() if kind is _GENERIC}
 
 
 def choose_class(settings: Field, config: Field, is_byte_level: bool) -> TokenizerClass:
