@@ -25,7 +25,7 @@ from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.loopir.function import F32, I64, POINTER, U8, Value
 from kernweave.loopir.indices import THREADS
 
-_BATCH_ROWS = 256
+_BATCH_ROWS = 128
 _MOST_PACKED_TILES = 3  # that read a panel without unpacking it
 _STREAMS = 4  # packed panels that are read side by side
 _STREAMED_WORK = 1 << 21  # A task with less work has streams too short for the prefetcher.
@@ -77,6 +77,11 @@ class _Generator:
             f.store(self.table.at(row, POINTER), address)
         return _Batch(matrix, first, count)
 
+    def _fetch_for_epilogue(self, batch: _Batch, tile: Part, panel: Value) -> None:
+        with self.f.loop(0, tile.size) as row:
+            column = self.indices.bind(panel * self.layout.width, self.columns)
+            self.e.fetch_for_epilogue((*self._index(batch.first, tile.start + row), column))
+
     def _finish(self, totals: Value, batch: _Batch, tile: Part, panel: Value) -> None:
         f, indices, width = self.f, self.indices, self.layout.width
         vectors, vector_type = width // indices.lanes, F32.of(indices.lanes)
@@ -109,6 +114,7 @@ class _Generator:
             with even_parts(batch.rows, self.height) as tile:
                 rows = self.table.at(tile.start, POINTER)
                 with f.when(unpacks):
+                    self._fetch_for_epilogue(batch, tile, panel)
                     # The first tiles fetch the next panel between them.
                     part = f.min(tile.number * stretch, self.panel_bytes - stretch)
                     ahead = weights.to(I64) + self.panel_bytes + part - self.unpacked.to(I64)
