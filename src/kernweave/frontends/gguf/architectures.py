@@ -127,18 +127,13 @@ def _experts(m: Metadata, count_name: str = "num_experts") -> Config:
     return {count_name: m.size("expert_count"), "num_experts_per_tok": m.size("expert_used_count")}
 
 
-def _windows(m: Metadata, period: int, base: float, scaling: Config) -> Config:
-    """Returns the options of a model in which some layers slide, and rotate in their own way."""
-    if not (window := m.field("attention.sliding_window", 0).integer(0)):
-        sliding = [False] * m.layers
-    else:
-        sliding = m.pattern("attention.sliding_window_pattern", period)
-    local = scaling | {"rope_theta": m.number("rope.freq_base_swa", base)}
-    return {
-        "sliding_window": window or None,
-        "layer_types": ["sliding_attention" if x else "full_attention" for x in sliding],
-        "rope_parameters": {"full_attention": _rope(m), "sliding_attention": local},
-    }
+def _windows(m: Metadata, period: int, usual: int = 0) -> Config:
+    """Returns the options of a model in which all layers slide but the last of each period."""
+    if not (window := m.field("attention.sliding_window", usual).integer(0)):
+        return {"layer_types": ["full_attention"] * m.layers}
+    sliding = m.pattern("attention.sliding_window_pattern", period)
+    kinds = ["sliding_attention" if x else "full_attention" for x in sliding]
+    return {"sliding_window": window, "layer_types": kinds}
 
 
 def _llama(m: Metadata) -> Config:
@@ -153,15 +148,28 @@ def _qwen_experts(m: Metadata) -> Config:
     return _experts(m) | {"moe_intermediate_size": width, "norm_topk_prob": True}
 
 
-def _gemma3(m: Metadata) -> Config:
-    config = _common(m, "gemma3_text") | _windows(m, 6, 1e4, {"rope_type": "default"})
-    # The file lacks the scale of attention. llama.cpp tells the one size in which it is not the
-    # usual one by its layers.
+def _gemma(m: Metadata, model_type: str, cap: float, largest: int) -> Config:
+    """The file lacks the scale of attention, which is the usual one in all sizes but the largest.
+
+    Like llama.cpp, this tells that size by its number of layers, `largest`.
+    """
+    config = _common(m, model_type)
     share = config["hidden_size"] // config["num_attention_heads"]
     return config | {
-        "query_pre_attn_scalar": share if m.layers == 62 else config["head_dim"],
-        "final_logit_softcapping": m.number("final_logit_softcapping", 0) or None,
+        "query_pre_attn_scalar": share if m.layers == largest else config["head_dim"],
+        "final_logit_softcapping": m.number("final_logit_softcapping", cap) or None,
     }
+
+
+def _gemma2(m: Metadata) -> Config:
+    cap = {"attn_logit_softcapping": m.number("attn_logit_softcapping", 50) or None}
+    return _gemma(m, "gemma2", cap=30, largest=46) | _windows(m, 2, 4096) | cap
+
+
+def _gemma3(m: Metadata) -> Config:
+    local = {"rope_type": "default", "rope_theta": m.number("rope.freq_base_swa", 1e4)}
+    ropes = {"rope_parameters": {"full_attention": _rope(m), "sliding_attention": local}}
+    return _gemma(m, "gemma3_text", cap=0, largest=62) | _windows(m, 6) | ropes
 
 
 def _phi3(m: Metadata) -> Config:
@@ -171,21 +179,20 @@ def _phi3(m: Metadata) -> Config:
     return config | {"original_max_position_embeddings": trained, "sliding_window": window}
 
 
-def _olmo2(m: Metadata) -> Config:
-    if not m.field("attention.sliding_window", 0).value:
-        return _common(m, "olmo2")
-    base = m.number("rope.freq_base", 1e4)
-    return _common(m, "olmo3") | _windows(m, 4, base, {"rope_type": "default"})
-
-
 def _granite(m: Metadata) -> Config:
     """Granite 4 has this architecture too, if all its layers have attention."""
     if not (rotates := m.field("rope.scaling.finetuned", True)).flag():
         rotates.fail("a Granite without rotary embeddings is not supported", UnsupportedError)
     config = _common(m, "granite")
-    # Granite 4 gives its MLP's width as a shared expert's, and the sizes of layers that it lacks.
-    if m.field("expert_shared_feed_forward_length", 0).value:
-        config["intermediate_size"] = m.size("expert_shared_feed_forward_length")
+    shared = m.field("expert_shared_feed_forward_length", 0).integer(0)
+    if m.field("expert_count", 0).value:
+        config |= _experts(m, "num_local_experts") | {"model_type": "granitemoe"}
+        if shared:
+            config |= {"model_type": "granitemoehybrid", "shared_intermediate_size": shared}
+            config |= {"layer_types": ["attention"] * m.layers, "position_embedding_type": "rope"}
+    elif shared:
+        config["intermediate_size"] = shared
+    # Granite 4 gives the sizes of the Mamba layers that it lacks.
     for key in ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank"):
         m.field(f"ssm.{key}", 0)
     return config | {
@@ -203,12 +210,7 @@ def _smollm3(m: Metadata) -> Config:
 
 def _gpt_oss(m: Metadata) -> Config:
     config = _common(m, "gpt_oss") | _experts(m, "num_local_experts")
-    sliding = m.pattern("attention.sliding_window_pattern", 2)
-    return config | {
-        "intermediate_size": m.size("expert_feed_forward_length"),
-        "sliding_window": m.size("attention.sliding_window"),
-        "layer_types": ["sliding_attention" if x else "full_attention" for x in sliding],
-    }
+    return config | _windows(m, 2) | {"intermediate_size": m.size("expert_feed_forward_length")}
 
 
 def _hybrid(m: Metadata, model_type: str, attention: str = "full_attention") -> Config:
@@ -239,10 +241,11 @@ def _qwen35_moe(m: Metadata) -> Config:
 
 
 def _qwen4_exp(m: Metadata) -> Config:
-    ratios = {x.integer(0) for x in m.for_each_layer("attention.compress_ratios")} - {0}
+    config = _hybrid(m, "qwen4_exp_text", "indexed_attention") | _with_shared_expert(m)
+    layers = zip(m.for_each_layer("attention.compress_ratios"), config["layer_types"], strict=True)
+    ratios = {ratio.integer(1) for ratio, kind in layers if kind == "indexed_attention"}
     if len(ratios) != 1:
         m.field("attention.compress_ratios").expect("one ratio for all layers with attention")
-    config = _hybrid(m, "qwen4_exp_text", "indexed_attention") | _with_shared_expert(m)
     return config | {
         "output_gate_type": "sigmoid",
         "hc_count": m.size("hyper_connection.count"),
@@ -266,10 +269,12 @@ ARCHITECTURES = {
     ),
     "qwen35moe": Architecture(_qwen35_moe, norms_plus_one=True, tiles_value_heads=True),
     "qwen4exp": Architecture(_qwen4_exp, norms_plus_one=True, tiles_value_heads=True),
+    "gemma2": Architecture(_gemma2, norms_plus_one=True),
     "gemma3": Architecture(_gemma3, norms_plus_one=True),
     "phi3": Architecture(_phi3),
-    "olmo2": Architecture(_olmo2),
+    "olmo2": Architecture(lambda m: _common(m, "olmo2")),
     "granite": Architecture(_granite, pairs_neighbours=True),
+    "granitemoe": Architecture(_granite, pairs_neighbours=True),
     "smollm3": Architecture(_smollm3, pairs_neighbours=True),
     "gpt-oss": Architecture(_gpt_oss),
 }

@@ -23,6 +23,10 @@ _CONNECTION = {
 _WITHIN_LAYER = {
     "linear_attn.A_log": "ssm_a",
     "linear_attn.dt_bias": "ssm_dt.bias",
+    "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
+    "block_sparse_moe.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "block_sparse_moe.experts.down_proj": "ffn_down_exps.weight",
+    "shared_mlp.input_linear.weight": "ffn_gate_up_shexp.weight",
     "self_attn.sinks": "attn_sinks.weight",
     "self_attn.indexer.index_qk_proj.weight": "indexer.qk_proj.weight",
     "self_attn.indexer.q_layernorm.weight": "indexer.q_norm.weight",
@@ -50,6 +54,7 @@ FUSED = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ssm_ba": ("ssm_beta", "ssm_alpha"),  # In this one the two take turns, a key head at a time.
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "ffn_gate_up_shexp": ("ffn_gate_shexp", "ffn_up_shexp"),
     "indexer.qk_proj": ("indexer.q_proj", "indexer.k_proj"),
     "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
     "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),

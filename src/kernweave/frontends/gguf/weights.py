@@ -129,23 +129,14 @@ class GgufWeights:
         return self._b.narrow(whole, axis, start, rows)
 
     def _joined(self, stored: str, parts: list[str], shape: Shape) -> Node:
-        axis = _rows_axis(stored, shape)
-        share = shape[axis] // len(parts)
-        if _split(stored)[1] == "ffn_gate_up_exps":
-            sizes = [share] * len(parts)
-        else:
-            first = shape[axis] - (len(parts) - 1) * (share := self._later_rows(stored))
-            sizes = [first, *[share] * (len(parts) - 1)]
-        nodes = [
-            self._tensor(x, _resized(shape, axis, n)) for x, n in zip(parts, sizes, strict=True)
-        ]
-        return self._b.concat(nodes, axis)
-
-    def _later_rows(self, stored: str) -> int:
-        """Returns the rows of each part of a fused projection but the queries."""
-        if _split(stored)[1] == "indexer.qk_proj":
-            return int(self._config["indexer_head_dim"])
-        return int(self._config["num_key_value_heads"] * self._config["head_dim"])
+        axis, kind, config = _rows_axis(stored, shape), _split(stored)[1], self._config
+        later = {  # the rows of each part but the first
+            "attn_qkv": config["num_key_value_heads"] * config["head_dim"],
+            "indexer.qk_proj": config.get("indexer_head_dim"),
+        }.get(kind, shape[axis] // len(parts))
+        sizes = [shape[axis] - later * (len(parts) - 1), *[later] * (len(parts) - 1)]
+        shapes = (_resized(shape, axis, size) for size in sizes)
+        return self._b.concat([*map(self._tensor, parts, shapes)], axis)
 
     def _tensor(self, stored: str, shape: Shape) -> Node:
         if stored in self._tensors:
