@@ -6,11 +6,14 @@ import importlib
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from benchmarks.downloads import cache_folder, making, run, unpacked
 from kernweave.support.errors import KernweaveError
@@ -72,16 +75,29 @@ def _model(path: Path) -> Any:
     raise KernweaveError(f"llama.cpp cannot load {path}")
 
 
-def timer(
-    path: Path, threads: int, before: list[int], steps: Sequence[list[int]], flash: bool
-) -> Callable[[], float]:
-    """Returns a function that times these steps after the tokens `before`.
+def _vocabulary(path: Path) -> Any:
+    return _library().llama_model_get_vocab(_model(path))
 
-    The settings are those of `llama-bench`, but the model stays loaded between rounds.
-    """
+
+def tokens_of(path: Path, text: str) -> list[int]:
+    """The tokens of a plain prompt."""
+    api, data = _library(), text.encode()
+    array = (api.llama_token * (len(data) + 3))()
+    count = api.llama_tokenize(_vocabulary(path), data, len(data), array, len(array), True, False)
+    return list(array[:count])
+
+
+def ends_reply(path: Path) -> Callable[[int], bool]:
+    return partial(_library().llama_vocab_is_eog, _vocabulary(path))
+
+
+def _context(
+    path: Path, threads: int, longest: int, flash: bool
+) -> tuple[Any, Callable[[list[int]], None]]:
+    """A new context, and a function that feeds it and keeps it alive."""
     api = _library()
     settings = api.llama_context_default_params()
-    settings.n_ctx = settings.n_batch = len(before) + sum(map(len, steps))
+    settings.n_ctx = settings.n_batch = longest
     settings.n_threads = settings.n_threads_batch = threads
     settings.flash_attn_type = int(flash)
     context = api.llama_init_from_model(_model(path), settings)
@@ -91,6 +107,34 @@ def timer(
         if not context or api.llama_decode(context, api.llama_batch_get_one(array, len(tokens))):
             raise KernweaveError(f"llama.cpp cannot run {path}")
         api.llama_synchronize(context)
+
+    weakref.finalize(feed, api.llama_free, context)
+    return context, feed
+
+
+def sequence(
+    path: Path, threads: int, longest: int, flash: bool
+) -> Callable[[list[int]], np.ndarray]:
+    """Returns a function that adds tokens to a new sequence, and gives the last one's logits."""
+    api, (context, feed) = _library(), _context(path, threads, longest, flash)
+
+    def logits(tokens: list[int]) -> np.ndarray:
+        feed(tokens)
+        size = api.llama_vocab_n_tokens(_vocabulary(path))
+        return np.ctypeslib.as_array(api.llama_get_logits_ith(context, -1), (size,)).copy()
+
+    return logits
+
+
+def timer(
+    path: Path, threads: int, before: list[int], steps: Sequence[list[int]], flash: bool
+) -> Callable[[], float]:
+    """Returns a function that times these steps after the tokens `before`.
+
+    The settings are those of `llama-bench`, but the model stays loaded between rounds.
+    """
+    api = _library()
+    context, feed = _context(path, threads, len(before) + sum(map(len, steps)), flash)
 
     def seconds() -> float:
         api.llama_memory_seq_rm(api.llama_get_memory(context), 0, len(before), -1)
