@@ -120,7 +120,7 @@ def _write_random(model: RandomModel, path: Path, type: str) -> None:
         shape, (count, size) = shapes[tensor.name], gguf.GGML_QUANT_SIZES[tensor.tensor_type]
         blocks = np.array(tensor.data).reshape(-1, size)
         drawn = rng.integers(len(blocks), size=math.prod(shape) // count)
-        return blocks.take(drawn, 0).reshape(*shape[:-1], -1)
+        return np.reshape(blocks.take(drawn, 0), (*shape[:-1], -1))
 
     plain, quantised = path.with_name("plain.gguf"), path.with_name("quantised.gguf")
     _write(model.writer(plain), [(name, sample(name, x), None) for name, x in shapes.items()])

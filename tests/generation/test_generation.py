@@ -13,9 +13,10 @@ from safetensors.numpy import load_file, save_file
 
 import kernweave
 from kernweave import KernweaveError
-from kernweave.generation import generation
-from kernweave.generation.lookup import PromptLookup
 from kernweave.generation.sampling import Sampler
+from kernweave.generation.speculation import policy
+from kernweave.generation.speculation.lookup import PromptLookup
+from kernweave.generation.speculation.source import Guess
 from kernweave.runtime.cpu import CpuModel
 from tests import STORED
 from tests.helpers.language_models import (
@@ -74,9 +75,10 @@ def test_guesses_change_no_token_however_many_are_right(
     class Oracle(PromptLookup):
         def guesses(self):
             ahead = want[len(self._tokens) :][:5]
-            return [(token + (n >= right)) % 64 for n, token in enumerate(ahead)]
+            return [Guess((token + (n >= right)) % 64, 1) for n, token in enumerate(ahead)]
 
-    monkeypatch.setattr(generation, "PromptLookup", Oracle)
+    monkeypatch.setattr(policy, "PromptLookup", Oracle)
+    monkeypatch.setattr(policy.Speculation, "_choose", lambda self, most, _: self._found[:most])
     steps.clear()
     reply = decoder.generate(PROMPT, max_tokens=40, **sampling)
     reply.read()
@@ -89,11 +91,14 @@ def test_lookup_continues_what_came_before():
     def guesses(*tokens):
         lookup = PromptLookup()
         lookup.extend(tokens)
-        return lookup.guesses()
+        return [guess.token for guess in lookup.guesses()]
 
     assert guesses() == guesses(1, 2, 3) == guesses(1, 2, 3, 1) == []
-    assert guesses(1, 2, 3, 4, 5, 6, 9, 1, 2, 3) == [4, 5]
-    assert guesses(1, 2, 3, 7, 0, 2, 3, 8, 1, 2, 3) == [7, 0]  # the longest match, not the latest
+    assert guesses(1, 2, 3, 4, 5, 6, 9, 1, 2, 3) == [4, 5, 6, 9, 1, 2, 3]
+    assert guesses(1, 2, 3, 7, 0, 2, 3, 8, 1, 2, 3)[:2] == [
+        7,
+        0,
+    ]  # the longest, not the latest
     assert guesses(*[1, 2] * 9) == [1, 2, 1, 2, 1, 2, 1]
 
 

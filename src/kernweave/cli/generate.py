@@ -68,7 +68,13 @@ def generate(
     top_k: Annotated[int | None, typer.Option(min=1, help="Sample among so many tokens.")] = None,
     top_p: Annotated[float, typer.Option(help="Sample within this share of the odds.")] = 1.0,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
-    speculate: Annotated[bool, typer.Option(help="Guess ahead by prompt lookup.")] = True,
+    speculate: Annotated[bool, typer.Option(help="Guess tokens ahead while that pays.")] = True,
+    draft: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A smaller model that makes the guesses.")
+    ] = None,
+    draft_precision: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="As --precision, for the draft.")
+    ] = None,
     snapshot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Reuse what this shares with the prompt.")
     ] = None,
@@ -91,6 +97,8 @@ def generate(
 
     if system is not None and not chat:
         raise typer.BadParameter("it excludes --no-chat", param_hint="--system")
+    if draft is not None and not speculate:
+        raise typer.BadParameter("it excludes --no-speculate", param_hint="--draft")
     # A compile can take minutes, so mistakes are looked for first.
     Sampler(temperature, top_k, top_p, seed)
     if snapshot and not snapshot.is_file():
@@ -108,6 +116,8 @@ def generate(
             threads=threads,
             target=target,
             chunk=chunk,
+            draft=draft,
+            draft_precision=draft_precision,
             progress=progress,
         )
     reply = decoder.generate(

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from kernweave.backend.emit import Progress
 from kernweave.driver.compiling import compile_file
 from kernweave.driver.options import CompileOptions
 from kernweave.driver.pipeline import check_language_target
@@ -16,6 +19,9 @@ from kernweave.generation.messages import check_no_variables
 from kernweave.generation.model_text import text_of
 from kernweave.generation.sampling import Sampler
 from kernweave.generation.snapshot_file import Identity
+from kernweave.generation.speculation.draft import DraftModel, check_vocabulary
+from kernweave.generation.speculation.policy import Policy
+from kernweave.generation.speculation.source import Drafter
 from kernweave.generation.state import DecoderState, Engine
 from kernweave.passes.precision.request import Precision
 from kernweave.runtime.single_call import SingleCallModel
@@ -26,6 +32,23 @@ from kernweave.support.errors import (
     memory_to_compile,
     whole_number,
 )
+
+
+def _opened(model: Any, precision: str | None, cache_dtype: Any) -> DecoderFile:
+    return DecoderFile(
+        locate_config(model).completed(None, {"cache_dtype": cache_dtype}, precision)
+    )
+
+
+def _engine_of(
+    file: DecoderFile, options: CompileOptions, chunk: int, progress: Progress | None
+) -> Engine:
+    checkpoint = file.model
+    # The digest is taken now, since the files may change later.
+    identity = Identity(options.precision.name, checkpoint.cache_dtype.name, file.digest)
+    compiled = compile_file(file, options, progress)
+    assert isinstance(compiled, SingleCallModel)
+    return Engine(compiled, checkpoint.config, checkpoint.cache_dtype, chunk, identity)
 
 
 class Decoder:
@@ -44,12 +67,15 @@ class Decoder:
             this process may use.
         target: The CPU to compile for, as for `kernweave.compile`.
         chunk: The most prompt tokens that one step of prefill reads.
+        draft: A smaller model with the same vocabulary, given as `model` is. It guesses tokens
+            for speculation, so it changes the speed but no reply.
+        draft_precision: The format to store the draft's weights in.
         progress: A function that is called during the compile with the name of the stage, the
             number of its parts that are done, and their total.
 
     Raises:
-        KernweaveError: The model cannot be read or is not supported, an option is invalid, or
-            memory ran out.
+        KernweaveError: The model cannot be read or is not supported, the draft's vocabulary
+            differs, an option is invalid, or memory ran out.
     """
 
     @memory_to_compile
@@ -62,21 +88,26 @@ class Decoder:
         threads: int | None = None,
         target: str = "cpu",
         chunk: int = 512,
+        draft: str | os.PathLike[str] | None = None,
+        draft_precision: str | None = None,
         progress: Callable[[str, int, int], None] | None = None,
     ) -> None:
         weight_format, chunk = Precision.of(precision), whole_number("chunk", chunk, 1)
         options = CompileOptions(threads=threads, target=target, precision=weight_format)
         check_language_target(target)  # before any download
         runnable_target(target)
-        source = locate_config(model).completed(None, {"cache_dtype": cache_dtype}, precision)
-        file = DecoderFile(source)
-        checkpoint = file.model
-        self._text = text_of(checkpoint)
-        # The digest is taken now, since the files may change later.
-        identity = Identity(weight_format.name, checkpoint.cache_dtype.name, file.digest)
-        compiled = compile_file(file, options, progress)
-        assert isinstance(compiled, SingleCallModel)
-        self._engine = Engine(compiled, checkpoint.config, checkpoint.cache_dtype, chunk, identity)
+        if draft is None and draft_precision is not None:
+            raise InputError("draft_precision needs a draft")
+        draft_options = replace(options, precision=Precision.of(draft_precision))
+        file, self._draft = _opened(model, precision, cache_dtype), None
+        self._text = text_of(file.model)
+        if draft is not None:
+            draft_file = _opened(draft, draft_precision, cache_dtype)
+            check_vocabulary(draft_file.model, file.model, self._text)
+            self._draft = _engine_of(draft_file, draft_options, chunk, progress)
+        self._engine = _engine_of(file, options, chunk, progress)
+        self._policy = Policy()
+        self._drafters: WeakKeyDictionary[DecoderState, Drafter] = WeakKeyDictionary()
 
     @memory_to("start a sequence")
     def start(self, snapshot: str | os.PathLike[str] | None = None) -> DecoderState:
@@ -90,6 +121,8 @@ class Decoder:
                 another config, another precision or another cache type.
         """
         state = DecoderState(self._engine)
+        if self._draft:
+            self._drafters[state] = DraftModel(self._draft, self._engine.config.vocabulary)
         if snapshot is not None:
             state._restore(snapshot)
         return state
@@ -121,8 +154,8 @@ class Decoder:
             seed: The seed for sampling. Without it, each sampled reply differs.
             chat: Whether text is a user's message for the model's chat template. If this is
                 false, or the model has no template, the text is continued as it is.
-            speculate: Whether to guess several tokens from the text so far, and check them in
-                one step.
+            speculate: Whether to guess several tokens and check them in one step, for as long as
+                that saves time.
             state: A sequence from this decoder's `start`. The tokens that it shares with the
                 start of the prompt are not read again. The reply then extends it.
             **template_variables: What the chat template takes beside the messages, such as
@@ -143,4 +176,5 @@ class Decoder:
             tokens = self._text.encode(prompt, chat, template_variables)
         else:
             check_no_variables(template_variables)
-        return Generation(state, tokens, self._text, sample, limit, speculate)
+        policy, drafter = (self._policy, self._drafters.get(state)) if speculate else (None, None)
+        return Generation(state, tokens, self._text, sample, limit, policy, drafter)

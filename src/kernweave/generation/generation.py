@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
-from kernweave.generation.lookup import PromptLookup
 from kernweave.generation.sampling import Sampler
+from kernweave.generation.speculation.policy import Policy, Speculation
+from kernweave.generation.speculation.source import Drafter
 from kernweave.generation.state import DecoderState
 from kernweave.generation.text import Text
 from kernweave.support.errors import InputError, memory_to
@@ -33,7 +35,8 @@ class Generation:
         text: Text,
         sample: Sampler,
         max_tokens: int,
-        speculate: bool,
+        policy: Policy | None,
+        drafter: Drafter | None,
     ) -> None:
         self.state, self.text, self.tokens = state, "", []
         self._sample, self._stop_tokens = sample, text.stop_tokens
@@ -44,9 +47,7 @@ class Generation:
         self._limit = min(max_tokens, state._engine.config.longest - len(state))
         self._reason_at_limit = "max_tokens" if self._limit == max_tokens else "context"
         self._stop_reason = None if self._limit else self._reason_at_limit
-        self._lookup = PromptLookup() if speculate else None
-        if self._lookup:
-            self._lookup.extend(self._prompt)
+        self._speculation = policy and Speculation(policy, drafter, self._prompt, sample)
         self._guessed = self._accepted = 0
         self._stream = text.stream(self._prompt)
 
@@ -54,16 +55,18 @@ class Generation:
         """Runs one step. Returns the guesses that the model agreed with, then its own token."""
         if not self.tokens:
             return [self._sample(self._logits)]
-        guesses = (
-            self._lookup.guesses()[: self._limit - len(self.tokens) - 1] if self._lookup else []
-        )
-        chosen = []
-        for row in self.state.feed([self.tokens[-1], *guesses], logits=1 + len(guesses)):
+        speculation, left, chosen = self._speculation, self._limit - len(self.tokens), []
+        guesses = speculation.guesses(left - 1, left) if speculation else []
+        with speculation.timing(len(guesses)) if speculation else nullcontext():
+            logits = self.state.feed([self.tokens[-1], *guesses], logits=1 + len(guesses))
+        for row in logits:
             chosen.append(self._sample(row))
             if chosen != guesses[: len(chosen)] or chosen[-1] in self._stop_tokens:
                 break
         if rejected := len(guesses) + 1 - len(chosen):
             self.state.trim(rejected)
+        if speculation:
+            speculation.score(chosen)
         self._guessed += len(guesses)
         self._accepted += len(chosen) - 1
         return chosen
@@ -77,8 +80,8 @@ class Generation:
         start = time.perf_counter()
         chosen = self._next_tokens()
         self.tokens += chosen
-        if self._lookup:
-            self._lookup.extend(chosen)
+        if self._speculation:
+            self._speculation.extend(chosen)
         if chosen[-1] in self._stop_tokens:
             self._stop_reason, chosen = "end", chosen[:-1]
         elif len(self.tokens) == self._limit:

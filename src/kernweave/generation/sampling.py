@@ -27,6 +27,7 @@ class Sampler:
         self._temperature, self._top_p = float(temperature), float(top_p)
         self._top_k = None if top_k is None else whole_number("top_k", top_k, 1)
         self._random = np.random.default_rng(None if seed is None else whole_number("seed", seed))
+        self._drawn: list[float] = []  # the random numbers of the next tokens
 
     def _candidates(self, weights: np.ndarray) -> np.ndarray:
         """Returns the tokens that top-k and then top-p leave, likeliest first."""
@@ -40,6 +41,22 @@ class Sampler:
         sums = np.cumsum(weights[order])
         return order[: np.searchsorted(sums, self._top_p * (total or sums[-1])) + 1]
 
+    def _weights(self, logits: np.ndarray, best: int) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.asarray(
+                np.exp((logits.astype(np.float64) - logits[best]) / self._temperature)
+            )
+
+    def _pick(self, weights: np.ndarray, ahead: int) -> tuple[int, float]:
+        """Returns the token for the random number of a later place, and its probability."""
+        while len(self._drawn) <= ahead:
+            self._drawn.append(self._random.random())
+        order = self._candidates(weights) if self._top_k or self._top_p < 1 else None
+        sums = np.cumsum(weights if order is None else weights[order])
+        place = int(np.searchsorted(sums, self._drawn[ahead] * sums[-1], "right"))
+        token = place if order is None else int(order[place])
+        return token, float(weights[token] / sums[-1])
+
     def __call__(self, logits: np.ndarray) -> int:
         best = int(logits.argmax())  # the first NaN, if there is one
         if not math.isfinite(logits[best]):
@@ -49,9 +66,20 @@ class Sampler:
             )
         if self._temperature == 0:
             return best
+        token, _ = self._pick(self._weights(logits, best), 0)
+        del self._drawn[0]
+        return token
+
+    def foresee(self, logits: np.ndarray, ahead: int) -> tuple[int, float] | None:
+        """Returns what these logits would give after `ahead` other tokens, and its probability.
+
+        This takes the random number that the model will take there, so logits that are like the
+        model's mostly give the model's token. Logits that are not finite give None.
+        """
+        best = int(logits.argmax())
+        if not math.isfinite(logits[best]):
+            return None
+        if self._temperature:
+            return self._pick(self._weights(logits, best), ahead)
         with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(np.float64) - logits[best]) / self._temperature)
-        order = self._candidates(weights) if self._top_k or self._top_p < 1 else None
-        sums = np.cumsum(weights if order is None else weights[order])
-        place = int(np.searchsorted(sums, self._random.random() * sums[-1], "right"))
-        return place if order is None else int(order[place])
+            return best, 1 / float(np.exp(logits - logits[best]).sum())

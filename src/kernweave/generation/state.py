@@ -49,6 +49,7 @@ class DecoderState:
         self._changes = 0  # lets a reply notice that someone else has changed the sequence
         # A recurrent state cannot be trimmed, so copies of it are kept, by the sequence's length.
         self._checkpoints = {0: self._zero_recurrent_state()}
+        self._undo = 0  # how many tokens before a step's start keep their checkpoints too
 
     def _new_cache(self, layer: str) -> QSACache:
         heads, _, width = self._shapes[f"{layer}.keys"]
@@ -133,7 +134,10 @@ class DecoderState:
         self._changes, self._logits = self._changes + 1, None
         try:
             outputs = self._extend_caches(len(tokens))(feeds | before)
-            self._checkpoints = {past: before, **self._checkpoints_in(outputs, past + len(tokens))}
+            self._checkpoints = {
+                **{n: x for n, x in self._checkpoints.items() if n >= past - self._undo},
+                **self._checkpoints_in(outputs, past + len(tokens)),
+            }
             self._tokens += tokens
         except BaseException:  # Even after Ctrl-C, the caches must hold just the tokens.
             self._truncate(past)

@@ -30,6 +30,11 @@ class Text:
     def _tokenizer(self) -> ModelTokenizer:
         return ModelTokenizer(self._files, self._config)
 
+    def token_names(self) -> dict[int, str]:
+        """Returns the tokenizer's name for each token, or nothing if there is no tokenizer."""
+        names = self._tokenizer.backend.get_vocab() if self._has_tokenizer else {}
+        return {number: name for name, number in names.items()}
+
     def _listed_stops(self) -> list[int]:
         files = [self._files.json("generation_config.json"), self._config]
         for file in [*files, self._config.get("text_config", {})]:

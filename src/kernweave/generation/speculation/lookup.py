@@ -1,11 +1,12 @@
-"""Prompt lookup, the kind of speculative decoding that needs no draft model."""
+"""Prompt lookup, the source of guesses that needs no model and costs nothing."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
+from kernweave.generation.speculation.source import MOST_GUESSES, Guess
+
 _SHORTEST, _LONGEST = 2, 4  # the lengths of the runs of tokens (n-grams) that are looked up
-MOST_GUESSES = 7
 
 
 class PromptLookup:
@@ -25,8 +26,8 @@ class PromptLookup:
             self._after.update(dict.fromkeys(self._runs(), len(self._tokens)))
             self._tokens.append(token)
 
-    def guesses(self) -> list[int]:
-        """Returns the guesses. A longer match is likelier to go on, so it gives more of them."""
+    def guesses(self) -> list[Guess]:
+        """Returns the guesses, if there is a match. A longer match is likelier to go on."""
         tokens = self._tokens
         place = next((self._after[run] for run in self._runs() if run in self._after), 0)
         matched = 0
@@ -36,4 +37,7 @@ class PromptLookup:
         ):
             matched += 1
         # Guesses that run past the end of the text wrap around, which continues a repetition.
-        return [tokens[place + n % (len(tokens) - place)] for n in range(matched - 1)]
+        return [
+            Guess(tokens[place + n % (len(tokens) - place)], 1 - 1 / (matched + n))
+            for n in range(MOST_GUESSES if matched else 0)
+        ]
