@@ -17,7 +17,7 @@ from kernweave.ir.graph import FLOAT16, FLOAT32, FLOAT64, DType
 from kernweave.support.errors import ModelError
 from kernweave.support.json_fields import Field, parse_json
 from kernweave.support.limits import LARGEST_TEXT_BYTES
-from kernweave.support.pinned_file import PinnedFile
+from kernweave.support.pinned_file import PIECE, PinnedFile
 
 FLOATS: dict[str, DType] = {"F64": FLOAT64, "F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 FLOAT8S: dict[str, DType] = {"F8_E4M3": FLOAT8, "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2)}
@@ -37,9 +37,28 @@ class StoredTensor(NamedTuple):
     def dtype(self) -> DType:
         return _TYPES[self.type_name]
 
+    @property
+    def _row_bytes(self) -> int:
+        return self.shape[-1] * self.dtype.itemsize
+
     def read_rows(self, rows: slice) -> np.ndarray:
         """Reads a run of rows, which are counted across all axes but the last."""
         return self._replace(shape=(math.prod(self.shape[:-1]), self.shape[-1])).read(rows)
+
+    def read_columns(self, columns: slice) -> np.ndarray:
+        """Reads some columns of a matrix, and holds only a few whole rows at a time."""
+        band = max(PIECE // self._row_bytes, 1)
+        starts = range(0, self.shape[0], band)
+        return np.concatenate([self.read(slice(n, n + band))[:, columns].copy() for n in starts])
+
+    def expect_rows(self, numbers: np.ndarray) -> None:
+        """Asks the system to fetch these rows of a matrix, and does not wait for them."""
+        self.file.expect((self.start + numbers * self._row_bytes).tolist(), self._row_bytes)
+
+    def scattered_rows(self, numbers: np.ndarray) -> np.ndarray:
+        """Reads these rows of a matrix, and nothing around them."""
+        data = self.file.runs((self.start + numbers * self._row_bytes).tolist(), self._row_bytes)
+        return np.frombuffer(data, self.dtype).reshape(len(numbers), -1)
 
     def read(self, rows: slice | None = None) -> np.ndarray:
         """Reads the tensor, or a run of its first axis."""

@@ -46,9 +46,10 @@ def _engine_of(
     checkpoint = file.model
     # The digest is taken now, since the files may change later.
     identity = Identity(options.precision.name, checkpoint.cache_dtype.name, file.digest)
+    tables = file.model.ngram_tables()
     compiled = compile_file(file, options, progress)
     assert isinstance(compiled, SingleCallModel)
-    return Engine(compiled, checkpoint.config, checkpoint.cache_dtype, chunk, identity)
+    return Engine(compiled, checkpoint.config, checkpoint.cache_dtype, chunk, identity, tables)
 
 
 class Decoder:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kernweave.frontends.decoder.config import DecoderConfig
+from kernweave.frontends.decoder.ngram_tables import NGramTables
 from kernweave.generation.qsa_cache import CacheState, QSACache
 from kernweave.generation.snapshot_file import Identity, read_snapshot, write_snapshot
 from kernweave.runtime.resident import ResidentCall
@@ -29,6 +30,7 @@ class Engine:
     cache_dtype: np.dtype[Any]
     chunk: int  # the most tokens in one step
     identity: Identity
+    ngram_tables: NGramTables | None = None
 
 
 class DecoderState:
@@ -130,6 +132,8 @@ class DecoderState:
         for name in (x for x in self._shapes if x.startswith("tokens_before.")):
             padded = [-1] * int(name.partition(".")[2]) + self._tokens + tokens
             feeds[name] = np.array(padded[past : past + len(tokens)], np.int64)
+        if tables := self._engine.ngram_tables:
+            feeds |= tables.feeds([(self._tokens, tokens)])
         before = self._checkpoints[past] if self._recurrent else {}
         self._changes, self._logits = self._changes + 1, None
         try:

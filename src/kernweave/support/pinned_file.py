@@ -10,8 +10,8 @@ from __future__ import annotations
 import hashlib
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -87,12 +87,18 @@ def _stamp(file: int | Path) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
+def _touch_of(descriptor: int) -> tuple[int, int]:
+    """Returns a file's change time, which nobody can set back, and its number of names."""
+    status = os.stat(descriptor)
+    return status.st_ctime_ns, status.st_nlink
+
+
 class PinnedFile:
     """A file as it was when it was opened. A read gives those bytes, or fails and says why."""
 
     version: str | None = None  # what `version_of` said before the first read
     known_digest: bytes | None = None  # that of an earlier file of this version
-    _promised: bytes | None = None  # the digest of the original, if reads go to a copy
+    _promised: bytes | None = None  # the digest that the bytes have to have, once that is fixed
     _ahead: np.ndarray | None = None
 
     def __init__(self, path: Path, label: str = "", stays_open: bool = True) -> None:
@@ -101,7 +107,7 @@ class PinnedFile:
         descriptor = self._open(path)
         self._real_path = path.resolve()  # A deploy may point a link on the way somewhere else.
         self._stamp: tuple[int, int, int] | None = _stamp(descriptor.number)  # None in a copy
-        self.size = self._stamp[0]
+        self.size, self._touched = self._stamp[0], _touch_of(descriptor.number)
         if self.size >= _QUICKLY_HASHED:
             self.version = version_of(descriptor.number)
         # Reads go to an open file from an offset on, to bytes from a pickle, or else to the path.
@@ -128,6 +134,11 @@ class PinnedFile:
                 self._changed()
         except OSError:
             self._changed()
+
+    def keep_open(self) -> None:
+        """Makes the file outlast a rename or a deletion, if it did not already."""
+        if self._place is None:
+            self._place = self._open(self._real_path), 0  # Each read checks that it is the same.
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[int, int]]:
@@ -209,6 +220,36 @@ class PinnedFile:
         if result.size:
             _for_each_piece(fill, start, end)
         return result
+
+    def expect(self, starts: Sequence[int], count: int) -> None:
+        """Tells the system that `runs` will be called with these arguments."""
+        if isinstance(self._place, tuple):
+            descriptor, offset = self._place
+            with suppress(AttributeError, OSError):  # It is only a hint, which some systems lack.
+                for start in starts:
+                    os.posix_fadvise(
+                        descriptor.number, offset + start, count, os.POSIX_FADV_WILLNEED
+                    )
+
+    def runs(self, starts: Sequence[int], count: int) -> bytes:
+        """Returns `count` bytes from each of the starts. They are too few to be worth hashing.
+
+        The file's size and times vouch for them. If only its change time has moved, and it has
+        neither gained nor lost a name, a write may have been hidden, so all of it is hashed again.
+        """
+        if isinstance(self._place, bytes):
+            return b"".join(self._unchecked(start, count) for start in starts)
+        with self._opened() as (descriptor, offset):
+            data = b"".join([os.pread(descriptor, count, offset + start) for start in starts])
+            touched = _touch_of(descriptor)
+        if len(data) != count * len(starts):
+            self._changed()
+        if touched != self._touched and touched[1] == self._touched[1]:
+            self._promised = self._promised or self.quick_digest()
+            _for_each_piece(lambda piece: len(self._hash_piece(piece)), 0, self.size)
+            self.digest()
+        self._touched = touched
+        return data
 
     def digest(self) -> bytes:
         def of_piece(piece: int) -> bytes:

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from kernweave.frontends.decoder.attention import Attention
+from kernweave.frontends.decoder.ngrams import NGrams
 from kernweave.frontends.decoder.options import Options, refuse
+from kernweave.frontends.decoder.quantised import read_quantisation
 from kernweave.frontends.decoder.step import RMSNorm, Step
 from kernweave.ir.graph import Node
 
@@ -42,9 +44,11 @@ class DecoderConfig(ABC):
         "rope_theta": 1e4,
     }
     gains_less_one: ClassVar[bool] = False  # whether the checkpoint stores its norms' gains less 1
+    ngrams: NGrams | None = None  # embeddings whose rows are inputs of the step
 
     def __init__(self, options: Options) -> None:
-        options.must_be_off("quantization_config", "rope_interleaved", "per_layer_config")
+        options.must_be_off("rope_interleaved", "per_layer_config")
+        self.quantisation = read_quantisation(options)
         if not (causal := options.own.get("is_causal", True)).flag():
             refuse(causal)
         self.vocabulary, self.width = options.size("vocab_size"), options.size("hidden_size")

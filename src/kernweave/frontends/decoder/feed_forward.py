@@ -107,14 +107,8 @@ class Experts:
 
     def separate(self, step: Step, module: str, depth: int, *names: str) -> list[Node]:
         """Returns the matrices from three tensors for each expert."""
-        b, shapes = step.b, self._shapes(depth)
-
-        def stack(name: str, shape: tuple[int, int]) -> Node:
-            numbers = range(self.count)
-            parts = (step.weight(module, *shape, name=f"{n}.{name}.weight") for n in numbers)
-            return b.concat([b.reshape(part, (1, *shape)) for part in parts], 0)
-
-        return [stack(name, shape) for name, shape in zip(names, shapes, strict=True)]
+        pairs = zip(names, self._shapes(depth), strict=True)
+        return [step.weight(module, self.count, *shape, name=f"*.{x}.weight") for x, shape in pairs]
 
     def results(self, step: Step, layer: str, rows: Node, picks: Node) -> Node:
         """Applies the experts `picks`, [tokens, chosen], to `rows`, [tokens, chosen, depth]."""

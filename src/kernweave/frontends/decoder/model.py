@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 from kernweave.contract.signature import cache_dtype_named
 from kernweave.frontends.checkpoint import Checkpoint
 from kernweave.frontends.decoder.families import read_config
+from kernweave.frontends.decoder.ngram_tables import NGramTables
+from kernweave.frontends.decoder.tensors import Tensors
 from kernweave.frontends.decoder.weights import StoredWeights, Weights
 from kernweave.frontends.gguf.parts import is_gguf
 from kernweave.frontends.sources import Content, Source
@@ -71,7 +73,11 @@ class DecoderModel:
             from kernweave.frontends.gguf.weights import GgufWeights
 
             return GgufWeights(b, self.gguf)
-        return StoredWeights(b, self.checkpoint)
+        return StoredWeights(b, self.checkpoint, self.config.quantisation)
+
+    def ngram_tables(self) -> NGramTables | None:
+        ngrams = self.config.ngrams
+        return NGramTables(Tensors(self.checkpoint), ngrams) if ngrams else None
 
     def contents(self) -> list[Content]:
         """Returns everything that decides what the model computes.

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Protocol
 
 from kernweave.frontends.checkpoint import Checkpoint
+from kernweave.frontends.decoder.storage import Quantisation, Stored, plain, stacked
+from kernweave.frontends.decoder.tensors import Tensors
 from kernweave.ir.builder import Builder
-from kernweave.ir.graph import FLOAT32, Node
-from kernweave.support.errors import ModelError
+from kernweave.ir.graph import Node
 
 
 class Weights(Protocol):
@@ -19,36 +20,35 @@ class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Node:
-        """Returns a weight as a float32 node. It has to exist, with that shape."""
+        """Returns a weight as a float32 node. It has to exist, with that shape.
+
+        A `*` in the name stands for each index of the first axis, as for the experts of a layer
+        that are stored one by one.
+        """
 
 
 class StoredWeights:
-    """A checkpoint's tensors, by their names within the text model.
+    """The weights of safetensors files. Narrow and quantised ones stay as they are stored."""
 
-    Each is a constant of its stored type followed by a cast, so narrow weights stay narrow.
-    """
+    def __init__(
+        self, b: Builder, checkpoint: Checkpoint, quantisation: Quantisation | None = None
+    ) -> None:
+        self._b, self._tensors, self._quantisation = b, Tensors(checkpoint), quantisation
+        self.label, self.unused = checkpoint.label, self._tensors.unused
 
-    def __init__(self, b: Builder, checkpoint: Checkpoint) -> None:
-        self._b, self._checkpoint, self.label = b, checkpoint, checkpoint.label
-        self._names = {
-            name.removeprefix("model.").removeprefix("language_model.").removeprefix("model."): name
-            for name in checkpoint.shapes
-        }
-        self.unused = set(self._names)
+    def _is_quantised(self, name: str) -> bool:
+        return bool(self._quantisation and self._quantisation.covers(self._tensors, name))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._names
+        return name in self._tensors or self._is_quantised(name)
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
+        if self._quantisation and len(shape) > 1 and self._is_quantised(name):
+            return self._quantisation.stored(self._tensors, name, shape)
+        return plain(self._tensors.take(name, shape))
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Node:
-        if name not in self:
-            raise ModelError(f"{self.label}: the config calls for {name!r}, which it lacks")
-        stored, checkpoint = self._names[name], self._checkpoint
-        if checkpoint.shapes[stored] != shape:
-            raise ModelError(
-                f"{self.label}: {stored!r} has the shape {list(checkpoint.shapes[stored])}, "
-                f"but the config calls for {list(shape)}"
-            )
-        self.unused.discard(name)
-        tensor = checkpoint.stored(stored)
-        node = self._b.weight(tensor.read, checkpoint.dtype(stored), shape, None, tensor.read_rows)
-        return self._b.cast(node, FLOAT32)
+        if "*" not in name:
+            return self._stored(name, shape).node(self._b, shape)
+        parts = [self._stored(name.replace("*", str(n)), shape[1:]) for n in range(shape[0])]
+        return stacked(self._b, parts, shape)

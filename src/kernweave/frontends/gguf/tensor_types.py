@@ -12,8 +12,9 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from kernweave.ir.dtypes import BFLOAT16, POWER_OF_TWO
+from kernweave.ir.dtypes import BFLOAT16
 from kernweave.ir.formats.blocks import BlockFormat, Blocks
+from kernweave.ir.formats.mxfp4 import MXFP4, block_codes, block_scales
 from kernweave.ir.graph import FLOAT16, FLOAT32, DType
 
 FLOATS: dict[str, DType] = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
@@ -125,20 +126,11 @@ def _iq4_xs(x: np.ndarray) -> Blocks:
     return Blocks(_fields(x[:, 8:], 4, 16), _half(x, 0), steps=steps)
 
 
-_HALVED = np.array([0, 0, 1, 1, 2, 3, 4, 5, 8, 8, 9, 9, 10, 11, 12, 13], np.uint8)
-
-
 def _mxfp4(x: np.ndarray) -> Blocks:
-    """The table holds twice the codes' values, which are then whole, so each scale is halved.
-
-    The least scale has no half. Its codes are halved instead, which errs by 2**-128 at most.
-    """
-    codes, least = _fields(x[:, 1:], 4, 16), x[:, 0] == 0
-    codes[least] = _HALVED[codes[least]]
-    return Blocks(codes, (np.maximum(x[:, :1], 1) - 1).view(POWER_OF_TWO))
+    return Blocks(block_codes(_fields(x[:, 1:], 4, 16), x[:, :1]), block_scales(x[:, :1]))
 
 
-_NONLINEAR, _FLOAT4 = tuple(gguf.quants.IQ4_NL.kvalues), tuple(gguf.quants.MXFP4.kvalues)
+_NONLINEAR = tuple(gguf.quants.IQ4_NL.kvalues)
 QUANTISED = {
     format.name: Quantised(format, split)
     for format, split in (
@@ -154,6 +146,6 @@ QUANTISED = {
         (BlockFormat("Q6_K", 6, 16, zero=32, group=16), _q6_k),
         (BlockFormat("IQ4_NL", 4, 32, table=_NONLINEAR), _q4_0),
         (BlockFormat("IQ4_XS", 4, 32, table=_NONLINEAR, group=8), _iq4_xs),
-        (BlockFormat("MXFP4", 4, 32, table=_FLOAT4, scales=POWER_OF_TWO), _mxfp4),
+        (MXFP4, _mxfp4),
     )
 }

@@ -8,6 +8,7 @@ from kernweave.frontends.decoder.attention import Attention
 from kernweave.frontends.decoder.config import Block, Layer
 from kernweave.frontends.decoder.delta_net import DeltaNet
 from kernweave.frontends.decoder.families.qwen3_5 import Qwen35, read_shared_expert
+from kernweave.frontends.decoder.ngrams import NGrams
 from kernweave.frontends.decoder.options import FULL, INDEXED, LINEAR, Options, one_of
 from kernweave.frontends.decoder.rotary import Rotary
 from kernweave.frontends.decoder.sequences import Index
@@ -75,9 +76,13 @@ class Qwen4(Qwen35):
     }
 
     def __init__(self, options: Options) -> None:
-        options.must_be_off("ple_layer_ids")
         super().__init__(options)
         self.streams, self.rank = options.size("hc_count"), options.size("hc_lowrank")
+        self.ngrams = self.read_ngrams(options)
+
+    def read_ngrams(self, options: Options) -> NGrams | None:
+        options.must_be_off("ple_layer_ids")
+        return None
 
     def read_layer_types(self, options: Options) -> list[str]:
         if options.is_set("layer_types"):
@@ -110,6 +115,8 @@ class Qwen4(Qwen35):
 
     def layer(self, step: Step, name: str, layer: Layer, hidden: Node) -> Node:
         b = step.b
+        if self.ngrams and name in self.ngrams.layers:
+            hidden = b.apply("add", self.ngrams(step, name, hidden), hidden)
         for block, kind in ((layer.mixer, "attn"), (layer.feed_forward, "mlp")):
             connection = f"{name}.{kind}_hyper_connection"
             mixed, flat = self._mixed(step, connection, hidden)
@@ -132,7 +139,14 @@ class Qwen4Exp(Qwen4):
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
         "norm_topk_prob": True,
+        "ngram_size": 3,
+        "heads_per_ngram": 8,
+        "ple_conv_kernel_size": 4,
+        "make_ngram_vocab_size_divisible_by": 128,
     }
+
+    def read_ngrams(self, options: Options) -> NGrams | None:
+        return NGrams.read(options, self.norm)
 
     def read_feed_forward(self, options: Options, number: int) -> Block:
         return read_shared_expert(options, options.flag("norm_topk_prob"))
