@@ -18,7 +18,7 @@ from kernweave.ir.interpreter import interpret, static_part, static_value
 from kernweave.machine.target import resolve_target
 from kernweave.passes.pipeline import optimise
 from kernweave.plan.program import plan_program
-from kernweave.support.errors import ModelError
+from kernweave.support.errors import ModelError, UnsupportedError
 from kernweave.support.json_fields import Field
 from tests.helpers import quantised_checkpoints as makers
 
@@ -233,5 +233,5 @@ def test_damaged_tensors_are_refused(format, name, change, message, tmp_path, rn
 )
 def test_other_methods_and_options_are_refused_by_name(config, message, tmp_path, rng):
     tensors = within("up", makers.gptq(rng, SHAPE, group_size=8)[0])
-    with pytest.raises(kernweave.UnsupportedError, match=message):
+    with pytest.raises(UnsupportedError, match=message):
         opened(tmp_path, config, tensors)[1]("up.weight", SHAPE)

@@ -11,6 +11,7 @@ import numpy as np
 
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder, unbroadcast
+from kernweave.ir.dtypes import INT32
 from kernweave.ir.formats.quantised import pad_axis
 from kernweave.ir.graph import Node
 from kernweave.ir.panels import UNIT, PanelLayout
@@ -26,12 +27,19 @@ _PANEL_VECTORS = 2
 def _packed(
     b: Builder, rows: BlockRows, depth: int, target: Target
 ) -> tuple[Node, PanelLayout, np.ndarray]:
-    """Returns the panels of rows of one kind, their layout, and any order of their depth."""
-    ((format, order),) = rows.kinds()
+    """Returns the panels of rows of one format, their layout, and any order of their depth.
+
+    If the matrices differ in that order, it has a row for each.
+    """
+    (format, order), *others = rows.kinds()
     assert format
     layout = layout_of(format, _PANEL_VECTORS * target.lanes)
     names = rows.names.squeeze(rows.axis)
     panels = packed_panels(b, layout, rows.sources, names.reshape(-1, names.shape[-1]), depth)
+    if others:
+        orders = (rows.sources[name >> ROW_BITS].order for name in names[:, 0])
+        listed = [np.frombuffer(x, np.int64) if x else np.arange(depth) for x in orders]
+        return panels, layout, np.stack(listed)
     return panels, layout, np.frombuffer(order, np.int64)
 
 
@@ -50,7 +58,10 @@ def _product(b: Builder, node: Node, rows: BlockRows, target: Target) -> Node:
     rounding = rounding_for(layout, byte_kernel(target))
     # The experts that a token picks share its rounded row.
     few = unbroadcast(x) if unbroadcast(x).shape[-1] == x.shape[-1] else x
-    if len(order):
+    if order.ndim == 2:
+        places = b.emit("gather", b.constant(np.argsort(order), INT32), *picks, axis=0)
+        few = b.emit("gather", x, b.iota(x.shape, 0), b.iota(x.shape, 1), places, axis=0)
+    elif len(order):
         few = b.emit("gather", few, b.constant(np.argsort(order)), axis=x.rank - 1)
     rounded = b.emit("round_rows", pad_axis(b, few, -1, UNIT), rounding=rounding)
     rounded = b.broadcast(rounded, (*x.shape[:-1], rounded.shape[-1]))
@@ -79,7 +90,9 @@ def block_layer(b: Builder, node: Node, target: Target) -> Node | None:
     parts = [rows] if is_lookup else _by_kind(rows)
     fits = weights.rank == 2 + (node.op == "routed_matmul") and node.op != "conv"
     fits = fits and rows.axis == weights.rank - 2 + is_lookup
-    if not fits or any(len(kinds := x.kinds()) > 1 or not kinds.pop()[0] for x in parts):
+    formats = [{format for format, _ in x.kinds()} for x in parts]
+    fits = fits and not (is_lookup and len(rows.kinds()) > 1)
+    if not fits or any(len(x) > 1 or None in x for x in formats):
         raise refusal
     if is_lookup:
         return _lookup(b, node, rows, target)
