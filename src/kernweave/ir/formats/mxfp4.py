@@ -15,7 +15,7 @@ _HALVED = np.array([0, 0, 1, 1, 2, 3, 4, 5, 8, 8, 9, 9, 10, 11, 12, 13], np.uint
 
 def block_scales(exponents: np.ndarray) -> np.ndarray:
     """Turns the stored bytes into the scales of `MXFP4`."""
-    return np.asarray(np.maximum(exponents, 1) - 1).view(POWER_OF_TWO)
+    return np.asarray((np.maximum(exponents, 1) - 1).view(POWER_OF_TWO))
 
 
 def block_codes(codes: np.ndarray, exponents: np.ndarray) -> np.ndarray:
