@@ -1,22 +1,33 @@
 """Layers on weights that are quantised in blocks, against the floats that those stand for."""
 
+import re
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 
+from kernweave.backend import dots
+from kernweave.backend.emit import compile_program, no_progress, write_programs
 from kernweave.contract.symbolic import Symbol
 from kernweave.driver.compiling import compile_graph
 from kernweave.driver.options import CompileOptions
 from kernweave.driver.pipeline import Build, plan_graph
+from kernweave.export.c.files import Files, write_export
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import BFLOAT16, POWER_OF_TWO, UINT8
 from kernweave.ir.formats.blocks import BlockFormat, Blocks, block_weights
 from kernweave.ir.graph import FLOAT16, FLOAT32, INT64
 from kernweave.ir.interpreter import interpret
-from kernweave.machine.target import resolve_target
+from kernweave.machine.target import host_architecture, resolve_target
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision.request import FULL
+from kernweave.runtime.loading import model_of
+from kernweave.runtime.store import uncached
 from kernweave.support.errors import InputError, UnsupportedError
+from tests.helpers import c_programs
 from tests.helpers.checks import assert_close
+from tests.helpers.skips import unsuitable
 
 ROWS, COLUMNS = Symbol("rows").expr, 107
 WIDE_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -98,12 +109,6 @@ def test_each_target(target):
     check_format(FORMATS["wide table"], target)
 
 
-@pytest.mark.parametrize("name", UNLIKE)
-@pytest.mark.parametrize("integer_form", ["uint8", "int8"], indirect=True)
-def test_each_instruction(name, integer_form):
-    check_format(FORMATS[name], "cpu")
-
-
 def test_experts():
     b = Builder()
     both, values = random_weights(b, FORMATS["4 bits"], 5, 2 * 24, 64)
@@ -143,3 +148,44 @@ def test_a_tied_table_is_stored_once():
     graph = b.graph({"y": b.emit("matmul", found, b.swap_last(table))})
     program = plan_graph(graph, Build(resolve_target("x86-64-v3"), FULL))
     assert sum(weight.size for weight in program.weights) == 512 * 64 * 4.5 / 8
+
+
+def several_formats():
+    """Returns a graph with a product and a lookup in each of some formats, and its inputs."""
+    b, outputs = Builder(), {}
+    x, picks = b.input("x", FLOAT32, (18, 128)), b.input("picks", INT64, (2,))
+    for name in UNLIKE:
+        table, _ = random_weights(b, FORMATS[name], 40, 128)
+        outputs[f"y{len(outputs)}"] = b.emit("matmul", x, b.swap_last(table))
+        outputs[f"y{len(outputs)}"] = b.emit("gather", table, picks, axis=0)
+    x = np.random.default_rng(0).normal(size=x.shape).astype(FLOAT32)
+    return b.graph(outputs), {"x": x, "picks": np.array([39, 2])}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["aarch64", "aarch64+dotprod"])
+def test_arm_machine_code(name, tmp_path, monkeypatch):
+    (graph, feed), target = several_formats(), resolve_target(name)
+    plan = plan_graph(graph, Build(target, FULL))
+    monkeypatch.setattr(
+        c_programs,
+        "export",
+        lambda _, path, *__: write_export(plan, Files.named(path), "net", no_progress),
+    )
+    got = c_programs.Example(None, tmp_path, target=name).run(feed)
+    assert_close(got, interpret(optimise(graph, target), feed))
+
+
+@pytest.mark.skipif(host_architecture() != "x86_64", reason=unsuitable("needs x86"))
+def test_sixteen_lanes(monkeypatch):
+    """The widest panels run on portable code, and AVX-512's own instructions have to compile."""
+    (graph, feed), wide = several_formats(), replace(resolve_target("x86-64"), lanes=16)
+    with monkeypatch.context() as patch:  # No register of that target could hold a pinned vector.
+        patch.setattr(dots, "pinned", lambda _, type, sums: f"freeze <16 x i32> {sums}")
+        model = model_of(
+            uncached(partial(write_programs, [plan_graph(graph, Build(wide, FULL))])), 2
+        )
+    assert_close(model.run(feed), interpret(graph, feed), 0.02)
+    for name, opcode in (("x86-64-v4", b"\x04"), ("x86-64-v4+vnni", b"\x50")):
+        _, objects = compile_program(plan_graph(graph, Build(resolve_target(name), FULL)))
+        assert re.search(b"\x62..[\x40-\x4f]" + opcode, b"".join(objects), re.DOTALL)
