@@ -204,7 +204,7 @@ def _gpt_oss(draw):
     _olmo2(draw)
 
 
-FAMILIES = {
+DRAWS = {
     "llama": _llama,
     "gemma2": _gemma2,
     "gemma3_text": _gemma3,
@@ -236,5 +236,5 @@ def random_config(model_type, rng):
     draw.maybe(head_dim=[8, 12], rms_norm_eps=[0.01], hidden_act=ACTIVATIONS)
     draw.maybe(max_position_embeddings=[64, 200])
     draw.switches("tie_word_embeddings")
-    FAMILIES[model_type](draw)
+    DRAWS[model_type](draw)
     return copy.deepcopy(draw.config)

@@ -29,7 +29,7 @@ class DecoderConfig(ABC):
     """A model's sizes and layers, read and checked without its weights.
 
     A step's graph is `embed`, `layer` for each of `layers`, `final_norm` and `logits`. Here those
-    are Llama's, and a family overrides the ones in which it differs.
+    are Llama's, and a family overrides the methods in which it differs.
 
     Attributes:
         longest: The most tokens in a sequence.
@@ -44,6 +44,7 @@ class DecoderConfig(ABC):
         "rope_theta": 1e4,
     }
     gains_less_one: ClassVar[bool] = False  # whether the checkpoint stores its norms' gains less 1
+    residual_multiplier = 1.0  # of each block's result
     ngrams: NGrams | None = None  # embeddings whose rows are inputs of the step
 
     def __init__(self, options: Options) -> None:
@@ -77,12 +78,23 @@ class DecoderConfig(ABC):
     def embed(self, step: Step, tokens: Node) -> Node:
         return step.b.emit("gather", self._table(step, "embed_tokens", "lm_head"), tokens, axis=0)
 
-    def layer(self, step: Step, name: str, layer: Layer, hidden: Node) -> Node:
-        """Applies a layer whose tensors' names start with `name`, such as `layers.3`."""
-        for block, norm in ((layer.mixer, "input"), (layer.feed_forward, "post_attention")):
-            result = block(step, name, self.norm(step, f"{name}.{norm}_layernorm", hidden))
-            hidden = step.b.apply("add", result, hidden)
-        return hidden
+    def with_residual(self, step: Step, name: str, block: Block, x: Node, is_mixer: bool) -> Node:
+        """Applies one of a layer's blocks, with its norm and its residual connection."""
+        norm = "input" if is_mixer else "post_attention"
+        result = block(step, name, self.norm(step, f"{name}.{norm}_layernorm", x))
+        return step.b.apply("add", step.scaled(result, self.residual_multiplier), x)
+
+    def layer(
+        self, step: Step, name: str, layer: Layer, hidden: Node, only_wanted: bool = False
+    ) -> Node:
+        """Applies a layer whose tensors' names start with `name`, such as `layers.3`.
+
+        With `only_wanted`, the feed-forward block and the result have only the wanted tokens' rows.
+        """
+        hidden = self.with_residual(step, name, layer.mixer, hidden, is_mixer=True)
+        if only_wanted:
+            hidden = step.sequences.wanted(hidden)
+        return self.with_residual(step, name, layer.feed_forward, hidden, is_mixer=False)
 
     def final_norm(self, step: Step, hidden: Node, prefix: str = "") -> Node:
         """Turns the last layer's result into what the head reads, [rows, width]."""

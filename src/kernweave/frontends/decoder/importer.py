@@ -25,9 +25,10 @@ def import_decoder(model: DecoderModel, shapes: Mapping[str, Any] | None) -> Imp
     hidden, results = config.embed(step, step.sequences.tokens), []
     for number, layer in enumerate(config.layers):
         name = f"layers.{number}"
-        hidden = config.layer(step, name, layer, hidden)
+        is_last = number == len(config.layers) - 1
+        hidden = config.layer(step, name, layer, hidden, only_wanted=is_last)
         results.append((Origin.part(name), name, hidden))
-    normed = config.final_norm(step, step.sequences.wanted(hidden))
+    normed = config.final_norm(step, hidden)
     outputs = {"logits": config.logits(step, normed)}
     # An unused tensor means that the model has a feature which its config did not reveal.
     layers = tuple(f"{name}." for _, name, _ in results)

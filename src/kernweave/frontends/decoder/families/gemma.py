@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kernweave.frontends.decoder.attention import Attention, windowed
-from kernweave.frontends.decoder.config import DecoderConfig, Layer
+from kernweave.frontends.decoder.config import Block, DecoderConfig, Layer
 from kernweave.frontends.decoder.feed_forward import MLP, read_activation
 from kernweave.frontends.decoder.options import FULL, SLIDING, Options, refuse
 from kernweave.frontends.decoder.rotary import Rotary, read_rotary
@@ -57,16 +57,11 @@ class Gemma2(DecoderConfig):
     def embed(self, step: Step, tokens: Node) -> Node:
         return step.scaled(super().embed(step, tokens), self.width**0.5)
 
-    def layer(self, step: Step, name: str, layer: Layer, hidden: Node) -> Node:
-        for block, before, after in (
-            (layer.mixer, "input", "post_attention"),
-            (layer.feed_forward, "pre_feedforward", "post_feedforward"),
-        ):
-            result = block(step, name, self.norm(step, f"{name}.{before}_layernorm", hidden))
-            hidden = step.b.apply(
-                "add", self.norm(step, f"{name}.{after}_layernorm", result), hidden
-            )
-        return hidden
+    def with_residual(self, step: Step, name: str, block: Block, x: Node, is_mixer: bool) -> Node:
+        before = "input" if is_mixer else "pre_feedforward"
+        after = "post_attention" if is_mixer else "post_feedforward"
+        result = block(step, name, self.norm(step, f"{name}.{before}_layernorm", x))
+        return step.b.apply("add", self.norm(step, f"{name}.{after}_layernorm", result), x)
 
     def logits(self, step: Step, normed: Node) -> Node:
         b, logits = step.b, super().logits(step, normed)

@@ -37,12 +37,6 @@ class Granite(DecoderConfig):
     def embed(self, step: Step, tokens: Node) -> Node:
         return step.scaled(super().embed(step, tokens), self.embedding_multiplier)
 
-    def layer(self, step: Step, name: str, layer: Layer, hidden: Node) -> Node:
-        for block, norm in ((layer.mixer, "input"), (layer.feed_forward, "post_attention")):
-            result = block(step, name, self.norm(step, f"{name}.{norm}_layernorm", hidden))
-            hidden = step.b.apply("add", step.scaled(result, self.residual_multiplier), hidden)
-        return hidden
-
     def logits(self, step: Step, normed: Node) -> Node:
         return step.scaled(super().logits(step, normed), 1 / self.logits_scaling)
 

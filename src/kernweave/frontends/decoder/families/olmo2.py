@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kernweave.frontends.decoder.attention import Attention
-from kernweave.frontends.decoder.config import DecoderConfig, Layer
+from kernweave.frontends.decoder.config import Block, DecoderConfig, Layer
 from kernweave.frontends.decoder.feed_forward import MLP
 from kernweave.frontends.decoder.options import FULL, Options
 from kernweave.frontends.decoder.step import Step
@@ -20,8 +20,8 @@ class Olmo2(DecoderConfig):
         layer = Layer(replace(attention, joint_norm=self.norm), MLP.read(options))
         return [layer for _ in options.layer_types(FULL)]
 
-    def layer(self, step: Step, name: str, layer: Layer, hidden: Node) -> Node:
-        for block, norm in ((layer.mixer, "attention"), (layer.feed_forward, "feedforward")):
-            result = self.norm(step, f"{name}.post_{norm}_layernorm", block(step, name, hidden))
-            hidden = step.b.apply("add", result, hidden)
-        return hidden
+    def with_residual(self, step: Step, name: str, block: Block, x: Node, is_mixer: bool) -> Node:
+        norm = "post_attention" if is_mixer else "post_feedforward"
+        return step.b.apply(
+            "add", self.norm(step, f"{name}.{norm}_layernorm", block(step, name, x)), x
+        )

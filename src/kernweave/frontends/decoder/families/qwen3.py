@@ -9,6 +9,7 @@ from kernweave.frontends.decoder.config import DecoderConfig, Layer
 from kernweave.frontends.decoder.families.qwen2 import Qwen2
 from kernweave.frontends.decoder.feed_forward import MLP, Experts
 from kernweave.frontends.decoder.options import FULL, Options
+from kernweave.support.limits import MOST_LAYERS
 
 
 class Qwen3(Qwen2):
@@ -21,7 +22,9 @@ class Qwen3(Qwen2):
 
 def has_experts(options: Options, number: int) -> bool:
     """Whether a layer has a mixture of experts in place of an MLP."""
-    dense = [x.integer() for x in options.get("mlp_only_layers", []).elements()]
+    listed = options.get("mlp_only_layers", [])
+    if len(dense := [x.integer() for x in listed.elements()]) > MOST_LAYERS:
+        listed.fail("it lists too many layers")
     count = options.field(options.spelling("num_experts", "num_local_experts")).integer(0)
     is_due = (number + 1) % options.size("decoder_sparse_step", 1) == 0
     return count > 0 and is_due and number not in dense

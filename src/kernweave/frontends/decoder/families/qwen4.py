@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from kernweave.frontends.decoder.attention import Attention
-from kernweave.frontends.decoder.config import Block, Layer
+from kernweave.frontends.decoder.config import Block
 from kernweave.frontends.decoder.delta_net import DeltaNet
 from kernweave.frontends.decoder.families.qwen3_5 import Qwen35, read_shared_expert
 from kernweave.frontends.decoder.ngrams import NGrams
@@ -113,20 +113,15 @@ class Qwen4(Qwen35):
         gated = step.heads(b.apply("mul", sigmoid(b, gates), flat), count)
         return step.joined(mean(b, gated, [1])), flat
 
-    def layer(self, step: Step, name: str, layer: Layer, hidden: Node) -> Node:
-        b = step.b
-        if self.ngrams and name in self.ngrams.layers:
-            hidden = b.apply("add", self.ngrams(step, name, hidden), hidden)
-        for block, kind in ((layer.mixer, "attn"), (layer.feed_forward, "mlp")):
-            connection = f"{name}.{kind}_hyper_connection"
-            mixed, flat = self._mixed(step, connection, hidden)
-            raw = step.linear(f"{connection}.block_inject_weight", flat, self.streams)
-            shares = b.apply("mul", sigmoid(b, b.apply("div", raw, self.streams)), 2)
-            result = step.heads(block(step, name, mixed), 1)
-            hidden = b.apply(
-                "add", b.apply("mul", result, step.heads(shares, self.streams)), hidden
-            )
-        return hidden
+    def with_residual(self, step: Step, name: str, block: Block, x: Node, is_mixer: bool) -> Node:
+        b, connection = step.b, f"{name}.{'attn' if is_mixer else 'mlp'}_hyper_connection"
+        if is_mixer and self.ngrams and name in self.ngrams.layers:
+            x = b.apply("add", self.ngrams(step, name, x), x)
+        mixed, flat = self._mixed(step, connection, x)
+        raw = step.linear(f"{connection}.block_inject_weight", flat, self.streams)
+        shares = b.apply("mul", sigmoid(b, b.apply("div", raw, self.streams)), 2)
+        result = step.heads(block(step, name, mixed), 1)
+        return b.apply("add", b.apply("mul", result, step.heads(shares, self.streams)), x)
 
     def final_norm(self, step: Step, hidden: Node, prefix: str = "") -> Node:
         return self._mixed(step, f"{prefix}hyper_connection_mixer", hidden)[0]
