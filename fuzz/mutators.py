@@ -18,6 +18,7 @@ from typing import TypeAlias
 import numpy as np
 import safetensors.numpy
 
+from fuzz.gguf_mutator import mutate_gguf
 from fuzz.json_mutator import mutate_json
 from fuzz.onnx_mutator import mutate_onnx
 from fuzz.values import other_bytes, other_float, other_integer, other_text
@@ -131,6 +132,7 @@ def _artifact(rng: Random, data: bytes) -> bytes:
 
 _BY_SUFFIX: dict[str, Callable[[Random, bytes], bytes]] = {
     ".onnx": mutate_onnx,
+    ".gguf": mutate_gguf,
     ".json": _json,
     ".npy": _npy,
     ".kw": _artifact,

@@ -13,12 +13,22 @@ import numpy as np
 import kernweave
 from fuzz.compiling import Models
 from fuzz.mutators import Files
-from fuzz.seeds import dispatch_graphs, kernels, language_models, onnx_models, plain_files
+from fuzz.seeds import (
+    dispatch_graphs,
+    gguf_models,
+    kernels,
+    language_models,
+    onnx_models,
+    plain_files,
+)
 from kernweave.contract.signature import Port, checked_array
+from kernweave.frontends.decoder.locating import locate_config
+from kernweave.frontends.decoder.model import DecoderModel
 from kernweave.frontends.dynamic_dispatch.file import DispatchFile
 from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
 from kernweave.generation.decoder import Decoder
+from kernweave.generation.model_text import text_of
 from kernweave.generation.text import Text
 from kernweave.ir.graph import FLOAT32, Graph
 from kernweave.mesh.machine import find_mesh
@@ -99,7 +109,15 @@ def _machine(path: Path, models: Models) -> None:
 
 
 def _text(path: Path, models: Models) -> None:
-    text = Text(path.parent, Field({}, "config.json", ModelError))
+    _use(Text(path.parent, Field({}, "config.json", ModelError)))
+
+
+def _gguf(path: Path, models: Models) -> None:
+    _use(text_of(DecoderModel(locate_config(path))))
+    models.compile(path)
+
+
+def _use(text: Text) -> None:
     assert all(isinstance(token, int) for token in text.stop_tokens)
     for chat in (False, True):
         tokens = text.encode("ab c a", chat)
@@ -164,6 +182,7 @@ READERS = {
     "decoder": Reader(
         language_models.decoders_and_weights, _model, ("frontends.decoder", "frontends.checkpoint")
     ),
+    "gguf": Reader(gguf_models.models, _gguf, ("frontends.gguf", "generation")),
     "tokenizer": Reader(language_models.tokenizers_and_templates, _text, ("generation",)),
     "snapshot": Reader(_snapshots, _snapshot, ("generation",)),
     "table": Reader(kernels.tables, _table, ("tuning.tables",)),

@@ -42,6 +42,8 @@ FILES = [
     ("decoder", 1, "config.json"),
     ("decoder", 1, "model.safetensors.index.json"),
     ("decoder", 1, "model-1.safetensors"),
+    ("gguf", 0, "model.gguf"),
+    ("gguf", 2, "model-00002-of-00002.gguf"),
     ("tokenizer", 0, "tokenizer.json"),
     ("tokenizer", 0, "tokenizer_config.json"),
     ("tokenizer", 0, "generation_config.json"),
@@ -85,7 +87,7 @@ def test_what_stands_in_for_a_file_is_named(read, tmp_path, reader, seed, name):
 def test_mutated_files_are_accepted_or_refused(read, reader):
     rng, seeds, refused = Random(0), READERS[reader].seeds(), 0
     read(reader, seeds[0])
-    for _ in range(runs := 6 if reader == "decoder" else 40):
+    for _ in range(runs := 6 if reader in ("decoder", "gguf") else 40):
         try:
             read(reader, mutated(rng, rng.choice(seeds)))
         except KernweaveError:

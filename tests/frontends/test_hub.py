@@ -6,6 +6,7 @@ import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import unquote
 
 import numpy as np
@@ -13,7 +14,12 @@ import onnx
 import pytest
 
 import kernweave
+from fuzz.gguf_mutator import gguf_bytes
+from fuzz.readers import written
+from fuzz.seeds.gguf_models import llama, split
 from kernweave import KernweaveError
+from kernweave.frontends.decoder.locating import locate_config
+from kernweave.frontends.decoder.model import DecoderModel
 from tests.helpers.checks import only
 from tests.helpers.language_models import assert_logits, reference_logits, saved_model
 from tests.helpers.nets import Net
@@ -34,7 +40,19 @@ def saved_apart(folder, factor):
 class Hub(BaseHTTPRequestHandler):
     """A commit is one digit forty times, and its files lie in the folder of that digit."""
 
+    def listing(self):
+        """The repository `gguf` has the files of commit 5."""
+        paths = (self.server.folder / "5").rglob("*.gguf")
+        names = [path.relative_to(self.server.folder / "5").as_posix() for path in paths]
+        content = json.dumps([{"type": "file", "path": x, "size": 1, "oid": "0"} for x in names])
+        self.send_response(200)
+        self.end_headers()
+        return content.encode()
+
     def answer(self):
+        if self.path.startswith("/api/models/owner/gguf/tree/"):
+            return self.listing()
+        self.path = re.sub(r"^/owner/gguf/resolve/\w+", "/owner/repo/resolve/5", self.path)
         found = re.fullmatch(r"(?:/datasets)?/owner/(\w+)/resolve/([^/]+)/(.+)", self.path)
         if not found or found[1] != ("data" if self.path.startswith("/datasets") else "repo"):
             self.send_error(403 if "locked" in self.path else 404)
@@ -43,7 +61,10 @@ class Hub(BaseHTTPRequestHandler):
         digit = str(self.server.revisions.get(revision, revision[0]))
         if revision == "moving":
             self.server.revisions[revision] = 1
-        content = (self.server.folder / digit / found[3]).read_bytes()
+        if not (path := self.server.folder / digit / found[3]).exists():
+            self.send_error(404)
+            return b""
+        content = path.read_bytes()
         self.send_response(200)
         self.send_header("X-Repo-Commit", digit * 40)
         self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
@@ -68,7 +89,19 @@ def outcomes(addresses):
             found[address] = float(only(kernweave.compile(address).run(ONES)).max())
         except KernweaveError as error:
             found[address] = str(error)
-    return found
+    return found | {name: gguf_files_of(name) for name in GGUF_NAMES} | offline()
+
+
+def gguf_files_of(name):
+    try:
+        return " ".join(x.path.name for x in DecoderModel(locate_config(name)).gguf.files)
+    except KernweaveError as error:
+        return str(error)
+
+
+def offline():
+    with mock.patch("huggingface_hub.list_repo_files", side_effect=OSError("no network")):
+        return {"offline": gguf_files_of("owner/gguf:Q8_0")}
 
 
 RIGHT = {
@@ -79,6 +112,15 @@ RIGHT = {
     "hf://owner/repo@refs%2Fpr%2F1/onnx/m.onnx": 2,
     "hf://owner/repo@team%2Fbranch/onnx/m.onnx": 3,
     "hf://owner/repo@moving/onnx/m.onnx": 4,  # The branch moves between the model and its data.
+}
+PARTS = "model-00001-of-00002.gguf model-00002-of-00002.gguf"
+GGUF_NAMES = {
+    "hf://owner/gguf/parts/model-00002-of-00002.gguf": PARTS,
+    "owner/gguf:model": PARTS,
+    "owner/gguf:q8_0": "m-Q8_0.gguf",
+    "hf://owner/gguf@main:Q8_0": "m-Q8_0.gguf",
+    "owner/gguf:8_0": "none of its GGUF files is 8_0: m-Q8_0.gguf, parts/model-00001-of-00002.gguf",
+    "owner/gguf": "name one of its GGUF files: m-Q8_0.gguf, parts/model-00001-of-00002.gguf",
 }
 REFUSED = {
     "hf://owner/locked/m.onnx": "403 Forbidden",
@@ -93,6 +135,10 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
     for factor in REVISIONS.values():
         saved_apart(folder / str(factor) / "onnx", factor)
+    (folder / "5/parts").mkdir(parents=True)
+    written(split(*llama(), 2), folder / "5/parts")
+    for name in ("m-Q8_0.gguf", "mmproj-Q8_0.gguf"):
+        (folder / "5" / name).write_bytes(gguf_bytes(*llama()))
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.revisions = folder, dict(REVISIONS)
         threading.Thread(target=server.serve_forever).start()
@@ -110,6 +156,11 @@ def test_each_form_of_address_and_each_refusal(results):
     for address, message in REFUSED.items():
         assert results[address].startswith(address) and message in results[address]
         assert "connection" not in results[address]
+
+
+def test_gguf_files_by_their_address_or_their_type(results):
+    for name, ending in (GGUF_NAMES | {"offline": "m-Q8_0.gguf"}).items():
+        assert results[name].rpartition("hf://owner/gguf: ")[2] == ending
 
 
 def into_a_cache(folder, cache):
