@@ -66,7 +66,12 @@ def by_sentencepiece(text, scores):
 @pytest.mark.parametrize("seed", range(4))
 def test_sentencepiece_follows_the_scores(tmp_path, seed):
     rng = Random(seed)
-    words = [x + "".join(y) for x in ("", "▁") for n in (1, 2, 3) for y in itertools.product("ab", repeat=n)]
+    words = [
+        x + "".join(y)
+        for x in ("", "▁")
+        for n in (1, 2, 3)
+        for y in itertools.product("ab", repeat=n)
+    ]
     scores = {x: -rng.uniform(1, 99) for x in [*rng.sample(words, 20), *"▁ab"]}
     scores |= {"▁" * n: -1e9 for n in range(2, 6)}  # a tie, as in Llama's vocabulary
     types = SENTENCEPIECE | dict.fromkeys(scores, NORMAL)
@@ -90,7 +95,7 @@ def test_sentencepieces_options(tmp_path):
 def test_byte_level_merges_and_whole_words(tmp_path):
     text = Text(tmp_path, BYTE_LEVEL, **GPT2)
     assert text.tokens("abc aé") == ["a", "bc", "Ġa", "Ã", "©"]
-    assert text.reply("Ġa", "Ã", "[PAD]", "©", "<|im_start|>", "<|im_end|>") == " aé"
+    assert text.reply("Ġa", "Ã", "©", "<|im_start|>", "<|im_end|>") == " aé"
     llama3 = Text(tmp_path, BYTE_LEVEL, **GPT2 | {"pre": "llama-bpe", "bos_token_id": 0})
     assert llama3.tokens("abc") == ["<|im_start|>", "abc"]
     composing = Text(tmp_path, BYTE_LEVEL, **GPT2 | {"normalizer.nfc": True})

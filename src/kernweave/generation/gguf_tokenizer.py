@@ -48,11 +48,11 @@ def _for_each_token(given: Field, count: int, default: float) -> list[Any]:
     return [default] * count if given.value is None else list(given.value[:count])
 
 
-def _vocabulary(given: Field, tokens: list[str], types: list[int]) -> dict[str, int]:
-    """Leaves out the tokens that only pad the vocabulary, so that they have no text."""
+def _vocabulary(given: Field, tokens: list[str]) -> dict[str, int]:
+    """No number may be left out, or the tokenizers library would give a new token a used one."""
     vocabulary: dict[str, int] = {}
-    for number, (token, kind) in enumerate(zip(tokens, types, strict=True)):
-        if token and kind != TokenType.UNUSED and vocabulary.setdefault(token, number) != number:
+    for number, token in enumerate(tokens):
+        if vocabulary.setdefault(token, number) != number:
             given.fail(f"the tokens {vocabulary[token]} and {number} are both {token[:60]!r}")
     return vocabulary
 
@@ -128,17 +128,15 @@ class GgufTokenizer(ModelTokenizer):
                 UnsupportedError,
             )
         splitter = _splitter(keys) if kind.value == _BYTE_LEVEL else None
-        tokens = _texts(keys.get(_KEYS.LIST))
+        tokens = [x or f"[EMPTY_{n}]" for n, x in enumerate(_texts(keys.get(_KEYS.LIST)))]
         types = _for_each_token(keys.get(_KEYS.TOKEN_TYPE), len(tokens), TokenType.NORMAL)
-        vocabulary = _vocabulary(keys.get(_KEYS.LIST), tokens, types)
+        vocabulary = _vocabulary(keys.get(_KEYS.LIST), tokens)
         usual = {} if splitter else _SENTENCEPIECE_ROLES
         numbers = {
             role: keys.get(key, usual.get(role, -1)).integer() for role, key in _ROLES.items()
         }
         self.named = {
-            role: tokens[number]
-            for role, number in numbers.items()
-            if 0 <= number < len(tokens) and tokens[number] in vocabulary
+            role: tokens[number] for role, number in numbers.items() if 0 <= number < len(tokens)
         }
         added = {x: types[n] for x, n in vocabulary.items() if types[n] in _ADDED}
         stops = {self.named[x] for x in ("eos_token", "eot_token", "eom_token") if x in self.named}
