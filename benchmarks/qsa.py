@@ -7,35 +7,30 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
 from benchmarks.arguments import positive
 from benchmarks.chart import curves
-from kernweave import QSACache
 from kernweave.backend.peaks import measure_peaks
 from kernweave.contract.signature import cache_dtype_named
-from kernweave.contract.symbolic import Symbol
 from kernweave.driver.compiling import compile_graph
 from kernweave.driver.options import CompileOptions
-from kernweave.frontends.decoder.sequences import PAST, TOKENS, chosen_blocks, declare_counts
+from kernweave.frontends.decoder.caches import blank_feeds
+from kernweave.frontends.decoder.sequences import TOKENS, Index, Sequences
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, DType
 from kernweave.reports.display import duration, table
-from kernweave.runtime.resident import ResidentCall
+from kernweave.runtime.model import Model
 from kernweave.runtime.single_call import SingleCallModel
 from kernweave.support.output_files import atomic_write
 from kernweave.timing.race import Estimate
 
-HEADS, KV_HEADS, WIDTH, INDEXER = (
-    24,
-    2,
-    256,
-    SimpleNamespace(heads=4, width=128, ratio=4, budget=2048),
-)
+HEADS, KV_HEADS, WIDTH = 24, 2, 256
+INDEX_HEADS, INDEX_WIDTH, RATIO, BUDGET = 4, 128, 4, 2048
 COLUMNS = ["tokens", "dense", "QSA", "ratio", "spread", "dense GFLOP/s", "of the peak"]
-_PIECE = 4096
+_PIECE = 64  # blocks that are filled at once
+_WAKING = 63  # the past tokens of a step that is not timed
 _FLUSHED_BYTES = 256 << 20
 
 
@@ -50,40 +45,37 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def step_model(dtype: DType, sparse: bool, threads: int) -> SingleCallModel:
-    """The decoder frontend's own ops, on a cache that already holds the new token."""
-    b, end, room = Builder(), PAST + TOKENS, Symbol("room").expr
-    queries = b.input("queries", FLOAT32, (TOKENS, HEADS, WIDTH))
-    declare_counts(b)
-    b.require(room, ">=", end, "the cache is too short")
-    cached = [b.input(name, dtype, (KV_HEADS, room, WIDTH)) for name in ("keys", "values")]
-    operands = [queries, *(b.narrow(x, 1, 0, end) for x in cached)]
+def step_model(dtype: DType, sparse: bool, threads: int) -> Model:
+    """One layer's step, as the decoder frontend builds it. It adds a token, and attends."""
+    b = Builder()
+    sequences, index = Sequences(b, dtype), None
+    q = b.input("queries", FLOAT32, (TOKENS, HEADS, WIDTH))
+    k, v = (b.input(name, FLOAT32, (TOKENS, KV_HEADS, WIDTH)) for name in ("key", "value"))
     if sparse:
-        index_queries = b.input("index_queries", FLOAT32, (TOKENS, INDEXER.heads, INDEXER.width))
-        pooled = b.input("pooled", dtype, (Symbol("pooled_room").expr, INDEXER.width))
-        whole = b.narrow(pooled, 0, 0, end // INDEXER.ratio)
-        operands.append(chosen_blocks(b, index_queries, whole, INDEXER.ratio, INDEXER.budget))
-    result = b.emit("causal_attention", *operands, ratio=INDEXER.ratio)
-    model = compile_graph(b.graph({"result": result}), CompileOptions(threads=threads))
+        queries = b.input("index_queries", FLOAT32, (TOKENS, INDEX_HEADS, INDEX_WIDTH))
+        raw = b.input("raw_key", FLOAT32, (TOKENS, INDEX_WIDTH))
+        index = Index(queries, raw, lambda means, _: means, RATIO, BUDGET)
+    graph = sequences.graph({"result": sequences.attend("layer", q, k, v, index=index)})
+    return compile_graph(graph, CompileOptions(threads=threads))
+
+
+def _timer(model: Model, length: int, rng: np.random.Generator) -> Callable[[], float]:
     assert isinstance(model, SingleCallModel)
-    return model
-
-
-def _timer(
-    model: SingleCallModel, cache: QSACache, rng: np.random.Generator
-) -> Callable[[], float]:
-    names = [spec.name for spec in model.inputs]
-    call = ResidentCall(model, {k: x for k, x in cache._storage().items() if k in names})
-    shapes = {"queries": (HEADS, WIDTH), "index_queries": (INDEXER.heads, INDEXER.width)}
+    short, feeds = (blank_feeds(model.signature, [0], past, 1) for past in (_WAKING, length - 1))
+    for cache in (feeds[name] for name in model.signature.updated):
+        for start in range(0, len(cache), _PIECE):
+            piece = cache[start : start + _PIECE]
+            piece[...] = rng.standard_normal(piece.shape, FLOAT32)
+    rows = [x for x in model.inputs if x.shape[0] == "tokens" and x.dtype == FLOAT32]
     others = np.ones(_FLUSHED_BYTES // 4, np.float32)
 
     def seconds() -> float:
-        feeds = {k: rng.standard_normal((1, *x), FLOAT32) for k, x in shapes.items() if k in names}
+        feeds.update({x.name: rng.standard_normal(feeds[x.name].shape, FLOAT32) for x in rows})
         # In a model, the other layers' weights pass through the caches between two steps.
         others.max()
-        call(feeds | {"counts": np.array([63, 1])})  # wakes the workers, as those layers would
+        model.run(short)  # wakes the workers, as those layers would
         start = time.perf_counter()
-        call(feeds | {"counts": np.array([cache.offset - 1, 1])})
+        model.run(feeds)
         return time.perf_counter() - start
 
     return seconds
@@ -93,14 +85,9 @@ def main() -> None:
     given, rng = _parse(), np.random.default_rng(0)
     dtype, rows, times = cache_dtype_named(given.dtype), [], {}
     models = [step_model(dtype, sparse, given.threads) for sparse in (False, True)]
-    sizes = {"index_dim": INDEXER.width, "ratio": INDEXER.ratio}
-    cache = QSACache(kv_heads=KV_HEADS, head_dim=WIDTH, **sizes, dtype=dtype)
     peak = measure_peaks(given.threads)[0]
     for length in sorted(max(length, 64) for length in given.lengths):
-        while count := min(length - cache.offset, _PIECE):
-            keys, values = rng.standard_normal((2, 1, KV_HEADS, count, WIDTH), FLOAT32)
-            cache.append(keys, values, rng.standard_normal((1, count, INDEXER.width), FLOAT32))
-        timers = [_timer(model, cache, rng) for model in models]
+        timers = [_timer(model, length, rng) for model in models]
         rounds = np.array([[timer() for timer in timers] for _ in range(given.rounds)])
         times[length] = dense, sparse = np.median(rounds, 0)
         ratio, flops = Estimate.of(rounds[:, 0] / rounds[:, 1]), 4 * HEADS * WIDTH * length / dense

@@ -102,18 +102,6 @@ def test_lookup_continues_what_came_before():
     assert guesses(*[1, 2] * 9) == [1, 2, 1, 2, 1, 2, 1]
 
 
-def test_generation_runs_on_the_public_cache_and_pools_only_new_blocks(hybrid):
-    state = hybrid[2].start()
-    state.feed(PROMPT)
-    (cache,) = state._caches.values()
-    assert type(cache) is kernweave.QSACache and (cache.offset, cache.pooled_len) == (37, 9)
-    before = cache.snapshot()
-    cache._storage()["raw"][:36] = np.nan  # pooling the history again would spread these
-    assert np.isfinite(state.feed([1, 2, 3])).all()
-    np.testing.assert_array_equal(cache.state().pooled[:, :9], before.pooled)
-    assert cache.pooled_len == 10 and np.abs(cache.state().pooled[0, 9]).min() > 0
-
-
 def test_concurrent_sequences_keep_their_own_rows(hybrid):
     decoder, prompts = hybrid[2], [PROMPT[n:] for n in range(8)]
     alone = [tokens_of(decoder, prompt) for prompt in prompts]

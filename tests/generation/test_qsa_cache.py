@@ -18,6 +18,10 @@ TRACES = SHARED / "samples" / "qsa_cache_traces.jsonl"
 COUNTERS = ("offset", "pooled_len", "capacities", "reserved", "nbytes")
 
 
+def storage_of(cache):
+    return {buffer.name: buffer.storage for buffer in cache._buffers}
+
+
 def whole_buffers(cache):
     """Copies of keys, values, raw, pooled and the mirror at their capacities, stale rows too."""
     arrays = [x.rows(0, x.capacity).copy() if x.exists else None for x in cache._buffers]
@@ -180,9 +184,9 @@ TestRandomActions.settings = settings(max_examples=120, stateful_step_count=30)
 def test_growth_copies_each_row_a_bounded_number_of_times(rng):
     cache, copied, rows = small_cache(), 0, random_rows(rng, 256, 64)
     for _ in range(1024):
-        before, held = cache._storage(), cache.offset
+        before, held = storage_of(cache), cache.offset
         cache.append(*rows)
-        copied += sum(held for name, x in cache._storage().items() if x is not before[name])
+        copied += sum(held for name, x in storage_of(cache).items() if x is not before[name])
     assert cache.capacities[0] == cache.offset == 262144  # though it was reported in steps of 256
     assert 0 < copied <= 4 * 2 * cache.offset and cache.total_nbytes <= 2 * cache.nbytes
 
@@ -190,9 +194,9 @@ def test_growth_copies_each_row_a_bounded_number_of_times(rng):
 def test_trim_moves_only_the_counters(rng):
     cache = small_cache()
     cache.append(*random_rows(rng, 11, 2))
-    storage, contents = cache._storage(), whole_buffers(cache)
+    storage, contents = storage_of(cache), whole_buffers(cache)
     assert (cache.trim(5), cache.offset, cache.pooled_len) == (5, 6, 1)
-    assert all(x is storage[name] for name, x in cache._storage().items())
+    assert all(x is storage[name] for name, x in storage_of(cache).items())
     assert all(map(np.array_equal, whole_buffers(cache), contents))
 
 

@@ -83,7 +83,7 @@ def generate(
     ] = None,
     precision: options.PrecisionName = None,
     cache_dtype: Annotated[
-        str, typer.Option(metavar="TYPE", help="float32, float16 or bfloat16.")
+        str, typer.Option(metavar="TYPE", help="float32, float16, bfloat16 or int8.")
     ] = "float32",
     chunk: Annotated[int, typer.Option(min=1, help="Prompt tokens to read in one step.")] = 512,
     threads: options.Threads = None,

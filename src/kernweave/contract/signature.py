@@ -291,11 +291,12 @@ def dtype_named(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-def cache_dtype_named(dtype: Any) -> np.dtype[Any]:
+def cache_dtype_named(dtype: Any, floats_only: bool = False) -> np.dtype[Any]:
     """Returns the dtype of a KV cache, given as a name or as a NumPy type."""
     name = getattr(dtype, "name", getattr(dtype, "__name__", dtype))
-    if not isinstance(name, str) or name not in _CACHE_DTYPES:
-        raise InputError(f"a cache's dtype is one of {', '.join(_CACHE_DTYPES)}, not {dtype!r}")
+    names = _CACHE_DTYPES if floats_only else (*_CACHE_DTYPES, "int8")
+    if not isinstance(name, str) or name not in names:
+        raise InputError(f"a cache's dtype is one of {', '.join(names)}, not {dtype!r}")
     return dtype_named(name)
 
 

@@ -151,7 +151,7 @@ def _stays(group: Group, uses: list[tuple[Group, Node, Node]]) -> Stop | None:
     """Returns the reason why a group with these readers cannot be computed on demand, if any."""
     if group.anchor or group.axes:
         return Stop.NOT_ELEMENTWISE
-    if any(x.op in ("copy", "overlay") for x in group.stored):
+    if any(x.op == "copy" for x in group.stored):
         return Stop.NEEDED_IN_MEMORY
     if len(uses) != 1:
         return Stop.SEVERAL_READERS

@@ -59,7 +59,7 @@ class Stop(enum.Enum):
     OUT_OF_REACH = "The two kernels lie too far apart"
     # A group is not inlined where it is read.
     NOT_ELEMENTWISE = "A structured op or a reduction is never computed on demand"
-    NEEDED_IN_MEMORY = "A result has to be in memory: an output, a cache or a laid-out operand"
+    NEEDED_IN_MEMORY = "A result has to be in memory: an output or a laid-out operand"
     SEVERAL_READERS = "Its results have several readers, and each would compute them again"
     READ_REPEATEDLY = "The reader may ask for an element many times"
 
@@ -104,10 +104,6 @@ class Group:
     @staticmethod
     def starting_with(node: Node) -> Group:
         members = {node: generic_index(node.shape)}
-        if node.op == "overlay":  # only its new elements are visited
-            domain = node.inputs[0].shape
-            index = zip(generic_index(domain), node.attrs["starts"], strict=True)
-            return Group(domain, None, (), {node: tuple(i + at for i, at in index)}, {node: 0})
         if node.op == "reduce":
             return Group(node.inputs[0].shape, None, node.attrs["axes"], members, {node: 1}, {node})
         return Group(node.shape, node if is_structured(node) else None, (), members, {node: 0})

@@ -14,6 +14,7 @@ from kernweave.driver.options import CompileOptions
 from kernweave.driver.pipeline import check_language_target
 from kernweave.frontends.decoder.file import DecoderFile
 from kernweave.frontends.decoder.locating import locate_config
+from kernweave.generation.engine import Engine
 from kernweave.generation.generation import Generation
 from kernweave.generation.messages import check_no_variables
 from kernweave.generation.model_text import text_of
@@ -22,7 +23,7 @@ from kernweave.generation.snapshot_file import Identity
 from kernweave.generation.speculation.draft import DraftModel, check_vocabulary
 from kernweave.generation.speculation.policy import Policy
 from kernweave.generation.speculation.source import Drafter
-from kernweave.generation.state import DecoderState, Engine
+from kernweave.generation.state import DecoderState
 from kernweave.passes.precision.request import Precision
 from kernweave.runtime.single_call import SingleCallModel
 from kernweave.runtime.targets import runnable_target
@@ -49,7 +50,7 @@ def _engine_of(
     tables = file.model.ngram_tables()
     compiled = compile_file(file, options, progress)
     assert isinstance(compiled, SingleCallModel)
-    return Engine(compiled, checkpoint.config, checkpoint.cache_dtype, chunk, identity, tables)
+    return Engine(compiled, checkpoint.config, chunk, identity, tables)
 
 
 class Decoder:
@@ -63,7 +64,7 @@ class Decoder:
             `tokenizer.json`, or a name on the Hugging Face Hub: `owner/model`,
             `owner/model@revision`, `owner/model:Q4_K_M` or `hf://owner/model/file.gguf`.
         precision: The format to store the weights in, as for `kernweave.compile`.
-        cache_dtype: The type of the KV cache: `"float32"`, `"float16"` or `"bfloat16"`.
+        cache_dtype: The type of the KV cache: `"float32"`, `"float16"`, `"bfloat16"` or `"int8"`.
         threads: How many threads share a step. The default is the number of physical cores that
             this process may use.
         target: The CPU to compile for, as for `kernweave.compile`.

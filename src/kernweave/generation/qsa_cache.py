@@ -15,7 +15,6 @@ from kernweave.contract.signature import cache_dtype_named
 from kernweave.support.errors import InputError, memory_to, whole_number
 
 _GRAIN = 256  # capacities grow in multiples of this many rows
-_CACHE_LINE = 64  # bytes
 
 
 class CacheState(NamedTuple):
@@ -65,14 +64,10 @@ class _Buffer:
         return self.storage[None, ..., start:end, :]
 
     def _zeros(self, rows: int) -> np.ndarray:
-        """Allocates storage, aligned so that a kernel's vectors do not straddle cache lines."""
-        shape, dtype = self.shape(rows)[1:], self.storage.dtype
         try:
-            size = int(np.prod(shape, dtype=object)) * dtype.itemsize
-            block = np.zeros(size + _CACHE_LINE, np.uint8)
+            return np.zeros(self.shape(rows)[1:], self.storage.dtype)
         except (MemoryError, ValueError, OverflowError):
             raise InputError(f"not enough memory for {rows} rows of {self.name}") from None
-        return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE)
 
     def make_room(self, rows: int) -> None:
         """Grows the storage but not the capacity, so a failure here leaves the cache as it was."""
@@ -123,7 +118,8 @@ class QSACache:
     def __init__(
         self, *, kv_heads: int, head_dim: int, index_dim: int, ratio: int, dtype: Any = "float32"
     ) -> None:
-        self._ratio, self._dtype = whole_number("ratio", ratio, 1), cache_dtype_named(dtype)
+        self._ratio = whole_number("ratio", ratio, 1)
+        self._dtype = cache_dtype_named(dtype, floats_only=True)
         heads, width = whole_number("kv_heads", kv_heads, 1), whole_number("head_dim", head_dim, 1)
         index_width = whole_number("index_dim", index_dim)
         self._buffers = [_Buffer(name, (heads,), width, self._dtype) for name in ("keys", "values")]
@@ -166,17 +162,15 @@ class QSACache:
         """The bytes that are really allocated, which can exceed `nbytes`."""
         return sum(buffer.storage.nbytes for buffer in self._buffers)
 
-    def _grow(self, wanted: Sequence[tuple[_Buffer, int]]) -> bool:
-        """Gives each buffer its wanted capacity, or none of them. Returns whether storage moved."""
-        held = self.total_nbytes
+    def _grow(self, wanted: Sequence[tuple[_Buffer, int]]) -> None:
+        """Gives each buffer its wanted capacity, or none of them."""
         for buffer, rows in wanted:
             buffer.make_room(rows)
         for buffer, rows in wanted:
             buffer.exists, buffer.capacity = True, rows
-        return self.total_nbytes != held
 
-    def _extend(self, tokens: int) -> bool:
-        """Counts more tokens, whose rows the caller then writes. Returns whether storage moved."""
+    def _extend(self, tokens: int) -> None:
+        """Counts more tokens, whose rows the caller then writes."""
         (keys, values, raw, pooled), end = self._buffers, self._offset + tokens
         blocks, wanted = end // self._ratio, []
         if end > raw.capacity or not raw.exists:
@@ -188,13 +182,8 @@ class QSACache:
         if end > keys.capacity or not keys.exists:
             kept = self._offset if self._offset % _GRAIN else keys.capacity
             wanted += [(buffer, kept + _whole_grains(tokens)) for buffer in (keys, values)]
-        moved = bool(wanted) and self._grow(wanted)
+        self._grow(wanted)
         self._offset, self._mirror = end, pooled.capacity if completes_block else self._mirror
-        return moved
-
-    def _storage(self) -> dict[str, np.ndarray]:
-        """Returns the arrays that compiled kernels read and write."""
-        return {buffer.name: buffer.storage for buffer in self._buffers}
 
     @memory_to("append to the cache")
     def append(self, keys: Any, values: Any, raw: Any, pooled: Any = None) -> None:

@@ -4,33 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from kernweave.frontends.decoder.config import DecoderConfig
-from kernweave.frontends.decoder.ngram_tables import NGramTables
-from kernweave.generation.qsa_cache import CacheState, QSACache
-from kernweave.generation.snapshot_file import Identity, read_snapshot, write_snapshot
-from kernweave.runtime.resident import ResidentCall
-from kernweave.runtime.single_call import SingleCallModel
+from kernweave.generation.engine import Arrays, Engine, Piece
+from kernweave.generation.saved_state import checked_part, from_arrays, to_arrays
+from kernweave.generation.snapshot_file import read_snapshot, write_snapshot
+from kernweave.ir.graph import FLOAT32
 from kernweave.support.errors import InputError, memory_to, whole_number
-
-Arrays = dict[str, np.ndarray]
-
-
-@dataclass(frozen=True)
-class Engine:
-    """The compiled model and its settings, which all the sequences of one decoder share."""
-
-    model: SingleCallModel
-    config: DecoderConfig
-    cache_dtype: np.dtype[Any]
-    chunk: int  # the most tokens in one step
-    identity: Identity
-    ngram_tables: NGramTables | None = None
 
 
 class DecoderState:
@@ -40,41 +23,33 @@ class DecoderState:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._shapes = engine, {x.name: x.shape for x in engine.model.inputs}
-        outputs = {x.name for x in engine.model.outputs}
-        self._recurrent = [x for x in self._shapes if f"{x}s" in outputs]
-        layers = [x.removesuffix(".keys") for x in self._shapes if x.endswith(".keys")]
-        self._caches = {layer: self._new_cache(layer) for layer in layers}
-        self._call: ResidentCall | None = None  # bound to the caches' storage, until it moves
-        self._tokens: list[int] = []
+        self._engine, self._held = engine, engine.empty()
         self._logits: np.ndarray | None = None  # of the last token; unknown after a trim
         self._changes = 0  # lets a reply notice that someone else has changed the sequence
-        # A recurrent state cannot be trimmed, so copies of it are kept, by the sequence's length.
-        self._checkpoints = {0: self._zero_recurrent_state()}
-        self._undo = 0  # how many tokens before a step's start keep their checkpoints too
-
-    def _new_cache(self, layer: str) -> QSACache:
-        heads, _, width = self._shapes[f"{layer}.keys"]
-        room, index_width = self._shapes.get(f"{layer}.pooled", ("1", 0))
-        return QSACache(
-            kv_heads=int(heads),
-            head_dim=int(width),
-            index_dim=int(index_width),
-            ratio=int(str(room).rpartition("_")[2]),
-            dtype=self._engine.cache_dtype,
-        )
-
-    def _zero_recurrent_state(self) -> Arrays:
-        return {x: np.zeros([*map(int, self._shapes[x])], np.float32) for x in self._recurrent}
+        self._undo = 0  # see `Piece.undo`
 
     @property
     def tokens(self) -> list[int]:
         """A copy of the token numbers that the sequence holds."""
-        return self._tokens.copy()
+        return self._held.tokens
 
     def __len__(self) -> int:
         """The number of tokens that the sequence holds."""
-        return len(self._tokens)
+        return self._held.length
+
+    def _fork(self) -> DecoderState:
+        """Returns an independent state with the same tokens. No cache is copied for that."""
+        other = DecoderState(self._engine)
+        other._held, other._logits = self._held.fork(), self._logits
+        return other
+
+    def _room(self) -> int:
+        """Returns the most tokens that one feed can take without changing the first one's logits.
+
+        All the tokens of a feed are computed as the sequence's length at its end demands.
+        """
+        limits = (*self._engine.switches, self._engine.config.longest)
+        return min((limit - len(self) for limit in limits if limit > len(self)), default=0)
 
     def _checked(self, tokens: Any, past: int) -> list[int]:
         """Returns the tokens as a list, if they are valid and fit after `past` others."""
@@ -82,72 +57,45 @@ class DecoderState:
         given = tokens.tolist() if hasattr(tokens, "tolist") else tokens
         if not isinstance(given, list | tuple | range) or not given:
             raise InputError("tokens must be a list of one or more token numbers")
-        numbers = [whole_number("a token", token) for token in given]
+        numbers = [x if type(x) is int and x >= 0 else whole_number("a token", x) for x in given]
         if max(numbers) >= config.vocabulary:
             raise InputError.out_of_range("tokens", max(numbers), config.vocabulary)
         if (length := past + len(numbers)) > config.longest:
             raise InputError(f"{length} tokens are more than the model's {config.longest}")
         return numbers
 
-    def _truncate(self, length: int) -> None:
-        for cache in self._caches.values():
-            cache.trim(cache.offset - length)
-        del self._tokens[length:]
-        self._checkpoints = {n: x for n, x in self._checkpoints.items() if n <= length}
-
-    def _extend_caches(self, tokens: int) -> ResidentCall:
-        """Makes room for more tokens, and returns a call that is bound to the caches' storage."""
-        call, self._call = self._call, None
-        moved = [cache._extend(tokens) for cache in self._caches.values()]
-        if call is None or any(moved):
-            input_names = {spec.name for spec in self._engine.model.inputs}
-            buffers = {
-                name: array
-                for layer, cache in self._caches.items()
-                for kind, array in cache._storage().items()
-                if (name := f"{layer}.{kind}") in input_names
-            }
-            call = ResidentCall(self._engine.model, buffers)
-        self._call = call
-        return call
-
-    def _checkpoints_in(self, outputs: Arrays, length: int) -> dict[int, Arrays]:
-        """Returns the recurrent states that a step gave, by the length of the sequence at each.
-
-        The states belong to the step's last tokens, after which the sequence has `length` tokens.
-        """
-        checkpoints: dict[int, Arrays] = {}
-        count = min(len(outputs["logits"]), 16)
-        for name in self._recurrent:
-            kept, shape = outputs[f"{name}s"], self._shapes[name]
-            for n in range(count):  # successive windows overlap
-                state = kept[n] if kept.ndim > len(shape) else kept[n : n + int(shape[0])]
-                checkpoints.setdefault(length - count + 1 + n, {})[name] = state
-        return checkpoints
-
-    def _step(self, tokens: list[int], wanted: int) -> np.ndarray:
-        """Calls the model once, and returns the logits of the last `wanted` tokens."""
-        past = len(self._tokens)
-        feeds = {"tokens": np.array(tokens, np.int64), "counts": np.array([past, wanted], np.int64)}
-        for name in (x for x in self._shapes if x.startswith("tokens_before.")):
-            padded = [-1] * int(name.partition(".")[2]) + self._tokens + tokens
-            feeds[name] = np.array(padded[past : past + len(tokens)], np.int64)
-        if tables := self._engine.ngram_tables:
-            feeds |= tables.feeds([(self._tokens, tokens)])
-        before = self._checkpoints[past] if self._recurrent else {}
+    def _step(self, tokens: list[int], wanted: int, feeds: Arrays | None = None) -> Arrays:
+        """Calls the model once, and returns its outputs. The last `wanted` tokens are wanted."""
         self._changes, self._logits = self._changes + 1, None
+        piece = Piece(self._held, tokens, range(len(tokens) - wanted, len(tokens)), self._undo)
+        (self._held,), outputs = self._engine.step([piece], feeds)
+        if wanted:
+            self._logits = outputs["logits"][-1].copy()
+        return outputs
+
+    def _run(self, numbers: list[int], wanted: int, feeds: Arrays | None = None) -> Arrays:
+        """Feeds checked tokens in chunks, and returns each of the model's outputs for them all.
+
+        `feeds` has a row for each token, for any input that the model's layers declared.
+        """
+        engine, before, chunk = self._engine, self._held, self._engine.chunk
+        steps, end = [], before.length + len(numbers)
         try:
-            outputs = self._extend_caches(len(tokens))(feeds | before)
-            self._checkpoints = {
-                **{n: x for n, x in self._checkpoints.items() if n >= past - self._undo},
-                **self._checkpoints_in(outputs, past + len(tokens)),
-            }
-            self._tokens += tokens
-        except BaseException:  # Even after Ctrl-C, the caches must hold just the tokens.
-            self._truncate(past)
+            if engine.switches and engine.switches_passed(end) != before.switches:
+                numbers, self._held = before.tokens + numbers, engine.empty(end)
+            for start in range(0, len(numbers), chunk):
+                part = numbers[start : start + chunk]
+                count = min(wanted - (len(numbers) - start - len(part)), len(part))
+                rows = feeds and {name: x[start : start + chunk] for name, x in feeds.items()}
+                steps.append(self._step(part, max(count, 0), rows))
+            if len(steps) == 1:
+                return steps[0]
+            return {name: np.concatenate([x[name] for x in steps]) for name in steps[0]}
+        except BaseException as error:
+            # After an error the caller can try again. Ctrl-C keeps the chunks that were read.
+            if isinstance(error, Exception) or len(self) < before.length:
+                self._held, self._logits = before, None
             raise
-        self._logits = outputs["logits"][-1].copy()
-        return outputs["logits"]
 
     @memory_to("feed the tokens")
     def feed(self, tokens: Sequence[int] | np.ndarray, logits: int = 1) -> np.ndarray:
@@ -166,43 +114,30 @@ class DecoderState:
                 model's context, `logits` exceeds the number of tokens, or memory ran out. The
                 sequence then holds the tokens that it held before.
         """
-        numbers, chunk = self._checked(tokens, len(self)), self._engine.chunk
-        if whole_number("logits", logits, 1) > len(numbers):
+        numbers = self._checked(tokens, self._held.length)
+        if (wanted := whole_number("logits", logits, 1)) > len(numbers):
             raise InputError(f"{len(numbers)} tokens cannot give {logits} rows of logits")
-        rows, past, checkpoints = [], len(self), self._checkpoints
-        try:
-            for start in range(0, len(numbers), chunk):
-                part = numbers[start : start + chunk]
-                wanted = min(logits - (len(numbers) - start - len(part)), len(part))
-                result = self._step(part, max(wanted, 1))
-                rows += [result] * (wanted > 0)
-            return np.concatenate(rows) if rows[1:] else rows[0]
-        except Exception:  # the tokens are fed whole or not at all, so the caller can try again
-            self._checkpoints, self._logits = checkpoints, None
-            self._truncate(past)
-            raise
+        return self._run(numbers, wanted)["logits"]
 
     def _rewind(self, length: int) -> int:
-        """Goes back to this length, or to the nearest checkpoint before it, and returns which."""
-        if self._recurrent:
-            length = max((n for n in self._checkpoints if n <= length), default=0)
+        """Goes back to this length, or to the nearest that can go on, and returns which."""
         if length < len(self):
             self._changes, self._logits = self._changes + 1, None
-            self._truncate(length)
-            self._checkpoints = self._checkpoints or {0: self._zero_recurrent_state()}
-        return length
+            self._held = self._engine.rewound(self._held, length)
+        return len(self)
 
     def trim(self, n: int) -> int:
         """Forget up to `n` of the last tokens, and return how many were forgotten.
 
-        Trimming an attention layer costs nothing. A recurrent layer can go straight back to where
+        Trimming an attention layer costs nothing. A layer with a sliding window can go straight
+        back to 64 tokens before the last step. A recurrent layer can go straight back to where
         the last step began, or to any of that step's last 16 tokens whose logits were asked for.
         To reach any other place, a model with such layers computes the sequence again.
         """
-        trimmed = min(whole_number("n", n), len(self))
-        kept = self._tokens[: len(self) - trimmed]
-        if (reached := self._rewind(len(kept))) < len(kept):
-            self.feed(kept[reached:])
+        trimmed, numbers = min(whole_number("n", n), len(self)), self._held.numbers
+        length = len(self) - trimmed
+        if (reached := self._rewind(length)) < length:
+            self.feed(numbers[reached:length])
         return trimmed
 
     def _prefill(self, tokens: Any) -> tuple[np.ndarray, int]:
@@ -210,11 +145,13 @@ class DecoderState:
 
         Returns the last token's logits, and how many tokens were reused.
         """
-        numbers = self._checked(tokens, 0)
-        if numbers == self._tokens and self._logits is not None:
+        numbers, held = self._checked(tokens, 0), self.tokens
+        if numbers == held and self._logits is not None:
             return self._logits, len(numbers)
-        pairs = zip(numbers[:-1], self._tokens, strict=False)
-        reused = self._rewind(sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        pairs = zip(numbers[:-1], held, strict=False)
+        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        is_alike = self._engine.switches_passed(len(numbers)) == self._held.switches
+        reused = self._rewind(shared if is_alike else 0)
         return self.feed(numbers[reused:])[0], reused
 
     @memory_to("write a snapshot")
@@ -226,28 +163,14 @@ class DecoderState:
         Raises:
             KernweaveError: The file cannot be written, or `path` holds a file that is no snapshot.
         """
-        arrays = {"tokens": np.array(self._tokens, np.int64)}
-        arrays |= self._checkpoints[len(self)] if self._recurrent else {}
+        arrays = to_arrays(self._engine, self._held)
         arrays |= {} if self._logits is None else {"logits": self._logits}
-        for layer, cache in self._caches.items():
-            parts = cache.state()._asdict().items()
-            arrays |= {f"{layer}.{name}": x for name, x in parts if x is not None}
         write_snapshot(path, self._engine.identity, arrays)
 
     def _restore(self, path: str | os.PathLike[str]) -> None:
         with read_snapshot(path, self._engine.identity) as arrays:
-            self._tokens = self._checked(arrays["tokens"], 0) if arrays["tokens"].size else []
-            for layer, cache in self._caches.items():
-                saved = CacheState._make(arrays.get(f"{layer}.{x}") for x in CacheState._fields)
-                cache.restore(saved)
-                if cache.offset != len(self):
-                    raise InputError(f"{layer} holds {cache.offset} of {len(self)} tokens")
-            shapes = {name: x.shape for name, x in self._zero_recurrent_state().items()}
-            shapes |= {"logits": (self._engine.config.vocabulary,)} if "logits" in arrays else {}
-            for name, shape in shapes.items():
-                if arrays[name].dtype != np.float32 or arrays[name].shape != shape:
-                    raise InputError(f"damaged: {name!r} is not float32{list(shape)}")
-            self._checkpoints = {
-                len(self): {name: arrays[name] for name in self._zero_recurrent_state()}
-            }
-            self._logits = arrays.get("logits")
+            if arrays["tokens"].size:
+                self._held = from_arrays(self._engine, self._checked(arrays["tokens"], 0), arrays)
+            if "logits" in arrays:
+                shape = (self._engine.config.vocabulary,)
+                self._logits = checked_part(arrays, "logits", FLOAT32, shape)

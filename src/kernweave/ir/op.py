@@ -57,6 +57,8 @@ class Op:
     takes_epilogue: bool = True
     # Whether it checks indices that come from a tensor, and so can make a call fail.
     checks_indices: bool = False
+    # The tensors of which it reads or writes only a part, each with the elements of that part.
+    touches: Callable[[Node], dict[Node, Dim]] = lambda node: {}
     # Whether it multiplies its first operand by its second, which in a trained layer is constant.
     is_product: bool = False
     # Whether the node's generator takes the target's best integer micro-kernel, of whatever type.

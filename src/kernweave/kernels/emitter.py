@@ -342,9 +342,6 @@ class Emitter:
             return self._joined(node, index)
         if node.op == "gather":
             return self._gathered(node, index)
-        if node.op == "overlay":
-            starts = zip(index, node.attrs["starts"], strict=True)
-            return self.read(node.inputs[0], tuple(i - at for i, at in starts))
         if node.op == "hadamard":
             (x,), (*row, place) = node.inputs, index
             if self.is_probe:

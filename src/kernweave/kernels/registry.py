@@ -7,7 +7,13 @@ from typing import NamedTuple, TypeAlias
 
 from kernweave.fusion.groups import Group
 from kernweave.ir.ops.windows import is_stencil
-from kernweave.kernels.cpu.attention import block_scores, causal, delta_scan, on_engine
+from kernweave.kernels.cpu.attention import (
+    block_scores,
+    cache_copies,
+    causal,
+    delta_scan,
+    on_engine,
+)
 from kernweave.kernels.cpu.blocks import lookup, product, rounding
 from kernweave.kernels.cpu.forests import sweep, walk
 from kernweave.kernels.cpu.loops import joining, planes, reduction, scan, scatter, stencil
@@ -56,6 +62,8 @@ GENERATORS = {
     "causal_attention": Generators(causal.generate_causal_attention),
     "block_scores": Generators(block_scores.generate_block_scores),
     "delta_scan": Generators(delta_scan.generate_delta_scan),
+    "write_cache": Generators(cache_copies.generate_write),
+    "read_cache": Generators(cache_copies.generate_read),
     "scan": Generators(scan.generate_scan, gpu_scan.generate_scan),
     "scatter": Generators(scatter.generate_scatter, gpu_scatter.generate_scatter),
     "join": Generators(joining.generate_join),

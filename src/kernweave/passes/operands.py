@@ -163,7 +163,7 @@ def place_operands(graph: Graph) -> Graph:
         if node.op == "matmul":
             inputs[1] = _as_stored(*inputs)
         base = base_of(inputs[0]) if ends_within_a_word(node) else None
-        if base and (base.static or base.op in ("input", "overlay")):
+        if base and (base.static or base.op == "input"):
             inputs[0] = copy_of(b, inputs[0])  # Only the arena leaves room after a tensor.
         if dense := op_of(node).dense_operands:
             inputs = [_with_dense_rows(b, x) if n in dense else x for n, x in enumerate(inputs)]
@@ -185,7 +185,7 @@ def with_stored_results(graph: Graph) -> Graph:
         for name, x in graph.outputs.items()
     }
     updates = {
-        name: x if x.op == "overlay" else b.emit("copy", x, output=("new", name))
+        name: x if x.op == "write_cache" else b.emit("copy", x, output=("new", name))
         for name, x in graph.updates.items()
     }
     return replace(graph, outputs=outputs, updates=updates)

@@ -165,14 +165,6 @@ def lender_of(planned: Planned) -> Lender:
     return Lender({step.group: step.generated.original for step in planned.steps})
 
 
-def _parts_touched(nodes: Sequence[Node]) -> dict[Node, Node]:
-    """Maps each tensor that is touched only in part to a node that is as large as that part."""
-    cached = (x for node in nodes for x in node.inputs if base_of(x).op == "overlay")
-    parts = {base_of(x): x for x in cached}
-    parts |= {x: x.inputs[0] for x in nodes if x.op == "overlay"}
-    return parts | {x.inputs[0]: x for x in nodes if x.op == "gather"}
-
-
 class Planner:
     """Fuses an optimised graph once, and then plans it for any number of schedules."""
 
@@ -243,12 +235,12 @@ class Planner:
             generated = self._kernels_for(group, scheduler)
             nodes = group.nodes
             sources = labels_of(nodes)
-            read = _parts_touched(nodes)
+            read = {x: n for node in nodes for x, n in op_of(node).touches(node).items()}
             for kernel in generated.kernels:
                 if start:
                     start(kernel.function, self._target)
                 touched = kernel.is_used * total(
-                    packing.size(x) if packing else read.get(x, x).size * x.dtype.itemsize
+                    packing.size(x) if packing else read.get(x, x.size) * x.dtype.itemsize
                     for x, packing in kernel.arguments
                 )
                 places = [place(*item) for item in kernel.arguments]

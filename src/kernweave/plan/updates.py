@@ -34,8 +34,7 @@ def place_updates(graph: Graph, groups: Sequence[Group]) -> tuple[dict[Node, Nod
     copies: list[Group] = []
     for name, new in graph.updates.items():
         old = graph.inputs[name]
-        if new.op == "overlay":
-            assert graph.users[old] == [new]
+        if new.op == "write_cache":
             homes[new] = old
             continue
         producer, *later = groups[

@@ -67,9 +67,10 @@ class _Lease:
 class Recycler:
     """Allocates one output of one model, reusing the memory of results that were let go."""
 
-    def __init__(self) -> None:
-        # Two, since a loop's last result is usually still held while the next is computed.
-        self._spare: deque[Kept] = deque(maxlen=2)
+    def __init__(self, spares: int = 2, grows: bool = True) -> None:
+        """A loop's last result is usually still held while the next is made, so it needs two."""
+        self._spare: deque[Kept] = deque(maxlen=spares)
+        self._grows = grows
 
     def reserve(self, size: int) -> tuple[Memory, Kept]:
         """Returns memory of at least `size` bytes, for `lend`."""
@@ -79,7 +80,7 @@ class Recycler:
         except IndexError:
             memory = None
         if memory is None or not size <= memory.size <= 2 * size:
-            memory = Memory(with_room_to_grow(size), tight=True)
+            memory = Memory(with_room_to_grow(size) if self._grows else size, tight=True)
             kept = Kept(memory, size)
         kept.is_needed = True
         return memory, kept

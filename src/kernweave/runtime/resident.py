@@ -1,7 +1,8 @@
-"""Repeated calls in which most inputs are the same arrays, as a decoder's KV caches are."""
+"""Repeated calls in which most inputs stay where they are, as a decoder's caches do."""
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -11,27 +12,44 @@ from kernweave.runtime.single_call import SingleCallModel
 
 
 class ResidentCall:
-    """Calls a model with some inputs fixed, and checks those resident arrays only once.
+    """Calls a model whose resident inputs lie at fixed addresses, and have fixed `sizes`.
 
-    They have to include every input that the model updates.
+    They have to include every input that the model updates. The caller answers for them, and for
+    the call doing no harm if it is stopped half way or started again.
     """
 
-    def __init__(self, model: SingleCallModel, resident: Mapping[str, np.ndarray]) -> None:
-        self._model, signature = model, model.signature
-        ports = tuple(port for port in signature.inputs if port.name in resident)
-        fixed = replace(signature, inputs=ports, requirements=(), value_symbols=())
-        self._arrays = fixed.arrays(resident)  # These are held, since only addresses are passed.
-        assert all(x is resident[port.name] for x, port in zip(self._arrays, ports, strict=True))
-        self._sizes = fixed.bind(self._arrays)
-        others = tuple(port for port in signature.inputs if port.name not in resident)
-        self._rest = replace(signature, inputs=others, updated=())
-        names = [port.name for port in signature.inputs]
-        self._places = [names.index(port.name) for port in others]
-        self._addresses = [resident[x].ctypes.data if x in resident else 0 for x in names]
+    def __init__(
+        self, model: SingleCallModel, resident: Mapping[str, int], sizes: Mapping[str, int]
+    ) -> None:
+        self._model, self._sizes, ports = model, dict(sizes), model.signature.inputs
+        self._addresses = [resident.get(port.name, 0) for port in ports]
+        self._others = [(n, port.name) for n, port in enumerate(ports) if port.name not in resident]
 
-    def __call__(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        arrays, addresses = self._rest.arrays(feeds), self._addresses.copy()
-        for place, array in zip(self._places, arrays, strict=True):
-            addresses[place] = array.ctypes.data
-        # Rows that a stopped call wrote lie past the caches' ends, so it may end or start again.
-        return self._model.run_restartable(addresses, self._rest.bind(arrays, self._sizes))
+    def __call__(
+        self,
+        words: Mapping[str, list[int]],
+        sizes: dict[str, int],
+        feeds: Mapping[str, np.ndarray] | None = None,
+    ) -> dict[str, np.ndarray]:
+        """Runs the model. `words` has the elements of int64 inputs, which have to fit `sizes`.
+
+        The remaining inputs are arrays in `feeds`, and are checked.
+        """
+        addresses, sizes = self._addresses.copy(), sizes | self._sizes
+        held: list[object] = []  # only their addresses are passed
+        fed = []
+        for place, name in self._others:
+            if name in words:
+                held.append(numbers := array("q", words[name]))
+                addresses[place] = numbers.buffer_info()[0]
+            else:
+                fed.append(place)
+        if fed:
+            whole = self._model.signature
+            ports = tuple([whole.inputs[place] for place in fed])
+            rest = replace(whole, inputs=ports, requirements=(), value_symbols=(), updated=())
+            held.append(arrays := rest.arrays(feeds or {}))
+            sizes = rest.bind(arrays, sizes)
+            for place, given in zip(fed, arrays, strict=True):
+                addresses[place] = given.ctypes.data
+        return self._model.run_restartable(addresses, sizes)

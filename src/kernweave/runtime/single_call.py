@@ -92,7 +92,9 @@ class SingleCallModel(ArtifactModel):
         Unlike other calls that update their inputs, this one may be stopped half way, by Ctrl-C or
         to start again on another thread. The caller has to know that this does no harm.
         """
-        return self._execute(addresses, self._sizing(symbols), 0)
+        key = tuple(symbols.values())  # A caller gives them in the same order each time.
+        sizing = self._sizings.get(key) or remember(self._sizings, key, self._sizing(symbols))
+        return self._execute(addresses, sizing, 0)
 
     def _updates_overlap(self, arrays: list[np.ndarray], addresses: list[int]) -> bool:
         """Whether an updated input shares memory with any other input."""

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import kernweave
-from kernweave.contract.symbolic import Symbol
 from kernweave.driver.compiling import compile_graph
 from kernweave.driver.options import CompileOptions
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32
+from kernweave.ir.ops.caches import BLOCK
 from tests.helpers.checks import THREAD_COUNTS, only
 from tests.helpers.nets import Net
 
@@ -134,17 +134,16 @@ def test_attention_with_deep_scores():
 
 
 def test_causal_attention_over_many_keys():
-    """So many tokens leave no need to split their keys into parts."""
-    tokens, keys, b = 1300, 60_000, Builder()
-    q, k, v = np.zeros((tokens, 4, 2), "f"), tenths(1, keys, 2), np.full((1, keys, 2), 0.1, "f")
+    keys, b = 64_000, Builder()
+    q, k, v = np.zeros((2, 4, 2), "f"), tenths(1, keys, 2), np.full((1, keys, 2), 0.1, "f")
     q[:, 1, 0], k[0, :, 0], v[0, :, 0] = 1, np.linspace(0, 3, keys), np.linspace(1, 2, keys)
-    cached = (b.input(name, FLOAT32, (1, Symbol("n").expr, 2)) for name in "kv")
-    y = b.emit("causal_attention", b.input("q", FLOAT32, q.shape), *cached)
-    got = only(
-        compile_graph(b.graph({"y": y}), CompileOptions(threads=2)).run({"q": q, "k": k, "v": v})
-    )
-    for token in (0, tokens - 1):
-        seen = keys - tokens + token + 1
+    feeds = {"q": q, "k": k.reshape(-1, 1, BLOCK, 2), "v": v.reshape(-1, 1, BLOCK, 2)}
+    feeds |= {"table": np.arange(0, keys, BLOCK)[None] * 8, "sequences": np.zeros(2, int)}
+    feeds["positions"] = np.array([5000, keys - 1])
+    operands = (b.input(name, x.dtype, x.shape) for name, x in feeds.items())
+    y = b.emit("causal_attention", *operands, longest=keys, scale=2**-0.5)
+    got = only(compile_graph(b.graph({"y": y}), CompileOptions(threads=2)).run(feeds))
+    for token, seen in enumerate(feeds["positions"] + 1):
         weights = softmax(wide(q[token]) @ wide(k[0, :seen]).T / np.sqrt(2))
         assert_accurate(got[token], weights @ v[0, :seen])
 

@@ -3,24 +3,37 @@
 Neighbouring rows of a step may belong to different sequences, so a layer must treat each row by
 itself, and come here for anything that involves other tokens. Each method declares the inputs that
 it needs. The engine learns from those inputs what each layer keeps, so a config need not say it.
+
+These inputs hold int64:
+
+    tokens, positions, sequences    for each token: its number, its place, and its sequence
+    wanted                          the rows whose results are wanted
+    past                            one number, such that no position reaches `past + tokens`
+    blocks, window_N                for each sequence, the offsets of its blocks in one pool
+    longer_than_N                   for each sequence, whether it has more than N tokens
+    first_rows, states              for each sequence, its first row and its recurrent state
+    kept, kept_states               the rows after which that state is saved, and where it goes
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from kernweave.contract.signature import Requirement, ValueSymbol
-from kernweave.contract.symbolic import Dim, Symbol, maximum, minimum
+from kernweave.contract.symbolic import Dim, Symbol, estimate, minimum
+from kernweave.frontends.decoder.caches import FULL, STATES, Cache, pool_for, switch_input
 from kernweave.ir.builder import Builder
+from kernweave.ir.dtypes import BFLOAT16, INT8
 from kernweave.ir.graph import FLOAT32, INT64, DType, Graph, Node
+from kernweave.ir.ops.caches import BLOCK, row_bytes, row_width
 from kernweave.lowerings.reductions import mean
-from kernweave.support.errors import UnsupportedError
 
-# The numbers of new tokens, of tokens already cached, and of tokens whose logits are wanted.
-TOKENS, PAST, WANTED = (Symbol(name).expr for name in ("tokens", "past", "wanted"))
-_CHECKPOINTS = minimum(WANTED, 16)  # the copies of the recurrent state that one step returns
+TOKENS, WANTED = (Symbol(name).expr for name in ("tokens", "wanted"))
+_PAST, _SEQUENCES, _BLOCKS, _KEPT = (
+    Symbol(x).expr for x in ("past", "sequences", "blocks", "kept")
+)
+_LONGEST = _PAST + TOKENS
 
 
 @dataclass(frozen=True)
@@ -38,26 +51,6 @@ class Index:
     budget: int  # the most tokens that a query's chosen blocks hold
 
 
-def declare_counts(b: Builder) -> None:
-    """Declares the input `counts`, which gives the sizes `PAST` and `WANTED` their values."""
-    b.input("counts", INT64, (2,))
-    for place, (count, least) in enumerate([(PAST, 0), (WANTED, 1)]):
-        b.value_symbols[str(count)] = ValueSymbol(str(count), "counts", place)
-        # `require` assumes that no size is negative, so it would drop the check on PAST.
-        b.requirements[count - least, ">="] = Requirement(count, ">=", least, "input 'counts'")
-    b.require(TOKENS, ">=", WANTED, "only the tokens given have logits")
-
-
-def chosen_blocks(b: Builder, queries: Node, pooled: Node, ratio: int, budget: int) -> Node:
-    """Returns each token's best blocks. Blocks that a token cannot see whole come last."""
-    scores = b.apply("mul", b.emit("block_scores", queries, pooled), int(queries.shape[2]) ** -0.5)
-    blocks = b.iota(scores.shape, 1)
-    last = b.apply("add", b.apply("mul", blocks, ratio), ratio - 1)
-    is_whole = b.apply("le", last, b.apply("add", b.iota(scores.shape, 0), b.sizes(PAST)))
-    count = minimum(pooled.shape[0], budget // ratio)
-    return b.emit("top_k", b.apply("select", is_whole, scores, -math.inf), count=count)
-
-
 class Sequences:
     """Builds what a step's tokens read from earlier tokens, and what they leave for later ones.
 
@@ -68,35 +61,30 @@ class Sequences:
 
     def __init__(self, b: Builder, cache_dtype: DType) -> None:
         self._b, self._cache_dtype = b, cache_dtype
-        self._outputs: dict[str, Node] = {}
         self._updates: dict[str, Node] = {}
-        self._earlier_tokens: dict[int, Node] = {}
-        self.tokens = b.input("tokens", INT64, (TOKENS,))
-        declare_counts(b)
-        self.positions = b.apply("add", b.iota((TOKENS,), 0), b.sizes(PAST))
+        self.tokens, self.positions, self._sequences = (
+            self._input(name, TOKENS) for name in ("tokens", "positions", "sequences")
+        )
+        self._input("past", 1)
+        b.value_symbols["past"] = ValueSymbol("past", "past", 0)
+        # `require` assumes that no size is negative, so it would drop this check.
+        b.requirements[_PAST, ">="] = Requirement(_PAST, ">=", 0, "input 'past'")
 
     def graph(self, outputs: dict[str, Node]) -> Graph:
-        """Returns the finished graph. Each of `outputs` has a row for each wanted token."""
-        return replace(self._b.graph(outputs | self._outputs), updates=self._updates)
+        """Returns the finished graph. An output has a row for each token, or each wanted one."""
+        return replace(self._b.graph(outputs), updates=self._updates)
 
     def wanted(self, x: Node) -> Node:
         """Takes [tokens, ...] to the [wanted, ...] rows whose results the caller asked for."""
-        return self._b.narrow(x, 0, TOKENS - WANTED, WANTED)
+        return self._pick(x, self._b.input("wanted", INT64, (WANTED,)))
 
     def is_longer_than(self, length: int) -> Node:
         """Tells for each token whether its whole sequence has more than `length` tokens.
 
         A sequence is computed again from its start whenever the answer changes.
         """
-        b = self._b
-        return b.broadcast(b.apply("lt", b.sizes(length), b.sizes(PAST + TOKENS)), (TOKENS,))
-
-    def earlier_tokens(self, distance: int) -> Node:
-        """Returns the token that stands `distance` before each token, or -1 where none does."""
-        if distance not in self._earlier_tokens:
-            name = f"tokens_before.{distance}"
-            self._earlier_tokens[distance] = self._b.input(name, INT64, (TOKENS,))
-        return self._earlier_tokens[distance]
+        flags = self._input(switch_input(length), _SEQUENCES)
+        return self._b.apply("lt", 0, self._pick(flags, self._sequences))
 
     def earlier_rows(self, name: str, x: Node, distances: Sequence[int]) -> list[Node]:
         """Returns, for each distance, the row of [tokens, width] that far before each token.
@@ -104,23 +92,38 @@ class Sequences:
         These are the taps of a causal convolution. Rows before a sequence's start are zeros. The
         last rows are kept between steps, and in snapshots, under `name`.
         """
-        b, before = self._b, max(distances)
-        rows = b.concat([b.input(name, FLOAT32, (before, x.shape[1])), x], 0)
-        first, count = TOKENS - _CHECKPOINTS + 1, _CHECKPOINTS - 1 + before
-        self._outputs[f"{name}s"] = b.narrow(rows, 0, first, count)
-        return [b.narrow(rows, 0, before - distance, TOKENS) for distance in distances]
+        b, before, width = self._b, max(distances), estimate(x.shape[1])
+        if not before:
+            return [x] * len(distances)
+        cache = self._declared(Cache(name, FLOAT32, (before, width), STATES))
+        history = b.emit("read_cache", cache, self._input(STATES, _SEQUENCES), rows=before)
+        rows = b.concat([x, b.reshape(history, (_SEQUENCES * before, width))], 0)
+        first_rows = self._input("first_rows", _SEQUENCES)
+
+        def earlier(tokens: Node, sequences: Node, distance: Node | int) -> Node:
+            row = b.apply("sub", tokens, distance)
+            in_step = b.apply("sub", row, self._pick(first_rows, sequences))
+            end = b.apply("add", b.apply("mul", sequences, before), b.sizes(TOKENS + before))
+            in_history = b.apply("add", end, in_step)
+            return self._pick(rows, b.apply("select", b.apply("lt", in_step, 0), in_history, row))
+
+        kept = b.reshape(self._input("kept", _KEPT), (_KEPT, 1))
+        back = b.apply("sub", before - 1, b.iota((1, before), 1))
+        last_rows = earlier(kept, self._pick(self._sequences, kept), back)
+        self._write(last_rows, cache, self._input("kept_states", _KEPT))
+        return [earlier(b.iota((TOKENS,), 0), self._sequences, n) if n else x for n in distances]
 
     def delta_scan(self, name: str, q: Node, k: Node, v: Node, decay: Node, rate: Node) -> Node:
         """Applies the gated delta rule, and returns its readings in the shape of `v`.
 
         The operands are those of the op `delta_scan`. The state is kept under `name`.
         """
-        b, (_, heads, width), depth = self._b, v.shape, k.shape[2]
-        state = b.input(name, FLOAT32, (heads, depth, width))
-        scan = b.emit("delta_scan", q, k, v, decay, rate, state, kept=_CHECKPOINTS)
-        states = b.narrow(scan, 1, TOKENS, _CHECKPOINTS * depth)
-        states = b.reshape(states, (heads, _CHECKPOINTS, depth, width))
-        self._outputs[f"{name}s"] = b.transpose(states, (1, 0, 2, 3))
+        b, (heads, depth, width) = self._b, map(estimate, (v.shape[1], k.shape[2], v.shape[2]))
+        cache = self._declared(Cache(name, FLOAT32, (heads, depth, width), STATES))
+        where = self._input(STATES, _SEQUENCES), self._sequences, self._input("kept", _KEPT)
+        scan = b.emit("delta_scan", q, k, v, decay, rate, cache, *where)
+        states = b.reshape(b.narrow(scan, 1, TOKENS, _KEPT * depth), (heads, _KEPT, depth, width))
+        self._write(b.transpose(states, (1, 0, 2, 3)), cache, self._input("kept_states", _KEPT))
         return b.transpose(b.narrow(scan, 1, 0, TOKENS), (1, 0, 2))
 
     def attend(
@@ -149,42 +152,80 @@ class Sequences:
             sinks: For each head, a float32 score that joins the softmax but has no value.
             index: The indexer's parts, which make attention sparse.
         """
-        b, origins = self._b, self._b.origins
-        if window or cap or sinks:
-            raise UnsupportedError("sliding windows, soft caps and sinks are not supported")
-        if scale is not None:
-            q = b.apply("mul", q, scale * int(q.shape[2]) ** 0.5)
-        blocks = [self._chosen(layer, index)] if index else []
-        b.origins = origins
-        cached = [
-            self._cached(f"{layer}.{name}", b.transpose(rows, (1, 0, 2)), PAST, PAST + TOKENS)
-            for name, rows in (("keys", k), ("values", v))
-        ]
-        return b.emit("causal_attention", q, *cached, *blocks, ratio=index.ratio if index else 1)
+        b, origins, (heads, width) = self._b, self._b.origins, map(estimate, k.shape[1:])
+        extras = [b.reshape(sinks, q.shape[1:2])] if sinks else []
+        extras += [self._chosen(layer, index)] if index else []
+        b.origins, pool, cached = origins, pool_for(window), []
+        shape = (heads, BLOCK, row_width(width, self._cache_dtype))
+        for name, rows in (("keys", k), ("values", v)):
+            cache = self._declared(Cache(f"{layer}.{name}", self._cache_dtype, shape, pool))
+            offsets = self._offsets(cache, pool, self.positions)
+            cached.append(self._write(b.reshape(rows, (TOKENS, heads, 1, width)), cache, offsets))
+        return b.emit(
+            "causal_attention",
+            *(q, *cached, *self._where(pool), *extras),
+            longest=_LONGEST,
+            scale=width**-0.5 if scale is None else scale,
+            window=window or None,
+            cap=cap,
+            ratio=index.ratio if index else 1,
+        )
 
     def _chosen(self, layer: str, index: Index) -> Node:
         """Updates the indexer's caches of raw and pooled keys, and returns the chosen blocks."""
-        b, ratio, width, origins = self._b, index.ratio, index.raw_keys.shape[1], self._b.origins
-        raw = self._cached(f"{layer}.raw", index.raw_keys, PAST, PAST + TOKENS)
-        # Only the blocks that this step completes are pooled.
-        first, end = PAST // ratio, (PAST + TOKENS) // ratio
-        count = maximum(end - first, 0)
-        members = b.reshape(b.narrow(raw, 0, first * ratio, count * ratio), (count, ratio, width))
-        means = b.cast(mean(b, b.cast(members, FLOAT32), [1]), raw.dtype)
-        positions = b.apply(
-            "add", b.apply("mul", b.iota((count,), 0), ratio), b.sizes(first * ratio)
-        )
-        keys = b.reshape(index.pool(b.cast(means, FLOAT32), positions), (count, width))
-        pooled = self._cached(f"{layer}.pooled", keys, first, end, f"_{ratio}")
-        b.origins = origins
-        return chosen_blocks(b, index.queries, pooled, ratio, index.budget)
+        b, ratio, origins = self._b, index.ratio, self._b.origins
+        width = estimate(index.raw_keys.shape[1])
+        # The index keys are few, and a coarse rounding of them would choose other blocks.
+        dtype = BFLOAT16 if self._cache_dtype == INT8 else self._cache_dtype
+        raw = self._declared(Cache(f"{layer}.raw", dtype, (BLOCK, width), FULL))
+        new_rows = b.reshape(index.raw_keys, (TOKENS, 1, width))
+        raw = self._write(new_rows, raw, self._offsets(raw, FULL, self.positions))
 
-    def _cached(self, name: str, rows: Node, start: Dim, end: Dim, suffix: str = "") -> Node:
-        """Writes [..., rows, width] into a cache at `start`, and returns the cache up to `end`."""
-        b, (*outer, _, width) = self._b, rows.shape
-        capacity = Symbol(f"{name.rpartition('.')[2]}_room{suffix}").expr
-        b.require(capacity, ">=", end, "the cache is too short")
-        buffer = b.input(name, self._cache_dtype, (*outer, capacity, width))
-        starts: Sequence[Dim] = (*[0] * len(outer), start, 0)
-        self._updates[name] = b.emit("overlay", b.cast(rows, buffer.dtype), buffer, starts=starts)
-        return b.narrow(self._updates[name], len(outer), 0, end)
+        # Only a token that completes a block reads that block's raw keys, and writes a pooled key.
+        column = b.reshape(self.positions, (TOKENS, 1))
+        completes = b.apply("eq", b.apply("rem", column, ratio), ratio - 1)
+        first = b.apply("sub", column, b.apply("rem", column, ratio))
+        members = b.apply("min", b.apply("add", first, b.iota((1, ratio), 1)), column)
+        offsets = b.apply("select", completes, self._offsets(raw, FULL, members), -1)
+        rows = b.emit("read_cache", raw, b.reshape(offsets, (TOKENS * ratio,)), rows=1)
+        means = b.cast(
+            b.cast(mean(b, b.reshape(rows, (TOKENS, ratio, width)), [1]), dtype), FLOAT32
+        )
+        keys = index.pool(means, b.reshape(first, (TOKENS,)))
+        b.origins, shape = origins, (-(-BLOCK // ratio), width)
+        pooled = self._declared(Cache(f"{layer}.pooled", dtype, shape, FULL, ratio))
+        offsets = b.apply("select", completes, self._offsets(pooled, FULL, column, ratio), -1)
+        pooled = self._write(keys, pooled, b.reshape(offsets, (TOKENS,)))
+
+        operands = (index.queries, pooled, *self._where(FULL))
+        scores = b.emit("block_scores", *operands, longest=_LONGEST, ratio=ratio)
+        count = minimum(scores.shape[1], index.budget // ratio)
+        return b.emit("top_k", b.apply("mul", scores, width**-0.5), count=count)
+
+    def _input(self, name: str, *shape: Dim) -> Node:
+        for size in shape:
+            self._b.require(size, ">=", 1, f"input {name!r} is empty")
+        return self._b.input(name, INT64, shape)
+
+    def _declared(self, cache: Cache) -> Node:
+        self._b.require(cache.input_shape[0], ">=", 1, f"input {cache.name!r} is empty")
+        return self._b.input(cache.name, cache.dtype, cache.input_shape)
+
+    def _pick(self, x: Node, *indices: Node) -> Node:
+        return self._b.emit("gather", x, *indices, axis=0)
+
+    def _where(self, pool: str) -> tuple[Node, Node, Node]:
+        return self._input(pool, _SEQUENCES, _BLOCKS), self._sequences, self.positions
+
+    def _offsets(self, cache: Node, pool: str, positions: Node, ratio: int = 1) -> Node:
+        """Returns the offsets of a cache's rows for [tokens, ...] positions."""
+        b, ones = self._b, (1,) * (positions.rank - 1)
+        sequences = b.broadcast(b.reshape(self._sequences, (TOKENS, *ones)), positions.shape)
+        blocks = self._pick(self._where(pool)[0], sequences, b.apply("div", positions, BLOCK))
+        rows = b.apply("div", b.apply("rem", positions, BLOCK), ratio)
+        return b.apply("add", blocks, b.apply("mul", rows, row_bytes(cache)))
+
+    def _write(self, rows: Node, cache: Node, offsets: Node) -> Node:
+        written = self._b.emit("write_cache", rows, cache, offsets)
+        self._updates[cache.attrs["name"]] = written
+        return written

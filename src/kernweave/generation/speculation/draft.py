@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from itertools import count
 
 from kernweave.frontends.decoder.model import DecoderModel
+from kernweave.generation.engine import Engine
 from kernweave.generation.model_text import text_of
 from kernweave.generation.sampling import Sampler
 from kernweave.generation.speculation.source import MOST_GUESSES, Guess, shared_length
-from kernweave.generation.state import DecoderState, Engine
+from kernweave.generation.state import DecoderState
 from kernweave.generation.text import Text
 from kernweave.support.errors import ModelError
 

@@ -53,26 +53,19 @@ def _gather(out: Sizes, x: Array, *indices: Array, axis: int, margin: int | None
     return np.asarray(x[picks])
 
 
-def _overlay_rule(rows: Node, buffer: Node, *, starts: Shape) -> Typed:
-    """The result is the input `buffer` with `rows` written over it at `starts`.
-
-    This is how a KV cache grows. The caller has to see that the rows fit. The result must be that
-    input's update and its only use, so that only the new elements are ever touched.
-    """
-    fits = rows.dtype == buffer.dtype and rows.rank == buffer.rank == len(starts)
-    check(fits and buffer.op == "input", f"cannot write {rows} over {buffer}")
-    return buffer.dtype, buffer.shape
-
-
-def _overlay(out: Sizes, rows: Array, buffer: Array, *, starts: Sizes) -> Array:
-    result = buffer.copy()
-    result[tuple(slice(at, at + n) for at, n in zip(starts, rows.shape, strict=True))] = rows
-    return result
+def _gather_touches(node: Node) -> dict[Node, Dim]:
+    return {node.inputs[0]: node.size}
 
 
 OPS = [
     Op("pad", Kind.MOVE, _pad_rule, _pad, reads_once=True),
     Op("concat", Kind.MOVE, _concat_rule, _concat, reads_once=True),
-    Op("gather", Kind.MOVE, _gather_rule, _gather, checks_indices=True),
-    Op("overlay", Kind.MOVE, _overlay_rule, _overlay, reads_once=True),
+    Op(
+        "gather",
+        Kind.MOVE,
+        _gather_rule,
+        _gather,
+        checks_indices=True,
+        touches=_gather_touches,
+    ),
 ]

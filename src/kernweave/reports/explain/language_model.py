@@ -9,6 +9,7 @@ from pathlib import PurePath
 import numpy as np
 
 from kernweave.contract.signature import Signature
+from kernweave.frontends.decoder.caches import blank_feeds
 from kernweave.frontends.decoder.config import DecoderConfig
 from kernweave.frontends.decoder.locating import locate_config
 from kernweave.frontends.hub import HUB, parse_address
@@ -56,12 +57,14 @@ def _step_sizes(workload: Workload, config: DecoderConfig) -> tuple[int, int, in
 def step_feeds(
     workload: Workload, config: DecoderConfig, signature: Signature
 ) -> dict[str, np.ndarray]:
-    """Returns random tokens, KV caches and states. By default, the step decodes one token."""
+    """Returns the inputs of a step with random tokens. By default, the step decodes one token."""
     tokens, past, wanted = _step_sizes(workload, config)
-    specs = [port.spec for port in signature.inputs]
-    cache_sizes = {
-        size: (past + tokens,) for x in specs for size in x.shape if isinstance(size, str)
-    }
     ranges = {"tokens": (0, config.vocabulary - 1), **workload.ranges}
-    step = replace(workload, shapes=cache_sizes | {"tokens": (tokens,)}, ranges=ranges)
-    return step.feeds(specs) | {"counts": np.array([past, wanted], np.int64)}
+    spec = next(port.spec for port in signature.inputs if port.name == "tokens")
+    numbers = replace(workload, shapes={"tokens": (tokens,)}, ranges=ranges).feeds([spec])
+    feeds = blank_feeds(signature, numbers["tokens"], past, wanted)
+    # Untouched zeros would all be one page of memory, and so be read faster than a real cache.
+    rng = np.random.default_rng(workload.seed)
+    for cache in (feeds[name] for name in signature.updated):
+        cache[...] = 0 if cache.dtype == np.int8 else rng.standard_normal(cache.shape[-1])
+    return feeds

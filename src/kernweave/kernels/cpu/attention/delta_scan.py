@@ -16,6 +16,8 @@ from collections.abc import Iterator
 
 from kernweave.contract.symbolic import Dim, estimate, unravel
 from kernweave.fusion.groups import Group
+from kernweave.kernels.cpu.attention.cache_copies import read_rows
+from kernweave.kernels.cpu.attention.cached_rows import CachedRows, checked_entry
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.schedule import task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
@@ -30,9 +32,10 @@ class _Strip:
         assert e.group.anchor is not None
         self.e, self.f, self.indices, self.vector = e, e.f, e.indices, F32.of(e.indices.lanes)
         self.held, self.vectors, self.head, self.number = held, vectors, head, number
-        self.q, self.k, self.v, self.decay, self.rate, self.state = e.group.anchor.inputs
-        self.kept = e.group.anchor.attrs["kept"]
-        heads, self.depth, self.width = map(estimate, self.state.shape)
+        self.q, self.k, self.v, self.decay, self.rate, *where = e.group.anchor.inputs
+        self.states, self.offsets, self.sequences, self.kept = where
+        heads, self.depth, self.width = map(estimate, self.states.shape[1:])
+        self.sequence, self.slot = e.f.variable(-1), e.f.variable(0)
         self.tokens, self.key_head = self.q.shape[0], head // (heads // self.q.shape[1])
 
     def _at(self, row: Dim, n: int) -> Value:
@@ -45,12 +48,18 @@ class _Strip:
             with self.indices.vector(number, self.width) as column:
                 yield n, column
 
-    def load(self) -> None:
-        with self.indices.loop(self.depth) as row:
-            for n, column in self._columns():
-                place = self._at(row, n)
-                initial = self.e.read(self.state, (self.head, row, column))
-                self.f.store(place, self.f.value(initial, self.vector))
+    def load_if_first(self, token: Dim) -> None:
+        """Loads the state of the token's sequence, unless the strip already holds that."""
+        e, f, count = self.e, self.f, self.offsets.shape[0]
+        sequence = checked_entry(e, self.sequences, (token,), count)
+        cached, item = CachedRows(e, self.states, self.width), self.indices.bind(sequence, count)
+        with f.when(sequence.ne(self.sequence.get())):
+            self.sequence.set(sequence)
+            for row, address in read_rows(cached, self.offsets, item, (self.head,), self.depth):
+                for n, _ in self._columns():
+                    number = self.indices.value(self.number * self.vectors + n)
+                    initial = 0.0 if address is None else cached.vector(address, number)
+                    f.store(self._at(row, n), f.value(initial, self.vector))
 
     def advance(self, token: Dim) -> None:
         """Updates the strip with one token, and runs the epilogue on the token's result."""
@@ -85,29 +94,33 @@ class _Strip:
                 total.set(fma(new, query, total.get()))
 
     def save_if_kept(self, token: Dim) -> None:
-        """Writes the state out after each of the last `kept` tokens. It follows the results."""
-        f, indices = self.f, self.indices
-        slot = indices.value(token - self.tokens + self.kept)
-        with f.when(slot >= 0), indices.loop(self.depth) as row:
-            line = self.tokens + indices.bind(slot, self.kept) * self.depth + row
-            for n, column in self._columns():
-                self.e.epilogue((self.head, line, column), f.load(self._at(row, n), self.vector))
+        """Writes the state out if the token is the next one to keep. It follows the results."""
+        e, f, indices, count = self.e, self.f, self.indices, self.kept.shape[0]
+        slot = indices.bind(number := self.slot.get(), count)
+        with f.when(number < indices.value(count)):
+            with f.when(e.read(self.kept, (slot,)).eq(indices.value(token))):
+                self.slot.set(number + 1)
+                with indices.loop(self.depth) as row:
+                    line = self.tokens + slot * self.depth + row
+                    for n, column in self._columns():
+                        e.epilogue((self.head, line, column), f.load(self._at(row, n), self.vector))
 
 
 def generate_delta_scan(group: Group, context: Context) -> Kernel:
     assert group.anchor is not None
-    e, (q, *_, state) = Emitter(group, context), group.anchor.inputs
-    (heads, depth, width), tokens, lanes = map(estimate, state.shape), q.shape[0], e.indices.lanes
+    e, (q, *_, states, _, _, kept) = Emitter(group, context), group.anchor.inputs
+    heads, depth, width = map(estimate, states.shape[1:])
+    tokens, lanes, size = q.shape[0], e.indices.lanes, heads * depth * width
     all_vectors = -(-width // lanes)
     vectors = max(n for n in range(1, 5) if all_vectors % n == 0)  # in one strip
     held, strips = e.scratch(depth * vectors * lanes * 4), all_vectors // vectors
-    work = 4 * tokens * state.size
-    tasks = task_count(context.knobs, heads * strips, work + 32 * state.size)
+    work = 4 * tokens * size
+    tasks = task_count(context.knobs, heads * strips, work + 32 * size * kept.size)
     flush_denormals(e)
     with e.indices.share(heads * strips, e.task, tasks) as unit:
         strip = _Strip(e, held, vectors, *unravel(unit, (heads, strips)))
-        strip.load()
         with e.indices.loop(tokens) as token:
+            strip.load_if_first(token)
             strip.advance(token)
             strip.save_if_kept(token)
     return e.finish("delta_scan", tasks, 2 * work)

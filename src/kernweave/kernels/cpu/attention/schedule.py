@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kernweave.contract.symbolic import Dim, maximum, minimum
+from kernweave.contract.symbolic import Dim, minimum
 from kernweave.kernels.cpu.schedule import TileShape, tile_shapes, tuned_tile_shape
 from kernweave.kernels.knobs import Knobs, doublings
 from kernweave.machine.micro_kernels import MatrixKernel
@@ -40,23 +40,24 @@ class CachedSchedule:
     """The blocks of a kernel that reads keys from a cache."""
 
     tokens: int  # whose queries meet a block of keys together
-    keys: int  # in one block
+    keys: int  # in one block; a power of 2
 
 
-def cached_schedule(
-    target: Target, knobs: Knobs, heads: int, features: int, shares_keys: bool
-) -> CachedSchedule:
+def cached_schedule(knobs: Knobs, heads: int, shares_keys: bool) -> CachedSchedule:
     """Returns the blocks for tokens that have `heads` queries each.
 
     Without `shares_keys`, each token has keys of its own, and so is taken alone.
     """
-    width = tile_shapes(target)[0].vectors * target.lanes
-    # A block of keys or values, widened to float32, should stay in the L1 cache.
-    keys = min(max(8192 // features // width, 1) * width, 128)
     rows = knobs.choose("rows", 96, doublings(24, 384)) if shares_keys else heads
-    return CachedSchedule(max(rows // heads, 1), knobs.choose("keys", keys, doublings(width, 512)))
+    return CachedSchedule(
+        max(rows // heads, 1),
+        knobs.choose("keys", 128, doublings(32, 512)),
+    )
 
 
-def key_parts(keys: Dim, units: Dim) -> Dim:
-    """Returns how many ways each of `units` splits its keys, to give threads enough to share."""
-    return maximum(minimum(keys // 48, (24 + keys // 1024) // units), 1)
+def splits_keys(units: Dim, rows: Dim) -> Dim:
+    """Returns 1 if there are so few units of work that threads have to share their keys, else 0.
+
+    Many rows are never split, since their partial results would take too much memory.
+    """
+    return minimum(minimum(16 // units, 1024 // rows), 1)

@@ -1,0 +1,187 @@
+"""Runs steps of a compiled language model, each for any number of sequences in one native call."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from kernweave.frontends.decoder.caches import STATES, caches_of, switch_input, switches_of
+from kernweave.frontends.decoder.config import DecoderConfig
+from kernweave.frontends.decoder.ngram_tables import NGramTables
+from kernweave.generation.blocks import Block, Pool, Table
+from kernweave.generation.snapshot_file import Identity
+from kernweave.ir.ops.caches import BLOCK
+from kernweave.runtime.resident import ResidentCall
+from kernweave.runtime.single_call import SingleCallModel
+
+Arrays = dict[str, np.ndarray]
+
+MOST_CHECKPOINTS = 16  # the recurrent states that one step keeps for a sequence
+_ADDRESSES = 1 << 52  # No block lies above this.
+_PAST_GRAIN = 32  # The size `past` is rounded up to this, so that steps share their sizing.
+
+
+class Held(NamedTuple):
+    """What is held of one sequence. A step makes a new record, so a failed step changes nothing.
+
+    A record shares its memory with those that it came from. Once one of them has been extended, any
+    that is longer is out of date, unless it is a `fork`.
+    """
+
+    length: int
+    numbers: list[int]  # begins with the tokens
+    tables: tuple[Table, ...]  # one for each of the engine's `pools`
+    # A recurrent state cannot be trimmed, so copies of it are kept, by the sequence's length.
+    checkpoints: Mapping[int, Block]
+    switches: int  # how many of the engine's `switches` the sequence was computed as having passed
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.numbers[: self.length]
+
+    def fork(self) -> Held:
+        """Returns an independent sequence with the same tokens. The two share their blocks."""
+        for table in self.tables:
+            for block in filter(None, table.blocks):
+                block.is_shared = True
+        return self._replace(numbers=self.tokens)
+
+
+class Piece(NamedTuple):
+    """One sequence's share of a step. The caller has to check the tokens."""
+
+    held: Held
+    tokens: list[int]  # one or more
+    wanted: Sequence[int]  # the places among `tokens` whose results are wanted, in rising order
+    undo: int = 0  # how many tokens before these the sequence should still be able to go back over
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The compiled model and its pools of blocks, which all the sequences of one decoder share.
+
+    Threads may run steps at the same time, for different sequences.
+    """
+
+    model: SingleCallModel
+    config: DecoderConfig
+    chunk: int  # the most tokens that a state feeds in one step
+    identity: Identity
+    ngram_tables: NGramTables | None = None
+
+    @cached_property
+    def _all_pools(self) -> dict[str, Pool]:
+        pool_of = attrgetter("pool")
+        groups = groupby(sorted(caches_of(self.model.signature), key=pool_of), pool_of)
+        spares = {STATES: MOST_CHECKPOINTS + 1}
+        return {name: Pool(list(caches), spares.get(name, 1)) for name, caches in groups}
+
+    @cached_property
+    def pools(self) -> dict[str, Pool]:
+        """The pools of the caches that have rows for positions."""
+        return {name: pool for name, pool in self._all_pools.items() if name != STATES}
+
+    @cached_property
+    def states(self) -> Pool | None:
+        """The pool of recurrent states, if the model has any."""
+        return self._all_pools.get(STATES)
+
+    @cached_property
+    def switches(self) -> list[int]:
+        """The lengths past which a sequence has to be computed again, as LongRoPE needs."""
+        return switches_of(self.model.signature)
+
+    @cached_property
+    def _call(self) -> ResidentCall:
+        pools = self._all_pools.values()
+        starts = {name: start for pool in pools for name, start in pool.starts.items()}
+        rooms = {x.room: _ADDRESSES // x.size for pool in pools for x in pool.caches}
+        return ResidentCall(self.model, starts, rooms)
+
+    def switches_passed(self, length: int) -> int:
+        return bisect_left(self.switches, length)
+
+    def empty(self, final_length: int = 0) -> Held:
+        """Returns a sequence without tokens, to be computed as one of `final_length` would be."""
+        return Held(0, [], (Table(),) * len(self.pools), {}, self.switches_passed(final_length))
+
+    def rewound(self, held: Held, length: int) -> Held:
+        """Returns the longest start of a sequence, of at most `length` tokens, that can go on."""
+        if self.states:
+            length = max((n for n in held.checkpoints if n <= length), default=0)
+        pools = zip(self.pools.values(), held.tables, strict=True)
+        if not length or any(pool.first_seen(length) < table.first for pool, table in pools):
+            return self.empty()
+        tables = tuple([table.up_to(length) for table in held.tables])
+        checkpoints = {n: block for n, block in held.checkpoints.items() if n <= length}
+        return Held(length, held.numbers, tables, checkpoints, held.switches)
+
+    def _checkpoints(self, piece: Piece, row: int, words: dict[str, list[int]]) -> dict[int, Block]:
+        """Returns the checkpoints that a piece will leave, and adds their places to the inputs."""
+        assert self.states is not None
+        past, before = piece.held.length, piece.held.checkpoints
+        checkpoints = {n: block for n, block in before.items() if n >= past - piece.undo}
+        words["first_rows"].append(row)
+        words[STATES].append(before[past].address if past else -1)
+        for place in sorted({*piece.wanted, len(piece.tokens) - 1})[-MOST_CHECKPOINTS:]:
+            checkpoints[past + place + 1] = block = self.states.take()
+            words["kept"].append(row + place)
+            words["kept_states"].append(block.address)
+        return checkpoints
+
+    def step(
+        self, pieces: Sequence[Piece], feeds: Arrays | None = None
+    ) -> tuple[list[Held], Arrays]:
+        """Extends some different sequences in one native call. Returns them, and the outputs.
+
+        The rows of the step are the pieces' tokens, one piece after another. Logits have a row for
+        each wanted token. `feeds` has any inputs that the model's layers declared for themselves.
+
+        The products push Python out of the processor's caches between two steps, so each line that
+        runs here costs about a microsecond.
+        """
+        words: dict[str, list[int]] = {"first_rows": [], STATES: [], "kept": [], "kept_states": []}
+        tokens: list[int] = []
+        positions: list[int] = []
+        sequences: list[int] = []
+        wanted: list[int] = []
+        results, longest, pools = [], 0, self.pools
+        if self.ngram_tables:
+            looked_up = self.ngram_tables.feeds([(x.held.tokens, x.tokens) for x in pieces])
+            feeds = looked_up | (feeds or {})
+        for number, piece in enumerate(pieces):
+            (past, numbers, tables, checkpoints, switches), new, places, _ = piece
+            row, end = len(tokens), past + len(new)
+            numbers[past:] = new
+            tokens += new
+            positions += range(past, end)
+            sequences += [number] * len(new)
+            wanted += [row + place for place in places]
+            tables = tuple([x.extended(y, past, end) for x, y in zip(pools.values(), tables)])  # noqa: B905
+            if self.states:
+                checkpoints = self._checkpoints(piece, row, words)
+            results.append(Held(end, numbers, tables, checkpoints, switches))
+            longest = max(longest, end)
+        blocks = -(-longest // BLOCK)
+        for number, name in enumerate(pools):
+            table = words.setdefault(name, [])
+            for held in results:
+                table += (addresses := held.tables[number].addresses)
+                table += [0] * (blocks - len(addresses))
+        for number, length in enumerate(self.switches):
+            words[switch_input(length)] = [held.switches > number for held in results]
+        past = max(longest - len(tokens), 0)
+        past += -past % _PAST_GRAIN
+        words.update(tokens=tokens, positions=positions, sequences=sequences, wanted=wanted)
+        words["past"] = [past]
+        sizes = {"tokens": len(tokens), "sequences": len(pieces), "wanted": len(wanted)}
+        sizes.update(past=past, blocks=blocks, kept=len(words["kept"]))
+        # A step writes only past the sequences' ends, so it may be stopped or started again.
+        return results, self._call(words, sizes, feeds)
