@@ -123,10 +123,10 @@ def packed_weights(store: WeightStore, report: Report) -> Iterator[tuple[int, np
 class _Parts:
     """Collects the code and weights of several programs, and stores what is equal only once."""
 
-    def __init__(self, compiler: Compiler, progress: Progress, links_large: bool) -> None:
+    def __init__(self, compiler: Compiler, progress: Progress, weights: WeightStore) -> None:
         self._compiler = compiler
         self.objects: dict[bytes, int] = {}
-        self.weights, self._progress = WeightStore(links_large), progress
+        self.weights, self._progress = weights, progress
 
     def _compiled(self, planned: Planned, report: Report | None) -> dict[str, Any]:
         planned, extent = with_weights_in(self.weights, planned)
@@ -181,15 +181,17 @@ def write_programs(
     shelf: Shelf | None = None,
     described: Mapping[str, Any] | None = None,
     compiler: Compiler | None = None,
+    shared_parts: frozenset[str] = frozenset(),
 ) -> None:
     """Writes the artifact of one model, built for one target or for several.
 
     A load takes the first build that the machine can run. Large weights go on the `shelf` if there
     is one, and the artifact then only links to them. `described` is added to each build's
-    manifest. The `compiler` may have begun on the kernels.
+    manifest. The `compiler` may have begun on the kernels. If there are `shared_parts`, only their
+    weights go on the shelf.
     """
     with compiler or Compiler() as compiler:
-        parts = _Parts(compiler, progress, links_large=shelf is not None)
+        parts = _Parts(compiler, progress, WeightStore(shelf is not None, shared_parts))
         manifests = [parts.add(x) | dict(described or {}) for x in builds]
     manifest: dict[str, Any] = manifests[0] if len(builds) == 1 else {"builds": manifests}
     report = partial(progress, "Packing weights")

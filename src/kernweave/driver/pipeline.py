@@ -200,7 +200,8 @@ class Compilation:
                 imported = convert(self._options.shapes)
                 described |= {DEFERRED: True} if imported.is_general_deferred else {}
                 builds = self.plan_builds(imported, compiler.start)
-            write_programs(builds, file, self.progress, shelf, described, compiler)
+            shared = self._model.shared_parts
+            write_programs(builds, file, self.progress, shelf, described, compiler, shared)
         return builds
 
     @memory_to_compile
@@ -220,6 +221,7 @@ class Compilation:
 
         with no_lost_interrupts():
             shares = all(build.target.shares_weights for build in self._builds)
+            shares = shares or bool(self._model.shared_parts)
             artifact = compiled_once(
                 digest, self._options, write, shares, *[FIRST_BUILD] * may_defer
             )

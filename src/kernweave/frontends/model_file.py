@@ -23,6 +23,11 @@ class ModelFile(ABC):
     # values of each `Weight` must then either have a digest or be unable to change.
     shares_weights = False
 
+    @property
+    def shared_parts(self) -> frozenset[str]:
+        """The names of any parts whose weights the cache keeps apart, though it keeps no others."""
+        return frozenset()
+
     @abstractmethod
     def axis_names(self) -> AxisNames:
         """Returns the axes that the file declares for the inputs which a user may give shapes."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from kernweave.backend.emit import Progress
 from kernweave.driver.compiling import compile_file
 from kernweave.driver.options import CompileOptions
 from kernweave.driver.pipeline import check_language_target
-from kernweave.frontends.decoder.file import DecoderFile
+from kernweave.frontends.decoder.file import DecoderFile, HeadFile
 from kernweave.frontends.decoder.locating import locate_config
 from kernweave.generation.engine import Engine
 from kernweave.generation.generation import Generation
@@ -21,6 +22,7 @@ from kernweave.generation.model_text import text_of
 from kernweave.generation.sampling import Sampler
 from kernweave.generation.snapshot_file import Identity
 from kernweave.generation.speculation.draft import DraftModel, check_vocabulary
+from kernweave.generation.speculation.head import MultiTokenHead
 from kernweave.generation.speculation.policy import Policy
 from kernweave.generation.speculation.source import Drafter
 from kernweave.generation.state import DecoderState
@@ -29,10 +31,13 @@ from kernweave.runtime.single_call import SingleCallModel
 from kernweave.runtime.targets import runnable_target
 from kernweave.support.errors import (
     InputError,
+    ModelError,
+    UnsupportedError,
     memory_to,
     memory_to_compile,
     whole_number,
 )
+from kernweave.support.printable import printable
 
 
 def _opened(model: Any, precision: str | None, cache_dtype: Any) -> DecoderFile:
@@ -53,6 +58,20 @@ def _engine_of(
     return Engine(compiled, checkpoint.config, chunk, identity, tables)
 
 
+def _head_of(
+    file: DecoderFile, engine: Engine, options: CompileOptions, progress: Progress | None
+) -> Engine | None:
+    """Compiles the checkpoint's multi-token head. The model works without it, so it may fail."""
+    try:
+        compiled = compile_file(HeadFile(file), options, progress)
+    except (ModelError, UnsupportedError) as error:
+        message = "the multi-token head is not used: %s"
+        logging.getLogger("kernweave").warning(message, printable(str(error)))
+        return None
+    assert isinstance(compiled, SingleCallModel)
+    return replace(engine, model=compiled, ngram_tables=None)
+
+
 class Decoder:
     """A language model that is compiled for text generation.
 
@@ -70,7 +89,8 @@ class Decoder:
         target: The CPU to compile for, as for `kernweave.compile`.
         chunk: The most prompt tokens that one step of prefill reads.
         draft: A smaller model with the same vocabulary, given as `model` is. It guesses tokens
-            for speculation, so it changes the speed but no reply.
+            for speculation, so it changes the speed but no reply. Without a draft, a checkpoint's
+            own multi-token head does that, if it has one.
         draft_precision: The format to store the draft's weights in.
         progress: A function that is called during the compile with the name of the stage, the
             number of its parts that are done, and their total.
@@ -108,6 +128,8 @@ class Decoder:
             check_vocabulary(draft_file.model, file.model, self._text)
             self._draft = _engine_of(draft_file, draft_options, chunk, progress)
         self._engine = _engine_of(file, options, chunk, progress)
+        uses_head = draft is None and file.has_head
+        self._head = _head_of(file, self._engine, options, progress) if uses_head else None
         self._policy = Policy()
         self._drafters: WeakKeyDictionary[DecoderState, Drafter] = WeakKeyDictionary()
 
@@ -125,6 +147,9 @@ class Decoder:
         state = DecoderState(self._engine)
         if self._draft:
             self._drafters[state] = DraftModel(self._draft, self._engine.config.vocabulary)
+        elif self._head:
+            self._drafters[state] = head = MultiTokenHead(self._head)
+            state._observe = head.observe
         if snapshot is not None:
             state._restore(snapshot)
         return state

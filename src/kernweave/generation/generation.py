@@ -56,7 +56,8 @@ class Generation:
         if not self.tokens:
             return [self._sample(self._logits)]
         speculation, left, chosen = self._speculation, self._limit - len(self.tokens), []
-        guesses = speculation.guesses(left - 1, left) if speculation else []
+        most = min(left, self.state._room()) - 1
+        guesses = speculation.guesses(most, left) if speculation else []
         with speculation.timing(len(guesses)) if speculation else nullcontext():
             logits = self.state.feed([self.tokens[-1], *guesses], logits=1 + len(guesses))
         for row in logits:

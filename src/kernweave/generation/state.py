@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
+from kernweave.frontends.decoder.multi_token_head import HIDDEN
 from kernweave.generation.engine import Arrays, Engine, Piece
 from kernweave.generation.saved_state import checked_part, from_arrays, to_arrays
 from kernweave.generation.snapshot_file import read_snapshot, write_snapshot
@@ -27,6 +28,8 @@ class DecoderState:
         self._logits: np.ndarray | None = None  # of the last token; unknown after a trim
         self._changes = 0  # lets a reply notice that someone else has changed the sequence
         self._undo = 0  # see `Piece.undo`
+        # Takes the length before each step, and the hidden states that a multi-token head needs.
+        self._observe: Callable[[int, np.ndarray], None] | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -69,6 +72,8 @@ class DecoderState:
         self._changes, self._logits = self._changes + 1, None
         piece = Piece(self._held, tokens, range(len(tokens) - wanted, len(tokens)), self._undo)
         (self._held,), outputs = self._engine.step([piece], feeds)
+        if (hidden := outputs.pop(HIDDEN, None)) is not None and self._observe:
+            self._observe(piece.held.length, hidden)
         if wanted:
             self._logits = outputs["logits"][-1].copy()
         return outputs

@@ -38,11 +38,14 @@ def recipe(weight: StoredWeight) -> bytes:
 
 
 class WeightStore:
-    def __init__(self, links_large: bool = False) -> None:
-        """With `links_large`, a large weight gets no place here, but only a link to it does."""
+    def __init__(self, links_large: bool = False, only: frozenset[str] = frozenset()) -> None:
+        """With `links_large`, a large weight gets no place here, but only a link to it does.
+
+        If `only` names any parts of the model, that holds for their weights alone.
+        """
         self.placed: list[tuple[StoredWeight, int]] = []  # by rising offset
         self.linked: dict[int, StoredWeight] = {}  # by the offset of the link
-        self._links_large = links_large
+        self._links_large, self._only = links_large, only
         self._size = 0
         self._offsets: dict[Hashable, int] = {}
         self._expressions: dict[Hashable, int] = {}
@@ -72,7 +75,8 @@ class WeightStore:
         return start, end if has_all else None
 
     def _place(self, weight: StoredWeight) -> None:
-        if self._links_large and weight.size >= _LEAST_SHARED:
+        is_named = not self._only or any(x.name in self._only for x in weight.node.origins)
+        if self._links_large and is_named and weight.size >= _LEAST_SHARED:
             self.linked[self._size], size = weight, LINK.itemsize
         else:
             self.placed.append((weight, self._size))

@@ -10,7 +10,14 @@ from safetensors.numpy import load_file, save_file
 import kernweave
 from kernweave import KernweaveError
 from kernweave.generation.state import DecoderState
-from tests.helpers.language_models import HYBRID, edit_config, save_byte_tokenizer, saved_model
+from tests.helpers.language_models import (
+    DENSE,
+    HYBRID,
+    edit_config,
+    save_byte_tokenizer,
+    saved_from_config,
+    saved_model,
+)
 from tests.helpers.speculation import PROMPT, SAMPLINGS, count_steps, replied
 
 
@@ -118,3 +125,16 @@ def test_vocabularies_may_be_padded_differently(sizes, tmp_path, monkeypatch):
         count_steps(decoder, monkeypatch),
     )
     assert replied(decoder, prompt, **options).tokens == want.tokens and steps.other
+
+
+def test_no_guess_makes_a_step_cross_longropes_switch_early(tmp_path, monkeypatch):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [5.0] * 4}
+    config = DENSE | {"model_type": "phi3", "pad_token_id": None, "rope_parameters": rope}
+    config |= {"original_max_position_embeddings": 48, "max_position_embeddings": 128}
+    saved_from_config(tmp_path, config | {"num_hidden_layers": 1})
+    decoder = kernweave.Decoder(tmp_path, draft=tmp_path, threads=1)
+    count_steps(decoder, monkeypatch)
+    for length in range(30, 38):
+        want = replied(decoder, PROMPT[:length], max_tokens=30, speculate=False)
+        reply = replied(decoder, PROMPT[:length], max_tokens=30)
+        assert reply.tokens == want.tokens and reply.report["accepted_guesses"] > 15

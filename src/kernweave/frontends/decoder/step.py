@@ -12,6 +12,7 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import DType, Node
 from kernweave.ir.origin import Origin
 from kernweave.lowerings.normalisation import rms_norm
+from kernweave.support.errors import UnsupportedError
 
 
 def width_of(x: Node) -> int:
@@ -35,6 +36,12 @@ class Step:
         """Enters a module, and returns its weight."""
         self.enter(module)
         return self.weights(f"{module}.{name}", shape)
+
+    def check_all_used(self, layers: Sequence[str]) -> None:
+        """An unused tensor means that a layer has a feature which the config did not reveal."""
+        weights, starts = self.weights, tuple(f"{name}." for name in layers)
+        if extra := [x for x in weights.unused if x.startswith(starts) and "rotary_emb" not in x]:
+            raise UnsupportedError(f"{weights.label}: the config gives no use for {min(extra)!r}")
 
     def product(self, x: Node, matrix: Node) -> Node:
         """Multiplies [rows, depth] by a matrix that is stored as [columns, depth]."""
