@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from kernweave.frontends.gguf.container import Strings
 from kernweave.generation.gguf_splitters import SPLITTERS, Splitter
 from kernweave.generation.tokenizer import ModelTokenizer, blaming
+from kernweave.support.collector import rare_collections
 from kernweave.support.errors import UnsupportedError
 from kernweave.support.json_fields import Field
 
@@ -148,7 +149,7 @@ class GgufTokenizer(ModelTokenizer):
         added |= dict.fromkeys(sorted(special), TokenType.CONTROL)
         # Phi-3's markers take in the spaces after them, which a file has no way to say.
         strips = not splitter and keys.get(Keys.General.ARCHITECTURE).value == "phi3"
-        with blaming(self.label, "cannot read its tokenizer"):
+        with rare_collections(), blaming(self.label, "cannot read its tokenizer"):
             self.backend = (
                 _byte_level(keys, vocabulary, splitter)
                 if splitter

@@ -167,6 +167,7 @@ def _gemma2(m: Metadata) -> Config:
 
 
 def _gemma3(m: Metadata) -> Config:
+    m.field("attn_logit_softcapping", 0)  # Gemma 3 ignores it.
     local = {"rope_type": "default", "rope_theta": m.number("rope.freq_base_swa", 1e4)}
     ropes = {"rope_parameters": {"full_attention": _rope(m), "sliding_attention": local}}
     return _gemma(m, "gemma3_text", cap=0, largest=62) | _windows(m, 6) | ropes

@@ -18,6 +18,7 @@ _IDLE = (
     "vocab_size",
     "pooling_type",
     "tensor_data_layout",
+    "use_parallel_residual",  # Early files of Qwen have it by mistake.
     "n_deepstack_layers",
     "deepstack_mapping",
     "rope.dimension_sections",
@@ -36,7 +37,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "expert_group_used_count": (0, 1),
     "expert_gating_func": (1,),  # softmax
     "expert_weights_scale": (0, 1),
-    "use_parallel_residual": (False,),
+    "expert_weights_norm": (True,),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (1,),
 }
 _ROTATED_WEIGHTS = "prism."  # Such a file's layers need their inputs rotated too.
 

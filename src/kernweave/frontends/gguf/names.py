@@ -7,17 +7,18 @@ import re
 import gguf
 
 _IN_LAYER = re.compile(r"(mtp\.)?layers\.(\d+)\.(.*)")
-_HEAD_MODULES = {
-    "fc": "nextn.eh_proj",
-    "pre_fc_norm_embedding": "nextn.enorm",
-    "pre_fc_norm_hidden": "nextn.hnorm",
-    "norm": "nextn.shared_head_norm",
-}
 _CONNECTION = {
     "hc_norm": "norm",
     "input_mix_weight_down": "down",
     "input_mix_weight_up": "up",
     "block_inject_weight": "inject",
+}
+_HEAD_MODULES = {
+    "fc": "nextn.eh_proj",
+    "pre_fc_norm_embedding": "nextn.enorm",
+    "pre_fc_norm_hidden": "nextn.hnorm",
+    "norm": "nextn.shared_head_norm",
+    **{f"hyper_connection_mixer.{x}": f"nextn.hc_head_{y}" for x, y in _CONNECTION.items()},
 }
 # The names that the package's map lacks, since the converter renames them first or is newer.
 _WITHIN_LAYER = {

@@ -23,7 +23,7 @@ _FILE_SUFFIXES = (".onnx", ".gguf", ".json", ".info", ".kw")
 def model_file_of(name: str) -> str:
     """Returns the config file of a language model's folder or hub name, or else `name` itself."""
     if name.startswith(HUB):
-        is_repository = not parse_address(name).path
+        is_repository = not parse_address(HUB + name.removeprefix(HUB).partition(":")[0]).path
     else:
         # A mistyped path should be reported as one, and not be sent to the hub.
         path = PurePath(name)
