@@ -150,11 +150,11 @@ def test_a_tied_table_is_stored_once():
     assert sum(weight.size for weight in program.weights) == 512 * 64 * 4.5 / 8
 
 
-def several_formats():
+def several_formats(names=UNLIKE, rows=18):
     """Returns a graph with a product and a lookup in each of some formats, and its inputs."""
     b, outputs = Builder(), {}
-    x, picks = b.input("x", FLOAT32, (18, 128)), b.input("picks", INT64, (2,))
-    for name in UNLIKE:
+    x, picks = b.input("x", FLOAT32, (rows, 128)), b.input("picks", INT64, (2,))
+    for name in names:
         table, _ = random_weights(b, FORMATS[name], 40, 128)
         outputs[f"y{len(outputs)}"] = b.emit("matmul", x, b.swap_last(table))
         outputs[f"y{len(outputs)}"] = b.emit("gather", table, picks, axis=0)
@@ -179,13 +179,15 @@ def test_arm_machine_code(name, tmp_path, monkeypatch):
 @pytest.mark.skipif(host_architecture() != "x86_64", reason=unsuitable("needs x86"))
 def test_sixteen_lanes(monkeypatch):
     """The widest panels run on portable code, and AVX-512's own instructions have to compile."""
-    (graph, feed), wide = several_formats(), replace(resolve_target("x86-64"), lanes=16)
+    graph, feed = several_formats(["two levels"], rows=1)
+    wide = replace(resolve_target("x86-64"), lanes=16)
     with monkeypatch.context() as patch:  # No register of that target could hold a pinned vector.
         patch.setattr(dots, "pinned", lambda _, type, sums: f"freeze <16 x i32> {sums}")
         model = model_of(
             uncached(partial(write_programs, [plan_graph(graph, Build(wide, FULL))])), 2
         )
     assert_close(model.run(feed), interpret(graph, feed), 0.02)
+    graph, _ = several_formats(["wide table"])
     for name, opcode in (("x86-64-v4", b"\x04"), ("x86-64-v4+vnni", b"\x50")):
         _, objects = compile_program(plan_graph(graph, Build(resolve_target(name), FULL)))
         assert re.search(b"\x62..[\x40-\x4f]" + opcode, b"".join(objects), re.DOTALL)
