@@ -97,7 +97,8 @@ def compile(
         max_error: An error budget, in place of `precision`. Each layer gets the fastest format that
             keeps the outputs' relative error on `samples` within it. `choose_precision` makes the
             same search, and returns its report.
-        samples: Real inputs for `max_error`, in any form that `choose_precision` takes.
+        samples: Real inputs, in any form that `choose_precision` takes. `max_error` needs them.
+            With the precision `"int8"` or `"int4"` they guide the rounding, which lowers its error.
 
     Returns:
         The compiled model, ready to be called.
@@ -120,9 +121,17 @@ def compile(
     with memory_to("compile the model", UnsupportedError):
         tuned = read_table(table)
         options = CompileOptions(shapes=shapes, threads=threads, target=target, table=tuned)
-        if max_error is None and samples is None:
-            options = replace(options, precision=Precision.of(precision, keep_float))
-            return compile_source(locate(source).completed(weights, parameters, precision), options)
+        if max_error is None:
+            narrow = Precision.of(precision, keep_float)
+            found = locate(source).completed(weights, parameters, precision)
+            if samples is not None:
+                from kernweave.frontends.formats import open_model_file
+                from kernweave.workload.samples import with_samples
+
+                narrow = with_samples(
+                    narrow, samples, lambda: [*open_model_file(found).axis_names()]
+                )
+            return compile_source(found, replace(options, precision=narrow))
         from kernweave.budget.choosing import compile_within
         from kernweave.budget.request import Request
 

@@ -182,7 +182,7 @@ def test_a_pytorch_program():
     ("options", "message"),
     [
         *(({"max_error": x}, "above 0 and below 1") for x in (0, -1, np.nan, np.inf, "1e-3", True)),
-        ({"max_error": None}, "give max_error too"),
+        ({"max_error": None}, "samples serve an error budget"),
         ({"samples": None}, "needs samples"),
         ({"samples": []}, "is empty"),
         ({"samples": np.zeros((2, 32))}, "this ndarray is none of those"),

@@ -35,12 +35,13 @@ def ordered(net):
 
 
 def dense(net):
-    return net.Relu(net.MatMul(net.input(["n", 64]), net.weight(64, 48)))
+    return net.Relu(net.MatMul(net.input(["n", 64]), net.weight(64, 48), name="dense"))
 
 
 def digests(build, precision):
     net, target = Net(), resolve_target("x86-64-v3")
-    graph = optimise(graph_of(net.model(build(net))), target, Precision.of(precision))
+    asked = precision if isinstance(precision, Precision) else Precision.of(precision)
+    graph = optimise(graph_of(net.model(build(net))), target, asked)
     return list(dict.fromkeys(step.generated.digest for step in plan_program(graph, target).steps))
 
 
@@ -55,7 +56,7 @@ RELEASED = [
     (attention, None, "93878458 fadb9d14"),
     (ordered, None, "e43cc411 38ca4957"),
     (dense, "bf16", "711454c9"),
-    (dense, "int4", "f3977ced 5fca875d"),
+    (dense, Precision.by_layer({"dense": "int4"}), "f3977ced 5fca875d"),
 ]
 
 

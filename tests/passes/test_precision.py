@@ -24,7 +24,7 @@ from tests.helpers.nets import Net, graph_of
 FLOAT_FORMATS = ["f16", "bf16", "fp8", "bfp16"]
 INTEGER_FORMATS = ["int8", "int4"]
 FORMATS = [*FLOAT_FORMATS, *INTEGER_FORMATS, "int16"]
-BITS = {"f16": 16, "bf16": 16, "int16": 16, "fp8": 8, "bfp16": 9, "int8": 8, "int4": 4.25}
+BITS = {"f16": 16, "bf16": 16, "int16": 16, "fp8": 8, "bfp16": 9, "int8": 8, "int4": 4.75}
 # A whole network's relative error: a few times that of one rounded weight.
 ERRORS = {"f16": 1e-3, "bf16": 1e-2, "fp8": 0.1, "bfp16": 0.03, "int8": 0.04, "int4": 0.3}
 ERRORS["int16"] = 1e-3
@@ -108,6 +108,7 @@ def check_integer_layers(precision, target):
         assert errors.std() < 1.1 and np.abs(errors).max() < 7, y
     graph = optimised(model, target, precision)
     assert {node.dtype.name for node in products_in(graph)} == {"int32"}
+    assert sum(x.op == "block_product" for x in graph.nodes) == 3 * (precision == "int4")
     assert_close(outputs, interpret(graph, c.given), 1e-6)
 
 

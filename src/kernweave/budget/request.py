@@ -18,8 +18,6 @@ class Request:
 
     @staticmethod
     def of(max_error: Any, samples: Any, precision: Any, keep_float: Any) -> Request:
-        if max_error is None:
-            raise UnsupportedError("samples serve only an error budget, so give max_error too")
         is_number = isinstance(max_error, Real) and not isinstance(max_error, bool)
         if not is_number or not 0 < max_error < 1:
             raise UnsupportedError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -74,7 +74,9 @@ def build(
     ] = None,
     inputs: Annotated[
         list[str] | None,
-        typer.Option("--input", "-i", metavar="[NAME=]FILE", help="Samples for --max-error."),
+        typer.Option(
+            "--input", "-i", metavar="[NAME=]FILE", help="Samples for --max-error, int8 or int4."
+        ),
     ] = None,
     choice_file: Annotated[
         Path | None,
@@ -94,9 +96,10 @@ def build(
     if ptx and not machines[0].is_gpu:
         raise typer.BadParameter("it needs --target cuda", param_hint="--emit-ptx")
     if max_error is None:
-        for option, is_given in (("--input", inputs), ("--save-choice", choice_file)):
-            if is_given:
-                raise typer.BadParameter("it needs --max-error", param_hint=option)
+        if choice_file:
+            raise typer.BadParameter("it needs --max-error", param_hint="--save-choice")
+        if inputs and not precision:
+            raise typer.BadParameter("it needs --max-error or --precision", param_hint="--input")
         if not output and not ptx:
             raise typer.BadParameter("name the artifact to write", param_hint="--output")
     elif not inputs:
@@ -119,6 +122,8 @@ def build(
     )
     with progress_bar() as progress:
         if max_error is None:
+            narrow = options.with_sample_files(chosen.precision, inputs, workload)
+            chosen = replace(chosen, precision=narrow)
             if ptx:
                 ptx.mkdir(parents=True, exist_ok=True)
             notes = build_artifact(workload.source, output, chosen, progress, ptx)

@@ -13,7 +13,8 @@ import typer
 from kernweave.cli import options
 from kernweave.cli.destination import check_destination
 from kernweave.reports.display import counted, progress_bar, to_json
-from kernweave.support.errors import KernweaveError
+from kernweave.support.errors import InputError, KernweaveError
+from kernweave.support.input_files import read_input
 from kernweave.support.printable import printable
 
 _ENDINGS = {"max_tokens": "; stopped at --max-tokens", "context": "; the model's context is full"}
@@ -44,14 +45,18 @@ def _summary(report: dict[str, Any]) -> str:
     )
 
 
+def _text_in(data: bytes, what: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise KernweaveError(f"{what} is not UTF-8 text at byte {error.start}") from None
+
+
 def _standard_input() -> str:
     data = sys.stdin.buffer.read() if sys.stdin else b""
     if not data:  # This happens when the previous command in a pipe has failed.
         raise KernweaveError("--prompt - found nothing on standard input")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise KernweaveError(f"the prompt is not UTF-8 text at byte {error.start}") from None
+    return _text_in(data, "the prompt")
 
 
 def generate(
@@ -82,6 +87,9 @@ def generate(
         Path | None, typer.Option(metavar="FILE", help="Save the state after the prompt.")
     ] = None,
     precision: options.PrecisionName = None,
+    samples: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A text that guides int8 or int4.")
+    ] = None,
     cache_dtype: Annotated[
         str, typer.Option(metavar="TYPE", help="float32, float16, bfloat16 or int8.")
     ] = "float32",
@@ -112,6 +120,7 @@ def generate(
         decoder = Decoder(
             model,
             precision=precision,
+            samples=[_text_in(read_input(x, InputError), str(x)) for x in samples or ()] or None,
             cache_dtype=cache_dtype,
             threads=threads,
             target=target,

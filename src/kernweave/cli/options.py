@@ -23,6 +23,7 @@ from kernweave.workload.workload import Workload
 if TYPE_CHECKING:
     from kernweave.driver.options import CompileOptions
     from kernweave.mesh.plan import MeshPlan
+    from kernweave.passes.precision.request import Precision
 
 T = TypeVar("T")
 
@@ -242,6 +243,14 @@ def compile_options(
         target=target,
         table=read_table(table),
     )
+
+
+def with_sample_files(
+    precision: Precision, files: list[str] | None, workload: Workload
+) -> Precision:
+    from kernweave.workload.samples import with_samples
+
+    return with_samples(precision, files or None, lambda: [*workload.model_file.axis_names()])
 
 
 def open_model(

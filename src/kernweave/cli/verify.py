@@ -108,6 +108,10 @@ def verify(
     grids: options.Grids = None,
     precision: options.PrecisionName = None,
     keep_float: options.KeepFloat = None,
+    samples: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[NAME=]FILE", help="Other inputs, which guide int8 or int4."),
+    ] = None,
     weights: options.Weights = None,
     random_weights: options.RandomWeights = False,
     parameters: options.Parameters = None,
@@ -128,7 +132,7 @@ def verify(
     )
     workload.need_source_model("verify")
     plan = options.mesh_plan(workload, target, precision, grids, keep_float, threads)
-    narrow = Precision.of(precision, keep_float)
+    narrow = options.with_sample_files(Precision.of(precision, keep_float), samples, workload)
     imported = workload.model_file.convert(workload.compile_shapes())
     graph = imported.graph
     details: dict[str, Any]

@@ -26,6 +26,7 @@ from kernweave.generation.speculation.head import MultiTokenHead
 from kernweave.generation.speculation.policy import Policy
 from kernweave.generation.speculation.source import Drafter
 from kernweave.generation.state import DecoderState
+from kernweave.generation.text_samples import with_texts
 from kernweave.passes.precision.request import Precision
 from kernweave.runtime.single_call import SingleCallModel
 from kernweave.runtime.targets import runnable_target
@@ -83,6 +84,8 @@ class Decoder:
             `tokenizer.json`, or a name on the Hugging Face Hub: `owner/model`,
             `owner/model@revision`, `owner/model:Q4_K_M` or `hf://owner/model/file.gguf`.
         precision: The format to store the weights in, as for `kernweave.compile`.
+        samples: Texts like those that the model will read, which guide the rounding of `"int8"` or
+            `"int4"`. Each may also be a list of chat messages or of token numbers.
         cache_dtype: The type of the KV cache: `"float32"`, `"float16"`, `"bfloat16"` or `"int8"`.
         threads: How many threads share a step. The default is the number of physical cores that
             this process may use.
@@ -106,6 +109,7 @@ class Decoder:
         model: str | os.PathLike[str],
         *,
         precision: str | None = None,
+        samples: Any = None,
         cache_dtype: Any = "float32",
         threads: int | None = None,
         target: str = "cpu",
@@ -123,6 +127,8 @@ class Decoder:
         draft_options = replace(options, precision=Precision.of(draft_precision))
         file, self._draft = _opened(model, precision, cache_dtype), None
         self._text = text_of(file.model)
+        guided = with_texts(weight_format, samples, self._text, file.model.config.vocabulary)
+        options = replace(options, precision=guided)
         if draft is not None:
             draft_file = _opened(draft, draft_precision, cache_dtype)
             check_vocabulary(draft_file.model, file.model, self._text)

@@ -463,6 +463,7 @@ def rewrite(graph: Graph, rule: Callable[[Builder, Node, dict[Node, Node]], Node
             if is_alike and made.op == node.op:
                 alike.add(node)
     rebuilt = builder.graph({name: new[node] for name, node in graph.outputs.items()})
+    rebuilt.first_step = graph.first_step
     updates = {name: new[node] for name, node in graph.updates.items()}
     return replace(
         rebuilt, updates=updates, updates_alone=graph.updates_alone, placeholders=graph.placeholders

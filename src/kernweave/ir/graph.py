@@ -129,6 +129,8 @@ class Graph:
     layout: Layout | None = None  # of the outputs, unless all are plain tensors
     input_layout: Layout | None = None
     edges: EdgeData | None = None  # for the ports that hold strings or maps
+    # Only a language model has it. It makes the inputs with which a new sequence reads some tokens.
+    first_step: Callable[[Graph, np.ndarray], dict[str, np.ndarray]] | None = None
 
     @property
     def results(self) -> list[Node]:

@@ -40,7 +40,7 @@ def _concrete(value: Any, sizes: Mapping[str, int]) -> Any:
     return value
 
 
-def _apply(
+def apply_op(
     node: Node, operands: list[np.ndarray], sizes: Mapping[str, int], feeds: Mapping[str, Any]
 ) -> np.ndarray:
     attrs = {name: _concrete(value, sizes) for name, value in node.attrs.items()}
@@ -73,7 +73,7 @@ def evaluate_nodes(
     uses = Counter([*roots, *(operand for node in nodes for operand in node.inputs)])
     values: dict[Node, np.ndarray] = {}
     for node in nodes:
-        values[node] = _apply(node, [values[x] for x in node.inputs], sizes or {}, feeds or {})
+        values[node] = apply_op(node, [values[x] for x in node.inputs], sizes or {}, feeds or {})
         for operand in node.inputs:
             uses[operand] -= 1
             if not uses[operand]:
@@ -94,7 +94,7 @@ def _rows_of(constant: Node, box: parts.Box) -> np.ndarray:
 
 def _computed_part(node: Node, part: parts.Part, operands: list[np.ndarray]) -> np.ndarray:
     if not all(part.box):
-        return _apply(node, operands, {}, {})
+        return apply_op(node, operands, {}, {})
     if parts.reads_rows(node):
         return _rows_of(node, part.box)
     if node.op == "reshape":
@@ -102,7 +102,7 @@ def _computed_part(node: Node, part: parts.Part, operands: list[np.ndarray]) -> 
     attrs = node.attrs
     if node.op == "slice" and min(attrs["steps"], default=1) > 0:
         attrs = attrs | {"starts": (0,) * node.rank}  # The operand's part begins with the slice.
-    return _apply(replace(node, shape=parts.shape_of(part.box), attrs=attrs), operands, {}, {})
+    return apply_op(replace(node, shape=parts.shape_of(part.box), attrs=attrs), operands, {}, {})
 
 
 def evaluate_boxes(wanted: Sequence[tuple[Node, parts.Box]]) -> list[np.ndarray]:
@@ -135,11 +135,11 @@ def _in_parts(node: Node, box: parts.Box) -> np.ndarray:
     if node.op == "reduce" and node.size == 1 and node.attrs["kind"] in ("max", "min"):
         (x,), everything = node.inputs, tuple(range(node.rank))
         extremes = [
-            _apply(node, evaluate_boxes([(x, small)]), {}, {})
+            apply_op(node, evaluate_boxes([(x, small)]), {}, {})
             for small in parts.boxes_of(x, parts.whole(x))
         ]
         over_all = replace(node, attrs=node.attrs | {"axes": everything})
-        return _apply(over_all, [np.concatenate(extremes)], {}, {}) if everything else extremes[0]
+        return apply_op(over_all, [np.concatenate(extremes)], {}, {}) if everything else extremes[0]
     return evaluate_boxes([(node, box)])[0]
 
 
@@ -220,7 +220,7 @@ def _run_with_control_flow(
         elif node.op == "input":
             values[node] = feeds[node.attrs["name"]]
         else:
-            values[node] = _apply(node, operands, sizes, feeds)
+            values[node] = apply_op(node, operands, sizes, feeds)
         for x in (graph.measured[name] for name in measured if graph.measured[name].node is node):
             sizes[x.name] = size_in(values[node], x.position, x.of_shape, x.is_signed, source)
     check_requirements(unchecked, sizes, {})

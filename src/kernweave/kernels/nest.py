@@ -181,6 +181,8 @@ class Nest:
 
     def seams(self, loop: Loop) -> list[Dim]:
         """Returns the places along a loop at which a concat's operand or a pad's margin ends."""
+        if "hadamard" in self._ops:  # It shuffles whole vectors, which a seam would cut.
+            return []
         indices = [symbol.expr for symbol in loop.symbols]
         places: set[Dim] = set()
         for limit in (self._offsets[number] for number in self._limits if loop.steps[number]):

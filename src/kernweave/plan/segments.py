@@ -16,7 +16,7 @@ from kernweave.passes.precision.narrowing import can_be_kept, check_kept_layers,
 from kernweave.passes.precision.request import MIXED, Precision, names_of
 from kernweave.passes.sensitivity import OutputUses, uses_across_segments
 from kernweave.plan.program import Planned, Program, SegmentedProgram, is_scripted
-from kernweave.support.errors import ModelError
+from kernweave.support.errors import ModelError, UnsupportedError
 
 
 def _precision_within(segment: Graph, precision: Precision) -> Precision:
@@ -62,6 +62,11 @@ class Segments:
         if precision.name == MIXED:
             _check_choice_fits(graph, precision)
         graph = optimise_loops(graph, target)
+        if precision.samples and (is_segmented(graph) or graph.edges or graph.input_layout):
+            raise UnsupportedError(
+                "samples cannot guide the rounding of a model that has branches, loops, sizes from "
+                "its data, or inputs other than tensors; leave them out, or use an error budget"
+            )
         self._split = split(graph) if is_segmented(graph) else None
         self.graphs = self._split.segments if self._split else [graph]
         # A CPU's segments share one frame. Those that Python joins are models of their own.

@@ -62,7 +62,7 @@ def _weight_sizes(layer: Node) -> list[int]:
 
 
 def _layer_errors(
-    graph: Graph, feeds: Mapping[str, np.ndarray] | None, narrower: Narrower
+    graph: Graph, feeds: Mapping[str, np.ndarray] | None, options: CompileOptions
 ) -> list[LayerError]:
     """Interprets each layer twice on the same operands, as it is and narrowed, and compares.
 
@@ -70,6 +70,7 @@ def _layer_errors(
     """
     for transform in STRUCTURE:
         graph = transform(graph)
+    narrower = Narrower(runnable_target(options.target), options.precision, graph)
     layers = [node for node in graph.nodes if narrower.converts(node)]
     ratios: dict[Node, Node] = {}
 
@@ -140,7 +141,6 @@ def report_precision(
     expected = results_of(graph, feeds, partial(interpret, graph))
     outputs = _output_errors(found, expected)
     progress("comparing", 2, 3)
-    narrower = Narrower(runnable_target(options.target), options.precision)
     segments, operands = [graph], {0: feeds}
     if is_segmented(graph):
         segments, operands = (parts := split(graph)).segments, {}
@@ -148,6 +148,6 @@ def report_precision(
     layers = [
         layer
         for number, segment in enumerate(segments)
-        for layer in _layer_errors(segment, operands.get(number), narrower)
+        for layer in _layer_errors(segment, operands.get(number), options)
     ]
     return PrecisionReport(model.target, model.threads, outputs, layers)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kernweave.contract.signature import TensorSpec
+from kernweave.passes.precision.request import Precision, Samples
 from kernweave.support.errors import InputError
 from kernweave.support.pinned_file import content_digest
 from kernweave.workload.array_files import read_input_sets
@@ -52,6 +55,19 @@ class GivenSamples:
         if not samples:
             raise InputError("the arrays are empty, so they hold no sample")
         return list({_digest(sample): sample for sample in samples}.values())
+
+
+def with_samples(precision: Precision, given: Any, inputs: Callable[[], list[str]]) -> Precision:
+    """Returns the precision with a user's samples, if there are any, to guide its rounding.
+
+    `inputs` gives the names of the model's inputs, which only files need.
+    """
+    if given is None:
+        return precision
+    precision.check_takes_samples()
+    # Part of a model may be compiled much later, and must not see the caller's changes.
+    samples = deepcopy(GivenSamples.read(given, () if isinstance(given, Mapping) else inputs()))
+    return replace(precision, samples=Samples(samples.digest(), partial(samples.split, whole=())))
 
 
 def _contents(value: Any) -> Iterator[bytes]:

@@ -23,6 +23,7 @@ from dataclasses import dataclass, replace
 from kernweave.contract.signature import Requirement, ValueSymbol
 from kernweave.contract.symbolic import Dim, Symbol, estimate, minimum
 from kernweave.frontends.decoder.caches import FULL, STATES, Cache, pool_for, switch_input
+from kernweave.frontends.decoder.first_step import first_step
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import BFLOAT16, INT8
 from kernweave.ir.graph import FLOAT32, INT64, DType, Graph, Node
@@ -72,7 +73,7 @@ class Sequences:
 
     def graph(self, outputs: dict[str, Node]) -> Graph:
         """Returns the finished graph. An output has a row for each token, or each wanted one."""
-        return replace(self._b.graph(outputs), updates=self._updates)
+        return replace(self._b.graph(outputs), updates=self._updates, first_step=first_step)
 
     def wanted(self, x: Node) -> Node:
         """Takes [tokens, ...] to the [wanted, ...] rows whose results the caller asked for."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 
 from kernweave.frontends.decoder.sequences import Sequences
@@ -27,6 +28,7 @@ class Step:
 
     def __init__(self, b: Builder, weights: Weights, cache_dtype: DType) -> None:
         self.b, self.weights, self.sequences = b, weights, Sequences(b, cache_dtype)
+        self._weight = cache(weights)  # A tied table is asked for twice, and is one constant.
 
     def enter(self, module: str) -> None:
         """Attributes the nodes that are made next to a module."""
@@ -35,7 +37,7 @@ class Step:
     def weight(self, module: str, *shape: int, name: str = "weight") -> Node:
         """Enters a module, and returns its weight."""
         self.enter(module)
-        return self.weights(f"{module}.{name}", shape)
+        return self._weight(f"{module}.{name}", shape)
 
     def check_all_used(self, layers: Sequence[str]) -> None:
         """An unused tensor means that a layer has a feature which the config did not reveal."""

@@ -8,7 +8,7 @@ multiplies their codes as integers.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -86,9 +86,22 @@ class BlockWeight(Weight):
 
     format: BlockFormat
     read: ReadRows
+    identity: Hashable = field(default_factory=object)  # Equal weights are stored once.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BlockWeight) and self.identity == other.identity
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
 
 
-def block_weights(b: Builder, format: BlockFormat, shape: tuple[int, ...], read: ReadRows) -> Node:
+def block_weights(
+    b: Builder,
+    format: BlockFormat,
+    shape: tuple[int, ...],
+    read: ReadRows,
+    identity: Hashable = None,
+) -> Node:
     """Returns the float32 constant [..., rows, depth]. `read` counts rows across the first axes."""
     check_shape(shape)
     assert format.block % SHORTEST_BLOCK == 0 == shape[-1] % format.span
@@ -97,5 +110,7 @@ def block_weights(b: Builder, format: BlockFormat, shape: tuple[int, ...], read:
     def values(rows: slice = everything) -> np.ndarray:
         return read(rows).values(format)
 
-    weight = BlockWeight(values, read_rows=values, format=format, read=read)
+    weight = BlockWeight(
+        values, read_rows=values, format=format, read=read, identity=identity or object()
+    )
     return b.emit("constant", data=weight, dtype=FLOAT32, shape=shape)

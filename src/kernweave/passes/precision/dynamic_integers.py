@@ -6,24 +6,29 @@ outlier over 16 channels, so that one scale for a whole row or column is good en
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import INT4, INT8, INT16
 from kernweave.ir.formats.quantised import pad_axis, peak_bits
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops.formats import HADAMARD_BLOCK, hadamard_matrix
+from kernweave.ir.ops.formats import HADAMARD_BLOCK
 from kernweave.passes.precision.headroom import MOST_LOAD, load
 from kernweave.passes.precision.integer_products import Activations
-from kernweave.passes.precision.rounding import TINY, int4_groups
+from kernweave.passes.precision.rounding import int4_groups
+from kernweave.passes.precision.rounding_plan import rotated
+from kernweave.passes.precision.scale_search import TINY
 
 
-def rotated_weights(b: Builder, w: Node) -> np.ndarray:
-    *batch, depth, columns = (values := static_value(pad_axis(b, w, -2, HADAMARD_BLOCK))).shape
-    blocks = values.reshape(*batch, depth // HADAMARD_BLOCK, HADAMARD_BLOCK, columns)
-    with np.errstate(all="ignore"):
-        return np.asarray(hadamard_matrix() / HADAMARD_BLOCK @ blocks).reshape(values.shape)
+def rotated_weights(b: Builder, w: Node, factors: np.ndarray | None) -> np.ndarray:
+    """`factors` has a number for each channel. A convolution's taps all take the same."""
+    if factors is not None:
+        w = b.apply("mul", w, b.constant(np.resize(factors, (estimate(w.shape[-2]), 1))))
+    return rotated(static_value(pad_axis(b, w, -2, HADAMARD_BLOCK)))
 
 
 def int8_weights(b: Builder, values: np.ndarray, needs_headroom: bool) -> tuple[Node, Node]:
@@ -34,9 +39,11 @@ def int8_weights(b: Builder, values: np.ndarray, needs_headroom: bool) -> tuple[
     return b.constant(np.rint(values / scale).astype(INT8)), b.constant(scale, FLOAT32)
 
 
-def int4_weights(b: Builder, values: np.ndarray, group: int) -> tuple[Node, Node]:
+def int4_weights(
+    b: Builder, values: np.ndarray, group: int, feedback: Sequence[np.ndarray]
+) -> tuple[Node, Node]:
     """Returns codes that widen to int8, and each column's scale."""
-    codes, multipliers, scale = int4_groups(values, group)
+    codes, multipliers, scale = int4_groups(values, group, feedback)
     stored = b.constant(codes, INT4), b.constant(multipliers)
     return b.emit("widen", *stored, parts=("scale",), group=group, to=INT8), b.constant(scale)
 

@@ -21,6 +21,7 @@ from kernweave.ir.dtypes import (
     UINT8,
     bits_of,
 )
+from kernweave.ir.formats.blocks import BlockWeight
 from kernweave.ir.formats.quantised import dequantise, pad_axis, repeated
 from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors
 from kernweave.ir.interpreter import static_value
@@ -29,6 +30,7 @@ from kernweave.ir.ops.windows import has_narrow_groups
 from kernweave.ir.registry import op_of
 from kernweave.machine.target import Target
 from kernweave.passes.precision.block_layers import block_layer
+from kernweave.passes.precision.block_rows import has_blocks
 from kernweave.passes.precision.coded import (
     WHOLE,
     Coded,
@@ -54,16 +56,20 @@ from kernweave.passes.precision.integer_products import (
     summed_axes,
 )
 from kernweave.passes.precision.nibble_products import nibble_product
-from kernweave.passes.precision.request import BITS, FULL, Precision
+from kernweave.passes.precision.own_blocks import own_block_layer
+from kernweave.passes.precision.request import BITS, CALIBRATED, FULL, Precision
 from kernweave.passes.precision.rounding import INT4_GROUP, round_weights
+from kernweave.passes.precision.rounding_plan import WeightPlan, plan_rounding
 from kernweave.passes.precision.short_integers import (
     gains_from_int16,
     int16_activations,
     int16_weights,
 )
+from kernweave.passes.precision.weight_rows import weights_of
 from kernweave.support.errors import ModelError
 
 _FIRST_CHANNELS = 64  # an image network's first layers are small, and sensitive to short formats
+_FEWEST_OUTPUTS = 32
 _DEEPEST_SUM = 2**31 // 255**2  # no int32 sum of so many 8-bit products can overflow
 _LARGEST_WEIGHT = 1e36  # beyond it, sums of a few could overflow
 _GROUP_MULTIPLE, _LONGEST_GROUP = 4, 256  # rows under one header; the product loop sets the first
@@ -155,11 +161,62 @@ def _gathered(b: Builder, node: Node, coded: Coded) -> Node:
     return dequantise(b, rows(coded.codes), scale, coded.zero and spread(coded.zero))
 
 
-class Narrower:
-    """Rewrites single layers for one target and one precision."""
+def _stored_bits(b: Builder, weights: Node) -> int:
+    stored = as_coded(b, weights)
+    return bits_of(stored.codes.dtype) if stored else BITS["f32"]
 
-    def __init__(self, target: Target, precision: Precision) -> None:
+
+def _is_early_on_images(node: Node) -> bool:
+    x = node.inputs[0]
+    on_images = node.op == "conv" or (node.op != "gather" and x.rank > 3)
+    return on_images and estimate(x.shape[-1]) <= _FIRST_CHANNELS
+
+
+def _deciding_layers(graph: Graph, precision: Precision) -> set[Node]:
+    """Returns the small layers that steer a language model, and so are not rounded.
+
+    A router or an indexer would pick other experts or blocks. A layer with few outputs is a gate,
+    whose error scales a whole head or stream.
+    """
+    choosers = (x for x in graph.nodes if x.op in ("routed_matmul", "causal_attention"))
+    choices = [x for node in choosers for x in node.inputs if x.op == "top_k"]
+    products = graph.nodes if graph.first_step and precision.name in CALIBRATED else ()
+    gates = (x for x in products if x.op == "matmul" and estimate(x.shape[-1]) < _FEWEST_OUTPUTS)
+    return {*ancestors(choices, is_layer), *gates}
+
+
+def _layers_to_plan(graph: Graph, precision: Precision) -> list[Node]:
+    """Returns the layers that `int4` or `int8` rounds, unless each is simply rounded by itself."""
+    name, b, deciding = precision.name, Builder(), _deciding_layers(graph, precision)
+    if name != "int4" and not (name == "int8" and (graph.first_step or precision.samples)):
+        return []
+    # A file with short blocks already has its widths chosen, so none is rounded a second time.
+    stored = (x.attrs.get("data") for x in graph.nodes)
+    block_bits = min((x.format.bits for x in stored if isinstance(x, BlockWeight)), default=8)
+
+    def is_wider(weights: Node) -> bool:
+        if has_blocks(weights):
+            return block_bits == 8 > BITS[name]
+        return _stored_bits(b, b.adopt(weights)) > BITS[name]
+
+    layers = (x for x in graph.nodes if is_layer(x) and precision.format_for(x) == name)
+    free = (x for x in layers if x not in deciding and not _is_early_on_images(x))
+    return [x for x in free if is_wider(weights_of(x))]
+
+
+class Narrower:
+    """Rewrites single layers for one target and one precision.
+
+    Given their `graph`, it lets `int4` and `int8` weigh the layers against each other and learn
+    from the activations. It knows a layer by its serial, which a copy with new operands keeps.
+    """
+
+    def __init__(self, target: Target, precision: Precision, graph: Graph | None = None) -> None:
         self._target, self._precision = target, precision
+        self._plans: dict[int, WeightPlan] = {}
+        if graph and (layers := _layers_to_plan(graph, precision)):
+            plans = plan_rounding(graph, layers, precision)
+            self._plans = {layer.serial: plan for layer, plan in plans.items()}
 
     def _pairs_up(self, node: Node) -> bool:
         return self._precision.format_for(node) == "bf16" and self._target.multiplies(BFLOAT16)
@@ -204,19 +261,22 @@ class Narrower:
             b, b.cast(sums, FLOAT32), left_scale, right.scale and thinned(b, right.scale, -2)
         )
 
-    def _dynamic(self, b: Builder, node: Node, name: str) -> Node | None:
+    def _dynamic(self, b: Builder, node: Node, name: str, plan: WeightPlan | None) -> Node | None:
         """Rounds the weights now and the activations at run time, and multiplies integers."""
-        values = rotated_weights(b, node.inputs[1])
+        (x, w), factors = node.inputs, plan.factors if plan else None
+        values = rotated_weights(b, w, factors)
         if not np.abs(values).max() < _LARGEST_WEIGHT:
             return None
         if name == "int4":
-            right, column_scale = int4_weights(
-                b, values, math.gcd(_rows_per_tap(node) or 0, INT4_GROUP)
-            )
+            group = math.gcd(_rows_per_tap(node) or 0, INT4_GROUP)
+            taps = estimate(w.shape[-2]) // (_rows_per_tap(node) or estimate(w.shape[-2]))
+            feedback = [*plan.feedback] * taps if plan and group == INT4_GROUP else []
+            right, column_scale = int4_weights(b, values, group, feedback)
         else:
             kernel = self._target.byte_kernel
             right, column_scale = int8_weights(b, values, bool(kernel and kernel.needs_headroom))
-        left, scale = rounded_activations(b, node.inputs[0], summed_axes(node))
+        x = x if factors is None else b.apply("mul", x, b.constant(1 / factors))
+        left, scale = rounded_activations(b, x, summed_axes(node))
         sums = self._integers(b, node, left, Coded(right))
         return _scaled(b, b.cast(sums, FLOAT32), scale, column_scale)
 
@@ -239,8 +299,12 @@ class Narrower:
             return None
         if node.op == "attention":
             return in_bfloat16_pairs(b, node)
-        stored = as_coded(b, x if node.op == "gather" else w)
-        stored_bits = bits_of(stored.codes.dtype) if stored else BITS["f32"]
+        plan, weights = self._plans.get(node.serial), weights_of(node)
+        if plan and plan.in_blocks:
+            return own_block_layer(b, node, plan, self._target)
+        if has_blocks(weights):
+            return None
+        name, stored_bits = "int8" if plan and plan.bits == 8 else name, _stored_bits(b, weights)
         is_wide_product = node.op != "gather" and stored_bits >= BITS[name]
         if is_wide_product and self._pairs_up(node) and (paired := in_bfloat16_pairs(b, node)):
             return paired
@@ -251,12 +315,11 @@ class Narrower:
         if node.op == "gather":
             coded = round_weights(b, b.swap_last(x), name)
             return _gathered(b, node, coded.mapped(b.swap_last)) if coded else None
-        on_images = node.op == "conv" or x.rank > 3
-        if on_images and estimate(x.shape[-1]) <= _FIRST_CHANNELS and BITS[name] < 16:
-            return self._in_int16(b, node) if name in ("int8", "int4") else None
+        if _is_early_on_images(node) and BITS[name] < 16:
+            return self._in_int16(b, node) if name in CALIBRATED else None
         in_blocks = (_rows_per_tap(node) or 0) % HADAMARD_BLOCK == 0 and node.op != "routed_matmul"
-        if name in ("int8", "int4") and in_blocks and estimate(w.shape[-2]) <= _DEEPEST_SUM:
-            return self._dynamic(b, node, name)
+        if name in CALIBRATED and in_blocks and estimate(w.shape[-2]) <= _DEEPEST_SUM:
+            return self._dynamic(b, node, name, plan)
         coded = round_weights(b, w, name, _rows_per_tap(node))
         if coded is None:
             return None
@@ -268,10 +331,10 @@ class Narrower:
         """Returns a replacement for the node, whose operands have to belong to the builder `b`."""
         if node.op in ("matmul", "conv") and node.dtype == INT32 and not node.static:
             return self._given_integers(b, node)
-        if is_layer(node) and (on_blocks := block_layer(b, node, self._target)):
-            return on_blocks
         if self.converts(node) and (converted := self.converted(b, node)):
             return converted
+        if is_layer(node) and (on_blocks := block_layer(b, node, self._target)):
+            return on_blocks
         if node.op == "matmul" and node.dtype == FLOAT32 and not node.inputs[1].static:
             coded = as_coded(b, node.inputs[1])
             return self._quantised_pair(b, node, with_signed_codes(b, coded)) if coded else None
@@ -300,11 +363,8 @@ def check_kept_layers(layers: list[Node], precision: Precision) -> None:
 
 def narrow_layers(graph: Graph, target: Target, precision: Precision) -> Graph:
     check_kept_layers([node for node in graph.nodes if can_be_kept(node)], precision)
-    narrower, as_stored = Narrower(target, precision), Narrower(target, FULL)
-    # A rounding in a router or an indexer would pick other experts or blocks, and they are small.
-    choosers = (x for x in graph.nodes if x.op in ("routed_matmul", "causal_attention"))
-    choices = [x for node in choosers for x in node.inputs if x.op == "top_k"]
-    deciding = set(ancestors(choices, is_layer))
+    narrower, as_stored = Narrower(target, precision, graph), Narrower(target, FULL)
+    deciding = _deciding_layers(graph, precision)
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         chosen = as_stored if node in deciding else narrower

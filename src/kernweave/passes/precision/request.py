@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -12,10 +12,24 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 from kernweave.support.errors import UnsupportedError
 
 if TYPE_CHECKING:  # A hit in the cache needs this module for its key, and none of the compiler.
+    from kernweave.contract.signature import TensorSpec
     from kernweave.ir.graph import Node
 
 BITS = {"f32": 32, "f16": 16, "bf16": 16, "int16": 16, "bfp16": 9, "fp8": 8, "int8": 8, "int4": 4}
 MIXED = "mixed"  # the name of a precision that has a format for each layer
+
+CALIBRATED = ("int8", "int4")  # the formats whose rounding can learn from samples
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Real inputs that guide the rounding. The digest stands for them in the cache key."""
+
+    digest: str
+    # It takes the model's inputs, and returns the feeds of each call.
+    split: Callable[[Sequence[TensorSpec]], Sequence[Mapping[str, Any]]] = field(
+        repr=False, compare=False
+    )
 
 
 @runtime_checkable
@@ -47,6 +61,7 @@ class Precision:
     name: str = "f32"
     keep_float: tuple[str, ...] = ()
     layers: tuple[tuple[str, str], ...] = ()  # each layer's name and format, if `name` is MIXED
+    samples: Samples | None = None
     # These two serve only messages, so they stay out of the `repr` and thus of the cache key.
     label: str = field(default="the choice", repr=False, compare=False)
     checked_on: str | None = field(default=None, repr=False, compare=False)  # a target's name
@@ -73,6 +88,13 @@ class Precision:
     def by_layer(formats: Mapping[str, str]) -> Precision:
         layers = sorted((layer, _known_format(name)) for layer, name in formats.items())
         return Precision(MIXED, layers=tuple(layers))
+
+    def check_takes_samples(self) -> None:
+        if self.name not in CALIBRATED:
+            raise UnsupportedError(
+                f"samples serve an error budget (max_error) or the precisions "
+                f"{' and '.join(CALIBRATED)}, but the precision is {self.name}"
+            )
 
     @cached_property
     def _formats(self) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,25 +14,23 @@ from kernweave.ir.formats.quantised import in_blocks, peak_bits, repeated, satur
 from kernweave.ir.graph import FLOAT16, FLOAT32, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.passes.precision.coded import Coded
+from kernweave.passes.precision.scale_search import TINY, Grid, rounded
 
 INT4_GROUP = 32
 _MULTIPLIER = 8  # the most that leaves int4 codes headroom for byte products
 _FAINT = 2.0**-12  # weights all below this would mostly be float16 denormals
-TINY = 1e-30  # keeps the reciprocal of a scale finite
 
 
-def int4_groups(values: np.ndarray, group: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def int4_groups(
+    values: np.ndarray, group: int, feedback: Sequence[np.ndarray] = ()
+) -> tuple[np.ndarray, ...]:
     """Returns codes, a small whole multiplier for each group of rows, and a scale per column."""
-    *batch, depth, columns = values.shape
-    scale = np.maximum(np.abs(values).max(-2, keepdims=True), TINY) / (8 * _MULTIPLIER)
-    padded = np.pad(values / scale, [*[(0, 0)] * len(batch), (0, -depth % group), (0, 0)])
-    blocks = padded.reshape(*batch, -1, group, columns)
-    high, low = blocks.max(-2), blocks.min(-2)
-    # The code -8 has no opposite, so it goes to the group's largest magnitude.
-    multipliers = np.maximum(np.rint(np.maximum(high, -low) / 8), 1) * np.where(high > -low, -1, 1)
-    codes = np.clip(np.rint(blocks / multipliers[..., None, :].astype(FLOAT32)), -8, 7)
-    codes = codes.astype(INT8).reshape(padded.shape)[..., :depth, :]
-    return codes, multipliers.astype(INT8), scale
+    grid, (*batch, depth, columns) = Grid(4, group, _MULTIPLIER), values.shape
+    matrices = [rounded(x, grid, feedback) for x in values.reshape(-1, depth, columns)]
+    codes, multipliers, scale = (
+        np.reshape(parts, (*batch, -1, columns)) for parts in zip(*matrices, strict=True)
+    )
+    return codes.astype(INT4), multipliers, scale
 
 
 def _int4(b: Builder, w: Node) -> Coded:

@@ -17,7 +17,7 @@ from kernweave.ir.dtypes import INT16, INT32
 from kernweave.ir.formats.quantised import peak_bits
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.passes.precision.integer_products import Activations, summed_axes
-from kernweave.passes.precision.rounding import TINY
+from kernweave.passes.precision.scale_search import TINY
 from kernweave.passes.precision.whole_words import summed_run
 from kernweave.passes.winograd_tilings import may_use_winograd
 
