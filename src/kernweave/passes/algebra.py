@@ -9,9 +9,8 @@ import numpy as np
 
 from kernweave.contract.symbolic import estimate, total
 from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
-from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors, origins_of
+from kernweave.ir.graph import FLOAT32, Graph, Node, origins_of
 from kernweave.ir.interpreter import static_value
-from kernweave.ir.ops.products import HALF_FLOATS
 from kernweave.passes.choices import Choose, by_default
 from kernweave.passes.precision.block_rows import block_rows, has_blocks
 
@@ -49,12 +48,6 @@ def column_constant(node: Node) -> Node | None:
     return small if small.static and small.rank and small.size == small.shape[-1] else None
 
 
-def _would_widen(product: Node, factor: Node) -> bool:
-    """Whether folding one number into a matrix would cost it the 16 bits that it is stored in."""
-    stored = (x.dtype for x in ancestors([product.inputs[1]]) if not x.inputs)
-    return product.op == "matmul" and factor.size == 1 and any(x in HALF_FLOATS for x in stored)
-
-
 def fold_scales(graph: Graph) -> Graph:
     """Moves per-column factors into constant weights, and joins biases. This folds batch norm."""
     # Old nodes that have become `product + bias`, the bias being optional.
@@ -73,7 +66,7 @@ def fold_scales(graph: Graph) -> Graph:
         term = b.reshape(term, term.shape[-1:])
         if node.op == "add":
             bias = term if bias is None else b.apply("add", bias, term)
-        elif np.isfinite(static_value(term)).all() and not _would_widen(product, term):
+        elif np.isfinite(static_value(term)).all():
             weights = b.apply("mul", product.inputs[1], term)
             product = b.emit(product.op, product.inputs[0], weights, **product.attrs)
             bias = bias and b.apply("mul", bias, term)
