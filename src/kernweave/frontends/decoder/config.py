@@ -53,8 +53,9 @@ class DecoderConfig(ABC):
         if not (causal := options.own.get("is_causal", True)).flag():
             refuse(causal)
         self.vocabulary, self.width = options.size("vocab_size"), options.size("hidden_size")
-        tied = "tie_word_embeddings"
-        self.ties_embeddings = options.flag(tied) or options.root.get(tied, False).flag()
+        tied = "tie_word_embeddings"  # A model with a vision tower may say this at either level.
+        at_the_top = options.root.get(tied, self.defaults.get(tied, False))
+        self.ties_embeddings = options.flag(tied) or at_the_top.flag()
         self.norm = RMSNorm(options.number("rms_norm_eps"), self.gains_less_one)
         self.layers = tuple(self.read_layers(options))
         reaches = [x.rotary.reach for x in self.attentions if x.rotary]

@@ -85,7 +85,8 @@ def _rope_parameters(options: Options, kind: str) -> Field:
 class Gemma3(Gemma2):
     """Norms on the queries and keys take the place of the soft caps.
 
-    Like transformers, this ignores `attn_logit_softcapping`, which no Gemma 3 sets.
+    Like transformers, this ignores `attn_logit_softcapping`, and in a model with a vision tower it
+    ignores `final_logit_softcapping` too.
     """
 
     defaults = Gemma2.defaults | {
@@ -96,6 +97,11 @@ class Gemma3(Gemma2):
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
     }
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        if options.own is not options.root:
+            self.cap = None
 
     def read_attention(self, options: Options) -> list[Attention]:
         kinds = options.interleaved_types(FULL, SLIDING, "sliding_window_pattern")
