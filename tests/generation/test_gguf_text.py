@@ -127,7 +127,10 @@ def test_each_way_of_splitting_words(tmp_path, name):
 
 
 def test_stop_tokens(tmp_path):
-    assert Text(tmp_path, SENTENCEPIECE, eot_token_id=3).stops == {"</s>", *list(MARKERS)[:2]}
+    assert Text(tmp_path, SENTENCEPIECE, eos_token_id=4, eot_token_id=3).stops == {
+        "</s>",
+        *list(MARKERS)[:2],
+    }
     words = {"</s>": NORMAL, "<eos>": NORMAL, "<|end|>": CONTROL}
     assert Text(tmp_path, BYTE_LEVEL | words, **GPT2).stops == {"<|im_end|>", "<|end|>"}
     harmony = dict.fromkeys(["<|end|>", "<|return|>", "<|call|>"], CONTROL)

@@ -118,6 +118,26 @@ def _sentencepiece(
     return tokenizer
 
 
+def _named_tokens(keys: Field, tokens: list[str], usual: dict[str, int]) -> dict[str, str]:
+    """A number outside the vocabulary stands for no token."""
+    numbers = {role: keys.get(key, usual.get(role, -1)).integer() for role, key in _ROLES.items()}
+    return {role: tokens[number] for role, number in numbers.items() if 0 <= number < len(tokens)}
+
+
+def _stops(named: dict[str, str], added: dict[str, int]) -> set[str]:
+    stops = {named[role] for role in ("eos_token", "eot_token", "eom_token") if role in named}
+    stops |= _STOPS.intersection(added)
+    if added.get("</s>") == TokenType.CONTROL:  # In other vocabularies it is a tag of HTML.
+        stops.add("</s>")
+    # In gpt-oss's format, which has these two, `<|end|>` ends only one message of a turn.
+    return stops - {"<|end|>"} if {"<|return|>", "<|call|>"} <= stops else stops
+
+
+def _added_token(text: str, kind: int, strips: bool) -> AddedToken:
+    rstrip = strips and text not in ("<unk>", "<s>", "<|endoftext|>")
+    return AddedToken(text, special=kind != TokenType.USER_DEFINED, normalized=False, rstrip=rstrip)
+
+
 class GgufTokenizer(ModelTokenizer):
     """A GGUF file's tokenizer. `stops` end a reply, and `opening` goes before a prompt."""
 
@@ -132,40 +152,20 @@ class GgufTokenizer(ModelTokenizer):
         tokens = [x or f"[EMPTY_{n}]" for n, x in enumerate(_texts(keys.get(_KEYS.LIST)))]
         types = _for_each_token(keys.get(_KEYS.TOKEN_TYPE), len(tokens), TokenType.NORMAL)
         vocabulary = _vocabulary(keys.get(_KEYS.LIST), tokens)
-        usual = {} if splitter else _SENTENCEPIECE_ROLES
-        numbers = {
-            role: keys.get(key, usual.get(role, -1)).integer() for role, key in _ROLES.items()
-        }
-        self.named = {
-            role: tokens[number] for role, number in numbers.items() if 0 <= number < len(tokens)
-        }
+        self.named = _named_tokens(keys, tokens, {} if splitter else _SENTENCEPIECE_ROLES)
         added = {x: types[n] for x, n in vocabulary.items() if types[n] in _ADDED}
-        stops = {self.named[x] for x in ("eos_token", "eot_token", "eom_token") if x in self.named}
-        stops |= added.keys() & _STOPS
-        if {"<|return|>", "<|call|>"} <= stops:  # Here it ends only one message of a turn.
-            stops.discard("<|end|>")
+        stops = _stops(self.named, added)
         self.stops = frozenset(vocabulary[token] for token in stops)
-        special = stops | {self.named[x] for x in ("bos_token",) if x in self.named}
-        added |= dict.fromkeys(sorted(special), TokenType.CONTROL)
+        first = [self.named["bos_token"]] if "bos_token" in self.named else []
+        added |= dict.fromkeys([*first, *sorted(stops)], TokenType.CONTROL)
         # Phi-3's markers take in the spaces after them, which a file has no way to say.
         strips = not splitter and keys.get(Keys.General.ARCHITECTURE).value == "phi3"
         with rare_collections(), blaming(self.label, "cannot read its tokenizer"):
-            self.backend = (
-                _byte_level(keys, vocabulary, splitter)
-                if splitter
-                else _sentencepiece(keys, vocabulary, types, self.named.get("unk_token"))
-            )
-            self.backend.add_tokens(
-                [
-                    AddedToken(
-                        token,
-                        special=kind != TokenType.USER_DEFINED,
-                        normalized=False,
-                        rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
-                    )
-                    for token, kind in added.items()
-                ]
-            )
+            if splitter:
+                self.backend = _byte_level(keys, vocabulary, splitter)
+            else:
+                self.backend = _sentencepiece(keys, vocabulary, types, self.named.get("unk_token"))
+            self.backend.add_tokens([_added_token(*x, strips) for x in added.items()])
         adds_bos = keys.get(_KEYS.ADD_BOS, splitter.adds_bos if splitter else True)
         self.opening = self._token_if(adds_bos, "bos_token")
         self._closing = self._token_if(keys.get(_KEYS.ADD_EOS, False), "eos_token")

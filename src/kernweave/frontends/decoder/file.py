@@ -36,6 +36,11 @@ class DecoderFile(ModelFile):
         contents = self.model.contents()
         return joined_digest(digest_of(x) if isinstance(x, bytes) else of_file(x) for x in contents)
 
+    def check_digest(self) -> None:
+        """Hashes the files, since no compile's key may rest on a note."""
+        if self.digest != self._digest(hash_and_note):
+            raise ModelError(f"{self.model.label}: it changed while it was being read; try again")
+
     @cached_property
     def has_head(self) -> bool:
         """Whether the checkpoint has a multi-token head."""
@@ -53,8 +58,7 @@ class DecoderFile(ModelFile):
 
     def convert(self, shapes: Mapping[str, Any] | None) -> Imported:
         imported = import_decoder(self.model, shapes)
-        if self.digest != self._digest(hash_and_note):  # No compile's key may rest on a note.
-            raise ModelError(f"{self.model.label}: it changed while it was being read; try again")
+        self.check_digest()
         return imported
 
 
@@ -77,4 +81,5 @@ class HeadFile(ModelFile):
         return [*self._whole.contents(), b"multi-token head"]
 
     def convert(self, shapes: Mapping[str, Any] | None) -> Imported:
+        self._whole.check_digest()
         return import_head(self._whole.model)

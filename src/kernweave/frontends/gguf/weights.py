@@ -22,6 +22,7 @@ from kernweave.support.errors import ModelError, UnsupportedError
 Shape = tuple[int, ...]
 
 _PARTS = re.compile(r"(blk\.\d+\.|)(.*?)(\.weight|\.bias|)")
+_ONE_FOR_EACH_HEAD = ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta")
 _OUTSIDE_LAYERS = re.compile(r"(token_embd|output|output_norm|output_hc_(norm|down|up))\.weight")
 
 
@@ -163,11 +164,7 @@ class GgufWeights:
         """Puts the value heads that share a key head of a DeltaNet next to each other."""
         b, config = self._b, self._config
         groups, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
-        width = (
-            1
-            if kind in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta")
-            else config["linear_value_head_dim"]
-        )
+        width = 1 if kind in _ONE_FOR_EACH_HEAD else config["linear_value_head_dim"]
         if groups in (1, heads) or kind == "ssm_norm":
             return x
         axis, sizes = int(kind == "ssm_out"), (1, heads // groups, groups, width)
@@ -175,7 +172,7 @@ class GgufWeights:
         values = self._swapped(b.narrow(x, axis, before, heads * width), axis, sizes)
         return b.concat([b.narrow(x, axis, 0, before), values], axis) if before else values
 
-    def _open_experts(self, stored: str, shape: Shape) -> Node:
+    def _gpt_oss_experts(self, stored: str, shape: Shape) -> Node:
         """Returns gpt-oss's experts, which are [depth, columns] with the gates at even columns."""
         b, is_matrix = self._b, len(shape) == 3
         shape = (shape[0], shape[2], shape[1]) if is_matrix else shape
@@ -190,7 +187,7 @@ class GgufWeights:
             raise ModelError(f"{self.label}: its metadata calls for {name!r}, which it lacks")
         kind = _split(stored)[1]
         if self._model.name == "gpt-oss" and kind in ("ffn_gate_up_exps", "ffn_down_exps"):
-            return self._open_experts(stored, shape)
+            return self._gpt_oss_experts(stored, shape)
         x = self._tensor(stored, shape)
         if architecture.pairs_neighbours and kind in ("attn_q", "attn_k"):
             width = self._config["head_dim"]
