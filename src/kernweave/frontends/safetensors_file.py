@@ -38,7 +38,7 @@ class StoredTensor(NamedTuple):
         return _TYPES[self.type_name]
 
     @property
-    def _row_bytes(self) -> int:
+    def row_bytes(self) -> int:
         return self.shape[-1] * self.dtype.itemsize
 
     def read_rows(self, rows: slice) -> np.ndarray:
@@ -47,18 +47,9 @@ class StoredTensor(NamedTuple):
 
     def read_columns(self, columns: slice) -> np.ndarray:
         """Reads some columns of a matrix, and holds only a few whole rows at a time."""
-        band = max(PIECE // self._row_bytes, 1)
+        band = max(PIECE // self.row_bytes, 1)
         starts = range(0, self.shape[0], band)
         return np.concatenate([self.read(slice(n, n + band))[:, columns].copy() for n in starts])
-
-    def expect_rows(self, numbers: np.ndarray) -> None:
-        """Asks the system to fetch these rows of a matrix, and does not wait for them."""
-        self.file.expect((self.start + numbers * self._row_bytes).tolist(), self._row_bytes)
-
-    def scattered_rows(self, numbers: np.ndarray) -> np.ndarray:
-        """Reads these rows of a matrix, and nothing around them."""
-        data = self.file.runs((self.start + numbers * self._row_bytes).tolist(), self._row_bytes)
-        return np.frombuffer(data, self.dtype).reshape(len(numbers), -1)
 
     def read(self, rows: slice | None = None) -> np.ndarray:
         """Reads the tensor, or a run of its first axis."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from kernweave.contract.signature import cache_dtype_named
 from kernweave.frontends.checkpoint import Checkpoint
 from kernweave.frontends.decoder.families import read_config
-from kernweave.frontends.decoder.ngram_tables import NGramTables
+from kernweave.frontends.decoder.ngram_tables import NGramTables, checkpoint_table, gguf_table
 from kernweave.frontends.decoder.tensors import Tensors
 from kernweave.frontends.decoder.weights import StoredWeights, Weights
 from kernweave.frontends.gguf.parts import is_gguf
@@ -76,8 +76,13 @@ class DecoderModel:
         return StoredWeights(b, self.checkpoint, self.config.quantisation)
 
     def ngram_tables(self) -> NGramTables | None:
-        ngrams = self.config.ngrams
-        return NGramTables(Tensors(self.checkpoint), ngrams) if ngrams else None
+        """Opens the tables whose rows the step takes as inputs, if the model has any."""
+        if (ngrams := self.config.ngrams) is None:
+            return None
+        if self.gguf:
+            return NGramTables(ngrams, dict.fromkeys(ngrams.layers, gguf_table(self.gguf)))
+        tensors = Tensors(self.checkpoint)
+        return NGramTables(ngrams, {x: checkpoint_table(tensors, ngrams, x) for x in ngrams.layers})
 
     def contents(self) -> list[Content]:
         """Returns everything that decides what the model computes.

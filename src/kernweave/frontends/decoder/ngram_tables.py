@@ -8,88 +8,129 @@ a mapped file that someone truncates would end the process.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from kernweave.frontends.decoder.ngrams import NGrams, rows_input, table_module
 from kernweave.frontends.decoder.tensors import Tensors
-from kernweave.frontends.safetensors_file import FLOAT8S, FLOATS
+from kernweave.frontends.safetensors_file import FLOAT8S, FLOATS, StoredTensor
 from kernweave.ir.graph import FLOAT32
 from kernweave.support.errors import ModelError, UnsupportedError
+from kernweave.support.pinned_file import PinnedFile
+
+if TYPE_CHECKING:
+    from kernweave.frontends.gguf.model import GgufModel
+
+_CONSTANTS = "layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets"
 
 
-class _Table:
-    """One layer's table, which a checkpoint may store in shards, and the constants of its hash."""
+class Shard(NamedTuple):
+    """Rows of a table that follow one another in a file."""
 
-    def __init__(self, tensors: Tensors, module: str, ngrams: NGrams) -> None:
-        self._ngrams, heads = ngrams, (ngrams.longest - 1) * ngrams.heads
-        self._width, table = ngrams.width // heads, f"{module}.ngram_embedding"
+    file: PinnedFile
+    start: int
+    rows: int
+    row_bytes: int
+    decode: Callable[[np.ndarray], np.ndarray]  # takes rows of bytes to rows of float32
 
-        def integers(name: str, count: int) -> np.ndarray:
-            return tensors.take(f"{module}.{name}", (count,), ["I64"]).read()
+    def expect(self, numbers: np.ndarray) -> None:
+        self.file.expect((self.start + numbers * self.row_bytes).tolist(), self.row_bytes)
 
-        self._multipliers = integers("layer_multipliers", ngrams.longest)
-        self._sizes = integers("ngram_heads_vocab_sizes", heads)
-        self._offsets = integers("ngram_heads_offsets", heads)
-        numbered = (f"{table}.shard_{number}.weight" for number in itertools.count())
-        names = list(itertools.takewhile(tensors.__contains__, numbered)) or [f"{table}.weight"]
-        self._shards = [tensors.take(x, (None, self._width), FLOATS | FLOAT8S) for x in names]
-        self._starts = np.cumsum([0, *(shard.shape[0] for shard in self._shards)])
-        self._scale = np.ones(1, FLOAT32)
-        if any(shard.type_name in FLOAT8S for shard in self._shards):
-            name = f"{table}.weight_scale"
-            self._scale = tensors.scales(name, (1,))(slice(0, 1)).astype(FLOAT32)
-        self._check(tensors, module)
-        for shard in self._shards:
-            shard.file.keep_open()
-
-    def _check(self, tensors: Tensors, module: str) -> None:
-        if extra := [name for name in tensors.unused if name.startswith(f"{module}.")]:
-            raise UnsupportedError(f"{tensors.label}: the config gives no use for {min(extra)!r}")
-        if self._sizes.min() < 1 or self._offsets.min() < 0:
-            raise ModelError(f"{tensors.label}: {module!r} gives a head no rows of its table")
-        end = max(map(sum, zip(self._offsets.tolist(), self._sizes.tolist(), strict=True)))
-        if (rows := end + -end % self._ngrams.row_multiple) != self._starts[-1]:
+    def read(self, numbers: np.ndarray) -> np.ndarray:
+        try:
+            data = self.file.runs((self.start + numbers * self.row_bytes).tolist(), self.row_bytes)
+        except ModelError as error:
             raise ModelError(
-                f"{tensors.label}: the table of {module!r} has {self._starts[-1]} rows, "
-                f"but its heads call for {rows}"
-            )
+                f"{self.file.label}: it has changed or cannot be read, and the model reads its "
+                "n-gram embeddings from it as it runs; open the model again"
+            ) from error
+        return self.decode(np.frombuffer(data, np.uint8).reshape(len(numbers), -1))
+
+
+class Hashing(NamedTuple):
+    """The int64 constants that take an n-gram to a row for each head."""
+
+    multipliers: np.ndarray  # for a token, and for each before it
+    sizes: np.ndarray  # the rows of each head
+    offsets: np.ndarray  # the first row of each head
+
+
+class Table:
+    """One layer's table."""
+
+    def __init__(
+        self, label: str, hashing: Hashing, shards: Sequence[Shard], multiple: int | None = None
+    ) -> None:
+        """`label` names it in errors. Its rows are padded to a `multiple`, if that is known."""
+        self._hashing, self._shards = hashing, shards
+        self._starts = np.cumsum([0, *(shard.rows for shard in shards)])
+        if hashing.sizes.min() < 1 or hashing.offsets.min() < 0:
+            raise ModelError(f"{label} gives a head no rows")
+        end = max(map(sum, zip(hashing.offsets.tolist(), hashing.sizes.tolist(), strict=True)))
+        rows, wanted = int(self._starts[-1]), end + -end % (multiple or 1)
+        if rows < wanted or (multiple and rows > wanted):
+            raise ModelError(f"{label} has {rows} rows, but its heads call for {wanted}")
+        for shard in shards:
+            shard.file.keep_open()
 
     def _rows(self, numbers: np.ndarray) -> np.ndarray:
         """Reads the rows with these numbers, which are in rising order."""
-        ends, parts = np.searchsorted(numbers, self._starts), []
+        ends = np.searchsorted(numbers, self._starts)
         wanted = [
             (self._shards[n], numbers[ends[n] : ends[n + 1]] - self._starts[n])
             for n in np.flatnonzero(np.diff(ends))
         ]
         for shard, rows in wanted:  # so that the disk works on all of them at once
-            shard.expect_rows(rows)
-        for shard, rows in wanted:
-            try:
-                parts.append(shard.scattered_rows(rows).astype(FLOAT32))
-            except ModelError as error:
-                raise ModelError(
-                    f"{shard.file.label}: it has changed or cannot be read, and the model reads "
-                    "its n-gram embeddings from it as it runs; open the model again"
-                ) from error
-        return np.asarray(np.concatenate(parts) * self._scale)
+            shard.expect(rows)
+        return np.concatenate([shard.read(rows) for shard, rows in wanted])
 
     def embeddings(self, recent: np.ndarray) -> np.ndarray:
         """Takes [tokens, longest], which is each token followed by those before it."""
-        hashes = np.bitwise_xor.accumulate(recent * self._multipliers, 1)[:, 1:]
-        numbers = np.repeat(hashes, self._ngrams.heads, 1) % self._sizes + self._offsets
+        multipliers, sizes, offsets = self._hashing
+        hashes = np.bitwise_xor.accumulate(recent * multipliers, 1)[:, 1:]
+        numbers = np.repeat(hashes, len(sizes) // hashes.shape[1], 1) % sizes + offsets
         distinct, places = np.unique(numbers, return_inverse=True)
         return self._rows(distinct)[places].reshape(len(recent), -1)
 
 
-class NGramTables:
-    """A model's tables. Threads may share them."""
+def checkpoint_table(tensors: Tensors, ngrams: NGrams, layer: str) -> Table:
+    """Finds a layer's table in safetensors files, whole or in shards."""
+    module, heads = table_module(layer), ngrams.all_heads
+    counts = zip(_CONSTANTS, (ngrams.longest, heads, heads), strict=True)
+    hashing = Hashing._make(tensors.take(f"{module}.{x}", (n,), ["I64"]).read() for x, n in counts)
+    table, scale = f"{module}.ngram_embedding", np.ones(1, FLOAT32)
+    numbered = (f"{table}.shard_{number}.weight" for number in itertools.count())
+    names = list(itertools.takewhile(tensors.__contains__, numbered)) or [f"{table}.weight"]
+    stored = [tensors.take(x, (None, ngrams.width // heads), FLOATS | FLOAT8S) for x in names]
+    if any(x.type_name in FLOAT8S for x in stored):
+        scale = tensors.scales(f"{table}.weight_scale", (1,))(slice(0, 1)).astype(FLOAT32)
+    if extra := [name for name in tensors.unused if name.startswith(f"{module}.")]:
+        raise UnsupportedError(f"{tensors.label}: the config gives no use for {min(extra)!r}")
 
-    def __init__(self, tensors: Tensors, ngrams: NGrams) -> None:
-        self._ngrams = ngrams
-        self._tables = {x: _Table(tensors, table_module(x), ngrams) for x in ngrams.layers}
+    def decode(tensor: StoredTensor, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(rows.view(tensor.dtype).astype(FLOAT32) * scale)
+
+    shards = [Shard(x.file, x.start, x.shape[0], x.row_bytes, partial(decode, x)) for x in stored]
+    return Table(f"{tensors.label}: the table of {module!r}", hashing, shards, ngrams.row_multiple)
+
+
+def gguf_table(model: GgufModel) -> Table:
+    """Finds the one table of a GGUF file, whose config holds the constants of the hash."""
+    tensor = model.tensors[name := model.config["ngram_table"].text()]
+    hashing = Hashing._make(np.array(model.config[x].value, np.int64) for x in _CONSTANTS)
+    shard = Shard(tensor.file, tensor.start, tensor.rows, tensor.row_bytes, tensor.floats)
+    return Table(f"{model.label}: {name!r}", hashing, [shard])
+
+
+class NGramTables:
+    """A model's tables, by their layers' names. Threads may share them."""
+
+    def __init__(self, ngrams: NGrams, tables: Mapping[str, Table]) -> None:
+        self._ngrams, self._tables = ngrams, tables
 
     def _recent(self, earlier: Sequence[int], tokens: Sequence[int]) -> np.ndarray:
         end, reach = self._ngrams.end_token, self._ngrams.longest - 1

@@ -76,6 +76,10 @@ class NGrams:
             norm,
         )
 
+    @property
+    def all_heads(self) -> int:
+        return (self.longest - 1) * self.heads
+
     def _convolved(self, step: Step, module: str, x: Node) -> Node:
         b, channels = step.b, width_of(x)
         weights = step.weight(f"{module}.conv1d", channels, 1, self.taps)

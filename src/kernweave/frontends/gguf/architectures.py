@@ -241,12 +241,45 @@ def _qwen35_moe(m: Metadata) -> Config:
     return _hybrid(m, "qwen3_5_moe_text") | _with_shared_expert(m)
 
 
+def _ngrams(m: Metadata) -> Config:
+    """Returns the settings of n-gram embeddings, with the constants that a checkpoint stores."""
+    if "ple.layers" not in m:
+        return {}
+    if len(layers := m.field("ple.layers").elements()) != 1:
+        m.field("ple.layers").expect("one layer")
+    longest, each = m.size("ple.ngram_size"), m.size("ple.heads_per_ngram")
+    heads, width = (longest - 1) * each, m.size("embedding_length_per_layer_input")
+    table = m.tensors.get(name := "per_layer_token_embd.weight")
+    if table is None or table.shape[1:] != (width,):
+        m.field("ple.layers").fail(f"it calls for a tensor {name!r} with rows of {width}")
+
+    def integers(key: str, count: int) -> list[int]:
+        numbers = [x.integer(0) for x in m.field(f"ple.{key}").elements()]
+        if len(numbers) != count or max(numbers, default=0) >> 63:
+            m.field(f"ple.{key}").expect(f"{count} numbers below 2**63")
+        return numbers
+
+    return {
+        "ple_layer_ids": [layers[0].integer(0) + 1],
+        "ple_embed_dim": heads * width,
+        "ple_conv_kernel_size": m.size("ple.conv_kernel"),
+        "ngram_size": longest,
+        "heads_per_ngram": each,
+        "eos_token_id": m.field("ple.eos_token_id").integer(0),
+        "ngram_table": name,
+        "layer_multipliers": integers("layer_multipliers", longest),
+        "ngram_heads_vocab_sizes": integers("head_vocab_sizes", heads),
+        "ngram_heads_offsets": integers("head_offsets", heads),
+    }
+
+
 def _qwen4_exp(m: Metadata) -> Config:
     config = _hybrid(m, "qwen4_exp_text", "indexed_attention") | _with_shared_expert(m)
     layers = zip(m.for_each_layer("attention.compress_ratios"), config["layer_types"], strict=True)
     ratios = {ratio.integer(1) for ratio, kind in layers if kind == "indexed_attention"}
     if len(ratios) != 1:
         m.field("attention.compress_ratios").expect("one ratio for all layers with attention")
+    config |= _ngrams(m)
     return config | {
         "output_gate_type": "sigmoid",
         "hc_count": m.size("hyper_connection.count"),

@@ -61,6 +61,13 @@ class StoredTensor(NamedTuple):
         data = self.file.read(self.start + wanted.start * size, len(wanted) * size)
         return data.reshape(len(wanted), size)
 
+    def floats(self, data: np.ndarray) -> np.ndarray:
+        """Takes rows of the tensor's bytes to rows of float32."""
+        if self.type_name in FLOATS:
+            return data.view(FLOATS[self.type_name]).astype(np.float32)
+        kind = QUANTISED[self.type_name]
+        return kind.unpack(data).values(kind.format)
+
 
 class Container(NamedTuple):
     file: PinnedFile

@@ -28,6 +28,12 @@ _WITHIN_LAYER = {
     "block_sparse_moe.experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "block_sparse_moe.experts.down_proj": "ffn_down_exps.weight",
     "shared_mlp.input_linear.weight": "ffn_gate_up_shexp.weight",
+    "ple.key_proj.weight": "ple_key.weight",
+    "ple.value_proj.weight": "ple_value.weight",
+    **{
+        f"ple.{x}.weight": f"ple_{x}.weight"
+        for x in ("norm_key", "norm_query", "norm_conv", "conv1d")
+    },
     "self_attn.sinks": "attn_sinks.weight",
     "self_attn.indexer.index_qk_proj.weight": "indexer.qk_proj.weight",
     "self_attn.indexer.q_layernorm.weight": "indexer.q_norm.weight",

@@ -63,7 +63,7 @@ class GgufWeights:
         self._rows_taken: dict[str, dict[str, int]] = {}  # of each fused tensor, by each part
         blocks = self._config["num_hidden_layers"] + self._config.get("mtp_num_hidden_layers", 0)
         layers = {f"blk.{number}." for number in range(blocks)}
-        for name in self._tensors:
+        for name in sorted(self._tensors.keys() - {self._config.get("ngram_table")}):
             if _split(name)[0] not in layers and not _OUTSIDE_LAYERS.fullmatch(name):
                 raise UnsupportedError(f"{self.label}: its metadata gives no use for {name!r}")
         self.unused = {name.replace("blk.", "layers.", 1) for name in self._tensors}
@@ -194,6 +194,6 @@ class GgufWeights:
             x = self._swapped(x, 0, (shape[0] // width, width // 2, 2, 1))
         if architecture.tiles_value_heads and ".linear_attn." in name:
             x = self._with_grouped_heads(kind, x, shape)
-        if architecture.norms_plus_one and kind.endswith("norm") and kind != "ssm_norm":
+        if architecture.norms_plus_one and "norm" in kind and kind != "ssm_norm":
             x = b.apply("sub", x, 1)
         return b.apply("log", b.apply("neg", x)) if kind == "ssm_a" else x
