@@ -91,7 +91,7 @@ def tensors_of(settings: dict[str, Any]) -> tuple[Shapes, dict[str, np.ndarray]]
 def write_model(folder: Path, settings: dict[str, Any]) -> Shapes:
     """Writes the model in bfloat16, and returns its tensors' shapes.
 
-    For speed, each tensor repeats a random run whose length is a prime, so no two experts are equal.
+    For speed, each tensor repeats a random run. Its length is a prime, so no two experts are equal.
     """
     (shapes, small), rng = tensors_of(settings), np.random.default_rng(0)
     pool, files = rng.standard_normal(1_000_003 + _SPARE, FLOAT32), {}

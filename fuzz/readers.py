@@ -22,6 +22,7 @@ from fuzz.seeds import (
     plain_files,
 )
 from kernweave.contract.signature import Port, checked_array
+from kernweave.frontends.decoder.file import DecoderFile
 from kernweave.frontends.decoder.locating import locate_config
 from kernweave.frontends.decoder.model import DecoderModel
 from kernweave.frontends.dynamic_dispatch.file import DispatchFile
@@ -64,6 +65,13 @@ def written(files: Files, folder: Path) -> Path:
 
 
 def _model(path: Path, models: Models) -> None:
+    models.compile(path)
+
+
+def _language_model(path: Path, models: Models) -> None:
+    file = open_model_file(locate(path))
+    if isinstance(file, DecoderFile) and (tables := file.model.ngram_tables()):
+        tables.feeds([([1], [2, 3, 4])])
     models.compile(path)
 
 
@@ -180,7 +188,9 @@ READERS = {
     "dispatch": Reader(dispatch_graphs.graphs, _dispatch, _CONVERTERS),
     "pt2": Reader(_torch_programs, _model, ("frontends.torch",)),
     "decoder": Reader(
-        language_models.decoders_and_weights, _model, ("frontends.decoder", "frontends.checkpoint")
+        language_models.decoders_and_weights,
+        _language_model,
+        ("frontends.decoder", "frontends.checkpoint"),
     ),
     "gguf": Reader(gguf_models.models, _gguf, ("frontends.gguf", "generation")),
     "tokenizer": Reader(language_models.tokenizers_and_templates, _text, ("generation",)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import safetensors.numpy
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from fuzz.mutators import Files
+from kernweave.ir.dtypes import FLOAT8
 
 _WIDTH, _VOCABULARY = 8, 12
 _COMMON = {"vocab_size": _VOCABULARY, "hidden_size": _WIDTH, "intermediate_size": 4, "head_dim": 4}
@@ -32,6 +34,15 @@ _HYBRID = {
     "linear_num_value_heads": 2,
     "linear_key_head_dim": 2,
     "linear_value_head_dim": 2,
+}
+_NGRAMS = {
+    "model_type": "qwen4_exp_text",
+    **dict.fromkeys(["num_experts", "num_experts_per_tok", "indexer_kv_heads"], 1),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 4),
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 1,
+    "eos_token_id": 2,
+    "make_ngram_vocab_size_divisible_by": 4,
 }
 _MLP = {"mlp.gate_proj": (4, 8), "mlp.up_proj": (4, 8), "mlp.down_proj": (8, 4)}
 _CACHED = {"self_attn.k_proj": (4, 8), "self_attn.v_proj": (4, 8), "self_attn.o_proj": (8, 8)}
@@ -94,6 +105,49 @@ def hybrid() -> Files:
     return _config(_HYBRID) | {"model.safetensors": weights}
 
 
+def _with_ngrams() -> Files:
+    shapes = {name: shape for name, shape in _hybrid_shapes().items() if ".mlp." not in name}
+    mixture: Shapes = {"mlp.gate": (1, 8), "mlp.shared_expert_gate": (1, 8)}
+    for expert in ("mlp.experts.0", "mlp.shared_expert"):
+        mixture |= {name.replace("mlp", expert): shape for name, shape in _MLP.items()}
+    ngrams: Shapes = {"key_proj": (16, 8), "value_proj": (8, 8), "conv1d": (16, 1, 4)}
+    ngrams |= dict.fromkeys(["norm_key", "norm_query", "norm_conv"], (16,))
+    ngrams |= {f"ple_embedding.ngram_embedding.shard_{n}": (4, 4) for n in (0, 1)}
+    shapes |= _within("layers.0", mixture | _within("ple", ngrams)) | _within("layers.1", mixture)
+    weights, module = _weights(shapes), "model.layers.0.ple.ple_embedding"
+    weights[f"{module}.layer_multipliers"] = np.array([3, 5, 7])
+    weights[f"{module}.ngram_heads_vocab_sizes"] = np.array([3, 5])
+    weights[f"{module}.ngram_heads_offsets"] = np.array([0, 3])
+    return _config(_HYBRID | _NGRAMS) | {"model.safetensors": safetensors.numpy.save(weights)}
+
+
+def _quantised(settings: dict[str, Any], tensors: dict[str, np.ndarray]) -> Files:
+    """Returns a model whose one quantised matrix, of 8 by 32, these tensors hold."""
+    wide: Shapes = {f"layers.0.mlp.{kind}_proj": (32, 8) for kind in ("gate", "up")}
+    weights, module = _weights(_llama_shapes() | wide), "model.layers.0.mlp.down_proj"
+    del weights[f"{module}.weight"]
+    weights |= {f"{module}.{name}": x for name, x in tensors.items()}
+    config = _config(_LLAMA | {"intermediate_size": 32, "quantization_config": settings})
+    return config | {"model.safetensors": safetensors.numpy.save(weights)}
+
+
+def _quantised_models() -> list[Files]:
+    words, order = partial(np.ones, dtype="i4"), np.arange(32, dtype="i4") % 2
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 16, "sym": False, "desc_act": True}
+    by_columns = {"qzeros": words((2, 1)), "scales": np.ones((2, 8), "f2")}
+    scheme = {"num_bits": 4, "group_size": 16, "symmetric": False, "actorder": "group"}
+    compressed: dict[str, Any] = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    packed = {"weight_packed": words((8, 4)), "weight_zero_point": words((1, 2))}
+    packed |= {"weight_scale": np.ones((8, 2), "f2"), "weight_g_idx": order}
+    floats = {"weight": np.ones((8, 32), FLOAT8), "weight_scale_inv": np.ones((2, 2), "f4")}
+    return [
+        _quantised(gptq, by_columns | {"qweight": words((4, 8)), "g_idx": order}),
+        _quantised(gptq | {"quant_method": "awq"}, by_columns | {"qweight": words((32, 1))}),
+        _quantised(compressed | {"config_groups": {"all": {"weights": scheme}}}, packed),
+        _quantised({"quant_method": "fp8", "weight_block_size": [4, 16]}, floats),
+    ]
+
+
 def decoders_and_weights() -> list[Files]:
     weights = _weights(_llama_shapes())
     homes = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(weights)}
@@ -103,7 +157,8 @@ def decoders_and_weights() -> list[Files]:
     }
     index = {"model.safetensors.index.json": _json({"weight_map": homes})}
     whole = {"model.safetensors": safetensors.numpy.save(weights)}
-    return [_config(_LLAMA) | whole, _config(_LLAMA) | index | shards, hybrid()]
+    plain = [_config(_LLAMA) | whole, _config(_LLAMA) | index | shards, hybrid()]
+    return [*plain, _with_ngrams(), *_quantised_models()]
 
 
 def tokenizers_and_templates() -> list[Files]:

@@ -11,6 +11,8 @@ import pytest
 import kernweave
 from kernweave.driver import cache, pipeline
 from kernweave.machine import target
+from kernweave.runtime.notes import read_note, write_note
+from kernweave.runtime.store import kept_together
 from tests.conftest import RUNNABLE
 from tests.helpers.checks import only
 from tests.helpers.nets import Net
@@ -125,6 +127,15 @@ def test_a_limit_that_is_no_size(monkeypatch, limit):
     monkeypatch.setenv("KERNWEAVE_CACHE_GB", limit)
     with pytest.raises(kernweave.KernweaveError, match="KERNWEAVE_CACHE_GB"):
         result(scaling())
+
+
+def test_one_models_entries_and_the_notes_outlast_a_full_cache(builds, cache_dir, monkeypatch):
+    monkeypatch.setenv("KERNWEAVE_CACHE_GB", str(1000 / 2**30))
+    write_note("a subject", b"a fact")
+    for _ in range(2):
+        with kept_together():
+            assert (result(scaling(2)), result(scaling(3))) == (2, 3)
+    assert (builds.call_count, read_note("a subject")) == (2, b"a fact")
 
 
 def test_old_entries_make_room(builds, cache_dir, monkeypatch):

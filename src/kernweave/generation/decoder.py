@@ -29,6 +29,7 @@ from kernweave.generation.state import DecoderState
 from kernweave.generation.text_samples import with_texts
 from kernweave.passes.precision.request import Precision
 from kernweave.runtime.single_call import SingleCallModel
+from kernweave.runtime.store import kept_together
 from kernweave.runtime.targets import runnable_target
 from kernweave.support.errors import (
     InputError,
@@ -104,6 +105,7 @@ class Decoder:
     """
 
     @memory_to_compile
+    @kept_together()
     def __init__(
         self,
         model: str | os.PathLike[str],

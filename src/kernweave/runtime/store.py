@@ -10,6 +10,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -34,6 +35,7 @@ NOTE_SUFFIX = ".note"  # of an entry that `notes.py` writes
 _STALE_NOTE_SECONDS = 30 * 24 * 3600
 _SEAL_NS = 10**6  # A seal takes the part of a time that is below this.
 _SEALING_NS = 50 * 10**6  # The system may take this long to set a time.
+_one_model: ContextVar[set[Path] | None] = ContextVar("entries of one model", default=None)
 
 
 def cache_folder() -> Path:
@@ -65,6 +67,19 @@ def limit_bytes() -> float:
     raise KernweaveError(f"{_LIMIT_VARIABLE} must be a number of 0 or more, not {given!r}")
 
 
+@contextmanager
+def kept_together() -> Iterator[None]:
+    """Keeps the artifacts that are used within the block from evicting one another.
+
+    A model of several programs may outgrow the cache, and would otherwise compile at every start.
+    """
+    token = _one_model.set(set())
+    try:
+        yield
+    finally:
+        _one_model.reset(token)
+
+
 def tidy(folder: Path, newest: Collection[Path], limit: float, others_spared: int = 0) -> None:
     """Evicts the least recently used entries, and deletes the files that killed writers left.
 
@@ -87,16 +102,18 @@ def tidy(folder: Path, newest: Collection[Path], limit: float, others_spared: in
                 elif status.st_mtime < abandoned_before:
                     os.unlink(folder / name)
     total_bytes, spared, stale = 0, len(newest) + others_spared, time.time() - _STALE_NOTE_SECONDS
-    kernels = 0
+    kernels = note_bytes = 0
     for _, used, size, name in sorted(entries, reverse=True):
         total_bytes += size
         # Notes and kernels are too small for the limit to bound them.
         is_note, is_kernel = name.endswith(NOTE_SUFFIX), name.endswith(CODE_SUFFIX)
         kernels += is_kernel
         is_surplus = (is_note and used < stale) or (is_kernel and kernels > _MOST_KERNELS)
+        # A model that is larger than the whole cache needs the notes of its files most of all.
+        note_bytes += size * is_note
         if spared and not (is_note or is_kernel):
             spared -= 1
-        elif total_bytes > limit or is_surplus:
+        elif (note_bytes if is_note else total_bytes) > limit or is_surplus:
             with suppress(OSError):
                 os.unlink(folder / name)
 
@@ -227,6 +244,8 @@ def cached(
     If `write` relies on other entries, `write_whole` does without them when the cache fails.
     """
     path, limit = artifact_path(key), limit_bytes()
+    kept = set[Path]() if (together := _one_model.get()) is None else together
+    kept.add(path)
     if artifact := open_entry(path, read):
         return artifact
     try:
@@ -234,5 +253,5 @@ def cached(
     except (OSError, ArtifactError) as error:
         warnings.warn(f"going on without the cache: {error}", RuntimeWarning, stacklevel=2)
         return uncached(write_whole or write)
-    tidy(path.parent, {path, *(weight_path(x.key) for x in artifact.outside)}, limit)
+    tidy(path.parent, {*kept, *(weight_path(x.key) for x in artifact.outside)}, limit)
     return artifact

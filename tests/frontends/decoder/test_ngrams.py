@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from safetensors.torch import save_file as save_torch_file
 
 import kernweave
+from fuzz.gguf_mutator import gguf_bytes
 from kernweave.frontends.decoder.locating import locate_config
 from kernweave.frontends.decoder.model import DecoderModel
 from tests.helpers.language_models import (
@@ -24,6 +26,30 @@ END = 5
 NGRAMS = HYBRID | {"ple_layer_ids": [1], "eos_token_id": END, "heads_per_ngram": 2}
 NGRAMS |= {"ngram_vocab_size_base": 20_000, "split_ngram_parts": 12}
 MODULE = "model.layers.0.ple.ple_embedding"
+GGUF_KEYS = {
+    "block_count": 2,
+    "context_length": 64,
+    "embedding_length": 32,
+    "attention.head_count": 2,
+    "attention.layer_norm_rms_epsilon": 1e-6,
+    "attention.compress_ratios": [0, 4],
+    "attention.indexer.head_count": 4,
+    "attention.indexer.key_length": 16,
+    "attention.indexer.top_k": 8,
+    "full_attention_interval": 2,
+    **dict.fromkeys(["expert_count", "expert_used_count", "hyper_connection.count"], 2),
+    **dict.fromkeys(["expert_feed_forward_length", "expert_shared_feed_forward_length"], 16),
+    **dict.fromkeys(["ssm.conv_kernel", "ssm.group_count", "ssm.time_step_rank"], 4),
+    "ssm.state_size": 8,
+    "ssm.inner_size": 32,
+    "hyper_connection.low_rank": 8,
+    "embedding_length_per_layer_input": 32,
+    "ple.layers": [0],
+    "ple.ngram_size": 3,
+    "ple.heads_per_ngram": 2,
+    "ple.conv_kernel": 4,
+    "ple.eos_token_id": END,
+}
 
 
 def tokens_with_ends(rng, count):
@@ -85,6 +111,28 @@ def test_rows_match_for_several_sequences_and_in_eight_bits(original, folder, rn
     save_torch_file(stored, folder / "model.safetensors")
     got = embeddings(tables_of(folder), [], tokens)
     np.testing.assert_array_equal(got, (want * 3).to(torch.float8_e4m3fn).float() / 2)
+
+
+def test_rows_come_from_a_gguf_file_as_they_are_stored(tmp_path, rng):
+    layer = saved_model(tmp_path, "qwen4_exp", **NGRAMS, ple_embed_dim=128).model.layers[0].ple
+    source, kind = layer.ple_embedding, gguf.GGMLQuantizationType.Q8_0
+    blocks = gguf.quantize(source.ngram_embedding.weight.detach().numpy(), kind)
+    source.ngram_embedding.weight.data = torch.tensor(gguf.dequantize(blocks, kind))
+    source.layer_multipliers %= 1 << 31  # The writer takes a list as 32-bit numbers.
+    keys = GGUF_KEYS | {
+        "ple.layer_multipliers": source.layer_multipliers.tolist(),
+        "ple.head_offsets": source.head_offsets,
+        "ple.head_vocab_sizes": source.head_vocab_sizes,
+    }
+    keys = {"general.architecture": "qwen4exp"} | {f"qwen4exp.{k}": x for k, x in keys.items()}
+    tensors = {"token_embd.weight": (np.ones((64, 32), "f4"), None)}
+    path, tokens = tmp_path / "model.gguf", tokens_with_ends(rng, 40)
+    path.write_bytes(gguf_bytes(keys, tensors | {"per_layer_token_embd.weight": (blocks, kind)}))
+    want = source(torch.tensor([tokens]), None)[0].detach()
+    np.testing.assert_array_equal(embeddings(tables_of(path), [], tokens), want)
+    path.write_bytes(gguf_bytes(keys, tensors))
+    with pytest.raises(kernweave.KernweaveError, match="calls for a tensor 'per_layer_token_embd"):
+        tables_of(path)
 
 
 def overwrite(path):
