@@ -1,18 +1,22 @@
-"""Writes a model of Qwen3.8-Flash-Next's form with random weights."""
+"""Writes a model of Qwen3.8-Flash-Next's form with random weights, and a multi-token head."""
 
 from __future__ import annotations
 
 import json
 import math
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 from safetensors.numpy import save_file
 
 from kernweave.frontends.decoder.families import read_config
+from kernweave.frontends.decoder.importer import import_decoder
+from kernweave.frontends.decoder.model import DecoderModel
+from kernweave.frontends.decoder.multi_token_head import import_head
 from kernweave.frontends.decoder.ngrams import table_module
-from kernweave.frontends.decoder.step import Step
 from kernweave.ir.builder import Builder
 from kernweave.ir.dtypes import BFLOAT16
 from kernweave.ir.graph import FLOAT32, Node
@@ -53,25 +57,24 @@ _SPARE = 1 << 20  # random numbers, so that tensors of one size differ
 class _Listed:
     """Stands in for a model's weights, and notes which ones its layers ask for."""
 
-    def __init__(self, b: Builder) -> None:
-        self._b, self.label, self.unused, self.shapes = b, "", set[str](), Shapes()
+    def __init__(self, shapes: Shapes, b: Builder) -> None:
+        self._b, self.label, self.unused, self._shapes = b, "", set[str](), shapes
 
     def __contains__(self, name: str) -> bool:
-        return name.endswith("experts.gate_up_proj")
+        return name.endswith(("experts.gate_up_proj", "mtp.pre_fc_norm_hidden.weight"))
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Node:
-        self.shapes[name] = shape
+        self._shapes[name] = shape
         return self._b.broadcast(self._b.constant(1, FLOAT32), shape)
 
 
 def tensors_of(settings: dict[str, Any]) -> tuple[Shapes, dict[str, np.ndarray]]:
     """Returns the shapes of a config's float tensors, and the constants of its n-grams' hashes."""
-    b, config = Builder(), read_config(Field(settings, "the config", ModelError))
-    step = Step(b, listed := _Listed(b), FLOAT32)
-    hidden = config.embed(step, step.sequences.tokens)
-    for number, layer in enumerate(config.layers):
-        hidden = config.layer(step, f"layers.{number}", layer, hidden)
-    config.logits(step, config.final_norm(step, hidden))
+    config, shapes = read_config(Field(settings, "the config", ModelError)), Shapes()
+    listed = partial(_Listed, shapes)
+    model = cast(DecoderModel, SimpleNamespace(config=config, weights=listed, cache_dtype=FLOAT32))
+    import_decoder(model, None)
+    import_head(model)
     assert (ngrams := config.ngrams)
     sizes = settings["ngram_vocab_size_base"] + np.arange((ngrams.longest - 1) * ngrams.heads)
     rows, constants = -(-int(sizes.sum()) // ngrams.row_multiple) * ngrams.row_multiple, {}
@@ -84,8 +87,8 @@ def tensors_of(settings: dict[str, Any]) -> tuple[Shapes, dict[str, np.ndarray]]
             range(0, rows, most := -(-rows // settings["split_ngram_parts"]))
         ):
             shape = min(most, rows - start), ngrams.width // len(sizes)
-            listed.shapes[f"{module}.ngram_embedding.shard_{n}.weight"] = shape
-    return listed.shapes, constants
+            shapes[f"{module}.ngram_embedding.shard_{n}.weight"] = shape
+    return shapes, constants
 
 
 def write_model(folder: Path, settings: dict[str, Any]) -> Shapes:
@@ -94,7 +97,7 @@ def write_model(folder: Path, settings: dict[str, Any]) -> Shapes:
     For speed, each tensor repeats a random run. Its length is a prime, so no two experts are equal.
     """
     (shapes, small), rng = tensors_of(settings), np.random.default_rng(0)
-    pool, files = rng.standard_normal(1_000_003 + _SPARE, FLOAT32), {}
+    pool, files = rng.standard_normal(1_000_003 + _SPARE, FLOAT32), dict[str, str]()
     for name, shape in shapes.items():
         run = pool[rng.integers(_SPARE) :][:1_000_003] * min(shape[-1] ** -0.5, 0.2)
         values = np.resize(run.astype(BFLOAT16), shape)

@@ -40,7 +40,7 @@ def _parse() -> argparse.Namespace:
     add("--precision")
     add("--threads", type=positive, default=2)
     add("--tokens", type=positive, default=64, help="in the prompt, and in the reply")
-    add("--folder", type=Path, help="where the 3 GB of files go for a while; it must be on a disk")
+    add("--folder", type=Path, help="where the 4 GB of files go for a while; it must be on a disk")
     add("--child", nargs=2, help=argparse.SUPPRESS)
     return parser.parse_args()
 
@@ -96,7 +96,8 @@ def _run(model: Path, cache: Path, cap: str = "", group: Path | None = None) -> 
         if group:
             (group / "cgroup.procs").write_text("0")  # 0 stands for the process that writes.
 
-    command = [sys.executable, "-m", "benchmarks.memory_cap", *sys.argv[1:], "--child", model, cap]
+    command = [sys.executable, "-m", "benchmarks.memory_cap", *sys.argv[1:], "--child"]
+    command += [str(model), cap]
     environment = os.environ | {"KERNWEAVE_CACHE_DIR": str(cache)}
     done = subprocess.run(command, env=environment, preexec_fn=join, stdout=subprocess.PIPE)
     if done.returncode:
@@ -127,8 +128,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=given.folder) as folder:
         (model := Path(folder, "model")).mkdir()
         shapes, cache = write_model(model, CONFIG).items(), Path(folder, "cache")
+        in_layers = [(name, shape) for name, shape in shapes if name.startswith("layers.")]
         for kind in ("ngram_embedding", "experts"):
-            size = sum(2 * math.prod(shape) for name, shape in shapes if f".{kind}." in name)
+            size = sum(2 * math.prod(shape) for name, shape in in_layers if f".{kind}." in name)
             print(f"{kind}: {size / MB:,.0f} MB, and the cap is {given.cap:,} MB")
         runs = {x: _capped(model, cache, given.cap * MB) for x in ("cap, compiling", "cap, cached")}
         _make_cold(model, cache)

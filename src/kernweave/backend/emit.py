@@ -17,7 +17,7 @@ import numpy as np
 from kernweave.backend.codegen import Compiler, Modules
 from kernweave.backend.entry_points import entry_points
 from kernweave.backend.launches import with_launches
-from kernweave.contract.container import Link, links_after, write_artifact
+from kernweave.contract.container import Link, end_to_end, links_after, write_artifact
 from kernweave.contract.formula_json import to_json
 from kernweave.machine.target import Target, platform_of
 from kernweave.plan.program import (
@@ -114,9 +114,7 @@ def packed_weights(store: WeightStore, report: Report) -> Iterator[tuple[int, np
     jobs = ((make, size // len(pieces)) for _, size, pieces in plans for make in pieces)
     with closing(in_order(lambda job: job[0](), jobs, itemgetter(1))) as arrays:
         for done, (offset, _, pieces) in enumerate(plans, 1):
-            for array in itertools.islice(arrays, len(pieces)):
-                yield offset, array
-                offset += array.nbytes
+            yield from end_to_end(itertools.islice(arrays, len(pieces)), offset)
             report(done, len(plans))
 
 
@@ -165,7 +163,8 @@ def _shelved(store: WeightStore, shelf: Shelf, report: Report) -> list[Link]:
     """Packs those of the linked weights that the shelf lacks, and returns the links to all."""
 
     def shelve(weight: StoredWeight) -> tuple[str, int]:
-        return shelf.add(recipe(weight), weight.array), weight.size
+        key = shelf.add(recipe(weight), lambda: (make() for make in weight.pieces()))
+        return key, weight.size
 
     files = []
     for file in in_order(shelve, store.linked.values(), lambda weight: weight.size):

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from kernweave.contract.formula_json import manifest_text, parse_manifest
-from kernweave.machine.system import mapped
+from kernweave.machine.system import mapped, patch
 from kernweave.support.errors import ArtifactError
 
 MAGIC = b"\x89KWEAVE\n"
@@ -130,18 +130,18 @@ class Artifact:
             )
         return np.frombuffer(self.mapping, np.uint8)[self.weights_start :][start:end]
 
-    def with_shared(self, weights: Sequence[np.ndarray]) -> Artifact:
-        """Returns the artifact with the weights that lie `outside`, wherever they are in memory."""
-        own = np.frombuffer(self.mapping, np.uint8)[self.weights_start :]
-        memory = np.empty(own.size + _PAGE, np.uint8)
-        relinked = memory[-memory.ctypes.data % _PAGE :][: own.size]
-        relinked[:] = own
+    def with_shared(self, file: BinaryIO, weights: Sequence[np.ndarray]) -> Artifact:
+        """Returns the artifact with the weights that lie `outside`, wherever they are in memory.
+
+        Its own `file` is mapped again, and only the pages that hold links are copied.
+        """
+        pages = mapped(file, len(self.mapping), is_private=True)
+        relinked = np.frombuffer(pages, np.uint8)[self.weights_start :]
         for link, weight in zip(self.outside, weights, strict=True):
-            if weight.size != link.size:
+            if weight.size != link.size or not 0 <= link.place <= relinked.size - LINK.itemsize:
                 raise _damaged(self.label)
-            relinked[link.place :][: LINK.itemsize].view(LINK)[0] = (
-                weight.ctypes.data - relinked.ctypes.data
-            )
+            offset = np.array(weight.ctypes.data - relinked.ctypes.data, LINK)
+            patch(relinked.ctypes.data + link.place, offset.tobytes())
         return replace(self, shared=weights, relinked=relinked)
 
     def pieces(self) -> list[np.ndarray]:
@@ -242,9 +242,16 @@ def read_artifact(file: BinaryIO, label: str) -> Artifact:
     return map_artifact(file, label)
 
 
-def write_weight(file: BinaryIO, weight: np.ndarray) -> None:
+def end_to_end(pieces: Iterable[np.ndarray], offset: int = 0) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each piece with its offset, as `write_artifact` takes them."""
+    for piece in pieces:
+        yield offset, piece
+        offset += piece.nbytes
+
+
+def write_weight(file: BinaryIO, pieces: Iterable[np.ndarray]) -> None:
     """Writes one shared weight, as an artifact with no code."""
-    write_artifact(file, {}, [], [(0, weight)])
+    write_artifact(file, {}, [], end_to_end(pieces))
 
 
 def read_weight(file: BinaryIO, label: str, is_whole: bool = False) -> np.ndarray:

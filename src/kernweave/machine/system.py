@@ -105,16 +105,29 @@ def advise_huge_pages(pages: mmap.mmap, start: int, size: int) -> None:
         pages.madvise(mmap.MADV_HUGEPAGE, start, size)
 
 
-def mapped(file: BinaryIO, size: int) -> memoryview:
-    """Maps a file for reading. Unlike `mmap.mmap`, it uses up none of the process's descriptors."""
+def mapped(file: BinaryIO, size: int, is_private: bool = False) -> memoryview:
+    """Maps a file for reading. Unlike `mmap.mmap`, it uses up none of the process's descriptors.
+
+    A private mapping may be passed to `patch`.
+    """
     c, word, number = ctypes.CDLL(None, use_errno=True), ctypes.c_ssize_t, ctypes.c_int
     c.mmap.argtypes, c.mmap.restype = [word, word, number, number, number, word], word
-    address = c.mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    sharing = mmap.MAP_PRIVATE if is_private else mmap.MAP_SHARED
+    address = c.mmap(0, size, mmap.PROT_READ, sharing, file.fileno(), 0)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     pages = (ctypes.c_char * size).from_address(address)
     weakref.finalize(pages, c.munmap, word(address), word(size)).atexit = False
     return memoryview(pages).toreadonly()
+
+
+def patch(address: int, data: bytes) -> None:
+    """Writes into a private mapping. Only the pages written count as the process's own memory."""
+    c, start = ctypes.CDLL(None, use_errno=True), address - address % mmap.PAGESIZE
+    pages = map(ctypes.c_size_t, (start, address + len(data) - start))
+    if c.mprotect(*pages, mmap.PROT_READ | mmap.PROT_WRITE):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    ctypes.memmove(address, data, len(data))
 
 
 def memory_file() -> BinaryIO:

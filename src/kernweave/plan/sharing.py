@@ -14,24 +14,29 @@ import numpy as np
 from kernweave.contract.container import LINK
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.graph import Node, Weight, ancestors
+from kernweave.ir.interpreter import evaluate_boxes
+from kernweave.ir.parts import flat_parts
 from kernweave.kernels.emitter import aligned
 from kernweave.plan.program import Program, StoredWeight
 
 _LEAST_SHARED = 1 << 16  # bytes; a smaller weight is not worth a file
 
 
-def _lasting(value: object) -> object:
+def _lasting(node: Node, value: object) -> object:
     """Returns a stand-in for an attribute, whose `repr` is the same in every process."""
     if not isinstance(value, Weight):
         return value
-    return value.digest or hashlib.sha256(np.ravel(value.load()).view(np.uint8).data).digest()
+    digest = hashlib.sha256()
+    for part in () if value.digest else flat_parts(node):
+        digest.update(np.ravel(evaluate_boxes([part])[0]).view(np.uint8).data)
+    return value.digest or digest.digest()
 
 
 def recipe(weight: StoredWeight) -> bytes:
     """Returns a digest of all that decides a weight's bytes, without packing it."""
     digests: dict[Node, bytes] = {}
     for node in ancestors([weight.node]):
-        attrs = [(name, _lasting(value)) for name, value in sorted(node.attrs.items())]
+        attrs = [(name, _lasting(node, value)) for name, value in sorted(node.attrs.items())]
         text = repr((node.op, [digests[x] for x in node.inputs], attrs))
         digests[node] = hashlib.sha256(text.encode()).digest()
     return digests[weight.node] + repr(weight.packing).encode()

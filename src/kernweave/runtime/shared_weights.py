@@ -8,7 +8,7 @@ the next compile packs only that weight again.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import BinaryIO
 from weakref import WeakValueDictionary
 
@@ -48,7 +48,7 @@ def read_linked(file: BinaryIO, label: str) -> Artifact:
         if (weight := _found(link.key)) is None:
             raise ArtifactError(f"{label}: its weight {link.key} is missing or damaged")
         weights.append(weight)
-    return artifact.with_shared(weights) if weights else artifact
+    return artifact.with_shared(file, weights) if weights else artifact
 
 
 class Shelf:
@@ -59,13 +59,13 @@ class Shelf:
         self._compiler, self._may_store = compiler.encode(), may_store
         self._held: list[np.ndarray] = []
 
-    def add(self, recipe: bytes, pack: Callable[[], np.ndarray]) -> str:
-        """Returns the key of the weight with this recipe. Only a new one is packed."""
+    def add(self, recipe: bytes, pack: Callable[[], Iterable[np.ndarray]]) -> str:
+        """Returns the key of the weight with this recipe. Only a new one is packed, in pieces."""
         key = hashlib.sha256(self._compiler + recipe).hexdigest()
         known, path = _found(key), weight_path(key)
 
         def write(file: BinaryIO) -> None:
-            write_weight(file, pack() if known is None else known)
+            write_weight(file, pack() if known is None else [known])
 
         if known is None or not path.exists():  # A weight that is in use may have been evicted.
             known = _mapped.setdefault(key, make_entry(path, write, _read, self._may_store))

@@ -45,13 +45,13 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def packed(monkeypatch):
     """The size of each large weight that is packed."""
-    sizes, real = [], StoredWeight.array
+    sizes, real = [], StoredWeight.pieces
 
-    def array(weight):
+    def pieces(weight):
         sizes.extend([weight.size] * (weight.size >= MATRIX_BYTES // 4))
         return real(weight)
 
-    monkeypatch.setattr(StoredWeight, "array", array)
+    monkeypatch.setattr(StoredWeight, "pieces", pieces)
     return sizes
 
 
@@ -75,7 +75,9 @@ def check(model, network):
 
 
 def mappings(folder):
-    return [x for x in Path("/proc/self/maps").read_text().splitlines() if str(folder) in x]
+    """The shared mappings. A graph also has a private one, which holds its links."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return [x for x in lines if str(folder) in x and x.split()[1].endswith("s")]
 
 
 @pytest.mark.parametrize("options", [{"freeze": True}, {"precision": "bf16"}])
@@ -178,7 +180,8 @@ def test_processes_that_want_one_weight_pack_it_once(folder):
 
         shelf = shared.Shelf("a compiler", lambda: True)
         print(flush=True), input()
-        key = shelf.add(b"a recipe", lambda: print("packed") or time.sleep(0.2) or np.ones(9, "u1"))
+        pack = lambda: print("packed") or time.sleep(0.2) or [np.ones(9, "u1")]
+        key = shelf.add(b"a recipe", pack)
         print(shared._mapped[key].sum())
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

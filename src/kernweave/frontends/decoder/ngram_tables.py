@@ -82,7 +82,7 @@ class Table:
         ends = np.searchsorted(numbers, self._starts)
         wanted = [
             (self._shards[n], numbers[ends[n] : ends[n + 1]] - self._starts[n])
-            for n in np.flatnonzero(np.diff(ends))
+            for n in np.flatnonzero(np.diff(ends)).tolist()
         ]
         for shard, rows in wanted:  # so that the disk works on all of them at once
             shard.expect(rows)
