@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import kernweave
 from kernweave.support.difference import relative_error
 from tests.helpers.nets import Net
 
@@ -49,6 +50,22 @@ def test_a_kept_layer_adds_no_error_and_a_tolerance_sets_the_status(command):
     assert part["outputs"][0]["error"] < whole["outputs"][0]["error"]
     text = command("verify m.onnx -i x.npy --precision int4 --tolerance 0.01", status=3)
     assert "2 of 2 layers in int4" in text and "beyond the tolerance" in text
+
+
+@pytest.mark.slow
+def test_samples_guide_compile_and_verify_alike(command, weights, rng):
+    x = rng.standard_normal((400, 4), np.float32) @ rng.standard_normal((4, 96), np.float32)
+    np.save("x.npy", x[:9])
+    np.save("s.npy", x[None, 9:])
+    command("compile m.onnx -o m.kw --precision int4 --input s.npy")
+    (found,) = kernweave.load("m.kw")(x=x[:9]).values()
+    blind, guided = (
+        command(f"verify m.onnx -i x.npy --precision int4 --json {more}")["outputs"][0]["error"]
+        for more in ("", "--samples s.npy")
+    )
+    error = relative_error(found, np.maximum(x[:9] @ weights[0], 0) @ weights[1])
+    assert error == pytest.approx(guided, rel=0.01) and guided < 0.8 * blind
+    assert "precision is f16" in command("compile m.onnx -o m.kw --precision f16 -i s.npy", 1)
 
 
 def test_an_artifact_is_smaller_and_gives_what_run_gives(command):

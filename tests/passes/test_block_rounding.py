@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import kernweave
 from kernweave.driver.cache import options_key
@@ -220,12 +221,19 @@ def test_made_up_tokens_lower_a_language_model_s_error(name, most, gain, folder,
     assert sum(len(x.inputs) == 3 for x in products) == 3  # the experts
 
 
-def test_a_decoder_takes_samples(folder):
-    samples, tokens = [np.arange(300) % 200, [5, 6]], [9, 150, 33, 7]
+def test_a_decoder_takes_samples(folder, cli, cache_dir):
+    tokenizer = Tokenizer(models.WordLevel({str(n): n for n in range(200)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+    samples, tokens = [np.arange(300) % 200], [9, 150, 33, 7]
+    (folder / "text").write_text(" ".join(map(str, samples[0])))
     decoder = kernweave.Decoder(folder, precision="int4", samples=samples)
     found, graph = decoder.start().feed(tokens, logits=4), step_graph(folder)
     assert relative_error(found, logits_of(graph, tokens)) < 0.15
     assert relative_error(found, logits_of(narrowed(graph, "int4"), tokens)) > 0.005
+    cli(f"generate {folder} --prompt 5 --max-tokens 1 --precision int4 --samples text")
+    assert len([*cache_dir.glob("*.kw")]) == 1  # The text has the same tokens, and so the same key.
     for bad, message in [([], "list of texts"), ([[1], [200]], "sample 2.*200"), ([3], "sample 1")]:
         with pytest.raises(KernweaveError, match=message):
             kernweave.Decoder(folder, precision="int4", samples=bad)
