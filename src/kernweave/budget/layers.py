@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from kernweave.ir.graph import Graph, Node
 from kernweave.machine.target import Target
 from kernweave.passes.pipeline import STRUCTURE
-from kernweave.passes.precision.narrowing import Narrower, can_be_kept, check_kept_layers, is_layer
+from kernweave.passes.precision.layer_kinds import can_be_kept, check_kept_layers, is_layer
+from kernweave.passes.precision.narrowing import Narrower
 from kernweave.passes.precision.request import BITS, FULL, Precision, names_of
 from kernweave.plan.segments import Segments, every_node
 

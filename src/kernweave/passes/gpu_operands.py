@@ -19,7 +19,7 @@ from kernweave.passes.precision.halves import (
     halved_operands,
     multiplied_operands,
 )
-from kernweave.passes.precision.narrowing import check_kept_layers
+from kernweave.passes.precision.layer_kinds import check_kept_layers
 from kernweave.passes.precision.request import Precision
 from kernweave.support.errors import UnsupportedError
 

@@ -12,7 +12,7 @@ from kernweave.machine.target import Target
 from kernweave.passes.choices import Choose, by_default
 from kernweave.passes.loops.pipeline import optimise_loops
 from kernweave.passes.pipeline import optimise
-from kernweave.passes.precision.narrowing import can_be_kept, check_kept_layers, is_layer
+from kernweave.passes.precision.layer_kinds import can_be_kept, check_kept_layers, is_layer
 from kernweave.passes.precision.request import MIXED, Precision, names_of
 from kernweave.passes.sensitivity import OutputUses, uses_across_segments
 from kernweave.plan.program import Planned, Program, SegmentedProgram, is_scripted

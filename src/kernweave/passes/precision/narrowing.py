@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from kernweave.contract.symbolic import estimate
-from kernweave.ir.builder import FEWEST_WEIGHTS, Builder, rewrite
+from kernweave.ir.builder import Builder, rewrite
 from kernweave.ir.dtypes import (
     BFLOAT16,
     INT8,
@@ -21,13 +21,10 @@ from kernweave.ir.dtypes import (
     UINT8,
     bits_of,
 )
-from kernweave.ir.formats.blocks import BlockWeight
 from kernweave.ir.formats.quantised import dequantise, pad_axis, repeated
-from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors
+from kernweave.ir.graph import FLOAT32, Graph, Node
 from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops.formats import HADAMARD_BLOCK
-from kernweave.ir.ops.windows import has_narrow_groups
-from kernweave.ir.registry import op_of
 from kernweave.machine.target import Target
 from kernweave.passes.precision.block_layers import block_layer
 from kernweave.passes.precision.block_rows import has_blocks
@@ -55,6 +52,15 @@ from kernweave.passes.precision.integer_products import (
     one_for_each_sum,
     summed_axes,
 )
+from kernweave.passes.precision.layer_kinds import (
+    bits_stored,
+    can_be_kept,
+    check_kept_layers,
+    deciding_layers,
+    is_early_on_images,
+    is_layer,
+    layers_to_plan,
+)
 from kernweave.passes.precision.nibble_products import nibble_product
 from kernweave.passes.precision.own_blocks import own_block_layer
 from kernweave.passes.precision.request import BITS, CALIBRATED, FULL, Precision
@@ -66,31 +72,10 @@ from kernweave.passes.precision.short_integers import (
     int16_weights,
 )
 from kernweave.passes.precision.weight_rows import weights_of
-from kernweave.support.errors import ModelError
 
-_FIRST_CHANNELS = 64  # an image network's first layers are small, and sensitive to short formats
-_FEWEST_OUTPUTS = 32
 _DEEPEST_SUM = 2**31 // 255**2  # no int32 sum of so many 8-bit products can overflow
 _LARGEST_WEIGHT = 1e36  # beyond it, sums of a few could overflow
 _GROUP_MULTIPLE, _LONGEST_GROUP = 4, 256  # rows under one header; the product loop sets the first
-
-
-def is_layer(node: Node) -> bool:
-    """Tells whether the node applies float weights that could be stored narrow."""
-    applies_weights = op_of(node).is_product or node.op == "gather"
-    if node.static or node.dtype != FLOAT32 or not applies_weights:
-        return False
-    weights = node.inputs[node.op != "gather"]
-    if not weights.static or estimate(weights.size) < FEWEST_WEIGHTS:
-        return False
-    if node.op == "gather":
-        return weights.rank == len(node.inputs) == 2 and node.attrs["axis"] == 0
-    return node.op != "conv" or not has_narrow_groups(weights.shape[1], node.attrs["groups"])
-
-
-def can_be_kept(node: Node) -> bool:
-    """Tells whether `keep_float` may name the node. Attention may still be two plain matmuls."""
-    return is_layer(node) or (node.op in ("attention", "matmul") and not node.static)
 
 
 def _rows_per_tap(node: Node) -> int | None:
@@ -161,49 +146,6 @@ def _gathered(b: Builder, node: Node, coded: Coded) -> Node:
     return dequantise(b, rows(coded.codes), scale, coded.zero and spread(coded.zero))
 
 
-def _stored_bits(b: Builder, weights: Node) -> int:
-    stored = as_coded(b, weights)
-    return bits_of(stored.codes.dtype) if stored else BITS["f32"]
-
-
-def _is_early_on_images(node: Node) -> bool:
-    x = node.inputs[0]
-    on_images = node.op == "conv" or (node.op != "gather" and x.rank > 3)
-    return on_images and estimate(x.shape[-1]) <= _FIRST_CHANNELS
-
-
-def _deciding_layers(graph: Graph, precision: Precision) -> set[Node]:
-    """Returns the small layers that steer a language model, and so are not rounded.
-
-    A router or an indexer would pick other experts or blocks. A layer with few outputs is a gate,
-    whose error scales a whole head or stream.
-    """
-    choosers = (x for x in graph.nodes if x.op in ("routed_matmul", "causal_attention"))
-    choices = [x for node in choosers for x in node.inputs if x.op == "top_k"]
-    products = graph.nodes if graph.first_step and precision.name in CALIBRATED else ()
-    gates = (x for x in products if x.op == "matmul" and estimate(x.shape[-1]) < _FEWEST_OUTPUTS)
-    return {*ancestors(choices, is_layer), *gates}
-
-
-def _layers_to_plan(graph: Graph, precision: Precision) -> list[Node]:
-    """Returns the layers that `int4` or `int8` rounds, unless each is simply rounded by itself."""
-    name, b, deciding = precision.name, Builder(), _deciding_layers(graph, precision)
-    if name != "int4" and not (name == "int8" and (graph.first_step or precision.samples)):
-        return []
-    # A file with short blocks already has its widths chosen, so none is rounded a second time.
-    stored = (x.attrs.get("data") for x in graph.nodes)
-    block_bits = min((x.format.bits for x in stored if isinstance(x, BlockWeight)), default=8)
-
-    def is_wider(weights: Node) -> bool:
-        if has_blocks(weights):
-            return block_bits == 8 > BITS[name]
-        return _stored_bits(b, b.adopt(weights)) > BITS[name]
-
-    layers = (x for x in graph.nodes if is_layer(x) and precision.format_for(x) == name)
-    free = (x for x in layers if x not in deciding and not _is_early_on_images(x))
-    return [x for x in free if is_wider(weights_of(x))]
-
-
 class Narrower:
     """Rewrites single layers for one target and one precision.
 
@@ -214,7 +156,7 @@ class Narrower:
     def __init__(self, target: Target, precision: Precision, graph: Graph | None = None) -> None:
         self._target, self._precision = target, precision
         self._plans: dict[int, WeightPlan] = {}
-        if graph and (layers := _layers_to_plan(graph, precision)):
+        if graph and (layers := layers_to_plan(graph, precision)):
             plans = plan_rounding(graph, layers, precision)
             self._plans = {layer.serial: plan for layer, plan in plans.items()}
 
@@ -304,7 +246,8 @@ class Narrower:
             return own_block_layer(b, node, plan, self._target)
         if has_blocks(weights):
             return None
-        name, stored_bits = "int8" if plan and plan.bits == 8 else name, _stored_bits(b, weights)
+        name = "int8" if plan and plan.bits == 8 else name
+        stored_bits = bits_stored(b, weights)
         is_wide_product = node.op != "gather" and stored_bits >= BITS[name]
         if is_wide_product and self._pairs_up(node) and (paired := in_bfloat16_pairs(b, node)):
             return paired
@@ -315,7 +258,7 @@ class Narrower:
         if node.op == "gather":
             coded = round_weights(b, b.swap_last(x), name)
             return _gathered(b, node, coded.mapped(b.swap_last)) if coded else None
-        if _is_early_on_images(node) and BITS[name] < 16:
+        if is_early_on_images(node) and BITS[name] < 16:
             return self._in_int16(b, node) if name in CALIBRATED else None
         in_blocks = (_rows_per_tap(node) or 0) % HADAMARD_BLOCK == 0 and node.op != "routed_matmul"
         if name in CALIBRATED and in_blocks and estimate(w.shape[-2]) <= _DEEPEST_SUM:
@@ -352,19 +295,10 @@ class Narrower:
         return self._quantised_pair(b, node, coded) or _float_product(b, node, coded)
 
 
-def check_kept_layers(layers: list[Node], precision: Precision) -> None:
-    """Refuses a `keep_float` pattern that matches no layer, since it is probably a mistake."""
-    used = {pattern for node in layers for pattern in precision.patterns_for(node)}
-    if unused := [pattern for pattern in precision.keep_float if pattern not in used]:
-        raise ModelError(
-            f"no layer with weights is named {unused[0]!r}; `verify --precision` lists them"
-        )
-
-
 def narrow_layers(graph: Graph, target: Target, precision: Precision) -> Graph:
     check_kept_layers([node for node in graph.nodes if can_be_kept(node)], precision)
     narrower, as_stored = Narrower(target, precision, graph), Narrower(target, FULL)
-    deciding = _deciding_layers(graph, precision)
+    deciding = deciding_layers(graph, precision)
 
     def rule(b: Builder, node: Node, new: dict[Node, Node]) -> Node | None:
         chosen = as_stored if node in deciding else narrower
