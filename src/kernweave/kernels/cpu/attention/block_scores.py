@@ -11,14 +11,21 @@ import math
 
 from kernweave.contract.symbolic import Dim, ceil_div, estimate, product, unravel
 from kernweave.fusion.groups import Group
-from kernweave.kernels.cpu.attention.cached_rows import Pages, Run, listed_rows, repeat_last
-from kernweave.kernels.cpu.attention.key_scores import KeyScores
+from kernweave.kernels.cpu.attention.cached_rows import (
+    Ahead,
+    Listed,
+    Pages,
+    Run,
+    repeat_last,
+    start_of,
+)
+from kernweave.kernels.cpu.attention.key_scores import KeyScores, Stretch
 from kernweave.kernels.cpu.attention.schedule import cached_schedule
 from kernweave.kernels.cpu.denormals import flush_denormals
 from kernweave.kernels.cpu.row_products import first_lanes
 from kernweave.kernels.cpu.schedule import task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
-from kernweave.loopir.function import F32, I64, Value
+from kernweave.loopir.function import F32, Value
 
 _PASSES = 8  # of the scorer, for which a unit loads its queries once
 
@@ -26,12 +33,12 @@ _PASSES = 8  # of the scorer, for which a unit loads its queries once
 class _Generator:
     def __init__(self, group: Group, context: Context) -> None:
         assert group.anchor is not None
-        self.e, (q, k, *where) = Emitter(group, context), group.anchor.inputs
+        self.e, (q, self.k, *where) = Emitter(group, context), group.anchor.inputs
         (self.tokens, self.keys), self.ratio = group.domain, group.anchor.attrs["ratio"]
         self.heads, self.features = estimate(q.shape[1]), estimate(q.shape[2])
-        self.plan = cached_schedule(context.knobs, self.heads, shares_keys=True)
-        self.pages = Pages(self.e, k, where, group.anchor.attrs["longest"])
-        self.scorer = KeyScores(self.e, q, k, self.heads, self.plan, keeps_order=False)
+        self.plan = cached_schedule(context.knobs, self.heads, self.features, shares_keys=True)
+        self.pages = Pages(self.e, self.k, where, group.anchor.attrs["longest"])
+        self.scorer = KeyScores(self.e, q, self.k, self.heads, self.plan, keeps_order=False)
 
     def generate(self) -> Kernel:
         e, indices, plan = self.e, self.e.indices, self.plan
@@ -48,8 +55,8 @@ class _Generator:
     def _score_run(self, run: Run, first: Value) -> None:
         """Scores a unit's keys, from `first` on. Each pass prefetches the next one's."""
         e, f, most = self.e, self.e.f, self.plan.keys
-        listed = (_PASSES + 1) * most
-        offsets, whole = e.scratch(8 * listed), (run.position + run.count) / self.ratio
+        listed = (_PASSES + 2) * most
+        offsets, whole = e.scratch(8 * (listed + most)), (run.position + run.count) / self.ratio
         with f.when(first < whole):
             count = f.min(whole - first, listed)
             self.pages.list_offsets(run.sequence, first, first + count, offsets, self.ratio)
@@ -58,11 +65,10 @@ class _Generator:
         end = f.min(first + _PASSES * most, e.indices.value(self.keys))
         with f.loop(first, end, most) as start:
             with f.when(start < whole):
-                keys, later = (
-                    listed_rows(self.scorer.keys.start(0), offsets.at(start - first + n, I64))
-                    for n in (0, most)
-                )
-                self.scorer.compute(keys, f.min(whole - start, most), run.count * self.heads, later)
+                keys = Listed(start_of(e, self.k, 0), offsets).skipping(start - first)
+                count = f.min(whole - start, most)
+                stretch = Stretch(count, run.count * self.heads, seen=count)
+                self.scorer.compute(keys, stretch, Ahead.of(keys.skipping(most), count))
             with f.loop(0, run.count) as token:
                 self._sum_heads(run, token, start)
 

@@ -2,21 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
 
 from kernweave.contract.symbolic import Dim, Shape, minimum, ravel
 from kernweave.ir.dtypes import INT8
-from kernweave.ir.graph import Node
-from kernweave.ir.ops.caches import BLOCK, GROUP, offset_limit, row_bytes, scales_start
+from kernweave.ir.graph import DType, Node
+from kernweave.ir.ops.caches import BLOCK, GROUP, offset_limit, row_bytes, row_width, scales_start
 from kernweave.kernels import elementwise
 from kernweave.kernels.cpu.schedule import CACHE_LINE
 from kernweave.kernels.emitter import Emitter
-from kernweave.loopir.function import F32, U8, Operand, Value
+from kernweave.loopir.function import F32, I64, U8, U64, Operand, Value
+from kernweave.loopir.indices import Indices
+from kernweave.machine.target import Target
 
-# Gives the address of a row of the cache from its number in a stretch of keys.
-RowAddress = Callable[[Value], Value]
+_STREAMS = 4  # Memory delivers several short streams much faster than one.
+_LISTED = 4  # offsets that are written at once, so a list needs room for a few more
+
+
+class Listed(NamedTuple):
+    """Rows of a cache, by their offsets from `start`. It is safe to look a little past the end."""
+
+    start: Value
+    offsets: Value
+
+    def row(self, number: Value) -> Value:
+        return self.start.at(self.offsets.word(number), U8)
+
+    def skipping(self, count: Operand) -> Listed:
+        return Listed(self.start, self.offsets.at(count, I64))
+
+
+class Ahead(NamedTuple):
+    """Some listed rows to prefetch. They are cut into `_STREAMS` runs, which take turns."""
+
+    start: Value
+    offsets: Value
+    run: Value  # rows
+
+    @staticmethod
+    def of(rows: Listed, count: Value) -> Ahead:
+        return Ahead(*rows, rows.start.function.opaque((count + (_STREAMS - 1)) / _STREAMS))
+
+    def row(self, turn: Value) -> Value:
+        stream, place = (x.to(I64) for x in (turn % _STREAMS, turn / _STREAMS))
+        return Listed(self.start, self.offsets).row(stream * self.run + place)
 
 
 def checked_entry(e: Emitter, table: Node, index: Shape, limit: Dim) -> Value:
@@ -25,44 +59,64 @@ def checked_entry(e: Emitter, table: Node, index: Shape, limit: Dim) -> Value:
     return e.indices.value(e.checked_places(e.group.anchor, [table], index, (limit,))[1][0])
 
 
-@dataclass(frozen=True)
-class CachedRows:
-    """A cache whose rows hold `features` numbers, in any of a cache's dtypes."""
+def start_of(e: Emitter, cache: Node, *index: Dim) -> Value:
+    """Returns the address that offsets count from, for the row of a block that has this index.
 
-    e: Emitter
-    node: Node
+    The index leaves out the cache's first axis and its last.
+    """
+    rows = e.indices.value(ravel(index, cache.shape[1:-1]))
+    return e.argument(cache).at(rows * row_bytes(cache), U8)
+
+
+class RowFormat(NamedTuple):
+    dtype: DType
     features: int
 
-    def start(self, *index: Dim) -> Value:
-        """Returns the address that offsets count from, for the row of a block that has this index.
 
-        The index leaves out the first axis and the last.
-        """
-        rows = self.e.indices.value(ravel(index, self.node.shape[1:-1]))
-        return self.e.argument(self.node).at(rows * row_bytes(self.node), U8)
+@dataclass(frozen=True)
+class CachedRows:
+    """Reads the rows of a cache, whatever its dtype."""
+
+    indices: Indices
+    target: Target
+    format: RowFormat
+
+    @staticmethod
+    def of(e: Emitter, cache: Node, features: int) -> CachedRows:
+        return CachedRows(e.indices, e.target, RowFormat(cache.dtype, features))
 
     def place(self, row: Value, vector: Value) -> Value:
-        return row.at(vector * self.e.indices.lanes, elementwise.memory_type(self.node.dtype))
+        return row.at(vector * self.indices.lanes, elementwise.memory_type(self.format.dtype))
 
     def scale_at(self, row: Value, vector: Value) -> Value:
         """Returns the address of the scale that one vector of an int8 row has."""
-        group = vector >> (GROUP // self.e.indices.lanes).bit_length() - 1
-        return row.at(scales_start(self.features), U8).at(group)
+        group = vector >> (GROUP // self.indices.lanes).bit_length() - 1
+        return row.at(scales_start(self.format.features), U8).at(group)
 
     def vector(self, row: Value, number: Value) -> Value:
-        """Loads one vector of a row. Lanes that are masked off are 0."""
-        e, dtype = self.e, self.node.dtype
-        type = elementwise.memory_type(dtype).of(e.indices.lanes)
-        raw = e.f.load(self.place(row, number), type, e.indices.mask)
+        """Loads one vector of a row as float32. Lanes that are masked off are 0."""
+        f, dtype = self.indices.f, self.format.dtype
+        type = elementwise.memory_type(dtype).of(self.indices.lanes)
+        raw = f.load(self.place(row, number), type, self.indices.mask)
         if dtype == INT8:
-            return raw.to(F32) * e.f.load(self.scale_at(row, number), F32)
-        return elementwise.from_memory(raw, dtype, e.target)
+            return raw.to(F32) * f.load(self.scale_at(row, number), F32)
+        return elementwise.from_memory(raw, dtype, self.target)
 
-    def prefetch(self, row: Value, piece: Operand = 0, pieces: int = 1) -> None:
-        """Starts to fetch a row, or one of some equal pieces of it."""
-        size = -(-row_bytes(self.node) // pieces)
-        for line in range(0, size, CACHE_LINE):
-            self.e.f.prefetch(row.at(piece * size + line, U8), level=2)
+    def prefetch(self, ahead: Ahead, turn: Value, rows: int, turns: int) -> None:
+        """Emits one turn's prefetches, for a loop that fetches so many rows in so many turns.
+
+        A burst of prefetches would stall the processor, which can wait for only a few lines.
+        """
+        dtype, features = self.format
+        lines = -(-row_width(features, dtype) * dtype.itemsize // CACHE_LINE)
+        rate = Fraction(rows * lines, turns)
+        first = turn.to(U64) * rate.numerator / rate.denominator
+        # Lines are taken in runs that cannot cross the end of a row.
+        run = math.gcd(rate.numerator, lines) if rate.denominator == 1 else 1
+        for line in (first + n for n in range(0, math.ceil(rate), run)):
+            place = ahead.row(line / lines).at((line % lines).to(I64) * CACHE_LINE, U8)
+            for n in range(run):
+                self.indices.f.prefetch(place.at(n * CACHE_LINE, U8), level=2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,20 +169,21 @@ class Pages:
         self, sequence: Value, first: Value, end: Value, offsets: Value, ratio: int = 1
     ) -> None:
         """Lists the offsets of one or more rows, each of which stands for `ratio` positions."""
-        f = self._e.f
+        f, lanes, size = self._e.f, _LISTED, row_bytes(self._cache)
         blocks = ((first + 1) * ratio - 1) / BLOCK, (end * ratio - 1) / BLOCK + 1
         with f.loop(*blocks) as number:
             block, top = self._block(sequence, number), number * BLOCK / ratio
-            with f.loop(f.max(first, top), f.min(end, (number + 1) * BLOCK / ratio)) as row:
-                offsets.set_word(row - first, block + (row - top) * row_bytes(self._cache))
+            start, stop = f.max(first, top), f.min(end, (number + 1) * BLOCK / ratio)
+            start = f.opaque(start)
+            rows = f.variable(f.lane_numbers(lanes) * size + (block + (start - top) * size))
+            with f.loop(f.opaque(start - first), stop - first, lanes) as place:
+                f.store(offsets.at(place, I64), rows.get())
+                rows.set(rows.get() + lanes * size)
 
 
 def repeat_last(offsets: Value, count: Value, length: Value) -> None:
     """Pads a list of offsets to a length, so that it is safe to read ahead in it."""
-    last = offsets.word(count - 1)
-    with offsets.function.loop(count, length) as number:
-        offsets.set_word(number, last)
-
-
-def listed_rows(start: Value, offsets: Value) -> RowAddress:
-    return lambda number: start.at(offsets.word(number), U8)
+    f = offsets.function
+    last = f.value(offsets.word(count - 1), I64.of(_LISTED))
+    with f.loop(count, length, _LISTED) as number:
+        f.store(offsets.at(number, I64), last)

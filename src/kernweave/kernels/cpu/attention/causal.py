@@ -30,8 +30,15 @@ from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, minimum,
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
 from kernweave.ir.ops.cached_attention import extra_operands, most_keys
-from kernweave.kernels.cpu.attention.cached_rows import Pages, Run, listed_rows, repeat_last
-from kernweave.kernels.cpu.attention.key_scores import KeyScores
+from kernweave.kernels.cpu.attention.cached_rows import (
+    Ahead,
+    Listed,
+    Pages,
+    Run,
+    repeat_last,
+    start_of,
+)
+from kernweave.kernels.cpu.attention.key_scores import KeyScores, Stretch
 from kernweave.kernels.cpu.attention.schedule import cached_schedule, splits_keys
 from kernweave.kernels.cpu.attention.softmax_records import LOG2_E, Records
 from kernweave.kernels.cpu.attention.value_sums import ValueSums
@@ -44,6 +51,7 @@ from kernweave.loopir.function import F32, I64, Value
 from kernweave.loopir.math import exp2_of_negative, softmax_shift, tanh
 
 _FETCH_WORK = 32  # multiply-adds that take as long as fetching one cached number
+_TOGETHER = 4  # vectors whose exponentials are interleaved, to hide their latency
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,23 +75,25 @@ class _Generator:
         self.e = e = Emitter(group, context)
         self.f, self.indices, self.lanes = e.f, e.indices, e.indices.lanes
         self.vector, self.attrs = F32.of(self.lanes), group.anchor.attrs
-        (self.q, self.k, v), where = group.anchor.inputs[:3], group.anchor.inputs[3:6]
+        (self.q, self.k, self.v), where = group.anchor.inputs[:3], group.anchor.inputs[3:6]
         self.sinks, self.chosen = extra_operands(group.anchor)
         self.window, self.cap = self.attrs.get("window"), self.attrs.get("cap")
         self.tokens, self.sequences = self.q.shape[0], where[0].shape[0]
         self.heads = estimate(self.q.shape[1] // self.k.shape[1])  # that share a KV head
         self.features = estimate(self.q.shape[2])
-        self.plan = plan = cached_schedule(context.knobs, self.heads, shares_keys=not self.chosen)
+        self.plan = plan = cached_schedule(
+            context.knobs, self.heads, self.features, shares_keys=not self.chosen
+        )
         self.pages = Pages(e, self.k, where, self.attrs["longest"])
         self.scorer = KeyScores(e, self.q, self.k, self.heads, plan, keeps_order=True)
         self.records = Records(e, self.features)
-        self.sums = ValueSums(e, v, self.scorer, self.records.pitch)
+        self.sums = ValueSums(e, self.v, self.scorer, self.records.pitch)
         self.running = e.scratch(self.scorer.most_rows * self.records.pitch * 4)
 
         self.most_keys = spanned = most_keys(group.anchor)
         if self.window:  # A run sees more than one window, which may begin anywhere in a stretch.
             spanned = minimum(self.attrs["longest"], self.window + plan.tokens + plan.keys)
-        self.offsets = e.scratch(8 * (spanned + plan.keys + self.lanes))
+        self.offsets = e.scratch(8 * (spanned + plan.keys + 4 * self.lanes))
         self.batches = ceil_div(self.tokens, plan.tokens)
         splits = splits_keys(self.batches * self.k.shape[1], product(self.q.shape[:2]))
         self.parts = 1 + splits * (ceil_div(spanned, plan.keys) - 1)
@@ -101,7 +111,9 @@ class _Generator:
         flush_denormals(e)
         with indices.share(product(extents), e.task, tasks) as number:
             head, batch, part = unravel(number, extents)
-            with self.pages.runs(indices.value(batch * self.plan.tokens), self.plan.tokens) as run:
+            # Later tokens see more keys. They go first, so that the threads end together.
+            first = indices.value((self.batches - 1 - batch) * self.plan.tokens)
+            with self.pages.runs(first, self.plan.tokens) as run:
                 self._attend(self._start_unit(run, head, part), part)
         return e.finish("causal_attention", tasks, 2 * work)
 
@@ -167,7 +179,7 @@ class _Generator:
         end = f.select(indices.value(self.parts) > 1, f.min(stretch + length, last), last)
         with f.when(start < end):
             # The next stretch is listed too, for prefetching. This thread is likely to take it.
-            room, old = end - start + length + self.lanes, f.max(first - start, 0)
+            room, old = end - start + length + 2 * self.lanes, f.max(first - start, 0)
             self._list_keys(run, start + old, f.min(start + room, last), offsets.at(old, I64))
             repeat_last(offsets, f.min(room, last - start), room)
             with f.loop(0, old) as number:  # Keys before the window may be gone from the cache.
@@ -179,17 +191,18 @@ class _Generator:
     def _attend_to_stretch(self, unit: _Unit, start: Value, end: Value) -> None:
         """Makes each row's record of one stretch, in `sums`."""
         f, count, offsets = self.f, end - start, self.offsets.at(start - unit.start, I64)
-        keys, values = (x.start(unit.head, 0) for x in (self.scorer.keys, self.sums.values))
-        value_rows = listed_rows(values, offsets)
-        self.scorer.compute(listed_rows(keys, offsets), count, unit.rows, prefetched=value_rows)
+        keys, values = (
+            Listed(start_of(self.e, x, unit.head, 0), offsets) for x in (self.k, self.v)
+        )
+        stretch = Stretch(count, unit.rows, unit.seen - start)
+        self.scorer.compute(keys, stretch, Ahead.of(values, count))
         with f.loop(0, unit.run.count) as token:
             with f.loop(token * self.heads, (token + 1) * self.heads) as row:
                 self._cap_and_hide_old(row, count, unit.seen + token - start)
                 self._hide_later(row, count, f.min(unit.seen + token - start, count))
         with f.loop(0, unit.rows) as row:
             self._make_weights(row, count)
-        next_keys = listed_rows(keys, offsets.at(count, I64))
-        self.sums.compute(value_rows, count, unit.rows, prefetched=next_keys)
+        self.sums.compute(values, stretch, Ahead.of(keys.skipping(count), count))
 
     def _cap_and_hide_old(self, row: Value, count: Value, seen: Value) -> None:
         """Applies the soft cap to a row's scores, and sets those before its window to -inf."""
@@ -221,11 +234,20 @@ class _Generator:
         f, vector, record = self.f, self.vector, self.sums.at(row, 0)
         shift = softmax_shift(f.value(f.load(self.records.peak_at(record), F32), vector))
         total = f.variable(0.0, vector)
-        with f.loop(0, count, self.lanes) as key:
-            place = self.scorer.at(row, key)
-            weight = exp2_of_negative(f.load(place, vector) - shift, self.e.target)
-            f.store(place, weight)
-            total.set(total.get() + weight)
+        together = _TOGETHER * self.lanes
+        for start, end, vectors in [
+            (0, count & -together, _TOGETHER),
+            (count & -together, count, 1),
+        ]:
+            with f.loop(start, end, vectors * self.lanes) as key:
+                places = [self.scorer.at(row, key + n * self.lanes) for n in range(vectors)]
+                weights = [
+                    exp2_of_negative(f.load(places[n], vector) - shift, self.e.target)
+                    for n in f.interleaved(vectors)
+                ]
+                for place, weight in zip(places, weights, strict=True):
+                    f.store(place, weight)
+                    total.set(total.get() + weight)
         f.store(self.records.total_at(record), f.across(total.get(), Value.__add__))
 
 

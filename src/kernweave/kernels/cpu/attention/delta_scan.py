@@ -52,10 +52,11 @@ class _Strip:
         """Loads the state of the token's sequence, unless the strip already holds that."""
         e, f, count = self.e, self.f, self.offsets.shape[0]
         sequence = checked_entry(e, self.sequences, (token,), count)
-        cached, item = CachedRows(e, self.states, self.width), self.indices.bind(sequence, count)
+        cached, item = CachedRows.of(e, self.states, self.width), self.indices.bind(sequence, count)
         with f.when(sequence.ne(self.sequence.get())):
             self.sequence.set(sequence)
-            for row, address in read_rows(cached, self.offsets, item, (self.head,), self.depth):
+            rows = read_rows(e, self.states, self.offsets, item, (self.head,), self.depth)
+            for row, address in rows:
                 for n, _ in self._columns():
                     number = self.indices.value(self.number * self.vectors + n)
                     initial = 0.0 if address is None else cached.vector(address, number)

@@ -8,13 +8,16 @@ features and then to sum it across the lanes, but that adds in another order.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import astuple
+from typing import NamedTuple
 
 from kernweave.contract.symbolic import Dim, estimate
-from kernweave.ir.graph import Node
-from kernweave.kernels.cpu.attention.cached_rows import CachedRows, RowAddress
+from kernweave.ir.graph import FLOAT32, Node
+from kernweave.kernels.cpu.attention.cached_rows import Ahead, CachedRows, Listed, RowFormat
+from kernweave.kernels.cpu.attention.low_tile import MOST_ROWS, LowTile, most_vectors
 from kernweave.kernels.cpu.attention.schedule import CachedSchedule
 from kernweave.kernels.cpu.even_splits import each_case, even_sizes
-from kernweave.kernels.cpu.register_tile import TileCall, run_tiles
+from kernweave.kernels.cpu.register_tile import Tile, TileCall, run_tile
 from kernweave.kernels.cpu.row_products import either_way
 from kernweave.kernels.cpu.schedule import tile_shapes
 from kernweave.kernels.emitter import Emitter
@@ -43,6 +46,14 @@ def _four_sums(f: Function, vectors: list[Value]) -> Value:
     return sums
 
 
+class Stretch(NamedTuple):
+    """The sizes of one product of queries and keys."""
+
+    count: Value  # of keys
+    rows: Value
+    seen: Value  # the keys that matter to the first token; one more does to each later token
+
+
 class KeyScores:
     """Holds some queries in scratch, and scores blocks of keys against them.
 
@@ -58,7 +69,7 @@ class KeyScores:
         self._e, self._q, self.heads, self.block = e, q, heads, block
         self.most_rows, self._lanes = heads * tokens, e.indices.lanes
         self.features, self.pitch = estimate(q.shape[-1]), block + self._lanes
-        self.keys = CachedRows(e, k, self.features)
+        self._keys = CachedRows.of(e, k, self.features)
         self.padded = -(-self.features // self._lanes) * self._lanes
         self._queries = e.scratch(self.most_rows * self.padded * 4)
         self._scores = e.scratch(self.most_rows * self.pitch * 4)
@@ -84,116 +95,99 @@ class KeyScores:
             return either_way(self.heads < _MANY_ROWS)
         return either_way(rows < _MANY_ROWS)
 
-    def few_heights(self, highest: int) -> list[int]:
-        """Returns the heights that occur when few rows are taken `highest` at a time."""
-        totals = range(self.heads, min(self.most_rows + 1, _MANY_ROWS), self.heads)
-        return [highest, *(total % highest for total in totals)]
+    def heights(self, most: int, is_few: bool) -> list[int]:
+        """Returns the heights of the tiles that cover the rows. Only a last tile is ever lower."""
+        highest = max(even_sizes(self.heads, most)) if is_few else most
+        end = min(self.most_rows + 1, _MANY_ROWS) if is_few else self.most_rows + 1
+        return [highest, *(total % highest for total in range(self.heads, end, self.heads))]
 
-    def compute(self, keys: RowAddress, count: Value, rows: Value, prefetched: RowAddress) -> None:
-        """Scores `count` keys, and a few more if those fill a vector.
+    def needed(self, stretch: Stretch, end: Value) -> Value:
+        """Returns how many of the keys matter to any of the rows before `end`."""
+        f = self._e.f
+        return f.max(f.min(stretch.seen + (end - 1) / self.heads, stretch.count), 0)
 
-        With few rows, as many other rows of a cache like the keys' are fetched meanwhile.
+    def compute(self, keys: Listed, stretch: Stretch, prefetched: Ahead) -> None:
+        """Computes at least the scores that matter.
+
+        As many other rows as there are keys, of a cache like theirs, are fetched meanwhile.
         """
-        for is_few in self.few_or_many(rows):
-            if is_few and self._always_transposes:
-                self._transposing_each(keys, count, rows, prefetched)
-            elif is_few:
-                self._along_features(keys, count, rows, prefetched)
+        for is_few in self.few_or_many(stretch.rows):
+            if is_few and not self._always_transposes:
+                self._along_features(keys, stretch.count, stretch.rows, prefetched)
             else:
-                self._along_keys(keys, count, rows)
+                self._along_keys(keys, stretch, prefetched, is_few)
 
-    def _along_features(
-        self, keys: RowAddress, count: Value, rows: Value, prefetched: RowAddress
-    ) -> None:
+    def _along_features(self, keys: Listed, count: Value, rows: Value, prefetched: Ahead) -> None:
         """Scores with the features along the lanes, a few rows by `_KEYS` keys at a time."""
-        f, registers = self._e.f, self._e.target.registers
-        highest = max(even_sizes(self.heads, (registers - 1) // (_KEYS + 1)))
-        with f.loop(0, count, _KEYS) as key:
-            for n in range(_KEYS):
-                self.keys.prefetch(prefetched(key + n))
-            with f.loop(0, rows, highest) as top:
-                for height in each_case(f.min(rows - top, highest), self.few_heights(highest)):
-                    self._dot_products(keys, key, top, height)
+        f, most = self._e.f, (self._e.target.registers - 1) // (_KEYS + 1)
+        heights = self.heights(most, is_few=True)
+        with f.loop(0, count, _KEYS) as key, f.loop(0, rows, max(heights)) as top:
+            for height in each_case(f.min(rows - top, max(heights)), heights):
+                self._dot_products(keys, key, top, height, prefetched)
 
-    def _dot_products(self, keys: RowAddress, key: Value, top: Value, height: int) -> None:
+    def _dot_products(
+        self, keys: Listed, key: Value, top: Value, height: int, prefetched: Ahead
+    ) -> None:
         """Scores `_KEYS` keys from `key` on against `height` rows from `top` on."""
-        f, vector = self._e.f, F32.of(self._lanes)
-        addresses = [keys(key + n) for n in range(_KEYS)]
+        f, vector, parts = self._e.f, F32.of(self._lanes), self.padded // self._lanes
+        addresses = [keys.row(key + n) for n in range(_KEYS)]
         sums = [[f.variable(0.0, vector) for _ in addresses] for _ in range(height)]
 
         def step(_: Dim, part: Value, __: int) -> None:
             first = self._queries.at(top * self.padded + part * self._lanes)
             queries = [f.load(first.at(n * self.padded), vector) for n in range(height)]
+            self._keys.prefetch(prefetched, key / _KEYS * parts + part, _KEYS, parts)
             for column, address in enumerate(addresses):
-                features = self.keys.vector(address, part)
+                features = self._keys.vector(address, part)
                 for query, row_sums in zip(queries, sums, strict=True):
                     row_sums[column].set(fma(query, features, row_sums[column].get()))
 
         self._e.indices.sweep(self.features, step)
         for row, row_sums in enumerate(sums):
-            place = self.at(top + row, key)
-            f.store(place, _four_sums(f, [total.get() for total in row_sums]))
-
-    def _transposing_each(
-        self, keys: RowAddress, count: Value, rows: Value, prefetched: RowAddress
-    ) -> None:
-        """Scores few rows with the keys along the lanes, transposing only one tile's at a time."""
-        e, f, lanes, vector = self._e, self._e.f, self._lanes, F32.of(self._lanes)
-        highest = max(even_sizes(self.heads, 6))
-        width = min(4 if highest <= 3 else 2, self.block // lanes)  # vectors of keys
-        staged = e.scratch(self.padded * width * lanes * 4)
-        with f.loop(0, count, width * lanes) as key:
-            with f.loop(key, f.min(key + width * lanes, count), lanes) as first:
-                self._transpose(keys, first, staged.at(first - key), width * lanes, prefetched)
-            with f.loop(0, rows, highest) as top:
-                for height in each_case(f.min(rows - top, highest), self.few_heights(highest)):
-                    sums = [[f.variable(0.0, vector) for _ in range(width)] for _ in range(height)]
-                    with f.loop(0, self.features) as feature:
-                        first = self._queries.at(top * self.padded + feature)
-                        queries = [f.load(first.at(n * self.padded), F32) for n in range(height)]
-                        for n in range(width):
-                            line = f.load(staged.at((feature * width + n) * lanes), vector)
-                            for query, totals in zip(queries, sums, strict=True):
-                                totals[n].set(fma(line, query, totals[n].get()))
-                    for row, totals in enumerate(sums):
-                        for n, total in enumerate(totals):
-                            f.store(self.at(top + row, key + n * lanes), total.get())
+            f.store(self.at(top + row, key), _four_sums(f, [total.get() for total in row_sums]))
 
     def _transpose(
-        self, keys: RowAddress, key: Value, to: Value, pitch: int, prefetched: RowAddress | None
+        self, keys: Listed, key: Value, staged: Value, pitch: int, prefetched: Ahead
     ) -> None:
-        """Writes a vector of keys from `key` on for each feature, with `pitch` words between."""
-        f, lanes = self._e.f, self._lanes
-        addresses = [keys(key + n) for n in range(lanes)]
-        if prefetched:
-            for n in range(lanes):
-                self.keys.prefetch(prefetched(key + n))
+        """Writes a vector of the keys from `key` on for each feature, `pitch` apart."""
+        f, lanes, parts = self._e.f, self._lanes, self.padded // self._lanes
+        turn = f.opaque(key / lanes * parts)
+        addresses = [keys.row(key + n) for n in range(lanes)]
 
         def transpose(_: Dim, part: Value, __: int) -> None:
-            square = transposed(f, [self.keys.vector(row, part) for row in addresses])
+            self._keys.prefetch(prefetched, turn + part, lanes, parts)
+            square = transposed(f, [self._keys.vector(row, part) for row in addresses])
             for n, line in enumerate(square):
-                f.store(to.at((part * lanes + n) * pitch), line)
+                f.store(staged.at((part * lanes + n) * pitch), line)
 
         self._e.indices.sweep(self.features, transpose)
 
-    def _along_keys(self, keys: RowAddress, count: Value, rows: Value) -> None:
-        """Scores with the keys along the lanes, by transposing them for the register tile."""
-        e, f, lanes, pitch = self._e, self._e.f, self._lanes, self.pitch
-        staged, shape = e.scratch(self.padded * pitch * 4), tile_shapes(e.target)[0]
-        with f.loop(0, count, lanes) as key:
-            self._transpose(keys, key, staged.at(key), pitch, None)
-        with f.loop(0, count, shape.vectors * lanes) as key:
+    def _along_keys(self, keys: Listed, stretch: Stretch, prefetched: Ahead, is_few: bool) -> None:
+        """Scores with the keys along the lanes, by transposing one tile's keys at a time."""
+        e, f, lanes, (count, rows, _) = self._e, self._e.f, self._lanes, stretch
+        most_rows, vectors = astuple(tile_shapes(e.target)[0])
+        highest = max(heights := self.heights(MOST_ROWS if is_few else most_rows, is_few))
+        if is_few:
+            vectors = 1 << most_vectors(e.target, highest).bit_length() - 1
+        width = min(vectors * lanes, self.block)
+        pitch = width if is_few else self.pitch  # The register tile has one pitch for B and C.
+        staged, depth = e.scratch(self.padded * pitch * 4), self.features
 
-            def call_at(top: Value) -> TileCall:
-                a, c = self._queries.at(top * self.padded), self.at(top, key)
-                return TileCall(a, staged.at(key), c, self.features, 0)
+        def multiply(a: Value, c: Value, height: int) -> None:
+            if is_few:
+                lines = Listed(staged, f.table(range(0, 4 * pitch * depth, 4 * pitch)))
+                low = LowTile(height, RowFormat(FLOAT32, width), self.padded, self.pitch, False)
+                low.run(e, a, lines, c, (0, depth), prefetched)
+            else:
+                tile = Tile(height, width // lanes, pitch, (self.padded, 1))
+                run_tile(f, e.context, tile, TileCall(a, staged, c, depth, accumulate=0))
 
-            vectors = f.min((count - key + (lanes - 1)) / lanes, shape.vectors)
-            heights = range(shape.rows // 2, shape.rows + 1)
-            widths = range(1, shape.vectors + 1)
-            run_tiles(
-                e.context, (rows, heights), (vectors, widths), pitch, (self.padded, 1), call_at
-            )
+        with f.loop(0, count, width) as key:
+            with f.loop(key, f.min(key + width, count), lanes) as first:
+                self._transpose(keys, first, staged.at(first - key), pitch, prefetched)
+            with f.loop(0, rows, highest) as top, f.when(key < self.needed(stretch, top + highest)):
+                for height in each_case(f.min(rows - top, highest), heights):
+                    multiply(self._queries.at(top * self.padded), self.at(top, key), height)
 
     def at(self, row: Operand, key: Operand) -> Value:
         """Returns the address of one score."""

@@ -43,16 +43,15 @@ class CachedSchedule:
     keys: int  # in one block; a power of 2
 
 
-def cached_schedule(knobs: Knobs, heads: int, shares_keys: bool) -> CachedSchedule:
+def cached_schedule(knobs: Knobs, heads: int, features: int, shares_keys: bool) -> CachedSchedule:
     """Returns the blocks for tokens that have `heads` queries each.
 
     Without `shares_keys`, each token has keys of its own, and so is taken alone.
     """
-    rows = knobs.choose("rows", 96, doublings(24, 384)) if shares_keys else heads
-    return CachedSchedule(
-        max(rows // heads, 1),
-        knobs.choose("keys", 128, doublings(32, 512)),
-    )
+    rows = heads
+    if shares_keys:  # Their queries, scores and sums should stay in the L2 cache.
+        rows = knobs.choose("rows", 192 if features <= 64 else 96, doublings(24, 384))
+    return CachedSchedule(max(rows // heads, 1), knobs.choose("keys", 128, doublings(32, 512)))
 
 
 def splits_keys(units: Dim, rows: Dim) -> Dim:
