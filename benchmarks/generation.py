@@ -50,7 +50,7 @@ def _parse() -> argparse.Namespace:
     add("--depth", type=int, default=0, help="tokens of context before either (default: 0)")
     add("--threads", type=positive, default=2, help="for both engines (default: 2)")
     add("--rounds", type=positive, default=9, help="the most alternating rounds (default: 9)")
-    add("--seconds", type=float, default=12, help="ends a row after 3 rounds (default: 12)")
+    add("--seconds", type=float, default=8, help="ends a row that has 3 rounds (default: 8)")
     return parser.parse_args()
 
 
@@ -110,16 +110,16 @@ def _race(
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """Returns each round's seconds for us and for the peer, and the peer's faster setting.
 
-    The first round warms up, and shows whether one of the peer's settings is clearly slower.
+    The first round shows whether one of the peer's settings is clearly slower. It only warms up,
+    unless it is so long that a cold start makes no difference.
     """
 
     def turn(engine: ProcessPoolExecutor, flash: bool = False) -> float:
         return engine.submit(_seconds, (stage, flash)).result()
 
-    turn(ours)
-    first = {flash: turn(peer, flash) for flash in (False, True)}
+    own_first, first = turn(ours), {flash: turn(peer, flash) for flash in (False, True)}
     settings = [x for x in first if first[x] < max(_SLOWER * min(first.values()), _LONG_TURN)]
-    rounds: list[list[float]] = []
+    rounds = [[own_first, *(first[x] for x in settings)]] if own_first > _LONG_TURN else []
     while len(rounds) < given.rounds and (len(rounds) < 3 or np.sum(rounds) < given.seconds):
         rounds.append([turn(ours), *(turn(peer, flash) for flash in settings)])
     own, *others = np.transpose(rounds)

@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.arguments import positive
 from benchmarks.gguf_files import MODELS, gguf_file
 from kernweave import Decoder, KernweaveError
+from kernweave.generation.generation import Generation
 from kernweave.reports.display import table
 from kernweave.timing.race import Estimate
 
@@ -29,6 +30,7 @@ SAMPLINGS: dict[str, dict[str, Any]] = {
 }
 HEADS = ["sampling", "prompt", "plain tokens/s", "lookup", "draft", "spread", "guesses right"]
 HEADS += ["tokens a step", "same reply"]
+_TURN = 8  # tokens
 
 
 def _parse() -> argparse.Namespace:
@@ -38,7 +40,7 @@ def _parse() -> argparse.Namespace:
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help=forms)
     add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=forms)
     add("--precision", help="of the model (default: as it is stored)")
-    add("--draft-precision", help="of the draft (default: as it is stored)")
+    add("--draft-precision", help="of the draft (default: as Decoder chooses)")
     add("--prompts", nargs="+", choices=PROMPTS, default=list(PROMPTS))
     add("--samplings", nargs="+", choices=SAMPLINGS, default=list(SAMPLINGS))
     add("--generate", type=positive, default=96, help="the most tokens of a reply (default: 96)")
@@ -52,17 +54,26 @@ def _model(name: str) -> str:
     return str(gguf_file(known, type)) if known in MODELS and type else name
 
 
+def _in_turns(replies: list[Generation]) -> list[float]:
+    """Returns each reply's seconds a token. They take short turns, so they meet the same load."""
+    seconds, goal = [0.0] * len(replies), 0
+    while not all(reply.report["stop_reason"] for reply in replies):
+        goal += _TURN
+        for number, reply in enumerate(replies):
+            start = time.perf_counter()
+            while len(reply.tokens) < goal and next(reply, None):
+                pass
+            seconds[number] += time.perf_counter() - start
+    return [x / len(reply.tokens) for x, reply in zip(seconds, replies, strict=True)]
+
+
 def _row(alone: Decoder, drafted: Decoder, prompt: str, rounds: int, **options: Any) -> list[str]:
     """Times each reply after its prefill. The draft reads the prompt within that time."""
     ways = [(alone, False), (alone, True), (drafted, True)]
     seconds, counts, same = np.zeros((rounds, len(ways))), np.zeros(3), True
     for seed in range(rounds):
-        replies = []
-        for way, (decoder, speculate) in enumerate(ways):
-            replies.append(decoder.generate(prompt, seed=seed, speculate=speculate, **options))
-            start = time.perf_counter()
-            replies[-1].read()
-            seconds[seed, way] = (time.perf_counter() - start) / max(len(replies[-1].tokens) - 1, 1)
+        replies = [x.generate(prompt, seed=seed, speculate=on, **options) for x, on in ways]
+        seconds[seed] = _in_turns(replies)
         same &= all(reply.tokens == replies[0].tokens for reply in replies)
         report = replies[-1].report
         counts += report["generated_tokens"], report["guessed_tokens"], report["accepted_guesses"]

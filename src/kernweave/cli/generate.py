@@ -78,7 +78,7 @@ def generate(
         str | None, typer.Option(metavar="MODEL", help="A smaller model that makes the guesses.")
     ] = None,
     draft_precision: Annotated[
-        str | None, typer.Option(metavar="FORMAT", help="As --precision, for the draft.")
+        str | None, typer.Option(metavar="FORMAT", help="The draft's --precision, by default int4.")
     ] = None,
     snapshot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Reuse what this shares with the prompt.")

@@ -95,7 +95,8 @@ class Decoder:
         draft: A smaller model with the same vocabulary, given as `model` is. It guesses tokens
             for speculation, so it changes the speed but no reply. Without a draft, a checkpoint's
             own multi-token head does that, if it has one.
-        draft_precision: The format to store the draft's weights in.
+        draft_precision: The format to store the draft's weights in. The default is `"int4"`,
+            but a GGUF file or a quantised checkpoint is read as it is stored.
         progress: A function that is called during the compile with the name of the stage, the
             number of its parts that are done, and their total.
 
@@ -133,7 +134,10 @@ class Decoder:
         options = replace(options, precision=guided)
         if draft is not None:
             draft_file = _opened(draft, draft_precision, cache_dtype)
-            check_vocabulary(draft_file.model, file.model, self._text)
+            small = draft_file.model
+            check_vocabulary(small, file.model, self._text)
+            if not (draft_precision or small.gguf or small.config.quantisation):
+                draft_options = replace(options, precision=Precision.of("int4"))
             self._draft = _engine_of(draft_file, draft_options, chunk, progress)
         self._engine = _engine_of(file, options, chunk, progress)
         uses_head = draft is None and file.has_head

@@ -9,6 +9,7 @@ import numpy as np
 from kernweave.support.errors import InputError, ModelError, whole_number
 
 _NUMBER = int | float | np.number
+_FORESEEN = 12  # A guess ignores tokens whose log-probability is this far below the best one.
 
 
 class Sampler:
@@ -41,12 +42,6 @@ class Sampler:
         sums = np.cumsum(weights[order])
         return order[: np.searchsorted(sums, self._top_p * (total or sums[-1])) + 1]
 
-    def _weights(self, logits: np.ndarray, best: int) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            return np.asarray(
-                np.exp((logits.astype(np.float64) - logits[best]) / self._temperature)
-            )
-
     def _pick(self, weights: np.ndarray, ahead: int) -> tuple[int, float]:
         """Returns the token for the random number of a later place, and its probability."""
         while len(self._drawn) <= ahead:
@@ -66,7 +61,9 @@ class Sampler:
             )
         if self._temperature == 0:
             return best
-        token, _ = self._pick(self._weights(logits, best), 0)
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits.astype(np.float64) - logits[best]) / self._temperature)
+        token, _ = self._pick(weights, 0)
         del self._drawn[0]
         return token
 
@@ -79,7 +76,10 @@ class Sampler:
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             return None
-        if self._temperature:
-            return self._pick(self._weights(logits, best), ahead)
-        with np.errstate(over="ignore"):
-            return best, 1 / float(np.exp(logits - logits[best]).sum())
+        temperature = self._temperature or 1.0
+        likely = np.flatnonzero(logits >= np.float64(logits[best]) - _FORESEEN * temperature)
+        weights = np.exp((logits[likely].astype(np.float64) - logits[best]) / temperature)
+        if not self._temperature:
+            return best, 1 / float(weights.sum())
+        place, probability = self._pick(weights, ahead)
+        return int(likely[place]), probability

@@ -41,7 +41,7 @@ def decoder(folder, tmp_path_factory):
     rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("draft") / "draft"
     changed_copy(folder, path, lambda _, x: x + rng.normal(0, 0.003, x.shape).astype(x.dtype))
     edit_config(path, max_position_embeddings=200)
-    return kernweave.Decoder(folder, draft=path, threads=1)
+    return kernweave.Decoder(folder, draft=path, draft_precision="f32", threads=1)
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS, ids=str)
@@ -119,6 +119,7 @@ def test_vocabularies_may_be_padded_differently(sizes, tmp_path, monkeypatch):
         saved_model(tmp_path / str(size), "llama", vocab_size=size, num_hidden_layers=1)
         save_byte_tokenizer(tmp_path / str(size))
     decoder = kernweave.Decoder(tmp_path / str(sizes[0]), draft=tmp_path / str(sizes[1]))
+    assert decoder._draft.identity.precision == "int4"
     prompt, options = [1, 2, sizes[0] - 1], {"temperature": 5, "seed": 0}
     want, steps = (
         replied(decoder, prompt, speculate=False, **options),
@@ -132,9 +133,18 @@ def test_no_guess_makes_a_step_cross_longropes_switch_early(tmp_path, monkeypatc
     config = DENSE | {"model_type": "phi3", "pad_token_id": None, "rope_parameters": rope}
     config |= {"original_max_position_embeddings": 48, "max_position_embeddings": 128}
     saved_from_config(tmp_path, config | {"num_hidden_layers": 1})
-    decoder = kernweave.Decoder(tmp_path, draft=tmp_path, threads=1)
+    decoder = kernweave.Decoder(tmp_path, draft=tmp_path, draft_precision="f32", threads=1)
     count_steps(decoder, monkeypatch)
     for length in range(30, 38):
         want = replied(decoder, PROMPT[:length], max_tokens=30, speculate=False)
         reply = replied(decoder, PROMPT[:length], max_tokens=30)
         assert reply.tokens == want.tokens and reply.report["accepted_guesses"] > 15
+
+
+def test_the_command_takes_a_draft(tmp_path, cli):
+    saved_model(tmp_path / "model", "llama", vocab_size=264, num_hidden_layers=1)
+    save_byte_tokenizer(tmp_path / "model")
+    line = "generate model --prompt abc --max-tokens 20"
+    assert cli(f"{line} --draft model --json")["tokens"] == cli(f"{line} --json")["tokens"]
+    assert "int5" in cli(f"{line} --draft model --draft-precision int5", 1)
+    assert "excludes --no-speculate" in cli(f"{line} --draft model --no-speculate", 2)
