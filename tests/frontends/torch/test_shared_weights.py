@@ -206,4 +206,4 @@ def test_weights_hold_no_descriptors_and_are_unmapped_with_their_last_model(netw
     assert sum(str(folder) in x for x in opened) == 1 and len(mappings(folder)) == 3
     del model
     gc.collect()
-    assert not mappings(folder)
+    assert str(folder) not in Path("/proc/self/maps").read_text()
