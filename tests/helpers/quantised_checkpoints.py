@@ -30,7 +30,7 @@ def gptq(rng, shape, bits=4, group_size=32, sym=True, desc_act=False, checkpoint
     codes, scales, zeros, groups, floats = _integers(rng, shape, bits, group_size, sym, desc_act)
     zeros = (zeros - (checkpoint_format == "gptq")) % (1 << bits)
     tensors = {"qweight": words(codes, bits).T, "qzeros": words(zeros.T, bits)}
-    return tensors | {"scales": scales.T, "g_idx": groups}, floats
+    return tensors | {"scales": scales.T, "g_idx": groups, "bias": np.zeros(shape[0], "f2")}, floats
 
 
 def awq(rng, shape, group_size=32):

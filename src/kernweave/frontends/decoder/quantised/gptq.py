@@ -17,6 +17,7 @@ from kernweave.frontends.decoder.quantised.groups import (
 )
 from kernweave.frontends.decoder.storage import Shape, Stored
 from kernweave.frontends.decoder.tensors import ReadRows, Tensors
+from kernweave.frontends.safetensors_file import FLOATS
 from kernweave.ir.graph import DType
 from kernweave.support.errors import UnsupportedError
 from kernweave.support.json_fields import Field
@@ -72,6 +73,9 @@ class Gptq(ByColumns):
         zero_words = tensors.take(f"{module}.qzeros", (count, words_for(columns, bits)), WORDS)
         if self._may_reorder and count > 1:
             tensors[f"{module}.g_idx"]  # which has to exist then
+        bias = f"{module}.bias"  # Older files give every module one, of zeros if it has none.
+        if bias in tensors and tensors[bias].type_name in FLOATS and not tensors[bias].read().any():
+            tensors.unused.discard(bias)
 
         def codes(rows: slice) -> np.ndarray:
             return unpacked(words.read_columns(rows).T, bits, depth)
