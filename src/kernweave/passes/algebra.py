@@ -9,7 +9,8 @@ import numpy as np
 
 from kernweave.contract.symbolic import estimate, total
 from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
-from kernweave.ir.graph import FLOAT32, Graph, Node, origins_of
+from kernweave.ir.dtypes import NARROW_FLOATS
+from kernweave.ir.graph import FLOAT32, DType, Graph, Node, ancestors, origins_of
 from kernweave.ir.interpreter import static_value
 from kernweave.passes.choices import Choose, by_default
 from kernweave.passes.precision.block_rows import block_rows, has_blocks
@@ -87,6 +88,12 @@ def _with_bias(graph: Graph, product: Node) -> tuple[Node, Node | None]:
     return (product, None) if bias is None else (user, bias)
 
 
+def _byte_floats(weights: Node) -> frozenset[DType]:
+    """Returns the eight-bit floats that weights are made from. Merged with others, they widen."""
+    types = (x.dtype for x in ancestors([weights]) if x.op == "constant")
+    return frozenset(x for x in types if x in NARROW_FLOATS and x.itemsize == 1)
+
+
 def _projection_families(graph: Graph) -> list[list[Node]]:
     """Finds the sets of two or more products that multiply one tensor by constant matrices."""
     by_input: dict[object, list[list[Node]]] = defaultdict(lambda: [[]])
@@ -97,7 +104,8 @@ def _projection_families(graph: Graph) -> list[list[Node]]:
         users = graph.users[_with_bias(graph, node)[0]]
         if all(x and x.op in ("reshape", "transpose") for x in users):
             blocks = block_rows(node.inputs[1])  # Those of different formats stay apart.
-            families = by_input[node.inputs[0], blocks and frozenset(blocks.kinds())]
+            kinds = frozenset(blocks.kinds()) if blocks else _byte_floats(node.inputs[1])
+            families = by_input[node.inputs[0], kinds]
             if sum(estimate(x.inputs[1].size) for x in (*families[-1], node)) > _MOST_MERGED:
                 families.append([])
             families[-1].append(node)

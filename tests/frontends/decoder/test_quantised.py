@@ -22,7 +22,7 @@ from kernweave.support.errors import ModelError, UnsupportedError
 from kernweave.support.json_fields import Field
 from tests.helpers import quantised_checkpoints as makers
 
-SHAPE = 72, 320
+SHAPE, TARGET = (72, 320), resolve_target("x86-64-v3")
 
 
 def gptq(**options):
@@ -88,6 +88,10 @@ def within(module, tensors):
     return {f"{module}.{name}": x for name, x in tensors.items()}
 
 
+def stored_bytes(graph):
+    return sum(x.size for x in plan_program(graph, TARGET).weights)
+
+
 def check_product(b, matrices, want, rng):
     """Checks a product with [..., depth, columns], and that its weights are not widened."""
     *experts, depth, columns = want.shape
@@ -99,11 +103,10 @@ def check_product(b, matrices, want, rng):
         graph = b.graph({"y": b.emit("routed_matmul", x, matrices, picks), "picks": picks})
     else:
         graph = b.graph({"y": b.emit("matmul", x, matrices)})
-    target = resolve_target("x86-64-v3")
-    got = interpret(graph := optimise(graph, target), feeds)
+    got = interpret(graph := optimise(graph, TARGET), feeds)
     exact = (feeds["x"][..., None, :] @ (want[got["picks"]] if experts else want))[..., 0, :]
     assert np.linalg.norm(got["y"] - exact) < 0.02 * np.linalg.norm(exact)
-    assert sum(x.size for x in plan_program(graph, target).weights) < 1.7 * want.size
+    assert stored_bytes(graph) < 1.7 * want.size
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -132,6 +135,17 @@ def test_experts_that_are_stored_one_by_one(format, tmp_path, rng):
     node, want = weights("experts.*.up.weight", (3, *SHAPE)), np.stack([x for _, x in made])
     np.testing.assert_allclose(static_part(node, 1, 5, 40), want[:, 5:40], rtol=0, atol=1e-7)
     check_product(b, b.swap_last(node), want.swapaxes(1, 2), rng)
+
+
+def test_a_matrix_that_was_left_out_widens_no_other(tmp_path, rng):
+    tensors = within("0", makers.fp8(rng, SHAPE)[0]) | {"1.weight": np.ones(SHAPE, "f2")}
+    b, weights = opened(tmp_path, FP8, tensors)
+    x = b.input("x", FLOAT32, (5, SHAPE[1]))
+    products = {n: b.emit("matmul", x, b.swap_last(weights(f"{n}.weight", SHAPE))) for n in "01"}
+    graph = b.graph({n: b.reshape(y, (5, 2, 36)) for n, y in products.items()})
+    assert stored_bytes(optimise(graph, TARGET)) < 3.5 * np.prod(SHAPE)
+    with pytest.raises(UnsupportedError, match="not all stored in one format"):
+        weights("*.weight", (2, *SHAPE))
 
 
 def test_stacked_experts_in_fp8(tmp_path, rng):

@@ -103,6 +103,12 @@ def _across(readers: Sequence[ReadRows], count: int, rows: slice) -> np.ndarray:
     return np.concatenate(pieces) if pieces[1:] else pieces[0]
 
 
+def can_be_stacked(weights: Sequence[Stored]) -> bool:
+    """Tells whether one product can read them all as they are stored, or none is quantised."""
+    forms = {x.form.format if isinstance(x.form, Codes) else x.form for x in weights}
+    return len(forms) == 1 or all(isinstance(form, Floats) for form in forms)
+
+
 def stacked(b: Builder, weights: Sequence[Stored], shape: Shape) -> Node:
     """Joins weights along a new first axis.
 

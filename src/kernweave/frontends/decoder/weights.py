@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Protocol
 
 from kernweave.frontends.checkpoint import Checkpoint
-from kernweave.frontends.decoder.storage import Quantisation, Stored, plain, stacked
+from kernweave.frontends.decoder.storage import Quantisation, Stored, can_be_stacked, plain, stacked
 from kernweave.frontends.decoder.tensors import Tensors
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import Node
+from kernweave.support.errors import UnsupportedError
 
 
 class Weights(Protocol):
@@ -51,4 +52,7 @@ class StoredWeights:
         if "*" not in name:
             return self._stored(name, shape).node(self._b, shape)
         parts = [self._stored(name.replace("*", str(n)), shape[1:]) for n in range(shape[0])]
+        if not can_be_stacked(parts):
+            problem = "are not all stored in one format, which is not supported"
+            self._tensors.fail(name, problem, UnsupportedError)
         return stacked(self._b, parts, shape)
