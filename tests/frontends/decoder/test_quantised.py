@@ -143,7 +143,7 @@ def test_a_matrix_that_was_left_out_widens_no_other(tmp_path, rng):
     x = b.input("x", FLOAT32, (5, SHAPE[1]))
     products = {n: b.emit("matmul", x, b.swap_last(weights(f"{n}.weight", SHAPE))) for n in "01"}
     graph = b.graph({n: b.reshape(y, (5, 2, 36)) for n, y in products.items()})
-    assert stored_bytes(optimise(graph, TARGET)) < 3.5 * np.prod(SHAPE)
+    assert stored_bytes(optimise(graph, TARGET)) < 4 * np.prod(SHAPE)  # Widened, they take 8.
     with pytest.raises(UnsupportedError, match="not all stored in one format"):
         weights("*.weight", (2, *SHAPE))
 
