@@ -37,7 +37,7 @@ AMX = KERNELS["tdpbf16ps"]
 CPU_ONLY = (
     "dot fraction scale stream prefetch text call pause flush_denormals cpuid saved_registers "
     "static_word matrix_granted matrix_begin matrix_end matrix_zero matrix_load matrix_store "
-    "matrix_dot opaque"
+    "matrix_dot opaque dot_halves add_halves look_up pinned"
 )
 GPU_ONLY = (
     "special barrier butterfly shared_memory aligned add_atomically vector start_copy group_copies "
@@ -91,6 +91,8 @@ MALFORMED = [
     ("dot", WORDS, [WORDS] * 3, KERNELS["vdpbf16ps"], "and of f32 for floats"),
     ("dot", WORDS, [WORDS, WORDS, U8.of(16)], KERNELS["sdot"], "a 32-bit integer for each sum"),
     ("dot", WORDS, [WORDS] * 5, KERNELS["vpdpbusd"], "several pairs of words need headroom"),
+    ("dot_halves", WORDS, [WORDS, I32.of(8)], None, "must be equal vectors of i32"),
+    *((op, FLOATS, [FLOATS], None, "vectors of i32") for op in ("add_halves", "look_up", "pinned")),
     ("matrix_granted", I64, [], MatrixUse(AMX), "its result must be bit"),
     ("matrix_begin", None, [], AMX, "must be the use of a matrix micro-kernel"),
     ("matrix_end", None, [], MatrixUse(AMX, (0,)), "must name 0 different registers"),
