@@ -17,11 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernweave.frontends.decoder.caches import Cache, window_of
+from kernweave.frontends.decoder.caches import ALIGNMENT, Cache, window_of
 from kernweave.ir.ops.caches import BLOCK
 from kernweave.runtime.recycling import Recycler
 
-_ALIGNMENT = 64  # bytes
 _SPARE_BYTES = 64 << 20  # of free blocks, which a pool keeps for a few seconds
 _BYTE = np.dtype(np.uint8)
 
@@ -56,7 +55,7 @@ class Pool:
 
     def __init__(self, caches: Sequence[Cache], fewest_spares: int) -> None:
         self.caches, self.window = caches, window_of(caches[0].pool)
-        *starts, self.size = accumulate((x.size + -x.size % _ALIGNMENT for x in caches), initial=0)
+        *starts, self.size = accumulate((x.size + -x.size % ALIGNMENT for x in caches), initial=0)
         self.starts = {cache.name: start for cache, start in zip(caches, starts, strict=True)}
         self._recycler = Recycler(max(_SPARE_BYTES // self.size, fewest_spares), grows=False)
 

@@ -19,6 +19,7 @@ from kernweave.ir.graph import DType
 from kernweave.ir.ops.caches import BLOCK
 
 FULL, STATES = "blocks", "states"  # the pools of layers that see all positions, and recurrent ones
+ALIGNMENT = 64  # of a cache, in bytes, so that its rows do not straddle the processor's cache lines
 _WINDOW, _SWITCH = "window_", "longer_than_"
 
 
@@ -75,6 +76,11 @@ def caches_of(signature: Signature) -> list[Cache]:
     return caches
 
 
+def _aligned_zeros(shape: list[int], dtype: DType) -> np.ndarray:
+    memory = np.zeros(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
 def blank_feeds(
     signature: Signature, tokens: Sequence[int] | np.ndarray, past: int, wanted: int
 ) -> dict[str, np.ndarray]:
@@ -97,5 +103,5 @@ def blank_feeds(
     for port in signature.inputs:
         if port.name not in feeds:
             shape = [size if isinstance(size, int) else sizes[size] for size in port.spec.shape]
-            feeds[port.name] = np.zeros(shape, port.dtype)
+            feeds[port.name] = _aligned_zeros(shape, port.dtype)
     return {port.name: feeds[port.name] for port in signature.inputs}
