@@ -102,7 +102,6 @@ class DecoderState:
                 self._held, self._logits = before, None
             raise
 
-    @memory_to("feed the tokens")
     def feed(self, tokens: Sequence[int] | np.ndarray, logits: int = 1) -> np.ndarray:
         """Run the model on more tokens, and add them to the sequence.
 
@@ -119,10 +118,14 @@ class DecoderState:
                 model's context, `logits` exceeds the number of tokens, or memory ran out. The
                 sequence then holds the tokens that it held before.
         """
-        numbers = self._checked(tokens, self._held.length)
-        if (wanted := whole_number("logits", logits, 1)) > len(numbers):
-            raise InputError(f"{len(numbers)} tokens cannot give {logits} rows of logits")
-        return self._run(numbers, wanted)["logits"]
+        try:
+            numbers = self._checked(tokens, self._held.length)
+            if (wanted := whole_number("logits", logits, 1)) > len(numbers):
+                raise InputError(f"{len(numbers)} tokens cannot give {logits} rows of logits")
+            return self._run(numbers, wanted)["logits"]
+        except Exception:
+            with memory_to("feed the tokens"):  # As a decorator it would slow every step down.
+                raise
 
     def _rewind(self, length: int) -> int:
         """Goes back to this length, or to the nearest that can go on, and returns which."""

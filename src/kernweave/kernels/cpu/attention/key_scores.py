@@ -121,22 +121,21 @@ class KeyScores:
         """Scores with the features along the lanes, a few rows by `_KEYS` keys at a time."""
         f, most = self._e.f, (self._e.target.registers - 1) // (_KEYS + 1)
         heights = self.heights(most, is_few=True)
-        with f.loop(0, count, _KEYS) as key, f.loop(0, rows, max(heights)) as top:
-            for height in each_case(f.min(rows - top, max(heights)), heights):
-                self._dot_products(keys, key, top, height, prefetched)
+        with f.loop(0, count, _KEYS) as key:
+            self._keys.prefetch(prefetched, key / _KEYS, _KEYS, 1)
+            with f.loop(0, rows, max(heights)) as top:
+                for height in each_case(f.min(rows - top, max(heights)), heights):
+                    self._dot_products(keys, key, top, height)
 
-    def _dot_products(
-        self, keys: Listed, key: Value, top: Value, height: int, prefetched: Ahead
-    ) -> None:
+    def _dot_products(self, keys: Listed, key: Value, top: Value, height: int) -> None:
         """Scores `_KEYS` keys from `key` on against `height` rows from `top` on."""
-        f, vector, parts = self._e.f, F32.of(self._lanes), self.padded // self._lanes
+        f, vector = self._e.f, F32.of(self._lanes)
         addresses = [keys.row(key + n) for n in range(_KEYS)]
         sums = [[f.variable(0.0, vector) for _ in addresses] for _ in range(height)]
 
         def step(_: Dim, part: Value, __: int) -> None:
             first = self._queries.at(top * self.padded + part * self._lanes)
             queries = [f.load(first.at(n * self.padded), vector) for n in range(height)]
-            self._keys.prefetch(prefetched, key / _KEYS * parts + part, _KEYS, parts)
             for column, address in enumerate(addresses):
                 features = self._keys.vector(address, part)
                 for query, row_sums in zip(queries, sums, strict=True):
