@@ -83,6 +83,13 @@ def test_forks_share_whole_blocks_and_never_see_each_others_tokens(name, request
     assert_logits(second.feed(TOKENS[160:170], 10), want[160:170])
 
 
+def test_integer_layers_give_the_same_bits_however_the_tokens_are_split(windowed):
+    decoder = kernweave.Decoder(windowed[0], precision="int8", threads=2)
+    whole, state = decoder.start().feed(TOKENS, 500), decoder.start()
+    parts = [state.feed(x, len(x)) for x in np.split(TOKENS, [1, 120, 121, 127, 131, 300, 301])]
+    np.testing.assert_array_equal(np.concatenate(parts), whole)
+
+
 def test_blocks_stay_where_they_are_and_go_back_with_their_state(hybrid):
     state = hybrid[1].start()
     state.feed(TOKENS[:100])

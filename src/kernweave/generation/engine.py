@@ -144,8 +144,8 @@ class Engine:
         The rows of the step are the pieces' tokens, one piece after another. Logits have a row for
         each wanted token. `feeds` has any inputs that the model's layers declared for themselves.
 
-        The products push Python out of the processor's caches between two steps, so each line that
-        runs here costs about a microsecond.
+        The products push Python out of the processor's caches between two steps, which makes every
+        function call here slow. So this one is written out.
         """
         words: dict[str, list[int]] = {"first_rows": [], STATES: [], "kept": [], "kept_states": []}
         tokens: list[int] = []

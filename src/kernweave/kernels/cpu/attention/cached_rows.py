@@ -105,7 +105,7 @@ class CachedRows:
     def prefetch(self, ahead: Ahead, turn: Value, rows: int, turns: int) -> None:
         """Emits one turn's prefetches, for a loop that fetches so many rows in so many turns.
 
-        A burst of prefetches would stall the processor, which can wait for only a few lines.
+        A long burst of prefetches would stall the processor, which can wait for only a few lines.
         """
         dtype, features = self.format
         lines = -(-row_width(features, dtype) * dtype.itemsize // CACHE_LINE)

@@ -234,11 +234,8 @@ class _Generator:
         f, vector, record = self.f, self.vector, self.sums.at(row, 0)
         shift = softmax_shift(f.value(f.load(self.records.peak_at(record), F32), vector))
         total = f.variable(0.0, vector)
-        together = _TOGETHER * self.lanes
-        for start, end, vectors in [
-            (0, count & -together, _TOGETHER),
-            (count & -together, count, 1),
-        ]:
+        start = f.value(0, I64)
+        for vectors, end in [(_TOGETHER, count & -(_TOGETHER * self.lanes)), (1, count)]:
             with f.loop(start, end, vectors * self.lanes) as key:
                 places = [self.scorer.at(row, key + n * self.lanes) for n in range(vectors)]
                 weights = [
@@ -248,6 +245,7 @@ class _Generator:
                 for place, weight in zip(places, weights, strict=True):
                     f.store(place, weight)
                     total.set(total.get() + weight)
+            start = end
         f.store(self.records.total_at(record), f.across(total.get(), Value.__add__))
 
 

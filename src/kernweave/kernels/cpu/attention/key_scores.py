@@ -1,4 +1,4 @@
-"""Multiplies a few tokens' queries by a block of cached keys, whose rows may lie anywhere.
+"""Multiplies a few tokens' queries by a stretch of cached keys, whose rows may lie anywhere.
 
 Keys are read in the cache's own dtype. They are transposed into scratch, so that a register tile
 can take them along the lanes. With few queries, it is quicker to run each dot product along the
@@ -26,7 +26,7 @@ from kernweave.loopir.math import fma
 from kernweave.loopir.shuffles import transposed
 
 _KEYS = 4  # that one pass over the features multiplies
-_MANY_ROWS = 16  # from this many on, the keys are transposed
+_MANY_ROWS = 16  # from this many on, the register tile multiplies
 
 
 def _four_sums(f: Function, vectors: list[Value]) -> Value:
@@ -49,13 +49,13 @@ def _four_sums(f: Function, vectors: list[Value]) -> Value:
 class Stretch(NamedTuple):
     """The sizes of one product of queries and keys."""
 
-    count: Value  # of keys
+    keys: Value
     rows: Value
     seen: Value  # the keys that matter to the first token; one more does to each later token
 
 
 class KeyScores:
-    """Holds some queries in scratch, and scores blocks of keys against them.
+    """Holds some queries in scratch, and scores stretches of keys against them.
 
     A row is one head of one token. Each has up to `block` scores, and the rows lie `pitch` apart.
     With `keeps_order`, a score has the same bits however many rows there are.
@@ -104,7 +104,7 @@ class KeyScores:
     def needed(self, stretch: Stretch, end: Value) -> Value:
         """Returns how many of the keys matter to any of the rows before `end`."""
         f = self._e.f
-        return f.max(f.min(stretch.seen + (end - 1) / self.heads, stretch.count), 0)
+        return f.max(f.min(stretch.seen + (end - 1) / self.heads, stretch.keys), 0)
 
     def compute(self, keys: Listed, stretch: Stretch, prefetched: Ahead) -> None:
         """Computes at least the scores that matter.
@@ -113,7 +113,7 @@ class KeyScores:
         """
         for is_few in self.few_or_many(stretch.rows):
             if is_few and not self._always_transposes:
-                self._along_features(keys, stretch.count, stretch.rows, prefetched)
+                self._along_features(keys, stretch.keys, stretch.rows, prefetched)
             else:
                 self._along_keys(keys, stretch, prefetched, is_few)
 
