@@ -28,7 +28,7 @@ from kernweave.loopir.indices import THREADS
 _BATCH_ROWS = 128
 _MOST_PACKED_TILES = 3  # that read a panel without unpacking it
 _STREAMS = 4  # packed panels that are read side by side
-_STREAMED_WORK = 1 << 21  # A task with less work has streams too short for the prefetcher.
+_STREAMED_WORK = 1 << 23  # A task with less work has streams too short for the prefetcher.
 
 
 class _Batch(NamedTuple):
