@@ -123,14 +123,14 @@ def fused(tensors, whole, *parts):
         tensors[name.replace(parts[0], whole)] = np.concatenate(pieces, max(pieces[0].ndim - 2, 0))
 
 
-def save_gguf(path, config, architecture, keys, tensors, kind="F32"):
-    """Stores each matrix as that type, if its rows allow it."""
+def save_gguf(path, config, architecture, keys, tensors, kind="F32", floats="inp"):
+    """Stores each matrix as that type, if its rows allow it and `floats` is not in its name."""
     own = {key: getattr(config, name) for key, name in _KEYS.items() if hasattr(config, name)}
     own = {f"{architecture}.{key}": value for key, value in (own | keys).items()}
     kind = gguf.GGMLQuantizationType[kind]
     stored = {
         name: (gguf.quants.quantize(np.ascontiguousarray(x), kind), kind)
-        if x.ndim > 1 and x.shape[-1] % 32 == 0 and not name.endswith("bias") and "inp" not in name
+        if x.ndim > 1 and x.shape[-1] % 32 == 0 and not name.endswith("bias") and floats not in name
         else (np.ascontiguousarray(x, np.float32), None)
         for name, x in tensors.items()
     }

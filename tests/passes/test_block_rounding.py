@@ -1,6 +1,7 @@
 """How `int4` and `int8` round: searched scales, shared bits, balanced channels, error feedback."""
 
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,18 +15,18 @@ from kernweave.frontends.decoder.file import DecoderFile
 from kernweave.frontends.decoder.locating import locate_config
 from kernweave.ir.builder import Builder
 from kernweave.ir.formats.blocks import BlockFormat, Blocks, block_weights
-from kernweave.ir.graph import FLOAT32
+from kernweave.ir.graph import FLOAT32, INT64
 from kernweave.ir.interpreter import interpret
 from kernweave.machine.target import resolve_target
 from kernweave.passes.pipeline import optimise
-from kernweave.passes.precision import calibration
+from kernweave.passes.precision import block_packing, calibration, weight_rows
 from kernweave.passes.precision.bit_budget import mean_bits, shared_out
 from kernweave.passes.precision.request import Precision
 from kernweave.passes.precision.scale_search import Grid, rounded
 from kernweave.support.difference import relative_error
 from kernweave.support.errors import InputError, KernweaveError, UnsupportedError
 from kernweave.workload.samples import with_samples
-from tests.helpers.checks import assert_close, compile_afresh, only, optimised
+from tests.helpers.checks import assert_close, compile_afresh, only, optimised, stored_bytes
 from tests.helpers.nets import Net, graph_of
 
 TARGET = resolve_target("x86-64-v3")
@@ -150,6 +151,37 @@ def test_every_build_of_a_model_has_the_same_blocks():
         for _ in range(2)
     )
     assert first == second and first[0] != first[1]
+
+
+def test_a_weight_that_only_loads_whole_is_not_loaded_for_each_part(rng, monkeypatch):
+    monkeypatch.setattr(weight_rows, "_CHUNK_WEIGHTS", 1024)
+    monkeypatch.setattr(block_packing, "_PIECE_WEIGHTS", 2048)
+    b, load = Builder(), Mock(return_value=rng.standard_normal((512, 64), np.float32))
+    rows = b.emit("gather", b.weight(load, FLOAT32, (512, 64)), b.input("x", INT64, (50,)), axis=0)
+    y = b.emit("matmul", rows, b.constant(rng.standard_normal((64, 64), np.float32)))
+    graph, feeds = b.graph({"y": y}), {"x": np.arange(50) * 10}
+    found = only(interpret(narrowed(graph, "int4", feeds), feeds))
+    assert load.call_count == 3  # to plan, for the sample, and to round
+    assert relative_error(found, only(interpret(graph, feeds))) < 0.2
+
+
+def test_short_rows_are_not_padded_to_a_block():
+    net = Net()
+    model = net.model(net.Gather(net.weight(5000, 4), net.input(["n"], "int64")))
+    assert stored_bytes(model, "int4") < stored_bytes(model) / 2
+
+
+def test_experts_biases_are_not_rounded(rng):
+    b = Builder()
+    x, picks = b.input("x", FLOAT32, (3, 2, 64)), b.input("scores", FLOAT32, (3, 8))
+    picks = b.emit("top_k", picks, count=2)
+    weights = b.constant(rng.standard_normal((8, 64, 40), np.float32))
+    biases = b.emit("gather", b.constant(rng.standard_normal((8, 40), np.float32)), picks, axis=0)
+    graph = b.graph({"y": b.emit("routed_matmul", x, weights, picks), "biases": biases})
+    feeds = {name: rng.standard_normal(x.shape, np.float32) for name, x in graph.inputs.items()}
+    found, exact = (interpret(g, feeds) for g in (narrowed(graph, "int4"), graph))
+    assert relative_error(found["biases"], exact["biases"]) == 0
+    assert relative_error(found["y"], exact["y"]) > 0.01
 
 
 def test_a_choice_s_int4_has_four_bits():

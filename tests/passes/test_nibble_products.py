@@ -5,6 +5,8 @@ import pytest
 
 import kernweave
 from kernweave.ir.interpreter import interpret
+from kernweave.machine.target import resolve_target
+from kernweave.passes.pipeline import optimise
 from tests.helpers.checks import (
     THREAD_COUNTS,
     assert_close,
@@ -68,6 +70,17 @@ def test_against_onnxruntime_and_with_threads_and_nan(block, has_zeros):
     assert np.isnan(only(kernweave.compile(model).run(feed))).sum(-1).tolist() == [
         [0, 64, *[0] * 5]
     ]
+
+
+def test_every_build_of_a_model_has_the_same_blocks():
+    net = Net()
+    x = net.input(["t", 256])
+    graph = graph_of(net.model(*(net.Relu(layer(net, x, 256, 128, 32, True)) for _ in range(2))))
+    builds = (optimise(graph, resolve_target("x86-64-v3")).nodes for _ in range(2))
+    first, second = (
+        [x.inputs[1].attrs["data"] for x in nodes if x.op == "block_product"] for nodes in builds
+    )
+    assert first == second and first[0] != first[1]
 
 
 def test_only_layers_that_allow_it_round_their_activations():

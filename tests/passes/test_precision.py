@@ -108,7 +108,7 @@ def check_integer_layers(precision, target):
         assert errors.std() < 1.1 and np.abs(errors).max() < 7, y
     graph = optimised(model, target, precision)
     assert {node.dtype.name for node in products_in(graph)} == {"int32"}
-    assert sum(x.op == "block_product" for x in graph.nodes) == 3 * (precision == "int4")
+    assert sum(x.op == "block_product" for x in graph.nodes) == 2 * (precision == "int4")
     assert_close(outputs, interpret(graph, c.given), 1e-6)
 
 

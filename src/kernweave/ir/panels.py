@@ -138,7 +138,7 @@ class Rounding(NamedTuple):
 
     def _by_half(self, x: np.ndarray) -> np.ndarray:
         """Adds up [units, words, 2] over each run, in the kernel's order."""
-        runs = x.reshape(len(x), -1, self.run, 2)
+        runs = x.reshape(len(x), UNIT_WORDS // self.run, self.run, 2)
         while (half := runs.shape[2] // 2) >= 1:
             runs = runs[:, :, :half] + runs[:, :, half:]
         return runs[:, :, 0]

@@ -88,10 +88,10 @@ def _with_bias(graph: Graph, product: Node) -> tuple[Node, Node | None]:
     return (product, None) if bias is None else (user, bias)
 
 
-def _byte_floats(weights: Node) -> frozenset[DType]:
-    """Returns the eight-bit floats that weights are made from. Merged with others, they widen."""
+def _narrow_floats(weights: Node) -> frozenset[DType]:
+    """Returns the narrow floats that weights are made from. Merged with others, they widen."""
     types = (x.dtype for x in ancestors([weights]) if x.op == "constant")
-    return frozenset(x for x in types if x in NARROW_FLOATS and x.itemsize == 1)
+    return frozenset(x for x in types if x in NARROW_FLOATS)
 
 
 def _projection_families(graph: Graph) -> list[list[Node]]:
@@ -104,7 +104,7 @@ def _projection_families(graph: Graph) -> list[list[Node]]:
         users = graph.users[_with_bias(graph, node)[0]]
         if all(x and x.op in ("reshape", "transpose") for x in users):
             blocks = block_rows(node.inputs[1])  # Those of different formats stay apart.
-            kinds = frozenset(blocks.kinds()) if blocks else _byte_floats(node.inputs[1])
+            kinds = frozenset(blocks.kinds()) if blocks else _narrow_floats(node.inputs[1])
             families = by_input[node.inputs[0], kinds]
             if sum(estimate(x.inputs[1].size) for x in (*families[-1], node)) > _MOST_MERGED:
                 families.append([])

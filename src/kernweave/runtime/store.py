@@ -245,13 +245,18 @@ def cached(
     """
     path, limit = artifact_path(key), limit_bytes()
     kept = set[Path]() if (together := _one_model.get()) is None else together
-    kept.add(path)
-    if artifact := open_entry(path, read):
+
+    def keep(artifact: Artifact) -> Artifact:
+        kept.update([path, *(weight_path(x.key) for x in artifact.outside)])
         return artifact
+
+    if artifact := open_entry(path, read):
+        return keep(artifact)
     try:
         artifact = make_entry(path, write, read, may_store)
     except (OSError, ArtifactError) as error:
         warnings.warn(f"going on without the cache: {error}", RuntimeWarning, stacklevel=2)
         return uncached(write_whole or write)
-    tidy(path.parent, {*kept, *(weight_path(x.key) for x in artifact.outside)}, limit)
+    keep(artifact)
+    tidy(path.parent, kept, limit)
     return artifact

@@ -10,7 +10,7 @@ from kernweave.frontends.decoder.locating import locate_config
 from kernweave.frontends.decoder.model import DecoderModel
 from kernweave.ir.builder import Builder
 from kernweave.ir.interpreter import interpret, static_value
-from tests.helpers.checks import optimised, stored_bytes
+from tests.helpers.checks import optimised, products_in, stored_bytes
 from tests.helpers.gguf_files import fused, save_gguf, tensors_of
 from tests.helpers.language_models import assert_logits, reference_logits
 from tests.helpers.nets import graph_of
@@ -185,6 +185,15 @@ def test_reordered_floats_stay_narrow(tmp_path, kind):
     *described, tensors = converted("llama-fused", hidden_size=512, num_hidden_layers=1)[1]
     path = save_gguf(tmp_path / "m.gguf", *described, tensors, kind)
     assert stored_bytes(path) < 2.1 * sum(x.size for x in tensors.values())
+
+
+def test_floats_of_another_type_or_with_a_reordered_depth_stay_narrow(tmp_path):
+    *described, tensors = converted("qwen35", hidden_size=288)[1]
+    path = save_gguf(tmp_path / "m.gguf", *described, tensors, "BF16", floats="attn_v")
+    graph = optimised(path)
+    wide = [x for x in products_in(graph) if x.inputs[1].dtype == np.float32]
+    assert [x.where for x in wide if x.shape[-1] > 6] == ["layers.1.self_attn.v_proj"]
+    assert_logits(logits_of(graph), logits_of(graph_of(path)))
 
 
 def test_a_multi_token_head_is_stored_after_the_layers(tmp_path):

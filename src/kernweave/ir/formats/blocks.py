@@ -87,6 +87,7 @@ class BlockWeight(Weight):
     format: BlockFormat
     read: ReadRows
     identity: Hashable = field(default_factory=object)  # Equal weights are stored once.
+    is_read_whole: bool = False  # whether reading a few rows costs about as much as reading all
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, BlockWeight) and self.identity == other.identity
@@ -101,6 +102,7 @@ def block_weights(
     shape: tuple[int, ...],
     read: ReadRows,
     identity: Hashable = None,
+    is_read_whole: bool = False,
 ) -> Node:
     """Returns the float32 constant [..., rows, depth]. `read` counts rows across the first axes."""
     check_shape(shape)
@@ -111,6 +113,11 @@ def block_weights(
         return read(rows).values(format)
 
     weight = BlockWeight(
-        values, read_rows=values, format=format, read=read, identity=identity or object()
+        values,
+        read_rows=values,
+        format=format,
+        read=read,
+        identity=identity or object(),
+        is_read_whole=is_read_whole,
     )
     return b.emit("constant", data=weight, dtype=FLOAT32, shape=shape)

@@ -118,6 +118,8 @@ def packed_panels(
     names = names.reshape(-1, layout.width).astype(np.int64)
     size = -(-depth // (layout.units * UNIT)) * layout.span_bytes
     step, pieces = max(_PIECE_WEIGHTS // (layout.width * depth), 1), []
+    if any(x.weight and x.weight.is_read_whole for x in sources):
+        step = len(names)
     for part in (names[first : first + step] for first in range(0, len(names), step)):
         weight = _PackedWeight(_Piece(layout, sources, part.tobytes(), size))
         pieces.append(b.emit("constant", data=weight, dtype=UINT8, shape=(len(part), size)))

@@ -11,10 +11,10 @@ import numpy as np
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors
-from kernweave.ir.interpreter import apply_op, static_part, static_value
+from kernweave.ir.interpreter import apply_op, static_value
 from kernweave.ir.panels import UNIT
 from kernweave.passes.precision.request import Samples
-from kernweave.passes.precision.weight_rows import chunks, rows_of, weights_of
+from kernweave.passes.precision.weight_rows import chunks, picked_rows, rows_of, weights_of
 from kernweave.support.errors import InputError
 
 Feeds = Mapping[str, Any]
@@ -61,8 +61,7 @@ def _streamed(node: Node, given: Mapping[Node, np.ndarray]) -> np.ndarray | None
         if len(wrong := indices[(indices < -count) | (indices >= count)]):
             raise InputError.out_of_range(node.where, int(wrong[0]), count)
         wanted, places = np.unique(indices % count, return_inverse=True)
-        found = np.array([static_part(rows, 0, n, n + 1) for n in wanted.tolist()], FLOAT32)
-        return found[places].reshape(*indices.shape, columns)
+        return picked_rows(rows, wanted)[places].reshape(*indices.shape, columns)
 
     def product(x: np.ndarray, matrix: int) -> np.ndarray:
         parts = chunks(rows, matrix * columns, (matrix + 1) * columns)

@@ -89,6 +89,10 @@ def as_coded(b: Builder, node: Node, depth: int = _DEEPEST) -> Coded | None:
     if node.op == "concat" and node.static:
         parts = [part for x in node.inputs if (part := as_coded(b, x, depth - 1))]
         return _joined(b, parts, node.attrs["axis"]) if len(parts) == len(node.inputs) else None
+    if node.op == "gather" and node.static:
+        inner = as_coded(b, node.inputs[0], depth - 1)
+        if inner and inner.codes.dtype in NARROW_FLOATS and not inner.scale:
+            return Coded(b.emit("gather", inner.codes, *node.inputs[1:], **node.attrs))
     exact = node.op == "cast" and (node.dtype == FLOAT32 or node.inputs[0].dtype in SIGNED)
     scales = node.op == "mul" and node.dtype == FLOAT32
     inner = as_coded(b, node.inputs[0], depth - 1) if exact or scales or is_view(node) else None

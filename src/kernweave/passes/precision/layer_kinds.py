@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import FEWEST_WEIGHTS, Builder
-from kernweave.ir.dtypes import (
-    bits_of,
-)
+from kernweave.ir.dtypes import bits_of
 from kernweave.ir.formats.blocks import BlockWeight
 from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors
 from kernweave.ir.ops.windows import has_narrow_groups
 from kernweave.ir.registry import op_of
 from kernweave.passes.precision.block_rows import has_blocks
-from kernweave.passes.precision.coded import (
-    as_coded,
-)
+from kernweave.passes.precision.coded import as_coded
 from kernweave.passes.precision.request import BITS, CALIBRATED, Precision
 from kernweave.passes.precision.weight_rows import weights_of
 from kernweave.support.errors import ModelError
@@ -65,13 +61,15 @@ def deciding_layers(graph: Graph, precision: Precision) -> set[Node]:
     """Returns the small layers that steer a language model, and so are not rounded.
 
     A router or an indexer would pick other experts or blocks. A layer with few outputs is a gate,
-    whose error scales a whole head or stream.
+    whose error scales a whole head or stream. A table that the router's picks index holds the
+    experts' biases.
     """
     choosers = (x for x in graph.nodes if x.op in ("routed_matmul", "causal_attention"))
-    choices = [x for node in choosers for x in node.inputs if x.op == "top_k"]
+    choices = {x for node in choosers for x in node.inputs if x.op == "top_k"}
     products = graph.nodes if graph.first_step and precision.name in CALIBRATED else ()
     gates = (x for x in products if x.op == "matmul" and estimate(x.shape[-1]) < _FEWEST_OUTPUTS)
-    return {*ancestors(choices, is_layer), *gates}
+    biases = (x for x in graph.nodes if x.op == "gather" and x.inputs[1] in choices)
+    return {*ancestors(choices, is_layer), *gates, *biases}
 
 
 def layers_to_plan(graph: Graph, precision: Precision) -> list[Node]:

@@ -18,6 +18,7 @@ from kernweave.ir.registry import is_view
 from kernweave.machine.target import Target
 from kernweave.passes.precision.block_layers import block_layer
 from kernweave.passes.precision.coded import Coded, steady_run, stored_type, thinned
+from kernweave.passes.precision.weight_rows import form_of
 
 _LONGEST_BLOCK = 256
 
@@ -53,6 +54,7 @@ def nibble_product(b: Builder, node: Node, right: Coded, target: Target) -> Node
         return Blocks(*(static_value(part).T[rows] for part in parts))
 
     depth, columns = map(estimate, parts[0].shape)
-    weights = b.swap_last(block_weights(b, format, (columns, depth), read))
-    inputs = pad_axis(b, node.inputs[0], -1, block), weights
+    identity = format, form_of(*parts)
+    weights = block_weights(b, format, (columns, depth), read, identity, is_read_whole=True)
+    inputs = pad_axis(b, node.inputs[0], -1, block), b.swap_last(weights)
     return block_layer(b, replace(node, inputs=inputs), target)

@@ -13,13 +13,13 @@ from kernweave.ir.builder import Builder, unbroadcast
 from kernweave.ir.dtypes import BFLOAT16, UINT8
 from kernweave.ir.formats.blocks import BlockFormat, Blocks, block_weights
 from kernweave.ir.formats.quantised import pad_axis
-from kernweave.ir.graph import FLOAT32, Node, ancestors
+from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.panels import UNIT
 from kernweave.machine.target import Target
 from kernweave.passes.precision.block_layers import block_layer
 from kernweave.passes.precision.rounding_plan import WeightPlan, rotated, without_factor
 from kernweave.passes.precision.scale_search import Grid, rounded
-from kernweave.passes.precision.weight_rows import chunks, weights_of
+from kernweave.passes.precision.weight_rows import chunks, form_of, is_read_whole, weights_of
 from kernweave.support.pinned_file import content_digest
 
 _MOST_STEP = 127
@@ -50,19 +50,16 @@ def _read(plan: WeightPlan, format: BlockFormat, wanted: slice) -> Blocks:
 
 def _identity(plan: WeightPlan) -> Hashable:
     """Returns what decides the blocks, in a form that is equal in every build of a model."""
-    places = {node: place for place, node in enumerate(ancestors([plan.rows]))}
-    steps = (
-        (x.op, tuple(map(places.get, x.inputs)), tuple(sorted(x.attrs.items()))) for x in places
-    )
-    arrays = (plan.factors, *plan.feedback)
-    return *steps, plan.bits, content_digest(b"" if x is None else x.tobytes() for x in arrays)
+    arrays = (b"" if x is None else x.tobytes() for x in (plan.factors, *plan.feedback))
+    return form_of(plan.rows), plan.bits, content_digest(arrays)
 
 
 def own_block_layer(b: Builder, node: Node, plan: WeightPlan, target: Target) -> Node:
     """Returns a matmul, a routed matmul or a lookup with the weights that the plan gives it."""
     format, (weights, factor) = _format_of(plan), without_factor(weights_of(node))
     (count, depth), span = map(estimate, plan.rows.shape), format.span
-    rows = block_weights(b, format, (count, span), partial(_read, plan, format), _identity(plan))
+    read = partial(_read, plan, format)
+    rows = block_weights(b, format, (count, span), read, _identity(plan), is_read_whole(plan.rows))
 
     def on_blocks(*inputs: Node, width: Dim) -> Node:
         found = block_layer(

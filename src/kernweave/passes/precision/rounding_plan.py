@@ -82,9 +82,14 @@ def _feedback(moments: Moments, factors: np.ndarray) -> list[np.ndarray]:
 
 
 def _takes_blocks(layer: Node, is_language_model: bool, name: str) -> bool:
-    """Otherwise a product has one scale for each row of its activations, and a faster kernel."""
-    is_plain = weights_of(layer).rank == 2 + (layer.op == "routed_matmul") and layer.op != "conv"
-    return is_plain and (is_language_model or name == "int4")
+    """Otherwise a product has one scale for each row of its activations, and a faster kernel.
+
+    Rows that are shorter than a block would be padded to one, and could outgrow their floats.
+    """
+    weights = weights_of(layer)
+    is_plain = weights.rank == 2 + (layer.op == "routed_matmul") and layer.op != "conv"
+    depth = estimate(weights.shape[-1 if layer.op == "gather" else -2])
+    return is_plain and (is_language_model or (name == "int4" and depth >= UNIT))
 
 
 def _head_of(graph: Graph, layers: Sequence[Node]) -> Node | None:
