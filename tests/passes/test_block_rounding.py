@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from threadpoolctl import threadpool_info, threadpool_limits
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import kernweave
@@ -16,7 +17,7 @@ from kernweave.frontends.decoder.locating import locate_config
 from kernweave.ir.builder import Builder
 from kernweave.ir.formats.blocks import BlockFormat, Blocks, block_weights
 from kernweave.ir.graph import FLOAT32, INT64
-from kernweave.ir.interpreter import interpret
+from kernweave.ir.interpreter import interpret, static_value
 from kernweave.machine.target import resolve_target
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision import block_packing, calibration, weight_rows
@@ -102,6 +103,21 @@ def test_samples_lower_the_error_on_other_inputs(name, gain, is_conv, rng):
         for x in (None, samples)
     )
     assert guided < blind / gain
+
+
+def test_the_rounding_does_not_depend_on_numpy_s_threads():
+    net = Net()
+    hidden = net.Tanh(net.MatMul(net.input(["n", 700]), net.weight(700, 900, scale=0.03)))
+    graph, feeds = graph_of(net.model(net.MatMul(hidden, net.weight(900, 333)))), net.feeds(n=301)
+
+    def weights(threads):
+        with threadpool_limits(threads, "blas"):
+            before, nodes = threadpool_info(), narrowed(graph, "int4", [feeds]).nodes
+            found = [static_value(x.inputs[1]).tobytes() for x in nodes if x.op == "block_product"]
+            assert len(found) == 2 and threadpool_info() == before
+        return found
+
+    assert weights(1) == weights(2)
 
 
 def test_samples_are_in_the_cache_key_and_are_copied(rng):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from kernweave.ir.panels import UNIT
 from kernweave.passes.precision.request import Samples
 from kernweave.passes.precision.weight_rows import chunks, picked_rows, rows_of, weights_of
 from kernweave.support.errors import InputError
+from kernweave.support.streaming import in_order
 
 Feeds = Mapping[str, Any]
 _LONGEST_SPAN = 1024  # channels whose products are kept, which bounds their memory
@@ -46,6 +48,11 @@ class Moments:
             first += len(products)
 
 
+def _multiplied(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.asarray(x @ rows.T)
+
+
 def _streamed(node: Node, given: Mapping[Node, np.ndarray]) -> np.ndarray | None:
     """Computes a product or a lookup in float32, from a few rows of its weights at a time."""
     if node.op not in ("matmul", "routed_matmul", "gather") or node.dtype != FLOAT32:
@@ -65,7 +72,8 @@ def _streamed(node: Node, given: Mapping[Node, np.ndarray]) -> np.ndarray | None
 
     def product(x: np.ndarray, matrix: int) -> np.ndarray:
         parts = chunks(rows, matrix * columns, (matrix + 1) * columns)
-        return np.concatenate([x @ part.T for part in parts], -1)
+        results = in_order(partial(_multiplied, x), parts, lambda part: part.nbytes)
+        return np.concatenate([*results], -1)
 
     x = given[node.inputs[0]]
     result = np.empty((*x.shape[:-1], columns), FLOAT32)

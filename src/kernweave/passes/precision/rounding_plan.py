@@ -24,6 +24,7 @@ from kernweave.passes.precision.calibration import Moments, measure
 from kernweave.passes.precision.request import BITS, Precision, Samples
 from kernweave.passes.precision.scale_search import TINY, feedback_of
 from kernweave.passes.precision.weight_rows import chunks, rows_of, weights_of
+from kernweave.support.serial_blas import serial_blas
 
 _MOST_OCTAVES = 6  # between a channel's factor and 1
 _LEAST_DAMPING, _DAMPING = 0.03, 0.5  # The second is for as many rows as there are channels.
@@ -46,6 +47,7 @@ def _mean_squares(rows: Node) -> np.ndarray:
         return np.asarray(np.sum(sums, 0, np.float64) / estimate(rows.shape[0]))
 
 
+@serial_blas()
 def rotated(values: np.ndarray) -> np.ndarray:
     """Applies the inverse of the op `hadamard` to the columns of [..., depth, columns]."""
     *batch, depth, columns = values.shape
@@ -131,6 +133,7 @@ def _balanced(
     return found
 
 
+@serial_blas()
 def plan_rounding(
     graph: Graph, layers: Sequence[Node], precision: Precision
 ) -> dict[Node, WeightPlan]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from kernweave.ir.dtypes import BFLOAT16, INT8
 from kernweave.ir.graph import FLOAT32
+from kernweave.support.serial_blas import serial_blas
 
 TINY = 1e-30  # keeps the reciprocal of a scale finite
 _SLAB = 1 << 16  # weights that are searched at once, and so stay in the cache
@@ -93,6 +94,7 @@ def _round_span(values: np.ndarray, grid: Grid, shares: np.ndarray | None, out: 
             slab -= codes[0] * steps
 
 
+@serial_blas()
 def rounded(values: np.ndarray, grid: Grid, feedback: Sequence[np.ndarray] = ()) -> Rounded:
     """Rounds finite float32 [depth, columns]. The `feedback` covers the depth span by span."""
     (depth, columns), block = values.shape, grid.block
