@@ -10,7 +10,7 @@ import numpy as np
 from kernweave.contract.symbolic import estimate, total
 from kernweave.ir.builder import Builder, rewrite, scalar_of, unbroadcast
 from kernweave.ir.dtypes import NARROW_FLOATS
-from kernweave.ir.graph import FLOAT32, DType, Graph, Node, ancestors, origins_of
+from kernweave.ir.graph import FLOAT32, Graph, Node, ancestors, origins_of
 from kernweave.ir.interpreter import static_value
 from kernweave.passes.choices import Choose, by_default
 from kernweave.passes.precision.block_rows import block_rows, has_blocks
@@ -88,10 +88,11 @@ def _with_bias(graph: Graph, product: Node) -> tuple[Node, Node | None]:
     return (product, None) if bias is None else (user, bias)
 
 
-def _narrow_floats(weights: Node) -> frozenset[DType]:
-    """Returns the narrow floats that weights are made from. Merged with others, they widen."""
-    types = (x.dtype for x in ancestors([weights]) if x.op == "constant")
-    return frozenset(x for x in types if x in NARROW_FLOATS)
+def _narrow_float(weights: Node) -> str | None:
+    """Names the narrow float that weights are stored in, if any. Merged with others, they widen."""
+    sources = (x for x in ancestors([weights]) if not x.inputs)
+    dtype = max(sources, key=lambda x: estimate(x.size)).dtype
+    return dtype.name if dtype in NARROW_FLOATS else None
 
 
 def _projection_families(graph: Graph) -> list[list[Node]]:
@@ -104,7 +105,7 @@ def _projection_families(graph: Graph) -> list[list[Node]]:
         users = graph.users[_with_bias(graph, node)[0]]
         if all(x and x.op in ("reshape", "transpose") for x in users):
             blocks = block_rows(node.inputs[1])  # Those of different formats stay apart.
-            kinds = frozenset(blocks.kinds()) if blocks else _narrow_floats(node.inputs[1])
+            kinds = frozenset(blocks.kinds()) if blocks else _narrow_float(node.inputs[1])
             families = by_input[node.inputs[0], kinds]
             if sum(estimate(x.inputs[1].size) for x in (*families[-1], node)) > _MOST_MERGED:
                 families.append([])
