@@ -1,5 +1,7 @@
 """Steps of several sequences, shared and freed blocks, and the 8-bit cache."""
 
+import copy
+import pickle
 import weakref
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import kernweave
+from kernweave.generation.blocks import Pool
 from kernweave.generation.engine import Piece
 from kernweave.generation.snapshot_file import write_snapshot
 from kernweave.ir.ops.caches import BLOCK
@@ -72,7 +75,7 @@ def test_forks_share_whole_blocks_and_never_see_each_others_tokens(name, request
     _, decoder, want = request.getfixturevalue(name)
     first = decoder.start()
     first.feed(TOKENS[:150], 5)
-    second, third = first._fork(), first._fork()
+    second, third = copy.copy(first), copy.deepcopy(first)
     assert_logits(second.feed(TOKENS[150:160], 10), want[150:160])
     first.feed([0] * 20)
     third.trim(3)
@@ -81,6 +84,49 @@ def test_forks_share_whole_blocks_and_never_see_each_others_tokens(name, request
     assert [len(set(blocks)) for blocks in zip(*shared, strict=True)] == [1, 1, 3]
     del first, third, shared
     assert_logits(second.feed(TOKENS[160:170], 10), want[160:170])
+
+
+def test_a_pickled_decoder_and_state_have_memory_of_their_own(hybrid):
+    _, decoder, want = hybrid
+    state = decoder.generate(TOKENS[:70]).state
+    decoder, other = pickle.loads(pickle.dumps((decoder, state)))
+    state.trim(70)
+    state.feed([0] * 100)
+    assert decoder.generate(TOKENS[:75], state=other).report["reused_tokens"] == 70
+    assert_logits(other.feed(TOKENS[75:80], 5), want[75:80])
+
+
+@pytest.mark.parametrize("name", ["windowed", "hybrid"])
+def test_any_mix_of_operations_gives_a_fresh_states_bits(name, request, rng, monkeypatch, tmp_path):
+    decoder, take = request.getfixturevalue(name)[1], Pool.take
+
+    def full_of_nans(pool):
+        block = take(pool)
+        block.bytes[...] = 255
+        return block
+
+    monkeypatch.setattr(Pool, "take", full_of_nans)
+    states, texts = [decoder.start(), decoder.start()], [[], []]
+    for action in rng.choice(["feed", "feed", "trim", "copy", "snapshot", "prompt"], 80):
+        n, count = rng.integers(2), rng.choice([1, 2, 17, 63, 64, 130])
+        new, kept = rng.integers(0, 64, count).tolist(), texts[n][:-count]
+        if action == "feed":
+            texts[n] = texts[n] + new
+            want = decoder.start().feed(texts[n], count)
+            np.testing.assert_array_equal(states[n].feed(new, count), want)
+            assert np.isfinite(want).all()
+        elif action == "trim":
+            states[n].trim(count)
+            texts[n] = kept
+        elif action == "copy":
+            states[n], texts[n] = copy.copy(states[1 - n]), texts[1 - n]
+        elif action == "snapshot":
+            states[n].save(tmp_path / "snapshot")
+            states[n] = decoder.start(tmp_path / "snapshot")
+        else:
+            texts[n] = kept + new[:2]
+            decoder.generate(texts[n], state=states[n])
+        assert states[n].tokens == texts[n]
 
 
 def test_integer_layers_give_the_same_bits_however_the_tokens_are_split(windowed):
@@ -123,7 +169,7 @@ def test_a_window_frees_old_blocks_and_computes_them_again_if_need_be(windowed, 
         steps.clear()
         state.trim(len(state) - length)
         assert sum(steps) == computed
-        assert_logits(state._fork().feed(TOKENS[length:], 500 - length), want[length:])
+        assert_logits(copy.copy(state).feed(TOKENS[length:], 500 - length), want[length:])
 
 
 def test_a_snapshot_holds_only_a_windows_last_rows(windowed, tmp_path):

@@ -87,6 +87,13 @@ def test_guesses_change_no_token_however_many_are_right(
     assert len(steps) == 1 + -(-39 // (right + 1)) == 40 - reply.report["accepted_guesses"]
 
 
+def test_guesses_fit_in_one_chunk_so_that_a_rollback_takes_no_step(hybrid, monkeypatch, steps):
+    decoder = hybrid[2]
+    monkeypatch.setattr(decoder, "_engine", replace(decoder._engine, chunk=3))
+    monkeypatch.setattr(policy.Speculation, "guesses", lambda self, most, _: [0] * min(most, 7))
+    assert len(tokens_of(decoder, [1, 2], max_tokens=10)) == 10 and len(steps) <= 10
+
+
 def test_lookup_continues_what_came_before():
     def guesses(*tokens):
         lookup = PromptLookup()

@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from kernweave.backend.emit import Progress
 from kernweave.driver.compiling import compile_file
@@ -24,7 +23,6 @@ from kernweave.generation.snapshot_file import Identity
 from kernweave.generation.speculation.draft import DraftModel, check_vocabulary
 from kernweave.generation.speculation.head import MultiTokenHead
 from kernweave.generation.speculation.policy import Policy
-from kernweave.generation.speculation.source import Drafter
 from kernweave.generation.state import DecoderState
 from kernweave.generation.text_samples import with_texts
 from kernweave.passes.precision.request import Precision
@@ -143,7 +141,6 @@ class Decoder:
         uses_head = draft is None and file.has_head
         self._head = _head_of(file, self._engine, options, progress) if uses_head else None
         self._policy = Policy()
-        self._drafters: WeakKeyDictionary[DecoderState, Drafter] = WeakKeyDictionary()
 
     @memory_to("start a sequence")
     def start(self, snapshot: str | os.PathLike[str] | None = None) -> DecoderState:
@@ -157,14 +154,18 @@ class Decoder:
                 another config, another precision or another cache type.
         """
         state = DecoderState(self._engine)
-        if self._draft:
-            self._drafters[state] = DraftModel(self._draft, self._engine.config.vocabulary)
-        elif self._head:
-            self._drafters[state] = head = MultiTokenHead(self._head)
-            state._observe = head.observe
+        self._follow(state)
         if snapshot is not None:
             state._restore(snapshot)
         return state
+
+    def _follow(self, state: DecoderState) -> None:
+        """Gives a new state, or a copy of one, its drafter."""
+        if self._draft:
+            state._drafter = DraftModel(self._draft, self._engine.config.vocabulary)
+        elif self._head:
+            state._drafter = head = MultiTokenHead(self._head)
+            state._observe = head.observe
 
     @memory_to("read the prompt")
     def generate(
@@ -215,5 +216,7 @@ class Decoder:
             tokens = self._text.encode(prompt, chat, template_variables)
         else:
             check_no_variables(template_variables)
-        policy, drafter = (self._policy, self._drafters.get(state)) if speculate else (None, None)
-        return Generation(state, tokens, self._text, sample, limit, policy, drafter)
+        if state._drafter is None:
+            self._follow(state)
+        policy = self._policy if speculate else None
+        return Generation(state, tokens, self._text, sample, limit, policy)

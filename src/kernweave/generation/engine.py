@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
@@ -75,6 +75,10 @@ class Engine:
     chunk: int  # the most tokens that a state feeds in one step
     identity: Identity
     ngram_tables: NGramTables | None = None
+
+    def __reduce__(self) -> tuple[type[Engine], tuple[object, ...]]:
+        """A pickle leaves out the pools, whose memory belongs to this process."""
+        return Engine, tuple(getattr(self, field.name) for field in fields(self))
 
     @cached_property
     def _all_pools(self) -> dict[str, Pool]:

@@ -9,7 +9,6 @@ from typing import Any
 
 from kernweave.generation.sampling import Sampler
 from kernweave.generation.speculation.policy import Policy, Speculation
-from kernweave.generation.speculation.source import Drafter
 from kernweave.generation.state import DecoderState
 from kernweave.generation.text import Text
 from kernweave.support.errors import InputError, memory_to
@@ -36,7 +35,6 @@ class Generation:
         sample: Sampler,
         max_tokens: int,
         policy: Policy | None,
-        drafter: Drafter | None,
     ) -> None:
         self.state, self.text, self.tokens = state, "", []
         self._sample, self._stop_tokens = sample, text.stop_tokens
@@ -47,7 +45,7 @@ class Generation:
         self._limit = min(max_tokens, state._engine.config.longest - len(state))
         self._reason_at_limit = "max_tokens" if self._limit == max_tokens else "context"
         self._stop_reason = None if self._limit else self._reason_at_limit
-        self._speculation = policy and Speculation(policy, drafter, self._prompt, sample)
+        self._speculation = policy and Speculation(policy, state._drafter, self._prompt, sample)
         self._guessed = self._accepted = 0
         self._stream = text.stream(self._prompt)
 

@@ -13,6 +13,7 @@ from kernweave.frontends.decoder.multi_token_head import HIDDEN
 from kernweave.generation.engine import Arrays, Engine, Piece
 from kernweave.generation.saved_state import checked_part, from_arrays, to_arrays
 from kernweave.generation.snapshot_file import read_snapshot, write_snapshot
+from kernweave.generation.speculation.source import Drafter
 from kernweave.ir.graph import FLOAT32
 from kernweave.support.errors import InputError, memory_to, whole_number
 
@@ -20,7 +21,8 @@ from kernweave.support.errors import InputError, memory_to, whole_number
 class DecoderState:
     """One sequence from `Decoder.start`: its tokens, its KV cache and any recurrent state.
 
-    Only one thread at a time may use a state.
+    Only one thread at a time may use a state. `copy.copy` and `copy.deepcopy` give an independent
+    state, which shares the memory of the tokens that the two have in common.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -28,6 +30,7 @@ class DecoderState:
         self._logits: np.ndarray | None = None  # of the last token; unknown after a trim
         self._changes = 0  # lets a reply notice that someone else has changed the sequence
         self._undo = 0  # see `Piece.undo`
+        self._drafter: Drafter | None = None
         # Takes the length before each step, and the hidden states that a multi-token head needs.
         self._observe: Callable[[int, np.ndarray], None] | None = None
 
@@ -40,19 +43,40 @@ class DecoderState:
         """The number of tokens that the sequence holds."""
         return self._held.length
 
-    def _fork(self) -> DecoderState:
-        """Returns an independent state with the same tokens. No cache is copied for that."""
+    def __copy__(self) -> DecoderState:
+        """Return an independent state with the same tokens. No cache is copied for that."""
         other = DecoderState(self._engine)
         other._held, other._logits = self._held.fork(), self._logits
         return other
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> DecoderState:
+        """Return the same as `copy.copy`."""
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the caches' contents, since their addresses mean nothing in another process."""
+        return DecoderState, (self._engine,), self._arrays()
+
+    def __setstate__(self, arrays: Arrays) -> None:
+        """Take the arrays of a pickle or a snapshot."""
+        if arrays["tokens"].size:
+            self._held = from_arrays(self._engine, self._checked(arrays["tokens"], 0), arrays)
+        if "logits" in arrays:
+            shape = (self._engine.config.vocabulary,)
+            self._logits = checked_part(arrays, "logits", FLOAT32, shape)
+
+    def _arrays(self) -> Arrays:
+        logits = {} if self._logits is None else {"logits": self._logits}
+        return to_arrays(self._engine, self._held) | logits
+
     def _room(self) -> int:
-        """Returns the most tokens that one feed can take without changing the first one's logits.
+        """Returns the most tokens that one step can take without changing the first one's logits.
 
         All the tokens of a feed are computed as the sequence's length at its end demands.
         """
-        limits = (*self._engine.switches, self._engine.config.longest)
-        return min((limit - len(self) for limit in limits if limit > len(self)), default=0)
+        engine, length = self._engine, self._held.length
+        switches = [limit for limit in engine.switches if limit > length]
+        return min(engine.config.longest, length + engine.chunk, *switches) - length
 
     def _checked(self, tokens: Any, past: int) -> list[int]:
         """Returns the tokens as a list, if they are valid and fit after `past` others."""
@@ -81,12 +105,13 @@ class DecoderState:
     def _run(self, numbers: list[int], wanted: int, feeds: Arrays | None = None) -> Arrays:
         """Feeds checked tokens in chunks, and returns each of the model's outputs for them all.
 
-        `feeds` has a row for each token, for any input that the model's layers declared.
+        `feeds` has a row for each token, for any input that the model's layers declared. Earlier
+        rows are not kept, so such a sequence is not computed again at a switch.
         """
         engine, before, chunk = self._engine, self._held, self._engine.chunk
         steps, end = [], before.length + len(numbers)
         try:
-            if engine.switches and engine.switches_passed(end) != before.switches:
+            if engine.switches and not feeds and engine.switches_passed(end) != before.switches:
                 numbers, self._held = before.tokens + numbers, engine.empty(end)
             for start in range(0, len(numbers), chunk):
                 part = numbers[start : start + chunk]
@@ -154,11 +179,11 @@ class DecoderState:
         Returns the last token's logits, and how many tokens were reused.
         """
         numbers, held = self._checked(tokens, 0), self.tokens
-        if numbers == held and self._logits is not None:
+        is_alike = self._engine.switches_passed(len(numbers)) == self._held.switches
+        if is_alike and numbers == held and self._logits is not None:
             return self._logits, len(numbers)
         pairs = zip(numbers[:-1], held, strict=False)
         shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        is_alike = self._engine.switches_passed(len(numbers)) == self._held.switches
         reused = self._rewind(shared if is_alike else 0)
         return self.feed(numbers[reused:])[0], reused
 
@@ -171,14 +196,8 @@ class DecoderState:
         Raises:
             KernweaveError: The file cannot be written, or `path` holds a file that is no snapshot.
         """
-        arrays = to_arrays(self._engine, self._held)
-        arrays |= {} if self._logits is None else {"logits": self._logits}
-        write_snapshot(path, self._engine.identity, arrays)
+        write_snapshot(path, self._engine.identity, self._arrays())
 
     def _restore(self, path: str | os.PathLike[str]) -> None:
         with read_snapshot(path, self._engine.identity) as arrays:
-            if arrays["tokens"].size:
-                self._held = from_arrays(self._engine, self._checked(arrays["tokens"], 0), arrays)
-            if "logits" in arrays:
-                shape = (self._engine.config.vocabulary,)
-                self._logits = checked_part(arrays, "logits", FLOAT32, shape)
+            self.__setstate__(arrays)

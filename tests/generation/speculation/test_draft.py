@@ -1,5 +1,6 @@
 """Draft models: they save steps, and change no reply."""
 
+import copy
 import json
 import shutil
 
@@ -66,6 +67,7 @@ def test_the_draft_follows_turns_trims_and_snapshots(decoder, monkeypatch, tmp_p
         return prompt + reply.tokens
 
     text = check(PROMPT, state)
+    check(text, copy.copy(state))
     steps.other.clear()
     text = check([*text, 1, 2, 3], state)
     assert max(steps.other) < 15  # The draft has kept the first turn.

@@ -150,7 +150,7 @@ def test_the_heads_logits_are_the_references_after_any_change_of_the_sequence(wh
     ):
         state._prefill(text[:-1])
         recorder = Recorder()
-        list(zip(range(3), decoder._drafters[state].guesses(text, recorder), strict=False))
+        list(zip(range(3), state._drafter.guesses(text, recorder), strict=False))
         tokens, before = torch.tensor([text[1:]]), model.trunk(torch.tensor([text[:-1]]))[1]
         for ahead in range(3):
             logits, hidden = model.head(tokens, before)

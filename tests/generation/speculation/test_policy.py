@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
+from kernweave.generation.speculation.costs import Costs
 from kernweave.generation.speculation.policy import Policy, Speculation
 from kernweave.generation.speculation.source import MOST_GUESSES, Guess
 
@@ -111,3 +112,10 @@ def test_the_drafter_does_not_read_a_long_prompt_for_a_short_reply():
     world.reply(20, prompt=3000)
     assert world.known == 0
     assert world.reply(1000, prompt=3000) > 1.3
+
+
+def test_noise_does_not_make_the_costs_drift_toward_overflow(rng):
+    costs = Costs()
+    for guesses in (rng.integers(0, 8, 30_000) * (rng.random(30_000) < 0.9)).tolist():
+        costs.add_step((1 + 0.1 * guesses) * (1 + rng.exponential(0.5)), guesses)
+    assert 0.25 < costs.steps()[0] < 4

@@ -14,6 +14,7 @@ _LIFETIMES = (8, 64, 256)  # for how many steps a cost holds after one, two and 
 # What is not known is assumed to be cheap, as a share of a plain step, so that it gets tried.
 _ROW, _GUESS = 0.05, 0.1
 _READ = 1 / 16  # for a token that is read with many others, as a share of a guess
+_DRIFT = 4  # the factor by which a plain step's cost may stray from 1
 
 
 class _Cost:
@@ -29,6 +30,9 @@ class _Cost:
         self.value = statistics.median_low(self.samples)  # Noise only ever adds time.
         self.until = now + _LIFETIMES[min(self._count, len(_LIFETIMES) - 1)]
         self._count += 1
+
+    def divide(self, factor: float) -> None:
+        self.samples, self.value = [x / factor for x in self.samples], self.value / factor
 
 
 class Costs:
@@ -66,7 +70,7 @@ class Costs:
         return self._read.value if self._now < self._read.until else _READ * self.guess()
 
     def add_guess(self, seconds: float, tokens_read: int) -> None:
-        cost = seconds / statistics.median(self._units)
+        cost = seconds / statistics.median(self._units or [1])
         if tokens_read > MOST_GUESSES + 1:
             self._read.add(cost / tokens_read, self._now)
         else:
@@ -81,3 +85,11 @@ class Costs:
             sample = cost.value  # The unit comes from such steps alone, so they show only noise.
         cost.add(sample, self._now)
         self._units.append(seconds / cost.value)
+        if not guesses and not 1 / _DRIFT < cost.value < _DRIFT:
+            self._rescale(cost.value)
+
+    def _rescale(self, plain: float) -> None:
+        """Makes a plain step the unit again. Noise moves the unit, which would end in overflow."""
+        for cost in (*self._steps, self._guess, self._read):
+            cost.divide(plain)
+        self._units = deque([x * plain for x in self._units.copy()], self._units.maxlen)
