@@ -392,8 +392,8 @@ def test_a_config_never_gets_the_weights_of_the_next_deploy(cache_dir, tmp_path,
     for version in (1, 2):
         saved_model(tmp_path / str(version), "llama", seed=version, num_hidden_layers=1)
     (live := tmp_path / "live").symlink_to(tmp_path / "1")
-    text = decoder.Text
-    monkeypatch.setattr(decoder, "Text", lambda *x: swap_link(tmp_path / "2", live) or text(*x))
+    text = decoder.text_of
+    monkeypatch.setattr(decoder, "text_of", lambda *x: swap_link(tmp_path / "2", live) or text(*x))
     with pytest.raises(KernweaveError, match=r"config\.json: it changed while it was being read"):
         kernweave.Decoder(live)
 

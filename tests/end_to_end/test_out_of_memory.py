@@ -48,10 +48,11 @@ def huge(*shape):
     return np.broadcast_to(np.float32(1), shape)
 
 
-def wide_layer():
+def wide_layer(depth=9_000_000, columns=64):
+    """Weights are packed a few columns at a time, and by default even those take too much room."""
     net = Net()
-    weights = net.Expand(np.ones((1, 1), "f"), [30_000, 30_000], name="wide")
-    return net.model(net.MatMul(net.input([1, 30_000]), weights, name="layer"))
+    weights = net.Expand(np.ones((1, 1), "f"), [depth, columns], name="wide")
+    return net.model(net.MatMul(net.input([1, depth]), weights, name="layer"))
 
 
 def stacking_loop():
@@ -84,7 +85,8 @@ def failures_of_models(folder):
     session = kernweave.InferenceSession(outer_products()[0].SerializeToString())
     (path := Path(folder, "wide.onnx")).write_bytes(wide_layer().SerializeToString())
     found["compile"] = failure(lambda: kernweave.compile(path))
-    found["int8"] = failure(lambda: kernweave.compile(path, precision="int8"))
+    found["map"] = failure(lambda: kernweave.compile(wide_layer(6_000, 6_000)), 60 * MB)
+    found["int8"] = failure(lambda: kernweave.compile(wide_layer(30_000, 30_000), precision="int8"))
     found["session"] = failure(lambda: kernweave.InferenceSession(path))
     found["command"] = failure(lambda: command("compile", str(path), "-o", f"{folder}/wide.kw"))
     found["input"] = failure(lambda: square(x0=huge(1 << 30)))
@@ -111,7 +113,8 @@ def failures_of_models(folder):
 
 
 EXPECTED = {
-    "compile": "UnsupportedError: not enough memory to pack the weights .*30000.*'(wide|layer)'",
+    "compile": "UnsupportedError: not enough memory to pack the weights .*9000000.*'(wide|layer)'",
+    "map": "UnsupportedError: not enough memory to compile .* bytes cannot be mapped",
     "int8": "UnsupportedError: not enough memory to compile MatMul node 'layer'",
     "session": "NotImplemented: not enough memory to pack",
     "command": "KernweaveError: kernweave: not enough memory to pack",

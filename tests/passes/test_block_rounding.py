@@ -173,8 +173,9 @@ def test_a_weight_that_only_loads_whole_is_not_loaded_for_each_part(rng, monkeyp
     monkeypatch.setattr(weight_rows, "_CHUNK_WEIGHTS", 1024)
     monkeypatch.setattr(block_packing, "_PIECE_WEIGHTS", 2048)
     b, load = Builder(), Mock(return_value=rng.standard_normal((512, 64), np.float32))
-    rows = b.emit("gather", b.weight(load, FLOAT32, (512, 64)), b.input("x", INT64, (50,)), axis=0)
-    y = b.emit("matmul", rows, b.constant(rng.standard_normal((64, 64), np.float32)))
+    table = b.weight(load, FLOAT32, (512, 64))
+    rows = b.emit("gather", table, b.input("x", INT64, (50,)), axis=0)
+    y = b.emit("matmul", rows, b.swap_last(table))
     graph, feeds = b.graph({"y": y}), {"x": np.arange(50) * 10}
     found = only(interpret(narrowed(graph, "int4", feeds), feeds))
     assert load.call_count == 3  # to plan, for the sample, and to round

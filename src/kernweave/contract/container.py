@@ -6,6 +6,7 @@ the cache stops before them, since they lie in files of their own, which other e
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import struct
@@ -220,7 +221,12 @@ def map_artifact(file: BinaryIO, label: str) -> Artifact:
         objects = [file.read(count) for count in lengths]
         start, links = _next_page(file.tell()), [Link(*x) for x in manifest.get("links", ())]
         outside = [x for x in links if start + x.offset + x.size > header.length]
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    try:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        if error.errno != errno.ENOMEM:
+            raise
+        raise MemoryError(f"{label}: its {header.length:,} bytes cannot be mapped") from None
     return Artifact(label, manifest, objects, mapping, start, outside)
 
 

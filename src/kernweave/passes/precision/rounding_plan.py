@@ -149,7 +149,10 @@ def plan_rounding(
             plans[layer] = WeightPlan(rows, BITS[name], in_blocks)
     bits = _shared_bits(graph, plans) if plans and name == "int4" else {}
     balanced = _balanced(graph, plans, squares, precision.samples)
-    return {
-        layer: WeightPlan(rows, bits.get(rows, usual), in_blocks, *balanced.get(rows, (None, ())))
-        for layer, (rows, usual, in_blocks, *_) in plans.items()
-    }
+    multiplied = {plan.rows for layer, plan in plans.items() if layer.op != "gather"}
+    for layer, (rows, usual, in_blocks, *_) in plans.items():
+        width = bits.get(rows, usual)
+        # A table that is only looked up is slower in blocks, and gains little at 4 bits.
+        in_blocks = in_blocks and (is_language_model or rows in multiplied or width > 4)
+        plans[layer] = WeightPlan(rows, width, in_blocks, *balanced.get(rows, (None, ())))
+    return plans

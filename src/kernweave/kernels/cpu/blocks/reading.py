@@ -11,7 +11,7 @@ from kernweave.ir.dtypes import INT8, UINT8
 from kernweave.ir.graph import DType
 from kernweave.ir.panels import UNIT_WORDS, PanelLayout
 from kernweave.kernels import elementwise
-from kernweave.loopir.function import F32, I32, U8, Value
+from kernweave.loopir.function import F32, I32, U8, Operand, Value
 from kernweave.machine.target import Target
 from kernweave.passes.precision.block_arithmetic import WeightBytes, byte_kernel, rounding_for
 
@@ -37,8 +37,15 @@ class PanelReader(ABC):
 
 
 class PackedReader(PanelReader):
-    def __init__(self, layout: PanelLayout, target: Target, panel: Value) -> None:
+    """Reads a panel as it is stored. With a `column`, its vectors are that column's scalars."""
+
+    def __init__(
+        self, layout: PanelLayout, target: Target, panel: Value, column: Value | None = None
+    ) -> None:
         super().__init__(layout, target, panel)
+        self._column: Operand = 0
+        if column is not None:
+            self._column, self.lanes = column, 1
         self.bytes = WeightBytes.of(layout, byte_kernel(target))
         self._span = self._unit = panel
 
@@ -60,18 +67,22 @@ class PackedReader(PanelReader):
     def word(self, number: int, vector: int) -> Value:
         f, layout, parts = self.f, self.layout, []
         for word, shift, bits, place in layout.fields(number):
-            start = layout.codes_start + 4 * (word * layout.width + vector * self.lanes)
+            start = layout.codes_start + 4 * (
+                word * layout.width + vector * self.lanes + self._column
+            )
             x = f.load(self._unit.at(start, U8), I32.of(self.lanes))
             x = x >> shift - place if shift > place else x << place - shift if shift < place else x
             parts.append(x if bits == 8 else x & _EACH_BYTE * ((1 << bits) - 1) << place)
         codes = reduce(or_, parts)
         if self.bytes.table:
-            return f.emit("look_up", codes.type, codes, detail=self.bytes.table)
+            codes = f.value(codes, I32.of(self.target.lanes))
+            found = f.emit("look_up", codes.type, codes, detail=self.bytes.table)
+            return found if self.lanes > 1 else f.shuffle(found, found, [0])
         return codes ^ -0x7F7F7F80 if self.bytes.flips else codes
 
     def _floats(self, start: Value, dtype: DType, row: int, vector: int) -> Value:
         stored = elementwise.memory_type(dtype)
-        place = start.at(row * self.layout.width + vector * self.lanes, stored)
+        place = start.at(row * self.layout.width + vector * self.lanes + self._column, stored)
         raw = self.f.load(place, stored.of(self.lanes))
         return elementwise.from_memory(raw, dtype, self.target).to(F32)
 
