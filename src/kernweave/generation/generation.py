@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 from kernweave.generation.sampling import Sampler
@@ -56,8 +55,9 @@ class Generation:
         speculation, left, chosen = self._speculation, self._limit - len(self.tokens), []
         most = min(left, self.state._room()) - 1
         guesses = speculation.guesses(most, left) if speculation else []
-        with speculation.timing(len(guesses)) if speculation else nullcontext():
-            logits = self.state.feed([self.tokens[-1], *guesses], logits=1 + len(guesses))
+        logits = self.state._run([self.tokens[-1], *guesses], 1 + len(guesses))["logits"]
+        if speculation:
+            speculation.end_step(len(guesses))
         for row in logits:
             chosen.append(self._sample(row))
             if chosen != guesses[: len(chosen)] or chosen[-1] in self._stop_tokens:
@@ -70,7 +70,6 @@ class Generation:
         self._accepted += len(chosen) - 1
         return chosen
 
-    @memory_to("generate a token")
     def _advance(self) -> str:
         """Runs one step, and returns the text that it completes, which may be empty."""
         if self.state._changes != self._changes:
@@ -100,9 +99,13 @@ class Generation:
         return self
 
     def __next__(self) -> str:
-        while not self._stop_reason:
-            if piece := self._advance():
-                return piece
+        try:
+            while not self._stop_reason:
+                if piece := self._advance():
+                    return piece
+        except Exception:
+            with memory_to("generate a token"):  # As a decorator it would slow every step down.
+                raise
         raise StopIteration
 
     def read(self) -> str:

@@ -52,11 +52,13 @@ class _ReplyStream:
     def _step(self, tokens: Sequence[int]) -> str | None:
         """Returns the next piece, which may be empty, or None if `DecodeStream` cannot go on."""
         self._held += tokens
-        with blaming(self._tokenizer.label, "it cannot decode its tokens"):
-            try:
-                piece = self._stream.step(self._tokenizer.backend, list(tokens))
-            except Exception:  # A stray byte has spoilt a run of bytes whose start is shown.
-                return None
+        try:
+            piece = self._stream.step(self._tokenizer.backend, list(tokens))
+        except Exception:  # A stray byte has spoilt a run of bytes whose start is shown.
+            return None
+        except BaseException:
+            with blaming(self._tokenizer.label, "it cannot decode its tokens"):
+                raise
         if piece:
             self._shown, self._held = self._held, []
         return piece or ""

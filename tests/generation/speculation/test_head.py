@@ -10,7 +10,14 @@ from safetensors.torch import load_file, save_file
 
 import kernweave
 from kernweave.generation.speculation import head as head_module
-from tests.helpers.language_models import COMMON, EXPERTS, QSA, assert_logits, saved_from_config
+from tests.helpers.language_models import (
+    COMMON,
+    EXPERTS,
+    QSA,
+    assert_logits,
+    edit_config,
+    saved_from_config,
+)
 from tests.helpers.speculation import PROMPT, count_steps, replied
 
 SYMBOLS = 16  # the tokens that the synthetic language uses
@@ -203,3 +210,14 @@ def test_a_head_that_does_not_fit_is_left_out_with_a_warning(trained, tmp_path, 
         decoder = kernweave.Decoder(path.parent, threads=1)
     assert "head is not used" in caplog.text and "'mtp.fc.weight' has the shape" in caplog.text
     assert replied(decoder, [1, 2, 11], max_tokens=9).tokens == sentence(1, 2, 12)[3:]
+
+
+def test_the_head_goes_on_past_longropes_switch(trained, tmp_path, monkeypatch):
+    folder = shutil.copytree(trained[0].folder, tmp_path / "model")
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 2, "long_factor": [1.001] * 2}
+    rope |= {"factor": 1.0, "original_max_position_embeddings": 12}
+    edit_config(folder, rope_parameters=trained[0].whole.config.rope_parameters | rope)
+    decoder, text = kernweave.Decoder(folder, threads=1), sentence(1, 2, 28)
+    count_steps(decoder, monkeypatch)
+    reply = replied(decoder, text[:4], max_tokens=24)
+    assert reply.tokens == text[4:] and reply.report["accepted_guesses"] > 12

@@ -50,8 +50,8 @@ class World:
             before_step(length - prompt)
             start, guesses = self.now, speculation.guesses(left - 1, left)
             assert len(guesses) <= min(left - 1, MOST_GUESSES)
-            with speculation.timing(len(guesses)):
-                self.spend(1 + self.row * len(guesses))
+            self.spend(1 + self.row * len(guesses))
+            speculation.end_step(len(guesses))
             chosen = list(range(length, length + 1 + [*guesses, -1].index(-1)))
             speculation.score(chosen)
             speculation.extend(chosen)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import deque
-
-import numpy as np
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
 
 from kernweave.generation.speculation.source import MOST_GUESSES
 
@@ -15,6 +14,12 @@ _LIFETIMES = (8, 64, 256)  # for how many steps a cost holds after one, two and 
 _ROW, _GUESS = 0.05, 0.1
 _READ = 1 / 16  # for a token that is read with many others, as a share of a guess
 _DRIFT = 4  # the factor by which a plain step's cost may stray from 1
+
+
+def _low_median(values: Iterable[float]) -> float:
+    """Noise only ever adds time, so the lower of two middle values is the better one."""
+    ordered = sorted(values)
+    return ordered[(len(ordered) - 1) // 2]
 
 
 class _Cost:
@@ -27,7 +32,7 @@ class _Cost:
     def add(self, sample: float, now: int) -> None:
         kept = _SAMPLES - 1 if now < self.until else 1
         self.samples = [*self.samples[-kept:], sample]
-        self.value = statistics.median_low(self.samples)  # Noise only ever adds time.
+        self.value = _low_median(self.samples)
         self.until = now + _LIFETIMES[min(self._count, len(_LIFETIMES) - 1)]
         self._count += 1
 
@@ -58,9 +63,13 @@ class Costs:
         most = max(known)
         slope = max((known[most] - plain) / most, 0) if most else _ROW * plain
         known[MOST_GUESSES] = known[most] + slope * (MOST_GUESSES - most)
-        costs = np.interp(range(MOST_GUESSES + 1), [*known], [*known.values()])
+        costs = [
+            low + (high - low) * (n - start) / (end - start)
+            for (start, low), (end, high) in pairwise(known.items())
+            for n in range(start, end)
+        ]
         # A step costs no more than one with more rows, whatever the noise says.
-        return list(np.minimum.accumulate(costs[::-1])[::-1].tolist())
+        return list(accumulate(reversed(costs), min, initial=known[MOST_GUESSES]))[::-1]
 
     def guess(self) -> float:
         return self._guess.value if self._now < self._guess.until else _GUESS * self._steps[0].value
@@ -70,7 +79,7 @@ class Costs:
         return self._read.value if self._now < self._read.until else _READ * self.guess()
 
     def add_guess(self, seconds: float, tokens_read: int) -> None:
-        cost = seconds / statistics.median(self._units or [1])
+        cost = seconds / _low_median(self._units or [1])
         if tokens_read > MOST_GUESSES + 1:
             self._read.add(cost / tokens_read, self._now)
         else:
@@ -80,7 +89,7 @@ class Costs:
         seconds, cost = max(seconds, 1e-9), self._steps[guesses]
         self._now += 1
         self._repeats, self._last = (self._repeats + 1) * (guesses == self._last), guesses
-        sample = seconds / statistics.median(self._units or [seconds])
+        sample = seconds / _low_median(self._units or [seconds])
         if self._repeats >= 3 and len(cost.samples) >= 3:
             sample = cost.value  # The unit comes from such steps alone, so they show only noise.
         cost.add(sample, self._now)

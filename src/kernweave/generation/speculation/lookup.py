@@ -15,22 +15,22 @@ class PromptLookup:
     def __init__(self) -> None:
         self._tokens: list[int] = []
         self._after: dict[tuple[int, ...], int] = {}  # the place after each run's last occurrence
-
-    def _runs(self) -> list[tuple[int, ...]]:
-        """Returns the runs that end the text, longest first."""
-        lengths = range(min(_LONGEST, len(self._tokens)), _SHORTEST - 1, -1)
-        return [tuple(self._tokens[-length:]) for length in lengths]
+        self._place = 0  # after the last earlier occurrence of the longest run that ends the text
 
     def extend(self, tokens: Iterable[int]) -> None:
+        text, after = self._tokens, self._after
         for token in tokens:
-            self._after.update(dict.fromkeys(self._runs(), len(self._tokens)))
-            self._tokens.append(token)
+            text.append(token)
+            self._place, end = 0, len(text)
+            for length in range(_SHORTEST, min(_LONGEST, end) + 1):
+                run = tuple(text[-length:])
+                self._place, after[run] = after.get(run, self._place), end
 
     def guesses(self) -> list[Guess]:
         """Returns the guesses, if there is a match. A longer match is likelier to go on."""
-        tokens = self._tokens
-        place = next((self._after[run] for run in self._runs() if run in self._after), 0)
-        matched = 0
+        tokens, place, matched = self._tokens, self._place, 0
+        if not place:
+            return []
         while (
             matched < min(place, MOST_GUESSES + 1)
             and tokens[place - 1 - matched] == tokens[-1 - matched]
@@ -39,5 +39,5 @@ class PromptLookup:
         # Guesses that run past the end of the text wrap around, which continues a repetition.
         return [
             Guess(tokens[place + n % (len(tokens) - place)], 1 - 1 / (matched + n))
-            for n in range(MOST_GUESSES if matched else 0)
+            for n in range(MOST_GUESSES)
         ]

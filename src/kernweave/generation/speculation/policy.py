@@ -7,8 +7,7 @@ not pay is therefore off, but is tried again now and then.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from operator import mul
 
@@ -43,7 +42,7 @@ class Record:
         return (self._right[level] + (overall + guess.confidence) / 2) / (self._seen[level] + 1)
 
     def _fade(self, share: float) -> None:
-        self._right, self._seen = ([share * x for x in xs] for xs in (self._right, self._seen))
+        self._right, self._seen = [share * x for x in self._right], [share * x for x in self._seen]
 
     def start_reply(self) -> None:
         self._fade(_CARRIED / max(sum(self._seen), _CARRIED))
@@ -91,6 +90,7 @@ class Speculation:
         self._lookup.extend(prompt)
         self._found: list[Guess] = []
         self._drafted: list[Guess] = []
+        self._step_start = 0.0
         policy.lookup.start_reply()
         policy.drafter.start_reply()
 
@@ -143,18 +143,21 @@ class Speculation:
         return self._drafted[: _best(drafted, steps, drafting)[0]]
 
     def guesses(self, most: int, left: int) -> list[int]:
-        """Returns up to `most` guesses for a step to check. The reply has `left` tokens at most."""
-        self._found, self._drafted = self._lookup.guesses(), []
-        return [guess.token for guess in self._choose(most, left)]
+        """Returns up to `most` guesses for a step to check, and starts to time that step.
 
-    @contextmanager
-    def timing(self, guesses: int) -> Iterator[None]:
-        """Measures a step of the model that checks so many guesses."""
-        start = self._policy.clock()
-        yield
-        self._policy.costs.add_step(self._policy.clock() - start, guesses)
+        The reply has `left` tokens at most.
+        """
+        self._found, self._drafted = self._lookup.guesses(), []
+        tokens = [guess.token for guess in self._choose(most, left)]
+        self._step_start = self._policy.clock()
+        return tokens
+
+    def end_step(self, guesses: int) -> None:
+        """Notes the time of the model's step, which has checked so many guesses."""
+        self._policy.costs.add_step(self._policy.clock() - self._step_start, guesses)
 
     def score(self, chosen: list[int]) -> None:
         """Learns from the tokens that the model chose in that step."""
         self._policy.lookup.add_step(self._found, chosen)
-        self._policy.drafter.add_step(self._drafted, chosen)
+        if self._drafter:
+            self._policy.drafter.add_step(self._drafted, chosen)
