@@ -13,7 +13,6 @@ from kernweave.frontends.decoder.multi_token_head import HIDDEN
 from kernweave.generation.engine import Arrays, Engine, Piece
 from kernweave.generation.saved_state import checked_part, from_arrays, to_arrays
 from kernweave.generation.snapshot_file import read_snapshot, write_snapshot
-from kernweave.generation.speculation.source import Drafter
 from kernweave.ir.graph import FLOAT32
 from kernweave.support.errors import InputError, memory_to, whole_number
 
@@ -30,7 +29,7 @@ class DecoderState:
         self._logits: np.ndarray | None = None  # of the last token; unknown after a trim
         self._changes = 0  # lets a reply notice that someone else has changed the sequence
         self._undo = 0  # see `Piece.undo`
-        self._drafter: Drafter | None = None
+        self._drafter: Any = None  # the `Drafter` that follows this sequence, if there is one
         # Takes the length before each step, and the hidden states that a multi-token head needs.
         self._observe: Callable[[int, np.ndarray], None] | None = None
 
