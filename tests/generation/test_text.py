@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, decoders, models
 
 import kernweave
 from kernweave import KernweaveError
+from kernweave.frontends.decoder.caches import blank_feeds, caches_of
 from kernweave.runtime.native import Code
 from tests.helpers.language_models import edit_config, save_byte_tokenizer, saved_model
 from tests.helpers.tokenizer_files import text_of
@@ -250,12 +251,13 @@ def test_other_commands_given_the_folder_point_to_generate(folder, cli):
 
 def test_the_step_is_an_ordinary_compiled_model(folder):
     model = kernweave.compile(folder / "config.json")
-    caches = {name: np.zeros((2, 5, 8), np.float32) for name in model.updated}
-    got = model.run({"tokens": [1, 2, 3], "counts": [0, 2]} | caches)["logits"]
+    feeds = blank_feeds(model.signature, [1, 2, 3], 0, 2)
+    got = model.run(feeds)["logits"]
     np.testing.assert_array_equal(got, kernweave.Decoder(folder).start().feed([1, 2, 3], 2))
-    for counts, message in [([3, 1], "too short"), ([-1, 1], "past >= 0"), ([0, 4], "logits")]:
-        with pytest.raises(KernweaveError, match=message):
-            model.run({"tokens": [1, 2, 3], "counts": counts} | caches)
+    (pool,) = {cache.pool for cache in caches_of(model.signature)}
+    for name in ("tokens", "positions", "sequences", "wanted", pool):
+        with pytest.raises(KernweaveError, match="out of range"):
+            model.run(feeds | {name: feeds[name] + (1 << 30)})
 
 
 def test_the_command(folder, cli, monkeypatch):
