@@ -23,7 +23,7 @@ from benchmarks import llama_cpp
 from benchmarks.arguments import positive
 from benchmarks.gguf_files import MODELS, gguf_file
 from kernweave import Decoder, KernweaveError
-from kernweave.backend.peaks import measure_peaks
+from kernweave.backend.peaks import Peaks
 from kernweave.reports.display import table
 from kernweave.timing.race import Estimate
 
@@ -106,7 +106,11 @@ def token_bytes(path: Path, context: float) -> float:
 
 
 def _race(
-    ours: ProcessPoolExecutor, peer: ProcessPoolExecutor, stage: str, given: argparse.Namespace
+    ours: ProcessPoolExecutor,
+    peer: ProcessPoolExecutor,
+    stage: str,
+    given: argparse.Namespace,
+    before_round: Callable[[], None],
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """Returns each round's seconds for us and for the peer, and the peer's faster setting.
 
@@ -121,6 +125,7 @@ def _race(
     settings = [x for x in first if first[x] < max(_SLOWER * min(first.values()), _LONG_TURN)]
     rounds = [[own_first, *(first[x] for x in settings)]] if own_first > _LONG_TURN else []
     while len(rounds) < given.rounds and (len(rounds) < 3 or np.sum(rounds) < given.seconds):
+        before_round()
         rounds.append([turn(ours), *(turn(peer, flash) for flash in settings)])
     own, *others = np.transpose(rounds)
     best = int(np.median(others, 1).argmin())
@@ -131,7 +136,15 @@ def _rows(model: str, type: str, given: argparse.Namespace) -> list[list[str]]:
     path, rows, rng = gguf_file(model, type), [], np.random.default_rng(0)
     before = rng.integers(_TOKENS_BELOW, size=given.depth).tolist()
     shapes = {"prefill": (1, given.prompt), "decode": (given.generate, 1)}
-    spawn = multiprocessing.get_context("spawn")
+    spawn, peaks = multiprocessing.get_context("spawn"), Peaks(given.threads)
+    readings: list[float] = []
+
+    def read_memory() -> None:
+        """A shared machine's bandwidth drifts within seconds, so it takes turns like an engine."""
+        if stage == "decode":
+            time.sleep(_REST)
+            readings.append(np.median(peaks.bandwidths(), 1).max())
+
     with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as peer:
         for stage in sorted(given.stages):  # Decoding comes first, and pages the weights in.
             steps = rng.integers(_TOKENS_BELOW, size=shapes[stage])
@@ -143,13 +156,12 @@ def _rows(model: str, type: str, given: argparse.Namespace) -> list[list[str]]:
             ]
             for load in loads:
                 load.result()
-            peak = measure_peaks(given.threads)[1] if stage == "decode" else 0
-            own, other, flash = _race(ours, peer, stage, given)
+            own, other, flash = _race(ours, peer, stage, given, read_memory)
             rate, ratio = steps.size / np.median(own), Estimate.of(other / own)
             row = [model, type, stage, f"{rate:.1f}", f"{steps.size / np.median(other):.1f}"]
             row += ["on" if flash else "off", f"{ratio.median:.2f}x", f"{ratio.spread:.0%}"]
-            if peak:
-                peak = max(peak, measure_peaks(given.threads)[1])
+            if stage == "decode":
+                peak = np.median(readings)
                 traffic = rate * token_bytes(path, given.depth + given.generate / 2)
                 row += [f"{traffic / 1e9:.1f}", f"{peak / 1e9:.1f}", f"{traffic / peak:.0%}"]
             print(*row, sep="  ", file=sys.stderr)

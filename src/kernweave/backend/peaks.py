@@ -53,24 +53,40 @@ def _read_loop(lanes: int, streams: int, ahead: int) -> Function:
     return f
 
 
-def measure_peaks(threads: int) -> tuple[float, float]:
-    """Returns FLOP/s and bytes read per second, each the best of several short runs."""
-    target = resolve_target("cpu")
-    functions = [_multiply_loop(target.lanes), *(_read_loop(target.lanes, *x) for x in _WAYS)]
-    library = Code(compile_functions(functions, target), [f.name for f in functions])
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-    multiply, *reads = (signature(library[f.name]) for f in functions)
-    share = _FLOATS // threads
-    buffers = [np.full(share, 0.5, np.float32) for _ in range(threads)]
+class Peaks:
+    """The loops and buffers for some threads, kept so that a peak can be measured many times."""
 
-    def best_seconds(function: Callable[[int, int], None], count: int, rounds: int) -> float:
+    def __init__(self, threads: int) -> None:
+        target = resolve_target("cpu")
+        functions = [_multiply_loop(target.lanes), *(_read_loop(target.lanes, *x) for x in _WAYS)]
+        self._code = Code(compile_functions(functions, target), [f.name for f in functions])
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+        self._multiply, *self._reads = (signature(self._code[f.name]) for f in functions)
+        self._lanes, self._threads, self._share = target.lanes, threads, _FLOATS // threads
+        self._buffers = [np.full(self._share, 0.5, np.float32) for _ in range(threads)]
+
+    def _seconds(
+        self, function: Callable[[int, int], None], count: int, rounds: int
+    ) -> list[float]:
         times = []
-        with ThreadPoolExecutor(threads) as executor:
+        with ThreadPoolExecutor(self._threads) as executor:
             for _ in range(rounds):
                 start = time.perf_counter()
-                list(executor.map(lambda buffer: function(buffer.ctypes.data, count), buffers))
+                list(executor.map(lambda x: function(x.ctypes.data, count), self._buffers))
                 times.append(time.perf_counter() - start)
-        return min(times)
+        return times
 
-    flops = 2 * _CHAINS * target.lanes * _STEPS * threads / best_seconds(multiply, _STEPS, _ROUNDS)
-    return flops, 4 * share * threads / min(best_seconds(x, share, _READ_ROUNDS) for x in reads)
+    def flops(self) -> float:
+        work = 2 * _CHAINS * self._lanes * _STEPS * self._threads
+        return work / min(self._seconds(self._multiply, _STEPS, _ROUNDS))
+
+    def bandwidths(self) -> np.ndarray:
+        """Returns bytes a second, with a row for each way of reading and a column for each run."""
+        seconds = [self._seconds(read, self._share, _READ_ROUNDS) for read in self._reads]
+        return 4 * self._share * self._threads / np.array(seconds)
+
+
+def measure_peaks(threads: int) -> tuple[float, float]:
+    """Returns FLOP/s and bytes read per second, each the best of several short runs."""
+    peaks = Peaks(threads)
+    return peaks.flops(), float(peaks.bandwidths().max())
