@@ -66,8 +66,9 @@ def onnx_file(row: Row, exporter: str, scratch: Path) -> Path:
         path = scratch / "model.onnx"
         onnx.save(NETWORKS[row.model](), path)
         return path
-    command = [sys.executable, "-P", models.__file__, row.model, exporter]
-    export = subprocess.run(command, capture_output=True, text=True)
+    command = [sys.executable, "-m", models.__name__, row.model, exporter]
+    root = Path(models.__file__).parents[1]
+    export = subprocess.run(command, capture_output=True, text=True, cwd=root)
     if export.returncode:
         reason = export.stderr.strip().rpartition("\n")[2]
         raise KernweaveError(f"cannot download or export {row.model}: {reason}")
