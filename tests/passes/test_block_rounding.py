@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import kernweave
 from kernweave.driver.cache import options_key
 from kernweave.driver.options import CompileOptions
+from kernweave.driver.pipeline import Build, plan_graph
 from kernweave.frontends.decoder.file import DecoderFile
 from kernweave.frontends.decoder.locating import locate_config
 from kernweave.ir.builder import Builder
@@ -24,6 +25,7 @@ from kernweave.passes.precision import block_packing, calibration, weight_rows
 from kernweave.passes.precision.bit_budget import mean_bits, shared_out
 from kernweave.passes.precision.request import Precision
 from kernweave.passes.precision.scale_search import Grid, rounded
+from kernweave.plan.sharing import WeightStore
 from kernweave.support.difference import relative_error
 from kernweave.support.errors import InputError, KernweaveError, UnsupportedError
 from kernweave.workload.samples import with_samples
@@ -167,6 +169,17 @@ def test_every_build_of_a_model_has_the_same_blocks():
         for _ in range(2)
     )
     assert first == second and first[0] != first[1]
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_second_build_stores_no_rounded_weights_again(precision):
+    net, store, sizes = Net(), WeightStore(), []
+    y = net.Conv(net.input([1, 96, 5, 5]), net.weight(96, 96, 2, 2))
+    graph = graph_of(net.model(y, net.Gather(net.weight(9000, 64), net.input([3], "int64"))))
+    for _ in range(2):
+        store.add(plan_graph(graph, Build(resolve_target("cpu"), Precision.of(precision))))
+        sizes.append(store.size)
+    assert sizes[0] == sizes[1]
 
 
 def test_a_weight_that_only_loads_whole_is_not_loaded_for_each_part(rng, monkeypatch):

@@ -83,7 +83,7 @@ class Peaks:
     def bandwidths(self) -> np.ndarray:
         """Returns bytes a second, with a row for each way of reading and a column for each run."""
         seconds = [self._seconds(read, self._share, _READ_ROUNDS) for read in self._reads]
-        return 4 * self._share * self._threads / np.array(seconds)
+        return np.asarray(4 * self._share * self._threads / np.array(seconds))
 
 
 def measure_peaks(threads: int) -> tuple[float, float]:

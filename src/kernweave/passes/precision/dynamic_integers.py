@@ -19,7 +19,7 @@ from kernweave.ir.interpreter import static_value
 from kernweave.ir.ops.formats import HADAMARD_BLOCK
 from kernweave.passes.precision.headroom import MOST_LOAD, load
 from kernweave.passes.precision.integer_products import Activations
-from kernweave.passes.precision.rounding import int4_groups
+from kernweave.passes.precision.rounding import computed_constant, int4_groups
 from kernweave.passes.precision.rounding_plan import rotated
 from kernweave.passes.precision.scale_search import TINY
 
@@ -36,7 +36,8 @@ def int8_weights(b: Builder, values: np.ndarray, needs_headroom: bool) -> tuple[
     scale = np.maximum(np.abs(values).max(-2, keepdims=True), TINY) / 127
     if needs_headroom:
         scale = np.maximum(scale, load(values, 2) / (MOST_LOAD - 2))  # four roundings can add 2
-    return b.constant(np.rint(values / scale).astype(INT8)), b.constant(scale, FLOAT32)
+    codes = np.rint(values / scale).astype(INT8)
+    return computed_constant(b, codes), b.constant(scale, FLOAT32)
 
 
 def int4_weights(
@@ -44,7 +45,7 @@ def int4_weights(
 ) -> tuple[Node, Node]:
     """Returns codes that widen to int8, and each column's scale."""
     codes, multipliers, scale = int4_groups(values, group, feedback)
-    stored = b.constant(codes, INT4), b.constant(multipliers)
+    stored = computed_constant(b, codes.astype(INT4)), computed_constant(b, multipliers)
     return b.emit("widen", *stored, parts=("scale",), group=group, to=INT8), b.constant(scale)
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from kernweave.ir.builder import Builder
+from kernweave.ir.builder import EAGER_ELEMENTS, Builder
 from kernweave.ir.dtypes import BFLOAT16, FLOAT8, INT4, INT8, INT16, limits_of
 from kernweave.ir.formats import bfp16
 from kernweave.ir.formats.quantised import in_blocks, peak_bits, repeated, saturated
-from kernweave.ir.graph import FLOAT16, FLOAT32, Node
+from kernweave.ir.graph import FLOAT16, FLOAT32, Node, Weight
 from kernweave.ir.interpreter import static_value
 from kernweave.passes.precision.coded import Coded
 from kernweave.passes.precision.scale_search import TINY, Grid, rounded
@@ -19,6 +20,25 @@ from kernweave.passes.precision.scale_search import TINY, Grid, rounded
 INT4_GROUP = 32
 _MULTIPLIER = 8  # the most that leaves int4 codes headroom for byte products
 _FAINT = 2.0**-12  # weights all below this would mostly be float16 denormals
+
+
+class _ComputedWeight(Weight):
+    """A weight that compares by its values."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ComputedWeight) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+def computed_constant(b: Builder, values: np.ndarray) -> Node:
+    """Returns a constant that is stored only once, though each build of a model computes it."""
+    if values.size <= EAGER_ELEMENTS:
+        return b.constant(values)
+    digest = hashlib.sha256(np.ravel(values).view(np.uint8).data).digest()
+    weight = _ComputedWeight(lambda: values, digest)
+    return b.emit("constant", data=weight, dtype=values.dtype, shape=values.shape)
 
 
 def int4_groups(
@@ -35,8 +55,8 @@ def int4_groups(
 
 def _int4(b: Builder, w: Node) -> Coded:
     codes, multipliers, scale = int4_groups(static_value(w), INT4_GROUP)
-    steps = repeated(b, b.constant(multipliers * scale), -2, INT4_GROUP, w.shape[-2])
-    return Coded(b.constant(codes, INT4), None, steps)
+    steps = repeated(b, computed_constant(b, multipliers * scale), -2, INT4_GROUP, w.shape[-2])
+    return Coded(computed_constant(b, codes.astype(INT4)), None, steps)
 
 
 def _bfp16(b: Builder, w: Node) -> Coded:
