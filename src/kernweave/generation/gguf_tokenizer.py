@@ -7,9 +7,11 @@ from typing import Any
 from gguf import Keys, TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from kernweave.frontends.decoder.options import one_of
 from kernweave.frontends.gguf.container import Strings
 from kernweave.generation.gguf_splitters import SPLITTERS, Splitter
 from kernweave.generation.tokenizer import ModelTokenizer, blaming
+from kernweave.generation.tokenizer_classes import sentencepiece_decoders
 from kernweave.support.collector import rare_collections
 from kernweave.support.errors import UnsupportedError
 from kernweave.support.json_fields import Field
@@ -61,12 +63,7 @@ def _vocabulary(given: Field, tokens: list[str]) -> dict[str, int]:
 def _splitter(keys: Field) -> Splitter:
     if (named := keys.get(_KEYS.PRE)).value is None:
         named.fail("the file does not say how text is split; convert it again", UnsupportedError)
-    if named.text() not in SPLITTERS:
-        named.fail(
-            f"{named.value!r} is not supported; Kernweave takes {', '.join(SPLITTERS)}",
-            UnsupportedError,
-        )
-    return SPLITTERS[named.text()]
+    return SPLITTERS[one_of(named, SPLITTERS)]
 
 
 def _byte_level(keys: Field, vocabulary: dict[str, int], splitter: Splitter) -> Tokenizer:
@@ -113,7 +110,7 @@ def _sentencepiece(
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend(_SPACE)] * adds_space + [normalizers.Replace(" ", _SPACE)]
     )
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    steps = sentencepiece_decoders()
     tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * adds_space)
     return tokenizer
 
@@ -143,12 +140,8 @@ class GgufTokenizer(ModelTokenizer):
 
     def __init__(self, keys: Field) -> None:
         self.label, self.cleans_spaces = keys.label, False
-        if (kind := keys.get(_KEYS.MODEL)).text() not in (_BYTE_LEVEL, _SENTENCEPIECE):
-            kind.fail(
-                f"{kind.value!r} is not supported; Kernweave takes {_BYTE_LEVEL}, {_SENTENCEPIECE}",
-                UnsupportedError,
-            )
-        splitter = _splitter(keys) if kind.value == _BYTE_LEVEL else None
+        kind = one_of(keys.get(_KEYS.MODEL), (_BYTE_LEVEL, _SENTENCEPIECE))
+        splitter = _splitter(keys) if kind == _BYTE_LEVEL else None
         tokens = [x or f"[EMPTY_{n}]" for n, x in enumerate(_texts(keys.get(_KEYS.LIST)))]
         types = _for_each_token(keys.get(_KEYS.TOKEN_TYPE), len(tokens), TokenType.NORMAL)
         vocabulary = _vocabulary(keys.get(_KEYS.LIST), tokens)

@@ -30,7 +30,7 @@ class TokenizerClass:
     resets_flags: bool = False  # whether special tokens lose flags such as `lstrip`
 
 
-def _sentencepiece_decoders() -> list[decoders.Decoder]:
+def sentencepiece_decoders() -> list[decoders.Decoder]:
     return [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
 
 
@@ -42,14 +42,14 @@ def _sentencepiece(tokenizer: Tokenizer, settings: Field, for_code: bool = False
     tokenizer.model.byte_fallback = tokenizer.model.fuse_unk = True
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     stripping = [decoders.Strip(" ", 1)] * (adds_space or for_code)
-    tokenizer.decoder = decoders.Sequence(_sentencepiece_decoders() + stripping)
+    tokenizer.decoder = decoders.Sequence(sentencepiece_decoders() + stripping)
 
 
 def _gemma(tokenizer: Tokenizer, settings: Field) -> None:
     """Equips a SentencePiece tokenizer that puts no space before a text."""
     tokenizer.model.byte_fallback = tokenizer.model.fuse_unk = True
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
-    tokenizer.decoder = decoders.Sequence(_sentencepiece_decoders())
+    tokenizer.decoder = decoders.Sequence(sentencepiece_decoders())
 
 
 def _byte_level(tokenizer: Tokenizer, settings: Field, composes: bool, letters: str = "") -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial, reduce
 from typing import Self
 
 from kernweave.frontends.decoder.feed_forward import Activation, read_activation
@@ -69,13 +68,9 @@ class DeltaNet:
 
     def _convolved(self, step: Step, layer: str, x: Node) -> Node:
         """Applies the causal convolution and its activation."""
-        b, channels, taps = step.b, width_of(x), self.taps
-        check_limit(taps, MOST_WRITTEN_OUT, "linear_conv_kernel_dim is {}")
-        weights = step.weight(f"{layer}.linear_attn.conv1d", channels, 1, taps)
-        weights = b.swap_last(b.reshape(weights, (channels, taps)))
-        rows = step.sequences.earlier_rows(f"{layer}.window", x, range(taps - 1, -1, -1))
-        terms = [b.apply("mul", row, b.narrow(weights, 0, tap, 1)) for tap, row in enumerate(rows)]
-        return self.activation(b, reduce(partial(b.apply, "add"), terms))
+        check_limit(self.taps, MOST_WRITTEN_OUT, "linear_conv_kernel_dim is {}")
+        convolved = step.convolved(f"{layer}.linear_attn.conv1d", f"{layer}.window", x, self.taps)
+        return self.activation(step.b, convolved)
 
     def __call__(self, step: Step, layer: str, x: Node) -> Node:
         b, module, keys = step.b, f"{layer}.linear_attn", self.key_heads * self.key_width

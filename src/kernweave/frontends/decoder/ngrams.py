@@ -7,7 +7,6 @@ and the step takes them as an input.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial, reduce
 
 from kernweave.frontends.decoder.options import Options
 from kernweave.frontends.decoder.step import RMSNorm, Step, width_of
@@ -80,15 +79,6 @@ class NGrams:
     def all_heads(self) -> int:
         return (self.longest - 1) * self.heads
 
-    def _convolved(self, step: Step, module: str, x: Node) -> Node:
-        b, channels = step.b, width_of(x)
-        weights = step.weight(f"{module}.conv1d", channels, 1, self.taps)
-        weights = b.swap_last(b.reshape(weights, (channels, self.taps)))
-        distances = [tap * self.longest for tap in reversed(range(self.taps))]
-        rows = step.sequences.earlier_rows(f"{module}.window", x, distances)
-        terms = [b.apply("mul", row, b.narrow(weights, 0, tap, 1)) for tap, row in enumerate(rows)]
-        return silu(b, reduce(partial(b.apply, "add"), terms))
-
     def __call__(self, step: Step, layer: str, hidden: Node) -> Node:
         """Returns what a layer's embeddings add to the streams, [tokens, streams, width]."""
         b, module, width = step.b, f"{layer}.ple", width_of(hidden)
@@ -103,4 +93,6 @@ class NGrams:
         values = step.heads(step.linear(f"{module}.value_proj", rows, width), 1)
         gated = b.apply("mul", sigmoid(b, _signed_root(b, scores)), values)
         normed = step.joined(self.norm(step, f"{module}.norm_conv", gated, streams))
-        return b.apply("add", step.heads(self._convolved(step, module, normed), streams), gated)
+        names = f"{module}.conv1d", f"{module}.window"
+        convolved = silu(b, step.convolved(*names, normed, self.taps, self.longest))
+        return b.apply("add", step.heads(convolved, streams), gated)

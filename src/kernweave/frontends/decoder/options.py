@@ -25,6 +25,12 @@ def one_of(option: Field, supported: Collection[str]) -> str:
     return option.text() if option.text() in supported else refuse(option, supported)
 
 
+def check_off(config: Field, *names: str) -> None:
+    for option in map(config.get, names):
+        if option.value:
+            refuse(option)
+
+
 def positive(option: Field) -> float:
     return option.number() if 0 < option.number() < 1e30 else option.expect("a positive number")
 
@@ -81,9 +87,8 @@ class Options:
         return next((name for name in names if self.own.get(name).value is not None), names[-1])
 
     def must_be_off(self, *names: str) -> None:
-        for option in (level.get(name) for level in (self.root, self.own) for name in names):
-            if option.value:
-                refuse(option)
+        for level in (self.root, self.own):
+            check_off(level, *names)
 
     def for_each_layer(self, name: str) -> list[Field]:
         listed, count = self.own[name].elements(), self.size("num_hidden_layers")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial, reduce
 from itertools import accumulate
 
 from kernweave.frontends.decoder.sequences import Sequences
@@ -62,6 +62,15 @@ class Step:
             self.product(x, self.b.narrow(matrix, 0, end - width, width))
             for end, width in zip(accumulate(widths), widths, strict=True)
         ]
+
+    def convolved(self, module: str, history: str, x: Node, taps: int, dilation: int = 1) -> Node:
+        """Applies a causal convolution to each channel. Its last rows are kept under `history`."""
+        b, channels = self.b, width_of(x)
+        weights = b.swap_last(b.reshape(self.weight(module, channels, 1, taps), (channels, taps)))
+        distances = [tap * dilation for tap in reversed(range(taps))]
+        rows = self.sequences.earlier_rows(history, x, distances)
+        terms = [b.apply("mul", row, b.narrow(weights, 0, tap, 1)) for tap, row in enumerate(rows)]
+        return reduce(partial(b.apply, "add"), terms)
 
     def heads(self, x: Node, count: int) -> Node:
         """Splits [rows, count * width] into [rows, count, width]."""

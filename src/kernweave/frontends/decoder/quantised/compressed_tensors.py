@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernweave.frontends.decoder.options import one_of, refuse
+from kernweave.frontends.decoder.options import check_off, one_of, refuse
 from kernweave.frontends.decoder.quantised import fp8
 from kernweave.frontends.decoder.quantised.groups import (
     WORDS,
     Groups,
-    check_off,
     read_bits,
     the_one_that_fits,
     unpacked,

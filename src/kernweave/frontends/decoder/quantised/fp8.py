@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernweave.frontends.decoder.options import one_of
-from kernweave.frontends.decoder.quantised.groups import check_off
+from kernweave.frontends.decoder.options import check_off, one_of
 from kernweave.frontends.decoder.storage import ScaledFloats, Shape, Stored
 from kernweave.frontends.decoder.tensors import ReadRows, Tensors
 from kernweave.frontends.safetensors_file import FLOAT8S, FLOATS

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernweave.frontends.decoder.options import one_of
+from kernweave.frontends.decoder.options import check_off, one_of
 from kernweave.frontends.decoder.quantised.groups import (
     WORDS,
     Groups,
-    check_off,
     read_bits,
     read_group,
     the_one_that_fits,

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernweave.frontends.decoder.options import refuse
 from kernweave.frontends.decoder.storage import Codes, Stored
 from kernweave.frontends.decoder.tensors import ReadRows, Tensors
 from kernweave.ir.dtypes import UINT8
@@ -19,12 +18,6 @@ from kernweave.support.errors import UnsupportedError
 from kernweave.support.json_fields import Field
 
 WORDS = ["I32"]  # the type of a tensor of packed codes
-
-
-def check_off(config: Field, *names: str) -> None:
-    for option in map(config.get, names):
-        if option.value:
-            refuse(option)
 
 
 def read_bits(option: Field, supported: Collection[int]) -> int:
