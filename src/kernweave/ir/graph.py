@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -32,6 +32,14 @@ class Weight:
     digest: bytes | None = None  # of the values that `load` is sure to give, if that is known
     # Gives a run of rows, which are counted across all axes but the last.
     read_rows: Callable[[slice], np.ndarray] | None = None
+    # Weights with equal identities are one constant, and so are stored once.
+    identity: Hashable = field(default_factory=object)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Weight) and self.identity == other.identity
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
 
 
 @dataclass(eq=False, slots=True)

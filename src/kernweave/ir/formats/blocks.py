@@ -86,14 +86,7 @@ class BlockWeight(Weight):
 
     format: BlockFormat
     read: ReadRows
-    identity: Hashable = field(default_factory=object)  # Equal weights are stored once.
     is_read_whole: bool = False  # whether reading a few rows costs about as much as reading all
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, BlockWeight) and self.identity == other.identity
-
-    def __hash__(self) -> int:
-        return hash(self.identity)
 
 
 def block_weights(

@@ -105,11 +105,6 @@ class _Piece:
         return panels
 
 
-@dataclass(frozen=True)
-class _PackedWeight(Weight):
-    """A weight that compares by what it loads."""
-
-
 def packed_panels(
     b: Builder, layout: PanelLayout, sources: tuple[Source, ...], names: np.ndarray, depth: int
 ) -> Node:
@@ -121,6 +116,7 @@ def packed_panels(
     if any(x.weight and x.weight.is_read_whole for x in sources):
         step = len(names)
     for part in (names[first : first + step] for first in range(0, len(names), step)):
-        weight = _PackedWeight(_Piece(layout, sources, part.tobytes(), size))
+        piece = _Piece(layout, sources, part.tobytes(), size)
+        weight = Weight(piece, identity=piece)
         pieces.append(b.emit("constant", data=weight, dtype=UINT8, shape=(len(part), size)))
     return b.concat(pieces, 0)

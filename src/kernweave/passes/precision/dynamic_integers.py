@@ -12,7 +12,7 @@ import numpy as np
 
 from kernweave.contract.symbolic import estimate
 from kernweave.ir.builder import Builder
-from kernweave.ir.dtypes import INT4, INT8, INT16
+from kernweave.ir.dtypes import INT8, INT16
 from kernweave.ir.formats.quantised import pad_axis, peak_bits
 from kernweave.ir.graph import FLOAT32, Node
 from kernweave.ir.interpreter import static_value
@@ -45,7 +45,7 @@ def int4_weights(
 ) -> tuple[Node, Node]:
     """Returns codes that widen to int8, and each column's scale."""
     codes, multipliers, scale = int4_groups(values, group, feedback)
-    stored = computed_constant(b, codes.astype(INT4)), computed_constant(b, multipliers)
+    stored = computed_constant(b, codes), computed_constant(b, multipliers)
     return b.emit("widen", *stored, parts=("scale",), group=group, to=INT8), b.constant(scale)
 
 

@@ -22,22 +22,12 @@ _MULTIPLIER = 8  # the most that leaves int4 codes headroom for byte products
 _FAINT = 2.0**-12  # weights all below this would mostly be float16 denormals
 
 
-class _ComputedWeight(Weight):
-    """A weight that compares by its values."""
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ComputedWeight) and self.digest == other.digest
-
-    def __hash__(self) -> int:
-        return hash(self.digest)
-
-
 def computed_constant(b: Builder, values: np.ndarray) -> Node:
     """Returns a constant that is stored only once, though each build of a model computes it."""
     if values.size <= EAGER_ELEMENTS:
         return b.constant(values)
     digest = hashlib.sha256(np.ravel(values).view(np.uint8).data).digest()
-    weight = _ComputedWeight(lambda: values, digest)
+    weight = Weight(lambda: values, digest, identity=digest)
     return b.emit("constant", data=weight, dtype=values.dtype, shape=values.shape)
 
 
@@ -56,7 +46,7 @@ def int4_groups(
 def _int4(b: Builder, w: Node) -> Coded:
     codes, multipliers, scale = int4_groups(static_value(w), INT4_GROUP)
     steps = repeated(b, computed_constant(b, multipliers * scale), -2, INT4_GROUP, w.shape[-2])
-    return Coded(computed_constant(b, codes.astype(INT4)), None, steps)
+    return Coded(computed_constant(b, codes), None, steps)
 
 
 def _bfp16(b: Builder, w: Node) -> Coded:
