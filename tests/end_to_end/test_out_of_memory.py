@@ -85,7 +85,7 @@ def failures_of_models(folder):
     session = kernweave.InferenceSession(outer_products()[0].SerializeToString())
     (path := Path(folder, "wide.onnx")).write_bytes(wide_layer().SerializeToString())
     found["compile"] = failure(lambda: kernweave.compile(path))
-    found["map"] = failure(lambda: kernweave.compile(wide_layer(6_000, 6_000)), 60 * MB)
+    found["map"] = failure(lambda: kernweave.compile(wide_layer(14_000, 14_000)))
     found["int8"] = failure(lambda: kernweave.compile(wide_layer(30_000, 30_000), precision="int8"))
     found["session"] = failure(lambda: kernweave.InferenceSession(path))
     found["command"] = failure(lambda: command("compile", str(path), "-o", f"{folder}/wide.kw"))
