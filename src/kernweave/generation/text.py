@@ -11,6 +11,7 @@ from kernweave.generation.chat import Chat
 from kernweave.generation.messages import check_no_variables, checked_text
 from kernweave.generation.text_files import TextFiles
 from kernweave.generation.text_stream import TextStream, text_stream
+from kernweave.generation.token_bytes import all_token_bytes
 from kernweave.generation.tokenizer import ModelTokenizer
 from kernweave.support.errors import InputError
 from kernweave.support.json_fields import Field
@@ -34,6 +35,14 @@ class Text:
         """Returns the tokenizer's name for each token, or nothing if there is no tokenizer."""
         names = self._tokenizer.backend.get_vocab() if self._has_tokenizer else {}
         return {number: name for name, number in names.items()}
+
+    @cached_property
+    def _token_bytes(self) -> list[bytes]:
+        return all_token_bytes(self._tokenizer) if self._has_tokenizer else []
+
+    def token_bytes(self, token: int) -> bytes:
+        """Returns the bytes that a token spells, or none if the tokenizer has no such token."""
+        return self._token_bytes[token] if 0 <= token < len(self._token_bytes) else b""
 
     def _listed_stops(self) -> list[int]:
         files = [self._files.json("generation_config.json"), self._config]
