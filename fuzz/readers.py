@@ -30,6 +30,8 @@ from kernweave.frontends.formats import open_model_file
 from kernweave.frontends.sources import locate
 from kernweave.generation.decoder import Decoder
 from kernweave.generation.model_text import text_of
+from kernweave.generation.qsa_replay import replay_traces
+from kernweave.generation.qsa_trace import read_traces
 from kernweave.generation.text import Text
 from kernweave.ir.graph import FLOAT32, Graph
 from kernweave.mesh.machine import find_mesh
@@ -155,6 +157,13 @@ def _snapshot(path: Path, models: Models) -> None:
     _decoder().generate(state.tokens or [1], max_tokens=2, state=state).read()
 
 
+def _trace(path: Path, models: Models) -> None:
+    traces = read_traces(locate(path))
+    # The largest caches that the limits allow would take longer than a run may.
+    if all(sum(action.arguments) < 5000 for trace in traces for action in trace.actions):
+        replay_traces(traces, lambda stage, done, total: None)
+
+
 def _arrays(path: Path, models: Models) -> None:
     for name, array in read_inputs([str(path)], ["x", "ids"]).items():
         checked_array(Port(name, FLOAT32 if name == "x" else np.dtype("i8"), ()), array)
@@ -195,6 +204,7 @@ READERS = {
     "gguf": Reader(gguf_models.models, _gguf, ("frontends.gguf", "generation")),
     "tokenizer": Reader(language_models.tokenizers_and_templates, _text, ("generation",)),
     "snapshot": Reader(_snapshots, _snapshot, ("generation",)),
+    "trace": Reader(plain_files.traces, _trace, ("generation", "support.json_fields")),
     "table": Reader(kernels.tables, _table, ("tuning.tables",)),
     "census": Reader(plain_files.censuses, _census, ("reports.census", "support.json_fields")),
     "machine": Reader(plain_files.machines, _machine, ("mesh.machine", "support.json_fields")),

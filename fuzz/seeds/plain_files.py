@@ -1,8 +1,9 @@
-"""Census files, tile machines and arrays."""
+"""Census files, tile machines, cache traces and arrays."""
 
 from __future__ import annotations
 
 import io
+import json
 from importlib import resources
 
 import numpy as np
@@ -35,6 +36,16 @@ def censuses() -> list[Files]:
 def machines() -> list[Files]:
     preset = resources.files("kernweave.mesh").joinpath("ipu21.toml").read_bytes()
     return [{"machine.toml": preset.replace(b"1472", b"8")}, {"machine.toml": _SMALL_MACHINE}]
+
+
+def traces() -> list[Files]:
+    """The recorded values are arbitrary, so the replay finds differences."""
+    recorded = {"offset": 3, "pooled_len": 1, "capacities": [256] * 5, "reserved": [0, 0]}
+    names = ["reserve", "append", "snapshot", "trim", "ensure", "restore", "view"]
+    actions = [{"action": x, "a": 3, "b": 2, "nbytes": 0, "trimmed": 3, **recorded} for x in names]
+    arrays = {"shapes": [[1, 2, 256, 256]], "sha256": ["0" * 64]}
+    trace = {"ratio": 2, "dim": 3, "dtype": "bfloat16", "actions": actions, **arrays}
+    return [{"trace.json": json.dumps(trace).encode()}]
 
 
 def arrays() -> list[Files]:

@@ -1,8 +1,4 @@
-"""The cache against recorded traces, against a plain list of rows, and on bad arguments."""
-
-import hashlib
-import json
-import math
+"""The cache against a plain list of rows, and on bad arguments."""
 
 import ml_dtypes
 import numpy as np
@@ -11,80 +7,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from benchmarks import SHARED
 from kernweave import KernweaveError, QSACache
 
-TRACES = SHARED / "samples" / "qsa_cache_traces.jsonl"
 COUNTERS = ("offset", "pooled_len", "capacities", "reserved", "nbytes")
 
 
 def storage_of(cache):
     return {buffer.name: buffer.storage for buffer in cache._buffers}
-
-
-def whole_buffers(cache):
-    """Copies of keys, values, raw, pooled and the mirror at their capacities, stale rows too."""
-    arrays = [x.rows(0, x.capacity).copy() if x.exists else None for x in cache._buffers]
-    columns = cache.capacities[4]
-    return [*arrays, arrays[3][:, None, :columns].swapaxes(2, 3) if columns else None]
-
-
-def traced_input(shape, step, factor, shift):
-    values = (factor * np.arange(math.prod(shape)) + 39 * step + shift) % 257
-    return ((values - 128) / 128).reshape(shape)
-
-
-def traced_append(cache, trace, step, tokens):
-    blocks = (cache.offset + tokens) // trace["ratio"] - cache.pooled_len
-    keys, values = (traced_input((1, tokens, 2, 256), step, 17, k).swapaxes(1, 2) for k in (47, 60))
-    raw, pooled = (
-        traced_input((1, rows, trace["dim"]), step, 17 << step % 2, shift)
-        for rows, shift in ((tokens, 21), (blocks, 34))
-    )
-    cache.append(keys, values, raw, pooled if blocks else None)
-
-
-def replayed(trace):
-    """Checks each state, and returns the arrays that the trace hashed."""
-    sizes = {"index_dim": trace["dim"], "ratio": trace["ratio"], "dtype": trace["dtype"]}
-    cache, saved = QSACache(kv_heads=2, head_dim=256, **sizes), None
-    # A whole buffer was hashed as it stood at the end of its life, so each gets a box to fill.
-    boxes, allocations = [], [[None] for _ in range(5)]
-    for step, action in enumerate(trace["actions"]):
-        name, a = action["action"], action["a"]
-        if name == "append":
-            traced_append(cache, trace, step, a)
-        elif name == "reserve":
-            cache.reserve(a, action["b"])
-        elif name == "ensure":
-            cache.ensure(a)
-        elif name == "trim":
-            assert cache.trim(a) == action["trimmed"]
-        elif name == "snapshot":
-            saved = cache.snapshot()
-        elif name == "restore":
-            cache.restore(saved)
-        else:
-            boxes.append([cache.view()])
-        assert {key: getattr(cache, key) for key in COUNTERS} == {k: action[k] for k in COUNTERS}
-        for place, now in enumerate(whole_buffers(cache)):
-            if name == "restore" or np.shape(now) != np.shape(allocations[place][0]):
-                allocations[place] = [None]
-            allocations[place][0] = now
-        boxes += [*allocations, *([None if x is None else x.copy()] for x in cache.state())]
-    return [box[0] for box in boxes if box[0] is not None]
-
-
-@pytest.mark.skipif(not TRACES.exists(), reason="the shared samples are absent")
-def test_every_recorded_trace_replays_exactly():
-    traces, states, digests = list(map(json.loads, TRACES.read_text().splitlines())), 0, 0
-    for trace in traces:
-        arrays = replayed(trace)
-        assert [list(x.shape) for x in arrays] == trace["shapes"]
-        hashed = [hashlib.sha256(x.astype("<f4").tobytes()).hexdigest() for x in arrays]
-        assert hashed == trace["sha256"]
-        states, digests = states + len(trace["actions"]), digests + len(hashed)
-    assert (len(traces), states, digests) == (16, 240, 1896)
 
 
 def small_cache(ratio=4, dtype="float32"):
@@ -194,10 +123,10 @@ def test_growth_copies_each_row_a_bounded_number_of_times(rng):
 def test_trim_moves_only_the_counters(rng):
     cache = small_cache()
     cache.append(*random_rows(rng, 11, 2))
-    storage, contents = storage_of(cache), whole_buffers(cache)
+    storage, contents = storage_of(cache), cache._whole_buffers()
     assert (cache.trim(5), cache.offset, cache.pooled_len) == (5, 6, 1)
     assert all(x is storage[name] for name, x in storage_of(cache).items())
-    assert all(map(np.array_equal, whole_buffers(cache), contents))
+    assert all(map(np.array_equal, cache._whole_buffers(), contents))
 
 
 def test_all_four_arrays_are_written_from_one_offset_after_a_rewind_into_a_block(rng):
@@ -251,8 +180,8 @@ ROWS = random_rows(np.random.default_rng(1), 4, 1)
 def test_a_mistake_is_named_and_changes_nothing(action, message):
     cache = small_cache()
     cache.append(*ROWS)
-    before = [getattr(cache, key) for key in COUNTERS], whole_buffers(cache)
+    before = [getattr(cache, key) for key in COUNTERS], cache._whole_buffers()
     with pytest.raises(KernweaveError, match=message):
         action(cache)
     assert [getattr(cache, key) for key in COUNTERS] == before[0]
-    assert all(map(np.array_equal, whole_buffers(cache), before[1]))
+    assert all(map(np.array_equal, cache._whole_buffers(), before[1]))

@@ -1,4 +1,4 @@
-"""The command `kernweave verify`, which compares compiled code with the interpreter."""
+"""The command `kernweave verify`, which compares with the interpreter or replays a cache trace."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from kernweave.cli import options
 from kernweave.reports.display import counted, progress_bar, say, table, to_json
 
 if TYPE_CHECKING:
+    from kernweave.frontends.sources import Source
+    from kernweave.generation.qsa_replay import Replay
     from kernweave.ir.graph import Graph
     from kernweave.mesh.plan import MeshPlan
     from kernweave.reports.mesh import Simulation
@@ -92,8 +94,45 @@ def _print_simulated(simulation: Simulation, plan: MeshPlan) -> None:
     )
 
 
+def _print_replay(replay: Replay) -> None:
+    rows = [
+        (name, str(x.agreeing), str(x.compared), "" if x.agreeing == x.compared else "DIFFERS")
+        for name, x in replay.fields.items()
+    ]
+    say(table([("field", "agree", "of", ""), *rows], "<>><"))
+    for x in replay.first_differences:
+        say(f"line {x.line}: {x.field} ({x.meaning}): recorded {x.recorded}, replayed {x.replayed}")
+    traces = counted(replay.traces, "trace")
+    verdict = "agrees with" if replay.agrees else f"differs from {len(replay.differing_lines)} of"
+    say(f"the cache {verdict} {traces} ({counted(replay.actions, 'action')})")
+
+
+def _replay(context: typer.Context, source: Source, as_json: bool) -> None:
+    from kernweave.generation.qsa_replay import replay_traces
+    from kernweave.generation.qsa_trace import read_traces
+
+    for option in context.command.params:
+        origin = context.get_parameter_source(option.name or "")
+        if option.name not in ("model", "as_json") and origin and origin.name == "COMMANDLINE":
+            raise typer.BadParameter("it does not apply to a cache trace", param_hint=option.opts[0])
+    with progress_bar() as progress:
+        replay = replay_traces(read_traces(source), progress)
+    if as_json:
+        say(to_json({"agrees": replay.agrees, **asdict(replay)}))
+    else:
+        _print_replay(replay)
+    if not replay.agrees:
+        raise typer.Exit(DIFFERS)
+
+
 def verify(
-    model: options.SourceArgument,
+    context: typer.Context,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A model file, hf://owner/repo/file or an MTPLX cache trace."
+        ),
+    ],
     inputs: options.Inputs = None,
     shapes: options.Shapes = None,
     ranges: options.Ranges = None,
@@ -121,12 +160,15 @@ def verify(
     from kernweave.driver.options import CompileOptions
     from kernweave.frontends.dynamic_dispatch.file import DispatchFile
     from kernweave.frontends.imported import Imported
+    from kernweave.generation.qsa_trace import is_trace
     from kernweave.passes.precision.request import FULL, Precision
     from kernweave.reports.precision import declared_type_errors, report_precision
     from kernweave.reports.verify import default_tolerance
     from kernweave.reports.verify import verify as compare
 
     workload = options.workload_of(model, shapes, inputs, ranges, seed, fixed)
+    if is_trace(workload.source):
+        return _replay(context, workload.source, as_json)
     workload = options.with_weights(
         workload, weights, random_weights, parameters, precision or "f32"
     )

@@ -162,6 +162,12 @@ class QSACache:
         """The bytes that are really allocated, which can exceed `nbytes`."""
         return sum(buffer.storage.nbytes for buffer in self._buffers)
 
+    def _whole_buffers(self) -> list[np.ndarray | None]:
+        """Copies the four buffers and the mirror at their `capacities`, stale rows included."""
+        arrays = [x.rows(0, x.capacity).copy() if x.exists else None for x in self._buffers]
+        mirror = self._buffers[3].rows(0, self._mirror)[None].swapaxes(2, 3)
+        return [*arrays, mirror.copy() if self._mirror else None]
+
     def _grow(self, wanted: Sequence[tuple[_Buffer, int]]) -> None:
         """Gives each buffer its wanted capacity, or none of them."""
         for buffer, rows in wanted:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -15,6 +18,7 @@ from kernweave.support.limits import DEEPEST_VALUES, check_shape
 
 _SHOWN = 60  # characters of a wrong value
 _TOO_DEEP = f"lists and objects lie within one another past the limit of {DEEPEST_VALUES}"
+_VALUE_START = re.compile(r"[^\s\ufeff]")  # Files that were joined keep their byte order marks.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -158,16 +162,12 @@ def looks_like_json(first_bytes: bytes) -> bool:
     return text.lstrip(" \t\r\n").startswith(("{", "[", "//", "/*", "```")) and "\0" not in text
 
 
-def parse_json(data: bytes, label: str, error: type[KernweaveError]) -> Field:
-    """Parses JSON in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+@contextmanager
+def _named_faults(data: bytes, label: str, error: type[KernweaveError]) -> Iterator[None]:
+    """Reports the parser's faults as an `error` that names the file, and the line if it can."""
     check_not_stand_in(data, label, error)
-    repeating: list[_Repeating] = []
     try:
-        root = Field(json.loads(data, object_pairs_hook=partial(_object, repeating)), label, error)
-        root.check_depth()
-        # Finding the place is slow in a large file, so it is done only if there is one to find.
-        if repeating or _SURROGATE.search(json.dumps(root.value, ensure_ascii=False)):
-            _refuse_oddities(root)
+        yield
     except json.JSONDecodeError as fault:
         place = f"line {fault.lineno}, column {fault.colno}"
         reason = re.sub(" at$", " here", fault.msg)  # The parser would append the place.
@@ -179,4 +179,37 @@ def parse_json(data: bytes, label: str, error: type[KernweaveError]) -> Field:
         raise error(f"{label}: cannot be read as JSON: {_TOO_DEEP}") from None
     except ValueError as fault:
         raise error(f"{label}: cannot be read as JSON: {fault}") from None
+
+
+def _checked(root: Field, repeating: list[_Repeating]) -> Field:
+    root.check_depth()
+    # Finding the place is slow in a large file, so it is done only if there is one to find.
+    if repeating or _SURROGATE.search(json.dumps(root.value, ensure_ascii=False)):
+        _refuse_oddities(root)
     return root
+
+
+def parse_json(data: bytes, label: str, error: type[KernweaveError]) -> Field:
+    """Parses JSON in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    repeating: list[_Repeating] = []
+    with _named_faults(data, label, error):
+        value = json.loads(data, object_pairs_hook=partial(_object, repeating))
+        return _checked(Field(value, label, error), repeating)
+
+
+def parse_json_lines(
+    data: bytes, label: str, error: type[KernweaveError]
+) -> Iterator[tuple[int, Field]]:
+    """Yields each value of a JSON Lines file, with the line where it starts.
+
+    A value may span several lines, as it does once a tool has indented it.
+    """
+    repeating: list[_Repeating] = []
+    decoder = json.JSONDecoder(object_pairs_hook=partial(_object, repeating))
+    with _named_faults(data, label, error):
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        line, start, end = 1, 0, 0
+        while found := _VALUE_START.search(text, end):
+            line += text.count("\n", start, found.start())
+            value, end = decoder.raw_decode(text, start := found.start())
+            yield line, _checked(Field(value, f"{label}: line {line}", error), repeating)

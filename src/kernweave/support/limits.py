@@ -41,6 +41,10 @@ LARGEST_CONFIG_SIZE = 1 << 24
 MOST_LAYERS = 1 << 10
 MOST_CORES = 1 << 16
 
+MOST_TRACE_ROWS = 1 << 18  # that a cache trace holds or reserves
+WIDEST_TRACE_KEY = 1 << 9
+MOST_REPLAYED_ROWS = 1 << 23  # over all actions of a file, since each hashes its whole cache
+
 
 def check_limit(
     count: int, limit: int, what: str, error: type[KernweaveError] = ModelError
