@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import kernweave
 from kernweave import KernweaveError
-from kernweave.generation.sampling import Sampler
+from kernweave.generation.sampling import Sampler, Sampling
 from kernweave.generation.speculation import policy
 from kernweave.generation.speculation.lookup import PromptLookup
 from kernweave.generation.speculation.source import Guess
@@ -193,7 +193,7 @@ def test_a_reply_ends_at_a_stop_token_at_the_limit_or_with_the_context(hybrid, t
     ids=str,
 )
 def test_sampling_follows_the_odds(options, odds):
-    sample = Sampler(**{"temperature": 1, "top_k": None, "top_p": 1, "seed": 0} | options)
+    sample = Sampler(Sampling(**{"temperature": 1, "seed": 0} | options), [], 5)
     logits = np.array([*np.log([1, 4, 2, 3]), -np.inf], np.float32)
     counts = np.bincount([sample(logits) for _ in range(4000)], minlength=5)
     assert np.array_equal(counts > 0, np.array(odds) > 0)
@@ -207,7 +207,7 @@ def test_a_seed_repeats_a_reply(hybrid):
 
 def test_a_nan_is_reported_and_not_sampled():
     with pytest.raises(KernweaveError, match="the logit nan"):
-        Sampler(0, None, 1, None)(np.array([1, np.nan, 2], np.float32))
+        Sampler(Sampling(), [], 3)(np.array([1, np.nan, 2], np.float32))
 
 
 @pytest.mark.parametrize("cache_dtype", ["float32", "bfloat16"])
@@ -308,10 +308,10 @@ def test_a_snapshot_of_version_1_still_opens():
         (lambda d: d.generate(np.ones((1, 3), int)), "a token must be a whole number"),
         (lambda d: d.generate([1] * 401), "401 tokens are more than the model's 400"),
         (lambda d: d.generate("text"), "tokenizer.json is missing"),
-        (lambda d: d.generate([1], max_tokens=-1), "max_tokens must be"),
+        (lambda d: d.generate([1], max_tokens=-2), "max_tokens must be"),
         (lambda d: d.generate([1], temperature=np.nan), "temperature must be"),
         (lambda d: d.generate([1], top_p=0), "top_p must be"),
-        (lambda d: d.generate([1], top_k=0), "top_k must be"),
+        (lambda d: d.generate([1], top_k=-2), "top_k must be"),
         (lambda d: d.generate([1], seed="a"), "seed must be"),
         (lambda d: d.generate([1], state="prompt.kws"), "must come from this decoder"),
         (lambda d: d.start().feed([1, 2], logits=3), "2 tokens cannot give 3 rows"),

@@ -73,6 +73,17 @@ class Pool:
         """Returns the first position that the token at this one sees."""
         return max(position + 1 - self.window, 0) if self.window else 0
 
+    def at(self, table: Table, length: int) -> Table:
+        """Returns the table of a sequence's first tokens, with only the blocks that it still sees."""
+        blocks, freed = table.up_to(length).blocks, self.first_seen(length) // BLOCK
+        return Table.of([*[None] * freed, *blocks[freed:]], max(table.first, freed * BLOCK))
+
+    @staticmethod
+    def new_blocks(table: Table, length: int, end: int) -> int:
+        """Returns how many blocks `extended` takes."""
+        last = table.blocks[-1] if length % BLOCK else None
+        return -(-end // BLOCK) - len(table.blocks) + (last is not None and last.is_shared)
+
     def extended(self, table: Table, length: int, end: int) -> Table:
         """Returns a table to which the positions from `length` up to `end` can be written.
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from dataclasses import fields, replace
 from typing import Any
 
 from kernweave.backend.emit import Progress
@@ -14,11 +15,16 @@ from kernweave.driver.options import CompileOptions
 from kernweave.driver.pipeline import check_language_target
 from kernweave.frontends.decoder.file import DecoderFile, HeadFile
 from kernweave.frontends.decoder.locating import locate_config
+from kernweave.generation.batching.budget import Budget
+from kernweave.generation.batching.disk_cache import DiskCache
+from kernweave.generation.batching.scheduler import Scheduler
+from kernweave.generation.reply import Request
+from kernweave.generation.speculation.source import Drafter
 from kernweave.generation.engine import Engine
-from kernweave.generation.generation import Generation
+from kernweave.generation.generation import Completion, Generation
 from kernweave.generation.messages import check_no_variables
 from kernweave.generation.model_text import text_of
-from kernweave.generation.sampling import Sampler
+from kernweave.generation.sampling import Sampling
 from kernweave.generation.snapshot_file import Identity
 from kernweave.generation.speculation.draft import DraftModel, check_vocabulary
 from kernweave.generation.speculation.head import MultiTokenHead
@@ -31,6 +37,7 @@ from kernweave.runtime.store import kept_together
 from kernweave.runtime.targets import runnable_target
 from kernweave.support.errors import (
     InputError,
+    KernweaveError,
     ModelError,
     UnsupportedError,
     memory_to,
@@ -38,6 +45,12 @@ from kernweave.support.errors import (
     whole_number,
 )
 from kernweave.support.printable import printable
+
+
+def _is_text(prompt: Any) -> bool:
+    """Tells text and chat messages from token numbers."""
+    is_list = isinstance(prompt, Sequence)
+    return isinstance(prompt, str) or (is_list and any(isinstance(x, Mapping) for x in prompt))
 
 
 def _opened(model: Any, precision: str | None, cache_dtype: Any) -> DecoderFile:
@@ -159,23 +172,94 @@ class Decoder:
             state._restore(snapshot)
         return state
 
+    def _new_drafter(self) -> Drafter | None:
+        if self._draft:
+            return DraftModel(self._draft, self._engine.config.vocabulary)
+        return MultiTokenHead(self._head) if self._head else None
+
     def _follow(self, state: DecoderState) -> None:
         """Gives a new state, or a copy of one, its drafter."""
-        if self._draft:
-            state._drafter = DraftModel(self._draft, self._engine.config.vocabulary)
-        elif self._head:
-            state._drafter = head = MultiTokenHead(self._head)
-            state._observe = head.observe
+        state._drafter = drafter = self._new_drafter()
+        if isinstance(drafter, MultiTokenHead):
+            state._observe = drafter.observe
+
+    def _scheduler(
+        self,
+        *,
+        most_running: int = 16,
+        context: int | None = None,
+        memory: int | None = None,
+        disk: str | os.PathLike[str] | None = None,
+        disk_bytes: int = 16 << 30,
+        speculate: bool = True,
+    ) -> Scheduler:
+        """Returns a new scheduler. `memory` is its budget in bytes, and `disk` its cache's folder."""
+        engine, budget = self._engine, Budget(self._engine, memory)
+        return Scheduler(
+            engine,
+            self._text,
+            most_running=most_running,
+            budget=budget,
+            context=budget.longest(context),
+            disk=None if disk is None else DiskCache(engine, disk, disk_bytes),
+            policy=self._policy if speculate else None,
+            new_drafter=self._new_drafter,
+        )
+
+    def encode(
+        self, prompt: str | Sequence[Mapping[str, Any]], *, chat: bool = False, **variables: Any
+    ) -> list[int]:
+        """Return the token numbers of a text, or of the prompt for some chat messages.
+
+        Args:
+            prompt: Text, or a list of chat messages. As in transformers, text gets any special
+                tokens that the tokenizer puts around it, and control tokens in it count as such.
+            chat: Whether text is a user's message for the model's chat template.
+            **variables: What the chat template takes beside the messages.
+
+        Raises:
+            KernweaveError: The model has no tokenizer or template, or the prompt is invalid.
+        """
+        if not _is_text(prompt):
+            raise InputError("only text or a list of chat messages can be encoded")
+        return self._text.encode(prompt, chat, variables) if prompt or chat else []
+
+    def decode(self, tokens: Sequence[int], *, special_tokens: bool = False) -> str:
+        """Return the text of some token numbers.
+
+        Args:
+            tokens: The token numbers.
+            special_tokens: Whether special tokens are written out, or left out as in a reply.
+
+        Raises:
+            KernweaveError: The model has no tokenizer, or a token is not in the vocabulary.
+        """
+        if isinstance(tokens, Sized) and not len(tokens):
+            return ""
+        return self._text.decode(self._engine.checked(tokens, 0, sys.maxsize), special_tokens)
+
+    def _tokens(self, prompt: Any, chat: bool, variables: Mapping[str, Any]) -> list[int]:
+        if _is_text(prompt):
+            prompt = self._text.encode(prompt, chat, variables)
+        else:
+            check_no_variables(variables)
+        return self._engine.checked(prompt, 0)
 
     @memory_to("read the prompt")
     def generate(
         self,
         prompt: str | Sequence[Mapping[str, Any]] | Sequence[int],
         *,
-        max_tokens: int = 256,
+        max_tokens: int | None = 256,
+        stop: str | Sequence[str] | None = None,
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
         seed: int | None = None,
         chat: bool = True,
         speculate: bool = True,
@@ -186,12 +270,20 @@ class Decoder:
 
         Args:
             prompt: Text, a list of chat messages with `role` and `content`, or token numbers.
-            max_tokens: The most tokens to generate. A reply also ends at a stop token, or when
-                the model's context is full.
+            max_tokens: The most tokens to generate, or `None` or -1 for no limit. A reply also
+                ends at a stop token, or when the model's context is full.
+            stop: A string or several. The reply ends before the first that occurs in it.
             temperature: The sampling temperature. At 0 the likeliest token is always taken.
-            top_k: Sample only among this many of the likeliest tokens.
+            top_k: Sample only among this many of the likeliest tokens. 0 or -1 means all.
             top_p: Sample only among the likeliest tokens whose probabilities add up to this.
-            seed: The seed for sampling. Without it, each sampled reply differs.
+            min_p: Sample only among tokens with at least this share of the best one's probability.
+            repetition_penalty: Divides the positive logits, and multiplies the negative ones, of
+                the tokens that are in the prompt or the reply so far.
+            presence_penalty: Is subtracted from the logit of each token that the reply has had.
+            frequency_penalty: Is subtracted once for each time that the reply has had the token.
+            logit_bias: Maps token numbers to what is added to their logits. Minus infinity
+                forbids a token.
+            seed: The seed for sampling. Without it, or with -1, each sampled reply differs.
             chat: Whether text is a user's message for the model's chat template. If this is
                 false, or the model has no template, the text is continued as it is.
             speculate: Whether to guess several tokens and check them in one step, for as long as
@@ -205,18 +297,71 @@ class Decoder:
             KernweaveError: An argument is invalid, the prompt is longer than the model's
                 context, or memory ran out.
         """
-        sample = Sampler(temperature, top_k, top_p, seed)
-        limit = whole_number("max_tokens", max_tokens)
+        penalties = repetition_penalty, presence_penalty, frequency_penalty
+        sampling = Sampling(temperature, top_k, top_p, min_p, *penalties, logit_bias, seed)
         state = self.start() if state is None else state
         if not isinstance(state, DecoderState) or state._engine is not self._engine:
             raise InputError("the state must come from this decoder's start()")
-        is_messages = isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt)
-        tokens: Sequence[Any] = prompt
-        if is_messages or isinstance(prompt, str):
-            tokens = self._text.encode(prompt, chat, template_variables)
-        else:
-            check_no_variables(template_variables)
+        request = Request(self._tokens(prompt, chat, template_variables), sampling, max_tokens, stop)
         if state._drafter is None:
             self._follow(state)
-        policy = self._policy if speculate else None
-        return Generation(state, tokens, self._text, sample, limit, policy)
+        return Generation(state, request, self._text, self._policy if speculate else None)
+
+    @memory_to("generate the replies")
+    def generate_many(
+        self,
+        prompts: Iterable[str | Sequence[Mapping[str, Any]] | Sequence[int]],
+        *,
+        batch_size: int = 16,
+        max_tokens: int | None = 256,
+        stop: str | Sequence[str] | None = None,
+        chat: bool = True,
+        speculate: bool = True,
+        **options: Any,
+    ) -> list[Completion]:
+        """Generate a reply to each of many prompts, several in each step of the model.
+
+        Each reply is the one that `generate` gives with the same options. What the prompts have in
+        common at their start is computed once.
+
+        Args:
+            prompts: The prompts, each as for `generate`.
+            batch_size: The most replies that are under way at a time.
+            max_tokens: As for `generate`.
+            stop: As for `generate`.
+            chat: As for `generate`.
+            speculate: As for `generate`. It applies while only one reply is under way.
+            **options: The sampling options and template variables of `generate`. `seed` may also
+                be a list, with a seed for each prompt.
+
+        Returns:
+            The replies, in the order of the prompts.
+
+        Raises:
+            KernweaveError: An argument or a prompt is invalid, or memory ran out. All prompts are
+                checked before the first is read, and the error gives the prompt's index.
+        """
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise InputError("prompts must be a list of prompts; `generate` takes a single one")
+        prompts, seeds = list(prompts), options.pop("seed", None)
+        seeds = seeds if isinstance(seeds, list | tuple | range) else [seeds] * len(prompts)
+        if len(seeds) != len(prompts):
+            raise InputError(f"there are {len(seeds)} seeds for {len(prompts)} prompts")
+        names = [field.name for field in fields(Sampling) if field.name in options]
+        sampling = Sampling(**{name: options.pop(name) for name in names})
+        common = Request([], sampling, max_tokens, stop)
+        batch_size = whole_number("batch_size", batch_size, 1)
+        scheduler = self._scheduler(most_running=batch_size, speculate=speculate)
+        replies = {}
+        for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
+            try:
+                tokens, own = self._tokens(prompt, chat, options), replace(sampling, seed=seed)
+                replies[scheduler.prepare(replace(common, prompt=tokens, sampling=own))] = number
+            except KernweaveError as error:
+                raise error.within(f"prompt {number}") from None
+        for reply, _, _, _, failure in scheduler.updates_of(replies):
+            if isinstance(failure, KernweaveError):
+                raise failure.within(f"prompt {replies[reply]}")
+            if failure:
+                raise failure
+        return [Completion(reply.text, reply.tokens, reply.report) for reply in replies]

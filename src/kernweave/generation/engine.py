@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,12 +20,20 @@ from kernweave.generation.snapshot_file import Identity
 from kernweave.ir.ops.caches import BLOCK
 from kernweave.runtime.resident import ResidentCall
 from kernweave.runtime.single_call import SingleCallModel
+from kernweave.support.errors import ContextError, InputError, whole_number
 
 Arrays = dict[str, np.ndarray]
 
 MOST_CHECKPOINTS = 16  # the recurrent states that one step keeps for a sequence
 _ADDRESSES = 1 << 52  # No block lies above this.
 _PAST_GRAIN = 32  # The size `past` is rounded up to this, so that steps share their sizing.
+
+
+class Mark(NamedTuple):
+    """What a sequence held at an earlier length, to which it can therefore go back."""
+
+    tables: tuple[Table, ...]
+    checkpoints: Mapping[int, Block]
 
 
 class Held(NamedTuple):
@@ -41,16 +49,23 @@ class Held(NamedTuple):
     # A recurrent state cannot be trimmed, so copies of it are kept, by the sequence's length.
     checkpoints: Mapping[int, Block]
     switches: int  # how many of the engine's `switches` the sequence was computed as having passed
+    marks: Mapping[int, Mark]  # by length; only layers with a window or a recurrent state need any
 
     @property
     def tokens(self) -> list[int]:
         return self.numbers[: self.length]
 
+    def blocks(self) -> set[Block]:
+        """Returns all the blocks that the record keeps alive."""
+        blocks: set[Block] = set()
+        for tables, checkpoints in [(self.tables, self.checkpoints), *self.marks.values()]:
+            blocks.update(checkpoints.values(), *[filter(None, table.blocks) for table in tables])
+        return blocks
+
     def fork(self) -> Held:
         """Returns an independent sequence with the same tokens. The two share their blocks."""
-        for table in self.tables:
-            for block in filter(None, table.blocks):
-                block.is_shared = True
+        for block in self.blocks():
+            block.is_shared = True
         return self._replace(numbers=self.tokens)
 
 
@@ -61,6 +76,9 @@ class Piece(NamedTuple):
     tokens: list[int]  # one or more
     wanted: Sequence[int]  # the places among `tokens` whose results are wanted, in rising order
     undo: int = 0  # how many tokens before these the sequence should still be able to go back over
+    # The lengths at which the sequence is to have marks. It keeps those that it has, and makes those
+    # that the piece covers. With None, it keeps all and makes none.
+    marks: Collection[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -114,18 +132,82 @@ class Engine:
 
     def empty(self, final_length: int = 0) -> Held:
         """Returns a sequence without tokens, to be computed as one of `final_length` would be."""
-        return Held(0, [], (Table(),) * len(self.pools), {}, self.switches_passed(final_length))
+        return Held(0, [], (Table(),) * len(self.pools), {}, self.switches_passed(final_length), {})
+
+    @property
+    def needs_marks(self) -> bool:
+        return bool(self.states) or any(pool.window for pool in self.pools.values())
+
+    def checked(self, tokens: Any, past: int, context: int | None = None) -> list[int]:
+        """Returns the tokens as a list, if they are valid and fit after `past` others."""
+        config = self.config
+        given = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        if not isinstance(given, list | tuple | range) or not given:
+            raise InputError("tokens must be a list of one or more token numbers")
+        if (length := past + len(given)) > (longest := context or config.longest):
+            whose = "the model's" if longest == config.longest else "the context of"
+            raise ContextError(f"{length} tokens are more than {whose} {longest}")
+        numbers = [x if type(x) is int and x >= 0 else whole_number("a token", x) for x in given]
+        if max(numbers) >= config.vocabulary:
+            raise InputError.out_of_range("tokens", max(numbers), config.vocabulary)
+        return numbers
+
+    def room(self, length: int) -> int:
+        """Returns the most tokens that one step can add without changing the first one's logits.
+
+        All the tokens of a feed are computed as the sequence's length at its end demands.
+        """
+        switches = [limit for limit in self.switches if limit > length]
+        return min(self.config.longest, length + self.chunk, *switches) - length
 
     def rewound(self, held: Held, length: int) -> Held:
         """Returns the longest start of a sequence, of at most `length` tokens, that can go on."""
+        marks = {n: mark for n, mark in held.marks.items() if n <= length}
+        tables, checkpoints = held.tables, held.checkpoints
         if self.states:
-            length = max((n for n in held.checkpoints if n <= length), default=0)
-        pools = zip(self.pools.values(), held.tables, strict=True)
-        if not length or any(pool.first_seen(length) < table.first for pool, table in pools):
+            length = max((n for n in checkpoints if n <= length), default=0)
+        pools = zip(self.pools.values(), tables, strict=True)
+        if any(pool.first_seen(length) < table.first for pool, table in pools):
+            length = 0
+        if max(marks, default=0) > length:
+            tables, checkpoints = marks[length := max(marks)]
+        if not length:
             return self.empty()
-        tables = tuple([table.up_to(length) for table in held.tables])
-        checkpoints = {n: block for n, block in held.checkpoints.items() if n <= length}
-        return Held(length, held.numbers, tables, checkpoints, held.switches)
+        tables = tuple([table.up_to(length) for table in tables])
+        checkpoints = {n: block for n, block in checkpoints.items() if n <= length}
+        return Held(length, held.numbers, tables, checkpoints, held.switches, marks)
+
+    def _marks(self, piece: Piece, after: Held) -> dict[int, Mark]:
+        """Returns the marks that a piece leaves. `after` is the sequence that it has extended."""
+        marks = {}
+        for length in piece.marks or ():
+            if length in after.marks:
+                marks[length] = after.marks[length]
+            elif piece.held.length <= length <= after.length:
+                pools = zip(self.pools.values(), after.tables, strict=True)
+                tables = tuple([pool.at(table, length) for pool, table in pools])
+                state = {length: after.checkpoints[length]} if self.states else {}
+                marks[length] = Mark(tables, state)
+        return marks
+
+    @staticmethod
+    def _kept_places(piece: Piece) -> list[int]:
+        """Returns the places among a piece's tokens after which the recurrent state is kept."""
+        places = sorted({*piece.wanted, len(piece.tokens) - 1})[-MOST_CHECKPOINTS:]
+        if piece.marks:
+            marked = (length - piece.held.length - 1 for length in piece.marks)
+            return sorted({*places, *(x for x in marked if 0 <= x < len(piece.tokens))})
+        return places
+
+    def growth(self, piece: Piece) -> int:
+        """Returns the bytes that a piece takes. A plain step's new state replaces an old one."""
+        held, total = piece.held, 0
+        for pool, table in zip(self.pools.values(), held.tables, strict=True):
+            total += pool.size * pool.new_blocks(table, held.length, held.length + len(piece.tokens))
+        if self.states:
+            kept = len(self._kept_places(piece)) + 1 - len(held.checkpoints)
+            total += self.states.size * max(kept, 0)
+        return total
 
     def _checkpoints(self, piece: Piece, row: int, words: dict[str, list[int]]) -> dict[int, Block]:
         """Returns the checkpoints that a piece will leave, and adds their places to the inputs."""
@@ -134,7 +216,7 @@ class Engine:
         checkpoints = {n: block for n, block in before.items() if n >= past - piece.undo}
         words["first_rows"].append(row)
         words[STATES].append(before[past].address if past else -1)
-        for place in sorted({*piece.wanted, len(piece.tokens) - 1})[-MOST_CHECKPOINTS:]:
+        for place in self._kept_places(piece):
             checkpoints[past + place + 1] = block = self.states.take()
             words["kept"].append(row + place)
             words["kept_states"].append(block.address)
@@ -161,7 +243,7 @@ class Engine:
             looked_up = self.ngram_tables.feeds([(x.held.tokens, x.tokens) for x in pieces])
             feeds = looked_up | (feeds or {})
         for number, piece in enumerate(pieces):
-            (past, numbers, tables, checkpoints, switches), new, places, _ = piece
+            (past, numbers, tables, checkpoints, switches, marks), new, places, _, marked = piece
             row, end = len(tokens), past + len(new)
             numbers[past:] = new
             tokens += new
@@ -171,7 +253,8 @@ class Engine:
             tables = tuple([x.extended(y, past, end) for x, y in zip(pools.values(), tables)])  # noqa: B905
             if self.states:
                 checkpoints = self._checkpoints(piece, row, words)
-            results.append(Held(end, numbers, tables, checkpoints, switches))
+            held = Held(end, numbers, tables, checkpoints, switches, marks)
+            results.append(held if marked is None else held._replace(marks=self._marks(piece, held)))
             longest = max(longest, end)
         blocks = -(-longest // BLOCK)
         for number, name in enumerate(pools):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from kernweave.frontends.decoder.caches import Cache
-from kernweave.generation.blocks import Pool, Table
-from kernweave.generation.engine import Arrays, Engine, Held
+from kernweave.generation.blocks import Block, Pool, Table
+from kernweave.generation.engine import Arrays, Engine, Held, Mark
 from kernweave.ir.graph import DType
 from kernweave.ir.ops.caches import BLOCK
 from kernweave.support.errors import InputError
@@ -37,24 +37,45 @@ def _matching_rows(
             yield held, saved[0, ..., start - first : stop - first, :]
 
 
+def _table_arrays(pool: Pool, table: Table, length: int) -> Arrays:
+    arrays = {}
+    for cache in pool.caches:
+        saved = np.empty(_saved_shape(cache, table.first, length), cache.dtype)
+        for rows, copy in _matching_rows(pool, cache, table, length, saved):
+            copy[...] = rows
+        arrays |= {cache.name: saved} if saved.size else {}
+    return arrays
+
+
+def _state_arrays(engine: Engine, checkpoints: Mapping[int, Block], length: int) -> Arrays:
+    if not (engine.states and length):
+        return {}
+    return {x.name: engine.states.part(checkpoints[length], x) for x in engine.states.caches}
+
+
 def to_arrays(engine: Engine, held: Held) -> Arrays:
     """Returns a sequence's arrays. A layer with a window has only its last rows."""
     arrays = {"tokens": np.array(held.tokens, np.int64)}
     for pool, table in zip(engine.pools.values(), held.tables, strict=True):
-        for cache in pool.caches:
-            saved = np.empty(_saved_shape(cache, table.first, held.length), cache.dtype)
-            for rows, copy in _matching_rows(pool, cache, table, held.length, saved):
-                copy[...] = rows
-            arrays |= {cache.name: saved} if saved.size else {}
+        arrays |= _table_arrays(pool, table, held.length)
     # As in a `QSACache`, a layer without an indexer has index keys of no width.
     for name, keys in [(x[: -len("keys")], y) for x, y in arrays.items() if x.endswith(".keys")]:
         if f"{name}raw" not in arrays:
             empty = np.empty((1, keys.shape[2], 0), keys.dtype)
             arrays |= {f"{name}raw": empty, f"{name}pooled": empty}
-    if engine.states and held.length:
-        block = held.checkpoints[held.length]
-        arrays |= {x.name: engine.states.part(block, x) for x in engine.states.caches}
+    arrays |= _state_arrays(engine, held.checkpoints, held.length)
     return arrays | ({"switches": np.array([held.switches], np.int64)} if engine.switches else {})
+
+
+def marks_to_arrays(engine: Engine, held: Held) -> Arrays:
+    """Returns what a sequence's marks add to its arrays: recurrent states, and windows' rows."""
+    arrays = {"marks": np.array(list(held.marks), np.int64)}
+    for length, (tables, checkpoints) in held.marks.items():
+        own = _state_arrays(engine, checkpoints, length)
+        for pool, table in zip(engine.pools.values(), tables, strict=True):
+            own |= _table_arrays(pool, table, length) if pool.window else {}
+        arrays |= {f"marks.{length}.{name}": array for name, array in own.items()}
+    return arrays
 
 
 def _restored_table(pool: Pool, arrays: Arrays, length: int) -> Table:
@@ -71,14 +92,33 @@ def _restored_table(pool: Pool, arrays: Arrays, length: int) -> Table:
     return table
 
 
+def _restored_state(engine: Engine, arrays: Arrays, length: int) -> dict[int, Block]:
+    if not engine.states:
+        return {}
+    block = engine.states.take()
+    for x in engine.states.caches:
+        engine.states.part(block, x)[...] = checked_part(arrays, x.name, x.dtype, x.shape)
+    return {length: block}
+
+
 def from_arrays(engine: Engine, tokens: list[int], arrays: Arrays) -> Held:
     """Returns the sequence that has these tokens, of which there is at least one, and arrays."""
     tables = tuple(_restored_table(pool, arrays, len(tokens)) for pool in engine.pools.values())
-    checkpoints, switches = {}, 0
-    if engine.states:
-        checkpoints[len(tokens)] = block = engine.states.take()
-        for x in engine.states.caches:
-            engine.states.part(block, x)[...] = checked_part(arrays, x.name, x.dtype, x.shape)
+    checkpoints, switches = _restored_state(engine, arrays, len(tokens)), 0
     if engine.switches:
         switches = checked_part(arrays, "switches", np.dtype(np.int64), (1,)).item()
-    return Held(len(tokens), tokens, tables, checkpoints, switches)
+    return Held(len(tokens), tokens, tables, checkpoints, switches, {})
+
+
+def with_marks(engine: Engine, held: Held, arrays: Arrays) -> Held:
+    """Gives a restored sequence the marks that `marks_to_arrays` saved."""
+    marks = {}
+    for length in arrays["marks"].tolist():
+        own = {name.removeprefix(f"marks.{length}."): array for name, array in arrays.items()
+               if name.startswith(f"marks.{length}.")}
+        tables = tuple(
+            _restored_table(pool, own, length) if pool.window else table.up_to(length)
+            for pool, table in zip(engine.pools.values(), held.tables, strict=True)
+        )
+        marks[length] = Mark(tables, _restored_state(engine, own, length))
+    return held._replace(marks=marks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -55,11 +55,13 @@ def check_replaceable(path: Path) -> None:
             raise ArtifactError(f"{path}: it is not a snapshot, so it will not be replaced")
 
 
-def write_snapshot(given: Any, identity: Identity, arrays: Mapping[str, np.ndarray]) -> None:
+def write_snapshot(
+    given: Any, identity: Identity, arrays: Mapping[str, np.ndarray], is_private: bool = False
+) -> None:
     check_replaceable(path := _as_path(given))
     dense = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     metadata = {"format": FORMAT, "version": str(VERSION), "checksum": checksum_of(dense)}
-    with atomic_write(path) as file:
+    with atomic_write(path, is_private) as file:
         file.write(save(dense, metadata | asdict(identity)))
 
 
@@ -76,16 +78,21 @@ def _check_metadata(metadata: Mapping[str, str], identity: Identity) -> None:
 
 
 @contextmanager
-def read_snapshot(given: Any, identity: Identity) -> Iterator[dict[str, np.ndarray]]:
-    """Yields a snapshot's arrays. An error that the caller raises about them names the file."""
+def read_snapshot(
+    given: Any, identity: Identity, only: Sequence[str] = ()
+) -> Iterator[dict[str, np.ndarray]]:
+    """Yields a snapshot's arrays. An error that the caller raises about them names the file.
+
+    If `only` names some arrays, the others are not read, and so the checksum is not tested.
+    """
     path = _as_path(given)
     check_input(path, ArtifactError)
     try:
         # A mapped file would kill the process if it were overwritten meanwhile.
         with safe_open(path, "np", backend="pread") as file:
             _check_metadata(metadata := file.metadata() or {}, identity)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if checksum_of(arrays) != metadata["checksum"]:
+            arrays = {name: file.get_tensor(name) for name in only or file.keys()}
+        if not only and checksum_of(arrays) != metadata["checksum"]:
             raise InputError("damaged: its checksum does not match")
         yield arrays
     except OSError as error:

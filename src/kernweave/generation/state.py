@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from kernweave.frontends.decoder.multi_token_head import HIDDEN
 from kernweave.generation.engine import Arrays, Engine, Piece
+from kernweave.generation.prefixes import chosen_marks, shared_length, turn_ends
 from kernweave.generation.saved_state import checked_part, from_arrays, to_arrays
 from kernweave.generation.snapshot_file import read_snapshot, write_snapshot
 from kernweave.ir.graph import FLOAT32
 from kernweave.support.errors import InputError, memory_to, whole_number
 
+_MOST_MARKS = 2
+
 
 class DecoderState:
     """One sequence from `Decoder.start`: its tokens, its KV cache and any recurrent state.
 
-    Only one thread at a time may use a state. `copy.copy` and `copy.deepcopy` give an independent
-    state, which shares the memory of the tokens that the two have in common.
+    Only one thread at a time may use a state. `copy.copy` and `copy.deepcopy` do what `fork` does.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -29,6 +30,7 @@ class DecoderState:
         self._logits: np.ndarray | None = None  # of the last token; unknown after a trim
         self._changes = 0  # lets a reply notice that someone else has changed the sequence
         self._undo = 0  # see `Piece.undo`
+        self._marks: list[int] | None = None  # see `Piece.marks`
         self._drafter: Any = None  # the `Drafter` that follows this sequence, if there is one
         # Takes the length before each step, and the hidden states that a multi-token head needs.
         self._observe: Callable[[int, np.ndarray], None] | None = None
@@ -42,15 +44,22 @@ class DecoderState:
         """The number of tokens that the sequence holds."""
         return self._held.length
 
-    def __copy__(self) -> DecoderState:
-        """Return an independent state with the same tokens. No cache is copied for that."""
+    def fork(self) -> DecoderState:
+        """Return an independent state with the same tokens.
+
+        No cache is copied for that: the two share the memory of the tokens that they have in common.
+        """
         other = DecoderState(self._engine)
         other._held, other._logits = self._held.fork(), self._logits
         return other
 
+    def __copy__(self) -> DecoderState:
+        """Return the same as `fork`."""
+        return self.fork()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> DecoderState:
-        """Return the same as `copy.copy`."""
-        return self.__copy__()
+        """Return the same as `fork`."""
+        return self.fork()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the caches' contents, since their addresses mean nothing in another process."""
@@ -59,7 +68,7 @@ class DecoderState:
     def __setstate__(self, arrays: Arrays) -> None:
         """Take the arrays of a pickle or a snapshot."""
         if arrays["tokens"].size:
-            self._held = from_arrays(self._engine, self._checked(arrays["tokens"], 0), arrays)
+            self._held = from_arrays(self._engine, self._engine.checked(arrays["tokens"], 0), arrays)
         if "logits" in arrays:
             shape = (self._engine.config.vocabulary,)
             self._logits = checked_part(arrays, "logits", FLOAT32, shape)
@@ -69,31 +78,13 @@ class DecoderState:
         return to_arrays(self._engine, self._held) | logits
 
     def _room(self) -> int:
-        """Returns the most tokens that one step can take without changing the first one's logits.
-
-        All the tokens of a feed are computed as the sequence's length at its end demands.
-        """
-        engine, length = self._engine, self._held.length
-        switches = [limit for limit in engine.switches if limit > length]
-        return min(engine.config.longest, length + engine.chunk, *switches) - length
-
-    def _checked(self, tokens: Any, past: int) -> list[int]:
-        """Returns the tokens as a list, if they are valid and fit after `past` others."""
-        config = self._engine.config
-        given = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-        if not isinstance(given, list | tuple | range) or not given:
-            raise InputError("tokens must be a list of one or more token numbers")
-        numbers = [x if type(x) is int and x >= 0 else whole_number("a token", x) for x in given]
-        if max(numbers) >= config.vocabulary:
-            raise InputError.out_of_range("tokens", max(numbers), config.vocabulary)
-        if (length := past + len(numbers)) > config.longest:
-            raise InputError(f"{length} tokens are more than the model's {config.longest}")
-        return numbers
+        return self._engine.room(self._held.length)
 
     def _step(self, tokens: list[int], wanted: int, feeds: Arrays | None = None) -> Arrays:
         """Calls the model once, and returns its outputs. The last `wanted` tokens are wanted."""
         self._changes, self._logits = self._changes + 1, None
-        piece = Piece(self._held, tokens, range(len(tokens) - wanted, len(tokens)), self._undo)
+        places = range(len(tokens) - wanted, len(tokens))
+        piece = Piece(self._held, tokens, places, self._undo, self._marks)
         (self._held,), outputs = self._engine.step([piece], feeds)
         if (hidden := outputs.pop(HIDDEN, None)) is not None and self._observe:
             self._observe(piece.held.length, hidden)
@@ -143,7 +134,7 @@ class DecoderState:
                 sequence then holds the tokens that it held before.
         """
         try:
-            numbers = self._checked(tokens, self._held.length)
+            numbers = self._engine.checked(tokens, self._held.length)
             if (wanted := whole_number("logits", logits, 1)) > len(numbers):
                 raise InputError(f"{len(numbers)} tokens cannot give {logits} rows of logits")
             return self._run(numbers, wanted)["logits"]
@@ -164,7 +155,8 @@ class DecoderState:
         Trimming an attention layer costs nothing. A layer with a sliding window can go straight
         back to 64 tokens before the last step. A recurrent layer can go straight back to where
         the last step began, or to any of that step's last 16 tokens whose logits were asked for.
-        To reach any other place, a model with such layers computes the sequence again.
+        To reach any other place, a model with such layers computes the sequence again, from the
+        start or from the end of one of its last prompt's turns.
         """
         trimmed, numbers = min(whole_number("n", n), len(self)), self._held.numbers
         length = len(self) - trimmed
@@ -172,19 +164,25 @@ class DecoderState:
             self.feed(numbers[reached:length])
         return trimmed
 
-    def _prefill(self, tokens: Any) -> tuple[np.ndarray, int]:
+    def _prefill(
+        self, numbers: list[int], stop_tokens: Collection[int] = ()
+    ) -> tuple[np.ndarray, int]:
         """Makes the sequence hold just these tokens, reusing the prefix that it shares with them.
 
         Returns the last token's logits, and how many tokens were reused.
         """
-        numbers, held = self._checked(tokens, 0), self.tokens
-        is_alike = self._engine.switches_passed(len(numbers)) == self._held.switches
+        engine, held = self._engine, self.tokens
+        is_alike = engine.switches_passed(len(numbers)) == self._held.switches
         if is_alike and numbers == held and self._logits is not None:
             return self._logits, len(numbers)
-        pairs = zip(numbers[:-1], held, strict=False)
-        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        reused = self._rewind(shared if is_alike else 0)
-        return self.feed(numbers[reused:])[0], reused
+        reused = self._rewind(shared_length(numbers[:-1], held) if is_alike else 0)
+        if engine.needs_marks:
+            ends = turn_ends(numbers, stop_tokens)
+            self._marks = chosen_marks(len(numbers), ends, reused, self._held.marks, _MOST_MARKS)
+        try:
+            return self.feed(numbers[reused:])[0], reused
+        finally:
+            self._marks = None
 
     @memory_to("write a snapshot")
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -16,6 +16,8 @@ PROC, CPUS, CGROUPS = Path("/proc"), Path("/sys/devices/system/cpu"), Path("/sys
 CGROUP_V1, CGROUP_V2 = "cgroup", "cgroup2"  # the types of their file systems
 # Together, a group's files hold its quota and then its period.
 QUOTA_FILES = {CGROUP_V1: ["cpu.cfs_quota_us", "cpu.cfs_period_us"], CGROUP_V2: ["cpu.max"]}
+_MEMORY_FILES = {CGROUP_V1: ["memory.limit_in_bytes"], CGROUP_V2: ["memory.max"]}
+_ASSUMED_MEMORY = 8 << 30  # where the system does not tell
 # The folders in CGROUPS that are read when the list of mounts is hidden or names none there.
 USUAL_CGROUP_MOUNTS = {"": CGROUP_V2, "cpu": CGROUP_V1, "cpu,cpuacct": CGROUP_V1}
 
@@ -41,14 +43,14 @@ def _proc_self_lines(name: str) -> list[str]:
         return []
 
 
-def _own_cpu_groups() -> dict[str, str]:
-    """Returns the control group that limits this process's CPU time, for each cgroup version."""
+def _own_groups(controller: str) -> dict[str, str]:
+    """Returns this process's control group for one controller, in each cgroup version."""
     groups = dict.fromkeys([CGROUP_V1, CGROUP_V2], "/")
     for line in _proc_self_lines("cgroup"):
         match line.split(":", 2):
             case [_, "", group]:
                 groups[CGROUP_V2] = group
-            case [_, controllers, group] if "cpu" in controllers.split(","):
+            case [_, controllers, group] if controller in controllers.split(","):
                 groups[CGROUP_V1] = group
     return groups
 
@@ -57,32 +59,45 @@ def _unescaped(path: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), path)
 
 
-def _cpu_mounts() -> list[tuple[str, str, Path]]:
-    """Lists the mounts that can hold a quota: each one's type, top group and folder."""
+def _mounts(controller: str) -> list[tuple[str, str, Path]]:
+    """Lists the mounts that can hold a limit: each one's type, top group and folder."""
     mounts = []
     for line in _proc_self_lines("mountinfo"):
         match line.split(" "):
             case [_, _, _, top, folder, *_, "-", kind, _, options]:
-                if kind == CGROUP_V2 or (kind == CGROUP_V1 and "cpu" in options.split(",")):
+                if kind == CGROUP_V2 or (kind == CGROUP_V1 and controller in options.split(",")):
                     mounts.append((kind, _unescaped(top), Path(_unescaped(folder))))
     if not any(folder.is_relative_to(CGROUPS) for _, _, folder in mounts):
         mounts += [(kind, "/", CGROUPS / name) for name, kind in USUAL_CGROUP_MOUNTS.items()]
     return mounts
 
 
-def cpu_quotas() -> list[int]:
-    """Returns the quotas, in whole CPUs, of this process's control group and those above it."""
-    groups, quotas = _own_cpu_groups(), []
-    for kind, top, folder in _cpu_mounts():
+def _limits(controller: str, files: dict[str, list[str]]) -> list[list[int]]:
+    """Returns the numbers in these files, for this process's control group and those above it."""
+    groups, limits = _own_groups(controller), []
+    for kind, top, folder in _mounts(controller):
         # A container's mount starts at the container's group, which the process's path repeats.
         path = Path(groups[kind])
         below = path.relative_to(top) if path.is_relative_to(top) else Path()
         for group in (below, *below.parents):
             with suppress(OSError, ValueError):  # absent, or "max"
-                texts = [(folder / group / name).read_text() for name in QUOTA_FILES[kind]]
-                quota, period = map(int, " ".join(texts).split())
-                quotas += [max(quota // period, 1)] * (quota > 0)
-    return quotas
+                texts = [(folder / group / name).read_text() for name in files[kind]]
+                limits.append([int(word) for word in " ".join(texts).split()])
+    return limits
+
+
+def cpu_quotas() -> list[int]:
+    """Returns the quotas, in whole CPUs, of this process's control group and those above it."""
+    limits = [x for x in _limits("cpu", QUOTA_FILES) if len(x) == 2]
+    return [max(quota // period, 1) for quota, period in limits if quota > 0]
+
+
+def memory_bytes() -> int:
+    """Returns the size of the machine's memory, or the lower limit of a control group."""
+    physical = _ASSUMED_MEMORY
+    with suppress(AttributeError, ValueError):
+        physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    return min([physical, *(x for limit in _limits("memory", _MEMORY_FILES) for x in limit)])
 
 
 def processor_facts() -> str:

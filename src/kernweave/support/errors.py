@@ -50,6 +50,10 @@ class SizeError(InputError):
     """The inputs' open sizes do not go together."""
 
 
+class ContextError(InputError):
+    """A sequence is longer than a language model's context."""
+
+
 class ArtifactError(KernweaveError):
     """A compiled model or a snapshot cannot be written, or cannot be loaded here."""
 

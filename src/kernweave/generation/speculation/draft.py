@@ -8,8 +8,9 @@ from itertools import count
 from kernweave.frontends.decoder.model import DecoderModel
 from kernweave.generation.engine import Engine
 from kernweave.generation.model_text import text_of
+from kernweave.generation.prefixes import shared_length
 from kernweave.generation.sampling import Sampler
-from kernweave.generation.speculation.source import MOST_GUESSES, Guess, shared_length
+from kernweave.generation.speculation.source import MOST_GUESSES, Guess
 from kernweave.generation.state import DecoderState
 from kernweave.generation.text import Text
 from kernweave.support.errors import ModelError

@@ -10,8 +10,9 @@ import numpy as np
 
 from kernweave.frontends.decoder.multi_token_head import HIDDEN_AFTER, HIDDEN_BEFORE
 from kernweave.generation.engine import Engine
+from kernweave.generation.prefixes import shared_length
 from kernweave.generation.sampling import Sampler
-from kernweave.generation.speculation.source import Guess, shared_length
+from kernweave.generation.speculation.source import Guess
 from kernweave.generation.state import DecoderState
 
 _KEPT = 2048  # the most hidden states that wait for the head

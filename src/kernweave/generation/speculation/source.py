@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 from kernweave.generation.sampling import Sampler
@@ -24,12 +23,3 @@ class Drafter(Protocol):
 
     def guesses(self, text: list[int], sample: Sampler) -> Iterator[Guess]:
         """Yields the tokens that may follow the text, computing each when it is asked for."""
-
-
-def shared_length(one: list[int], other: list[int]) -> int:
-    """Returns the length of the common prefix. That is quick if only the last tokens differ."""
-    start = max(min(len(one), len(other)) - MOST_GUESSES, 0)
-    if one[:start] != other[:start]:
-        start = 0
-    pairs = zip(one[start:], other[start:], strict=False)
-    return start + sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))

@@ -1,0 +1,166 @@
+"""Keeps evicted sequences as snapshots in a folder, where they outlive the process."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import re
+import threading
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kernweave.generation.batching.entries import Entry, Key, best_of
+from kernweave.generation.engine import Engine, Held
+from kernweave.generation.saved_state import from_arrays, marks_to_arrays, to_arrays, with_marks
+from kernweave.generation.snapshot_file import read_snapshot, write_snapshot
+from kernweave.support.errors import ArtifactError, InputError, KernweaveError, memory_to
+from kernweave.support.output_files import PARTIAL
+
+_OWN_FILE = re.compile(rf"[0-9a-f]{{64}}\.kws|\.[0-9a-f]{{32}}{re.escape(PARTIAL)}")
+_ENTRY = "entry"  # the tensor that holds an `Entry`'s numbers
+_UNUSABLE = Entry(Key(b"", 0), 0, (), 0)  # stands for a file that only takes up room
+_MOST_WRITES = 2  # that are under way. Their memory is beyond the budget.
+_LEAST_GAIN = 16  # tokens
+_READING_GAIN = 32  # Reading a token is taken to be so many times as quick as computing it.
+
+
+class _File(NamedTuple):
+    entry: Entry
+    size: int
+
+
+def _warn(error: KernweaveError) -> None:
+    logging.getLogger("kernweave").warning("the cache on disk goes on without a file: %s", error)
+
+
+class DiskCache:
+    """One model's sequences on disk, of which those used least recently are deleted first.
+
+    A thread of its own reads and writes them, so that the replies go on meanwhile. A file that
+    cannot be read or written costs only the time to compute its sequence again.
+    """
+
+    def __init__(self, engine: Engine, folder: str | os.PathLike[str], most_bytes: int) -> None:
+        self._engine, self._most = engine, most_bytes
+        model = hashlib.sha256(" ".join(astuple(engine.identity)).encode()).hexdigest()[:16]
+        self._folder = Path(folder) / model
+        self._files: dict[Path, _File] = {}  # in the order of their last use
+        self._lock = threading.Lock()  # for `_files`
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            found = {x: x.stat() for x in self._folder.iterdir() if _OWN_FILE.fullmatch(x.name)}
+        except OSError as error:
+            raise ArtifactError(f"{folder}: cannot keep a cache there: {error.strerror}") from None
+        if not os.access(self._folder, os.W_OK):
+            raise ArtifactError(f"{folder}: cannot keep a cache there: it is not writable")
+        for path in sorted(found, key=lambda x: found[x].st_mtime_ns):
+            self._files[path] = _File(self._entry_in(path), found[path].st_size)
+        self._thread = ThreadPoolExecutor(1, "kernweave-disk-cache")
+        self._writes: deque[Future[None]] = deque()
+
+    def _listed(self) -> list[tuple[Path, _File]]:
+        with self._lock:
+            return list(self._files.items())
+
+    def _note(self, path: Path, file: _File | None) -> None:
+        """Lists a file as the one used last, or no longer lists it."""
+        with self._lock:
+            self._files.pop(path, None)
+            if file:
+                self._files[path] = file
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for _, file in self._listed())
+
+    def _entry_in(self, path: Path) -> Entry:
+        try:
+            with read_snapshot(path, self._engine.identity, ["tokens", _ENTRY]) as arrays:
+                switches, free, asked, *places = arrays[_ENTRY].ravel().astype(int).tolist()
+                tokens = arrays["tokens"].ravel().astype(np.int32).tolist()
+                return Entry(Key.of(tokens, switches), free, tuple(places), asked)
+        except ArtifactError as error:
+            _warn(error)
+            return _UNUSABLE
+
+    def _delete(self, path: Path) -> None:
+        self._note(path, None)
+        with suppress(OSError):
+            path.unlink()
+
+    def _write(self, path: Path, entry: Entry, held: Held) -> None:
+        try:
+            with memory_to("write a snapshot"):
+                arrays = to_arrays(self._engine, held) | marks_to_arrays(self._engine, held)
+                arrays[_ENTRY] = np.array([held.switches, entry.free, entry.asked, *entry.places])
+                if sum(array.nbytes for array in arrays.values()) > self._most:
+                    return self._note(path, None)
+                write_snapshot(path, self._engine.identity, arrays, is_private=True)
+        except KernweaveError as error:
+            self._note(path, None)
+            return _warn(error)
+        with suppress(OSError):
+            self._note(path, _File(entry, path.stat().st_size))
+        written = [(other, file) for other, file in self._listed() if file.size]
+        for other, file in written:
+            if file.entry.asked and file.entry.is_continued_by(entry):
+                self._delete(other)
+        excess = self.size - self._most
+        for other, file in self._listed():
+            if excess > 0 and file.size:
+                self._delete(other)
+                excess -= file.size
+
+    def store(self, entry: Entry, held: Held) -> None:
+        """Starts to write a sequence, which nothing may change any more."""
+        digest = hashlib.sha256(bytes([entry.key.switches]) + entry.key.data).hexdigest()
+        path = self._folder / f"{digest}.kws"
+        if any(other == path and file.entry.key == entry.key for other, file in self._listed()):
+            return
+        while len(self._writes) >= _MOST_WRITES:
+            self._writes.popleft().result()
+        self._note(path, _File(entry, 0))  # A read of it waits for the write.
+        self._writes.append(self._thread.submit(self._write, path, entry, held))
+
+    def _read(self, path: Path) -> tuple[Held, int] | None:
+        if (file := dict(self._listed()).get(path)) is None:
+            return None
+        engine, entry = self._engine, file.entry
+        try:
+            with memory_to("read a snapshot"), read_snapshot(path, engine.identity) as arrays:
+                tokens = arrays["tokens"].tolist()
+                if Key.of(tokens, entry.key.switches) != entry.key:
+                    raise InputError("it has been replaced")
+                held = with_marks(engine, from_arrays(engine, tokens, arrays), arrays)
+        except KernweaveError as error:
+            _warn(error)
+            self._note(path, file._replace(entry=_UNUSABLE))
+            return None
+        self._note(path, file)
+        with suppress(OSError):
+            os.utime(path)
+        return held, entry.asked
+
+    def load(self, key: Key, most: int, held: int) -> Future[tuple[Held, int] | None] | None:
+        """Starts to read a sequence that saves a prompt far more than the `held` tokens, if any.
+
+        The result is that sequence and its `Entry.asked`.
+        """
+        items = [(file.entry, (path, file)) for path, file in self._listed()]
+        best, reach, _ = best_of(items, key, most, held + _LEAST_GAIN)
+        if best is None or (reach - held) * _READING_GAIN < best[1].entry.key.length:
+            return None
+        return self._thread.submit(self._read, best[0])
+
+    def close(self) -> None:
+        """Waits until all is written."""
+        self._thread.shutdown()
+        while self._writes:
+            self._writes.popleft().result()
