@@ -82,13 +82,13 @@ def generate(
     as_json: options.Json = False,
 ) -> None:
     """Generate text with a language model."""
-    from kernweave.generation.sampling import Sampler
+    from kernweave.generation.sampling import Sampling
     from kernweave.generation.snapshot_file import check_replaceable
 
     if system is not None and not chat:
         raise typer.BadParameter("it excludes --no-chat", param_hint="--system")
     # A compile can take minutes, so mistakes are looked for first.
-    Sampler(sampling.temperature or 0, None, 1 if sampling.top_p is None else sampling.top_p, None)
+    Sampling(**sampling.given())
     if snapshot and not snapshot.is_file():
         raise KernweaveError(f"{snapshot}: there is no such snapshot file")
     if save_snapshot:

@@ -74,7 +74,7 @@ class Pool:
         return max(position + 1 - self.window, 0) if self.window else 0
 
     def at(self, table: Table, length: int) -> Table:
-        """Returns the table of a sequence's first tokens, with only the blocks that it still sees."""
+        """Returns the table of a sequence's start, without blocks that a window has passed."""
         blocks, freed = table.up_to(length).blocks, self.first_seen(length) // BLOCK
         return Table.of([*[None] * freed, *blocks[freed:]], max(table.first, freed * BLOCK))
 

@@ -18,17 +18,17 @@ from kernweave.frontends.decoder.locating import locate_config
 from kernweave.generation.batching.budget import Budget
 from kernweave.generation.batching.disk_cache import DiskCache
 from kernweave.generation.batching.scheduler import Scheduler
-from kernweave.generation.reply import Request
-from kernweave.generation.speculation.source import Drafter
 from kernweave.generation.engine import Engine
 from kernweave.generation.generation import Completion, Generation
 from kernweave.generation.messages import check_no_variables
 from kernweave.generation.model_text import text_of
+from kernweave.generation.reply import Request
 from kernweave.generation.sampling import Sampling
 from kernweave.generation.snapshot_file import Identity
 from kernweave.generation.speculation.draft import DraftModel, check_vocabulary
 from kernweave.generation.speculation.head import MultiTokenHead
 from kernweave.generation.speculation.policy import Policy
+from kernweave.generation.speculation.source import Drafter
 from kernweave.generation.state import DecoderState
 from kernweave.generation.text_samples import with_texts
 from kernweave.passes.precision.request import Precision
@@ -193,7 +193,7 @@ class Decoder:
         disk_bytes: int = 16 << 30,
         speculate: bool = True,
     ) -> Scheduler:
-        """Returns a new scheduler. `memory` is its budget in bytes, and `disk` its cache's folder."""
+        """Returns a new scheduler, with a budget of `memory` bytes and a cache folder `disk`."""
         engine, budget = self._engine, Budget(self._engine, memory)
         return Scheduler(
             engine,
@@ -302,7 +302,9 @@ class Decoder:
         state = self.start() if state is None else state
         if not isinstance(state, DecoderState) or state._engine is not self._engine:
             raise InputError("the state must come from this decoder's start()")
-        request = Request(self._tokens(prompt, chat, template_variables), sampling, max_tokens, stop)
+        request = Request(
+            self._tokens(prompt, chat, template_variables), sampling, max_tokens, stop
+        )
         if state._drafter is None:
             self._follow(state)
         return Generation(state, request, self._text, self._policy if speculate else None)

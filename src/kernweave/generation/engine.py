@@ -76,8 +76,8 @@ class Piece(NamedTuple):
     tokens: list[int]  # one or more
     wanted: Sequence[int]  # the places among `tokens` whose results are wanted, in rising order
     undo: int = 0  # how many tokens before these the sequence should still be able to go back over
-    # The lengths at which the sequence is to have marks. It keeps those that it has, and makes those
-    # that the piece covers. With None, it keeps all and makes none.
+    # The lengths at which the sequence is to have marks. It keeps those that it has, and makes
+    # those that the piece covers. With None, it keeps all and makes none.
     marks: Collection[int] | None = None
 
 
@@ -163,7 +163,7 @@ class Engine:
     def rewound(self, held: Held, length: int) -> Held:
         """Returns the longest start of a sequence, of at most `length` tokens, that can go on."""
         marks = {n: mark for n, mark in held.marks.items() if n <= length}
-        tables, checkpoints = held.tables, held.checkpoints
+        tables, checkpoints, length = held.tables, held.checkpoints, min(length, held.length)
         if self.states:
             length = max((n for n in checkpoints if n <= length), default=0)
         pools = zip(self.pools.values(), tables, strict=True)
@@ -203,7 +203,9 @@ class Engine:
         """Returns the bytes that a piece takes. A plain step's new state replaces an old one."""
         held, total = piece.held, 0
         for pool, table in zip(self.pools.values(), held.tables, strict=True):
-            total += pool.size * pool.new_blocks(table, held.length, held.length + len(piece.tokens))
+            total += pool.size * pool.new_blocks(
+                table, held.length, held.length + len(piece.tokens)
+            )
         if self.states:
             kept = len(self._kept_places(piece)) + 1 - len(held.checkpoints)
             total += self.states.size * max(kept, 0)
@@ -254,7 +256,9 @@ class Engine:
             if self.states:
                 checkpoints = self._checkpoints(piece, row, words)
             held = Held(end, numbers, tables, checkpoints, switches, marks)
-            results.append(held if marked is None else held._replace(marks=self._marks(piece, held)))
+            results.append(
+                held if marked is None else held._replace(marks=self._marks(piece, held))
+            )
             longest = max(longest, end)
         blocks = -(-longest // BLOCK)
         for number, name in enumerate(pools):

@@ -106,7 +106,9 @@ def score(logits: np.ndarray, token: int, count: int) -> Score:
     if count := min(count, len(logits)):
         likely = np.flatnonzero(shifted >= np.partition(shifted, -count)[-count])
         top = likely[np.argsort(-shifted[likely], kind="stable")][:count].tolist()
-    return Score(token, float(shifted[token]) - total, [(x, float(shifted[x]) - total) for x in top])
+    return Score(
+        token, float(shifted[token]) - total, [(x, float(shifted[x]) - total) for x in top]
+    )
 
 
 def _place_at(weights: np.ndarray, fraction: float) -> tuple[int, float]:

@@ -38,7 +38,7 @@ def _matching_rows(
 
 
 def _table_arrays(pool: Pool, table: Table, length: int) -> Arrays:
-    arrays = {}
+    arrays: Arrays = {}
     for cache in pool.caches:
         saved = np.empty(_saved_shape(cache, table.first, length), cache.dtype)
         for rows, copy in _matching_rows(pool, cache, table, length, saved):
@@ -114,8 +114,11 @@ def with_marks(engine: Engine, held: Held, arrays: Arrays) -> Held:
     """Gives a restored sequence the marks that `marks_to_arrays` saved."""
     marks = {}
     for length in arrays["marks"].tolist():
-        own = {name.removeprefix(f"marks.{length}."): array for name, array in arrays.items()
-               if name.startswith(f"marks.{length}.")}
+        own = {
+            name.removeprefix(f"marks.{length}."): array
+            for name, array in arrays.items()
+            if name.startswith(f"marks.{length}.")
+        }
         tables = tuple(
             _restored_table(pool, own, length) if pool.window else table.up_to(length)
             for pool, table in zip(engine.pools.values(), held.tables, strict=True)

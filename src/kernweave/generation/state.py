@@ -47,7 +47,7 @@ class DecoderState:
     def fork(self) -> DecoderState:
         """Return an independent state with the same tokens.
 
-        No cache is copied for that: the two share the memory of the tokens that they have in common.
+        No cache is copied: the two share the memory of the tokens that they have in common.
         """
         other = DecoderState(self._engine)
         other._held, other._logits = self._held.fork(), self._logits
@@ -68,7 +68,9 @@ class DecoderState:
     def __setstate__(self, arrays: Arrays) -> None:
         """Take the arrays of a pickle or a snapshot."""
         if arrays["tokens"].size:
-            self._held = from_arrays(self._engine, self._engine.checked(arrays["tokens"], 0), arrays)
+            self._held = from_arrays(
+                self._engine, self._engine.checked(arrays["tokens"], 0), arrays
+            )
         if "logits" in arrays:
             shape = (self._engine.config.vocabulary,)
             self._logits = checked_part(arrays, "logits", FLOAT32, shape)

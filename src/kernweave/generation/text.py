@@ -10,7 +10,7 @@ from typing import Any
 from kernweave.generation.chat import Chat
 from kernweave.generation.messages import check_no_variables, checked_text
 from kernweave.generation.text_files import TextFiles
-from kernweave.generation.text_stream import TextStream, text_stream
+from kernweave.generation.text_stream import TextStream, decoded, text_stream
 from kernweave.generation.token_bytes import all_token_bytes
 from kernweave.generation.tokenizer import ModelTokenizer
 from kernweave.support.errors import InputError
@@ -107,6 +107,9 @@ class Text:
         if not tokens:
             raise InputError("the prompt is empty")
         return tokens
+
+    def decode(self, tokens: Sequence[int], shows_special: bool) -> str:
+        return decoded(self._tokenizer, tokens, shows_special)
 
     def stream(self, prompt: Sequence[int]) -> TextStream:
         """Returns the stream of the reply's text, which stays empty if there is no tokenizer."""

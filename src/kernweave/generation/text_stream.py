@@ -83,6 +83,12 @@ class _ReplyStream:
         return piece and self._without_lead_in(piece)
 
 
+def _cleaned(text: str) -> str:
+    for spaced in _NEEDLESSLY_SPACED:
+        text = text.replace(spaced, spaced.strip())
+    return text
+
+
 def _cleaning_spaces(stream: TextStream) -> TextStream:
     """Applies `clean_up_tokenization_spaces`, holding back the text that it may still change."""
     held = ""
@@ -92,11 +98,15 @@ def _cleaning_spaces(stream: TextStream) -> TextStream:
         held += stream(tokens, is_last)
         end = len(held) if is_last else next(_SETTLED.finditer(held)).end()
         text, held = held[:end], held[end:]
-        for spaced in _NEEDLESSLY_SPACED:
-            text = text.replace(spaced, spaced.strip())
-        return text
+        return _cleaned(text)
 
     return cleaned
+
+
+def decoded(tokenizer: ModelTokenizer, tokens: Sequence[int], shows_special: bool) -> str:
+    """Returns the text of some tokens that stand on their own."""
+    text = tokenizer.decode(tokens, shows_special)
+    return _cleaned(text) if tokenizer.cleans_spaces else text
 
 
 def text_stream(tokenizer: ModelTokenizer, prompt: Sequence[int]) -> TextStream:

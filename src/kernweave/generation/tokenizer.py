@@ -218,6 +218,6 @@ class ModelTokenizer:
             encoded = self.backend.encode(text, add_special_tokens=self._opens_with is None)
         return [*map(self.backend.token_to_id, opening), *encoded.ids]
 
-    def decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int], shows_special: bool = False) -> str:
         with blaming(self.label, "it cannot decode its tokens"):
-            return str(self.backend.decode(tokens))
+            return str(self.backend.decode(tokens, skip_special_tokens=not shows_special))

@@ -147,11 +147,7 @@ class Scheduler:
     def _must_wait(self, job: Job) -> bool:
         """Whether a job's start is still being computed by another, or read from disk."""
         if job.loading:
-            if not job.loading.done():
-                return True
-            loaded, job.loading = job.loading.result(), None
-            if loaded:
-                self._cache.keep(*loaded)
+            return not job.loading.done()
         leader, shared = job.leader or (None, 0)
         return leader is not None and leader in self._running and leader.held.length < shared
 
@@ -198,8 +194,14 @@ class Scheduler:
         for job in list(self._waiting):
             if self._is_full or len(self._running) == self._most_running:
                 return
-            if not self._must_wait(job):
-                self._try_to_start(job)
+            if self._must_wait(job):
+                continue
+            loaded, job.loading = job.loading and job.loading.result(), None
+            if loaded:
+                self._cache.keep(*loaded)
+            self._try_to_start(job)
+            if loaded:
+                self._shrink()
 
     def _shares(self) -> dict[Job, int]:
         """Returns how many tokens each job may read in the next step.
