@@ -114,7 +114,9 @@ def _replay(context: typer.Context, source: Source, as_json: bool) -> None:
     for option in context.command.params:
         origin = context.get_parameter_source(option.name or "")
         if option.name not in ("model", "as_json") and origin and origin.name == "COMMANDLINE":
-            raise typer.BadParameter("it does not apply to a cache trace", param_hint=option.opts[0])
+            raise typer.BadParameter(
+                "it does not apply to a cache trace", param_hint=option.opts[0]
+            )
     with progress_bar() as progress:
         replay = replay_traces(read_traces(source), progress)
     if as_json:

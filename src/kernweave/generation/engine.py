@@ -207,8 +207,9 @@ class Engine:
                 table, held.length, held.length + len(piece.tokens)
             )
         if self.states:
-            kept = len(self._kept_places(piece)) + 1 - len(held.checkpoints)
-            total += self.states.size * max(kept, 0)
+            own = [n for n, x in held.checkpoints.items() if not (x.is_shared or n in held.marks)]
+            freed = sum(n < held.length - piece.undo for n in own)
+            total += self.states.size * max(len(self._kept_places(piece)) - freed, 0)
         return total
 
     def _checkpoints(self, piece: Piece, row: int, words: dict[str, list[int]]) -> dict[int, Block]:
