@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import shutil
 import sys
 import time
 import weakref
@@ -19,9 +20,10 @@ from benchmarks.downloads import cache_folder, making, run, unpacked
 from kernweave.support.errors import KernweaveError
 
 VERSION = "0.3.38"
-_PROGRAMS = ("llama-quantize", "llama-perplexity")
-_ON = ("GGML_NATIVE", "BUILD_SHARED_LIBS", "LLAMA_BUILD_TOOLS", "CMAKE_BUILD_RPATH_USE_ORIGIN")
-_OFF = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_APP", "BUILD_UI", "OPENSSL")
+_PROGRAMS = ("llama-quantize", "llama-perplexity", "llama-server")
+_ON = ["GGML_NATIVE", "BUILD_SHARED_LIBS", "CMAKE_BUILD_RPATH_USE_ORIGIN"]
+_ON += ["LLAMA_BUILD_TOOLS", "LLAMA_BUILD_SERVER"]
+_OFF = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "BUILD_UI", "USE_PREBUILT_UI", "OPENSSL")
 
 
 def _package() -> Path:
@@ -37,7 +39,8 @@ def build() -> Path:
     if given := os.environ.get("LLAMA_CPP_BUILD"):
         return Path(given)
     folder = cache_folder() / f"llama.cpp-{VERSION}"
-    if not folder.exists():
+    if not all((folder / "bin" / name).exists() for name in _PROGRAMS):
+        shutil.rmtree(folder, ignore_errors=True)
         tree = source()
         print("building llama.cpp with CMake, which takes minutes", file=sys.stderr)
         with making(folder) as made:

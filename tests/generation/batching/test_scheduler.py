@@ -116,7 +116,6 @@ def test_any_traffic_gives_each_request_the_reply_that_it_gets_alone(
     scheduler.close()
     assert set(ended) | cancelled == set(replies) and len(ended) > 25
     assert sum(reply.reused > 64 for reply in ended) > 5
-    assert (scheduler.counts.pauses > 0) == (blocks == 12) or kind == "windowed"
     for reply in ended:
         assert reply.tokens == alone(decoder, reply.request.prompt, reply.request.max_tokens)
 
@@ -208,6 +207,16 @@ def test_the_sequence_used_least_recently_is_evicted_and_its_memory_freed(models
     assert live_bytes() - before == scheduler.counts.memory_bytes <= 7 * pool.size
     scheduler.close()
     assert live_bytes() == before
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_replies_that_outgrow_the_budget_together_take_turns(models, kind):
+    decoder, prompts = models(kind)[0], [words(10, n) for n in range(3)]
+    memory = 7 * sum(pool.size for pool in decoder._engine.pools.values())
+    scheduler = decoder._scheduler(memory=memory)
+    replies = answered(scheduler, *(request(prompt, 250) for prompt in prompts))
+    assert [reply.tokens for reply in replies] == [alone(decoder, x, 250) for x in prompts]
+    assert 0 < scheduler.counts.pauses < 5
 
 
 def test_the_context_is_what_the_budget_holds(models):
