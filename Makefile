@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-apps bench-budget bench-cuda bench-decoding bench-depth bench-forests bench-generation bench-gguf-agreement bench-memory-cap bench-new-sizes bench-operators bench-perplexity bench-precision bench-qsa bench-quantised bench-sdxl bench-callers bench-serving bench-session-calls bench-soak bench-speculation bench-startup bench-tiles bench-tool-files bench-torch bench-torch-memory bench-tuning clean
+.PHONY: demo test quick code-diff lint fuzz bench bench-akg bench-apps bench-budget bench-cuda bench-decoding bench-depth bench-forests bench-generation bench-gguf-agreement bench-memory-cap bench-new-sizes bench-operators bench-perplexity bench-precision bench-qsa bench-quantised bench-sdxl bench-callers bench-serving bench-serving-soak bench-session-calls bench-soak bench-speculation bench-startup bench-tiles bench-tool-files bench-torch bench-torch-memory bench-tuning clean
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -92,6 +92,9 @@ bench-session-calls: $(VENV)/.has-peers
 
 bench-serving: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+bench-serving-soak: $(VENV)/.has-serve
+	$(BIN)/python -m benchmarks.serving_soak $(ARGS)
 
 bench-soak: $(VENV)/.has-peers
 	$(BIN)/python -m benchmarks.soak $(ARGS)

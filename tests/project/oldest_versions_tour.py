@@ -43,7 +43,8 @@ def every_module_imports():
         try:
             importlib.import_module(module.name.removesuffix(".__main__"))
         except ModuleNotFoundError as error:
-            assert any(extra in str(error) for extra in ("torch", "sympy", "ray")), module.name
+            extras = "torch", "sympy", "ray", "prometheus", "pydantic", "starlette", "uvicorn"
+            assert any(extra in str(error) for extra in extras), module.name
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from gguf import Keys
 
 from kernweave.generation.chat import Chat
 from kernweave.generation.gguf_tokenizer import GgufTokenizer
+from kernweave.generation.model_sampling import sampling_in_gguf
+from kernweave.generation.sampling import Sampling
 from kernweave.generation.text import Text
 from kernweave.support.errors import ModelError
 from kernweave.support.json_fields import Field
@@ -39,6 +41,10 @@ class GgufText(Text):
                 f"{self._label} has no tokenizer, so the prompt has to be token numbers"
             )
         return GgufTokenizer(self._keys)
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        return sampling_in_gguf(self._keys)
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:

@@ -9,6 +9,8 @@ from typing import Any
 
 from kernweave.generation.chat import Chat
 from kernweave.generation.messages import check_no_variables, checked_text
+from kernweave.generation.model_sampling import sampling_in_config
+from kernweave.generation.sampling import Sampling
 from kernweave.generation.text_files import TextFiles
 from kernweave.generation.text_stream import TextStream, decoded, text_stream
 from kernweave.generation.token_bytes import all_token_bytes
@@ -43,6 +45,11 @@ class Text:
     def token_bytes(self, token: int) -> bytes:
         """Returns the bytes that a token spells, or none if the tokenizer has no such token."""
         return self._token_bytes[token] if 0 <= token < len(self._token_bytes) else b""
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        """The model's own defaults for sampling."""
+        return sampling_in_config(self._files.json("generation_config.json"))
 
     def _listed_stops(self) -> list[int]:
         files = [self._files.json("generation_config.json"), self._config]

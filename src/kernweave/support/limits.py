@@ -45,6 +45,17 @@ MOST_TRACE_ROWS = 1 << 18  # that a cache trace holds or reserves
 WIDEST_TRACE_KEY = 1 << 9
 MOST_REPLAYED_ROWS = 1 << 23  # over all actions of a file, since each hashes its whole cache
 
+# The server's limits, which docs/serving.md lists.
+BODY_BYTES, BODY_BYTES_PER_TOKEN = 1 << 20, 32  # A body may have both, for each token of context.
+LARGEST_BODY_BYTES = 1 << 25
+MOST_ARRIVING_BYTES = 1 << 27  # of all the bodies that are being received
+REQUEST_SECONDS = 30  # to send a request's head, and again for its body
+UNREAD_SECONDS = 60  # for a client to take what has been written to it
+MOST_CONNECTIONS = 512
+MOST_CHOICES = 32  # replies to one request
+MOST_STOPS, LONGEST_STOP = 64, 256  # stop strings, and the characters of each
+MOST_TOP_LOGPROBS = 20
+
 
 def check_limit(
     count: int, limit: int, what: str, error: type[KernweaveError] = ModelError

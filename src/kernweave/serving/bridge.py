@@ -1,0 +1,178 @@
+"""Connects the event loop with the one thread that owns the scheduler."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Literal
+
+from kernweave.generation.batching.job import Update
+from kernweave.generation.batching.scheduler import Scheduler
+from kernweave.generation.parts import Part
+from kernweave.generation.reply import Reply
+from kernweave.generation.sampling import Score
+from kernweave.serving.errors import Refusal, busy, server_fault
+
+_Command = tuple[Literal["add", "cancel"], "Reply"]
+
+
+@dataclass(eq=False)
+class Choice:
+    """One reply, with the parts and scores that its client has yet to be sent.
+
+    The model's thread changes `reply` until `is_done` is true.
+    """
+
+    index: int
+    reply: Reply
+    parts: list[Part] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    is_done: bool = False
+
+
+class Job:
+    """The replies to one request. Only the event loop uses it."""
+
+    def __init__(self) -> None:
+        self.choices: list[Choice] = []
+        self.news: dict[Choice, None] = {}  # the choices that have changed, in order
+        self.changed = asyncio.Event()
+        self.is_streamed = False  # Otherwise `changed` is set only when a reply ends.
+        self.failure: Refusal | None = None
+        self.first_token_at: float | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return all(choice.is_done for choice in self.choices)
+
+    def fail(self, refusal: Refusal) -> None:
+        self.failure = self.failure or refusal
+        self.changed.set()
+
+    async def wait(self) -> None:
+        """Waits for a change, and raises the job's failure if it has one."""
+        await self.changed.wait()
+        self.changed.clear()
+        if self.failure:
+            raise self.failure
+
+    def take(self, choice: Choice, update: Update) -> None:
+        choice.parts += update.parts
+        choice.scores += update.scores
+        choice.is_done = update.is_last
+        self.news[choice] = None
+        if self.first_token_at is None and choice.reply.tokens:
+            self.first_token_at = time.monotonic()
+        if update.error is not None:
+            self.fail(server_fault(update.error))
+        elif self.is_streamed or update.is_last:
+            self.changed.set()
+
+
+class Bridge:
+    """Admits jobs, hands their replies to the model's thread, and passes each step's updates back.
+
+    At most `capacity` replies are being prepared, waiting or running. All methods but `close` are
+    for the event loop.
+    """
+
+    def __init__(self, scheduler: Scheduler, capacity: int) -> None:
+        self._scheduler, self.capacity = scheduler, capacity
+        self._commands: SimpleQueue[_Command | None] = SimpleQueue()
+        self._places: dict[Job, int] = {}
+        self._owners: dict[int, tuple[Job, Choice]] = {}  # by the reply's id
+        self._thread = threading.Thread(target=self._work, name="kernweave model", daemon=True)
+        self.state: Literal["ok", "draining", "failed"] = "ok"
+
+    @property
+    def places_taken(self) -> int:
+        return sum(self._places.values())
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread.start()
+
+    def _unavailable(self) -> Refusal:
+        if self.state == "failed":
+            return Refusal("the model has failed; the server needs a restart", 503, "model_failed")
+        return Refusal("the server is shutting down", 503, "shutting_down")
+
+    def _check_room(self, places: int) -> None:
+        if self.state != "ok":
+            raise self._unavailable()
+        if self.places_taken + places > self.capacity:
+            raise busy("the queue is full")
+
+    @contextmanager
+    def job(self) -> Iterator[Job]:
+        """Takes a place for a new job. Whatever is left of its work is cancelled at the end."""
+        self._check_room(1)
+        self._places[job := Job()] = 1
+        try:
+            yield job
+        finally:
+            del self._places[job]
+            for choice in job.choices:
+                if self._owners.pop(id(choice.reply), None):
+                    self._commands.put(("cancel", choice.reply))
+
+    def submit(self, job: Job, replies: Sequence[Reply], is_streamed: bool) -> None:
+        if len(replies) > 1:
+            self._check_room(len(replies) - 1)
+        self._places[job], job.is_streamed = len(replies), is_streamed
+        for index, reply in enumerate(replies):
+            job.choices.append(choice := Choice(index, reply))
+            self._owners[id(reply)] = job, choice
+            self._commands.put(("add", reply))
+
+    def drain(self, seconds: float) -> None:
+        """Refuses new jobs, and fails those that have not finished after so long."""
+        if self.state == "ok":
+            self.state = "draining"
+        self._loop.call_later(seconds, self._fail_jobs)
+
+    def close(self) -> None:
+        """Waits until the model's thread has closed the scheduler."""
+        self._commands.put(None)
+        self._thread.join()
+
+    def _fail_jobs(self) -> None:
+        for job in self._places:
+            job.fail(self._unavailable())
+
+    def _deliver(self, updates: list[Update]) -> None:
+        for update in updates:
+            if owner := self._owners.get(key := id(update.reply)):
+                owner[0].take(owner[1], update)
+                if update.is_last:
+                    del self._owners[key]
+
+    def _obey(self) -> bool:
+        """Passes commands on until there is a step to take. Returns false when told to end."""
+        while self._scheduler.is_idle or not self._commands.empty():
+            if (command := self._commands.get()) is None:
+                return False
+            action, reply = command
+            (self._scheduler.add if action == "add" else self._scheduler.cancel)(reply)
+            del command, reply  # An idle server keeps no prompt alive.
+        return True
+
+    def _step(self) -> None:
+        if updates := self._scheduler.step():
+            self._loop.call_soon_threadsafe(self._deliver, updates)
+
+    def _work(self) -> None:
+        try:
+            while self._obey():
+                self._step()
+            self._scheduler.close()
+        except BaseException as error:  # A panic in an extension is no Exception.
+            self.state = "failed"
+            server_fault(error)
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._fail_jobs)
