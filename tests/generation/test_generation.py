@@ -303,6 +303,8 @@ def test_a_snapshot_of_version_1_still_opens():
     [
         (lambda d: d.generate([]), "one or more token numbers"),
         (lambda d: d.generate(None), "one or more token numbers"),
+        (lambda d: d.generate({"role": "user"}), "a list of chat messages .* not dict"),
+        (lambda d: d.generate(["a", "b"]), "only generate_many takes"),
         (lambda d: d.generate([1, 64]), "index 64 is out of range"),
         (lambda d: d.generate([1, -1]), "a token must be a whole number"),
         (lambda d: d.generate(np.ones((1, 3), int)), "a token must be a whole number"),

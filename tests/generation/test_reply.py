@@ -62,7 +62,7 @@ def test_presence_and_frequency_count_the_reply_and_repetition_the_prompt_too(rn
 
 def test_the_spellings_of_llama_cpp_mean_no_limit():
     assert Sampling(top_k=0, seed=-1) == Sampling(top_k=-1) == Sampling()
-    assert Sampling(seed=0).seed == 0
+    assert Sampling(seed=0).seed == 0 and Sampling(logit_bias={"7": 2}).logit_bias == {7: 2}
     assert [Request([1], max_tokens=n).max_tokens for n in (-1, None, 0)] == [None, None, 0]
 
 

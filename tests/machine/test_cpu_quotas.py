@@ -155,11 +155,30 @@ def in_c(root):
 @pytest.mark.parametrize("name", SYSTEMS)
 @pytest.mark.parametrize("language", ["in_python", "in_c"])
 def test_a_quota_limits_the_default(name, language, root, request):
-    groups, mounts, files, expected = SYSTEMS[name]
+    *described, expected = SYSTEMS[name]
+    lay_out(root, *described)
+    assert request.getfixturevalue(language)() == expected
+
+
+@pytest.mark.parametrize(
+    ("group", "controllers", "name", "unlimited"),
+    [
+        ("0::/a/b", None, "memory.max", "max"),
+        ("3:memory:/a/b", "memory", "memory.limit_in_bytes", 2**63),
+    ],
+)
+def test_a_groups_limit_bounds_the_memory(root, group, controllers, name, unlimited):
+    mounts, own = [mount(USUAL, controllers)], {f"{USUAL}/a/b/{name}": unlimited}
+    lay_out(root, [group], mounts, own | {f"{USUAL}/a/{name}": 123_456})
+    assert system.memory_bytes() == 123_456
+    lay_out(root, [group], mounts, own)
+    assert 123_456 < system.memory_bytes() < 2**50
+
+
+def lay_out(root, groups, mounts, files):
     lists = {"proc/self/cgroup": groups, "proc/self/mountinfo": mounts}
     files = files | {path: "\n".join(lines) for path, lines in lists.items() if lines}
     shutil.rmtree(root, ignore_errors=True)
     for path, text in files.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_text(f"{text}\n".replace("ROOT", str(root)))
-    assert request.getfixturevalue(language)() == expected

@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import fields, replace
 from typing import Any
+
+import numpy as np
 
 from kernweave.backend.emit import Progress
 from kernweave.driver.compiling import compile_file
@@ -51,6 +53,18 @@ def _is_text(prompt: Any) -> bool:
     """Tells text and chat messages from token numbers."""
     is_list = isinstance(prompt, Sequence)
     return isinstance(prompt, str) or (is_list and any(isinstance(x, Mapping) for x in prompt))
+
+
+def _check_kind(prompt: Any) -> None:
+    """Names what is often given by mistake in place of token numbers."""
+    is_list = isinstance(prompt, list | tuple)
+    if is_list and prompt and isinstance(prompt[0], str | list):
+        raise InputError("the prompt is a list of prompts, which only generate_many takes")
+    if not (is_list or isinstance(prompt, range) or hasattr(prompt, "tolist")):
+        raise InputError(
+            "a prompt is text, a list of chat messages or one or more token numbers, "
+            f"not {type(prompt).__name__}"
+        )
 
 
 def _opened(model: Any, precision: str | None, cache_dtype: Any) -> DecoderFile:
@@ -222,26 +236,29 @@ class Decoder:
         """
         if not _is_text(prompt):
             raise InputError("only text or a list of chat messages can be encoded")
-        return self._text.encode(prompt, chat, variables) if prompt or chat else []
+        return self._text.encode(prompt, chat, variables) if prompt or chat or variables else []
 
-    def decode(self, tokens: Sequence[int], *, special_tokens: bool = False) -> str:
+    def decode(self, tokens: Sequence[int] | int, *, special_tokens: bool = False) -> str:
         """Return the text of some token numbers.
 
         Args:
-            tokens: The token numbers.
+            tokens: The token numbers, or a single one.
             special_tokens: Whether special tokens are written out, or left out as in a reply.
 
         Raises:
             KernweaveError: The model has no tokenizer, or a token is not in the vocabulary.
         """
-        if isinstance(tokens, Sized) and not len(tokens):
+        given = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        if isinstance(given, Sized) and not len(given):
             return ""
-        return self._text.decode(self._engine.checked(tokens, 0, sys.maxsize), special_tokens)
+        numbers = self._engine.checked([given] if isinstance(given, int) else given, 0, sys.maxsize)
+        return self._text.decode(numbers, special_tokens)
 
     def _tokens(self, prompt: Any, chat: bool, variables: Mapping[str, Any]) -> list[int]:
         if _is_text(prompt):
             prompt = self._text.encode(prompt, chat, variables)
         else:
+            _check_kind(prompt)
             check_no_variables(variables)
         return self._engine.checked(prompt, 0)
 
@@ -334,7 +351,8 @@ class Decoder:
             chat: As for `generate`.
             speculate: As for `generate`. It applies while only one reply is under way.
             **options: The sampling options and template variables of `generate`. `seed` may also
-                be a list, with a seed for each prompt.
+                be a list, with a seed for each prompt. With one seed, equal prompts get equal
+                replies.
 
         Returns:
             The replies, in the order of the prompts.
@@ -343,10 +361,14 @@ class Decoder:
             KernweaveError: An argument or a prompt is invalid, or memory ran out. All prompts are
                 checked before the first is read, and the error gives the prompt's index.
         """
-        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        if isinstance(prompts, str | Mapping | Set) or not isinstance(prompts, Iterable):
             raise InputError("prompts must be a list of prompts; `generate` takes a single one")
         prompts, seeds = list(prompts), options.pop("seed", None)
-        seeds = seeds if isinstance(seeds, list | tuple | range) else [seeds] * len(prompts)
+        seeds = (
+            seeds
+            if isinstance(seeds, list | tuple | range | np.ndarray)
+            else [seeds] * len(prompts)
+        )
         if len(seeds) != len(prompts):
             raise InputError(f"there are {len(seeds)} seeds for {len(prompts)} prompts")
         names = [field.name for field in fields(Sampling) if field.name in options]

@@ -149,7 +149,7 @@ class Engine:
             raise ContextError(f"{length} tokens are more than {whose} {longest}")
         numbers = [x if type(x) is int and x >= 0 else whole_number("a token", x) for x in given]
         if max(numbers) >= config.vocabulary:
-            raise InputError.out_of_range("tokens", max(numbers), config.vocabulary)
+            raise InputError.unknown_token("tokens", max(numbers), config.vocabulary)
         return numbers
 
     def room(self, length: int) -> int:

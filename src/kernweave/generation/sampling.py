@@ -33,12 +33,18 @@ def optional_count(name: str, value: Any, least: int = 0) -> int | None:
     return whole_number(name, value, least)
 
 
+def _token_number(key: Any) -> int:
+    """The keys of a JSON object are strings, so people write a token's number as one."""
+    is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 20
+    return int(key) if is_digits else whole_number("a token of logit_bias", key)
+
+
 def _checked_bias(given: Any) -> dict[int, float]:
     if not isinstance(given, Mapping):
         raise InputError("logit_bias must map token numbers to numbers")
     demand = f"a number within {_LARGEST:g} of 0, or minus infinity"
     return {
-        whole_number("a token of logit_bias", token): _number(
+        _token_number(token): _number(
             f"logit_bias[{token}]", bias, demand, lambda x: abs(x) <= _LARGEST or x == -math.inf
         )
         for token, bias in given.items()
@@ -143,7 +149,7 @@ class Sampler:
         self._drawn: list[float] = []  # the random numbers of the next tokens
         bias = sampling.logit_bias or {}
         if max(bias, default=0) >= vocabulary:
-            raise InputError.out_of_range("logit_bias", max(bias), vocabulary)
+            raise InputError.unknown_token("logit_bias", max(bias), vocabulary)
         self._biased, self._bias = np.array(list(bias), int), np.array(list(bias.values()))
         penalties = sampling.presence_penalty, sampling.frequency_penalty
         self._penalises = any(penalties) or sampling.repetition_penalty != 1

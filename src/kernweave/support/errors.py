@@ -45,6 +45,10 @@ class InputError(KernweaveError):
     def out_of_range(cls, where: str, index: int, size: int) -> "InputError":
         return cls(f"{where}: index {index} is out of range for an axis of size {size}")
 
+    @classmethod
+    def unknown_token(cls, where: str, token: int, size: int) -> "InputError":
+        return cls(f"{where}: index {token} is out of range for a vocabulary of {size} tokens")
+
 
 class SizeError(InputError):
     """The inputs' open sizes do not go together."""

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import kernweave
+from kernweave.generation.reply import Request
 from kernweave.generation.speculation import head as head_module
 from tests.helpers.language_models import (
     COMMON,
@@ -178,6 +179,17 @@ def test_a_trained_head_saves_steps_where_lookup_cannot(trained, sampling, monke
     assert reply.report["accepted_guesses"] >= 0.6 * reply.report["guessed_tokens"]
     monkeypatch.setattr(decoder, "_head", None)
     assert replied(decoder, **options).report["accepted_guesses"] == 0
+
+
+def test_the_head_guesses_for_the_reply_that_outlasts_its_batch(trained, monkeypatch):
+    decoder, texts = trained[1], [sentence(1, 2, 28), sentence(5, 6, 28)]
+    count_steps(decoder, monkeypatch)
+    scheduler = decoder._scheduler()
+    requests = [Request(texts[0][:7], max_tokens=3), Request(texts[1][:4], max_tokens=24)]
+    _, longer = replies = [scheduler.prepare(request) for request in requests]
+    assert not any(update.error for update in scheduler.updates_of(replies))
+    assert longer.tokens == replied(decoder, texts[1][:4], max_tokens=24, speculate=False).tokens
+    assert longer.report["accepted_guesses"] >= 12
 
 
 def test_the_head_works_without_the_older_hidden_states(trained, monkeypatch, tmp_path):
