@@ -19,11 +19,11 @@ from tests.helpers.language_models import save_byte_tokenizer
 from tests.helpers.tokenizer_files import text_of
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_sampling_follows_the_odds_that_transformers_gives(seed):
     rng = np.random.default_rng(seed)
     logits, prompt = rng.normal(0, 3, 700).astype(np.float32), rng.integers(0, 700, 300)
-    heat, k = rng.choice([0.7, 1.5]), rng.choice([0, 9])
+    heat, k = rng.choice([0.7, 1.5]), rng.choice([0, 0, 9, 600])
     p, least = rng.choice([1, 0.8]), rng.choice([0, 0.1])
     options = Sampling(heat, k, p, least, 1.4, logit_bias={3: 9, logits.argmax(): -np.inf})
     steps = [

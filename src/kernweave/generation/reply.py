@@ -115,6 +115,8 @@ class Reply:
                 break
         if speculation:
             speculation.score(self.tokens[start:])
+        if self.stop_reason:
+            self._speculation = None  # A drafter holds a KV cache of its own.
         self._guessed += len(guesses)
         self._accepted += len(self.tokens) - start - 1
         self.text += "".join([part.text for part in parts if part.kind == "answer"])

@@ -16,6 +16,8 @@ _FORESEEN = 12  # A guess ignores tokens whose log-probability is this far below
 _LARGEST = 1e9  # of a penalty, a bias or a temperature, so that float32 logits cannot overflow
 _COLDEST = 1e-30  # Any lower temperature gives the same tokens.
 _RUN = 256  # weights that are summed together, before one is picked from among them
+_COLUMNS = 512  # into which the logits are dealt, to find a bound for top-k
+_TINY, _LOWEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).min)
 _BELOW_ONE = 1 - 1e-12
 
 
@@ -121,9 +123,9 @@ def _place_at(weights: np.ndarray, fraction: float) -> tuple[int, float]:
     """Returns the place at which the running sum passes this share of the total, and the total."""
     is_long = len(weights) > _RUN
     runs = np.add.reduceat(weights, np.arange(0, len(weights), _RUN)) if is_long else weights
-    sums = np.cumsum(runs, dtype=np.float64)
+    sums = runs.cumsum(dtype=np.float64)
     target = min(fraction, _BELOW_ONE) * sums[-1]
-    place = int(np.searchsorted(sums, target, "right"))
+    place = int(sums.searchsorted(target, "right"))
     if is_long:
         within = (target - (sums[place - 1] if place else 0)) / runs[place]
         place = place * _RUN + _place_at(weights[place * _RUN :][:_RUN], within)[0]
@@ -178,20 +180,44 @@ class Sampler:
             self._counts = np.insert(self._counts, place, 0)
         self._counts[place] += 1
 
+    def _shortlist(self, logits: np.ndarray, best: int) -> np.ndarray | None:
+        """Returns a few tokens among which are all that can be chosen, if that is quick to tell.
+
+        This spares the exponentials of a whole vocabulary, which would take longer than the rest.
+        """
+        options = self._options
+        if options.top_k and options.top_k <= _COLUMNS <= len(logits):
+            # The top k of the columns' maxima are k logits, so none of the true top k is lower.
+            maxima = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(0)
+            maxima.partition(-options.top_k)
+            return (logits >= max(maxima[-options.top_k], _LOWEST)).nonzero()[0]
+        if options.top_k and options.top_k < len(logits):
+            return (logits >= np.partition(logits, -options.top_k)[-options.top_k]).nonzero()[0]
+        if options.min_p and options.top_p == 1:
+            lowest = float(logits[best]) + self._temperature * (math.log(options.min_p) - 1)
+            return (logits >= lowest).nonzero()[0]
+        return None
+
     def _candidates(self, weights: np.ndarray) -> np.ndarray:
         """Returns the tokens that top-k, then top-p and then min-p leave, likeliest first."""
         top_k, top_p, min_p = self._options.top_k, self._options.top_p, self._options.min_p
-        count = min(top_k or len(weights), len(weights))
-        # Only tokens that could be kept are sorted. Top-p drops those that are so unlikely that
-        # even a whole vocabulary of them would weigh less than 1 - top_p.
-        total = 0 if top_k else weights.sum(dtype=np.float64)
-        lightest = np.partition(weights, -count)[-count] if top_k else min_p
-        lightest = max(lightest, (1 - top_p) * total / count, np.finfo(np.float32).tiny)
-        order = np.flatnonzero(weights >= np.float32(lightest))
-        order = order[np.argsort(-weights[order], kind="stable")][:count]
-        sums = np.cumsum(weights[order], dtype=np.float64)
-        order = order[: np.searchsorted(sums, top_p * (total or sums[-1])) + 1]
-        return order[weights[order] >= min_p]
+        total = 0.0
+        if top_k:
+            order = (-weights).argsort(kind="stable")[:top_k]
+        else:
+            # Only tokens that could be kept are sorted. Top-p drops those that are so unlikely that
+            # even a whole vocabulary of them would weigh less than 1 - top_p.
+            total = float(weights.sum(dtype=np.float64))
+            order = (weights >= max(min_p, (1 - top_p) * total / len(weights), _TINY)).nonzero()[0]
+            # Sorting values is far quicker than sorting indices, and shows where top-p ends.
+            falling = np.sort(weights[order])[::-1]
+            last = falling.cumsum(dtype=np.float64).searchsorted(top_p * total)
+            order = order[weights[order] >= falling[min(last, len(falling) - 1)]]
+            order = order[(-weights[order]).argsort(kind="stable")]
+        kept = weights[order]
+        sums = kept.cumsum(dtype=np.float64)
+        count = sums.searchsorted(top_p * (total or sums[-1])) + 1
+        return order[:count][kept[:count] >= min_p]
 
     def _pick(self, weights: np.ndarray, ahead: int) -> tuple[int, float]:
         """Returns the token for the random number of a later place, and its probability.
@@ -214,8 +240,12 @@ class Sampler:
             if logits[token := int(logits.argmax())] == -math.inf:
                 raise InputError("no token may come next: logit_bias forbids all that are allowed")
         if self._options.temperature:
+            best, likely = logits[token], self._shortlist(logits, token)
             with np.errstate(over="ignore"):
-                token, _ = self._pick(np.exp((logits - logits[token]) / self._temperature), 0)
+                weights = (logits if likely is None else logits[likely]) - best
+                weights /= self._temperature
+            place, _ = self._pick(np.exp(weights, out=weights), 0)
+            token = place if likely is None else int(likely[place])
             del self._drawn[0]
         if self._penalises:
             self._count(token)

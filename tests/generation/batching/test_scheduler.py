@@ -209,6 +209,17 @@ def test_the_sequence_used_least_recently_is_evicted_and_its_memory_freed(models
     assert live_bytes() == before
 
 
+def test_a_conversations_earlier_turns_are_evicted_before_other_conversations(models):
+    decoder, other, history = models("full")[0], [0, *words(99, 0)], [1]
+    (pool,) = decoder._engine.pools.values()
+    scheduler = decoder._scheduler(memory=7 * pool.size)
+    answered(scheduler, request(other))
+    for turn in range(8):
+        history += [*words(10, turn), END]
+        answered(scheduler, request([*history, 62, 62]))
+    assert answered(scheduler, request(other))[0].reused == 99
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_replies_that_outgrow_the_budget_together_take_turns(models, kind):
     decoder, prompts = models(kind)[0], [words(10, n) for n in range(3)]

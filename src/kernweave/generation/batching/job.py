@@ -17,6 +17,7 @@ from kernweave.generation.speculation.head import MultiTokenHead
 from kernweave.generation.speculation.source import Drafter
 
 _MOST_SCORED = 64  # tokens of a prompt in one step, since each needs a row of logits
+_LONGEST_OPENING = 64  # the tokens with which a chat template opens a reply
 
 
 class Update(NamedTuple):
@@ -67,7 +68,8 @@ class Job:
     @property
     def asked(self) -> int:
         """See `Entry.asked`."""
-        return self.ends[-1] if self.ends else len(self.reply.request.prompt)
+        length = len(self.reply.request.prompt)
+        return self.ends[-1] if self.ends and length - self.ends[-1] <= _LONGEST_OPENING else length
 
     def start_from(self, held: Held) -> None:
         self.held, self.leader = held, None

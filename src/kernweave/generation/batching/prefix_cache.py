@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from kernweave.generation.batching.disk_cache import DiskCache
@@ -20,12 +20,13 @@ def bytes_of(blocks: Iterable[Block]) -> int:
 class PrefixCache:
     """Sequences in memory, which share their blocks with each other and with running ones.
 
-    The sequence that was used least recently is evicted first, and goes to `disk` if there is one.
+    The earlier turns of conversations are evicted first. After them comes the sequence that was
+    used least recently, which goes to `disk` if there is one.
     """
 
     def __init__(self, engine: Engine, disk: DiskCache | None) -> None:
         self._engine, self._disk = engine, disk
-        self._kept: dict[Entry, Held] = {}  # in the order of their last use
+        self._kept: OrderedDict[Entry, Held] = OrderedDict()  # in the order of eviction
         self._holders: Counter[Block] = Counter()
         self.size = 0  # in bytes
 
@@ -43,7 +44,7 @@ class PrefixCache:
             return self._engine.empty(key.length), longest
         # A chat template's first few tokens are in every sequence, and are no reason to keep one.
         if 2 * reach >= best.asked:
-            self._kept[best] = self._kept.pop(best)
+            self._kept.move_to_end(best)
         return self._engine.rewound(self._kept[best], reach), longest
 
     def keep(self, held: Held, asked: int) -> None:
@@ -55,6 +56,8 @@ class PrefixCache:
             return
         for old in [x for x in self._kept if entry.key.shares(x.key, x.key.length)]:
             self._remove(old)
+        for old in [x for x in self._kept if x.is_continued_by(entry)]:
+            self._kept.move_to_end(old, last=False)
         latest = {n: x for n, x in held.checkpoints.items() if n == held.length}
         self._kept[entry] = held = held._replace(checkpoints=latest)
         blocks = held.blocks()
