@@ -79,7 +79,7 @@ class Access:
         except OSError as error:
             host, port = self._address[:2]
             cause = str(error.strerror).partition(" (while")[0]
-            raise InputError(f"cannot listen on port {port} of {host}: {cause}") from None
+            raise InputError(f"cannot listen on port {port} of {host!s}: {cause}") from None
 
     def _is_own_host(self, name: str | None) -> bool:
         """A page that rebinds its name to this machine still sends that name, never an address."""

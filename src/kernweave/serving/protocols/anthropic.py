@@ -112,7 +112,7 @@ class _MessageAnswer(Answer):
         if not self._has_started:  # Only now is it known how much of the prompt was cached.
             self._has_started = True
             usage = self._usage() | {"output_tokens": 0}
-            message = {**self._head, "content": [], "usage": usage}
+            message: JsonObject = {**self._head, "content": [], "usage": usage}
             message |= dict.fromkeys(("stop_reason", "stop_sequence"))
             written.append(_event("message_start", message=message))
         for part in self._visible(parts):
