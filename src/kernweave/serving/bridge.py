@@ -18,7 +18,11 @@ from kernweave.generation.reply import Reply
 from kernweave.generation.sampling import Score
 from kernweave.serving.errors import Refusal, busy, server_fault
 
-_Command = tuple[Literal["add", "cancel"], "Reply"]
+_Command = tuple[Literal["add", "cancel"], Reply]
+
+# Waking the event loop takes a core from the model, so the updates of quick steps are handed over
+# together, about as often as a screen is redrawn. A reply's first and last tokens never wait.
+_GATHERING_SECONDS, _FIRST_TOKENS = 0.03, 2
 
 
 @dataclass(eq=False)
@@ -87,6 +91,8 @@ class Bridge:
         self._places: dict[Job, int] = {}
         self._owners: dict[int, tuple[Job, Choice]] = {}  # by the reply's id
         self._thread = threading.Thread(target=self._work, name="kernweave model", daemon=True)
+        self._gathered: list[Update] = []  # These two belong to the model's thread.
+        self._handed_over_at = 0.0
         self.state: Literal["ok", "draining", "failed"] = "ok"
 
     @property
@@ -159,12 +165,16 @@ class Bridge:
                 return False
             action, reply = command
             (self._scheduler.add if action == "add" else self._scheduler.cancel)(reply)
-            del command, reply  # An idle server keeps no prompt alive.
         return True
 
     def _step(self) -> None:
-        if updates := self._scheduler.step():
-            self._loop.call_soon_threadsafe(self._deliver, updates)
+        updates = self._scheduler.step()
+        self._gathered += updates
+        is_urgent = any(x.is_last or len(x.reply.tokens) <= _FIRST_TOKENS for x in updates)
+        is_due = (now := time.monotonic()) >= self._handed_over_at + _GATHERING_SECONDS
+        if self._gathered and (is_urgent or is_due):
+            self._loop.call_soon_threadsafe(self._deliver, self._gathered)
+            self._gathered, self._handed_over_at = [], now
 
     def _work(self) -> None:
         try:
