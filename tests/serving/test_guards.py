@@ -169,6 +169,12 @@ def test_a_client_that_stops_reading_is_dropped(start, monkeypatch):
     assert server.metric("generated_tokens") < 40_000
 
 
+def test_unsent_log_probabilities_are_limited(server, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_UNSENT_LOGPROBS", 100)
+    response = server.ask("/v1/completions", {"prompt": "a", "logprobs": 20})
+    assert response.status == 400 and "over 100 log-probabilities" in response.text
+
+
 def test_no_text_of_a_request_reaches_the_log_or_the_metrics(start, caplog, monkeypatch):
     caplog.set_level(logging.INFO)
     server, private = start(), "".join(reversed("terces"))

@@ -102,6 +102,12 @@ def test_mistakes_are_found_before_the_model_is_opened(cli, monkeypatch):
     assert "needs uvicorn: pip install 'kernweave[serve]'" in cli("serve absent", 1)
 
 
+def test_a_default_that_no_request_could_use_is_refused(cli, folder, decoder):
+    command = f"serve {folder} --port 0 --threads 1"
+    assert "logit_bias" in cli(f"{command} --logit-bias 999=1", 1)
+    assert "'misspelt'" in cli(f"{command} --template-option misspelt=1", 1)
+
+
 @pytest.fixture
 def launch(folder, decoder):
     """Starts the command, which finds the model compiled."""

@@ -58,7 +58,7 @@ class AccessOptions:
 def _name_of(model: str) -> str:
     """A local model goes by its own name, so that clients do not learn where it lies."""
     path = Path(model)
-    return printable(path.absolute().name.removesuffix(".gguf") if path.exists() else model)
+    return path.absolute().name.removesuffix(".gguf") if path.exists() else model
 
 
 def _bytes(gigabytes: float | None) -> int | None:
@@ -122,7 +122,7 @@ def serve(
             **{budget: size for budget, size in budgets.items() if size is not None},
         )
         served = ServedModel(
-            name=name or _name_of(model.model),
+            name=printable(name or _name_of(model.model)),
             text=text,
             scheduler=scheduler,
             capacity=parallel + queue,
@@ -130,6 +130,7 @@ def serve(
             variables=template.variables(),
             max_tokens=max_tokens,
         )
+        served.check_defaults()
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
         log.setLevel(logging.INFO)
         log.info("serving %s with a context of %d tokens", served.name, scheduler.context)

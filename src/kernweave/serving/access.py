@@ -75,11 +75,14 @@ class Access:
 
     def listen(self) -> socket.socket:
         try:
-            return socket.create_server(self._address, family=self._family)
+            listener = socket.create_server(self._address, family=self._family)
         except OSError as error:
             host, port = self._address[:2]
             cause = str(error.strerror).partition(" (while")[0]
-            raise InputError(f"cannot listen on port {port} of {host!s}: {cause}") from None
+            raise InputError(f"cannot listen on port {port!s} of {host}: {cause}") from None
+        # Events are small, and must not wait until earlier ones are acknowledged.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
 
     def _is_own_host(self, name: str | None) -> bool:
         """A page that rebinds its name to this machine still sends that name, never an address."""

@@ -145,4 +145,4 @@ class App:
                 content = await asyncio.wrap_future(self._helpers.submit(answer.whole, outputs))
             else:
                 content = answer.whole(outputs)
-            await exchange.send(to_json(content))
+            await exchange.send(to_json(content, inf_nan_mode="null"))

@@ -17,6 +17,7 @@ from kernweave.generation.parts import Part
 from kernweave.generation.reply import Reply
 from kernweave.generation.sampling import Score
 from kernweave.serving.errors import Refusal, busy, server_fault
+from kernweave.support import limits
 
 _Command = tuple[Literal["add", "cancel"], Reply]
 
@@ -44,9 +45,10 @@ class Job:
 
     def __init__(self) -> None:
         self.choices: list[Choice] = []
-        self.news: dict[Choice, None] = {}  # the choices that have changed, in order
+        self._news: dict[Choice, None] = {}  # the choices that have changed, in order
         self.changed = asyncio.Event()
         self.is_streamed = False  # Otherwise `changed` is set only when a reply ends.
+        self._logprobs = 0  # how many the choices hold
         self.failure: Refusal | None = None
         self.first_token_at: float | None = None
 
@@ -69,13 +71,24 @@ class Job:
         choice.parts += update.parts
         choice.scores += update.scores
         choice.is_done = update.is_last
-        self.news[choice] = None
+        self._news[choice] = None
+        self._logprobs += sum(1 + len(score.top) for score in update.scores)
         if self.first_token_at is None and choice.reply.tokens:
             self.first_token_at = time.monotonic()
         if update.error is not None:
             self.fail(server_fault(update.error))
+        elif self._logprobs > limits.MOST_UNSENT_LOGPROBS:
+            count = f"over {limits.MOST_UNSENT_LOGPROBS:,} log-probabilities"
+            self.fail(Refusal(f"{count} are waiting to be sent; ask for fewer, or read a stream"))
         elif self.is_streamed or update.is_last:
             self.changed.set()
+
+    def news(self) -> Iterator[tuple[int, list[Part], list[Score], bool]]:
+        """Takes out what each reply has added, with its index and whether it is done."""
+        for choice in self._news:
+            yield choice.index, choice.parts, choice.scores, choice.is_done
+            choice.parts, choice.scores = [], []
+        self._news, self._logprobs = {}, 0
 
 
 class Bridge:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-import socket
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -31,8 +30,6 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        # Events are small, and must not wait for the acknowledgement of earlier ones.
-        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         transport.set_write_buffer_limits(0)  # Then any unsent byte starts the timer below.
         if len(self.connections) > limits.MOST_CONNECTIONS:
             transport.write(_too_many_connections())

@@ -96,13 +96,7 @@ class Exchange:
         try:
             while True:
                 await job.wait()
-                written = b""
-                for choice in job.news:
-                    written += answer.events(
-                        choice.index, choice.parts, choice.scores, choice.is_done
-                    )
-                    choice.parts, choice.scores = [], []
-                job.news.clear()
+                written = b"".join([answer.events(*news) for news in job.news()])
                 if job.is_done:
                     return await self._write(written + answer.closing(), is_last=True)
                 if written or is_due:

@@ -55,6 +55,7 @@ MOST_CONNECTIONS = 512
 MOST_CHOICES = 32  # replies to one request
 MOST_STOPS, LONGEST_STOP = 64, 256  # stop strings, and the characters of each
 MOST_TOP_LOGPROBS = 20
+MOST_UNSENT_LOGPROBS = 1 << 20  # of one request
 
 
 def check_limit(

@@ -19,6 +19,7 @@ from kernweave.serving.protocols.fields import (
     JsonObject,
     SamplingFields,
     TextBlock,
+    Thinking,
 )
 
 # Claude Code starts its system prompt with such a header, which differs in every request. It is
@@ -44,7 +45,7 @@ class _Document(Fields):
         return "\n".join(filter(None, (self.title, self.context, self.source.data)))
 
 
-class _Thinking(Fields):
+class _Thought(Fields):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
@@ -71,11 +72,11 @@ class _ToolResult(Fields):
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
-_Block = TextBlock | _Document | _Thinking | _ToolUse | _ToolResult
+_Block = TextBlock | _Document | _Thought | _ToolUse | _ToolResult
 _FOREIGN_BLOCKS = {
     "assistant": (_ToolResult,),
-    "user": (_Thinking, _ToolUse),
-    "system": (_Thinking, _ToolUse, _ToolResult),
+    "user": (_Thought, _ToolUse),
+    "system": (_Thought, _ToolUse, _ToolResult),
 }
 
 
@@ -99,7 +100,7 @@ def _plain_turn(role: str, blocks: Sequence[_Block]) -> Iterator[JsonObject]:
         "role": role,
         "content": ("" if role == "assistant" else "\n").join(texts),
     }
-    if reasoning := "".join(x.thinking for x in blocks if isinstance(x, _Thinking)):
+    if reasoning := "".join(x.thinking for x in blocks if isinstance(x, _Thought)):
         message["reasoning_content"] = reasoning
     if uses := [x for x in blocks if isinstance(x, _ToolUse)]:
         message["tool_calls"] = [
@@ -135,11 +136,6 @@ class _ToolChoice(Fields):
         return "required" if self.type == "any" else self.type
 
 
-class _ThinkingConfig(Fields):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    display: str = "summarized"
-
-
 class _Format(Fields):
     type: Literal["json_schema"]
     content: JsonObject = Field(alias="schema")
@@ -163,7 +159,7 @@ class MessagesFields(SamplingFields):
     system: Annotated[Items[TextBlock], AS_TEXT_BLOCKS] = []
     tools: Items[_Tool] = []
     tool_choice: _ToolChoice = _ToolChoice()
-    thinking: _ThinkingConfig | None = None
+    thinking: Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None  # the older place of output_config.format
     chat_template_kwargs: JsonObject = {}

@@ -20,6 +20,7 @@ from kernweave.serving.protocols.fields import (
     Items,
     JsonObject,
     TextBlock,
+    Thinking,
     parse_json,
     text_as,
 )
@@ -130,6 +131,7 @@ class _ChatFields(OpenAIFields):
         None
     )
     enable_thinking: bool | None = None
+    thinking: Thinking | None = None
     chat_template_kwargs: JsonObject = {}
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
@@ -154,6 +156,8 @@ class _ChatFields(OpenAIFields):
             variables["enable_thinking"] = effort != "none"
             if effort != "none":
                 variables["reasoning_effort"] = effort
+        if self.thinking:
+            variables["enable_thinking"] = self.thinking.type != "disabled"
         if self.enable_thinking is not None:
             variables["enable_thinking"] = self.enable_thinking
         return variables | self.chat_template_kwargs

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import codecs
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from kernweave.generation.parts import Part
 from kernweave.generation.reply import Reply
@@ -19,6 +19,8 @@ from kernweave.serving.protocols.fields import JsonObject
 from kernweave.serving.protocols.openai import OpenAIAnswer, OpenAIFields, finite, token_name
 from kernweave.support.limits import MOST_TOP_LOGPROBS
 
+_Count = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
+
 
 def _is_prompt(value: Any) -> bool:
     is_tokens = isinstance(value, list) and all(type(token) is int for token in value)
@@ -30,7 +32,7 @@ class _CompletionFields(OpenAIFields):
 
     prompt: Any
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
+    logprobs: Annotated[_Count | None, BeforeValidator(lambda x: None if x is False else x)] = None
     best_of: int | None = None
 
     def prompts(self) -> list[str | list[int]]:
@@ -45,14 +47,14 @@ class _CompletionFields(OpenAIFields):
 class _Offsets:
     """Finds where in a choice's text each of its tokens starts."""
 
-    def __init__(self) -> None:
-        self._decoder, self._length = codecs.getincrementaldecoder("utf-8")("replace"), 0
+    def __init__(self, start: int = 0) -> None:
+        self._decoder, self._length = codecs.getincrementaldecoder("utf-8")("replace"), start
 
     def after(self, spelling: bytes) -> int:
         """Moves past a token, and returns the index of the character in which it starts."""
         start = self._length
         self._length += len(self._decoder.decode(spelling))
-        return start
+        return max(start, 0)
 
 
 class _CompletionAnswer(OpenAIAnswer):
@@ -60,15 +62,19 @@ class _CompletionAnswer(OpenAIAnswer):
     NO_CONTENT = {"text": ""}
 
     def __init__(
-        self,
-        model: ServedModel,
-        replies: Sequence[Reply],
-        fields: _CompletionFields,
-        echoes: dict[int, str],
+        self, model: ServedModel, replies: Sequence[Reply], fields: _CompletionFields
     ) -> None:
         super().__init__(model, replies, fields)
-        self._gives_scores, self._echoes = fields.logprobs is not None, echoes
+        self._gives_scores = fields.logprobs is not None
+        self._echoes: dict[int, str] = {}  # those that have yet to be written
         self._offsets = [_Offsets() for _ in replies]
+        if fields.echo:
+            for index, prompt in enumerate(x for x in fields.prompts() for _ in range(fields.n)):
+                tokens = replies[index].request.prompt
+                spelt = b"".join(map(self._spelling, tokens)).decode(errors="replace")
+                self._echoes[index] = echo = prompt if isinstance(prompt, str) else spelt
+                # A tokenizer may put a token or a space before the text.
+                self._offsets[index] = _Offsets(len(echo) - len(spelt))
 
     def _logprobs(self, index: int, first: Sequence[int], scores: Sequence[Score]) -> JsonObject:
         """`first` holds a prompt's first token if that is echoed. Nothing predicts that token."""
@@ -104,7 +110,6 @@ def answer_completion(model: ServedModel, body: bytes) -> Answer:
     if fields.best_of not in (None, 1, fields.n):
         raise unsupported("a best_of other than n", "best_of")
     replies: list[Reply] = []
-    echoes = {}
     for prompt in prompts:
         tokens = text.encode(prompt, chat=False) if isinstance(prompt, str) else prompt
         for variant in range(fields.n):
@@ -116,9 +121,4 @@ def answer_completion(model: ServedModel, body: bytes) -> Answer:
                 scores_prompt=fields.echo and fields.logprobs is not None,
             )
             replies.append(model.reply(request, variant))
-            if fields.echo:
-                # The echo spells out every token, so that the offsets of the scores lie within it.
-                spelt = b"".join(map(text.token_bytes, tokens)).decode(errors="replace")
-                is_spelt = request.scores_prompt or not isinstance(prompt, str)
-                echoes[len(replies) - 1] = spelt if is_spelt else str(prompt)
-    return _CompletionAnswer(model, replies, fields, echoes)
+    return _CompletionAnswer(model, replies, fields)

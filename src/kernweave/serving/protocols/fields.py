@@ -103,6 +103,11 @@ class TextBlock(Fields):
     text: str
 
 
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    display: str = "summarized"
+
+
 def _bias_table(given: Any) -> Any:
     """Also takes llama.cpp's pairs, in which false bans a token."""
     if isinstance(given, list) and all(isinstance(x, list) and len(x) == 2 for x in given):
@@ -121,6 +126,7 @@ class SamplingFields(Fields):
         "lora": ([],),
         "mirostat": (0,),
         "n_probs": (0,),
+        "reasoning_format": ("auto", "deepseek"),
         "tfs_z": (1,),
         "top_n_sigma": (-1, 0),
         "typical_p": (1,),
@@ -144,7 +150,7 @@ class SamplingFields(Fields):
     stream: bool = False
     max_tokens: int | None = Field(
         None,
-        ge=-1,
+        ge=-2,
         validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"),
     )
     stop: Annotated[
@@ -158,6 +164,7 @@ class SamplingFields(Fields):
     repetition_penalty: float | None = Field(
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
+    repeat_last_n: int = -1
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Annotated[dict[int, StrictBool | float] | None, BeforeValidator(_bias_table)] = None
@@ -170,6 +177,10 @@ class SamplingFields(Fields):
             given["logit_bias"] = {x: -math.inf if bias is False else bias for x, bias in biases}
         if self.seed is not None and self.seed < -1:  # OpenAI's seeds are signed.
             given["seed"] = self.seed % (1 << 64)
+        if self.top_p == 0:  # The likeliest token is always kept.
+            given |= {"top_p": 1, "top_k": 1}
+        if self.repeat_last_n != -1 and self.repetition_penalty not in (None, 1):
+            raise unsupported("a penalty on only the last tokens, repeat_last_n,", "repeat_last_n")
         return replace(defaults, **{name: x for name, x in given.items() if x is not None})
 
     def request(self, model: ServedModel, prompt: list[int], **more: Any) -> Request:
@@ -177,7 +188,7 @@ class SamplingFields(Fields):
         return Request(
             prompt=prompt,
             sampling=self._sampling(model.sampling),
-            max_tokens=None if limit == -1 else limit,
+            max_tokens=None if limit is None or limit < 0 else limit,
             stop=tuple(filter(None, self.stop)),
             ignores_end=self.ignore_eos,
             **more,
