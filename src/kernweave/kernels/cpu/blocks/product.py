@@ -1,14 +1,16 @@
 """The product of rounded rows and packed blocks, with one matrix or with a mixture of experts.
 
     for each batch of rows (a block of them, or those that pick one expert) and each panel:
-        unpack the panel, if there are enough rows to repay that
+        unpack the panel, if its codes need that and there are enough rows to repay it
         for each tile of a few rows: multiply, and run the epilogue
 
-A few rows read the packed panel itself, and so run at the speed of memory.
+The rows of a single tile run at the speed of memory. Several tiles prefetch the next panel between
+them, so that memory is read during all of their arithmetic.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, minimum, product, unravel
@@ -24,11 +26,19 @@ from kernweave.kernels.cpu.schedule import CACHE_LINE, task_count
 from kernweave.kernels.emitter import Context, Emitter, Kernel
 from kernweave.loopir.function import F32, I64, POINTER, U8, Value
 from kernweave.loopir.indices import THREADS
+from kernweave.passes.precision.block_arithmetic import WeightBytes, byte_kernel
 
 _BATCH_ROWS = 128
 _MOST_PACKED_TILES = 3  # that read a panel without unpacking it
 _STREAMS = 4  # packed panels that are read side by side
 _STREAMED_WORK = 1 << 23  # A task with less work has streams too short for the prefetcher.
+
+
+class _Way(NamedTuple):
+    """How the weights are read by batches that have at least so many tiles."""
+
+    fewest_tiles: int
+    is_unpacked: bool
 
 
 class _Batch(NamedTuple):
@@ -52,9 +62,14 @@ class _Generator:
             "tile_rows", 6 if e.target.registers >= 32 else 5, (3, 4, 5, 6)
         )
         most_rows = self.rows if picks else minimum(self.rows, _BATCH_ROWS)
+        self.most_rows = self.rows if isinstance(self.rows, int) else 1 << 62
+        self.ways = [_Way(1, False), _Way(2, False)]
         self.table = e.scratch(8 * most_rows)
         self.totals = e.scratch(4 * _STREAMS * self.height * self.layout.width)
-        unit_bytes = UnpackedReader(self.layout, e.target, self.totals).unit_bytes
+        unit_bytes = 0
+        if self.layout.bits < 8 or WeightBytes.of(self.layout, byte_kernel(e.target)).flips:
+            self.ways.append(_Way(_MOST_PACKED_TILES + 1, True))
+            unit_bytes = UnpackedReader(self.layout, e.target, self.totals).unit_bytes
         self.unpacked = e.scratch(self.units * unit_bytes)
 
     def _index(self, first: Value, row: Value) -> Shape:
@@ -94,38 +109,49 @@ class _Generator:
                 with indices.only_where(is_inside), indices.vector(number, self.columns) as column:
                     self.e.epilogue((*index, column), sums)
 
+    def _run_tile(self, tile: Part, way: _Way, panel: Value, count: Value, pitch: Value) -> None:
+        rows, fewest = self.table.at(tile.start, POINTER), way.fewest_tiles
+        lines = -(-self.panel_bytes // (self.units * fewest * CACHE_LINE)) if fewest > 1 else 0
+        # An even split of many rows gives only the greatest heights.
+        lowest = ((fewest - 1) * self.height + 1) // fewest
+        for height in each_case(tile.size, range(lowest, min(self.most_rows, self.height) + 1)):
+            kind = BlockTile(self.layout, height, way.is_unpacked, lines)
+            function = tile_function(self.e.context, kind)
+            self.f.call(function, rows, panel, self.units, self.totals, count, pitch)
+
+    def _each_way(self, rows: Value) -> Iterator[_Way]:
+        """Yields each way that can occur, inside a branch that runs for its numbers of rows."""
+        starts = [(way.fewest_tiles - 1) * self.height for way in self.ways]
+        for way, start, end in zip(self.ways, starts, [*starts[1:], 1 << 62], strict=True):
+            if start < self.most_rows:
+                with self.f.when((rows > start) & (rows <= end)):
+                    yield way
+
     def _multiply(self, batch: _Batch, start: Value, end: Value) -> None:
         """Multiplies a batch's rows by a range of panels."""
-        f, context, layout = self.f, self.e.context, self.layout
-        most_packed = _MOST_PACKED_TILES * self.height
-        most = self.rows if isinstance(self.rows, int) else most_packed + 1
-        # An even split of many rows gives only the two greatest heights.
-        tall = (self.height - 1, self.height) if most > most_packed else ()
-        unpacks, stretch = batch.rows > most_packed, self.units * CACHE_LINE
-        streams = f.select(unpacks, 1, _STREAMS)
+        f, layout = self.f, self.layout
+        streams = f.select(batch.rows > self.height, 1, _STREAMS)
         length = (end - start + streams - 1) / streams  # of a stream, in panels
         with f.loop(start, start + length) as panel:
             offset = (batch.matrix * self.panels + panel) * self.panel_bytes
             weights = self.e.argument(self.weights).at(offset, U8)
             panels = (end - panel + length - 1) / length
-            if tall:
-                with f.when(unpacks):
-                    f.call(unpacking_function(context, layout), weights, self.units, self.unpacked)
+            for way in self._each_way(batch.rows):
+                if way.is_unpacked:
+                    unpack = unpacking_function(self.e.context, layout)
+                    f.call(unpack, weights, self.units, self.unpacked)
             with even_parts(batch.rows, self.height) as tile:
-                rows = self.table.at(tile.start, POINTER)
-                with f.when(unpacks):
+                with f.when(tile.count > 1):
                     self._fetch_for_epilogue(batch, tile, panel)
-                    # The first tiles fetch the next panel between them.
-                    part = f.min(tile.number * stretch, self.panel_bytes - stretch)
-                    ahead = weights.to(I64) + self.panel_bytes + part - self.unpacked.to(I64)
-                    for height in each_case(tile.size, tall):
-                        function = tile_function(context, BlockTile(layout, height, True))
-                        f.call(function, rows, self.unpacked, self.units, self.totals, 1, ahead)
-                with f.otherwise():
-                    pitch = length * self.panel_bytes
-                    for height in each_case(tile.size, range(1, min(most, self.height) + 1)):
-                        function = tile_function(context, BlockTile(layout, height, False))
-                        f.call(function, rows, weights, self.units, self.totals, panels, pitch)
+                for way in self._each_way(batch.rows):
+                    if way.fewest_tiles == 1:
+                        self._run_tile(tile, way, weights, panels, length * self.panel_bytes)
+                        continue
+                    # The tiles fetch the next panel between them.
+                    share = -(-self.panel_bytes // self.units) / tile.count
+                    ahead = weights.at(self.panel_bytes + tile.number * share * self.units, U8)
+                    read = self.unpacked if way.is_unpacked else weights
+                    self._run_tile(tile, way, read, share, ahead.to(I64) - read.to(I64))
                 with f.loop(0, panels) as n:
                     totals = self.totals.at(n * tile.size * layout.width)
                     self._finish(totals, batch, tile, panel + n * length)

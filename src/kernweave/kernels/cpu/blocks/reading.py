@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import reduce
 from operator import or_
 
@@ -11,7 +12,7 @@ from kernweave.ir.dtypes import INT8, UINT8
 from kernweave.ir.graph import DType
 from kernweave.ir.panels import UNIT_WORDS, PanelLayout
 from kernweave.kernels import elementwise
-from kernweave.loopir.function import F32, I32, U8, Operand, Value
+from kernweave.loopir.function import F32, I32, I64, U8, Operand, Value
 from kernweave.machine.target import Target
 from kernweave.passes.precision.block_arithmetic import WeightBytes, byte_kernel, rounding_for
 
@@ -52,7 +53,9 @@ class PackedReader(PanelReader):
     def each_unit(self, count: Value) -> Iterator[Value]:
         """Loops over `count` units, and yields each one's number."""
         f, layout = self.f, self.layout
-        with f.loop(0, count / layout.units) as span, f.loop(0, layout.units) as unit:
+        # LLVM simplifies no address across a loop of one turn.
+        within = f.loop(0, layout.units) if layout.units > 1 else nullcontext(f.value(0, I64))
+        with f.loop(0, count / layout.units) as span, within as unit:
             self._span = self.panel.at(span * layout.span_bytes, U8)
             self._unit = self._span.at(unit * layout.unit_bytes + layout.header_bytes, U8)
             yield span * layout.units + unit

@@ -24,14 +24,18 @@ class BlockTile:
     layout: PanelLayout
     height: int
     is_unpacked: bool
+    prefetches: int  # cache lines for each unit
 
 
 class _TileGenerator:
-    """Builds `tile(rows, panel, units, totals, panels, pitch)`. `rows` is a table of rounded rows.
+    """Builds `tile(rows, panel, units, totals, count, pitch)`. `rows` is a table of rounded rows.
 
-    It reads several packed `panels` side by side, `pitch` bytes apart, since the processor's
-    prefetcher delivers several streams faster than one. Prefetch instructions only slow that down.
-    It reads just one unpacked panel, and prefetches a line for each unit from `pitch` bytes on.
+    A tile without prefetches is the only one to read its weights, and waits for memory. It reads
+    `count` packed panels side by side, `pitch` bytes apart, since the processor's prefetcher
+    delivers several streams faster than one. Prefetch instructions only slow that down.
+
+    Any other tile reads one panel. Its prefetches begin `pitch` bytes after that panel's start, and
+    move on by `count` bytes with each unit.
     """
 
     def __init__(self, tile: BlockTile, target: Target) -> None:
@@ -94,19 +98,21 @@ class _TileGenerator:
 
     def generate(self) -> Function:
         f, tile, reader = self.f, self.tile, self.reader
-        table, panel, units, totals, panels, pitch = f.parameters
+        table, panel, units, totals, count, pitch = f.parameters
         rows = [f.load(table.at(n, POINTER), POINTER) for n in range(tile.height)]
         size = tile.height * tile.layout.width
-        with f.loop(0, panels) as number:
+        with f.loop(0, 1 if tile.prefetches else count) as number:
             for place in range(0, size, self.lanes):
                 f.store(totals.at(number * size + place), f.value(0.0, F32.of(self.lanes)))
         for unit in reader.each_unit(units):
             start = unit * self.rounding.words
             records = [row.at(start) for row in rows]
-            if isinstance(reader, PackedReader):
-                each_totals = (totals.at(n * size) for n in reader.each_panel(panels, pitch))
+            if isinstance(reader, PackedReader) and not tile.prefetches:
+                each_totals = (totals.at(n * size) for n in reader.each_panel(count, pitch))
             else:
-                f.prefetch(panel.at(pitch + unit * CACHE_LINE, U8), level=2)
+                ahead = panel.at(pitch + unit * count, U8)
+                for line in range(tile.prefetches):
+                    f.prefetch(ahead.at(line * CACHE_LINE, U8), level=2)
                 each_totals = (totals for _ in range(1))
             for own_totals in each_totals:
                 for piece in range(tile.layout.pieces):
