@@ -21,6 +21,7 @@ F16, BF16, INT8 = map(np.dtype, ("float16", ml_dtypes.bfloat16, "int8"))
 # For each step, the lengths that its sequences have before it and after it.
 STEPS = [[(0, 1)], [(1199, 1200)], [(128, 130)], [(0, 70)], [(293, 333)], [(0, 200)]]
 STEPS += [[(300, 301), (2, 3), (60, 101), (127, 128), (0, 5), (250, 257)]]
+STEPS += [[(5, 6), (255, 256), (256, 257), (100, 101)], [(9, 10), (10, 80), (80, 81), (0, 1)]]
 
 
 def declare_places(b):

@@ -48,7 +48,8 @@ class _Generator:
         flush_denormals(e)
         with indices.share(product(extents), e.task, tasks) as unit:
             stretch, batch = unravel(unit, extents)
-            with self.pages.runs(indices.value(batch * plan.tokens), plan.tokens) as run:
+            first = indices.value(batch * plan.tokens)
+            with self.pages.runs(first, plan.tokens, plan.tokens) as run:
                 self._score_run(run, indices.value(stretch * _PASSES * plan.keys))
         return e.finish("block_scores", tasks, 2 * work)
 

@@ -20,7 +20,7 @@ from kernweave.loopir.function import F32, I64, U8, U64, Operand, Value
 from kernweave.loopir.indices import Indices
 from kernweave.machine.target import Target
 
-_STREAMS = 4  # Memory delivers several short streams much faster than one.
+_STREAMS = 8  # Memory delivers several short streams much faster than one.
 _LISTED = 4  # offsets that are written at once, so a list needs room for a few more
 
 
@@ -49,7 +49,7 @@ class Ahead(NamedTuple):
         return Ahead(*rows, rows.start.function.opaque((count + (_STREAMS - 1)) / _STREAMS))
 
     def row(self, turn: Value) -> Value:
-        stream, place = (x.to(I64) for x in (turn % _STREAMS, turn / _STREAMS))
+        stream, place = (x.to(I64) for x in (turn.to(U64) % _STREAMS, turn.to(U64) / _STREAMS))
         return Listed(self.start, self.offsets).row(stream * self.run + place)
 
 
@@ -102,7 +102,9 @@ class CachedRows:
             return raw.to(F32) * f.load(self.scale_at(row, number), F32)
         return elementwise.from_memory(raw, dtype, self.target)
 
-    def prefetch(self, ahead: Ahead, turn: Value, rows: int, turns: int) -> None:
+    def prefetch(
+        self, ahead: Ahead | Listed, turn: Value, rows: int, turns: int, level: int = 2
+    ) -> None:
         """Emits one turn's prefetches, for a loop that fetches so many rows in so many turns.
 
         A long burst of prefetches would stall the processor, which can wait for only a few lines.
@@ -114,9 +116,9 @@ class CachedRows:
         # Lines are taken in runs that cannot cross the end of a row.
         run = math.gcd(rate.numerator, lines) if rate.denominator == 1 else 1
         for line in (first + n for n in range(0, math.ceil(rate), run)):
-            place = ahead.row(line / lines).at((line % lines).to(I64) * CACHE_LINE, U8)
+            place = ahead.row((line / lines).to(I64)).at((line % lines).to(I64) * CACHE_LINE, U8)
             for n in range(run):
-                self.indices.f.prefetch(place.at(n * CACHE_LINE, U8), level=2)
+                self.indices.f.prefetch(place.at(n * CACHE_LINE, U8), level)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,23 +139,34 @@ class Pages:
         self._table, self._sequences, self._positions = where
         self._limit = minimum(longest, self._table.shape[1] * BLOCK)
 
+    def _continues(self, token: Value) -> Value:
+        """Tells whether a token follows the one before it, in the step and in its sequence."""
+        e, tokens = self._e, self._positions.shape[0]
+        before, own = ((e.indices.bind(x, tokens),) for x in (e.f.max(token - 1, 0), token))
+        position = e.read(self._positions, own)
+        is_next = position.eq(e.read(self._positions, before) + 1) & (position > 0)
+        return is_next & e.read(self._sequences, own).eq(e.read(self._sequences, before))
+
     @contextmanager
-    def runs(self, first: Value, most: int) -> Iterator[Run]:
-        """Opens a loop over the runs among up to `most` tokens."""
+    def runs(self, first: Value, count: Operand, most: int) -> Iterator[Run]:
+        """Opens a loop over the runs that begin among up to `count` tokens.
+
+        A run also begins at each multiple of `most` tokens, so none is longer than that.
+        """
         e, f, tokens = self._e, self._e.f, self._positions.shape[0]
-        end, following = f.min(first + most, e.indices.value(tokens)), f.variable(first)
+        end, following = f.min(first + count, e.indices.value(tokens)), f.variable(first)
         with f.forever():
             f.leave_if((token := following.get()) >= end)
             index = (e.indices.bind(token, tokens),)
             sequence = checked_entry(e, self._sequences, index, self._table.shape[0])
             position = checked_entry(e, self._positions, index, self._limit)
             following.set(token + 1)
-            with f.loop(1, f.min(end - token, e.indices.value(self._limit) - position)) as n:
-                index = (e.indices.bind(token + n, tokens),)
-                is_other = e.read(self._sequences, index).ne(sequence)
-                f.leave_if(is_other | e.read(self._positions, index).ne(position + n))
-                following.set(token + n + 1)
-            yield Run(token, following.get() - token, sequence, position)
+            with f.when(~self._continues(token) | (token % most).eq(0)):
+                room = f.min(most - token % most, e.indices.value(tokens) - token)
+                with f.loop(1, f.min(room, e.indices.value(self._limit) - position)) as n:
+                    f.leave_if(~self._continues(token + n))
+                    following.set(token + n + 1)
+                yield Run(token, following.get() - token, sequence, position)
 
     def _block(self, sequence: Value, number: Value) -> Value:
         bind, (sequences, blocks) = self._e.indices.bind, self._table.shape

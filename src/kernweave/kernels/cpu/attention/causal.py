@@ -2,7 +2,8 @@
 
 Decoding has too few queries to fill the lanes, as the `fused` kernel does with them. So here the
 keys lie along the lanes, and a *row* is one query head of one token. A unit of work takes the heads
-that share one KV head, and a few tokens. For each sequence among those tokens, it does this:
+that share one KV head, and a few tokens. For each run of a sequence that begins among those tokens,
+it does this:
 
     load and scale the rows' queries, and list where their keys lie in the cache
     for each stretch of keys:
@@ -26,7 +27,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from kernweave.contract.symbolic import Dim, Shape, ceil_div, estimate, minimum, product, unravel
+from kernweave.contract.symbolic import (
+    Dim,
+    Shape,
+    ceil_div,
+    estimate,
+    maximum,
+    minimum,
+    product,
+    unravel,
+)
 from kernweave.fusion.groups import Group
 from kernweave.ir.graph import Node
 from kernweave.ir.ops.cached_attention import extra_operands, most_keys
@@ -102,18 +112,21 @@ class _Generator:
 
     def generate(self) -> Kernel:
         e, indices = self.e, self.indices
-        extents = (self.k.shape[1], self.batches, self.parts)
+        # Each sequence that is being decoded has units of its own. The heads follow each other, so
+        # a unit knows where the next one's keys lie.
+        span = minimum(maximum(ceil_div(self.tokens, self.sequences), 1), self.plan.tokens)
+        extents = (spans := ceil_div(self.tokens, span), self.parts, self.k.shape[1])
         work = 2 * self.q.size * self.most_keys
         runs = self.batches + self.sequences - 1
-        fetched = 2 * extents[0] * runs * self.most_keys * self.features
+        fetched = 2 * self.k.shape[1] * runs * self.most_keys * self.features
         effort = work + _FETCH_WORK * fetched
         tasks = task_count(e.context.knobs, product(extents), effort, per_thread=32)
         flush_denormals(e)
         with indices.share(product(extents), e.task, tasks) as number:
-            head, batch, part = unravel(number, extents)
+            place, part, head = unravel(number, extents)
             # Later tokens see more keys. They go first, so that the threads end together.
-            first = indices.value((self.batches - 1 - batch) * self.plan.tokens)
-            with self.pages.runs(first, self.plan.tokens) as run:
+            first = indices.value((spans - 1 - place) * span)
+            with self.pages.runs(first, indices.value(span), self.plan.tokens) as run:
                 self._attend(self._start_unit(run, head, part), part)
         return e.finish("causal_attention", tasks, 2 * work)
 
@@ -202,7 +215,16 @@ class _Generator:
                 self._hide_later(row, count, f.min(unit.seen + token - start, count))
         with f.loop(0, unit.rows) as row:
             self._make_weights(row, count)
-        self.sums.compute(values, stretch, Ahead.of(keys.skipping(count), count))
+        self.sums.compute(values, stretch, Ahead.of(self._next_keys(unit, start, end), count))
+
+    def _next_keys(self, unit: _Unit, start: Value, end: Value) -> Listed:
+        """Returns the keys that this thread is likely to read after those of one stretch."""
+        f, heads, head = self.f, self.k.shape[1], self.indices.value(unit.head)
+        is_last, has_next = end.eq(unit.end), head + 1 < self.indices.value(heads)
+        head = f.select(is_last, f.select(has_next, head + 1, 0), head)
+        skipped = f.select(is_last & has_next, 0, end - unit.start)
+        first = start_of(self.e, self.k, self.indices.bind(head, heads), 0)
+        return Listed(first, self.offsets).skipping(skipped)
 
     def _cap_and_hide_old(self, row: Value, count: Value, seen: Value) -> None:
         """Applies the soft cap to a row's scores, and sets those before its window to -inf."""

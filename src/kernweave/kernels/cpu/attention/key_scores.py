@@ -1,13 +1,14 @@
 """Multiplies a few tokens' queries by a stretch of cached keys, whose rows may lie anywhere.
 
 Keys are read in the cache's own dtype. They are transposed into scratch, so that a register tile
-can take them along the lanes. With few queries, it is quicker to run each dot product along the
-features and then to sum it across the lanes, but that adds in another order.
+can take them along the lanes. The rows of a single token take them straight from the registers.
+With few queries, it is quicker to run each dot product along the features and then to sum it across
+the lanes, but that adds in another order.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import astuple
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from kernweave.loopir.math import fma
 from kernweave.loopir.shuffles import transposed
 
 _KEYS = 4  # that one pass over the features multiplies
+_NEAR_KEYS = 16  # between the keys in use and those on their way to the L1 cache
 _MANY_ROWS = 16  # from this many on, the register tile multiplies
 
 
@@ -114,6 +116,11 @@ class KeyScores:
         for is_few in self.few_or_many(stretch.rows):
             if is_few and not self._always_transposes:
                 self._along_features(keys, stretch.keys, stretch.rows, prefetched)
+            elif is_few and self.heads + self._lanes + 2 <= self._e.target.registers:
+                with self._e.f.when(stretch.rows.eq(self.heads)):
+                    self._in_registers(keys, stretch.keys, prefetched)
+                with self._e.f.otherwise():
+                    self._along_keys(keys, stretch, prefetched, is_few)
             else:
                 self._along_keys(keys, stretch, prefetched, is_few)
 
@@ -146,20 +153,36 @@ class KeyScores:
             f.store(self.at(top + row, key), _four_sums(f, [total.get() for total in row_sums]))
 
     def _transpose(
-        self, keys: Listed, key: Value, staged: Value, pitch: int, prefetched: Ahead
+        self, keys: Listed, key: Value, prefetched: Ahead, take: Callable[[Value, Value], None]
     ) -> None:
-        """Writes a vector of the keys from `key` on for each feature, `pitch` apart."""
+        """Calls `take` with each feature's number and its vector of the keys from `key` on."""
         f, lanes, parts = self._e.f, self._lanes, self.padded // self._lanes
         turn = f.opaque(key / lanes * parts)
         addresses = [keys.row(key + n) for n in range(lanes)]
 
         def transpose(_: Dim, part: Value, __: int) -> None:
+            self._keys.prefetch(keys.skipping(_NEAR_KEYS), turn + part, lanes, parts, level=1)
             self._keys.prefetch(prefetched, turn + part, lanes, parts)
             square = transposed(f, [self._keys.vector(row, part) for row in addresses])
             for n, line in enumerate(square):
-                f.store(staged.at((part * lanes + n) * pitch), line)
+                take(part * lanes + n, line)
 
         self._e.indices.sweep(self.features, transpose)
+
+    def _in_registers(self, keys: Listed, count: Value, prefetched: Ahead) -> None:
+        """Scores one token's rows as the keys are transposed, so the prefetches never pause."""
+        f = self._e.f
+        with f.loop(0, count, self._lanes) as key:
+            sums = [f.variable(0.0, F32.of(self._lanes)) for _ in range(self.heads)]
+
+            def multiply(feature: Value, line: Value) -> None:
+                for row, total in enumerate(sums):
+                    query = f.load(self._queries.at(feature + row * self.padded), F32)
+                    total.set(fma(line, query, total.get()))
+
+            self._transpose(keys, key, prefetched, multiply)
+            for row, total in enumerate(sums):
+                f.store(self.at(row, key), total.get())
 
     def _along_keys(self, keys: Listed, stretch: Stretch, prefetched: Ahead, is_few: bool) -> None:
         """Scores with the keys along the lanes, by transposing one tile's keys at a time."""
@@ -183,7 +206,10 @@ class KeyScores:
 
         with f.loop(0, count, width) as key:
             with f.loop(key, f.min(key + width, count), lanes) as first:
-                self._transpose(keys, first, staged.at(first - key), pitch, prefetched)
+                column = staged.at(first - key)
+                self._transpose(
+                    keys, first, prefetched, lambda n, x: f.store(column.at(n * pitch), x)
+                )
             with f.loop(0, rows, highest) as top, f.when(key < self.needed(stretch, top + highest)):
                 for height in each_case(f.min(rows - top, highest), heights):
                     multiply(self._queries.at(top * self.padded), self.at(top, key), height)
