@@ -231,3 +231,23 @@ def test_a_template_gets_the_date_of_each_rendering():
         with mock.patch.object(templates, "datetime") as clock:
             clock.now.return_value = datetime(year, 1, 1)
             assert templates.render(text, {}) == str(year)
+
+
+@pytest.mark.parametrize("body", ["{{ m.content }}", "{{ m.content | trim }}"])
+def test_the_last_message_is_continued_as_in_transformers(tmp_path, body):
+    template = in_turns("{{ m.reasoning_content }}" + body) + "{{ 'A' if add_generation_prompt }}"
+    ours, theirs = tokenizers_for(tmp_path, template)
+    for field in (True, "reasoning_content"):
+        for text in ("It is", "It is \n", "<b>[", ""):
+            messages = [user("hi"), {"role": "assistant", "content": text, "reasoning": f"a{text}"}]
+            options = {"continue_final_message": field}
+            want = theirs.apply_chat_template(messages, return_dict=False, **options)
+            assert ours.encode(messages, True, options) == want
+    with pytest.raises(KernweaveError, match="no text in 'name'"):
+        ours.encode(messages, True, {"continue_final_message": "name"})
+
+
+def test_text_parts_are_joined_for_a_template_that_takes_only_strings(tmp_path):
+    ours, theirs = tokenizers_for(tmp_path, in_turns("{{ 'a' + m.content }}"))
+    parts = [{"type": "text", "text": text} for text in ("hi", "yo")]
+    assert ours.encode([user(parts)], True) == usual(theirs, [user("hi\nyo")])

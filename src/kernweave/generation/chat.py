@@ -9,14 +9,21 @@ encoded as ordinary text. The others are *genuine*.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from kernweave.generation.control_tokens import ControlTokens
 from kernweave.generation.masking import Mask
-from kernweave.generation.messages import Message, plain_messages, plain_variables
+from kernweave.generation.messages import (
+    OPEN_END,
+    Message,
+    leave_open,
+    plain_messages,
+    plain_variables,
+    with_joined_parts,
+)
 from kernweave.generation.template import render
 from kernweave.generation.tokenizer import ModelTokenizer
 from kernweave.support.errors import InputError, KernweaveError, ModelError
@@ -25,23 +32,46 @@ from kernweave.support.errors import InputError, KernweaveError, ModelError
 _PRECEDING = 8
 
 
+def _cut_at_open_end(rendered: str) -> str:
+    if (place := rendered.rfind(OPEN_END[0])) < 0:
+        raise InputError("the chat template leaves out the text that is to be continued")
+    kept = rendered[:place].replace(OPEN_END, "")
+    return kept if rendered.startswith(OPEN_END, place) else kept.rstrip()
+
+
 class Chat:
     """A model's chat template, together with its tokenizer.
 
     `label` names the template's file in errors. `listed` names added tokens that are control
-    tokens, though they are not special.
+    tokens, though they are not special. `opening` goes before a prompt that does not start with it.
     """
 
     def __init__(
-        self, label: str, template: str, tokenizer: ModelTokenizer, listed: Sequence[str]
+        self,
+        label: str,
+        template: str,
+        tokenizer: ModelTokenizer,
+        listed: Sequence[str],
+        opening: Sequence[int] = (),
     ) -> None:
-        self._label, self._template, self._named = label, template, tokenizer.named
+        self._label, self.template, self._named = label, template, tokenizer.named
+        self._opening = list(opening)
         self._controls = ControlTokens(tokenizer, template, listed)
 
-    def _render(self, messages: Sequence[Message], given: Mapping[str, Any]) -> str:
-        variables = {**self._named, "add_generation_prompt": True, **given, "messages": messages}
+    def render(
+        self,
+        messages: Sequence[Message],
+        given: Mapping[str, Any],
+        markers: Mapping[str, str] | None = None,
+        is_open: bool = False,
+    ) -> str:
+        """Returns the template's text, in which messages could still have forged tokens."""
+        defaults = {**self._named, "add_generation_prompt": not is_open}
         try:
-            rendered = render(self._template, variables)
+            rendered = render(self.template, {**defaults, **given, "messages": messages})
+            rendered = _cut_at_open_end(rendered) if is_open else rendered
+            for character, spelling in (markers or {}).items():
+                rendered = rendered.replace(character, spelling)
             rendered.encode()
         except InputError:
             raise
@@ -54,7 +84,7 @@ class Chat:
     def _controls_written_for(self, *roles: str) -> Counter[int]:
         """Counts the control tokens that the template writes for a conversation of these roles."""
         messages = [{"role": role, "content": "?"} for role in roles]
-        _, found = self._controls.scan(self._render(messages, {"add_generation_prompt": False}))
+        _, found = self._controls.scan(self.render(messages, {"add_generation_prompt": False}))
         return Counter(token.number for token in found)
 
     @cached_property
@@ -87,17 +117,55 @@ class Chat:
         ) from None
 
     def encode(self, given: Sequence[Any], variables: Mapping[str, Any]) -> list[int]:
-        """Returns the tokens of the prompt that asks for a reply to these messages."""
-        messages, controls = plain_messages(given), self._controls
+        """Returns the tokens of the prompt that asks for a reply to these messages.
+
+        As in transformers, `continue_final_message` is true or names the field that goes on.
+        """
+        messages, variables = plain_messages(given), dict(variables)
+        if field := variables.pop("continue_final_message", None):
+            if variables.get("add_generation_prompt"):
+                raise InputError(
+                    "continue_final_message and add_generation_prompt cannot both be on"
+                )
+            leave_open(
+                messages[-1] if messages else {}, field if isinstance(field, str) else "content"
+            )
+        variables = plain_variables(variables, self.template)
+        try:
+            return self.encode_plain(messages, variables, {}, bool(field))
+        except ModelError:  # Most templates of text models take no list of parts.
+            if (joined := [*map(with_joined_parts, messages)]) == messages:
+                raise
+            return self.encode_plain(joined, variables, {}, bool(field))
+
+    def encode_plain(
+        self,
+        messages: list[Message],
+        variables: Mapping[str, Any],
+        markers: Mapping[str, str],
+        is_open: bool,
+    ) -> list[int]:
+        """Encodes messages and variables that have been checked, and perhaps rewritten since.
+
+        `markers` maps the lone surrogates that stand for genuine tokens in them to their text.
+        With `is_open`, a message holds `OPEN_END`.
+        """
+        written = partial(self.render, markers=markers, is_open=is_open)
+        tokens = self._encode(messages, variables, written)
+        return tokens if tokens[: len(self._opening)] == self._opening else self._opening + tokens
+
+    def _encode(
+        self, messages: list[Message], variables: Mapping[str, Any], written: Callable[..., str]
+    ) -> list[int]:
+        controls = self._controls
         has_reply = any(message["role"] == "assistant" for message in messages)
-        variables = plain_variables(variables, self._template)
         reply_tokens = self._reply_tokens if has_reply else []
-        mask = Mask(controls, self._template, messages, variables, reply_tokens)
-        unmasked = self._render(messages, variables)
+        mask = Mask(controls, self.template, messages, variables, reply_tokens)
+        unmasked = written(messages, variables)
         if (mask.messages, mask.variables) == (messages, variables):
             return controls.scan(unmasked)[0]
         try:
-            text, is_masked = mask.remove(self._render(mask.messages, mask.variables))
+            text, is_masked = mask.remove(written(mask.messages, mask.variables))
         except KernweaveError:
             self._refuse()
         numbers, found = controls.scan(text)

@@ -308,7 +308,8 @@ class Decoder:
             state: A sequence from this decoder's `start`. The tokens that it shares with the
                 start of the prompt are not read again. The reply then extends it.
             **template_variables: What the chat template takes beside the messages, such as
-                `tools` or `enable_thinking`.
+                `tools` or `enable_thinking`. With `continue_final_message=True`, the reply
+                continues the last message.
 
         Raises:
             KernweaveError: An argument is invalid, the prompt is longer than the model's

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 from gguf import Keys
 
@@ -15,18 +13,6 @@ from kernweave.generation.sampling import Sampling
 from kernweave.generation.text import Text
 from kernweave.support.errors import ModelError
 from kernweave.support.json_fields import Field
-
-
-class _Chat(Chat):
-    """As in llama.cpp, a file that asks for a BOS token gets it even if its template lacks one."""
-
-    def __init__(self, label: str, template: str, tokenizer: GgufTokenizer) -> None:
-        super().__init__(label, template, tokenizer, [])
-        self._opening = tokenizer.opening
-
-    def encode(self, given: Sequence[Any], variables: Mapping[str, Any]) -> list[int]:
-        tokens = super().encode(given, variables)
-        return tokens if tokens[:1] == self._opening else self._opening + tokens
 
 
 class GgufText(Text):
@@ -53,7 +39,10 @@ class GgufText(Text):
         stop = self._keys.get(Keys.Tokenizer.EOS_ID)
         return frozenset([] if stop.value is None else [stop.integer()])
 
-    @cached_property
-    def _chat(self) -> Chat | None:
-        template = self._keys.get(Keys.Tokenizer.CHAT_TEMPLATE, "").text()
-        return _Chat(self._label, template, self._tokenizer) if template else None
+    def _make_chat(self, has_tools: bool) -> Chat | None:
+        """As in llama.cpp, a file that asks for a BOS token gets it whatever its template says."""
+        key = Keys.Tokenizer.CHAT_TEMPLATE
+        for_tools = self._keys.get(f"{key}.tool_use", "").text() if has_tools else ""
+        if not (template := for_tools or self._keys.get(key, "").text()):
+            return None
+        return Chat(self._label, template, self._tokenizer, [], self._tokenizer.opening)

@@ -23,6 +23,7 @@ from kernweave.support.errors import InputError
 # Rare ideographs have no case and no other normal form, and `repr` does not escape them.
 _STAND_INS = range(0x20000, 0x2A6D7)
 _ESCAPED = re.compile(r"\\ud8[0-9a-f]{2}\\ud[0-9a-f]{3}")  # a stand-in, after `ensure_ascii`
+_SURROGATE = re.compile("[\ud800-\udfff]")  # Only we put one into a message, so it stays.
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _NAME = re.compile(r"""(?<=["'.])\w+""")  # a field or a value that a template names
 
@@ -73,7 +74,7 @@ class Mask:
         self._edges = {
             ord(x): self._stand_in(x)
             for x in sorted(set().union(*strings))
-            if edges.intersection(controls.fold(x))
+            if not _SURROGATE.match(x) and edges.intersection(controls.fold(x))
         }
         # The template may look for tags of its own that are no tokens, so those stay as they are.
         tags = [
@@ -96,7 +97,8 @@ class Mask:
         if text in self._names or text in kept:
             return text
         core = text.strip()
-        form = self._controls.fold(core) if len(core) <= self._longest else ""
+        could_fit = len(core) <= self._longest and not _SURROGATE.search(core)
+        form = self._controls.fold(core) if could_fit else ""
         if form and form in self._all_tokens:
             text = text.replace(core[0], self._stand_in(core[0]), 1)
         parts = _split(text, kept)

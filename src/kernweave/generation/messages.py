@@ -15,7 +15,11 @@ from kernweave.support.limits import DEEPEST_VALUES
 
 Message = dict[str, Any]
 
-_REASONING = ("reasoning_content", "thinking", "reasoning")  # one field's names in several APIs
+# It is appended to the text that the reply continues, and the prompt is cut off there. No message
+# can hold a lone surrogate, and the space shows whether the template trims the text.
+OPEN_END = "\ud800 "
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # one field, in several APIs
 _OPTIONAL_SWITCHES = ("enable_thinking", "reasoning_effort")  # callers give them to any model
 
 
@@ -28,13 +32,15 @@ def checked_text(text: str, what: str) -> str:
     return text
 
 
-def map_text(value: Any, change: Callable[[str], object], depth: int = 0) -> Any:
+def map_text(
+    value: Any, change: Callable[[str], object], depth: int = 0, what: str = "a message"
+) -> Any:
     """Returns a copy in JSON's types, with `change` applied to each string, keys included."""
     if depth > DEEPEST_VALUES:
-        raise InputError(f"a message is nested past the limit of {DEEPEST_VALUES} levels")
+        raise InputError(f"{what} is nested past the limit of {DEEPEST_VALUES} levels")
 
     def inner(part: Any) -> Any:
-        return map_text(part, change, depth + 1)
+        return map_text(part, change, depth + 1, what)
 
     if isinstance(value, str):
         return change(str.__str__(value))  # an enum member counts as its value
@@ -97,7 +103,29 @@ def plain_messages(given: Sequence[Any]) -> list[Message]:
     for number, original in enumerate(given):
         fields = map_text(original, partial(checked_text, what=f"a field of message {number}"))
         message = {name: value for name, value in fields.items() if value is not None}
-        if reasoning := [message[name] for name in _REASONING if name in message]:
+        if reasoning := [message[name] for name in REASONING_FIELDS if name in message]:
             message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
         messages.append(message)
     return messages
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def with_joined_parts(message: Message) -> Message:
+    """Returns the message with one string in place of a content that is a list of text parts."""
+    if isinstance(parts := message.get("content"), list | tuple) and all(map(_is_text_part, parts)):
+        return message | {"content": "\n".join(part["text"] for part in parts)}
+    return message
+
+
+def leave_open(message: Message, field: str) -> None:
+    """Marks the end of a field's text as the place where the reply goes on."""
+    if isinstance(given := message.get(field), str):
+        for name in REASONING_FIELDS if field in REASONING_FIELDS else [field]:
+            message[name] = given + OPEN_END
+    elif isinstance(given, list | tuple) and (parts := [*filter(_is_text_part, given)]):
+        parts[-1]["text"] += OPEN_END
+    else:
+        raise InputError(f"the last message has no text in {field!r} to continue")

@@ -5,18 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernweave.generation.chat import Chat
+from kernweave.generation.formats.dialect import Dialect
 from kernweave.generation.messages import check_no_variables, checked_text
 from kernweave.generation.model_sampling import sampling_in_config
 from kernweave.generation.sampling import Sampling
-from kernweave.generation.text_files import TextFiles
+from kernweave.generation.text_files import TOOL_TEMPLATE, TextFiles
 from kernweave.generation.text_stream import TextStream, decoded, text_stream
 from kernweave.generation.token_bytes import all_token_bytes
 from kernweave.generation.tokenizer import ModelTokenizer
 from kernweave.support.errors import InputError
 from kernweave.support.json_fields import Field
+
+if TYPE_CHECKING:
+    from kernweave.generation.formats.constraint import Grammars
 
 
 class Text:
@@ -28,6 +32,10 @@ class Text:
     def __init__(self, folder: Path, config: Field) -> None:
         self._files, self._config, self._label = TextFiles(folder), config, str(folder)
         self._has_tokenizer = "tokenizer.json" in self._files
+
+    def __getstate__(self) -> dict[str, Any]:
+        """llguidance's objects cannot be pickled, and are built again when they are needed."""
+        return {name: value for name, value in vars(self).items() if name != "grammars"}
 
     @cached_property
     def _tokenizer(self) -> ModelTokenizer:
@@ -69,10 +77,11 @@ class Text:
         end = None if name is None else self._tokenizer.backend.token_to_id(name)
         return frozenset(self._listed_stops() + ([] if end is None else [end]))
 
-    def _template(self) -> tuple[str, str] | None:
+    def _template(self, has_tools: bool) -> tuple[str, str] | None:
         """Returns the name of the chat template's file and the template, if there is one."""
-        if (name := "chat_template.jinja") in self._files:
-            return self._files.label(name), self._files.text(name)
+        for name in [TOOL_TEMPLATE] * has_tools + ["chat_template.jinja"]:
+            if name in self._files:
+                return self._files.label(name), self._files.text(name)
         for file in map(self._files.json, ("tokenizer_config.json", "chat_template.json")):
             template = file.get("chat_template")
             if isinstance(template.value, list | dict):
@@ -81,17 +90,54 @@ class Text:
                     if isinstance(template.value, list)
                     else template.members()
                 )
-                template = named.get("default") or template.fail("none is named 'default'")
+                chosen = named.get("tool_use") if has_tools else None
+                template = (
+                    chosen or named.get("default") or template.fail("none is named 'default'")
+                )
             if template.value is not None:
                 return file.label, template.text()
         return None
 
-    @cached_property
-    def _chat(self) -> Chat | None:
-        if (template := self._template()) is None:
+    def _make_chat(self, has_tools: bool) -> Chat | None:
+        if (template := self._template(has_tools)) is None:
             return None
         listed = self._files.json("tokenizer_config.json").get("chat_control_tokens", [])
         return Chat(*template, self._tokenizer, [token.text() for token in listed.elements()])
+
+    @cached_property
+    def _chat(self) -> Chat | None:
+        return self._make_chat(False)
+
+    @cached_property
+    def _tool_chat(self) -> Chat | None:
+        """A model may have a second template, named `tool_use`, for conversations with tools."""
+        return self._make_chat(True)
+
+    @property
+    def has_template(self) -> bool:
+        return self._has_tokenizer and self._chat is not None
+
+    def _needed(self, chat: Chat | None) -> Chat:
+        if chat is None:
+            raise InputError(f"{self._label} has no chat template, so the prompt has to be text")
+        return chat
+
+    @cached_property
+    def _dialects(self) -> dict[str, Dialect]:
+        return {}
+
+    def dialect(self, has_tools: bool) -> Dialect:
+        """Returns the formats of the chat template, and what it can write."""
+        chat = self._needed(self._tool_chat if has_tools else self._chat)
+        if chat.template not in self._dialects:
+            self._dialects[chat.template] = Dialect(chat, self._tokenizer, self.stop_tokens)
+        return self._dialects[chat.template]
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        from kernweave.generation.formats.constraint import Grammars  # It imports llguidance.
+
+        return Grammars(self._tokenizer, self._token_bytes, self.stop_tokens)
 
     def encode(
         self, prompt: str | Sequence[Any], chat: bool, variables: Mapping[str, Any] | None = None
@@ -100,17 +146,18 @@ class Text:
 
         `variables` go to the template, beside the messages.
         """
-        if isinstance(prompt, str):
-            checked_text(prompt, "the prompt")
-            if chat and self._chat:
-                tokens = self._chat.encode([{"role": "user", "content": prompt}], variables or {})
-            else:
-                check_no_variables(variables or {})
-                tokens = self._tokenizer.encode(prompt)
-        elif self._chat:
-            tokens = self._chat.encode(prompt, variables or {})
+        variables = variables or {}
+        template = None
+        if chat or not isinstance(prompt, str):
+            template = self._chat if variables.get("tools") is None else self._tool_chat
+        if not isinstance(prompt, str):
+            tokens = self._needed(template).encode(prompt, variables)
+        elif template:
+            content = checked_text(prompt, "the prompt")
+            tokens = template.encode([{"role": "user", "content": content}], variables)
         else:
-            raise InputError(f"{self._label} has no chat template, so the prompt has to be text")
+            check_no_variables(variables)
+            tokens = self._tokenizer.encode(checked_text(prompt, "the prompt"))
         if not tokens:
             raise InputError("the prompt is empty")
         return tokens
@@ -118,8 +165,8 @@ class Text:
     def decode(self, tokens: Sequence[int], shows_special: bool) -> str:
         return decoded(self._tokenizer, tokens, shows_special)
 
-    def stream(self, prompt: Sequence[int]) -> TextStream:
+    def stream(self, prompt: Sequence[int], is_exact: bool = False) -> TextStream:
         """Returns the stream of the reply's text, which stays empty if there is no tokenizer."""
         if not self._has_tokenizer:
             return lambda tokens, is_last: ""
-        return text_stream(self._tokenizer, prompt)
+        return text_stream(self._tokenizer, prompt, is_exact)

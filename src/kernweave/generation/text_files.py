@@ -9,6 +9,7 @@ from kernweave.frontends.sources import locate
 from kernweave.support.errors import ModelError
 from kernweave.support.json_fields import Field, parse_json
 
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _NAMES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -16,6 +17,7 @@ _NAMES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE,
     "generation_config.json",
 )
 

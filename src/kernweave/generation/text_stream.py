@@ -109,7 +109,7 @@ def decoded(tokenizer: ModelTokenizer, tokens: Sequence[int], shows_special: boo
     return _cleaned(text) if tokenizer.cleans_spaces else text
 
 
-def text_stream(tokenizer: ModelTokenizer, prompt: Sequence[int]) -> TextStream:
-    """Returns the stream of the reply that follows this prompt."""
+def text_stream(tokenizer: ModelTokenizer, prompt: Sequence[int], is_exact: bool) -> TextStream:
+    """Returns the stream of the reply that follows this prompt. An exact one keeps every space."""
     stream = _ReplyStream(tokenizer, prompt)
-    return _cleaning_spaces(stream) if tokenizer.cleans_spaces else stream
+    return _cleaning_spaces(stream) if tokenizer.cleans_spaces and not is_exact else stream

@@ -57,6 +57,10 @@ MOST_STOPS, LONGEST_STOP = 64, 256  # stop strings, and the characters of each
 MOST_TOP_LOGPROBS = 20
 MOST_UNSENT_LOGPROBS = 1 << 20  # of one request
 
+MOST_TOOLS = 1 << 10  # of one request
+LARGEST_SCHEMA, LARGEST_GRAMMAR = 1 << 18, 1 << 22  # characters of one schema, and of all
+MOST_REFERENCES = 1 << 9  # in one schema; llguidance follows them by recursion
+
 
 def check_limit(
     count: int, limit: int, what: str, error: type[KernweaveError] = ModelError

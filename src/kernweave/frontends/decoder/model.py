@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _WANTED = ["model*.safetensors", *_WEIGHTS, "generation_config.json", "added_tokens.json"]
 _WANTED += ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
+_WANTED += ["additional_chat_templates/tool_use.jinja"]
 _BOOKKEEPING = ("transformers_version", "_name_or_path")
 
 

@@ -1,0 +1,239 @@
+"""Writes the grammar of a reply, in llguidance's variant of Lark."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from kernweave.generation.formats.arguments import PYTHON_WORDS
+from kernweave.generation.formats.reader import Expected
+from kernweave.generation.formats.records import ID_LENGTH, PARAMETER, PARAMETER_END, Patterns
+from kernweave.generation.formats.schemas import problem_with, standalone
+from kernweave.generation.formats.tools import (
+    NOTES,
+    Parameters,
+    Schema,
+    Tool,
+    branches,
+    listed_values,
+    parameters_of,
+    type_of,
+    types_of,
+)
+from kernweave.support.errors import InputError
+from kernweave.support.limits import LARGEST_GRAMMAR, check_limit
+
+# What becomes of the schema of a tool that is not strict. It is enforced as it is, or without the
+# parts that llguidance refuses, or not at all: the arguments then only have to parse.
+Effort = Literal["whole", "parts", "none"]
+
+# Each gap is short, so that a small model cannot fill its reply with white space.
+_SPACE = r"[ \t]{1,4}|[ \t]?(\r?\n){1,2}[ \t]{0,40}"
+_PIECES = re.compile("([~#$\ud800-\udfff])")
+_MOST_UNORDERED = 64  # A rule's parameter has this many bits, one for each argument.
+_ANY_TEXT = "(?s:.*)"
+_NOT_FOR_STRINGS = {"items", "properties", "required", "additionalProperties"}
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _either(choices: Iterable[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(choices))})"
+
+
+class Grammar:
+    """Builds the rules for one reply."""
+
+    def __init__(self, effort: Effort) -> None:
+        self._effort, self._size = effort, 0
+        self._names: dict[tuple[str, str], str] = {}
+        self._lines = [f"SPACE: /{_SPACE}/", f"ID: /[A-Za-z0-9]{{{ID_LENGTH}}}/"]
+        self._numbers: dict[str, int] = {}
+
+    def _rule(self, body: str, options: str = "") -> str:
+        if (body, options) not in self._names:
+            self._names[body, options] = name = f"rule_{len(self._lines)}"
+            self._lines.append(f"{name}{options}: {body}")
+        return self._names[body, options]
+
+    def _pattern(self, pattern: str, name: str = "") -> str:
+        fixed = {"~": "SPACE?", "#": "ID", "$": ""}
+        fixed |= {character: f"<[{number}]>" for character, number in self._numbers.items()}
+        pieces = filter(None, _PIECES.split(pattern))
+        return " ".join(fixed.get(x, _literal(x.replace("@", name))) for x in pieces) or '""'
+
+    def _any_of(self, patterns: Patterns, name: str = "") -> str:
+        return _either(self._pattern(pattern, name) for pattern in patterns or ("",))
+
+    def _json(self, schema: Schema, demander: str | None, otherwise: Schema) -> str:
+        """`demander` names whoever demands that the whole schema be enforced."""
+        options = {"whitespace_pattern": _SPACE, "lenient": demander is None}
+        text = json.dumps(schema | {"x-guidance": options})
+        self._size += len(text)
+        check_limit(self._size, LARGEST_GRAMMAR, "the schemas take {} characters", InputError)
+        if problem := problem_with(text, self._effort != "whole"):
+            if demander is not None:
+                raise InputError(f"{demander} cannot be enforced: {problem}")
+            text = json.dumps(otherwise | {"x-guidance": options})
+        return self._rule(f"%json {text}")
+
+    def _in_any_order(self, entries: Sequence[tuple[str, bool]], comma: str, other: str) -> str:
+        """Returns a rule for entries that come at most once each. Some of them are required."""
+        ordered = sorted(entries, key=lambda entry: not entry[1])
+        required = sum(is_required for _, is_required in entries)
+        if len(entries) > _MOST_UNORDERED:  # Only tags get here, and those need no comma.
+            listed = " ".join(x if is_required else f"({x})?" for x, is_required in entries)
+            return self._rule(f"{listed} {f'({other})*' * bool(other)}")
+        name = f"entries_{len(self._lines)}"
+        for rule, before in ((name, ""), (f"{name}_more", comma)):
+            choices = [
+                f"{before} {entry} {name}_more::set_bit({bit}) %if bit_clear({bit})"
+                for bit, (entry, _) in enumerate(ordered)
+            ]
+            choices += [f"{before} {other} {name}_more::_"] * bool(other)
+            choices.append(f'"" %if is_ones([0:{required}])' if required else '""')
+            self._lines.append(f"{rule}::_: " + "\n  | ".join(choices))
+        return f"{name}::0x0"
+
+    def _object(self, root: Schema, parameters: Parameters, demander: str | None) -> str:
+        """llguidance would fix the order of the arguments, and so keep a model from some."""
+        named, required, others, unread = parameters
+        is_simple = not (others or unread) and 0 < len(named) <= _MOST_UNORDERED
+        if not is_simple:
+            closed = {} if others or unread or named else {"additionalProperties": False}
+            return self._json(root | closed | {"type": "object"}, demander, {"type": "object"})
+        entries = []
+        for name, schema in named.items():
+            if schema is not False:
+                value = self._json(standalone(schema, root), demander, {})
+                key = _literal(json.dumps(name, ensure_ascii=False))
+                entries.append((self._rule(f'{key} SPACE? ":" SPACE? {value}'), name in required))
+        listed = self._in_any_order(entries, '"," SPACE?', "") if entries else ""
+        return f'"{{" SPACE? {listed} SPACE? "}}"'
+
+    def _text(self, branch: Schema, demander: str | None) -> str:
+        """Returns the rule for a string in a tag, which has no quotes, up to the closing tag."""
+        lengths = [branch.get("minLength", 0), branch.get("maxLength", "")]
+        known = NOTES | _NOT_FOR_STRINGS | {"type", "minLength", "maxLength"}
+        if demander is not None and (unknown := branch.keys() - known):
+            raise InputError(
+                f"{demander} cannot be enforced: this model writes strings without quotes, "
+                f"where {min(unknown)!r} is not supported"
+            )
+        end = _literal(PARAMETER_END)
+        if demander is None or lengths == [0, ""]:
+            return self._rule(f"/(\\n{_ANY_TEXT})?/ {end}", "[lazy]")
+        least, most = (x if x == "" else int(x) for x in lengths)
+        unbroken = f"~(/{_ANY_TEXT}/ {end} /{_ANY_TEXT}/)"
+        return self._rule(f"(/\\n(?s:.{{{least},{most}}})/ & {unbroken}) {end}", "[lazy]")
+
+    def _tagged_value(self, schema: Any, root: Schema, demander: str | None) -> str:
+        words: list[str] = []
+        texts: list[Schema] = []
+        values: list[Schema] = []
+        for branch in branches(schema, root):
+            types, listed = types_of(branch, root), listed_values(branch)
+            if listed is not None:
+                listed = [x for x in listed if type_of(x) in types or type_of(x) == "integer"]
+                words += [x if isinstance(x, str) else json.dumps(x) for x in listed]
+                words += [str(x) for x in listed if x is None or isinstance(x, bool)]
+                continue
+            for word, spelled in PYTHON_WORDS.items():
+                words += [word] * (type_of(json.loads(spelled)) in types)
+            (texts if "string" in types else values).append(branch)
+        if texts:
+            # Free text can spell any value, so the other branches would not be enforced.
+            if demander is not None and any(x.keys() - NOTES - {"type"} for x in values):
+                raise InputError(f"{demander} cannot be enforced: 'anyOf' mixes text with more")
+            return _either(self._text(branch, demander) for branch in texts)
+        choices = [_literal(word) for word in words if PARAMETER_END not in f"\n{word}"]
+        choices += [self._json(standalone(branch, root), demander, {}) for branch in values]
+        if not choices:
+            return self._text({}, None)
+        return f'"\\n" {_either(choices)} {_literal(PARAMETER_END)}'
+
+    def _tags(self, root: Schema, parameters: Parameters, demander: str | None) -> str:
+        named, required, others, unread = parameters
+        unwritable = [name for name in named if re.search("[>\n]", name)]
+        if demander is not None and unread + unwritable:
+            raise InputError(
+                f"{demander} cannot be enforced: this model writes each argument in a tag, "
+                f"where {(unread + unwritable)[0]!r} is not supported"
+            )
+        entries = []
+        for name, schema in named.items():
+            if schema is not False and name not in unwritable:
+                value = self._tagged_value(schema, root, demander)
+                entry = self._rule(f"SPACE? {_literal(f'{PARAMETER}{name}>')} {value}")
+                entries.append((entry, name in required))
+        other = ""
+        if others or (unread and demander is None):
+            tags = [_literal(f"{PARAMETER}{name}>") for name in named]
+            tag = f"/{PARAMETER}[^<>\\n]{{1,256}}>/" + (f" & ~{_either(tags)}" if tags else "")
+            self._lines.append(f"{(terminal := f'TAG_{len(self._lines)}')}: {tag}")
+            other = f"SPACE? {terminal} {self._tagged_value(others or True, root, demander)}"
+        if not entries:
+            return f"({other})*" if other else ""
+        return self._in_any_order(entries, "", other)
+
+    def _arguments(self, tool: Tool, is_xml: bool) -> str:
+        root = {} if self._effort == "none" and not tool.is_strict else tool.schema
+        demander = f"the schema of the strict tool {tool.name!r}" if tool.is_strict else None
+        if demander and (problem := problem_with(json.dumps(root | {"x-guidance": {}}), True)):
+            raise InputError(f"{demander} cannot be enforced: {problem}")
+        return (self._tags if is_xml else self._object)(root, parameters_of(root), demander)
+
+    def _calls(self, expected: Expected, is_parallel: bool) -> str:
+        calls = expected.dialect.calls
+        each = [
+            self._rule(f"{self._any_of(calls.head, x.name)} {self._arguments(x, calls.is_xml)}")
+            for x in expected.tools
+        ]
+        call = self._rule(f"{_either(each)} {self._any_of(calls.tail)}")
+        more = f"({self._any_of(calls.between)} {call})*" if is_parallel and calls.between else ""
+        opening = self._any_of(calls.opening + calls.hint)
+        end = "" if calls.is_channel else f"{self._any_of(calls.closing)} SPACE?"
+        return self._rule(f"{opening} {call} {more} {end}")
+
+    def _reasoning(self, expected: Expected) -> str:
+        reasoning = expected.dialect.reasoning
+        if expected.stage == "answer" or not reasoning.opening or not reasoning.closing:
+            return ""
+        if (closing := reasoning.closing[0])[0] in self._numbers:
+            rest = f"/{_ANY_TEXT}/ {self._pattern(closing)}"
+        else:
+            rest = self._rule(f"/{_ANY_TEXT}/ {_literal(closing)}", "[lazy]")
+        is_open = expected.stage == "reasoning"
+        return rest if is_open else f"(SPACE? {self._any_of(reasoning.opening)} {rest})?"
+
+    def _whole(self, start: str) -> str:
+        text = "\n".join([f"start: {start}", *self._lines, ""])
+        check_limit(len(text), LARGEST_GRAMMAR, "the schemas take {} characters", InputError)
+        return text
+
+    def of_json(self, schema: Schema) -> str:
+        return self._whole(f"SPACE? {self._json(schema, 'the schema', {})}")
+
+    def of_calls(self, expected: Expected, is_parallel: bool, follows_text: bool = False) -> str:
+        """Returns the grammar of the rest of a reply, from where its calls start."""
+        self._numbers = expected.dialect.markers.numbers
+        ending = expected.dialect.reasoning.answer_closing[:1]
+        lead = self._any_of(ending) if expected.dialect.calls.is_channel else '"\\n"'
+        return self._whole(f"{lead * follows_text} {self._calls(expected, is_parallel)}")
+
+    def of_reply(self, expected: Expected, is_parallel: bool, schema: Schema | None) -> str:
+        """Returns the grammar of free reasoning, followed by calls or by JSON of the schema."""
+        self._numbers = expected.dialect.markers.numbers
+        reasoning, is_channel = expected.dialect.reasoning, expected.dialect.calls.is_channel
+        choices = []
+        if expected.tools and not (is_channel and expected.stage == "answer"):
+            choices.append(f"{'SPACE?' * (not is_channel)} {self._calls(expected, is_parallel)}")
+        if schema is not None:
+            opening = self._any_of(reasoning.answer_opening) * (expected.stage != "answer")
+            closing = self._any_of((*reasoning.answer_closing * (not is_channel), ""))
+            choices.append(f"{opening} SPACE? {self._json(schema, 'the schema', {})} {closing}")
+        return self._whole(f"{self._reasoning(expected)} {_either(choices)}")

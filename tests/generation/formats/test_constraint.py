@@ -1,0 +1,165 @@
+"""Whatever the logits are, a constrained reply parses and satisfies its schema."""
+
+import json
+import pickle
+
+import jsonschema
+import pytest
+
+from kernweave.generation.turns import Named, json_constraint, prepare_turn, warm_up
+from kernweave.support.errors import InputError
+from tests.generation.formats.families import FAMILIES, TOOLS, WEATHER, read, tool
+
+ASK = [{"role": "user", "content": "hi"}]
+NESTED = {
+    "type": "object",
+    "$defs": {"unit": {"enum": ["c", "é f", 3, None]}},
+    "properties": {
+        "unit": {"$ref": "#/$defs/unit"},
+        "same": {"$ref": "#/properties/unit"},
+        "places": {"type": "array", "items": WEATHER, "maxItems": 2},
+        "note": {"anyOf": [{"type": "string", "minLength": 2, "maxLength": 5}, {"type": "null"}]},
+    },
+    "required": ["note", "unit"],
+    "additionalProperties": False,
+}
+STRICT = [tool("weather", WEATHER, strict=True), tool("nested", NESTED, strict=True), tool("now")]
+SCHEMAS = {"weather": WEATHER, "nested": NESTED, "now": {"maxProperties": 0}}
+
+
+def babbled(model, seed, start="", **options):
+    turn = prepare_turn(model.text, ASK, **options)
+    _, answer, calls = read(turn, model.babble(turn.constraint, seed, start))
+    for name, arguments in calls:
+        jsonschema.validate(arguments, SCHEMAS[name])
+    return answer, [name for name, _ in calls]
+
+
+def test_required_calls_are_made_and_are_valid(model):
+    names = set()
+    for seed in range(6):
+        answer, called = babbled(model, seed, tools=STRICT, tool_choice="required")
+        assert called and not answer
+        names.update(called)
+    assert len(names) > 1
+    assert babbled(model, 0, tools=STRICT, tool_choice=Named("nested")) == ("", ["nested"])
+
+
+def test_an_answer_has_its_schema_unless_the_model_calls_a_tool(model):
+    for seed in range(6):
+        answer, called = babbled(model, seed, schema=NESTED, tools=STRICT * (seed % 2))
+        assert (called and not answer) or jsonschema.validate(json.loads(answer), NESTED) is None
+
+
+def test_a_call_that_the_model_begins_is_valid(model):
+    start = model.family.thought + model.family.calls.partition("weather")[0] + "weather"
+    for seed in range(3):
+        assert babbled(model, seed, start, tools=STRICT, parallel_calls=False) == ("", ["weather"])
+
+
+def test_what_the_model_would_write_is_allowed(model):
+    family = model.family
+
+    def allows(reply, **options):
+        return model.allows(prepare_turn(model.text, ASK, **options).constraint, reply)
+
+    answer = family.thought + family.answer.format('{\n  "city": "a"\n}')
+    for options in ({}, {"tool_choice": "required"}, {"schema": WEATHER}):
+        assert allows(family.thought + family.calls, tools=TOOLS, **options)
+        assert allows(answer, tools=TOOLS, **options) == ("tool_choice" not in options)
+        assert not allows(family.calls.replace("3", "30"), tools=TOOLS, **options)
+    assert allows(family.calls, tools=TOOLS, parallel_calls=False) != family.is_parallel
+    assert allows(answer, schema=WEATHER)
+    assert not allows(answer.replace("  ", " " * 50), schema=WEATHER)
+    assert not allows(answer.replace("  ", "\n" * 5), schema=WEATHER)
+    assert allows("I can write `<tool_call>` and\n{}, or\n[1]", tools=TOOLS) != (
+        "<tool_call>" in family.special
+    )
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "old mistral"])
+def test_a_sentencepiece_vocabulary_is_constrained_too(model_of, name):
+    model = model_of(name, "sentencepiece")
+    for seed in range(3):
+        assert babbled(model, seed, tools=STRICT, tool_choice="required")[1]
+        jsonschema.validate(json.loads(babbled(model, seed, schema=NESTED)[0]), NESTED)
+
+
+def test_no_call_can_start_if_the_choice_is_none(model_of):
+    for name, keeps_tools in [("hermes", True), ("new mistral", True), ("llama", False)]:
+        model = model_of(name)
+        turn = prepare_turn(model.text, ASK, tools=TOOLS, tool_choice="none")
+        assert turn.prompt == prepare_turn(model.text, ASK, tools=TOOLS * keeps_tools).prompt
+        assert not keeps_tools or not model.allows(turn.constraint, model.family.calls)
+
+
+def test_a_continued_message_counts_as_the_start_of_the_reply(model):
+    def turn(content, **options):
+        messages = [*ASK, {"role": "assistant", "content": content}]
+        return prepare_turn(model.text, messages, continues=True, **options)
+
+    first = turn('{"city": "', schema=WEATHER)
+    _, rest, _ = read(first, model.babble(first.constraint, 0))
+    jsonschema.validate(json.loads('{"city": "' + rest), WEATHER)
+    second = turn("Well,", tools=STRICT, tool_choice=Named("now"))
+    assert read(second, model.babble(second.constraint, 0))[2] == [("now", {})]
+    with pytest.raises(InputError, match="not the start"):
+        turn("Well,", schema=WEATHER)
+
+
+def test_a_plain_completion_is_constrained_and_the_text_still_pickles(model_of):
+    model = model_of("llama")
+    warm_up(model.text)
+    for text in (model.text, pickle.loads(pickle.dumps(model.text))):
+        tokens = model.babble(json_constraint(text, NESTED), 0)
+        jsonschema.validate(json.loads(model.spelled(tokens)), NESTED)
+
+
+def chain(length):
+    links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
+    return {"$ref": "#/properties/x/$defs/0", "$defs": links}
+
+
+UNENFORCEABLE = {
+    "uniqueItems": {"type": "array", "uniqueItems": True},
+    "not": {"not": {"type": "integer"}},
+    "format": {"type": "string", "format": "a file's path"},
+    "regex|pattern": {"type": "string", "pattern": "^(?!a)"},
+    "schemas.invalid": {"$ref": "https://schemas.invalid/a.json"},
+    "type": {"type": "dict"},
+    "characters": {"enum": ["a" * (1 << 18), [1]], "type": "array"},
+    "references": chain(600),
+}
+
+
+@pytest.mark.parametrize("cause", UNENFORCEABLE)
+@pytest.mark.parametrize("name", ["hermes", "xml"])
+def test_a_schema_that_cannot_be_enforced_is_refused_only_on_demand(model_of, name, cause):
+    model = model_of(name)
+    schema = WEATHER | {"properties": WEATHER["properties"] | {"x": UNENFORCEABLE[cause]}}
+    for options in ({"schema": schema}, {"tools": [tool("f", schema, strict=True)]}):
+        with pytest.raises(InputError, match=f"cannot be enforced.*({cause})"):
+            prepare_turn(model.text, ASK, **options)
+    for days, is_allowed in [("3", True), ("30", False)]:  # The rest is still enforced.
+        turn = prepare_turn(model.text, ASK, tools=[tool("weather", schema), TOOLS[1]])
+        assert model.allows(turn.constraint, FAMILIES[name].calls.replace("3", days)) == is_allowed
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": TOOLS, "tool_choice": Named("rain")}, "'rain'"),
+        ({"tools": [tool("a b")]}, r"tools\[0\]: a name"),
+        ({"tools": [tool("a"), tool("a", WEATHER)]}, "also named"),
+        ({"tools": [tool("a", [1])]}, "parameters"),
+        ({"tools": TOOLS * 513}, "the limit is 1,024"),
+        ({"schema": json.loads('{"items":' * 70 + "{}" + "}" * 70)}, "the schema is nested"),
+        ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be enforced"),
+        ({"variables": {"tools": TOOLS}}, "variable"),
+        ({"continues": True}, "assistant"),
+    ],
+)
+def test_a_bad_request_is_refused(model_of, options, cause):
+    with pytest.raises(InputError, match=cause):
+        prepare_turn(model_of("hermes").text, ASK, **options)
