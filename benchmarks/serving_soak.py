@@ -189,7 +189,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--requests", type=positive, default=6000)
     parser.add_argument("--clients", type=positive, default=12)
-    parser.add_argument("--cache-memory", type=float, default=0.05, metavar="GB")
+    parser.add_argument("--cache-memory", type=float, default=0.05, metavar="GIB")
     options = parser.parse_args()
     outcomes: Counter[str] = Counter()
     held, share = [], -(-options.requests // PARTS)

@@ -61,8 +61,8 @@ def _name_of(model: str) -> str:
     return path.absolute().name.removesuffix(".gguf") if path.exists() else model
 
 
-def _bytes(gigabytes: float | None) -> int | None:
-    return None if gigabytes is None else int(gigabytes * 1e9)
+def _bytes(gibibytes: float | None) -> int | None:
+    return None if gibibytes is None else int(gibibytes * 2**30)
 
 
 @with_option_groups
@@ -83,13 +83,13 @@ def serve(
         int | None, typer.Option(min=2, help="The most tokens in a prompt and its reply.")
     ] = None,
     cache_memory: Annotated[
-        float | None, typer.Option(min=0, max=1e6, metavar="GB", help="Memory for all KV caches.")
+        float | None, typer.Option(min=0, max=1e6, metavar="GIB", help="Memory for all KV caches.")
     ] = None,
     cache_folder: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Keep evicted conversations here.")
     ] = None,
     cache_folder_size: Annotated[
-        float | None, typer.Option(min=0, max=1e6, metavar="GB", help="The most to keep there.")
+        float | None, typer.Option(min=0, max=1e6, metavar="GIB", help="The most to keep there.")
     ] = None,
     drain_seconds: Annotated[
         int, typer.Option(min=0, help="How long replies may go on after SIGTERM or Ctrl-C.")
