@@ -63,12 +63,17 @@ def _is_message(x: Any) -> bool:
     return isinstance(x, Mapping) and bool(x.get("role")) and ("content" in x or "tool_calls" in x)
 
 
+def variable_names(template: str) -> set[str]:
+    """Returns the names that may be variables of a template, apart from the messages."""
+    return set(re.findall(r"\w+", template)) - {"messages"}
+
+
 def plain_variables(given: Mapping[str, Any], template: str) -> dict[str, Any]:
     """Checks the variables that a caller gives to a template, and returns them as plain data.
 
     A name that the template never mentions is refused, since it would have no effect.
     """
-    mentioned, variables = set(re.findall(r"\w+", template)) - {"messages"}, {}
+    mentioned, variables = variable_names(template), {}
     for name, value in given.items():
         if name not in mentioned:
             if value is None or name in _OPTIONAL_SWITCHES:

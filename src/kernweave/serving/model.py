@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernweave.generation.batching.scheduler import Scheduler
+from kernweave.generation.messages import variable_names
 from kernweave.generation.reply import Reply, Request
 from kernweave.generation.sampling import Sampling
 from kernweave.generation.text import Text
@@ -46,9 +47,11 @@ class ServedModel:
     def turn(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], **options: Any
     ) -> Turn:
-        return prepare_turn(
-            self.text, messages, variables={**self.variables, **variables}, **options
-        )
+        """Clients send the same variables to every model, so those without effect are dropped."""
+        template = self.text.dialect(bool(options.get("tools"))).chat.template
+        known = variable_names(template) | {"enable_thinking"}
+        used = {name: x for name, x in {**self.variables, **variables}.items() if name in known}
+        return prepare_turn(self.text, messages, variables=used, **options)
 
     def reply(self, request: Request, variant: int = 0) -> Reply:
         """Prepares one of a prompt's replies. Each `variant` gets a seed of its own."""
