@@ -15,8 +15,10 @@ import kernweave
 from tests.helpers import layers
 from tests.helpers.nets import Net
 from tests.helpers.processes import call_isolated
+from tests.helpers.scripted_model import save_scripted_model
 
 ROWS, WORKERS = 1200, 2
+SAMPLING = {"temperature": 2.0, "max_tokens": 6}
 
 
 def source(batch="b"):
@@ -27,6 +29,21 @@ def source(batch="b"):
 
 def ids_of(row):
     return (np.arange(3 + row % 4 if row >= ROWS // 2 else 5) * 7 + row) % 50
+
+
+def scripted_decoder(folder):
+    template = "{{ messages[-1].content }}{{ suffix }}"
+    return kernweave.Decoder(save_scripted_model(Path(folder), ["abcd", "xx"], template), threads=3)
+
+
+def generated_rows(folder):
+    import ray
+
+    from kernweave.ray import generate
+
+    dataset = ray.data.from_items([{"row": n, "prompt": "ax"[n % 2]} for n in range(11)])
+    options = {"workers": 1, "batch_size": 4, "seed": "row", **SAMPLING}
+    return generate(dataset, scripted_decoder(f"{folder}/model"), **options).take_all()
 
 
 def planned_pools(dataset):
@@ -73,7 +90,7 @@ def inference_with_a_killed_worker(folder):
         mapped = batches.map_batches(dataset, kernweave.compile(source()), workers=WORKERS)
         name = source().graph.output[0].name
         rows = [[int(x["row"]), np.asarray(x[name]).tolist()] for x in mapped.take_all()]
-        return rows, planned_pools(dataset)
+        return rows, planned_pools(dataset), generated_rows(folder)
     finally:
         ray.shutdown()
 
@@ -98,12 +115,12 @@ def on_ray(tmp_path_factory):
 
 
 def test_ray_honours_each_way_to_size_the_pool(on_ray):
-    _, pools, _ = on_ray
+    _, pools, _, _ = on_ray
     assert pools == [[1, 99], [2, 2], [3, 3], [2, 4], [5, 5], [6, 6], [7, 7]]
 
 
 def test_no_row_is_lost_with_a_worker(on_ray):
-    found, _, tmp_path = on_ray
+    found, _, _, tmp_path = on_ray
     assert (tmp_path / "killed").exists()
     assert sorted(row for row, _ in found) == list(range(ROWS))
     oracle = onnxruntime.InferenceSession(source().SerializeToString())
@@ -114,12 +131,61 @@ def test_no_row_is_lost_with_a_worker(on_ray):
     assert WORKERS <= len(loaders) == len(set(loaders)) <= WORKERS + 2
 
 
+@pytest.fixture(scope="module")
+def decoder(tmp_path_factory):
+    return scripted_decoder(tmp_path_factory.mktemp("scripted"))
+
+
+def test_each_generated_row_is_the_reply_that_its_prompt_gets_alone(on_ray, decoder):
+    _, _, rows, _ = on_ray
+    assert sorted(x["row"] for x in rows) == list(range(11))
+    assert len({x["generated_text"] for x in rows}) > 2
+    for row in rows:
+        reply = decoder.generate(row["prompt"], seed=row["row"], **SAMPLING)
+        expected = [reply.read(), reply.tokens, reply.report["stop_reason"]]
+        assert [row[x] for x in ("generated_text", "generated_tokens", "stop_reason")] == expected
+
+
 @pytest.fixture
-def predictor(monkeypatch):
-    """What a worker holds, without a cluster around it."""
+def batches(monkeypatch):
+    """The module, with no cluster behind it."""
     batches = pytest.importorskip("kernweave.ray")
-    monkeypatch.setattr(batches.ray, "get", lambda stored: stored)
-    return lambda model: batches._Predictor([np.frombuffer(model.artifact.mapping, np.uint8)], 1)
+    for name in ("get", "put"):
+        monkeypatch.setattr(batches.ray, name, lambda stored: stored)
+    return batches
+
+
+@pytest.fixture
+def predictor(batches):
+    return lambda model: batches._Predictor(batches._sent(model), 1)
+
+
+def test_a_worker_takes_each_form_of_prompt_and_shows_a_bad_row(batches, decoder):
+    decoder.generate("a").read()  # so that the tokenizer and the pools exist
+    worker = batches._Generator(batches._sent(decoder), 1, ["prompt"], {"max_tokens": 2})
+    assert worker._decoder._engine.model.threads == 1
+    for prompt in ("a", [{"role": "user", "content": "a"}], decoder.encode("a")):
+        batch = worker(batches.pyarrow.table({"prompt": [prompt]}))
+        assert batch["generated_text"].to_pylist() == ["bc"]
+    with pytest.raises(kernweave.KernweaveError, match="^the row with id=8, prompt=None: "):
+        worker(batches.pyarrow.table({"id": [7, 8], "prompt": ["a", None]}))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"top_p": 2}, "top_p must be"),
+        ({"logit_bias": {999: 1}}, "999"),
+        ({"sufix": "a"}, "'sufix' is neither an option nor a variable"),
+        ({"column": "text"}, "'text' is not among the columns"),
+        ({"seed": "id"}, "'id' is not among the columns"),
+        ({"ray_options": {"max_calls": 1}}, "max_calls="),
+    ],
+)
+def test_the_options_of_generation_are_checked_before_any_row(batches, decoder, options, message):
+    dataset = mock.Mock(**{"columns.return_value": ["prompt"]})
+    with pytest.raises(kernweave.KernweaveError, match=message):
+        batches.generate(dataset, decoder, **options)
 
 
 def test_a_model_fixed_to_one_row_takes_them_one_by_one(predictor):
@@ -159,8 +225,6 @@ def test_columns_and_models_that_do_not_fit(predictor):
     ],
     ids=",".join,
 )
-def test_options_that_cannot_be_honoured_are_refused_by_name(options, monkeypatch):
-    batches = pytest.importorskip("kernweave.ray")
-    monkeypatch.setattr(batches.ray, "put", lambda stored: stored)  # which would start Ray
+def test_options_that_cannot_be_honoured_are_refused_by_name(options, batches):
     with pytest.raises(kernweave.KernweaveError, match=".*".join(f"{x}=" for x in options)):
         batches.map_batches(mock.Mock(), kernweave.compile(source()), **options)

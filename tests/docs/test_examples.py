@@ -21,6 +21,7 @@ from tests import ROOT
 from tests.docs.pages import PAGES, python_blocks, read
 from tests.helpers import descriptions, dispatch_files
 from tests.helpers.nets import Net
+from tests.helpers.scripted_model import save_scripted_model
 
 # A page's fixture, and whether the page is slow because it needs a download or a large import.
 SET_UPS = {
@@ -124,6 +125,9 @@ class LocalDataset:
     def __init__(self, batch):
         self.batch = batch
 
+    def columns(self, fetch_if_missing):
+        return None
+
     def map_batches(self, worker, fn_constructor_args, **options):
         return LocalDataset(worker(*fn_constructor_args)(self.batch))
 
@@ -137,7 +141,9 @@ def deployment(common, monkeypatch):
     monkeypatch.setattr(ray, "get", lambda value: value)
     kernweave.compile("model.onnx").save("model.kw")
     feeds = {"input_ids": common["ids"], "attention_mask": common["mask"]}
-    return {"requests": [feeds] * 8, "dataset": LocalDataset(feeds)}
+    save_scripted_model(Path("path/to/model"), ["?!"], None)
+    questions = LocalDataset(pytest.importorskip("pyarrow").table({"question": ["Why?"]}))
+    return {"requests": [feeds] * 8, "dataset": LocalDataset(feeds), "questions": questions}
 
 
 def run_examples(text, path, variables):

@@ -13,7 +13,8 @@ import pytest
 
 import kernweave
 from kernweave import cli as commands
-from kernweave.cli.generate import _stream
+from kernweave.cli.reply_output import print_reply
+from kernweave.generation.parts import Part
 from kernweave.support.errors import KernweaveError, ModelError
 from tests.helpers.dispatch_files import Graph
 from tests.helpers.nets import Net
@@ -139,12 +140,12 @@ def test_warnings_and_log_lines_escape_names(tmp_path, monkeypatch, caplog):
 def test_a_reply_is_escaped_on_a_terminal_and_exact_in_a_pipe(monkeypatch, is_terminal, shown):
     monkeypatch.setattr("sys.stdout", output := io.StringIO())
     output.isatty = lambda: is_terminal
-    _stream(["\x1b", "[2J\r", "层\n\t"])
+    print_reply(Part("answer", piece) for piece in ["\x1b", "[2J\r", "层\n\t"])
     assert output.getvalue() == f"{shown}层\n\t\n"
 
 
 def test_the_commands_print_only_through_say():
-    """`generate` streams the model's own text."""
+    """Only the model's own text is streamed."""
     for path in Path(commands.__file__).parent.glob("*.py"):
         names = {x.id for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.Name)}
-        assert "print" not in names or path.name == "generate.py", path
+        assert "print" not in names or path.name == "reply_output.py", path

@@ -19,7 +19,7 @@ from kernweave.support.printable import printable
 
 # Each subcommand is the function that has its module's name. `table` is a group of its own.
 _NAMES = ["run", "exec", "compile", "bench", "verify", "tune", "plan", "census", "explain"]
-_NAMES += ["export", "generate", "serve", "keys", "table"]
+_NAMES += ["export", "generate", "chat", "serve", "keys", "table"]
 _MODULES = {"compile": "build"}
 
 

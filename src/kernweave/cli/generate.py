@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import io
 import sys
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -16,41 +14,16 @@ from kernweave.cli.language_options import (
     MaxTokens,
     ModelOptions,
     SamplingOptions,
+    Stops,
     System,
     TemplateOptions,
     text_in,
 )
 from kernweave.cli.option_groups import with_option_groups
-from kernweave.reports.display import counted, to_json
+from kernweave.cli.reply_output import print_reply, summary
+from kernweave.generation.parts import Part
+from kernweave.reports.display import say, to_json
 from kernweave.support.errors import KernweaveError
-from kernweave.support.printable import printable
-
-_ENDINGS = {"max_tokens": "; stopped at --max-tokens", "context": "; the model's context is full"}
-
-
-def _stream(pieces: Iterable[str]) -> None:
-    """Prints a reply as it comes. A terminal gets no control character but line feeds and tabs."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model writes more than some encodings hold
-    for piece in pieces:
-        if sys.stdout.isatty():
-            piece = "".join(x if x in "\n\t" else printable(x) for x in piece)
-        print(piece, end="", flush=True)
-    print(flush=True)
-
-
-def _summary(report: dict[str, Any]) -> str:
-    def speed(stage: str) -> str:
-        rate = report[f"{stage}_tokens_per_second"]
-        return f", {rate:.1f} tokens/s" if rate else ""
-
-    reused = f" ({report['reused_tokens']} reused)" if report["reused_tokens"] else ""
-    guesses = f" ({report['accepted_guesses']} guessed ahead)" if report["accepted_guesses"] else ""
-    return (
-        f"prompt: {counted(report['prompt_tokens'], 'token')}{reused}{speed('prefill')}; "
-        f"reply: {counted(report['generated_tokens'], 'token')}{guesses}{speed('decode')}"
-        + _ENDINGS.get(report["stop_reason"], "")
-    )
 
 
 def _standard_input() -> str:
@@ -71,6 +44,7 @@ def generate(
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if any.")] = True,
     template: TemplateOptions,
     max_tokens: MaxTokens = 256,
+    stop: Stops = None,
     sampling: SamplingOptions,
     snapshot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Reuse what this shares with the prompt.")
@@ -82,13 +56,13 @@ def generate(
     as_json: options.Json = False,
 ) -> None:
     """Generate text with a language model."""
-    from kernweave.generation.sampling import Sampling
     from kernweave.generation.snapshot_file import check_replaceable
+    from kernweave.generation.stop_strings import checked_stops
 
     if system is not None and not chat:
         raise typer.BadParameter("it excludes --no-chat", param_hint="--system")
     # A compile can take minutes, so mistakes are looked for first.
-    Sampling(**sampling.given())
+    checked_stops(stop)
     if snapshot and not snapshot.is_file():
         raise KernweaveError(f"{snapshot}: there is no such snapshot file")
     if save_snapshot:
@@ -96,10 +70,14 @@ def generate(
         check_replaceable(save_snapshot)
     text = _standard_input() if prompt == "-" else prompt
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
+    asked, variables = text if system is None else messages, template.variables()
+    if variables:
+        model.text().encode(asked, chat, variables)
     decoder = model.open()
     reply = decoder.generate(
-        decoder._text.encode(text if system is None else messages, chat, template.variables()),
+        decoder._text.encode(asked, chat, variables),
         max_tokens=max_tokens,
+        stop=stop,
         speculate=model.speculate,
         state=decoder.start(snapshot),
         **sampling.given(),
@@ -107,7 +85,7 @@ def generate(
     if save_snapshot:
         reply.state.save(save_snapshot)
     if as_json:
-        print(to_json({"text": reply.read(), "tokens": reply.tokens, **reply.report}))
+        say(to_json({"text": reply.read(), "tokens": reply.tokens, **reply.report}))
         return
-    _stream(reply)
-    print(_summary(reply.report), file=sys.stderr)
+    print_reply(Part("answer", piece) for piece in reply)
+    say(summary(reply.report), file=sys.stderr)

@@ -21,6 +21,7 @@ from kernweave.support.input_files import read_input
 
 if TYPE_CHECKING:
     from kernweave.generation.decoder import Decoder
+    from kernweave.generation.text import Text
 
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
 Stops = Annotated[
@@ -77,6 +78,14 @@ class ModelOptions:
         if self.draft is not None and not self.speculate:
             raise typer.BadParameter("it excludes --no-speculate", param_hint="--draft")
 
+    def text(self) -> Text:
+        """Reads the tokenizer and the chat template, to check a command before the compile."""
+        from kernweave.frontends.decoder.locating import locate_config
+        from kernweave.frontends.decoder.model import DecoderModel
+        from kernweave.generation.model_text import text_of
+
+        return text_of(DecoderModel(locate_config(self.model)))
+
     def open(self) -> Decoder:
         """Compiles the model, with a progress bar. The caller has to pass `speculate` on."""
         from kernweave.generation.decoder import Decoder
@@ -117,11 +126,9 @@ class SamplingOptions:
     top_k: Annotated[
         int | None, typer.Option(min=-1, help="Sample among so many tokens; 0 is all.")
     ] = None
-    top_p: Annotated[float | None, typer.Option(help="Sample within this share of the odds.")] = (
-        None
-    )
+    top_p: Annotated[float | None, typer.Option(help="Sample within this probability.")] = None
     min_p: Annotated[
-        float | None, typer.Option(help="Drop tokens below this share of the best one's odds.")
+        float | None, typer.Option(help="Drop tokens below this share of the top probability.")
     ] = None
     repetition_penalty: Annotated[
         float | None,
@@ -144,7 +151,9 @@ class SamplingOptions:
     ] = None
 
     def __post_init__(self) -> None:
-        self.given()
+        from kernweave.generation.sampling import Sampling
+
+        Sampling(**self.given())
 
     def given(self) -> dict[str, Any]:
         """Returns the options that the user gave, as arguments for `Sampling`."""
