@@ -169,6 +169,8 @@ def test_a_worker_takes_each_form_of_prompt_and_shows_a_bad_row(batches, decoder
         assert batch["generated_text"].to_pylist() == ["bc"]
     with pytest.raises(kernweave.KernweaveError, match="^the row with id=8, prompt=None: "):
         worker(batches.pyarrow.table({"id": [7, 8], "prompt": ["a", None]}))
+    with pytest.raises(kernweave.KernweaveError, match="'generated_text' would be overwritten"):
+        worker(batch)
 
 
 @pytest.mark.parametrize(

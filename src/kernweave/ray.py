@@ -9,12 +9,10 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kernweave.generation.decoder import Decoder
-from kernweave.generation.sampling import Sampler, Sampling
 from kernweave.runtime.base import RuntimeModel
 from kernweave.runtime.loading import unpickle
 from kernweave.runtime.model import Model
@@ -26,6 +24,9 @@ try:
     import ray.data
 except ModuleNotFoundError as missing:
     raise ModuleNotFoundError(f"{missing}; run `pip install 'kernweave[ray]'`") from None
+
+if TYPE_CHECKING:  # A worker that runs an artifact does not import the compiler.
+    from kernweave.generation.decoder import Decoder
 
 __all__ = ["generate", "map_batches"]
 
@@ -240,7 +241,12 @@ def map_batches(
 
 
 def _check_generation(decoder: Decoder, options: Mapping[str, Any]) -> None:
-    """Checks the options of `generate_many`, without running the model."""
+    """Checks the decoder and the options of `generate_many`, without running the model."""
+    from kernweave.generation.decoder import Decoder
+    from kernweave.generation.sampling import Sampler, Sampling
+
+    if not isinstance(decoder, Decoder):
+        raise InputError(f"decoder must be a kernweave.Decoder, not {type(decoder).__name__}")
     decoder.generate_many([], **options)
     sampling = {x.name: options[x.name] for x in fields(Sampling) if x.name in options}
     Sampler(Sampling(**sampling), [], decoder._engine.config.vocabulary, None)
@@ -284,8 +290,6 @@ def generate(
         KernweaveError: An option is invalid, or a column is missing or would be overwritten. A bad
             prompt is found when the data set is read, and the error shows its row.
     """
-    if not isinstance(decoder, Decoder):
-        raise InputError(f"decoder must be a kernweave.Decoder, not {type(decoder).__name__}")
     columns = [column, options.pop("seed")] if isinstance(options.get("seed"), str) else [column]
     _check_generation(decoder, options)
     if present := dataset.columns(fetch_if_missing=False):
