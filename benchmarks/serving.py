@@ -74,7 +74,8 @@ def _post(connection: Any, path: str, **body: Any) -> Any:
 
 def _ask(server: Server, most: int, messages: Messages) -> Answer:
     options = {"stream": True, "stream_options": {"include_usage": True}, "seed": 1, **SAMPLING}
-    start, first, text, usage = time.perf_counter(), 0.0, "", {}
+    start, first, text = time.perf_counter(), 0.0, ""
+    usage: dict[str, Any] = {}
     with closing(server.connect()) as connection:
         path = "/v1/chat/completions"
         for line in _post(connection, path, messages=messages, max_tokens=most, **options):

@@ -185,18 +185,18 @@ class Sampler:
 
         This spares the exponentials of a whole vocabulary, which would take longer than the rest.
         """
-        options = self._options
-        if options.top_k and options.top_k <= _COLUMNS <= len(logits):
+        top_k, min_p = self._options.top_k, self._options.min_p
+        if top_k and top_k < len(logits):
             # The top k of the columns' maxima are k logits, so none of the true top k is lower.
-            maxima = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(0)
-            maxima.partition(-options.top_k)
-            return (logits >= max(maxima[-options.top_k], _LOWEST)).nonzero()[0]
-        if options.top_k and options.top_k < len(logits):
-            return (logits >= np.partition(logits, -options.top_k)[-options.top_k]).nonzero()[0]
-        if options.min_p and options.top_p == 1:
-            lowest = float(logits[best]) + self._temperature * (math.log(options.min_p) - 1)
-            return (logits >= lowest).nonzero()[0]
-        return None
+            columns = _COLUMNS if top_k <= _COLUMNS <= len(logits) else len(logits)
+            maxima = logits[: len(logits) // columns * columns].reshape(-1, columns).max(0)
+            maxima.partition(-top_k)
+            lowest = float(maxima[-top_k])
+        elif min_p and self._options.top_p == 1:
+            lowest = float(logits[best]) + self._temperature * (math.log(min_p) - 1)
+        else:
+            return None
+        return (logits >= max(lowest, _LOWEST)).nonzero()[0]
 
     def _candidates(self, weights: np.ndarray) -> np.ndarray:
         """Returns the tokens that top-k, then top-p and then min-p leave, likeliest first."""
@@ -211,7 +211,7 @@ class Sampler:
             order = (weights >= max(min_p, (1 - top_p) * total / len(weights), _TINY)).nonzero()[0]
             # Sorting values is far quicker than sorting indices, and shows where top-p ends.
             falling = np.sort(weights[order])[::-1]
-            last = falling.cumsum(dtype=np.float64).searchsorted(top_p * total)
+            last = int(falling.cumsum(dtype=np.float64).searchsorted(top_p * total))
             order = order[weights[order] >= falling[min(last, len(falling) - 1)]]
             order = order[(-weights[order]).argsort(kind="stable")]
         kept = weights[order]
