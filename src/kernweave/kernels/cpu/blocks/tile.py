@@ -8,6 +8,7 @@ the other rows.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import mul
 
 from kernweave.ir.panels import UNIT_WORDS, PanelLayout
 from kernweave.kernels.cpu.blocks.reading import PackedReader, UnpackedReader
@@ -73,6 +74,16 @@ class _TileGenerator:
                 sums[row] = self._step(sums[row], words, self._spread(record, number))
         return sums
 
+    def _settled(self, rows: list[list[Value]]) -> list[list[Value]]:
+        """Keeps LLVM from starting on the next stage of any sum before all have had this one.
+
+        A sum's own stages wait for each other, and would fill the processor's queues.
+        """
+        if not self.rounding.halves:
+            return rows
+        f, words = self.f, I32.of(self.lanes)
+        return [[f.emit("pinned", words, x.bits_as(I32)).bits_as(x.type) for x in r] for r in rows]
+
     def _piece(self, records: list[Value], piece: int, totals: Value) -> None:
         """Adds a piece's scaled sums to the totals. Those stay in memory, to spare registers."""
         f, rounding, reader, vector_type = self.f, self.rounding, self.reader, F32.of(self.lanes)
@@ -86,11 +97,13 @@ class _TileGenerator:
             sums = [[x + y for x, y in row] for row in pairs] if sums else run
         scales = [reader.scale(piece, vector) for vector in reader.vectors]
         addends = [reader.addend(piece, vector) for vector in reader.vectors if rounding.sums]
-        for number, (record, row) in enumerate(zip(records, sums, strict=True)):
+        floats = [[x.to(F32) for x in row] for row in self._settled(sums)]
+        scaled = [list(map(mul, row, scales)) for row in self._settled(floats)]
+        for number, (record, row) in enumerate(zip(records, self._settled(scaled), strict=True)):
             scale = f.load(record.at(UNIT_WORDS), F32)
             for vector in reader.vectors:
                 place = totals.at(number * self.tile.layout.width + vector * self.lanes)
-                total = fma(row[vector].to(F32) * scales[vector], scale, f.load(place, vector_type))
+                total = fma(row[vector], scale, f.load(place, vector_type))
                 if addends:
                     row_sum = f.load(record.at(rounding.sums_start + piece), F32)
                     total = fma(addends[vector], row_sum, total)
