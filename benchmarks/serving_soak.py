@@ -185,18 +185,17 @@ def faults_in(outcomes: Counter[str], held: list[Holdings]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to the server.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--requests", type=positive, default=6000)
     parser.add_argument("--clients", type=positive, default=12)
     parser.add_argument("--cache-memory", type=float, default=0.05, metavar="GIB")
-    options = parser.parse_args()
+    options, for_the_server = parser.parse_known_args()
     outcomes: Counter[str] = Counter()
     held, share = [], -(-options.requests // PARTS)
     sizes = "--parallel", PARALLEL, "--queue", QUEUE, "--context", CONTEXT
-    with running(
-        *KERNWEAVE, options.model, *sizes, "--cache-memory", options.cache_memory
-    ) as server:
+    memory = "--cache-memory", options.cache_memory
+    with running(*KERNWEAVE, options.model, *sizes, *memory, *for_the_server) as server:
         with ThreadPoolExecutor(options.clients) as clients:
             for part in range(PARTS):
                 seeds = range(part * share, (part + 1) * share)

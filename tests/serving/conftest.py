@@ -20,6 +20,12 @@ CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required"
 CITY["additionalProperties"] = False
 
 
+def raw_request(body):
+    content = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}"
+    return f"{head}\r\n\r\n{content}".encode()
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 30
     while not condition():

@@ -11,7 +11,7 @@ from kernweave import KernweaveError
 from kernweave.serving.access import Access
 from kernweave.serving.errors import Refusal
 from kernweave.support import limits
-from tests.serving.conftest import HI, wait_until
+from tests.serving.conftest import HI, raw_request, wait_until
 
 SHORT = {"prompt": "a", "max_tokens": 1}
 
@@ -129,6 +129,13 @@ def test_a_full_queue_refuses_at_once(start):
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n"
 
 
+def test_what_is_not_http_is_refused(server):
+    with server.connect() as connection:
+        connection.sendall(b"Hello\r\n\r\n")
+        head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
+    assert b" 400 " in head and json.loads(body)["error"]["type"] == "invalid_request_error"
+
+
 def test_a_slow_sender_is_dropped(start, monkeypatch):
     monkeypatch.setattr(limits, "REQUEST_SECONDS", 0.2)
     server = start()
@@ -156,14 +163,13 @@ def test_connections_and_arriving_bodies_are_limited(start, monkeypatch):
 def test_a_client_that_stops_reading_is_dropped(start, monkeypatch):
     monkeypatch.setattr(limits, "UNREAD_SECONDS", 0.2)
     server = start(context=50_000)
-    body = json.dumps({"prompt": "a", "stream": True, "logprobs": 20}).encode()
     with server.connect() as connection:
         wait_until(lambda: server.server.server_state.connections)
         (accepted,) = server.server.server_state.connections
         accepted.transport.get_extra_info("socket").setsockopt(
             socket.SOL_SOCKET, socket.SO_SNDBUF, 1
         )
-        connection.sendall(HEAD.replace(b"99", b"%d" % len(body)) + body)
+        connection.sendall(raw_request({"prompt": "a", "stream": True, "logprobs": 20}))
         wait_until(lambda: server.metric('requests_total{endpoint="/v1/completions",status="499"'))
         wait_until(lambda: server.scheduler.is_idle)
     assert server.metric("generated_tokens") < 40_000
@@ -182,6 +188,13 @@ def test_no_text_of_a_request_reaches_the_log_or_the_metrics(start, caplog, monk
     server.ask(f"/v1/chat/completions?{private}", chat)
     server.ask("/v1/chat/completions", {"messages": HI, "tool_choice": private})
     server.ask(f"/{private}")
+    with server.connect() as connection:  # The body turns out to be bad after a refusal.
+        connection.sendall(
+            b"PUT / HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
+        )
+        assert connection.recv(12) == b"HTTP/1.1 404"
+        connection.sendall(f"{private}\r\n".encode())
+        connection.makefile("rb").read()
     monkeypatch.setattr(server.scheduler, "prepare", lambda request: {}[private])
     assert server.ask("/v1/chat/completions", chat).status == 500
     wait_until(lambda: "/v1/chat/completions 500" in caplog.text)

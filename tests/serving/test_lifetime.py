@@ -13,7 +13,7 @@ import pytest
 from kernweave.generation.reply import Reply
 from kernweave.serving import exchange
 from tests import ROOT
-from tests.serving.conftest import HI, Client, wait_until
+from tests.serving.conftest import HI, Client, raw_request, wait_until
 from tests.serving.scripted_model import CONTEXT, GREETING
 
 ENDLESS = {"prompt": "a"}
@@ -32,6 +32,17 @@ def test_a_client_that_leaves_frees_its_work(start, stream):
     running.close()
     wait_until(lambda: server.scheduler.is_idle and not server.metric("replies_admitted"))
     assert server.metric('requests_total{endpoint="/v1/completions",status="499"') == 2
+
+
+def test_a_client_that_leaves_after_pipelining_frees_its_work(start):
+    server = start()
+    server.gate.clear()
+    with server.connect() as connection:
+        for _ in range(2):
+            connection.sendall(raw_request(ENDLESS))
+            wait_until(lambda: server.metric("replies_waiting"))
+    wait_until(lambda: server.scheduler.is_idle)
+    assert server.metric('requests_total{endpoint="/v1/completions",status="499"') == 1
 
 
 def test_a_client_that_leaves_during_preparation_starts_no_work(start):
@@ -84,12 +95,17 @@ def test_a_drain_finishes_replies_within_its_time(start, seconds, status):
     server = start(drain=seconds)
     server.gate.clear()
     connection = server.send("/v1/chat/completions", {"messages": HI})
+    (late := server.connect()).sendall((request := raw_request(ENDLESS))[:-1])
+    wait_until(lambda: len(server.server.server_state.tasks) == 2)
     wait_until(lambda: server.scheduler.counts.waiting)
     server.server.should_exit = True
     wait_until(lambda: not server.server.servers[0].is_serving())
     if seconds:
+        late.sendall(request[-1:])
         server.gate.set()
     assert connection.getresponse().status == status
+    with late:  # New work is refused, and a request that never ends does not hold the server up.
+        assert late.recv(12) == (b"HTTP/1.1 503" if seconds else b"")
 
 
 def test_mistakes_are_found_before_the_model_is_opened(cli, monkeypatch):

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import json
+from http import HTTPStatus
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from kernweave.serving.errors import busy
+from kernweave.serving.errors import Refusal, busy
 from kernweave.support import limits
 
+_MOST_PIPELINED_BYTES = 1 << 16
 
-def _too_many_connections() -> bytes:
-    """No request has been read yet, so the error has the fields of both APIs."""
-    refusal = busy("the server has too many connections")
+
+def _response(refusal: Refusal) -> bytes:
+    """No request has been understood, so the error has the fields of both APIs."""
     body = json.dumps(refusal.body(is_anthropic=True) | refusal.body(is_anthropic=False))
-    head = "HTTP/1.1 429 Too Many Requests", "content-type: application/json", "connection: close"
-    fields = (
-        f"{name}: {x}" for name, x in {**refusal.headers, "content-length": len(body)}.items()
-    )
-    return "\r\n".join((*head, *fields, "", body)).encode()
+    headers = {"content-type": "application/json", "content-length": len(body), **refusal.headers}
+    lines = [f"HTTP/1.1 {refusal.status} {HTTPStatus(refusal.status).phrase}", "connection: close"]
+    lines += [f"{name}: {value}" for name, value in headers.items()]
+    return "\r\n".join((*lines, "", body)).encode()
 
 
 class Connection(H11Protocol):
@@ -32,7 +33,7 @@ class Connection(H11Protocol):
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # Then any unsent byte starts the timer below.
         if len(self.connections) > limits.MOST_CONNECTIONS:
-            transport.write(_too_many_connections())
+            transport.write(_response(busy("the server has too many connections")))
             transport.close()
         else:
             self._time_the_request()
@@ -49,6 +50,18 @@ class Connection(H11Protocol):
     def handle_events(self) -> None:
         super().handle_events()
         self._time_the_request()
+        if self.flow.read_paused and not self.cycle.more_body:
+            # Another request follows this one. Only by reading on is a disconnect noticed.
+            if len(self.conn.trailing_data[0]) > _MOST_PIPELINED_BYTES:
+                self.transport.close()
+            else:
+                self.flow.resume_reading()
+
+    def send_400_response(self, msg: str) -> None:
+        """uvicorn's own method fails once a response has begun, and logs the client's bytes."""
+        if self.cycle is None or not self.cycle.response_started:
+            self.transport.write(_response(Refusal("the request is not valid HTTP")))
+        self.transport.close()
 
     def pause_writing(self) -> None:
         super().pause_writing()

@@ -21,7 +21,7 @@ from kernweave.serving.model import ServedModel
 from kernweave.support import limits
 from kernweave.support.errors import KernweaveError
 
-_LAST_WRITE_SECONDS = 2  # for the errors of the replies that a drain cuts short
+_LAST_WRITE_SECONDS = 1  # for the errors of the replies that a drain cuts short
 # While another thread runs Python, the model's thread waits this long each time it needs the GIL.
 _SWITCH_SECONDS = 0.0005
 
@@ -56,7 +56,6 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=limits.REQUEST_SECONDS,
-            timeout_graceful_shutdown=drain_seconds + _LAST_WRITE_SECONDS,
         )
         super().__init__(config)
 
@@ -72,8 +71,14 @@ class Server(uvicorn.Server):
             os._exit(128 + sig)
         self.should_exit = True
 
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._app.bridge.drain(self._drain_seconds)
+        deadline = self._drain_seconds + _LAST_WRITE_SECONDS
+        asyncio.get_running_loop().call_later(deadline, self._drop_connections)
         log.info("stopping within %d s; a second signal stops at once", self._drain_seconds)
         await super().shutdown(sockets)
         await asyncio.to_thread(self._app.close)
