@@ -9,6 +9,31 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 _WIDTH = 64
 
 
+def save_lookup_model(folder, rows, head, context):
+    """Saves a model whose layer does nothing: its logits are `head` times a normalised row."""
+    size, width = rows.shape
+    layer = [f"self_attn.{x}_proj" for x in "qkvo"] + [
+        f"mlp.{x}_proj" for x in ("gate", "up", "down")
+    ]
+    norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"]
+    weights = {f"model.layers.0.{name}": np.zeros((width, width)) for name in layer}
+    weights |= {f"model.{name}": np.ones(width) for name in norms}
+    weights |= {"model.embed_tokens": rows, "lm_head": head}
+    config = {
+        "model_type": "llama",
+        "vocab_size": size,
+        "hidden_size": width,
+        "intermediate_size": width,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+        "max_position_embeddings": context,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = {f"{name}.weight": x.astype(np.float32) for name, x in weights.items()}
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def save_scripted_model(folder, chains, template, context=2048):
     """Saves a model with a token for each byte, and for "<end>", "<think>" and "</think>".
 
@@ -30,31 +55,12 @@ def save_scripted_model(folder, chains, template, context=2048):
     rows[leads] = np.eye(_WIDTH)[1 : 1 + len(leads)]
     head = np.zeros((size, _WIDTH))
     head[successors, rows.argmax(1)] = 1
-    layer = [f"self_attn.{x}_proj" for x in "qkvo"] + [
-        f"mlp.{x}_proj" for x in ("gate", "up", "down")
-    ]
-    norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"]
-    weights = {f"model.layers.0.{name}": np.zeros((_WIDTH, _WIDTH)) for name in layer}
-    weights |= {f"model.{name}": np.ones(_WIDTH) for name in norms}
-    weights |= {"model.embed_tokens": rows, "lm_head": head}
-    config = {
-        "model_type": "llama",
-        "vocab_size": size,
-        "hidden_size": _WIDTH,
-        "intermediate_size": _WIDTH,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 4,
-        "max_position_embeddings": context,
-    }
+    save_lookup_model(folder, rows, head, context)
     settings = {
         "eos_token": "<end>",
         "tokenizer_class": "TokenizersBackend",
         "chat_template": template,
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    weights = {f"{name}.weight": x.astype(np.float32) for name, x in weights.items()}
-    save_file(weights, folder / "model.safetensors")
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder

@@ -136,7 +136,7 @@ def test_every_library_that_the_package_imports_is_a_declared_dependency():
     declared = set(map(canonical, metadata["dependencies"]))
     extras = metadata["optional-dependencies"]
     optional = set(map(canonical, extras["peers"] + extras["ray"] + extras["torch"]))
-    declared |= set(map(canonical, extras["images"]))
+    declared |= set(map(canonical, extras["images"] + extras["serve"]))
     imported = set()
     for path in (ROOT / "src").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):

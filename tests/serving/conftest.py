@@ -13,7 +13,7 @@ import kernweave
 from kernweave.serving.access import Access
 from kernweave.serving.model import ServedModel
 from kernweave.serving.server import Server
-from tests.serving.scripted_model import save_scripted_model
+from tests.serving.scripted_model import save_served_model
 
 HI = [{"role": "user", "content": "Hi"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
@@ -91,7 +91,7 @@ class Running(Client):
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
-    save_scripted_model(path := tmp_path_factory.mktemp("scripted"))
+    save_served_model(path := tmp_path_factory.mktemp("scripted"))
     return path
 
 

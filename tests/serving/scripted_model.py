@@ -8,8 +8,9 @@ import json
 import string
 
 import numpy as np
-from safetensors.numpy import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from tests.helpers.scripted_model import save_lookup_model
 
 CONTEXT, WIDTH = 60_000, 272
 END = "<|im_end|>"
@@ -64,7 +65,7 @@ def logits_table():
     return table.astype(np.float32)
 
 
-def save_scripted_model(folder):
+def save_served_model(folder):
     vocabulary = {x: NUMBERS[x] for x in _ALPHABET + _WORDS}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -72,21 +73,7 @@ def save_scripted_model(folder):
     tokenizer.add_tokens([AddedToken(x, normalized=False) for x in _TAGS])
     tokenizer.add_special_tokens(["<|im_start|>", END])
     tokenizer.save(str(folder / "tokenizer.json"))
-    shapes = {f"self_attn.{x}": (16, WIDTH) for x in "qkv"} | {"self_attn.o": (WIDTH, 16)}
-    shapes |= {"mlp.gate": (16, WIDTH), "mlp.up": (16, WIDTH), "mlp.down": (WIDTH, 16)}
-    weights = {f"model.layers.0.{name}_proj": np.zeros(shape) for name, shape in shapes.items()}
-    norms = "norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"
-    weights |= {f"model.{name}": np.full(WIDTH, WIDTH**-0.5) for name in norms}
-    weights |= {"model.embed_tokens": 100 * np.eye(WIDTH), "lm_head": logits_table().T}
-    tensors = {f"{name}.weight": np.ascontiguousarray(x, np.float32) for name, x in weights.items()}
-    save_file(tensors, folder / "model.safetensors")
-    sizes = {"vocab_size": WIDTH, "hidden_size": WIDTH, "intermediate_size": 16, "head_dim": 16}
-    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": CONTEXT}
-    files = {
-        "config.json": {"model_type": "llama", "eos_token_id": NUMBERS[END], **sizes},
-        "tokenizer_config.json": {"eos_token": END, "chat_template": TEMPLATE},
-        "generation_config.json": {"do_sample": False},
-    }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content))
-    return tokenizer
+    head = np.ascontiguousarray(logits_table().T) / WIDTH**0.5
+    save_lookup_model(folder, 100 * np.eye(WIDTH), head, CONTEXT)
+    settings = {"eos_token": END, "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))

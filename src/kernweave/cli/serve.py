@@ -103,14 +103,18 @@ def serve(
         raise KernweaveError(
             f"the server needs {', '.join(missing)}: pip install 'kernweave[serve]'"
         )
-    from kernweave.generation.turns import warm_up
+    from kernweave.generation.reply import Request
+    from kernweave.generation.turns import prepare_turn, warm_up
     from kernweave.serving.model import ServedModel
     from kernweave.serving.server import Server
 
     if cache_folder_size is not None and cache_folder is None:
         raise typer.BadParameter("it needs --cache-folder", param_hint="--cache-folder-size")
     access = network.access()
-    with access.listen() as listener:  # A compile can take minutes, so the port is taken first.
+    # A compile can take minutes, so the port is taken and the template's options are tried first.
+    with access.listen() as listener:
+        if variables := template.variables():
+            prepare_turn(model.text(), [{"role": "user", "content": "?"}], variables=variables)
         decoder = model.open()
         warm_up(text := decoder._text)
         budgets = {"memory": _bytes(cache_memory), "disk_bytes": _bytes(cache_folder_size)}
@@ -127,10 +131,10 @@ def serve(
             scheduler=scheduler,
             capacity=parallel + queue,
             sampling=replace(text.sampling, **sampling.given()),
-            variables=template.variables(),
+            variables=variables,
             max_tokens=max_tokens,
         )
-        served.check_defaults()
+        served.reply(Request([0], served.sampling))  # A bad default would fail every request.
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
         log.setLevel(logging.INFO)
         log.info("serving %s with a context of %d tokens", served.name, scheduler.context)

@@ -33,12 +33,6 @@ class ServedModel:
     max_tokens: int | None = None
     created: int = field(default_factory=lambda: int(time.time()))
 
-    def check_defaults(self) -> None:
-        """Raises now the error that a bad default would cause in every request."""
-        self.scheduler.prepare(Request([0], self.sampling))
-        if self.variables:
-            prepare_turn(self.text, [{"role": "user", "content": "?"}], variables=self.variables)
-
     def without_paths(self, message: str) -> str:
         """Puts the model's name in place of its files' location, which is private."""
         folder = self.text._label
