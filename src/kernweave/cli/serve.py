@@ -103,6 +103,7 @@ def serve(
         raise KernweaveError(
             f"the server needs {', '.join(missing)}: pip install 'kernweave[serve]'"
         )
+    from kernweave.generation.batching.disk_cache import check_folder
     from kernweave.generation.reply import Request
     from kernweave.generation.turns import prepare_turn, warm_up
     from kernweave.serving.model import ServedModel
@@ -111,6 +112,8 @@ def serve(
     if cache_folder_size is not None and cache_folder is None:
         raise typer.BadParameter("it needs --cache-folder", param_hint="--cache-folder-size")
     access = network.access()
+    if cache_folder:
+        check_folder(cache_folder)
     # A compile can take minutes, so the port is taken and the template's options are tried first.
     with access.listen() as listener:
         if variables := template.variables():

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 import stat
 
 import numpy as np
@@ -253,6 +254,7 @@ def test_conversations_outlive_a_restart_on_disk(models, kind, tmp_path, caplog)
     answered(scheduler, request([*history[:31], 1, 2]))
     answered(scheduler, request([*history, 1, 2], 150))
     assert not list(tmp_path.glob("*/*"))
+    shutil.rmtree(tmp_path)  # Users may clear the folder at any time.
     scheduler.close()
     (path,) = tmp_path.glob("*/*")  # The earlier turn is not stored beside the later one.
     assert stat.S_IMODE(path.stat().st_mode) == 0o600

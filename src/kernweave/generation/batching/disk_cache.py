@@ -6,10 +6,12 @@ import hashlib
 import logging
 import os
 import re
+import tempfile
 import threading
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
@@ -36,8 +38,27 @@ class _File(NamedTuple):
     size: int
 
 
-def _warn(error: KernweaveError) -> None:
+def _warn(error: Exception) -> None:
     logging.getLogger("kernweave").warning("the cache on disk goes on without a file: %s", error)
+
+
+def _make_folder(folder: Path) -> None:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+
+
+@contextmanager
+def _naming(folder: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ArtifactError(f"{folder}: cannot keep a cache there: {error.strerror}") from None
+
+
+def check_folder(folder: str | os.PathLike[str]) -> None:
+    """Makes the folder if need be, and checks that files can be written there."""
+    with _naming(folder):
+        _make_folder(Path(folder))
+        tempfile.TemporaryFile(dir=folder).close()
 
 
 class DiskCache:
@@ -53,13 +74,10 @@ class DiskCache:
         self._folder = Path(folder) / model
         self._files: dict[Path, _File] = {}  # in the order of their last use
         self._lock = threading.Lock()  # for `_files`
-        try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        check_folder(folder)
+        with _naming(folder):
+            _make_folder(self._folder)
             found = {x: x.stat() for x in self._folder.iterdir() if _OWN_FILE.fullmatch(x.name)}
-        except OSError as error:
-            raise ArtifactError(f"{folder}: cannot keep a cache there: {error.strerror}") from None
-        if not os.access(self._folder, os.W_OK):
-            raise ArtifactError(f"{folder}: cannot keep a cache there: it is not writable")
         for path in sorted(found, key=lambda x: found[x].st_mtime_ns):
             self._files[path] = _File(self._entry_in(path), found[path].st_size)
         self._thread = ThreadPoolExecutor(1, "kernweave-disk-cache")
@@ -102,8 +120,9 @@ class DiskCache:
                 arrays[_ENTRY] = np.array([held.switches, entry.free, entry.asked, *entry.places])
                 if sum(array.nbytes for array in arrays.values()) > self._most:
                     return self._note(path, None)
+                _make_folder(self._folder)  # Someone may have deleted it.
                 write_snapshot(path, self._engine.identity, arrays, is_private=True)
-        except KernweaveError as error:
+        except (KernweaveError, OSError) as error:
             self._note(path, None)
             return _warn(error)
         with suppress(OSError):
