@@ -144,6 +144,7 @@ MALFORMED = [
     ("atomic", I64, [POINTER, I64], "compare_swap", "its operands must be (pointer, i64, i64)"),
     ("atomic", I64, [POINTER, I32], "add", "its operands must be (pointer, i64)"),
     ("stream", None, [POINTERS, FLOATS], None, "must store a vector at one pointer"),
+    ("claim", None, [POINTERS], None, "its operands must be (pointer)"),
     ("prefetch", None, [POINTER], 0, "a cache level from 1 to 3"),
     ("prefetch", None, [POINTERS], 1, "its operands must be (pointer)"),
     ("block", I64, [], None, "its result must be nothing"),

@@ -255,6 +255,9 @@ class Printer(LineWriter):
         locality = f"i32 {4 - item.detail}"
         return self.extern("llvm.prefetch.p0", None, typed(address), "i32 0", locality, "i32 1")
 
+    def _print_claim(self, item: Instruction, address: Value) -> str:
+        return self.extern("llvm.prefetch.p0", None, typed(address), "i32 1", "i32 3", "i32 1")
+
     def _print_atomic(self, item: Instruction, address: Value, *operands: Value) -> str:
         arguments = ", ".join(map(typed, (address, *operands)))
         if item.detail == "load":
@@ -363,7 +366,9 @@ class Printer(LineWriter):
 
 
 def feature_list(target: Target) -> str:
-    return ",".join(f"+{feature}" for feature in target.features)
+    # A processor with AVX2 either has `prefetchw` or ignores it.
+    implied = ["prfchw"] if "avx2" in target.features else []
+    return ",".join(f"+{feature}" for feature in (*target.features, *implied))
 
 
 def module_text(

@@ -311,8 +311,11 @@ class Emitter:
             self.provide(self.group.anchor, lambda: value)
             self.store(self.group.stored)
 
-    def fetch_for_epilogue(self, point: Shape) -> None:
-        """Prefetches the cache lines that the epilogue at `point` will read and write."""
+    def fetch_for_epilogue(self, point: Shape, claims: bool = False) -> None:
+        """Prefetches the cache lines that the epilogue at `point` will read and write.
+
+        With `claims`, the latter are fetched for writing, which suits a point that comes soon.
+        """
         self.move_to(point)
         members = [node for node in self.group.members if node is not self.group.anchor]
         wanted = [resolve(x, self._point[node]) for node in members for x in node.inputs]
@@ -320,7 +323,10 @@ class Emitter:
         for node, index in dict.fromkeys(
             [*wanted, *((x, self._point[x]) for x in self.group.stored)]
         ):
-            self.f.prefetch(self.address(node, index), level=2)
+            if claims and node in self.group.stored:
+                self.f.claim(self.address(node, index))
+            else:
+                self.f.prefetch(self.address(node, index), level=2)
 
     def read(self, node: Node, index: Shape) -> Value:
         """Returns an element or a vector of any node, which it loads or computes as need be.

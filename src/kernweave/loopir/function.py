@@ -283,6 +283,10 @@ class Function:
         """Starts to fetch the address's cache line into the cache of this level."""
         self.effect("prefetch", address, detail=level)
 
+    def claim(self, address: Value) -> None:
+        """Starts to fetch the address's cache line for writing, which takes it from other cores."""
+        self.effect("claim", address)
+
     def atomic(self, op: str, address: Value, *operands: Operand) -> Value:
         """Does a `load`, `add`, `swap` or `compare_swap` on an int64. Returns its old value."""
         return self.emit("atomic", I64, address, *(self.value(x, I64) for x in operands), detail=op)

@@ -372,6 +372,7 @@ RULES: dict[str, Rule] = {
     "store": Rule([2, 3], _store),
     "atomic": Rule([1, 2, 3], _atomic),
     "stream": Rule([2], _stream, "cpu"),
+    "claim": _fixed((POINTER,), None, "cpu"),
     "prefetch": _fixed((POINTER,), None, "cpu", ((1, 2, 3), "a cache level from 1 to 3")),
     # Control flow
     "block": _fixed((), None, blocks=1),

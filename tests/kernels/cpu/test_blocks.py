@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kernweave.backend import dots
+from kernweave.backend.codegen import assembly
 from kernweave.backend.emit import compile_program, no_progress, write_programs
 from kernweave.contract.symbolic import Symbol
 from kernweave.driver.compiling import compile_graph
@@ -19,6 +20,7 @@ from kernweave.ir.dtypes import BFLOAT16, POWER_OF_TWO, UINT8
 from kernweave.ir.formats.blocks import BlockFormat, Blocks, block_weights
 from kernweave.ir.graph import FLOAT16, FLOAT32, INT64
 from kernweave.ir.interpreter import interpret
+from kernweave.loopir.function import POINTER, Function
 from kernweave.machine.target import host_architecture, resolve_target
 from kernweave.passes.pipeline import optimise
 from kernweave.passes.precision.request import FULL
@@ -191,3 +193,13 @@ def test_sixteen_lanes(monkeypatch):
     for name, opcode in (("x86-64-v4", b"\x04"), ("x86-64-v4+vnni", b"\x50")):
         _, objects = compile_program(plan_graph(graph, Build(resolve_target(name), FULL)))
         assert re.search(b"\x62..[\x40-\x4f]" + opcode, b"".join(objects), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"), [("x86-64-v3", "prefetchw"), ("x86-64", "prefetcht0")]
+)
+@pytest.mark.skipif(host_architecture() != "x86_64", reason=unsuitable("needs x86"))
+def test_results_are_claimed_with_an_instruction_that_the_target_has(name, instruction):
+    f = Function("claims", [POINTER])
+    f.claim(f.parameters[0])
+    assert instruction in assembly([f], resolve_target(name))

@@ -93,9 +93,11 @@ class _Generator:
         return _Batch(matrix, first, count)
 
     def _fetch_for_epilogue(self, batch: _Batch, tile: Part, panel: Value) -> None:
+        """Claims a tile's results. Other cores hold their lines, from reading an earlier tensor."""
         with self.f.loop(0, tile.size) as row:
             column = self.indices.bind(panel * self.layout.width, self.columns)
-            self.e.fetch_for_epilogue((*self._index(batch.first, tile.start + row), column))
+            point = (*self._index(batch.first, tile.start + row), column)
+            self.e.fetch_for_epilogue(point, claims=True)
 
     def _finish(self, totals: Value, batch: _Batch, tile: Part, panel: Value) -> None:
         f, indices, width = self.f, self.indices, self.layout.width
