@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 
-from kernweave.generation.tokenizer import ModelTokenizer, blaming
+from kernweave.generation.tokenizer import ModelTokenizer, blaming, encoding_of
 from kernweave.support.errors import InputError
 
 _CORE = re.compile(r"[^\s▁](.*[^\s▁])?", re.DOTALL)  # a token without the spaces around it
@@ -57,22 +57,22 @@ class ControlTokens:
                 text = normalizer.normalize_str(text)
         return _core(text.casefold())
 
-    def _is_spelled(self, number: int, text: str) -> bool:
-        """Whether the token is a control token that was made from its own spelling in `text`.
+    def _is_spelled(self, number: int, encoded: Encoding, index: int, text: str) -> bool:
+        """Whether the control token at this index was made from its own spelling in `text`.
 
         The unknown token is also made from any text that the vocabulary lacks, which is harmless.
         """
-        return number in self.tokens and self.folded[number] in self.fold(text)
+        return self.folded[number] in self.fold(text[slice(*encoded.token_to_chars(index))])
 
     def scan(self, text: str) -> tuple[list[int], list[Found]]:
         """Returns the usual encoding of the text, and the control tokens in it."""
         with blaming(self._label, "it cannot encode the prompt"):
-            encoded = self._backend.encode(text, add_special_tokens=False)
+            encoded = encoding_of(self._backend, text)
         numbers = encoded.ids
         return numbers, [
-            Found(number, start, end)
-            for number, (start, end) in zip(numbers, encoded.offsets, strict=True)
-            if self._is_spelled(number, text[start:end])
+            Found(number, *encoded.token_to_chars(index))
+            for index, number in enumerate(numbers)
+            if number in self.tokens and self._is_spelled(number, encoded, index, text)
         ]
 
     def _renamed(self, names: dict[int, str]) -> tuple[Tokenizer, dict[int, int]]:
@@ -114,12 +114,12 @@ class ControlTokens:
         text, numbers = "".join(pieces) + text[done:], []
         with blaming(self._label, "it cannot encode the prompt"):
             tokenizer, true_numbers = self._renamed(names)
-            encoded = tokenizer.encode(text)
-            parts = zip(encoded.ids, encoded.tokens, encoded.offsets, strict=True)
-            for number, spelling, (start, end) in parts:
+            encoded = encoding_of(tokenizer, text)
+            parts = zip(encoded.ids, encoded.tokens, strict=True)
+            for index, (number, spelling) in enumerate(parts):
                 if number in true_numbers:
                     numbers.append(true_numbers[number])
-                elif self._is_spelled(number, text[start:end]):
+                elif number in self.tokens and self._is_spelled(number, encoded, index, text):
                     numbers += self._encode_letters(spelling)
                 else:
                     numbers.append(number)

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from kernweave.frontends.decoder.options import one_of
 from kernweave.frontends.gguf.container import Strings
 from kernweave.generation.gguf_splitters import SPLITTERS, Splitter
-from kernweave.generation.tokenizer import ModelTokenizer, blaming
+from kernweave.generation.tokenizer import ModelTokenizer, blaming, encoding_of
 from kernweave.generation.tokenizer_classes import sentencepiece_decoders
 from kernweave.support.collector import rare_collections
 from kernweave.support.errors import UnsupportedError
@@ -170,4 +170,4 @@ class GgufTokenizer(ModelTokenizer):
 
     def encode(self, text: str) -> list[int]:
         with blaming(self.label, "it cannot encode the prompt"):
-            return [*self.opening, *self.backend.encode(text).ids, *self._closing]
+            return [*self.opening, *encoding_of(self.backend, text).ids, *self._closing]

@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 from kernweave.generation.control_tokens import ControlTokens
@@ -32,10 +32,10 @@ def _escaped(character: str) -> str:
     return json.dumps(character)[1:-1]
 
 
-def _split(text: str, separators: Collection[str]) -> list[str]:
-    """Splits the text and keeps the separators, which are at the odd indices of the result."""
+def _splitter(separators: Collection[str]) -> re.Pattern[str]:
+    """Its `split` keeps the separators, which are at the odd indices of the result."""
     choices = "|".join(map(re.escape, sorted(separators, key=len, reverse=True)))
-    return re.split(f"({choices})", text) if separators else [text]
+    return re.compile(f"({choices or '(?!)'})")
 
 
 def _unused(text: str) -> Iterator[str]:
@@ -83,8 +83,10 @@ class Mask:
             if (form := controls.fold(tag)) not in self._all_tokens
             and not any(x in form for x in folded)
         ]
-        self.messages = [self._masked_message(message, tags, reply_tokens) for message in messages]
-        masked = partial(self._masked, kept=tags)
+        # Tools and messages repeat their keys, so each string is masked only once.
+        masked = cache(partial(self._masked, kept=_splitter(tags)))
+        masked_reply = partial(self._masked, kept=_splitter([*tags, *reply_tokens]))
+        self.messages = [self._masked_message(x, masked, masked_reply) for x in messages]
         self.variables = {name: map_text(value, masked) for name, value in variables.items()}
 
     def _stand_in(self, character: str) -> str:
@@ -92,28 +94,26 @@ class Mask:
             self._stand_ins[character] = next(self._unused)
         return self._stand_ins[character]
 
-    def _masked(self, text: str, kept: Sequence[str]) -> str:
-        """Masks one string, except for the tags and tokens in `kept`."""
-        if text in self._names or text in kept:
+    def _masked(self, text: str, kept: re.Pattern[str]) -> str:
+        """Masks one string, except for the tags and tokens that `kept` finds."""
+        if text in self._names or kept.fullmatch(text):
             return text
         core = text.strip()
         could_fit = len(core) <= self._longest and not _SURROGATE.search(core)
         form = self._controls.fold(core) if could_fit else ""
         if form and form in self._all_tokens:
             text = text.replace(core[0], self._stand_in(core[0]), 1)
-        parts = _split(text, kept)
+        parts = kept.split(text)
         parts[::2] = [part.translate(self._edges) for part in parts[::2]]
         return "".join(parts)
 
     def _masked_message(
-        self, message: Message, tags: list[str], reply_tokens: Sequence[str]
+        self, message: Message, mask: Callable[[str], str], mask_reply: Callable[[str], str]
     ) -> Message:
-        masked: Message = map_text(message, partial(self._masked, kept=tags))
+        masked: Message = map_text(message, mask)
         role = message["role"]
         if role == "assistant" and "content" in masked:
-            masked["content"] = map_text(
-                message["content"], partial(self._masked, kept=[*tags, *reply_tokens])
-            )
+            masked["content"] = map_text(message["content"], mask_reply)
         # Some templates build a control token from the role, as in `'<|' + role + '|>'`. So a role
         # stays unmasked, unless it would spell a named token such as `eos_token`.
         reserved = re.findall(r"\w+", " ".join(self._controls.named))
@@ -126,7 +126,7 @@ class Mask:
         """Returns the text unmasked, and a flag for each character: whether it was masked."""
         originals = {new: old for old, new in self._stand_ins.items()}
         originals |= {_escaped(new): _escaped(old) for new, old in originals.items()}
-        parts = _split(rendered, originals)
+        parts = _splitter(originals).split(rendered)
         parts[1::2] = [originals[part] for part in parts[1::2]]
         is_masked = b"".join(bytes([index % 2]) * len(part) for index, part in enumerate(parts))
         return "".join(parts), is_masked

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tokenizers import AddedToken, Tokenizer, models
+from tokenizers import AddedToken, Encoding, Tokenizer, models
 
 from kernweave.generation.text_files import TextFiles
 from kernweave.generation.tokenizer_classes import TokenizerClass, choose_class
@@ -18,6 +18,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _EXTRA, _ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
 _CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 _UNSUPPORTED = ("fast_tokenizer_files", "init_inputs")
+_LONG_TEXT = 1 << 12  # characters, which take a few milliseconds to encode
 
 
 @contextmanager
@@ -32,6 +33,13 @@ def blaming(label: str, failure: str) -> Iterator[None]:
         if type(error) is not Exception and type(error).__name__ != "PanicException":
             raise
         raise ModelError(f"{label}: {failure}: {error}") from None
+
+
+def encoding_of(backend: Tokenizer, text: str, adds_special: bool = False) -> Encoding:
+    """Encodes a text. Only a batch lets other threads run, but it starts a pool of its own."""
+    if len(text) < _LONG_TEXT:
+        return backend.encode(text, add_special_tokens=adds_special)
+    return backend.encode_batch([text], add_special_tokens=adds_special)[0]
 
 
 def _token(given: Field, **fixed: bool) -> AddedToken:
@@ -215,7 +223,7 @@ class ModelTokenizer:
             )
         opening = [self.named[name] for name in self._opens_with or () if name in self.named]
         with blaming(self.label, "it cannot encode the prompt"):
-            encoded = self.backend.encode(text, add_special_tokens=self._opens_with is None)
+            encoded = encoding_of(self.backend, text, self._opens_with is None)
         return [*map(self.backend.token_to_id, opening), *encoded.ids]
 
     def decode(self, tokens: Sequence[int], shows_special: bool = False) -> str:

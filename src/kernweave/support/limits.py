@@ -57,9 +57,11 @@ MOST_STOPS, LONGEST_STOP = 64, 256  # stop strings, and the characters of each
 MOST_TOP_LOGPROBS = 20
 MOST_UNSENT_LOGPROBS = 1 << 20  # of one request
 
-MOST_TOOLS = 1 << 10  # of one request
+MOST_TOOLS = 1 << 9  # of one request
 LARGEST_SCHEMA, LARGEST_GRAMMAR = 1 << 18, 1 << 22  # characters of one schema, and of all
-MOST_REFERENCES = 1 << 9  # in one schema; llguidance follows them by recursion
+MOST_SCHEMAS = 1 << 10  # different ones among all the tools' parameters
+MOST_PROPERTIES, MOST_PROPERTIES_IN_ALL = 1 << 9, 1 << 12  # of one object, and of a schema
+DEEPEST_REFERENCES = 1 << 9  # the levels that a chain of references in a schema could lead down
 
 
 def check_limit(

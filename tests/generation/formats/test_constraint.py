@@ -85,6 +85,14 @@ def test_a_sentencepiece_vocabulary_is_constrained_too(model_of, name):
         jsonschema.validate(json.loads(babbled(model, seed, schema=NESTED)[0]), NESTED)
 
 
+@pytest.mark.parametrize("name", ["xml", "llama", "harmony"])
+def test_one_of_very_many_tools_is_called(model_of, name):
+    model = model_of(name)
+    tools = [tool(f"weather_{n}", WEATHER) for n in range(510)] + TOOLS
+    turn = prepare_turn(model.text, ASK, tools=tools, tool_choice="required")
+    assert model.allows(turn.constraint, model.family.calls)
+
+
 def test_no_call_can_start_if_the_choice_is_none(model_of):
     for name, keeps_tools in [("hermes", True), ("new mistral", True), ("llama", False)]:
         model = model_of(name)
@@ -116,8 +124,8 @@ def test_a_plain_completion_is_constrained_and_the_text_still_pickles(model_of):
 
 
 def chain(length):
-    links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
-    return {"$ref": "#/properties/x/$defs/0", "$defs": links}
+    links = {str(n): {"items": {"$ref": f"#/properties/x/$defs/{n + 1}"}} for n in range(length)}
+    return {"$ref": "#/properties/x/$defs/0", "$defs": links | {str(length): {}}}
 
 
 UNENFORCEABLE = {
@@ -128,7 +136,8 @@ UNENFORCEABLE = {
     "schemas.invalid": {"$ref": "https://schemas.invalid/a.json"},
     "type": {"type": "dict"},
     "characters": {"enum": ["a" * (1 << 18), [1]], "type": "array"},
-    "references": chain(600),
+    "references": chain(500),
+    "properties": {"required": [*map(str, range(513))]},
 }
 
 
@@ -153,7 +162,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_on_demand(model_of, na
         ({"tools": [tool("a b")]}, r"tools\[0\]: a name"),
         ({"tools": [tool("a"), tool("a", WEATHER)]}, "also named"),
         ({"tools": [tool("a", [1])]}, "parameters"),
-        ({"tools": TOOLS * 513}, "the limit is 1,024"),
+        ({"tools": TOOLS * 257}, "the limit is 512"),
         ({"schema": json.loads('{"items":' * 70 + "{}" + "}" * 70)}, "the schema is nested"),
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be enforced"),
         ({"variables": {"tools": TOOLS}}, "variable"),

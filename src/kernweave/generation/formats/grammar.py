@@ -23,14 +23,14 @@ from kernweave.generation.formats.tools import (
     types_of,
 )
 from kernweave.support.errors import InputError
-from kernweave.support.limits import LARGEST_GRAMMAR, check_limit
+from kernweave.support.limits import LARGEST_GRAMMAR, MOST_SCHEMAS, check_limit
 
 # What becomes of the schema of a tool that is not strict. It is enforced as it is, or without the
 # parts that llguidance refuses, or not at all: the arguments then only have to parse.
 Effort = Literal["whole", "parts", "none"]
 
 # Each gap is short, so that a small model cannot fill its reply with white space.
-_SPACE = r"[ \t]{1,4}|[ \t]?(\r?\n){1,2}[ \t]{0,40}"
+_SPACE = r" {1,2}| ?(\r?\n){1,2}[ \t]{0,40}"
 _PIECES = re.compile("([~#$\ud800-\udfff])")
 _MOST_UNORDERED = 64  # A rule's parameter has this many bits, one for each argument.
 _ANY_TEXT = "(?s:.*)"
@@ -50,6 +50,7 @@ class Grammar:
 
     def __init__(self, effort: Effort) -> None:
         self._effort, self._size = effort, 0
+        self._schemas: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}
         self._lines = [f"SPACE: /{_SPACE}/", f"ID: /[A-Za-z0-9]{{{ID_LENGTH}}}/"]
         self._numbers: dict[str, int] = {}
@@ -60,26 +61,30 @@ class Grammar:
             self._lines.append(f"{name}{options}: {body}")
         return self._names[body, options]
 
-    def _pattern(self, pattern: str, name: str = "") -> str:
+    def _pattern(self, pattern: str) -> str:
         fixed = {"~": "SPACE?", "#": "ID", "$": ""}
         fixed |= {character: f"<[{number}]>" for character, number in self._numbers.items()}
         pieces = filter(None, _PIECES.split(pattern))
-        return " ".join(fixed.get(x, _literal(x.replace("@", name))) for x in pieces) or '""'
+        return " ".join(fixed.get(x, _literal(x)) for x in pieces) or '""'
 
-    def _any_of(self, patterns: Patterns, name: str = "") -> str:
-        return _either(self._pattern(pattern, name) for pattern in patterns or ("",))
+    def _any_of(self, patterns: Patterns) -> str:
+        return _either(self._pattern(pattern) for pattern in patterns or ("",))
 
     def _json(self, schema: Schema, demander: str | None, otherwise: Schema) -> str:
         """`demander` names whoever demands that the whole schema be enforced."""
         options = {"whitespace_pattern": _SPACE, "lenient": demander is None}
-        text = json.dumps(schema | {"x-guidance": options})
+        schema = schema | {"x-guidance": options}
+        text = json.dumps(schema)
+        if text in self._schemas:
+            return self._schemas[text]
         self._size += len(text)
+        check_limit(len(self._schemas) + 1, MOST_SCHEMAS, "there are {} schemas", InputError)
         check_limit(self._size, LARGEST_GRAMMAR, "the schemas take {} characters", InputError)
-        if problem := problem_with(text, self._effort != "whole"):
+        if problem := problem_with(schema, self._effort != "whole"):
             if demander is not None:
                 raise InputError(f"{demander} cannot be enforced: {problem}")
-            text = json.dumps(otherwise | {"x-guidance": options})
-        return self._rule(f"%json {text}")
+            schema = otherwise | {"x-guidance": options}
+        return self._schemas.setdefault(text, self._rule(f"%json {json.dumps(schema)}"))
 
     def _in_any_order(self, entries: Sequence[tuple[str, bool]], comma: str, other: str) -> str:
         """Returns a rule for entries that come at most once each. Some of them are required."""
@@ -183,17 +188,19 @@ class Grammar:
     def _arguments(self, tool: Tool, is_xml: bool) -> str:
         root = {} if self._effort == "none" and not tool.is_strict else tool.schema
         demander = f"the schema of the strict tool {tool.name!r}" if tool.is_strict else None
-        if demander and (problem := problem_with(json.dumps(root | {"x-guidance": {}}), True)):
+        if demander and (problem := problem_with(root | {"x-guidance": {}}, True)):
             raise InputError(f"{demander} cannot be enforced: {problem}")
         return (self._tags if is_xml else self._object)(root, parameters_of(root), demander)
 
     def _calls(self, expected: Expected, is_parallel: bool) -> str:
         calls = expected.dialect.calls
+        # What surrounds the name is written once, or each tool would add to the parser's work there.
+        befores, _, afters = zip(*(head.partition("@") for head in calls.head), strict=True)
+        after = self._rule(self._any_of(afters))
         each = [
-            self._rule(f"{self._any_of(calls.head, x.name)} {self._arguments(x, calls.is_xml)}")
-            for x in expected.tools
+            f"{_literal(x.name)} {after} {self._arguments(x, calls.is_xml)}" for x in expected.tools
         ]
-        call = self._rule(f"{_either(each)} {self._any_of(calls.tail)}")
+        call = self._rule(f"{self._any_of(befores)} {_either(each)} {self._any_of(calls.tail)}")
         more = f"({self._any_of(calls.between)} {call})*" if is_parallel and calls.between else ""
         opening = self._any_of(calls.opening + calls.hint)
         end = "" if calls.is_channel else f"{self._any_of(calls.closing)} SPACE?"

@@ -4,33 +4,71 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits
 
-from kernweave.generation.formats.tools import Schema
+from kernweave.generation.formats.tools import NOTES, Schema
 from kernweave.support.errors import InputError
-from kernweave.support.limits import LARGEST_SCHEMA, MOST_REFERENCES, check_limit
+from kernweave.support.limits import (
+    DEEPEST_REFERENCES,
+    LARGEST_SCHEMA,
+    MOST_PROPERTIES,
+    MOST_PROPERTIES_IN_ALL,
+    check_limit,
+)
 
-PARSER_LIMITS = LLParserLimits(verbose_errors=False)  # Its long errors would quote the reply.
+# Each tool adds items to the row where a call starts. Verbose errors would quote the reply.
+PARSER_LIMITS = LLParserLimits(
+    max_items_in_row=1 << 13, step_max_items=1 << 18, verbose_errors=False
+)
 
 _LONGEST_PROBLEM = 300
 
 
 def brief(error: str) -> str:
-    """Returns the first line of llguidance's error, without its place in our grammar."""
+    """Returns llguidance's error without its place in our grammar, or the lines around that."""
     line = re.sub(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?", "", error.strip())
-    return line.partition("\n")[0][:_LONGEST_PROBLEM]
+    return " ".join(re.split(r"\n *\d+ \||<backtrace>|<non-verbose/>", line)[0].split())[
+        :_LONGEST_PROBLEM
+    ]
 
 
-def problem_with(schema: str, compiles: bool) -> str:
+def _objects(part: Any, depth: int = 1) -> Iterator[tuple[Schema, int]]:
+    if isinstance(part, dict):
+        yield part, depth
+    if isinstance(part, dict | list):
+        for inner in part.values() if isinstance(part, dict) else part:
+            yield from _objects(inner, depth + 1)
+
+
+def _check_size(schema: Schema) -> None:
+    """llguidance takes quadratic time over properties, and follows references by recursion.
+
+    It enters each target once, so no chain is deeper than the targets' deepest uses together.
+    """
+    counts, depths = [0], dict[str, int]()
+    for part, depth in _objects(schema):
+        lists = map(part.get, ("properties", "patternProperties", "required"))
+        counts.append(max(len(x) if isinstance(x, dict | list) else 0 for x in lists))
+        if isinstance(target := part.get("$ref"), str):
+            depths[target] = max(depth, depths.get(target, 0))
+    check_limit(max(counts), MOST_PROPERTIES, "an object has {} properties", InputError)
+    check_limit(sum(counts), MOST_PROPERTIES_IN_ALL, "it has {} properties", InputError)
+    what = "its references could lead {} levels deep"
+    check_limit(sum(depths.values()), DEEPEST_REFERENCES, what, InputError)
+
+
+def problem_with(schema: Schema, compiles: bool) -> str:
     """Returns why a schema cannot be enforced, if so. Without `compiles`, only its size counts."""
+    text = json.dumps(schema)
     try:
-        check_limit(len(schema), LARGEST_SCHEMA, "it has {} characters", InputError)
-        check_limit(schema.count('"$ref"'), MOST_REFERENCES, "it has {} references", InputError)
+        check_limit(len(text), LARGEST_SCHEMA, "it has {} characters", InputError)
+        _check_size(schema)
     except InputError as error:
         return str(error)
-    grammar = f"start: %json {schema}"
+    grammar = f"start: %json {text}"
     return brief(LLMatcher.validate_grammar(grammar, limits=PARSER_LIMITS)) if compiles else ""
 
 
@@ -52,6 +90,7 @@ def standalone(part: Any, root: Schema) -> Schema:
     """Returns a part of a schema, together with what its references need."""
     if not isinstance(part, dict):
         return {}
+    part = {key: value for key, value in part.items() if key not in NOTES}  # Equal ones are shared.
     if '"$ref"' not in json.dumps(part):
         return part
     whole = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
