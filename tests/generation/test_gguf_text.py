@@ -1,8 +1,10 @@
 """The tokenizers, stop tokens and chat templates of GGUF files."""
 
 import itertools
+import json
 from random import Random
 
+import numpy as np
 import pytest
 from tokenizers import pre_tokenizers
 
@@ -11,6 +13,7 @@ from kernweave import KernweaveError
 from kernweave.frontends.gguf.container import read_container
 from kernweave.generation.gguf_splitters import SPLITTERS
 from kernweave.generation.gguf_text import GgufText
+from kernweave.generation.turns import prepare_turn
 from kernweave.support.errors import ModelError
 from kernweave.support.json_fields import Field
 from kernweave.support.pinned_file import PinnedFile
@@ -170,3 +173,24 @@ def test_a_chat_gets_one_bos_token(tmp_path, start):
 def test_a_tokenizer_that_cannot_be_used_is_refused_by_name(tmp_path, keys, message):
     with pytest.raises(KernweaveError, match=f"m.gguf.*{message}"):
         Text(tmp_path, BYTE_LEVEL, **GPT2 | keys).tokens("a")
+
+
+@pytest.mark.parametrize(("types", "keys"), [(SENTENCEPIECE, {}), (BYTE_LEVEL, GPT2)])
+def test_a_required_call_is_made_with_the_files_own_tokens(tmp_path, types, keys):
+    types = types | {"<|tool_call|>": CONTROL}
+    text = Text(tmp_path, types, "{# <|tool_call|> #}" + TEMPLATE, **keys)
+    tools = [
+        {"name": "f", "parameters": {"properties": {"a": {"const": "é b"}}, "required": ["a"]}}
+    ]
+    messages = [{"role": "user", "content": "a"}]
+    turn = prepare_turn(text.own, messages, tools=tools, tool_choice="required")
+    tokens, random = [], np.random.default_rng(0)
+    while not text.own.stop_tokens.intersection(tokens) and len(tokens) < 500:
+        logits = random.random(len(types), np.float32)
+        logits[[len(types) - 1, *text.own.stop_tokens]] = 2
+        turn.constraint.restrict(logits)
+        tokens.append(int(logits.argmax()))
+        turn.constraint.accept(tokens[-1])
+    call, arguments = turn.reader(tokens[:-1], True)[:2]
+    assert text.names[tokens[0]] == "<|tool_call|>"
+    assert (call, json.loads(arguments.text)) == (("call", "f"), {"a": "é b"})

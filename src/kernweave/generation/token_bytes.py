@@ -39,8 +39,9 @@ def all_token_bytes(tokenizer: ModelTokenizer) -> list[bytes]:
             name = names.get(number, "")
             if has_byte_tokens and (byte := _BYTE_TOKEN.fullmatch(name)):
                 return bytes.fromhex(byte[1])
-            if letters and number not in added and all(map(letters.__contains__, name)):
-                return bytes(map(letters.__getitem__, name))
+            if letters:
+                is_encoded = number not in added and all(map(letters.__contains__, name))
+                return bytes(map(letters.__getitem__, name)) if is_encoded else name.encode()
             return (name and decoded("a", name)[lead:]).encode()
 
         return [spelled(number) for number in range(max(names, default=-1) + 1)]

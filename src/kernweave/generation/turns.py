@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -54,7 +53,7 @@ class _Banned(NamedTuple):
 def _checked_schema(given: Mapping[str, Any]) -> Schema:
     if not isinstance(given, Mapping):
         raise InputError("the schema must be a JSON object")
-    schema: Schema = json.loads(json.dumps(plain_json(given, "the schema")))
+    schema: Schema = plain_json(given, "the schema")
     return schema
 
 
@@ -220,5 +219,4 @@ def warm_up(text: Text) -> None:
     if text.has_template:
         text.dialect(True)
         text.dialect(False)
-    if text.token_names():
         _ = text.grammars

@@ -2,13 +2,14 @@
 
 import json
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
 
 from kernweave.generation.turns import Named, json_constraint, prepare_turn, warm_up
 from kernweave.support.errors import InputError
-from tests.generation.formats.families import FAMILIES, TOOLS, WEATHER, read, tool
+from tests.generation.formats.families import FAMILIES, TOOLS, WEATHER, Model, read, tool
 
 ASK = [{"role": "user", "content": "hi"}]
 NESTED = {
@@ -91,6 +92,40 @@ def test_one_of_very_many_tools_is_called(model_of, name):
     tools = [tool(f"weather_{n}", WEATHER) for n in range(510)] + TOOLS
     turn = prepare_turn(model.text, ASK, tools=tools, tool_choice="required")
     assert model.allows(turn.constraint, model.family.calls)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "arguments", "is_allowed"),
+    [
+        (WEATHER, '{"city": "Z\\u00fcrich \\ud83d\\ude00"}', True),
+        (WEATHER, '{"city": "a", "city": "b"}', False),
+        (WEATHER, '{"days": 1}', False),
+        ({"type": "object"}, '{"a": [1]}', True),
+        ({"properties": {}, "additionalProperties": {}}, '{"a": [1]}', True),
+        ({"properties": {}}, '{"a": [1]}', False),
+        ({"$ref": "#/$defs/a", "$defs": {"a": WEATHER}}, '{"days": 1, "city": ""}', True),
+        ({"anyOf": [WEATHER, {"required": ["a"]}]}, '{"city": ""}', True),
+        ({"anyOf": [WEATHER, {"required": ["a"]}]}, "{}", False),
+    ],
+)
+def test_which_arguments_a_tool_takes(model_of, parameters, arguments, is_allowed):
+    model = model_of("llama")
+    turn = prepare_turn(model.text, ASK, tools=[tool("f", parameters)])
+    reply = f'{{\t"name":{" " * 60}"f", "parameters": {arguments}}}'
+    assert model.allows(turn.constraint, reply) == is_allowed
+
+
+def test_threads_prepare_turns_at_once(tmp_path):
+    model = Model(tmp_path, FAMILIES["xml"])
+
+    def turn(number):
+        messages = [{"role": "user", "content": f"<|turn|>{number % 2} " * 500}]
+        turn = prepare_turn(model.text, messages, tools=STRICT, tool_choice="required")
+        return turn.prompt, model.babble(turn.constraint, number % 2)
+
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(turn, range(8)))
+    assert together == [turn(0), turn(1)] * 4
 
 
 def test_no_call_can_start_if_the_choice_is_none(model_of):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from kernweave.generation.turns import prepare_turn
+from kernweave.support.errors import InputError
 from tests.generation.formats.families import END, FAMILIES, TOOLS, Model, read, tool
 
 
@@ -66,6 +67,13 @@ def test_no_field_can_forge_a_control_token(model):
         return [token for token in prompt if token in numbers]
 
     assert structure("a" + "".join(controls)) == structure("a")
+
+
+def test_earlier_calls_that_are_no_calls_are_refused(model_of):
+    for calls in ("f", [{"function": {}}], [{"name": "f", "arguments": [1]}]):
+        messages = [message("user", "hi"), message("assistant", "", tool_calls=calls)]
+        with pytest.raises(InputError, match="message 1"):
+            prepare_turn(model_of("hermes").text, messages)
 
 
 def test_a_template_that_fails_on_a_schema_is_given_a_simpler_one(tmp_path):

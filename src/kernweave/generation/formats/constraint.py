@@ -14,11 +14,13 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from kernweave.generation.formats.grammar import Grammar
 from kernweave.generation.formats.markers import Markers
 from kernweave.generation.formats.reader import ReplyReader
+from kernweave.generation.formats.records import SPACES
 from kernweave.generation.formats.schemas import PARSER_LIMITS, brief
 from kernweave.generation.tokenizer import ModelTokenizer
 from kernweave.support.errors import InputError
 
 _SPECIAL = b"\xff"  # llguidance's first byte for a token that is not text
+_GAP = re.compile(f"[{SPACES}]+")
 _MARKER = re.compile("([\ud800-\udfff])")
 
 
@@ -155,7 +157,8 @@ class EnforcedCalls:
 
     def _look(self) -> None:
         if (text := self._reader.begun_call) is not None:
-            text = re.sub(r"([ \t\r\n])[ \t\r\n]+", r"\1", text)  # The grammar's gaps are short.
+            # The reader takes any white space, but the grammar's gaps are short.
+            text = _GAP.sub(lambda gap: "\n" if "\n" in gap[0] else " ", text)
             if matcher := self._grammars.after(self._matcher, text, self._markers):
                 self._enforced = Enforced(self._grammars, matcher)
 

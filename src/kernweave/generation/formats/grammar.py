@@ -31,6 +31,8 @@ Effort = Literal["whole", "parts", "none"]
 
 # Each gap is short, so that a small model cannot fill its reply with white space.
 _SPACE = r" {1,2}| ?(\r?\n){1,2}[ \t]{0,40}"
+# Without the escapes, a model that began to write \u00e9 would be forced into a control character.
+_JSON_OPTIONS = {"whitespace_pattern": _SPACE, "json_allow_general_unicode_escapes": True}
 _PIECES = re.compile("([~#$\ud800-\udfff])")
 _MOST_UNORDERED = 64  # A rule's parameter has this many bits, one for each argument.
 _ANY_TEXT = "(?s:.*)"
@@ -72,7 +74,7 @@ class Grammar:
 
     def _json(self, schema: Schema, demander: str | None, otherwise: Schema) -> str:
         """`demander` names whoever demands that the whole schema be enforced."""
-        options = {"whitespace_pattern": _SPACE, "lenient": demander is None}
+        options = _JSON_OPTIONS | {"lenient": demander is None}
         schema = schema | {"x-guidance": options}
         text = json.dumps(schema)
         if text in self._schemas:
@@ -194,7 +196,7 @@ class Grammar:
 
     def _calls(self, expected: Expected, is_parallel: bool) -> str:
         calls = expected.dialect.calls
-        # What surrounds the name is written once, or each tool would add to the parser's work there.
+        # What surrounds the name is written once, so that the parser's work there stays small.
         befores, _, afters = zip(*(head.partition("@") for head in calls.head), strict=True)
         after = self._rule(self._any_of(afters))
         each = [

@@ -90,8 +90,8 @@ def standalone(part: Any, root: Schema) -> Schema:
     """Returns a part of a schema, together with what its references need."""
     if not isinstance(part, dict):
         return {}
-    part = {key: value for key, value in part.items() if key not in NOTES}  # Equal ones are shared.
-    if '"$ref"' not in json.dumps(part):
-        return part
+    bare = {key: value for key, value in part.items() if key not in NOTES}  # Equal ones are shared.
+    if '"$ref"' not in json.dumps(bare):
+        return bare
     whole = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
-    return {"allOf": [_relocated(part)], "$defs": {"root": _relocated(whole)}}
+    return {"allOf": [_relocated(bare)], "$defs": {"root": _relocated(whole)}}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -41,7 +42,7 @@ def type_of(value: Any) -> str:
 
 def plain_json(value: Any, what: str) -> Any:
     """Returns a copy in JSON's types, unless it is nested too deeply or holds invalid text."""
-    return map_text(value, partial(checked_text, what=what), what=what)
+    return json.loads(json.dumps(map_text(value, partial(checked_text, what=what), what=what)))
 
 
 def _tool(given: Any, what: str) -> Tool:
@@ -153,6 +154,7 @@ def parameters_of(root: Schema) -> Parameters:
     schema = found[0] if len(found) == 1 else root
     named, required = schema.get("properties"), schema.get("required")
     others = schema.get("additionalProperties", not isinstance(named, dict))
+    others = True if others == {} else others
     required = [x for x in required if isinstance(x, str)] if isinstance(required, list) else []
     named = dict(named) if isinstance(named, dict) else {}
     named |= {name: others or True for name in required if name not in named}
