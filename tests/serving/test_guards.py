@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import select
 import socket
 
@@ -110,6 +111,20 @@ def test_errors_have_their_protocols_form(server, path, body, status, kind):
     response = server.ask(path, body)
     field = "type" if path.startswith("/v1/messages") else "code"
     assert (response.status, response.json["error"][field]) == (status, kind)
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/v1/messages"])
+def test_a_prompt_that_is_far_too_long_is_refused_before_it_is_tokenised(server, path):
+    text = "é " * 50_000  # three tokens each
+    body = {"prompt": text, "messages": [{"role": "user", "content": text}], "max_tokens": 1}
+    message = server.ask(path, body).json["error"]["message"]
+    estimate = re.fullmatch(r"prompt is too long: (\d+) tokens > 2000 max.* an estimate.", message)
+    assert int(estimate[1]) == pytest.approx(150_000, rel=0.01)
+
+
+def test_a_long_text_of_few_tokens_is_not_refused(server):
+    body = {"prompt": "</tool_call>" * 1999, "max_tokens": 1}
+    assert server.ask("/v1/completions", body).json["usage"]["total_tokens"] == 2000
 
 
 def test_a_full_queue_refuses_at_once(start):

@@ -144,24 +144,30 @@ class Chat:
         variables: Mapping[str, Any],
         markers: Mapping[str, str],
         is_open: bool,
+        check: Callable[[str], None] | None = None,
     ) -> list[int]:
         """Encodes messages and variables that have been checked, and perhaps rewritten since.
 
         `markers` maps the lone surrogates that stand for genuine tokens in them to their text.
-        With `is_open`, a message holds `OPEN_END`.
+        With `is_open`, a message holds `OPEN_END`. `check` may refuse the rendered text.
         """
         written = partial(self.render, markers=markers, is_open=is_open)
-        tokens = self._encode(messages, variables, written)
+        tokens = self._encode(messages, variables, written, check)
         return tokens if tokens[: len(self._opening)] == self._opening else self._opening + tokens
 
     def _encode(
-        self, messages: list[Message], variables: Mapping[str, Any], written: Callable[..., str]
+        self,
+        messages: list[Message],
+        variables: Mapping[str, Any],
+        written: Callable[..., str],
+        check: Callable[[str], None] | None,
     ) -> list[int]:
-        controls = self._controls
+        controls, unmasked = self._controls, written(messages, variables)
+        if check:
+            check(unmasked)
         has_reply = any(message["role"] == "assistant" for message in messages)
         reply_tokens = self._reply_tokens if has_reply else []
         mask = Mask(controls, self.template, messages, variables, reply_tokens)
-        unmasked = written(messages, variables)
         if (mask.messages, mask.variables) == (messages, variables):
             return controls.scan(unmasked)[0]
         try:

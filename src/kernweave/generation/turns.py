@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -114,6 +114,7 @@ def _prompt(
     tools: list[Tool],
     given: Mapping[str, Any],
     is_open: bool,
+    check: Callable[[str], None] | None,
 ) -> list[int]:
     if "tools" in given:
         raise InputError("tools cannot be given as a variable of the chat template")
@@ -124,7 +125,7 @@ def _prompt(
 
     def encoded(is_simple: bool) -> list[int]:
         listed = {"tools": listed_tools(tools, dialect, is_simple)}
-        return dialect.chat.encode_plain(fitted, variables | listed, spellings, is_open)
+        return dialect.chat.encode_plain(fitted, variables | listed, spellings, is_open, check)
 
     if tools and dialect.lists_tools:
         with suppress(ModelError):
@@ -164,7 +165,7 @@ def _constraint(
     return Enforced(grammars, advanced)
 
 
-def prepare_turn(
+def prepare_turns(
     text: Text,
     messages: Sequence[Mapping[str, Any]],
     *,
@@ -174,11 +175,13 @@ def prepare_turn(
     schema: Mapping[str, Any] | None = None,
     variables: Mapping[str, Any] | None = None,
     continues: bool = False,
-) -> Turn:
-    """Returns the turn that follows these messages, which are in OpenAI's chat form.
+    check: Callable[[str], None] | None = None,
+) -> Iterator[Turn]:
+    """Yields a turn for each reply that is wanted to these messages, which are in OpenAI's form.
 
     `schema` is a JSON schema for the answer. With `continues`, the last message is the assistant's
-    and goes on; the reader then leaves out the text that it already has.
+    and goes on; the reader then leaves out the text that it already has. `check` may refuse the
+    prompt's text before it is encoded.
     """
     shown = checked_tools(tools)
     allowed, dialect = _callable(shown, tool_choice), text.dialect(bool(shown))
@@ -192,18 +195,23 @@ def prepare_turn(
     stage, written = _leave_open(plain) if continues and plain else ("start", "")
     if not plain:
         raise InputError("there are no messages")
-    prompt = _prompt(dialect, plain, shown, variables or {}, bool(written))
+    prompt = _prompt(dialect, plain, shown, variables or {}, bool(written), check)
     tail = b"".join(map(text.token_bytes, prompt[-_TAIL:])).decode(errors="replace")
     stage, written = _stage_after(dialect.markers.marked(tail), dialect, stage, written)
     expected = Expected(dialect, allowed, stage, written, answer_schema is not None)
-    if not allowed and answer_schema is None:
-        reader = ReplyReader(expected, text.stream(prompt))
-        return Turn(prompt, reader, None if banned is None else _Banned(banned))
-    reader, watcher = (ReplyReader(expected, text.stream(prompt, is_exact=True)) for _ in range(2))
+    is_enforced = bool(allowed) or answer_schema is not None
     is_parallel = parallel_calls and not isinstance(tool_choice, Named)
-    return Turn(
-        prompt, reader, _constraint(text, expected, watcher, must_call, is_parallel, answer_schema)
-    )
+    constraint: Constraint | None = None if banned is None else _Banned(banned)
+    while True:
+        if is_enforced:
+            watcher = ReplyReader(expected, text.stream(prompt, is_exact=True))
+            constraint = _constraint(text, expected, watcher, must_call, is_parallel, answer_schema)
+        yield Turn(prompt, ReplyReader(expected, text.stream(prompt, is_enforced)), constraint)
+
+
+def prepare_turn(text: Text, messages: Sequence[Mapping[str, Any]], **options: Any) -> Turn:
+    """Returns the turn for a single reply. The options are those of `prepare_turns`."""
+    return next(prepare_turns(text, messages, **options))
 
 
 def json_constraint(text: Text, schema: Mapping[str, Any]) -> Constraint:

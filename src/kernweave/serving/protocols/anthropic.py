@@ -137,7 +137,7 @@ def answer_message(model: ServedModel, body: bytes) -> Answer:
     fields = MessagesFields.parse(body)
     if fields.max_tokens is None:
         raise Refusal("max_tokens: Field required", param="max_tokens")
-    turn = fields.turn(model)
+    turn = fields.turn(model, model.check_length)
     request = fields.request(model, turn.prompt, reader=turn.reader, constraint=turn.constraint)
     return _MessageAnswer(model, model.reply(request), fields)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Annotated, Literal
 
@@ -181,9 +181,9 @@ class MessagesFields(SamplingFields):
             variables["reasoning_effort"] = self.output_config.effort
         return variables | self.chat_template_kwargs
 
-    def turn(self, model: ServedModel) -> Turn:
+    def turn(self, model: ServedModel, check: Callable[[str], None] | None = None) -> Turn:
         chat, form = self._chat(), self.output_config.format or self.output_format
-        return model.turn(
+        turns = model.turns(
             chat,
             self._variables(model),
             tools=[tool.plain() for tool in self.tools],
@@ -191,4 +191,6 @@ class MessagesFields(SamplingFields):
             parallel_calls=not self.tool_choice.disable_parallel_tool_use,
             schema=form and form.content,
             continues=chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1],
+            check=check,
         )
+        return next(turns)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
@@ -252,18 +253,19 @@ def answer_chat(model: ServedModel, body: bytes) -> Answer:
     fields.check_count(model, 1)
     if fields.top_logprobs and not fields.logprobs:
         raise Refusal("top_logprobs needs logprobs to be true", param="top_logprobs")
-    messages, (tools, tool_choice) = [x.plain() for x in fields.messages], fields.offer()
+    tools, tool_choice = fields.offer()
+    turns = model.turns(
+        [message.plain() for message in fields.messages],
+        fields.variables(),
+        tools=tools,
+        tool_choice=tool_choice,
+        parallel_calls=fields.parallel_tool_calls,
+        schema=fields.answer_schema(),
+        continues=fields.continues(),
+        check=model.check_length,
+    )
     replies = []
-    for variant in range(fields.n):
-        turn = model.turn(
-            messages,
-            fields.variables(),
-            tools=tools,
-            tool_choice=tool_choice,
-            parallel_calls=fields.parallel_tool_calls,
-            schema=fields.answer_schema(),
-            continues=fields.continues(),
-        )
+    for variant, turn in enumerate(islice(turns, fields.n)):
         request = fields.request(
             model,
             turn.prompt,

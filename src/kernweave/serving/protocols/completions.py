@@ -111,6 +111,8 @@ def answer_completion(model: ServedModel, body: bytes) -> Answer:
         raise unsupported("a best_of other than n", "best_of")
     replies: list[Reply] = []
     for prompt in prompts:
+        if isinstance(prompt, str):
+            model.check_length(prompt)
         tokens = text.encode(prompt, chat=False) if isinstance(prompt, str) else prompt
         for variant in range(fields.n):
             request = fields.request(
