@@ -139,6 +139,12 @@ class Pages:
         self._table, self._sequences, self._positions = where
         self._limit = minimum(longest, self._table.shape[1] * BLOCK)
 
+    def place_of(self, token: Value) -> tuple[Value, Value]:
+        """Returns a token's sequence and its position."""
+        e, index = self._e, (self._e.indices.bind(token, self._positions.shape[0]),)
+        sequence = checked_entry(e, self._sequences, index, self._table.shape[0])
+        return sequence, checked_entry(e, self._positions, index, self._limit)
+
     def _continues(self, token: Value) -> Value:
         """Tells whether a token follows the one before it, in the step and in its sequence."""
         e, tokens = self._e, self._positions.shape[0]
@@ -157,9 +163,7 @@ class Pages:
         end, following = f.min(first + count, e.indices.value(tokens)), f.variable(first)
         with f.forever():
             f.leave_if((token := following.get()) >= end)
-            index = (e.indices.bind(token, tokens),)
-            sequence = checked_entry(e, self._sequences, index, self._table.shape[0])
-            position = checked_entry(e, self._positions, index, self._limit)
+            sequence, position = self.place_of(token)
             following.set(token + 1)
             with f.when(~self._continues(token) | (token % most).eq(0)):
                 room = f.min(most - token % most, e.indices.value(tokens) - token)

@@ -180,13 +180,16 @@ class _Generator:
                 position.set(f.min(named, run.position))
             offsets.set_word(key - start, self.pages.offset(run.sequence, position.get()))
 
+    def _first_seen(self, end: Value) -> Value:
+        return self.f.max(end - self.window, 0) if self.window else self.f.value(0, I64)
+
     def _start_unit(self, run: Run, head: Dim, part: Dim) -> _Unit:
         """Works out which keys the unit takes and where they lie, and loads the run's queries."""
         f, indices, length, offsets = self.f, self.indices, self.plan.keys, self.offsets
         seen = run.position + 1
         if self.chosen:
             seen = seen - self._chosen_and_skipped(run)[1]
-        first = f.max(seen - self.window, 0) if self.window else f.value(0, I64)
+        first = self._first_seen(seen)
         stretch, last = (first & -length) + indices.value(part) * length, seen + run.count - 1
         start = f.max(stretch, first & -self.lanes)
         end = f.select(indices.value(self.parts) > 1, f.min(stretch + length, last), last)
@@ -215,16 +218,32 @@ class _Generator:
                 self._hide_later(row, count, f.min(unit.seen + token - start, count))
         with f.loop(0, unit.rows) as row:
             self._make_weights(row, count)
-        self.sums.compute(values, stretch, Ahead.of(self._next_keys(unit, start, end), count))
+        self.sums.compute(values, stretch, Ahead.of(self._next_keys(unit, end), count))
 
-    def _next_keys(self, unit: _Unit, start: Value, end: Value) -> Listed:
-        """Returns the keys that this thread is likely to read after those of one stretch."""
+    def _next_keys(self, unit: _Unit, end: Value) -> Listed:
+        """Returns the keys that this thread is likely to read after those of one stretch.
+
+        They are the unit's next stretch, or else the next head's keys, or else those of the run
+        before this one in the step.
+        """
         f, heads, head = self.f, self.k.shape[1], self.indices.value(unit.head)
         is_last, has_next = end.eq(unit.end), head + 1 < self.indices.value(heads)
         head = f.select(is_last, f.select(has_next, head + 1, 0), head)
         skipped = f.select(is_last & has_next, 0, end - unit.start)
+        if self.chosen is None:
+            ends_run = ~has_next & end.eq(unit.seen + unit.run.count - 1)
+            with f.when(ends_run & (unit.run.token > 0)):
+                self._list_first_keys(unit.run.token - 1, self.offsets.at(skipped, I64))
         first = start_of(self.e, self.k, self.indices.bind(head, heads), 0)
         return Listed(first, self.offsets).skipping(skipped)
+
+    def _list_first_keys(self, token: Value, offsets: Value) -> None:
+        """Lists a stretch of the first keys that a token sees."""
+        f, (sequence, position) = self.f, self.pages.place_of(token)
+        first = self._first_seen(position + 1)
+        count = f.min(position + 1 - first, self.plan.keys)
+        self.pages.list_offsets(sequence, first, first + count, offsets)
+        repeat_last(offsets, count, f.value(self.plan.keys + 2 * self.lanes, I64))
 
     def _cap_and_hide_old(self, row: Value, count: Value, seen: Value) -> None:
         """Applies the soft cap to a row's scores, and sets those before its window to -inf."""

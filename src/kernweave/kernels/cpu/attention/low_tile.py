@@ -11,13 +11,15 @@ from dataclasses import dataclass
 from operator import itemgetter
 
 from kernweave.kernels.cpu.attention.cached_rows import Ahead, CachedRows, Listed, RowFormat
+from kernweave.kernels.cpu.schedule import CACHE_LINE
 from kernweave.kernels.emitter import Emitter
-from kernweave.loopir.function import F32, I64, POINTER, Function, Operand, Value
+from kernweave.loopir.function import F32, I64, POINTER, U8, Function, Operand, Value
 from kernweave.loopir.indices import Indices
 from kernweave.loopir.math import fma
 from kernweave.machine.target import Target
 
 MOST_ROWS = 6
+_NEAR_ROWS = 8  # between the row in use and the one on its way to the L1 cache
 
 
 def most_vectors(target: Target, rows: int) -> int:
@@ -70,6 +72,11 @@ class LowTile:
             with f.loop(start, end) as k:
                 if self.prefetches:
                     reader.prefetch(Ahead(*later), turn + k, 1, strips)
+                    near = reader.place(
+                        Listed(b_start, b_offsets).row(k + _NEAR_ROWS), strip * width
+                    )
+                    for byte in range(0, width * lanes * self.right.dtype.itemsize, CACHE_LINE):
+                        f.prefetch(near.at(byte, U8), level=1)
                 line = Listed(b_start, b_offsets).row(k)
                 left: dict[int, Value] = {}
                 right: dict[int, Value] = {}

@@ -43,6 +43,7 @@ class _TileGenerator:
         self.tile, self.lanes, self.kernel = tile, target.lanes, byte_kernel(target)
         self.rounding = rounding_for(tile.layout, self.kernel)
         self.f = Function("tile", [POINTER, POINTER, I64, POINTER, I64, I64])
+        self._ahead = self.f.parameters[1]  # where the current unit's prefetches begin
         arguments = tile.layout, target, self.f.parameters[1]
         self.reader: PackedReader | UnpackedReader = (
             UnpackedReader(*arguments) if tile.is_unpacked else PackedReader(*arguments)
@@ -66,6 +67,8 @@ class _TileGenerator:
         """Returns the integer sums over one run of words, for each row and vector."""
         rounding, sums = self.rounding, [list[Value]() for _ in records]
         for number in range(first, first + rounding.run):
+            for line in range(number, self.tile.prefetches, UNIT_WORDS):
+                self.f.prefetch(self._ahead.at(line * CACHE_LINE, U8), level=1)
             words = [self.reader.word(number, vector) for vector in self.reader.vectors]
             for row, record in enumerate(records):
                 if number == first and rounding.centre:
@@ -123,9 +126,7 @@ class _TileGenerator:
             if isinstance(reader, PackedReader) and not tile.prefetches:
                 each_totals = (totals.at(n * size) for n in reader.each_panel(count, pitch))
             else:
-                ahead = panel.at(pitch + unit * count, U8)
-                for line in range(tile.prefetches):
-                    f.prefetch(ahead.at(line * CACHE_LINE, U8), level=2)
+                self._ahead = panel.at(pitch + unit * count, U8)
                 each_totals = (totals for _ in range(1))
             for own_totals in each_totals:
                 for piece in range(tile.layout.pieces):
