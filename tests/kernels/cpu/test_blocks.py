@@ -87,7 +87,7 @@ def check_format(format, target):
     assert_close(got, want)
     assert_close(got, {"product": -x @ values.T, "found": want["found"]}, 0.02)
     np.testing.assert_allclose(got["found"], values[feed["picks"]], 1e-6, 1e-4)
-    for rows in (0, 1, 2, 3, 5, 6, 7, 9, 13, 16, 19):
+    for rows in (0, 1, 2, 3, 5, 6, 7, 9, 11, 13, 16, 19):
         np.testing.assert_array_equal(
             model.run(feed | {"x": x[:rows]})["product"], got["product"][:rows]
         )

@@ -29,7 +29,7 @@ from kernweave.loopir.indices import THREADS
 from kernweave.passes.precision.block_arithmetic import WeightBytes, byte_kernel
 
 _BATCH_ROWS = 128
-_MOST_PACKED_TILES = 3  # that read a panel without unpacking it
+_MOST_PACKED_TILES = 2  # that read a panel without unpacking it
 _STREAMS = 4  # packed panels that are read side by side
 _STREAMED_WORK = 1 << 23  # A task with less work has streams too short for the prefetcher.
 
