@@ -52,6 +52,40 @@ def test_a_tool_is_called_and_its_result_is_read(ask, server):
     assert expected + "<|im_start|>user\nWell?" in server.last_prompt()
 
 
+def test_the_clients_tool_runner_gets_through_a_call_and_its_result(client, server):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Looks outside."""
+        return f"7 C in {city}"
+
+    options = {"model": "any", "messages": HI, "max_tokens": 300, "extra_body": CALLING}
+    runner = client.beta.messages.tool_runner(**options, tools=[weather], max_iterations=2)
+    assert [message.stop_reason for message in runner] == ["tool_use"] * 2
+    assert "user\nHi" in server.last_prompt() and "tool\n7 C in Oslo" in server.last_prompt()
+
+
+def test_a_tools_result_is_read_whatever_it_holds(server):
+    text = [{"type": "text", "text": "Rain"}]
+    content = [
+        {"type": "tool_reference", "tool_name": "weather"},
+        {"type": "search_result", "title": "Today", "source": "the radio", "content": text},
+        {"type": "document", "source": {"type": "text", "data": "Wind"}},
+        {"type": "document", "source": {"type": "base64", "data": ""}},
+        {"type": "image", "source": {"type": "base64", "data": ""}},
+    ]
+    body = user({"type": "tool_result", "tool_use_id": "1", "content": content})
+    assert server.ask("/v1/messages", body | {"max_tokens": 1}).status == 200
+    assert "weather\nToday\nthe radio\nRain\nWind\n[An image" in server.last_prompt()
+    assert server.last_prompt().count("is left out") == 2
+
+
+def test_a_system_message_can_last_for_one_turn(server):
+    old, new = ({"role": "system", "content": x, "clear_at": "next_user_message"} for x in "%#")
+    messages = [*HI, old, {"role": "assistant", "content": "Yes"}, *HI, new]
+    server.ask("/v1/messages", {"messages": messages, "max_tokens": 1})
+    assert "#" in server.last_prompt() and "%" not in server.last_prompt()
+
+
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "weather"}])
 def test_a_required_tool_is_called(ask, choice):
     message = ask(tools=TOOLS, tool_choice={**choice, "disable_parallel_tool_use": True})

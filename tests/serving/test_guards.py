@@ -23,6 +23,8 @@ SHORT = {"prompt": "a", "max_tokens": 1}
         ({"Host": "localhost:1"}, 200),
         ({"Host": "LOCALHOST."}, 200),
         ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "host.docker.internal:8000"}, 200),
+        ({"Host": "printer.local"}, 403),
         ({"Host": "rebound.example"}, 403),
         ({"Host": "127.0.0.1.rebound.example"}, 403),
         ({"Host": "localhost@rebound.example"}, 403),
@@ -83,9 +85,17 @@ def test_an_unsafe_set_up_is_refused(options, message):
 
 def test_a_server_for_other_machines_takes_addresses_but_no_strange_names():
     access = Access("0.0.0.0", 0, "key")  # It never listens.
-    access.check_sender({"host": "192.0.2.1:8000"})
-    with pytest.raises(Refusal):
-        access.check_sender({"host": "rebound.example"})
+    for host in ("192.0.2.1:8000", "service:8000", "models.team.svc.cluster.local"):
+        access.check_sender({"host": host})
+    for host in ("rebound.example", "a.local.example", "a.notlocal", ""):
+        with pytest.raises(Refusal):
+            access.check_sender({"host": host})
+
+
+def test_the_log_names_the_origin_that_was_refused(server, caplog):
+    caplog.set_level(logging.INFO)
+    server.ask("/v1/models", None, {"Origin": "app://editor\x9b"})
+    wait_until(lambda: r"403 origin_not_allowed: 'app://editor\x9b'" in caplog.text)
 
 
 @pytest.mark.parametrize(

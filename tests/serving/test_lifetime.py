@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -116,6 +117,13 @@ def test_mistakes_are_found_before_the_model_is_opened(cli, monkeypatch):
     assert "needs an API key" in cli("serve absent --host 0.0.0.0", 1)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "needs uvicorn: pip install 'kernweave[serve]'" in cli("serve absent", 1)
+
+
+def test_the_context_and_the_tokenizer_are_checked_before_the_compile(cli, folder, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)  # There are no weights to compile.
+    for command in (f"serve {tmp_path} --port 0", f"chat {tmp_path}"):
+        assert "the model's 60,000" in cli(f"{command} --context 60001", 2)
+        assert "tokenizer.json is missing" in cli(f"{command} -c 0", 1)
 
 
 def test_a_default_that_no_request_could_use_is_refused(cli, folder, decoder):

@@ -15,6 +15,7 @@ from tests.serving.scripted_model import (
     NUMBERS,
     THINKING,
     THOUGHT,
+    WIDTH,
     logits_table,
 )
 
@@ -88,10 +89,24 @@ def test_a_chosen_tool_is_called(chat, choice):
     assert (call.function.name, json.loads(call.function.arguments)["city"]) == ("clock", "Oslo")
 
 
-def test_a_call_that_is_cut_short_ends_for_its_length(chat):
-    assert (
-        chat(tools=TOOLS, max_completion_tokens=2, **CALLING).choices[0].finish_reason == "length"
-    )
+def test_a_call_that_is_cut_short_ends_for_its_length_and_can_be_sent_back(chat):
+    (choice,) = chat(tools=TOOLS, max_completion_tokens=2, **CALLING).choices
+    assert choice.finish_reason == "length"
+    assert choice.message.tool_calls[0].function.arguments == '{"ci'
+    assert chat([*HI, choice.message, *HI], tools=TOOLS).choices[0].message.content == GREETING
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [('{"a": 1, "b": "cu', '{"a": 1, "b": "cu"}'), ("", "{}"), ("null", "{}"), ("{'a': 1}", "{}")],
+)
+def test_no_call_or_result_makes_a_history_unusable(server, arguments, shown):
+    call = {"id": "1", "function": {"name": "weather", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "1", "content": IMAGE[0]["content"]}
+    messages = [*HI, {"role": "assistant", "tool_calls": [call]}, result]
+    assert server.ask("/v1/chat/completions", {"messages": messages}).status == 200
+    assert f'"arguments": {shown}}}' in server.last_prompt()
+    assert "tool\n[An image or a file is left out" in server.last_prompt()
 
 
 def test_a_schema_is_enforced(client):
@@ -106,8 +121,9 @@ def test_reasoning_is_kept_apart(chat, server):
     message = chat(**THINKING).choices[0].message
     assert (message.reasoning_content, message.content) == (THOUGHT, GREETING)
     switch = {"chat_template_kwargs": {"enable_thinking": False, "unheard_of": 1}}
-    for options in ({"reasoning_effort": "none"}, {"extra_body": switch}):
-        chat(**options)
+    nested = [{"reasoning": x} for x in ({"effort": "none"}, {"enabled": False})]
+    for fields in ({"reasoning_effort": "none"}, switch, *nested):
+        chat(extra_body=fields)
         assert server.last_prompt().endswith("<think></think>\n")
 
 
@@ -180,6 +196,15 @@ def test_an_echo_scores_the_prompt(server, stream, most):
     assert first is None and of_c == pytest.approx(logprobs_after(NUMBERS["a"])[NUMBERS["c"]])
 
 
+def test_a_completion_scores_its_stop_token(server):
+    """lm-evaluation-harness asks for one token, and drops the last score as that token's."""
+    prompt = [NUMBERS[x] for x in ("Ġyou", "Ġall!")]
+    body = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 1}
+    (choice,) = server.ask("/v1/completions", body).json["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (" you all!", "stop")
+    assert choice["logprobs"]["tokens"] == [" you", " all!", "<|im_end|>"]
+
+
 def test_the_spellings_of_other_servers_are_taken(server):
     def usage(**fields):
         return server.ask("/v1/completions", {"prompt": "\n", **fields}).json["usage"]
@@ -219,7 +244,6 @@ def test_a_long_prompt_gets_the_error_that_agents_look_for(chat):
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]
-BROKEN_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}
 
 
 @pytest.mark.parametrize(
@@ -228,7 +252,7 @@ BROKEN_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "a", "a
         ({"messages": IMAGE}, "messages.0.content.0: 'image_url' is not supported"),
         ({"messages": []}, "messages"),
         ({"messages": ["Hi"]}, "messages.0: Input should be an object"),
-        ({"messages": [BROKEN_CALL]}, "arguments is not valid JSON"),
+        ({"logit_bias": [[n, False] for n in range(WIDTH)]}, "no token may come next"),
         ({"messages": [{"role": "user", "content": "fail"}]}, "no failures, please"),
         ({"modalities": ["text", "audio"]}, "'modalities' is not supported"),
         ({"web_search_options": {}}, "web_search_options"),

@@ -5,11 +5,10 @@ from __future__ import annotations
 import sys
 from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from kernweave.cli.language_options import (
+    Context,
     MaxTokens,
     ModelOptions,
     SamplingOptions,
@@ -49,9 +48,7 @@ def chat(
     max_tokens: MaxTokens = -1,
     stop: Stops = None,
     sampling: SamplingOptions,
-    context: Annotated[
-        int | None, typer.Option(min=2, help="The most tokens in a prompt and its reply.")
-    ] = None,
+    context: Context = 0,
     model: ModelOptions,
 ) -> None:
     """Talk with a language model in the terminal."""
@@ -60,7 +57,7 @@ def chat(
     from kernweave.generation.reply import Request
 
     # A compile can take minutes, so mistakes are looked for first.
-    prompter = Prompter(text := model.text(), system, template.variables())
+    prompter = Prompter(text := model.text(context), system, template.variables())
     if not text.has_template:
         text.encode("?", chat=False)  # If the tokenizer is missing too, that is the error.
         raise InputError(
@@ -69,7 +66,9 @@ def chat(
         )
     prompter.turn([], "?")
     settings = Request([], replace(text.sampling, **sampling.given()), max_tokens, stop)
-    scheduler = model.open()._scheduler(most_running=1, context=context, speculate=model.speculate)
+    scheduler = model.open()._scheduler(
+        most_running=1, context=context or None, speculate=model.speculate
+    )
     is_interactive = bool(sys.stdin and sys.stdin.isatty())
     session = ChatSession(scheduler, prompter, settings, is_interactive)
     if is_interactive:

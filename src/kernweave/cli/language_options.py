@@ -34,6 +34,17 @@ MaxTokens = Annotated[
         "--max-tokens", "--n-predict", "-n", min=-1, help="The longest reply; -1 is no limit."
     ),
 ]
+Context = Annotated[
+    int,
+    typer.Option(
+        "--context",
+        "--ctx-size",
+        "-c",
+        min=0,
+        show_default=False,
+        help="The most tokens in a prompt and its reply; 0 is as many as fit.",
+    ),
+]
 
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
@@ -78,13 +89,20 @@ class ModelOptions:
         if self.draft is not None and not self.speculate:
             raise typer.BadParameter("it excludes --no-speculate", param_hint="--draft")
 
-    def text(self) -> Text:
-        """Reads the tokenizer and the chat template, to check a command before the compile."""
+    def text(self, context: int = 0) -> Text:
+        """Reads the tokenizer and the chat template, to check a command before the compile.
+
+        It refuses a `context` that is longer than the model's.
+        """
         from kernweave.frontends.decoder.locating import locate_config
         from kernweave.frontends.decoder.model import DecoderModel
         from kernweave.generation.model_text import text_of
 
-        return text_of(DecoderModel(locate_config(self.model)))
+        model = DecoderModel(locate_config(self.model))
+        if context > (longest := model.config.longest):
+            message = f"{context:,} tokens are more than the model's {longest:,}"
+            raise typer.BadParameter(message, param_hint="--context")
+        return text_of(model)
 
     def open(self) -> Decoder:
         """Compiles the model, with a progress bar. The caller has to pass `speculate` on."""

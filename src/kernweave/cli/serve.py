@@ -6,11 +6,12 @@ import logging
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kernweave.cli.language_options import (
+    Context,
     MaxTokens,
     ModelOptions,
     SamplingOptions,
@@ -23,6 +24,9 @@ from kernweave.serving.errors import log
 from kernweave.support.errors import KernweaveError
 from kernweave.support.limits import MOST_CONNECTIONS
 from kernweave.support.printable import printable
+
+if TYPE_CHECKING:
+    from kernweave.generation.text import Text
 
 _PACKAGES = ("llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn")
 _MOST_PLACES = MOST_CONNECTIONS // 4  # of each kind, which leaves connections for other requests
@@ -65,6 +69,15 @@ def _bytes(gibibytes: float | None) -> int | None:
     return None if gibibytes is None else int(gibibytes * 2**30)
 
 
+def _check_text(text: Text, variables: dict[str, Any]) -> None:
+    """Refuses a model without a tokenizer, whose replies would be empty, and bad variables."""
+    from kernweave.generation.turns import prepare_turn
+
+    text.encode("?", chat=False)
+    if variables:
+        prepare_turn(text, [{"role": "user", "content": "?"}], variables=variables)
+
+
 @with_option_groups
 def serve(
     *,
@@ -79,9 +92,7 @@ def serve(
     queue: Annotated[
         int, typer.Option(min=0, max=2 * _MOST_PLACES, help="Replies that may wait for those.")
     ] = 64,
-    context: Annotated[
-        int | None, typer.Option(min=2, help="The most tokens in a prompt and its reply.")
-    ] = None,
+    context: Context = 0,
     cache_memory: Annotated[
         float | None, typer.Option(min=0, max=1e6, metavar="GIB", help="Memory for all KV caches.")
     ] = None,
@@ -105,7 +116,7 @@ def serve(
         )
     from kernweave.generation.batching.disk_cache import check_folder
     from kernweave.generation.reply import Request
-    from kernweave.generation.turns import prepare_turn, warm_up
+    from kernweave.generation.turns import warm_up
     from kernweave.serving.model import ServedModel
     from kernweave.serving.server import Server
 
@@ -114,16 +125,15 @@ def serve(
     access = network.access()
     if cache_folder:
         check_folder(cache_folder)
-    # A compile can take minutes, so the port is taken and the template's options are tried first.
+    # A compile can take minutes, so the port is taken and the options are tried first.
     with access.listen() as listener:
-        if variables := template.variables():
-            prepare_turn(model.text(), [{"role": "user", "content": "?"}], variables=variables)
+        _check_text(model.text(context), variables := template.variables())
         decoder = model.open()
         warm_up(text := decoder._text)
         budgets = {"memory": _bytes(cache_memory), "disk_bytes": _bytes(cache_folder_size)}
         scheduler = decoder._scheduler(
             most_running=parallel,
-            context=context,
+            context=context or None,
             disk=cache_folder,
             speculate=model.speculate,
             **{budget: size for budget, size in budgets.items() if size is not None},
@@ -141,4 +151,6 @@ def serve(
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
         log.setLevel(logging.INFO)
         log.info("serving %s with a context of %d tokens", served.name, scheduler.context)
+        if not text.has_template:
+            log.info("it has no chat template, so it serves only /v1/completions")
         Server(served, access, drain_seconds).run_alone(listener)

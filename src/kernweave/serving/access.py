@@ -15,6 +15,11 @@ from kernweave.support.errors import InputError
 _HOST = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[\w.-]+?)\.?)(?::\d{1,5})?", re.ASCII)
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#*\s]*")
 
+# Nobody can register these names on the internet, so no web page has one. The first are those by
+# which a container reaches its host, and the others those of containers and of a local network.
+_CONTAINER_HOSTS = "host.docker.internal", "host.containers.internal"
+_PRIVATE_NAME = re.compile(r"[^.]+|.+\.(?:internal|local|localhost|svc|home\.arpa)")
+
 
 def _host_name(authority: str) -> str | None:
     """Returns the name or address in a Host header, without its port."""
@@ -65,7 +70,7 @@ class Access:
                 f"other machines can reach --host {host}, so it needs an API key: "
                 "set KERNWEAVE_API_KEY, or give --api-key-file"
             )
-        self._names = {"localhost", host.lower()}
+        self._names = {"localhost", *_CONTAINER_HOSTS, host.lower()}
         if not self._is_local:
             self._names.add(socket.gethostname().lower())
         for given in hosts:
@@ -84,17 +89,18 @@ class Access:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return listener
 
-    def _is_own_host(self, name: str | None) -> bool:
+    def _is_own_host(self, name: str) -> bool:
         """A page that rebinds its name to this machine still sends that name, never an address."""
+        if name in self._names:
+            return True
         try:
-            address = ipaddress.ip_address(name or "")
+            return ipaddress.ip_address(name).is_loopback or not self._is_local
         except ValueError:
-            return name in self._names
-        return address.is_loopback or not self._is_local or name in self._names
+            return not self._is_local and bool(_PRIVATE_NAME.fullmatch(name))
 
     def check_sender(self, headers: Mapping[str, str]) -> None:
         """Refuses what a web page has sent, unless its origin is allowed."""
-        if not self._is_own_host(_host_name(headers.get("host", ""))):
+        if not self._is_own_host(_host_name(headers.get("host", "")) or ""):
             message = "the Host header does not name this server; --allow-host adds a name"
             raise Refusal(message, 403, "host_not_allowed")
         if (origin := headers.get("origin")) is not None:

@@ -68,9 +68,8 @@ class App:
             exchange.status, exchange.code = _CLIENT_LEFT, "client_left"
         except Refusal as refusal:
             await exchange.refuse(refusal)
-            refusal.__traceback__ = (
-                None  # It would keep the request alive, in a cycle with its job.
-            )
+            # The traceback would keep the request alive, in a cycle with its job.
+            refusal.__traceback__ = None
         except Exception as error:
             await exchange.refuse(server_fault(error))
         finally:

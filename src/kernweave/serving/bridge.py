@@ -16,7 +16,7 @@ from kernweave.generation.batching.scheduler import Scheduler
 from kernweave.generation.parts import Part
 from kernweave.generation.reply import Reply
 from kernweave.generation.sampling import Score
-from kernweave.serving.errors import Refusal, busy, server_fault
+from kernweave.serving.errors import Refusal, busy, failed_reply, server_fault
 from kernweave.support import limits
 
 _Command = tuple[Literal["add", "cancel"], Reply]
@@ -76,7 +76,7 @@ class Job:
         if self.first_token_at is None and choice.reply.tokens:
             self.first_token_at = time.monotonic()
         if update.error is not None:
-            self.fail(server_fault(update.error))
+            self.fail(failed_reply(update.error))
         elif self._logprobs > limits.MOST_UNSENT_LOGPROBS:
             count = f"over {limits.MOST_UNSENT_LOGPROBS:,} log-probabilities"
             self.fail(Refusal(f"{count} are waiting to be sent; ask for fewer, or read a stream"))

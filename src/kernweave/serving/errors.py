@@ -6,7 +6,7 @@ import logging
 import traceback
 from typing import Any
 
-from kernweave.support.errors import KernweaveError
+from kernweave.support.errors import InputError, KernweaveError
 
 log = logging.getLogger("kernweave.serving")
 
@@ -27,6 +27,7 @@ class Refusal(Exception):
     """Ends a request with an HTTP status.
 
     The message may quote the request, so only the client gets it. The log gets the `code`.
+    `details` go into Anthropic's form, where they tell its client how to go on.
     """
 
     def __init__(
@@ -35,9 +36,10 @@ class Refusal(Exception):
         status: int = 400,
         code: str = "invalid_request",
         param: str | None = None,
+        details: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status, self.code, self.param, self.details = status, code, param, details
 
     @property
     def headers(self) -> dict[str, str]:
@@ -49,7 +51,8 @@ class Refusal(Exception):
         types = _ANTHROPIC_TYPES if is_anthropic else _OPENAI_TYPES
         error = {"message": str(self), "type": types.get(self.status, "invalid_request_error")}
         if is_anthropic:
-            return {"type": "error", "error": error}
+            details = {"details": self.details} if self.details else {}
+            return {"type": "error", "error": {**error, **details}}
         return {"error": {**error, "param": self.param, "code": self.code}}
 
 
@@ -67,3 +70,8 @@ def server_fault(error: BaseException) -> Refusal:
     log.error("a request failed with %s, at:\n%s", type(error).__name__, frames)
     detail = error if isinstance(error, KernweaveError) else type(error).__name__
     return Refusal(f"the server failed: {detail}", 500, "server_error")
+
+
+def failed_reply(error: Exception) -> Refusal:
+    """A reply can fail on its own schema or biases. Clients would retry that after a 500."""
+    return Refusal(str(error)) if isinstance(error, InputError) else server_fault(error)

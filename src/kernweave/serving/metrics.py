@@ -1,4 +1,4 @@
-"""The server's log and its figures for Prometheus. No text of a request reaches either."""
+"""The server's log and its figures for Prometheus. No prompt or reply reaches either."""
 
 from __future__ import annotations
 
@@ -24,6 +24,9 @@ from kernweave.serving.model import ServedModel
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+# An application seldom shows these refusals, so the log tells which name would have to be allowed.
+_REFUSED_HEADERS = {"host_not_allowed": "host", "origin_not_allowed": "origin"}
+_LONGEST_HEADER = 100
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _SCHEDULER_COUNTERS = {  # by the field of the scheduler's counts
     "reused_tokens": ("cached_tokens", "Tokens of prompts that came from the prefix cache."),
@@ -85,6 +88,8 @@ class Metrics:
         """Counts a request that has ended, and logs it unless it only asked about the server."""
         self._requests.labels(endpoint, exchange.status).inc()
         outcome = f"{endpoint} {exchange.status} {exchange.code}".rstrip()
+        if header := _REFUSED_HEADERS.get(exchange.code):
+            outcome += f": {exchange.request.headers.get(header, '')[:_LONGEST_HEADER]!a}"
         if exchange.answer is None or exchange.job is None:
             if exchange.code:
                 log.info("%s", outcome)

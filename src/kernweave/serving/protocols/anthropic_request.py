@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from kernweave.generation.turns import Named, ToolChoice, Turn
 from kernweave.serving.errors import Refusal
@@ -20,6 +20,7 @@ from kernweave.serving.protocols.fields import (
     SamplingFields,
     TextBlock,
     Thinking,
+    with_notes_for_media,
 )
 
 # Claude Code starts its system prompt with such a header, which differs in every request. It is
@@ -45,6 +46,29 @@ class _Document(Fields):
         return "\n".join(filter(None, (self.title, self.context, self.source.data)))
 
 
+class _SearchResult(Fields):
+    UNSUPPORTED = _Document.UNSUPPORTED
+
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: Items[TextBlock]
+
+    @property
+    def text(self) -> str:
+        return "\n".join((self.title, self.source, *(block.text for block in self.content)))
+
+
+class _ToolReference(Fields):
+    """What a search for tools has found. The model is shown all tools from the start."""
+
+    type: Literal["tool_reference"]
+    text: str = Field(alias="tool_name")
+
+
+_Text = TextBlock | _Document | _SearchResult
+
+
 class _Thought(Fields):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -61,7 +85,9 @@ class _ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        Items[Annotated[TextBlock | _Document, Field(discriminator="type")]], AS_TEXT_BLOCKS
+        Items[Annotated[_Text | _ToolReference, Field(discriminator="type")]],
+        AS_TEXT_BLOCKS,
+        BeforeValidator(with_notes_for_media),
     ] = []
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
@@ -72,7 +98,7 @@ class _ToolResult(Fields):
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
-_Block = TextBlock | _Document | _Thought | _ToolUse | _ToolResult
+_Block = _Text | _Thought | _ToolUse | _ToolResult
 _FOREIGN_BLOCKS = {
     "assistant": (_ToolResult,),
     "user": (_Thought, _ToolUse),
@@ -81,7 +107,10 @@ _FOREIGN_BLOCKS = {
 
 
 class _Message(Fields):
+    UNSUPPORTED = {"output_config": ({},)}
+
     role: Literal["user", "assistant", "system"]
+    clear_at: Literal["next_user_message", "never"] = "never"
     content: Annotated[Items[Annotated[_Block, Field(discriminator="type")]], AS_TEXT_BLOCKS]
 
 
@@ -91,7 +120,7 @@ def _plain_turn(role: str, blocks: Sequence[_Block]) -> Iterator[JsonObject]:
         if isinstance(block, _FOREIGN_BLOCKS[role]):
             raise Refusal(f"a message of the role {role!r} cannot hold a {block.type} block")
     results = [x.plain() for x in blocks if isinstance(x, _ToolResult)]
-    texts = [x.text for x in blocks if isinstance(x, TextBlock | _Document)]
+    texts = [x.text for x in blocks if isinstance(x, _Text)]
     yield from results
     if results and not texts:
         return
@@ -151,8 +180,7 @@ class MessagesFields(SamplingFields):
         "compaction": (),
         "container": (),
         "mcp_servers": ([],),
-        "resumption": (),
-        "thread": (),
+        "resumption": ({"type": "disabled"},),
     }
 
     messages: Items[_Message] = Field(min_length=1)
@@ -163,12 +191,23 @@ class MessagesFields(SamplingFields):
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None  # the older place of output_config.format
     chat_template_kwargs: JsonObject = {}
+    thread: None = None
+
+    @field_validator("thread", mode="before")
+    @classmethod
+    def _refuse_thread(cls, _: Any) -> None:
+        """On this refusal, the client's tool runner goes on by sending its whole history."""
+        details = {"error_code": "thread_unsupported_request"}
+        message = "this server keeps no thread; send the whole conversation in each request"
+        raise Refusal(message, code="thread_declined", details=details)
 
     def _chat(self) -> list[JsonObject]:
         texts = (_BILLING_HEADER.sub("", block.text) for block in self.system)
         system = "\n".join(filter(None, texts))
         chat: list[JsonObject] = [{"role": "system", "content": system}] if system else []
-        for role, run in groupby(self.messages, lambda message: message.role):
+        last = max((n for n, x in enumerate(self.messages) if x.role == "user"), default=0)
+        shown = (x for n, x in enumerate(self.messages) if n >= last or x.clear_at == "never")
+        for role, run in groupby(shown, lambda message: message.role):
             chat += _plain_turn(role, [block for message in run for block in message.content])
         return chat
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, AliasPath, Field, model_validator
+from pydantic_core import from_json
 
 from kernweave.generation.parts import Part
 from kernweave.generation.reply import Reply
@@ -22,11 +23,13 @@ from kernweave.serving.protocols.fields import (
     JsonObject,
     TextBlock,
     Thinking,
-    parse_json,
     text_as,
+    with_notes_for_media,
 )
 from kernweave.serving.protocols.openai import OpenAIAnswer, OpenAIFields, finite, token_name
 from kernweave.support.limits import MOST_TOP_LOGPROBS
+
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class _RefusalBlock(Fields):
@@ -35,7 +38,12 @@ class _RefusalBlock(Fields):
 
 
 def _arguments(text: str) -> JsonObject:
-    return parse_json(text, "the text of a tool call's arguments") if text.strip() else {}
+    """Keeps what is valid of them, since a call that was cut short stays in an agent's history."""
+    try:
+        arguments = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
+    except ValueError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
 
 
 class _CalledFunction(Fields):
@@ -63,6 +71,14 @@ class _Message(Fields):
     )
     tool_calls: Items[_Call] = []
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_of_result(cls, value: Any) -> Any:
+        match value:
+            case {"role": "tool", "content": list(blocks)}:
+                return value | {"content": with_notes_for_media(blocks)}
+        return value
 
     def plain(self) -> JsonObject:
         more = self.model_dump(exclude={"role", "content", "refusal"}, exclude_none=True)
@@ -114,6 +130,7 @@ class _ChatFields(OpenAIFields):
         "verbosity": ("medium",),
         "web_search_options": (),
         # vLLM's
+        "add_special_tokens": (False,),
         "chat_template": (),
         "documents": ([],),
         "echo": (False,),
@@ -128,10 +145,12 @@ class _ChatFields(OpenAIFields):
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
+    reasoning_effort: _Effort | None = Field(
+        None, validation_alias=AliasChoices("reasoning_effort", AliasPath("reasoning", "effort"))
     )
-    enable_thinking: bool | None = None
+    enable_thinking: bool | None = Field(
+        None, validation_alias=AliasChoices("enable_thinking", AliasPath("reasoning", "enabled"))
+    )
     thinking: Thinking | None = None
     chat_template_kwargs: JsonObject = {}
     continue_final_message: bool | None = None
@@ -188,6 +207,10 @@ class _ChatAnswer(OpenAIAnswer):
     def _finish_reason(self, index: int) -> str:
         reason = super()._finish_reason(index)
         return "tool_calls" if reason == "stop" and self._call_counts[index] else reason
+
+    def _shown(self, index: int, scores: Sequence[Score], is_last: bool) -> Sequence[Score]:
+        """Leaves out the score of the stop token, which is no part of the message."""
+        return scores[:-1] if is_last and self.replies[index].stop_reason == "end" else scores
 
     def _entry(self, token: int, logprob: float) -> JsonObject:
         spelling = self._spelling(token)

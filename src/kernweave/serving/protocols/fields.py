@@ -31,6 +31,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]  # or each bad item would cost
 JsonObject = dict[str, Any]
 
 _LONGEST_QUOTE = 80  # characters of a request in an error
+_MEDIA_NOTE = "[An image or a file is left out here, because you can read only text.]"
 
 
 def text_as(convert: Callable[[str], object]) -> BeforeValidator:
@@ -41,19 +42,36 @@ def text_as(convert: Callable[[str], object]) -> BeforeValidator:
 AS_TEXT_BLOCKS = text_as(lambda text: [{"type": "text", "text": text}])
 
 
-def parse_json(data: bytes | str, what: str) -> JsonObject:
+def with_notes_for_media(content: Any) -> Any:
+    """Puts a note for the model in place of each image or file in a tool's result.
+
+    The result stays in an agent's history, so after a refusal all its later requests would fail.
+    """
+
+    def noted(block: Any) -> Any:
+        match block:
+            case {"type": "document", "source": {"type": "text"}}:
+                return block
+            case {"type": "image" | "image_url" | "input_audio" | "document" | "file"}:
+                return {"type": "text", "text": _MEDIA_NOTE}
+        return block
+
+    return [*map(noted, content)] if isinstance(content, list) else content
+
+
+def _parse_body(data: bytes) -> JsonObject:
     try:
         value = from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
-        raise Refusal(f"{what} is not valid JSON: {error}", code="invalid_json") from None
+        raise Refusal(f"the body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(value, dict):
-        raise Refusal(f"{what} must be a JSON object", code="invalid_json")
+        raise Refusal("the body must be a JSON object", code="invalid_json")
     level: list[Any] = [value]
     for _ in range(DEEPEST_VALUES):
         members = (x.values() if isinstance(x, dict) else x for x in level)
         if not (level := [x for each in members for x in each if isinstance(x, (dict, list))]):
             return value
-    raise Refusal(f"{what} is nested past the limit of {DEEPEST_VALUES} levels")
+    raise Refusal(f"the body is nested past the limit of {DEEPEST_VALUES} levels")
 
 
 def _refusal_of(error: ValidationError) -> Refusal:
@@ -64,7 +82,8 @@ def _refusal_of(error: ValidationError) -> Refusal:
         known = context.get("expected_tags") or context["expected"]
         message = f"{place}: {given} is not supported by this server, which takes {known}"
         return Refusal(message, 400, "unsupported_value", place)
-    message = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+    wants_object = first["type"] in ("model_type", "model_attributes_type", "dict_type")
+    message = "Input should be an object" if wants_object else first["msg"]
     return Refusal(f"{place}: {message}", param=place)
 
 
@@ -91,7 +110,7 @@ class Fields(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        fields = parse_json(body.removeprefix(b"\xef\xbb\xbf"), "the body")
+        fields = _parse_body(body.removeprefix(b"\xef\xbb\xbf"))
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -125,6 +144,7 @@ class SamplingFields(Fields):
         "grammar": ("",),
         "lora": ([],),
         "mirostat": (0,),
+        "n_cmpl": (1,),
         "n_probs": (0,),
         "reasoning_format": ("auto", "deepseek"),
         "tfs_z": (1,),
@@ -138,6 +158,7 @@ class SamplingFields(Fields):
         "guided_grammar": (),
         "guided_regex": (),
         "include_stop_str_in_output": (False,),
+        "logits_processors": ([],),
         "min_tokens": (0,),
         "prompt_logprobs": (),
         "skip_special_tokens": (True,),
@@ -179,9 +200,10 @@ class SamplingFields(Fields):
             given["seed"] = self.seed % (1 << 64)
         if self.top_p == 0:  # The likeliest token is always kept.
             given |= {"top_p": 1, "top_k": 1}
-        if self.repeat_last_n != -1 and self.repetition_penalty not in (None, 1):
+        sampling = replace(defaults, **{name: x for name, x in given.items() if x is not None})
+        if self.repeat_last_n != -1 and sampling.repetition_penalty != 1:
             raise unsupported("a penalty on only the last tokens, repeat_last_n,", "repeat_last_n")
-        return replace(defaults, **{name: x for name, x in given.items() if x is not None})
+        return sampling
 
     def request(self, model: ServedModel, prompt: list[int], **more: Any) -> Request:
         limit = model.max_tokens if self.max_tokens is None else self.max_tokens

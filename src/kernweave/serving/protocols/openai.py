@@ -54,9 +54,7 @@ class _NamedSchema(Fields):
 class _ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
-    content: JsonObject | None = Field(
-        default=None, alias="schema"
-    )  # where llama.cpp also takes it
+    content: JsonObject | None = Field(default=None, alias="schema")  # as in llama.cpp
 
 
 class _StreamOptions(Fields):
@@ -113,8 +111,8 @@ class OpenAIAnswer(Answer):
         return "stop" if self.replies[index].stop_reason in ("end", "stop") else "length"
 
     def _shown(self, index: int, scores: Sequence[Score], is_last: bool) -> Sequence[Score]:
-        """Leaves out the score of the stop token, which is no part of the text."""
-        return scores[:-1] if is_last and self.replies[index].stop_reason == "end" else scores
+        """Even the stop token has a score, since evaluation harnesses count back from the end."""
+        return scores
 
     def _usage(self) -> JsonObject:
         prompt, cached, generated = self.token_counts()
