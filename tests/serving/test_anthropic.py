@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.serving.conftest import CITY, HI
-from tests.serving.scripted_model import ARGUMENTS, CALLING, GREETING, THINKING, THOUGHT
+from tests.serving.scripted_model import ARGUMENTS, CALLING, GREETING, NUMBERS, THINKING, THOUGHT
 
 anthropic = pytest.importorskip("anthropic")
 
@@ -120,6 +120,12 @@ def test_each_stop_reason_is_given(ask):
     message = ask(begun, max_tokens=0)
     assert (message.content, message.stop_reason) == ([], "max_tokens")
     assert ask(begun, system="x" * 1900).stop_reason == "model_context_window_exceeded"
+
+
+def test_a_stop_string_may_spell_a_special_token(ask):
+    bias = {"logit_bias": {NUMBERS["<|im_start|>"]: 15}}
+    message = ask(stop_sequences=["<|im_start|>"], extra_body=bias)
+    assert (message.stop_sequence, message.usage.output_tokens) == ("<|im_start|>", 1)
 
 
 def test_a_header_in_the_system_prompt_does_not_defeat_the_cache(ask, server):

@@ -205,6 +205,13 @@ def test_a_completion_scores_its_stop_token(server):
     assert choice["logprobs"]["tokens"] == [" you", " all!", "<|im_end|>"]
 
 
+def test_a_generated_special_token_takes_no_room_in_the_text(server):
+    body = {"prompt": "<|im_start|>a", "echo": True, "logprobs": 0, "max_tokens": 2}
+    body["logit_bias"] = {NUMBERS["<|im_start|>"]: 99}
+    (choice,) = server.ask("/v1/completions", body).json["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == (body["prompt"], [0, 12, 13, 13])
+
+
 def test_the_spellings_of_other_servers_are_taken(server):
     def usage(**fields):
         return server.ask("/v1/completions", {"prompt": "\n", **fields}).json["usage"]

@@ -51,7 +51,10 @@ class Reply:
         self._sample = Sampler(request.sampling, request.prompt, vocabulary, request.constraint)
         goes_on = request.ignores_end and not request.constraint
         self._stop_tokens = frozenset() if goes_on else text.stop_tokens
-        self._stops = StopStrings(checked_stops(request.stop))
+        self._stops = StopStrings(stops := checked_stops(request.stop))
+        # A special token never reaches the text, so a stop string finds it by its number.
+        special = text.special_tokens if stops else {}
+        self._special_stops = {token: x for token, x in special.items() if x in stops}
         self._reader = request.reader or _plain_reader(text, request.prompt)
         room, most = context - len(request.prompt), request.max_tokens
         self._limit = room if most is None else min(most, room)
@@ -63,7 +66,9 @@ class Reply:
     @property
     def stop_text(self) -> str | None:
         """The stop string that ended the reply, if one did."""
-        return self._stops.found
+        if self.stop_reason != "stop":
+            return None
+        return self._stops.found or self._special_stops[self.tokens[-1]]
 
     def guesses(self, policy: Policy, drafter: Drafter | None, room: int) -> list[int]:
         """Returns the guesses to check in a step that has room for so many tokens."""
@@ -78,12 +83,14 @@ class Reply:
         self.tokens.append(token)
         if token in self._stop_tokens:
             self.stop_reason = "end"
+        elif token in self._special_stops:
+            self.stop_reason = "stop"
         elif len(self.tokens) == self._limit:
             self.stop_reason = self._reason_at_limit
         elif self.request.constraint:
             self.request.constraint.accept(token)
         stops, is_last = self._stops, self.stop_reason is not None
-        for part in self._reader([] if self.stop_reason == "end" else [token], is_last):
+        for part in self._reader([] if self.stop_reason in ("end", "stop") else [token], is_last):
             if part.kind != "answer":
                 parts += [Part("answer", stops.release()), part]
                 continue

@@ -55,6 +55,12 @@ class Text:
         return self._token_bytes[token] if 0 <= token < len(self._token_bytes) else b""
 
     @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The spelling of each token that a reply's text leaves out."""
+        added = self._tokenizer.backend.get_added_tokens_decoder() if self._has_tokenizer else {}
+        return {number: token.content for number, token in added.items() if token.special}
+
+    @cached_property
     def sampling(self) -> Sampling:
         """The model's own defaults for sampling."""
         return sampling_in_config(self._files.json("generation_config.json"))

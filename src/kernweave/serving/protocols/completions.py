@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field
 from kernweave.generation.parts import Part
 from kernweave.generation.reply import Reply
 from kernweave.generation.sampling import Score
+from kernweave.generation.text import Text
 from kernweave.generation.turns import json_constraint
 from kernweave.serving.errors import Refusal, unsupported
 from kernweave.serving.model import ServedModel
@@ -47,13 +48,17 @@ class _CompletionFields(OpenAIFields):
 class _Offsets:
     """Finds where in a choice's text each of its tokens starts."""
 
-    def __init__(self, start: int = 0) -> None:
-        self._decoder, self._length = codecs.getincrementaldecoder("utf-8")("replace"), start
+    def __init__(self, text: Text, start: int = 0, echoed: int = 0) -> None:
+        """The first `echoed` tokens are the prompt's, of which even the special ones are shown."""
+        self._text, self._length, self._echoed = text, start, echoed
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def after(self, spelling: bytes) -> int:
+    def after(self, token: int) -> int:
         """Moves past a token, and returns the index of the character in which it starts."""
         start = self._length
-        self._length += len(self._decoder.decode(spelling))
+        if self._echoed > 0 or token not in self._text.special_tokens:
+            self._length += len(self._decoder.decode(self._text.token_bytes(token)))
+        self._echoed -= 1
         return max(start, 0)
 
 
@@ -67,18 +72,18 @@ class _CompletionAnswer(OpenAIAnswer):
         super().__init__(model, replies, fields)
         self._gives_scores = fields.logprobs is not None
         self._echoes: dict[int, str] = {}  # those that have yet to be written
-        self._offsets = [_Offsets() for _ in replies]
+        self._offsets = [_Offsets(model.text) for _ in replies]
         if fields.echo:
             for index, prompt in enumerate(x for x in fields.prompts() for _ in range(fields.n)):
                 tokens = replies[index].request.prompt
                 spelt = b"".join(map(self._spelling, tokens)).decode(errors="replace")
                 self._echoes[index] = echo = prompt if isinstance(prompt, str) else spelt
                 # A tokenizer may put a token or a space before the text.
-                self._offsets[index] = _Offsets(len(echo) - len(spelt))
+                self._offsets[index] = _Offsets(model.text, len(echo) - len(spelt), len(tokens))
 
     def _logprobs(self, index: int, first: Sequence[int], scores: Sequence[Score]) -> JsonObject:
         """`first` holds a prompt's first token if that is echoed. Nothing predicts that token."""
-        spellings = [*map(self._spelling, [*first, *(x.token for x in scores)])]
+        tokens = [*first, *(x.token for x in scores)]
         tops = [
             # Of two tokens with the same text, the likelier is written last and so stays.
             {
@@ -89,10 +94,10 @@ class _CompletionAnswer(OpenAIAnswer):
         ]
         unknown = [None] * len(first)
         return {
-            "tokens": [*map(token_name, spellings)],
+            "tokens": [token_name(self._spelling(token)) for token in tokens],
             "token_logprobs": [*unknown, *(finite(x.logprob) for x in scores)],
             "top_logprobs": [*unknown, *(dict(reversed(top.items())) for top in tops)],
-            "text_offset": [*map(self._offsets[index].after, spellings)],
+            "text_offset": [*map(self._offsets[index].after, tokens)],
         }
 
     def _choice(self, index: int, parts: Sequence[Part], scores: Sequence[Score]) -> JsonObject:
