@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import kernweave
 from kernweave.generation.blocks import Pool
-from kernweave.generation.engine import Piece
+from kernweave.generation.held import Piece
 from kernweave.generation.snapshot_file import write_snapshot
 from kernweave.ir.ops.caches import BLOCK
 from tests.generation.test_generation import steps  # noqa: F401

@@ -60,6 +60,18 @@ def test_presence_and_frequency_count_the_reply_and_repetition_the_prompt_too(rn
         counts[np.argmax(want)] += 1
 
 
+def test_top_k_holds_at_a_temperature_that_makes_all_weights_equal(rng):
+    logits = rng.normal(0, 3, 5000).astype(np.float32)
+    sample = Sampler(Sampling(1e9, 40, seed=0), [], 5000)
+    assert {sample(logits) for _ in range(400)} == set(np.argsort(-logits)[:40].tolist())
+
+
+@pytest.mark.filterwarnings("error")
+def test_options_may_be_numpys_narrow_numbers():
+    half = np.float16(0.5)
+    assert Sampling(np.float32(0.5), presence_penalty=half) == Sampling(0.5, presence_penalty=0.5)
+
+
 def test_the_spellings_of_llama_cpp_mean_no_limit():
     assert Sampling(top_k=0, seed=-1) == Sampling(top_k=-1) == Sampling()
     assert Sampling(seed=0).seed == 0 and Sampling(logit_bias={"7": 2}).logit_bias == {7: 2}
@@ -140,11 +152,13 @@ def test_the_shared_length_is_that_of_the_common_prefix(one, other):
     assert shared_length(one, other) == shared_length(bytes(one), bytes(other)) == want
 
 
-def test_marks_go_to_the_last_turn_and_the_first_and_then_to_the_widest_gaps():
+def test_marks_go_to_the_likeliest_turns_and_then_to_the_widest_gaps():
     ends = [900, 950, 1000, 5000, 5040, 5994]
     assert chosen_marks(6000, ends, 0, [], 1) == [5994]
     assert chosen_marks(6000, ends, 0, [], 2) == [900, 5994]
-    marks = chosen_marks(6000, ends, 0, [], 5)
-    assert len(marks) == 5 and min(np.diff(marks)) > 200
+    assert chosen_marks(6000, ends, 0, [], 3) == [900, 5040, 5994]
+    assert chosen_marks(6000, ends, 0, [], 4) == [900, 3952, 5040, 5994]
     assert chosen_marks(6000, ends, 5500, [900], 2) == [900, 5994]
+    assert chosen_marks(6000, [5900, 5994], 0, [], 2) == [5900, 5994]
+    assert chosen_marks(6000, [900, 3000, 5960, 5994], 0, [], 4, 3000) == [900, 3000, 5960, 5994]
     assert chosen_marks(9, [], 0, [], 2) == [8]

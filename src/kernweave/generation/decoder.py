@@ -19,6 +19,8 @@ from kernweave.frontends.decoder.file import DecoderFile, HeadFile
 from kernweave.frontends.decoder.locating import locate_config
 from kernweave.generation.batching.budget import Budget
 from kernweave.generation.batching.disk_cache import DiskCache
+from kernweave.generation.batching.prefix_cache import MOST_SEQUENCES
+from kernweave.generation.batching.roster import Roster
 from kernweave.generation.batching.scheduler import Scheduler
 from kernweave.generation.engine import Engine
 from kernweave.generation.generation import Completion, Generation
@@ -201,6 +203,7 @@ class Decoder:
         self,
         *,
         most_running: int = 16,
+        most_cached: int = MOST_SEQUENCES,
         context: int | None = None,
         memory: int | None = None,
         disk: str | os.PathLike[str] | None = None,
@@ -209,13 +212,13 @@ class Decoder:
     ) -> Scheduler:
         """Returns a new scheduler, with a budget of `memory` bytes and a cache folder `disk`."""
         engine, budget = self._engine, Budget(self._engine, memory)
+        context = budget.longest(context)
+        on_disk = None if disk is None else DiskCache(engine, disk, disk_bytes)
         return Scheduler(
             engine,
             self._text,
-            most_running=most_running,
-            budget=budget,
-            context=budget.longest(context),
-            disk=None if disk is None else DiskCache(engine, disk, disk_bytes),
+            Roster(engine, budget, on_disk, most_running, most_cached),
+            context=context,
             policy=self._policy if speculate else None,
             new_drafter=self._new_drafter,
         )
@@ -376,7 +379,9 @@ class Decoder:
         sampling = Sampling(**{name: options.pop(name) for name in names})
         common = Request([], sampling, max_tokens, stop)
         batch_size = whole_number("batch_size", batch_size, 1)
-        scheduler = self._scheduler(most_running=batch_size, speculate=speculate)
+        scheduler = self._scheduler(
+            most_running=batch_size, most_cached=batch_size, speculate=speculate
+        )
         replies = {}
         for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
             try:
@@ -384,7 +389,9 @@ class Decoder:
                 replies[scheduler.prepare(replace(common, prompt=tokens, sampling=own))] = number
             except KernweaveError as error:
                 raise error.within(f"prompt {number}") from None
-        for reply, _, _, _, failure in scheduler.updates_of(replies):
+        # Prompts with a common start then follow each other, so a small cache serves them all.
+        in_order = sorted(replies, key=lambda reply: reply.request.prompt)
+        for reply, _, _, _, failure in scheduler.updates_of(in_order):
             if isinstance(failure, KernweaveError):
                 raise failure.within(f"prompt {replies[reply]}")
             if failure:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from kernweave.frontends.decoder.caches import STATES, caches_of, switch_input, 
 from kernweave.frontends.decoder.config import DecoderConfig
 from kernweave.frontends.decoder.ngram_tables import NGramTables
 from kernweave.generation.blocks import Block, Pool, Table
+from kernweave.generation.held import Held, Mark, Piece
 from kernweave.generation.snapshot_file import Identity
 from kernweave.ir.ops.caches import BLOCK
 from kernweave.runtime.resident import ResidentCall
@@ -27,58 +28,6 @@ Arrays = dict[str, np.ndarray]
 MOST_CHECKPOINTS = 16  # the recurrent states that one step keeps for a sequence
 _ADDRESSES = 1 << 52  # No block lies above this.
 _PAST_GRAIN = 32  # The size `past` is rounded up to this, so that steps share their sizing.
-
-
-class Mark(NamedTuple):
-    """What a sequence held at an earlier length, to which it can therefore go back."""
-
-    tables: tuple[Table, ...]
-    checkpoints: Mapping[int, Block]
-
-
-class Held(NamedTuple):
-    """What is held of one sequence. A step makes a new record, so a failed step changes nothing.
-
-    A record shares its memory with those that it came from. Once one of them has been extended, any
-    that is longer is out of date, unless it is a `fork`.
-    """
-
-    length: int
-    numbers: list[int]  # begins with the tokens
-    tables: tuple[Table, ...]  # one for each of the engine's `pools`
-    # A recurrent state cannot be trimmed, so copies of it are kept, by the sequence's length.
-    checkpoints: Mapping[int, Block]
-    switches: int  # how many of the engine's `switches` the sequence was computed as having passed
-    marks: Mapping[int, Mark]  # by length; only layers with a window or a recurrent state need any
-
-    @property
-    def tokens(self) -> list[int]:
-        return self.numbers[: self.length]
-
-    def blocks(self) -> set[Block]:
-        """Returns all the blocks that the record keeps alive."""
-        blocks: set[Block] = set()
-        for tables, checkpoints in [(self.tables, self.checkpoints), *self.marks.values()]:
-            blocks.update(checkpoints.values(), *[filter(None, table.blocks) for table in tables])
-        return blocks
-
-    def fork(self) -> Held:
-        """Returns an independent sequence with the same tokens. The two share their blocks."""
-        for block in self.blocks():
-            block.is_shared = True
-        return self._replace(numbers=self.tokens)
-
-
-class Piece(NamedTuple):
-    """One sequence's share of a step. The caller has to check the tokens."""
-
-    held: Held
-    tokens: list[int]  # one or more
-    wanted: Sequence[int]  # the places among `tokens` whose results are wanted, in rising order
-    undo: int = 0  # how many tokens before these the sequence should still be able to go back over
-    # The lengths at which the sequence is to have marks. It keeps those that it has, and makes
-    # those that the piece covers. With None, it keeps all and makes none.
-    marks: Collection[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -193,7 +142,8 @@ class Engine:
     @staticmethod
     def _kept_places(piece: Piece) -> list[int]:
         """Returns the places among a piece's tokens after which the recurrent state is kept."""
-        places = sorted({*piece.wanted, len(piece.tokens) - 1})[-MOST_CHECKPOINTS:]
+        undoable = () if piece.is_final else piece.wanted
+        places = sorted({*undoable, len(piece.tokens) - 1})[-MOST_CHECKPOINTS:]
         if piece.marks:
             marked = (length - piece.held.length - 1 for length in piece.marks)
             return sorted({*places, *(x for x in marked if 0 <= x < len(piece.tokens))})
@@ -246,7 +196,7 @@ class Engine:
             looked_up = self.ngram_tables.feeds([(x.held.tokens, x.tokens) for x in pieces])
             feeds = looked_up | (feeds or {})
         for number, piece in enumerate(pieces):
-            (past, numbers, tables, checkpoints, switches, marks), new, places, _, marked = piece
+            (past, numbers, tables, checkpoints, switches, marks), new, places, _, marked, _ = piece
             row, end = len(tokens), past + len(new)
             numbers[past:] = new
             tokens += new

@@ -22,8 +22,9 @@ _BELOW_ONE = 1 - 1e-12
 
 
 def _number(name: str, value: Any, demand: str, holds: Callable[[float], bool]) -> float:
-    is_number = isinstance(value, int | float | np.integer | np.floating)
-    if not is_number or not holds(value):
+    # NumPy would round the bounds to the value's own type, and warn that they overflow it.
+    plain = float(value) if isinstance(value, np.integer | np.floating) else value
+    if not isinstance(plain, int | float) or not holds(plain):
         raise InputError(f"{name} must be {demand}, not {value!r}")
     return float(value)
 
@@ -198,12 +199,12 @@ class Sampler:
             return None
         return (logits >= max(lowest, _LOWEST)).nonzero()[0]
 
-    def _candidates(self, weights: np.ndarray) -> np.ndarray:
+    def _candidates(self, logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Returns the tokens that top-k, then top-p and then min-p leave, likeliest first."""
         top_k, top_p, min_p = self._options.top_k, self._options.top_p, self._options.min_p
         total = 0.0
-        if top_k:
-            order = (-weights).argsort(kind="stable")[:top_k]
+        if top_k:  # A high temperature can round different logits to the same weight.
+            order = (-logits).argsort(kind="stable")[:top_k]
         else:
             # Only tokens that could be kept are sorted. Top-p drops those that are so unlikely that
             # even a whole vocabulary of them would weigh less than 1 - top_p.
@@ -219,7 +220,7 @@ class Sampler:
         count = sums.searchsorted(top_p * (total or sums[-1])) + 1
         return order[:count][kept[:count] >= min_p]
 
-    def _pick(self, weights: np.ndarray, ahead: int) -> tuple[int, float]:
+    def _pick(self, logits: np.ndarray, weights: np.ndarray, ahead: int) -> tuple[int, float]:
         """Returns the token for the random number of a later place, and its probability.
 
         The largest weight is 1.
@@ -228,7 +229,7 @@ class Sampler:
             self._drawn.append(self._random.random())
         options = self._options
         is_cut = options.top_k or options.top_p < 1 or options.min_p
-        order = self._candidates(weights) if is_cut else None
+        order = self._candidates(logits, weights) if is_cut else None
         place, total = _place_at(weights if order is None else weights[order], self._drawn[ahead])
         token = place if order is None else int(order[place])
         return token, float(weights[token]) / total
@@ -241,10 +242,11 @@ class Sampler:
                 raise InputError("no token may come next: logit_bias forbids all that are allowed")
         if self._options.temperature:
             best, likely = logits[token], self._shortlist(logits, token)
+            logits = logits if likely is None else logits[likely]
             with np.errstate(over="ignore"):
-                weights = (logits if likely is None else logits[likely]) - best
+                weights = logits - best
                 weights /= self._temperature
-            place, _ = self._pick(np.exp(weights, out=weights), 0)
+            place, _ = self._pick(logits, np.exp(weights, out=weights), 0)
             token = place if likely is None else int(likely[place])
             del self._drawn[0]
         if self._penalises:
@@ -265,5 +267,5 @@ class Sampler:
         weights = np.exp((logits[likely].astype(np.float64) - logits[best]) / temperature)
         if not self._options.temperature:
             return best, 1 / float(weights.sum())
-        place, probability = self._pick(weights, ahead)
+        place, probability = self._pick(logits[likely], weights, ahead)
         return int(likely[place]), probability

@@ -8,7 +8,8 @@ import numpy as np
 
 from kernweave.frontends.decoder.caches import Cache
 from kernweave.generation.blocks import Block, Pool, Table
-from kernweave.generation.engine import Arrays, Engine, Held, Mark
+from kernweave.generation.engine import Arrays, Engine
+from kernweave.generation.held import Held, Mark
 from kernweave.ir.graph import DType
 from kernweave.ir.ops.caches import BLOCK
 from kernweave.support.errors import InputError

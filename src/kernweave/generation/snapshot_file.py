@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import save, save_file
 
 from kernweave.support.errors import ArtifactError, InputError
 from kernweave.support.input_files import check_input
@@ -55,14 +55,31 @@ def check_replaceable(path: Path) -> None:
             raise ArtifactError(f"{path}: it is not a snapshot, so it will not be replaced")
 
 
-def write_snapshot(
-    given: Any, identity: Identity, arrays: Mapping[str, np.ndarray], is_private: bool = False
-) -> None:
-    check_replaceable(path := _as_path(given))
+def _contents(
+    identity: Identity, arrays: Mapping[str, np.ndarray]
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     dense = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     metadata = {"format": FORMAT, "version": str(VERSION), "checksum": checksum_of(dense)}
-    with atomic_write(path, is_private) as file:
-        file.write(save(dense, metadata | asdict(identity)))
+    return dense, metadata | asdict(identity)
+
+
+def write_snapshot(given: Any, identity: Identity, arrays: Mapping[str, np.ndarray]) -> None:
+    check_replaceable(path := _as_path(given))
+    with atomic_write(path) as file:
+        file.write(save(*_contents(identity, arrays)))
+
+
+def write_cache_snapshot(path: Path, identity: Identity, arrays: Mapping[str, np.ndarray]) -> None:
+    """Writes a snapshot that only this user can read, and that may not outlast a power cut.
+
+    Unlike `write_snapshot`, this copies nothing and lets other Python threads run meanwhile.
+    """
+    dense, metadata = _contents(identity, arrays)
+    try:
+        save_file(dense, path, metadata)
+    except SafetensorError as error:
+        raise ArtifactError(f"{path}: cannot write it: {error}") from None
+    path.chmod(0o600)
 
 
 def _check_metadata(metadata: Mapping[str, str], identity: Identity) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from kernweave.frontends.decoder.multi_token_head import HIDDEN
-from kernweave.generation.engine import Arrays, Engine, Piece
+from kernweave.generation.engine import Arrays, Engine
+from kernweave.generation.held import Piece
 from kernweave.generation.prefixes import chosen_marks, shared_length, turn_ends
 from kernweave.generation.saved_state import checked_part, from_arrays, to_arrays
 from kernweave.generation.snapshot_file import read_snapshot, write_snapshot

@@ -10,7 +10,10 @@ import pytest
 
 import kernweave
 from kernweave import KernweaveError
+from kernweave.generation.batching.disk_cache import DiskCache
+from kernweave.generation.batching.prefix_cache import PrefixCache, bytes_of
 from kernweave.generation.blocks import Block, Pool
+from kernweave.generation.engine import Engine
 from kernweave.generation.reply import Request
 from kernweave.generation.sampling import Sampling
 from kernweave.generation.speculation import policy
@@ -112,7 +115,7 @@ def test_any_traffic_gives_each_request_the_reply_that_it_gets_alone(
             if update.is_last:
                 ended.append(update.reply)
                 texts.append(update.reply.request.prompt + update.reply.tokens)
-        held = set(scheduler._cache._holders) | scheduler._running_blocks()
+        held = set(scheduler._roster.cache._holders) | scheduler._roster.running_blocks()
         assert sum(block.bytes.size for block in held) <= memory
     scheduler.close()
     assert set(ended) | cancelled == set(replies) and len(ended) > 25
@@ -169,6 +172,37 @@ def test_a_long_prompt_holds_up_neither_replies_nor_a_short_prompt(models):
         assert short.stop_reason or count < 4
 
 
+def test_a_short_prompt_is_not_held_up_by_a_long_one_whose_start_it_shares(models):
+    scheduler, longest = models("windowed")[0]._scheduler(), words(1000, 1)
+    prompts = words(900, 0), longest, [*longest[:100], END, 1]
+    replies = [scheduler.prepare(request(prompt, 1)) for prompt in prompts]
+    first = next(scheduler.updates_of(replies)).reply
+    assert first is replies[2] and first.reused == 100 and replies[0].read < 300
+
+
+def test_the_room_that_marks_did_not_take_goes_to_a_waiting_reply(models):
+    decoder = models("windowed")[0]
+    scheduler = decoder._scheduler(memory=6 * sum(x.size for x in decoder._engine.pools.values()))
+    replies = [scheduler.prepare(request([n, *words(9, n)], 30)) for n in range(2)]
+    for reply in replies:
+        scheduler.add(reply)
+    assert [[x.reply for x in scheduler.step()] for _ in range(2)] == [replies[:1], replies]
+
+
+def test_an_agents_next_question_is_read_from_the_end_of_its_last_one(models):
+    """As with Qwen3.5, only the replies since the last question open with the reasoning's tag."""
+    scheduler, opening, thinking = models("hybrid")[0]._scheduler(), [1, 2], [1, 2, 3, 4]
+    history = [*words(600, 0), END, *words(20, 1), END, *opening, *words(20, 2), END]
+    asked = prompt = [*history, *words(30, 3), END]
+    for turn in range(12):
+        (reply,) = answered(scheduler, request([*prompt, *thinking], 20))
+        prompt = [*prompt, *thinking, *reply.tokens, END, *words(60, turn), END]
+    next_question = [*asked, *opening, *words(40, 4), END, *thinking]
+    other_chat = [*history[:601], *words(20, 5), END, *thinking]
+    replies = answered(scheduler, request(next_question), request(other_chat))
+    assert [reply.reused for reply in replies] == [len(asked), 601]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_chats_next_turn_reads_only_what_is_new(models, kind):
     decoder = models(kind)[0]
@@ -196,6 +230,15 @@ def test_prompts_that_arrive_together_compute_their_common_start_once(models, ki
     assert [reply.reused for reply in replies] == [0] + [250] * 4
     assert [reply.tokens for reply in replies] == [alone(decoder, prompt) for prompt in prompts]
     assert scheduler.counts.computed_tokens == 250 + 5 * 21
+
+
+def test_many_prompts_keep_few_sequences_and_still_compute_each_start_once(models, monkeypatch):
+    decoder, held, keep = models("full")[0], [], PrefixCache.keep
+    monkeypatch.setattr(PrefixCache, "keep", lambda *x: keep(*x) or held.append(len(x[0])))
+    prompts = [[text, *words(99, text), n] for n in range(2) for text in range(8)]
+    replies = decoder.generate_many(prompts, batch_size=2, max_tokens=1)
+    assert [reply.report["reused_tokens"] for reply in replies] == [0] * 8 + [100] * 8
+    assert max(held) == 2
 
 
 def test_the_sequence_used_least_recently_is_evicted_and_its_memory_freed(models):
@@ -273,6 +316,28 @@ def test_conversations_outlive_a_restart_on_disk(models, kind, tmp_path, caplog)
         assert reused() == 0 and path.name in caplog.text
 
 
+def test_a_file_that_several_prompts_need_is_read_once(models, tmp_path, monkeypatch):
+    decoder, common, read, paths = models("full")[0], words(200, 0), DiskCache._read, []
+    answered(scheduler := decoder._scheduler(disk=tmp_path), request(common))
+    scheduler.close()
+    monkeypatch.setattr(DiskCache, "_read", lambda *x: paths.append(x[1]) or read(*x))
+    requests = [request([*common, END, n]) for n in range(5)]
+    replies = answered(decoder._scheduler(disk=tmp_path), *requests)
+    assert len(paths) == 1 and all(reply.reused >= 200 for reply in replies)
+
+
+def test_a_file_that_cannot_be_written_costs_only_a_warning(models, tmp_path, caplog):
+    decoder = models("full")[0]
+    answered(scheduler := decoder._scheduler(disk=tmp_path), request(words(50, 0)))
+    scheduler.close()
+    (path,) = tmp_path.glob("*/*")
+    path.unlink()
+    answered(scheduler := decoder._scheduler(disk=tmp_path), request(words(50, 0)))
+    path.mkdir()
+    scheduler.close()
+    assert "cannot write it" in caplog.text and list(tmp_path.glob("*/*")) == [path]
+
+
 def test_the_disk_holds_the_latest_conversations_that_fit_and_spares_other_files(models, tmp_path):
     decoder, prompts = models("full")[0], [[n, *words(99, n)] for n in range(4)]
     scheduler = decoder._scheduler(disk=tmp_path)
@@ -341,3 +406,21 @@ def test_a_reply_that_runs_alone_checks_guesses(models, kind, monkeypatch):
     monkeypatch.setattr(policy.Speculation, "guesses", two_right)
     (reply,) = answered(decoder._scheduler(), request(prompt, 60))
     assert prompt + reply.tokens == want and reply.report["accepted_guesses"] > 35
+
+
+def test_neither_guesses_nor_scores_take_states_beyond_the_budget(models, monkeypatch):
+    decoder, prompt = models("hybrid")[0], words(40, 0)
+    budget = decoder._scheduler()._roster.budget
+    memory = budget.of_sequence(64) + 5 * budget.of_mark(64)
+    monkeypatch.setattr(policy.Speculation, "guesses", lambda self, most, left: [1] * min(most, 7))
+    step, sizes = Engine.step, []
+
+    def measured(*arguments):
+        (held,), _ = results = step(*arguments)
+        sizes.append(bytes_of(held.blocks()))
+        return results
+
+    monkeypatch.setattr(Engine, "step", measured)
+    scored = request(prompt, 9, top_logprobs=0, scores_prompt=True)
+    (reply,) = answered(decoder._scheduler(memory=memory), scored)
+    assert max(sizes) <= memory and reply.tokens == alone(decoder, prompt, 9)

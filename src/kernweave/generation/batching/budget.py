@@ -21,11 +21,15 @@ class Budget:
         self._engine = engine
         self.size = memory_bytes() // _DEFAULT_SHARE if size is None else size
         self._state = engine.states.size if engine.states else 0
-        windows = (x.size * (x.window // BLOCK + 3) for x in engine.pools.values() if x.window)
-        self.per_mark = self._state + sum(windows)
         self.most_marks = 0
-        if self.per_mark:
-            self.most_marks = min(self.size // _MARKS_SHARE // self.per_mark, MOST_MARKS)
+        if per_mark := self.of_mark(engine.config.longest):
+            self.most_marks = min(self.size // _MARKS_SHARE // per_mark, MOST_MARKS)
+
+    def of_mark(self, length: int) -> int:
+        """Returns the most bytes that a mark at this length keeps."""
+        pools = self._engine.pools.values()
+        windows = (x.size * (min(x.window, length) // BLOCK + 3) for x in pools if x.window)
+        return self._state + sum(windows)
 
     def of_sequence(self, length: int) -> int:
         """Returns the most bytes that a sequence takes on its way to this length, without marks."""
@@ -40,7 +44,7 @@ class Budget:
     def longest(self, asked: int | None) -> int:
         """Returns the context: the one that was asked for, or else the longest that fits."""
         longest = self._engine.config.longest
-        room = self.size - self.most_marks * self.per_mark
+        room = self.size - self.most_marks * self.of_mark(longest)
         fitting = bisect_right(range(1, longest + 1), room, key=self.of_sequence)
         if asked is not None and asked > longest:
             raise InputError(f"a context of {asked:,} tokens is more than the model's {longest:,}")

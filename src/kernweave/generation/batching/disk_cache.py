@@ -19,13 +19,14 @@ from typing import NamedTuple
 import numpy as np
 
 from kernweave.generation.batching.entries import Entry, Key, best_of
-from kernweave.generation.engine import Engine, Held
+from kernweave.generation.engine import Engine
+from kernweave.generation.held import Held
 from kernweave.generation.saved_state import from_arrays, marks_to_arrays, to_arrays, with_marks
-from kernweave.generation.snapshot_file import read_snapshot, write_snapshot
+from kernweave.generation.snapshot_file import read_snapshot, write_cache_snapshot
 from kernweave.support.errors import ArtifactError, InputError, KernweaveError, memory_to
-from kernweave.support.output_files import PARTIAL
 
-_OWN_FILE = re.compile(rf"[0-9a-f]{{64}}\.kws|\.[0-9a-f]{{32}}{re.escape(PARTIAL)}")
+# A snapshot, or what safetensors leaves behind if it is killed while it writes one.
+_OWN_FILE = re.compile(r"[0-9a-f]{64}\.kws|\.tmp[0-9A-Za-z]{6}")
 _ENTRY = "entry"  # the tensor that holds an `Entry`'s numbers
 _UNUSABLE = Entry(Key(b"", 0), 0, (), 0)  # stands for a file that only takes up room
 _MOST_WRITES = 2  # that are under way. Their memory is beyond the budget.
@@ -121,7 +122,7 @@ class DiskCache:
                 if sum(array.nbytes for array in arrays.values()) > self._most:
                     return self._note(path, None)
                 _make_folder(self._folder)  # Someone may have deleted it.
-                write_snapshot(path, self._engine.identity, arrays, is_private=True)
+                write_cache_snapshot(path, self._engine.identity, arrays)
         except (KernweaveError, OSError) as error:
             self._note(path, None)
             return _warn(error)
@@ -167,16 +168,17 @@ class DiskCache:
             os.utime(path)
         return held, entry.asked
 
-    def load(self, key: Key, most: int, held: int) -> Future[tuple[Held, int] | None] | None:
-        """Starts to read a sequence that saves a prompt far more than the `held` tokens, if any.
-
-        The result is that sequence and its `Entry.asked`.
-        """
+    def find(self, key: Key, most: int, held: int) -> Path | None:
+        """Returns a file that saves a prompt far more than the `held` tokens, if there is one."""
         items = [(file.entry, (path, file)) for path, file in self._listed()]
         best, reach, _ = best_of(items, key, most, held + _LEAST_GAIN)
         if best is None or (reach - held) * _READING_GAIN < best[1].entry.key.length:
             return None
-        return self._thread.submit(self._read, best[0])
+        return best[0]
+
+    def load(self, path: Path) -> Future[tuple[Held, int] | None]:
+        """Starts to read a file. The result is its sequence and `Entry.asked`, if all goes well."""
+        return self._thread.submit(self._read, path)
 
     def close(self) -> None:
         """Waits until all is written."""

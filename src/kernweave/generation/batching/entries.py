@@ -6,7 +6,8 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from kernweave.generation.engine import Engine, Held
+from kernweave.generation.engine import Engine
+from kernweave.generation.held import Held
 from kernweave.generation.prefixes import shared_length
 
 T = TypeVar("T")

@@ -9,15 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from kernweave.generation.batching.entries import Key
-from kernweave.generation.engine import Engine, Held, Piece
+from kernweave.generation.engine import Engine
+from kernweave.generation.held import Held, Piece
 from kernweave.generation.parts import Part
+from kernweave.generation.prefixes import LONGEST_OPENING, question_end
 from kernweave.generation.reply import Reply
 from kernweave.generation.sampling import Score, score
 from kernweave.generation.speculation.head import MultiTokenHead
 from kernweave.generation.speculation.source import Drafter
 
 _MOST_SCORED = 64  # tokens of a prompt in one step, since each needs a row of logits
-_LONGEST_OPENING = 64  # the tokens with which a chat template opens a reply
 
 
 class Update(NamedTuple):
@@ -41,6 +42,7 @@ class Job:
         """`ends` are the lengths at which the prompt's turns end."""
         self._engine, self.reply, self.ends = engine, reply, ends
         self.tokens, self.held = list(reply.request.prompt), engine.empty()
+        self.question = question_end(self.tokens, ends)
         self.marks: list[int] = []  # those that the sequence is to have
         self.drafter: Drafter | None = None
         self.guesses: list[int] | None = None  # for the next step
@@ -48,6 +50,7 @@ class Job:
         self.leader: tuple[Job, int] | None = None
         self.loading: Future[tuple[Held, int] | None] | None = None
         self.has_loaded = False
+        self.is_queued_for_disk = False  # It waits for another job's `loading` to end.
         # The first place whose logits are still needed.
         self._needed = 0 if reply.request.scores_prompt else len(self.tokens) - 1
 
@@ -69,7 +72,7 @@ class Job:
     def asked(self) -> int:
         """See `Entry.asked`."""
         length = len(self.reply.request.prompt)
-        return self.ends[-1] if self.ends and length - self.ends[-1] <= _LONGEST_OPENING else length
+        return self.ends[-1] if self.ends and length - self.ends[-1] <= LONGEST_OPENING else length
 
     def start_from(self, held: Held) -> None:
         self.held, self.leader = held, None
@@ -87,7 +90,8 @@ class Job:
             tokens = [self.tokens[-1], *(self.guesses or ())]
             return Piece(self.held, tokens, range(len(tokens)))
         tokens = self.tokens[past : min(past + count, self._needed + _MOST_SCORED)]
-        return Piece(self.held, tokens, range(self._needed - past, len(tokens)), 0, self.marks)
+        wanted = range(self._needed - past, len(tokens))
+        return Piece(self.held, tokens, wanted, marks=self.marks, is_final=True)
 
     def observe(self, hidden: np.ndarray) -> None:
         if isinstance(self.drafter, MultiTokenHead):

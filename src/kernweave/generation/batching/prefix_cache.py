@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from kernweave.generation.batching.disk_cache import DiskCache
 from kernweave.generation.batching.entries import Entry, Key, best_of
 from kernweave.generation.blocks import Block
-from kernweave.generation.engine import Engine, Held
+from kernweave.generation.engine import Engine
+from kernweave.generation.held import Held
 
 MOST_SEQUENCES = 1024  # A search looks at each of them.
 
@@ -24,8 +25,8 @@ class PrefixCache:
     used least recently, which goes to `disk` if there is one.
     """
 
-    def __init__(self, engine: Engine, disk: DiskCache | None) -> None:
-        self._engine, self._disk = engine, disk
+    def __init__(self, engine: Engine, disk: DiskCache | None, most_sequences: int) -> None:
+        self._engine, self._disk, self._most_sequences = engine, disk, most_sequences
         self._kept: OrderedDict[Entry, Held] = OrderedDict()  # in the order of eviction
         self._holders: Counter[Block] = Counter()
         self.size = 0  # in bytes
@@ -63,7 +64,7 @@ class PrefixCache:
         blocks = held.blocks()
         self.size += bytes_of(blocks - self._holders.keys())
         self._holders.update(blocks)
-        if len(self) > MOST_SEQUENCES:
+        if len(self) > self._most_sequences:
             self._evict()
 
     def _remove(self, entry: Entry) -> set[Block]:
