@@ -10,6 +10,7 @@ import pytest
 
 import kernweave
 from kernweave import KernweaveError
+from kernweave.generation.batching import disk_cache
 from kernweave.generation.batching.disk_cache import DiskCache
 from kernweave.generation.batching.prefix_cache import PrefixCache, bytes_of
 from kernweave.generation.blocks import Block, Pool
@@ -293,6 +294,7 @@ def test_the_context_is_what_the_budget_holds(models):
 @pytest.mark.parametrize("kind", KINDS)
 def test_conversations_outlive_a_restart_on_disk(models, kind, tmp_path, caplog):
     decoder, history = models(kind)[0], [*words(30, 0), END, *words(100, 1), END]
+    caplog.clear()  # transformers may have warned while it built the model.
     scheduler = decoder._scheduler(disk=tmp_path)
     answered(scheduler, request([*history[:31], 1, 2]))
     answered(scheduler, request([*history, 1, 2], 150))
@@ -357,6 +359,27 @@ def test_the_disk_holds_the_latest_conversations_that_fit_and_spares_other_files
     )
     with pytest.raises(KernweaveError, match="notes.kws: cannot keep a cache there"):
         decoder._scheduler(disk=note)
+
+
+def test_the_disks_limit_holds_during_a_write_and_after_it_is_lowered(
+    models, tmp_path, monkeypatch
+):
+    decoder, write, counts = models("full")[0], disk_cache.write_cache_snapshot, []
+
+    def counted(*arguments):
+        write(*arguments)
+        counts.append(len(list(tmp_path.glob("*/*"))))
+
+    def stored(numbers, **options):
+        scheduler = decoder._scheduler(disk=tmp_path, **options)
+        answered(scheduler, *(request([n, *words(99, n)]) for n in numbers))
+        scheduler.close()
+        return list(tmp_path.glob("*/*"))
+
+    monkeypatch.setattr(disk_cache, "write_cache_snapshot", counted)
+    limit = int(2.5 * stored(range(3))[0].stat().st_size)
+    assert len(stored([], disk_bytes=limit)) == len(stored([3, 4], disk_bytes=limit)) == 2
+    assert counts == [1, 2, 3, 2, 2]
 
 
 def test_a_request_that_fails_harms_no_other(models, monkeypatch):

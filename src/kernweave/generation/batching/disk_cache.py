@@ -36,7 +36,7 @@ _READING_GAIN = 32  # Reading a token is taken to be so many times as quick as c
 
 class _File(NamedTuple):
     entry: Entry
-    size: int
+    size: int  # 0 until it is written
 
 
 def _warn(error: Exception) -> None:
@@ -81,6 +81,7 @@ class DiskCache:
             found = {x: x.stat() for x in self._folder.iterdir() if _OWN_FILE.fullmatch(x.name)}
         for path in sorted(found, key=lambda x: found[x].st_mtime_ns):
             self._files[path] = _File(self._entry_in(path), found[path].st_size)
+        self._make_room(0)  # The limit may have been lowered.
         self._thread = ThreadPoolExecutor(1, "kernweave-disk-cache")
         self._writes: deque[Future[None]] = deque()
 
@@ -114,13 +115,28 @@ class DiskCache:
         with suppress(OSError):
             path.unlink()
 
+    def _delete_earlier_turns(self, entry: Entry) -> None:
+        for path, file in self._listed():
+            if file.size and file.entry.asked and file.entry.is_continued_by(entry):
+                self._delete(path)
+
+    def _make_room(self, size: int) -> None:
+        """Deletes the files that were used least recently, until so many more bytes fit."""
+        excess = self.size + size - self._most
+        for path, file in self._listed():
+            if excess > 0 and file.size:
+                self._delete(path)
+                excess -= file.size
+
     def _write(self, path: Path, entry: Entry, held: Held) -> None:
         try:
             with memory_to("write a snapshot"):
                 arrays = to_arrays(self._engine, held) | marks_to_arrays(self._engine, held)
                 arrays[_ENTRY] = np.array([held.switches, entry.free, entry.asked, *entry.places])
-                if sum(array.nbytes for array in arrays.values()) > self._most:
+                if (size := sum(array.nbytes for array in arrays.values())) > self._most:
                     return self._note(path, None)
+                self._delete_earlier_turns(entry)
+                self._make_room(size)
                 _make_folder(self._folder)  # Someone may have deleted it.
                 write_cache_snapshot(path, self._engine.identity, arrays)
         except (KernweaveError, OSError) as error:
@@ -128,15 +144,7 @@ class DiskCache:
             return _warn(error)
         with suppress(OSError):
             self._note(path, _File(entry, path.stat().st_size))
-        written = [(other, file) for other, file in self._listed() if file.size]
-        for other, file in written:
-            if file.entry.asked and file.entry.is_continued_by(entry):
-                self._delete(other)
-        excess = self.size - self._most
-        for other, file in self._listed():
-            if excess > 0 and file.size:
-                self._delete(other)
-                excess -= file.size
+        self._make_room(0)  # The file's header was not counted.
 
     def store(self, entry: Entry, held: Held) -> None:
         """Starts to write a sequence, which nothing may change any more."""
