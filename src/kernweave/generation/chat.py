@@ -104,7 +104,8 @@ class Chat:
             of_other_roles = self._controls_written_for(*turn, "user") - of_one_turn
         except KernweaveError:
             return []
-        for roles in ((*turn, "tool"), (*turn, "system"), ("system", *turn)):
+        later = [(*turn, role) for role in ("tool", "tool_response", "system")]
+        for roles in (*later, ("system", *turn)):
             with suppress(KernweaveError):  # many templates refuse some of these
                 of_other_roles += self._controls_written_for(*roles) - of_one_turn
         named = self._named.values()

@@ -12,7 +12,7 @@ from kernweave.generation.formats.dialect import Dialect
 from kernweave.generation.formats.history import fitted_messages, listed_tools
 from kernweave.generation.formats.reader import Expected, ReplyReader
 from kernweave.generation.formats.records import SPACES, Stage
-from kernweave.generation.formats.tools import Schema, Tool, checked_tools, plain_json
+from kernweave.generation.formats.tools import Schema, Tool, checked_tools, plain_json, standard
 from kernweave.generation.messages import Message, leave_open, plain_messages, plain_variables
 from kernweave.generation.parts import Constraint, Reader
 from kernweave.generation.text import Text
@@ -53,7 +53,7 @@ class _Banned(NamedTuple):
 def _checked_schema(given: Mapping[str, Any]) -> Schema:
     if not isinstance(given, Mapping):
         raise InputError("the schema must be a JSON object")
-    schema: Schema = plain_json(given, "the schema")
+    schema: Schema = standard(plain_json(given, "the schema"))
     return schema
 
 
@@ -149,20 +149,27 @@ def _constraint(
     from kernweave.generation.formats.constraint import Enforced, EnforcedCalls
 
     grammars, markers = text.grammars, expected.dialect.markers
-    if schema is None and (not must_call or watcher.begun_call is not None):
+    if watcher.begun_call is not None or (schema is None and not must_call):
         matcher = grammars.matcher(lambda grammar: grammar.of_calls(expected, is_parallel))
-        if (begun := watcher.begun_call) and not grammars.after(matcher, begun, markers):
+        calls = EnforcedCalls(grammars, matcher, watcher, markers)
+        if watcher.begun_call is not None and not calls.has_begun:
             raise InputError(
                 "the message to continue has begun a call that its tool does not allow"
             )
-        return EnforcedCalls(grammars, matcher, watcher, markers)
+        return calls
     if schema is None and expected.stage == "answer" and expected.written:
         matcher = grammars.matcher(lambda grammar: grammar.of_calls(expected, is_parallel, True))
         return Enforced(grammars, matcher)
     matcher = grammars.matcher(lambda grammar: grammar.of_reply(expected, is_parallel, schema))
     if (advanced := grammars.after(matcher, expected.written, markers)) is None:
         raise InputError("the message to continue is not the start of a reply that is allowed")
-    return Enforced(grammars, advanced)
+    whole, dialect = Enforced(grammars, advanced), expected.dialect
+    may_reason = expected.stage != "answer" and dialect.reasoning.opening
+    if not (may_reason and expected.tools and dialect.calls.ends_reasoning):
+        return whole
+    # The grammar of the whole reply would take a call within the reasoning for free text.
+    matcher = grammars.matcher(lambda grammar: grammar.of_calls(expected, is_parallel))
+    return EnforcedCalls(grammars, matcher, watcher, markers, whole)
 
 
 def prepare_turns(
@@ -190,7 +197,7 @@ def prepare_turns(
     # Tools that may not be called stay in the prompt if that is safe, so that it is reused.
     banned = _opening_token(dialect) if shown and not allowed else None
     if not allowed and banned is None:
-        shown = []
+        shown, dialect = [], text.dialect(False)
     plain = plain_messages(messages)
     stage, written = _leave_open(plain) if continues and plain else ("start", "")
     if not plain:

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -53,7 +54,9 @@ def test_an_answer_has_its_schema_unless_the_model_calls_a_tool(model):
 
 
 def test_a_call_that_the_model_begins_is_valid(model):
-    start = model.family.thought + model.family.calls.partition("weather")[0] + "weather"
+    # Llama's calls have no opening, so only the key after the name tells them from other JSON.
+    head = re.match(r'(?s).*?weather(", "parameters")?', model.family.calls)
+    start = model.family.thought + head[0]
     for seed in range(3):
         assert babbled(model, seed, start, tools=STRICT, parallel_calls=False) == ("", ["weather"])
 
@@ -115,6 +118,72 @@ def test_which_arguments_a_tool_takes(model_of, parameters, arguments, is_allowe
     assert model.allows(turn.constraint, reply) == is_allowed
 
 
+def _tagged(kind):
+    return {"type": "object", "properties": {"kind": {"const": kind}}, "required": ["kind"]}
+
+
+_DEFINITIONS = {"a": _tagged("a"), "b": _tagged("b"), "weather": WEATHER}
+_DEFINITIONS |= {str(n): {"type": "integer"} for n in range(100)}
+_TO = {name: {"$ref": f"#/$defs/{name}"} for name in _DEFINITIONS}
+_NULL = {"type": "null"}
+
+
+def _holding(schema):
+    return {"type": "object", "properties": {"x": schema}, "$defs": _DEFINITIONS}
+
+
+def _allows_argument(model, schema, value):
+    turn = prepare_turn(model.text, ASK, tools=[tool("f", _holding(schema), strict=True)])
+    text = json.dumps(value)
+    if "<function=" in model.family.calls:
+        call = f"<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>"
+    else:
+        call = f'{{"name": "f", "arguments": {{"x": {text}}}}}'
+    return model.allows(turn.constraint, f"<tool_call>\n{call}\n</tool_call>")
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"oneOf": [_TO["a"], _TO["b"]], "discriminator": {}}, {"kind": "b"}, {"kind": "c"}),
+        ({"type": "object", "propertyNames": {"type": "string"}}, {"a": 1}, 1),
+        ({"anyOf": [{"not": {}}, {"type": "integer"}]}, 1, None),
+        ({"type": "integer", "nullable": True}, None, True),
+        ({"type": "array", "items": {"type": "string", "format": "path"}}, ["a"], [1]),
+        ({"properties": {x: {"anyOf": [_TO[x], _NULL]} for x in _TO}}, {"7": 1}, {"7": []}),
+    ],
+)
+def test_what_pydantic_zod_and_openapi_write_is_enforced(model_of, schema, good, bad):
+    for value in (good, bad):
+        for model in map(model_of, ("xml", "hermes")):
+            assert _allows_argument(model, schema, value) == (value is good)
+        turn = prepare_turn(model.text, ASK, schema=_holding(schema))
+        assert model.allows(turn.constraint, json.dumps({"x": value})) == (value is good)
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml"])
+def test_the_properties_of_inner_objects_come_in_any_order(model_of, name):
+    schema = {"type": "array", "minItems": 1, "items": {"anyOf": [_TO["weather"], _NULL]}}
+    good = [{"days": 1, "city": "a"}, None, {"city": "b", "exact": True}]
+    for value in (good, [], [{"days": 1}], [{"days": 0, "city": "a"}]):
+        assert _allows_argument(model_of(name), schema, value) == (value is good)
+
+
+def test_json_that_only_starts_like_a_call_is_left_alone(model_of):
+    model = model_of("llama")
+    for reply in ('{"name": "weather report"}', 'So:\n{"name": "weather", "days": 1}'):
+        assert model.allows(prepare_turn(model.text, ASK, tools=TOOLS).constraint, reply)
+
+
+@pytest.mark.parametrize("options", [{}, {"tool_choice": "required"}, {"schema": WEATHER}])
+def test_a_call_that_ends_the_reasoning_is_enforced(model_of, options):
+    model = model_of("xml")
+    for days in ("3", "30"):
+        reply = "<think>\nHm.\n" + model.family.calls.replace("3", days)
+        turn = prepare_turn(model.text, ASK, tools=TOOLS, **options)
+        assert model.allows(turn.constraint, reply) == (days == "3")
+
+
 def test_threads_prepare_turns_at_once(tmp_path):
     model = Model(tmp_path, FAMILIES["xml"])
 
@@ -163,6 +232,12 @@ def chain(length):
     return {"$ref": "#/properties/x/$defs/0", "$defs": links | {str(length): {}}}
 
 
+def chain_of_bases(length):
+    """Its references are all the same text, and each leads to the next definition."""
+    links = {n: {"$id": "urn:a" + "/a" * n + "/", "items": {"$ref": "a/"}} for n in range(length)}
+    return {"$ref": "urn:a/", "$defs": {str(n): link for n, link in links.items()}}
+
+
 UNENFORCEABLE = {
     "uniqueItems": {"type": "array", "uniqueItems": True},
     "not": {"not": {"type": "integer"}},
@@ -172,6 +247,9 @@ UNENFORCEABLE = {
     "type": {"type": "dict"},
     "characters": {"enum": ["a" * (1 << 18), [1]], "type": "array"},
     "references": chain(500),
+    "patterns": {"type": "array", "prefixItems": [{"pattern": str(n)} for n in range(257)]},
+    "patternProperties": {"type": "object", "patternProperties": {f"^{n}$": {} for n in range(33)}},
+    "levels": chain_of_bases(200),
     "properties": {"required": [*map(str, range(513))]},
 }
 
@@ -187,6 +265,14 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_on_demand(model_of, na
     for days, is_allowed in [("3", True), ("30", False)]:  # The rest is still enforced.
         turn = prepare_turn(model.text, ASK, tools=[tool("weather", schema), TOOLS[1]])
         assert model.allows(turn.constraint, FAMILIES[name].calls.replace("3", days)) == is_allowed
+
+
+def test_a_tool_is_accepted_if_its_references_or_parameters_are_too_many_to_follow(model_of):
+    model, large = model_of("xml"), {"$defs": {"a": {"enum": [*range(20_000)]}}}
+    for count in (500, 3000):
+        schema = large | {"properties": dict.fromkeys(map(str, range(count)), _TO["a"])}
+        turn = prepare_turn(model.text, ASK, tools=[tool("weather", schema), TOOLS[1]])
+        assert model.allows(turn.constraint, model.family.calls)
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,9 @@ def test_a_reply_that_is_cut_anywhere_loses_no_text_and_invents_no_arguments(mod
             "",
         ),
         ("new mistral", "Yes.[TOOL_CALLS]weather_now[CALL_ID]abcDEF123[ARGS]{}", "Yes."),
+        ("llama", '{"name": "weather_now", "arguments": {}}', ""),
+        ("phi", '<|tool_call|>{"name": "weather_now", "arguments": {}}<|/tool_call|>', ""),
+        ("harmony", " to=functions.weather_now<|channel|>analysis code<|message|>{}", ""),
         ("phi", 'functools[{"name": "weather_now", "arguments": {}}]', ""),
         (
             "harmony",
@@ -99,6 +102,36 @@ def test_the_other_ways_in_which_models_write_calls(model_of, name, reply, answe
     model = model_of(name)
     assert reading(model, reply) == ("", answer, [("weather_now", {})])
     assert model.allows(prepare_turn(model.text, ASK, tools=TOOLS).constraint, reply)
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "thought"),
+    [
+        ("xml", "<think>\n", "Use <tool_call>\n<function=weather>\n"),
+        ("new mistral", "[THINK]", "Hm."),
+    ],
+)
+def test_a_call_ends_reasoning_that_is_not_closed(model_of, name, opening, thought):
+    model = model_of(name)
+    assert reading(model, f"{opening}{thought}{model.family.calls}") == (thought.strip(), "", CALLS)
+
+
+def test_harmony_headers_of_other_forms_do_not_reach_the_answer(model_of):
+    reply = "<|channel|>commentary<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    reply += "<|channel|>final <|constrain|>JSON<|message|>1"
+    assert reading(model_of("harmony"), reply) == ("Hm.", "1", [])
+
+
+def test_either_phrase_of_granite_3_2_ends_its_reasoning(tmp_path):
+    family = FAMILIES["llama"]
+    template = "{# Here is my thought process: #}" + family.template
+    model = Model(tmp_path, family._replace(template=template))
+    for verb in (" is", "'s"):
+        start = f"Here{verb} my thought process:\nHm.\n\nHere{verb} my response:\n"
+        assert reading(model, start + "1") == ("Hm.", "1", [])
+        for answer in "1a":
+            turn = prepare_turn(model.text, ASK, schema={"type": "integer"})
+            assert model.allows(turn.constraint, start + answer) == (answer == "1")
 
 
 def test_text_that_only_spells_a_special_token_is_no_marker(model_of):

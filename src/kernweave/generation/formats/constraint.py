@@ -145,22 +145,31 @@ class Enforced:
 
 
 class EnforcedCalls:
-    """A `Constraint` that leaves a reply free until `reader` sees a call begin."""
+    """A `Constraint` that follows `matcher` from where `reader` sees a call begin.
+
+    Until then the reply follows `before`, or is free.
+    """
 
     def __init__(
-        self, grammars: Grammars, matcher: LLMatcher, reader: ReplyReader, markers: Markers
+        self,
+        grammars: Grammars,
+        matcher: LLMatcher,
+        reader: ReplyReader,
+        markers: Markers,
+        before: Enforced | None = None,
     ) -> None:
         self._grammars, self._matcher = grammars, matcher
         self._reader, self._markers = reader, markers
-        self._enforced: Enforced | None = None
+        self._enforced, self.has_begun = before, False
         self._look()
 
     def _look(self) -> None:
         if (text := self._reader.begun_call) is not None:
             # The reader takes any white space, but the grammar's gaps are short.
-            text = _GAP.sub(lambda gap: "\n" if "\n" in gap[0] else " ", text)
-            if matcher := self._grammars.after(self._matcher, text, self._markers):
-                self._enforced = Enforced(self._grammars, matcher)
+            for form in (text, _GAP.sub(lambda gap: "\n" if "\n" in gap[0] else " ", text)):
+                if matcher := self._grammars.after(self._matcher, form, self._markers):
+                    self._enforced, self.has_begun = Enforced(self._grammars, matcher), True
+                    return
 
     def restrict(self, logits: np.ndarray) -> None:
         if self._enforced:
@@ -169,6 +178,6 @@ class EnforcedCalls:
     def accept(self, token: int) -> None:
         if self._enforced:
             self._enforced.accept(token)
-        elif token not in self._grammars.stops:
+        if not self.has_begun and token not in self._grammars.stops:
             self._reader([token], False)
             self._look()

@@ -18,7 +18,8 @@ Waiting = Generator[None, None, _Result]
 class Cursor:
     """The text so far, and the place `at` up to which it has been read.
 
-    `name` is the tool's name that was matched last. `has_run_out` is set by a look past the end.
+    `name` is the tool's name in the last head that matched, apart from its final colon and spaces.
+    `has_run_out` is set by a look past the end.
     """
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -51,11 +52,12 @@ class Cursor:
         return at + len(text)
 
     def _after_name(self, rest: str, at: int) -> Waiting[int | None]:
+        telling = rest.rstrip("~:")
         for name in self._names:
-            if (end := (yield from self.after_text(name, at))) is not None:
+            end = yield from self.after_text(name, at)
+            if end and (end := (yield from self._after_pattern(telling, end))):
                 self.name = name
-                if (end := (yield from self._after_pattern(rest, end))) is not None:
-                    return end
+                return (yield from self._after_pattern(rest[len(telling) :], end))
         return None
 
     def _after_pattern(self, pattern: str, at: int) -> Waiting[int | None]:

@@ -23,7 +23,7 @@ from kernweave.generation.formats.tools import (
     types_of,
 )
 from kernweave.support.errors import InputError
-from kernweave.support.limits import LARGEST_GRAMMAR, MOST_SCHEMAS, check_limit
+from kernweave.support.limits import LARGEST_GRAMMAR, MOST_PROPERTIES, MOST_SCHEMAS, check_limit
 
 # What becomes of the schema of a tool that is not strict. It is enforced as it is, or without the
 # parts that llguidance refuses, or not at all: the arguments then only have to parse.
@@ -35,7 +35,10 @@ _SPACE = r" {1,2}| ?(\r?\n){1,2}[ \t]{0,40}"
 _JSON_OPTIONS = {"whitespace_pattern": _SPACE, "json_allow_general_unicode_escapes": True}
 _PIECES = re.compile("([~#$\ud800-\udfff])")
 _MOST_UNORDERED = 64  # A rule's parameter has this many bits, one for each argument.
+_DEEPEST_UNORDERED = 8  # levels of objects and arrays
+_BRANCH_SIZE = 1 << 9  # The work of following one branch counts as this many characters.
 _ANY_TEXT = "(?s:.*)"
+_MAY_BE_OBJECT = {"properties", "$ref", "anyOf", "allOf"}
 _NOT_FOR_STRINGS = {"items", "properties", "required", "additionalProperties"}
 
 
@@ -53,6 +56,7 @@ class Grammar:
     def __init__(self, effort: Effort) -> None:
         self._effort, self._size = effort, 0
         self._schemas: dict[str, str] = {}
+        self._values: dict[tuple[int, str | None, str], str] = {}
         self._names: dict[tuple[str, str], str] = {}
         self._lines = [f"SPACE: /{_SPACE}/", f"ID: /[A-Za-z0-9]{{{ID_LENGTH}}}/"]
         self._numbers: dict[str, int] = {}
@@ -72,6 +76,17 @@ class Grammar:
     def _any_of(self, patterns: Patterns) -> str:
         return _either(self._pattern(pattern) for pattern in patterns or ("",))
 
+    def _count(self, characters: int) -> None:
+        self._size += characters
+        check_limit(self._size, LARGEST_GRAMMAR, "the schemas take {} characters", InputError)
+
+    def _branches(self, schema: Any, root: Schema) -> list[Schema]:
+        """References let a small schema be large, so what they lead to is counted each time."""
+        found = branches(schema, root)
+        for branch in found or [{}]:
+            self._count(max(len(json.dumps(branch)), _BRANCH_SIZE))
+        return found
+
     def _json(self, schema: Schema, demander: str | None, otherwise: Schema) -> str:
         """`demander` names whoever demands that the whole schema be enforced."""
         options = _JSON_OPTIONS | {"lenient": demander is None}
@@ -79,9 +94,8 @@ class Grammar:
         text = json.dumps(schema)
         if text in self._schemas:
             return self._schemas[text]
-        self._size += len(text)
+        self._count(len(text))
         check_limit(len(self._schemas) + 1, MOST_SCHEMAS, "there are {} schemas", InputError)
-        check_limit(self._size, LARGEST_GRAMMAR, "the schemas take {} characters", InputError)
         if problem := problem_with(schema, self._effort != "whole"):
             if demander is not None:
                 raise InputError(f"{demander} cannot be enforced: {problem}")
@@ -106,21 +120,53 @@ class Grammar:
             self._lines.append(f"{rule}::_: " + "\n  | ".join(choices))
         return f"{name}::0x0"
 
-    def _object(self, root: Schema, parameters: Parameters, demander: str | None) -> str:
-        """llguidance would fix the order of the arguments, and so keep a model from some."""
+    def _object(
+        self, root: Schema, parameters: Parameters, demander: str | None, depth: int = 0
+    ) -> str | None:
+        """Returns a rule that takes the properties in any order, if the object is simple enough.
+
+        llguidance would fix their order, and so keep a model from writing some.
+        """
         named, required, others, unread = parameters
-        is_simple = not (others or unread) and 0 < len(named) <= _MOST_UNORDERED
-        if not is_simple:
-            closed = {} if others or unread or named else {"additionalProperties": False}
-            return self._json(root | closed | {"type": "object"}, demander, {"type": "object"})
+        if others or unread or not 0 < len(named) <= _MOST_UNORDERED:
+            return None
         entries = []
         for name, schema in named.items():
             if schema is not False:
-                value = self._json(standalone(schema, root), demander, {})
+                value = self._value(schema, root, demander, depth + 1)
                 key = _literal(json.dumps(name, ensure_ascii=False))
                 entries.append((self._rule(f'{key} SPACE? ":" SPACE? {value}'), name in required))
         listed = self._in_any_order(entries, '"," SPACE?', "") if entries else ""
-        return f'"{{" SPACE? {listed} SPACE? "}}"'
+        return self._rule(f'"{{" SPACE? {listed} SPACE? "}}"')
+
+    def _container(
+        self, branch: Schema, root: Schema, demander: str | None, depth: int
+    ) -> str | None:
+        """Returns the rule for a simple object or array, and None for any other branch."""
+        if branch.get("type") == "object":
+            return self._object(root, parameters_of(branch), demander, depth)
+        keywords, least = branch.keys() - NOTES - {"minItems"}, branch.get("minItems", 0)
+        if keywords != {"type", "items"} or branch["type"] != "array" or least not in (0, 1):
+            return None
+        if not isinstance(items := branch["items"], dict) or not items.keys() & _MAY_BE_OBJECT:
+            return None
+        item = self._value(items, root, demander, depth + 1)
+        return self._rule(f'"[" SPACE? ({item} ("," SPACE? {item})*){"?" * (not least)} SPACE? "]"')
+
+    def _value(self, schema: Any, root: Schema, demander: str | None, depth: int = 1) -> str:
+        """Returns the rule for JSON of a part of a tool's schema. Equal parts share one."""
+        given = schema if isinstance(schema, dict) else {}
+        bare = {keyword: value for keyword, value in given.items() if keyword not in NOTES}
+        if (key := (id(root), demander, json.dumps(bare))) not in self._values:
+            found = self._branches(bare, root)
+            rest = [branch for branch in found if branch != {"type": "null"}]
+            rule = None
+            if len(rest) == 1 and depth <= _DEEPEST_UNORDERED:
+                rule = self._container(rest[0], root, demander, depth)
+            if rule and rest != found:
+                rule = _either([rule, '"null"'])
+            self._values[key] = rule or self._json(standalone(bare, root), demander, {})
+        return self._values[key]
 
     def _text(self, branch: Schema, demander: str | None) -> str:
         """Returns the rule for a string in a tag, which has no quotes, up to the closing tag."""
@@ -142,7 +188,7 @@ class Grammar:
         words: list[str] = []
         texts: list[Schema] = []
         values: list[Schema] = []
-        for branch in branches(schema, root):
+        for branch in self._branches(schema, root):
             types, listed = types_of(branch, root), listed_values(branch)
             if listed is not None:
                 listed = [x for x in listed if type_of(x) in types or type_of(x) == "integer"]
@@ -158,7 +204,9 @@ class Grammar:
                 raise InputError(f"{demander} cannot be enforced: 'anyOf' mixes text with more")
             return _either(self._text(branch, demander) for branch in texts)
         choices = [_literal(word) for word in words if PARAMETER_END not in f"\n{word}"]
-        choices += [self._json(standalone(branch, root), demander, {}) for branch in values]
+        if values:
+            union = {"anyOf": values} if values[1:] else values[0]
+            choices.append(self._value(union, root, demander))
         if not choices:
             return self._text({}, None)
         return f'"\\n" {_either(choices)} {_literal(PARAMETER_END)}'
@@ -192,7 +240,15 @@ class Grammar:
         demander = f"the schema of the strict tool {tool.name!r}" if tool.is_strict else None
         if demander and (problem := problem_with(root | {"x-guidance": {}}, True)):
             raise InputError(f"{demander} cannot be enforced: {problem}")
-        return (self._tags if is_xml else self._object)(root, parameters_of(root), demander)
+        if len((parameters := parameters_of(root)).named) > MOST_PROPERTIES:
+            parameters = parameters_of(root := {})
+        if is_xml:
+            return self._tags(root, parameters, demander)
+        if rule := self._object(root, parameters, demander):
+            return rule
+        is_open = parameters.named or parameters.others or parameters.unread
+        closed = {} if is_open else {"additionalProperties": False}
+        return self._json(root | closed | {"type": "object"}, demander, {"type": "object"})
 
     def _calls(self, expected: Expected, is_parallel: bool) -> str:
         calls = expected.dialect.calls
@@ -215,7 +271,8 @@ class Grammar:
         if (closing := reasoning.closing[0])[0] in self._numbers:
             rest = f"/{_ANY_TEXT}/ {self._pattern(closing)}"
         else:
-            rest = self._rule(f"/{_ANY_TEXT}/ {_literal(closing)}", "[lazy]")
+            closings = _either(map(_literal, reasoning.closing))
+            rest = self._rule(f"/{_ANY_TEXT}/ {closings}", "[lazy]")
         is_open = expected.stage == "reasoning"
         return rest if is_open else f"(SPACE? {self._any_of(reasoning.opening)} {rest})?"
 

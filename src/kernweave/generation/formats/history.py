@@ -14,7 +14,7 @@ from typing import Any
 
 from kernweave.generation.formats.dialect import Dialect
 from kernweave.generation.formats.records import ID_LENGTH
-from kernweave.generation.formats.tools import Tool, branches, parameters_of, types_of
+from kernweave.generation.formats.tools import Tool, parameters_of, types_of
 from kernweave.generation.messages import REASONING_FIELDS, Message
 from kernweave.support.errors import InputError
 
@@ -210,8 +210,8 @@ def _simplified(tool: Tool) -> dict[str, Any]:
     named, required, *_ = parameters_of(tool.schema)
     properties = {}
     for name, schema in named.items():
-        types = {x for part in branches(schema, tool.schema) for x in types_of(part, tool.schema)}
-        kind = min(types - {"null"}, default="string")
+        types = types_of({"anyOf": [schema]}, {}) - {"null"}
+        kind = types.pop() if len(types) == 1 else "any"
         properties[name] = {"type": kind, "description": _json(schema)}
     parameters = {"type": "object", "properties": properties, "required": required}
     return tool.function | {"parameters": parameters}

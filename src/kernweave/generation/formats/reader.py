@@ -80,7 +80,9 @@ class ReplyReader:
         opening = tuple("~" + pattern for pattern in reasoning.opening)
         while (yield from cursor.character(cursor.at)):
             if stage == "reasoning" or (stage == "start" and (yield from cursor.take(opening))):
-                yield from self._read_reasoning()
+                if (yield from self._read_reasoning()):
+                    yield from self._read_calls()
+                    cursor.at = yield from cursor.after_all(SPACES, cursor.at)
             elif stage == "start" and self._calls.is_channel and (yield from self._call_head(True)):
                 yield from self._read_calls()
             else:
@@ -89,17 +91,25 @@ class ReplyReader:
                 yield from self._read_answer()
             stage = "start"
 
-    def _read_reasoning(self) -> Waiting[None]:
-        cursor, padding = self._cursor, self._reasoning.padding
+    def _read_reasoning(self) -> Waiting[bool]:
+        """Returns whether a call ended it. Within a line, only a special token can begin one."""
+        cursor, padding, starts_line = self._cursor, self._reasoning.padding, True
         held = cursor.at = yield from cursor.after_all(padding, cursor.at)
         while not (yield from cursor.take(self._reasoning.closing)):
             if not (character := (yield from cursor.character(cursor.at))):
-                return
-            cursor.at += 1
+                return False
+            if (
+                self._calls.ends_reasoning
+                and (starts_line or character in self._markers.numbers)
+                and (yield from self._call_head(starts_line, takes_hint=False))
+            ):
+                return True
+            cursor.at, starts_line = cursor.at + 1, character == "\n"
             if character not in padding:
                 self._write("reasoning", self._new_text(held, cursor.at))
                 held = cursor.at
         cursor.at = yield from cursor.after_all(padding, cursor.at)
+        return False
 
     def _read_answer(self) -> Waiting[None]:
         """Where a call may follow, white space is held back, since it may only lead up to that."""
@@ -136,7 +146,7 @@ class ReplyReader:
         cursor.at = end
         return True
 
-    def _call_head(self, starts_line: bool) -> Waiting[bool]:
+    def _call_head(self, starts_line: bool, takes_hint: bool = True) -> Waiting[bool]:
         """Moves to the arguments of the first call, if one starts here.
 
         An opening within a line may be a mere quotation, unless it is a special token.
@@ -148,7 +158,7 @@ class ReplyReader:
         end = yield from cursor.after(calls.opening, start)
         is_special = cursor.characters[start] in self._markers.numbers
         self._is_sure = end is not None and (starts_line or is_special)
-        if end is None and starts_line:
+        if end is None and starts_line and takes_hint:
             end = yield from cursor.after(calls.hint, start)
         self._call_start = start
         if not (is_call := (yield from self._take_head(end))):

@@ -38,6 +38,7 @@ class Calls:
     gap: str = ""  # what templates put between an answer and a call
     is_xml: bool = False  # The arguments are parameters in tags, and not a JSON object.
     is_channel: bool = False  # A call is a message of its own, and never part of an answer.
+    ends_reasoning: bool = False  # The model may begin a call without closing its reasoning.
     written: tuple[str, str, str] | None = None
     result_role: str = "tool"
     system_field: str | None = None  # The template takes the tools from the system message.
@@ -64,6 +65,9 @@ class Reasoning:
 _NAME = '"name"~:~"@"~,~'
 _OBJECT = ("~{~" + _NAME + '"arguments"~:~',)
 _NEXT_MESSAGE = ("<|end|><|start|>assistant", "<|end|>")
+_CONTENT_TYPES = ("", "json", "code", "<|constrain|>json", "<|constrain|>JSON")
+# gpt-oss sometimes names this channel before the one that it means.
+_STRAY_CHANNELS = ("", "<|channel|>commentary")
 
 HERMES = Calls(
     sign=r'<tool_call>\s*\{\s*"name"',
@@ -83,12 +87,17 @@ _QWEN_XML = Calls(
     between=("~<tool_call>",),
     gap="\n\n",
     is_xml=True,
+    ends_reasoning=True,
 )
 _LLAMA = Calls(
     sign=r'\{"name": "probe", "parameters": \{"probe_key"',
     opening=("<|python_tag|>",),
     hint=("",),
-    head=tuple(f'~{{~{x}{_NAME}"parameters"~:~' for x in ("", '"type"~:~"function"~,~')),
+    head=tuple(
+        f'~{{~{kind}{_NAME}"{key}"~:~'
+        for kind in ("", '"type"~:~"function"~,~')
+        for key in ("parameters", "arguments")
+    ),
     tail=("~}",),
 )
 _MISTRAL_LIST = Calls(
@@ -105,15 +114,16 @@ _MISTRAL = Calls(
     head=("@[ARGS]~", "@[CALL_ID]#[ARGS]~"),
     tail=("",),
     between=("[TOOL_CALLS]",),
+    ends_reasoning=True,
 )
 _PHI = Calls(
     sign=r"<\|/tool\|>",
-    opening=("<|tool_call|>~[", "functools["),
+    opening=("<|tool_call|>~[", "<|tool_call|>", "functools["),
     hint=("[",),
     head=_OBJECT,
     tail=("~}",),
-    between=("~,",),
-    closing=("~]~<|/tool_call|>", "~]"),
+    between=("~,", "~]~<|/tool_call|>~<|tool_call|>~[", "~<|/tool_call|>~<|tool_call|>"),
+    closing=("~]~<|/tool_call|>", "~]", "~<|/tool_call|>"),
     written=("<|tool_call|>[", ", ", "]<|/tool_call|>"),
     result_role="tool_response",
     system_field="tools",
@@ -132,8 +142,8 @@ _HARMONY = Calls(
     opening=("<|channel|>commentary to=", "<|channel|>analysis to=", "~to="),
     head=tuple(
         f"functions.@{channel}~{kind}<|message|>~"
-        for channel in ("", "<|channel|>commentary")
-        for kind in ("<|constrain|>json", "json", "")
+        for channel in ("", "<|channel|>commentary", "<|channel|>analysis")
+        for kind in _CONTENT_TYPES
     ),
     tail=("<|call|>", ""),
     is_channel=True,
@@ -144,11 +154,13 @@ NO_REASONING = Reasoning("", (), ())
 REASONINGS = (
     Reasoning(
         sign=r"<\|channel\|>analysis<\|message\|>",
-        opening=("<|channel|>analysis<|message|>",),
+        opening=tuple(f"{x}<|channel|>analysis<|message|>" for x in _STRAY_CHANNELS),
         closing=_NEXT_MESSAGE,
         answer_opening=tuple(
-            f"~<|channel|>{x}<|message|>"
-            for x in ("final", "commentary", "final~<|constrain|>json")
+            f"~{stray}<|channel|>{channel}~{kind}<|message|>"
+            for stray in _STRAY_CHANNELS
+            for channel in ("final", "commentary")
+            for kind in _CONTENT_TYPES
         ),
         answer_closing=_NEXT_MESSAGE,
     ),
@@ -162,8 +174,8 @@ REASONINGS = (
     ),
     Reasoning(
         sign="Here is my thought process:",
-        opening=("Here is my thought process:",),
-        closing=("Here is my response:",),
+        opening=("Here is my thought process:", "Here's my thought process:"),
+        closing=("Here is my response:", "Here's my response:"),
         written=("Here is my thought process:\n", "\n\nHere is my response:\n", ""),
         padding=SPACES,
     ),

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -24,7 +23,10 @@ _NAME = re.compile(r"""[^\s"'\\<>\[\]\x00-\x1f\x7f]{1,256}""")
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 _TYPES |= {list: "array", dict: "object"}
 _ANY_TYPE = [name for name in _TYPES.values() if name != "integer"]
-_MOST_STEPS = 256  # references and alternatives that are followed for one parameter
+_MOST_STEPS = 128  # references and alternatives that are followed for one parameter
+_FORMATS_OF_ANY_TEXT = ("path", "file-path", "directory-path", "password", "binary")
+_HOLD_SCHEMAS = {"items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf"}
+_NAME_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 
 
 class Tool(NamedTuple):
@@ -45,6 +47,33 @@ def plain_json(value: Any, what: str) -> Any:
     return json.loads(json.dumps(map_text(value, partial(checked_text, what=what), what=what)))
 
 
+def standard(schema: Any) -> Any:
+    """Rewrites what pydantic, zod and OpenAPI write, and llguidance would refuse or overlook."""
+    if isinstance(schema, list):
+        return [*map(standard, schema)]
+    if not isinstance(schema, dict):
+        return schema
+    result = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _HOLD_SCHEMAS:
+            result[keyword] = standard(value)
+        elif keyword in _NAME_SCHEMAS and isinstance(value, dict):
+            result[keyword] = {name: standard(part) for name, part in value.items()}
+    if isinstance(result.get("anyOf"), list):  # zod's way to say that a value may be left out
+        result["anyOf"] = [part for part in result["anyOf"] if part != {"not": {}}]
+    elif "discriminator" in result and "oneOf" in result:  # Its tag keeps the alternatives apart.
+        result["anyOf"] = result.pop("oneOf")
+    if result.get("propertyNames") == {"type": "string"}:
+        del result["propertyNames"]
+    if result.get("format") in _FORMATS_OF_ANY_TEXT:
+        del result["format"]
+    if result.get("uniqueItems") is False:
+        del result["uniqueItems"]
+    if result.pop("nullable", None) is True and isinstance(result.get("type"), str):
+        result["type"] = [result["type"], "null"]
+    return result
+
+
 def _tool(given: Any, what: str) -> Tool:
     given = plain_json(given, what)
     function = given.get("function", given) if isinstance(given, dict) else None
@@ -57,7 +86,7 @@ def _tool(given: Any, what: str) -> Tool:
     shown = {key: value for key, value in function.items() if value is not None and key != "strict"}
     if not isinstance(schema := shown.get("parameters", {}), dict):
         raise InputError(f"{what}: its parameters must be a JSON schema")
-    return Tool(name, schema or {"properties": {}}, function.get("strict") is True, shown)
+    return Tool(name, standard(schema or {"properties": {}}), function.get("strict") is True, shown)
 
 
 def checked_tools(given: Sequence[Mapping[str, Any]]) -> list[Tool]:
@@ -70,30 +99,31 @@ def checked_tools(given: Sequence[Mapping[str, Any]]) -> list[Tool]:
     return list(tools.values())
 
 
-def _target(root: Schema, reference: Any) -> Any:
+def target_of(root: Schema, reference: Any) -> Any:
     """Returns the part of the schema that a `$ref` points to, or None."""
     if not isinstance(reference, str) or not re.match("#(/|$)", reference):
         return None
     part: Any = root
     for step in unquote(reference).split("/")[1:]:
-        if isinstance(part, list):
-            part = {str(number): item for number, item in enumerate(part)}
-        step = step.replace("~1", "/").replace("~0", "~")
-        part = part.get(step) if isinstance(part, dict) else None
+        if isinstance(part, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(part):
+            part = part[int(step)]
+        elif isinstance(part, dict):
+            part = part.get(step.replace("~1", "/").replace("~0", "~"))
+        else:
+            return None
     return part
 
 
 def _alternatives(schema: Schema, root: Schema) -> list[Any] | None:
     """Returns the schemas of which this one is no more than the union."""
-    if len(keywords := schema.keys() - NOTES) != 1:
+    if len(schema) > len(NOTES) + 1 or len(keywords := schema.keys() - NOTES) != 1:
         return None
     value = schema[keyword := keywords.pop()]
     if keyword == "$ref":
-        return None if (target := _target(root, value)) is None else [target]
-    is_union = keyword == "anyOf" or (
-        keyword == "allOf" and isinstance(value, list) and not value[1:]
-    )
-    return value if is_union and isinstance(value, list) else None
+        return None if (target := target_of(root, value)) is None else [target]
+    if not isinstance(value, list):
+        return None
+    return value if keyword == "anyOf" or (keyword == "allOf" and len(value) == 1) else None
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
@@ -108,7 +138,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             if (inner := _alternatives(part, root)) is None:
                 found.append(part)
             else:
-                waiting += inner
+                waiting += inner[:_MOST_STEPS]
     return [schema]
 
 
@@ -121,18 +151,21 @@ def _types(branch: Schema, root: Schema) -> Iterator[str]:
     if (values := listed_values(branch)) is not None and "type" not in branch:
         yield from map(type_of, values)
     elif "type" in branch:
-        named = branch["type"] if isinstance(branch["type"], list) else [branch["type"]]
+        named = (
+            branch["type"][: len(_TYPES)] if isinstance(branch["type"], list) else [branch["type"]]
+        )
         yield from (x for name in named for x in ([name] if name in _TYPES.values() else _ANY_TYPE))
     elif isinstance(inner := branch.get("oneOf") or branch.get("anyOf"), list):
-        for part in islice(inner, _MOST_STEPS):
-            for each in branches(part, root):
-                yield from _types({"type": each.get("type", _ANY_TYPE)}, root)
+        for each in branches({"anyOf": inner}, root):
+            yield from _types({"type": each.get("type", _ANY_TYPE)}, root)
+    elif branch.keys() & {"properties", "required", "additionalProperties", "items"}:
+        yield from ("object", "array")
     else:
         yield from _ANY_TYPE
 
 
 def types_of(branch: Schema, root: Schema) -> set[str]:
-    """Returns the types that a branch allows, or more if that is hard to tell."""
+    """Returns the types that a branch is meant for, or more if that is hard to tell."""
     return set(_types(branch, root))
 
 
