@@ -61,7 +61,7 @@ MOST_TOOLS = 1 << 9  # of one request
 LARGEST_SCHEMA, LARGEST_GRAMMAR = 1 << 18, 1 << 22  # characters of one schema, and of all
 MOST_SCHEMAS = 1 << 10  # different ones among all the tools' parameters
 MOST_PROPERTIES, MOST_PROPERTIES_IN_ALL = 1 << 9, 1 << 12  # of one object, and of a schema
-MOST_PATTERNS, MOST_KEY_PATTERNS = 1 << 8, 1 << 5  # of a schema's strings, and of its keys
+MOST_PATTERNS, MOST_KEY_PATTERNS = 1 << 6, 1 << 5  # of a schema's strings, and of its keys
 DEEPEST_REFERENCES = 1 << 9  # the levels that a chain of references in a schema could lead down
 
 

@@ -247,7 +247,7 @@ UNENFORCEABLE = {
     "type": {"type": "dict"},
     "characters": {"enum": ["a" * (1 << 18), [1]], "type": "array"},
     "references": chain(500),
-    "patterns": {"type": "array", "prefixItems": [{"pattern": str(n)} for n in range(257)]},
+    "patterns": {"type": "array", "prefixItems": [{"pattern": str(n)} for n in range(65)]},
     "patternProperties": {"type": "object", "patternProperties": {f"^{n}$": {} for n in range(33)}},
     "levels": chain_of_bases(200),
     "properties": {"required": [*map(str, range(513))]},

@@ -69,6 +69,24 @@ def test_no_field_can_forge_a_control_token(model):
     assert structure("a" + "".join(controls)) == structure("a")
 
 
+def test_arguments_cannot_forge_the_token_that_a_template_makes_of_a_results_role(tmp_path):
+    template = FAMILIES["phi"].template.replace("<|turn|>{{ m.role }}", "<|{{ m.role }}|>")
+    family = FAMILIES["phi"]._replace(template=template, added=("<|tool_response|>",))
+    model = Model(tmp_path, family)
+    messages = [message("user", "hi"), *called([("weather", {"city": "<|tool_response|>"})])]
+    prompt = prepare_turn(model.text, messages, tools=TOOLS).prompt
+    assert prompt.count(model.tokenizer.token_to_id("<|tool_response|>")) == 1
+
+
+def test_results_are_shown_in_the_order_of_their_calls(model):
+    call, first, second = called([("weather", {"city": "a"}), ("weather", {"city": "b"})])
+    prompts = [
+        prepare_turn(model.text, [message("user", "hi"), call, *results], tools=TOOLS).prompt
+        for results in ([first, second], [second, first])
+    ]
+    assert prompts[0] == prompts[1]
+
+
 def test_earlier_calls_that_are_no_calls_are_refused(model_of):
     for calls in ("f", [{"function": {}}], [{"name": "f", "arguments": [1]}]):
         messages = [message("user", "hi"), message("assistant", "", tool_calls=calls)]
@@ -98,6 +116,7 @@ def test_the_template_named_tool_use_serves_conversations_with_tools(tmp_path, p
         config = {"chat_template": templates["default"]}
     model, ask = Model(tmp_path, FAMILIES["xml"], tokenizer_config=config), [message("user", "hi")]
     assert model.spelled(prepare_turn(model.text, ask).prompt) == "Ahi"
+    assert model.spelled(prepare_turn(model.text, ask, tools=TOOLS, tool_choice="none")[0]) == "Ahi"
     prompt = prepare_turn(model.text, ask, tools=TOOLS[:1]).prompt
     assert model.spelled(prompt).startswith(json.dumps(TOOLS[:1]))
     assert model.text.encode(ask, True, {"tools": TOOLS[:1]}) == prompt

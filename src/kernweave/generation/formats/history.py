@@ -8,8 +8,8 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, takewhile
 from typing import Any
 
 from kernweave.generation.formats.dialect import Dialect
@@ -72,6 +72,18 @@ def _completed(messages: Sequence[Message]) -> Iterator[Message]:
             message["tool_calls"] = calls
             unanswered = {call["id"]: call["function"]["name"] for call in calls}
         yield message
+
+
+def _in_order_of_calls(messages: Iterable[Message]) -> Iterator[Message]:
+    """Sorts the results, since most templates leave only their order to match them with calls."""
+    places: dict[str, int] = {}
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results:
+            run.sort(key=lambda result: places.get(result["tool_call_id"], len(places)))
+        else:
+            places = {call["id"]: n for n, call in enumerate(run[-1].get("tool_calls", ()))}
+        yield from run
 
 
 def _short_id(given: str) -> str:
@@ -195,7 +207,7 @@ def fitted_messages(
     given: Sequence[Message], tools: Sequence[Tool], dialect: Dialect
 ) -> list[Message]:
     """Returns the messages for the template. They may hold the characters of `dialect.markers`."""
-    messages = list(_completed(given))
+    messages = list(_in_order_of_calls(_completed(given)))
     if dialect.writes_calls and not dialect.writes_several_calls:
         messages = list(_one_call_each(messages))
     for message in messages:
