@@ -59,6 +59,18 @@ def test_a_client_that_leaves_during_preparation_starts_no_work(start):
     assert server.metric("generated_tokens") == 1
 
 
+def test_large_requests_do_not_hold_up_a_small_one(start):
+    server, released = start(), threading.Event()
+    prepare = server.scheduler.prepare
+    server.scheduler.prepare = lambda x: (x.max_tokens or released.wait(60), prepare(x))[-1]
+    padded = ENDLESS | {"max_tokens": 0, "padding": " " * 2**18}
+    large = [server.send("/v1/completions", padded) for _ in range(4)]
+    wait_until(lambda: server.metric("replies_admitted") == 4)
+    assert server.ask("/v1/completions", ENDLESS | {"max_tokens": 1}).status == 200
+    released.set()
+    assert [x.getresponse().status for x in large] == [200] * 4
+
+
 @pytest.mark.parametrize(
     ("path", "sign", "error"),
     [

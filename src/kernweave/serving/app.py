@@ -28,6 +28,7 @@ from kernweave.support.errors import KernweaveError
 T = TypeVar("T")
 
 _HELPERS = 2  # threads that parse, render templates, tokenise and compile grammars
+_LARGE_BODY = 1 << 17  # bytes. Larger requests can take seconds, and go to another thread.
 _CLIENT_LEFT = 499  # nginx's status for this
 _ONE_MODEL = "/v1/models/"
 
@@ -44,6 +45,7 @@ class App:
         self._bodies = BodyReader(model.scheduler.context)
         self._metrics = metrics.Metrics(model, self.bridge)
         self._helpers = ThreadPoolExecutor(_HELPERS, "kernweave request")
+        self._slow_helper = ThreadPoolExecutor(1, "kernweave large request")
         self._routes: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
             "/v1/chat/completions": ("POST", partial(self._generate, answer_chat)),
             "/v1/completions": ("POST", partial(self._generate, answer_completion)),
@@ -55,7 +57,8 @@ class App:
         }
 
     def close(self) -> None:
-        self._helpers.shutdown(wait=False, cancel_futures=True)
+        for helpers in (self._helpers, self._slow_helper):
+            helpers.shutdown(wait=False, cancel_futures=True)
         self.bridge.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -113,7 +116,8 @@ class App:
             except BaseException as panic:  # from an extension that is written in Rust
                 raise server_fault(panic) from None
 
-        return await asyncio.wrap_future(self._helpers.submit(guarded))
+        helpers = self._slow_helper if len(body) > _LARGE_BODY else self._helpers
+        return await asyncio.wrap_future(helpers.submit(guarded))
 
     async def _count_tokens(self, exchange: Exchange) -> None:
         async def count(body: bytes) -> None:
@@ -141,7 +145,8 @@ class App:
                 await job.wait()
             outputs = [(choice.parts, choice.scores) for choice in job.choices]
             if any(scores for _, scores in outputs):  # Writing them can take seconds.
-                content = await asyncio.wrap_future(self._helpers.submit(answer.whole, outputs))
+                written = self._slow_helper.submit(answer.whole, outputs)
+                content = await asyncio.wrap_future(written)
             else:
                 content = answer.whole(outputs)
             await exchange.send(to_json(content, inf_nan_mode="null"))
