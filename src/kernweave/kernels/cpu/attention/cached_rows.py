@@ -20,7 +20,7 @@ from kernweave.loopir.function import F32, I64, U8, U64, Operand, Value
 from kernweave.loopir.indices import Indices
 from kernweave.machine.target import Target
 
-_STREAMS = 8  # Memory delivers several short streams much faster than one.
+_STREAMS = 4  # Memory delivers several short streams much faster than one.
 _LISTED = 4  # offsets that are written at once, so a list needs room for a few more
 
 

@@ -153,15 +153,24 @@ class KeyScores:
             f.store(self.at(top + row, key), _four_sums(f, [total.get() for total in row_sums]))
 
     def _transpose(
-        self, keys: Listed, key: Value, prefetched: Ahead, take: Callable[[Value, Value], None]
+        self,
+        keys: Listed,
+        key: Value,
+        prefetched: Ahead,
+        take: Callable[[Value, Value], None],
+        fetches_own: bool = False,
     ) -> None:
-        """Calls `take` with each feature's number and its vector of the keys from `key` on."""
+        """Calls `take` with each feature's number and its vector of the keys from `key` on.
+
+        With `fetches_own`, the next keys are brought into the L1 cache.
+        """
         f, lanes, parts = self._e.f, self._lanes, self.padded // self._lanes
         turn = f.opaque(key / lanes * parts)
         addresses = [keys.row(key + n) for n in range(lanes)]
 
         def transpose(_: Dim, part: Value, __: int) -> None:
-            self._keys.prefetch(keys.skipping(_NEAR_KEYS), turn + part, lanes, parts, level=1)
+            if fetches_own:
+                self._keys.prefetch(keys.skipping(_NEAR_KEYS), turn + part, lanes, parts, level=1)
             self._keys.prefetch(prefetched, turn + part, lanes, parts)
             square = transposed(f, [self._keys.vector(row, part) for row in addresses])
             for n, line in enumerate(square):
@@ -180,7 +189,7 @@ class KeyScores:
                     query = f.load(self._queries.at(feature + row * self.padded), F32)
                     total.set(fma(line, query, total.get()))
 
-            self._transpose(keys, key, prefetched, multiply)
+            self._transpose(keys, key, prefetched, multiply, fetches_own=True)
             for row, total in enumerate(sums):
                 f.store(self.at(row, key), total.get())
 

@@ -36,6 +36,7 @@ class LowTile:
     a_pitch: int
     c_pitch: int
     prefetches: bool  # as many other rows as B has, of the same format
+    fetches_own: bool = False  # whether it brings B's next rows into the L1 cache
 
     def run(
         self,
@@ -72,6 +73,7 @@ class LowTile:
             with f.loop(start, end) as k:
                 if self.prefetches:
                     reader.prefetch(Ahead(*later), turn + k, 1, strips)
+                if self.fetches_own:
                     near = reader.place(
                         Listed(b_start, b_offsets).row(k + _NEAR_ROWS), strip * width
                     )

@@ -49,10 +49,11 @@ class ValueSums:
     def _in_place(self, values: Listed, count: Value, rows: Value, prefetched: Ahead) -> None:
         e, f, weights = self._e, self._e.f, self._weights
         heights = weights.heights(MOST_ROWS, is_few=True)
+        waits = weights.heads <= MOST_ROWS  # for memory, since one tile takes all of a token's rows
         with f.loop(0, count, self._held) as key, f.loop(0, rows, max(heights)) as top:
             depth = (key, f.min(key + self._held, count))
             for height in each_case(f.min(rows - top, max(heights)), heights):
-                tile = LowTile(height, self._values.format, weights.pitch, self._pitch, True)
+                tile = LowTile(height, self._values.format, weights.pitch, self._pitch, True, waits)
                 tile.run(e, weights.at(top, 0), values, self.at(top, 0), depth, prefetched)
 
     def _widened(self, values: Listed, count: Value) -> Value:
