@@ -93,7 +93,7 @@ class Visit:
         return self._outcome(400)
 
     def send_too_much(self) -> str:
-        text = "a b " * self._random.choice((CONTEXT, 1 << 18))
+        text = "a b " * self._random.choice((CONTEXT, 1 << 16, 1 << 18))
         self._send(prompt=text, messages=[{"role": "user", "content": text}])
         return self._outcome(400, 413)
 

@@ -205,6 +205,13 @@ def test_a_completion_scores_its_stop_token(server):
     assert choice["logprobs"]["tokens"] == [" you", " all!", "<|im_end|>"]
 
 
+def test_a_long_prompt_is_scored(server):
+    body = {"prompt": "ab" * 150, "echo": True, "logprobs": 20, "max_tokens": 0}
+    scores = server.ask("/v1/completions", body).json["choices"][0]["logprobs"]["token_logprobs"]
+    expected = logprobs_after(NUMBERS["b"])[NUMBERS["a"]]
+    assert len(scores) == 300 and scores[2::2] == pytest.approx([expected] * 149, abs=1e-3)
+
+
 def test_a_generated_special_token_takes_no_room_in_the_text(server):
     body = {"prompt": "<|im_start|>a", "echo": True, "logprobs": 0, "max_tokens": 2}
     body["logit_bias"] = {NUMBERS["<|im_start|>"]: 99}

@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _HELPERS = 2  # threads that parse, render templates, tokenise and compile grammars
 _LARGE_BODY = 1 << 17  # bytes. Larger requests can take seconds, and go to another thread.
+_MANY_LOGPROBS = 1 << 12  # So does a response with more than these.
 _CLIENT_LEFT = 499  # nginx's status for this
 _ONE_MODEL = "/v1/models/"
 
@@ -144,7 +145,7 @@ class App:
             while not job.is_done:
                 await job.wait()
             outputs = [(choice.parts, choice.scores) for choice in job.choices]
-            if any(scores for _, scores in outputs):  # Writing them can take seconds.
+            if job.logprobs > _MANY_LOGPROBS:
                 written = self._slow_helper.submit(answer.whole, outputs)
                 content = await asyncio.wrap_future(written)
             else:

@@ -48,7 +48,7 @@ class Job:
         self._news: dict[Choice, None] = {}  # the choices that have changed, in order
         self.changed = asyncio.Event()
         self.is_streamed = False  # Otherwise `changed` is set only when a reply ends.
-        self._logprobs = 0  # how many the choices hold
+        self.logprobs = 0  # how many the choices hold
         self.failure: Refusal | None = None
         self.first_token_at: float | None = None
 
@@ -72,12 +72,12 @@ class Job:
         choice.scores += update.scores
         choice.is_done = update.is_last
         self._news[choice] = None
-        self._logprobs += sum(1 + len(score.top) for score in update.scores)
+        self.logprobs += sum(1 + len(score.top) for score in update.scores)
         if self.first_token_at is None and choice.reply.tokens:
             self.first_token_at = time.monotonic()
         if update.error is not None:
             self.fail(failed_reply(update.error))
-        elif self._logprobs > limits.MOST_UNSENT_LOGPROBS:
+        elif self.logprobs > limits.MOST_UNSENT_LOGPROBS:
             count = f"over {limits.MOST_UNSENT_LOGPROBS:,} log-probabilities"
             self.fail(Refusal(f"{count} are waiting to be sent; ask for fewer, or read a stream"))
         elif self.is_streamed or update.is_last:
@@ -88,7 +88,7 @@ class Job:
         for choice in self._news:
             yield choice.index, choice.parts, choice.scores, choice.is_done
             choice.parts, choice.scores = [], []
-        self._news, self._logprobs = {}, 0
+        self._news, self.logprobs = {}, 0
 
 
 class Bridge:
