@@ -41,9 +41,8 @@ def question_end(prompt: Sequence[int], ends: Sequence[int]) -> int:
     """
     if not ends or len(prompt) - ends[-1] > LONGEST_OPENING:
         return 0
-    opening = prompt[
-        ends[-1] : -1
-    ]  # In the history, the last token may have merged with the reply.
+    # In the history, the last token may have merged with the reply.
+    opening = prompt[ends[-1] : -1]
     return next(end for end in ends if prompt[end : end + len(opening)] == opening)
 
 
