@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 _WIDTH = 64
 
 
-def save_lookup_model(folder, rows, head, context):
+def save_lookup_model(folder, rows, head, context, dtype=np.float32):
     """Saves a model whose layer does nothing: its logits are `head` times a normalised row."""
     size, width = rows.shape
     layer = [f"self_attn.{x}_proj" for x in "qkvo"] + [
@@ -29,7 +29,7 @@ def save_lookup_model(folder, rows, head, context):
         "max_position_embeddings": context,
     }
     folder.mkdir(parents=True, exist_ok=True)
-    weights = {f"{name}.weight": x.astype(np.float32) for name, x in weights.items()}
+    weights = {f"{name}.weight": x.astype(dtype) for name, x in weights.items()}
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
 

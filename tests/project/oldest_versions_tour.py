@@ -1,6 +1,7 @@
 """A user's tour of the product, for an environment that has only the run-time dependencies.
 
-It runs as a script in an empty folder, and reaches each library where the product does.
+It runs as a script in an empty folder, and reaches each library where the product does. A second
+run, with the argument `serve`, needs that extra.
 """
 
 import contextlib
@@ -11,18 +12,21 @@ import json
 import os
 import pickle
 import pkgutil
+import sys
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import onnx
-from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import kernweave
+from benchmarks.servers import KERNWEAVE, running
 from kernweave import cli
 from kernweave.cli.commands import make_app
 from tests.helpers.nets import Net
+from tests.helpers.scripted_model import save_lookup_model
 
 SHA = "0123456789" * 4
 
@@ -43,7 +47,8 @@ def every_module_imports():
         try:
             importlib.import_module(module.name.removesuffix(".__main__"))
         except ModuleNotFoundError as error:
-            extras = "torch", "sympy", "ray", "prometheus", "pydantic", "starlette", "uvicorn"
+            extras = ["torch", "sympy", "ray", "pyarrow"]
+            extras += ["llguidance", "prometheus", "pydantic", "starlette", "uvicorn"]
             assert any(extra in str(error) for extra in extras), module.name
 
 
@@ -126,29 +131,10 @@ def save_language_model(folder):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<end>"])
-    size, width = tokenizer.get_vocab_size(), 64
-    rows = np.random.default_rng(0).choice([-1.0, 1.0], (size, width))
-    parts = [f"self_attn.{x}_proj" for x in "qkvo"] + [
-        f"mlp.{x}_proj" for x in ("gate", "up", "down")
-    ]
-    norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"]
-    weights = {f"model.layers.0.{name}": np.zeros((width, width)) for name in parts}
-    weights |= {f"model.{name}": np.ones(width) for name in norms}
-    weights |= {"model.embed_tokens": rows, "lm_head": np.roll(rows, 1, axis=0)}
-    config = {
-        "model_type": "llama",
-        "vocab_size": size,
-        "hidden_size": width,
-        "intermediate_size": width,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 4,
-    }
-    template = "{% for m in messages %}{{ m.content | tojson }}<end>{% endfor %}p"
-    folder.mkdir(parents=True)
-    halves = {f"{name}.weight": x.astype(ml_dtypes.bfloat16) for name, x in weights.items()}
-    save_file(halves, folder / "model.safetensors")
+    rows = np.random.default_rng(0).choice([-1.0, 1.0], (tokenizer.get_vocab_size(), 64))
+    save_lookup_model(folder, rows, np.roll(rows, 1, axis=0), 2048, ml_dtypes.bfloat16)
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "config.json").write_text(json.dumps(config))
+    template = "{% for m in messages %}{{ m.content | tojson }}<end>{% endfor %}p"
     settings = {"chat_template": template, "tokenizer_class": "Qwen2Tokenizer"}
     settings |= dict.fromkeys(["unk_token", "eos_token", "pad_token"], "<end>")
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -170,6 +156,27 @@ def text_is_generated():
     state.save("snapshot")
     assert list(decoder.start("snapshot").tokens) == list(state.tokens)
     assert "qrs" in command("generate owner/letters --prompt hello<end> --max-tokens 3")
+    with mock.patch("sys.stdin", io.TextIOWrapper(io.BytesIO(b"hello\n"))):
+        assert "qrs" in command("chat owner/letters --max-tokens 3")
+    assert "pip install 'kernweave[serve]'" in command("serve owner/letters", 1)
+
+
+def the_server_answers():
+    schema = {"type": "object", "properties": {"x": {"const": 7}}, "required": ["x"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    chat = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 200}
+    with running(*KERNWEAVE, "owner/letters") as server:
+        connection = server.connect(60)
+
+        def answer(path, body=None):
+            connection.request("POST" if body else "GET", path, body and json.dumps(body))
+            return connection.getresponse().read()
+
+        assert b'"text":"q' in answer("/v1/messages", chat | {"stream": True, "max_tokens": 3})
+        called = answer("/v1/chat/completions", chat | {"tools": [tool], "tool_choice": "required"})
+        call = json.loads(called)["choices"][0]["message"]["tool_calls"][0]
+        assert json.loads(call["function"]["arguments"]) == {"x": 7}
+        assert b"kernweave_generated_tokens_total" in answer("/metrics")
 
 
 def hub_addresses_are_read():
@@ -181,7 +188,9 @@ def hub_addresses_are_read():
     assert "hf://owner/absent/m.onnx" in command("run hf://owner/absent/m.onnx", 1)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:] == ["serve"]:
+    the_server_answers()
+elif __name__ == "__main__":
     every_module_imports()
     models_compile_and_run()
     narrow_types_are_read()

@@ -17,11 +17,12 @@ from tests.project.test_install import call
 PACKAGE = Path(kernweave.__file__).parent
 
 
-def lowest_versions():
-    """Pins for the dependencies of the checkout that is under test."""
+def lowest_versions(extra=None):
+    """Pins for the dependencies of the checkout that is under test, or for those of one extra."""
     project = tomllib.loads((PACKAGE.parents[1] / "pyproject.toml").read_text())["project"]
     pins = []
-    for requirement in map(Requirement, project["dependencies"]):
+    declared = project["optional-dependencies"][extra] if extra else project["dependencies"]
+    for requirement in map(Requirement, declared):
         bounds = [each.version for each in requirement.specifier if each.operator == ">="]
         assert bounds, f"{requirement} has no lower bound"
         pins.append(f"{requirement.name}=={bounds[0]}")
@@ -47,4 +48,7 @@ def test_the_lowest_declared_versions_work(tmp_path):
         "HF_HUB_CACHE": str(tmp_path / "hub"),
         "HF_HUB_OFFLINE": "1",
     }
-    call(python, Path(__file__).with_name("oldest_versions_tour.py"), cwd=work, env=environment)
+    tour = Path(__file__).with_name("oldest_versions_tour.py")
+    call(python, tour, cwd=work, env=environment)
+    call(*pip, "--only-binary", ":all:", *lowest_versions("serve"), env=environment)
+    call(python, tour, "serve", cwd=work, env=environment)
