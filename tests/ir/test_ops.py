@@ -24,7 +24,8 @@ from tests.helpers.processes import call_isolated
 
 
 def test_the_structured_ops_are_exactly_those_with_a_generator():
-    assert {op.name for op in OPS.values() if op.kind is Kind.STRUCTURED} == set(GENERATORS)
+    structured = [op for op in OPS.values() if op.kind is Kind.STRUCTURED]
+    assert {op.name for op in structured if not op.is_second_result} == set(GENERATORS)
 
 
 def use_the_new_op():

@@ -223,6 +223,9 @@ class Group:
 
     def admit(self, node: Node) -> Stop | None:
         """Makes the node a member, or returns the reason why it cannot be one."""
+        if op_of(node).is_second_result and node.inputs[0] is self.anchor:
+            self.members[node], self.stage[node] = generic_index(node.shape), 0
+            return None
         if stop := starts_a_group(node):
             return stop
         is_plain_copy = node.op == "copy" and node.inputs[0] is self.anchor

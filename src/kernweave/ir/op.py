@@ -55,6 +55,10 @@ class Op:
     dense_operands: tuple[int, ...] = ()
     # Whether each element is final when it is first stored, so that later ops can fuse into it.
     takes_epilogue: bool = True
+    # Whether its result is the update of an input, of which it writes only the part that changes.
+    writes_in_place: bool = False
+    # Whether it is a second result of its first operand's op, whose kernel then computes both.
+    is_second_result: bool = False
     # Whether it checks indices that come from a tensor, and so can make a call fail.
     checks_indices: bool = False
     # The tensors of which it reads or writes only a part, each with the elements of that part.

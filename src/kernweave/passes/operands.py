@@ -185,7 +185,7 @@ def with_stored_results(graph: Graph) -> Graph:
         for name, x in graph.outputs.items()
     }
     updates = {
-        name: x if x.op == "write_cache" else b.emit("copy", x, output=("new", name))
+        name: x if op_of(x).writes_in_place else b.emit("copy", x, output=("new", name))
         for name, x in graph.updates.items()
     }
     return replace(graph, outputs=outputs, updates=updates)

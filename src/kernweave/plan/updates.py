@@ -34,7 +34,7 @@ def place_updates(graph: Graph, groups: Sequence[Group]) -> tuple[dict[Node, Nod
     copies: list[Group] = []
     for name, new in graph.updates.items():
         old = graph.inputs[name]
-        if new.op == "write_cache":
+        if op_of(new).writes_in_place:
             homes[new] = old
             continue
         producer, *later = groups[

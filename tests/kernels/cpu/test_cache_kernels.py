@@ -1,6 +1,8 @@
 """Checks the kernels that work on caches in blocks against float64 loops and the interpreter."""
 
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +16,7 @@ from kernweave.ir.builder import Builder
 from kernweave.ir.graph import FLOAT32, INT64
 from kernweave.ir.interpreter import interpret
 from kernweave.ir.ops.caches import BLOCK, decoded, encoded, row_width
+from tests.helpers.checks import assert_close
 from tests.kernels.cpu.test_decoding_kernels import both, normal
 
 T, N, S, B = (Symbol(name).expr for name in "tnsb")
@@ -175,21 +178,47 @@ def test_a_write_touches_only_its_rows(features, dtype, width, rng):
             run({"rows": rows, "c": new, "offsets": offsets + 2 * old[0, 0, 0].nbytes})
 
 
-@pytest.mark.parametrize(("depth", "features"), [(128, 128), (3, 70)])
+@pytest.mark.parametrize(("depth", "features"), [(128, 256), (3, 70)])
 def test_delta_scan(depth, features, width, rng):
-    b = Builder()
-    shapes = {"q": (9, 2, depth), "k": (9, 2, depth), "v": (9, 4, features)}
-    shapes |= {"decay": (9, 4), "rate": (9, 4), "states": (2, 4, depth, features)}
-    feeds = {name: rng.uniform(0, 0.1, shape).astype(FLOAT32) for name, shape in shapes.items()}
-    feeds["offsets"] = np.array([feeds["states"][0].nbytes, -1, 0])
-    feeds |= {"sequences": np.repeat([2, 0, 1], [1, 7, 1]), "kept": np.array([0, 6, 7, 8])}
-    operands = [b.input(name, x.dtype, x.shape) for name, x in feeds.items()]
-    result = both(b.graph({"y": b.emit("delta_scan", *operands)}), width)(**feeds)
-    states = result[:, 9:].reshape(4, 4, depth, features).swapaxes(0, 1)
-    for token, state in zip(feeds["kept"], states, strict=True):
-        reading = np.einsum("hd,hdf->hf", feeds["q"][token].repeat(2, 0), state)
-        np.testing.assert_allclose(result[:, token], reading, rtol=1e-4, atol=1e-9)
-    # The last sequence starts from zeros, so its state is one outer product.
-    change = feeds["v"][8] * feeds["rate"][8, :, None]
-    want = feeds["k"][8].repeat(2, 0)[..., None] * change[:, None]
-    np.testing.assert_allclose(states[3], want, rtol=1e-5)
+    b, shape = Builder(), (4, depth, features)
+    shapes = {"q": (2, depth), "k": (2, depth), "v": (4, features), "decay": (4,), "rate": (4,)}
+    operands = [b.input(name, FLOAT32, (T, *x)) for name, x in shapes.items()]
+    operands.append(b.input("states", FLOAT32, (N, *shape)))
+    counts = {"offsets": S, "sequences": T, "kept": B, "kept_offsets": B}
+    scan = b.emit("delta_scan", *operands, *(b.input(x, INT64, (n,)) for x, n in counts.items()))
+    saved = b.emit("delta_states", scan, *scan.inputs)
+    graph = replace(b.graph({"y": scan}), updates={"states": saved})
+    model = compile_graph(graph, CompileOptions(threads=2, target=width))
+    rows = {name: rng.uniform(0, 0.1, (12, *x)).astype(FLOAT32) for name, x in shapes.items()}
+    old = rng.uniform(0, 0.1, (8, *shape)).astype(FLOAT32)
+
+    def run(call, states, tokens, starts, sequences, ends):
+        """`starts` lists each sequence's block, and `ends` has the block of each kept token."""
+        feeds = {name: x[tokens] for name, x in rows.items()} | {"states": states.copy()}
+        feeds |= {"sequences": np.array(sequences), "kept": np.array(list(ends))}
+        for name, blocks in [("offsets", starts), ("kept_offsets", list(ends.values()))]:
+            feeds[name] = np.array(blocks) * old[0].nbytes
+        return {"y": call(feeds)["y"], "states": feeds["states"]}
+
+    # Of the single tokens, one is saved, one starts from zeros, one is left out, one is not kept.
+    starts, sequences = [1, -1, 0, 2], [2, *[0] * 6, 3, 0, 1, 2, 3]
+    step = old, slice(12), starts, sequences, {0: 3, 5: 4, 6: 5, 7: 6, 9: 7, 10: -1}
+    got = run(model.run, *step)
+    assert_close(got, run(partial(interpret, graph), *step), 1e-5)
+    result, states = got.values()
+    np.testing.assert_array_equal(states[:3], old[:3])
+    for token, state in zip([0, 5, 6, 7, 9], states[3:], strict=True):
+        reading = np.einsum("hd,hdf->hf", rows["q"][token].repeat(2, 0), state)
+        np.testing.assert_allclose(result[token], reading, rtol=1e-4, atol=1e-9)
+    # A token that comes alone gives the bits that it gives after others of its sequence.
+    alone = run(model.run, states, [6], [4], [0], {0: 0})
+    np.testing.assert_array_equal(alone["y"][0], result[6])
+    np.testing.assert_array_equal(alone["states"][0], states[5])
+    for call, tokens in product([model.run, partial(interpret, graph)], [[0], [0, 1]]):
+        for start, sequence, end in [(8, 0, 1), (0, 1, 1), (0, 0, 8)]:
+            with pytest.raises(KernweaveError, match="out of range"):
+                run(call, old, tokens, [start], [sequence] * len(tokens), {0: end})
+    # A state that starts from zeros is one outer product.
+    change = rows["v"][9] * rows["rate"][9, :, None]
+    want = rows["k"][9].repeat(2, 0)[..., None] * change[:, None]
+    np.testing.assert_allclose(states[7], want, rtol=1e-5)

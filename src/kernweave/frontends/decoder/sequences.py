@@ -121,11 +121,11 @@ class Sequences:
         """
         b, (heads, depth, width) = self._b, map(estimate, (v.shape[1], k.shape[2], v.shape[2]))
         cache = self._declared(Cache(name, FLOAT32, (heads, depth, width), STATES))
-        where = self._input(STATES, _SEQUENCES), self._sequences, self._input("kept", _KEPT)
-        scan = b.emit("delta_scan", q, k, v, decay, rate, cache, *where)
-        states = b.reshape(b.narrow(scan, 1, TOKENS, _KEPT * depth), (heads, _KEPT, depth, width))
-        self._write(b.transpose(states, (1, 0, 2, 3)), cache, self._input("kept_states", _KEPT))
-        return b.transpose(b.narrow(scan, 1, 0, TOKENS), (1, 0, 2))
+        starts = self._input(STATES, _SEQUENCES), self._sequences
+        ends = self._input("kept", _KEPT), self._input("kept_states", _KEPT)
+        readings = b.emit("delta_scan", q, k, v, decay, rate, cache, *starts, *ends)
+        self._updates[name] = b.emit("delta_states", readings, *readings.inputs)
+        return readings
 
     def attend(
         self,

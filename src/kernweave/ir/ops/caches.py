@@ -121,6 +121,7 @@ OPS = [
         _write,
         reads_once=True,
         takes_epilogue=False,
+        writes_in_place=True,
         checks_indices=True,
         touches=lambda node: {node: node.inputs[0].size},
     ),
