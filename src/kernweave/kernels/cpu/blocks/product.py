@@ -65,7 +65,10 @@ class _Generator:
         self.most_rows = self.rows if isinstance(self.rows, int) else 1 << 62
         self.ways = [_Way(1, False), _Way(2, False)]
         self.table = e.scratch(8 * most_rows)
-        self.totals = e.scratch(4 * _STREAMS * self.height * self.layout.width)
+        # The totals lie on the stack, next to what a tile spills. Elsewhere, the two could be a
+        # multiple of 4 KB apart, and the processor would make loads of one wait for the other.
+        vectors = _STREAMS * self.height * self.layout.width // e.indices.lanes
+        self.totals = e.f.local(F32.of(e.indices.lanes), vectors)
         unit_bytes = 0
         if self.layout.bits < 8 or WeightBytes.of(self.layout, byte_kernel(e.target)).flips:
             self.ways.append(_Way(_MOST_PACKED_TILES + 1, True))
