@@ -49,6 +49,11 @@ class Table(NamedTuple):
         count = -(-length // BLOCK)
         return Table(self.blocks[:count], self.addresses[:count], self.first)
 
+    def block_to_copy(self, length: int) -> Block | None:
+        """Returns the last block, if the next position lies in it and it has been shared."""
+        last = self.blocks[-1] if length % BLOCK else None
+        return last if last and last.is_shared else None
+
 
 class Pool:
     """Hands out the blocks for some caches, whose old contents are left in them."""
@@ -81,8 +86,7 @@ class Pool:
     @staticmethod
     def new_blocks(table: Table, length: int, end: int) -> int:
         """Returns how many blocks `extended` takes."""
-        last = table.blocks[-1] if length % BLOCK else None
-        return -(-end // BLOCK) - len(table.blocks) + (last is not None and last.is_shared)
+        return -(-end // BLOCK) - len(table.blocks) + bool(table.block_to_copy(length))
 
     def extended(self, table: Table, length: int, end: int) -> Table:
         """Returns a table to which the positions from `length` up to `end` can be written.
@@ -91,13 +95,12 @@ class Pool:
         still go back by a few tokens.
         """
         freed = self.first_seen(length) // BLOCK - 1
-        last = table.blocks[-1] if length % BLOCK else None
-        must_copy = last is not None and last.is_shared
-        if end <= len(table.blocks) * BLOCK and freed * BLOCK <= table.first and not must_copy:
+        shared = table.block_to_copy(length)
+        if end <= len(table.blocks) * BLOCK and freed * BLOCK <= table.first and not shared:
             return table
         blocks = [None if number < freed else x for number, x in enumerate(table.blocks)]
-        if last and must_copy:
+        if shared:
             blocks[-1] = copy = self.take()
-            copy.bytes[...] = last.bytes
+            copy.bytes[...] = shared.bytes
         blocks += [self.take() for _ in range(len(blocks) * BLOCK, end, BLOCK)]
         return Table.of(blocks, max(table.first, freed * BLOCK))

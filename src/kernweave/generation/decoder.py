@@ -257,13 +257,13 @@ class Decoder:
         numbers = self._engine.checked([given] if isinstance(given, int) else given, 0, sys.maxsize)
         return self._text.decode(numbers, special_tokens)
 
-    def _tokens(self, prompt: Any, chat: bool, variables: Mapping[str, Any]) -> list[int]:
+    def _tokens(self, prompt: Any, chat: bool, variables: Mapping[str, Any]) -> Any:
+        """Returns a prompt's token numbers, which the engine has yet to check."""
         if _is_text(prompt):
-            prompt = self._text.encode(prompt, chat, variables)
-        else:
-            _check_kind(prompt)
-            check_no_variables(variables)
-        return self._engine.checked(prompt, 0)
+            return self._text.encode(prompt, chat, variables)
+        _check_kind(prompt)
+        check_no_variables(variables)
+        return prompt
 
     @memory_to("read the prompt")
     def generate(
@@ -323,9 +323,8 @@ class Decoder:
         state = self.start() if state is None else state
         if not isinstance(state, DecoderState) or state._engine is not self._engine:
             raise InputError("the state must come from this decoder's start()")
-        request = Request(
-            self._tokens(prompt, chat, template_variables), sampling, max_tokens, stop
-        )
+        tokens = self._engine.checked(self._tokens(prompt, chat, template_variables), 0)
+        request = Request(tokens, sampling, max_tokens, stop)
         if state._drafter is None:
             self._follow(state)
         return Generation(state, request, self._text, self._policy if speculate else None)

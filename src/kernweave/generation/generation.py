@@ -68,11 +68,10 @@ class Generation:
         parts, _ = reply.take(logits, guesses)
         if rejected := len(state) + 1 - reply.read - len(reply.tokens):
             state.trim(rejected)
-        piece = "".join([part.text for part in parts])
-        self.text += piece
+        self.text = reply.text
         reply.decode_seconds += time.perf_counter() - start
         self._changes = state._changes
-        return piece
+        return "".join([part.text for part in parts])
 
     def __iter__(self) -> Iterator[str]:
         """Generate the rest of the reply, and yield its text piece by piece.

@@ -54,11 +54,9 @@ class Text:
         """Returns the bytes that a token spells, or none if the tokenizer has no such token."""
         return self._token_bytes[token] if 0 <= token < len(self._token_bytes) else b""
 
-    @cached_property
+    @property
     def special_tokens(self) -> dict[int, str]:
-        """The spelling of each token that a reply's text leaves out."""
-        added = self._tokenizer.backend.get_added_tokens_decoder() if self._has_tokenizer else {}
-        return {number: token.content for number, token in added.items() if token.special}
+        return self._tokenizer.special_tokens if self._has_tokenizer else {}
 
     @cached_property
     def sampling(self) -> Sampling:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 from tokenizers import AddedToken, Encoding, Tokenizer, models
 
@@ -214,6 +215,12 @@ class ModelTokenizer:
                 [AddedToken(x.content, special=True) for x in [*named.values(), *extra]]
             )
         return {name: token.content for name, token in named.items()}
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The spelling of each token that a reply's text leaves out."""
+        added = self.backend.get_added_tokens_decoder()
+        return {number: token.content for number, token in added.items() if token.special}
 
     def encode(self, text: str) -> list[int]:
         """Encodes a plain prompt, with the special tokens that the tokenizer puts around one."""

@@ -42,7 +42,6 @@ class Job:
         """`ends` are the lengths at which the prompt's turns end."""
         self._engine, self.reply, self.ends = engine, reply, ends
         self.tokens, self.held = list(reply.request.prompt), engine.empty()
-        self.question = question_end(self.tokens, ends)
         self.marks: list[int] = []  # those that the sequence is to have
         self.drafter: Drafter | None = None
         self.guesses: list[int] | None = None  # for the next step
@@ -51,18 +50,18 @@ class Job:
         self.loading: Future[tuple[Held, int] | None] | None = None
         self.has_loaded = False
         self.is_queued_for_disk = False  # It waits for another job's `loading` to end.
-        # The first place whose logits are still needed.
-        self._needed = 0 if reply.request.scores_prompt else len(self.tokens) - 1
+        # The tokens whose logits are no longer needed. Only they can come from another sequence.
+        self.reusable = 0 if reply.request.scores_prompt else len(self.tokens) - 1
 
     @cached_property
     def key(self) -> Key:
         """The key of the tokens that the job had when it began to wait."""
         return Key.of(self.tokens, self._engine.switches_passed(len(self.tokens)))
 
-    @property
-    def reusable(self) -> int:
-        """The most tokens that can come from another sequence."""
-        return self._needed
+    @cached_property
+    def question(self) -> int:
+        """See `question_end`. Only a model that needs marks asks for it."""
+        return question_end(self.reply.request.prompt, self.ends)
 
     @property
     def unread(self) -> int:
@@ -89,8 +88,8 @@ class Job:
         if self.unread == 1 and self.reply.tokens:
             tokens = [self.tokens[-1], *(self.guesses or ())]
             return Piece(self.held, tokens, range(len(tokens)))
-        tokens = self.tokens[past : min(past + count, self._needed + _MOST_SCORED)]
-        wanted = range(self._needed - past, len(tokens))
+        tokens = self.tokens[past : min(past + count, self.reusable + _MOST_SCORED)]
+        wanted = range(self.reusable - past, len(tokens))
         return Piece(self.held, tokens, wanted, marks=self.marks, is_final=True)
 
     def observe(self, hidden: np.ndarray) -> None:
@@ -107,17 +106,17 @@ class Job:
         else:
             reply.prefill_seconds += seconds
             reply.read = max(reply.read, held.length)
-            following = self.tokens[self._needed + 1 :][: len(logits)]
+            following = self.tokens[self.reusable + 1 :][: len(logits)]
             top, count = request.top_logprobs or 0, len(following)
             scores = [score(row, x, top) for row, x in zip(logits[:count], following, strict=True)]
-            logits, self._needed = logits[count:], self._needed + count
+            logits, self.reusable = logits[count:], self.reusable + count
         if not len(logits):
             return Update(reply, [], scores, False) if scores else None
         parts, more = ([], []) if reply.stop_reason else reply.take(logits, guesses)
         self.tokens += reply.tokens[len(self.tokens) - len(request.prompt) :]
-        self._needed = len(self.tokens) - 1
-        if guesses and held.length > self._needed:
-            self.held = engine.rewound(held, self._needed)
+        self.reusable = len(self.tokens) - 1
+        if guesses and held.length > self.reusable:
+            self.held = engine.rewound(held, self.reusable)
         is_last = reply.stop_reason is not None
         if not is_last and engine.switches_passed(len(self.tokens)) != self.held.switches:
             self.held = engine.empty(len(self.tokens))

@@ -41,8 +41,7 @@ class _Vocabulary:
         self, tokenizer: ModelTokenizer, spellings: Sequence[bytes], stops: Collection[int]
     ) -> None:
         self._backend = tokenizer.backend
-        added = self._backend.get_added_tokens_decoder()
-        special = {number for number, token in added.items() if token.special}.union(stops)
+        special = {*tokenizer.special_tokens, *stops}
         self.tokens = [
             b"%b<[%d]>" % (_SPECIAL, n) if n in special or x[:1] in (b"", _SPECIAL) else x
             for n, x in enumerate([*spellings, b""])

@@ -46,7 +46,7 @@ class Dialect:
         self.chat = chat
         added = tokenizer.backend.get_added_tokens_decoder()
         self.added = {token.content: number for number, token in added.items()}
-        self.markers = Markers({x.content: n for n, x in added.items() if x.special}, stops)
+        self.markers = Markers({x: n for n, x in tokenizer.special_tokens.items()}, stops)
         self._usual_function: Any = None
         if not self._written(_USER):  # A template named tool_use may need tools.
             self._usual_function = _FUNCTION
